@@ -1,0 +1,1 @@
+"""Metal sources, compiled at run time by mx.fast.metal_kernel."""

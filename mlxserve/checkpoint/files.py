@@ -1,0 +1,65 @@
+"""Reads a model's small files as people really save them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from mlxserve.core.errors import UserError
+
+_HEAD_BYTES = 256
+
+
+def explain_impostor(head: bytes) -> str | None:
+    """What a file is, going by its first bytes, when it is a well-known stand-in for the real one."""
+    start = head[:_HEAD_BYTES].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not head:
+        return "is empty. Download it again."
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+    if start.startswith((b"<!doctype html", b"<html")):
+        return "is an HTML page, not the file itself. Download it again, from its direct link."
+    return None
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing. Check the path, or download it again.") from None
+    except OSError as error:
+        raise UserError(
+            f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
+        ) from None
+
+
+def _decode(path: Path, data: bytes) -> str:
+    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+
+
+def read_text(path: Path) -> str:
+    """The text of a file, with or without a byte-order mark, and with either line ending."""
+    return _decode(path, _read_bytes(path))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    data = _read_bytes(path)
+    if impostor := explain_impostor(data):
+        raise UserError(f"{path} {impostor}")
+    try:
+        value = json.loads(_decode(path, data))
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}. "
+            "Mend it or download it again."
+        ) from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object. Mend it or download it again.")
+    return value
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}

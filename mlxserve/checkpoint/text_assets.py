@@ -1,0 +1,108 @@
+"""Everything in a checkpoint that concerns text: tokenizer, chat template, stop tokens, sampling."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from mlxserve.checkpoint.files import explain_impostor, read_json, read_optional_json, read_text
+from mlxserve.core.errors import UserError
+from mlxserve.core.request import Sampling
+
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+# name: (type, lowest, highest)
+_SAMPLING_FIELDS: dict[str, tuple[type, float, float]] = {
+    "temperature": (float, 0, 100),
+    "top_k": (int, -1, 2**31),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "repetition_penalty": (float, 0.01, 100),
+}
+
+
+@dataclass(frozen=True)
+class TextAssets:
+    tokenizer: Tokenizer
+    chat_template: str | None
+    special_tokens: Mapping[str, str]
+    """The variables that templates expect, such as `bos_token`."""
+    stop_token_ids: frozenset[int]
+    sampling: Sampling
+    """The model maker's defaults."""
+
+    @property
+    def vocab_size(self) -> int:
+        """One more than the highest token id. A model's output may have padding rows beyond it."""
+        added = self.tokenizer.get_added_tokens_decoder()
+        return int(max(self.tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1))
+
+
+def read_text_assets(folder: Path) -> TextAssets:
+    tokenizer = _read_tokenizer(folder / "tokenizer.json")
+    tokenizer_config = read_optional_json(folder / "tokenizer_config.json")
+    generation = read_optional_json(folder / "generation_config.json")
+    special = _special_tokens(read_optional_json(folder / "special_tokens_map.json"))
+    special |= _special_tokens(tokenizer_config)
+    # The three files often disagree, and a missed stop token makes a model ramble on: take them all.
+    stops = [tokenizer.token_to_id(special["eos_token"])] if "eos_token" in special else []
+    for source in (generation, read_json(folder / "config.json")):
+        ids = source.get("eos_token_id")
+        stops += ids if isinstance(ids, list) else [ids]
+    return TextAssets(
+        tokenizer=tokenizer,
+        chat_template=_chat_template(folder, tokenizer_config),
+        special_tokens=special,
+        stop_token_ids=frozenset(token for token in stops if isinstance(token, int) and token >= 0),
+        sampling=_sampling(generation, folder / "generation_config.json"),
+    )
+
+
+def _read_tokenizer(path: Path) -> Tokenizer:
+    # Read directly: AutoTokenizer may run a repository's code, and splits SmolLM2's digits differently.
+    text = read_text(path)
+    if impostor := explain_impostor(text[:256].encode()):
+        raise UserError(f"{path} {impostor}")
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # tokenizers raises plain Exception
+        raise UserError(f"{path} is not a valid tokenizer ({error}). Download it again.") from None
+    # Some files keep the settings of training, which would cut or pad prompts in silence.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    tokens = {name: config.get(name) for name in _SPECIAL_TOKENS}
+    tokens = {
+        name: token.get("content") if isinstance(token, dict) else token for name, token in tokens.items()
+    }
+    return {name: token for name, token in tokens.items() if isinstance(token, str)}
+
+
+def _chat_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return read_text(path)
+    template = tokenizer_config.get("chat_template")
+    if template is None:
+        template = read_optional_json(folder / "chat_template.json").get("chat_template")
+    if isinstance(template, list):
+        named = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
+        template = named.get("default")
+    return template if isinstance(template, str) else None
+
+
+def _sampling(generation: Mapping[str, Any], path: Path) -> Sampling:
+    values = {}
+    for name, (kind, lowest, highest) in _SAMPLING_FIELDS.items():
+        if (value := generation.get(name)) is None:
+            continue
+        if not isinstance(value, int | float) or not lowest <= value <= highest:
+            raise UserError(f"{path}: {name} is {value!r}. Set it to a number from {lowest} to {highest}.")
+        values[name] = kind(value)
+    sampling = Sampling(**values)
+    if generation.get("do_sample") is False:
+        sampling = replace(sampling, temperature=0.0)
+    return replace(sampling, top_k=max(sampling.top_k, 0))

@@ -1,0 +1,1 @@
+"""Scheduling and accounting, with the standard library only."""

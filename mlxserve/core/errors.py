@@ -1,0 +1,13 @@
+"""Failures that a user can act on. Their text names the cause and the remedy, and is shown as it is."""
+
+
+class UserError(Exception):
+    """A command cannot go on. Printed as one message, with no traceback."""
+
+
+class EngineUnavailableError(Exception):
+    """The engine cannot serve a request now: it is loading, restarting, overloaded or stopping."""
+
+
+class RequestFailedError(Exception):
+    """The engine gave up on one request."""

@@ -1,0 +1,69 @@
+"""What every API asks of the engine, and what it gets back."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How a token is chosen. Each default leaves the model's distribution alone."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    seed: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One sequence to generate. The front process has already checked every field."""
+
+    prompt: tuple[int, ...]
+    max_tokens: int
+    """At least 1. Generation also ends at the context limit."""
+    sampling: Sampling = Sampling()
+    stop_token_ids: frozenset[int] = frozenset()
+    min_tokens: int = 0
+    """Stop tokens cannot be sampled until this many tokens have been."""
+    logprobs: int | None = None
+    """Report each sampled token's logprob, with this many of the likeliest tokens."""
+    prompt_logprobs: int | None = None
+    """The same for every prompt token but the first."""
+    grammar: str | None = None
+    """An llguidance grammar that the whole output must match. It ends with a stop token."""
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """The model's own log-probability of a token: before temperature, penalties and masks."""
+
+    value: float
+    top: tuple[tuple[int, float], ...] = ()
+    """(token, logprob), likeliest first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """One sampled token. A stop token is reported too, with the finish reason "stop"."""
+
+    token: int
+    finish_reason: FinishReason | None = None
+    logprob: Logprob | None = None
+    cached_tokens: int = 0
+    """How much of the prompt came from the prefix cache."""
+    prompt_logprobs: tuple[Logprob, ...] = ()
+    """For prompt[1:], on a request's first output only."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Ends a request in place of its last Output."""
+
+    message: str

@@ -1,0 +1,49 @@
+"""What an engine reports about itself."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class EngineInfo:
+    """Fixed once the model is loaded."""
+
+    pid: int
+    backend: str
+    device: str
+    notes: tuple[str, ...]
+    """Short facts for the start-up summary, such as the attention path and wiring."""
+    limit_bytes: int
+    weights_bytes: int
+    scratch_bytes: int
+    kv_bytes_per_token: int
+    kv_capacity_tokens: int
+    page_tokens: int
+    max_model_len: int
+    max_num_seqs: int
+
+    @property
+    def kv_capacity_bytes(self) -> int:
+        return self.kv_capacity_tokens * self.kv_bytes_per_token
+
+    def context_tokens(self, clients: int) -> int:
+        """The context that each of this many clients can hold at once."""
+        pages_each = self.kv_capacity_tokens // self.page_tokens // clients
+        return min(self.max_model_len, pages_each * self.page_tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class EngineStats:
+    """A snapshot after a step. The fields that end in `_total` only ever grow."""
+
+    running: int = 0
+    waiting: int = 0
+    kv_allocated_tokens: int = 0
+    kv_used_tokens: int = 0
+    steps_total: int = 0
+    prompt_tokens_total: int = 0
+    """Prompt tokens of admitted requests, cached ones included."""
+    cached_tokens_total: int = 0
+    prefill_tokens_total: int = 0
+    """Tokens that were really read, which counts those read again after a preemption."""
+    generated_tokens_total: int = 0
+    preemptions_total: int = 0

@@ -1,0 +1,1 @@
+"""What a model may call, in three implementations: mlx, metal and cpu."""

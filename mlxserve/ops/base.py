@@ -1,0 +1,156 @@
+"""The contract between a model and the three implementations of its arithmetic.
+
+Activations are flat: one row per token of a step, whatever sequence it belongs to.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Protocol, TypeAlias
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+Tensor: TypeAlias = Any
+"""An array of the implementation's `xp` module."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An [outputs, inputs] weight in MLX's format, with mlx-lm's names.
+
+    When quantised, `weight` is uint32 holding a little-endian stream of `bits`-wide codes, and each
+    `group_size` inputs of a row are `scales * code + biases`.
+    """
+
+    weight: mx.array
+    scales: mx.array | None = None
+    biases: mx.array | None = None
+    bits: int = 0
+    group_size: int = 0
+    bias: mx.array | None = None
+    """Added to the outputs. Not to be confused with the quantiser's `biases`."""
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[-2]
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[-1] * 32 // self.bits if self.bits else self.weight.shape[-1]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(a.nbytes for a in (self.weight, self.scales, self.biases, self.bias) if a is not None)
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionSpec:
+    """What all attention layers of a model have in common."""
+
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    page_tokens: int
+    """A power of two from 16 to 256."""
+    scale: float
+    """Multiplies the scores before the softmax."""
+    inverse_frequencies: NDArray[np.float32]
+    """RoPE turns elements i and i + head_size / 2 of a head by position * inverse_frequencies[i]."""
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """RMS norms over each query and key head, applied before RoPE."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """The rows that one sequence has in a step: positions `start` to `start + count - 1`."""
+
+    start: int
+    count: int
+    pages: NDArray[np.int32]
+    """Position p lives in slot p % page_tokens of page pages[p // page_tokens]. May hold spare pages."""
+
+
+class Linear(Protocol):
+    """Weights in the layout that an implementation wants."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+class LayerCache(Protocol):
+    """One layer's share of the KV pool. A slot that no span covers may hold anything, NaN included."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def grow(self, pages: int) -> None:
+        """Hold this many pages, keeping the contents. Called between steps."""
+
+
+class Ops(Protocol):
+    backend: str
+    """As /status reports it: mlx, metal, cpu-avx512, cpu-avx2 or cpu-neon."""
+    xp: ModuleType
+    """The module of its tensors: mlx.core or numpy."""
+    lazy: bool
+    """Whether ops only build a graph, which `submit` then starts."""
+    kv_dtype: mx.Dtype
+
+    # Loading
+
+    def quantize(self, matrix: Matrix, bits: int, group_size: int) -> Matrix: ...
+
+    def load_linear(self, parts: Sequence[Matrix]) -> Linear:
+        """One linear layer whose outputs are those of `parts`, side by side. Their formats may differ."""
+
+    def load_vector(self, vector: mx.array) -> Tensor: ...
+
+    def new_cache(self, spec: AttentionSpec, pages: int) -> LayerCache: ...
+
+    # A step
+
+    def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> Any:
+        """Whatever `attention` needs to know about a step, worked out once for all layers.
+
+        Spans are in row order, and those of one token come first.
+        """
+
+    def embed(self, tokens: Tensor, table: Linear) -> Tensor:
+        """The rows of a one-part `table` for int32 `tokens`."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+
+    def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor: ...
+
+    def attention(self, qkv: Tensor, norms: HeadNorms | None, cache: LayerCache, plan: Any) -> Tensor:
+        """Norm, rotate, store K and V, then attend causally. May overwrite `qkv`.
+
+        A row of `qkv` is all query heads, then all key heads, then all value heads. Every span's K and V
+        are stored before any is read, because a span may read pages that another fills in the same step.
+        """
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        """silu(first half of a row) * its second half."""
+
+    # Running
+
+    def submit(self, outputs: Sequence[Tensor], caches: Sequence[LayerCache]) -> None:
+        """Start computing `outputs` and the pending writes to `caches`."""
+
+    def wait(self) -> None:
+        """Return once everything submitted is done and has let go of its inputs."""
+
+    def peak_bytes(self, work: Callable[[], object]) -> int:
+        """Run `work`, and measure the most memory it held beyond what was held before."""
+
+    def depth_scratch_bytes(self, spec: AttentionSpec, context_tokens: int, pairs: int) -> int:
+        """Scratch that grows with depth, for a step of at most `pairs` (query, key) pairs."""

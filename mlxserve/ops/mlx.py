@@ -1,0 +1,228 @@
+"""The ops in plain MLX: the oracle for the other two implementations, and the base of the Metal one."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxserve.ops.base import AttentionSpec, HeadNorms, Matrix, Span
+
+# MLX's attention never holds the whole score matrix for these head sizes.
+_FUSED_HEAD_SIZES = (64, 80, 128)
+# MLX encodes ahead of the device, so the scratch of a few layers is alive at once.
+_LAYERS_IN_FLIGHT = 4
+
+
+@dataclass(frozen=True)
+class MlxLinear:
+    parts: tuple[Matrix, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+
+class MlxCache:
+    """[pages * page_tokens, 2 * kv_heads, head_size]: a slot holds its K heads, then its V heads.
+
+    MLX scatters in place only while nothing else holds the array, so never keep a view of `slots`.
+    """
+
+    def __init__(self, spec: AttentionSpec, pages: int, dtype: mx.Dtype) -> None:
+        self._page_tokens = spec.page_tokens
+        self.slots = mx.zeros((pages * spec.page_tokens, 2 * spec.kv_heads, spec.head_size), dtype)
+        mx.eval(self.slots)
+
+    @property
+    def nbytes(self) -> int:
+        return self.slots.nbytes
+
+    def grow(self, pages: int) -> None:
+        added_slots = pages * self._page_tokens - self.slots.shape[0]
+        self.slots = mx.pad(self.slots, [(0, added_slots), (0, 0), (0, 0)])
+        mx.eval(self.slots)
+        # The old array is of no use to any later request for memory, so hand it back now.
+        mx.synchronize()
+        mx.clear_cache()
+
+
+@dataclass(frozen=True)
+class Gather:
+    """How one span attends: its rows of the step, and the slots of its whole context."""
+
+    rows: slice
+    slots: mx.array | None
+    """None for a first chunk, whose context is its own rows."""
+
+
+@dataclass(frozen=True)
+class MlxPlan:
+    spec: AttentionSpec
+    positions: mx.array
+    write_slots: mx.array
+    periods: mx.array
+    gathers: tuple[Gather, ...]
+
+
+class MlxOps:
+    backend = "mlx"
+    xp: ModuleType = mx
+    lazy = True
+
+    def __init__(self, dtype: mx.Dtype) -> None:
+        self.kv_dtype = dtype
+
+    def quantize(self, matrix: Matrix, bits: int, group_size: int) -> Matrix:
+        weight, scales, biases = mx.quantize(matrix.weight, group_size, bits)
+        mx.eval(weight, scales, biases)
+        return Matrix(weight, scales, biases, bits, group_size, matrix.bias)
+
+    def load_linear(self, parts: Sequence[Matrix]) -> MlxLinear:
+        runs = itertools.groupby(parts, key=lambda part: (part.bits, part.group_size, part.bias is None))
+        return MlxLinear(tuple(self._join(list(run)) for _, run in runs))
+
+    def _join(self, parts: list[Matrix]) -> Matrix:
+        joined: dict[str, Any] = {}
+        for name, axis in (("weight", -2), ("scales", -2), ("biases", -2), ("bias", -1)):
+            arrays = [getattr(part, name) for part in parts]
+            if arrays[0] is None:
+                continue
+            if arrays[0].dtype != mx.uint32:
+                # Scales of another type would silently widen every activation after them.
+                arrays = [array.astype(self.kv_dtype) for array in arrays]
+            joined[name] = mx.concatenate(arrays, axis)
+        mx.eval(joined)
+        return replace(parts[0], **joined)
+
+    def load_vector(self, vector: mx.array) -> mx.array:
+        vector = vector.astype(self.kv_dtype)
+        mx.eval(vector)
+        return vector
+
+    def new_cache(self, spec: AttentionSpec, pages: int) -> MlxCache:
+        return MlxCache(spec, pages, self.kv_dtype)
+
+    def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> MlxPlan:
+        return self._plan(spec, spans, first_gathered=0)
+
+    def _plan(self, spec: AttentionSpec, spans: Sequence[Span], first_gathered: int) -> MlxPlan:
+        def slots(span: Span, positions: Any) -> Any:
+            return span.pages[positions // spec.page_tokens] * spec.page_tokens + positions % spec.page_tokens
+
+        positions = [np.arange(span.start, span.start + span.count, dtype=np.int32) for span in spans]
+        gathers, row = [], 0
+        for index, span in enumerate(spans):
+            if index >= first_gathered:
+                context = np.arange(span.start + span.count, dtype=np.int32)
+                gathered = mx.array(slots(span, context)) if span.start else None
+                gathers.append(Gather(slice(row, row + span.count), gathered))
+            row += span.count
+        return MlxPlan(
+            spec=spec,
+            positions=mx.array(np.concatenate(positions)),
+            write_slots=mx.array(np.concatenate(list(map(slots, spans, positions)))),
+            periods=mx.array(1 / spec.inverse_frequencies),
+            gathers=tuple(gathers),
+        )
+
+    def embed(self, tokens: mx.array, table: Any) -> mx.array:
+        (matrix,) = table.parts
+        if not matrix.bits:
+            rows: mx.array = matrix.weight[tokens]
+            return rows
+        return mx.dequantize(
+            matrix.weight[tokens],
+            matrix.scales[tokens],
+            matrix.biases[tokens],
+            matrix.group_size,
+            matrix.bits,
+        )
+
+    def rms_norm(self, x: mx.array, weight: mx.array, eps: float) -> mx.array:
+        return mx.fast.rms_norm(x, weight, eps)
+
+    def linear(self, x: mx.array, layer: Any, residual: mx.array | None = None) -> mx.array:
+        products = [_multiply(x, part) for part in layer.parts]
+        y = products[0] if len(products) == 1 else mx.concatenate(products, axis=-1)
+        return y if residual is None else residual + y
+
+    def attention(self, qkv: mx.array, norms: HeadNorms | None, cache: Any, plan: Any) -> mx.array:
+        spec = plan.spec
+        heads = qkv.reshape(qkv.shape[0], -1, spec.head_size)
+        q, k, v = mx.split(heads, [spec.query_heads, spec.query_heads + spec.kv_heads], axis=1)
+        if norms is not None:
+            q = mx.fast.rms_norm(q, norms.query, norms.eps)
+            k = mx.fast.rms_norm(k, norms.key, norms.eps)
+        kv = mx.concatenate([_rotate(k, plan), v], axis=1)
+        cache.slots[plan.write_slots] = kv
+        attended = self._attend(_rotate(q, plan), kv, cache, plan)
+        return (attended[0] if len(attended) == 1 else mx.concatenate(attended)).flatten(1)
+
+    def _attend(self, q: mx.array, kv: mx.array, cache: MlxCache, plan: Any) -> list[mx.array]:
+        """[rows, query_heads, head_size] for each gathered span."""
+        attended = []
+        for gather in plan.gathers:
+            context = kv[gather.rows] if gather.slots is None else cache.slots[gather.slots]
+            keys, values = mx.split(context.swapaxes(0, 1)[None], 2, axis=1)
+            queries = q[gather.rows].swapaxes(0, 1)[None]
+            out = mx.fast.scaled_dot_product_attention(
+                queries, keys, values, scale=plan.spec.scale, mask="causal"
+            )
+            attended.append(out.squeeze(0).swapaxes(0, 1))
+        return attended
+
+    def swiglu(self, gate_up: mx.array) -> mx.array:
+        gate, up = mx.split(gate_up, 2, axis=-1)
+        return gate * mx.sigmoid(gate) * up
+
+    def submit(self, outputs: Sequence[mx.array], caches: Sequence[Any]) -> None:
+        mx.async_eval(*outputs, *(cache.slots for cache in caches))
+
+    def wait(self) -> None:
+        # Not mx.eval: on Metal, completion handlers hold their inputs a little past the event that it
+        # waits for, and a held pool would be copied by the next scatter.
+        mx.synchronize()
+
+    def peak_bytes(self, work: Callable[[], object]) -> int:
+        self.wait()
+        before = mx.get_active_memory()
+        mx.reset_peak_memory()
+        work()
+        self.wait()
+        return max(0, mx.get_peak_memory() - before)
+
+    def depth_scratch_bytes(self, spec: AttentionSpec, context_tokens: int, pairs: int) -> int:
+        elements = context_tokens * 2 * spec.kv_heads * spec.head_size
+        if not self._fuses_attention(spec):
+            elements += pairs * spec.query_heads
+        return _LAYERS_IN_FLIGHT * elements * self.kv_dtype.size
+
+    def _fuses_attention(self, spec: AttentionSpec) -> bool:
+        return mx.default_device() == mx.Device(mx.gpu) and spec.head_size in _FUSED_HEAD_SIZES
+
+
+def _multiply(x: mx.array, matrix: Matrix) -> mx.array:
+    if matrix.scales is None:
+        y = x @ matrix.weight.T
+    else:
+        y = mx.quantized_matmul(
+            x, matrix.weight, matrix.scales, matrix.biases, group_size=matrix.group_size, bits=matrix.bits
+        )
+    return y if matrix.bias is None else y + matrix.bias
+
+
+def _rotate(heads: mx.array, plan: MlxPlan) -> mx.array:
+    # Each row is a sequence of length one with its own offset, so a ragged batch takes one call.
+    return mx.fast.rope(
+        mx.expand_dims(heads, 2),
+        plan.spec.head_size,
+        traditional=False,
+        base=None,
+        scale=1.0,
+        offset=plan.positions,
+        freqs=plan.periods,
+    ).squeeze(2)

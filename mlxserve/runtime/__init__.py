@@ -1,0 +1,1 @@
+"""The engine process: device, runner and sampler."""

@@ -1,0 +1,1 @@
+"""The HTTP endpoint: each API translates to the same Request and events."""

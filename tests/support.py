@@ -1,0 +1,27 @@
+"""Models and data that tests share."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+
+ROOT = Path(__file__).resolve().parent.parent
+SMOLLM_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@functools.cache
+def hub_model(repo_id):
+    """The folder of a real model, downloaded on first use."""
+    return Path(snapshot_download(repo_id, allow_patterns=["*.json", "*.safetensors", "*.jinja"]))
+
+
+def third_party_data(relative):
+    """A file of Qwen configs, templates or tokenizers. They are not ours to ship, so a test skips without."""
+    path = Path(os.environ.get("MLXSERVE_TEST_DATA", ROOT.parent / "shared" / "data")) / relative
+    if not path.exists():
+        pytest.skip(
+            f"third-party file {relative} is absent; set MLXSERVE_TEST_DATA to the folder that holds it"
+        )
+    return path
