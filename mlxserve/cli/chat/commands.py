@@ -1,0 +1,164 @@
+"""The slash commands. One that fails raises UserError and changes nothing."""
+
+import difflib
+import os
+import re
+import shlex
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlxserve.cli.chat import saved
+from mlxserve.cli.chat.session import Session
+from mlxserve.cli.chat.settings import ALLOWED, Settings, setting_name
+from mlxserve.cli.chat.view import AnswerView
+from mlxserve.core.errors import UserError
+
+RESET = "reset"
+_THINKING = {"on": True, "off": False, RESET: None}
+_COMMAND = re.compile(r"/([A-Za-z]+|\?|)(?:\s+(.*))?", re.DOTALL)
+_ALIASES = {"": "help", "?": "help", "quit": "exit", "bye": "exit"}
+_KEYS = {
+    "Alt-Enter, or Esc Enter": "Start a new line. A paste is one message.",
+    "Up, Down, Ctrl-R": "Recall or search what you typed before.",
+    "Tab": "Complete a command, a setting or a path.",
+    "Ctrl-C": "Stop the answer, or clear the line.",
+    "Ctrl-D": "Leave.",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    run: Callable[[Session, str], None]
+    arguments: str
+    summary: str
+    choices: tuple[str, ...] = ()
+
+
+def run_command(session: Session, line: str) -> bool:
+    """False if the line is a message. Raises EOFError to leave the chat."""
+    match = _COMMAND.fullmatch(line.rstrip())
+    if not match:
+        return False
+    typed, argument = match[1], match[2] or ""
+    name = _ALIASES.get(typed.lower(), typed.lower())
+    command = COMMANDS.get(name)
+    if command is None and os.path.exists(f"/{typed}"):
+        return False
+    if command is None:
+        guess = "".join(f" Did you mean /{near}?" for near in difflib.get_close_matches(name, COMMANDS, 1))
+        raise UserError(
+            f"Unknown command /{typed}.{guess} /help lists them. To send it as a message, start with a space."
+        )
+    if argument and not command.arguments:
+        raise UserError(f"/{name} takes nothing after it. To send it as a message, start with a space.")
+    command.run(session, argument)
+    return True
+
+
+def typed_path(text: str) -> Path:
+    """A path that is bare, quoted, or escaped as a terminal does for a dropped file."""
+    try:
+        words = shlex.split(text)
+    except ValueError:
+        words = []
+    if len(words) == 1 and (text[0] in "'\"" or "\\" in text):
+        text = words[0]
+    if not text or "\0" in text or "\n" in text:
+        raise UserError("Give the path of one file, such as ~/chat.json.")
+    return Path(os.path.expanduser(text))
+
+
+def _help(session: Session, argument: str) -> None:
+    commands = {f"/{name} {command.arguments}": command.summary for name, command in COMMANDS.items()}
+    width = max(map(len, commands | _KEYS))
+    tables = ["\n".join(f"{k:<{width}}  {v}" for k, v in rows.items()) for rows in (commands, _KEYS)]
+    session.say("\n\n".join(tables))
+
+
+def _clear(session: Session, argument: str) -> None:
+    session.conversation.messages.clear()
+    session.path = None
+    session.say("Cleared the conversation. The system prompt and settings stay.")
+
+
+def _system(session: Session, argument: str) -> None:
+    if argument:
+        session.conversation.system = "" if argument == RESET else argument
+    system = session.conversation.system
+    session.say(f"System prompt: {system}" if system else "No system prompt is set.")
+
+
+def _set(session: Session, argument: str) -> None:
+    conversation = session.conversation
+    names = list(ALLOWED)
+    match argument.replace("=", " ").split():
+        case []:
+            pass
+        case [word] if word == RESET:
+            conversation.settings = Settings()
+        case [name]:
+            names = [setting_name(name)]
+        case [name, value]:
+            names = [setting_name(name)]
+            conversation.settings = conversation.settings.changed(names[0], None if value == RESET else value)
+        case _:
+            raise UserError("Give one name and one value, such as /set temperature 0.7.")
+    width = max(map(len, names))
+    for name in names:
+        session.say(f"{name:<{width}} = {conversation.settings.chosen().get(name, 'default')}")
+
+
+def _think(session: Session, argument: str) -> None:
+    conversation = session.conversation
+    if not argument:
+        # Models that can think do so unless told not to.
+        conversation.thinking = conversation.thinking is False
+    elif argument.lower() in _THINKING:
+        conversation.thinking = _THINKING[argument.lower()]
+    else:
+        raise UserError(f"/think takes on, off or {RESET}, not {argument}.")
+    states = {True: "on, if the model can think", False: "off", None: "left to the model"}
+    session.say(f"Thinking is {states[conversation.thinking]}.")
+
+
+def _save(session: Session, argument: str) -> None:
+    path = (
+        typed_path(argument) if argument else session.path or Path(time.strftime("chat-%Y%m%d-%H%M%S.json"))
+    )
+    saved.save(path, session.conversation, session.model.name)
+    session.path = path
+    session.say(f"Saved {len(session.conversation.messages)} messages to {path}")
+
+
+def _load(session: Session, argument: str) -> None:
+    path = typed_path(argument)
+    session.conversation = conversation = saved.load(path)
+    session.path = path
+    if conversation.system:
+        _system(session, "")
+    for message in conversation.messages:
+        if message.role == "user":
+            session.say(f"You: {message.content}", "bold")
+        else:
+            with AnswerView(session.console) as view:
+                view.add(message.reasoning, message.content)
+            session.say("")
+    session.say(f"Loaded {len(conversation.messages)} messages from {path}")
+
+
+def _exit(session: Session, argument: str) -> None:
+    raise EOFError
+
+
+COMMANDS = {
+    "help": Command(_help, "", "Show the commands and keys."),
+    "clear": Command(_clear, "", "Start a new conversation."),
+    "system": Command(_system, "[TEXT|reset]", "Show, set or remove the system prompt.", (RESET,)),
+    "set": Command(_set, "[NAME] [VALUE|reset]", "Show, change or reset the settings.", (*ALLOWED, RESET)),
+    "think": Command(_think, "[on|off|reset]", "Switch the model's thinking.", tuple(_THINKING)),
+    "save": Command(_save, "[FILE]", "Save the conversation and its settings."),
+    "load": Command(_load, "FILE", "Go on with a saved conversation."),
+    "exit": Command(_exit, "", "Leave."),
+}

@@ -1,0 +1,140 @@
+"""A client of any OpenAI-compatible endpoint."""
+
+import contextlib
+import ipaddress
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+from pydantic import ValidationError
+
+from mlxserve.cli.chat.wire import Chunk, ModelList, explain_error
+from mlxserve.core.errors import UserError
+
+API_KEY_VARIABLE = "MLXSERVE_API_KEY"
+_CONNECT_SECONDS = 10
+# A long prompt on a slow machine is silent for many minutes before its first token.
+_SILENCE_SECONDS = 1800
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    name: str
+    context_tokens: int | None
+
+
+def api_root(typed: str) -> httpx.URL:
+    """The URL that ends in /v1, from an address with or without scheme, /v1 or a last slash."""
+    text = typed.strip()
+    try:
+        url = httpx.URL(text if "://" in text else f"http://{text}")
+        valid = url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) < 2**16
+    except (httpx.InvalidURL, ValueError):
+        valid = False
+    if not valid:
+        raise UserError(f"{typed!r} is not an HTTP address. Give one like http://127.0.0.1:8000.")
+    path = url.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
+    return url.copy_with(path=f"{path}/v1", query=None, fragment=None)
+
+
+def _is_this_machine(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.rstrip(".").rpartition(".")[2] == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+def _authorization() -> dict[str, str]:
+    key = os.environ.get(API_KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UserError(f"{API_KEY_VARIABLE} holds characters that no key has. Set it again.")
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+class Endpoint:
+    """Every failure is a UserError that says what to do."""
+
+    def __init__(self, typed_url: str) -> None:
+        root = api_root(typed_url)
+        self.url = str(root.copy_with(userinfo=b""))
+        try:
+            self._client = httpx.AsyncClient(
+                base_url=root,
+                headers=_authorization(),
+                timeout=httpx.Timeout(_SILENCE_SECONDS, connect=_CONNECT_SECONDS),
+                # A kept connection would go stale while the user types.
+                limits=httpx.Limits(max_keepalive_connections=0),
+                trust_env=not _is_this_machine(root.host),
+            )
+        except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
+            raise UserError(f"Cannot use the proxy or certificate variables: {error}. Unset them.") from None
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+    async def find_model(self, name: str | None) -> Model:
+        with self._explained():
+            response = await self._client.get("models", timeout=_CONNECT_SECONDS)
+            await self._check(response)
+            cards = ModelList.model_validate_json(response.content).data
+        if name is None:
+            if not cards:
+                raise UserError(f"{self.url} lists no model. Load one there, or name one with --model.")
+            name = cards[0].id
+        # An unlisted name may be an alias, and a server with one model answers to any.
+        matches = [card for card in cards if card.id == name or len(cards) == 1]
+        return Model(name, matches[0].max_model_len if matches else None)
+
+    async def stream(self, model: Model, fields: dict[str, Any], receive: Callable[[Chunk], None]) -> None:
+        """Hands over each chunk of one answer. Cancelling closes the connection, which stops the model."""
+        body = {"model": model.name, "stream": True, "stream_options": {"include_usage": True}} | fields
+        finished = False
+        with self._explained():
+            async with self._client.stream("POST", "chat/completions", json=body) as response:
+                await self._check(response)
+                async for data in _event_data(response):
+                    if data == b"[DONE]":
+                        return
+                    chunk = Chunk.model_validate_json(data)
+                    if chunk.error:
+                        raise UserError(explain_error(data, None))
+                    finished = finished or any(choice.finish_reason for choice in chunk.choices or ())
+                    receive(chunk)
+        if not finished:
+            raise UserError(f"{self.url} ended the answer early. Look at the server's log, and try again.")
+
+    async def _check(self, response: httpx.Response) -> None:
+        if not response.is_success:
+            explanation = explain_error(await response.aread(), response.status_code)
+            if response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+                explanation += f" Put the endpoint's key in {API_KEY_VARIABLE}."
+            raise UserError(f"{self.url} answered {response.status_code}: {explanation}")
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise UserError(
+                f"Cannot reach {self.url} ({str(error) or 'timed out'}). "
+                "Start a server with `mlxserve serve MODEL`, or check --url."
+            ) from None
+        except httpx.TimeoutException:
+            raise UserError(f"{self.url} does not answer. Look at the server's log.") from None
+        except httpx.HTTPError:
+            raise UserError(f"The connection to {self.url} broke. Check that the server runs.") from None
+        except ValidationError:
+            raise UserError(f"{self.url} does not answer as an OpenAI endpoint does. Check --url.") from None
+
+
+async def _event_data(response: httpx.Response) -> AsyncIterator[bytes]:
+    # httpx's own line reader also splits at U+2028 and U+0085, which JSON strings may hold unescaped.
+    unfinished = b""
+    async for received in response.aiter_bytes():
+        *lines, unfinished = (unfinished + received).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()):
+                yield data
