@@ -17,7 +17,7 @@ from mlxserve.core.errors import UserError
 
 RESET = "reset"
 _THINKING = {"on": True, "off": False, RESET: None}
-_COMMAND = re.compile(r"/([A-Za-z]+|\?|)(?:\s+(.*))?", re.DOTALL)
+_COMMAND = re.compile(r"/([A-Za-z]+|\?|$)(?:\s+(.*))?", re.DOTALL)
 _ALIASES = {"": "help", "?": "help", "quit": "exit", "bye": "exit"}
 _KEYS = {
     "Alt-Enter, or Esc Enter": "Start a new line. A paste is one message.",

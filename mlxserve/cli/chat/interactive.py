@@ -78,10 +78,9 @@ class InteractiveChat:
             )
         )
         with self._keyboard.on_interrupt(stream.cancel), view:
-            animation = asyncio.create_task(view.animate())
-            try:
+            async with asyncio.TaskGroup() as tasks:
+                animation = tasks.create_task(view.animate())
                 await asyncio.wait([stream])
-            finally:
                 animation.cancel()
         if stream.cancelled():
             return False
