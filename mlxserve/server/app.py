@@ -1,0 +1,41 @@
+"""The HTTP application."""
+
+import time
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.routing import Route
+
+from mlxserve.server.chat import chat_completions
+from mlxserve.server.completions import completions
+from mlxserve.server.errors import EXPECTED_ERRORS, error_response
+from mlxserve.server.metrics import CountRequests, Metrics, metrics
+from mlxserve.server.model import ServedModel
+from mlxserve.server.status import health, list_models, retrieve_model, status
+from mlxserve.server.tokens import detokenize, tokenize
+
+
+def create_app(model: ServedModel) -> Starlette:
+    """The app may be served while the engine still loads."""
+    app_metrics = Metrics(model)
+    app = Starlette(
+        routes=[
+            Route("/v1/chat/completions", chat_completions, methods=["POST"]),
+            Route("/v1/completions", completions, methods=["POST"]),
+            Route("/v1/models", list_models),
+            Route("/v1/models/{name:path}", retrieve_model),
+            Route("/tokenize", tokenize, methods=["POST"]),
+            Route("/detokenize", detokenize, methods=["POST"]),
+            Route("/health", health),
+            Route("/status", status),
+            Route("/metrics", metrics),
+        ],
+        middleware=[Middleware(CountRequests, app_metrics)],
+        # Starlette raises an error again, for the log, only after the handler of plain Exception.
+        exception_handlers=dict.fromkeys((*EXPECTED_ERRORS, HTTPException, Exception), error_response),
+    )
+    app.state.model = model
+    app.state.metrics = app_metrics
+    app.state.created = int(time.time())
+    return app

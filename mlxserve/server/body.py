@@ -1,0 +1,73 @@
+"""Reads a request's JSON body into checked fields."""
+
+import asyncio
+import codecs
+import json
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import from_json
+from starlette.requests import Request
+
+from mlxserve.server.errors import ApiError
+
+MAX_BODY_BYTES = 16 << 20
+BODY_TIMEOUT_SECONDS = 120
+
+
+class Fields(BaseModel):
+    """A JSON object of a request. Null means the default, and unknown fields are ignored."""
+
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+
+    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    """Fields of OpenAI's or vLLM's that this server lacks, each with the values that ask for nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            raise ValueError("Input should be a JSON object")
+        data = {name: value for name, value in data.items() if value is not None}
+        for name, harmless in cls.unimplemented.items():
+            if name in data and data[name] not in harmless:
+                other = f", or set it to {json.dumps(harmless[0])}" if harmless else ""
+                message = f"This server does not implement {name}. Leave it out{other}."
+                raise ApiError(message, param=name, code="unsupported_parameter")
+        return data
+
+
+_FieldsT = TypeVar("_FieldsT", bound=Fields)
+
+
+async def read_body(request: Request) -> bytes:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    message = f"The request body is over {MAX_BODY_BYTES >> 20} MiB. Send less at once."
+                    raise ApiError(message, code="request_too_large", status=413)
+    except TimeoutError:
+        message = f"The request body did not arrive within {BODY_TIMEOUT_SECONDS} s. Send it again."
+        raise ApiError(message, status=408) from None
+    return bytes(body)
+
+
+def parse_body(body: bytes, fields: type[_FieldsT]) -> _FieldsT:
+    try:
+        # Unlike the standard parser, this one refuses lone surrogates and limits nesting.
+        data = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        hint = " Text must not hold half of a surrogate pair." if "hex escape" in str(error) else ""
+        raise ApiError(f"The request body is not valid JSON in UTF-8: {error}.{hint}") from None
+    try:
+        return fields.model_validate(data)
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
+        param = path.removeprefix(".") or None
+        reason = first["msg"].removeprefix("Value error, ")
+        raise ApiError(f"Invalid {param or 'request body'}: {reason}.", param=param) from None

@@ -1,0 +1,123 @@
+"""POST /v1/chat/completions"""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import Response
+
+from mlxserve.server.body import parse_body
+from mlxserve.server.errors import ApiError
+from mlxserve.server.events import Event, Usage
+from mlxserve.server.job import build_job
+from mlxserve.server.messages import ConversationFields
+from mlxserve.server.openai_api import Json, answer, finite, usage_json
+from mlxserve.server.options import GenerationOptions, Integer, TopLogprobs
+from mlxserve.server.prompts import prompt_tokens
+from mlxserve.text.codec import TextCodec
+
+
+class ChatOptions(GenerationOptions, ConversationFields):
+    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **GenerationOptions.unimplemented,
+        **ConversationFields.unimplemented,
+        "audio": (),
+        "echo": (False,),
+        "function_call": ("none", "auto"),
+        "functions": ([],),
+        "include_reasoning": (True,),
+        "mm_processor_kwargs": ({},),
+        "modalities": (["text"],),
+        "moderation": (),
+        "prediction": (),
+        "reasoning_effort": (),
+        "service_tier": ("auto", "default"),
+        "store": (False,),
+        "tool_choice": ("none", "auto"),
+        "verbosity": ("medium",),
+        "web_search_options": (),
+    }
+
+    max_tokens: Integer | None = Field(None, ge=1)
+    max_completion_tokens: Integer | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+
+
+class ChatCall:
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, body: bytes, codec: TextCodec, max_model_len: int) -> None:
+        self.options = options = parse_body(body, ChatOptions)
+        self._vocabulary = codec.vocabulary
+        if options.top_logprobs and not options.logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
+        conversation = options.conversation()
+        text = codec.render(conversation)
+        prompt = prompt_tokens(
+            codec,
+            text,
+            add_special_tokens=options.add_special_tokens,
+            max_model_len=max_model_len,
+            param="messages",
+        )
+        self.job = build_job(
+            codec,
+            options,
+            [prompt],
+            max_model_len=max_model_len,
+            max_tokens=options.max_completion_tokens or options.max_tokens,
+            logprobs=options.top_logprobs if options.logprobs else None,
+            thinking=codec.thinking_after(conversation, text),
+        )
+
+    def whole_choice(self, events: Sequence[Event]) -> Json:
+        content = "".join(event.piece.content for event in events)
+        reasoning = "".join(event.piece.reasoning for event in events)
+        message = {"role": "assistant", "content": content, "refusal": None, **_reasoning_fields(reasoning)}
+        return self._choice(events) | {"message": message}
+
+    def chunk_choice(self, event: Event) -> Json | None:
+        # Load tools time the first chunk, so the role waits for the first token.
+        delta = {"role": "assistant", "content": ""} if event.first else {}
+        delta |= _reasoning_fields(event.piece.reasoning)
+        if event.piece.content:
+            delta["content"] = event.piece.content
+        if delta or event.piece.finish_reason or self.options.logprobs:
+            return self._choice([event]) | {"delta": delta}
+        return None
+
+    def usage(self, usage: Usage) -> Json:
+        return usage_json(usage)
+
+    def _choice(self, events: Sequence[Event]) -> Json:
+        return {
+            "index": events[0].choice,
+            "logprobs": self._logprobs(events) if self.options.logprobs else None,
+            "finish_reason": events[-1].piece.finish_reason,
+        }
+
+    def _logprobs(self, events: Sequence[Event]) -> Json:
+        entries = [
+            self._scored(event.output.token, logprob.value)
+            | {"top_logprobs": [self._scored(token, value) for token, value in logprob.top]}
+            for event in events
+            if (logprob := event.output.logprob)
+        ]
+        return {"content": entries, "refusal": None}
+
+    def _scored(self, token: int, logprob: float) -> Json:
+        label, data = self._vocabulary.label(token), self._vocabulary.bytes_of(token)
+        return {"token": label, "logprob": finite(logprob), "bytes": list(data)}
+
+
+def _reasoning_fields(reasoning: str) -> dict[str, str]:
+    """Clients disagree about the name."""
+    return {"reasoning_content": reasoning, "reasoning": reasoning} if reasoning else {}
+
+
+async def chat_completions(request: Request) -> Response:
+    return await answer(request, ChatCall)

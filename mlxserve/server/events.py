@@ -1,0 +1,104 @@
+"""Runs a job on the engine, as the one stream of events that every API translates."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from mlxserve.core.errors import RequestFailedError
+from mlxserve.core.request import Output
+from mlxserve.server.job import Job
+from mlxserve.server.metrics import Metrics
+from mlxserve.server.model import ServedModel
+from mlxserve.text.reply import Piece, ReplyReader
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """One token of one choice. The choice ends with the event whose piece has a finish reason."""
+
+    choice: int
+    first: bool
+    output: Output
+    piece: Piece
+
+
+@dataclass(slots=True)
+class Usage:
+    """A prompt counts once, however many choices it has."""
+
+    prompt_tokens: int
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Generation:
+    def __init__(self, model: ServedModel, job: Job, metrics: Metrics, arrived_seconds: float) -> None:
+        self._model = model
+        self._job = job
+        self._metrics = metrics
+        self._arrived_seconds = arrived_seconds
+        self.usage = Usage(sum(len(request.prompt) for request in job.requests[:: job.choices_per_prompt]))
+        """Counts the events that have been yielded so far."""
+
+    async def events(self) -> AsyncGenerator[Event, None]:
+        """Closing this, or the failure of one choice, cancels every choice that is still running."""
+        choices = [self._choice_events(choice) for choice in range(len(self._job.requests))]
+        async with aclosing(choices[0] if len(choices) == 1 else _interleave(choices)) as events:
+            async for event in events:
+                self.usage.completion_tokens += 1
+                if event.first and event.choice % self._job.choices_per_prompt == 0:
+                    self.usage.cached_tokens += event.output.cached_tokens
+                yield event
+
+    async def _choice_events(self, choice: int) -> AsyncGenerator[Event, None]:
+        request = self._job.requests[choice]
+        reader = ReplyReader(self._model.codec, request, self._job.reply_format)
+        first, outcome = True, "cancelled"
+        try:
+            async with aclosing(self._model.engine.generate(request)) as outputs:
+                async for output in outputs:
+                    if first:
+                        self._metrics.first_token_seconds.observe(time.monotonic() - self._arrived_seconds)
+                    event = Event(choice, first, output, reader.read(output))
+                    if event.piece.finish_reason:
+                        outcome = event.piece.finish_reason
+                        break
+                    first = False
+                    yield event
+                else:
+                    raise RequestFailedError("The engine ended the reply early. Send the request again.")
+        except Exception:
+            outcome = "error"
+            raise
+        finally:
+            self._metrics.choices.labels(outcome).inc()
+        self._metrics.latency_seconds.observe(time.monotonic() - self._arrived_seconds)
+        # The engine's generator is closed by now, so a stop string frees it without waiting for the client.
+        yield event
+
+
+async def _interleave(choices: Sequence[AsyncGenerator[Event, None]]) -> AsyncGenerator[Event, None]:
+    arrivals: asyncio.Queue[Event | Exception] = asyncio.Queue()
+
+    async def forward(events: AsyncGenerator[Event, None]) -> None:
+        try:
+            async for event in events:
+                arrivals.put_nowait(event)
+        except Exception as error:
+            arrivals.put_nowait(error)
+
+    tasks = [asyncio.create_task(forward(events)) for events in choices]
+    try:
+        unfinished = len(tasks)
+        while unfinished:
+            arrival = await arrivals.get()
+            if isinstance(arrival, Exception):
+                raise arrival
+            unfinished -= arrival.piece.finish_reason is not None
+            yield arrival
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

@@ -1,0 +1,121 @@
+"""Turns a client's options into the Requests that the engine can trust."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from mlxserve.core.request import Request, Sampling
+from mlxserve.server.errors import ApiError
+from mlxserve.server.options import GenerationOptions
+from mlxserve.server.prompts import check_token_ids
+from mlxserve.text.codec import TextCodec
+from mlxserve.text.grammar import json_grammar
+from mlxserve.text.reasoning import Thinking
+from mlxserve.text.reply import ReplyFormat
+
+_SAMPLING_FIELDS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+# Logits divided by less could overflow, and the choice is greedy by then anyway.
+_LOWEST_TEMPERATURE = 1e-5
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that one HTTP request generates."""
+
+    requests: tuple[Request, ...]
+    """One per choice, in the order of their indexes: each prompt's choices are adjacent."""
+    choices_per_prompt: int
+    reply_format: ReplyFormat
+
+
+def build_job(
+    codec: TextCodec,
+    options: GenerationOptions,
+    prompts: Sequence[tuple[int, ...]],
+    *,
+    max_model_len: int,
+    max_tokens: int | None,
+    logprobs: int | None,
+    prompt_logprobs: int | None = None,
+    thinking: Thinking = Thinking.OFF,
+) -> Job:
+    if max_tokens is not None and options.min_tokens > max_tokens:
+        message = f"min_tokens is {options.min_tokens}, above max_tokens of {max_tokens}. Lower it."
+        raise ApiError(message, param="min_tokens")
+    sampling = _sampling(codec, options)
+    stop_token_ids = _stop_token_ids(codec, options)
+    grammar = _grammar(codec, options, thinking)
+    requests = []
+    for prompt in prompts:
+        allowed_tokens = min(max_tokens or max_model_len, max_model_len - len(prompt))
+        requests += [
+            Request(
+                prompt=prompt,
+                max_tokens=allowed_tokens,
+                sampling=replace(sampling, seed=_choice_seed(options.seed, choice)),
+                stop_token_ids=stop_token_ids,
+                min_tokens=min(options.min_tokens, allowed_tokens),
+                logprobs=logprobs,
+                prompt_logprobs=prompt_logprobs,
+                grammar=grammar,
+            )
+            for choice in range(options.n)
+        ]
+    reply_format = ReplyFormat(
+        thinking, tuple(options.stop), options.include_stop_str_in_output, options.skip_special_tokens
+    )
+    return Job(tuple(requests), options.n, reply_format)
+
+
+def _sampling(codec: TextCodec, options: GenerationOptions) -> Sampling:
+    given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(options, name)) is not None}
+    sampling = replace(codec.assets.sampling, logit_bias=_logit_bias(codec, options), **given)
+    if not 0 <= sampling.top_k < codec.vocab_size:
+        sampling = replace(sampling, top_k=0)
+    if sampling.temperature < _LOWEST_TEMPERATURE or sampling.top_p == 0:
+        sampling = replace(sampling, temperature=0.0, top_p=1.0)
+    return sampling
+
+
+def _logit_bias(codec: TextCodec, options: GenerationOptions) -> tuple[tuple[int, float], ...]:
+    try:
+        biases = {int(token): bias for token, bias in options.logit_bias.items()}
+    except ValueError:
+        message = "The keys of logit_bias must be token ids. /tokenize gives the ids of a text."
+        raise ApiError(message, param="logit_bias") from None
+    check_token_ids(codec, biases, "logit_bias")
+    return tuple(biases.items())
+
+
+def _choice_seed(seed: int | None, choice: int) -> int | None:
+    """Any integer becomes 63 bits. With seed + choice, neighbouring seeds would share their choices."""
+    if seed is None:
+        return None
+    return int.from_bytes(hashlib.blake2b(f"{seed:x}/{choice}".encode(), digest_size=8).digest()) >> 1
+
+
+def _stop_token_ids(codec: TextCodec, options: GenerationOptions) -> frozenset[int]:
+    check_token_ids(codec, options.stop_token_ids, "stop_token_ids")
+    # A control token is left out of the text, so a stop string that names one has to match by id.
+    named = codec.control_tokens.intersection(codec.vocabulary.added.get(stop) for stop in options.stop)
+    return named.union(options.stop_token_ids, () if options.ignore_eos else codec.assets.stop_token_ids)
+
+
+def _grammar(codec: TextCodec, options: GenerationOptions, thinking: Thinking) -> str | None:
+    if (schema := options.response_format.required_schema) is None:
+        return None
+    if options.ignore_eos or options.min_tokens:
+        param = "ignore_eos" if options.ignore_eos else "min_tokens"
+        raise ApiError(f"A JSON reply ends where its value does, so it cannot obey {param}.", param=param)
+    if not codec.assets.stop_token_ids:
+        message = "A JSON reply needs an end token. Set eos_token_id in the model's generation_config.json."
+        raise ApiError(message, param="response_format")
+    return json_grammar(schema, thinking, codec.vocabulary)

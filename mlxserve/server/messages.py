@@ -1,0 +1,94 @@
+"""OpenAI's chat messages, and their translation to what templates expect."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic_core import from_json
+
+from mlxserve.server.body import Fields
+from mlxserve.server.errors import ApiError
+from mlxserve.text.template import Conversation, Message
+
+_QUOTED_TYPE_CHARS = 40
+
+
+def _part_text(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
+        raise ValueError('A content part should look like {"type": "text", "text": "..."}')
+    if kind not in ("text", "refusal"):
+        raise ValueError(f"This server reads only text. Remove the {kind[:_QUOTED_TYPE_CHARS]!r} part")
+    if not isinstance(text := part.get(kind), str):
+        raise ValueError(f'A {kind} part needs a string in "{kind}"')
+    return text
+
+
+def _join_parts(content: Any) -> Any:
+    return "\n".join(_part_text(part) for part in content) if isinstance(content, list) else content
+
+
+def _parse_arguments(arguments: Any) -> Any:
+    """Templates iterate over arguments, so even those that a model left empty or cut off become a mapping."""
+    if not isinstance(arguments, str):
+        return arguments
+    try:
+        parsed = from_json(arguments.strip() or "{}", allow_partial="trailing-strings")
+    except ValueError:
+        parsed = None
+    return parsed if isinstance(parsed, dict) else {"arguments": arguments}
+
+
+class FunctionCall(Fields):
+    name: str
+    arguments: Annotated[dict[str, Any], BeforeValidator(_parse_arguments)] = Field({})
+
+
+class ToolCall(Fields):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class ChatMessage(Fields):
+    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {"audio": (), "function_call": ()}
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_join_parts)] = ""
+    name: str | None = None
+    reasoning_content: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_call_id: str | None = None
+
+    def for_template(self) -> Message:
+        # Templates ask whether a key is present, so an empty list would read as a turn of tool calls.
+        return self.model_dump(exclude_none=True, exclude=None if self.tool_calls else {"tool_calls"})
+
+
+class ConversationFields(Fields):
+    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "chat_template": (),
+        "documents": ([],),
+        "tools": ([],),
+    }
+
+    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
+    chat_template_kwargs: dict[str, Any] = Field({})
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    """Off, because a template writes the special tokens that the model needs."""
+
+    def conversation(self) -> Conversation:
+        if self.add_generation_prompt and self.continue_final_message:
+            message = "add_generation_prompt and continue_final_message cannot both be true. Choose one."
+            raise ApiError(message, param="continue_final_message")
+        return Conversation(
+            messages=[message.for_template() for message in self.messages],
+            variables=self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
+            continue_final_message=self.continue_final_message,
+        )

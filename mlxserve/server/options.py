@@ -1,0 +1,107 @@
+"""The request fields that chat and text completions share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from mlxserve.server.body import Fields
+
+MAX_SEQUENCES = 256
+MAX_TOP_LOGPROBS = 20
+MAX_STOPS = 64
+MAX_STOP_CHARS = 1024
+
+
+def _whole_number(value: Any) -> Any:
+    """JSON has one kind of number, and some clients write 40 as 40.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _stop_list(value: Any) -> Any:
+    """An empty string is what a form sends for no stop string."""
+    stops = [value] if isinstance(value, str) else value
+    return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
+
+
+Integer = Annotated[int, BeforeValidator(_whole_number)]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+TopLogprobs = Annotated[Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+_Stops = Annotated[list[Annotated[str, Field(max_length=MAX_STOP_CHARS)]], Field(max_length=MAX_STOPS)]
+
+
+class StreamOptions(Fields):
+    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {"include_obfuscation": (False,)}
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchema(Fields):
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError('The type "json_schema" and the field json_schema must be given together')
+        return self
+
+    @property
+    def required_schema(self) -> Mapping[str, Any] | None:
+        if self.json_schema:
+            return self.json_schema.definition
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class GenerationOptions(Fields):
+    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "best_of": (1,),
+        "cache_salt": (),
+        "guided_choice": (),
+        "guided_grammar": (),
+        "guided_json": (),
+        "guided_regex": (),
+        "guided_whitespace_pattern": (),
+        "kv_transfer_params": ({},),
+        "length_penalty": (1,),
+        "logits_processors": ([],),
+        "priority": (0,),
+        "prompt_embeds": (),
+        "prompt_logprobs": (),
+        "return_token_ids": (False,),
+        "return_tokens_as_token_ids": (False,),
+        "structural_tag": (),
+        "structured_outputs": ({},),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+    }
+
+    n: Integer = Field(1, ge=1, le=MAX_SEQUENCES)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat()
+    skip_special_tokens: bool = True
+
+    stop: Annotated[_Stops, BeforeValidator(_stop_list)] = Field([])
+    stop_token_ids: TokenIds = Field([], max_length=MAX_STOPS)
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    min_tokens: Integer = Field(0, ge=0)
+
+    # None leaves the choice to the model's generation_config.json.
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_k: Integer | None = Field(None, ge=-1)
+    top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({})
+    seed: Integer | None = None

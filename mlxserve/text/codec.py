@@ -1,0 +1,70 @@
+"""Everything that the server needs to go between one model's text and its tokens."""
+
+import os
+from collections.abc import Sequence
+
+from mlxserve.checkpoint.text_assets import TextAssets
+from mlxserve.core.errors import UserError
+from mlxserve.text.reasoning import CLOSE_TAG, OPEN_TAG, Thinking
+from mlxserve.text.template import ChatTemplate, Conversation
+from mlxserve.text.vocabulary import Vocabulary
+
+# What each parser assumes of a reply when the prompt does not settle it.
+_REASONING_PARSERS = {"qwen3": Thinking.OPTIONAL, "deepseek_r1": Thinking.OPEN}
+
+
+class TextCodec:
+    """Safe to use from several threads. Long texts belong in one, away from the event loop."""
+
+    def __init__(
+        self, assets: TextAssets, chat_template: str | None = None, reasoning_parser: str | None = None
+    ) -> None:
+        if reasoning_parser is not None and reasoning_parser not in _REASONING_PARSERS:
+            raise UserError(
+                f"There is no reasoning parser {reasoning_parser!r}. Use {' or '.join(_REASONING_PARSERS)}, "
+                "or leave --reasoning-parser out to detect it."
+            )
+        # Its thread pool would compete with the engine, and queue short prompts behind long ones.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        source = assets.chat_template if chat_template is None else chat_template
+        self._template = None if source is None else ChatTemplate(source, assets.special_tokens)
+        if reasoning_parser is None and source and (OPEN_TAG in source or CLOSE_TAG in source):
+            reasoning_parser = "qwen3"
+        self._thinking = _REASONING_PARSERS[reasoning_parser] if reasoning_parser else Thinking.OFF
+        self.assets = assets
+        self.vocab_size = assets.vocab_size
+        self.vocabulary = Vocabulary(assets.tokenizer)
+        tags = {self.vocabulary.added.get(tag) for tag in (OPEN_TAG, CLOSE_TAG)}
+        self.control_tokens = frozenset(token for token in self.vocabulary.special if token not in tags)
+        """The special tokens that replies leave out. Thinking tags stay, so that they can be parsed."""
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch calls release the GIL; `encode` and `decode` hold it throughout.
+        (encoding,) = self.assets.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        tokens: list[int] = encoding.ids
+        bos = self.vocabulary.added.get(self.assets.special_tokens.get("bos_token", ""))
+        if add_special_tokens and tokens[:2] == [bos, bos] and encoding.sequence_ids[0] is None:
+            return tokens[1:]  # the text brought its own
+        return tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.assets.tokenizer.decode_batch([list(tokens)], skip_special_tokens=False)[0])
+
+    def render(self, conversation: Conversation) -> str:
+        if self._template is None:
+            raise UserError(
+                "This model has no chat template. Use /v1/completions, "
+                "or start the server with --chat-template FILE."
+            )
+        return self._template.render(conversation)
+
+    def thinking_after(self, conversation: Conversation, rendered: str) -> Thinking:
+        if self._thinking is Thinking.OFF:
+            return Thinking.OFF
+        ending = rendered.rstrip()
+        if ending.endswith(OPEN_TAG):
+            return Thinking.OPEN
+        if conversation.continue_final_message:
+            begun = conversation.messages[-1]["content"]
+            return Thinking.OPEN if OPEN_TAG in begun and CLOSE_TAG not in begun else Thinking.OFF
+        return Thinking.OFF if ending.endswith(CLOSE_TAG) else self._thinking

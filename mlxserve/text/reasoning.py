@@ -1,0 +1,73 @@
+"""Separates a model's thinking from its answer."""
+
+from enum import Enum, auto
+
+from mlxserve.text.stops import partial_match_start
+
+OPEN_TAG = "<think>"
+CLOSE_TAG = "</think>"
+
+
+class Thinking(Enum):
+    """Where a prompt leaves the model."""
+
+    OFF = auto()
+    """The whole reply is the answer."""
+    OPTIONAL = auto()
+    """The reply may begin with a thinking block."""
+    OPEN = auto()
+    """The reply begins inside a thinking block."""
+
+
+class _Phase(Enum):
+    START = auto()
+    THOUGHT = auto()
+    ANSWER = auto()
+
+
+class ReasoningSplitter:
+    """Only a block at the very start is thinking. The newlines around its tags belong to neither part."""
+
+    def __init__(self, thinking: Thinking) -> None:
+        self._phase = _Phase.ANSWER if thinking is Thinking.OFF else _Phase.START
+        self._already_open = thinking is Thinking.OPEN
+        self._after_tag = False
+        self._held = ""
+
+    def push(self, text: str, last: bool = False) -> tuple[str, str]:
+        """The (reasoning, answer) text that is now certain. The `last` call holds nothing back."""
+        text, self._held = self._held + text, ""
+        reasoning = ""
+        if self._phase is _Phase.START:
+            text = self._read_start(text, last)
+        if self._phase is _Phase.THOUGHT:
+            reasoning, text = self._read_thought(self._skip_newlines(text), last)
+        return reasoning, self._skip_newlines(text)
+
+    def _read_start(self, text: str, last: bool) -> str:
+        visible = text.lstrip()
+        if visible.startswith(OPEN_TAG):
+            self._phase, self._after_tag = _Phase.THOUGHT, True
+            return visible.removeprefix(OPEN_TAG)
+        if OPEN_TAG.startswith(visible) and not last:
+            self._held = text
+            return ""
+        self._phase = _Phase.THOUGHT if self._already_open else _Phase.ANSWER
+        self._after_tag = self._already_open
+        return text
+
+    def _read_thought(self, text: str, last: bool) -> tuple[str, str]:
+        thought, closed, answer = text.partition(CLOSE_TAG)
+        if closed:
+            self._phase, self._after_tag = _Phase.ANSWER, True
+            return thought.rstrip("\n"), answer
+        if not last:
+            thought = text[: partial_match_start(text, CLOSE_TAG)].rstrip("\n")
+            self._held = text[len(thought) :]
+        return thought, ""
+
+    def _skip_newlines(self, text: str) -> str:
+        if self._after_tag:
+            text = text.lstrip("\n")
+            self._after_tag = not text
+        return text

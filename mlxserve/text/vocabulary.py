@@ -1,0 +1,66 @@
+"""The bytes that each token stands for."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from tokenizers import Tokenizer
+
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(0x100) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(0x100 + i): byte for i, byte in enumerate(others)}
+
+
+_ALPHABET = _byte_level_alphabet()
+
+
+def _decoder_types(decoder: dict[str, Any]) -> Iterator[str]:
+    yield decoder["type"]
+    for part in decoder.get("decoders", ()):
+        yield from _decoder_types(part)
+
+
+class Vocabulary:
+    """Tokenizers only decodes to text, which turns a token that holds part of a character into U+FFFD."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        decoder = tokenizer.decoder
+        self._decoders = set(_decoder_types(json.loads(decoder.__getstate__()))) if decoder else set()
+        added = tokenizer.get_added_tokens_decoder()
+        self._known: dict[int, bytes] = {token: entry.content.encode() for token, entry in added.items()}
+        self.added: dict[str, int] = {entry.content: token for token, entry in added.items()}
+        self.special = frozenset(token for token, entry in added.items() if entry.special)
+
+    def bytes_of(self, token: int) -> bytes:
+        """As in the middle of a text, so with its leading space. Empty for a padding row of the model."""
+        if (known := self._known.get(token)) is None:
+            known = self._known[token] = self._spell(token)
+        return known
+
+    def label(self, token: int) -> str:
+        """The token's name in logprobs. One that is not whole characters is spelled out, as OpenAI does."""
+        data = self.bytes_of(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _spell(self, token: int) -> bytes:
+        piece: str | None = self._tokenizer.id_to_token(token)
+        if piece is None:
+            return b""
+        if "ByteLevel" in self._decoders and all(letter in _ALPHABET for letter in piece):
+            return bytes(_ALPHABET[letter] for letter in piece)
+        if "ByteFallback" in self._decoders and (match := _FALLBACK_BYTE.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        # Decoders strip the space of a text's first piece, so put another piece before this one.
+        decoder = self._tokenizer.decoder
+        text: str = decoder.decode(["a", piece]) if decoder else f"a {piece}"
+        return text.removeprefix("a").encode()

@@ -1,0 +1,167 @@
+"""The real app under real uvicorn, with an engine that follows a script."""
+
+import asyncio
+import contextlib
+import json
+import socket
+import threading
+import time
+import warnings
+
+import httpx
+import openai
+import uvicorn
+
+from mlxserve.core.errors import EngineUnavailableError
+from mlxserve.core.request import Logprob, Output
+from mlxserve.core.status import EngineInfo, EngineStats
+from mlxserve.server.app import create_app
+from mlxserve.server.model import ServedModel
+from tests.text.support import ids
+
+MODEL = "maker/model"
+CONTEXT_TOKENS = 256
+HELLO = [{"role": "user", "content": "Hello"}]
+STALL = object()
+"""In a script: produce nothing more, as for a request that is queued or slow."""
+INFO = EngineInfo(
+    pid=4321,
+    backend="mlx",
+    device="test",
+    notes=(),
+    limit_bytes=9_000_000,
+    weights_bytes=5_000,
+    scratch_bytes=100,
+    kv_bytes_per_token=10,
+    kv_capacity_tokens=1024,
+    page_tokens=16,
+    max_model_len=CONTEXT_TOKENS,
+    max_num_seqs=8,
+)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 10
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.002)
+
+
+class ScriptedEngine:
+    """`script(request)` lists the tokens to produce; an exception among them is raised."""
+
+    def __init__(self, assets):
+        self.assets = assets
+        self.reset()
+
+    def reset(self):
+        self.info, self.stats, self.trouble = INFO, EngineStats(), None
+        self.requests, self.running, self.cached_tokens, self.queue_limit = [], 0, 0, 1000
+        self.score = lambda token: -token / 1000
+        self.say("Hi there")
+
+    def say(self, text, then=None):
+        tokens = [*ids(self.assets, text), max(self.assets.stop_token_ids) if then is None else then]
+        self.script = lambda request: tokens
+        return tokens
+
+    def problem(self):
+        return self.trouble
+
+    def admit(self, sequences):
+        if self.trouble or sequences > self.queue_limit:
+            raise EngineUnavailableError(self.trouble or "The queue is full.")
+        return self.info
+
+    def memory_used_bytes(self):
+        return 7_000
+
+    def _logprob(self, token, top):
+        return Logprob(self.score(token), tuple((t, self.score(t)) for t in range(100, 100 + top)))
+
+    async def generate(self, request):
+        self.running += 1
+        self.requests.append(request)
+        try:
+            for count, token in enumerate(self.script(request), 1):
+                await asyncio.sleep(3600 if token is STALL else 0)
+                if isinstance(token, Exception):
+                    raise token
+                finish = "length" if count == request.max_tokens else None
+                finish = "stop" if token in request.stop_token_ids else finish
+                scored = request.prompt[1:] if count == 1 and request.prompt_logprobs is not None else ()
+                yield Output(
+                    token,
+                    finish,
+                    None if request.logprobs is None else self._logprob(token, request.logprobs),
+                    self.cached_tokens,
+                    tuple(self._logprob(t, request.prompt_logprobs) for t in scored),
+                )
+                if finish:
+                    return
+        finally:
+            self.running -= 1
+
+
+class Endpoint:
+    def __init__(self, engine, port):
+        self.engine, self.port = engine, port
+        self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=20)
+        self.sdk = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+
+    def chat(self, messages=HELLO, stream=False, **fields):
+        return self._checked(self.sdk.chat.completions.create, stream, fields, messages=messages)
+
+    def complete(self, prompt="Once upon", stream=False, **fields):
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # OpenAI's legacy API
+            return self._checked(self.sdk.completions.create, stream, fields, prompt=prompt)
+
+    def _checked(self, create, stream, fields, **prompt):
+        """The SDK builds its objects without checking them, so check them against its types here."""
+        reply = create(model="any name", stream=stream, extra_body=fields, **prompt)
+        parts = list(reply) if stream else [reply]
+        for part in parts:
+            data = part.to_dict(warnings=False)
+            for choice in data["choices"] if data["object"] == "text_completion" else ():
+                # OpenAI itself sends these nulls, though its types do not allow them.
+                choice["finish_reason"] = choice["finish_reason"] or ("stop" if stream else None)
+                if (
+                    fields.get("echo")
+                    and choice["logprobs"]
+                    and choice["logprobs"]["token_logprobs"][0] is None
+                ):
+                    del choice["logprobs"]["token_logprobs"][0], choice["logprobs"]["top_logprobs"][0]
+            type(part).model_validate(data, strict=True)
+        return parts if stream else reply
+
+    def connect(self, path, body, missing_bytes=0):
+        """Send a request on a bare socket, which a test can close at any point."""
+        data = json.dumps(body).encode()
+        head = (
+            f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data) + missing_bytes}\r\n\r\n"
+        )
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=10)
+        connection.sendall(head.encode() + data)
+        return connection
+
+
+@contextlib.contextmanager
+def serve(codec):
+    engine = ScriptedEngine(codec.assets)
+    app = create_app(ServedModel(MODEL, engine, codec))
+    server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None, timeout_graceful_shutdown=1))
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    wait_for(lambda: server.started)
+    endpoint = Endpoint(engine, server.servers[0].sockets[0].getsockname()[1])
+    try:
+        with endpoint.http, endpoint.sdk:
+            yield endpoint
+    finally:
+        server.should_exit = True
+        thread.join(10)
+
+
+def streamed(chunks, field="content", index=0):
+    deltas = [choice.delta for chunk in chunks for choice in chunk.choices if choice.index == index]
+    return "".join(getattr(delta, field, None) or "" for delta in deltas)
