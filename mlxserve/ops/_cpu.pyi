@@ -1,0 +1,42 @@
+"""The extension built from cpu_kernels/. A wrong type, shape or index raises ValueError.
+
+A format is five numbers: outputs, inputs, bits, group_size and a float type (0 float32, 1 float16,
+2 bfloat16). An attention shape is query_heads, kv_heads, head_size, page_tokens and a float type.
+Weights and caches are passed as uint8.
+"""
+
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+_Argument: TypeAlias = NDArray[Any] | float | None
+
+class Context: ...
+
+def instruction_sets() -> list[str]:
+    """Those that this processor can run, best first."""
+
+def new_context(instruction_set: str, threads: int, /) -> Context: ...
+def packed_bytes(context: Context, /, *format: int) -> int: ...
+def pack(context: Context, /, *arguments: _Argument) -> int:
+    """*format, packed, weight, and if quantised scales, biases"""
+
+def quantize(context: Context, /, *arguments: _Argument) -> int:
+    """*format, source, weight, scales, biases"""
+
+def embed(context: Context, /, *arguments: _Argument) -> int:
+    """*format, packed, tokens, out"""
+
+def linear(context: Context, /, *arguments: _Argument) -> int:
+    """*format, packed, bias, first_output, x, out, residual"""
+
+def rms_norm(
+    context: Context, x: NDArray[Any], weight: NDArray[Any], eps: float, out: NDArray[Any], /
+) -> int: ...
+def swiglu(context: Context, gate_up: NDArray[Any], out: NDArray[Any], /) -> int: ...
+def attention(context: Context, /, *arguments: _Argument) -> int:
+    """*shape, scale, spans, pages, cache, rotations, query_norm, key_norm, eps, qkv, out"""
+
+def attention_depth_bytes(context: Context, /, *shape_and_context_tokens: int) -> int: ...
+def release_scratch(context: Context, /) -> int:
+    """Frees the memory that the kernels keep between calls, and returns its size."""

@@ -1,0 +1,262 @@
+"""The ops on the vector kernels of cpu_kernels/. They run at once, on float32 NumPy arrays."""
+
+import itertools
+import os
+import tracemalloc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from mlxserve.core.errors import UserError
+from mlxserve.ops.base import AttentionSpec, HeadNorms, Matrix, Span
+from mlxserve.ops.cpu_memory import Arena, CpuCache
+from mlxserve.ops.cpu_threads import usable_threads
+
+try:
+    import mlxserve.ops._cpu as _cpu
+except ImportError as error:
+    _import_error: ImportError | None = error
+else:
+    _import_error = None
+
+Floats: TypeAlias = NDArray[np.float32]
+
+ISA_VARIABLE = "MLXSERVE_CPU_ISA"
+# In the order of FloatType in cpu_kernels/kernels.h.
+_FLOAT_TYPES = (mx.float32, mx.float16, mx.bfloat16)
+_HEAD_SIZE_UNIT = 16
+
+
+def unavailable_reason() -> str | None:
+    """Why `CpuOps` cannot run on this machine, if it cannot."""
+    if _import_error is not None:
+        missing = isinstance(_import_error, ModuleNotFoundError)
+        cause = "were not built" if missing else f"do not load ({_import_error})"
+        return (
+            f"the CPU kernels {cause}; install a C++ compiler and Python's headers "
+            "(on Debian: apt install g++ python3-dev), then reinstall mlxserve"
+        )
+    if not _cpu.instruction_sets():
+        return "this processor is too old for the CPU kernels, which need AVX2, or NEON with dot products"
+    return None
+
+
+def unsupported_reason(head_size: int) -> str | None:
+    """Why `CpuOps` cannot run a model, if it cannot."""
+    if head_size % _HEAD_SIZE_UNIT:
+        return f"the CPU kernels need a head size that is a multiple of {_HEAD_SIZE_UNIT}, not {head_size}"
+    return None
+
+
+class Format(NamedTuple):
+    outputs: int
+    inputs: int
+    bits: int
+    group_size: int
+    float_type: int
+    """Of the scales and biases, or of unquantised weights."""
+
+
+class Part(NamedTuple):
+    """Outputs that have one format, packed as cpu_kernels/weights.h describes."""
+
+    format: Format
+    packed: NDArray[np.uint8]
+    bias: Floats | None
+    first_output: int
+
+
+@dataclass(frozen=True, slots=True)
+class CpuLinear:
+    parts: tuple[Part, ...]
+    outputs: int
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.packed.nbytes + (0 if part.bias is None else part.bias.nbytes) for part in self.parts)
+
+
+@dataclass(frozen=True, slots=True)
+class CpuPlan:
+    arguments: tuple[Any, ...]
+    """The attention shape, the scale, the spans and their page tables."""
+    rotations: Floats
+    """For each row, the cosines of its RoPE angles and then their sines."""
+    out_shape: tuple[int, int]
+
+
+class CpuOps:
+    xp: ModuleType = np
+    lazy = False
+
+    def __init__(self, dtype: mx.Dtype | None, threads: int | None = None) -> None:
+        """`dtype` is that of the KV cache, float16 by default."""
+        if reason := unavailable_reason():
+            raise UserError(reason)
+        instruction_set = _choose_instruction_set()
+        self.backend = f"cpu-{instruction_set}"
+        self.kv_dtype = mx.float16 if dtype is None else dtype
+        self.threads = usable_threads() if threads is None else threads
+        self._kv_type = _float_type(self.kv_dtype)
+        self._context = _cpu.new_context(instruction_set, self.threads)
+        self._arena = Arena()
+
+    def quantize(self, matrix: Matrix, bits: int, group_size: int) -> Matrix:
+        dtype = matrix.weight.dtype
+        source = _bytes(matrix.weight).reshape(-1, matrix.inputs * dtype.size)
+        form = Format(len(source), matrix.inputs, bits, group_size, _float_type(dtype))
+        weight = np.empty((form.outputs, form.inputs * bits // 8), np.uint8)
+        scales, biases = np.empty((2, form.outputs, form.inputs // group_size * dtype.size), np.uint8)
+        _cpu.quantize(self._context, *form, source, weight, scales, biases)
+
+        def typed(data: NDArray[np.uint8], dtype: mx.Dtype) -> mx.array:
+            array = mx.array(data.reshape(*matrix.weight.shape[:-1], -1)).view(dtype)
+            mx.eval(array)
+            return array
+
+        return Matrix(
+            typed(weight, mx.uint32),
+            typed(scales, dtype),
+            typed(biases, dtype),
+            bits,
+            group_size,
+            matrix.bias,
+        )
+
+    def load_linear(self, parts: Sequence[Matrix]) -> CpuLinear:
+        packed, outputs = [], 0
+        for _, run in itertools.groupby(parts, key=_joinable):
+            packed.append(self._pack(list(run), outputs))
+            outputs += packed[-1].format.outputs
+        return CpuLinear(tuple(packed), outputs)
+
+    def _pack(self, run: list[Matrix], first_output: int) -> Part:
+        inputs, bits, group_size, dtype, has_bias = _joinable(run[0])
+        form = Format(sum(matrix.outputs for matrix in run), inputs, bits, group_size, _float_type(dtype))
+        sources = [_stack([matrix.weight for matrix in run])]
+        if bits:
+            sources += [
+                _stack([getattr(m, name).astype(dtype) for m in run]) for name in ("scales", "biases")
+            ]
+        packed = self._arena.take(_cpu.packed_bytes(self._context, *form))
+        _cpu.pack(self._context, *form, packed, *sources)
+        biases = [self.load_vector(matrix.bias) for matrix in run if matrix.bias is not None]
+        return Part(form, packed, np.concatenate(biases) if has_bias else None, first_output)
+
+    def load_vector(self, vector: mx.array) -> Floats:
+        return np.array(vector.astype(mx.float32), order="C")
+
+    def new_cache(self, spec: AttentionSpec, pages: int) -> CpuCache:
+        return CpuCache(pages, 2 * spec.kv_heads * spec.page_tokens * spec.head_size * self.kv_dtype.size)
+
+    def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> CpuPlan:
+        first_pages = itertools.accumulate((len(span.pages) for span in spans), initial=0)
+        table = [(span.start, span.count, first) for span, first in zip(spans, first_pages, strict=False)]
+        pages = np.concatenate([span.pages for span in spans], dtype=np.int32)
+        positions = np.concatenate([np.arange(span.start, span.start + span.count) for span in spans])
+        angles = np.multiply(positions[:, None], spec.inverse_frequencies, dtype=np.float32)
+        return CpuPlan(
+            arguments=(*self._shape(spec), float(spec.scale), np.array(table, np.int32), pages),
+            rotations=np.concatenate([np.cos(angles), np.sin(angles)], axis=1),
+            out_shape=(len(positions), spec.query_heads * spec.head_size),
+        )
+
+    def _shape(self, spec: AttentionSpec) -> tuple[int, ...]:
+        return spec.query_heads, spec.kv_heads, spec.head_size, spec.page_tokens, self._kv_type
+
+    def embed(self, tokens: NDArray[np.int32], table: Any) -> Floats:
+        (part,) = table.parts
+        out = np.empty((len(tokens), part.format.inputs), np.float32)
+        _cpu.embed(self._context, *part.format, part.packed, np.ascontiguousarray(tokens), out)
+        return out
+
+    def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
+        out = np.empty(x.shape, np.float32)
+        _cpu.rms_norm(self._context, np.ascontiguousarray(x), weight, eps, out)
+        return out
+
+    def linear(self, x: Floats, layer: Any, residual: Floats | None = None) -> Floats:
+        x = np.ascontiguousarray(x)
+        if residual is not None:
+            residual = np.ascontiguousarray(residual)
+        out = np.empty((len(x), layer.outputs), np.float32)
+        for form, packed, bias, first_output in layer.parts:
+            _cpu.linear(self._context, *form, packed, bias, first_output, x, out, residual)
+        return out
+
+    def attention(self, qkv: Floats, norms: HeadNorms | None, cache: Any, plan: Any) -> Floats:
+        norm_arguments = (None, None, 0.0) if norms is None else (norms.query, norms.key, norms.eps)
+        qkv = np.ascontiguousarray(qkv)
+        out = np.empty(plan.out_shape, np.float32)
+        _cpu.attention(self._context, *plan.arguments, cache.pages, plan.rotations, *norm_arguments, qkv, out)
+        return out
+
+    def swiglu(self, gate_up: Floats) -> Floats:
+        out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
+        _cpu.swiglu(self._context, np.ascontiguousarray(gate_up), out)
+        return out
+
+    def submit(self, outputs: Sequence[Floats], caches: Sequence[Any]) -> None:
+        """Every op has already run."""
+
+    def wait(self) -> None:
+        """Every op has already run."""
+
+    def peak_bytes(self, work: Callable[[], object]) -> int:
+        # NumPy reports its buffers to tracemalloc. The kernels' own scratch only ever grows.
+        _cpu.release_scratch(self._context)
+        was_tracing = tracemalloc.is_tracing()
+        if not was_tracing:
+            tracemalloc.start()
+        try:
+            tracemalloc.reset_peak()
+            before, _ = tracemalloc.get_traced_memory()
+            work()
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            if not was_tracing:
+                tracemalloc.stop()
+        return peak - before + _cpu.release_scratch(self._context)
+
+    def depth_scratch_bytes(self, spec: AttentionSpec, context_tokens: int, pairs: int) -> int:
+        # Scores are never held for more than one segment of keys, so `pairs` costs nothing.
+        return _cpu.attention_depth_bytes(self._context, *self._shape(spec), context_tokens)
+
+
+def _choose_instruction_set() -> str:
+    usable = _cpu.instruction_sets()
+    wanted = os.environ.get(ISA_VARIABLE) or usable[0]
+    if wanted not in usable:
+        raise UserError(
+            f"{ISA_VARIABLE} is {wanted!r}, which this processor cannot run; "
+            f"unset it, or set it to {' or '.join(usable)}"
+        )
+    return wanted
+
+
+def _float_type(dtype: mx.Dtype) -> int:
+    if dtype not in _FLOAT_TYPES:
+        raise UserError(f"the CPU kernels cannot use {dtype}; convert it to float32, float16 or bfloat16")
+    return _FLOAT_TYPES.index(dtype)
+
+
+def _joinable(matrix: Matrix) -> tuple[int, int, int, mx.Dtype, bool]:
+    """What neighbouring matrices must share to be packed as one."""
+    dtype = matrix.weight.dtype
+    if matrix.scales is not None and matrix.biases is not None:
+        dtype = matrix.scales.dtype if matrix.scales.dtype == matrix.biases.dtype else mx.float32
+    return matrix.inputs, matrix.bits, matrix.group_size, dtype, matrix.bias is not None
+
+
+def _bytes(array: mx.array) -> NDArray[np.uint8]:
+    """NumPy has no bfloat16. Copies only an array that is not contiguous."""
+    return np.ascontiguousarray(array.view(mx.uint8))
+
+
+def _stack(arrays: list[mx.array]) -> NDArray[np.uint8]:
+    return _bytes(arrays[0]) if len(arrays) == 1 else np.concatenate([_bytes(array) for array in arrays])

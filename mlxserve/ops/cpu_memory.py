@@ -1,0 +1,69 @@
+"""Memory for weights and KV pages, on huge pages where the system offers them."""
+
+import contextlib
+import mmap
+import sys
+
+import numpy as np
+from numpy.typing import NDArray
+
+_SLAB_BYTES = 64 << 20
+_CACHE_LINE_BYTES = 64
+
+
+def _map(size_bytes: int) -> mmap.mmap:
+    try:
+        memory = mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot reserve {size_bytes} bytes: {error}") from error
+    if sys.platform == "linux":
+        # A kernel built without huge pages refuses the advice.
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+class Arena:
+    """Lays matrices end to end, since most are too small to fill huge pages of their own.
+
+    A slab is freed with the last of its arrays. Its unused end is never touched, and so costs nothing.
+    """
+
+    def __init__(self) -> None:
+        self._free: NDArray[np.uint8] = np.empty(0, np.uint8)
+
+    def take(self, size_bytes: int) -> NDArray[np.uint8]:
+        if size_bytes > _SLAB_BYTES // 4:
+            return np.frombuffer(_map(size_bytes), np.uint8)
+        if size_bytes > len(self._free):
+            self._free = np.frombuffer(_map(_SLAB_BYTES), np.uint8)
+        taken = self._free[:size_bytes]
+        self._free = self._free[size_bytes + -size_bytes % _CACHE_LINE_BYTES :]
+        return taken
+
+
+class CpuCache:
+    """`pages` is [pages, page_bytes]; cpu_kernels/kv_cache.h draws a page. Never keep a view of it."""
+
+    def __init__(self, pages: int, page_bytes: int) -> None:
+        self._memory = _map(pages * page_bytes)
+        self.pages = self._view(pages, page_bytes)
+
+    @property
+    def nbytes(self) -> int:
+        return self.pages.nbytes
+
+    def grow(self, pages: int) -> None:
+        """Remaps the memory, so nothing is copied or held twice."""
+        held, page_bytes = self.pages.shape
+        del self.pages
+        try:
+            self._memory.resize(max(pages * page_bytes, 1))
+            held = pages
+        except OSError as error:
+            raise MemoryError(f"cannot grow the KV cache to {pages} pages: {error}") from error
+        finally:
+            self.pages = self._view(held, page_bytes)
+
+    def _view(self, pages: int, page_bytes: int) -> NDArray[np.uint8]:
+        return np.frombuffer(self._memory, np.uint8, pages * page_bytes).reshape(pages, page_bytes)

@@ -1,0 +1,46 @@
+"""How many threads this process can really run at once. More would spin against each other."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+
+def usable_threads(root: Path = Path("/")) -> int:
+    """One for each physical core that the process may run on, within its cgroup's quota."""
+    processors = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+    cores = len({_core_of(processor, root) for processor in processors})
+    return max(1, int(min([cores, *_quotas(root)])))
+
+
+def _core_of(processor: int, root: Path) -> str:
+    """Hyperthreads share a core's vector units, so a second one adds nothing."""
+    try:
+        return (root / f"sys/devices/system/cpu/cpu{processor}/topology/thread_siblings_list").read_text()
+    except OSError:
+        return str(processor)
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """In processors, for the process's cgroups and all above them."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        _, controllers, group = membership.split(":", 2)
+        if not controllers:
+            mount, files = "sys/fs/cgroup", ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mount, files = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        path = PurePosixPath(group.lstrip("/"))
+        for folder in (path, *path.parents):
+            # No limit is an absent file, "max" or -1.
+            with contextlib.suppress(OSError, ValueError):
+                text = " ".join((root / mount / folder / name).read_text() for name in files)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    yield quota / period

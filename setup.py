@@ -1,0 +1,43 @@
+"""Declares the CPU kernels, which only Linux builds. Everything else is in pyproject.toml."""
+
+import os
+import sys
+from glob import glob
+from typing import Any
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+CPU_KERNELS = Extension(
+    "mlxserve.ops._cpu",
+    sources=sorted(glob("cpu_kernels/*.cpp")),
+    depends=sorted(glob("cpu_kernels/*.h")),
+    language="c++",
+    define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    # Left to itself, a compiler fuses multiplications and additions differently in tiles of different
+    # heights, and a row's result would depend on its batch.
+    extra_compile_args=["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-pthread"],
+    extra_link_args=["-pthread"],
+    py_limited_api=True,
+    # Without a compiler the package still installs, and runs on MLX's own ops.
+    optional=True,
+)
+
+
+class BuildExtension(build_ext):
+    def copy_file(self, infile: str, outfile: str, *args: Any, **kwargs: Any) -> tuple[str, bool]:
+        """Replace an in-place build in one step, so that a starting process never loads half of it."""
+        partial = f"{outfile}.{os.getpid()}.partial"
+        super().copy_file(infile, partial, *args, **kwargs)
+        os.replace(partial, outfile)
+        return outfile, True
+
+
+if sys.platform == "linux":
+    setup(
+        ext_modules=[CPU_KERNELS],
+        cmdclass={"build_ext": BuildExtension},
+        options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    )
+else:
+    setup()
