@@ -4,6 +4,15 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
+class DeviceInfo:
+    name: str
+    is_gpu: bool
+    limit_bytes: int
+    """Metal's recommended working set, or the RAM that this process may use."""
+    max_buffer_bytes: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class EngineInfo:
     """Fixed once the model is loaded."""
 

@@ -1,0 +1,90 @@
+"""Who holds each page of the KV pool, and which pages can be found again by their contents."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+
+# A resize copies the pool, so it must be rare; a large step would strand memory.
+_GROWTH_FACTOR = 1.5
+# Cached pages may swell the pool to this multiple of the most that was ever in use at once. Beyond it
+# they are recycled, so that a generous budget never turns into a huge, mostly idle pool.
+_CACHE_FACTOR = 4
+
+
+def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a full page by its tokens and everything before them."""
+    return hashlib.blake2b(previous_key + array("i", tokens).tobytes(), digest_size=16).digest()
+
+
+class PagePool:
+    """Every allocated page is held (by one or more sequences), cached (free, but findable) or blank."""
+
+    def __init__(self, capacity_pages: int, initial_pages: int, cache_floor_pages: int = 0) -> None:
+        self.capacity_pages = capacity_pages
+        self.allocated_pages = 0
+        self._cache_limit_pages = cache_floor_pages
+        self._holders: dict[int, int] = {}
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._blank: list[int] = []
+        self._page_by_key: dict[bytes, int] = {}
+        self._key_by_page: dict[int, bytes] = {}
+        self._grow_to(initial_pages)
+
+    @property
+    def used_pages(self) -> int:
+        return len(self._holders)
+
+    @property
+    def spare_pages(self) -> int:
+        return self.capacity_pages - self.used_pages
+
+    def find(self, key: bytes) -> int | None:
+        return self._page_by_key.get(key)
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Make a full page findable. Of two pages with the same contents, the first keeps the name."""
+        if key not in self._page_by_key:
+            self._page_by_key[key] = page
+            self._key_by_page[page] = key
+
+    def acquire(self, shared: Sequence[int], fresh_count: int) -> list[int] | None:
+        """Hold the `shared` pages and that many fresh ones, or nothing if they do not all fit."""
+        if fresh_count + sum(page in self._cached for page in shared) > self.spare_pages:
+            return None
+        for page in shared:
+            self._cached.pop(page, None)
+            self._holders[page] = self._holders.get(page, 0) + 1
+        self._grow_for(fresh_count)
+        fresh = [self._blank.pop() if self._blank else self._evict() for _ in range(fresh_count)]
+        self._holders.update(dict.fromkeys(fresh, 1))
+        return [*shared, *fresh]
+
+    def release(self, pages: Sequence[int]) -> None:
+        # Last page first, so that a prefix is evicted from its end and its start stays of use.
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            del self._holders[page]
+            if page in self._key_by_page:
+                self._cached[page] = None
+            else:
+                self._blank.append(page)
+
+    def _grow_for(self, fresh_count: int) -> None:
+        needed = self.used_pages + fresh_count
+        self._cache_limit_pages = max(self._cache_limit_pages, _CACHE_FACTOR * needed)
+        shortfall = fresh_count - len(self._blank)
+        if shortfall > 0 and self.allocated_pages < self._cache_limit_pages:
+            self._grow_to(max(self.allocated_pages + shortfall, int(self.allocated_pages * _GROWTH_FACTOR)))
+
+    def _grow_to(self, pages: int) -> None:
+        pages = min(pages, self.capacity_pages)
+        self._blank += reversed(range(self.allocated_pages, pages))
+        self.allocated_pages = pages
+
+    def _evict(self) -> int:
+        page, _ = self._cached.popitem(last=False)
+        del self._page_by_key[self._key_by_page.pop(page)]
+        return page

@@ -1,0 +1,50 @@
+"""The scheduler's record of one request."""
+
+from mlxserve.core.pages import page_key
+from mlxserve.core.request import FinishReason, Logprob, Request
+
+
+class Sequence:
+    """Has tokens known and tokens computed; every step narrows the gap.
+
+    "Computed" includes steps that are launched and not yet collected, since later steps run after them.
+    """
+
+    def __init__(self, sequence_id: int, request: Request, max_model_len: int) -> None:
+        self.id = sequence_id
+        self.request = request
+        self.tokens = list(request.prompt)
+        self.final_length = min(len(request.prompt) + request.max_tokens, max_model_len)
+        self.computed = 0
+        self.samples_in_flight = 0
+        self.pages: list[int] = []
+        self.announced_pages = 0
+        self.published_pages = 0
+        self.cached_tokens: int | None = None
+        self.unscored = range(len(request.prompt) - 1 if request.prompt_logprobs is not None else 0)
+        self.prompt_logprobs: list[Logprob] = []
+        self._keys: list[bytes] = []
+
+    @property
+    def gap(self) -> int:
+        known = len(self.tokens) + self.samples_in_flight
+        return known - self.computed if known < self.final_length else 0
+
+    @property
+    def reusable_tokens(self) -> int:
+        """How much may come from the cache: not a position whose logits are still wanted."""
+        return self.unscored.start if self.unscored else len(self.tokens) - 1
+
+    def key(self, page_index: int, page_tokens: int) -> bytes:
+        while len(self._keys) <= page_index:
+            start = len(self._keys) * page_tokens
+            previous = self._keys[-1] if self._keys else b""
+            self._keys.append(page_key(previous, self.tokens[start : start + page_tokens]))
+        return self._keys[page_index]
+
+    def append(self, token: int) -> FinishReason | None:
+        self.tokens.append(token)
+        self.samples_in_flight -= 1
+        if token in self.request.stop_token_ids:
+            return "stop"
+        return "length" if len(self.tokens) >= self.final_length else None

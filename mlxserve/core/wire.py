@@ -1,0 +1,85 @@
+"""The messages between the front process and its engine, and their framing.
+
+They are pickled: both ends are ours, and the socket pair has no address for anyone else to reach.
+"""
+
+import pickle
+import struct
+from dataclasses import dataclass
+
+from mlxserve.core.request import Request
+from mlxserve.core.scheduler import Event
+from mlxserve.core.settings import EngineSettings
+from mlxserve.core.status import DeviceInfo, EngineInfo, EngineStats
+
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True, slots=True)
+class DescribeDevice:
+    """In place of EngineSettings as the first message: the process answers with DeviceInfo and exits."""
+
+
+@dataclass(frozen=True, slots=True)
+class Add:
+    request_id: int
+    request: Request
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    request_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    label: str
+    done_bytes: int = 0
+    total_bytes: int = 0
+    """Zero for a stage of unknown length."""
+
+
+@dataclass(frozen=True, slots=True)
+class Log:
+    level: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    events: list[Event]
+    stats: EngineStats
+
+
+@dataclass(frozen=True, slots=True)
+class Fatal:
+    """The engine's last words."""
+
+    message: str
+
+
+ToEngine = EngineSettings | DescribeDevice | Add | Cancel
+FromEngine = DeviceInfo | Progress | Log | EngineInfo | Report | Fatal
+
+
+def encode(message: ToEngine | FromEngine) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(body)) + body
+
+
+class Decoder:
+    """Turns a byte stream, cut anywhere, back into messages."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[object]:
+        self._buffer += data
+        messages = []
+        while len(self._buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
+                break
+            messages.append(pickle.loads(self._buffer[_LENGTH.size : end]))
+            del self._buffer[:end]
+        return messages

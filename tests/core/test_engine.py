@@ -1,0 +1,166 @@
+"""The real engine and scheduler over a runner without tensors."""
+
+import random
+from collections import defaultdict
+
+import pytest
+
+from mlxserve.core.engine import Engine
+from mlxserve.core.pages import PagePool
+from mlxserve.core.request import Request
+from mlxserve.core.scheduler import Limits, Scheduler
+from tests.core.recording_runner import RecordingRunner, expected_tokens
+
+PAGE = 4
+both_modes = pytest.mark.parametrize("overlaps", [False, True], ids=["eager", "overlapped"])
+
+
+def make(overlaps=False, pages=64, **limits):
+    defaults = {"max_model_len": pages * PAGE, "max_num_seqs": 8, "max_step_tokens": 16}
+    runner = RecordingRunner(PAGE, overlaps)
+    return Engine(Scheduler(Limits(PAGE, **defaults | limits), PagePool(pages, 2)), runner), runner
+
+
+def drain(engine):
+    outputs = defaultdict(list)
+    for _ in range(10_000):
+        if not engine.busy:
+            return outputs
+        for request_id, output in engine.advance():
+            outputs[request_id].append(output)
+    pytest.fail("the engine never became idle")
+
+
+def prompt(length, salt=0):
+    return tuple(random.Random(salt).choices(range(200), k=length))
+
+
+@both_modes
+@pytest.mark.parametrize("seed", range(150))
+def test_random_traffic_ends_with_the_right_tokens_and_no_page_held(overlaps, seed):
+    rng = random.Random(seed)
+    pages = rng.randint(3, 24)
+    limits = {
+        "max_num_seqs": rng.randint(1, 6),
+        "max_step_tokens": rng.randint(1, 20),
+        "max_step_scored": rng.randint(1, 6),
+        "max_chunk_pairs": rng.choice([60, 2**25]),
+        "prefix_caching": rng.random() < 0.8,
+    }
+    engine, runner = make(overlaps, pages, **limits)
+    requests, cancelled, outputs = [], set(), defaultdict(list)
+    for _ in range(120):
+        if rng.random() < 0.2:
+            tokens = prompt(rng.randint(1, pages * PAGE - 1), salt=rng.randrange(3))
+            if requests and rng.random() < 0.3:  # the next turn of an earlier conversation
+                earlier = rng.choice(requests)
+                tokens = (*earlier.prompt, *expected_tokens(earlier, pages * PAGE), 9)[: pages * PAGE - 1]
+            stops = frozenset({0} if rng.random() < 0.4 else ())
+            scoring = 0 if rng.random() < 0.2 else None
+            requests.append(
+                Request(tokens, rng.randint(1, 30), stop_token_ids=stops, prompt_logprobs=scoring)
+            )
+            engine.add(len(requests) - 1, requests[-1])
+        if requests and rng.random() < 0.05:
+            cancelled.add(victim := rng.randrange(len(requests)))
+            engine.cancel(victim)
+        for request_id, output in engine.advance():
+            assert request_id not in cancelled
+            outputs[request_id].append(output)
+    for request_id, rest in drain(engine).items():
+        outputs[request_id] += rest
+
+    for request_id, request in enumerate(requests):
+        got, expected = outputs[request_id], expected_tokens(request, pages * PAGE)
+        assert [output.token for output in got] == (
+            expected[: len(got)] if request_id in cancelled else expected
+        )
+        if request_id not in cancelled:
+            reason = "stop" if expected[-1] in request.stop_token_ids else "length"
+            assert [output.finish_reason for output in got] == [None] * (len(got) - 1) + [reason]
+        if got and request.prompt_logprobs is not None:
+            assert [logprob.value for logprob in got[0].prompt_logprobs] == list(
+                range(len(request.prompt) - 1)
+            )
+    for step in runner.steps:
+        assert step.pool_pages <= pages
+        assert len(step.chunks) <= limits["max_num_seqs"]
+        assert sum(chunk.count for chunk in step.chunks) <= limits["max_step_tokens"]
+        assert sum(len(chunk.scored) for chunk in step.chunks) <= limits["max_step_scored"]
+        for chunk in step.chunks:
+            assert chunk.count == 1 or chunk.count * (chunk.start + chunk.count) <= limits["max_chunk_pairs"]
+    stats = engine.stats()
+    assert (stats.running, stats.waiting, stats.kv_used_tokens) == (0, 0, 0)
+
+
+@both_modes
+def test_a_decode_rides_in_every_step_of_a_long_prefill(overlaps):
+    engine, runner = make(overlaps)
+    engine.add(0, Request(prompt(2), 50))
+    engine.advance()
+    engine.add(1, Request(prompt(45, salt=1), 1))
+    drain(engine)
+    assert [[chunk.count for chunk in step.chunks] for step in runner.steps[1:5]] == [[1, 15]] * 3 + [[1]]
+
+
+def test_the_next_step_is_launched_before_the_last_is_collected():
+    engine, runner = make(overlaps=True)
+    engine.add(0, Request(prompt(2), 3))
+    drain(engine)
+    assert runner.calls == ["launch", "launch", "collect", "launch", "collect", "collect"]
+    assert [step.chunks[0].tokens for step in runner.steps] == [prompt(2), None, None]
+
+
+@both_modes
+@pytest.mark.parametrize("steps_before", [0, 1, 5], ids=["queued", "in prefill", "in decode"])
+def test_no_step_is_launched_for_a_cancelled_request(overlaps, steps_before):
+    engine, runner = make(overlaps)
+    engine.add(0, Request(prompt(40), 100))
+    for _ in range(steps_before):
+        engine.advance()
+    engine.cancel(0)
+    assert engine.stats().kv_used_tokens == 0
+    assert drain(engine) == {}
+    assert len(runner.steps) == steps_before
+
+
+def test_a_cancelled_prefill_is_resumed_by_the_retry():
+    engine, _ = make()
+    engine.add(0, Request(prompt(60), 1))
+    engine.advance()
+    engine.advance()
+    engine.cancel(0)
+    engine.add(1, Request(prompt(60), 1))
+    assert drain(engine)[1][0].cached_tokens == 32
+
+
+def test_copies_of_a_prompt_share_its_pages_from_the_first_step():
+    engine, _ = make(max_step_tokens=64)
+    for request_id in range(4):
+        engine.add(request_id, Request(prompt(41), 2))
+    engine.advance()
+    assert engine.stats().kv_used_tokens == 40 + 4 * PAGE
+
+
+@pytest.mark.parametrize(("prefix_caching", "cached"), [(True, PAGE), (False, 0)])
+def test_the_last_token_of_a_cached_prompt_is_computed_again(prefix_caching, cached):
+    engine, _ = make(prefix_caching=prefix_caching)
+    for request_id in range(2):
+        engine.add(request_id, Request(prompt(2 * PAGE), 1))
+        outputs = drain(engine)
+    assert outputs[1][0].cached_tokens == cached
+
+
+def test_a_step_does_not_grow_with_depth():
+    engine, runner = make(pages=128)
+    engine.add(0, Request(prompt(3), 300))
+    drain(engine)
+    assert all(not step.started and len(step.chunks[0].new_pages) <= 1 for step in runner.steps[1:])
+
+
+@pytest.mark.parametrize("length", [0, 64 * PAGE])
+def test_a_prompt_that_could_never_run_is_refused(length):
+    engine, _ = make()
+    with pytest.raises(ValueError, match="cannot run"):
+        engine.add(0, Request(prompt(length), 1))
+    assert not engine.busy
