@@ -1,0 +1,158 @@
+"""A model's architecture, from config.json. An option that the decoder lacks is refused, never ignored."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlxserve.core.errors import UserError
+
+MODEL_TYPES = ("llama", "qwen2", "qwen3")
+_ROPE_FIELDS = {
+    "default": (),
+    "linear": ("factor",),
+    "yarn": ("factor", "original_max_position_embeddings"),
+    "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+}
+_OPTIONAL_YARN_FIELDS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+
+
+@dataclass(frozen=True)
+class RopeConfig:
+    theta: float
+    kind: str = "default"
+    parameters: Mapping[str, float] = field(default_factory=dict)
+    """By their names in config.json."""
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    max_position_embeddings: int
+    rms_norm_eps: float
+    rope: RopeConfig
+    tie_word_embeddings: bool
+    qk_norm: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+
+    def kv_bytes_per_token(self, element_bytes: int) -> int:
+        return self.layers * 2 * self.kv_heads * self.head_size * element_bytes
+
+
+class _Fields:
+    """Typed reads from one JSON object, with errors that name the file and the key."""
+
+    def __init__(self, values: Mapping[str, Any], origin: str) -> None:
+        self._values = {key: value for key, value in values.items() if value is not None}
+        self._origin = origin
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._values.get(key, default)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise self.invalid(key, "a positive number")
+        return value
+
+    def count(self, key: str, default: int | None = None) -> int:
+        if (value := self.number(key, default)) != int(value):
+            raise self.invalid(key, "a whole number")
+        return int(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        if not isinstance(value := self.get(key, default), bool):
+            raise self.invalid(key, "true or false")
+        return value
+
+    def section(self, key: str) -> "_Fields":
+        if not isinstance(value := self.get(key, {}), dict):
+            raise self.invalid(key, "an object")
+        return _Fields(value, f"{self._origin}, in {key}")
+
+    def invalid(self, key: str, wanted: str) -> UserError:
+        found = f"is {self._values[key]!r}" if key in self._values else "is missing"
+        return UserError(
+            f"{self._origin}: {key} {found}, and should be {wanted}. Mend it or download it again."
+        )
+
+    def unsupported(self, what: str, remedy: str = "Choose another model.") -> UserError:
+        return UserError(f"{self._origin}: {what} is not supported. {remedy}")
+
+
+def parse_config(values: Mapping[str, Any], origin: str) -> ModelConfig:
+    fields = _Fields(values, origin)
+    model_type = fields.get("model_type")
+    if model_type not in MODEL_TYPES:
+        raise fields.unsupported(
+            f"the architecture {model_type!r}", f"Choose a model of one of these: {', '.join(MODEL_TYPES)}."
+        )
+    _refuse_missing_features(fields)
+    hidden_size, query_heads = fields.count("hidden_size"), fields.count("num_attention_heads")
+    kv_heads = fields.count("num_key_value_heads", query_heads)
+    if query_heads % kv_heads:
+        raise fields.invalid("num_key_value_heads", f"a divisor of the {query_heads} attention heads")
+    head_size = fields.count("head_dim", 128 if model_type == "qwen3" else hidden_size // query_heads)
+    if head_size % 2:
+        raise fields.invalid("head_dim", "even")
+    attention_bias = fields.flag("attention_bias") and model_type != "qwen2"
+    max_positions = fields.count("max_position_embeddings")
+    return ModelConfig(
+        model_type=model_type,
+        vocab_size=fields.count("vocab_size"),
+        hidden_size=hidden_size,
+        intermediate_size=fields.count("intermediate_size"),
+        layers=fields.count("num_hidden_layers"),
+        query_heads=query_heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        max_position_embeddings=max_positions,
+        rms_norm_eps=fields.number("rms_norm_eps", 1e-6),
+        rope=_parse_rope(fields, max_positions),
+        tie_word_embeddings=fields.flag("tie_word_embeddings"),
+        qk_norm=model_type == "qwen3",
+        qkv_bias=attention_bias or model_type == "qwen2",
+        output_bias=attention_bias,
+        mlp_bias=fields.flag("mlp_bias") and model_type == "llama",
+    )
+
+
+def _refuse_missing_features(fields: _Fields) -> None:
+    if (activation := fields.get("hidden_act", "silu")) not in ("silu", "swish"):
+        raise fields.unsupported(f"the activation {activation!r}")
+    if fields.get("use_sliding_window") or "sliding_attention" in str(fields.get("layer_types")):
+        raise fields.unsupported("sliding-window attention")
+    if fields.get("rope_interleaved") or fields.get("rope_traditional"):
+        raise fields.unsupported("interleaved RoPE")
+    remedy = "Use the unquantised model with --quantize, or an affine mlx-community conversion."
+    if method := fields.section("quantization_config").get("quant_method"):
+        raise fields.unsupported(f"{method} quantisation", remedy)
+    if (mode := fields.section("quantization").get("mode", "affine")) != "affine":
+        raise fields.unsupported(f"{mode} quantisation", remedy)
+
+
+def _parse_rope(fields: _Fields, max_positions: int) -> RopeConfig:
+    # transformers 5 writes rope_parameters, but model cards still tell people to add rope_scaling.
+    modern = fields.section("rope_parameters")
+    rope = fields.section("rope_scaling") if fields.get("rope_scaling") else modern
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if not isinstance(kind, str) or kind not in _ROPE_FIELDS:
+        raise fields.unsupported(f"RoPE scaling of type {kind!r}")
+    if any(section.get("partial_rotary_factor", 1) != 1 for section in (fields, rope)):
+        raise fields.unsupported("partial_rotary_factor")
+    defaults = {"original_max_position_embeddings": max_positions}
+    parameters = {key: rope.number(key, defaults.get(key)) for key in _ROPE_FIELDS[kind]}
+    if kind == "yarn":
+        parameters |= {key: rope.number(key) for key in _OPTIONAL_YARN_FIELDS if rope.get(key)}
+        parameters["truncate"] = rope.flag("truncate", True)
+    theta = rope.number("rope_theta", modern.number("rope_theta", fields.number("rope_theta", 10000.0)))
+    return RopeConfig(theta, kind, parameters)

@@ -1,0 +1,95 @@
+"""The decoder of Llama, Qwen2 and Qwen3, on a flat [tokens, hidden] batch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.models import rope
+from mlxserve.models.parameters import Parameters
+from mlxserve.ops.base import AttentionSpec, HeadNorms, LayerCache, Ops, Tensor
+
+
+def attention_spec(config: ModelConfig, page_tokens: int) -> AttentionSpec:
+    return AttentionSpec(
+        query_heads=config.query_heads,
+        kv_heads=config.kv_heads,
+        head_size=config.head_size,
+        page_tokens=page_tokens,
+        scale=config.head_size**-0.5 * rope.score_gain(config.rope),
+        inverse_frequencies=rope.inverse_frequencies(config.rope, config.head_size),
+    )
+
+
+class Attention:
+    def __init__(self, config: ModelConfig, parameters: Parameters, name: str) -> None:
+        query_size, kv_size = config.query_heads * config.head_size, config.kv_heads * config.head_size
+        self.qkv_proj = parameters.linear(
+            config.hidden_size,
+            {f"{name}.q_proj": query_size, f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size},
+            config.qkv_bias,
+        )
+        self.o_proj = parameters.linear(
+            query_size, {f"{name}.o_proj": config.hidden_size}, config.output_bias
+        )
+        self.norms = None
+        if config.qk_norm:
+            self.norms = HeadNorms(
+                parameters.vector(f"{name}.q_norm", config.head_size),
+                parameters.vector(f"{name}.k_norm", config.head_size),
+                config.rms_norm_eps,
+            )
+
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor, cache: LayerCache, plan: Any) -> Tensor:
+        attended = ops.attention(ops.linear(x, self.qkv_proj), self.norms, cache, plan)
+        return ops.linear(attended, self.o_proj, residual)
+
+
+class Mlp:
+    def __init__(self, config: ModelConfig, parameters: Parameters, name: str) -> None:
+        hidden, width = config.hidden_size, config.intermediate_size
+        self.gate_up_proj = parameters.linear(
+            hidden, {f"{name}.gate_proj": width, f"{name}.up_proj": width}, config.mlp_bias
+        )
+        self.down_proj = parameters.linear(width, {f"{name}.down_proj": hidden}, config.mlp_bias)
+
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor) -> Tensor:
+        return ops.linear(ops.swiglu(ops.linear(x, self.gate_up_proj)), self.down_proj, residual)
+
+
+class Layer:
+    def __init__(self, config: ModelConfig, parameters: Parameters, index: int) -> None:
+        name = f"model.layers.{index}"
+        self.eps = config.rms_norm_eps
+        self.input_layernorm = parameters.vector(f"{name}.input_layernorm", config.hidden_size)
+        self.self_attn = Attention(config, parameters, f"{name}.self_attn")
+        self.post_attention_layernorm = parameters.vector(
+            f"{name}.post_attention_layernorm", config.hidden_size
+        )
+        self.mlp = Mlp(config, parameters, f"{name}.mlp")
+
+    def __call__(self, ops: Ops, x: Tensor, cache: LayerCache, plan: Any) -> Tensor:
+        x = self.self_attn(ops, ops.rms_norm(x, self.input_layernorm, self.eps), x, cache, plan)
+        return self.mlp(ops, ops.rms_norm(x, self.post_attention_layernorm, self.eps), x)
+
+
+class Decoder:
+    def __init__(self, config: ModelConfig, parameters: Parameters, ops: Ops) -> None:
+        self.config = config
+        self.ops = ops
+        # The largest tensors come first, while their temporary copies add least to the peak.
+        self.embed_tokens = parameters.linear(config.hidden_size, {"model.embed_tokens": config.vocab_size})
+        self.lm_head = self.embed_tokens
+        if not config.tie_word_embeddings:
+            self.lm_head = parameters.linear(config.hidden_size, {"lm_head": config.vocab_size})
+        self.layers = [Layer(config, parameters, index) for index in range(config.layers)]
+        self.norm = parameters.vector("model.norm", config.hidden_size)
+
+    def hidden_states(self, tokens: Tensor, caches: Sequence[LayerCache], plan: Any) -> Tensor:
+        x = self.ops.embed(tokens, self.embed_tokens)
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = layer(self.ops, x, cache, plan)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Apart from `hidden_states`, so that the head runs only on the rows that are wanted."""
+        return self.ops.linear(self.ops.rms_norm(hidden, self.norm, self.config.rms_norm_eps), self.lm_head)

@@ -1,0 +1,99 @@
+"""Hands a model its weights: read, quantise if asked, and lay out for the ops, one module at a time."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import mlx.core as mx
+
+from mlxserve.checkpoint.checkpoint import Checkpoint
+from mlxserve.core.errors import UserError
+from mlxserve.core.wire import Progress
+from mlxserve.ops.base import Linear, Matrix, Ops, Tensor
+from mlxserve.weights.safetensors import FLOAT_TYPES, SafetensorsReader
+
+logger = logging.getLogger(__name__)
+
+_GROUP_SIZES = (64, 32)  # in order of preference
+
+
+def stored_dtype(checkpoint: Checkpoint) -> mx.Dtype:
+    """The float type that a checkpoint was saved in. Norms have it even when the rest is quantised."""
+    norm = checkpoint.tensors.get("model.norm.weight")
+    return FLOAT_TYPES.get(norm.dtype, mx.bfloat16) if norm else mx.bfloat16
+
+
+def least_weights_bytes(checkpoint: Checkpoint, quantize_bits: int | None) -> int:
+    """A lower bound on the loaded size, for refusing a model before its weights are read."""
+    total_bits = 0
+    for name, entry in checkpoint.tensors.items():
+        if _is_redundant(name, checkpoint):
+            continue
+        is_float = entry.dtype in FLOAT_TYPES
+        total_bits += math.prod(entry.shape) * (quantize_bits or 16) if is_float else entry.size_bytes * 8
+    return total_bits // 8
+
+
+def _is_redundant(name: str, checkpoint: Checkpoint) -> bool:
+    tied_head = checkpoint.config.tie_word_embeddings and name.startswith("lm_head.")
+    return tied_head or name.endswith("rotary_emb.inv_freq")
+
+
+class Loader:
+    def __init__(
+        self, checkpoint: Checkpoint, ops: Ops, quantize_bits: int | None, report: Callable[[Progress], None]
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._ops = ops
+        self._quantize_bits = quantize_bits
+        self._report = report
+        self._reader = SafetensorsReader(checkpoint)
+        self._total_bytes = sum(entry.size_bytes for entry in checkpoint.tensors.values())
+        self._left_unquantised = 0
+        self.loaded_bytes = 0
+
+    def vector(self, name: str, size: int) -> Tensor:
+        vector = self._ops.load_vector(self._reader.floats(f"{name}.weight", size))
+        self.loaded_bytes += vector.nbytes
+        return vector
+
+    def linear(self, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> Linear:
+        parts = []
+        for module, size in outputs.items():
+            matrix = self._quantized(self._reader.matrix(module, size, inputs))
+            parts.append(
+                replace(matrix, bias=self._reader.floats(f"{module}.bias", size)) if bias else matrix
+            )
+        linear = self._ops.load_linear(parts)
+        self.loaded_bytes += linear.nbytes
+        self._report(Progress("Loading weights", self._reader.read_bytes, self._total_bytes))
+        return linear
+
+    def finish(self) -> None:
+        """A tensor that nothing asked for means a feature that we would silently leave out."""
+        unused = sorted(name for name in self._reader.unread if not _is_redundant(name, self._checkpoint))
+        if unused:
+            raise UserError(
+                f"{self._checkpoint.path}: the config has no place for {len(unused)} of the tensors, such "
+                f"as {unused[0]}. Check that config.json belongs to these weights."
+            )
+        if self._left_unquantised:
+            logger.warning(
+                "%d matrices stay unquantised: their width is not a multiple of 32.", self._left_unquantised
+            )
+        mx.clear_cache()
+
+    def _quantized(self, matrix: Matrix) -> Matrix:
+        if self._quantize_bits is None:
+            return matrix
+        if matrix.bits:
+            raise UserError(
+                f"{self._checkpoint.path} is already quantised, and quantising twice loses more than it "
+                "needs to. Leave out --quantize, or start from the unquantised model."
+            )
+        for group_size in _GROUP_SIZES:
+            if matrix.inputs % group_size == 0:
+                return self._ops.quantize(matrix, self._quantize_bits, group_size)
+        self._left_unquantised += 1
+        return matrix
