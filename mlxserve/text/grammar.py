@@ -16,10 +16,15 @@ _JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
 _ERROR_PREFIX = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
 _QUOTED_GRAMMAR = re.compile(r"\n +\d+ \| .*", re.DOTALL)
 _QUOTED_ERROR_CHARS = 500
+# llguidance follows references by recursion. Near 2,000 levels it overflows an 8 MiB stack, which ends
+# the whole process.
+_MAX_REFERENCE_LEVELS = 1000
 
 
 def json_grammar(schema: Mapping[str, Any], thinking: Thinking, vocabulary: Vocabulary) -> str:
     """Compiling a large schema takes a while, but releases the GIL: call this in a thread."""
+    if _reference_levels(schema) > _MAX_REFERENCE_LEVELS:
+        raise UserError("The JSON schema refers to too many definitions through $ref. Use fewer.")
     answer = json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
     grammar = "\n".join([*_start_rules(thinking, vocabulary), f"answer: %json {answer}"])
     is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar)
@@ -27,6 +32,25 @@ def json_grammar(schema: Mapping[str, Any], thinking: Thinking, vocabulary: Voca
         reason = _QUOTED_GRAMMAR.sub("", _ERROR_PREFIX.sub("", messages[0]))[:_QUOTED_ERROR_CHARS]
         raise UserError(f"The JSON schema cannot be enforced: {reason}. Change or remove that part.")
     return grammar
+
+
+def _reference_levels(schema: Mapping[str, Any]) -> int:
+    """A bound on the nesting once references are followed: a chain enters each target at most once."""
+    deepest: dict[tuple[int, str], int] = {}
+
+    def visit(node: Any, depth: int, scope: int) -> None:
+        if isinstance(node, Mapping):
+            # Under another id, the same reference names another target.
+            if isinstance(node.get("$id", node.get("id")), str):
+                scope = id(node)
+            if isinstance(target := node.get("$ref"), str):
+                deepest[scope, target] = max(depth, deepest.get((scope, target), 0))
+            node = list(node.values())
+        for child in node if isinstance(node, list) else ():
+            visit(child, depth + 1, scope)
+
+    visit(schema, 0, 0)
+    return sum(deepest.values())
 
 
 def _start_rules(thinking: Thinking, vocabulary: Vocabulary) -> list[str]:

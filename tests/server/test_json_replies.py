@@ -120,3 +120,13 @@ def test_an_unsupported_schema_is_refused_by_its_part(api, schema, part):
 def test_json_cannot_be_kept_from_ending(api, field, value):
     with pytest.raises(openai.BadRequestError, match=field):
         api.complete(response_format={"type": "json_object"}, **{field: value})
+
+
+def test_a_chain_of_references_cannot_overflow_the_stack(api):
+    def chain(links):
+        link = {str(i): {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(links)}
+        return schema_format({"$ref": "#/$defs/0", "$defs": link | {str(links): {"$ref": "#"}}})
+
+    assert allows(grammar_for(api, chain(300)), "[[[]]]", load=smollm_assets)
+    with pytest.raises(openai.BadRequestError, match="too many definitions"):
+        api.chat(response_format=chain(3000))
