@@ -1,0 +1,132 @@
+"""Plans and launches the paged decode kernel and its merge."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from mlxserve.ops.base import AttentionSpec, Span
+
+# These four restate constants of the kernels.
+_DECODE_THREADS = 128
+_MERGE_THREADS = 256
+_HEADS_PER_THREADGROUP = 8
+_ROUND_TOKENS = 64  # One tile for each simdgroup.
+
+# About six for each core of the largest GPU, so that even one sequence fills it.
+_TARGET_THREADGROUPS = 512
+# Below this, writing and merging a partition's output is no longer small beside reading its K and V.
+_MIN_PARTITION_TOKENS = 128
+# Up to this depth, splitting would save less than the merge's dispatch costs.
+_UNSPLIT_TOKENS = 256
+# MLX passes a shorter input in another address space, and so would compile the kernel again.
+_MIN_INPUT_ELEMENTS = 8
+_BODY_MARKER = "// ---- kernel body ----\n"
+
+
+@dataclass(frozen=True)
+class DecodePlan:
+    """The kernels' inputs for the one-token spans of a step. The .metal files draw their layouts."""
+
+    spec: AttentionSpec
+    row_count: int
+    partition_count: int
+    tables: mx.array
+    partitions: mx.array
+    row_starts: mx.array
+    page_tokens: mx.array
+    scale: mx.array
+
+
+def plan_decode(spec: AttentionSpec, spans: Sequence[Span]) -> DecodePlan:
+    """Cut each context into partitions. They form one list, so a deep row costs a shallow one nothing."""
+    lengths = np.array([span.start + 1 for span in spans])
+    partition_tokens = _partition_tokens(spec, lengths)
+    counts = -(-lengths // partition_tokens)
+    row_starts = np.concatenate([[0], np.cumsum(counts)])
+    tables = [span.pages[: span.start // spec.page_tokens + 1] for span in spans]
+    table_starts = np.cumsum([0, *map(len, tables)])
+
+    rows = np.repeat(np.arange(len(spans)), counts)
+    firsts = (np.arange(len(rows)) - row_starts[rows]) * partition_tokens
+    ends = np.minimum(firsts + partition_tokens, lengths[rows])
+    return DecodePlan(
+        spec=spec,
+        row_count=len(spans),
+        partition_count=len(rows),
+        tables=_indices(np.concatenate(tables)),
+        partitions=_indices(np.stack([rows, table_starts[rows], firsts, ends], axis=1)),
+        row_starts=_indices(row_starts),
+        page_tokens=mx.array(spec.page_tokens, mx.int32),
+        scale=mx.array(spec.scale, mx.float32),
+    )
+
+
+def _partition_tokens(spec: AttentionSpec, lengths: NDArray[Any]) -> int:
+    if lengths.max() <= _UNSPLIT_TOKENS:
+        return _UNSPLIT_TOKENS
+    work_tokens = int(lengths.sum()) * spec.kv_heads * _head_blocks(spec)
+    rounds = -(-work_tokens // (_TARGET_THREADGROUPS * _ROUND_TOKENS))
+    return max(_MIN_PARTITION_TOKENS, rounds * _ROUND_TOKENS)
+
+
+def _head_blocks(spec: AttentionSpec) -> int:
+    return -(-spec.query_heads // (spec.kv_heads * _HEADS_PER_THREADGROUP))
+
+
+def _indices(values: NDArray[Any]) -> mx.array:
+    padded = np.zeros(max(values.size, _MIN_INPUT_ELEMENTS), np.int32)
+    padded[: values.size] = values.ravel()
+    return mx.array(padded)
+
+
+class PagedDecode:
+    """The two kernels. Only the type and the head size are compiled in, so variants are few."""
+
+    def __init__(self) -> None:
+        self._decode = _load_kernel(
+            "paged_decode",
+            inputs=["queries", "pool", "tables", "partitions", "page_tokens", "scale"],
+            outputs=["attended", "log_sums"],
+        )
+        self._merge = _load_kernel(
+            "merge_partitions", inputs=["partials", "log_sums", "row_starts"], outputs=["attended"]
+        )
+
+    def __call__(self, queries: mx.array, pool: mx.array, plan: DecodePlan) -> mx.array:
+        """[rows, query_heads, head_size] for the plan's rows, which are the first of `queries`."""
+        spec = plan.spec
+        is_split = plan.partition_count > plan.row_count
+        partial_dtype = mx.float32 if is_split else pool.dtype
+        shape = (plan.partition_count, spec.query_heads, spec.head_size)
+        attended: mx.array
+        attended, log_sums = self._decode(
+            inputs=[queries, pool, plan.tables, plan.partitions, plan.page_tokens, plan.scale],
+            template=[("T", pool.dtype), ("OutT", partial_dtype), ("HEAD_SIZE", spec.head_size)],
+            grid=(_DECODE_THREADS * _head_blocks(spec), spec.kv_heads, plan.partition_count),
+            threadgroup=(_DECODE_THREADS, 1, 1),
+            output_shapes=[shape, shape[:2]],
+            output_dtypes=[partial_dtype, mx.float32],
+        )
+        if is_split:
+            (attended,) = self._merge(
+                inputs=[attended, log_sums, plan.row_starts],
+                template=[("T", pool.dtype), ("HEAD_SIZE", spec.head_size)],
+                grid=(_MERGE_THREADS, spec.query_heads, plan.row_count),
+                threadgroup=(_MERGE_THREADS, 1, 1),
+                output_shapes=[(plan.row_count, *shape[1:])],
+                output_dtypes=[pool.dtype],
+            )
+        return attended
+
+
+def _load_kernel(name: str, inputs: list[str], outputs: list[str]) -> Any:
+    text = (resources.files("mlxserve.metal_kernels") / f"{name}.metal").read_text(encoding="utf-8")
+    header, body = text.split(_BODY_MARKER)
+    return mx.fast.metal_kernel(
+        name=name, input_names=inputs, output_names=outputs, header=header, source=body
+    )

@@ -1,0 +1,32 @@
+"""Runs Metal kernels on the CPU of a Linux machine. docs/metal-kernels.md says what that proves."""
+
+import contextlib
+
+import mlx.core as mx
+
+from tests.emulator.errors import CompileError, KernelError
+
+__all__ = ["CompileError", "KernelError", "metal_available", "metal_kernel"]
+
+_mlx_metal_kernel = mx.fast.metal_kernel
+
+
+def metal_kernel(name, input_names, output_names, source, header=""):
+    """Stands in for mx.fast.metal_kernel. An option that is not emulated is a TypeError."""
+    # Imported here, because a child process may install this function and never call it.
+    from tests.emulator.custom_kernel import CustomKernel
+
+    mlx_kernel = _mlx_metal_kernel(name, input_names, output_names, source, header)
+    return CustomKernel(mlx_kernel, input_names, output_names)
+
+
+@contextlib.contextmanager
+def metal_available():
+    """Make mx.fast.metal_kernel work: on the GPU where there is one, and in the emulator elsewhere."""
+    previous = mx.fast.metal_kernel
+    if not mx.metal.is_available():
+        mx.fast.metal_kernel = metal_kernel
+    try:
+        yield
+    finally:
+        mx.fast.metal_kernel = previous
