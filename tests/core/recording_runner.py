@@ -1,4 +1,4 @@
-"""A runner with no tensors. It keeps tokens where a real one keeps KV, so a wrong page gives a wrong answer."""
+"""A runner that keeps tokens where a real one keeps KV, so that a wrong page gives a wrong answer."""
 
 import zlib
 from collections import deque

@@ -1,0 +1,89 @@
+"""The seam between the engine and the machine. Every call that only works on a Mac is in MacDevice."""
+
+import platform
+from pathlib import Path
+from typing import Protocol
+
+import mlx.core as mx
+import psutil
+
+from mlxserve.core.status import DeviceInfo
+from mlxserve.core.units import MIB
+
+_FIRST_MACOS_THAT_WIRES = 15
+# MLX's heap of small buffers is wired too, but is not counted as active memory.
+_WIRING_SLACK_BYTES = 16 * MIB
+# The rest of the RAM is left to the system and its page cache.
+_LINUX_RAM_SHARE = 0.9
+
+
+class Device(Protocol):
+    info: DeviceInfo
+
+    @property
+    def cannot_wire(self) -> str | None:
+        """Why memory cannot be wired here, if it cannot."""
+
+    def wire(self) -> None:
+        """Wire what is allocated now. Call it with only long-lived buffers alive."""
+
+
+class MacDevice:
+    def __init__(self) -> None:
+        details = mx.device_info()
+        self.info = DeviceInfo(
+            name=str(details["device_name"]),
+            is_gpu=True,
+            limit_bytes=int(details["max_recommended_working_set_size"]),
+            max_buffer_bytes=int(details["max_buffer_length"]),
+        )
+
+    @property
+    def cannot_wire(self) -> str | None:
+        major_version = int(platform.mac_ver()[0].partition(".")[0] or 0)
+        return None if major_version >= _FIRST_MACOS_THAT_WIRES else "that needs macOS 15"
+
+    def wire(self) -> None:
+        # Wiring short-lived buffers is tied to kernel panics, so the limit leaves them no room. MLX
+        # reconsiders which buffers are wired only when the limit changes, hence the trip through zero.
+        mx.synchronize()
+        mx.clear_cache()
+        mx.set_wired_limit(0)
+        mx.set_wired_limit(min(mx.get_active_memory() + _WIRING_SLACK_BYTES, self.info.limit_bytes))
+
+
+class CpuDevice:
+    cannot_wire = "there is no GPU"
+
+    def __init__(self) -> None:
+        ram_bytes = min([psutil.virtual_memory().total, *cgroup_limits_bytes()])
+        name = str(mx.device_info().get("device_name") or platform.machine())
+        self.info = DeviceInfo(name, is_gpu=False, limit_bytes=int(ram_bytes * _LINUX_RAM_SHARE))
+
+    def wire(self) -> None:
+        raise RuntimeError("only a GPU's memory can be wired")
+
+
+def cgroup_limits_bytes(root: Path = Path("/")) -> list[int]:
+    """The memory limits of this process's control groups and all their ancestors, version 1 or 2."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return []
+    limits = []
+    for membership in memberships:
+        _, controllers, group_name = membership.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        tree, file_name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+        group = Path(group_name.lstrip("/"))
+        for ancestor in (group, *group.parents):
+            try:
+                limits.append(int((root / "sys/fs/cgroup" / tree / ancestor / file_name).read_text()))
+            except (OSError, ValueError):  # not mounted here, or "max"
+                continue
+    return limits
+
+
+def detect_device() -> Device:
+    return MacDevice() if mx.metal.is_available() else CpuDevice()

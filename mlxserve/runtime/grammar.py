@@ -1,0 +1,48 @@
+"""Token masks from llguidance."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
+
+from mlxserve.checkpoint.text_assets import TextAssets
+
+
+class Matcher:
+    """One sequence's place in its grammar."""
+
+    def __init__(self, tokenizer: LLTokenizer, grammar: str, generated: Iterable[int]) -> None:
+        self._vocab_size = tokenizer.vocab_size
+        self._matcher = LLMatcher(tokenizer, grammar, log_level=0)
+        for token in generated:
+            self.consume(token)
+
+    def consume(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+    def allowed(self) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+
+    @property
+    def failure(self) -> str | None:
+        if not self._matcher.is_error():
+            return None
+        cause = self._matcher.get_error().partition("\n")[0]
+        return f"The response format could not be followed ({cause}). Try a simpler schema."
+
+
+class Grammars:
+    def __init__(self, text: TextAssets) -> None:
+        self._text = text
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        # Built on first use: it takes time and memory that most servers never need.
+        stops = sorted(self._text.stop_token_ids) or None
+        return LLTokenizer(self._text.tokenizer.to_str(), n_vocab=self._text.vocab_size, eos_token=stops)
+
+    def matcher(self, grammar: str, generated: Iterable[int]) -> Matcher:
+        return Matcher(self._tokenizer, grammar, generated)

@@ -1,0 +1,14 @@
+import os
+
+import pytest
+
+# As in the engine process: OpenBLAS's spinning threads would fight the kernels' for the cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def tiny_qwen3(tmp_path_factory):
+    """Shared by many tests: copy it before changing it."""
+    from tests import tiny
+
+    return tiny.write_model(tmp_path_factory.mktemp("tiny_qwen3"))

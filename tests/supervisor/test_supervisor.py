@@ -1,0 +1,56 @@
+import asyncio
+import contextlib
+import os
+import signal
+
+import pytest
+
+from mlxserve.core.errors import EngineUnavailableError, RequestFailedError, UserError
+from mlxserve.core.request import Request
+from mlxserve.core.settings import EngineSettings
+from mlxserve.supervisor.supervisor import Patience, Supervisor
+
+
+@contextlib.asynccontextmanager
+async def supervised(folder, patience):
+    supervisor, ready = Supervisor(EngineSettings(folder), patience), asyncio.Event()
+    task = asyncio.create_task(supervisor.run(lambda progress: None, ready.set))
+    assert "loading" in supervisor.problem()
+    try:
+        await asyncio.wait_for(ready.wait(), 60)
+        yield supervisor
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+
+
+async def collect(supervisor, request):
+    return [output async for output in supervisor.generate(request)]
+
+
+def test_a_stalled_engine_turns_unhealthy_and_its_requests_end(tiny_qwen3):
+    async def scenario():
+        async with supervised(tiny_qwen3, Patience(0.2, 8, max_open_sequences=1)) as supervisor:
+            with pytest.raises(RequestFailedError, match="cannot run"):
+                await collect(supervisor, Request((), 1))
+            os.kill(supervisor.info.pid, signal.SIGSTOP)
+            await asyncio.sleep(0.3)
+            assert supervisor.problem() is None  # an idle engine owes no steps
+            stuck = asyncio.create_task(collect(supervisor, Request((1,), 1)))
+            await asyncio.sleep(0.3)
+            assert "no step" in supervisor.problem()
+            with pytest.raises(EngineUnavailableError, match="queue is full"):
+                supervisor.admit(1)
+            with pytest.raises(EngineUnavailableError, match="no progress"):
+                await stuck
+
+    asyncio.run(scenario())
+
+
+def test_an_engine_that_crashes_at_start_gives_one_line(tmp_path, tiny_qwen3, monkeypatch):
+    (tmp_path / "mlx.py").write_text("raise ImportError('no MLX for this processor')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(
+        UserError, match=r"^The engine failed to start: ImportError: no MLX for this processor\."
+    ):
+        asyncio.run(Supervisor(EngineSettings(tiny_qwen3)).run(lambda progress: None, lambda: None))

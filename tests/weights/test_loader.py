@@ -1,0 +1,90 @@
+"""Quantised checkpoints as mlx-lm writes them, and quantising while loading."""
+
+import shutil
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+
+from mlxserve.checkpoint.checkpoint import open_checkpoint
+from mlxserve.core.errors import UserError
+from mlxserve.core.request import Request
+from mlxserve.models.decoder import Decoder
+from mlxserve.ops.mlx import MlxOps
+from mlxserve.weights.loader import Loader, least_weights_bytes
+from tests import tiny
+from tests.runtime.support import IMPLEMENTATIONS, engine_on, generate
+
+PROMPT = tiny.random_tokens(0, 40)
+
+
+def prompt_logprobs(implementation, folder, **settings):
+    with engine_on(implementation, folder, **settings) as engine:
+        [[output]] = generate(engine, [Request(PROMPT, 1, prompt_logprobs=0)])
+    return np.array([logprob.value for logprob in output.prompt_logprobs])
+
+
+def mlx_lm_logprobs(folder):
+    model, _ = mlx_lm.load(str(folder))
+    model.set_dtype(mx.float32)
+    logits = model(mx.array([PROMPT[:-1]]))[0]
+    return np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))[range(len(PROMPT) - 1), PROMPT[1:]]
+
+
+def mixed_widths(path, module):
+    return {"bits": 6, "group_size": 32} if path.endswith(("v_proj", "down_proj")) else True
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize(
+    ("tied", "options"), [(True, {"q_bits": 4}), (False, {"q_bits": 3, "quant_predicate": mixed_widths})]
+)
+def test_mlx_community_checkpoints_match_mlx_lm(implementation, tied, options, tmp_path):
+    source = tiny.write_model(tmp_path / "source", tie_word_embeddings=tied)
+    mlx_lm.convert(str(source), str(tmp_path / "mlx"), quantize=True, **options)
+    errors = abs(prompt_logprobs(implementation, tmp_path / "mlx") - mlx_lm_logprobs(tmp_path / "mlx"))
+    # The CPU kernels round the activations of quantised layers.
+    assert errors.mean() < (0.1 if implementation == "cpu" else 1e-3)
+    with pytest.raises(UserError, match="already quantised"):
+        prompt_logprobs(implementation, tmp_path / "mlx", quantize_bits=4)
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+def test_quantising_while_loading_errs_less_with_more_bits(implementation, tiny_qwen3):
+    exact = tiny.reference_logprobs(tiny_qwen3, PROMPT)[range(len(PROMPT) - 1), PROMPT[1:]]
+    errors = [
+        abs(prompt_logprobs(implementation, tiny_qwen3, quantize_bits=b) - exact).mean() for b in (8, 6, 4)
+    ]
+    assert 1e-3 < errors[0] < errors[1] < errors[2] < 1.5
+    assert errors[0] < 0.12
+
+
+def load(folder, bits=None):
+    checkpoint, ops = open_checkpoint(folder), MlxOps(mx.bfloat16)
+    loader = Loader(checkpoint, ops, bits, lambda progress: None)
+    Decoder(checkpoint.config, loader, ops)
+    loader.finish()
+    return loader.loaded_bytes
+
+
+def test_quantising_never_holds_the_whole_unquantised_model(tmp_path):
+    folder = tiny.write_model(tmp_path, num_hidden_layers=24)
+    quantised_bytes = load(folder, 4)
+    assert least_weights_bytes(open_checkpoint(folder), 4) <= quantised_bytes < 0.3 * load(folder)
+    assert MlxOps(mx.bfloat16).peak_bytes(lambda: load(folder, 4)) < 1.3 * quantised_bytes
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"intermediate_size": 256}, r"gate_proj.weight has the shape \[192, 128\].*\[256, 128\]"),
+        ({"num_hidden_layers": 3}, "model.layers.2.input_layernorm.weight is missing"),
+        ({"num_hidden_layers": 1}, "no place for 11 of the tensors"),
+    ],
+)
+def test_a_config_from_another_model(tmp_path, tiny_qwen3, changes, words):
+    folder = shutil.copytree(tiny_qwen3, tmp_path / "model")
+    tiny.edit_json(folder / "config.json", **changes)
+    with pytest.raises(UserError, match=words):
+        load(folder)
