@@ -1,0 +1,3 @@
+from mlxserve.cli.main import main
+
+main()

@@ -1,0 +1,145 @@
+"""The flags that `run` and `serve` share, checked and turned into settings."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from mlxserve.core.errors import UserError
+from mlxserve.core.settings import PAGE_SIZES, AttentionPath, DType, EngineSettings, MemorySettings
+from mlxserve.core.units import MIB, parse_size
+
+logger = logging.getLogger(__name__)
+
+_ALREADY_SO = {
+    "enable_prefix_caching": "the prefix cache is on by default",
+    "enable_reasoning": "reasoning is split from the answer by default",
+    "enforce_eager": "no graphs are captured",
+    "disable_log_requests": "requests are never logged",
+    "paged_attn": "attention is always paged",
+}
+
+
+def _option(panel: str, text: str, *names: str, **options: Any) -> object:
+    return typer.Option(*names, help=text, rich_help_panel=panel, **options)
+
+
+def _already_so(name: str) -> object:
+    return typer.Option(name, hidden=True)
+
+
+@dataclass(frozen=True)
+class ServerFlags:
+    host: Annotated[str, _option("Network", "Address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, _option("Network", "Port to listen on; 0 takes a free one.", min=0, max=65535)] = (
+        8000
+    )
+    served_model_name: Annotated[
+        str | None,
+        _option("Network", "The model's name in the API. Default: MODEL as typed.", metavar="NAME"),
+    ] = None
+
+    dtype: Annotated[DType, _option("Model", "Type of activations and KV.")] = "auto"
+    quantize: Annotated[
+        Literal["4", "6", "8"] | None,
+        _option("Model", "Quantise to so many bits while loading.", "--quantize", "--isq"),
+    ] = None
+    max_model_len: Annotated[
+        int | None, _option("Model", "Longest prompt plus answer. Default: the model's, if it fits.", min=2)
+    ] = None
+    chat_template: Annotated[
+        Path | None, _option("Model", "A Jinja file to use in place of the model's template.", metavar="FILE")
+    ] = None
+    reasoning_parser: Annotated[
+        Literal["qwen3", "deepseek_r1"] | None, _option("Model", "Default: detected from the template.")
+    ] = None
+
+    memory_limit: Annotated[
+        str | None, _option("Memory", "The most memory to use, such as 24GiB.", metavar="SIZE")
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float | None, _option("Memory", "The same, as a share of the device's limit.", metavar="F")
+    ] = None
+    kv_cache_memory: Annotated[
+        str | None, _option("Memory", "The most that the KV pool may grow to.", metavar="SIZE")
+    ] = None
+    pa_gpu_mem: Annotated[int | None, _option("Memory", "The same, in MiB.", min=1, metavar="MB")] = None
+    no_wire: Annotated[bool, _option("Memory", "Do not wire GPU memory.", "--no-wire")] = False
+
+    max_num_seqs: Annotated[
+        int, _option("Scheduling", "Sequences in a batch.", "--max-num-seqs", "--max-seqs", min=1)
+    ] = EngineSettings.max_num_seqs
+    max_num_batched_tokens: Annotated[
+        int | None, _option("Scheduling", "Tokens in a step. Default: by back end.", min=1)
+    ] = None
+    block_size: Annotated[int, _option("Scheduling", "Tokens in a KV page.")] = EngineSettings.page_tokens
+    no_enable_prefix_caching: Annotated[
+        bool, _option("Scheduling", "Turn the prefix cache off.", "--no-enable-prefix-caching")
+    ] = False
+    attention: Annotated[
+        AttentionPath, _option("Scheduling", "Insist on our kernels, or on plain MLX ops (gather).")
+    ] = "auto"
+    threads: Annotated[
+        int | None, _option("Scheduling", "Threads of the CPU kernels. Default: one a core.", min=1, max=256)
+    ] = None
+
+    enable_prefix_caching: Annotated[bool, _already_so("--enable-prefix-caching")] = False
+    enable_reasoning: Annotated[bool, _already_so("--enable-reasoning")] = False
+    enforce_eager: Annotated[bool, _already_so("--enforce-eager")] = False
+    disable_log_requests: Annotated[bool, _already_so("--disable-log-requests")] = False
+    paged_attn: Annotated[bool, _already_so("--paged-attn")] = False
+
+    def check(self) -> None:
+        """Everything that can be refused before a download starts."""
+        if self.block_size not in PAGE_SIZES:
+            raise UserError(f"--block-size must be one of {', '.join(map(str, PAGE_SIZES))}.")
+        if self.gpu_memory_utilization is not None and not 0 < self.gpu_memory_utilization <= 1:
+            raise UserError("--gpu-memory-utilization must be above 0 and at most 1, such as 0.8.")
+        if self.kv_cache_memory is not None and self.pa_gpu_mem is not None:
+            raise UserError("--kv-cache-memory and --pa-gpu-mem set the same thing. Give only one.")
+        if self.enable_prefix_caching and self.no_enable_prefix_caching:
+            raise UserError("--enable-prefix-caching contradicts --no-enable-prefix-caching. Give only one.")
+        self.memory()
+        for name, reason in _ALREADY_SO.items():
+            if getattr(self, name):
+                logger.info("--%s is already so: %s.", name.replace("_", "-"), reason)
+
+    def memory(self) -> MemorySettings:
+        kv_bytes = (
+            self.pa_gpu_mem * MIB if self.pa_gpu_mem else _size("--kv-cache-memory", self.kv_cache_memory)
+        )
+        return MemorySettings(
+            _size("--memory-limit", self.memory_limit), self.gpu_memory_utilization, kv_bytes
+        )
+
+    def engine_settings(self, model_path: Path) -> EngineSettings:
+        step_tokens = self.max_num_batched_tokens
+        return EngineSettings(
+            model_path=model_path,
+            memory=self.memory(),
+            max_model_len=self.max_model_len,
+            # Every running sequence takes at least one token of a step.
+            max_num_seqs=min(self.max_num_seqs, step_tokens or self.max_num_seqs),
+            max_step_tokens=step_tokens,
+            page_tokens=self.block_size,
+            dtype=self.dtype,
+            quantize_bits=int(self.quantize) if self.quantize else None,
+            prefix_caching=not self.no_enable_prefix_caching,
+            attention=self.attention,
+            wire=not self.no_wire,
+            threads=self.threads,
+        )
+
+
+def _size(flag: str, text: str | None) -> int | None:
+    if text is None:
+        return None
+    try:
+        size_bytes = parse_size(text)
+    except UserError as error:
+        raise UserError(f"{flag}: {error}") from None
+    if size_bytes < 1024:
+        raise UserError(f"{flag} {text} is only {size_bytes} bytes. Add a unit, as in 512MiB or 8GB.")
+    return size_bytes

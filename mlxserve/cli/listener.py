@@ -1,0 +1,45 @@
+"""The listening socket, opened before anything slow so that a taken port is reported at once."""
+
+import contextlib
+import errno
+import resource
+import socket
+
+from mlxserve.core.errors import UserError
+
+_BACKLOG = 2048
+# macOS starts a process with 256 open files, and refuses limits far below its "unlimited" hard one.
+_OPEN_FILE_LIMITS = (65536, 10240)
+
+
+def raise_open_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for limit in _OPEN_FILE_LIMITS:
+        wanted = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
+        if soft == resource.RLIM_INFINITY or soft >= wanted:
+            return
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except (OSError, TypeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise UserError(
+                f"Port {port} is in use. Stop the other server, or choose another with --port."
+            ) from None
+        raise UserError(f"Cannot listen on {host}, port {port}: {error}. Check --host and --port.") from None
+    # Accepted sockets inherit this. Without it, small stream chunks wait for the client's delayed ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def local_url(listener: socket.socket) -> str:
+    """How a client on this machine reaches the socket."""
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

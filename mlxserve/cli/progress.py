@@ -1,0 +1,53 @@
+"""Shows downloads and loads: a bar on a terminal, occasional log lines elsewhere."""
+
+import logging
+import sys
+import time
+from typing import Self
+
+import rich.progress
+from rich.console import Console
+
+from mlxserve.core.units import format_size
+from mlxserve.core.wire import Progress
+
+logger = logging.getLogger(__name__)
+
+_LOG_EVERY_SECONDS = 5
+
+
+class ProgressDisplay:
+    def __init__(self) -> None:
+        self._bar = rich.progress.Progress(
+            rich.progress.TextColumn("{task.description}"),
+            rich.progress.BarColumn(),
+            rich.progress.TextColumn("{task.fields[amount]}"),
+            rich.progress.TimeRemainingColumn(),
+            console=Console(stderr=True),
+            transient=True,
+            disable=not sys.stderr.isatty(),
+        )
+        self._task = self._bar.add_task("Starting", total=None, amount="")
+        self._label = ""
+        self._logged_at = 0.0
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+        self._bar.disable = True
+
+    def __call__(self, progress: Progress) -> None:
+        total_bytes = progress.total_bytes or None
+        amount = f"{format_size(progress.done_bytes)} of {format_size(total_bytes)}" if total_bytes else ""
+        is_new, self._label = progress.label != self._label, progress.label
+        if is_new:
+            self._bar.remove_task(self._task)
+            self._task = self._bar.add_task(progress.label, total=total_bytes, amount=amount)
+        self._bar.update(self._task, completed=progress.done_bytes, amount=amount)
+        if self._bar.disable and (is_new or time.monotonic() - self._logged_at > _LOG_EVERY_SECONDS):
+            self._logged_at = time.monotonic()
+            logger.info("%s", f"{progress.label}: {amount}" if amount else progress.label)

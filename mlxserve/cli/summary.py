@@ -1,0 +1,48 @@
+"""What the server says about itself: once at start-up, and every few seconds while it is busy."""
+
+import asyncio
+import logging
+import time
+
+from mlxserve.core.status import EngineInfo, EngineStats
+from mlxserve.core.units import format_size
+from mlxserve.supervisor.client import EngineClient
+
+logger = logging.getLogger(__name__)
+
+_ACTIVITY_EVERY_SECONDS = 5
+
+
+def startup_summary(name: str, info: EngineInfo, url: str) -> str:
+    capacity = f"{format_size(info.kv_capacity_bytes)}, {info.kv_capacity_tokens:,} tokens"
+    rows = {
+        "Model": name,
+        "Back end": f"{info.backend} on {info.device}: {', '.join(info.notes)}",
+        "Weights": f"{format_size(info.weights_bytes)}, of a budget of {format_size(info.limit_bytes)}",
+        "KV cache": f"grows on demand to {capacity}",
+        "Context": f"{info.context_tokens(1):,} tokens for 1 client, {info.context_tokens(8):,} each for 8",
+        "Endpoint": f"{url}/v1",
+    }
+    return "\n".join(f"{label:<10}{value}" for label, value in rows.items())
+
+
+def activity_line(before: EngineStats, now: EngineStats, seconds: float, info: EngineInfo) -> str:
+    prompt_rate = (now.prefill_tokens_total - before.prefill_tokens_total) / seconds
+    generation_rate = (now.generated_tokens_total - before.generated_tokens_total) / seconds
+    return (
+        f"prompt {prompt_rate:.0f} tok/s, generation {generation_rate:.1f} tok/s, "
+        f"running {now.running}, waiting {now.waiting}, "
+        f"KV {now.kv_used_tokens / info.kv_capacity_tokens:.1%} "
+        f"({format_size(now.kv_allocated_tokens * info.kv_bytes_per_token)} allocated), "
+        f"prefix hits {now.cached_tokens_total / max(now.prompt_tokens_total, 1):.0%}"
+    )
+
+
+async def log_activity(engine: EngineClient) -> None:
+    while True:
+        before, started_at = engine.stats, time.monotonic()
+        await asyncio.sleep(_ACTIVITY_EVERY_SECONDS)
+        now = engine.stats
+        # The totals fall back to zero when an engine is restarted.
+        if engine.info and now.steps_total >= before.steps_total + (not now.running):
+            logger.info("%s", activity_line(before, now, time.monotonic() - started_at, engine.info))
