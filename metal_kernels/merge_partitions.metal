@@ -9,8 +9,8 @@
 
 #include <metal_simdgroup>
 
-constant constexpr int LANES = 32;
-constant constexpr int SIMDGROUPS = 8;
+static constant constexpr int LANES = 32;
+static constant constexpr int SIMDGROUPS = 8;
 
 // ---- kernel body ----
 

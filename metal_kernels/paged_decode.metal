@@ -16,14 +16,14 @@
 #include <metal_simdgroup>
 #include <metal_simdgroup_matrix>
 
-constant constexpr int LANES = 32;
-constant constexpr int SIMDGROUPS = 4;
-constant constexpr int SIDE = 8;
+static constant constexpr int LANES = 32;
+static constant constexpr int SIMDGROUPS = 4;
+static constant constexpr int SIDE = 8;
 // No page is smaller, so a tile never straddles two.
-constant constexpr int TILE_TOKENS = 16;
-constant constexpr int TILE_BLOCKS = TILE_TOKENS / SIDE;
-constant constexpr int LANES_PER_ROW = 4;
-constant constexpr int PARTITION_FIELDS = 4;
+static constant constexpr int TILE_TOKENS = 16;
+static constant constexpr int TILE_BLOCKS = TILE_TOKENS / SIDE;
+static constant constexpr int LANES_PER_ROW = 4;
+static constant constexpr int PARTITION_FIELDS = 4;
 
 // A lane holds cells (row, column) and (row, column + 1) of an 8x8 matrix. MLX's matrix kernels rely on the
 // same layout:

@@ -103,8 +103,7 @@ class PagedDecode:
         is_split = plan.partition_count > plan.row_count
         partial_dtype = mx.float32 if is_split else pool.dtype
         shape = (plan.partition_count, spec.query_heads, spec.head_size)
-        attended: mx.array
-        attended, log_sums = self._decode(
+        partials, log_sums = self._decode(
             inputs=[queries, pool, plan.tables, plan.partitions, plan.page_tokens, plan.scale],
             template=[("T", pool.dtype), ("OutT", partial_dtype), ("HEAD_SIZE", spec.head_size)],
             grid=(_DECODE_THREADS * _head_blocks(spec), spec.kv_heads, plan.partition_count),
@@ -112,15 +111,16 @@ class PagedDecode:
             output_shapes=[shape, shape[:2]],
             output_dtypes=[partial_dtype, mx.float32],
         )
+        attended: mx.array = partials
         if is_split:
-            (attended,) = self._merge(
-                inputs=[attended, log_sums, plan.row_starts],
+            attended = self._merge(
+                inputs=[partials, log_sums, plan.row_starts],
                 template=[("T", pool.dtype), ("HEAD_SIZE", spec.head_size)],
                 grid=(_MERGE_THREADS, spec.query_heads, plan.row_count),
                 threadgroup=(_MERGE_THREADS, 1, 1),
                 output_shapes=[(plan.row_count, *shape[1:])],
                 output_dtypes=[pool.dtype],
-            )
+            )[0]
         return attended
 
 

@@ -12,7 +12,7 @@ _BANNED = {
     "lambda": r"(?:[=(,;{]|\breturn)\s*\[[^\[\]]*\]\s*[({]",
     "long long": r"\blong\s+long\b",
     "keyword that Metal lacks": r"\b(?:double|new|delete|throw|try|goto|virtual)\b",
-    "reserved word as a name": r"\b(?:kernel|vertex|fragment|half|bfloat)\s*[=;\[]|\w\s+(?:kernel|half)\s*[,)]",
+    "reserved word as a name": r"\b(?!const\b|typename\b)\w+\s+(?:kernel|vertex|fragment|half)\s*[=;,)\[]",
 }
 # The formatting tells a declaration (T* x, T *x = ...) from a product (a * b).
 _POINTER = re.compile(rf"{_STATEMENT_START}((?:{_TYPE}\s+)*{_TYPE})(?:[*&] +\w| +[*&]\w+\s*=)", re.M)

@@ -1,0 +1,64 @@
+"""Random decode steps, and what NumPy makes of them."""
+
+import mlx.core as mx
+import numpy as np
+
+from mlxserve.ops.base import AttentionSpec, Span
+from mlxserve.ops.metal_decode import PagedDecode, plan_decode
+
+# Half a unit in the last place, since the kernels compute in float32 and round once.
+ROUNDING = {mx.float32: 2**-24, mx.float16: 2**-11, mx.bfloat16: 2**-8}
+
+
+def make_spec(group=4, kv_heads=2, head_size=64, page_tokens=16):
+    frequencies = (1e4 ** -np.linspace(0, 1, head_size // 2, endpoint=False)).astype(np.float32)
+    return AttentionSpec(group * kv_heads, kv_heads, head_size, page_tokens, head_size**-0.5, frequencies)
+
+
+def to_numpy(array):
+    return np.array(array.astype(mx.float32))
+
+
+def shuffled_tables(rng, lengths, page_tokens):
+    """A table for each length, with one spare page, and the size of the pool that holds them."""
+    counts = [length // page_tokens + 2 for length in lengths]
+    free = list(rng.permutation(sum(counts)))
+    return [np.array([free.pop() for _ in range(count)], np.int32) for count in counts], sum(counts)
+
+
+def assert_decode_matches_numpy(spec, dtype, lengths, sharpness=3.0, first_page=0):
+    rng = np.random.default_rng(0)
+    tables, pages = shuffled_tables(rng, lengths, spec.page_tokens)
+    slots = [
+        [table[p // spec.page_tokens] * spec.page_tokens + p % spec.page_tokens for p in range(length)]
+        for table, length in zip(tables, lengths, strict=True)
+    ]
+    used = np.concatenate(slots)
+    pool = np.full((pages * spec.page_tokens, 2 * spec.kv_heads, spec.head_size), np.nan, np.float32)
+    pool[used] = rng.normal(size=pool[used].shape)
+    pool = mx.array(pool).astype(dtype)
+    queries = mx.array(rng.normal(0, sharpness, (len(lengths), spec.query_heads, spec.head_size))).astype(
+        dtype
+    )
+
+    plan = plan_decode(
+        spec, [Span(n - 1, 1, table + first_page) for n, table in zip(lengths, tables, strict=True)]
+    )
+    attended = PagedDecode()(queries, pool, plan)
+
+    assert attended.dtype == dtype
+    expected = _attend(spec, to_numpy(queries), to_numpy(pool), slots)
+    np.testing.assert_allclose(
+        to_numpy(attended), expected, rtol=ROUNDING[dtype], atol=1e-5 * sharpness, equal_nan=False
+    )
+    return plan
+
+
+def _attend(spec, queries, pool, slots):
+    expected = np.empty(queries.shape)
+    for row, head in np.ndindex(queries.shape[:2]):
+        kv_head = head * spec.kv_heads // spec.query_heads
+        scores = pool[slots[row], kv_head].astype(np.float64) @ queries[row, head] * spec.scale
+        probabilities = np.exp(scores - np.logaddexp.reduce(scores))
+        expected[row, head] = probabilities @ pool[slots[row], spec.kv_heads + kv_head]
+    return expected
