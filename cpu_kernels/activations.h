@@ -2,9 +2,9 @@
 //
 //   row   a code for each input | a float scale for each block | a float sum for each group
 //
-// Bytes have a scale for each block of 32. 16-bit codes are fine enough to share one scale, the first, across
-// the row; their sums are left unscaled, and each quad is in the order 0 2 1 3, as that of the weights is once
-// it is split into even and odd bytes. A group's sum is what its affine bias multiplies.
+// Bytes have a scale for each block, and lie in quads like the weights. 16-bit codes are fine enough to share
+// one scale, the first, across the row, and their sums are left unscaled. A block of them is eight words to
+// meet the even bytes of the quads, then eight for the odd bytes. A group's sum meets its affine bias.
 #pragma once
 
 #include "weights.h"
@@ -28,26 +28,23 @@ INLINE float largest_magnitude(const float* x, long count) {
   return load<float>(&bits);
 }
 
-// Returns the sum of the codes.
-template <class Code>
-INLINE int32_t round_block(const float* x, float factor, uint8_t* to) {
-  int32_t wide[kBlockInputs];
-  Ints sums = {};
-  UNROLLED for (long i = 0; i < kBlockInputs; i += kLanes) {
-    const Ints codes = nearest(load<Floats>(x + i) * factor) << 16 >> 16;
-    store(wide + i, codes);
-    sums += codes;
+// Returns the codes summed lane by lane.
+template <int InputsPerLane>
+INLINE Ints round_block(const float* x, float factor, uint8_t* to) {
+  typedef uint32_t Quarter __attribute__((vector_size(kBlockQuads * sizeof(uint32_t))));
+  Ints codes[kBlockInputs / kLanes], sums = {};
+  UNROLLED for (int v = 0; v < kBlockInputs / kLanes; v++) sums += codes[v] = nearest(load<Floats>(x + v * kLanes) * factor);
+  Quarter q[4];
+  memcpy(q, codes, sizeof q);
+  if (InputsPerLane == 4) {
+    q[0] = (q[0] & 0xff) | (q[1] & 0xff) << 8 | (q[2] & 0xff) << 16 | q[3] << 24;
+  } else {
+    q[0] = (q[0] & 0xffff) | q[2] << 16;
+    q[1] = (q[1] & 0xffff) | q[3] << 16;
+    memcpy(to + sizeof(Quarter), &q[1], sizeof(Quarter));
   }
-  Code narrow[kBlockInputs];
-  for (long i = 0; i < kBlockInputs; i += 4) {
-    constexpr bool kSplit = sizeof(Code) == 2;
-    narrow[i] = Code(wide[i]);
-    narrow[i + 1] = Code(wide[i + (kSplit ? 2 : 1)]);
-    narrow[i + 2] = Code(wide[i + (kSplit ? 1 : 2)]);
-    narrow[i + 3] = Code(wide[i + 3]);
-  }
-  memcpy(to, narrow, sizeof narrow);
-  return fold<Fold::kSum>(sums);
+  memcpy(to, &q[0], sizeof(Quarter));
+  return sums;
 }
 
 template <int InputsPerLane>
@@ -55,18 +52,19 @@ void round_row(const Format& format, const float* x, uint8_t* row) {
   const ActivationLayout layout(format, InputsPerLane);
   float* scales = reinterpret_cast<float*>(row + layout.scales_offset);
   float* sums = reinterpret_cast<float*>(row + layout.sums_offset);
-  if (InputsPerLane == 2) *scales = largest_magnitude(x, format.inputs) / INT16_MAX;
   const long groups = format.groups(), group_blocks = format.group_size / kBlockInputs;
+  constexpr bool kScalePerBlock = InputsPerLane == 4;
+  if (kScalePerBlock)
+    for (long block = 0; block < groups * group_blocks; block++)
+      scales[block] = largest_magnitude(x + block * kBlockInputs, kBlockInputs) / INT8_MAX;
+  else
+    scales[0] = largest_magnitude(x, format.inputs) / INT16_MAX;
   for (long group = 0, block = 0; group < groups; group++) {
-    float sum = 0;
-    for (; block < (group + 1) * group_blocks; block++, x += kBlockInputs) {
-      if (InputsPerLane == 2) {
-        sum += round_block<int16_t>(x, 1 / *scales, row + 2 * block * kBlockInputs);
-      } else {
-        scales[block] = largest_magnitude(x, kBlockInputs) / INT8_MAX;
-        sum += scales[block] * round_block<int8_t>(x, 1 / scales[block], row + block * kBlockInputs);
-      }
+    Floats sum = {};
+    for (; block < (group + 1) * group_blocks; block++, x += kBlockInputs, row += kBlockInputs * 4 / InputsPerLane) {
+      const float scale = scales[kScalePerBlock ? block : 0];
+      sum += to_floats(round_block<InputsPerLane>(x, 1 / scale, row)) * (kScalePerBlock ? scale : 1);
     }
-    sums[group] = sum;
+    sums[group] = fold<Fold::kSum>(sum);
   }
 }

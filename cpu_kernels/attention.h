@@ -51,12 +51,13 @@ struct Segment {
   using Element = typename Type::Element;
 
   long first_token, head_size;
-  // Entries past the end of the context repeat the last stripe, so that a wide tile can read them.
-  const Element* stripes[kSegmentStripes];
+  // Of this segment and the next. Entries past the end of the context repeat the last stripe, so that a wide
+  // tile can read them. Memory is never idle: scoring fetches the values, and weighing fetches the next keys.
+  const Element* stripes[2 * kSegmentStripes];
 
   Segment(const HeadCache<Type>& cache, long index, long context_tokens)
       : first_token(index * kSegmentTokens), head_size(cache.args.shape.head_size) {
-    for (long stripe = 0; stripe < kSegmentStripes; stripe++)
+    for (long stripe = 0; stripe < 2 * kSegmentStripes; stripe++)
       stripes[stripe] = cache.keys(smaller(first_token + stripe * kStripeTokens, context_tokens - 1));
   }
 
@@ -64,45 +65,45 @@ struct Segment {
   template <int Height>
   void score(const Query* queries, long tokens, float (*scores)[kSegmentTokens]) const {
     constexpr int kVectors = tile_vectors(Height);
+    const float* vectors[Height];
+    UNROLLED for (int r = 0; r < Height; r++) vectors[r] = queries[r].vector;
     for (long first = 0; first < tokens; first += kVectors * kLanes) {
       const Element* const* stripe = stripes + first / kStripeTokens;
       Floats sums[Height][kVectors] = {};
       PRAGMA(GCC unroll 2)
       for (long i = 0; i < head_size; i++) {
-        Floats keys[kVectors];
+        const void* keys[kVectors];
         UNROLLED for (int v = 0; v < kVectors; v++) {
           const Element* at = stripe[v * kLanes / kStripeTokens] + i * kStripeTokens + v * kLanes % kStripeTokens;
-          keys[v] = Type::read(at);
           if (v * kLanes % kStripeTokens == 0) __builtin_prefetch(at + kStripeTokens * head_size);
+          keys[v] = at;
         }
-        UNROLLED for (int r = 0; r < Height; r++) {
-          const Floats x = splat(queries[r].vector[i]);
-          UNROLLED for (int v = 0; v < kVectors; v++) sums[r][v] = multiply_add(x, keys[v], sums[r][v]);
-        }
+        add_outer_product<Type>(sums, vectors, i, keys);
       }
-      UNROLLED for (int r = 0; r < Height; r++)
-        UNROLLED for (int v = 0; v < kVectors; v++) store(scores[r] + first + v * kLanes, sums[r][v]);
+      store_tile(sums, scores[0] + first, kSegmentTokens);
     }
   }
 
   // Sums elements from `first` on, as far as whole tiles reach, and returns where it stopped.
   template <int Height, int Vectors>
   long weigh(const float (*weights)[kSegmentTokens], long tokens, long first, float* partials, long stride) const {
+    const float* weight_rows[Height];
+    UNROLLED for (int r = 0; r < Height; r++) weight_rows[r] = weights[r];
     for (; first + Vectors * kLanes <= head_size; first += Vectors * kLanes) {
       Floats sums[Height][Vectors] = {};
       for (long token = 0; token < tokens;) {
         const Element* at = stripes[token / kStripeTokens] + kStripeTokens * head_size + first;
-        for (const long end = smaller(tokens, token + kStripeTokens); token < end; token++, at += head_size) {
-          Floats values[Vectors];
-          UNROLLED for (int v = 0; v < Vectors; v++) values[v] = Type::read(at + v * kLanes);
-          UNROLLED for (int r = 0; r < Height; r++) {
-            const Floats x = splat(weights[r][token]);
-            UNROLLED for (int v = 0; v < Vectors; v++) sums[r][v] = multiply_add(x, values[v], sums[r][v]);
-          }
+        const Element* next_keys = stripes[token / kStripeTokens + kSegmentStripes] + first;
+        for (const long end = smaller(tokens, token + kStripeTokens); token < end;
+             token++, at += head_size, next_keys += head_size) {
+          UNROLLED for (long i = 0; i < Vectors * kLanes; i += kCacheLineBytes / sizeof(Element))
+            __builtin_prefetch(next_keys + i);
+          const void* values[Vectors];
+          UNROLLED for (int v = 0; v < Vectors; v++) values[v] = at + v * kLanes;
+          add_outer_product<Type>(sums, weight_rows, token, values);
         }
       }
-      UNROLLED for (int r = 0; r < Height; r++)
-        UNROLLED for (int v = 0; v < Vectors; v++) store(partials + r * stride + first + v * kLanes, sums[r][v]);
+      store_tile(sums, partials + first, stride);
     }
     return first;
   }

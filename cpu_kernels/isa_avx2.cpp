@@ -19,29 +19,41 @@ INLINE Words widen(Shorts x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); 
 
 // Without this, compilers regroup a tile's integer sums into a tree and run out of registers.
 INLINE Ints pinned(__m256i sums) {
-  asm("" : "+x"(sums));
+  asm volatile("" : "+x"(sums));
   return Ints(sums);
 }
 
+INLINE __m256i add_pairs(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
+
+// Up to 4 bits, a whole block fits 16-bit sums: 16 * 15 * 127 < 2^15.
+struct NarrowDot {
+  static constexpr int kInputsPerLane = 4, kCodeOffset = 0;
+  static INLINE Ints add(Ints sums, Words codes, Words x) {
+    return pinned(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(codes), __m256i(x))));
+  }
+  static INLINE Ints finish(Ints sums) { return Ints(add_pairs(__m256i(sums))); }
+};
+
+struct MiddleDot {
+  static constexpr int kInputsPerLane = 4, kCodeOffset = 0;
+  static INLINE Ints add(Ints sums, Words codes, Words x) {
+    return pinned(_mm256_add_epi32(__m256i(sums), add_pairs(_mm256_maddubs_epi16(__m256i(codes), __m256i(x)))));
+  }
+  static INLINE Ints finish(Ints sums) { return sums; }
+};
+
 // maddubs adds two products in 16 bits, which 8-bit codes would overflow. They meet 16-bit activations
 // instead, at the same two multiplications for 32 products.
-template <int Bits>
-struct Dot {
-  static constexpr int kInputsPerLane = Bits == 8 ? 2 : 4;
-  static constexpr int kCodeOffset = 0;
-  // A whole block of narrow codes fits 16-bit sums: 16 * 15 * 127 < 2^15.
-  static constexpr bool kShortSums = Bits <= 4;
-
+struct WideDot {
+  static constexpr int kInputsPerLane = 2, kCodeOffset = 0;
   static INLINE Ints add(Ints sums, Words codes, Words x) {
-    if (kInputsPerLane == 2)
-      return pinned(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(codes), __m256i(x))));
-    const __m256i pairs = _mm256_maddubs_epi16(__m256i(codes), __m256i(x));
-    if (kShortSums) return pinned(_mm256_add_epi16(__m256i(sums), pairs));
-    return pinned(_mm256_add_epi32(__m256i(sums), add_pairs(pairs)));
+    return pinned(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(codes), __m256i(x))));
   }
-  static INLINE Ints finish(Ints sums) { return kShortSums ? Ints(add_pairs(__m256i(sums))) : sums; }
-  static INLINE __m256i add_pairs(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
+  static INLINE Ints finish(Ints sums) { return sums; }
 };
+
+template <int Bits>
+using Dot = std::conditional_t<Bits <= 4, NarrowDot, std::conditional_t<Bits <= 6, MiddleDot, WideDot>>;
 
 #include "all_ops.h"
 

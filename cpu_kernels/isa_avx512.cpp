@@ -28,16 +28,16 @@ INLINE Floats from_float16(Shorts halves) { return _mm512_cvtph_ps(__m256i(halve
 INLINE Shorts to_float16(Floats x) { return Shorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE Words widen(Shorts x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); }
 
-template <int Bits>
-struct Dot {
-  static constexpr int kInputsPerLane = 4;
-  static constexpr int kCodeOffset = 0;
-
+struct ByteDot {
+  static constexpr int kInputsPerLane = 4, kCodeOffset = 0;
   static INLINE Ints add(Ints sums, Words codes, Words x) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(x)));
   }
   static INLINE Ints finish(Ints sums) { return sums; }
 };
+
+template <int Bits>
+using Dot = ByteDot;
 
 #include "all_ops.h"
 

@@ -21,17 +21,18 @@ INLINE Floats from_float16(Shorts halves) { return vcvt_f32_f16(float16x4_t(halv
 INLINE Shorts to_float16(Floats x) { return Shorts(vcvt_f16_f32(x)); }
 INLINE Words widen(Shorts x) { return vmovl_u16(x); }
 
-// sdot takes signed bytes on both sides, so 8-bit codes are moved down by 128.
-template <int Bits>
-struct Dot {
-  static constexpr int kInputsPerLane = 4;
-  static constexpr int kCodeOffset = Bits == 8 ? 128 : 0;
-
+template <int CodeOffset>
+struct SignedDot {
+  static constexpr int kInputsPerLane = 4, kCodeOffset = CodeOffset;
   static INLINE Ints add(Ints sums, Words codes, Words x) {
     return vdotq_s32(sums, int8x16_t(kCodeOffset ? codes ^ 0x80808080u : codes), int8x16_t(x));
   }
   static INLINE Ints finish(Ints sums) { return sums; }
 };
+
+// sdot takes signed bytes on both sides, so 8-bit codes are moved down by 128.
+template <int Bits>
+using Dot = SignedDot<Bits == 8 ? 128 : 0>;
 
 #include "all_ops.h"
 

@@ -61,7 +61,7 @@ INLINE T smaller(T a, T b) {
 // Adding this leaves the nearest integer, ties to even, in the low bits of a float below 2^22.
 constexpr float kRounder = 12582912.0f;
 
-INLINE Ints nearest(Floats x) { return Ints(x + kRounder) - Ints(splat(kRounder)); }
+INLINE Ints nearest(Floats x) { return Ints(Words(x + kRounder) - Words(splat(kRounder))); }
 
 enum class Fold { kSum, kMax };
 
@@ -102,9 +102,9 @@ struct Stored {
   using Element = std::conditional_t<Type == FloatType::kFloat32, uint32_t, uint16_t>;
 
   static INLINE Floats read(const void* from) {
-    if (Type == FloatType::kFloat32) return load<Floats>(from);
-    if (Type == FloatType::kFloat16) return from_float16(load<Shorts>(from));
-    return Floats(widen(load<Shorts>(from)) << 16);
+    if constexpr (Type == FloatType::kFloat32) return load<Floats>(from);
+    else if constexpr (Type == FloatType::kFloat16) return from_float16(load<Shorts>(from));
+    else return Floats(widen(load<Shorts>(from)) << 16);
   }
 
   // Rounds to nearest even. float16 saturates, since one infinite key would spoil its whole sequence.
@@ -123,6 +123,34 @@ INLINE Floats read_floats(FloatType type, const void* from) {
   if (type == FloatType::kBfloat16) return Stored<FloatType::kBfloat16>::read(from);
   if (type == FloatType::kFloat16) return Stored<FloatType::kFloat16>::read(from);
   return Stored<FloatType::kFloat32>::read(from);
+}
+
+// sums[r][v] += scalars[r][index] * the vector at vectors[v]. Only the shorter side is held in registers,
+// which leaves AVX2 enough for the sums.
+template <class Type, int Height, int Vectors>
+INLINE void add_outer_product(Floats (&sums)[Height][Vectors], const float* const (&scalars)[Height], long index,
+                              const void* const (&vectors)[Vectors]) {
+  if constexpr (Height < Vectors) {
+    Floats held[Height];
+    UNROLLED for (int r = 0; r < Height; r++) held[r] = splat(scalars[r][index]);
+    UNROLLED for (int v = 0; v < Vectors; v++) {
+      const Floats vector = Type::read(vectors[v]);
+      UNROLLED for (int r = 0; r < Height; r++) sums[r][v] = multiply_add(held[r], vector, sums[r][v]);
+    }
+  } else {
+    Floats held[Vectors];
+    UNROLLED for (int v = 0; v < Vectors; v++) held[v] = Type::read(vectors[v]);
+    UNROLLED for (int r = 0; r < Height; r++) {
+      const Floats scalar = splat(scalars[r][index]);
+      UNROLLED for (int v = 0; v < Vectors; v++) sums[r][v] = multiply_add(scalar, held[v], sums[r][v]);
+    }
+  }
+}
+
+template <int Height, int Vectors>
+INLINE void store_tile(const Floats (&sums)[Height][Vectors], float* to, long row_stride) {
+  UNROLLED for (int r = 0; r < Height; r++)
+    UNROLLED for (int v = 0; v < Vectors; v++) store(to + r * row_stride + v * kLanes, sums[r][v]);
 }
 
 // These three turn a run-time value into a compile-time one, and pass it to `body`.
@@ -145,12 +173,14 @@ INLINE void with_bits(long bits, const Body& body) {
 }
 
 // Calls body(first_row, height) for tiles that cover `rows`, avoiding a wasteful short one at the end.
-template <class Body>
+template <int Tallest = kTileRows, class Body>
 INLINE void for_each_tile(long rows, const Body& body) {
   for (long first = 0; first < rows;) {
     const long left = rows - first;
-    const long height = left <= kTileRows ? left : left < 2 * kTileRows ? (left + 1) / 2 : kTileRows;
-    with_one_of<6, 1, 2, 3, 4, 5>(height, [&](auto known_height) { body(first, known_height); });
+    const long height = left <= Tallest ? left : left < 2 * Tallest ? (left + 1) / 2 : Tallest;
+    with_one_of<1, 2, 3, 4, 5, 6>(height, [&](auto known_height) {
+      if constexpr (known_height() <= Tallest) body(first, known_height);
+    });
     first += height;
   }
 }

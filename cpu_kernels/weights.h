@@ -9,9 +9,9 @@
 //   block               32 inputs, as `bits` lines
 //   line                W 32-bit words, one for each output
 //
-// A quad is four neighbouring codes, one in each byte of a word. Narrow codes share the bytes with those of
-// the next quads. Widths that do not divide a byte lie in two planes, low bits first: 3 = 2 + 1, 5 = 4 + 1
-// and 6 = 4 + 2.
+// Quad q of a block is the codes of inputs q, q + 8, q + 16 and q + 24, one in each byte of a word. Narrow
+// codes share the bytes with those of the next quads. Widths that do not divide a byte lie in two planes, low
+// bits first: 3 = 2 + 1, 5 = 4 + 1 and 6 = 4 + 2.
 #pragma once
 
 #include "vector.h"
@@ -68,7 +68,7 @@ struct Block {
     Words lines[Bits] = {};
     UNROLLED for (int quad = 0; quad < kBlockQuads; quad++) {
       Words codes = {};
-      UNROLLED for (int i = 0; i < 4; i++) codes |= stream_code(stream, 4 * quad + i) << 8 * i;
+      UNROLLED for (int i = 0; i < 4; i++) codes |= stream_code(stream, quad + i * kBlockQuads) << 8 * i;
       Low::add(lines, quad, codes);
       if constexpr (Bits > kLowBits) High::add(lines, quad, codes);
     }
@@ -86,8 +86,11 @@ struct Block {
 // Copies one element from each of `rows` rows into `Width` neighbouring ones, padding with zeros.
 template <class Element, long Width>
 INLINE void gather_column(const uint8_t* from, long row_bytes, long rows, void* to) {
-  for (long row = 0; row < Width; row++)
-    store(static_cast<Element*>(to) + row, row < rows ? load<Element>(from + row * row_bytes) : Element{});
+  if (rows < Width) memset(to, 0, Width * sizeof(Element));
+  const long count = smaller(rows, Width);
+  PRAGMA(GCC unroll 4)
+  for (long row = 0; row < count; row++)
+    store(static_cast<Element*>(to) + row, load<Element>(from + row * row_bytes));
 }
 
 INLINE uint8_t* gather_floats(FloatType type, const uint8_t* from, long row_bytes, long rows, uint8_t* to) {
@@ -147,11 +150,14 @@ void dequantize_column(const Format& format, const uint8_t* panel, long column, 
     const float scale = read_column(format.type, panel, column);
     const float bias = read_column(format.type, panel + scales_bytes, column);
     panel += 2 * scales_bytes;
-    for (long input = 0; input < format.group_size; input += kBlockInputs, panel += Block<Bits>::kBytes)
+    for (long input = 0; input < format.group_size; input += kBlockInputs) {
       for (int quad = 0; quad < kBlockQuads; quad++) {
         const uint32_t codes = Block<Bits>::template read_quad<uint32_t>(panel + 4 * column, quad);
-        for (int i = 0; i < 4; i++) *out++ = scale * (codes >> 8 * i & 0xff) + bias;
+        for (int i = 0; i < 4; i++) out[quad + i * kBlockQuads] = scale * (codes >> 8 * i & 0xff) + bias;
       }
+      panel += Block<Bits>::kBytes;
+      out += kBlockInputs;
+    }
   }
 }
 
