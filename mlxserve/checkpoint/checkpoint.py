@@ -3,28 +3,37 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from mlxserve.checkpoint.config import ModelConfig, parse_config
-from mlxserve.checkpoint.files import read_json
-from mlxserve.checkpoint.safetensors import TensorEntry, read_tensor_table
-from mlxserve.checkpoint.text_assets import TextAssets, read_text_assets
+from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.text_assets import TextAssets
 from mlxserve.core.errors import UserError
+
+
+@dataclass(frozen=True, slots=True)
+class TensorEntry:
+    path: Path
+    dtype: str
+    """As its format names it: BF16, U32, Q4_K and so on."""
+    shape: tuple[int, ...]
+    """Outermost axis first."""
+    offset_bytes: int
+    """From the start of the file."""
+    size_bytes: int
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
+    format: Literal["safetensors", "gguf"]
     config: ModelConfig
     tensors: Mapping[str, TensorEntry]
+    """By their names in the files."""
     text: TextAssets
 
-
-def open_checkpoint(path: Path) -> Checkpoint:
-    config = parse_config(read_json(path / "config.json"), str(path / "config.json"))
-    checkpoint = Checkpoint(path, config, read_tensor_table(path), read_text_assets(path))
-    if checkpoint.text.vocab_size > config.vocab_size:
-        raise UserError(
-            f"{path}: the tokenizer has {checkpoint.text.vocab_size:,} tokens and the model only "
-            f"{config.vocab_size:,}. Use the tokenizer that came with these weights."
-        )
-    return checkpoint
+    def __post_init__(self) -> None:
+        if self.text.vocab_size > self.config.vocab_size:
+            raise UserError(
+                f"{self.path}: the tokenizer has {self.text.vocab_size:,} tokens and the model only "
+                f"{self.config.vocab_size:,}. Use the tokenizer that came with these weights."
+            )

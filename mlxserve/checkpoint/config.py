@@ -7,7 +7,7 @@ from typing import Any
 
 from mlxserve.core.errors import UserError
 
-MODEL_TYPES = ("llama", "qwen2", "qwen3")
+MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe")
 _ROPE_FIELDS = {
     "default": (),
     "linear": ("factor",),
@@ -23,6 +23,33 @@ class RopeConfig:
     kind: str = "default"
     parameters: Mapping[str, float] = field(default_factory=dict)
     """By their names in config.json."""
+    divisors: tuple[float, ...] = ()
+    """One for each frequency. This is how a GGUF file stores Llama 3's scaling."""
+
+
+@dataclass(frozen=True)
+class MoeConfig:
+    experts: int
+    top_k: int
+    width: int
+    normalize: bool
+    """Whether the chosen experts' weights are scaled to sum to one."""
+    dense_layers: frozenset[int] = frozenset()
+    layer_step: int = 1
+
+    def is_sparse(self, layer: int) -> bool:
+        return layer not in self.dense_layers and (layer + 1) % self.layer_step == 0
+
+
+@dataclass(frozen=True)
+class Multipliers:
+    """Granite scales what the other architectures leave alone."""
+
+    embedding: float = 1.0
+    residual: float = 1.0
+    logits: float = 1.0
+    attention: float | None = None
+    """In place of head_size ** -0.5."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +70,10 @@ class ModelConfig:
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
+    moe: MoeConfig | None = None
+    multipliers: Multipliers = Multipliers()
+    fp8_block: tuple[int, int] | None = None
+    """The outputs and inputs that share one scale, in a block-scaled FP8 checkpoint."""
 
     def kv_bytes_per_token(self, element_bytes: int) -> int:
         return self.layers * 2 * self.kv_heads * self.head_size * element_bytes
@@ -73,6 +104,13 @@ class _Fields:
         if not isinstance(value := self.get(key, default), bool):
             raise self.invalid(key, "true or false")
         return value
+
+    def whole_numbers(self, key: str) -> list[int]:
+        if not isinstance(values := self.get(key, []), list) or any(
+            type(value) is not int for value in values
+        ):
+            raise self.invalid(key, "a list of whole numbers")
+        return values
 
     def section(self, key: str) -> "_Fields":
         if not isinstance(value := self.get(key, {}), dict):
@@ -119,10 +157,13 @@ def parse_config(values: Mapping[str, Any], origin: str) -> ModelConfig:
         rms_norm_eps=fields.number("rms_norm_eps", 1e-6),
         rope=_parse_rope(fields, max_positions),
         tie_word_embeddings=fields.flag("tie_word_embeddings"),
-        qk_norm=model_type == "qwen3",
+        qk_norm=model_type in ("qwen3", "qwen3_moe"),
         qkv_bias=attention_bias or model_type == "qwen2",
         output_bias=attention_bias,
         mlp_bias=fields.flag("mlp_bias") and model_type == "llama",
+        moe=_parse_moe(fields, model_type),
+        multipliers=_parse_multipliers(fields) if model_type == "granitemoe" else Multipliers(),
+        fp8_block=_parse_quantization(fields),
     )
 
 
@@ -133,11 +174,52 @@ def _refuse_missing_features(fields: _Fields) -> None:
         raise fields.unsupported("sliding-window attention")
     if fields.get("rope_interleaved") or fields.get("rope_traditional"):
         raise fields.unsupported("interleaved RoPE")
-    remedy = "Use the unquantised model with --quantize, or an affine mlx-community conversion."
-    if method := fields.section("quantization_config").get("quant_method"):
-        raise fields.unsupported(f"{method} quantisation", remedy)
+
+
+def _parse_quantization(fields: _Fields) -> tuple[int, int] | None:
+    """Refuses the schemes that we do not read, and gives the block size of FP8."""
+    remedy = "Use a GGUF file, an affine mlx-community conversion, or the unquantised model with --quantize."
     if (mode := fields.section("quantization").get("mode", "affine")) != "affine":
         raise fields.unsupported(f"{mode} quantisation", remedy)
+    scheme = fields.section("quantization_config")
+    if (method := scheme.get("quant_method")) is None:
+        return None
+    if method != "fp8":
+        raise fields.unsupported(f"{method} quantisation", remedy)
+    if scheme.get("fmt", "e4m3") != "e4m3" or not scheme.get("weight_block_size"):
+        raise fields.unsupported("fp8 quantisation other than block-scaled e4m3", remedy)
+    block = scheme.whole_numbers("weight_block_size")
+    if len(block) != 2 or min(block) < 1:
+        raise scheme.invalid("weight_block_size", "two positive numbers")
+    return block[0], block[1]
+
+
+def _parse_moe(fields: _Fields, model_type: str) -> MoeConfig | None:
+    if model_type not in ("qwen3_moe", "granitemoe"):
+        return None
+    # transformers has written both names.
+    experts = fields.count("num_experts" if fields.get("num_experts") else "num_local_experts")
+    if (top_k := fields.count("num_experts_per_tok")) > experts:
+        raise fields.invalid("num_experts_per_tok", f"at most the {experts} experts")
+    if model_type == "granitemoe":
+        return MoeConfig(experts, top_k, fields.count("intermediate_size"), normalize=True)
+    return MoeConfig(
+        experts,
+        top_k,
+        width=fields.count("moe_intermediate_size"),
+        normalize=fields.flag("norm_topk_prob"),
+        dense_layers=frozenset(fields.whole_numbers("mlp_only_layers")),
+        layer_step=fields.count("decoder_sparse_step", 1),
+    )
+
+
+def _parse_multipliers(fields: _Fields) -> Multipliers:
+    return Multipliers(
+        embedding=fields.number("embedding_multiplier", 1.0),
+        residual=fields.number("residual_multiplier", 1.0),
+        logits=1 / fields.number("logits_scaling", 1.0),
+        attention=fields.number("attention_multiplier", 1.0),
+    )
 
 
 def _parse_rope(fields: _Fields, max_positions: int) -> RopeConfig:

@@ -1,11 +1,13 @@
-"""The tensor tables of a folder's safetensors files, checked before any weight is read."""
+"""A folder of safetensors files, whose tensor tables are checked before any weight is read."""
 
 import json
 import math
-from dataclasses import dataclass
 from pathlib import Path
 
+from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
+from mlxserve.checkpoint.config import parse_config
 from mlxserve.checkpoint.files import explain_impostor, read_json
+from mlxserve.checkpoint.text_assets import read_text_assets
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import MIB
 
@@ -13,15 +15,12 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100 * MIB
-_ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U32": 4}
+_ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U32": 4, "F8_E4M3": 1}
 
 
-@dataclass(frozen=True, slots=True)
-class TensorEntry:
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-    size_bytes: int
+def open_safetensors(folder: Path) -> Checkpoint:
+    config = parse_config(read_json(folder / "config.json"), str(folder / "config.json"))
+    return Checkpoint(folder, "safetensors", config, _read_tensor_table(folder), read_text_assets(folder))
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -35,7 +34,7 @@ def shard_names(folder: Path) -> list[str]:
     return sorted(set(names))
 
 
-def read_tensor_table(folder: Path) -> dict[str, TensorEntry]:
+def _read_tensor_table(folder: Path) -> dict[str, TensorEntry]:
     table: dict[str, TensorEntry] = {}
     for name in shard_names(folder):
         path = folder / name
@@ -71,7 +70,7 @@ def _read_header(path: Path) -> dict[str, TensorEntry]:
             dtype, shape = str(entry["dtype"]), tuple(map(int, entry["shape"]))
             if dtype in _ELEMENT_BYTES and math.prod(shape) * _ELEMENT_BYTES[dtype] != end - begin:
                 raise damaged
-            table[name] = TensorEntry(path, dtype, shape, end - begin)
+            table[name] = TensorEntry(path, dtype, shape, _LENGTH_BYTES + header_bytes + begin, end - begin)
             data_bytes = max(data_bytes, end)
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         raise damaged from None

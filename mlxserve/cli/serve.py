@@ -7,8 +7,8 @@ import logging
 import signal
 from typing import NoReturn
 
-from mlxserve.checkpoint.checkpoint import open_checkpoint
 from mlxserve.checkpoint.files import read_text
+from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.checkpoint.locate import locate
 from mlxserve.cli import logs
 from mlxserve.cli.defaults import default_model

@@ -19,11 +19,12 @@ def startup_summary(name: str, info: EngineInfo, url: str) -> str:
         "Model": name,
         "Back end": f"{info.backend} on {info.device}: {', '.join(info.notes)}",
         "Weights": f"{format_size(info.weights_bytes)}, of a budget of {format_size(info.limit_bytes)}",
+        "Converted": f"\n{'':<10}".join(info.conversions),
         "KV cache": f"grows on demand to {capacity}",
         "Context": f"{info.context_tokens(1):,} tokens for 1 client, {info.context_tokens(8):,} each for 8",
         "Endpoint": f"{url}/v1",
     }
-    return "\n".join(f"{label:<10}{value}" for label, value in rows.items())
+    return "\n".join(f"{label:<10}{value}" for label, value in rows.items() if value)
 
 
 def activity_line(before: EngineStats, now: EngineStats, seconds: float, info: EngineInfo) -> str:

@@ -29,6 +29,8 @@ class EngineInfo:
     page_tokens: int
     max_model_len: int
     max_num_seqs: int
+    conversions: tuple[str, ...] = ()
+    """What loading did to weights that were not in MLX's format."""
 
     @property
     def kv_capacity_bytes(self) -> int:

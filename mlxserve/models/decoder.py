@@ -1,10 +1,11 @@
-"""The decoder of Llama, Qwen2 and Qwen3, on a flat [tokens, hidden] batch."""
+"""The decoder of every architecture that we run, on a flat [tokens, hidden] batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.models import rope
+from mlxserve.models.moe import Moe
 from mlxserve.models.parameters import Parameters
 from mlxserve.ops.base import AttentionSpec, HeadNorms, LayerCache, Ops, Tensor
 
@@ -15,7 +16,7 @@ def attention_spec(config: ModelConfig, page_tokens: int) -> AttentionSpec:
         kv_heads=config.kv_heads,
         head_size=config.head_size,
         page_tokens=page_tokens,
-        scale=config.head_size**-0.5 * rope.score_gain(config.rope),
+        scale=(config.multipliers.attention or config.head_size**-0.5) * rope.score_gain(config.rope),
         inverse_frequencies=rope.inverse_frequencies(config.rope, config.head_size),
     )
 
@@ -39,7 +40,7 @@ class Attention:
                 config.rms_norm_eps,
             )
 
-    def __call__(self, ops: Ops, x: Tensor, residual: Tensor, cache: LayerCache, plan: Any) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None, cache: LayerCache, plan: Any) -> Tensor:
         attended = ops.attention(ops.linear(x, self.qkv_proj), self.norms, cache, plan)
         return ops.linear(attended, self.o_proj, residual)
 
@@ -52,7 +53,7 @@ class Mlp:
         )
         self.down_proj = parameters.linear(width, {f"{name}.down_proj": hidden}, config.mlp_bias)
 
-    def __call__(self, ops: Ops, x: Tensor, residual: Tensor) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None) -> Tensor:
         return ops.linear(ops.swiglu(ops.linear(x, self.gate_up_proj)), self.down_proj, residual)
 
 
@@ -60,16 +61,27 @@ class Layer:
     def __init__(self, config: ModelConfig, parameters: Parameters, index: int) -> None:
         name = f"model.layers.{index}"
         self.eps = config.rms_norm_eps
+        self.residual_multiplier = config.multipliers.residual
         self.input_layernorm = parameters.vector(f"{name}.input_layernorm", config.hidden_size)
         self.self_attn = Attention(config, parameters, f"{name}.self_attn")
         self.post_attention_layernorm = parameters.vector(
             f"{name}.post_attention_layernorm", config.hidden_size
         )
-        self.mlp = Mlp(config, parameters, f"{name}.mlp")
+        self.mlp: Mlp | Moe
+        if config.moe and config.moe.is_sparse(index):
+            self.mlp = Moe(config, config.moe, parameters, f"{name}.mlp")
+        else:
+            self.mlp = Mlp(config, parameters, f"{name}.mlp")
 
     def __call__(self, ops: Ops, x: Tensor, cache: LayerCache, plan: Any) -> Tensor:
-        x = self.self_attn(ops, ops.rms_norm(x, self.input_layernorm, self.eps), x, cache, plan)
-        return self.mlp(ops, ops.rms_norm(x, self.post_attention_layernorm, self.eps), x)
+        x = self._add(ops, x, self.input_layernorm, self.self_attn, cache, plan)
+        return self._add(ops, x, self.post_attention_layernorm, self.mlp)
+
+    def _add(self, ops: Ops, x: Tensor, norm: Tensor, block: Callable[..., Tensor], *context: Any) -> Tensor:
+        normed = ops.rms_norm(x, norm, self.eps)
+        if self.residual_multiplier == 1:  # the block's last op then adds the residual itself
+            return block(ops, normed, x, *context)
+        return x + self.residual_multiplier * block(ops, normed, None, *context)
 
 
 class Decoder:
@@ -85,11 +97,16 @@ class Decoder:
         self.norm = parameters.vector("model.norm", config.hidden_size)
 
     def hidden_states(self, tokens: Tensor, caches: Sequence[LayerCache], plan: Any) -> Tensor:
-        x = self.ops.embed(tokens, self.embed_tokens)
+        x = _scaled(self.ops.embed(tokens, self.embed_tokens), self.config.multipliers.embedding)
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer(self.ops, x, cache, plan)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Apart from `hidden_states`, so that the head runs only on the rows that are wanted."""
-        return self.ops.linear(self.ops.rms_norm(hidden, self.norm, self.config.rms_norm_eps), self.lm_head)
+        normed = self.ops.rms_norm(hidden, self.norm, self.config.rms_norm_eps)
+        return self.ops.linear(_scaled(normed, self.config.multipliers.logits), self.lm_head)
+
+
+def _scaled(x: Tensor, multiplier: float) -> Tensor:
+    return x if multiplier == 1 else x * multiplier

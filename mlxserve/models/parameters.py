@@ -13,3 +13,9 @@ class Parameters(Protocol):
 
     def linear(self, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> Linear:
         """The modules named in `outputs`, joined into one layer."""
+
+    def router(self, name: str, inputs: int, experts: int) -> Linear:
+        """Like `linear`, but never quantised while loading: a small error here picks another expert."""
+
+    def experts(self, count: int, inputs: int, outputs: Mapping[str, int]) -> Linear:
+        """Like `linear`, for each of `count` experts."""

@@ -15,6 +15,8 @@ def inverse_frequencies(rope: RopeConfig, head_size: int) -> NDArray[np.float32]
     Every scaling slows some pairs by `factor`. They differ in which pairs, and how they blend between.
     """
     speeds = rope.theta ** -(np.arange(0, head_size, 2) / head_size)
+    if rope.divisors:
+        speeds /= rope.divisors
     if rope.kind == "default":
         return speeds.astype(np.float32)
     slowed = np.ones_like(speeds)

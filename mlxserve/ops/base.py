@@ -18,7 +18,7 @@ Tensor: TypeAlias = Any
 
 @dataclass(frozen=True)
 class Matrix:
-    """An [outputs, inputs] weight in MLX's format, with mlx-lm's names.
+    """An [outputs, inputs] or [experts, outputs, inputs] weight in MLX's format, with mlx-lm's names.
 
     When quantised, `weight` is uint32 holding a little-endian stream of `bits`-wide codes, and each
     `group_size` inputs of a row are `scales * code + biases`.
@@ -112,6 +112,9 @@ class Ops(Protocol):
     def load_linear(self, parts: Sequence[Matrix]) -> Linear:
         """One linear layer whose outputs are those of `parts`, side by side. Their formats may differ."""
 
+    def load_experts(self, parts: Sequence[Matrix]) -> Linear:
+        """The same for each expert. The parts are [experts, outputs, inputs], and have no bias."""
+
     def load_vector(self, vector: mx.array) -> Tensor: ...
 
     def new_cache(self, spec: AttentionSpec, pages: int) -> LayerCache: ...
@@ -140,6 +143,18 @@ class Ops(Protocol):
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         """silu(first half of a row) * its second half."""
+
+    def route(self, logits: Tensor, top_k: int, normalize: bool) -> Any:
+        """Each row's `top_k` likeliest experts, weighted by a softmax over those alone or else over all."""
+
+    def expert_linear(self, x: Tensor, layer: Linear, routing: Any, per_token: bool) -> Tensor:
+        """One row for each pair of a token and a chosen expert, in an order that only `routing` knows.
+
+        `x` has a row `per_token`, or else one for each pair, as this op gives them.
+        """
+
+    def combine(self, outputs: Tensor, routing: Any, residual: Tensor | None = None) -> Tensor:
+        """The weighted sum of each token's rows of `outputs`."""
 
     # Running
 

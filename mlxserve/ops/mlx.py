@@ -9,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxserve.ops import mlx_experts
 from mlxserve.ops.base import AttentionSpec, HeadNorms, Matrix, Span
 
 # MLX's attention never holds the whole score matrix for these head sizes.
@@ -85,6 +86,10 @@ class MlxOps:
         runs = itertools.groupby(parts, key=lambda part: (part.bits, part.group_size, part.bias is None))
         return MlxLinear(tuple(self._join(list(run)) for _, run in runs))
 
+    def load_experts(self, parts: Sequence[Matrix]) -> MlxLinear:
+        mlx_experts.check_supported(parts, self.kv_dtype)
+        return self.load_linear(parts)
+
     def _join(self, parts: list[Matrix]) -> Matrix:
         joined: dict[str, Any] = {}
         for name, axis in (("weight", -2), ("scales", -2), ("biases", -2), ("bias", -1)):
@@ -146,8 +151,7 @@ class MlxOps:
         return mx.fast.rms_norm(x, weight, eps)
 
     def linear(self, x: mx.array, layer: Any, residual: mx.array | None = None) -> mx.array:
-        products = [_multiply(x, part) for part in layer.parts]
-        y = products[0] if len(products) == 1 else mx.concatenate(products, axis=-1)
+        y = mx.concatenate([_multiply(x, part) for part in layer.parts], axis=-1)
         return y if residual is None else residual + y
 
     def attention(self, qkv: mx.array, norms: HeadNorms | None, cache: Any, plan: Any) -> mx.array:
@@ -160,7 +164,7 @@ class MlxOps:
         kv = mx.concatenate([_rotate(k, plan), v], axis=1)
         cache.slots[plan.write_slots] = kv
         attended = self._attend(_rotate(q, plan), kv, cache, plan)
-        return (attended[0] if len(attended) == 1 else mx.concatenate(attended)).flatten(1)
+        return mx.concatenate(attended).flatten(1)
 
     def _attend(self, q: mx.array, kv: mx.array, cache: MlxCache, plan: Any) -> list[mx.array]:
         """[rows, query_heads, head_size] for each gathered span."""
@@ -178,6 +182,17 @@ class MlxOps:
     def swiglu(self, gate_up: mx.array) -> mx.array:
         gate, up = mx.split(gate_up, 2, axis=-1)
         return gate * mx.sigmoid(gate) * up
+
+    def route(self, logits: mx.array, top_k: int, normalize: bool) -> mlx_experts.Routing:
+        return mlx_experts.route(logits, top_k, normalize)
+
+    def expert_linear(self, x: mx.array, layer: Any, routing: Any, per_token: bool) -> mx.array:
+        x = mlx_experts.spread(x, routing) if per_token else x
+        return mx.concatenate([mlx_experts.multiply(x, part, routing) for part in layer.parts], axis=-1)
+
+    def combine(self, outputs: mx.array, routing: Any, residual: mx.array | None = None) -> mx.array:
+        y = mlx_experts.combine(outputs, routing)
+        return y if residual is None else residual + y
 
     def submit(self, outputs: Sequence[mx.array], caches: Sequence[Any]) -> None:
         mx.async_eval(*outputs, *(cache.slots for cache in caches))

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mlxserve.checkpoint.checkpoint import open_checkpoint
 from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.core.budget import Budget, PoolShape, context_limit, memory_limit_bytes
 from mlxserve.core.engine import Engine
 from mlxserve.core.errors import UserError
@@ -46,7 +46,7 @@ def start_engine(
     backend = choose_backend(device.info, spec, stored_dtype(checkpoint), settings)
     loader = Loader(checkpoint, backend.ops, settings.quantize_bits, report)
     model = Decoder(config, loader, backend.ops)
-    loader.finish()
+    conversions = loader.finish()
 
     report(Progress("Warming up"))
     bytes_per_token = config.kv_bytes_per_token(backend.ops.kv_dtype.size)
@@ -82,6 +82,7 @@ def start_engine(
         backend=backend.ops.backend,
         device=device.info.name,
         notes=tuple(notes),
+        conversions=tuple(conversions),
         limit_bytes=limit_bytes,
         weights_bytes=budget.weights_bytes,
         scratch_bytes=budget.scratch_bytes,

@@ -11,15 +11,18 @@ from mlxserve.checkpoint.checkpoint import Checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.wire import Progress
 from mlxserve.ops.base import Linear, Matrix, Ops, Tensor
-from mlxserve.weights.safetensors import FLOAT_TYPES, SafetensorsReader
+from mlxserve.weights.matrices import concatenate, group_size_for
+from mlxserve.weights.reader import FLOAT_TYPES, Reader
+from mlxserve.weights.safetensors import SafetensorsReader
 
 logger = logging.getLogger(__name__)
 
-_GROUP_SIZES = (64, 32)  # in order of preference
-
 
 def stored_dtype(checkpoint: Checkpoint) -> mx.Dtype:
-    """The float type that a checkpoint was saved in. Norms have it even when the rest is quantised."""
+    """The float type that a checkpoint was saved in. Norms have it even when the rest is quantised.
+
+    A GGUF file does not say, and gets bfloat16, which cannot overflow.
+    """
     norm = checkpoint.tensors.get("model.norm.weight")
     return FLOAT_TYPES.get(norm.dtype, mx.bfloat16) if norm else mx.bfloat16
 
@@ -48,7 +51,7 @@ class Loader:
         self._ops = ops
         self._quantize_bits = quantize_bits
         self._report = report
-        self._reader = SafetensorsReader(checkpoint)
+        self._reader: Reader = SafetensorsReader(checkpoint, ops)
         self._total_bytes = sum(entry.size_bytes for entry in checkpoint.tensors.values())
         self._left_unquantised = 0
         self.loaded_bytes = 0
@@ -65,24 +68,38 @@ class Loader:
             parts.append(
                 replace(matrix, bias=self._reader.floats(f"{module}.bias", size)) if bias else matrix
             )
-        linear = self._ops.load_linear(parts)
-        self.loaded_bytes += linear.nbytes
-        self._report(Progress("Loading weights", self._reader.read_bytes, self._total_bytes))
-        return linear
+        return self._counted(self._ops.load_linear(parts))
 
-    def finish(self) -> None:
-        """A tensor that nothing asked for means a feature that we would silently leave out."""
+    def router(self, name: str, inputs: int, experts: int) -> Linear:
+        return self._counted(self._ops.load_linear([self._reader.matrix(name, experts, inputs)]))
+
+    def experts(self, count: int, inputs: int, outputs: Mapping[str, int]) -> Linear:
+        parts = [
+            concatenate(list(map(self._quantized, self._reader.experts(module, count, size, inputs))))
+            for module, size in outputs.items()
+        ]
+        return self._counted(self._ops.load_experts(parts))
+
+    def finish(self) -> list[str]:
+        """Returns what was converted."""
+        # A tensor that nothing asked for stands for a feature that we would silently leave out.
         unused = sorted(name for name in self._reader.unread if not _is_redundant(name, self._checkpoint))
         if unused:
             raise UserError(
                 f"{self._checkpoint.path}: the config has no place for {len(unused)} of the tensors, such "
-                f"as {unused[0]}. Check that config.json belongs to these weights."
+                f"as {unused[0]}. Check that the config belongs to these weights, or choose another model."
             )
         if self._left_unquantised:
             logger.warning(
                 "%d matrices stay unquantised: their width is not a multiple of 32.", self._left_unquantised
             )
         mx.clear_cache()
+        return self._reader.conversions()
+
+    def _counted(self, linear: Linear) -> Linear:
+        self.loaded_bytes += linear.nbytes
+        self._report(Progress("Loading weights", self._reader.read_bytes, self._total_bytes))
+        return linear
 
     def _quantized(self, matrix: Matrix) -> Matrix:
         if self._quantize_bits is None:
@@ -92,8 +109,7 @@ class Loader:
                 f"{self._checkpoint.path} is already quantised, and quantising twice loses more than it "
                 "needs to. Leave out --quantize, or start from the unquantised model."
             )
-        for group_size in _GROUP_SIZES:
-            if matrix.inputs % group_size == 0:
-                return self._ops.quantize(matrix, self._quantize_bits, group_size)
+        if group_size := group_size_for(matrix.inputs):
+            return self._ops.quantize(matrix, self._quantize_bits, group_size)
         self._left_unquantised += 1
         return matrix

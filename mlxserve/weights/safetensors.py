@@ -1,5 +1,6 @@
 """Reads a safetensors checkpoint one module at a time."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
@@ -7,44 +8,116 @@ import mlx.core as mx
 
 from mlxserve.checkpoint.checkpoint import Checkpoint
 from mlxserve.core.errors import UserError
-from mlxserve.ops.base import Matrix
+from mlxserve.core.units import format_size
+from mlxserve.ops.base import Matrix, Ops
+from mlxserve.weights import fp8
+from mlxserve.weights.matrices import rearranged
+from mlxserve.weights.reader import FLOAT_TYPES
 
-FLOAT_TYPES = {"F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16}
 _AFFINE_BITS = (2, 3, 4, 5, 6, 8)
 _GROUP_SIZES = (32, 64, 128)
+_FP8_BITS = 8
+# The tensors that hold gate and up together, and down, in transformers' layout and in Granite's.
+_FUSED_EXPERTS = (
+    ("experts.gate_up_proj", "experts.down_proj"),
+    ("input_linear.weight", "output_linear.weight"),
+)
 
 
 class SafetensorsReader:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, ops: Ops) -> None:
         self._origin = checkpoint.path
         self._table = checkpoint.tensors
+        self._config = checkpoint.config
+        self._ops = ops
         self._files: dict[Path, dict[str, mx.array]] = {}
+        self._up_halves: dict[str, mx.array] = {}
+        self._fp8_bytes = self._affine_bytes = 0
         self.unread = set(self._table)
         self.read_bytes = 0
 
-    def floats(self, name: str, *shape: int) -> mx.array:
+    def floats(self, name: str, size: int) -> mx.array:
+        return self._floats(name, size)
+
+    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
+        return self._matrix(self._stored_name(module), outputs, inputs)
+
+    def experts(self, module: str, count: int, outputs: int, inputs: int) -> Iterator[Matrix]:
+        module = self._stored_name(module)
+        if f"{module}.weight" in self._table:
+            yield self._matrix(module, count, outputs, inputs)
+            return
+        block, _, projection = module.partition(".switch_mlp.")
+        for gate_up, down in _FUSED_EXPERTS:
+            if f"{block}.{gate_up}" in self._table:
+                name = f"{block}.{down if projection == 'down_proj' else gate_up}"
+                yield Matrix(self._fused(name, projection, count, outputs, inputs))
+                return
+        for expert in range(count):
+            matrix = self._matrix(f"{block}.experts.{expert}.{projection}", outputs, inputs)
+            yield rearranged(matrix, lambda array: mx.expand_dims(array, 0))
+
+    def conversions(self) -> list[str]:
+        if not self._fp8_bytes:
+            return []
+        sizes = f"{format_size(self._fp8_bytes)} -> {format_size(self._affine_bytes)}"
+        return [f"FP8 requantised to {_FP8_BITS}-bit: {sizes}"]
+
+    def _stored_name(self, module: str) -> str:
+        if self._config.model_type != "granitemoe":
+            return module
+        module = module.replace(".mlp.", ".block_sparse_moe.")
+        if module.endswith(".gate"):
+            router = module.removesuffix("gate") + "router"
+            return router if f"{router}.weight" in self._table else f"{router}.layer"
+        return module
+
+    def _fused(self, name: str, projection: str, count: int, outputs: int, inputs: int) -> mx.array:
+        if projection == "down_proj":
+            return self._floats(name, count, outputs, inputs)
+        if projection == "up_proj":
+            return self._up_halves.pop(name)
+        gate, self._up_halves[name] = mx.split(self._floats(name, count, 2 * outputs, inputs), 2, axis=1)
+        return gate
+
+    def _matrix(self, module: str, *shape: int) -> Matrix:
+        if self._config.fp8_block and f"{module}.weight_scale_inv" in self._table:
+            return self._fp8(module, shape, self._config.fp8_block)
+        if f"{module}.scales" in self._table:
+            return self._affine(module, shape)
+        return Matrix(self._floats(f"{module}.weight", *shape))
+
+    def _affine(self, module: str, shape: tuple[int, ...]) -> Matrix:
+        # Width and group size follow from the shapes, so mixed-precision checkpoints need no more.
+        *rows, inputs = shape
+        weight, groups = self._read(f"{module}.weight"), (self._table[f"{module}.scales"].shape or (0,))[-1]
+        bits = next((b for b in _AFFINE_BITS if weight.shape == (*rows, inputs * b / 32)), None)
+        group_size = next((size for size in _GROUP_SIZES if size * groups == inputs), None)
+        if weight.dtype != mx.uint32 or bits is None or group_size is None:
+            raise self._wrong_shape(f"{module}.weight", shape)
+        scales, biases = (self._floats(f"{module}.{part}", *rows, groups) for part in ("scales", "biases"))
+        return Matrix(weight, scales, biases, bits, group_size)
+
+    def _fp8(self, module: str, shape: tuple[int, ...], block: tuple[int, int]) -> Matrix:
+        name = f"{module}.weight"
+        codes = self._read(name)
+        if self._table[name].dtype != "F8_E4M3" or len(shape) != 2:
+            raise self._wrong_type(name)
+        if codes.shape != shape:
+            raise self._wrong_shape(name, shape)
+        scales = self._floats(f"{name}_scale_inv", *fp8.scales_shape(shape, block))
+        matrix = fp8.to_affine(codes, scales, block, _FP8_BITS, self._ops)
+        self._fp8_bytes += codes.nbytes + scales.nbytes
+        self._affine_bytes += matrix.nbytes
+        return matrix
+
+    def _floats(self, name: str, *shape: int) -> mx.array:
+        if name in self._table and self._table[name].dtype not in FLOAT_TYPES:
+            raise self._wrong_type(name)
         array = self._read(name)
-        if self._table[name].dtype not in FLOAT_TYPES:
-            raise UserError(
-                f"{self._origin}: {name} is of type {self._table[name].dtype}, which is not supported. "
-                "Use bfloat16, float16, float32 or MLX's affine quantisation."
-            )
         if array.shape != shape:
             raise self._wrong_shape(name, shape)
         return array
-
-    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
-        name = f"{module}.weight"
-        if f"{module}.scales" not in self._table:
-            return Matrix(self.floats(name, outputs, inputs))
-        # Width and group size follow from the shapes, so mixed-precision checkpoints need no more.
-        weight, groups = self._read(name), (self._table[f"{module}.scales"].shape or (0,))[-1]
-        bits = next((b for b in _AFFINE_BITS if weight.shape == (outputs, inputs * b / 32)), None)
-        group_size = next((size for size in _GROUP_SIZES if size * groups == inputs), None)
-        if weight.dtype != mx.uint32 or bits is None or group_size is None:
-            raise self._wrong_shape(name, (outputs, inputs))
-        scales, biases = (self.floats(f"{module}.{part}", outputs, groups) for part in ("scales", "biases"))
-        return Matrix(weight, scales, biases, bits, group_size)
 
     def _read(self, name: str) -> mx.array:
         if name not in self._table:
@@ -64,6 +137,12 @@ class SafetensorsReader:
         self.unread.discard(name)
         self.read_bytes += entry.size_bytes
         return array
+
+    def _wrong_type(self, name: str) -> UserError:
+        return UserError(
+            f"{self._origin}: {name} is of type {self._table[name].dtype}, which is not supported there. "
+            "Use bfloat16, float16, float32, block-scaled FP8 or MLX's affine quantisation."
+        )
 
     def _wrong_shape(self, name: str, wanted: tuple[int, ...]) -> UserError:
         return UserError(

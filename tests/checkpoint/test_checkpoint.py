@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from mlxserve.checkpoint.checkpoint import open_checkpoint
 from mlxserve.checkpoint.config import parse_config
+from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Sampling
 from tests import tiny

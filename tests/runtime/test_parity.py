@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from mlxserve.checkpoint.checkpoint import open_checkpoint
+from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.core.request import Request, Sampling
 from tests import tiny
 from tests.runtime.support import IMPLEMENTATIONS, engine_on, generate, logprob_errors

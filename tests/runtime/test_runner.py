@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 from llguidance import LLMatcher
 
-from mlxserve.checkpoint.checkpoint import open_checkpoint
+from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.core.request import Failure, Request, Sampling
 from mlxserve.core.scheduler import Limits
 from mlxserve.models.decoder import Decoder, attention_spec

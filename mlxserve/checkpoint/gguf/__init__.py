@@ -1,0 +1,1 @@
+"""A GGUF file's header, config and tokenizer."""

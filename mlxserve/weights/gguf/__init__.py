@@ -1,0 +1,1 @@
+"""A GGUF file's tensors, converted to MLX's format."""
