@@ -16,7 +16,8 @@ struct ActivationLayout {
       : scales_offset(format.inputs * 4 / inputs_per_lane),
         sums_offset(scales_offset + format.inputs / kBlockInputs * sizeof(float)),
         // An odd number of cache lines, so that a tile's rows fall into different cache sets.
-        row_bytes((ceil_div(sums_offset + format.groups() * sizeof(float), kCacheLineBytes) | 1) * kCacheLineBytes) {}
+        row_bytes((ceil_div(sums_offset + format.groups() * sizeof(float), kCacheLineBytes) | 1) *
+                  kCacheLineBytes) {}
 };
 
 // Compared as integers, so that a NaN wins and reaches the output through the scale.
@@ -33,7 +34,8 @@ template <int InputsPerLane>
 INLINE Ints round_block(const float* x, float factor, uint8_t* to) {
   typedef uint32_t Quarter __attribute__((vector_size(kBlockQuads * sizeof(uint32_t))));
   Ints codes[kBlockInputs / kLanes], sums = {};
-  UNROLLED for (int v = 0; v < kBlockInputs / kLanes; v++) sums += codes[v] = nearest(load<Floats>(x + v * kLanes) * factor);
+  UNROLLED for (int v = 0; v < kBlockInputs / kLanes; v++)
+    sums += codes[v] = nearest(load<Floats>(x + v * kLanes) * factor);
   Quarter q[4];
   memcpy(q, codes, sizeof q);
   if (InputsPerLane == 4) {
@@ -61,7 +63,8 @@ void round_row(const Format& format, const float* x, uint8_t* row) {
     scales[0] = largest_magnitude(x, format.inputs) / INT16_MAX;
   for (long group = 0, block = 0; group < groups; group++) {
     Floats sum = {};
-    for (; block < (group + 1) * group_blocks; block++, x += kBlockInputs, row += kBlockInputs * 4 / InputsPerLane) {
+    for (; block < (group + 1) * group_blocks;
+         block++, x += kBlockInputs, row += kBlockInputs * 4 / InputsPerLane) {
       const float scale = scales[kScalePerBlock ? block : 0];
       sum += to_floats(round_block<InputsPerLane>(x, 1 / scale, row)) * (kScalePerBlock ? scale : 1);
     }

@@ -18,7 +18,9 @@ constexpr long kTasksPerThread = 4;
 // A softmax over some keys: head_size weighted sums of values, then these two.
 enum PartialField { kLargestScore, kTotalWeight };
 
-inline long partial_floats(const AttentionShape& shape) { return shape.head_size + kCacheLineBytes / sizeof(float); }
+inline long partial_floats(const AttentionShape& shape) {
+  return shape.head_size + kCacheLineBytes / sizeof(float);
+}
 
 struct Query {
   const float* vector;
@@ -39,31 +41,64 @@ struct QueryRun {
             args.out + row * shape.query_heads * shape.head_size + offset, span->start + token + 1};
   }
 
-  long visible_tokens(const AttentionShape& shape) const { return span->start + (first + count - 1) / shape.group() + 1; }
+  long visible_tokens(const AttentionShape& shape) const {
+    return span->start + (first + count - 1) / shape.group() + 1;
+  }
   long segments(const AttentionShape& shape) const { return ceil_div(visible_tokens(shape), kSegmentTokens); }
 };
 
 // Low tiles are made wider, to keep enough independent sums in flight.
 constexpr int tile_vectors(int height) { return height <= 3 ? 4 : kPanelVectors; }
 
+// Fetches the next segment from memory in address order, as fast as this one is used. Left to the order in
+// which tiles read it, a page is too scattered for the processor to fetch ahead.
+class Lookahead {
+ public:
+  template <class Type>
+  Lookahead(const HeadCache<Type>& cache, long first_token, long context_tokens)
+      : stripe_bytes_(2 * kStripeTokens * cache.args.shape.head_size * sizeof(typename Type::Element)) {
+    const long end = smaller(context_tokens, first_token + kSegmentTokens);
+    for (long token = round_up(end, kStripeTokens) - kStripeTokens; token >= first_token;
+         token -= kStripeTokens)
+      waiting_[count_++] = reinterpret_cast<const uint8_t*>(cache.keys(token));
+  }
+
+  INLINE void fetch(long bytes) {
+    if (at_ >= end_) {
+      if (!count_) return;
+      at_ = waiting_[--count_];
+      end_ = at_ + stripe_bytes_;
+    }
+    UNROLLED for (long offset = 0; offset < bytes; offset += kCacheLineBytes)
+      __builtin_prefetch(at_ + offset);
+    at_ += bytes;
+  }
+
+ private:
+  const uint8_t *at_ = nullptr, *end_ = nullptr, *waiting_[kSegmentStripes];
+  long stripe_bytes_, count_ = 0;
+};
+
 template <class Type>
 struct Segment {
   using Element = typename Type::Element;
 
   long first_token, head_size;
-  // Of this segment and the next. Entries past the end of the context repeat the last stripe, so that a wide
-  // tile can read them. Memory is never idle: scoring fetches the values, and weighing fetches the next keys.
-  const Element* stripes[2 * kSegmentStripes];
+  // Entries past the end of the context repeat the last stripe, so that a wide tile can read them.
+  const Element* stripes[kSegmentStripes];
+  Lookahead next;
 
   Segment(const HeadCache<Type>& cache, long index, long context_tokens)
-      : first_token(index * kSegmentTokens), head_size(cache.args.shape.head_size) {
-    for (long stripe = 0; stripe < 2 * kSegmentStripes; stripe++)
+      : first_token(index * kSegmentTokens),
+        head_size(cache.args.shape.head_size),
+        next(cache, first_token + kSegmentTokens, context_tokens) {
+    for (long stripe = 0; stripe < kSegmentStripes; stripe++)
       stripes[stripe] = cache.keys(smaller(first_token + stripe * kStripeTokens, context_tokens - 1));
   }
 
   // Slots past `tokens` may hold anything, and so may their scores.
   template <int Height>
-  void score(const Query* queries, long tokens, float (*scores)[kSegmentTokens]) const {
+  void score(const Query* queries, long tokens, float (*scores)[kSegmentTokens]) {
     constexpr int kVectors = tile_vectors(Height);
     const float* vectors[Height];
     UNROLLED for (int r = 0; r < Height; r++) vectors[r] = queries[r].vector;
@@ -72,12 +107,10 @@ struct Segment {
       Floats sums[Height][kVectors] = {};
       PRAGMA(GCC unroll 2)
       for (long i = 0; i < head_size; i++) {
+        next.fetch(kVectors * kLanes * sizeof(Element));
         const void* keys[kVectors];
-        UNROLLED for (int v = 0; v < kVectors; v++) {
-          const Element* at = stripe[v * kLanes / kStripeTokens] + i * kStripeTokens + v * kLanes % kStripeTokens;
-          if (v * kLanes % kStripeTokens == 0) __builtin_prefetch(at + kStripeTokens * head_size);
-          keys[v] = at;
-        }
+        UNROLLED for (int v = 0; v < kVectors; v++)
+          keys[v] = stripe[v * kLanes / kStripeTokens] + i * kStripeTokens + v * kLanes % kStripeTokens;
         add_outer_product<Type>(sums, vectors, i, keys);
       }
       store_tile(sums, scores[0] + first, kSegmentTokens);
@@ -86,18 +119,15 @@ struct Segment {
 
   // Sums elements from `first` on, as far as whole tiles reach, and returns where it stopped.
   template <int Height, int Vectors>
-  long weigh(const float (*weights)[kSegmentTokens], long tokens, long first, float* partials, long stride) const {
+  long weigh(const float (*weights)[kSegmentTokens], long tokens, long first, float* partials, long stride) {
     const float* weight_rows[Height];
     UNROLLED for (int r = 0; r < Height; r++) weight_rows[r] = weights[r];
     for (; first + Vectors * kLanes <= head_size; first += Vectors * kLanes) {
       Floats sums[Height][Vectors] = {};
       for (long token = 0; token < tokens;) {
         const Element* at = stripes[token / kStripeTokens] + kStripeTokens * head_size + first;
-        const Element* next_keys = stripes[token / kStripeTokens + kSegmentStripes] + first;
-        for (const long end = smaller(tokens, token + kStripeTokens); token < end;
-             token++, at += head_size, next_keys += head_size) {
-          UNROLLED for (long i = 0; i < Vectors * kLanes; i += kCacheLineBytes / sizeof(Element))
-            __builtin_prefetch(next_keys + i);
+        for (const long end = smaller(tokens, token + kStripeTokens); token < end; token++, at += head_size) {
+          next.fetch(Vectors * kLanes * sizeof(Element));
           const void* values[Vectors];
           UNROLLED for (int v = 0; v < Vectors; v++) values[v] = at + v * kLanes;
           add_outer_product<Type>(sums, weight_rows, token, values);
@@ -128,8 +158,9 @@ inline void soften(float* scores, long visible, long tokens, float* fields) {
 
 // Writes a partial for each query of the run.
 template <class Type>
-void attend_segment(const AttentionArgs& args, const QueryRun& run, const Query* queries, long index, float* partials) {
-  const Segment<Type> segment({args, *run.span, run.kv_head}, index, run.visible_tokens(args.shape));
+void attend_segment(const AttentionArgs& args, const QueryRun& run, const Query* queries, long index,
+                    float* partials) {
+  Segment<Type> segment({args, *run.span, run.kv_head}, index, run.visible_tokens(args.shape));
   const long stride = partial_floats(args.shape);
   for_each_tile(run.count, [&](long first, auto height) {
     constexpr int kHeight = height();
@@ -146,10 +177,10 @@ void attend_segment(const AttentionArgs& args, const QueryRun& run, const Query*
   });
 }
 
-// Folds the partials of segment `index` into the running ones, which may be those of segment 0 themselves.
-inline void merge(const AttentionShape& shape, long count, long index, const float* partials, float* running) {
+// Folds a later segment's partials into the running ones.
+inline void merge(const AttentionShape& shape, long count, const float* partials, float* running) {
   const long size = shape.head_size, stride = partial_floats(shape);
-  for (long query = 0; index > 0 && query < count; query++, partials += stride, running += stride) {
+  for (long query = 0; query < count; query++, partials += stride, running += stride) {
     const float* added = partials + size;
     float* kept = running + size;
     const float largest = larger(kept[kLargestScore], added[kLargestScore]);
@@ -166,7 +197,8 @@ inline void write_attended(const AttentionArgs& args, const QueryRun& run, const
   const long size = args.shape.head_size;
   for (long index = 0; index < run.count; index++, merged += partial_floats(args.shape)) {
     float* out = run.query(args, index).out;
-    for (long i = 0; i < size; i += kLanes) store(out + i, load<Floats>(merged + i) / merged[size + kTotalWeight]);
+    for (long i = 0; i < size; i += kLanes)
+      store(out + i, load<Floats>(merged + i) / merged[size + kTotalWeight]);
   }
 }
 
@@ -182,14 +214,15 @@ struct RunQueries {
 template <class Type>
 void attend_whole(Workspace& workspace, const AttentionArgs& args, const std::vector<QueryRun>& runs) {
   const long run_floats = kTaskQueries * partial_floats(args.shape);
-  float* scratch = reinterpret_cast<float*>(workspace.scratch(workspace.pool.threads() * 2 * run_floats * sizeof(float)));
+  float* scratch =
+      reinterpret_cast<float*>(workspace.scratch(workspace.pool.threads() * 2 * run_floats * sizeof(float)));
   workspace.pool.run(runs.size(), [&](long task, int thread) {
     const QueryRun& run = runs[task];
     const RunQueries known(args, run);
     float *running = scratch + thread * 2 * run_floats, *partials = running + run_floats;
     for (long index = 0; index < run.segments(args.shape); index++) {
       attend_segment<Type>(args, run, known.queries, index, index ? partials : running);
-      merge(args.shape, run.count, index, partials, running);
+      if (index) merge(args.shape, run.count, partials, running);
     }
     write_attended(args, run, running);
   });
@@ -214,13 +247,14 @@ void attend_split(Workspace& workspace, const AttentionArgs& args, const std::ve
   float* scratch = reinterpret_cast<float*>(workspace.scratch(floats * sizeof(float)));
   workspace.pool.run(pieces.size(), [&](long task, int) {
     const Piece& piece = pieces[task];
-    attend_segment<Type>(args, *piece.run, RunQueries(args, *piece.run).queries, piece.segment, scratch + piece.offset);
+    attend_segment<Type>(args, *piece.run, RunQueries(args, *piece.run).queries, piece.segment,
+                         scratch + piece.offset);
   });
   workspace.pool.run(runs.size(), [&](long task, int) {
     const QueryRun& run = runs[task];
     float* running = scratch + run_offsets[task];
     for (long index = 1; index < run.segments(args.shape); index++)
-      merge(args.shape, run.count, index, running + index * run.count * stride, running);
+      merge(args.shape, run.count, running + index * run.count * stride, running);
     write_attended(args, run, running);
   });
 }

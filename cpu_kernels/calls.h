@@ -28,7 +28,8 @@ inline Format format(Arguments& in) {
                     in.integer("group_size", 0), float_type(in)};
   if (f.bits) {
     require(f.bits != 1 && f.bits != 7, "bits", "must be 2, 3, 4, 5, 6 or 8");
-    require(f.group_size == 32 || f.group_size == 64 || f.group_size == 128, "group_size", "must be 32, 64 or 128");
+    require(f.group_size == 32 || f.group_size == 64 || f.group_size == 128, "group_size",
+            "must be 32, 64 or 128");
     require(f.inputs % f.group_size == 0, "inputs", "must be a multiple of group_size");
   }
   return f;
@@ -52,16 +53,17 @@ Packed packed(Context& context, Arguments& in) {
 }
 
 inline AttentionShape attention_shape(Arguments& in) {
-  const AttentionShape shape = {in.integer("query_heads", 1, kMostHeads), in.integer("kv_heads", 1, kMostHeads),
-                                in.integer("head_size", 1, kLargestHead), in.integer("page_tokens", 16, 256),
-                                float_type(in)};
+  const AttentionShape shape = {
+      in.integer("query_heads", 1, kMostHeads), in.integer("kv_heads", 1, kMostHeads),
+      in.integer("head_size", 1, kLargestHead), in.integer("page_tokens", 16, 256), float_type(in)};
   require(shape.query_heads % shape.kv_heads == 0, "query_heads", "must be a multiple of kv_heads");
   require(shape.head_size % 16 == 0, "head_size", "must be a multiple of 16");
   require((shape.page_tokens & (shape.page_tokens - 1)) == 0, "page_tokens", "must be a power of two");
   return shape;
 }
 
-inline void require_below(const int32_t* indices, long count, long limit, const char* name, const char* complaint) {
+inline void require_below(const int32_t* indices, long count, long limit, const char* name,
+                          const char* complaint) {
   for (long i = 0; i < count; i++) require(indices[i] >= 0 && indices[i] < limit, name, complaint);
 }
 
@@ -125,7 +127,8 @@ inline long rms_norm(Context& context, Arguments& in) {
   const auto weight = in.array<const float>("weight", 1, x.columns);
   const float eps = in.number("eps");
   const auto out = in.array<float>("out", x.rows, x.columns);
-  if (out.size()) context.kernels.rms_norm(context.workspace, x.data, weight.data, eps, x.rows, x.columns, out.data);
+  if (out.size())
+    context.kernels.rms_norm(context.workspace, x.data, weight.data, eps, x.rows, x.columns, out.data);
   return 0;
 }
 
@@ -162,7 +165,8 @@ inline long attention(Context& context, Arguments& in) {
 
 inline long attention_depth_bytes(Context& context, Arguments& in) {
   const AttentionShape shape = attention_shape(in);
-  return context.kernels.attention_depth_bytes(shape, in.integer("context_tokens", 0), context.workspace.pool.threads());
+  return context.kernels.attention_depth_bytes(shape, in.integer("context_tokens", 0),
+                                               context.workspace.pool.threads());
 }
 
 inline long release_scratch(Context& context, Arguments&) { return context.workspace.release_scratch(); }

@@ -37,7 +37,8 @@ struct NarrowDot {
 struct MiddleDot {
   static constexpr int kInputsPerLane = 4, kCodeOffset = 0;
   static INLINE Ints add(Ints sums, Words codes, Words x) {
-    return pinned(_mm256_add_epi32(__m256i(sums), add_pairs(_mm256_maddubs_epi16(__m256i(codes), __m256i(x)))));
+    return pinned(
+        _mm256_add_epi32(__m256i(sums), add_pairs(_mm256_maddubs_epi16(__m256i(codes), __m256i(x)))));
   }
   static INLINE Ints finish(Ints sums) { return sums; }
 };

@@ -122,7 +122,8 @@ struct Kernels {
   void (*quantize)(Workspace&, const uint8_t* weights, const Matrix& to);
   void (*embed)(Workspace&, const Packed&, const int32_t* tokens, long rows, float* out);
   void (*linear)(Workspace&, const LinearArgs&);
-  void (*rms_norm)(Workspace&, const float* x, const float* weight, float eps, long rows, long width, float* out);
+  void (*rms_norm)(Workspace&, const float* x, const float* weight, float eps, long rows, long width,
+                   float* out);
   void (*swiglu)(Workspace&, const float* gate_up, long rows, long width, float* out);
   void (*attention)(Workspace&, const AttentionArgs&);
   long (*attention_depth_bytes)(const AttentionShape&, long context_tokens, int threads);
@@ -138,9 +139,12 @@ extern const Kernels kAvx512Kernels, kAvx2Kernels, kNeonKernels;
 
 // Functions between these two may use the named processor features.
 #if defined(__clang__)
-#define BEGIN_TARGET(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define BEGIN_TARGET(features) \
+  PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define END_TARGET PRAGMA(clang attribute pop)
 #else
-#define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
+#define BEGIN_TARGET(features) \
+  PRAGMA(GCC push_options)     \
+  PRAGMA(GCC target(features))
 #define END_TARGET PRAGMA(GCC pop_options)
 #endif

@@ -61,9 +61,11 @@ void prepare_row(const AttentionArgs& args, const Span& span, long row, long pos
   float* head = args.qkv + row * shape.qkv_width();
   for (long index = 0; index < shape.query_heads + shape.kv_heads; index++, head += size) {
     const bool is_query = index < shape.query_heads;
-    if (args.query_norm) normalize_row(head, is_query ? args.query_norm : args.key_norm, args.eps, size, head);
+    if (args.query_norm)
+      normalize_row(head, is_query ? args.query_norm : args.key_norm, args.eps, size, head);
     rotate(head, args.rotations + row * size, size, is_query ? args.scale : 1);
     if (!is_query)
-      HeadCache<Type>{args, span, index - shape.query_heads}.write(position, head, head + shape.kv_heads * size);
+      HeadCache<Type>{args, span, index - shape.query_heads}.write(position, head,
+                                                                   head + shape.kv_heads * size);
   }
 }

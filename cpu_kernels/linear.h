@@ -15,7 +15,8 @@ void multiply_blocks(const Panel& panel, const Row* rows, long count) {
   for_each_tile<Tallest>(count, [&](long first, auto height) {
     constexpr int kHeight = height();
     if constexpr (Blocks::D::kInputsPerLane == 2)
-      if (panel.format.group_size > kBlockInputs) return quantized_tile<Blocks, kHeight, 2>(panel, rows + first);
+      if (panel.format.group_size > kBlockInputs)
+        return quantized_tile<Blocks, kHeight, 2>(panel, rows + first);
     quantized_tile<Blocks, kHeight, 1>(panel, rows + first);
   });
 }
@@ -24,11 +25,13 @@ void multiply_blocks(const Panel& panel, const Row* rows, long count) {
 inline void multiply_panel(const Panel& panel, const Row* rows, long count, uint8_t* spare) {
   if (!panel.format.bits)
     return with_type(panel.format.type, [&](auto type) {
-      for_each_tile(count, [&](long first, auto height) { float_tile<decltype(type), height()>(panel, rows + first); });
+      for_each_tile(
+          count, [&](long first, auto height) { float_tile<decltype(type), height()>(panel, rows + first); });
     });
   with_bits(panel.format.bits, [&](auto bits) {
     constexpr int kBits = bits();
-    if (spare) return multiply_blocks<UnpackedBlocks<Dot<kBits>>, kTileRows>(unpack<kBits>(panel, spare), rows, count);
+    if (spare)
+      return multiply_blocks<UnpackedBlocks<Dot<kBits>>, kTileRows>(unpack<kBits>(panel, spare), rows, count);
     multiply_blocks<PackedBlocks<kBits>, kPackedTileRows>(panel, rows, count);
   });
 }
@@ -53,17 +56,20 @@ void linear(Workspace& workspace, const LinearArgs& args) {
   const Preparation needs(format, args.rows);
   const long table_bytes = round_up(args.rows * sizeof(Row), kCacheLineBytes);
   const long rounded_bytes = needs.round ? args.rows * needs.input_bytes : 0;
-  uint8_t* scratch = workspace.scratch(table_bytes + rounded_bytes + workspace.pool.threads() * needs.spare_bytes);
+  uint8_t* scratch =
+      workspace.scratch(table_bytes + rounded_bytes + workspace.pool.threads() * needs.spare_bytes);
   uint8_t *rounded = scratch + table_bytes, *spares = rounded + rounded_bytes;
 
   if (needs.round)
-    for_each_row(workspace, args.rows, format.inputs,
-                 [&](long row) { needs.round(format, args.x + row * format.inputs, rounded + row * needs.input_bytes); });
+    for_each_row(workspace, args.rows, format.inputs, [&](long row) {
+      needs.round(format, args.x + row * format.inputs, rounded + row * needs.input_bytes);
+    });
   const uint8_t* inputs = needs.round ? rounded : reinterpret_cast<const uint8_t*>(args.x);
   Row* rows = reinterpret_cast<Row*>(scratch);
   for (long row = 0; row < args.rows; row++) {
     const long offset = row * args.out_stride;
-    rows[row] = {inputs + row * needs.input_bytes, args.residual ? args.residual + offset : nullptr, args.out + offset};
+    rows[row] = {inputs + row * needs.input_bytes, args.residual ? args.residual + offset : nullptr,
+                 args.out + offset};
   }
 
   const long panels = panel_count(format), stride = panel_bytes(format);

@@ -43,7 +43,8 @@ class Borrowed {
     view_count_++;
     argument.kind = kind_of(view);
     if (argument.kind != Argument::kOtherArray)
-      argument = {argument.kind, 0, view.buf, view.ndim == 2 ? view.shape[0] : 1, view.shape[view.ndim - 1], !view.readonly};
+      argument = {argument.kind, 0, view.buf, view.ndim == 2 ? view.shape[0] : 1, view.shape[view.ndim - 1],
+                  !view.readonly};
     return true;
   }
 
@@ -79,7 +80,8 @@ PyObject* translating_errors(const Body& body) {
 }
 
 PyObject* dispatch(const Call& call, PyObject* const* objects, Py_ssize_t count) {
-  if (count < 1 || count > kMostArguments) return PyErr_Format(PyExc_TypeError, "wrong arguments to %s", call.name);
+  if (count < 1 || count > kMostArguments)
+    return PyErr_Format(PyExc_TypeError, "wrong arguments to %s", call.name);
   Context* context = static_cast<Context*>(PyCapsule_GetPointer(objects[0], kContextName));
   if (!context) return nullptr;
   Borrowed borrowed;
@@ -109,7 +111,9 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
   return names;
 }
 
-void delete_context(PyObject* capsule) { delete static_cast<Context*>(PyCapsule_GetPointer(capsule, kContextName)); }
+void delete_context(PyObject* capsule) {
+  delete static_cast<Context*>(PyCapsule_GetPointer(capsule, kContextName));
+}
 
 PyObject* new_context(PyObject*, PyObject* tuple) {
   const char* name;
@@ -129,7 +133,8 @@ PyMethodDef* methods(std::index_sequence<Index...>) {
   static PyMethodDef table[] = {
       {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
       {"new_context", new_context, METH_VARARGS, nullptr},
-      {kCalls[Index].name, PyCFunction(reinterpret_cast<void (*)()>(entry<Index>)), METH_FASTCALL, nullptr}...,
+      {kCalls[Index].name, PyCFunction(reinterpret_cast<void (*)()>(entry<Index>)), METH_FASTCALL,
+       nullptr}...,
       {},
   };
   return table;
@@ -141,8 +146,15 @@ PyMethodDef* methods(std::index_sequence<Index...>) {
 PyMODINIT_FUNC PyInit__cpu() {
   using namespace mlxserve;
   static PyModuleDef definition = {
-      PyModuleDef_HEAD_INIT, "_cpu", nullptr, 0, methods(std::make_index_sequence<std::size(kCalls)>{}),
-      nullptr, nullptr, nullptr, nullptr,
+      PyModuleDef_HEAD_INIT,
+      "_cpu",
+      nullptr,
+      0,
+      methods(std::make_index_sequence<std::size(kCalls)>{}),
+      nullptr,
+      nullptr,
+      nullptr,
+      nullptr,
   };
   return PyModule_Create(&definition);
 }

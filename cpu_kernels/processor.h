@@ -22,7 +22,8 @@ inline std::vector<InstructionSet> usable_instruction_sets() {
 #if defined(__x86_64__)
   auto has = [](unsigned flags, unsigned wanted) { return (flags & wanted) == wanted; };
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-  if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !has(ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return usable;
+  if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !has(ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C))
+    return usable;
   // The wide registers can be used only if the operating system saves them.
   constexpr unsigned kAvxState = 0x06, kAvx512State = 0xe6;
   unsigned saved_state;

@@ -57,7 +57,8 @@ void quantize_group(const uint8_t* weights, const Matrix& to, long group) {
     const Floats steps = (Type::read(from + i) - affine.bias) / affine.scale;
     store(codes + i, nearest(smaller(larger(steps, Floats{}), splat(top_code))));
   }
-  with_bits(bits, [&](auto known) { write_codes<known()>(codes, size, to.weight + group * size * bits / 8); });
+  with_bits(bits,
+            [&](auto known) { write_codes<known()>(codes, size, to.weight + group * size * bits / 8); });
 }
 
 void quantize(Workspace& workspace, const uint8_t* weights, const Matrix& to) {

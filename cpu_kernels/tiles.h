@@ -29,6 +29,16 @@ INLINE void prefetch_ahead(const uint8_t* at, long bytes) {
     __builtin_prefetch(at + kPrefetchBytes + offset);
 }
 
+// A tile's outputs are a row apart, which no processor fetches ahead by itself.
+INLINE void prefetch_outputs(const Panel& panel, const Row* rows, int height) {
+  for (int r = 0; r < height; r++)
+    UNROLLED for (long i = 0; i <= kPanelWidth; i += kCacheLineBytes / sizeof(float)) {
+      const long output = panel.first_output + smaller(i, kPanelWidth - 1);
+      __builtin_prefetch(rows[r].out + output);
+      if (rows[r].residual) __builtin_prefetch(rows[r].residual + output);
+    }
+}
+
 INLINE void write_outputs(const Panel& panel, const Row& row, const Floats* totals) {
   UNROLLED for (int v = 0; v < kPanelVectors; v++) {
     const long output = panel.first_output + v * kLanes, left = panel.format.outputs - output;
@@ -53,6 +63,7 @@ void float_tile(const Panel& panel, const Row* rows) {
   UNROLLED for (int r = 0; r < Height; r++) inputs[r] = reinterpret_cast<const float*>(rows[r].input);
   Floats sums[Height][kPanelVectors] = {}, totals[Height][kPanelVectors];
   const uint8_t* at = panel.data;
+  prefetch_outputs(panel, rows, Height);
   PRAGMA(GCC unroll 2)
   for (long input = 0; input < panel.format.inputs; input++, at += kPanelVectors * kVectorBytes) {
     prefetch_ahead(at, kPanelVectors * kVectorBytes);
@@ -120,7 +131,8 @@ Panel unpack(Panel panel, uint8_t* to) {
 
 // `offset` is that of the block's codes in a row of activations.
 template <class Blocks, int Height>
-INLINE void add_block(const uint8_t* block, const Row* rows, long offset, Ints (&sums)[Height][kPanelVectors]) {
+INLINE void add_block(const uint8_t* block, const Row* rows, long offset,
+                      Ints (&sums)[Height][kPanelVectors]) {
   using D = typename Blocks::D;
   if (Blocks::kFromMemory) prefetch_ahead(block, Blocks::kBytes);
   UNROLLED for (int step = 0; step < kBlockSteps<D>; step++) {
@@ -142,13 +154,19 @@ void quantized_tile(const Panel& panel, const Row* rows) {
   constexpr bool kScalePerBlock = D::kInputsPerLane == 4;
   const FloatType type = Blocks::kFromMemory ? panel.format.type : FloatType::kFloat32;
   const ActivationLayout layout(panel.format, D::kInputsPerLane);
-  const long groups = panel.format.groups(), group_blocks = panel.format.group_size / kBlockInputs;
+  const long blocks = panel.format.inputs / kBlockInputs,
+             group_blocks = panel.format.group_size / kBlockInputs;
   const long vector_bytes = kLanes * size_of(type);
-  const auto row_float = [&](int r, long offset, long index) { return rows[r].input + offset + index * sizeof(float); };
+  const auto row_float = [&](int r, long offset, long index) {
+    return rows[r].input + offset + index * sizeof(float);
+  };
   const uint8_t* at = panel.data;
+  prefetch_outputs(panel, rows, Height);
 
-  Floats totals[Height][kPanelVectors] = {};
-  for (long group = 0, block = 0; group < groups; group++) {
+  Floats totals[Height][kPanelVectors];
+  UNROLLED for (int r = 0; r < Height; r++)
+    UNROLLED for (Floats& total : totals[r]) total = Floats{};
+  for (long group = 0, block = 0; block < blocks; group++) {
     const uint8_t *scales = at, *biases = at + kPanelVectors * vector_bytes;
     at += 2 * kPanelVectors * vector_bytes;
     if (Blocks::kFromMemory) prefetch_ahead(scales, kLineBytes);
@@ -169,9 +187,11 @@ void quantized_tile(const Panel& panel, const Row* rows) {
     }
     UNROLLED for (int v = 0; v < kPanelVectors; v++) {
       Floats bias = read_floats(type, biases + v * vector_bytes);
-      if (D::kCodeOffset) bias = multiply_add(read_floats(type, scales + v * vector_bytes), splat(D::kCodeOffset), bias);
+      if (D::kCodeOffset)
+        bias = multiply_add(read_floats(type, scales + v * vector_bytes), splat(D::kCodeOffset), bias);
       UNROLLED for (int r = 0; r < Height; r++)
-        totals[r][v] = multiply_add(bias, splat(load<float>(row_float(r, layout.sums_offset, group))), totals[r][v]);
+        totals[r][v] =
+            multiply_add(bias, splat(load<float>(row_float(r, layout.sums_offset, group))), totals[r][v]);
     }
   }
   if (!kScalePerBlock)

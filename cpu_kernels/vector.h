@@ -81,7 +81,7 @@ INLINE auto fold(Vector x) {
   return combine<How, Lane>(combine<How, Lane>(four[0], four[2]), combine<How, Lane>(four[1], four[3]));
 }
 
-// e^x for x <= 0, to about one unit in the last place. Results too small for a normal float are 0.
+// e^x for x <= 0, to float32 accuracy. Results too small for a normal float are 0.
 INLINE Floats exp_negative(Floats x) {
   constexpr float kLowest = -87.0f, kLog2E = 1.44269504f;
   // ln 2 in two parts, the first so short that its product with the exponent is exact.
@@ -102,9 +102,12 @@ struct Stored {
   using Element = std::conditional_t<Type == FloatType::kFloat32, uint32_t, uint16_t>;
 
   static INLINE Floats read(const void* from) {
-    if constexpr (Type == FloatType::kFloat32) return load<Floats>(from);
-    else if constexpr (Type == FloatType::kFloat16) return from_float16(load<Shorts>(from));
-    else return Floats(widen(load<Shorts>(from)) << 16);
+    if constexpr (Type == FloatType::kFloat32)
+      return load<Floats>(from);
+    else if constexpr (Type == FloatType::kFloat16)
+      return from_float16(load<Shorts>(from));
+    else
+      return Floats(widen(load<Shorts>(from)) << 16);
   }
 
   // Rounds to nearest even. float16 saturates, since one infinite key would spoil its whole sequence.
@@ -128,8 +131,8 @@ INLINE Floats read_floats(FloatType type, const void* from) {
 // sums[r][v] += scalars[r][index] * the vector at vectors[v]. Only the shorter side is held in registers,
 // which leaves AVX2 enough for the sums.
 template <class Type, int Height, int Vectors>
-INLINE void add_outer_product(Floats (&sums)[Height][Vectors], const float* const (&scalars)[Height], long index,
-                              const void* const (&vectors)[Vectors]) {
+INLINE void add_outer_product(Floats (&sums)[Height][Vectors], const float* const (&scalars)[Height],
+                              long index, const void* const (&vectors)[Vectors]) {
   if constexpr (Height < Vectors) {
     Floats held[Height];
     UNROLLED for (int r = 0; r < Height; r++) held[r] = splat(scalars[r][index]);

@@ -121,7 +121,8 @@ void pack_quantized_panel(const Matrix& from, long first_row, uint8_t* to) {
       for (long row = 0; row < kPanelWidth; row += kLanes) {
         Words stream[Bits];
         for (int word = 0; word < Bits; word++)
-          gather_column<uint32_t, kLanes>(codes + row * row_bytes + 4 * word, row_bytes, rows - row, &stream[word]);
+          gather_column<uint32_t, kLanes>(codes + row * row_bytes + 4 * word, row_bytes, rows - row,
+                                          &stream[word]);
         Block<Bits>::write(to + 4 * row, stream);
       }
       codes += 4 * Bits;
@@ -134,7 +135,8 @@ void pack(Workspace& workspace, const Matrix& from, const Packed& to) {
   workspace.pool.run(panel_count(to.format), [&](long panel, int) {
     uint8_t* data = to.data + panel * panel_bytes(to.format);
     if (!to.format.bits) return pack_float_panel(from, panel * kPanelWidth, data);
-    with_bits(to.format.bits, [&](auto bits) { pack_quantized_panel<bits()>(from, panel * kPanelWidth, data); });
+    with_bits(to.format.bits,
+              [&](auto bits) { pack_quantized_panel<bits()>(from, panel * kPanelWidth, data); });
   });
 }
 

@@ -9,7 +9,10 @@ from pathlib import Path, PurePosixPath
 
 def usable_threads(root: Path = Path("/")) -> int:
     """One for each physical core that the process may run on, within its cgroup's quota."""
-    processors = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+    if sys.platform == "linux":
+        processors = os.sched_getaffinity(0)
+    else:
+        processors = range(os.cpu_count() or 1)
     cores = len({_core_of(processor, root) for processor in processors})
     return max(1, int(min([cores, *_quotas(root)])))
 
