@@ -1,11 +1,10 @@
 """A model's architecture, from config.json. An option that the decoder lacks is refused, never ignored."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlxserve.core.errors import UserError
+from mlxserve.checkpoint.fields import Fields
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe")
 _ROPE_FIELDS = {
@@ -79,56 +78,8 @@ class ModelConfig:
         return self.layers * 2 * self.kv_heads * self.head_size * element_bytes
 
 
-class _Fields:
-    """Typed reads from one JSON object, with errors that name the file and the key."""
-
-    def __init__(self, values: Mapping[str, Any], origin: str) -> None:
-        self._values = {key: value for key, value in values.items() if value is not None}
-        self._origin = origin
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self._values.get(key, default)
-
-    def number(self, key: str, default: float | None = None) -> float:
-        value = self.get(key, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-            raise self.invalid(key, "a positive number")
-        return value
-
-    def count(self, key: str, default: int | None = None) -> int:
-        if (value := self.number(key, default)) != int(value):
-            raise self.invalid(key, "a whole number")
-        return int(value)
-
-    def flag(self, key: str, default: bool = False) -> bool:
-        if not isinstance(value := self.get(key, default), bool):
-            raise self.invalid(key, "true or false")
-        return value
-
-    def whole_numbers(self, key: str) -> list[int]:
-        if not isinstance(values := self.get(key, []), list) or any(
-            type(value) is not int for value in values
-        ):
-            raise self.invalid(key, "a list of whole numbers")
-        return values
-
-    def section(self, key: str) -> "_Fields":
-        if not isinstance(value := self.get(key, {}), dict):
-            raise self.invalid(key, "an object")
-        return _Fields(value, f"{self._origin}, in {key}")
-
-    def invalid(self, key: str, wanted: str) -> UserError:
-        found = f"is {self._values[key]!r}" if key in self._values else "is missing"
-        return UserError(
-            f"{self._origin}: {key} {found}, and should be {wanted}. Mend it or download it again."
-        )
-
-    def unsupported(self, what: str, remedy: str = "Choose another model.") -> UserError:
-        return UserError(f"{self._origin}: {what} is not supported. {remedy}")
-
-
 def parse_config(values: Mapping[str, Any], origin: str) -> ModelConfig:
-    fields = _Fields(values, origin)
+    fields = Fields(values, origin)
     model_type = fields.get("model_type")
     if model_type not in MODEL_TYPES:
         raise fields.unsupported(
@@ -167,7 +118,7 @@ def parse_config(values: Mapping[str, Any], origin: str) -> ModelConfig:
     )
 
 
-def _refuse_missing_features(fields: _Fields) -> None:
+def _refuse_missing_features(fields: Fields) -> None:
     if (activation := fields.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise fields.unsupported(f"the activation {activation!r}")
     if fields.get("use_sliding_window") or "sliding_attention" in str(fields.get("layer_types")):
@@ -176,7 +127,7 @@ def _refuse_missing_features(fields: _Fields) -> None:
         raise fields.unsupported("interleaved RoPE")
 
 
-def _parse_quantization(fields: _Fields) -> tuple[int, int] | None:
+def _parse_quantization(fields: Fields) -> tuple[int, int] | None:
     """Refuses the schemes that we do not read, and gives the block size of FP8."""
     remedy = "Use a GGUF file, an affine mlx-community conversion, or the unquantised model with --quantize."
     if (mode := fields.section("quantization").get("mode", "affine")) != "affine":
@@ -194,7 +145,7 @@ def _parse_quantization(fields: _Fields) -> tuple[int, int] | None:
     return block[0], block[1]
 
 
-def _parse_moe(fields: _Fields, model_type: str) -> MoeConfig | None:
+def _parse_moe(fields: Fields, model_type: str) -> MoeConfig | None:
     if model_type not in ("qwen3_moe", "granitemoe"):
         return None
     # transformers has written both names.
@@ -213,7 +164,7 @@ def _parse_moe(fields: _Fields, model_type: str) -> MoeConfig | None:
     )
 
 
-def _parse_multipliers(fields: _Fields) -> Multipliers:
+def _parse_multipliers(fields: Fields) -> Multipliers:
     return Multipliers(
         embedding=fields.number("embedding_multiplier", 1.0),
         residual=fields.number("residual_multiplier", 1.0),
@@ -222,7 +173,7 @@ def _parse_multipliers(fields: _Fields) -> Multipliers:
     )
 
 
-def _parse_rope(fields: _Fields, max_positions: int) -> RopeConfig:
+def _parse_rope(fields: Fields, max_positions: int) -> RopeConfig:
     # transformers 5 writes rope_parameters, but model cards still tell people to add rope_scaling.
     modern = fields.section("rope_parameters")
     rope = fields.section("rope_scaling") if fields.get("rope_scaling") else modern

@@ -55,7 +55,7 @@ def read_text_assets(folder: Path) -> TextAssets:
         chat_template=_chat_template(folder, tokenizer_config),
         special_tokens=special,
         stop_token_ids=frozenset(token for token in stops if isinstance(token, int) and token >= 0),
-        sampling=_sampling(generation, folder / "generation_config.json"),
+        sampling=parse_sampling(generation, folder / "generation_config.json"),
     )
 
 
@@ -94,7 +94,8 @@ def _chat_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | N
     return template if isinstance(template, str) else None
 
 
-def _sampling(generation: Mapping[str, Any], path: Path) -> Sampling:
+def parse_sampling(generation: Mapping[str, Any], path: Path) -> Sampling:
+    """From values that have the names of generation_config.json."""
     values = {}
     for name, (kind, lowest, highest) in _SAMPLING_FIELDS.items():
         if (value := generation.get(name)) is None:

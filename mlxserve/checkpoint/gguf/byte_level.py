@@ -1,0 +1,82 @@
+"""Byte-level BPE, which GGUF calls gpt2. The file names its pre-tokenizer but does not hold its pattern."""
+
+from dataclasses import dataclass
+
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from mlxserve.checkpoint.fields import Fields
+from mlxserve.checkpoint.gguf.header import damaged
+from mlxserve.checkpoint.gguf.vocabulary import Vocabulary, read_list
+
+
+@dataclass(frozen=True)
+class PreTokenizer:
+    patterns: tuple[str, ...]
+    """Each splits further the pieces that the one before it left."""
+    nfc: bool = False
+    whole_words: bool = False
+    """A piece that is itself a token is taken as it is, whatever the merges would make of it."""
+    add_bos: bool = False
+    """For a file that does not say."""
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
+_QWEN2 = "|".join((_WORDS, r"\p{N}", _SYMBOLS, _SPACES))
+_LLAMA3 = "|".join((_WORDS, r"\p{N}{1,3}", _SYMBOLS, _SPACES))
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = r"[^\r\n\p{L}\p{N}]?" + f"(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
+_TEKKEN = "|".join((_CASED_WORDS, r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES))
+
+PRE_TOKENIZERS = {
+    name: pre_tokenizer
+    for names, pre_tokenizer in (
+        ("qwen2 deepseek-r1-qwen", PreTokenizer((_QWEN2,), nfc=True)),
+        ("llama-bpe llama3 llama-v3", PreTokenizer((_LLAMA3,), whole_words=True, add_bos=True)),
+        ("smaug-bpe dbrx", PreTokenizer((_LLAMA3,))),
+        ("tekken", PreTokenizer((_TEKKEN,), whole_words=True, add_bos=True)),
+        ("smollm refact starcoder", PreTokenizer((r"\p{N}", _GPT2))),
+        ("gpt-2", PreTokenizer((_GPT2,))),
+    )
+    for name in names.split()
+}
+
+
+def read_pre_tokenizer(fields: Fields) -> PreTokenizer:
+    if (name := fields.text("tokenizer.ggml.pre", "default")) == "default":
+        # llama.cpp guesses here, and warns that the replies will be worse.
+        raise fields.unsupported(
+            "a BPE vocabulary that does not name its pre-tokenizer",
+            "Download a newer conversion of the model.",
+        )
+    if name not in PRE_TOKENIZERS:
+        raise fields.unsupported(
+            f"the pre-tokenizer {name!r:.100}",
+            f"Use the model's safetensors, or a model with one of these: {', '.join(PRE_TOKENIZERS)}.",
+        )
+    return PRE_TOKENIZERS[name]
+
+
+def build_byte_level(fields: Fields, vocabulary: Vocabulary, pre: PreTokenizer) -> Tokenizer:
+    merges = _read_merges(fields, vocabulary.ids)
+    tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, ignore_merges=pre.whole_words))
+    if pre.nfc:
+        tokenizer.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _read_merges(fields: Fields, ids: dict[str, int]) -> list[tuple[str, str]]:
+    merges = []
+    for merge in read_list(fields, "tokenizer.ggml.merges", str):
+        left, _, right = merge.partition(" ")
+        # Tokenizers panics on some bad merges, which prints a Rust trace.
+        if left not in ids or right not in ids or left + right not in ids:
+            raise damaged(fields.origin, f"the merge {merge!r:.100} does not join two tokens into a third")
+        merges.append((left, right))
+    return merges

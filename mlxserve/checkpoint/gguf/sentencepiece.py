@@ -1,0 +1,46 @@
+"""SentencePiece BPE, which GGUF calls llama. The file has a score for each piece, in place of merges."""
+
+from gguf import TokenType
+from tokenizers import Tokenizer, decoders, models, normalizers
+
+from mlxserve.checkpoint.fields import Fields
+from mlxserve.checkpoint.gguf.header import damaged
+from mlxserve.checkpoint.gguf.vocabulary import Vocabulary, read_list
+
+_SPACE = "▁"
+# Finding a piece's merges takes time in the square of its length. Real ones have a few dozen characters.
+_MAX_PIECE_CHARACTERS = 512
+
+
+def build_sentencepiece(fields: Fields, vocabulary: Vocabulary) -> Tokenizer:
+    kinds = zip(vocabulary.tokens, vocabulary.types, strict=True)
+    unknown = next((token for token, kind in kinds if kind == TokenType.UNKNOWN), None)
+    merges = _derive_merges(fields, vocabulary)
+    tokenizer = Tokenizer(
+        models.BPE(vocabulary.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
+    encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
+    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if fields.flag("tokenizer.ggml.add_space_prefix", True):
+        # A normalizer runs on each stretch between added tokens, which is where llama.cpp adds the space.
+        encoding.insert(0, normalizers.Prepend(_SPACE))
+        decoding.append(decoders.Strip(" ", left=1))
+    tokenizer.normalizer = normalizers.Sequence(encoding)
+    tokenizer.decoder = decoders.Sequence(decoding)
+    return tokenizer
+
+
+def _derive_merges(fields: Fields, vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    """SentencePiece joins the neighbours that make the best-scoring piece, so any split of one is a merge."""
+    scores = read_list(fields, "tokenizer.ggml.scores", float, vocabulary.listed)
+    ranked = []
+    for piece, kind, score in zip(vocabulary.tokens, vocabulary.types, scores, strict=False):
+        if kind != TokenType.NORMAL:
+            continue
+        if len(piece) > _MAX_PIECE_CHARACTERS:
+            raise damaged(fields.origin, f"a token is {len(piece):,} characters long")
+        for cut in range(1, len(piece)):
+            if (left := piece[:cut]) in vocabulary.ids and (right := piece[cut:]) in vocabulary.ids:
+                # Among equal scores, as runs of spaces have, the leftmost piece keeps growing.
+                ranked.append((-score, -cut, left, right))
+    return [(left, right) for _, _, left, right in sorted(ranked)]

@@ -1,0 +1,106 @@
+"""The tokenizer, chat template, stop tokens and sampling defaults in a GGUF file's metadata."""
+
+from gguf import TokenType
+from tokenizers import AddedToken, Tokenizer, processors
+
+from mlxserve.checkpoint.fields import Fields
+from mlxserve.checkpoint.gguf.byte_level import build_byte_level, read_pre_tokenizer
+from mlxserve.checkpoint.gguf.header import Header
+from mlxserve.checkpoint.gguf.sentencepiece import build_sentencepiece
+from mlxserve.checkpoint.gguf.vocabulary import END_MARKERS, Vocabulary, read_vocabulary
+from mlxserve.checkpoint.text_assets import TextAssets, parse_sampling
+
+_TEMPLATE_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_STOP_ROLES = ("eos", "eot", "eom")
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+_SAMPLING_NAMES = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+# What converters write for a token that the model does not have.
+_NO_TOKEN = (None, -1, 2**32 - 1)
+
+
+def read_text_assets(header: Header) -> TextAssets:
+    fields = header.fields
+    if (model := fields.text("tokenizer.ggml.model")) not in ("gpt2", "llama"):
+        raise fields.unsupported(f"the tokenizer {model!r:.100}", "Use the model's safetensors.")
+    vocabulary = read_vocabulary(fields)
+    if model == "gpt2":
+        pre = read_pre_tokenizer(fields)
+        tokenizer, add_bos = build_byte_level(fields, vocabulary, pre), pre.add_bos
+    else:
+        tokenizer, add_bos = build_sentencepiece(fields, vocabulary), True
+    roles = _read_roles(fields, vocabulary, _SENTENCEPIECE_IDS if model == "llama" else {})
+    _add_tokens(tokenizer, vocabulary)
+    _wrap_texts(tokenizer, fields, roles, add_bos)
+    stops = [roles[role] for role in _STOP_ROLES if role in roles]
+    stops += [vocabulary.ids[marker] for marker in END_MARKERS if marker in vocabulary.ids]
+    sampling = {name: fields.get(f"general.sampling.{key}") for key, name in _SAMPLING_NAMES.items()}
+    template = fields.text("tokenizer.chat_template", "").removeprefix("\ufeff").replace("\r\n", "\n")
+    return TextAssets(
+        tokenizer=tokenizer,
+        chat_template=template or None,
+        special_tokens={
+            name: vocabulary.tokens[roles[role]]
+            for role, name in _TEMPLATE_VARIABLES.items()
+            if role in roles
+        },
+        stop_token_ids=frozenset(stops),
+        sampling=parse_sampling(sampling, header.path),
+    )
+
+
+def _read_roles(fields: Fields, vocabulary: Vocabulary, defaults: dict[str, int]) -> dict[str, int]:
+    """The ids of the tokens that the file names as bos, eos and so on."""
+    roles = {}
+    for role in (*_TEMPLATE_VARIABLES, *_STOP_ROLES):
+        key = f"tokenizer.ggml.{role}_token_id"
+        if (token := fields.get(key, defaults.get(role))) in _NO_TOKEN:
+            continue
+        if type(token) is int and 0 <= token < len(vocabulary.tokens):
+            roles[role] = token
+        elif role in ("bos", *_STOP_ROLES):  # the others change nothing, and are often wrong
+            raise fields.invalid(key, f"the id of one of the {len(vocabulary.tokens):,} tokens")
+    return roles
+
+
+def _add_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
+    """These are matched whole, before any splitting. Tags such as <think> are added but not special."""
+    is_special: dict[int, bool] = {
+        TokenType.CONTROL: True,
+        TokenType.UNKNOWN: True,
+        TokenType.USER_DEFINED: False,
+    }
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, special=is_special[kind], normalized=False)
+            for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
+            if kind in is_special
+        ]
+    )
+
+
+def _wrap_texts(tokenizer: Tokenizer, fields: Fields, roles: dict[str, int], add_bos: bool) -> None:
+    def wanted(role: str, default: bool) -> list[str]:
+        if not fields.flag(f"tokenizer.ggml.add_{role}_token", default and role in roles):
+            return []
+        if role not in roles:
+            raise fields.invalid(
+                f"tokenizer.ggml.{role}_token_id", f"a token's id, as add_{role}_token is set"
+            )
+        return [role]
+
+    before, after = wanted("bos", add_bos), wanted("eos", False)
+    if before or after:
+        # Named by role, because a template cannot hold a token with a space or a colon in it.
+        tokens = [
+            {"id": role, "ids": [roles[role]], "tokens": [tokenizer.id_to_token(roles[role])]}
+            for role in before + after
+        ]
+        tokenizer.post_processor = processors.TemplateProcessing(
+            [*before, "$A", *after], special_tokens=tokens
+        )

@@ -1,0 +1,70 @@
+"""The token list of a GGUF file, with each token's type."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from gguf import TokenType
+
+from mlxserve.checkpoint.fields import Fields
+from mlxserve.checkpoint.gguf.header import Array, damaged
+
+# A file has one EOS id, where a model may end its turn with any of these.
+END_MARKERS = (
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end|>",
+    "<|EOT|>",
+    "<end_of_turn>",
+    "<｜end▁of▁sentence｜>",
+)
+# Older converters, and Ollama's, give their padding the type of a user-defined token.
+_PADDING = re.compile(r"\[PAD[0-9]+\]")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Without the padding at its end, which must never be sampled."""
+
+    tokens: list[str]
+    types: list[int]
+    ids: dict[str, int]
+    listed: int
+    """How many tokens the file lists, padding included."""
+
+
+def read_list(fields: Fields, key: str, item: type, length: int | None = None) -> list[Any]:
+    array = fields.get(key)
+    try:
+        values = array.unpack() if isinstance(array, Array) else None
+    except UnicodeDecodeError as error:
+        raise damaged(fields.origin, f"{key} holds {error.object[:40]!r}, which is not UTF-8") from None
+    if values is None or length not in (None, len(values)) or (values and type(values[0]) is not item):
+        items = {str: "strings", int: "whole numbers", float: "floating-point numbers"}[item]
+        raise fields.invalid(key, f"a list of {items}" if length is None else f"a list of {length:,} {items}")
+    return values
+
+
+def read_vocabulary(fields: Fields) -> Vocabulary:
+    tokens = read_list(fields, "tokenizer.ggml.tokens", str)
+    listed = len(tokens)
+    types: list[int] = [TokenType.NORMAL] * listed
+    if fields.get("tokenizer.ggml.token_type") is not None:
+        types = read_list(fields, "tokenizer.ggml.token_type", int, listed)
+    while tokens and (types[-1] == TokenType.UNUSED or _PADDING.fullmatch(tokens[-1])):
+        del tokens[-1], types[-1]
+    if not tokens:
+        raise damaged(fields.origin, "its vocabulary is empty")
+    # Tokenizers has no place for an empty token, and leaving one out would shift the vocabulary's size.
+    tokens = [token or f"[EMPTY_{index}]" for index, token in enumerate(tokens)]
+    ids = {token: index for index, token in enumerate(tokens)}
+    if len(ids) != len(tokens):
+        repeated = next(token for index, token in enumerate(tokens) if ids[token] != index)
+        raise damaged(fields.origin, f"the token {repeated!r:.100} appears twice")
+    # Fine-tunes often add their end marker as plain text.
+    for marker in ids.keys() & END_MARKERS:
+        types[ids[marker]] = TokenType.CONTROL
+    return Vocabulary(tokens, types, ids, listed)
