@@ -26,19 +26,28 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
 _QWEN2 = "|".join((_WORDS, r"\p{N}", _SYMBOLS, _SPACES))
 _LLAMA3 = "|".join((_WORDS, r"\p{N}{1,3}", _SYMBOLS, _SPACES))
+_SEED_CODER = "|".join((_WORDS, r"\p{N}", r" ?[^\s\p{L}\p{N}\r\n]+", _SPACES))
+_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = r"[^\r\n\p{L}\p{N}]?" + f"(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
 _TEKKEN = "|".join((_CASED_WORDS, r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES))
 
+# The names are those of llama.cpp, for the models that have an architecture of ours.
 PRE_TOKENIZERS = {
     name: pre_tokenizer
     for names, pre_tokenizer in (
         ("qwen2 deepseek-r1-qwen", PreTokenizer((_QWEN2,), nfc=True)),
-        ("llama-bpe llama3 llama-v3", PreTokenizer((_LLAMA3,), whole_words=True, add_bos=True)),
+        ("megrez kormo", PreTokenizer((_QWEN2,))),
+        (
+            "llama-bpe llama3 llama-v3 falcon3 pixtral midm-2.0",
+            PreTokenizer((_LLAMA3,), whole_words=True, add_bos=True),
+        ),
         ("smaug-bpe dbrx", PreTokenizer((_LLAMA3,))),
         ("tekken", PreTokenizer((_TEKKEN,), whole_words=True, add_bos=True)),
-        ("smollm refact starcoder", PreTokenizer((r"\p{N}", _GPT2))),
-        ("gpt-2", PreTokenizer((_GPT2,))),
+        ("smollm refact starcoder minerva-7b", PreTokenizer((r"\p{N}", _GPT2))),
+        ("gpt-2 mellum trillion", PreTokenizer((_GPT2,))),
+        ("seed-coder", PreTokenizer((_SEED_CODER,))),
+        ("deepseek-coder", PreTokenizer(_DEEPSEEK_CODER)),
     )
     for name in names.split()
 }

@@ -11,7 +11,7 @@ from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.gguf.header import damaged
 from mlxserve.core.errors import UserError
 
-MODEL_TYPES = {
+_MODEL_TYPES = {
     "llama": "llama",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
@@ -28,9 +28,11 @@ _NOT_MODELS = {
     "imatrix": "an importance matrix",
     "controlvector": "a control vector",
 }
+_POOLING_TYPES = (1, 2, 3, 4)  # mean, first token, last token, rank
 # Part of a tensor's name: what a model that has it needs.
 _UNSUPPORTED_TENSORS = {
     "_shexp.": "a shared expert",
+    "attn_qkv.": "a fused query, key and value tensor",
     "rope_factors_": "RoPE scaling of type 'longrope'",
     "cls.output.": "a reranking or classifying head",
 }
@@ -45,10 +47,10 @@ def read_architecture(fields: Fields) -> str:
             raise UserError(
                 f"{fields.origin} is {what}, not a language model. Give the model's own GGUF file."
             )
-    if (architecture := fields.text("general.architecture")) not in MODEL_TYPES:
+    if (architecture := fields.text("general.architecture")) not in _MODEL_TYPES:
         raise fields.unsupported(
             f"the architecture {architecture!r:.100}",
-            f"Choose a model of one of these: {', '.join(MODEL_TYPES)}.",
+            f"Choose a model of one of these: {', '.join(_MODEL_TYPES)}.",
         )
     return architecture
 
@@ -68,7 +70,7 @@ def read_config(fields: Fields, arch: str, tensors: Tensors) -> ModelConfig:
     _refuse_missing_features(fields, arch, tensors, head_size, context_tokens)
     moe = _read_moe(fields, arch)
     config = ModelConfig(
-        model_type=MODEL_TYPES[arch],
+        model_type=_MODEL_TYPES[arch],
         vocab_size=_tensor(fields, tensors, _EMBEDDING).shape[0],
         hidden_size=hidden_size,
         intermediate_size=fields.count(f"{arch}.feed_forward_length", moe.width if moe else None),
@@ -103,10 +105,9 @@ def _refuse_missing_features(
         "sliding-window attention": fields.get(window) and fields.count(window) < context_tokens,
         "partial rotary embedding": setting("rope.dimension_count", head_size) != head_size,
         "a value size other than the key size": setting("attention.value_length", head_size) != head_size,
-        "an embedding model": setting("pooling_type") or setting("attention.causal") is False,
+        "an embedding model": setting("pooling_type") in _POOLING_TYPES
+        or setting("attention.causal") is False,
         "scaling the experts' weights": setting("expert_weights_scale", 0) not in (0, 1),
-        # Granite uses this key to switch RoPE off.
-        "attention without RoPE": arch == "granitemoe" and setting("rope.scaling.finetuned") is False,
     }
     needs |= {what: any(part in name for name in tensors) for part, what in _UNSUPPORTED_TENSORS.items()}
     for what, needed in needs.items():
@@ -150,9 +151,14 @@ def _read_moe(fields: Fields, arch: str) -> MoeConfig | None:
     experts = fields.count(f"{arch}.expert_count")
     if (top_k := fields.count(f"{arch}.expert_used_count")) > experts:
         raise fields.invalid(f"{arch}.expert_used_count", f"at most the {experts} experts")
-    width_key = "expert_feed_forward_length" if arch == "qwen3moe" else "feed_forward_length"
+    if arch == "granitemoe":
+        width = fields.count(f"{arch}.feed_forward_length")
+    elif fields.get(f"{arch}.expert_feed_forward_length"):
+        width = fields.count(f"{arch}.expert_feed_forward_length")
+    else:
+        width = fields.count(f"{arch}.feed_forward_length") // top_k
     # The file does not say whether to normalise: llama.cpp always does, for both architectures.
-    return MoeConfig(experts, top_k, fields.count(f"{arch}.{width_key}"), normalize=True)
+    return MoeConfig(experts, top_k, width, normalize=True)
 
 
 def _read_multipliers(fields: Fields) -> Multipliers:
@@ -181,6 +187,7 @@ def _read_rope(fields: Fields, arch: str, context_tokens: int, divisors: tuple[f
     factor = next((fields.number(key) for key in factor_keys if fields.get(key)), 1.0)
     gain = fields.number(f"{scaling}.attn_factor", 1.0)
     if kind == "yarn":
+        # The yarn_* keys are left alone, as llama.cpp leaves them for these architectures.
         parameters = {
             "factor": factor,
             "original_max_position_embeddings": fields.count(

@@ -37,8 +37,6 @@ def read_text_assets(header: Header) -> TextAssets:
     roles = _read_roles(fields, vocabulary, _SENTENCEPIECE_IDS if model == "llama" else {})
     _add_tokens(tokenizer, vocabulary)
     _wrap_texts(tokenizer, fields, roles, add_bos)
-    stops = [roles[role] for role in _STOP_ROLES if role in roles]
-    stops += [vocabulary.ids[marker] for marker in END_MARKERS if marker in vocabulary.ids]
     sampling = {name: fields.get(f"general.sampling.{key}") for key, name in _SAMPLING_NAMES.items()}
     template = fields.text("tokenizer.chat_template", "").removeprefix("\ufeff").replace("\r\n", "\n")
     return TextAssets(
@@ -49,7 +47,7 @@ def read_text_assets(header: Header) -> TextAssets:
             for role, name in _TEMPLATE_VARIABLES.items()
             if role in roles
         },
-        stop_token_ids=frozenset(stops),
+        stop_token_ids=_stop_tokens(vocabulary, roles),
         sampling=parse_sampling(sampling, header.path),
     )
 
@@ -66,6 +64,13 @@ def _read_roles(fields: Fields, vocabulary: Vocabulary, defaults: dict[str, int]
         elif role in ("bos", *_STOP_ROLES):  # the others change nothing, and are often wrong
             raise fields.invalid(key, f"the id of one of the {len(vocabulary.tokens):,} tokens")
     return roles
+
+
+def _stop_tokens(vocabulary: Vocabulary, roles: dict[str, int]) -> frozenset[int]:
+    # Qwen has </s> too, but as a piece of HTML.
+    markers = [vocabulary.ids[marker] for marker in (*END_MARKERS, "</s>") if marker in vocabulary.ids]
+    stops = {token for token in markers if vocabulary.types[token] == TokenType.CONTROL}
+    return frozenset(stops | {roles[role] for role in _STOP_ROLES if role in roles})
 
 
 def _add_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:

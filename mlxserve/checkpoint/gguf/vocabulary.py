@@ -17,7 +17,6 @@ END_MARKERS = (
     "<|eot_id|>",
     "<|eom_id|>",
     "<|end|>",
-    "<|EOT|>",
     "<end_of_turn>",
     "<｜end▁of▁sentence｜>",
 )
