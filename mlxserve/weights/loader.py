@@ -7,15 +7,23 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mlxserve.checkpoint.checkpoint import Checkpoint
+from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
 from mlxserve.core.errors import UserError
 from mlxserve.core.wire import Progress
 from mlxserve.ops.base import Linear, Matrix, Ops, Tensor
+from mlxserve.weights.gguf.reader import GgufReader
+from mlxserve.weights.gguf.targets import TARGETS
 from mlxserve.weights.matrices import concatenate, group_size_for
 from mlxserve.weights.reader import FLOAT_TYPES, Reader
 from mlxserve.weights.safetensors import SafetensorsReader
 
 logger = logging.getLogger(__name__)
+
+_READERS: dict[str, Callable[[Checkpoint, Ops], Reader]] = {
+    "safetensors": SafetensorsReader,
+    "gguf": GgufReader,
+}
+_LEAST_FLOAT_BITS = 16
 
 
 def stored_dtype(checkpoint: Checkpoint) -> mx.Dtype:
@@ -29,13 +37,26 @@ def stored_dtype(checkpoint: Checkpoint) -> mx.Dtype:
 
 def least_weights_bytes(checkpoint: Checkpoint, quantize_bits: int | None) -> int:
     """A lower bound on the loaded size, for refusing a model before its weights are read."""
-    total_bits = 0
-    for name, entry in checkpoint.tensors.items():
-        if _is_redundant(name, checkpoint):
-            continue
-        is_float = entry.dtype in FLOAT_TYPES
-        total_bits += math.prod(entry.shape) * (quantize_bits or 16) if is_float else entry.size_bytes * 8
-    return total_bits // 8
+    return sum(
+        _least_bytes(entry, quantize_bits)
+        for name, entry in checkpoint.tensors.items()
+        if not _is_redundant(name, checkpoint)
+    )
+
+
+def _least_bytes(entry: TensorEntry, quantize_bits: int | None) -> int:
+    def affine_bits(bits: int, group_size: int) -> float:
+        return bits + 2 * _LEAST_FLOAT_BITS / group_size
+
+    if target := TARGETS.get(entry.dtype):
+        bits = affine_bits(target.bits, target.group_size)
+    elif entry.dtype not in FLOAT_TYPES:
+        return entry.size_bytes
+    elif quantize_bits and len(entry.shape) > 1 and (group_size := group_size_for(entry.shape[-1])):
+        bits = affine_bits(quantize_bits, group_size)
+    else:
+        bits = _LEAST_FLOAT_BITS
+    return int(math.prod(entry.shape) * bits) // 8
 
 
 def _is_redundant(name: str, checkpoint: Checkpoint) -> bool:
@@ -51,7 +72,7 @@ class Loader:
         self._ops = ops
         self._quantize_bits = quantize_bits
         self._report = report
-        self._reader: Reader = SafetensorsReader(checkpoint, ops)
+        self._reader = _READERS[checkpoint.format](checkpoint, ops)
         self._total_bytes = sum(entry.size_bytes for entry in checkpoint.tensors.values())
         self._left_unquantised = 0
         self.loaded_bytes = 0

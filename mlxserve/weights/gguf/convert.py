@@ -1,0 +1,82 @@
+"""Converts rows of a GGUF tensor straight into their final MLX arrays."""
+
+from typing import Any
+
+import gguf
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from mlxserve.core.errors import UserError
+from mlxserve.ops.base import Matrix, Ops
+from mlxserve.weights.gguf.bits import Bytes, Floats, bit_stream
+from mlxserve.weights.gguf.rows import Rows
+from mlxserve.weights.gguf.targets import Target
+from mlxserve.weights.reader import FLOAT_TYPES
+
+
+class _Buffer:
+    """An MLX array that threads fill through NumPy, since MLX itself must stay on the main thread."""
+
+    def __init__(self, rows: int, row_bytes: int, dtype: mx.Dtype) -> None:
+        self.array = mx.zeros((rows, row_bytes // dtype.size), dtype)
+        mx.eval(self.array)
+        # NumPy has no bfloat16. Neither view copies.
+        self._bytes = np.asarray(self.array.view(mx.uint8))
+
+    def write(self, band: slice, values: NDArray[Any]) -> None:
+        self._bytes[band] = values.reshape(-1).view(np.uint8).reshape(-1, self._bytes.shape[1])
+
+
+def read_floats(rows: Rows) -> mx.array:
+    buffer = _Buffer(len(rows), rows.row_bytes, FLOAT_TYPES[rows.entry.dtype])
+    rows.for_each(buffer.write)
+    return buffer.array
+
+
+def read_affine(rows: Rows, target: Target, ops: Ops) -> Matrix:
+    dtype = ops.kv_dtype
+    scale_row_bytes = rows.width // target.group_size * dtype.size
+    weight = _Buffer(len(rows), rows.width * target.bits // 8, mx.uint32)
+    scales, biases = _Buffer(len(rows), scale_row_bytes, dtype), _Buffer(len(rows), scale_row_bytes, dtype)
+
+    def store(band: slice, stream: NDArray[Any], exact_scales: Floats, exact_biases: Floats) -> None:
+        stored_scales, rounded_scales = _rounded(exact_scales, dtype)
+        # The middle code keeps its value, so a rounded scale errs least where most weights are.
+        shift = (exact_scales - rounded_scales) * np.float32(2 ** (target.bits - 1))
+        stored_biases, rounded_biases = _rounded(exact_biases + shift, dtype)
+        _require_finite(rounded_biases, rows)
+        weight.write(band, stream)
+        scales.write(band, stored_scales)
+        biases.write(band, stored_biases)
+
+    if unpack := target.unpack:
+
+        def repack(band: slice, data: Bytes) -> None:
+            groups = unpack(data.reshape(-1, rows.block_bytes))
+            store(band, bit_stream(groups.codes, target.bits), groups.scales, groups.biases)
+
+        rows.for_each(repack)
+    else:
+        for band, values in rows.map(lambda band, data: (band, gguf.quants.dequantize(data, rows.kind))):
+            _require_finite(values, rows)
+            piece = ops.quantize(Matrix(mx.array(values)), target.bits, target.group_size)
+            store(band, *map(np.asarray, (piece.weight, piece.scales, piece.biases)))
+    return Matrix(weight.array, scales.array, biases.array, target.bits, target.group_size)
+
+
+def _rounded(values: Floats, dtype: mx.Dtype) -> tuple[NDArray[Any], Floats]:
+    """The values as `dtype` stores them, and what they then are."""
+    if dtype == mx.bfloat16:
+        stored = gguf.quants.BF16.quantize_blocks(values.reshape(1, -1))
+        return stored, gguf.quants.BF16.dequantize_blocks(stored).reshape(values.shape)
+    floats = values.astype(np.float16) if dtype == mx.float16 else values
+    return floats, floats.astype(np.float32, copy=False)
+
+
+def _require_finite(values: Floats, rows: Rows) -> None:
+    if not np.isfinite(values).all():
+        raise UserError(
+            f"{rows.entry.path}: {rows.name} holds weights that are infinite or not numbers, so the file is "
+            "damaged. Download it again."
+        )

@@ -1,0 +1,110 @@
+"""Reads a GGUF checkpoint one module at a time."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+import mlx.core as mx
+import numpy as np
+
+from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
+from mlxserve.core.errors import UserError
+from mlxserve.core.units import format_size
+from mlxserve.ops.base import Matrix, Ops
+from mlxserve.weights.gguf.convert import read_affine, read_floats
+from mlxserve.weights.gguf.names import gguf_name
+from mlxserve.weights.gguf.rows import Rows
+from mlxserve.weights.gguf.targets import TARGETS
+from mlxserve.weights.matrices import rearranged
+from mlxserve.weights.reader import FLOAT_TYPES
+
+# ggml's RoPE turns rows 2i and 2i + 1 of a head in these, where ours turns i and i + head_size / 2.
+_INTERLEAVED_MODEL_TYPES = ("llama", "granitemoe")
+_ROTATED = (".attn_q.", ".attn_k.")
+# llama.cpp's converter can store these as the halves of one tensor.
+_FUSED_EXPERTS = ".ffn_gate_up_exps."
+_HALVES = (".ffn_gate_exps.", ".ffn_up_exps.")
+
+
+class GgufReader:
+    def __init__(self, checkpoint: Checkpoint, ops: Ops) -> None:
+        self._origin = checkpoint.path
+        self._table = checkpoint.tensors
+        self._config = checkpoint.config
+        self._ops = ops
+        self._file_bytes: Counter[str] = Counter()
+        self._loaded_bytes: Counter[str] = Counter()
+        self.unread = set(self._table)
+        self.read_bytes = 0
+
+    def floats(self, name: str, size: int) -> mx.array:
+        rows = self._rows(gguf_name(name), (size,))
+        if rows.entry.dtype not in FLOAT_TYPES:
+            raise self._wrong_type(rows.name)
+        return self._matrix(rows).weight.reshape(size)
+
+    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
+        return self._matrix(self._rows(gguf_name(f"{module}.weight"), (outputs, inputs)))
+
+    def experts(self, module: str, count: int, outputs: int, inputs: int) -> Iterator[Matrix]:
+        rows = self._expert_rows(gguf_name(f"{module}.weight"), count, outputs, inputs)
+        yield rearranged(self._matrix(rows), lambda array: array.reshape(count, outputs, -1))
+
+    def conversions(self) -> list[str]:
+        lines = []
+        for kind, loaded_bytes in self._loaded_bytes.most_common():
+            target = TARGETS[kind]
+            how = "repacked as" if target.exact else "requantised to"
+            sizes = f"{format_size(self._file_bytes[kind])} -> {format_size(loaded_bytes)}"
+            lines.append(f"{kind} {how} {target.bits}-bit: {sizes}")
+        return lines
+
+    def _matrix(self, rows: Rows) -> Matrix:
+        kind = rows.entry.dtype
+        if kind in FLOAT_TYPES:
+            matrix = Matrix(read_floats(rows))
+        elif kind in TARGETS:
+            matrix = read_affine(rows, TARGETS[kind], self._ops)
+            self._loaded_bytes[kind] += matrix.nbytes
+        else:
+            raise self._wrong_type(rows.name)
+        self._file_bytes[kind] += len(rows) * rows.row_bytes
+        self.read_bytes = self._file_bytes.total()
+        return matrix
+
+    def _expert_rows(self, name: str, count: int, outputs: int, inputs: int) -> Rows:
+        for index, half in enumerate(_HALVES):
+            fused = name.replace(half, _FUSED_EXPERTS)
+            if name not in self._table and fused in self._table:
+                entry = self._entry(fused, (count, 2 * outputs, inputs))
+                indices = np.arange(count * 2 * outputs).reshape(count, 2, outputs)[:, index]
+                return Rows(fused, entry, indices.ravel(), inputs)
+        return self._rows(name, (count, outputs, inputs))
+
+    def _rows(self, name: str, shape: tuple[int, ...]) -> Rows:
+        """A vector has a row for each element, so that a bias moves as its matrix's rows do."""
+        entry = self._entry(name, shape)
+        width = shape[-1] if len(shape) > 1 else 1
+        indices = np.arange(math.prod(shape) // width)
+        if self._config.model_type in _INTERLEAVED_MODEL_TYPES and any(part in name for part in _ROTATED):
+            indices = indices.reshape(-1, self._config.head_size // 2, 2).swapaxes(1, 2).ravel()
+        return Rows(name, entry, indices, width)
+
+    def _entry(self, name: str, shape: tuple[int, ...]) -> TensorEntry:
+        remedy = "The file was converted wrongly or is damaged; download it again, or choose another."
+        if name not in self._table:
+            raise UserError(f"{self._origin}: the tensor {name} is missing. {remedy}")
+        entry = self._table[name]
+        if entry.shape != shape:
+            raise UserError(
+                f"{self._origin}: {name} has the shape {list(entry.shape)}, where the file's metadata calls "
+                f"for {list(shape)}. {remedy}"
+            )
+        self.unread.discard(name)
+        return entry
+
+    def _wrong_type(self, name: str) -> UserError:
+        return UserError(
+            f"{self._origin}: {name} is of type {self._table[name].dtype}, which is not supported there. "
+            "Choose another quantisation of the model, such as Q4_K_M."
+        )

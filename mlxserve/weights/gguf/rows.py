@@ -1,0 +1,89 @@
+"""Reads rows of a GGUF tensor a band at a time, on several threads."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from mlxserve.checkpoint.checkpoint import TensorEntry
+from mlxserve.core.errors import UserError
+from mlxserve.ops.cpu_threads import usable_threads
+from mlxserve.weights.gguf.bits import Bytes
+
+# A band stays in the cache, yet NumPy's calls on it are long enough to be worth releasing the GIL for.
+_BAND_WEIGHTS = 2**19
+_MOST_THREADS = 8
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some rows of a tensor, in the order wanted. Rows are counted through all the experts of a stack."""
+
+    name: str
+    entry: TensorEntry
+    indices: NDArray[np.intp]
+    width: int
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @property
+    def kind(self) -> gguf.GGMLQuantizationType:
+        return gguf.GGMLQuantizationType[self.entry.dtype]
+
+    @property
+    def block_bytes(self) -> int:
+        return gguf.GGML_QUANT_SIZES[self.kind][1]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width // gguf.GGML_QUANT_SIZES[self.kind][0] * self.block_bytes
+
+    def map(self, work: Callable[[slice, Bytes], T]) -> Iterator[T]:
+        """`work(band, its bytes)` for each band, in order. Few results ever wait for the caller."""
+
+        def run(band: slice) -> T:
+            # Damaged blocks overflow. The caller reports that, from the values that come out.
+            with np.errstate(all="ignore"):
+                return work(band, self._read(band))
+
+        band_rows = max(_BAND_WEIGHTS // self.width, 1)
+        pending: deque[Future[T]] = deque()
+        with ThreadPoolExecutor(_threads()) as pool:
+            for first in range(0, len(self), band_rows):
+                pending.append(pool.submit(run, slice(first, first + band_rows)))
+                if len(pending) > _threads():
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+    def for_each(self, work: Callable[[slice, Bytes], None]) -> None:
+        deque(self.map(work), maxlen=0)
+
+    def _read(self, band: slice) -> Bytes:
+        # Not through mmap, whose pages would count against the process until the load ends.
+        indices = self.indices[band]
+        first = int(indices.min())
+        data = np.empty((int(indices.max()) + 1 - first, self.row_bytes), np.uint8)
+        try:
+            with self.entry.path.open("rb") as file:
+                file.seek(self.entry.offset_bytes + first * self.row_bytes)
+                read_bytes = file.readinto(data.data)
+        except OSError as error:
+            raise UserError(f"Cannot read {self.entry.path}: {error.strerror}. Check the disk.") from None
+        if read_bytes != data.nbytes:
+            raise UserError(f"{self.entry.path} ends inside the tensor {self.name}. Download it again.")
+        return data if (np.diff(indices) == 1).all() else data[indices - first]
+
+
+@functools.cache
+def _threads() -> int:
+    return min(usable_threads(), _MOST_THREADS)
