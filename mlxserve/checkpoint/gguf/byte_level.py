@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+from gguf import TokenType
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.gguf.header import damaged
 from mlxserve.checkpoint.gguf.vocabulary import Vocabulary, read_list
+
+_MERGES = "tokenizer.ggml.merges"
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ def read_pre_tokenizer(fields: Fields) -> PreTokenizer:
 
 
 def build_byte_level(fields: Fields, vocabulary: Vocabulary, pre: PreTokenizer) -> Tokenizer:
-    merges = _read_merges(fields, vocabulary.ids)
+    merges = _read_merges(fields, vocabulary)
     tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, ignore_merges=pre.whole_words))
     if pre.nfc:
         tokenizer.normalizer = normalizers.NFC()
@@ -80,9 +83,12 @@ def build_byte_level(fields: Fields, vocabulary: Vocabulary, pre: PreTokenizer) 
     return tokenizer
 
 
-def _read_merges(fields: Fields, ids: dict[str, int]) -> list[tuple[str, str]]:
-    merges = []
-    for merge in read_list(fields, "tokenizer.ggml.merges", str):
+def _read_merges(fields: Fields, vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    # Writers leave an empty list out, and a vocabulary of single bytes has no merges.
+    if fields.get(_MERGES) is None and all(len(token) == 1 for token in vocabulary.of_type(TokenType.NORMAL)):
+        return []
+    merges, ids = [], vocabulary.ids
+    for merge in read_list(fields, _MERGES, str):
         left, _, right = merge.partition(" ")
         # Tokenizers panics on some bad merges, which prints a Rust trace.
         if left not in ids or right not in ids or left + right not in ids:

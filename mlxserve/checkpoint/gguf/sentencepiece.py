@@ -13,8 +13,7 @@ _MAX_PIECE_CHARACTERS = 512
 
 
 def build_sentencepiece(fields: Fields, vocabulary: Vocabulary) -> Tokenizer:
-    kinds = zip(vocabulary.tokens, vocabulary.types, strict=True)
-    unknown = next((token for token, kind in kinds if kind == TokenType.UNKNOWN), None)
+    unknown = next(iter(vocabulary.of_type(TokenType.UNKNOWN)), None)
     merges = _derive_merges(fields, vocabulary)
     tokenizer = Tokenizer(
         models.BPE(vocabulary.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)

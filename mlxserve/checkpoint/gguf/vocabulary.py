@@ -34,6 +34,9 @@ class Vocabulary:
     listed: int
     """How many tokens the file lists, padding included."""
 
+    def of_type(self, wanted: TokenType) -> list[str]:
+        return [token for token, kind in zip(self.tokens, self.types, strict=True) if kind == wanted]
+
 
 def read_list(fields: Fields, key: str, item: type, length: int | None = None) -> list[Any]:
     array = fields.get(key)
