@@ -57,11 +57,15 @@ def convert(folder, out, dtype="F16", pre=None, fuse_gate_up=False):
     for name, values in tensors(folder, config, fuse_gate_up):
         kind = gguf.GGMLQuantizationType["F32" if values.ndim == 1 or "ffn_gate_inp" in name else dtype]
         writer.add_tensor(name, gguf.quants.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
+    save(writer)
+    return out
+
+
+def save(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return out
 
 
 def read_config(folder):
@@ -121,11 +125,15 @@ def write_tokenizer(writer, folder, config, pre):
     tokenizer = json.loads((folder / "tokenizer.json").read_text("utf-8"))
     settings = json.loads((folder / "tokenizer_config.json").read_text("utf-8"))
     tokens, kinds = token_table(tokenizer, config["vocab_size"])
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["model"]["merges"]]
+    if not merges:
+        # A file must have one. This joins two 0xFF bytes, which no text holds, into a row of padding.
+        spare = kinds.index(gguf.TokenType.UNUSED)
+        merges, tokens[spare], kinds[spare] = ["ÿ ÿ"], "ÿÿ", gguf.TokenType.NORMAL
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(pre or guess_pre(tokenizer["pre_tokenizer"]))
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
-    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["model"]["merges"]]
     writer.add_token_merges(merges)
     ids = {text: index for index, text in enumerate(tokens)}
     for role in ("bos", "eos", "unk", "pad"):
