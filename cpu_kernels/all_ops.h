@@ -1,12 +1,16 @@
-// The one source of every op. Each isa_*.cpp includes it inside a namespace of its own.
+// The one source of every op. Each isa_*.cpp includes it inside a namespace of
+// its own.
 #pragma once
 
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "quantize.h"
 #include "rowwise.h"
 #include "weights.h"
 
 constexpr Kernels kAllOps = {
-    packed_bytes, pack, quantize, embed, linear, rms_norm, swiglu, attention, attention_depth_bytes,
+    packed_bytes,  pack,     quantize,  embed,
+    linear,        rms_norm, swiglu,    route,
+    expert_linear, combine,  attention, attention_depth_bytes,
 };

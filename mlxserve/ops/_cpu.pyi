@@ -34,6 +34,15 @@ def rms_norm(
     context: Context, x: NDArray[Any], weight: NDArray[Any], eps: float, out: NDArray[Any], /
 ) -> int: ...
 def swiglu(context: Context, gate_up: NDArray[Any], out: NDArray[Any], /) -> int: ...
+def route(context: Context, /, *arguments: _Argument) -> int:
+    """logits, top_k, normalize, experts, weights"""
+
+def expert_linear(context: Context, /, *arguments: _Argument) -> int:
+    """*format, packed (a row for each expert), first_output, experts, per_token, x, out"""
+
+def combine(context: Context, /, *arguments: _Argument) -> int:
+    """weights, outputs, out, residual"""
+
 def attention(context: Context, /, *arguments: _Argument) -> int:
     """*shape, scale, spans, pages, cache, rotations, query_norm, key_norm, eps, qkv, out"""
 

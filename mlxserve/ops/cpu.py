@@ -1,6 +1,7 @@
 """The ops on the vector kernels of cpu_kernels/. They run at once, on float32 NumPy arrays."""
 
 import itertools
+import math
 import os
 import tracemalloc
 from collections.abc import Callable, Sequence
@@ -67,6 +68,7 @@ class Part(NamedTuple):
 
     format: Format
     packed: NDArray[np.uint8]
+    """With a row for each expert, if there are experts."""
     bias: Floats | None
     first_output: int
 
@@ -88,6 +90,13 @@ class CpuPlan:
     rotations: Floats
     """For each row, the cosines of its RoPE angles and then their sines."""
     out_shape: tuple[int, int]
+
+
+class CpuRouting(NamedTuple):
+    """Both are [tokens, top_k]. Rows of experts' outputs follow the same order."""
+
+    experts: NDArray[np.int32]
+    weights: Floats
 
 
 class CpuOps:
@@ -135,16 +144,23 @@ class CpuOps:
             outputs += packed[-1].format.outputs
         return CpuLinear(tuple(packed), outputs)
 
+    def load_experts(self, parts: Sequence[Matrix]) -> CpuLinear:
+        return self.load_linear(parts)
+
     def _pack(self, run: list[Matrix], first_output: int) -> Part:
         inputs, bits, group_size, dtype, has_bias = _joinable(run[0])
         form = Format(sum(matrix.outputs for matrix in run), inputs, bits, group_size, _float_type(dtype))
-        sources = [_stack([matrix.weight for matrix in run])]
+        sources = [[_bytes(matrix.weight) for matrix in run]]
         if bits:
             sources += [
-                _stack([getattr(m, name).astype(dtype) for m in run]) for name in ("scales", "biases")
+                [_bytes(getattr(m, name).astype(dtype)) for m in run] for name in ("scales", "biases")
             ]
-        packed = self._arena.take(_cpu.packed_bytes(self._context, *form))
-        _cpu.pack(self._context, *form, packed, *sources)
+        experts, matrix_bytes = run[0].weight.shape[:-2], _cpu.packed_bytes(self._context, *form)
+        packed = self._arena.take(math.prod(experts) * matrix_bytes).reshape(*experts, matrix_bytes)
+        # An expert at a time, so that joining the parts never copies a whole stack.
+        for expert in np.ndindex(*experts):
+            joined = [_stack([part[expert] for part in source]) for source in sources]
+            _cpu.pack(self._context, *form, packed[expert], *joined)
         biases = [self.load_vector(matrix.bias) for matrix in run if matrix.bias is not None]
         return Part(form, packed, np.concatenate(biases) if has_bias else None, first_output)
 
@@ -199,6 +215,26 @@ class CpuOps:
     def swiglu(self, gate_up: Floats) -> Floats:
         out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
         _cpu.swiglu(self._context, np.ascontiguousarray(gate_up), out)
+        return out
+
+    def route(self, logits: Floats, top_k: int, normalize: bool) -> CpuRouting:
+        shape = (len(logits), top_k)
+        routing = CpuRouting(np.empty(shape, np.int32), np.empty(shape, np.float32))
+        _cpu.route(self._context, np.ascontiguousarray(logits), top_k, normalize, *routing)
+        return routing
+
+    def expert_linear(self, x: Floats, layer: Any, routing: Any, per_token: bool) -> Floats:
+        x = np.ascontiguousarray(x)
+        out = np.empty((routing.experts.size, layer.outputs), np.float32)
+        for form, packed, _, first_output in layer.parts:
+            _cpu.expert_linear(self._context, *form, packed, first_output, routing.experts, per_token, x, out)
+        return out
+
+    def combine(self, outputs: Floats, routing: Any, residual: Floats | None = None) -> Floats:
+        if residual is not None:
+            residual = np.ascontiguousarray(residual)
+        out = np.empty((len(routing.weights), outputs.shape[1]), np.float32)
+        _cpu.combine(self._context, routing.weights, np.ascontiguousarray(outputs), out, residual)
         return out
 
     def submit(self, outputs: Sequence[Floats], caches: Sequence[Any]) -> None:
@@ -258,5 +294,5 @@ def _bytes(array: mx.array) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array.view(mx.uint8))
 
 
-def _stack(arrays: list[mx.array]) -> NDArray[np.uint8]:
-    return _bytes(arrays[0]) if len(arrays) == 1 else np.concatenate([_bytes(array) for array in arrays])
+def _stack(arrays: list[NDArray[np.uint8]]) -> NDArray[np.uint8]:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

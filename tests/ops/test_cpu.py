@@ -6,6 +6,7 @@ import pytest
 
 from mlxserve.ops.base import AttentionSpec, HeadNorms, Matrix, Span
 from mlxserve.ops.cpu import CpuOps
+from mlxserve.weights.matrices import concatenate, rearranged
 from tests.cpu_kernels.emulation import INSTRUCTION_SETS, select
 
 BITS = (2, 3, 4, 5, 6, 8)
@@ -262,3 +263,43 @@ def test_values_too_large_for_a_float16_cache_saturate():
     qkv = np.full((2, 48), 1e6, np.float32)
     (out,) = run_steps(CpuOps(None, threads=1), make_spec(1, 1, 16, 16), [qkv], [(2,)])
     np.testing.assert_array_equal(out, np.full((2, 16), 65504))
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (7, 7), (128, 8)])
+def test_route(ops, rng, experts, top_k, normalize):
+    logits = 3 * normal(rng, 40, experts) + 200
+    chosen, weights = ops.route(logits, top_k, normalize)
+    np.testing.assert_array_equal(chosen, np.argsort(-logits)[:, :top_k])
+    shares = np.exp(logits.astype(np.float64))
+    picked = np.take_along_axis(shares, chosen, 1)
+    assert_close(weights, picked / (picked if normalize else shares).sum(1, keepdims=True), 1e-6)
+
+
+def test_nan_logits_still_name_different_experts(ops):
+    chosen, _ = ops.route(np.full((1, 6), np.nan, np.float32), 3, True)
+    assert len(set(chosen[0]) & set(range(6))) == 3
+
+
+@pytest.mark.parametrize("formats", [[(0, 0)], [(4, 32), (4, 32)], [(8, 64), (5, 32)]], ids=str)
+def test_experts_equal_a_plain_layer_for_each(ops, rng, formats):
+    stacks = [[random_matrix(rng, 21, 128, mx.float16, *form)[0] for _ in range(5)] for form in formats]
+    layer = ops.load_experts(
+        [concatenate([rearranged(m, lambda a: a[None]) for m in stack]) for stack in stacks]
+    )
+    plain = [ops.load_linear(parts) for parts in zip(*stacks, strict=True)]
+    # One expert takes every token, one takes few and one takes none.
+    routing = ops.route(normal(rng, 40, 5) + np.float32([9, 0, 0, -1, -9]), 2, True)
+    pairs = routing.experts.ravel()
+    for per_token in (True, False):
+        x = normal(rng, 40 if per_token else 80, 128)
+        inputs = x.repeat(2, 0) if per_token else x
+        expected = np.concatenate(
+            [ops.linear(row[None], plain[e]) for row, e in zip(inputs, pairs, strict=True)]
+        )
+        np.testing.assert_array_equal(ops.expert_linear(x, layer, routing, per_token), expected)
+
+    residual = normal(rng, 40, layer.outputs)
+    weighted = (expected.reshape(40, 2, -1) * routing.weights[..., None].astype(np.float64)).sum(1)
+    assert_close(ops.combine(expected, routing), weighted, 1e-6)
+    assert_close(ops.combine(expected, routing, residual), weighted + residual, 1e-6)

@@ -43,6 +43,10 @@ def quantised(**changes):
 
 FIRST = Span(0, 1, np.int32([0]))
 REFUSALS = {
+    "top_k is out of range": lambda ops: ops.route(ones(1, 4), 5, True),
+    "an expert is outside the stack": lambda ops: ops.expert_linear(
+        ones(1, 32), ops.load_experts([Matrix(mx.ones((2, 5, 32)))]), ops.route(ones(1, 3), 3, True), True
+    ),
     "x has shape": lambda ops: ops.linear(ones(1, 31), small_layer(ops)),
     "x must be a C-contiguous float32": lambda ops: ops.linear(np.ones((1, 32)), small_layer(ops)),
     "x must be aligned": lambda ops: ops.linear(
