@@ -19,6 +19,19 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+MOE = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+GRANITE = {
+    "model_type": "granitemoe",
+    "num_local_experts": 8,
+    "num_experts_per_tok": 3,
+    "hidden_size": 256,
+    "intermediate_size": 64,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 1.5,
+    "tie_word_embeddings": True,
+}
 
 
 def write_tokenizer(folder, template=TEMPLATE):

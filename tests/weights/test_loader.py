@@ -38,10 +38,18 @@ def mixed_widths(path, module):
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize(
-    ("tied", "options"), [(True, {"q_bits": 4}), (False, {"q_bits": 3, "quant_predicate": mixed_widths})]
+    ("architecture", "options"),
+    [
+        ({"tie_word_embeddings": True}, {"q_bits": 4}),
+        ({}, {"q_bits": 3, "quant_predicate": mixed_widths}),
+        (tiny.MOE, {"q_bits": 4}),
+        (tiny.GRANITE, {"q_bits": 6}),
+    ],
 )
-def test_mlx_community_checkpoints_match_mlx_lm(implementation, tied, options, tmp_path):
-    source = tiny.write_model(tmp_path / "source", tie_word_embeddings=tied)
+def test_mlx_community_checkpoints_match_mlx_lm(implementation, architecture, options, tmp_path):
+    source = tiny.write_model(tmp_path / "source", **architecture)
+    # mlx-lm reads the names that transformers 4 wrote.
+    tiny.edit_json(source / "config.json", rope_theta=1e4, num_experts=architecture.get("num_experts"))
     mlx_lm.convert(str(source), str(tmp_path / "mlx"), quantize=True, **options)
     errors = abs(prompt_logprobs(implementation, tmp_path / "mlx") - mlx_lm_logprobs(tmp_path / "mlx"))
     # The CPU kernels round the activations of quantised layers.
