@@ -12,8 +12,9 @@ import numpy as np
 from mlxserve.ops import mlx_experts
 from mlxserve.ops.base import AttentionSpec, HeadNorms, Matrix, Span
 
-# MLX's attention never holds the whole score matrix for these head sizes.
-_FUSED_HEAD_SIZES = (64, 80, 128)
+# For these head sizes, MLX's attention on Metal holds the whole score matrix only for a short span.
+_FUSED_HEAD_SIZES = (64, 72, 80, 96, 128)
+_SHORT_SPAN_TOKENS = 8
 # MLX encodes ahead of the device, so the scratch of a few layers is alive at once.
 _LAYERS_IN_FLIGHT = 4
 
@@ -211,13 +212,10 @@ class MlxOps:
         return max(0, mx.get_peak_memory() - before)
 
     def depth_scratch_bytes(self, spec: AttentionSpec, context_tokens: int, pairs: int) -> int:
-        elements = context_tokens * 2 * spec.kv_heads * spec.head_size
-        if not self._fuses_attention(spec):
-            elements += pairs * spec.query_heads
+        if mx.default_device() == mx.Device(mx.gpu) and spec.head_size in _FUSED_HEAD_SIZES:
+            pairs = min(pairs, _SHORT_SPAN_TOKENS * context_tokens)
+        elements = context_tokens * 2 * spec.kv_heads * spec.head_size + pairs * spec.query_heads
         return _LAYERS_IN_FLIGHT * elements * self.kv_dtype.size
-
-    def _fuses_attention(self, spec: AttentionSpec) -> bool:
-        return mx.default_device() == mx.Device(mx.gpu) and spec.head_size in _FUSED_HEAD_SIZES
 
 
 def _multiply(x: mx.array, matrix: Matrix) -> mx.array:

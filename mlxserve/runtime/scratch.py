@@ -14,7 +14,8 @@ from mlxserve.runtime.paged_runner import PagedRunner
 # Scratch is linear in tokens and in rows of logits, so small probes are scaled up: a full-sized step
 # would add seconds to every start. Fixed costs are scaled with them, which errs on the safe side.
 _PROBE_SHARE_OF_STEP = 4
-_MAX_PROBE_TOKENS = 256
+# Deep enough that the decode after it is split, so that every Metal kernel is compiled before a client waits.
+_MAX_PROBE_TOKENS = 320
 _PROBE_ROWS = 4
 _COSTLIEST_SAMPLING = Sampling(top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1, seed=0)
 
@@ -22,7 +23,7 @@ _COSTLIEST_SAMPLING = Sampling(top_p=0.9, repetition_penalty=1.1, frequency_pena
 def measure_scratch_bytes(model: Decoder, spec: AttentionSpec, text: TextAssets, limits: Limits) -> int:
     """For the largest step that `limits` allow."""
     tokens = min(ceil_div(limits.max_step_tokens, _PROBE_SHARE_OF_STEP), _MAX_PROBE_TOKENS)
-    pages = ceil_div(tokens + 1, spec.page_tokens) + _PROBE_ROWS
+    pages = ceil_div(tokens + 2, spec.page_tokens) + _PROBE_ROWS
     probe_limits = Limits(spec.page_tokens, pages * spec.page_tokens, _PROBE_ROWS, max(tokens, _PROBE_ROWS))
     runner = PagedRunner(model, KvPool(model.ops, spec, model.config.layers, pages), text)
     engine = Engine(Scheduler(probe_limits, PagePool(pages, pages)), runner)
@@ -38,7 +39,7 @@ def measure_scratch_bytes(model: Decoder, spec: AttentionSpec, text: TextAssets,
 
     rows = [Request((0,), 2, _COSTLIEST_SAMPLING, logprobs=1) for _ in range(_PROBE_ROWS)]
     row_bytes = peak_bytes(rows) // _PROBE_ROWS
-    token_bytes = peak_bytes([Request((0,) * tokens, 1, Sampling(temperature=0))]) // tokens
+    token_bytes = peak_bytes([Request((0,) * tokens, 2, Sampling(temperature=0))]) // tokens
     pairs = min(limits.max_chunk_pairs, limits.max_step_tokens * limits.max_model_len)
     return (
         token_bytes * limits.max_step_tokens
