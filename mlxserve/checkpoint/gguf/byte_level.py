@@ -68,6 +68,9 @@ def read_pre_tokenizer(fields: Fields) -> PreTokenizer:
             f"the pre-tokenizer {name!r:.100}",
             f"Use the model's safetensors, or a model with one of these: {', '.join(PRE_TOKENIZERS)}.",
         )
+    if name == "refact" and fields.get("general.architecture") == "granitemoe":
+        # The converter cannot tell Granite 3.1's tokenizer from Refact's, but it does not split digits first.
+        return PRE_TOKENIZERS["gpt-2"]
     return PRE_TOKENIZERS[name]
 
 

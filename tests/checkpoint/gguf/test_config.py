@@ -1,0 +1,125 @@
+"""The config of a GGUF file equals that of the checkpoint that it was converted from."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from mlxserve.checkpoint.config import Multipliers, RopeConfig
+from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.models.rope import inverse_frequencies, score_gain
+from tests import tiny
+from tests.checkpoint.gguf.support import WIDTH, refusal, write
+from tests.to_gguf import convert
+
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+MODELS = {
+    "qwen3 with YaRN": {"rope": tiny.YARN},
+    "qwen2, tied": {"model_type": "qwen2", "tie_word_embeddings": True},
+    "llama with biases": {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
+    "llama, linear": {"model_type": "llama", "rope": {"rope_type": "linear", "factor": 2.0}},
+    "llama 3": {"model_type": "llama", "rope": tiny.YARN | LLAMA3},
+    "qwen3_moe": tiny.MOE | {"norm_topk_prob": True},
+    "granitemoe": tiny.GRANITE,
+}
+VECTOR = np.ones(4, np.float32)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_config_equals_the_originals(tmp_path, name):
+    original = open_checkpoint(tiny.write_model(tmp_path, **MODELS[name])).config
+    checkpoint = open_checkpoint(convert(tmp_path, tmp_path / "model.gguf", pre="gpt-2"))
+    config = checkpoint.config
+    assert replace(config, rope=original.rope) == original
+    speeds = [inverse_frequencies(each.rope, each.head_size) for each in (config, original)]
+    np.testing.assert_allclose(*speeds, rtol=1e-6)
+    assert score_gain(config.rope) == pytest.approx(score_gain(original.rope))
+    assert "rope_freqs.weight" not in checkpoint.tensors
+
+
+def config_with(tmp_path, settings, arch="llama"):
+    metadata = {f"{arch}.{key}": value for key, value in settings.items()}
+    return open_checkpoint(write(tmp_path / "model.gguf", metadata, arch=arch)).config
+
+
+@pytest.mark.parametrize(
+    ("settings", "rope"),
+    [
+        ({}, RopeConfig(10000)),
+        ({"rope.scaling.factor": 4.0}, RopeConfig(10000, "linear", {"factor": 4})),
+        ({"rope.scale_linear": 2.0}, RopeConfig(10000, "linear", {"factor": 2})),
+        ({"rope.scaling.type": "linear", "rope.scaling.factor": 0.0}, RopeConfig(10000)),
+        ({"rope.scaling.type": "none", "rope.scaling.factor": 4.0}, RopeConfig(10000)),
+    ],
+)
+def test_rope_defaults_are_llama_cpps(tmp_path, settings, rope):
+    assert config_with(tmp_path, settings).rope == rope
+
+
+def test_yarn_takes_the_context_and_an_extra_gain(tmp_path):
+    yarn = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
+    plain = config_with(tmp_path, yarn).rope
+    doubled = config_with(tmp_path, yarn | {"rope.scaling.attn_factor": 2.0}).rope
+    assert plain.parameters["original_max_position_embeddings"] == 512
+    assert score_gain(doubled) == pytest.approx(4 * score_gain(plain))
+
+
+def test_settings_that_change_nothing_are_accepted(tmp_path):
+    idle = {"expert_count": 0, "attention.sliding_window": 512, "pooling_type": 0, "attention.causal": True}
+    assert config_with(tmp_path, idle) == config_with(tmp_path, {})
+
+
+def test_moe_defaults_are_llama_cpps(tmp_path):
+    settings = {"expert_feed_forward_length": None, "feed_forward_length": 2 * WIDTH}
+    assert config_with(tmp_path, settings, "qwen3moe").moe.width == WIDTH
+    settings = {"logit_scale": 4.0, "residual_scale": 0.0}
+    assert config_with(tmp_path, settings, "granitemoe").multipliers == Multipliers(logits=0.25)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "cause"),
+    [
+        ({"general.type": "adapter"}, "is a LoRA adapter"),
+        ({"general.type": "mmproj"}, "(mmproj), not a language model"),
+        ({"llama.expert_count": 8}, "a llama model with experts is not supported"),
+        ({"llama.attention.sliding_window": 128}, "sliding-window attention is not supported"),
+        ({"llama.rope.dimension_count": 4}, "partial rotary embedding is not supported"),
+        ({"llama.attention.value_length": 16}, "a value size other than the key size"),
+        ({"llama.pooling_type": 3}, "an embedding model"),
+        ({"llama.attention.causal": False}, "an embedding model"),
+        ({"llama.expert_weights_scale": 2.5}, "scaling the experts' weights"),
+        ({"llama.rope.scaling.type": "longrope"}, "'longrope' is not supported"),
+        ({"llama.rope.scaling.attn_factor": 1.2}, "attn_factor without YaRN"),
+        ({"llama.rope.freq_base": 1.0}, "freq_base is 1.0"),
+        ({"llama.rope.freq_base": float("nan")}, "freq_base is nan"),
+        ({"llama.block_count": 2_000_000_000}, "block_count is 2000000000, and should be the 1 layers"),
+        ({"llama.block_count": "1"}, "block_count is '1'"),
+        ({"llama.context_length": None}, "context_length is missing"),
+        ({"llama.attention.head_count": 0}, "head_count is 0"),
+        ({"llama.attention.head_count": [4, 4]}, "head_count is a list of 2 numbers"),
+        ({"llama.attention.head_count_kv": 3}, "a divisor of the 4 attention heads"),
+        ({"llama.attention.key_length": 7}, "key_length is 7, and should be even"),
+        ({"llama.attention.key_length": 2**30}, "blk.0.attn_q.weight has the shape (32, 32)"),
+        ({"llama.feed_forward_length": 2**30}, "blk.0.ffn_down.weight has the shape (32, 4)"),
+    ],
+)
+def test_settings_that_are_refused(tmp_path, metadata, cause):
+    assert cause in refusal(write(tmp_path / "model.gguf", metadata))
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "cause"),
+    [
+        ({"granitemoe.expert_used_count": 4}, {}, "at most the 3 experts"),
+        ({"granitemoe.expert_count": 2**30}, {}, "blk.0.ffn_down_exps.weight has the shape"),
+        ({}, {"blk.0.ffn_up_shexp.weight": VECTOR}, "a shared expert is not supported"),
+        ({}, {"blk.0.attn_qkv.weight": VECTOR}, "a fused query, key and value tensor"),
+        ({}, {"token_embd.weight": None}, "has no tensor token_embd.weight"),
+        ({}, {"token_embd.weight": VECTOR}, "token_embd.weight has the shape (4,)"),
+        ({}, {"token_embd.weight": np.ones((9, 32), np.float32)}, "264 tokens and the model only 9"),
+        ({}, {"rope_freqs.weight": VECTOR[:3]}, "should be 4 positive F32 numbers"),
+        ({}, {"rope_freqs.weight": VECTOR * 0}, "should be 4 positive F32 numbers"),
+    ],
+)
+def test_tensors_that_are_refused(tmp_path, metadata, tensors, cause):
+    assert cause in refusal(write(tmp_path / "model.gguf", metadata, tensors, "granitemoe"))
