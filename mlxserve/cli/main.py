@@ -14,7 +14,7 @@ from mlxserve.core.errors import UserError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-_MODEL_HELP = "A Hugging Face id or a folder."
+_MODEL_HELP = "A Hugging Face id (ID:Q4_K_M for GGUF), an alias, a folder, a GGUF file or a name from `list`."
 
 
 def _with_server_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -83,6 +83,24 @@ def chat(
     from mlxserve.cli.home import home_folder
 
     raise typer.Exit(run_chat(url, model, home_folder()))
+
+
+@app.command()
+def pull(model: Annotated[str, typer.Argument(help=_MODEL_HELP)]) -> None:
+    """Download a model, resume its download, or check and update the cached copy."""
+    from mlxserve.cli.models import pull_model
+
+    pull_model(model)
+
+
+@app.command("list")
+def list_models(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+) -> None:
+    """List the models on this disk, with those of Ollama and LM Studio."""
+    from mlxserve.cli.models import print_models
+
+    print_models(as_json)
 
 
 def main() -> None:

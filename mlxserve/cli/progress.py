@@ -46,7 +46,10 @@ class ProgressDisplay:
         is_new, self._label = progress.label != self._label, progress.label
         if is_new:
             self._bar.remove_task(self._task)
-            self._task = self._bar.add_task(progress.label, total=total_bytes, amount=amount)
+            # Starting from what is done keeps a resumed download out of the estimate of speed.
+            self._task = self._bar.add_task(
+                progress.label, total=total_bytes, completed=progress.done_bytes, amount=amount
+            )
         self._bar.update(self._task, completed=progress.done_bytes, amount=amount)
         if self._bar.disable and (is_new or time.monotonic() - self._logged_at > _LOG_EVERY_SECONDS):
             self._logged_at = time.monotonic()

@@ -7,9 +7,9 @@ import logging
 import signal
 from typing import NoReturn
 
+from mlxserve.catalog.locate import locate
 from mlxserve.checkpoint.files import read_text
 from mlxserve.checkpoint.formats import open_checkpoint
-from mlxserve.checkpoint.locate import locate
 from mlxserve.cli import logs
 from mlxserve.cli.defaults import default_model
 from mlxserve.cli.flags import ServerFlags

@@ -87,7 +87,8 @@ def test_overrides(tmp_path, tiny_qwen3):
     assert not calls(tmp_path, "wire") + calls(tmp_path, "kernel")
 
 
-def test_a_small_mac_is_offered_the_smaller_default(tmp_path):
+@pytest.mark.parametrize(("ram_gb", "model"), [(8, "Qwen3-4B-4bit"), (32, "Qwen3-30B-A3B-4bit")])
+def test_the_default_follows_the_device(tmp_path, ram_gb, model):
     with mock_hub({}, tmp_path) as hub:
-        message = refusal(tmp_path, "run", "--port", 0, environment=fake_mac(tmp_path, 8) | hub.environment)
-    assert "mlx-community/Qwen3-4B-4bit" in message
+        mac = fake_mac(tmp_path, ram_gb) | hub.environment
+        assert f"mlx-community/{model}" in refusal(tmp_path, "run", "--port", 0, environment=mac)

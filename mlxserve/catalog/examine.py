@@ -1,0 +1,68 @@
+"""What a model's headers say about it. Quick: no tokenizer is built and no weight is read."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from gguf import LlamaFileType
+
+from mlxserve.catalog.local import LocalModel
+from mlxserve.checkpoint.checkpoint import TensorEntry
+from mlxserve.checkpoint.config import parse_config
+from mlxserve.checkpoint.files import read_json
+from mlxserve.checkpoint.gguf.byte_level import read_pre_tokenizer
+from mlxserve.checkpoint.gguf.config import read_architecture, read_config
+from mlxserve.checkpoint.gguf.parts import read_parts
+from mlxserve.checkpoint.gguf.tensors import tensor_table
+from mlxserve.checkpoint.safetensors import _read_tensor_table
+from mlxserve.core.errors import UserError
+
+_FILE_TYPES = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
+
+
+@dataclass(frozen=True)
+class Findings:
+    quantization: str | None = None
+    problem: str | None = None
+
+
+def examine(model: LocalModel) -> Findings:
+    try:
+        if model.problem and model.format == "safetensors":
+            # Finishing the download is no remedy for an architecture that we lack.
+            parse_config(read_json(model.path / "config.json"), str(model.path / "config.json"))
+        if model.problem:
+            return Findings(problem=model.problem)
+        return Findings(_gguf_type(model.path) if model.format == "gguf" else _safetensors_type(model.path))
+    except UserError as error:
+        return Findings(problem=str(error))
+    except Exception as error:  # whatever one model's files do, the others are still listed
+        return Findings(problem=f"{model.path} cannot be read ({type(error).__name__}). Download it again.")
+
+
+def _gguf_type(path: Path) -> str | None:
+    headers = read_parts(path)
+    fields = headers[0].fields
+    architecture = read_architecture(fields)
+    tensors = tensor_table(headers)
+    read_config(fields, architecture, tensors)
+    if fields.text("tokenizer.ggml.model") == "gpt2":
+        read_pre_tokenizer(fields)
+    return _FILE_TYPES.get(fields.get("general.file_type")) or _main_type(tensors.values())
+
+
+def _safetensors_type(folder: Path) -> str | None:
+    values = read_json(folder / "config.json")
+    config = parse_config(values, str(folder / "config.json"))
+    tensors = _read_tensor_table(folder)
+    if bits := (values.get("quantization") or {}).get("bits"):
+        return f"{bits}-bit"
+    return "FP8" if config.fp8_block else _main_type(tensors.values())
+
+
+def _main_type(tensors: Iterable[TensorEntry]) -> str | None:
+    bytes_by_type: Counter[str] = Counter()
+    for tensor in tensors:
+        bytes_by_type[tensor.dtype] += tensor.size_bytes
+    return max(bytes_by_type, key=bytes_by_type.__getitem__, default=None)

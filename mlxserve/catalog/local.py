@@ -1,0 +1,87 @@
+"""A model on this disk, and the models in one folder."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from mlxserve.catalog.variants import Variant, choose_variant, find_variants
+from mlxserve.checkpoint.safetensors import INDEX_FILE, shard_names
+from mlxserve.core.errors import UserError
+
+Source = Literal["hf", "ollama", "lmstudio", "path"]
+REQUIRED_FILES = ("config.json", "tokenizer.json")
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    name: str
+    source: Source
+    format: Literal["safetensors", "gguf"]
+    path: Path
+    """What `open_checkpoint` takes."""
+    size_bytes: int
+    problem: str | None = None
+    """Why it cannot run, as far as is known without opening its weights."""
+    variant: Variant | None = None
+
+
+def entries(folder: Path) -> list[Path]:
+    """Nothing for a folder that is absent or unreadable."""
+    try:
+        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    except (OSError, ValueError):
+        return []
+
+
+def file_bytes(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def models_in(folder: Path, name: str, source: Source) -> list[LocalModel]:
+    """Its safetensors model, if any, then each GGUF quantisation in it or one level down."""
+    top = entries(folder)
+    files = [path for entry in top for path in (entry, *entries(entry)) if os.path.isfile(path)]
+    sizes = {path.relative_to(folder).as_posix(): file_bytes(path) for path in files}
+    models = [
+        LocalModel(
+            f"{name}:{variant.tag}",
+            source,
+            "gguf",
+            folder / variant.parts[0],
+            variant.size_bytes,
+            _incomplete(folder, variant.missing),
+            variant,
+        )
+        for variant in find_variants(sizes)
+    ]
+    weights = [path for path in top if path.suffix == ".safetensors"]
+    # GGUF repositories often carry a config.json too.
+    if weights or INDEX_FILE in sizes or ("config.json" in sizes and not models):
+        try:
+            needed = (*REQUIRED_FILES, *shard_names(folder))
+            problem = _incomplete(folder, [file for file in needed if file not in sizes])
+        except UserError as error:
+            problem = str(error)
+        size_bytes = sum(map(file_bytes, weights))
+        models.insert(0, LocalModel(name, source, "safetensors", folder, size_bytes, problem))
+    return models
+
+
+def _incomplete(folder: Path, missing: Sequence[str]) -> str | None:
+    return f"{folder / missing[0]} is missing. Finish the download." if missing else None
+
+
+def select(models: Sequence[LocalModel], name: str, tag: str | None) -> LocalModel | None:
+    """The one that `name:tag` means among the models of a repository, if it is there."""
+    if tag is not None:
+        models = [model for model in models if model.variant and model.variant.answers_to(tag)]
+    models = [model for model in models if model.problem is None] or models
+    if not models or models[0].variant is None:
+        return models[0] if models else None
+    by_variant = {model.variant: model for model in reversed(models) if model.variant}
+    return by_variant[choose_variant(name, list(reversed(by_variant)), tag)]

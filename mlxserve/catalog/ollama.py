@@ -1,0 +1,111 @@
+"""The models in Ollama's store, which is only ever read.
+
+manifests/HOST/NAMESPACE/MODEL/TAG      JSON that names layers by digest
+blobs/sha256-HEX                        a layer; the model's is a GGUF file
+"""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from mlxserve.catalog.local import LocalModel, entries, file_bytes
+from mlxserve.checkpoint.files import read_json
+from mlxserve.core.errors import UserError
+from mlxserve.core.units import MIB
+
+HUB_HOSTS = ("hf.co", "huggingface.co")
+# In the order that Ollama consults them.
+_MANIFEST_TREES = ("manifests-v2", "manifests")
+_LINUX_SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")
+_IMPLIED_PREFIX = re.compile(r"^(registry\.ollama\.ai/|ollama\.com/)?(library/)?", re.I)
+_DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
+_LAYER = "application/vnd.ollama.image."
+_MAX_MANIFEST_BYTES = 16 * MIB
+
+
+def models() -> list[LocalModel]:
+    found: dict[str, LocalModel] = {}
+    for store in _stores():
+        paths = [store / tree for tree in _MANIFEST_TREES]
+        for _ in ("host", "namespace", "model", "tag"):
+            paths = [entry for path in paths for entry in entries(path)]
+        for path in paths:
+            name = _shortest("/".join(path.parts[-4:-1]) + f":{path.name}")
+            if name.casefold() not in found:
+                found[name.casefold()] = _read_model(store, path, name)
+    return list(found.values())
+
+
+def find(name: str) -> LocalModel | None:
+    wanted = _shortest(name).casefold()
+    matches = [model for model in models() if wanted in short_names(model.name.casefold())]
+    return min(matches, key=lambda model: len(model.name), default=None)
+
+
+def short_names(name: str) -> list[str]:
+    """All that a model answers to. One that Ollama pulled from Hugging Face answers to its id there."""
+    host, _, rest = name.partition("/")
+    names = [name, rest] if host in HUB_HOSTS else [name]
+    return [*names, *(each.removesuffix(":latest") for each in names)]
+
+
+def _stores() -> list[Path]:
+    if chosen := os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'"):
+        return [Path(os.path.expanduser(chosen)).absolute()]
+    return [Path.home() / ".ollama" / "models", _LINUX_SERVICE_STORE]
+
+
+def _shortest(name: str) -> str:
+    return _IMPLIED_PREFIX.sub("", name)
+
+
+def _read_model(store: Path, manifest: Path, name: str) -> LocalModel:
+    try:
+        blob = _model_blob(store, manifest)
+    except UserError as error:
+        return LocalModel(name, "ollama", "gguf", manifest, 0, str(error))
+    problem = None if os.path.isfile(blob) else f"{blob} is missing. Pull the model again with Ollama."
+    return LocalModel(name, "ollama", "gguf", blob, file_bytes(blob), problem)
+
+
+def _model_blob(store: Path, manifest: Path) -> Path:
+    try:
+        layers = _layers(store, manifest)
+        weights = [_blob(store, layer) for layer in layers if layer["mediaType"] == f"{_LAYER}model"]
+        has_adapter = any(layer["mediaType"] == f"{_LAYER}adapter" for layer in layers)
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
+        raise UserError(f"{manifest} is not a valid manifest. Pull the model again with Ollama.") from None
+    if has_adapter:
+        raise UserError("It has a LoRA adapter, which mlxserve does not apply. Use a merged model.")
+    if not weights:
+        raise UserError("Ollama holds no GGUF file for it. Use the model's Hugging Face repository.")
+    if len(weights) > 1:
+        raise UserError("Ollama holds it as several blobs. Use the model's Hugging Face repository.")
+    return weights[0]
+
+
+def _layers(store: Path, manifest: Path) -> list[Any]:
+    """Of the manifest, or, where it lists one for each of Ollama's runners, of the one with a GGUF file."""
+    content = _read_manifest(manifest)
+    if "manifests" not in content:
+        return list(content["layers"] or [])
+    for child in content["manifests"]:
+        if "digest" in child and os.path.isfile(blob := _blob(store, child)):
+            child = _read_manifest(blob)
+        layers = list(child.get("layers") or [])
+        if any(layer["mediaType"] == f"{_LAYER}model" for layer in layers):
+            return layers
+    return []
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    if not os.path.isfile(path) or file_bytes(path) > _MAX_MANIFEST_BYTES:
+        raise ValueError(path)
+    return read_json(path)
+
+
+def _blob(store: Path, layer: Any) -> Path:
+    if (match := _DIGEST.fullmatch(layer["digest"])) is None:
+        raise ValueError(layer)
+    return store / "blobs" / f"sha256-{match[1]}"
