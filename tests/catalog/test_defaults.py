@@ -43,7 +43,7 @@ def real_config(model):
 @pytest.mark.parametrize(
     ("entry", "bits_per_weight", "scratch_bytes"),
     [(entry, 4.5, 1280 * MIB) for entry in DEFAULTS["gpu"]]
-    + [(entry, 16, 128 * MIB) for entry in DEFAULTS["cpu"]],
+    + [(entry, 16, 256 * MIB) for entry in DEFAULTS["cpu"]],
 )
 def test_needs_holds_8192_tokens_and_is_not_padded(entry, bits_per_weight, scratch_bytes):
     values = real_config(entry["model"])
