@@ -99,7 +99,7 @@ def _wanted_context(config: ModelConfig, settings: EngineSettings) -> int:
     if settings.max_model_len is not None and settings.max_model_len > config.max_position_embeddings:
         raise UserError(
             f"--max-model-len {settings.max_model_len} is more than the model's "
-            f"{config.max_position_embeddings}. Lower it; or, if the model is meant to go further with "
-            "rope_scaling, raise max_position_embeddings in its config.json."
+            f"{config.max_position_embeddings}. Lower it, or use a copy of the model whose config extends "
+            "the context with RoPE scaling."
         )
     return settings.max_model_len or config.max_position_embeddings
