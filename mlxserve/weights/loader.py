@@ -64,6 +64,11 @@ def _is_redundant(name: str, checkpoint: Checkpoint) -> bool:
     return tied_head or name.endswith("rotary_emb.inv_freq")
 
 
+def _release_last_module() -> None:
+    """MLX keeps freed arrays for reuse, and the next module seldom has their size."""
+    mx.clear_cache()
+
+
 class Loader:
     def __init__(
         self, checkpoint: Checkpoint, ops: Ops, quantize_bits: int | None, report: Callable[[Progress], None]
@@ -83,6 +88,7 @@ class Loader:
         return vector
 
     def linear(self, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> Linear:
+        _release_last_module()
         parts = []
         for module, size in outputs.items():
             matrix = self._quantized(self._reader.matrix(module, size, inputs))
@@ -95,6 +101,7 @@ class Loader:
         return self._counted(self._ops.load_linear([self._reader.matrix(name, experts, inputs)]))
 
     def experts(self, count: int, inputs: int, outputs: Mapping[str, int]) -> Linear:
+        _release_last_module()
         parts = [
             concatenate(list(map(self._quantized, self._reader.experts(module, count, size, inputs))))
             for module, size in outputs.items()
@@ -114,7 +121,7 @@ class Loader:
             logger.warning(
                 "%d matrices stay unquantised: their width is not a multiple of 32.", self._left_unquantised
             )
-        mx.clear_cache()
+        _release_last_module()
         return self._reader.conversions()
 
     def _counted(self, linear: Linear) -> Linear:

@@ -24,6 +24,7 @@ _ROTATED = (".attn_q.", ".attn_k.")
 # llama.cpp's converter can store these as the halves of one tensor.
 _FUSED_EXPERTS = ".ffn_gate_up_exps."
 _HALVES = (".ffn_gate_exps.", ".ffn_up_exps.")
+_REMEDY = "The file was converted wrongly or is damaged; download it again, or choose another."
 
 
 class GgufReader:
@@ -40,7 +41,10 @@ class GgufReader:
     def floats(self, name: str, size: int) -> mx.array:
         rows = self._rows(gguf_name(name), (size,))
         if rows.entry.dtype not in FLOAT_TYPES:
-            raise self._wrong_type(rows.name)
+            raise UserError(
+                f"{self._origin}: {rows.name} is of type {rows.entry.dtype}, where norms and biases must be "
+                f"floats. {_REMEDY}"
+            )
         return self._matrix(rows).weight.reshape(size)
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
@@ -63,11 +67,9 @@ class GgufReader:
         kind = rows.entry.dtype
         if kind in FLOAT_TYPES:
             matrix = Matrix(read_floats(rows))
-        elif kind in TARGETS:
+        else:
             matrix = read_affine(rows, TARGETS[kind], self._ops)
             self._loaded_bytes[kind] += matrix.nbytes
-        else:
-            raise self._wrong_type(rows.name)
         self._file_bytes[kind] += len(rows) * rows.row_bytes
         self.read_bytes = self._file_bytes.total()
         return matrix
@@ -91,20 +93,13 @@ class GgufReader:
         return Rows(name, entry, indices, width)
 
     def _entry(self, name: str, shape: tuple[int, ...]) -> TensorEntry:
-        remedy = "The file was converted wrongly or is damaged; download it again, or choose another."
         if name not in self._table:
-            raise UserError(f"{self._origin}: the tensor {name} is missing. {remedy}")
+            raise UserError(f"{self._origin}: the tensor {name} is missing. {_REMEDY}")
         entry = self._table[name]
         if entry.shape != shape:
             raise UserError(
                 f"{self._origin}: {name} has the shape {list(entry.shape)}, where the file's metadata calls "
-                f"for {list(shape)}. {remedy}"
+                f"for {list(shape)}. {_REMEDY}"
             )
         self.unread.discard(name)
         return entry
-
-    def _wrong_type(self, name: str) -> UserError:
-        return UserError(
-            f"{self._origin}: {name} is of type {self._table[name].dtype}, which is not supported there. "
-            "Choose another quantisation of the model, such as Q4_K_M."
-        )
