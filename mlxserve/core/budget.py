@@ -9,7 +9,7 @@ from mlxserve.core.units import GIB, MIB, format_size
 
 logger = logging.getLogger(__name__)
 
-# Headroom covers the two Python processes, MLX's buffer cache and what a measurement of scratch misses.
+# Headroom covers the two Python processes, and what a measurement of scratch misses.
 _HEADROOM_SHARE = 0.05
 _MIN_HEADROOM_BYTES = 384 * MIB
 _MAX_HEADROOM_BYTES = 4 * GIB

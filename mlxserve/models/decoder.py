@@ -1,5 +1,6 @@
 """The decoder of every architecture that we run, on a flat [tokens, hidden] batch."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -95,6 +96,12 @@ class Decoder:
             self.lm_head = parameters.linear(config.hidden_size, {"lm_head": config.vocab_size})
         self.layers = [Layer(config, parameters, index) for index in range(config.layers)]
         self.norm = parameters.vector("model.norm", config.hidden_size)
+
+    def last_layers(self, count: int) -> "Decoder":
+        """A shorter model that shares these weights."""
+        shorter = copy.copy(self)
+        shorter.layers = self.layers[-count:]
+        return shorter
 
     def hidden_states(self, tokens: Tensor, caches: Sequence[LayerCache], plan: Any) -> Tensor:
         x = _scaled(self.ops.embed(tokens, self.embed_tokens), self.config.multipliers.embedding)

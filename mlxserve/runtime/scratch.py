@@ -1,4 +1,13 @@
-"""Warms the model up, and measures the memory that a step needs beside weights and pool."""
+"""Warms the model up, and measures the memory that a step needs beside weights and pool.
+
+Layers reuse each other's scratch, so probes run only a few of them. On a CPU, scratch is linear in tokens
+and in rows of logits, and small probes are scaled up. On a GPU it is not: MLX keeps about ten command
+buffers in flight, and the smaller the step, the more layers those cover. So there a probe is
+as large as a default step.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from mlxserve.checkpoint.text_assets import TextAssets
 from mlxserve.core.engine import Engine
@@ -11,38 +20,70 @@ from mlxserve.ops.base import AttentionSpec
 from mlxserve.runtime.kv_pool import KvPool
 from mlxserve.runtime.paged_runner import PagedRunner
 
-# Scratch is linear in tokens and in rows of logits, so small probes are scaled up: a full-sized step
-# would add seconds to every start. Fixed costs are scaled with them, which errs on the safe side.
-_PROBE_SHARE_OF_STEP = 4
-# Deep enough that the decode after it is split, so that every Metal kernel is compiled before a client waits.
-_MAX_PROBE_TOKENS = 320
-_PROBE_ROWS = 4
-_COSTLIEST_SAMPLING = Sampling(top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1, seed=0)
+
+class _Probe(NamedTuple):
+    """The largest step that is really run."""
+
+    tokens: int
+    rows: int
+    token_layers: int
 
 
-def measure_scratch_bytes(model: Decoder, spec: AttentionSpec, text: TextAssets, limits: Limits) -> int:
+_CPU_PROBE = _Probe(tokens=64, rows=4, token_layers=128)
+_GPU_PROBE = _Probe(tokens=4096, rows=128, token_layers=12288)
+
+
+def warm_up(model: Decoder, spec: AttentionSpec, text: TextAssets) -> None:
+    """Touches the weights of every layer, and compiles the kernels for their formats."""
+    _peak_bytes(model, spec, text, [Request((0, 0), 2)])
+
+
+def measure_scratch_bytes(
+    model: Decoder, spec: AttentionSpec, text: TextAssets, limits: Limits, on_gpu: bool
+) -> int:
     """For the largest step that `limits` allow."""
-    tokens = min(ceil_div(limits.max_step_tokens, _PROBE_SHARE_OF_STEP), _MAX_PROBE_TOKENS)
-    pages = ceil_div(tokens + 2, spec.page_tokens) + _PROBE_ROWS
-    probe_limits = Limits(spec.page_tokens, pages * spec.page_tokens, _PROBE_ROWS, max(tokens, _PROBE_ROWS))
-    runner = PagedRunner(model, KvPool(model.ops, spec, model.config.layers, pages), text)
-    engine = Engine(Scheduler(probe_limits, PagePool(pages, pages)), runner)
+    probe = _GPU_PROBE if on_gpu else _CPU_PROBE
+    model = model.last_layers(ceil_div(probe.token_layers, min(probe.tokens, limits.max_step_tokens)))
 
-    def peak_bytes(requests: list[Request]) -> int:
-        def run() -> None:
-            while engine.busy:
-                engine.advance()
+    def peak_bytes(work: Callable[[int], list[Request]], wanted: int, most: int) -> int:
+        size = min(wanted, most)
+        return _peak_bytes(model, spec, text, work(size)) * wanted // size
 
-        for request in requests:
-            engine.add(id(request), request)
-        return model.ops.peak_bytes(run)
-
-    rows = [Request((0,), 2, _COSTLIEST_SAMPLING, logprobs=1) for _ in range(_PROBE_ROWS)]
-    row_bytes = peak_bytes(rows) // _PROBE_ROWS
-    token_bytes = peak_bytes([Request((0,) * tokens, 2, Sampling(temperature=0))]) // tokens
     pairs = min(limits.max_chunk_pairs, limits.max_step_tokens * limits.max_model_len)
     return (
-        token_bytes * limits.max_step_tokens
-        + row_bytes * (limits.max_num_seqs + limits.max_step_scored)
+        peak_bytes(_long_prompt, limits.max_step_tokens, probe.tokens)
+        + peak_bytes(_wide_batch, limits.max_num_seqs, probe.rows)
+        + peak_bytes(_scored_prompt, limits.max_step_scored, probe.rows)
         + model.ops.depth_scratch_bytes(spec, limits.max_model_len, pairs)
     )
+
+
+def _long_prompt(tokens: int) -> list[Request]:
+    # The decode after it is deep enough to be split, which compiles the remaining Metal kernels.
+    return [Request((0,) * tokens, 2, Sampling(temperature=0))]
+
+
+def _wide_batch(rows: int) -> list[Request]:
+    costliest = Sampling(top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1)
+    return [Request((0,), 2, costliest, logprobs=1)] * rows
+
+
+def _scored_prompt(rows: int) -> list[Request]:
+    return [Request((0,) * (rows + 1), 1, Sampling(temperature=0), prompt_logprobs=1)]
+
+
+def _peak_bytes(model: Decoder, spec: AttentionSpec, text: TextAssets, requests: Sequence[Request]) -> int:
+    """Runs the requests as one batch, on a pool of their own."""
+    pages = sum(ceil_div(len(each.prompt) + each.max_tokens, spec.page_tokens) for each in requests)
+    tokens = pages * spec.page_tokens
+    limits = Limits(spec.page_tokens, tokens, len(requests), tokens, max_step_scored=tokens)
+    runner = PagedRunner(model, KvPool(model.ops, spec, len(model.layers), pages), text)
+    engine = Engine(Scheduler(limits, PagePool(pages, pages)), runner)
+    for request_id, request in enumerate(requests):
+        engine.add(request_id, request)
+
+    def run() -> None:
+        while engine.busy:
+            engine.advance()
+
+    return model.ops.peak_bytes(run)

@@ -21,13 +21,11 @@ from mlxserve.runtime.backend import choose_backend
 from mlxserve.runtime.device import Device
 from mlxserve.runtime.kv_pool import KvPool
 from mlxserve.runtime.paged_runner import PagedRunner
-from mlxserve.runtime.scratch import measure_scratch_bytes
+from mlxserve.runtime.scratch import measure_scratch_bytes, warm_up
 from mlxserve.weights.loader import Loader, least_weights_bytes, stored_dtype
 
 _INITIAL_POOL_TOKENS = 2048
 _PREFIX_CACHE_FLOOR_TOKENS = 16384
-# Left alone, MLX's cache of freed buffers may grow as large as the memory.
-_BUFFER_CACHE_SHARE_OF_HEADROOM = 0.25
 
 
 def start_engine(
@@ -39,9 +37,10 @@ def start_engine(
     limit_bytes = memory_limit_bytes(device.info.limit_bytes, settings.memory)
     budget = Budget(limit_bytes, least_weights_bytes(checkpoint, settings.quantize_bits))
     budget.require(0)
-    mx.set_cache_limit(int(budget.headroom_bytes * _BUFFER_CACHE_SHARE_OF_HEADROOM))
+    # Freed buffers would only add to the peak of loading.
+    mx.set_cache_limit(0)
 
-    report(Progress("Checking the kernels"))
+    report(Progress("Preparing the kernels"))
     spec = attention_spec(config, settings.page_tokens)
     backend = choose_backend(device.info, spec, stored_dtype(checkpoint), settings)
     loader = Loader(checkpoint, backend.ops, settings.quantize_bits, report)
@@ -59,7 +58,12 @@ def start_engine(
         max_step_tokens=settings.max_step_tokens or max(backend.step_tokens, settings.max_num_seqs),
         prefix_caching=settings.prefix_caching,
     )
-    budget = replace(budget, scratch_bytes=measure_scratch_bytes(model, spec, checkpoint.text, limits))
+    warm_up(model, spec, checkpoint.text)
+    scratch_bytes = measure_scratch_bytes(model, spec, checkpoint.text, limits, device.info.is_gpu)
+    budget = replace(budget, scratch_bytes=scratch_bytes)
+    # Steps reuse each other's buffers. Metal empties that cache rather than pass the memory limit.
+    mx.set_cache_limit(scratch_bytes)
+    mx.set_memory_limit(limit_bytes - budget.headroom_bytes)
     capacity_pages = budget.capacity_pages(shape, settings.memory.kv_bytes)
     capacity_tokens = capacity_pages * settings.page_tokens
     max_model_len = context_limit(config.max_position_embeddings, settings.max_model_len, capacity_tokens)

@@ -37,11 +37,14 @@ def test_a_resize_holds_one_layer_twice(tiny_qwen3):
     assert [cache.nbytes for cache in pool.caches] == [2 * layer_bytes] * 8
 
 
-def test_measured_scratch_covers_the_largest_step(tiny_qwen3):
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_measured_scratch_covers_the_largest_step(tiny_qwen3, on_gpu):
     checkpoint, ops = open_checkpoint(tiny_qwen3), MlxOps(mx.float32)
     model = Decoder(checkpoint.config, Loader(checkpoint, ops, None, lambda progress: None), ops)
     limits = Limits(page_tokens=16, max_model_len=1024, max_num_seqs=8, max_step_tokens=256)
-    promised = measure_scratch_bytes(model, attention_spec(checkpoint.config, 16), checkpoint.text, limits)
+    promised = measure_scratch_bytes(
+        model, attention_spec(checkpoint.config, 16), checkpoint.text, limits, on_gpu
+    )
     requests = [
         Request(tiny.random_tokens(n, 1000 if n == 7 else 3), 8, Sampling(top_p=0.9)) for n in range(8)
     ]
