@@ -1,5 +1,6 @@
 """Draws Markdown as a model writes it: every word shows, and code can be copied off the screen."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from typing import ClassVar
@@ -14,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 Line = list[Segment]
+_CODE_INDENT = " " * 4
 
 # These rules would hide tags and addresses, or decode "&#13;" and "%1B" into control characters.
 _HIDING_RULES = ["html_block", "html_inline", "reference", "link", "image", "autolink", "entity"]
@@ -59,7 +61,12 @@ def _without_padding(line: Line) -> Line:
 def _parse(source: str) -> list[Token]:
     tokens = PARSER.parse(source)
     for token in tokens:
-        if token.children:
+        # Small models write code without a fence, and Markdown would drop its indentation.
+        if token.type == "code_block":
+            token.content = textwrap.indent(token.content, _CODE_INDENT)
+        elif token.children and f"\n{_CODE_INDENT}" in token.content:
+            token.children = [Token("text", "", 0, content=token.content)]
+        elif token.children:
             token.children = list(_as_meant(token.children))
     return tokens
 

@@ -49,6 +49,7 @@ def test_the_result_does_not_depend_on_how_the_text_arrives(flow_class, seed):
         "handlers[i](event) ![a](b.png)",
         "2*3*4 and __init__",
         "&lt; &#13;",
+        "def f(x):\n    if x:\n        x += 1\n\n    return x",
         "Roses are red,\nviolets are blue.",
         "| a |\n|---|\n| x | surplus |",
     ],
