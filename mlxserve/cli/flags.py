@@ -22,8 +22,8 @@ _ALREADY_SO = {
 }
 
 
-def _option(panel: str, text: str, *names: str, **options: Any) -> object:
-    return typer.Option(*names, help=text, rich_help_panel=panel, **options)
+def _option(text: str, *names: str, **options: Any) -> object:
+    return typer.Option(*names, help=text, **options)
 
 
 def _already_so(name: str) -> object:
@@ -32,57 +32,55 @@ def _already_so(name: str) -> object:
 
 @dataclass(frozen=True)
 class ServerFlags:
-    host: Annotated[str, _option("Network", "Address to listen on.")] = "127.0.0.1"
-    port: Annotated[int, _option("Network", "Port to listen on; 0 takes a free one.", min=0, max=65535)] = (
-        8000
-    )
+    host: Annotated[str, _option("Address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, _option("Port to listen on; 0 takes a free one.", min=0, max=65535)] = 8000
     served_model_name: Annotated[
         str | None,
-        _option("Network", "The model's name in the API. Default: MODEL as typed.", metavar="NAME"),
+        _option("The model's name in the API. Default: MODEL as typed.", metavar="NAME"),
     ] = None
 
-    dtype: Annotated[DType, _option("Model", "Type of activations and KV.")] = "auto"
+    dtype: Annotated[DType, _option("Type of activations and KV.")] = "auto"
     quantize: Annotated[
         Literal["4", "6", "8"] | None,
-        _option("Model", "Quantise to so many bits while loading.", "--quantize", "--isq"),
+        _option("Quantise to so many bits while loading.", "--quantize", "--isq"),
     ] = None
     max_model_len: Annotated[
-        int | None, _option("Model", "Longest prompt plus answer. Default: the model's, if it fits.", min=2)
+        int | None, _option("Longest prompt plus answer. Default: the model's, if it fits.", min=2)
     ] = None
     chat_template: Annotated[
-        Path | None, _option("Model", "A Jinja file to use in place of the model's template.", metavar="FILE")
+        Path | None, _option("A Jinja file to use in place of the model's template.", metavar="FILE")
     ] = None
     reasoning_parser: Annotated[
-        Literal["qwen3", "deepseek_r1"] | None, _option("Model", "Default: detected from the template.")
+        Literal["qwen3", "deepseek_r1"] | None, _option("Default: detected from the template.")
     ] = None
 
-    memory_limit: Annotated[
-        str | None, _option("Memory", "The most memory to use, such as 24GiB.", metavar="SIZE")
-    ] = None
+    memory_limit: Annotated[str | None, _option("The most memory to use, such as 24GiB.", metavar="SIZE")] = (
+        None
+    )
     gpu_memory_utilization: Annotated[
-        float | None, _option("Memory", "The same, as a share of the device's limit.", metavar="F")
+        float | None, _option("The same, as a share of the device's limit.", metavar="F")
     ] = None
     kv_cache_memory: Annotated[
-        str | None, _option("Memory", "The most that the KV pool may grow to.", metavar="SIZE")
+        str | None, _option("The most that the KV pool may grow to.", metavar="SIZE")
     ] = None
-    pa_gpu_mem: Annotated[int | None, _option("Memory", "The same, in MiB.", min=1, metavar="MB")] = None
-    no_wire: Annotated[bool, _option("Memory", "Do not wire GPU memory.", "--no-wire")] = False
+    pa_gpu_mem: Annotated[int | None, _option("The same, in MiB.", min=1, metavar="MB")] = None
+    no_wire: Annotated[bool, _option("Do not wire GPU memory.", "--no-wire")] = False
 
-    max_num_seqs: Annotated[
-        int, _option("Scheduling", "Sequences in a batch.", "--max-num-seqs", "--max-seqs", min=1)
-    ] = EngineSettings.max_num_seqs
+    max_num_seqs: Annotated[int, _option("Sequences in a batch.", "--max-num-seqs", "--max-seqs", min=1)] = (
+        EngineSettings.max_num_seqs
+    )
     max_num_batched_tokens: Annotated[
-        int | None, _option("Scheduling", "Tokens in a step. Default: by back end.", min=1)
+        int | None, _option("Tokens in a step. Default: by back end.", min=1)
     ] = None
-    block_size: Annotated[int, _option("Scheduling", "Tokens in a KV page.")] = EngineSettings.page_tokens
+    block_size: Annotated[int, _option("Tokens in a KV page.")] = EngineSettings.page_tokens
     no_enable_prefix_caching: Annotated[
-        bool, _option("Scheduling", "Turn the prefix cache off.", "--no-enable-prefix-caching")
+        bool, _option("Turn the prefix cache off.", "--no-enable-prefix-caching")
     ] = False
-    attention: Annotated[
-        AttentionPath, _option("Scheduling", "Insist on our kernels, or on plain MLX ops (gather).")
-    ] = "auto"
+    attention: Annotated[AttentionPath, _option("Insist on our kernels, or on plain MLX ops (gather).")] = (
+        "auto"
+    )
     threads: Annotated[
-        int | None, _option("Scheduling", "Threads of the CPU kernels. Default: one a core.", min=1, max=256)
+        int | None, _option("Threads of the CPU kernels. Default: one a core.", min=1, max=256)
     ] = None
 
     enable_prefix_caching: Annotated[bool, _already_so("--enable-prefix-caching")] = False
