@@ -15,7 +15,7 @@ from mlxserve.checkpoint.gguf.byte_level import read_pre_tokenizer
 from mlxserve.checkpoint.gguf.config import read_architecture, read_config
 from mlxserve.checkpoint.gguf.parts import read_parts
 from mlxserve.checkpoint.gguf.tensors import tensor_table
-from mlxserve.checkpoint.safetensors import _read_tensor_table
+from mlxserve.checkpoint.safetensors import read_tensor_table
 from mlxserve.core.errors import UserError
 
 _FILE_TYPES = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
@@ -55,7 +55,7 @@ def _gguf_type(path: Path) -> str | None:
 def _safetensors_type(folder: Path) -> str | None:
     values = read_json(folder / "config.json")
     config = parse_config(values, str(folder / "config.json"))
-    tensors = _read_tensor_table(folder)
+    tensors = read_tensor_table(folder)
     if bits := (values.get("quantization") or {}).get("bits"):
         return f"{bits}-bit"
     return "FP8" if config.fp8_block else _main_type(tensors.values())

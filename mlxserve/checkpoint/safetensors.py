@@ -20,7 +20,7 @@ _ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U32": 4, "F8_E4M3": 1}
 
 def open_safetensors(folder: Path) -> Checkpoint:
     config = parse_config(read_json(folder / "config.json"), str(folder / "config.json"))
-    return Checkpoint(folder, "safetensors", config, _read_tensor_table(folder), read_text_assets(folder))
+    return Checkpoint(folder, "safetensors", config, read_tensor_table(folder), read_text_assets(folder))
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -34,7 +34,7 @@ def shard_names(folder: Path) -> list[str]:
     return sorted(set(names))
 
 
-def _read_tensor_table(folder: Path) -> dict[str, TensorEntry]:
+def read_tensor_table(folder: Path) -> dict[str, TensorEntry]:
     table: dict[str, TensorEntry] = {}
     for name in shard_names(folder):
         path = folder / name
