@@ -37,6 +37,7 @@ LAYER_NAMES = {
     "block_sparse_moe.router": "ffn_gate_inp",
     "block_sparse_moe.router.layer": "ffn_gate_inp",
 }
+PROJECTIONS = ("gate", "up", "down")
 FUSED_EXPERTS = (
     ("mlp.experts.gate_up_proj", "mlp.experts.down_proj"),
     ("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj"),
@@ -44,7 +45,7 @@ FUSED_EXPERTS = (
 )
 
 
-def convert(folder, out, dtype="F16", pre=None, fuse_gate_up=False):
+def convert(folder, out, dtype="F16", pre=None):
     """`pre` names the pre-tokenizer, and is guessed when absent. Returns `out`."""
     folder, dtype = Path(folder), dtype.upper()
     config = read_config(folder)
@@ -54,7 +55,7 @@ def convert(folder, out, dtype="F16", pre=None, fuse_gate_up=False):
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     write_config(writer, config)
     write_tokenizer(writer, folder, config, pre)
-    for name, values in tensors(folder, config, fuse_gate_up):
+    for name, values in tensors(folder, config):
         kind = gguf.GGMLQuantizationType["F32" if values.ndim == 1 or "ffn_gate_inp" in name else dtype]
         writer.add_tensor(name, gguf.quants.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
     save(writer)
@@ -175,7 +176,7 @@ def guess_pre(pre_tokenizer):
     raise ValueError("unknown pre-tokenizer: name it with `pre`")
 
 
-def tensors(folder, config, fuse_gate_up):
+def tensors(folder, config):
     """(GGUF name, float32 values) for every tensor."""
     left = {}
     for path in folder.glob("*.safetensors"):
@@ -196,9 +197,8 @@ def tensors(folder, config, fuse_gate_up):
                     values = interleave(values, config["head_dim"])
                 yield f"{target}.{new}.{part}", values
         if config["experts"]:
-            gate, up, down = take_experts(left, take, source, config["experts"])
-            inner = {"gate_up": np.hstack([gate, up])} if fuse_gate_up else {"gate": gate, "up": up}
-            for kind, values in (inner | {"down": down}).items():
+            stacks = take_experts(left, take, source, config["experts"])
+            for kind, values in zip(PROJECTIONS, stacks, strict=True):
                 yield f"{target}.ffn_{kind}_exps.weight", values
     yield "output_norm.weight", take("model.norm.weight")
     if config.get("tie_word_embeddings"):
@@ -215,7 +215,7 @@ def take_experts(left, take, layer, count):
             return *np.split(take(f"{layer}.{gate_up}"), 2, axis=1), take(f"{layer}.{down}")
     return [
         np.stack([take(f"{layer}.mlp.experts.{expert}.{kind}_proj.weight") for expert in range(count)])
-        for kind in ("gate", "up", "down")
+        for kind in PROJECTIONS
     ]
 
 

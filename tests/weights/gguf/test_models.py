@@ -15,7 +15,7 @@ from tests.product.support import running
 from tests.runtime.support import IMPLEMENTATIONS, engine_on, generate
 from tests.runtime.test_parity import LLAMA3_ROPE, check, request
 from tests.support import SMOLLM_135M, hub_model
-from tests.weights.gguf.support import GRANITE, MOE, decoded_tensors
+from tests.weights.gguf.support import GRANITE, MOE, decoded_tensors, rewrite
 
 ARCHITECTURES = {
     "llama-biases": {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
@@ -48,10 +48,15 @@ def test_float32_files_equal_transformers(implementation, architecture, tmp_path
 
 
 def test_gate_and_up_experts_in_one_tensor(tmp_path):
+    def join(tensors):
+        for layer in range(2):
+            halves = [tensors.pop(f"blk.{layer}.ffn_{half}_exps.weight") for half in ("gate", "up")]
+            tensors[f"blk.{layer}.ffn_gate_up_exps.weight"] = np.concatenate(halves, axis=1)
+        return tensors
+
     folder = tiny.write_model(tmp_path / "source", **MOE)
-    with engine_on(
-        "mlx", to_gguf.convert(folder, tmp_path / "model.gguf", "F32", fuse_gate_up=True)
-    ) as engine:
+    path = rewrite(to_gguf.convert(folder, tmp_path / "apart.gguf", "F32"), tmp_path / "joined.gguf", join)
+    with engine_on("mlx", path) as engine:
         check(engine, folder, request(tiny.random_tokens(0, 30), 4))
 
 
