@@ -9,10 +9,14 @@ from mlxserve.core.units import GIB, MIB, format_size
 
 logger = logging.getLogger(__name__)
 
-# Headroom covers the two Python processes, and what a measurement of scratch misses.
+# Headroom covers what measurements miss, and processes that have started but have no share yet.
 _HEADROOM_SHARE = 0.05
-_MIN_HEADROOM_BYTES = 384 * MIB
+_MIN_HEADROOM_BYTES = 64 * MIB
 _MAX_HEADROOM_BYTES = 4 * GIB
+
+
+def headroom_bytes(limit_bytes: int) -> int:
+    return min(max(int(limit_bytes * _HEADROOM_SHARE), _MIN_HEADROOM_BYTES), _MAX_HEADROOM_BYTES)
 
 
 def memory_limit_bytes(device_bytes: int, settings: MemorySettings) -> int:
@@ -47,7 +51,7 @@ class Budget:
 
     @property
     def headroom_bytes(self) -> int:
-        return min(max(int(self.limit_bytes * _HEADROOM_SHARE), _MIN_HEADROOM_BYTES), _MAX_HEADROOM_BYTES)
+        return headroom_bytes(self.limit_bytes)
 
     @property
     def free_bytes(self) -> int:

@@ -67,3 +67,5 @@ class Failure:
     """Ends a request in place of its last Output."""
 
     message: str
+    can_retry: bool = False
+    """The request itself is sound: there was no room for it in time."""

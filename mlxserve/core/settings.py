@@ -17,9 +17,25 @@ class MemorySettings:
 
 
 @dataclass(frozen=True)
+class SharingSettings:
+    name: str = "model"
+    home: Path | None = None
+    """The folder of the ledger. Without one, the engine has the budget to itself."""
+    unloadable: bool = False
+    """Whether it exits when an older need calls for its memory."""
+    needed_since: float | None = None
+    """When the request arrived that it is loaded for, in seconds since 1970."""
+    queue_seconds: float = 300
+    """How long a request, or the load itself, may wait for its turn."""
+    kv_idle_seconds: float = 300
+    """How long an idle engine keeps its prefix cache."""
+
+
+@dataclass(frozen=True)
 class EngineSettings:
     model_path: Path
     memory: MemorySettings = MemorySettings()
+    sharing: SharingSettings = SharingSettings()
     max_model_len: int | None = None
     max_num_seqs: int = 64
     max_step_tokens: int | None = None

@@ -24,6 +24,8 @@ class DescribeDevice:
 class Add:
     request_id: int
     request: Request
+    arrived_at: float
+    """Seconds since 1970. The oldest request on the machine has first claim on memory."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,8 +60,13 @@ class Fatal:
     message: str
 
 
+@dataclass(frozen=True, slots=True)
+class Unloading:
+    """The engine exits to make room for another. It has begun none of its open requests."""
+
+
 ToEngine = EngineSettings | DescribeDevice | Add | Cancel
-FromEngine = DeviceInfo | Progress | Log | EngineInfo | Report | Fatal
+FromEngine = DeviceInfo | Progress | Log | EngineInfo | Report | Fatal | Unloading
 
 
 def encode(message: ToEngine | FromEngine) -> bytes:

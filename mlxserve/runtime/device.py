@@ -1,7 +1,6 @@
 """The seam between the engine and the machine. Every call that only works on a Mac is in MacDevice."""
 
 import platform
-from pathlib import Path
 from typing import Protocol
 
 import mlx.core as mx
@@ -9,6 +8,7 @@ import psutil
 
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import MIB
+from mlxserve.system import cgroup_memory
 
 _FIRST_MACOS_THAT_WIRES = 15
 # MLX's heap of small buffers is wired too, but is not counted as active memory.
@@ -56,33 +56,12 @@ class CpuDevice:
     cannot_wire = "there is no GPU"
 
     def __init__(self) -> None:
-        ram_bytes = min([psutil.virtual_memory().total, *cgroup_limits_bytes()])
+        ram_bytes = min([psutil.virtual_memory().total, *(limit for limit, _ in cgroup_memory())])
         name = str(mx.device_info().get("device_name") or platform.machine())
         self.info = DeviceInfo(name, is_gpu=False, limit_bytes=int(ram_bytes * _LINUX_RAM_SHARE))
 
     def wire(self) -> None:
         raise RuntimeError("only a GPU's memory can be wired")
-
-
-def cgroup_limits_bytes(root: Path = Path("/")) -> list[int]:
-    """The memory limits of this process's control groups and all their ancestors, version 1 or 2."""
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return []
-    limits = []
-    for membership in memberships:
-        _, controllers, group_name = membership.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        tree, file_name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
-        group = Path(group_name.lstrip("/"))
-        for ancestor in (group, *group.parents):
-            try:
-                limits.append(int((root / "sys/fs/cgroup" / tree / ancestor / file_name).read_text()))
-            except (OSError, ValueError):  # not mounted here, or "max"
-                continue
-    return limits
 
 
 def detect_device() -> Device:

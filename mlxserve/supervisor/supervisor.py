@@ -93,7 +93,7 @@ class Supervisor:
         if not self._queues:
             self._heard_at = time.monotonic()
         queue = self._queues[request_id] = asyncio.Queue()
-        process.send(wire.Add(request_id, request))
+        process.send(wire.Add(request_id, request, time.time()))
         try:
             while True:
                 item = await queue.get()

@@ -9,7 +9,7 @@ from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.models.decoder import attention_spec
 from mlxserve.runtime.backend import choose_backend
-from mlxserve.runtime.device import cgroup_limits_bytes
+from mlxserve.system import cgroup_memory
 from tests import tiny
 
 
@@ -28,11 +28,11 @@ from tests import tiny
     ],
 )
 def test_cgroup_limits(tmp_path, files):
-    assert cgroup_limits_bytes(tmp_path) == []
+    assert cgroup_memory(tmp_path) == []
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert cgroup_limits_bytes(tmp_path) == [900]
+    assert cgroup_memory(tmp_path) == [(900, 0)]
 
 
 @pytest.mark.parametrize("is_gpu", [True, False] if sys.platform == "linux" else [True])

@@ -1,0 +1,101 @@
+"""Notices when memory has made the engine collapse, and says how small the pool must become."""
+
+from dataclasses import dataclass
+
+from mlxserve.core.step import Step
+from mlxserve.core.units import MIB, format_size
+
+# With pressure or swapping to explain it, this slowdown is a collapse.
+_EXPLAINED_SLOWDOWN = 4
+# Without, it takes this much, idle cores, and a pool that has grown since steps were quick.
+_UNEXPLAINED_SLOWDOWN = 20
+# One slow step may be a resize or a kernel being compiled.
+_SLOW_STEPS = 3
+_SLOW_SECONDS = 1
+_SWAP_GROWTH_BYTES = 64 * MIB
+_EVIDENCE_SECONDS = 10
+_HOLD_SECONDS = 60
+_MAX_HOLD_SECONDS = 3600
+_BASELINE_WEIGHT = 0.1
+
+
+@dataclass(frozen=True)
+class Vitals:
+    available_bytes: int
+    swap_bytes: int = 0
+    under_pressure: bool = False
+    cores_busy: bool = False
+    """With other programs' work."""
+
+
+@dataclass
+class _Baseline:
+    seconds: float
+    pool_pages: int
+
+
+class Guard:
+    def __init__(self) -> None:
+        self._baselines: dict[tuple[int, int], _Baseline] = {}
+        self._slow_steps, self._slow_seconds = 0, 0.0
+        self._vitals: Vitals | None = None
+        self._swap_mark = (0.0, 0)
+        self._evidence, self._evidence_until = "", 0.0
+        self._cap_pages, self._cap_until = 0, 0.0
+        self._hold_seconds = _HOLD_SECONDS / 2
+
+    def cap_pages(self, now: float) -> int | None:
+        return self._cap_pages if now < self._cap_until else None
+
+    def note_vitals(self, vitals: Vitals, now: float) -> None:
+        marked_at, marked_bytes = self._swap_mark
+        growth_bytes = vitals.swap_bytes - marked_bytes if self._vitals else 0
+        if growth_bytes >= _SWAP_GROWTH_BYTES or vitals.under_pressure:
+            swapping = f"swap grew by {format_size(growth_bytes)}"
+            self._evidence = "memory is under pressure" if vitals.under_pressure else swapping
+            self._evidence_until = now + _EVIDENCE_SECONDS
+        if self._vitals is None or now - marked_at > _EVIDENCE_SECONDS:
+            self._swap_mark = (now, vitals.swap_bytes)
+        self._vitals = vitals
+
+    def note_step(self, step: Step, seconds: float, now: float) -> str | None:
+        """On a collapse, caps the pool at half its size and says what was seen."""
+        # Within a bucket, work differs by a factor of two at most.
+        tokens = sum(chunk.count for chunk in step.chunks)
+        pairs = sum(chunk.count * (chunk.start + chunk.count) for chunk in step.chunks)
+        bucket = (tokens.bit_length(), pairs.bit_length())
+        baseline = self._baselines.get(bucket) or self._nearest_below(bucket)
+        if baseline is None or seconds < _EXPLAINED_SLOWDOWN * baseline.seconds:
+            self._slow_steps, self._slow_seconds = 0, 0
+            known = self._baselines.setdefault(bucket, _Baseline(seconds, step.pool_pages))
+            known.seconds += _BASELINE_WEIGHT * (seconds - known.seconds)
+            known.pool_pages = step.pool_pages
+            return None
+        self._slow_steps += 1
+        self._slow_seconds += seconds
+        if self._slow_steps < _SLOW_STEPS or self._slow_seconds < _SLOW_SECONDS:
+            return None
+        cause = self._cause(seconds / baseline.seconds, step.pool_pages > baseline.pool_pages, now)
+        cap_pages = self.cap_pages(now)
+        # A pool still above its cap is as small as its requests allow.
+        if cause is None or (cap_pages is not None and step.pool_pages > cap_pages):
+            return None
+        self._slow_steps, self._slow_seconds = 0, 0
+        # A collapse that comes straight back is held off for longer each time.
+        is_relapse = now < self._cap_until + self._hold_seconds
+        self._hold_seconds = min(2 * self._hold_seconds, _MAX_HOLD_SECONDS) if is_relapse else _HOLD_SECONDS
+        self._cap_pages, self._cap_until = step.pool_pages // 2, now + self._hold_seconds
+        return f"Steps take {seconds / baseline.seconds:.0f} times as long as before, and {cause}"
+
+    def _nearest_below(self, bucket: tuple[int, int]) -> _Baseline | None:
+        """The pool grows just as the depth does, so a collapse often begins in a bucket not seen before."""
+        shallower = self._baselines.get((bucket[0], bucket[1] - 1))
+        return shallower and _Baseline(2 * shallower.seconds, shallower.pool_pages)
+
+    def _cause(self, slowdown: float, has_grown: bool, now: float) -> str | None:
+        if now < self._evidence_until:
+            return self._evidence
+        cores_busy = self._vitals is not None and self._vitals.cores_busy
+        if slowdown >= _UNEXPLAINED_SLOWDOWN and has_grown and not cores_busy:
+            return "only the KV pool has changed"
+        return None

@@ -1,0 +1,113 @@
+"""How the budget is divided. Every member works this out for itself, from the same ledger.
+
+1. What is held for good comes off the top.
+2. Oldest need first, each member gets the least that lets it advance. One for which that is not left
+   waits its turn. The oldest request on the machine therefore always advances, and nobody starves.
+3. The rest is split evenly, as far as each has demand for it.
+4. What still remains may hold cached prefixes.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from mlxserve.core.budget import headroom_bytes
+from mlxserve.core.ledger import Entry, Snapshot
+
+UNLIMITED_BYTES = 1 << 62
+
+
+@dataclass(frozen=True)
+class Share:
+    has_turn: bool
+    """Whether its fixed memory and its floor are granted, though others may have yet to give them up."""
+    pool_bytes: int
+    """The most pool that it may hold."""
+    ceiling_bytes: int
+    """The pool that it could have if all others gave up what they can. Negative if it cannot even load."""
+    must_unload: bool
+
+
+def spendable_bytes(snapshot: Snapshot) -> int:
+    limit_bytes = snapshot.limit_bytes
+    return limit_bytes - headroom_bytes(limit_bytes) if limit_bytes else UNLIMITED_BYTES
+
+
+def share_of(member: Entry, snapshot: Snapshot, spare_bytes: int = UNLIMITED_BYTES) -> Share:
+    """`spare_bytes` is what other programs leave free. It limits all but the floors, and may be negative."""
+    # Members without a need come last.
+    awake = [entry for entry in snapshot.entries if entry.id not in snapshot.stopped]
+    awake.sort(key=lambda entry: (not entry.since, entry.since, entry.id))
+    room = spendable_bytes(snapshot) - sum(e.held_bytes for e in snapshot.entries if e.id in snapshot.stopped)
+
+    floors, left = _grant_turns(awake, room)
+    left = min(left, snapshot.used_bytes + spare_bytes - (spendable_bytes(snapshot) - left))
+    pools = _fill(floors, {e.id: e.demand_bytes for e in awake if e.id in floors}, max(left, 0))
+    left -= sum(pools.values()) - sum(floors.values())
+    # A member that waits its turn keeps its cache only from what nobody else can use.
+    wishes = {entry.id: entry.pool_bytes for entry in awake} | {member.id: UNLIMITED_BYTES}
+    pools = _fill(dict.fromkeys(wishes, 0) | pools, wishes, max(left, 0))
+
+    staying = _staying(awake, room)
+    others = sum(
+        _size(e)
+        for e in awake
+        if e.id != member.id and not e.unloadable and (e.fixed_bytes or e.id in staying)
+    )
+    return Share(
+        has_turn=member.id in floors,
+        pool_bytes=pools[member.id],
+        ceiling_bytes=room - others - _size(member),
+        must_unload=member.unloadable and member.id not in staying,
+    )
+
+
+def _size(entry: Entry) -> int:
+    return max(entry.fixed_bytes, entry.fixed_wanted_bytes)
+
+
+def _grant_turns(by_age: Sequence[Entry], room: int) -> tuple[dict[str, int], int]:
+    """The floor of each member that has its turn, and the room that is left."""
+    left = room - sum(entry.fixed_bytes for entry in by_age)
+    # Fixed memory never comes back, so it must leave room for every admitted request to finish.
+    lendable = left - max((entry.promised_bytes for entry in by_age), default=0)
+    floors = {}
+    for entry in by_age:
+        growth = _size(entry) - entry.fixed_bytes
+        if growth and (growth > lendable or growth + entry.floor_bytes > left):
+            if not entry.promised_bytes:
+                continue
+            growth = 0  # its admitted requests carry on in what it has
+        if growth + entry.floor_bytes <= left or not growth + entry.floor_bytes:
+            floors[entry.id] = entry.floor_bytes
+            left -= growth + entry.floor_bytes
+            lendable -= growth
+    return floors, left
+
+
+def _staying(by_age: Sequence[Entry], room: int) -> set[str]:
+    """Who would be loaded if every member that may unload had to earn its place anew."""
+    staying = {entry.id for entry in by_age if entry.fixed_bytes and not entry.unloadable}
+    left = room - sum(_size(entry) for entry in by_age if entry.id in staying)
+    # Members that stay can take turns with one pool's worth of memory, so only the largest need counts.
+    pool_bytes = 0
+    for entry in by_age:
+        size = 0 if entry.id in staying else _size(entry)
+        needed_pool_bytes = max(pool_bytes, entry.floor_bytes, entry.promised_bytes)
+        if size + needed_pool_bytes <= left:
+            staying.add(entry.id)
+            left, pool_bytes = left - size, needed_pool_bytes
+    return staying
+
+
+def _fill(levels: Mapping[str, int], wishes: Mapping[str, int], amount: int) -> dict[str, int]:
+    """Raises the lowest levels first, each no further than its wish, by `amount` in all."""
+
+    def at(height: int) -> dict[str, int]:
+        return {member: max(level, min(height, wishes.get(member, 0))) for member, level in levels.items()}
+
+    total = sum(levels.values()) + amount
+    low, high = 0, total
+    while low < high:
+        height = (low + high + 1) // 2
+        low, high = (height, high) if sum(at(height).values()) <= total else (low, height - 1)
+    return at(low)

@@ -1,0 +1,116 @@
+"""One process's dealings with the ledger: it says what it needs, and takes only what is really free."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from mlxserve.core.ledger import Entry, Ledger, Membership, Snapshot
+from mlxserve.core.shares import UNLIMITED_BYTES, Share, share_of, spendable_bytes
+from mlxserve.core.units import format_size
+
+logger = logging.getLogger(__name__)
+
+# How long an entry that nobody can read stops others from growing. A live owner mends it sooner.
+_UNREADABLE_SECONDS = 3
+
+
+class Tenant:
+    """With no ledger, or one that cannot be written, it has the budget to itself."""
+
+    def __init__(self, ledger: Ledger | None, entry: Entry, clock: Callable[[], float] = time.time) -> None:
+        self.membership = Membership(ledger) if ledger else None
+        self.entry = replace(entry, id=self.membership.id if self.membership else "alone")
+        self.spare_bytes = UNLIMITED_BYTES
+        """What other programs leave free. The owner keeps it up to date."""
+        self._ledger = ledger
+        self._clock = clock
+        self._unreadable_since: dict[str, float] = {}
+        self._is_unwritable = False
+        self.snapshot = self._exchange()
+        self.share = share_of(self.entry, self.snapshot)
+
+    def update(self, **changes: Any) -> Share:
+        """Publish changes to needs, or smaller holdings, and look at the others. Call it every second or so."""
+        self.entry = replace(self.entry, **changes)
+        self.snapshot = self._exchange()
+        self.share = share_of(self.entry, self.snapshot, self.spare_bytes)
+        return self.share
+
+    def hold_fixed(self, size_bytes: int, floor_bytes: int = 0) -> bool:
+        """Ask for this much fixed memory, with room for a pool of `floor_bytes`. Repeat until it is True."""
+        is_held = size_bytes <= self.entry.fixed_bytes
+        if not is_held:
+            since = self.entry.since or self._clock()
+            share = self.update(fixed_wanted_bytes=size_bytes, floor_bytes=floor_bytes, since=since)
+            is_held = share.has_turn and self._claim(fixed_bytes=size_bytes)
+        if is_held:
+            self.update(fixed_bytes=size_bytes, fixed_wanted_bytes=size_bytes)
+        return is_held
+
+    def grow_pool(self, wanted_bytes: int, unit_bytes: int) -> int:
+        """Take as much as is both allowed and free, in whole units. Returns the pool's new size."""
+        free_bytes = spendable_bytes(self.snapshot) - self.snapshot.used_bytes
+        size_bytes = min(wanted_bytes, self.share.pool_bytes, self.entry.pool_bytes + free_bytes)
+        size_bytes -= size_bytes % unit_bytes
+        if size_bytes > self.entry.pool_bytes:
+            self._claim(pool_bytes=size_bytes)
+        return self.entry.pool_bytes
+
+    def leave(self) -> None:
+        if self.membership:
+            self.membership.leave()
+
+    def holdings(self) -> str:
+        """Who holds what, for a message."""
+        parts = [
+            f"{entry.name} (pid {entry.pid}{', suspended' if entry.id in self.snapshot.stopped else ''}) "
+            f"holds {format_size(entry.held_bytes)}"
+            for entry in sorted(self.snapshot.entries, key=lambda entry: -entry.held_bytes)
+            if entry.held_bytes
+        ]
+        return f"Of the budget of {format_size(self.snapshot.limit_bytes)}, {', '.join(parts) or 'none is held'}."
+
+    def _claim(self, **holding: Any) -> bool:
+        """Write first and look second. Of two that claim the same bytes, at least one then sees the other."""
+        before, wanted = self.entry, replace(self.entry, **holding)
+        # A claim that is bound to fail is not written, so that readers do not see it.
+        if not self._fits(self._exchange(), wanted.held_bytes - before.held_bytes):
+            self.snapshot = self._exchange()
+            return False
+        self.entry = wanted
+        self.snapshot = self._exchange()
+        if self._fits(self.snapshot):
+            return True
+        self.entry = before
+        self.snapshot = self._exchange()
+        return False
+
+    def _fits(self, snapshot: Snapshot, more_bytes: int = 0) -> bool:
+        now = self._clock()
+        self._unreadable_since = {id_: self._unreadable_since.get(id_, now) for id_ in snapshot.unreadable}
+        if any(now - since < _UNREADABLE_SECONDS for since in self._unreadable_since.values()):
+            return False
+        return snapshot.used_bytes + more_bytes <= spendable_bytes(snapshot)
+
+    def _exchange(self) -> Snapshot:
+        if self._ledger is None or self.membership is None:
+            return Snapshot((self.entry,))
+        try:
+            self.membership.write(self.entry)
+            self._is_unwritable = False
+        except OSError as error:
+            if not self._is_unwritable:
+                logger.warning(
+                    "Cannot write to %s (%s), so other servers do not see this one's memory. Mend that "
+                    "folder, or set MLXSERVE_HOME to another.",
+                    self._ledger.folder,
+                    error.strerror,
+                )
+            self._is_unwritable = True
+        snapshot = self._ledger.read()
+        others = (entry for entry in snapshot.entries if entry.id != self.entry.id)
+        return replace(
+            snapshot, entries=(self.entry, *others), unreadable=snapshot.unreadable - {self.entry.id}
+        )
