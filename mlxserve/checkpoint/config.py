@@ -52,6 +52,12 @@ class Multipliers:
 
 
 @dataclass(frozen=True)
+class Affine:
+    bits: int
+    group_size: int
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     model_type: str
     vocab_size: int
@@ -73,6 +79,9 @@ class ModelConfig:
     multipliers: Multipliers = Multipliers()
     fp8_block: tuple[int, int] | None = None
     """The outputs and inputs that share one scale, in a block-scaled FP8 checkpoint."""
+    # These two only size a model whose tensors are not at hand. Loading goes by the tensors.
+    affine: Affine | None = field(default=None, compare=False)
+    stores_float32: bool = field(default=False, compare=False)
 
     def kv_bytes_per_token(self, element_bytes: int) -> int:
         return self.layers * 2 * self.kv_heads * self.head_size * element_bytes
@@ -115,6 +124,8 @@ def parse_config(values: Mapping[str, Any], origin: str) -> ModelConfig:
         moe=_parse_moe(fields, model_type),
         multipliers=_parse_multipliers(fields) if model_type == "granitemoe" else Multipliers(),
         fp8_block=_parse_quantization(fields),
+        affine=_parse_affine(fields.section("quantization")),
+        stores_float32=fields.get("dtype", fields.get("torch_dtype")) == "float32",
     )
 
 
@@ -143,6 +154,10 @@ def _parse_quantization(fields: Fields) -> tuple[int, int] | None:
     if len(block) != 2 or min(block) < 1:
         raise scheme.invalid("weight_block_size", "two positive numbers")
     return block[0], block[1]
+
+
+def _parse_affine(scheme: Fields) -> Affine | None:
+    return Affine(scheme.count("bits"), scheme.count("group_size", 64)) if scheme.get("bits") else None
 
 
 def _parse_moe(fields: Fields, model_type: str) -> MoeConfig | None:

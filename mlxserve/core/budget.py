@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import MemorySettings
-from mlxserve.core.units import GIB, MIB, format_size
+from mlxserve.core.status import DeviceInfo
+from mlxserve.core.units import GIB, MIB, ceil_div, format_size
 
 logger = logging.getLogger(__name__)
 
@@ -13,21 +14,38 @@ logger = logging.getLogger(__name__)
 _HEADROOM_SHARE = 0.05
 _MIN_HEADROOM_BYTES = 64 * MIB
 _MAX_HEADROOM_BYTES = 4 * GIB
+# What a raised GPU limit must leave to macOS and other programs.
+_SYSTEM_SHARE = 0.125
+_MIN_SYSTEM_BYTES = 2 * GIB
+_MAX_SYSTEM_BYTES = 16 * GIB
+# A remedy that made room for one page would be of no use.
+_USEFUL_KV_BYTES = 512 * MIB
 
 
 def headroom_bytes(limit_bytes: int) -> int:
     return min(max(int(limit_bytes * _HEADROOM_SHARE), _MIN_HEADROOM_BYTES), _MAX_HEADROOM_BYTES)
 
 
-def memory_limit_bytes(device_bytes: int, settings: MemorySettings) -> int:
+def allowed_bytes(device_bytes: int, settings: MemorySettings) -> int:
     """The user's flags can lower the device's limit, never raise it."""
+    return min(int(device_bytes * (settings.utilization or 1)), settings.limit_bytes or device_bytes)
+
+
+def memory_limit_bytes(device_bytes: int, settings: MemorySettings) -> int:
+    """`allowed_bytes`, with a warning if the flags ask for more."""
     if settings.limit_bytes is not None and settings.limit_bytes > device_bytes:
         logger.warning(
             "--memory-limit %s is more than this device offers; using %s.",
             format_size(settings.limit_bytes),
             format_size(device_bytes),
         )
-    return min(int(device_bytes * (settings.utilization or 1)), settings.limit_bytes or device_bytes)
+    return allowed_bytes(device_bytes, settings)
+
+
+def highest_gpu_limit_bytes(memory_bytes: int) -> int:
+    """The most that we advise a Mac's owner to give to the GPU."""
+    system_bytes = min(max(int(memory_bytes * _SYSTEM_SHARE), _MIN_SYSTEM_BYTES), _MAX_SYSTEM_BYTES)
+    return memory_bytes - system_bytes
 
 
 @dataclass(frozen=True)
@@ -42,38 +60,73 @@ class PoolShape:
     def page_bytes(self) -> int:
         return self.page_tokens * self.bytes_per_token
 
+    @property
+    def charged_page_bytes(self) -> int:
+        """A page with its share of a resize, which holds one layer twice."""
+        return self.page_bytes + self.page_bytes // self.layers
+
 
 @dataclass(frozen=True)
 class Budget:
     limit_bytes: int
     weights_bytes: int
     scratch_bytes: int = 0
+    process_bytes: int = 0
 
     @property
     def headroom_bytes(self) -> int:
         return headroom_bytes(self.limit_bytes)
 
     @property
-    def free_bytes(self) -> int:
-        return self.limit_bytes - self.weights_bytes - self.scratch_bytes - self.headroom_bytes
+    def fixed_bytes(self) -> int:
+        return self.weights_bytes + self.scratch_bytes + self.process_bytes
 
-    def require(self, kv_bytes: int) -> None:
+    @property
+    def free_bytes(self) -> int:
+        return self.limit_bytes - self.fixed_bytes - self.headroom_bytes
+
+    def require(self, kv_bytes: int, device: DeviceInfo | None = None) -> None:
+        """Refuses, with sizes and remedies, unless a KV cache of this size fits."""
         if self.free_bytes >= kv_bytes:
             return
-        scratch = f", {format_size(self.scratch_bytes)} of scratch" if self.scratch_bytes else ""
+        parts = {
+            "weights": self.weights_bytes,
+            "scratch": self.scratch_bytes,
+            "processes": self.process_bytes,
+        }
+        sizes = ", ".join(f"{format_size(size)} of {name}" for name, size in parts.items() if size)
+        cache = f"a KV cache of {format_size(kv_bytes)}" if self.free_bytes > 0 else "a KV cache"
         raise UserError(
-            f"The model does not fit: {format_size(self.weights_bytes)} of weights{scratch} and "
-            f"{format_size(self.headroom_bytes)} of headroom leave no room for a KV cache in the "
-            f"{format_size(self.limit_bytes)} available. Use --quantize 4 or a smaller model, lower "
-            "--max-num-seqs or --max-num-batched-tokens, or raise --memory-limit if you set it."
+            f"The model does not fit: {sizes} and {format_size(self.headroom_bytes)} of headroom leave no "
+            f"room for {cache} in the {format_size(self.limit_bytes)} available. Use --quantize 4 or a "
+            "smaller model, a shorter context (--max-model-len), or a lower --max-num-seqs or "
+            f"--max-num-batched-tokens.{self._higher_limit_advice(kv_bytes, device)}"
         )
 
-    def capacity_pages(self, shape: PoolShape, requested_bytes: int | None = None) -> int:
+    def _higher_limit_advice(self, kv_bytes: int, device: DeviceInfo | None) -> str:
+        if device is None:
+            return " Or raise --memory-limit, if you set it."
+        advice = ""
+        needed_bytes = _limit_that_holds(self.fixed_bytes + kv_bytes)
+        useful_bytes = _limit_that_holds(self.fixed_bytes + max(kv_bytes, _USEFUL_KV_BYTES))
+        most_bytes = device.limit_bytes
+        if needed_bytes > most_bytes and device.is_gpu and device.memory_bytes:
+            most_bytes = highest_gpu_limit_bytes(device.memory_bytes)
+            limit_mb = min(useful_bytes, most_bytes) // MIB
+            advice = f" Or give the GPU more of the RAM: `sudo sysctl iogpu.wired_limit_mb={limit_mb}`."
+        if self.limit_bytes < device.limit_bytes:
+            advice += (
+                f" The budget is held below the device's by --memory-limit or --gpu-memory-utilization: "
+                f"raise it to {min(useful_bytes, most_bytes) // MIB}MiB."
+            )
+        return advice if needed_bytes <= most_bytes else ""
+
+    def capacity_pages(
+        self, shape: PoolShape, requested_bytes: int | None = None, device: DeviceInfo | None = None
+    ) -> int:
         """The most pages the pool may grow to."""
-        # A resize holds one layer twice.
-        resize_page_bytes = shape.page_bytes + shape.page_bytes // shape.layers
-        self.require(resize_page_bytes)
-        pages = self.free_bytes // resize_page_bytes
+        self.require(shape.charged_page_bytes, device)
+        pages = self.free_bytes // shape.charged_page_bytes
         if shape.max_layer_bytes is not None:
             pages = min(pages, shape.max_layer_bytes * shape.layers // shape.page_bytes)
         if requested_bytes is None:
@@ -90,6 +143,12 @@ class Budget:
                 format_size(pages * shape.page_bytes),
             )
         return min(pages, requested_bytes // shape.page_bytes)
+
+
+def _limit_that_holds(size_bytes: int) -> int:
+    """With its own headroom, in whole MiB."""
+    limit_bytes = size_bytes + headroom_bytes(int(size_bytes / (1 - _HEADROOM_SHARE)) + MIB)
+    return ceil_div(limit_bytes, MIB) * MIB
 
 
 def context_limit(model_tokens: int, requested_tokens: int | None, capacity_tokens: int) -> int:

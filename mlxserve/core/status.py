@@ -10,6 +10,8 @@ class DeviceInfo:
     limit_bytes: int
     """Metal's recommended working set, or the RAM that this process may use."""
     max_buffer_bytes: int | None = None
+    memory_bytes: int | None = None
+    """All of a Mac's RAM."""
 
 
 @dataclass(frozen=True, slots=True)

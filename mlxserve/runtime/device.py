@@ -36,6 +36,7 @@ class MacDevice:
             is_gpu=True,
             limit_bytes=int(details["max_recommended_working_set_size"]),
             max_buffer_bytes=int(details["max_buffer_length"]),
+            memory_bytes=int(details["memory_size"]),
         )
 
     @property

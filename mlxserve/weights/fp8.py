@@ -3,9 +3,10 @@
 import mlx.core as mx
 import numpy as np
 
+from mlxserve.checkpoint.weight_sizes import group_size_for
 from mlxserve.core.units import ceil_div
 from mlxserve.ops.base import Matrix, Ops
-from mlxserve.weights.matrices import concatenate, group_size_for
+from mlxserve.weights.matrices import concatenate
 
 # Decoded floats are four times the size of their codes, so a large matrix is converted in bands.
 _BAND_ELEMENTS = 2**22

@@ -8,12 +8,13 @@ from dataclasses import replace
 import mlx.core as mx
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
+from mlxserve.checkpoint.weight_sizes import group_size_for, is_redundant, quantised_twice
 from mlxserve.core.errors import UserError
 from mlxserve.core.wire import Progress
 from mlxserve.ops.base import Linear, Matrix, Ops, Tensor
 from mlxserve.weights.gguf.reader import GgufReader
 from mlxserve.weights.gguf.targets import TARGETS
-from mlxserve.weights.matrices import concatenate, group_size_for
+from mlxserve.weights.matrices import concatenate
 from mlxserve.weights.reader import FLOAT_TYPES, Reader
 from mlxserve.weights.safetensors import SafetensorsReader
 
@@ -40,7 +41,7 @@ def least_weights_bytes(checkpoint: Checkpoint, quantize_bits: int | None) -> in
     return sum(
         _least_bytes(entry, quantize_bits)
         for name, entry in checkpoint.tensors.items()
-        if not _is_redundant(name, checkpoint)
+        if not is_redundant(name, checkpoint.config)
     )
 
 
@@ -57,11 +58,6 @@ def _least_bytes(entry: TensorEntry, quantize_bits: int | None) -> int:
     else:
         bits = _LEAST_FLOAT_BITS
     return int(math.prod(entry.shape) * bits) // 8
-
-
-def _is_redundant(name: str, checkpoint: Checkpoint) -> bool:
-    tied_head = checkpoint.config.tie_word_embeddings and name.startswith("lm_head.")
-    return tied_head or name.endswith("rotary_emb.inv_freq")
 
 
 def _release_last_module() -> None:
@@ -111,7 +107,9 @@ class Loader:
     def finish(self) -> list[str]:
         """Returns what was converted."""
         # A tensor that nothing asked for stands for a feature that we would silently leave out.
-        unused = sorted(name for name in self._reader.unread if not _is_redundant(name, self._checkpoint))
+        unused = sorted(
+            name for name in self._reader.unread if not is_redundant(name, self._checkpoint.config)
+        )
         if unused:
             raise UserError(
                 f"{self._checkpoint.path}: the config has no place for {len(unused)} of the tensors, such "
@@ -133,10 +131,7 @@ class Loader:
         if self._quantize_bits is None:
             return matrix
         if matrix.bits:
-            raise UserError(
-                f"{self._checkpoint.path} is already quantised, and quantising twice loses more than it "
-                "needs to. Leave out --quantize, or start from the unquantised model."
-            )
+            raise quantised_twice(self._checkpoint.path)
         if group_size := group_size_for(matrix.inputs):
             return self._ops.quantize(matrix, self._quantize_bits, group_size)
         self._left_unquantised += 1

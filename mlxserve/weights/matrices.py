@@ -8,13 +8,7 @@ import mlx.core as mx
 
 from mlxserve.ops.base import Matrix
 
-_GROUP_SIZES = (64, 32)  # in order of preference
 _ARRAYS = ("weight", "scales", "biases")
-
-
-def group_size_for(inputs: int) -> int | None:
-    """None for a width that cannot be quantised."""
-    return next((size for size in _GROUP_SIZES if inputs % size == 0), None)
 
 
 def rearranged(matrix: Matrix, change: Callable[[mx.array], mx.array]) -> Matrix:

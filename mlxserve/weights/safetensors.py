@@ -7,6 +7,7 @@ from typing import cast
 import mlx.core as mx
 
 from mlxserve.checkpoint.checkpoint import Checkpoint
+from mlxserve.checkpoint.weight_sizes import FP8_LOADED_BITS
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import format_size
 from mlxserve.ops.base import Matrix, Ops
@@ -16,7 +17,6 @@ from mlxserve.weights.reader import FLOAT_TYPES
 
 _AFFINE_BITS = (2, 3, 4, 5, 6, 8)
 _GROUP_SIZES = (32, 64, 128)
-_FP8_BITS = 8
 # The tensors that hold gate and up together, and down, in transformers' layout and in Granite's.
 _FUSED_EXPERTS = (
     ("experts.gate_up_proj", "experts.down_proj"),
@@ -61,7 +61,7 @@ class SafetensorsReader:
         if not self._fp8_bytes:
             return []
         sizes = f"{format_size(self._fp8_bytes)} -> {format_size(self._affine_bytes)}"
-        return [f"FP8 requantised to {_FP8_BITS}-bit: {sizes}"]
+        return [f"FP8 requantised to {FP8_LOADED_BITS}-bit: {sizes}"]
 
     def _stored_name(self, module: str) -> str:
         if self._config.model_type != "granitemoe":
@@ -106,7 +106,7 @@ class SafetensorsReader:
         if codes.shape != shape:
             raise self._wrong_shape(name, shape)
         scales = self._floats(f"{name}_scale_inv", *fp8.scales_shape(shape, block))
-        matrix = fp8.to_affine(codes, scales, block, _FP8_BITS, self._ops)
+        matrix = fp8.to_affine(codes, scales, block, FP8_LOADED_BITS, self._ops)
         self._fp8_bytes += codes.nbytes + scales.nbytes
         self._affine_bytes += matrix.nbytes
         return matrix

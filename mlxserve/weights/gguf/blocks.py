@@ -9,9 +9,9 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxserve.checkpoint.gguf.loaded_formats import MERGED_GROUP_SIZE
 from mlxserve.weights.gguf.bits import Bytes, Floats, columns, fields, half_at
 
-MERGED_GROUP_SIZE = 64
 _IQ4_VALUES = np.array(gguf.quants.IQ4_NL.kvalues, np.int8)
 _FP4_VALUES = np.array(gguf.quants.MXFP4.kvalues, np.int8)
 

@@ -1,11 +1,12 @@
-"""The affine format that each quantised GGML type is loaded as."""
+"""How each quantised GGML type is turned into its affine format."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from mlxserve.checkpoint.gguf.loaded_formats import LOADED_FORMATS
 from mlxserve.weights.gguf import blocks
 from mlxserve.weights.gguf.bits import Bytes
-from mlxserve.weights.gguf.blocks import MERGED_GROUP_SIZE, Groups
+from mlxserve.weights.gguf.blocks import Groups
 
 
 @dataclass(frozen=True)
@@ -17,29 +18,26 @@ class Target:
     exact: bool = False
 
 
-# An inexact target adds at most a tenth to the type's own error. Each group size divides the type's block.
+_EXACT = {
+    "Q4_0": blocks.q4_0,
+    "Q4_1": blocks.q4_1,
+    "Q4_K": blocks.q4_k,
+    "Q5_0": blocks.q5_0,
+    "Q5_1": blocks.q5_1,
+    "Q5_K": blocks.q5_k,
+    "Q8_0": blocks.q8_0,
+    "IQ4_NL": blocks.iq4_nl,
+    "MXFP4": blocks.mxfp4,
+    "TQ1_0": blocks.tq1_0,
+    "TQ2_0": blocks.tq2_0,
+}
+_MERGED = {
+    "Q6_K": blocks.q6_k,
+    "Q3_K": blocks.q3_k,
+    "IQ4_XS": blocks.iq4_xs,
+}
+
 TARGETS = {
-    "Q4_0": Target(4, 32, blocks.q4_0, exact=True),
-    "Q4_1": Target(4, 32, blocks.q4_1, exact=True),
-    "Q4_K": Target(4, 32, blocks.q4_k, exact=True),
-    "Q5_0": Target(5, 32, blocks.q5_0, exact=True),
-    "Q5_1": Target(5, 32, blocks.q5_1, exact=True),
-    "Q5_K": Target(5, 32, blocks.q5_k, exact=True),
-    "Q8_0": Target(8, 32, blocks.q8_0, exact=True),
-    "IQ4_NL": Target(8, 32, blocks.iq4_nl, exact=True),
-    "MXFP4": Target(5, 32, blocks.mxfp4, exact=True),
-    "TQ1_0": Target(2, 128, blocks.tq1_0, exact=True),
-    "TQ2_0": Target(2, 128, blocks.tq2_0, exact=True),
-    "Q6_K": Target(8, MERGED_GROUP_SIZE, blocks.q6_k),
-    "Q3_K": Target(5, MERGED_GROUP_SIZE, blocks.q3_k),
-    "IQ4_XS": Target(6, MERGED_GROUP_SIZE, blocks.iq4_xs),
-    "NVFP4": Target(6, 64),
-    "IQ3_S": Target(5, 64),
-    "IQ3_XXS": Target(5, 64),
-    "Q2_K": Target(4, 64),
-    "IQ2_S": Target(4, 64),
-    "IQ2_XS": Target(4, 64),
-    "IQ2_XXS": Target(4, 64),
-    "IQ1_M": Target(3, 64),
-    "IQ1_S": Target(3, 64),
+    kind: Target(form.bits, form.group_size, (_EXACT | _MERGED).get(kind), exact=kind in _EXACT)
+    for kind, form in LOADED_FORMATS.items()
 }

@@ -1,0 +1,149 @@
+"""The size that weights have once loaded, from a table of tensors or from the config alone."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from mlxserve.checkpoint.checkpoint import TensorEntry
+from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.gguf.loaded_formats import LOADED_FORMATS
+from mlxserve.core.errors import UserError
+
+FP8_LOADED_BITS = 8
+_GROUP_SIZES = (64, 32)  # in order of preference
+_FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+_FP8, _PACKED = "F8_E4M3", "U32"
+_ROUTER = re.compile(r"\.(gate|router|router\.layer|ffn_gate_inp)\.weight$")
+_EXPERTS = re.compile(r"\.(experts|switch_mlp|input_linear|output_linear)\.|_exps\.")
+_EMBEDDING = ("model.embed_tokens.", "token_embd.")
+
+
+class Stored(NamedTuple):
+    """As much of a tensor as its size depends on."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Loading:
+    """How the ops in use hold weights."""
+
+    element_bytes: int
+    """Of the KV cache, and of the scales that a conversion makes."""
+    keeps_float_types: bool
+    """The CPU kernels read matrices in their stored type, and vectors as float32. MLX converts both."""
+    quantize_bits: int | None
+
+
+def group_size_for(inputs: int) -> int | None:
+    """None for a width that cannot be quantised."""
+    return next((size for size in _GROUP_SIZES if inputs % size == 0), None)
+
+
+def is_redundant(name: str, config: ModelConfig) -> bool:
+    tied_head = config.tie_word_embeddings and name.startswith("lm_head.")
+    return tied_head or name.endswith("rotary_emb.inv_freq")
+
+
+def quantised_twice(origin: Path) -> UserError:
+    return UserError(
+        f"{origin} is already quantised, and quantising twice loses more than it needs to. Leave out "
+        "--quantize, or start from the unquantised model."
+    )
+
+
+def stored_tensors(config: ModelConfig, tensors: Mapping[str, TensorEntry] | None) -> dict[str, Stored]:
+    if tensors is None:
+        return dict(_described_tensors(config))
+    return {
+        name: Stored(entry.dtype, entry.shape)
+        for name, entry in tensors.items()
+        if not is_redundant(name, config) and not name.endswith("_scale_inv")
+    }
+
+
+def is_quantised(tensors: Mapping[str, Stored]) -> bool:
+    return any(tensor.dtype in (_FP8, _PACKED, *LOADED_FORMATS) for tensor in tensors.values())
+
+
+def weights_bytes(config: ModelConfig, tensors: Mapping[str, Stored], loading: Loading) -> tuple[int, int]:
+    """All of them, and those that decoding one token reads."""
+    total = active = 0.0
+    for name, tensor in tensors.items():
+        size = math.prod(tensor.shape) * _bytes_per_element(name, tensor, loading)
+        total += size
+        if config.moe and _EXPERTS.search(name):
+            active += size * config.moe.top_k / config.moe.experts
+        elif config.tie_word_embeddings or not name.startswith(_EMBEDDING):
+            active += size
+    return round(total), round(active)
+
+
+def _bytes_per_element(name: str, tensor: Stored, loading: Loading) -> float:
+    def affine(bits: int, group_size: int, scale_bytes: int) -> float:
+        return bits / 8 + 2 * scale_bytes / group_size
+
+    if tensor.dtype == _PACKED:
+        return 4
+    if target := LOADED_FORMATS.get(tensor.dtype):
+        return affine(target.bits, target.group_size, loading.element_bytes)
+    if len(tensor.shape) < 2:
+        return 4 if loading.keeps_float_types else loading.element_bytes
+    float_bytes, bits = loading.element_bytes, loading.quantize_bits
+    if tensor.dtype == _FP8:
+        bits = FP8_LOADED_BITS
+    elif loading.keeps_float_types:
+        float_bytes = _FLOAT_BYTES.get(tensor.dtype, float_bytes)
+    group_size = group_size_for(tensor.shape[-1])
+    if bits and group_size and not _ROUTER.search(name):
+        return affine(bits, group_size, float_bytes)
+    return float_bytes
+
+
+def _described_tensors(config: ModelConfig) -> Iterator[tuple[str, Stored]]:
+    """What a checkpoint of this config holds."""
+    floats = "F32" if config.stores_float32 else "BF16"
+    for module, shape in _modules(config):
+        name, is_matrix = f"{module}.weight", len(shape) > 1
+        if is_matrix and config.affine and shape[-1] % config.affine.group_size == 0:
+            *rows, inputs = shape
+            yield name, Stored(_PACKED, (*rows, inputs * config.affine.bits // 32))
+            for part in ("scales", "biases"):
+                yield f"{module}.{part}", Stored(floats, (*rows, inputs // config.affine.group_size))
+        elif is_matrix and config.fp8_block and module.endswith("_proj"):
+            yield name, Stored(_FP8, shape)
+        else:
+            yield name, Stored(floats, shape)
+
+
+def _modules(config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """A layer's norms and biases are given as one vector, and fused projections as one matrix."""
+    hidden, moe = config.hidden_size, config.moe
+    query_size = config.query_heads * config.head_size
+    qkv_size = query_size + 2 * config.kv_heads * config.head_size
+    vector_size = (
+        2 * hidden
+        + config.qk_norm * 2 * config.head_size
+        + config.qkv_bias * qkv_size
+        + config.output_bias * hidden
+        + config.mlp_bias * (2 * config.intermediate_size + hidden)
+    )
+    yield "model.embed_tokens", (config.vocab_size, hidden)
+    if not config.tie_word_embeddings:
+        yield "lm_head", (config.vocab_size, hidden)
+    yield "model.norm", (hidden,)
+    for layer in range(config.layers):
+        yield f"{layer}.vectors", (vector_size,)
+        yield f"{layer}.qkv_proj", (qkv_size, hidden)
+        yield f"{layer}.o_proj", (hidden, query_size)
+        if moe and moe.is_sparse(layer):
+            yield f"{layer}.gate", (moe.experts, hidden)
+            yield f"{layer}.experts.gate_up_proj", (moe.experts, 2 * moe.width, hidden)
+            yield f"{layer}.experts.down_proj", (moe.experts, hidden, moe.width)
+        else:
+            yield f"{layer}.gate_up_proj", (2 * config.intermediate_size, hidden)
+            yield f"{layer}.down_proj", (hidden, config.intermediate_size)
