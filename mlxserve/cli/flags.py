@@ -1,6 +1,8 @@
 """The flags that `run` and `serve` share, checked and turned into settings."""
 
+import itertools
 import logging
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -8,7 +10,14 @@ from typing import Annotated, Any, Literal
 import typer
 
 from mlxserve.core.errors import UserError
-from mlxserve.core.settings import PAGE_SIZES, AttentionPath, DType, EngineSettings, MemorySettings
+from mlxserve.core.settings import (
+    PAGE_SIZES,
+    AttentionPath,
+    DType,
+    EngineSettings,
+    MemorySettings,
+    SharingSettings,
+)
 from mlxserve.core.units import MIB, parse_size
 
 logger = logging.getLogger(__name__)
@@ -35,8 +44,8 @@ class ServerFlags:
     host: Annotated[str, _option("Address to listen on.")] = "127.0.0.1"
     port: Annotated[int, _option("Port to listen on; 0 takes a free one.", min=0, max=65535)] = 8000
     served_model_name: Annotated[
-        str | None,
-        _option("The model's name in the API. Default: MODEL as typed.", metavar="NAME"),
+        list[str] | None,
+        _option("Each MODEL's name in the API. Default: MODEL as typed.", metavar="NAME"),
     ] = None
 
     dtype: Annotated[DType, _option("Type of activations and KV.")] = "auto"
@@ -65,6 +74,12 @@ class ServerFlags:
     ] = None
     pa_gpu_mem: Annotated[int | None, _option("The same, in MiB.", min=1, metavar="MB")] = None
     no_wire: Annotated[bool, _option("Do not wire GPU memory.", "--no-wire")] = False
+    queue_timeout: Annotated[
+        float, _option("How long a request or a load may wait for its turn.", metavar="SECONDS")
+    ] = SharingSettings.queue_seconds
+    kv_idle_timeout: Annotated[
+        float, _option("How long an idle model keeps its prefix cache.", metavar="SECONDS")
+    ] = SharingSettings.kv_idle_seconds
 
     max_num_seqs: Annotated[int, _option("Sequences in a batch.", "--max-num-seqs", "--max-seqs", min=1)] = (
         EngineSettings.max_num_seqs
@@ -99,7 +114,13 @@ class ServerFlags:
             raise UserError("--kv-cache-memory and --pa-gpu-mem set the same thing. Give only one.")
         if self.enable_prefix_caching and self.no_enable_prefix_caching:
             raise UserError("--enable-prefix-caching contradicts --no-enable-prefix-caching. Give only one.")
+        if not 0 < self.queue_timeout < math.inf:
+            raise UserError("--queue-timeout must be a number of seconds above 0, such as 300.")
+        if not self.kv_idle_timeout >= 0:
+            raise UserError("--kv-idle-timeout must be a number of seconds, such as 300.")
         self.memory()
+
+    def log_already_so(self) -> None:
         for name, reason in _ALREADY_SO.items():
             if getattr(self, name):
                 logger.info("--%s is already so: %s.", name.replace("_", "-"), reason)
@@ -117,6 +138,7 @@ class ServerFlags:
         return EngineSettings(
             model_path=model_path,
             memory=self.memory(),
+            sharing=SharingSettings(queue_seconds=self.queue_timeout, kv_idle_seconds=self.kv_idle_timeout),
             max_model_len=self.max_model_len,
             # Every running sequence takes at least one token of a step.
             max_num_seqs=min(self.max_num_seqs, step_tokens or self.max_num_seqs),
@@ -129,6 +151,19 @@ class ServerFlags:
             wire=not self.no_wire,
             threads=self.threads,
         )
+
+
+def repeat_name_flag(words: list[str]) -> list[str]:
+    """Rewrites vLLM's `serve A B --served-model-name a b` with a flag for each name.
+
+    Only where the MODELs come first: otherwise the words after the first name are the MODELs.
+    """
+    flag = "--served-model-name"
+    if words.count(flag) != 1 or len(words) < 2 or words[1].startswith("-"):
+        return words
+    start = words.index(flag) + 2
+    names = list(itertools.takewhile(lambda word: not word.startswith("-"), words[start:]))
+    return [*words[:start], *(f"{flag}={name}" for name in names), *words[start + len(names) :]]
 
 
 def _size(flag: str, text: str | None) -> int | None:

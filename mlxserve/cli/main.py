@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from mlxserve import __version__
-from mlxserve.cli.flags import ServerFlags
+from mlxserve.cli.flags import ServerFlags, repeat_name_flag
 from mlxserve.core.errors import UserError
 
 # Rich's help would cut long flag names short.
@@ -62,18 +62,20 @@ def run(
     model: Annotated[str | None, typer.Argument(help=f"{_MODEL_HELP} Default: the best that fits.")] = None,
 ) -> None:
     """Start the endpoint and, on a terminal, chat with the model."""
-    from mlxserve.cli.serve import serve_model
+    from mlxserve.cli.serve import run_model
 
-    raise typer.Exit(serve_model(model, flags, with_chat=sys.stdin.isatty() and sys.stdout.isatty()))
+    raise typer.Exit(run_model(model, flags, with_chat=sys.stdin.isatty() and sys.stdout.isatty()))
 
 
 @app.command()
 @_with_server_flags
-def serve(flags: ServerFlags, model: Annotated[str, typer.Argument(help=_MODEL_HELP)]) -> None:
-    """Start the endpoint only."""
-    from mlxserve.cli.serve import serve_model
+def serve(
+    flags: ServerFlags, models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODEL_HELP)]
+) -> None:
+    """Start the endpoint only, with one model or several."""
+    from mlxserve.cli.serve import serve_models
 
-    raise typer.Exit(serve_model(model, flags, with_chat=False))
+    raise typer.Exit(serve_models(models, flags))
 
 
 @app.command()
@@ -108,7 +110,7 @@ def list_models(
 
 def main() -> None:
     try:
-        app(prog_name="mlxserve")
+        app(repeat_name_flag(sys.argv[1:]), prog_name="mlxserve")
     except UserError as error:
         from mlxserve.cli.logs import printable
 

@@ -8,6 +8,7 @@ from typing import Self
 import rich.progress
 from rich.console import Console
 
+from mlxserve.cli.logs import printable
 from mlxserve.core.units import format_size
 from mlxserve.core.wire import Progress
 
@@ -19,7 +20,7 @@ _LOG_EVERY_SECONDS = 5
 class ProgressDisplay:
     def __init__(self) -> None:
         self._bar = rich.progress.Progress(
-            rich.progress.TextColumn("{task.description}"),
+            rich.progress.TextColumn("{task.description}", markup=False),
             rich.progress.BarColumn(),
             rich.progress.TextColumn("{task.fields[amount]}"),
             rich.progress.TimeRemainingColumn(),
@@ -48,7 +49,7 @@ class ProgressDisplay:
             self._bar.remove_task(self._task)
             # Starting from what is done keeps a resumed download out of the estimate of speed.
             self._task = self._bar.add_task(
-                progress.label, total=total_bytes, completed=progress.done_bytes, amount=amount
+                printable(progress.label), total=total_bytes, completed=progress.done_bytes, amount=amount
             )
         self._bar.update(self._task, completed=progress.done_bytes, amount=amount)
         if self._bar.disable and (is_new or time.monotonic() - self._logged_at > _LOG_EVERY_SECONDS):

@@ -1,10 +1,14 @@
-"""`run` and `serve`: find the model, start the service, then chat or wait."""
+"""`run` and `serve`: find the models, start the service, then chat or wait."""
 
 import asyncio
 import contextlib
 import functools
 import logging
 import signal
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import NoReturn
 
 from mlxserve.catalog.locate import locate
@@ -13,45 +17,86 @@ from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.cli import logs
 from mlxserve.cli.defaults import default_model
 from mlxserve.cli.flags import ServerFlags
+from mlxserve.cli.front_share import FrontShare
 from mlxserve.cli.home import home_folder
+from mlxserve.cli.lineup import ModelChoice, named_models, refuse_duplicates
 from mlxserve.cli.listener import listen, local_url, raise_open_file_limit
 from mlxserve.cli.progress import ProgressDisplay
 from mlxserve.cli.service import Service
 from mlxserve.cli.summary import startup_summary
 from mlxserve.core.budget import memory_limit_bytes
+from mlxserve.core.errors import EngineUnavailableError, UserError
 from mlxserve.supervisor.process import describe_device
-from mlxserve.supervisor.supervisor import Supervisor
+from mlxserve.supervisor.supervisor import Patience, Supervisor
 from mlxserve.text.codec import TextCodec
 
 logger = logging.getLogger(__name__)
 
 
-def serve_model(model: str | None, flags: ServerFlags, with_chat: bool) -> int:
+def run_model(model: str | None, flags: ServerFlags, with_chat: bool) -> int:
     """Returns the exit status."""
+    return _serve([] if model is None else [model], flags, with_chat)
+
+
+def serve_models(models: Sequence[str], flags: ServerFlags) -> int:
+    """Returns the exit status."""
+    return _serve(models, flags, with_chat=False)
+
+
+def _serve(models: Sequence[str], flags: ServerFlags, with_chat: bool) -> int:
     logs.log_to_terminal()
     flags.check()
-    template = read_text(flags.chat_template) if flags.chat_template else None
+    flags.log_already_so()
     raise_open_file_limit()
     signal.signal(signal.SIGTERM, _terminate)
+    # Where torch is installed, transformers' template code would import it, at a cost of hundreds of MiB.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     with contextlib.ExitStack() as cleanup:
         listener = cleanup.enter_context(listen(flags.host, flags.port))
         url = local_url(listener)
+        share = cleanup.enter_context(FrontShare(home_folder(), url, flags.memory().limit_bytes))
         with ProgressDisplay() as progress:
-            model = _choose_default(flags) if model is None else model
-            name = flags.served_model_name or model
-            checkpoint = open_checkpoint(locate(model, progress))
-            make_codec = functools.partial(TextCodec, checkpoint.text, template, flags.reasoning_parser)
-            service = Service(
-                name, Supervisor(flags.engine_settings(checkpoint.path)), make_codec, listener, progress
-            )
+            choices = named_models(models or [_choose_default(flags)], flags)
+            refuse_duplicates(choices)
+            prepared = {choice.name: _prepare(choice, len(choices) > 1, progress) for choice in choices}
+            service = Service(prepared, share.snapshot, listener, progress)
             cleanup.callback(service.stop)
-            info = service.wait_until_ready()
+            service.wait_until_ready()
         with contextlib.suppress(KeyboardInterrupt):
-            print(logs.printable(startup_summary(name, info, url)), flush=True)
+            infos = {name: supervisor.info for name, (supervisor, _) in prepared.items()}
+            print(logs.printable(startup_summary(infos, url)), flush=True)
             if with_chat:
-                return _chat(url, name)
+                return _chat(url, choices[0].name)
             service.wait_for_failure()
     return 0
+
+
+def _prepare(
+    choice: ModelChoice, has_company: bool, progress: ProgressDisplay
+) -> tuple[Supervisor, Callable[[], TextCodec]]:
+    """Fetches and checks a model now, even one that loads on demand: no request may cause a download."""
+    flags = choice.flags
+    template = read_text(flags.chat_template) if flags.chat_template else None
+    checkpoint = open_checkpoint(locate(choice.model, progress))
+    make_codec = functools.partial(TextCodec, checkpoint.text, template, flags.reasoning_parser)
+    patience = Patience()
+    if choice.idle_seconds is not None:
+        make_codec()  # only as a check: the tokenizer stays out of memory until it is asked for
+        make_codec = functools.partial(_reread_codec, checkpoint.path, template, flags.reasoning_parser)
+        patience = Patience(idle_seconds=choice.idle_seconds)
+    settings = flags.engine_settings(checkpoint.path)
+    sharing = replace(
+        settings.sharing, name=choice.name, home=home_folder(), unloadable=choice.idle_seconds is not None
+    )
+    prefix = f"{choice.name}: " if has_company else ""
+    return Supervisor(replace(settings, sharing=sharing), patience, prefix), make_codec
+
+
+def _reread_codec(path: Path, template: str | None, reasoning_parser: str | None) -> TextCodec:
+    try:
+        return TextCodec(open_checkpoint(path).text, template, reasoning_parser)
+    except UserError as error:
+        raise EngineUnavailableError(str(error)) from None
 
 
 def _terminate(signal_number: int, frame: object) -> NoReturn:

@@ -1,15 +1,15 @@
-"""The engine's supervisor and the HTTP server, on a thread of their own: the main one is the terminal's."""
+"""The engines' supervisors and the HTTP server, on a thread of their own: the main one is the terminal's."""
 
 import asyncio
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 import uvicorn
 
 from mlxserve.cli.summary import log_activity
-from mlxserve.core.status import EngineInfo
+from mlxserve.core.ledger import Snapshot
 from mlxserve.core.wire import Progress
 from mlxserve.server.app import create_app
 from mlxserve.server.model import ServedModel
@@ -24,15 +24,14 @@ _KEEP_ALIVE_SECONDS = 120
 class Service:
     def __init__(
         self,
-        name: str,
-        supervisor: Supervisor,
-        make_codec: Callable[[], TextCodec],
+        models: Mapping[str, tuple[Supervisor, Callable[[], TextCodec]]],
+        memory: Callable[[], Snapshot],
         listener: socket.socket,
         on_progress: Callable[[Progress], None],
     ) -> None:
-        self._name = name
-        self._supervisor = supervisor
-        self._make_codec = make_codec
+        self._supervisors = [supervisor for supervisor, _ in models.values()]
+        self._models = [ServedModel(name, *parts) for name, parts in models.items()]
+        self._memory = memory
         self._listener = listener
         self._on_progress = on_progress
         self._server: uvicorn.Server | None = None
@@ -41,12 +40,10 @@ class Service:
         self._ended: Future[None] = Future()
         threading.Thread(target=self._run, name="server", daemon=True).start()
 
-    def wait_until_ready(self) -> EngineInfo:
+    def wait_until_ready(self) -> None:
         wait([self._ready, self._ended], return_when=FIRST_COMPLETED)
         if self._ended.done():
             self._ended.result()
-        assert self._supervisor.info is not None
-        return self._supervisor.info
 
     def wait_for_failure(self) -> None:
         self._ended.result()
@@ -66,24 +63,39 @@ class Service:
 
     async def _main(self) -> None:
         loaded = asyncio.Event()
-        engine = asyncio.create_task(self._supervisor.run(self._on_progress, loaded.set))
+        engines = asyncio.create_task(self._run_engines(loaded))
         http = asyncio.create_task(self._serve_http(loaded))
-        activity = asyncio.create_task(log_activity(self._supervisor))
+        activity = [asyncio.create_task(log_activity(each, each.prefix)) for each in self._supervisors]
         stop = asyncio.wrap_future(self._stop)
-        done, _ = await asyncio.wait([engine, http, activity, stop], return_when=asyncio.FIRST_COMPLETED)
-        # The engine goes first: that ends every open request with an error, so the server can close.
-        engine.cancel()
-        await asyncio.wait([engine])
+        done, _ = await asyncio.wait([engines, http, *activity, stop], return_when=asyncio.FIRST_COMPLETED)
+        # The engines go first: that ends every open request with an error, so the server can close.
+        engines.cancel()
+        await asyncio.wait([engines])
         if self._server is not None:
             self._server.should_exit = True
             await asyncio.wait([http])
         for task in done:
             task.result()
 
+    async def _run_engines(self, loaded: asyncio.Event) -> None:
+        """Pinned models load one after another, so that each knows what those before it left."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for supervisor in sorted(self._supervisors, key=lambda each: each.on_demand):
+                    ready = asyncio.Event()
+                    tasks.create_task(supervisor.run(self._on_progress, ready.set))
+                    if not supervisor.on_demand:
+                        await ready.wait()
+                loaded.set()
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
     async def _serve_http(self, loaded: asyncio.Event) -> None:
-        codec = await asyncio.to_thread(self._make_codec)
+        for model, supervisor in zip(self._models, self._supervisors, strict=True):
+            if not supervisor.on_demand:
+                await asyncio.to_thread(model.codec)
         config = uvicorn.Config(
-            create_app(ServedModel(self._name, self._supervisor, codec)),
+            create_app(self._models, self._memory),
             log_config=None,
             access_log=False,
             lifespan="off",

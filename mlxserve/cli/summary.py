@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Mapping
 
 from mlxserve.core.status import EngineInfo, EngineStats
 from mlxserve.core.units import format_size
@@ -13,18 +14,28 @@ logger = logging.getLogger(__name__)
 _ACTIVITY_EVERY_SECONDS = 5
 
 
-def startup_summary(name: str, info: EngineInfo, url: str) -> str:
+def startup_summary(models: Mapping[str, EngineInfo | None], url: str) -> str:
+    """A model without an EngineInfo loads on demand."""
+    blocks = [
+        _model_rows(name, info) if info else {"Model": f"{name}, loaded on demand"}
+        for name, info in models.items()
+    ]
+    blocks.append({"Endpoint": f"{url}/v1"})
+    return ("\n\n" if len(models) > 1 else "\n").join(
+        "\n".join(f"{label:<10}{value}" for label, value in rows.items() if value) for rows in blocks
+    )
+
+
+def _model_rows(name: str, info: EngineInfo) -> dict[str, str]:
     capacity = f"{format_size(info.kv_capacity_bytes)}, {info.kv_capacity_tokens:,} tokens"
-    rows = {
+    return {
         "Model": name,
         "Back end": f"{info.backend} on {info.device}: {', '.join(info.notes)}",
         "Weights": f"{format_size(info.weights_bytes)}, of a budget of {format_size(info.limit_bytes)}",
         "Converted": f"\n{'':<10}".join(info.conversions),
         "KV cache": f"grows on demand to {capacity}",
         "Context": f"{info.context_tokens(1):,} tokens for 1 client, {info.context_tokens(8):,} each for 8",
-        "Endpoint": f"{url}/v1",
     }
-    return "\n".join(f"{label:<10}{value}" for label, value in rows.items() if value)
 
 
 def activity_line(before: EngineStats, now: EngineStats, seconds: float, info: EngineInfo) -> str:
@@ -39,11 +50,17 @@ def activity_line(before: EngineStats, now: EngineStats, seconds: float, info: E
     )
 
 
-async def log_activity(engine: EngineClient) -> None:
+async def log_activity(engine: EngineClient, prefix: str) -> None:
     while True:
         before, started_at = engine.stats, time.monotonic()
         await asyncio.sleep(_ACTIVITY_EVERY_SECONDS)
         now = engine.stats
         # The totals fall back to zero when an engine is restarted.
-        if engine.info and now.steps_total >= before.steps_total + (not now.running):
-            logger.info("%s", activity_line(before, now, time.monotonic() - started_at, engine.info))
+        if (
+            engine.state == "ready"
+            and engine.info
+            and now.steps_total >= before.steps_total + (not now.running)
+        ):
+            logger.info(
+                "%s%s", prefix, activity_line(before, now, time.monotonic() - started_at, engine.info)
+            )

@@ -1,12 +1,14 @@
 """The HTTP application."""
 
 import time
+from collections.abc import Callable, Sequence
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.routing import Route
 
+from mlxserve.core.ledger import Snapshot
 from mlxserve.server.chat import chat_completions
 from mlxserve.server.completions import completions
 from mlxserve.server.errors import EXPECTED_ERRORS, error_response
@@ -16,9 +18,9 @@ from mlxserve.server.status import health, list_models, retrieve_model, status
 from mlxserve.server.tokens import detokenize, tokenize
 
 
-def create_app(model: ServedModel) -> Starlette:
-    """The app may be served while the engine still loads."""
-    app_metrics = Metrics(model)
+def create_app(models: Sequence[ServedModel], memory: Callable[[], Snapshot]) -> Starlette:
+    """The app may be served while the engines still load."""
+    app_metrics = Metrics(models, memory)
     app = Starlette(
         routes=[
             Route("/v1/chat/completions", chat_completions, methods=["POST"]),
@@ -35,7 +37,8 @@ def create_app(model: ServedModel) -> Starlette:
         # Starlette raises an error again, for the log, only after the handler of plain Exception.
         exception_handlers=dict.fromkeys((*EXPECTED_ERRORS, HTTPException, Exception), error_response),
     )
-    app.state.model = model
+    app.state.models = models
+    app.state.memory = memory
     app.state.metrics = app_metrics
     app.state.created = int(time.time())
     return app

@@ -2,9 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+
+from prometheus_client import Histogram
 
 from mlxserve.core.errors import RequestFailedError
 from mlxserve.core.request import Output
@@ -34,11 +36,11 @@ class Usage:
 
 
 class Generation:
-    def __init__(self, model: ServedModel, job: Job, metrics: Metrics, arrived_seconds: float) -> None:
+    def __init__(self, model: ServedModel, job: Job, metrics: Metrics, arrived_at: float) -> None:
         self._model = model
         self._job = job
         self._metrics = metrics
-        self._arrived_seconds = arrived_seconds
+        self._arrived_at = arrived_at
         self.usage = Usage(sum(len(request.prompt) for request in job.requests[:: job.choices_per_prompt]))
         """Counts the events that have been yielded so far."""
 
@@ -54,13 +56,13 @@ class Generation:
 
     async def _choice_events(self, choice: int) -> AsyncGenerator[Event, None]:
         request = self._job.requests[choice]
-        reader = ReplyReader(self._model.codec, request, self._job.reply_format)
+        reader = ReplyReader(self._model.codec(), request, self._job.reply_format)
         first, outcome = True, "cancelled"
         try:
-            async with aclosing(self._model.engine.generate(request)) as outputs:
+            async with aclosing(self._model.engine.generate(request, self._arrived_at)) as outputs:
                 async for output in outputs:
                     if first:
-                        self._metrics.first_token_seconds.observe(time.monotonic() - self._arrived_seconds)
+                        self._observe(self._metrics.first_token_seconds)
                     event = Event(choice, first, output, reader.read(output))
                     if event.piece.finish_reason:
                         outcome = event.piece.finish_reason
@@ -74,9 +76,12 @@ class Generation:
             raise
         finally:
             self._metrics.choices.labels(outcome).inc()
-        self._metrics.latency_seconds.observe(time.monotonic() - self._arrived_seconds)
+        self._observe(self._metrics.latency_seconds)
         # The engine's generator is closed by now, so a stop string frees it without waiting for the client.
         yield event
+
+    def _observe(self, by_model: Mapping[str, Histogram]) -> None:
+        by_model[self._model.name].observe(max(time.time() - self._arrived_at, 0))
 
 
 async def _interleave(choices: Sequence[AsyncGenerator[Event, None]]) -> AsyncGenerator[Event, None]:

@@ -1,6 +1,6 @@
 """GET /metrics, for Prometheus"""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -10,8 +10,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mlxserve.core.ledger import Snapshot
 from mlxserve.server.model import ServedModel
-from mlxserve.server.status import memory_status, model_status
+from mlxserve.server.status import model_status, problems
 
 _BUCKETS_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 # Keys of /status, and what they mean.
@@ -32,29 +33,35 @@ _MODEL_FIGURES = {
 
 
 class _EngineCollector(Collector):
-    def __init__(self, model: ServedModel) -> None:
-        self._model = model
+    def __init__(self, models: Sequence[ServedModel], memory: Callable[[], Snapshot]) -> None:
+        self._models = models
+        self._memory = memory
 
     def collect(self) -> Iterator[Metric]:
-        status, memory = model_status(self._model), memory_status(self._model)
+        statuses, memory = [model_status(model) for model in self._models], self._memory()
         for key, meaning in _MODEL_FIGURES.items():
             kind = CounterMetricFamily if key.endswith("_total") else GaugeMetricFamily
             family = kind(f"mlxserve_{key}", meaning, labels=["model"])
-            family.add_metric([self._model.name], status[key])
+            for status in statuses:
+                family.add_metric([status["name"]], status[key])
             yield family
-        yield GaugeMetricFamily("mlxserve_healthy", "1 while /health is 200.", status["problem"] is None)
-        yield GaugeMetricFamily("mlxserve_memory_limit_bytes", "The memory budget.", memory["limit_bytes"])
-        yield GaugeMetricFamily("mlxserve_memory_used_bytes", "Use of the budget.", memory["used_bytes"])
+        loaded = GaugeMetricFamily("mlxserve_loaded", "1 while the model is in memory.", labels=["model"])
+        for status in statuses:
+            loaded.add_metric([status["name"]], status["state"] == "ready")
+        yield loaded
+        yield GaugeMetricFamily("mlxserve_healthy", "1 while /health is 200.", not problems(self._models))
+        yield GaugeMetricFamily("mlxserve_memory_limit_bytes", "The memory budget.", memory.limit_bytes)
+        yield GaugeMetricFamily("mlxserve_memory_used_bytes", "Use of the budget.", memory.used_bytes)
 
 
 class Metrics:
-    def __init__(self, model: ServedModel) -> None:
+    def __init__(self, models: Sequence[ServedModel], memory: Callable[[], Snapshot]) -> None:
         self.registry = registry = CollectorRegistry()
-        registry.register(_EngineCollector(model))
+        registry.register(_EngineCollector(models, memory))
 
-        def histogram(name: str, meaning: str) -> Histogram:
+        def histogram(name: str, meaning: str) -> dict[str, Histogram]:
             family = Histogram(name, meaning, ["model"], buckets=_BUCKETS_SECONDS, registry=registry)
-            return family.labels(model.name)
+            return {model.name: family.labels(model.name) for model in models}
 
         self.first_token_seconds = histogram("mlxserve_first_token_seconds", "Arrival to a first token.")
         self.latency_seconds = histogram("mlxserve_latency_seconds", "Arrival to a choice's last token.")

@@ -1,19 +1,54 @@
-"""A model as the server knows it."""
+"""The models as the server knows them, and which of them a request means."""
 
-from dataclasses import dataclass
+import asyncio
+import threading
+from collections.abc import Callable, Sequence
 
+from starlette.requests import Request
+
+from mlxserve.server.body import Fields, parse_body
+from mlxserve.server.errors import ApiError
 from mlxserve.supervisor.client import EngineClient
 from mlxserve.text.codec import TextCodec
 
 
-@dataclass(frozen=True)
 class ServedModel:
-    name: str
-    engine: EngineClient
-    codec: TextCodec
+    def __init__(self, name: str, engine: EngineClient, make_codec: Callable[[], TextCodec]) -> None:
+        self.name = name
+        self.engine = engine
+        self._make_codec = make_codec
+        self._codec: TextCodec | None = None
+        self._making = threading.Lock()
+
+    def codec(self) -> TextCodec:
+        """The first call reads the tokenizer, so it belongs in a thread."""
+        with self._making:
+            self._codec = self._codec or self._make_codec()
+            return self._codec
 
     @property
     def max_model_len(self) -> int | None:
         """None until the engine has loaded."""
         info = self.engine.info
         return info.max_model_len if info else None
+
+
+class _Addressed(Fields):
+    model: str | None = None
+
+
+def model_named(models: Sequence[ServedModel], name: str | None) -> ServedModel:
+    for model in models:
+        if model.name == name:
+            return model
+    fault = "The request names no model." if name is None else f"There is no model {name!r} here."
+    message = f"{fault} This server has {', '.join(repr(model.name) for model in models)}."
+    raise ApiError(message, param="model", code="model_not_found", status=404)
+
+
+async def requested_model(request: Request, body: bytes) -> ServedModel:
+    """A lone model answers to any name."""
+    models: Sequence[ServedModel] = request.app.state.models
+    if len(models) == 1:
+        return models[0]
+    return model_named(models, (await asyncio.to_thread(parse_body, body, _Addressed)).model)

@@ -17,7 +17,7 @@ from mlxserve.server.body import read_body
 from mlxserve.server.errors import EXPECTED_ERRORS, as_api_error
 from mlxserve.server.events import Event, Generation, Usage
 from mlxserve.server.job import Job
-from mlxserve.server.model import ServedModel
+from mlxserve.server.model import requested_model
 from mlxserve.server.options import GenerationOptions
 from mlxserve.server.transport import EventStream, until_disconnect
 from mlxserve.text.codec import TextCodec
@@ -65,13 +65,13 @@ def usage_json(usage: Usage) -> Json:
 
 async def answer(request: Request, prepare: Callable[[bytes, TextCodec, int], Call]) -> Response:
     """`prepare` takes the body and the context limit. It runs in a thread, as it templates and tokenises."""
-    arrived_seconds = time.monotonic()
-    model: ServedModel = request.app.state.model
+    arrived_at = time.time()
     body = await read_body(request)
-    max_model_len = model.engine.admit(1).max_model_len
-    call = await asyncio.to_thread(prepare, body, model.codec, max_model_len)
+    model = await requested_model(request, body)
+    info = await until_disconnect(request.receive, model.engine.describe(arrived_at))
+    call = await asyncio.to_thread(lambda: prepare(body, model.codec(), info.max_model_len))
     model.engine.admit(len(call.job.requests))
-    generation = Generation(model, call.job, request.app.state.metrics, arrived_seconds)
+    generation = Generation(model, call.job, request.app.state.metrics, arrived_at)
     envelope = {
         "id": f"{call.id_prefix}-{uuid.uuid4().hex}",
         "created": int(time.time()),
@@ -101,6 +101,7 @@ async def _frames(call: Call, generation: Generation, envelope: Json) -> AsyncGe
     options = call.options.stream_options
     if options.include_usage:
         envelope = envelope | {"usage": None}
+    has_begun = False
     try:
         async with aclosing(generation.events()) as events:
             async for event in events:
@@ -114,9 +115,13 @@ async def _frames(call: Call, generation: Generation, envelope: Json) -> AsyncGe
                 if options.continuous_usage_stats:
                     chunk["usage"] = call.usage(generation.usage)
                 yield _frame(chunk)
+                has_begun = True
         if options.include_usage:
             yield _frame(envelope | {"choices": [], "usage": call.usage(generation.usage)})
-    except Exception as error:  # the status line has gone out, so an event is the only way to tell
+    except Exception as error:
+        if not has_begun:
+            raise
+        # The status line has gone out, so an event is the only way to tell.
         if not isinstance(error, EXPECTED_ERRORS):
             logger.exception("A stream failed")
         yield _frame(as_api_error(error).body())

@@ -1,5 +1,6 @@
 """GET /v1/models, /health and /status"""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -7,12 +8,11 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from mlxserve.core.errors import EngineUnavailableError
-from mlxserve.server.errors import ApiError
-from mlxserve.server.model import ServedModel
+from mlxserve.core.ledger import Snapshot
+from mlxserve.server.model import ServedModel, model_named
 
 
-def _model_card(request: Request) -> dict[str, Any]:
-    model: ServedModel = request.app.state.model
+def _model_card(request: Request, model: ServedModel) -> dict[str, Any]:
     return {
         "id": model.name,
         "object": "model",
@@ -23,35 +23,42 @@ def _model_card(request: Request) -> dict[str, Any]:
 
 
 async def list_models(request: Request) -> Response:
-    return JSONResponse({"object": "list", "data": [_model_card(request)]})
+    cards = [_model_card(request, model) for model in request.app.state.models]
+    return JSONResponse({"object": "list", "data": cards})
 
 
 async def retrieve_model(request: Request) -> Response:
-    card, name = _model_card(request), request.path_params["name"]
-    if name != card["id"]:
-        message = f"There is no model {name!r} here. This server has {card['id']!r}."
-        raise ApiError(message, param="model", code="model_not_found", status=404)
-    return JSONResponse(card)
+    model = model_named(request.app.state.models, request.path_params["name"])
+    return JSONResponse(_model_card(request, model))
+
+
+def problems(models: Sequence[ServedModel]) -> list[str]:
+    return [
+        f"{model.name}: {problem}" if len(models) > 1 else problem
+        for model in models
+        if (problem := model.engine.problem())
+    ]
 
 
 async def health(request: Request) -> Response:
-    model: ServedModel = request.app.state.model
-    if (problem := model.engine.problem()) is not None:
-        raise EngineUnavailableError(problem)
+    if found := problems(request.app.state.models):
+        raise EngineUnavailableError(" ".join(found))
     return JSONResponse({"status": "ok"})
 
 
 def model_status(model: ServedModel) -> dict[str, Any]:
-    """Sizes are 0 while the model loads, so that the keys are always the same."""
-    info, stats = model.engine.info, model.engine.stats
+    """Sizes are 0 unless the model is loaded, so that the keys are always the same."""
+    engine = model.engine
+    info, stats = engine.info if engine.state == "ready" else None, engine.stats
     token_bytes = info.kv_bytes_per_token if info else 0
     return {
         "name": model.name,
-        "problem": model.engine.problem(),
+        "state": engine.state,
+        "problem": engine.problem(),
         "pid": info.pid if info else 0,
         "backend": info.backend if info else "",
         "weights_bytes": info.weights_bytes if info else 0,
-        "max_model_len": info.max_model_len if info else 0,
+        "max_model_len": model.max_model_len or 0,
         "kv_capacity_bytes": info.kv_capacity_bytes if info else 0,
         "kv_allocated_bytes": stats.kv_allocated_tokens * token_bytes,
         "kv_used_bytes": stats.kv_used_tokens * token_bytes,
@@ -59,11 +66,22 @@ def model_status(model: ServedModel) -> dict[str, Any]:
     }
 
 
-def memory_status(model: ServedModel) -> dict[str, int]:
-    info = model.engine.info
-    return {"limit_bytes": info.limit_bytes if info else 0, "used_bytes": model.engine.memory_used_bytes()}
+def _memory_status(snapshot: Snapshot) -> dict[str, Any]:
+    entries = [
+        {
+            "name": entry.name,
+            "pid": entry.pid,
+            "server_pid": entry.server_pid,
+            "is_engine": entry.is_engine,
+            "fixed_bytes": entry.fixed_bytes,
+            "pool_bytes": entry.pool_bytes,
+            "suspended": entry.id in snapshot.stopped,
+        }
+        for entry in snapshot.entries
+    ]
+    return {"limit_bytes": snapshot.limit_bytes, "used_bytes": snapshot.used_bytes, "entries": entries}
 
 
 async def status(request: Request) -> Response:
-    model: ServedModel = request.app.state.model
-    return JSONResponse({"memory": memory_status(model), "models": [model_status(model)]})
+    models = [model_status(model) for model in request.app.state.models]
+    return JSONResponse({"memory": _memory_status(request.app.state.memory()), "models": models})

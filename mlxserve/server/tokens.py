@@ -1,4 +1,4 @@
-"""POST /tokenize and /detokenize, as in vLLM. Neither needs the engine, so they work while it loads."""
+"""POST /tokenize and /detokenize, as in vLLM. Neither needs the engine, so neither loads it."""
 
 import asyncio
 from typing import Any
@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse, Response
 from mlxserve.server.body import Fields, parse_body, read_body
 from mlxserve.server.errors import ApiError
 from mlxserve.server.messages import ConversationFields
-from mlxserve.server.model import ServedModel
+from mlxserve.server.model import requested_model
 from mlxserve.server.options import TokenIds
 from mlxserve.server.prompts import check_token_ids
 from mlxserve.text.codec import TextCodec
@@ -48,10 +48,12 @@ def _detokenize(body: bytes, codec: TextCodec) -> Response:
 
 
 async def tokenize(request: Request) -> Response:
-    model: ServedModel = request.app.state.model
-    return await asyncio.to_thread(_tokenize, await read_body(request), model.codec, model.max_model_len)
+    body = await read_body(request)
+    model = await requested_model(request, body)
+    return await asyncio.to_thread(lambda: _tokenize(body, model.codec(), model.max_model_len))
 
 
 async def detokenize(request: Request) -> Response:
-    model: ServedModel = request.app.state.model
-    return await asyncio.to_thread(_detokenize, await read_body(request), model.codec)
+    body = await read_body(request)
+    model = await requested_model(request, body)
+    return await asyncio.to_thread(lambda: _detokenize(body, model.codec()))

@@ -32,7 +32,7 @@ async def until_disconnect(receive: Receive, work: Coroutine[Any, Any, _T]) -> _
 
 
 class EventStream(StreamingResponse):
-    """Server-sent events.
+    """Server-sent events. The headers wait for the first, so that an error before it gets its own status.
 
     Starlette's own response leaves closing the generator to the garbage collector, and under ASGI 2.4
     notices a lost client only at the next write, which for a queued request may be minutes away.
@@ -45,5 +45,14 @@ class EventStream(StreamingResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._frames):
+            first = await until_disconnect(receive, anext(self._frames))
             with suppress(ClientDisconnect, OSError):
-                await until_disconnect(receive, self.stream_response(send))
+                await until_disconnect(receive, self._send_from(first, send))
+
+    async def _send_from(self, first: str, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        frame: str | None = first
+        while frame is not None:
+            await send({"type": "http.response.body", "body": frame.encode(), "more_body": True})
+            frame = await anext(self._frames, None)
+        await send({"type": "http.response.body", "body": b""})

@@ -13,6 +13,7 @@ import openai
 import uvicorn
 
 from mlxserve.core.errors import EngineUnavailableError
+from mlxserve.core.ledger import Entry, Snapshot
 from mlxserve.core.request import Logprob, Output
 from mlxserve.core.status import EngineInfo, EngineStats
 from mlxserve.server.app import create_app
@@ -38,6 +39,12 @@ INFO = EngineInfo(
     max_model_len=CONTEXT_TOKENS,
     max_num_seqs=8,
 )
+MEMORY = Snapshot(
+    (
+        Entry("a", 1, 1, "http://front", fixed_bytes=1_000),
+        Entry("b", 4321, 1, MODEL, is_engine=True, limit_bytes=9_000_000, fixed_bytes=5_500, pool_bytes=500),
+    )
+)
 
 
 def wait_for(condition):
@@ -55,7 +62,7 @@ class ScriptedEngine:
         self.reset()
 
     def reset(self):
-        self.info, self.stats, self.trouble = INFO, EngineStats(), None
+        self.info, self.stats, self.trouble, self.state = INFO, EngineStats(), None, "ready"
         self.requests, self.running, self.cached_tokens, self.queue_limit = [], 0, 0, 1000
         self.score = lambda token: -token / 1000
         self.say("Hi there")
@@ -71,15 +78,15 @@ class ScriptedEngine:
     def admit(self, sequences):
         if self.trouble or sequences > self.queue_limit:
             raise EngineUnavailableError(self.trouble or "The queue is full.")
-        return self.info
 
-    def memory_used_bytes(self):
-        return 7_000
+    async def describe(self, arrived_at):
+        self.admit(1)
+        return self.info
 
     def _logprob(self, token, top):
         return Logprob(self.score(token), tuple((t, self.score(t)) for t in range(100, 100 + top)))
 
-    async def generate(self, request):
+    async def generate(self, request, arrived_at):
         self.running += 1
         self.requests.append(request)
         try:
@@ -146,9 +153,9 @@ class Endpoint:
 
 
 @contextlib.contextmanager
-def serve(codec):
+def serve(codec, others=()):
     engine = ScriptedEngine(codec.assets)
-    app = create_app(ServedModel(MODEL, engine, codec))
+    app = create_app([ServedModel(MODEL, engine, lambda: codec), *others], lambda: MEMORY)
     server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None, timeout_graceful_shutdown=1))
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()

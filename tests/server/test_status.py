@@ -35,7 +35,9 @@ def test_while_the_engine_loads(api):
 def test_status(api):
     api.engine.stats = EngineStats(running=2, waiting=3, kv_allocated_tokens=64, kv_used_tokens=32)
     status = api.http.get("/status").json()
-    assert status["memory"] == {"limit_bytes": 9_000_000, "used_bytes": 7_000}
+    memory = status["memory"]
+    assert (memory["limit_bytes"], memory["used_bytes"]) == (9_000_000, 7_000)
+    assert [(entry["pid"], entry["pool_bytes"]) for entry in memory["entries"]] == [(1, 0), (4321, 500)]
     expected = {
         "name": MODEL,
         "pid": 4321,

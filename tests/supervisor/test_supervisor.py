@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import time
 
 import pytest
 
@@ -25,7 +26,7 @@ async def supervised(folder, patience):
 
 
 async def collect(supervisor, request):
-    return [output async for output in supervisor.generate(request)]
+    return [output async for output in supervisor.generate(request, time.time())]
 
 
 def test_a_stalled_engine_turns_unhealthy_and_its_requests_end(tiny_qwen3):
