@@ -1,8 +1,10 @@
 """Chooses what to download from a Hugging Face repository. Only data files are fetched, never code."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import httpx2
@@ -13,7 +15,7 @@ from huggingface_hub.hf_api import RepoFile
 from mlxserve.catalog.cache import repo_cache
 from mlxserve.catalog.local import REQUIRED_FILES
 from mlxserve.catalog.snapshot import Snapshot
-from mlxserve.catalog.transfer import RemoteFile
+from mlxserve.catalog.transfer import RemoteFile, fill
 from mlxserve.catalog.variants import choose_variant, find_variants
 from mlxserve.checkpoint.config import parse_config
 from mlxserve.checkpoint.fields import Fields
@@ -21,9 +23,13 @@ from mlxserve.checkpoint.files import read_json
 from mlxserve.checkpoint.gguf.config import read_architecture
 from mlxserve.checkpoint.safetensors import INDEX_FILE, SINGLE_FILE, shard_names
 from mlxserve.core.errors import UserError
+from mlxserve.core.units import MIB
 from mlxserve.core.wire import Progress
 
 _TIMEOUT_SECONDS = 20
+# The first header holds the vocabulary, about 8 MiB for Llama 3's. The others hold only tensor tables.
+_FIRST_PART_HEAD_BYTES = 16 * MIB
+_LATER_PART_HEAD_BYTES = MIB
 _HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _OPTIONAL_FILES = (
     "tokenizer_config.json",
@@ -85,17 +91,39 @@ def download(repo_id: str, tag: str | None, report: Callable[[Progress], None]) 
         listing = _Listing(repo_id)
         cache = repo_cache(repo_id)
         snapshot = Snapshot(cache, listing.commit, report)
-        variants = find_variants(listing.sizes)
-        has_safetensors = "config.json" in listing.sizes and listing.sizes.keys() & {SINGLE_FILE, INDEX_FILE}
-        if tag is None and (has_safetensors or not variants):
+        if (parts := _gguf_parts(listing, tag)) is None:
             path = _fetch_safetensors(listing, snapshot)
         else:
-            _refuse_architecture(listing)
-            parts = choose_variant(repo_id, variants, tag).parts
             snapshot.fetch([listing.file(name) for name in parts])
             path = snapshot.folder / parts[0]
         cache.set_main(listing.commit)
     return path
+
+
+def fetch_headers(repo_id: str, tag: str | None, folder: Path) -> Path:
+    """Enough to size a model, outside the cache: its config.json, or GGUF files with holes for weights."""
+    with _explained(repo_id):
+        listing = _Listing(repo_id)
+        if (parts := _gguf_parts(listing, tag)) is None:
+            fill(folder / "config.json", listing.file("config.json"), lambda done_bytes: None)
+            parse_config(read_json(folder / "config.json"), f"{repo_id}/config.json")
+            return folder
+        for name in parts:
+            file, path = listing.file(name), folder / Path(name).name
+            head_bytes = _FIRST_PART_HEAD_BYTES if name == parts[0] else _LATER_PART_HEAD_BYTES
+            fill(path, replace(file, size_bytes=min(file.size_bytes, head_bytes)), lambda done_bytes: None)
+            os.truncate(path, file.size_bytes)
+    return folder / Path(parts[0]).name
+
+
+def _gguf_parts(listing: _Listing, tag: str | None) -> tuple[str, ...] | None:
+    """None if the safetensors model is the one meant."""
+    variants = find_variants(listing.sizes)
+    has_safetensors = "config.json" in listing.sizes and listing.sizes.keys() & {SINGLE_FILE, INDEX_FILE}
+    if tag is None and (has_safetensors or not variants):
+        return None
+    _refuse_architecture(listing)
+    return choose_variant(listing.repo_id, variants, tag).parts
 
 
 def _refuse_architecture(listing: _Listing) -> None:

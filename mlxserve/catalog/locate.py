@@ -30,18 +30,33 @@ _HUB_NAME = re.compile(
 
 def locate(model: str, report: Callable[[Progress], None], refresh: bool = False) -> Path:
     """What `open_checkpoint` takes. A cached model needs no network, unless `refresh` asks the hub anyway."""
+    return _locate(model, lambda repo_id, tag, cached: _download(repo_id, tag, cached, report), refresh)
+
+
+def locate_headers(model: str, folder: Path) -> Path:
+    """Like `locate`, but a model that is not on this disk comes to `folder` without its weights."""
+
+    def fetch(repo_id: str, tag: str | None, cached: LocalModel | None) -> Path:
+        from mlxserve.catalog import hub
+
+        return hub.fetch_headers(repo_id, tag, folder)
+
+    return _locate(model, fetch, refresh=False)
+
+
+def _locate(model: str, fetch: Callable[[str, str | None, LocalModel | None], Path], refresh: bool) -> Path:
     if path := _as_path(model):
         return path
     prefix, name = _PREFIXED.findall(model)[0]
     source = prefix.lower()
     on_hub = None if source in _APPS else _hub_name(name)
     if on_hub and (cached := _cached(*on_hub)):
-        return _download(*on_hub, cached, report) if refresh else cached.path
+        return fetch(*on_hub, cached) if refresh else cached.path
     if source != "hf" and (found := _in_apps(source, name)):
         return _borrow(found, f" To download it instead, use hf:{name}." if on_hub else "")
     if on_hub is None:
         raise _unknown(model, source, name)
-    return _download(*on_hub, None, report)
+    return fetch(*on_hub, None)
 
 
 def _hub_name(name: str) -> tuple[str, str | None] | None:

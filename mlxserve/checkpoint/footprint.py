@@ -3,7 +3,7 @@
 `plan` shows these figures, and the server starts from the same ones.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from mlxserve.checkpoint import weight_sizes
@@ -52,8 +52,18 @@ class Footprint:
 
     def budget(self, limit_bytes: int) -> Budget:
         """For a server that has the limit to itself."""
-        process_bytes = self.engine_process_bytes + self.front_process_bytes
-        return Budget(limit_bytes, self.weights_bytes, self.scratch_bytes, process_bytes)
+        return shared_budget([self], limit_bytes)
+
+
+def shared_budget(footprints: Sequence[Footprint], limit_bytes: int) -> Budget:
+    """For one server with all these models: an engine each, and one front that holds every tokenizer."""
+    process_bytes = sum(each.engine_process_bytes + each.front_process_bytes for each in footprints)
+    return Budget(
+        limit_bytes,
+        weights_bytes=sum(each.weights_bytes for each in footprints),
+        scratch_bytes=sum(each.scratch_bytes for each in footprints),
+        process_bytes=process_bytes - (len(footprints) - 1) * _FRONT_BASE_BYTES,
+    )
 
 
 def estimate_footprint(

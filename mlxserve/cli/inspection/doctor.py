@@ -1,0 +1,136 @@
+"""`doctor`: checks this machine, and says what to do about each problem."""
+
+import contextlib
+import fcntl
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from mlxserve.cli.home import home_folder
+from mlxserve.cli.inspection.ps import read_ledger, servers_in, usage
+from mlxserve.cli.inspection.terminal import inert
+from mlxserve.core.checks import Check
+from mlxserve.core.guard import Vitals
+from mlxserve.core.ledger import Ledger, Snapshot
+from mlxserve.core.units import GIB, format_size
+from mlxserve.system import VitalsReader
+
+TIME_LIMIT_SECONDS = 150.0
+CHECKUP_COMMAND = (sys.executable, "-P", "-m", "mlxserve.runtime.checkup")
+
+_LOW_MEMORY_BYTES = GIB
+_STATUS_COLUMNS, _NAME_COLUMNS = 9, 14
+
+
+def print_checks(as_json: bool) -> int:
+    """Returns the exit status."""
+    checks = [
+        *engine_checks(),
+        memory_check(VitalsReader()()),
+        state_check(home_folder()),
+        instances_check(read_ledger()),
+    ]
+    failed = sum(check.status == "failed" for check in checks)
+    if as_json:
+        print(json.dumps({"ok": not failed, "checks": list(map(asdict, checks))}, indent=2))
+    else:
+        for check in checks:
+            print(f"{check.status:<{_STATUS_COLUMNS}}{check.name:<{_NAME_COLUMNS}}{inert(check.detail)}")
+            if check.remedy:
+                print(" " * (_STATUS_COLUMNS + _NAME_COLUMNS) + inert(check.remedy))
+        print(f"\n{failed} of {len(checks)} checks failed." if failed else "\nNo check failed.")
+    return 1 if failed else 0
+
+
+def engine_checks() -> list[Check]:
+    """Made by a child, since this process never imports MLX. What it found before a crash is kept."""
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        # A session of its own, so that its kernel check ends with it.
+        child = subprocess.Popen(
+            CHECKUP_COMMAND,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=errors,
+            env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+            start_new_session=True,
+        )
+        try:
+            status = child.wait(TIME_LIMIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            status = None
+        finally:
+            if child.poll() is None:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(child.pid, signal.SIGKILL)
+        output.seek(0)
+        errors.seek(0)
+        checks = []
+        for line in output:
+            with contextlib.suppress(ValueError, TypeError):  # a library's own output
+                checks.append(Check(**json.loads(line)))
+        last_words = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+    return checks if status == 0 else [*checks, _unfinished(status, last_words)]
+
+
+def _unfinished(status: int | None, last_words: str) -> Check:
+    if status is None:
+        detail = f"the checks of the device did not finish in {TIME_LIMIT_SECONDS:g} s"
+        return Check("engine", "failed", detail, "Stop other heavy programs, or restart the machine.")
+    cause = signal.strsignal(-status) if status < 0 else last_words or f"exit status {status}"
+    remedy = "Reinstall mlxserve. If that does not help, report this output."
+    return Check("engine", "failed", f"the checks of the device ended early: {cause}", remedy)
+
+
+def memory_check(vitals: Vitals) -> Check:
+    detail = (
+        f"{format_size(vitals.available_bytes)} available, {format_size(vitals.swap_bytes)} of swap in use"
+    )
+    remedy = "Close other programs, or give the server a lower --memory-limit."
+    if vitals.under_pressure:
+        return Check("memory", "warning", f"{detail}, and the system reports memory pressure", remedy)
+    # Swap alone proves nothing: pages stay there long after the shortage that put them there.
+    if vitals.available_bytes < max(_LOW_MEMORY_BYTES, vitals.swap_bytes):
+        return Check("memory", "warning", f"only {detail}", remedy)
+    return Check("memory", "ok", f"{detail}, no memory pressure")
+
+
+def state_check(home: Path) -> Check:
+    folder = Ledger(home).folder
+    remedy = "Set MLXSERVE_HOME to a folder of yours on a local disk, the same for every server."
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder, buffering=0) as first, open(first.name, "rb") as second:
+            first.write(b"doctor")
+            fcntl.flock(first, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            try:
+                fcntl.flock(second, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return Check("state folder", "ok", f"{home} can be written, and its file locks work")
+        cause = "its file locks do not lock"
+    except OSError as error:
+        cause = error.strerror or str(error)
+    return Check("state folder", "failed", f"servers cannot share memory through {home}: {cause}", remedy)
+
+
+def instances_check(snapshot: Snapshot) -> Check:
+    count = len(servers_in(snapshot))
+    detail = f"{count} running, holding {usage(snapshot)}" if count else "none is running"
+    if stopped := [entry for entry in snapshot.entries if entry.id in snapshot.stopped]:
+        pids = " ".join(str(entry.pid) for entry in stopped)
+        held = format_size(sum(entry.held_bytes for entry in stopped))
+        remedy = f"Resume them with `kill -CONT {pids}`, or end them."
+        return Check(
+            "instances", "warning", f"{detail}; suspended processes keep {held} from the rest", remedy
+        )
+    if snapshot.unreadable:
+        detail = f"the ledger entries of {len(snapshot.unreadable)} running process(es) are damaged"
+        return Check("instances", "warning", detail, "They mend within seconds; if not, restart the servers.")
+    if 0 < snapshot.limit_bytes < snapshot.used_bytes:
+        remedy = "Stop one of those in `mlxserve ps`, or raise the lowest --memory-limit."
+        return Check("instances", "warning", f"{detail}, which is over it", remedy)
+    return Check("instances", "ok", detail)

@@ -1,0 +1,134 @@
+"""`plan`: shows what fits, as text or as JSON."""
+
+import json
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
+from mlxserve.cli import logs
+from mlxserve.cli.flags import ServerFlags
+from mlxserve.cli.inspection.machines import machine_profile, this_machine
+from mlxserve.cli.inspection.planning import ModelPlan, Plan, make_plan
+from mlxserve.cli.inspection.ps import read_ledger, usage
+from mlxserve.cli.inspection.terminal import inert, table
+from mlxserve.core.budget import headroom_bytes
+from mlxserve.core.ledger import Snapshot
+from mlxserve.core.units import format_size
+
+_BAR_CELLS = 60
+_TEXT_COLUMNS = 100
+_LABEL_COLUMNS = 10
+# For weights, scratch, processes, KV cache, unused and headroom.
+_SHADES, _ASCII_SHADES = "█▓▒░ ·", "#%+= ."
+
+
+def print_plan(models: Sequence[str], machine_name: str | None, flags: ServerFlags, as_json: bool) -> int:
+    """Returns the exit status."""
+    logs.log_to_terminal()
+    flags.check()
+    is_here = machine_name is None
+    plan = make_plan(models, flags, this_machine() if machine_name is None else machine_profile(machine_name))
+    running = read_ledger() if is_here else Snapshot()
+    print(_as_json(plan, running) if as_json else "\n".join(_lines(plan, running)))
+    return 1 if plan.problems else 0
+
+
+def _as_json(plan: Plan, running: Snapshot) -> str:
+    report = {
+        "fits": not plan.problems,
+        "machine": plan.machine.device.name,
+        "assumption": plan.machine.assumption,
+        "bandwidth_bytes_per_second": plan.machine.bandwidth_bytes_per_second,
+        **asdict(plan.budget),
+        "headroom_bytes": plan.budget.headroom_bytes,
+        "running_instances_bytes": running.used_bytes,
+        "models": list(map(asdict, plan.models)),
+    }
+    return json.dumps(report, indent=2)
+
+
+def _lines(plan: Plan, running: Snapshot) -> Iterator[str]:
+    machine = plan.machine
+    yield _row("Machine", machine.device.name + (f": {machine.assumption}" if machine.assumption else ""))
+    limit_bytes, device_bytes = plan.budget.limit_bytes, machine.device.limit_bytes
+    lowered = f", of the device's {format_size(device_bytes)}" if limit_bytes < device_bytes else ""
+    yield _row("Budget", format_size(limit_bytes) + lowered)
+    yield f"\n{_bar(plan)}"
+    for model in plan.models:
+        yield ""
+        yield from _model_lines(model, plan)
+    yield ""
+    if len(plan.models) > 1 and not plan.problems:
+        yield "The models share the room for KV: each has its figures above while the others are idle."
+    if running.entries:
+        yield _beside_running(plan, running)
+    for verdict in plan.problems or ["It fits."]:
+        yield inert(verdict)
+
+
+def _row(label: str, text: str) -> str:
+    return f"{label:<{_LABEL_COLUMNS}}{inert(text)}"
+
+
+def _bar(plan: Plan) -> str:
+    budget = plan.budget
+    free_bytes = max(budget.free_bytes, 0)
+    kv_bytes = min(free_bytes, sum(model.kv_capacity_bytes for model in plan.models))
+    parts = {
+        "weights": budget.weights_bytes,
+        "scratch": budget.scratch_bytes,
+        "processes": budget.process_bytes,
+        "KV cache, at most": kv_bytes,
+        "spare, and for resizing": free_bytes - kv_bytes,
+        "headroom": budget.headroom_bytes,
+    }
+    shades = _SHADES if (sys.stdout.encoding or "").lower().startswith("utf") else _ASCII_SHADES
+    total_bytes = sum(parts.values())
+    # Even a small part gets a cell, and the largest takes up the rounding.
+    cells = [size and max(1, round(_BAR_CELLS * size / total_bytes)) for size in parts.values()]
+    cells[cells.index(max(cells))] += _BAR_CELLS - sum(cells)
+    bar = "".join(shade * count for shade, count in zip(shades, cells, strict=True))
+    inside = round(_BAR_CELLS * budget.limit_bytes / total_bytes)
+    over = f" {format_size(-budget.free_bytes)} over" if budget.free_bytes < 0 else ""
+    legend = [
+        (shade, name, f"{format_size(size):>12}")
+        for shade, (name, size) in zip(shades, parts.items(), strict=True)
+        if size
+    ]
+    return textwrap.indent(f"[{bar[:inside]}]{bar[inside:]}{over}\n{table(legend)}", " " * _LABEL_COLUMNS)
+
+
+def _model_lines(model: ModelPlan, plan: Plan) -> Iterator[str]:
+    yield _row("Model", model.name)
+    origin = ", going by its config" if model.sized_from == "config" else ""
+    yield _row("Weights", f"{format_size(model.weights_bytes)} once loaded{origin}")
+    capacity = f"{format_size(model.kv_capacity_bytes)}, {model.kv_capacity_tokens:,} tokens"
+    growth = f"; grows on demand to {capacity}" if model.kv_capacity_tokens else ""
+    yield _row("KV cache", f"{model.kv_bytes_per_token:,} bytes a token{growth}")
+    if model.problem:
+        return
+    contexts = model.context_by_concurrency
+    yield _row("Clients", "".join(f"{clients:<9}" for clients in contexts).rstrip())
+    yield _row("Context", "".join(f"{tokens:<8,} " for tokens in contexts.values()) + "tokens each")
+    if (ceiling := model.calculated_decode_ceiling) and (
+        bandwidth := plan.machine.bandwidth_bytes_per_second
+    ):
+        deep = f"{ceiling[model.max_model_len]:,.0f} at {model.max_model_len:,} tokens deep"
+        yield _row("Decode", f"at most {ceiling[0]:,.0f} tok/s for one client, and {deep}")
+        yield _row("", f"calculated from {bandwidth / 1e9:,.0f} GB/s of memory bandwidth, not measured")
+    else:
+        yield _row("Decode", "no ceiling is calculated: this machine's memory bandwidth is not known")
+
+
+def _beside_running(plan: Plan, running: Snapshot) -> str:
+    """Running instances give up their pools when asked, but not the rest. The lowest limit applies."""
+    limit_bytes = min(plan.budget.limit_bytes, running.limit_bytes or plan.budget.limit_bytes)
+    kept_bytes = sum(entry.fixed_bytes for entry in running.entries if not entry.unloadable)
+    room_bytes = limit_bytes - headroom_bytes(limit_bytes) - kept_bytes - plan.budget.fixed_bytes
+    room = f"{format_size(room_bytes)} would be left for KV" if room_bytes > 0 else "this would not load"
+    return textwrap.fill(
+        f"Running instances hold {usage(running)}, which the figures above leave out. Beside them, {room}. "
+        "See `mlxserve ps`.",
+        _TEXT_COLUMNS,
+    )

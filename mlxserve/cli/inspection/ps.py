@@ -1,0 +1,105 @@
+"""`ps`: the running instances and their memory, as the ledger has them."""
+
+import json
+from dataclasses import asdict, dataclass
+
+from mlxserve import system
+from mlxserve.cli.home import home_folder
+from mlxserve.cli.inspection.terminal import table
+from mlxserve.core.ledger import Entry, Ledger, Snapshot
+from mlxserve.core.units import format_size
+
+_HEADINGS = ("PID", "SERVER AND MODELS", "STATE", "FIXED", "KV POOL", "TOTAL")
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    pid: int
+    state: str
+    fixed_bytes: int
+    """Its process, weights and scratch."""
+    pool_bytes: int
+
+
+@dataclass(frozen=True)
+class Server:
+    pid: int
+    url: str | None
+    """None if the ledger has its engines and not its front process."""
+    state: str
+    process_bytes: int
+    used_bytes: int
+    """With its models."""
+    models: list[Model]
+
+
+def read_ledger() -> Snapshot:
+    return Ledger(home_folder(), system.is_stopped).read()
+
+
+def servers_in(snapshot: Snapshot) -> list[Server]:
+    servers = []
+    for pid in sorted({entry.server_pid for entry in snapshot.entries}):
+        members = sorted((e for e in snapshot.entries if e.server_pid == pid), key=lambda entry: entry.pid)
+        front = next((entry for entry in members if not entry.is_engine), None)
+        models = [
+            Model(entry.name, entry.pid, _state(entry, snapshot), entry.fixed_bytes, entry.pool_bytes)
+            for entry in members
+            if entry.is_engine
+        ]
+        servers.append(
+            Server(
+                pid=pid,
+                url=front.name if front else None,
+                state=_state(front, snapshot) if front else "unknown",
+                process_bytes=front.held_bytes if front else 0,
+                used_bytes=sum(entry.held_bytes for entry in members),
+                models=models,
+            )
+        )
+    return servers
+
+
+def _state(entry: Entry, snapshot: Snapshot) -> str:
+    if entry.id in snapshot.stopped:
+        return "stopped"
+    if entry.fixed_wanted_bytes > entry.fixed_bytes or entry.floor_bytes > entry.pool_bytes:
+        return "waiting for memory"
+    if not entry.is_engine:
+        return "running"
+    return "busy" if entry.since else "idle"
+
+
+def usage(snapshot: Snapshot) -> str:
+    budget = f" of a budget of {format_size(snapshot.limit_bytes)}" if snapshot.limit_bytes else ""
+    return f"{format_size(snapshot.used_bytes)}{budget}"
+
+
+def print_instances(as_json: bool) -> None:
+    snapshot = read_ledger()
+    servers = servers_in(snapshot)
+    if as_json:
+        report = {
+            "memory": {"limit_bytes": snapshot.limit_bytes, "used_bytes": snapshot.used_bytes},
+            "servers": list(map(asdict, servers)),
+            "unreadable_entries": len(snapshot.unreadable),
+        }
+        print(json.dumps(report, indent=2))
+        return
+    if servers:
+        print(table([_HEADINGS, *(row for server in servers for row in _rows(server))]))
+        print(f"\nTogether they hold {usage(snapshot)}.")
+    if snapshot.unreadable:
+        print(f"Not shown: {len(snapshot.unreadable)} running process(es) whose ledger entry is damaged.")
+    elif not servers:
+        print("No mlxserve instance is running.")
+
+
+def _rows(server: Server) -> list[tuple[str, ...]]:
+    fixed, total = format_size(server.process_bytes), format_size(server.used_bytes)
+    rows: list[tuple[str, ...]] = [(str(server.pid), server.url or "?", server.state, fixed, "", total)]
+    for model in server.models:
+        sizes = map(format_size, (model.fixed_bytes, model.pool_bytes))
+        rows.append((str(model.pid), f"  {model.name}", model.state, *sizes, ""))
+    return rows

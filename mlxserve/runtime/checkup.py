@@ -1,0 +1,167 @@
+"""The checks of `doctor` that need MLX: `python -m mlxserve.runtime.checkup` prints each as a JSON line."""
+
+import json
+import math
+import platform
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from importlib import metadata
+
+import mlx.core as mx
+import numpy as np
+
+from mlxserve.core.budget import headroom_bytes, highest_gpu_limit_bytes
+from mlxserve.core.checks import Check
+from mlxserve.core.engine import Engine
+from mlxserve.core.errors import UserError
+from mlxserve.core.request import Output, Request, Sampling
+from mlxserve.core.status import DeviceInfo
+from mlxserve.core.units import MIB, format_size
+from mlxserve.ops import cpu
+from mlxserve.ops.base import Ops
+from mlxserve.ops.metal import MetalOps
+from mlxserve.ops.mlx import MlxOps
+from mlxserve.runtime.device import Device, detect_device
+from mlxserve.runtime.probe_model import CONFIG, SPEC, STEP_TOKENS, probe_engine
+from mlxserve.runtime.self_check import check_kernels
+
+# One layer of the large pool is enough to make Metal close a command buffer.
+_SMALL_POOL_TOKENS, _LARGE_POOL_TOKENS = 256, 32768
+_WARM_STEPS, _MEASURED_STEPS = 3, 12
+_SLOWER_RATIO, _SLOWER_SECONDS = 1.5, 0.001
+# By the weights' bits. The CPU kernels round the activations of quantised layers.
+_LOGPROB_TOLERANCES = {None: 1e-3, 8: 0.1, 4: 0.1}
+_GREEDY = Sampling(temperature=0)
+_REPORT = "report this output"
+
+
+def run_checks(device: Device) -> Iterator[Check]:
+    system = f"macOS {platform.mac_ver()[0]}" if device.info.is_gpu else platform.system()
+    kind = "GPU" if device.info.is_gpu else "CPU"
+    yield Check("device", "ok", f"{device.info.name} ({kind}), {system}, MLX {metadata.version('mlx')}")
+    yield limits_check(device.info)
+    wiring = wiring_check(device)
+    yield wiring
+    kernels, ops = _metal_check() if device.info.is_gpu else _cpu_check()
+    yield kernels
+    yield from pool_checks(ops, device.wire if device.info.is_gpu and wiring.status == "ok" else lambda: None)
+
+
+def limits_check(info: DeviceInfo) -> Check:
+    limit_bytes = info.limit_bytes
+    budget = (
+        f"a budget of {format_size(limit_bytes)} with {format_size(headroom_bytes(limit_bytes))} of headroom"
+    )
+    if info.memory_bytes is None:
+        return Check("limits", "ok", f"{budget}, from the RAM and any cgroup limit")
+    detail = f"{budget}: the GPU's working set, of {format_size(info.memory_bytes)} of RAM"
+    if limit_bytes > (highest_bytes := highest_gpu_limit_bytes(info.memory_bytes)):
+        remedy = f"That leaves macOS little. Run `sudo sysctl iogpu.wired_limit_mb={highest_bytes // MIB}`."
+        return Check("limits", "warning", detail, remedy)
+    return Check("limits", "ok", detail)
+
+
+def wiring_check(device: Device) -> Check:
+    if not device.info.is_gpu:
+        return Check("wiring", "ok", f"not needed: {device.cannot_wire}")
+    if device.cannot_wire:
+        remedy = "Large models can be many times slower unwired. Update macOS."
+        return Check("wiring", "warning", f"memory is not wired: {device.cannot_wire}", remedy)
+    try:
+        device.wire()
+    except (ValueError, RuntimeError) as error:
+        return Check("wiring", "failed", f"MLX refused: {error}", "Start the server with --no-wire.")
+    return Check("wiring", "ok", "MLX accepts a wired limit for weights and pool")
+
+
+def _metal_check() -> tuple[Check, Ops]:
+    """With the ops that the server would then use."""
+    if reason := check_kernels(SPEC, mx.bfloat16):
+        remedy = f"The server falls back to gathered attention, which is slower. Update macOS, or {_REPORT}."
+        return Check("kernels", "failed", reason, remedy), MlxOps(mx.bfloat16)
+    return Check("kernels", "ok", "the Metal kernels agree with NumPy"), MetalOps(mx.bfloat16)
+
+
+def _cpu_check() -> tuple[Check, Ops]:
+    try:
+        check = cpu_kernels_check(cpu.CpuOps(mx.float32))
+    except UserError as error:
+        remedy = "Without them only stock MLX ops can run, which are many times slower."
+        return Check("kernels", "failed", str(error), remedy), MlxOps(mx.float32)
+    return check, cpu.CpuOps(None)
+
+
+def cpu_kernels_check(ops: Ops) -> Check:
+    for bits, tolerance in _LOGPROB_TOLERANCES.items():
+        error = np.abs(np.subtract(_logprobs(ops, bits), _logprobs(MlxOps(mx.float32), bits))).max()
+        if not error <= tolerance:
+            weights = f"{bits}-bit" if bits else "float"
+            detail = f"{ops.backend} differs from MLX's ops by {error:.2g} in logprobs, on {weights} weights"
+            return Check(
+                "kernels", "failed", detail, f"Start the server with --attention gather, and {_REPORT}."
+            )
+    return Check("kernels", "ok", f"{ops.backend} agrees with MLX's ops on float, 8-bit and 4-bit weights")
+
+
+def _logprobs(ops: Ops, bits: int | None) -> list[float]:
+    """Of a prompt that crosses a page, and whose last chunk is a single token, as in decoding."""
+    engine = probe_engine(ops, _SMALL_POOL_TOKENS, bits)
+    engine.add(0, Request(tuple(range(3 * STEP_TOKENS + 1)), 1, _GREEDY, logprobs=0, prompt_logprobs=0))
+    values = []
+    while engine.busy:
+        for _, output in engine.advance():
+            if isinstance(output, Output) and output.logprob:
+                values += [logprob.value for logprob in (*output.prompt_logprobs, output.logprob)]
+    return values
+
+
+def pool_checks(ops: Ops, wire: Callable[[], None]) -> Iterator[Check]:
+    small, large = (_decoding(ops, tokens, wire) for tokens in (_SMALL_POOL_TOKENS, _LARGE_POOL_TOKENS))
+    pool_bytes = _LARGE_POOL_TOKENS * CONFIG.kv_bytes_per_token(ops.kv_dtype.size)
+    peak_bytes = ops.peak_bytes(lambda: [large.advance() for _ in range(_WARM_STEPS)])
+    detail = f"steps on a pool of {format_size(pool_bytes)} take {format_size(peak_bytes)} beside it"
+    if peak_bytes < pool_bytes / CONFIG.layers / 2:
+        yield Check("pool copies", "ok", f"none: {detail}")
+    else:
+        remedy = f"Keep the pool small with --kv-cache-memory, and {_REPORT}."
+        yield Check("pool copies", "failed", f"the pool is copied: {detail}", remedy)
+    yield step_time_check(*_best_step_seconds(ops, [small, large]))
+
+
+def _decoding(ops: Ops, pool_tokens: int, wire: Callable[[], None]) -> Engine:
+    engine = probe_engine(ops, pool_tokens, wire=wire)
+    engine.add(0, Request((0,), CONFIG.max_position_embeddings - 1, _GREEDY))
+    for _ in range(_WARM_STEPS):
+        engine.advance()
+    return engine
+
+
+def _best_step_seconds(ops: Ops, engines: list[Engine]) -> list[float]:
+    """In turns, and the best of each, so that a busy machine does not tell them apart."""
+    best = [math.inf] * len(engines)
+    for _ in range(_MEASURED_STEPS):
+        for index, engine in enumerate(engines):
+            started_at = time.perf_counter()
+            engine.advance()
+            ops.wait()
+            best[index] = min(best[index], time.perf_counter() - started_at)
+    return best
+
+
+def step_time_check(small_seconds: float, large_seconds: float) -> Check:
+    detail = (
+        f"{small_seconds * 1000:.2f} ms with a pool of {_SMALL_POOL_TOKENS:,} tokens, "
+        f"{large_seconds * 1000:.2f} ms with one of {_LARGE_POOL_TOKENS:,}"
+    )
+    if large_seconds > max(small_seconds * _SLOWER_RATIO, small_seconds + _SLOWER_SECONDS):
+        remedy = (
+            "A large pool slows steps here. Bound it with --kv-cache-memory; on a Mac, also try a higher "
+        )
+        return Check("step time", "warning", detail, remedy + "MLX_MAX_MB_PER_BUFFER.")
+    return Check("step time", "ok", detail)
+
+
+if __name__ == "__main__":
+    for found in run_checks(detect_device()):
+        print(json.dumps(asdict(found)), flush=True)
