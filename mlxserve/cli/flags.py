@@ -22,7 +22,7 @@ from mlxserve.core.units import MIB, parse_size
 
 logger = logging.getLogger(__name__)
 
-_ALREADY_SO = {
+ALREADY_SO = {
     "enable_prefix_caching": "the prefix cache is on by default",
     "enable_reasoning": "reasoning is split from the answer by default",
     "enforce_eager": "no graphs are captured",
@@ -121,7 +121,7 @@ class ServerFlags:
         self.memory()
 
     def log_already_so(self) -> None:
-        for name, reason in _ALREADY_SO.items():
+        for name, reason in ALREADY_SO.items():
             if getattr(self, name):
                 logger.info("--%s is already so: %s.", name.replace("_", "-"), reason)
 

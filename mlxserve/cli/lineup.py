@@ -1,10 +1,14 @@
-"""Which models a server has, and the settings of each."""
+"""Which models a server has, and the settings of each: flags over variables over the config file."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from mlxserve.cli.config_file import ConfigFile, read_config
 from mlxserve.cli.flags import ServerFlags
+from mlxserve.cli.setting_values import Settings, from_environment, layered
 from mlxserve.core.errors import UserError
 
 
@@ -18,19 +22,41 @@ class ModelChoice:
     """For a model that loads on demand: how long it stays without a request. None pins it."""
 
 
-def named_models(models: Sequence[str], flags: ServerFlags) -> list[ModelChoice]:
+@dataclass(frozen=True)
+class Lineup:
+    flags: ServerFlags
+    """Those of the server, and of a model that has no table."""
+    models: tuple[ModelChoice, ...]
+
+
+def read_lineup(models: Sequence[str], given: Settings, config_path: Path | None) -> Lineup:
+    """`given` holds the flags that were typed. With no MODEL and no table, the lineup has no models."""
+    config = read_config(config_path) if config_path else ConfigFile({}, ())
+    environment = from_environment(os.environ)
+
+    def flags_with(overrides: Settings) -> ServerFlags:
+        flags = ServerFlags(**layered(config.settings, overrides, environment, given))
+        flags.check()
+        return flags
+
+    flags = flags_with({})
+    choices = [
+        *(named_models(models, flags) if models or config.models else ()),
+        *(ModelChoice(t.name, t.model, flags_with(t.settings), t.idle_seconds) for t in config.models),
+    ]
+    for name, count in Counter(choice.name for choice in choices).items():
+        if count > 1:
+            raise UserError(
+                f"{count} models are named {name!r}. Give each its own name with --served-model-name."
+            )
+    return Lineup(flags, tuple(choices))
+
+
+def named_models(models: Sequence[str], flags: ServerFlags) -> tuple[ModelChoice, ...]:
     names = flags.served_model_name or models
     if len(names) != len(models):
         raise UserError(
             f"--served-model-name gives {len(names)} name(s) for {len(models)} MODEL(s). Give one for each, "
             "as in `mlxserve serve A B --served-model-name a b`."
         )
-    return [ModelChoice(name or model, model, flags) for name, model in zip(names, models, strict=True)]
-
-
-def refuse_duplicates(choices: Sequence[ModelChoice]) -> None:
-    for name, count in Counter(choice.name for choice in choices).items():
-        if count > 1:
-            raise UserError(
-                f"{count} models are named {name!r}. Give each its own name with --served-model-name."
-            )
+    return tuple(ModelChoice(name or model, model, flags) for name, model in zip(names, models, strict=True))

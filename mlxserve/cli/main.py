@@ -1,9 +1,11 @@
 """The `mlxserve` command."""
 
 import dataclasses
+import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -18,11 +20,19 @@ app = typer.Typer(
 )
 
 _MODEL_HELP = "A Hugging Face id (ID:Q4_K_M for GGUF), an alias, a folder, a GGUF file or a name from `list`."
+_JSON_HELP = "Print JSON in place of the text."
+_MEMORY_FLAGS = (
+    *("dtype", "quantize", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size"),
+    *("memory_limit", "gpu_memory_utilization", "kv_cache_memory", "pa_gpu_mem", "attention", "threads"),
+)
+_Config = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="These settings as TOML, with a table for each model.")
+]
 
 
-def _with_server_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Spreads a command's `flags` parameter into one option for each field of ServerFlags."""
-    fields = dataclasses.fields(ServerFlags)
+def _with_server_flags(command: Callable[..., None], only: Collection[str] = ()) -> Callable[..., None]:
+    """Spreads a command's `flags` parameter into an option for each field of ServerFlags, or `only` these."""
+    fields = [field for field in dataclasses.fields(ServerFlags) if not only or field.name in only]
     own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "flags"]
     options = [
         inspect.Parameter(
@@ -38,6 +48,15 @@ def _with_server_flags(command: Callable[..., None]) -> Callable[..., None]:
     spread.__signature__ = inspect.Signature([*own, *options])  # type: ignore[attr-defined]
     spread.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *options)}
     return spread
+
+
+def _typed(context: typer.Context, flags: ServerFlags) -> dict[str, Any]:
+    """The flags on the command line, even those that give a default value."""
+    return {
+        name: value
+        for name, value in vars(flags).items()
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE"
+    }
 
 
 def _show_version(wanted: bool) -> None:
@@ -58,24 +77,37 @@ def _root(
 @app.command()
 @_with_server_flags
 def run(
+    context: typer.Context,
     flags: ServerFlags,
     model: Annotated[str | None, typer.Argument(help=f"{_MODEL_HELP} Default: the best that fits.")] = None,
+    config: _Config = None,
 ) -> None:
     """Start the endpoint and, on a terminal, chat with the model."""
-    from mlxserve.cli.serve import run_model
+    from mlxserve.cli.lineup import read_lineup
+    from mlxserve.cli.serve import serve_lineup
 
-    raise typer.Exit(run_model(model, flags, with_chat=sys.stdin.isatty() and sys.stdout.isatty()))
+    lineup = read_lineup([] if model is None else [model], _typed(context, flags), config)
+    raise typer.Exit(serve_lineup(lineup, with_chat=sys.stdin.isatty() and sys.stdout.isatty()))
 
 
 @app.command()
 @_with_server_flags
 def serve(
-    flags: ServerFlags, models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODEL_HELP)]
+    context: typer.Context,
+    flags: ServerFlags,
+    models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=_MODEL_HELP)] = None,
+    config: _Config = None,
 ) -> None:
     """Start the endpoint only, with one model or several."""
-    from mlxserve.cli.serve import serve_models
+    from mlxserve.cli.lineup import read_lineup
+    from mlxserve.cli.serve import serve_lineup
 
-    raise typer.Exit(serve_models(models, flags))
+    lineup = read_lineup(models or [], _typed(context, flags), config)
+    if not lineup.models:
+        raise UserError(
+            "There is no model to serve. Name a MODEL, or give a --config with a [models.NAME] table."
+        )
+    raise typer.Exit(serve_lineup(lineup, with_chat=False))
 
 
 @app.command()
@@ -106,6 +138,41 @@ def list_models(
     from mlxserve.cli.models import print_models
 
     print_models(as_json)
+
+
+@app.command()
+@functools.partial(_with_server_flags, only=_MEMORY_FLAGS)
+def plan(
+    context: typer.Context,
+    flags: ServerFlags,
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODEL_HELP)],
+    machine: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A Mac such as m4-max-128. Default: this machine.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help=_JSON_HELP)] = False,
+) -> None:
+    """Show what fits, without loading or downloading weights. Exit 1 if it does not."""
+    from mlxserve.cli.inspection.plan import print_plan
+    from mlxserve.cli.lineup import read_lineup
+
+    flags = read_lineup([], _typed(context, flags), None).flags
+    raise typer.Exit(print_plan(models, machine, flags, as_json))
+
+
+@app.command()
+def doctor(as_json: Annotated[bool, typer.Option("--json", help=_JSON_HELP)] = False) -> None:
+    """Check this machine, and say what to do about each problem. Exit 1 if a check fails."""
+    from mlxserve.cli.inspection.doctor import print_checks
+
+    raise typer.Exit(print_checks(as_json))
+
+
+@app.command()
+def ps(as_json: Annotated[bool, typer.Option("--json", help=_JSON_HELP)] = False) -> None:
+    """List the running instances and their memory."""
+    from mlxserve.cli.inspection.ps import print_instances
+
+    print_instances(as_json)
 
 
 def main() -> None:

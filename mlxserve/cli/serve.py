@@ -6,7 +6,7 @@ import functools
 import logging
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -19,7 +19,7 @@ from mlxserve.cli.defaults import default_model
 from mlxserve.cli.flags import ServerFlags
 from mlxserve.cli.front_share import FrontShare
 from mlxserve.cli.home import home_folder
-from mlxserve.cli.lineup import ModelChoice, named_models, refuse_duplicates
+from mlxserve.cli.lineup import Lineup, ModelChoice, named_models
 from mlxserve.cli.listener import listen, local_url, raise_open_file_limit
 from mlxserve.cli.progress import ProgressDisplay
 from mlxserve.cli.service import Service
@@ -33,19 +33,10 @@ from mlxserve.text.codec import TextCodec
 logger = logging.getLogger(__name__)
 
 
-def run_model(model: str | None, flags: ServerFlags, with_chat: bool) -> int:
-    """Returns the exit status."""
-    return _serve([] if model is None else [model], flags, with_chat)
-
-
-def serve_models(models: Sequence[str], flags: ServerFlags) -> int:
-    """Returns the exit status."""
-    return _serve(models, flags, with_chat=False)
-
-
-def _serve(models: Sequence[str], flags: ServerFlags, with_chat: bool) -> int:
+def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
+    """Returns the exit status. A lineup without models gets the default one."""
     logs.log_to_terminal()
-    flags.check()
+    flags = lineup.flags
     flags.log_already_so()
     raise_open_file_limit()
     signal.signal(signal.SIGTERM, _terminate)
@@ -56,8 +47,7 @@ def _serve(models: Sequence[str], flags: ServerFlags, with_chat: bool) -> int:
         url = local_url(listener)
         share = cleanup.enter_context(FrontShare(home_folder(), url, flags.memory().limit_bytes))
         with ProgressDisplay() as progress:
-            choices = named_models(models or [_choose_default(flags)], flags)
-            refuse_duplicates(choices)
+            choices = lineup.models or named_models([_choose_default(flags)], flags)
             prepared = {choice.name: _prepare(choice, len(choices) > 1, progress) for choice in choices}
             service = Service(prepared, share.snapshot, listener, progress)
             cleanup.callback(service.stop)

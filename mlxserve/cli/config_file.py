@@ -1,0 +1,119 @@
+"""Reads the TOML file of `--config`."""
+
+import os
+import tomllib
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from mlxserve.checkpoint.files import read_text
+from mlxserve.cli.setting_values import SETTING_NAMES, Settings, checked, read_setting, suggestion
+from mlxserve.core.errors import UserError
+
+FORMAT_VERSION = 1
+_DEFAULT_IDLE_SECONDS = 900
+_SERVER_WIDE = {"host", "port", "memory_limit", "gpu_memory_utilization"}
+_TOP_KEYS = {"version", "models", *SETTING_NAMES}
+_MODEL_KEYS = {"model", "load", "idle_timeout", *SETTING_NAMES} - _SERVER_WIDE
+_TABLE_EXAMPLE = 'Give each model a table, such as [models.small] with model = "qwen3:4b" under it.'
+
+
+@dataclass(frozen=True)
+class ModelTable:
+    name: str
+    model: str
+    settings: Settings
+    idle_seconds: float | None
+    """None for a pinned model."""
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    settings: Settings
+    models: tuple[ModelTable, ...]
+
+
+def read_config(path: Path) -> ConfigFile:
+    text = read_text(path)
+    try:
+        return _parse(tomllib.loads(text), path.absolute().parent)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid TOML: {error}. Text needs straight quotes around it.") from None
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def _parse(document: dict[str, Any], folder: Path) -> ConfigFile:
+    # First, because a newer file may well have keys that this version does not know.
+    version = checked(document.get("version", 1), Annotated[int, Field(ge=1)], "version")
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"it has format version {version}, and this mlxserve reads up to {FORMAT_VERSION}. "
+            "Upgrade mlxserve."
+        )
+    values = _by_name(document, _TOP_KEYS, "")
+    tables = values.get("models", {})
+    if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
+        raise UserError(f"models must hold only tables. {_TABLE_EXAMPLE}")
+    models = tuple(_model(name, table, folder) for name, table in tables.items())
+    return ConfigFile(_settings(values, "", folder), models)
+
+
+def _model(name: str, table: dict[str, Any], folder: Path) -> ModelTable:
+    if not name.strip():
+        raise UserError(f"a model's name is empty. {_TABLE_EXAMPLE}")
+    prefix = f"models.{name}."
+    values = _by_name(table, _MODEL_KEYS, prefix)
+    model = checked(values.get("model", name), Annotated[str, Field(min_length=1)], f"{prefix}model")
+    idle_seconds = None
+    if checked(values.get("load", "pinned"), Literal["pinned", "on-demand"], f"{prefix}load") == "on-demand":
+        given = values.get("idle_timeout", _DEFAULT_IDLE_SECONDS)
+        idle_seconds = checked(given, Annotated[float, Field(gt=0)], f"{prefix}idle-timeout")
+    elif "idle_timeout" in values:
+        raise UserError(
+            f'{prefix}idle-timeout is set, but a pinned model never unloads. Add load = "on-demand".'
+        )
+    return ModelTable(name, _beside(folder, model), _settings(values, prefix, folder), idle_seconds)
+
+
+def _by_name(table: dict[str, Any], known: Collection[str], prefix: str) -> dict[str, Any]:
+    """The table with underscores for dashes."""
+    values = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name not in known:
+            raise UserError(f"{prefix}{key} is not a setting here. {_advice(name, value, known, prefix)}")
+        if name in values:
+            raise UserError(f"{prefix}{key} is set twice, with dashes and with underscores. Keep one.")
+        values[name] = value
+    return values
+
+
+def _advice(name: str, value: object, known: Collection[str], prefix: str) -> str:
+    if name == "served_model_name":
+        return "A model's name is that of its table, as in [models.NAME]."
+    if name in _TOP_KEYS:
+        return "It applies to the whole server: move it above the first table."
+    if name in _MODEL_KEYS:
+        return f"It belongs to one model. {_TABLE_EXAMPLE}"
+    if prefix and isinstance(value, dict):
+        return 'A name with a dot needs quotes, as in [models."qwen2.5"].'
+    return suggestion(name, known)
+
+
+def _settings(values: dict[str, Any], prefix: str, folder: Path) -> Settings:
+    settings: Settings = {}
+    for name, value in values.items():
+        if name in SETTING_NAMES:
+            settings |= read_setting(name, value, prefix + name.replace("_", "-"), folder)
+    return settings
+
+
+def _beside(folder: Path, model: str) -> str:
+    """A path is relative to the file; a hub id or an alias stays as it is."""
+    stem = model.rpartition(":")[0] or model
+    is_path = model.startswith(".") or os.path.exists(folder / model) or os.path.isdir(folder / stem)
+    return str(folder / model) if is_path else model

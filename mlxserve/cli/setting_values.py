@@ -1,0 +1,90 @@
+"""Checks settings that come from a file or the environment, by the declarations of their flags."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from mlxserve.cli.flags import ALREADY_SO, ServerFlags
+from mlxserve.core.errors import UserError
+
+Settings = dict[str, Any]
+"""Some of the fields of ServerFlags, by name."""
+
+_DECLARATIONS = {
+    field.name: get_args(field.type)
+    for field in dataclasses.fields(ServerFlags)
+    # Names belong to the MODELs of one command line.
+    if field.name != "served_model_name"
+}
+_ALIASES = {"isq": "quantize", "max_seqs": "max_num_seqs"}
+SETTING_NAMES = (*_DECLARATIONS, *_ALIASES)
+# Each pair sets one thing, so either overrides the other.
+_RIVALS = ({"kv_cache_memory", "pa_gpu_mem"}, {"enable_prefix_caching", "no_enable_prefix_caching"})
+
+
+def checked(value: object, kind: Any, where: str, strict: bool = True) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(value, strict=strict)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].replace("Input", "it", 1)
+        hint = (
+            " Write it without quotes." if isinstance(value, str) and strict and _parses(value, kind) else ""
+        )
+        raise UserError(f"{where} is {value!r}, but {reason}.{hint}") from None
+
+
+def _parses(text: str, kind: Any) -> bool:
+    try:
+        TypeAdapter(kind).validate_python(text)
+    except ValidationError:
+        return False
+    return True
+
+
+def read_setting(name: str, value: object, where: str, folder: Path | None = None) -> Settings:
+    """With the `folder` of a file the value must have the right type; without, it is a variable's text."""
+    name = _ALIASES.get(name, name)
+    kind, option = _DECLARATIONS[name]
+    if name == "quantize" and type(value) is int:
+        value = str(value)
+    if name == "chat_template":
+        return {name: (folder or Path()) / Path(checked(value, str, where)).expanduser()}
+    value = checked(value, Annotated[kind, Field(ge=option.min, le=option.max)], where, folder is not None)
+    if name == "enable_prefix_caching" and not value:
+        return {"no_enable_prefix_caching": True}
+    if name in ALREADY_SO and not value:
+        raise UserError(f"{where} cannot be false: {ALREADY_SO[name]}. Leave it out.")
+    try:
+        ServerFlags(**{name: value}).check()
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None
+    return {name: value}
+
+
+def from_environment(environment: Mapping[str, str]) -> Settings:
+    settings: Settings = {}
+    for name in SETTING_NAMES:
+        variable = f"MLXSERVE_{name.upper()}"
+        if text := environment.get(variable):
+            settings |= read_setting(name, text, variable)
+    return settings
+
+
+def layered(*layers: Settings) -> Settings:
+    """Later layers win."""
+    settings: Settings = {}
+    for layer in layers:
+        overridden = {name for pair in _RIVALS if pair & layer.keys() for name in pair}
+        settings = {name: value for name, value in settings.items() if name not in overridden} | layer
+    return settings
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    names = sorted(known)
+    if close := difflib.get_close_matches(name.lower(), names, n=1):
+        return f"Did you mean {close[0].replace('_', '-')}?"
+    return f"The keys here are {', '.join(names).replace('_', '-')}."

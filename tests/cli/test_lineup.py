@@ -1,0 +1,137 @@
+"""From flags, variables and a config file to the settings of each model."""
+
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from mlxserve.cli import serve
+from mlxserve.cli.flags import repeat_name_flag
+from mlxserve.cli.main import app
+from mlxserve.core.errors import UserError
+from mlxserve.core.units import GIB, MIB
+from tests.support import ROOT
+
+VERSION_1 = Path(__file__).with_name("server_v1.toml")
+
+
+@pytest.fixture
+def lineup(monkeypatch):
+    """What `mlxserve serve WORDS` would start."""
+    started = []
+    monkeypatch.setattr(serve, "serve_lineup", lambda lineup, with_chat: started.append(lineup) or 0)
+
+    def read(*words, **variables):
+        arguments = repeat_name_flag(["serve", *map(str, words)])
+        result = CliRunner().invoke(app, arguments, env=variables, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return started.pop()
+
+    return read
+
+
+def engines(lineup):
+    return [choice.flags.engine_settings(Path(choice.model)) for choice in lineup.models]
+
+
+def test_a_version_1_file(lineup):
+    found = lineup("--config", VERSION_1)
+    assert (found.flags.port, found.flags.memory().limit_bytes) == (9000, 2 * GIB)
+    assert [(choice.name, choice.model, choice.idle_seconds) for choice in found.models] == [
+        ("small", "maker/small", None),
+        ("maker/large-1.5", "maker/large-1.5", 60),
+    ]
+    assert [(e.quantize_bits, e.max_num_seqs, e.prefix_caching) for e in engines(found)] == [
+        (4, 2, True),
+        (None, 8, False),
+    ]
+
+
+def test_the_shipped_example_is_valid(lineup):
+    found = lineup("--config", ROOT / "configs" / "server.example.toml")
+    assert [choice.idle_seconds for choice in found.models] == [None, 600]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_and_without_a_version(lineup, tmp_path, encoding):
+    text = VERSION_1.read_text().replace("version = 1\n", "").replace("\n", "\r\n")
+    (tmp_path / "saved.toml").write_bytes(text.encode(encoding))
+    assert lineup("--config", tmp_path / "saved.toml") == lineup("--config", VERSION_1)
+
+
+def test_flags_win_over_variables_which_win_over_the_file(lineup):
+    variables = {"MLXSERVE_PORT": "9001", "MLXSERVE_MAX_NUM_SEQS": "5", "MLXSERVE_NO_WIRE": "1"}
+    flags = ["--port", 8000, "--pa-gpu-mem", 3, "--enable-prefix-caching", "--queue-timeout", 7]
+    found = lineup("extra", "--config", VERSION_1, *flags, "--kv-idle-timeout", 9, **variables)
+    assert found.flags.port == 8000
+    assert [choice.name for choice in found.models] == ["extra", "small", "maker/large-1.5"]
+    for engine in engines(found):
+        assert (engine.max_num_seqs, engine.wire, engine.prefix_caching) == (5, False, True)
+        assert engine.memory.kv_bytes == 3 * MIB
+        assert (engine.sharing.queue_seconds, engine.sharing.kv_idle_seconds) == (7, 9)
+
+
+def test_paths_are_relative_to_the_file(lineup, tmp_path):
+    (tmp_path / "here" / "model").mkdir(parents=True)
+    models = 'a.model = "here/model:Q8_0"\nb.model = "./gone"\nc.model = "x/y"'
+    (tmp_path / "c.toml").write_text(f'chat-template = "t.jinja"\n[models]\n{models}')
+    found = lineup("--config", tmp_path / "c.toml")
+    assert found.flags.chat_template == tmp_path / "t.jinja"
+    assert [c.model for c in found.models] == [f"{tmp_path}/here/model:Q8_0", f"{tmp_path}/gone", "x/y"]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("version = 2\nnovelty = 1", "format version 2"),
+        ("prot = 1", "prot is not a setting here. Did you mean port?"),
+        ('port = "80"', "port is '80', but it should be a valid integer. Write it without quotes."),
+        ("port = true", "port is True"),
+        ("port = 70000", "less than or equal to 65535"),
+        ("quantize = 3", "'4', '6' or '8'"),
+        ('memory-limit = "lots"', "'lots' is not a size"),
+        ("queue-timeout = nan", "above 0"),
+        ("enforce-eager = false", "cannot be false"),
+        ("no-wire = true\nno_wire = false", "set twice"),
+        ("host = localhost", "line 1"),
+        ('model = "a/b"', "Give each model a table"),
+        ('[[models]]\nmodel = "a/b"', "Give each model a table"),
+        ("[models.a]\nport = 1", "models.a.port is not a setting here. It applies to the whole server"),
+        ("[models.qwen2.5]", "needs quotes"),
+        ('[models.a]\nload = "lazy"', "'pinned' or 'on-demand'"),
+        ("[models.a]\nidle-timeout = 5", "never unloads"),
+        ('[models.a]\nload = "on-demand"\nidle-timeout = 0', "greater than 0"),
+        ("port = 1", "no model to serve"),
+    ],
+)
+def test_a_bad_file(lineup, tmp_path, text, words):
+    (tmp_path / "bad.toml").write_text(text)
+    with pytest.raises(UserError) as refusal:
+        lineup("--config", tmp_path / "bad.toml")
+    assert words in str(refusal.value)
+
+
+def test_a_bad_variable_is_named(lineup):
+    with pytest.raises(UserError, match="MLXSERVE_THREADS is 'many'"):
+        lineup("A", MLXSERVE_THREADS="many")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "A B --served-model-name a b --no-wire",
+        "A --served-model-name a B --served-model-name b",
+        "--served-model-name a --served-model-name b A B",
+    ],
+)
+def test_a_name_for_each_model(lineup, words):
+    assert [(c.name, c.model) for c in lineup(*words.split()).models] == [("a", "A"), ("b", "B")]
+
+
+@pytest.mark.parametrize(
+    ("words", "fault"),
+    [("A A", "2 models are named 'A'"), ("--served-model-name a A B", "one for each")],
+)
+def test_names_that_do_not_tell_models_apart(lineup, words, fault):
+    with pytest.raises(UserError, match=fault):
+        lineup(*words.split())
