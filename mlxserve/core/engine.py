@@ -1,20 +1,32 @@
 """Drives a scheduler and a runner: schedule, launch, collect, update."""
 
+from collections import deque
+from collections.abc import Callable
+
 from mlxserve.core.request import Request
 from mlxserve.core.scheduler import Event, Scheduler
 from mlxserve.core.status import EngineStats
-from mlxserve.core.step import Runner
+from mlxserve.core.step import Runner, Step
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        on_done: Callable[[Step, Step], None] = lambda done, launched: None,
+    ) -> None:
+        """`on_done` is told which step was collected, and which was launched just before that."""
         self._scheduler = scheduler
         self._runner = runner
-        self._steps_in_flight = 0
+        self._on_done = on_done
+        self._in_flight: deque[Step] = deque()
+        self.made_progress = False
+        """Whether the last `advance` found anything to do."""
 
     @property
     def busy(self) -> bool:
-        return self._scheduler.busy or self._steps_in_flight > 0
+        return self._scheduler.busy or bool(self._in_flight)
 
     def add(self, request_id: int, request: Request) -> None:
         self._scheduler.add(request_id, request)
@@ -26,13 +38,27 @@ class Engine:
         return self._scheduler.stats()
 
     def advance(self) -> list[Event]:
-        """Launch one step and collect one. On a device that overlaps, the one collected is the one before."""
+        """Launch one step and collect one. On a device that overlaps, that is the one launched before."""
         step = self._scheduler.schedule()
         if step is not None:
             self._runner.launch(step)
-            self._steps_in_flight += 1
-        keep_in_flight = 1 if step is not None and self._runner.overlaps else 0
-        if self._steps_in_flight <= keep_in_flight:
+            self._in_flight.append(step)
+        self.made_progress = bool(self._in_flight)
+        if len(self._in_flight) <= (1 if step is not None and self._runner.overlaps else 0):
             return []
-        self._steps_in_flight -= 1
+        done = self._in_flight[0]
+        events = self._collect()
+        if step is not None:
+            self._on_done(done, step)
+        return events
+
+    def shrink(self, pages: int) -> list[Event]:
+        """Give memory back: cached pages first, then by preempting."""
+        # A sequence must not be preempted and admitted again with a token still in flight.
+        events = self._collect() if self._in_flight else []
+        self._runner.shrink(pages, self._scheduler.shrink(pages))
+        return events
+
+    def _collect(self) -> list[Event]:
+        self._in_flight.popleft()
         return self._scheduler.update(self._runner.collect())

@@ -12,6 +12,8 @@ _UNEXPLAINED_SLOWDOWN = 20
 # One slow step may be a resize or a kernel being compiled.
 _SLOW_STEPS = 3
 _SLOW_SECONDS = 1
+# Below this, a step's time is mostly noise.
+_SHORTEST_SECONDS = 0.002
 _SWAP_GROWTH_BYTES = 64 * MIB
 _EVIDENCE_SECONDS = 10
 _HOLD_SECONDS = 60
@@ -32,6 +34,13 @@ class Vitals:
 class _Baseline:
     seconds: float
     pool_pages: int
+
+
+def size_class(step: Step) -> tuple[int, int]:
+    """Within one class, batch and depth each differ by a factor of two at most."""
+    tokens = sum(chunk.count for chunk in step.chunks)
+    pairs = sum(chunk.count * (chunk.start + chunk.count) for chunk in step.chunks)
+    return tokens.bit_length(), pairs.bit_length()
 
 
 class Guard:
@@ -60,10 +69,7 @@ class Guard:
 
     def note_step(self, step: Step, seconds: float, now: float) -> str | None:
         """On a collapse, caps the pool at half its size and says what was seen."""
-        # Within a bucket, work differs by a factor of two at most.
-        tokens = sum(chunk.count for chunk in step.chunks)
-        pairs = sum(chunk.count * (chunk.start + chunk.count) for chunk in step.chunks)
-        bucket = (tokens.bit_length(), pairs.bit_length())
+        bucket, seconds = size_class(step), max(seconds, _SHORTEST_SECONDS)
         baseline = self._baselines.get(bucket) or self._nearest_below(bucket)
         if baseline is None or seconds < _EXPLAINED_SLOWDOWN * baseline.seconds:
             self._slow_steps, self._slow_seconds = 0, 0

@@ -127,7 +127,7 @@ class Ledger:
                 return None
             if not isinstance(value, str) and not 0 <= value < math.inf:
                 return None
-        return Entry(**known | {"id": member})
+        return replace(Entry(**known), id=member)
 
 
 class Membership:

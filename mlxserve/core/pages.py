@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 # A resize copies the pool, so it must be rare; a large step would strand memory.
 _GROWTH_FACTOR = 1.5
@@ -20,7 +20,16 @@ def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
 class PagePool:
     """Every allocated page is held (by one or more sequences), cached (free, but findable) or blank."""
 
-    def __init__(self, capacity_pages: int, initial_pages: int, cache_floor_pages: int = 0) -> None:
+    def __init__(
+        self,
+        capacity_pages: int,
+        initial_pages: int,
+        cache_floor_pages: int = 0,
+        claim: Callable[[int, int], int] = lambda least_pages, most_pages: most_pages,
+    ) -> None:
+        """`claim` is asked before growing, and answers with the size that the pool may then have."""
+        self._claim = claim
+        self._cache_floor_pages = cache_floor_pages
         self.capacity_pages = capacity_pages
         self.allocated_pages = 0
         self._cache_limit_pages = cache_floor_pages
@@ -36,8 +45,8 @@ class PagePool:
         return len(self._holders)
 
     @property
-    def spare_pages(self) -> int:
-        return self.capacity_pages - self.used_pages
+    def cached_pages(self) -> int:
+        return len(self._cached)
 
     def find(self, key: bytes) -> int | None:
         return self._page_by_key.get(key)
@@ -50,12 +59,15 @@ class PagePool:
 
     def acquire(self, shared: Sequence[int], fresh_count: int) -> list[int] | None:
         """Hold the `shared` pages and that many fresh ones, or nothing if they do not all fit."""
-        if fresh_count + sum(page in self._cached for page in shared) > self.spare_pages:
+        needed_pages = self.used_pages + fresh_count + sum(page in self._cached for page in shared)
+        if needed_pages > self.capacity_pages:
+            return None
+        self._grow_for(needed_pages, fresh_count)
+        if needed_pages > self.allocated_pages:
             return None
         for page in shared:
             self._cached.pop(page, None)
             self._holders[page] = self._holders.get(page, 0) + 1
-        self._grow_for(fresh_count)
         fresh = [self._blank.pop() if self._blank else self._evict() for _ in range(fresh_count)]
         self._holders.update(dict.fromkeys(fresh, 1))
         return [*shared, *fresh]
@@ -72,12 +84,31 @@ class PagePool:
             else:
                 self._blank.append(page)
 
-    def _grow_for(self, fresh_count: int) -> None:
-        needed = self.used_pages + fresh_count
-        self._cache_limit_pages = max(self._cache_limit_pages, _CACHE_FACTOR * needed)
+    def shrink_to(self, pages: int) -> dict[int, int]:
+        """Evicts what must go, and moves the rest below `pages`. Returns each moved page's new number."""
+        while self.used_pages + len(self._cached) > pages:
+            self._blank.append(self._evict())
+        self._blank = sorted((page for page in self._blank if page < pages), reverse=True)
+        moves = {page: self._blank.pop() for page in (*self._holders, *self._cached) if page >= pages}
+        self._holders = {moves.get(page, page): count for page, count in self._holders.items()}
+        self._cached = OrderedDict.fromkeys(moves.get(page, page) for page in self._cached)
+        self._key_by_page = {moves.get(page, page): key for page, key in self._key_by_page.items()}
+        self._page_by_key = {key: page for page, key in self._key_by_page.items()}
+        self.allocated_pages = pages
+        self._cache_limit_pages = max(self._cache_floor_pages, _CACHE_FACTOR * self.used_pages)
+        return moves
+
+    def _grow_for(self, needed_pages: int, fresh_count: int) -> None:
+        self._cache_limit_pages = max(self._cache_limit_pages, _CACHE_FACTOR * needed_pages)
         shortfall = fresh_count - len(self._blank)
-        if shortfall > 0 and self.allocated_pages < self._cache_limit_pages:
-            self._grow_to(max(self.allocated_pages + shortfall, int(self.allocated_pages * _GROWTH_FACTOR)))
+        if shortfall <= 0 or self.allocated_pages >= min(self._cache_limit_pages, self.capacity_pages):
+            return
+        most_pages = max(self.allocated_pages + shortfall, int(self.allocated_pages * _GROWTH_FACTOR))
+        most_pages = min(most_pages, self.capacity_pages)
+        # For the cache's sake alone, a small step is not worth a resize.
+        halfway_pages = (self.allocated_pages + most_pages + 1) // 2
+        least_pages = needed_pages if needed_pages > self.allocated_pages else halfway_pages
+        self._grow_to(self._claim(least_pages, most_pages))
 
     def _grow_to(self, pages: int) -> None:
         pages = min(pages, self.capacity_pages)

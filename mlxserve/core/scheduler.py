@@ -6,6 +6,7 @@ oldest therefore always advances, so any request that fits the pool alone finish
 
 import math
 from collections import Counter, deque
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from mlxserve.core.pages import PagePool
@@ -52,18 +53,25 @@ class Scheduler:
         self._running: list[Sequence] = []  # oldest first
         self._ended: list[int] = []
         self._totals: Counter[str] = Counter()
+        self.admissible_tokens = limits.max_model_len
+        """The longest that a sequence which begins now may become. A longer prompt waits."""
+
+    @property
+    def sequences(self) -> Collection[Sequence]:
+        """Oldest first."""
+        return self._sequences.values()
 
     @property
     def busy(self) -> bool:
         return bool(self._sequences)
 
-    def add(self, sequence_id: int, request: Request) -> None:
+    def add(self, sequence_id: int, request: Request, arrived_at: float = 0) -> None:
         if not 0 < len(request.prompt) < self._limits.max_model_len or request.max_tokens < 1:
             raise ValueError(
                 f"a prompt of {len(request.prompt)} tokens with max_tokens {request.max_tokens} "
                 f"cannot run in a context of {self._limits.max_model_len}"
             )
-        sequence = Sequence(sequence_id, request, self._limits.max_model_len)
+        sequence = Sequence(sequence_id, request, self._limits.max_model_len, arrived_at)
         self._sequences[sequence_id] = sequence
         self._waiting.append(sequence)
 
@@ -76,6 +84,19 @@ class Scheduler:
             self._leave_batch(sequence)
         else:
             self._waiting.remove(sequence)
+
+    def refuse(self, sequence_id: int, reason: str) -> Event:
+        self.remove(sequence_id)
+        return sequence_id, Failure(reason, can_retry=True)
+
+    def shrink(self, pages: int) -> dict[int, int]:
+        """Returns the pages that have moved."""
+        while self._pool.used_pages > pages:
+            self._preempt_youngest()
+        moves = self._pool.shrink_to(pages)
+        for sequence in self._running:
+            sequence.pages = [moves.get(page, page) for page in sequence.pages]
+        return moves
 
     def schedule(self) -> Step | None:
         draft = _Draft(self._limits.max_step_tokens, self._limits.max_step_scored, [], [])
@@ -122,20 +143,24 @@ class Scheduler:
         if sequence.computed < len(sequence.pages) * self._limits.page_tokens:
             return True
         while (pages := self._pool.acquire((), 1)) is None:
-            youngest = self._running[-1]
-            self._leave_batch(youngest)
-            self._waiting.appendleft(youngest)
-            self._totals["preemptions_total"] += 1
-            if youngest is sequence:
+            if self._preempt_youngest() is sequence:
                 return False
         sequence.pages += pages
         return True
+
+    def _preempt_youngest(self) -> Sequence:
+        youngest = self._running[-1]
+        self._leave_batch(youngest)
+        self._waiting.appendleft(youngest)
+        self._totals["preemptions_total"] += 1
+        return youngest
 
     def _admit(self, draft: _Draft) -> None:
         page_tokens = self._limits.page_tokens
         while self._waiting and draft.tokens_left and len(self._running) < self._limits.max_num_seqs:
             sequence = self._waiting[0]
-            if sequence.unscored and not draft.scored_left:
+            is_too_long = not sequence.has_begun and len(sequence.tokens) >= self.admissible_tokens
+            if is_too_long or (sequence.unscored and not draft.scored_left):
                 return
             # Taking the whole prompt's pages now means that no prefill starts which cannot end.
             shared = self._cached_prefix(sequence)
@@ -146,7 +171,8 @@ class Scheduler:
             sequence.pages, sequence.announced_pages, sequence.published_pages = pages, 0, len(shared)
             sequence.computed = len(shared) * page_tokens
             prompt_tokens = len(sequence.request.prompt)
-            if sequence.cached_tokens is None:
+            if not sequence.has_begun:
+                sequence.final_length = min(sequence.final_length, self.admissible_tokens)
                 sequence.cached_tokens = sequence.computed
                 self._totals.update(prompt_tokens_total=prompt_tokens, cached_tokens_total=sequence.computed)
             draft.started.append(Start(sequence.id, sequence.request, tuple(sequence.tokens[prompt_tokens:])))

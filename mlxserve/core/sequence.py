@@ -10,7 +10,8 @@ class Sequence:
     "Computed" includes steps that are launched and not yet collected, since later steps run after them.
     """
 
-    def __init__(self, sequence_id: int, request: Request, max_model_len: int) -> None:
+    def __init__(self, sequence_id: int, request: Request, max_model_len: int, arrived_at: float) -> None:
+        self.arrived_at = arrived_at
         self.id = sequence_id
         self.request = request
         self.tokens = list(request.prompt)
@@ -24,6 +25,10 @@ class Sequence:
         self.unscored = range(len(request.prompt) - 1 if request.prompt_logprobs is not None else 0)
         self.prompt_logprobs: list[Logprob] = []
         self._keys: list[bytes] = []
+
+    @property
+    def has_begun(self) -> bool:
+        return self.cached_tokens is not None
 
     @property
     def gap(self) -> int:

@@ -22,8 +22,10 @@ class Share:
     """Whether its fixed memory and its floor are granted, though others may have yet to give them up."""
     pool_bytes: int
     """The most pool that it may hold."""
+    room_bytes: int
+    """The pool that it could have if the others gave up theirs."""
     ceiling_bytes: int
-    """The pool that it could have if all others gave up what they can. Negative if it cannot even load."""
+    """The same, if those that may unload did so too. Negative if it cannot even load."""
     must_unload: bool
 
 
@@ -32,31 +34,31 @@ def spendable_bytes(snapshot: Snapshot) -> int:
     return limit_bytes - headroom_bytes(limit_bytes) if limit_bytes else UNLIMITED_BYTES
 
 
-def share_of(member: Entry, snapshot: Snapshot, spare_bytes: int = UNLIMITED_BYTES) -> Share:
-    """`spare_bytes` is what other programs leave free. It limits all but the floors, and may be negative."""
+def share_of(member: Entry, snapshot: Snapshot, affordable_bytes: int = UNLIMITED_BYTES) -> Share:
+    """`affordable_bytes` is what other programs leave for all members. It limits everything but floors."""
     # Members without a need come last.
     awake = [entry for entry in snapshot.entries if entry.id not in snapshot.stopped]
     awake.sort(key=lambda entry: (not entry.since, entry.since, entry.id))
     room = spendable_bytes(snapshot) - sum(e.held_bytes for e in snapshot.entries if e.id in snapshot.stopped)
 
-    floors, left = _grant_turns(awake, room)
-    left = min(left, snapshot.used_bytes + spare_bytes - (spendable_bytes(snapshot) - left))
+    staying = _staying(awake, room)
+    floors, left = _grant_turns([e for e in awake if e.fixed_bytes or e.id in staying], room)
+    left = min(left, affordable_bytes - (spendable_bytes(snapshot) - left))
     pools = _fill(floors, {e.id: e.demand_bytes for e in awake if e.id in floors}, max(left, 0))
     left -= sum(pools.values()) - sum(floors.values())
     # A member that waits its turn keeps its cache only from what nobody else can use.
     wishes = {entry.id: entry.pool_bytes for entry in awake} | {member.id: UNLIMITED_BYTES}
     pools = _fill(dict.fromkeys(wishes, 0) | pools, wishes, max(left, 0))
 
-    staying = _staying(awake, room)
-    others = sum(
-        _size(e)
-        for e in awake
-        if e.id != member.id and not e.unloadable and (e.fixed_bytes or e.id in staying)
-    )
+    others = [
+        entry for entry in awake if entry.id != member.id and (entry.fixed_bytes or entry.id in staying)
+    ]
+    room -= _size(member)
     return Share(
         has_turn=member.id in floors,
         pool_bytes=pools[member.id],
-        ceiling_bytes=room - others - _size(member),
+        room_bytes=room - sum(map(_size, others)),
+        ceiling_bytes=room - sum(_size(entry) for entry in others if not entry.unloadable),
         must_unload=member.unloadable and member.id not in staying,
     )
 
@@ -92,10 +94,12 @@ def _staying(by_age: Sequence[Entry], room: int) -> set[str]:
     pool_bytes = 0
     for entry in by_age:
         size = 0 if entry.id in staying else _size(entry)
-        needed_pool_bytes = max(pool_bytes, entry.floor_bytes, entry.promised_bytes)
-        if size + needed_pool_bytes <= left:
+        if size + pool_bytes <= left:
             staying.add(entry.id)
-            left, pool_bytes = left - size, needed_pool_bytes
+            left -= size
+            # One whose own need does not fit yet stays and waits: unloading it would help nobody.
+            if (needed_bytes := max(entry.floor_bytes, entry.promised_bytes)) <= left:
+                pool_bytes = max(pool_bytes, needed_bytes)
     return staying
 
 

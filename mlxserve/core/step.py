@@ -1,5 +1,6 @@
 """What the scheduler asks of a runner. A step carries only changes, so its size does not grow with depth."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -61,3 +62,6 @@ class Runner(Protocol):
 
     def collect(self) -> StepResult:
         """The result of the oldest step not yet collected."""
+
+    def shrink(self, pages: int, moves: Mapping[int, int]) -> None:
+        """Keep only the first `pages`, after moving some from beyond them. No step is in flight."""

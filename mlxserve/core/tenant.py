@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from mlxserve.core.errors import UserError
 from mlxserve.core.ledger import Entry, Ledger, Membership, Snapshot
 from mlxserve.core.shares import UNLIMITED_BYTES, Share, share_of, spendable_bytes
 from mlxserve.core.units import format_size
@@ -14,6 +15,9 @@ logger = logging.getLogger(__name__)
 
 # How long an entry that nobody can read stops others from growing. A live owner mends it sooner.
 _UNREADABLE_SECONDS = 3
+# Long enough for a process that is being restarted to have gone.
+HOPELESS_SECONDS = 3
+ANNOUNCE_WAIT_SECONDS = 1
 
 
 class Tenant:
@@ -22,8 +26,7 @@ class Tenant:
     def __init__(self, ledger: Ledger | None, entry: Entry, clock: Callable[[], float] = time.time) -> None:
         self.membership = Membership(ledger) if ledger else None
         self.entry = replace(entry, id=self.membership.id if self.membership else "alone")
-        self.spare_bytes = UNLIMITED_BYTES
-        """What other programs leave free. The owner keeps it up to date."""
+        self._affordable_bytes = UNLIMITED_BYTES
         self._ledger = ledger
         self._clock = clock
         self._unreadable_since: dict[str, float] = {}
@@ -32,10 +35,10 @@ class Tenant:
         self.share = share_of(self.entry, self.snapshot)
 
     def update(self, **changes: Any) -> Share:
-        """Publish changes to needs, or smaller holdings, and look at the others. Call it every second or so."""
+        """Publish new needs or smaller holdings, and look at the others. Call it every second or so."""
         self.entry = replace(self.entry, **changes)
         self.snapshot = self._exchange()
-        self.share = share_of(self.entry, self.snapshot, self.spare_bytes)
+        self.share = share_of(self.entry, self.snapshot, self._affordable_bytes)
         return self.share
 
     def hold_fixed(self, size_bytes: int, floor_bytes: int = 0) -> bool:
@@ -49,13 +52,38 @@ class Tenant:
             self.update(fixed_bytes=size_bytes, fixed_wanted_bytes=size_bytes)
         return is_held
 
-    def grow_pool(self, wanted_bytes: int, unit_bytes: int) -> int:
-        """Take as much as is both allowed and free, in whole units. Returns the pool's new size."""
+    def wait_for_fixed(
+        self, size_bytes: int, floor_bytes: int, patience_seconds: float, pause: Callable[[], None]
+    ) -> None:
+        """`hold_fixed`, for as long as there is hope. Raises UserError otherwise."""
+        began_at = hopeful_at = self._clock()
+        has_announced = False
+        while not self.hold_fixed(size_bytes, floor_bytes):
+            now = self._clock()
+            if self.share.ceiling_bytes >= floor_bytes:
+                hopeful_at = now
+            needs = f"{self.entry.name} needs {format_size(size_bytes + floor_bytes)}"
+            if now - hopeful_at >= HOPELESS_SECONDS or now - began_at > patience_seconds:
+                why = "did not come free in time" if hopeful_at == now else "the others cannot give up"
+                raise UserError(
+                    f"{needs}, which {why}. {self.holdings()} Stop another model (`mlxserve ps` lists "
+                    "them), use --quantize 4, or raise the lowest --memory-limit."
+                )
+            if now - began_at >= ANNOUNCE_WAIT_SECONDS and not has_announced:
+                has_announced = True
+                logger.info("%s, and is waiting for it. %s", needs, self.holdings())
+            pause()
+
+    def note_spare(self, spare_bytes: int) -> None:
+        """How much more memory other programs leave free just now. May be negative."""
+        self._affordable_bytes = self.snapshot.used_bytes + spare_bytes
+
+    def grow_pool(self, least_units: int, most_units: int, unit_bytes: int) -> int:
+        """Take as much as is free, or nothing if that is too little. Returns the pool's size in bytes."""
         free_bytes = spendable_bytes(self.snapshot) - self.snapshot.used_bytes
-        size_bytes = min(wanted_bytes, self.share.pool_bytes, self.entry.pool_bytes + free_bytes)
-        size_bytes -= size_bytes % unit_bytes
-        if size_bytes > self.entry.pool_bytes:
-            self._claim(pool_bytes=size_bytes)
+        units = min(most_units, (self.entry.pool_bytes + free_bytes) // unit_bytes)
+        if units >= least_units and units * unit_bytes > self.entry.pool_bytes:
+            self._claim(pool_bytes=units * unit_bytes)
         return self.entry.pool_bytes
 
     def leave(self) -> None:
@@ -70,14 +98,15 @@ class Tenant:
             for entry in sorted(self.snapshot.entries, key=lambda entry: -entry.held_bytes)
             if entry.held_bytes
         ]
-        return f"Of the budget of {format_size(self.snapshot.limit_bytes)}, {', '.join(parts) or 'none is held'}."
+        held = ", ".join(parts) or "none is held"
+        return f"Of the budget of {format_size(self.snapshot.limit_bytes)}, {held}."
 
     def _claim(self, **holding: Any) -> bool:
         """Write first and look second. Of two that claim the same bytes, at least one then sees the other."""
         before, wanted = self.entry, replace(self.entry, **holding)
         # A claim that is bound to fail is not written, so that readers do not see it.
-        if not self._fits(self._exchange(), wanted.held_bytes - before.held_bytes):
-            self.snapshot = self._exchange()
+        self.snapshot = self._exchange()
+        if not self._fits(self.snapshot, wanted.held_bytes - before.held_bytes):
             return False
         self.entry = wanted
         self.snapshot = self._exchange()

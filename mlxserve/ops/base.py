@@ -3,7 +3,7 @@
 Activations are flat: one row per token of a step, whatever sequence it belongs to.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol, TypeAlias
@@ -94,6 +94,9 @@ class LayerCache(Protocol):
 
     def grow(self, pages: int) -> None:
         """Hold this many pages, keeping the contents. Called between steps."""
+
+    def shrink(self, pages: int, moves: Mapping[int, int]) -> None:
+        """Copy each page in `moves` to its new place, then hand all but the first `pages` to the system."""
 
 
 class Ops(Protocol):

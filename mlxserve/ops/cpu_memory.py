@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import sys
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,6 +55,14 @@ class CpuCache:
         return self.pages.nbytes
 
     def grow(self, pages: int) -> None:
+        self._resize(pages)
+
+    def shrink(self, pages: int, moves: Mapping[int, int]) -> None:
+        for source, target in moves.items():
+            self.pages[target] = self.pages[source]
+        self._resize(pages)
+
+    def _resize(self, pages: int) -> None:
         """Remaps the memory, so nothing is copied or held twice."""
         held, page_bytes = self.pages.shape
         del self.pages

@@ -1,7 +1,7 @@
 """The ops in plain MLX: the oracle for the other two implementations, and the base of the Metal one."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -45,7 +45,17 @@ class MlxCache:
 
     def grow(self, pages: int) -> None:
         added_slots = pages * self._page_tokens - self.slots.shape[0]
-        self.slots = mx.pad(self.slots, [(0, added_slots), (0, 0), (0, 0)])
+        self._replace(mx.pad(self.slots, [(0, added_slots), (0, 0), (0, 0)]))
+
+    def shrink(self, pages: int, moves: Mapping[int, int]) -> None:
+        # A slice would keep the whole buffer alive; a gather makes a new one.
+        sources = np.arange(pages, dtype=np.int32)
+        sources[list(moves.values())] = list(moves)
+        slots = sources[:, None] * self._page_tokens + np.arange(self._page_tokens, dtype=np.int32)
+        self._replace(self.slots[mx.array(slots.ravel())])
+
+    def _replace(self, slots: mx.array) -> None:
+        self.slots = slots
         mx.eval(self.slots)
         # The old array is of no use to any later request for memory, so hand it back now.
         mx.synchronize()

@@ -15,16 +15,10 @@ from mlxserve.runtime.self_check import check_kernels
 
 logger = logging.getLogger(__name__)
 
-# Long enough to keep the device busy, short enough that other streams do not stall behind one step.
-_GPU_STEP_TOKENS = 2048
-_CPU_STEP_TOKENS = 256
-_STOCK_CPU_STEP_TOKENS = 64
-
 
 @dataclass(frozen=True)
 class Backend:
     ops: Ops
-    step_tokens: int
     note: str
 
 
@@ -49,16 +43,16 @@ def _gpu_backend(spec: AttentionSpec, dtype: mx.Dtype, settings: EngineSettings)
         reason = reason or check_kernels(spec, dtype)
     if _use_kernels(reason, settings, "Attention falls back to gathering pages, which is slower at depth"):
         checked = "self-check passed" if settings.attention == "auto" else "self-check skipped"
-        return Backend(metal.MetalOps(dtype), _GPU_STEP_TOKENS, f"paged attention kernels, {checked}")
-    return Backend(MlxOps(dtype), _GPU_STEP_TOKENS, "gathered attention")
+        return Backend(metal.MetalOps(dtype), f"paged attention kernels, {checked}")
+    return Backend(MlxOps(dtype), "gathered attention")
 
 
 def _cpu_backend(spec: AttentionSpec, dtype: mx.Dtype | None, settings: EngineSettings) -> Backend:
     reason = cpu.unavailable_reason() or cpu.unsupported_reason(spec.head_size)
     if _use_kernels(reason, settings, "Running on stock MLX ops, which are many times slower on a CPU"):
-        return Backend(cpu.CpuOps(dtype, settings.threads), _CPU_STEP_TOKENS, "vector kernels")
+        return Backend(cpu.CpuOps(dtype, settings.threads), "vector kernels")
     # Only float32 reaches BLAS in stock MLX.
-    return Backend(MlxOps(dtype or mx.float32), _STOCK_CPU_STEP_TOKENS, "stock MLX ops, gathered attention")
+    return Backend(MlxOps(dtype or mx.float32), "stock MLX ops, gathered attention")
 
 
 def _use_kernels(obstacle: str | None, settings: EngineSettings, consequence: str) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from types import ModuleType
 
+import numpy as np
+
 from mlxserve.core.request import Logprob
 from mlxserve.ops.base import Tensor
 
@@ -14,17 +16,13 @@ class PendingLogprobs:
         self, xp: ModuleType, logits: Tensor, targets: Tensor, top_counts: Sequence[int], vocab_size: int
     ) -> None:
         self._top_counts = top_counts
-        logits = logits.astype(xp.float32)
-        shifted = logits - logits.max(axis=-1, keepdims=True)
-        log_total = xp.log(xp.exp(shifted).sum(axis=-1, keepdims=True))
-        self._tokens = targets[:, None]
-        if width := min(max(top_counts), vocab_size):
-            # Padding rows count in the total, but have no token to show.
-            top = xp.argpartition(shifted[:, :vocab_size], vocab_size - width, axis=-1)[
-                :, vocab_size - width :
-            ]
-            self._tokens = xp.concatenate([self._tokens, top.astype(xp.int32)], axis=-1)
-        self._values = xp.take_along_axis(shifted, self._tokens, axis=-1) - log_total
+        width = min(max(top_counts), vocab_size)
+        # NumPy goes a row at a time, so that scratch does not grow with the batch.
+        rows = [slice(row, row + 1) for row in range(len(top_counts))] if xp is np else [slice(None)]
+        tokens, values = zip(
+            *(_score(xp, logits[r], targets[r], width, vocab_size) for r in rows), strict=True
+        )
+        self._tokens, self._values = xp.concatenate(list(tokens)), xp.concatenate(list(values))
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -38,3 +36,18 @@ class PendingLogprobs:
             top = sorted(zip(tokens[1:], values[1:], strict=True), key=lambda entry: (-entry[1], entry[0]))
             logprobs.append(Logprob(values[0], tuple(top[:count])))
         return logprobs
+
+
+def _score(
+    xp: ModuleType, logits: Tensor, targets: Tensor, width: int, vocab_size: int
+) -> tuple[Tensor, Tensor]:
+    """Each row's target and then its `width` likeliest tokens, and the logprobs of those."""
+    logits = logits.astype(xp.float32)
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    log_total = xp.log(xp.exp(shifted).sum(axis=-1, keepdims=True))
+    tokens = targets[:, None]
+    if width:
+        # Padding rows count in the total, but have no token to show.
+        top = xp.argpartition(shifted[:, :vocab_size], vocab_size - width, axis=-1)[:, vocab_size - width :]
+        tokens = xp.concatenate([tokens, top.astype(xp.int32)], axis=-1)
+    return tokens, xp.take_along_axis(shifted, tokens, axis=-1) - log_total

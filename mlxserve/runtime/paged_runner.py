@@ -1,7 +1,7 @@
 """Runs steps on our own models, as one flat batch over the paged pool."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -86,6 +86,11 @@ class PagedRunner:
 
     def collect(self) -> StepResult:
         return self._launches.popleft().read()
+
+    def shrink(self, pages: int, moves: Mapping[int, int]) -> None:
+        self._pool.shrink(pages, moves)
+        for member in self._members.values():
+            member.pages = np.array([moves.get(page, page) for page in member.pages.tolist()], np.int32)
 
     def _join(self, start: Start) -> _Member:
         grammar = start.request.grammar

@@ -3,18 +3,22 @@
 import contextlib
 import gc
 import logging
+import select
 import socket
 import sys
 
 from mlxserve.core import wire
-from mlxserve.core.engine import Engine
+from mlxserve.core.elastic import ElasticEngine
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Failure
 from mlxserve.core.scheduler import Event
 from mlxserve.core.settings import EngineSettings
-from mlxserve.core.units import MIB
+from mlxserve.core.units import KIB
 from mlxserve.runtime.device import detect_device
 from mlxserve.runtime.startup import start_engine
+
+_READ_BYTES = 64 * KIB
+_HANDOVER_SECONDS = 1.0
 
 
 class Channel:
@@ -27,15 +31,13 @@ class Channel:
     def send(self, message: wire.FromEngine) -> None:
         self._connection.sendall(wire.encode(message))
 
-    def receive(self, wait: bool) -> list[object]:
-        """Every message that has arrived; with `wait`, at least one."""
+    def receive(self, timeout_seconds: float | None) -> list[object]:
+        """Every message that has arrived, waiting this long for a first. None waits until there is one."""
         messages: list[object] = []
-        with contextlib.suppress(BlockingIOError):
-            while data := self._connection.recv(
-                MIB // 16, 0 if wait and not messages else socket.MSG_DONTWAIT
-            ):
-                messages += self._decoder.feed(data)
-            raise ConnectionResetError
+        while select.select([self._connection], [], [], 0 if messages else timeout_seconds)[0]:
+            if not (data := self._connection.recv(_READ_BYTES)):
+                raise ConnectionResetError
+            messages += self._decoder.feed(data)
         return messages
 
 
@@ -50,24 +52,30 @@ class _Forwarder(logging.Handler):
         self._channel.send(wire.Log(record.levelno, self.format(record)))
 
 
-def serve(engine: Engine, channel: Channel) -> None:
-    events: list[Event] = []
-    while True:
-        channel.send(wire.Report(events, engine.stats()))
-        events = []
-        for message in channel.receive(wait=not engine.busy):
+def serve(engine: ElasticEngine, channel: Channel) -> None:
+    reported = None
+    # A model loaded for a request must not take itself for idle before that request is handed over.
+    timeout_seconds = _HANDOVER_SECONDS
+    while not engine.must_unload:
+        events: list[Event] = []
+        for message in channel.receive(timeout_seconds):
             if isinstance(message, wire.Cancel):
                 engine.cancel(message.request_id)
             elif isinstance(message, wire.Add):
                 try:
-                    engine.add(message.request_id, message.request)
+                    engine.add(message.request_id, message.request, message.arrived_at)
                 except ValueError as error:
                     events.append((message.request_id, Failure(str(error))))
         events += engine.advance()
+        # While it waits for memory it reports too, or the supervisor would take it for stalled.
+        if (stats := engine.stats()) != reported or events or engine.busy:
+            channel.send(wire.Report(events, reported := stats))
+        timeout_seconds = engine.pause_seconds
+    channel.send(wire.Unloading())
 
 
 def run(channel: Channel) -> None:
-    (order,) = channel.receive(wait=True)
+    (order,) = channel.receive(None)
     device = detect_device()
     if not isinstance(order, EngineSettings):
         channel.send(device.info)

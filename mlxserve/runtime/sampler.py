@@ -91,6 +91,11 @@ class SamplerState:
 
 def sample(xp: ModuleType, logits: Tensor, states: Sequence[SamplerState]) -> Tensor:
     """int32 tokens for [rows, vocab_size] logits."""
+    if xp is np and len(states) > 1:
+        # A row's temporaries then stay in the processor's cache, and scratch does not grow with the batch.
+        return np.concatenate(
+            [sample(xp, logits[row : row + 1], [state]) for row, state in enumerate(states)]
+        )
     scores = logits
     if any(state.adjusts for state in states):
         scores = scores.astype(xp.float32)

@@ -9,7 +9,7 @@ from mlxserve.core.engine import Engine
 from mlxserve.core.pages import PagePool
 from mlxserve.core.request import Request
 from mlxserve.core.scheduler import Limits, Scheduler
-from tests.core.recording_runner import RecordingRunner, expected_tokens
+from tests.core.simulated_runner import SimulatedRunner, expected_tokens
 
 PAGE = 4
 both_modes = pytest.mark.parametrize("overlaps", [False, True], ids=["eager", "overlapped"])
@@ -17,7 +17,7 @@ both_modes = pytest.mark.parametrize("overlaps", [False, True], ids=["eager", "o
 
 def make(overlaps=False, pages=64, **limits):
     defaults = {"max_model_len": pages * PAGE, "max_num_seqs": 8, "max_step_tokens": 16}
-    runner = RecordingRunner(PAGE, overlaps)
+    runner = SimulatedRunner(PAGE, overlaps)
     return Engine(Scheduler(Limits(PAGE, **defaults | limits), PagePool(pages, 2)), runner), runner
 
 

@@ -54,15 +54,16 @@ def test_from_device_query_through_self_check_and_wiring_to_an_answer(tmp_path, 
         assert_answers_like_transformers(server, tiny_qwen3, tolerance=0.4)
         assert server.chat("Hello", max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
 
+        rested = server.status()
         kernel_users = [call["pid"] for call in calls(tmp_path, "kernel")]
         assert kernel_users[0] != status["pid"] == kernel_users[-1]
 
         server.complete([list(tiny.random_tokens(seed, 1100)) for seed in range(2)], 1)
         grown = server.status()
-        assert grown["kv_allocated_bytes"] > status["kv_allocated_bytes"]
+        assert grown["kv_allocated_bytes"] > rested["kv_allocated_bytes"]
     wirings = calls(tmp_path, "wire")
-    assert [call["limit"] for call in wirings[::2]] == [0, 0]
-    for call, state in zip(wirings[1::2], (status, grown), strict=True):
+    assert [call["limit"] for call in wirings[::2]] == [0, 0, 0]
+    for call, state in zip(wirings[1::2], (status, rested, grown), strict=True):
         long_lived_bytes = state["weights_bytes"] + state["kv_allocated_bytes"]
         assert call["cached"] == 0
         assert long_lived_bytes <= call["active"] < call["limit"] < long_lived_bytes + 20 * MIB

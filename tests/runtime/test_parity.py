@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.core.elastic import REST_TOKENS
 from mlxserve.core.request import Request, Sampling
 from tests import tiny
 from tests.runtime.support import IMPLEMENTATIONS, engine_on, generate, logprob_errors
@@ -66,11 +67,10 @@ def test_alone_batched_cached_and_preempted(implementation, folder):
 def test_deep_context_while_the_pool_grows(implementation, tmp_path):
     folder = tiny.write_model(tmp_path, rope=tiny.YARN | {"original_max_position_embeddings": 512})
     with engine_on(implementation, folder, max_step_tokens=300, page_tokens=64) as engine:
-        allocated_at_start = engine.stats().kv_allocated_tokens
         check(
             engine, folder, request(tiny.random_tokens(0, 1100), 8), request(tiny.random_tokens(1, 1300), 3)
         )
-        assert engine.stats().kv_allocated_tokens > allocated_at_start
+        assert engine.stats().kv_allocated_tokens > REST_TOKENS
 
 
 LLAMA3_ROPE = {

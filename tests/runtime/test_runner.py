@@ -1,21 +1,26 @@
 """Memory and masks in the paged runner."""
 
 import json
+from collections import defaultdict
 
 import mlx.core as mx
 import pytest
 from llguidance import LLMatcher
 
 from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.core.ledger import Entry, Ledger
 from mlxserve.core.request import Failure, Request, Sampling
 from mlxserve.core.scheduler import Limits
+from mlxserve.core.settings import SharingSettings
+from mlxserve.core.shares import spendable_bytes
+from mlxserve.core.tenant import Tenant
 from mlxserve.models.decoder import Decoder, attention_spec
 from mlxserve.ops.mlx import MlxOps
 from mlxserve.runtime.kv_pool import KvPool
 from mlxserve.runtime.scratch import measure_scratch_bytes
 from mlxserve.weights.loader import Loader
 from tests import tiny
-from tests.runtime.support import IMPLEMENTATIONS, engine_on, generate, tokens_of
+from tests.runtime.support import IMPLEMENTATIONS, engine_on, generate, logprob_errors, tokens_of
 
 PEAK = MlxOps(mx.float32).peak_bytes
 
@@ -25,6 +30,7 @@ def test_no_step_copies_the_pool(implementation, tmp_path):
     folder = tiny.write_model(tmp_path, num_attention_heads=8, num_key_value_heads=8, head_dim=128)
     requests = [Request(tiny.random_tokens(n, 9 * n + 1), 12) for n in range(3)]
     with engine_on(implementation, folder, max_step_tokens=8) as engine:
+        generate(engine, [Request((0,), 1)])  # the pool takes its resting size
         layer_bytes = engine.stats().kv_allocated_tokens * 2 * 8 * 128 * 4
         assert 0 < PEAK(lambda: generate(engine, requests)) < layer_bytes / 4
 
@@ -80,3 +86,37 @@ def test_grammars_hold_inside_a_batch_and_through_preemption(implementation, tin
         words = json.loads(checkpoint.text.tokenizer.decode(tokens_of(outputs)))
         assert len(words) == 5
         assert set(words) <= {"left", "right"}
+
+
+def test_a_shrink_frees_the_memory_and_holds_one_small_layer_more(tiny_qwen3):
+    pool = KvPool(MlxOps(mx.float16), attention_spec(open_checkpoint(tiny_qwen3).config, 16), 8, pages=200)
+    layer_bytes, before = pool.caches[0].nbytes, mx.get_active_memory()
+    assert PEAK(lambda: pool.shrink(50, {199: 3})) <= 0.26 * layer_bytes
+    assert before - mx.get_active_memory() >= 8 * 0.74 * layer_bytes
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+def test_answers_survive_a_neighbour_that_takes_the_pool_away(implementation, tiny_qwen3, tmp_path):
+    requests = [Request(tiny.random_tokens(n, 100), 30, Sampling(seed=n), logprobs=1) for n in range(4)]
+    outputs = defaultdict(list)
+    with engine_on(implementation, tiny_qwen3, sharing=SharingSettings(home=tmp_path)) as engine:
+        generate(engine, [Request(tiny.random_tokens(9, 300), 1)])  # so that later pages must move
+        for index, request in enumerate(requests[:3]):
+            engine.add(index, request)
+        while len(outputs[2]) < 3:
+            for index, output in engine.advance():
+                outputs[index].append(output)
+        [ours] = Ledger(tmp_path).read().entries
+        page_bytes = ours.pool_bytes // (engine.stats().kv_allocated_tokens // 16)
+        neighbour = Tenant(Ledger(tmp_path), Entry())
+        wanted_bytes = spendable_bytes(neighbour.snapshot) - ours.fixed_bytes - 17 * page_bytes
+        assert not neighbour.hold_fixed(wanted_bytes)
+        engine.add(3, requests[3])
+        while engine.busy:
+            for index, output in engine.advance():
+                outputs[index].append(output)
+        assert neighbour.hold_fixed(wanted_bytes)
+        assert engine.stats().preemptions_total > 0
+    for index, request in enumerate(requests):
+        assert len(outputs[index]) == 30
+        assert max(logprob_errors(tiny_qwen3, request, outputs[index])) < 0.01

@@ -1,0 +1,218 @@
+"""An engine whose pool follows its share of the budget."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from mlxserve.core.engine import Engine
+from mlxserve.core.guard import Guard, Vitals, size_class
+from mlxserve.core.pages import PagePool
+from mlxserve.core.request import Request
+from mlxserve.core.scheduler import Event, Limits, Scheduler
+from mlxserve.core.sequence import Sequence
+from mlxserve.core.settings import SharingSettings
+from mlxserve.core.shares import UNLIMITED_BYTES
+from mlxserve.core.status import EngineStats
+from mlxserve.core.step import Runner, Step
+from mlxserve.core.tenant import ANNOUNCE_WAIT_SECONDS, HOPELESS_SECONDS, Tenant
+from mlxserve.core.units import MIB, ceil_div, format_size
+
+logger = logging.getLogger(__name__)
+
+REST_TOKENS = 2048
+_PREFIX_CACHE_FLOOR_TOKENS = 16384
+# How often the ledger is consulted.
+_WORKING_SECONDS, _BLOCKED_SECONDS, _IDLE_SECONDS = 0.25, 0.05, 0.5
+_VITALS_SECONDS = 2
+_SPARE_PAGES_SECONDS = 10
+# A resize copies the pool, so needs are stated with some slack, and a shrink goes a little further.
+_SLACK = 1.25
+_LEFT_TO_OTHER_PROGRAMS_BYTES = 512 * MIB
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    tenant: Tenant
+    sharing: SharingSettings = field(default_factory=SharingSettings)
+    read_vitals: Callable[[], Vitals] = lambda: Vitals(UNLIMITED_BYTES)
+    clock: Callable[[], float] = time.time
+
+
+class ElasticEngine:
+    def __init__(
+        self, runner: Runner, limits: Limits, capacity_pages: int, page_bytes: int, around: Surroundings
+    ) -> None:
+        """`page_bytes` is what a page is charged. The tenant already holds its fixed memory."""
+        self._limits = limits
+        self._page_bytes = page_bytes
+        self._around = around
+        self._tenant = around.tenant
+        self._guard = Guard()
+        cache_floor_pages = _PREFIX_CACHE_FLOOR_TOKENS // limits.page_tokens
+        self._pool = PagePool(capacity_pages, 0, cache_floor_pages, self._claim)
+        self._scheduler = Scheduler(limits, self._pool)
+        self._engine = Engine(self._scheduler, runner, self._note_step)
+        self._stepped_at = self._worked_at = self._began_at = around.clock()
+        self._next_review_at = self._next_vitals_at = 0.0
+        self._hopeless_since: float | None = None
+        self._is_blocked = self._has_announced_wait = False
+        self.must_unload = False
+        """Set once it should exit. It has then begun none of its open requests."""
+
+    @property
+    def busy(self) -> bool:
+        return self._engine.busy
+
+    @property
+    def pause_seconds(self) -> float:
+        """How long to wait for messages before the next `advance`."""
+        if not self.busy:
+            return _IDLE_SECONDS
+        return _BLOCKED_SECONDS if self._is_blocked else 0
+
+    def add(self, request_id: int, request: Request, arrived_at: float | None = None) -> None:
+        now = self._around.clock()
+        if not self.busy:
+            self._stepped_at = now
+        self._scheduler.add(request_id, request, now if arrived_at is None else arrived_at)
+        self._next_review_at = 0
+
+    def cancel(self, request_id: int) -> None:
+        self._engine.cancel(request_id)
+
+    def stats(self) -> EngineStats:
+        return self._engine.stats()
+
+    def advance(self) -> list[Event]:
+        now = self._around.clock()
+        # The second test allows for a clock that is set back.
+        is_due = not now < self._next_review_at <= now + _WORKING_SECONDS
+        events = self._review(now) if is_due or self.pause_seconds else []
+        self._began_at = self._around.clock()
+        events += self._engine.advance()
+        self._is_blocked = not self._engine.made_progress
+        if self._engine.made_progress:
+            self._stepped_at = self._worked_at = self._around.clock()
+            self._has_announced_wait = False
+        return events
+
+    def _pages(self, tokens: float) -> int:
+        return min(ceil_div(int(tokens), self._limits.page_tokens), self._pool.capacity_pages)
+
+    def _tokens(self, size_bytes: int) -> int:
+        return max(size_bytes, 0) // self._page_bytes * self._limits.page_tokens
+
+    def _review(self, now: float) -> list[Event]:
+        self._next_review_at = now + _WORKING_SECONDS
+        if not now < self._next_vitals_at <= now + _VITALS_SECONDS:
+            self._next_vitals_at = now + _VITALS_SECONDS
+            vitals = self._around.read_vitals()
+            self._guard.note_vitals(vitals, now)
+            self._tenant.note_spare(vitals.available_bytes - _LEFT_TO_OTHER_PROGRAMS_BYTES)
+        self._publish_needs()
+        share = self._tenant.share
+        self._scheduler.admissible_tokens = 0 if share.must_unload else self._tokens(share.room_bytes)
+        events = self._give_up(now) + self._shrink(now)
+        self.must_unload = share.must_unload and not any(each.has_begun for each in self._scheduler.sequences)
+        is_waiting = self._scheduler.busy and now - self._stepped_at >= ANNOUNCE_WAIT_SECONDS
+        if is_waiting and not self._has_announced_wait:
+            self._has_announced_wait = True
+            logger.info("Requests are waiting for memory. %s", self._tenant.holdings())
+        return events
+
+    def _publish_needs(self) -> None:
+        share = self._tenant.share
+        sequences = [each for each in self._scheduler.sequences if each.has_begun or not share.must_unload]
+        batch = sequences[: self._limits.max_num_seqs]
+        room_tokens = self._tokens(share.room_bytes)
+
+        def promised(sequence: Sequence) -> int:
+            return sequence.final_length if sequence.has_begun else min(sequence.final_length, room_tokens)
+
+        def soon(sequence: Sequence) -> int:
+            needed = len(sequence.tokens) + 1
+            ahead = needed * _SLACK + self._limits.page_tokens
+            return self._pages(max(needed, min(ahead, promised(sequence), room_tokens)))
+
+        leading = [each for index, each in enumerate(batch) if each.has_begun or index == 0]
+        self._tenant.update(
+            floor_bytes=max(map(soon, leading), default=0) * self._page_bytes,
+            demand_bytes=min(sum(map(soon, batch)), self._pool.capacity_pages) * self._page_bytes,
+            promised_bytes=self._pages(max(map(promised, batch), default=0)) * self._page_bytes,
+            since=min((each.arrived_at for each in self._scheduler.sequences), default=0),
+        )
+
+    def _allowed_pages(self, now: float) -> int:
+        pages = self._tenant.share.pool_bytes // self._page_bytes
+        if (cap_pages := self._guard.cap_pages(now)) is not None:
+            pages = min(pages, max(cap_pages, self._tenant.entry.floor_bytes // self._page_bytes))
+        return pages
+
+    def _claim(self, least_pages: int, most_pages: int) -> int:
+        most_pages = min(max(most_pages, self._pages(REST_TOKENS)), self._allowed_pages(self._around.clock()))
+        held_bytes = self._tenant.grow_pool(least_pages, most_pages, self._page_bytes)
+        return held_bytes // self._page_bytes
+
+    def _shrink(self, now: float) -> list[Event]:
+        held_pages = self._pool.allocated_pages
+        pages = self._allowed_pages(now)
+        if pages < held_pages:
+            needed_pages = self._tenant.entry.demand_bytes // self._page_bytes
+            pages = min(pages, max(int(held_pages / _SLACK), needed_pages))
+        if not self.busy:
+            pages = min(pages, self._idle_pages(now - self._worked_at))
+        if pages >= held_pages:
+            return []
+        events = self._engine.shrink(pages)
+        self._tenant.update(pool_bytes=pages * self._page_bytes)
+        return events
+
+    def _idle_pages(self, idle_seconds: float) -> int:
+        """Pages that hold nothing go soon. The prefix cache stays a while, as agents pause between turns."""
+        if idle_seconds >= self._around.sharing.kv_idle_seconds:
+            return self._pages(REST_TOKENS)
+        kept_pages = max(self._pages(REST_TOKENS), self._pool.cached_pages)
+        if idle_seconds >= _SPARE_PAGES_SECONDS and kept_pages * _SLACK < self._pool.allocated_pages:
+            return kept_pages
+        return self._pool.allocated_pages
+
+    def _give_up(self, now: float) -> list[Event]:
+        """Ends the requests that have waited too long, or for which there can be no room."""
+        ceiling_tokens = self._tokens(self._tenant.share.ceiling_bytes)
+        patience_seconds = self._around.sharing.queue_seconds
+        too_long = [each for each in self._scheduler.sequences if len(each.tokens) >= ceiling_tokens]
+        self._hopeless_since = (self._hopeless_since or now) if too_long else None
+        reasons = {}
+        for sequence in self._scheduler.sequences:
+            if now - (self._stepped_at if sequence.has_begun else sequence.arrived_at) > patience_seconds:
+                running = self._scheduler.stats().running
+                reasons[sequence.id] = (
+                    f"This request's turn did not come within {patience_seconds:g} s (--queue-timeout), "
+                    f"with {running} running on this model."
+                )
+        if self._hopeless_since is not None and now - self._hopeless_since >= HOPELESS_SECONDS:
+            for sequence in too_long:
+                reasons[sequence.id] = (
+                    f"This request needs memory for {len(sequence.tokens) + 1:,} tokens, and beside the "
+                    f"other models there is room for {ceiling_tokens:,}."
+                )
+        advice = f"{self._tenant.holdings()} Try again later, or stop another model." if reasons else ""
+        return [self._scheduler.refuse(id_, f"{reason} {advice}") for id_, reason in reasons.items()]
+
+    def _note_step(self, step: Step, launched: Step) -> None:
+        # Overlapping steps share the time that passed, which says little unless they are alike.
+        if size_class(step) != size_class(launched):
+            return
+        now = self._around.clock()
+        if collapse := self._guard.note_step(step, now - self._began_at, now):
+            self._next_review_at = 0
+            before, after = (
+                pages * self._page_bytes for pages in (step.pool_pages, self._allowed_pages(now))
+            )
+            logger.warning(
+                "%s: shrinking the KV pool from %s to %s.",
+                collapse,
+                format_size(before),
+                format_size(min(before, after)),
+            )

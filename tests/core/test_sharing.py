@@ -1,0 +1,277 @@
+"""Engines that share one budget, in simulation."""
+
+import functools
+import os
+import random
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from mlxserve.core.budget import headroom_bytes
+from mlxserve.core.guard import Vitals
+from mlxserve.core.request import Request
+from mlxserve.core.scheduler import Limits
+from mlxserve.core.units import GIB, MIB
+from tests.core.simulation import Model, simulated_machine
+
+PAGE = 16
+LIMIT = 1024 * MIB
+# Alone it has room for 660 pages, and beside a second for 360.
+SMALL = Model(300 * MIB, MIB, 660, Limits(PAGE, 660 * PAGE, max_num_seqs=12, max_step_tokens=512))
+
+
+@pytest.fixture
+def machine(caplog):
+    caplog.set_level("INFO")
+    with simulated_machine(LIMIT) as machine:
+        yield machine
+
+
+def request(pages, max_tokens=20, salt=None):
+    return Request(tuple(random.Random(salt).randbytes(int(pages * PAGE))), max_tokens)
+
+
+def saturate(instance, count=24, pages=60, max_tokens=60):
+    return [instance.send(request(pages, max_tokens, salt=n)) for n in range(count)]
+
+
+def pool_pages(instance):
+    return instance.runner.pool_pages
+
+
+def all_complete(calls):
+    return all(len(call.tokens) == call.request.max_tokens for call in calls)
+
+
+def test_a_lone_model_takes_everything_and_gives_it_back_when_idle(machine):
+    first = machine.add("first", SMALL)
+    calls = saturate(first)
+    machine.finish()
+    assert all_complete(calls)
+    assert machine.peak_bytes == LIMIT - headroom_bytes(LIMIT)
+    machine.run(280)
+    assert pool_pages(first) == 660  # all of it prefix cache
+    machine.run(30)
+    assert pool_pages(first) == 2048 // PAGE
+
+
+def test_without_a_prefix_cache_the_pool_goes_within_seconds(machine):
+    first = machine.add("first", replace(SMALL, limits=replace(SMALL.limits, prefix_caching=False)))
+    saturate(first)
+    machine.finish()
+    machine.run(11)
+    assert pool_pages(first) == 2048 // PAGE
+
+
+def test_a_newcomer_loads_and_gets_an_even_share(machine):
+    first = machine.add("first", SMALL)
+    calls = saturate(first, count=60)
+    machine.run(3)
+    assert pool_pages(first) == 660
+    second = machine.add("second", SMALL)
+    calls += (later := saturate(second))
+    machine.run(3)
+    assert later[0].first_token_at - later[0].arrived_at < 2
+    assert 130 <= pool_pages(first) <= 180
+    assert 130 <= pool_pages(second) <= 180
+    machine.finish()
+    assert all_complete(calls)
+
+
+def test_cached_pages_go_before_anything_is_preempted(machine):
+    first = machine.add("first", SMALL)
+    saturate(first)
+    machine.finish()
+    preemptions = first.engine.stats().preemptions_total
+    long_answer = first.send(request(50, 300))
+    machine.run(1)
+    machine.add("second", SMALL).send(request(200))
+    machine.finish()
+    assert all_complete([long_answer])
+    assert first.engine.stats().preemptions_total == preemptions
+
+
+def test_two_requests_that_cannot_both_fit_take_turns(machine, caplog):
+    first, second = machine.add("first", SMALL), machine.add("second", SMALL)
+    machine.run(1)
+    calls = [first.send(request(170, 1500)), second.send(request(170, 1500))]
+    machine.finish()
+    assert all_complete(calls)
+    assert "waiting for memory. Of the budget of 1.00 GiB, " in caplog.text
+    assert "first (pid 1) holds" in caplog.text
+
+
+def test_a_load_waits_for_an_admitted_request_that_needs_its_room_but_not_for_later_ones(machine):
+    first = machine.add("first", SMALL)
+    long_prompt = first.send(request(500, 200))
+    machine.run(1)
+    second = machine.add("second", SMALL)
+    while not second.engine:
+        assert machine.now < 1030, "the newcomer starved"
+        first.send(replace(request(1, 10**6), stop_token_ids=frozenset({0})))
+        machine.run(0.2)
+    assert all_complete([long_prompt])
+    machine.finish()
+
+
+def test_a_prompt_with_no_room_beside_the_neighbour_is_refused_with_the_reason(machine):
+    first, second = machine.add("first", SMALL), machine.add("second", SMALL)
+    machine.run(1)
+    too_long, behind = first.send(request(400)), first.send(request(10))
+    machine.finish(seconds=5)
+    assert "6,401 tokens" in too_long.failure
+    assert "room for 5,760" in too_long.failure
+    assert "second (pid 2) holds 300 MiB" in too_long.failure
+    assert all_complete([behind])
+
+    second.kill()
+    retry = first.send(too_long.request)
+    machine.finish(seconds=1)
+    assert all_complete([retry])
+
+
+def test_a_request_that_queues_too_long_is_refused(machine):
+    calls = saturate(machine.add("first", replace(SMALL, queue_seconds=5)), count=100)
+    machine.finish(seconds=10)
+    refused = [call for call in calls if call.failure]
+    assert 0 < len(refused) < 90
+    assert all(not call.tokens and "--queue-timeout" in call.failure for call in refused)
+
+
+def test_a_stopped_process_keeps_its_memory_and_makes_nobody_wait(machine):
+    first, second = machine.add("first", SMALL), machine.add("second", SMALL)
+    machine.run(1)
+    calls = saturate(first, count=4)
+    machine.run(1)
+    machine.stopped.add(first.pid)
+    fits, does_not = second.send(request(10)), second.send(request(200))
+    machine.run(4)
+    assert all_complete([fits])
+    assert "first (pid 1, suspended)" in does_not.failure
+    machine.stopped.clear()
+    machine.finish()
+    assert all_complete(calls)
+
+
+@pytest.mark.parametrize("damage", [b"", b"[1]", b'{"pid": "x"}', b"\xff" * 100_000, None])
+def test_a_damaged_ledger_mends_itself(machine, damage):
+    first = machine.add("first", SMALL)
+    calls = saturate(first)
+    machine.run(2)
+    if damage is None:
+        shutil.rmtree(machine.home / "ledger")
+        machine.run(0.3)
+    for path in (machine.home / "ledger").glob("*.json"):
+        path.write_bytes(damage or b"")
+    calls.append(machine.add("second", SMALL).send(request(100)))
+    machine.run(3)
+    assert all_complete(calls[-1:])
+    machine.finish()
+    assert all_complete(calls)
+
+
+def test_models_that_do_not_fit_together_swap_and_neither_starves(machine):
+    large = replace(SMALL, fixed_bytes=600 * MIB, unloadable=True)
+    first, second = machine.add("first", large), machine.add("second", large)
+    calls = []
+    for turn in range(60):
+        calls.append((first if turn % 5 else second).send(request(20, 40)))
+        machine.run(0.4)
+    machine.finish()
+    assert all_complete(calls)
+    assert max(call.first_token_at - call.arrived_at for call in calls) < 6
+    assert first.loads > 1 < second.loads
+
+
+def test_the_least_that_must_go_is_unloaded(machine):
+    idle, other = (machine.add(name, replace(SMALL, unloadable=True)) for name in ("idle", "other"))
+    pinned = machine.add("pinned", SMALL)
+    calls = [idle.send(request(1)), other.send(request(1))]
+    machine.finish()
+    calls.append(pinned.send(request(200)))
+    machine.finish()
+    assert all_complete(calls)
+    assert [bool(each.engine) for each in (idle, other)].count(True) == 1
+
+
+def test_the_pool_gives_way_to_other_programs_but_requests_still_finish(machine):
+    first = machine.add("first", SMALL)
+    calls = saturate(first)
+    machine.run(3)
+    machine.vitals = lambda: Vitals(available_bytes=max(0, 900 * MIB - first.real_bytes))
+    machine.run(7)
+    assert 60 < pool_pages(first) <= 90
+    machine.finish()
+    assert all_complete(calls)
+
+
+@pytest.mark.parametrize("evidence", ["swap", "pressure", "none"])
+def test_the_guard_shrinks_a_pool_that_has_made_steps_collapse(machine, caplog, evidence):
+    first = machine.add("first", SMALL)
+    first.slowdown = lambda step: 100 if step.pool_pages > 400 else 1
+    machine.vitals = lambda: Vitals(
+        100 * GIB,
+        swap_bytes=int(machine.now * 50 * MIB) * (evidence == "swap"),
+        under_pressure=evidence == "pressure",
+    )
+    calls = saturate(first, count=48)
+    machine.finish(seconds=60)  # at the collapsed rate it would take over ten minutes
+    assert all_complete(calls)
+    assert caplog.text.count("shrinking the KV pool") == 1
+
+    first.slowdown = lambda step: 1
+    machine.run(60)
+    saturate(first)
+    machine.finish()
+    assert pool_pages(first) == 660
+
+
+@pytest.mark.parametrize(
+    ("slowdown", "vitals"),
+    [(50, Vitals(GIB**2, cores_busy=True)), (10, Vitals(GIB**2)), (1, Vitals(GIB**2, under_pressure=True))],
+    ids=["busy cores", "a shared GPU", "pressure that does not slow us"],
+)
+def test_the_guard_leaves_a_merely_busy_machine_alone(machine, caplog, slowdown, vitals):
+    first = machine.add("first", SMALL)
+    first.slowdown = lambda step: slowdown if len(first.runner.steps) > 8 else 1
+    machine.vitals = lambda: vitals
+    saturate(first)
+    machine.finish()
+    assert "shrinking" not in caplog.text
+    assert pool_pages(first) == 660
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MLXSERVE_TEST_SEEDS", 40))))
+def test_random_traffic_stays_in_budget_and_every_request_ends(machine, seed):
+    rng = random.Random(seed)
+    for index in range(rng.randint(2, 4)):
+        limits = replace(SMALL.limits, max_num_seqs=rng.randint(1, 8), max_step_tokens=rng.choice([200, 999]))
+        unloadable = index > 1 or rng.random() < 0.3
+        model = Model(rng.randint(50, 300) * MIB, MIB, 660, limits, unloadable, overlaps=rng.random() < 0.5)
+        machine.add(f"model {index}", replace(model, step_seconds=0.05))
+    for _ in range(40):
+        instance, event = rng.choice(machine.instances), rng.random()
+        if event < 0.75:
+            instance.send(
+                request(
+                    rng.choice([1, 30, 150, 340]) * rng.uniform(0.5, 1), rng.randint(1, 40), rng.randrange(4)
+                )
+            )
+        elif event < 0.85 and instance.open_calls:
+            instance.cancel(rng.choice(list(instance.open_calls)))
+        elif event < 0.9:
+            instance.kill()
+        else:
+            machine.vitals = functools.partial(Vitals, rng.choice([0, 600 * MIB, 100 * GIB]))
+        machine.run(rng.choice([0, 0.1, 1]))
+    machine.finish(seconds=300)
+    for instance in machine.instances:
+        # Only a prompt that cannot fit beside the pinned models may be refused.
+        residents = [each for each in machine.instances if each is instance or not each.model.unloadable]
+        room_pages = (
+            LIMIT - headroom_bytes(LIMIT) - sum(each.model.fixed_bytes for each in residents)
+        ) // MIB
+        for call in instance.calls.values():
+            assert not call.failure or len(call.request.prompt) >= room_pages * PAGE, call.failure
+    assert any(call.outcome == "length" for each in machine.instances for call in each.calls.values())

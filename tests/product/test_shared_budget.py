@@ -1,0 +1,117 @@
+"""Separate servers, and their real memory, under one budget."""
+
+import os
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from mlxserve.core.units import MIB
+from tests import tiny
+from tests.product.support import refusal, running, wait_for
+from tests.support import SMOLLM_135M, hub_model
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sized for the CPU kernels, and reads PSS")
+
+
+def folders(tmp_path):
+    """Two working folders, and the environment that gives their servers one ledger."""
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+    return tmp_path / "first", tmp_path / "second", {"MLXSERVE_HOME": str(tmp_path / "home")}
+
+
+def real_bytes():
+    total = 0
+    for process in psutil.Process().children(recursive=True):
+        try:
+            if "mlxserve" in " ".join(process.cmdline()[1:]):
+                total += process.memory_full_info().pss
+        except psutil.Error:
+            continue
+    return total
+
+
+@pytest.fixture(scope="module")
+def wide_model(tmp_path_factory):
+    """Quick to run, with 32 KiB of KV a token."""
+    shape = {"num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
+    return tiny.write_model(tmp_path_factory.mktemp("wide"), max_position_embeddings=32768, **shape)
+
+
+def test_a_second_server_gets_in_beside_a_saturated_one(tmp_path, wide_model):
+    here, there, shared = folders(tmp_path)
+    limit_bytes, flags = 800 * MIB, ("--memory-limit", "800MiB", "--threads", 1)
+    done, counted, real = threading.Event(), [], []
+
+    def client(index):
+        while not done.is_set():
+            index += 12
+            reply = first.complete(list(tiny.random_tokens(index, 1500)), 20, ignore_eos=True)
+            assert reply.usage.completion_tokens == 20
+
+    def watch():
+        while not done.wait(0.1):
+            counted.append(first.get("/status").json()["memory"]["used_bytes"])
+            real.append(real_bytes())
+
+    with (
+        running(here, "serve", wide_model, *flags, environment=shared) as first,
+        ThreadPoolExecutor(13) as pool,
+    ):
+        work = [pool.submit(watch), *(pool.submit(client, index) for index in range(12))]
+        try:
+            wait_for(lambda: counted and counted[-1] > 0.85 * limit_bytes, "the first to fill the budget")
+            full_bytes = first.status()["kv_allocated_bytes"]
+            with running(there, "serve", wide_model, *flags, environment=shared) as second:
+                assert second.complete(list(tiny.random_tokens(0, 3000)), 4).usage.prompt_tokens == 3000
+                assert first.status()["kv_allocated_bytes"] < full_bytes / 2
+        finally:
+            done.set()
+        for each in work:
+            each.result()
+    assert max(counted) <= limit_bytes
+    assert 0.5 * limit_bytes < max(real) <= 1.1 * limit_bytes
+
+
+def test_neighbours_that_are_stopped_killed_or_too_large(tmp_path, wide_model):
+    here, there, shared = folders(tmp_path)
+    flags = ("--memory-limit", "760MiB")
+    with (
+        running(here, "serve", wide_model, *flags, environment=shared) as first,
+        running(there, "serve", wide_model, environment=shared) as second,
+    ):
+        assert second.get("/status").json()["memory"]["limit_bytes"] == 760 * MIB
+        message = refusal(tmp_path, "serve", hub_model(SMOLLM_135M), "--port", 0, environment=shared)
+        assert f"(pid {first.status()['pid']}) holds" in message
+
+        first.complete(list(tiny.random_tokens(0, 3000)), 1)
+        engine_pid, prompt = first.status()["pid"], list(tiny.random_tokens(1, 6000))
+        os.kill(engine_pid, signal.SIGSTOP)
+        try:
+            assert second.complete([1], 1).usage.completion_tokens == 1
+            with pytest.raises(openai.InternalServerError, match=f"pid {engine_pid}, suspended") as error:
+                second.client.completions.create(model="", prompt=prompt, max_tokens=1, stream=True)
+            assert (error.value.status_code, "Retry-After" in error.value.response.headers) == (503, True)
+        finally:
+            first.process.kill()
+            os.kill(engine_pid, signal.SIGKILL)
+        assert second.complete(prompt, 1).usage.prompt_tokens == 6000
+
+
+def test_a_huge_pool_costs_nothing_at_rest_and_is_given_back_after_use(tmp_path, wide_model):
+    flags = ("--pa-gpu-mem", 10**7, "--kv-idle-timeout", 1)
+    with running(tmp_path, "serve", wide_model, *flags) as server:
+        assert "lowered to" in server.log
+        engine = psutil.Process(server.status()["pid"])
+        server.complete([1], 1)
+        rest_pool_bytes, rest_bytes = server.status()["kv_allocated_bytes"], engine.memory_info().rss
+        assert rest_pool_bytes == 64 * MIB
+        server.complete([list(tiny.random_tokens(seed, 1000)) for seed in range(8)], 1)
+        assert engine.memory_info().rss > rest_bytes + 150 * MIB
+        wait_for(lambda: server.status()["kv_allocated_bytes"] == rest_pool_bytes, "the pool to shrink")
+        assert engine.memory_info().rss < rest_bytes + rest_pool_bytes + 20 * MIB
