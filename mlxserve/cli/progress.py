@@ -30,7 +30,8 @@ class ProgressDisplay:
         )
         self._task = self._bar.add_task("Starting", total=None, amount="")
         self._label = ""
-        self._logged_at = 0.0
+        # By label, because models that load at the same time report in turns.
+        self._next_log_at: dict[str, float] = {}
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -52,6 +53,6 @@ class ProgressDisplay:
                 printable(progress.label), total=total_bytes, completed=progress.done_bytes, amount=amount
             )
         self._bar.update(self._task, completed=progress.done_bytes, amount=amount)
-        if self._bar.disable and (is_new or time.monotonic() - self._logged_at > _LOG_EVERY_SECONDS):
-            self._logged_at = time.monotonic()
+        if self._bar.disable and time.monotonic() >= self._next_log_at.get(progress.label, 0):
+            self._next_log_at[progress.label] = time.monotonic() + _LOG_EVERY_SECONDS
             logger.info("%s", f"{progress.label}: {amount}" if amount else progress.label)
