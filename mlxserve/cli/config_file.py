@@ -1,6 +1,7 @@
 """Reads the TOML file of `--config`."""
 
 import os
+import re
 import tomllib
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from mlxserve.core.errors import UserError
 
 FORMAT_VERSION = 1
 _DEFAULT_IDLE_SECONDS = 900
+_QUOTED_CHARS = 80
 _SERVER_WIDE = {"host", "port", "memory_limit", "gpu_memory_utilization"}
 _TOP_KEYS = {"version", "models", *SETTING_NAMES}
 _MODEL_KEYS = {"model", "load", "idle_timeout", *SETTING_NAMES} - _SERVER_WIDE
@@ -41,9 +43,16 @@ def read_config(path: Path) -> ConfigFile:
     try:
         return _parse(tomllib.loads(text), path.absolute().parent)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UserError(f"{path} is not valid TOML: {error}. Text needs straight quotes around it.") from None
+        raise UserError(f"{path} is not valid TOML: {error}.{_quote_line(text, str(error))}") from None
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
+
+
+def _quote_line(text: str, fault: str) -> str:
+    """Escaped, so that curly quotes and invisible characters show."""
+    match = re.search(r"\(at line (\d+),", fault)
+    line = text.split("\n")[int(match[1]) - 1] if match else text.rstrip().rpartition("\n")[2]
+    return f' It reads {line[:_QUOTED_CHARS]!a}. Settings look like port = 8000 or host = "localhost".'
 
 
 def _parse(document: dict[str, Any], folder: Path) -> ConfigFile:

@@ -93,7 +93,7 @@ def test_paths_are_relative_to_the_file(lineup, tmp_path):
         ("queue-timeout = nan", "above 0"),
         ("enforce-eager = false", "cannot be false"),
         ("no-wire = true\nno_wire = false", "set twice"),
-        ("host = localhost", "line 1"),
+        ("port = 1\nhost = “a”", r"It reads 'host = \u201ca\u201d'"),
         ('model = "a/b"', "Give each model a table"),
         ('[[models]]\nmodel = "a/b"', "Give each model a table"),
         ("[models.a]\nport = 1", "models.a.port is not a setting here. It applies to the whole server"),
