@@ -3,6 +3,7 @@
 `plan` shows these figures, and the server starts from the same ones.
 """
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -28,6 +29,10 @@ _CPU_HEAD_SIZE_UNIT = 16
 _FLOAT32_BYTES = 4
 # The CPU kernels' sampler works on one row of logits at a time. MLX's makes copies of the whole batch.
 _CPU_TEMPORARY_ROWS = 12
+# A sequence with penalties keeps two rows of its own: the tokens of its prompt, and its counts.
+_PENALTY_ROWS = 2
+# Python's own objects for a batch, which matter only beside a tiny model.
+_BOOKKEEPING_BYTES = 2 * MIB
 _MLX_SAMPLED_COPIES, _MLX_SCORED_COPIES = 8, 3
 # Metal holds the arrays of ten command buffers, each closed at about 40 million elements.
 _GPU_ELEMENTS_IN_FLIGHT = 10 * 40_000_000
@@ -88,7 +93,7 @@ def estimate_footprint(
 
     limits = _limits(config, settings, device.is_gpu, on_stock_cpu)
     if on_cpu_kernels:
-        scratch = _cpu_scratch(config, limits, settings.threads or _USUAL_THREADS)
+        scratch = _cpu_scratch(config, limits, settings.threads or min(os.cpu_count() or 1, _USUAL_THREADS))
     else:
         scratch = _mlx_scratch(config, limits, element_bytes, device.is_gpu)
     kv_bytes_per_token = config.kv_bytes_per_token(element_bytes)
@@ -160,9 +165,10 @@ def _cpu_scratch(config: ModelConfig, limits: Limits, threads: int) -> _Scratch:
     qkv, inner, expert_outputs = _widths(config)
     per_token = 5 * config.hidden_size + max(3 * qkv, 4 * inner + expert_outputs)
     rows = limits.max_num_seqs + limits.max_step_scored
-    floats = (limits.max_step_tokens + rows) * per_token + (rows + _CPU_TEMPORARY_ROWS) * config.vocab_size
+    vocabulary_rows = rows + _PENALTY_ROWS * limits.max_num_seqs + _CPU_TEMPORARY_ROWS
+    floats = (limits.max_step_tokens + rows) * per_token + vocabulary_rows * config.vocab_size
     partial_floats = threads * _CPU_PARTIALS_PER_KEY * (config.head_size + _CACHE_LINE_FLOATS)
-    return _Scratch(floats * _FLOAT32_BYTES, int(partial_floats * _FLOAT32_BYTES))
+    return _Scratch(floats * _FLOAT32_BYTES + _BOOKKEEPING_BYTES, int(partial_floats * _FLOAT32_BYTES))
 
 
 def _mlx_scratch(config: ModelConfig, limits: Limits, element_bytes: int, is_gpu: bool) -> _Scratch:

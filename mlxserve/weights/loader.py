@@ -1,19 +1,17 @@
 """Hands a model its weights: read, quantise if asked, and lay out for the ops, one module at a time."""
 
 import logging
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import mlx.core as mx
 
-from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
+from mlxserve.checkpoint.checkpoint import Checkpoint
 from mlxserve.checkpoint.weight_sizes import group_size_for, is_redundant, quantised_twice
 from mlxserve.core.errors import UserError
 from mlxserve.core.wire import Progress
 from mlxserve.ops.base import Linear, Matrix, Ops, Tensor
 from mlxserve.weights.gguf.reader import GgufReader
-from mlxserve.weights.gguf.targets import TARGETS
 from mlxserve.weights.matrices import concatenate
 from mlxserve.weights.reader import FLOAT_TYPES, Reader
 from mlxserve.weights.safetensors import SafetensorsReader
@@ -24,7 +22,6 @@ _READERS: dict[str, Callable[[Checkpoint, Ops], Reader]] = {
     "safetensors": SafetensorsReader,
     "gguf": GgufReader,
 }
-_LEAST_FLOAT_BITS = 16
 
 
 def stored_dtype(checkpoint: Checkpoint) -> mx.Dtype:
@@ -34,30 +31,6 @@ def stored_dtype(checkpoint: Checkpoint) -> mx.Dtype:
     """
     norm = checkpoint.tensors.get("model.norm.weight")
     return FLOAT_TYPES.get(norm.dtype, mx.bfloat16) if norm else mx.bfloat16
-
-
-def least_weights_bytes(checkpoint: Checkpoint, quantize_bits: int | None) -> int:
-    """A lower bound on the loaded size, for refusing a model before its weights are read."""
-    return sum(
-        _least_bytes(entry, quantize_bits)
-        for name, entry in checkpoint.tensors.items()
-        if not is_redundant(name, checkpoint.config)
-    )
-
-
-def _least_bytes(entry: TensorEntry, quantize_bits: int | None) -> int:
-    def affine_bits(bits: int, group_size: int) -> float:
-        return bits + 2 * _LEAST_FLOAT_BITS / group_size
-
-    if target := TARGETS.get(entry.dtype):
-        bits = affine_bits(target.bits, target.group_size)
-    elif entry.dtype not in FLOAT_TYPES:
-        return entry.size_bytes
-    elif quantize_bits and len(entry.shape) > 1 and (group_size := group_size_for(entry.shape[-1])):
-        bits = affine_bits(quantize_bits, group_size)
-    else:
-        bits = _LEAST_FLOAT_BITS
-    return int(math.prod(entry.shape) * bits) // 8
 
 
 def _release_last_module() -> None:

@@ -4,18 +4,17 @@ import json
 import tomllib
 
 import pytest
-import torch
-import transformers
 
 from mlxserve.checkpoint.config import parse_config
+from mlxserve.checkpoint.footprint import estimate_footprint
 from mlxserve.cli.defaults import default_model
-from mlxserve.core.budget import Budget, PoolShape
 from mlxserve.core.errors import UserError
-from mlxserve.core.units import GIB, MIB, parse_size
+from mlxserve.core.settings import EngineSettings
+from mlxserve.core.status import DeviceInfo
+from mlxserve.core.units import GIB, parse_size
 from tests.support import ROOT, hub_model, third_party_data
 
 DEFAULTS = tomllib.loads((ROOT / "configs" / "defaults.toml").read_text())
-PAGE_TOKENS = 32
 # Qwen3-4B is Qwen3-8B with these changes.
 QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True}
 
@@ -37,20 +36,14 @@ def real_config(model):
         return json.loads((hub_model(model) / "config.json").read_text())
     name = model.removeprefix("mlx-community/").removesuffix("-4bit")
     values = json.loads(third_party_data(f"configs/{name.replace('-4B', '-8B')}.json").read_text())
+    values["quantization"] = {"bits": 4, "group_size": 64}
     return values | QWEN3_4B if name == "Qwen3-4B" else values
 
 
-@pytest.mark.parametrize(
-    ("entry", "bits_per_weight", "scratch_bytes"),
-    [(entry, 4.5, 1280 * MIB) for entry in DEFAULTS["gpu"]]
-    + [(entry, 16, 256 * MIB) for entry in DEFAULTS["cpu"]],
-)
-def test_needs_holds_8192_tokens_and_is_not_padded(entry, bits_per_weight, scratch_bytes):
-    values = real_config(entry["model"])
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**values))
-    weights_bytes = int(model.num_parameters() * bits_per_weight / 8)
-    config = parse_config(values, entry["model"])
-    shape = PoolShape(config.layers, PAGE_TOKENS, config.kv_bytes_per_token(2))
-    budget = Budget(parse_size(entry["needs"]), weights_bytes, scratch_bytes)
-    assert 8192 <= budget.capacity_pages(shape) * PAGE_TOKENS < 2 * 8192
+@pytest.mark.parametrize(("kind", "entry"), [(kind, entry) for kind in DEFAULTS for entry in DEFAULTS[kind]])
+def test_needs_holds_8192_tokens_and_is_not_padded(kind, entry):
+    config = parse_config(real_config(entry["model"]), entry["model"])
+    device = DeviceInfo("test", kind == "gpu", parse_size(entry["needs"]))
+    footprint = estimate_footprint(config, None, EngineSettings(ROOT), device)
+    pages = footprint.budget(device.limit_bytes).capacity_pages(footprint.shape)
+    assert 8192 <= pages * footprint.shape.page_tokens < 1.5 * 8192

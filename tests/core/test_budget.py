@@ -1,8 +1,12 @@
+import re
+from dataclasses import replace
+
 import pytest
 
 from mlxserve.core.budget import Budget, PoolShape, context_limit, memory_limit_bytes
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import MemorySettings
+from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import GIB, MIB, parse_size
 
 QWEN3_SMALL = PoolShape(layers=28, page_tokens=32, bytes_per_token=114_688)
@@ -59,6 +63,34 @@ def test_one_layer_fits_the_largest_buffer():
 def test_no_room_names_sizes_and_remedy():
     with pytest.raises(UserError, match=r"7\.90 GiB of weights.*8\.00 GiB available.*--quantize"):
         Budget(8 * GIB, int(7.9 * GIB)).capacity_pages(QWEN3_SMALL)
+
+
+def refusal(budget, kv_bytes, device):
+    with pytest.raises(UserError) as caught:
+        budget.require(kv_bytes, device)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(("ram_gb", "weights_gb"), [(8, 4.5), (24, 16), (128, 100), (512, 440)])
+def test_the_advised_gpu_limit_is_just_enough(ram_gb, weights_gb):
+    mac = DeviceInfo("Mac", True, ram_gb * GIB * 2 // 3, memory_bytes=ram_gb * GIB)
+    budget = Budget(mac.limit_bytes, int(weights_gb * GIB), 100 * MIB, 200 * MIB)
+    message = refusal(budget, 700 * MIB, mac)
+    assert all(words in message for words in ("200 MiB of processes", "--quantize", "shorter context"))
+    assert "--memory-limit" not in message
+    limit_mb = int(re.search(r"`sudo sysctl iogpu\.wired_limit_mb=(\d+)`", message)[1])
+    assert 700 * MIB <= replace(budget, limit_bytes=limit_mb * MIB).free_bytes < 702 * MIB
+
+
+def test_a_limit_is_advised_only_where_it_would_help():
+    mac = DeviceInfo("Mac", True, 12 * GIB, memory_bytes=16 * GIB)
+    too_large = refusal(Budget(8 * GIB, 14 * GIB), MIB, mac)
+    assert "sysctl" not in too_large
+    assert "--memory-limit" not in too_large
+    held_down = refusal(Budget(8 * GIB, 9 * GIB), MIB, mac)
+    assert "sysctl" not in held_down
+    assert "--memory-limit" in held_down
+    assert "sysctl" not in refusal(Budget(12 * GIB, 12 * GIB), MIB, DeviceInfo("CPU", False, 12 * GIB))
 
 
 def test_context_limit(caplog):

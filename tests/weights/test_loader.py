@@ -12,7 +12,7 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request
 from mlxserve.models.decoder import Decoder
 from mlxserve.ops.mlx import MlxOps
-from mlxserve.weights.loader import Loader, least_weights_bytes
+from mlxserve.weights.loader import Loader
 from tests import tiny
 from tests.runtime.support import IMPLEMENTATIONS, engine_on, generate
 
@@ -79,7 +79,7 @@ def load(folder, bits=None):
 def test_quantising_never_holds_the_whole_unquantised_model(tmp_path):
     folder = tiny.write_model(tmp_path, num_hidden_layers=24)
     quantised_bytes = load(folder, 4)
-    assert least_weights_bytes(open_checkpoint(folder), 4) <= quantised_bytes < 0.3 * load(folder)
+    assert quantised_bytes < 0.3 * load(folder)
     assert MlxOps(mx.bfloat16).peak_bytes(lambda: load(folder, 4)) < 1.3 * quantised_bytes
 
 

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 import torch
 
+from mlxserve.checkpoint import weight_sizes
 from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import format_size
 from mlxserve.ops.mlx import MlxOps
 from mlxserve.weights.gguf.reader import GgufReader
-from mlxserve.weights.loader import least_weights_bytes
 from tests import llama_cpp, tiny, to_gguf
 from tests.support import ROOT
 from tests.weights.gguf.support import ALL_OPS, MOE, load, rewrite
@@ -69,12 +69,19 @@ def largest_tensor_bytes(path):
     return max(entry.size_bytes for entry in open_checkpoint(path).tensors.values())
 
 
+def estimated_bytes(path, bits=None, on_cpu_kernels=False):
+    checkpoint = open_checkpoint(path)
+    stored = weight_sizes.stored_tensors(checkpoint.config, checkpoint.tensors)
+    loading = weight_sizes.Loading(2, on_cpu_kernels, bits)
+    return weight_sizes.weights_bytes(checkpoint.config, stored, loading)[0]
+
+
 def test_mlx_peaks_within_twice_the_largest_tensor(large_moe):
     ops, results = MlxOps(mx.bfloat16), []
     peak_bytes = ops.peak_bytes(lambda: results.append(load(large_moe, ops)))
     [(_, loaded_bytes, _)] = results
     assert loaded_bytes <= peak_bytes <= loaded_bytes + 2 * largest_tensor_bytes(large_moe)
-    assert 0.999 * loaded_bytes < least_weights_bytes(open_checkpoint(large_moe), None) <= loaded_bytes
+    assert estimated_bytes(large_moe) == loaded_bytes
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the CPU kernels are for Linux")
@@ -103,7 +110,8 @@ def test_quantising_a_float_file_equals_quantising_its_safetensors(ops, dtype, t
     ours, expected = (prompt_logprobs(implementation, each, quantize_bits=4) for each in (path, folder))
     np.testing.assert_allclose(ours, expected, atol=1e-3)
     loaded_bytes = load(path, ops(mx.float16), bits=4)[1]
-    assert 0.9 * loaded_bytes < least_weights_bytes(open_checkpoint(path), 4) <= loaded_bytes
+    # The CPU kernels pad this tiny router.
+    assert estimated_bytes(path, 4, ops is not MlxOps) == pytest.approx(loaded_bytes, rel=0.02)
 
 
 UP = "blk.1.ffn_up_exps.weight"

@@ -1,0 +1,105 @@
+"""The estimate, against what loading and stepping really take."""
+
+import json
+import sys
+
+import mlx.core as mx
+import mlx_lm
+import pytest
+import torch
+import transformers
+
+from mlxserve.checkpoint.config import parse_config
+from mlxserve.checkpoint.footprint import estimate_footprint
+from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.core.budget import headroom_bytes
+from mlxserve.core.errors import UserError
+from mlxserve.core.settings import EngineSettings
+from mlxserve.core.status import DeviceInfo
+from mlxserve.core.units import GIB, MIB
+from mlxserve.models.decoder import Decoder, attention_spec
+from mlxserve.ops.cpu import CpuOps
+from mlxserve.ops.mlx import MlxOps
+from mlxserve.runtime import scratch
+from mlxserve.weights.loader import Loader
+from tests import tiny, to_gguf
+from tests.support import ROOT, SMOLLM_135M, hub_model, third_party_data
+
+CPU, GPU = DeviceInfo("CPU", False, 16 * GIB), DeviceInfo("GPU", True, 512 * GIB)
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the CPU kernels are for Linux")
+ARCHITECTURES = {
+    "qwen2": {"model_type": "qwen2", "dtype": torch.float32},
+    "moe": tiny.MOE | {"mlp_only_layers": [0]},
+    "granite": tiny.GRANITE,
+}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    work = tmp_path_factory.mktemp("footprint")
+    paths = {name: tiny.write_model(work / name, **options) for name, options in ARCHITECTURES.items()}
+    paths["gguf"] = to_gguf.convert(paths["granite"], work / "model.gguf", "Q4_0")
+    llama = tiny.write_model(work / "llama", "llama")
+    mlx_lm.convert(str(llama), str(work / "affine"), quantize=True, q_bits=3, q_group_size=32)
+    return paths | {"affine": work / "affine"}
+
+
+def load(checkpoint, ops, bits=None):
+    loader = Loader(checkpoint, ops, bits, lambda progress: None)
+    return Decoder(checkpoint.config, loader, ops), loader.loaded_bytes
+
+
+@pytest.mark.parametrize("device", [GPU, pytest.param(CPU, marks=on_linux)], ids=lambda device: device.name)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    ("name", "bits"),
+    [("qwen2", None), ("qwen2", 6), ("moe", 4), ("granite", 8), ("gguf", None), ("affine", None)],
+)
+def test_weights_are_those_that_loading_gives(models, name, bits, dtype, device):
+    checkpoint = open_checkpoint(models[name])
+    _, loaded_bytes = load(checkpoint, (MlxOps if device.is_gpu else CpuOps)(getattr(mx, dtype)), bits)
+    settings = EngineSettings(checkpoint.path, dtype=dtype, quantize_bits=bits)
+    for tensors in [checkpoint.tensors] if name == "gguf" else [checkpoint.tensors, None]:
+        estimate = estimate_footprint(checkpoint.config, tensors, settings, device)
+        # The CPU kernels pad a router of 8 experts to a whole panel.
+        assert estimate.weights_bytes == pytest.approx(loaded_bytes, rel=0 if device.is_gpu else 0.02)
+
+
+def test_quantising_twice_is_refused(models):
+    checkpoint = open_checkpoint(models["affine"])
+    with pytest.raises(UserError, match="already quantised"):
+        estimate_footprint(checkpoint.config, None, EngineSettings(checkpoint.path, quantize_bits=4), GPU)
+
+
+def qwen(name):
+    values = json.loads(third_party_data(f"configs/{name}.json").read_text())
+    return values, estimate_footprint(parse_config(values, name), None, EngineSettings(ROOT), GPU)
+
+
+def test_a_real_config_has_the_parameters_that_transformers_counts():
+    values, footprint = qwen("Qwen3-30B-A3B")
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**values))
+    assert footprint.weights_bytes == 2 * model.num_parameters()
+    # The model card's 3.3B active parameters include the embedding table, which is only looked up.
+    table = model.get_input_embeddings().weight.numel()
+    assert footprint.active_weights_bytes / 2 + table == pytest.approx(3.3e9, rel=0.02)
+    assert 8.5 / 16 < qwen("Qwen3-30B-A3B-FP8")[1].weights_bytes / footprint.weights_bytes < 0.55
+
+
+@on_linux
+def test_a_real_models_scratch_is_covered_and_two_servers_fit_in_1280_mib(monkeypatch):
+    # The whole batch, since scaling up a few rows also scales up what they share.
+    monkeypatch.setattr(scratch, "_CPU_PROBE", scratch._CPU_PROBE._replace(rows=64))
+    checkpoint = open_checkpoint(hub_model(SMOLLM_135M))
+    config, limit_bytes = checkpoint.config, 1280 * MIB
+    footprint = estimate_footprint(config, checkpoint.tensors, EngineSettings(checkpoint.path), CPU)
+    model, _ = load(checkpoint, CpuOps(None, threads=2))
+    spec = attention_spec(config, footprint.shape.page_tokens)
+    measured_bytes = scratch.measure_scratch_bytes(
+        model, spec, checkpoint.text, footprint.limits, on_gpu=False
+    )
+    assert measured_bytes <= footprint.scratch_bytes < 1.5 * measured_bytes
+
+    spare_bytes = limit_bytes - headroom_bytes(limit_bytes) - 2 * footprint.budget(limit_bytes).fixed_bytes
+    assert spare_bytes // footprint.shape.charged_page_bytes * footprint.shape.page_tokens > 3000
