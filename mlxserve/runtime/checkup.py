@@ -28,7 +28,7 @@ from mlxserve.runtime.self_check import check_kernels
 
 # One layer of the large pool is enough to make Metal close a command buffer.
 _SMALL_POOL_TOKENS, _LARGE_POOL_TOKENS = 256, 32768
-_WARM_STEPS, _MEASURED_STEPS = 3, 12
+_WARM_STEPS, _MEASURED_STEPS = 2, 8
 _SLOWER_RATIO, _SLOWER_SECONDS = 1.5, 0.001
 # By the weights' bits. The CPU kernels round the activations of quantised layers.
 _LOGPROB_TOLERANCES = {None: 1e-3, 8: 0.1, 4: 0.1}

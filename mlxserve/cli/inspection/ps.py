@@ -7,6 +7,7 @@ from mlxserve import system
 from mlxserve.cli.home import home_folder
 from mlxserve.cli.inspection.terminal import table
 from mlxserve.core.ledger import Entry, Ledger, Snapshot
+from mlxserve.core.shares import share_of
 from mlxserve.core.units import format_size
 
 _HEADINGS = ("PID", "SERVER AND MODELS", "STATE", "FIXED", "KV POOL", "TOTAL")
@@ -64,7 +65,9 @@ def servers_in(snapshot: Snapshot) -> list[Server]:
 def _state(entry: Entry, snapshot: Snapshot) -> str:
     if entry.id in snapshot.stopped:
         return "stopped"
-    if entry.fixed_wanted_bytes > entry.fixed_bytes or entry.floor_bytes > entry.pool_bytes:
+    if entry.fixed_wanted_bytes > entry.fixed_bytes or (
+        entry.since and not share_of(entry, snapshot).has_turn
+    ):
         return "waiting for memory"
     if not entry.is_engine:
         return "running"

@@ -1,0 +1,127 @@
+import json
+import re
+import shutil
+
+import pytest
+
+from mlxserve.cli.inspection.machines import known_bandwidth, machine_profile
+from mlxserve.core.errors import UserError
+from mlxserve.core.status import DeviceInfo
+from mlxserve.core.units import GIB, MIB
+from tests import tiny, to_gguf
+from tests.mock_hub import mock_hub
+from tests.product.support import run_command, running, wait_for
+from tests.support import third_party_data
+
+
+@pytest.fixture
+def config_only(tmp_path):
+    def folder(name):
+        (tmp_path / name).mkdir(exist_ok=True)
+        shutil.copyfile(third_party_data(f"configs/{name}.json"), tmp_path / name / "config.json")
+        return tmp_path / name
+
+    return folder
+
+
+def planned(command, *words, status=0):
+    result = command("plan", *words, "--json")
+    assert result.exit_code == status, result.output
+    report = json.loads(result.stdout)
+    assert report["fits"] == (status == 0)
+    return report
+
+
+def test_a_large_pool_on_a_large_mac(command, config_only):
+    words = (
+        config_only("Qwen3-0.6B"),
+        "--machine",
+        "m3-ultra-512",
+        "--pa-gpu-mem",
+        50000,
+        "--block-size",
+        32,
+    )
+    report = planned(command, *words)
+    (model,) = report["models"]
+    assert report["limit_bytes"] == 384 * GIB
+    assert model["kv_bytes_per_token"] == 114_688
+    assert model["kv_capacity_tokens"] == 457_120
+    assert model["max_model_len"] == model["context_by_concurrency"]["8"] == 40_960
+    assert model["context_by_concurrency"]["16"] == 28_544
+    assert model["calculated_decode_ceiling"]["0"] == pytest.approx(819e9 / 1.192e9, rel=0.01)
+
+    text = command("plan", *words).stdout
+    for expected in ("114,688", "457,120", "40,960", "assumed to be 3/4", "calculated from 819 GB/s"):
+        assert expected in text
+    assert re.search(r"\[█+▓+▒+░+ +·+\]", text)
+
+
+def test_what_does_not_fit_fails_with_the_remedy(command, config_only):
+    words = (config_only("Qwen3-32B"), "--machine", "m4-24", "--quantize", 4)
+    assert "iogpu.wired_limit_mb=" in planned(command, *words, status=1)["models"][0]["problem"]
+    result = command("plan", *words)
+    assert result.exit_code == 1
+    assert re.search(r"\]█.* GiB over", result.stdout)
+
+    words = (config_only("Qwen3-8B"), "--machine", "m2-16", "--quantize", 8)
+    assert planned(command, *words)["models"][0]["max_model_len"] < 8192
+    assert "shorter context" in command("plan", *words, "--max-model-len", 8192).stdout
+    planned(command, *words, "--max-model-len", 8192, status=1)
+
+
+def test_several_models_share_the_room(command, config_only):
+    model, flags = config_only("Qwen3-32B"), ("--quantize", 8, "--machine")
+    (alone,) = planned(command, model, *flags, "m4-max-128")["models"]
+    first, second = planned(command, model, model, *flags, "m4-max-128")["models"]
+    assert first == second
+    lost_bytes = alone["kv_capacity_bytes"] - first["kv_capacity_bytes"]
+    assert lost_bytes == pytest.approx(alone["weights_bytes"] + alone["scratch_bytes"], rel=0.01)
+    planned(command, model, *flags, "m4-max-64")
+    planned(command, model, model, *flags, "m4-max-64", status=1)
+
+
+def test_only_flags_that_bear_on_memory_are_taken(command, tiny_qwen3):
+    assert "No such option" in command("plan", tiny_qwen3, "--port", 1).output
+
+
+def test_machines():
+    assert machine_profile("M2-16").device.limit_bytes == int(16 * GIB * 2 / 3)
+    assert machine_profile("m4-max-36").device.limit_bytes == 27 * GIB
+    assert known_bandwidth(DeviceInfo("Apple M4 Max", True, 1, memory_bytes=36 * GIB)) == 410e9
+    assert known_bandwidth(DeviceInfo("AMD EPYC", False, 1)) is None
+    for name in ("m2-17", "m2", ""):
+        with pytest.raises(UserError, match="m2-8/16/24; m2-pro"):
+            machine_profile(name)
+
+
+def test_a_hub_model_is_sized_without_its_weights(command, tmp_path):
+    folder = tiny.write_model(tmp_path / "large", vocab_size=40_000)
+    (tmp_path / "gguf").mkdir()
+    file = to_gguf.convert(folder, tmp_path / "gguf" / "model-F16.gguf", "F16")
+    assert file.stat().st_size > 16 * MIB
+    with mock_hub({"some/model": folder, "some/gguf": file.parent}, tmp_path) as hub:
+        words = ("plan", "some/model", "some/gguf:F16", "--machine", "m2-16", "--json")
+        result = run_command(tmp_path, *words, environment=hub.environment)
+    local = planned(command, folder, file, "--machine", "m2-16")["models"]
+    sizes = [
+        [model["weights_bytes"] for model in each] for each in (json.loads(result.stdout)["models"], local)
+    ]
+    assert sizes[0] == sizes[1]
+    assert hub.downloads == ["config.json", file.name]
+    assert not list((tmp_path / "hub").glob("models--*"))
+
+
+def test_the_server_starts_with_the_planned_figures_and_is_then_listed(command, tmp_path, tiny_qwen3):
+    flags = (tiny_qwen3, "--memory-limit", "1g", "--quantize", 8, "--block-size", 64)
+    (model,) = planned(command, *flags)["models"]
+    with running(tmp_path, "serve", *flags) as server:
+        status = server.status()
+        for key in ("weights_bytes", "kv_capacity_bytes", "max_model_len"):
+            assert status[key] == model[key]
+        wait_for(lambda: "idle" in command("ps").stdout, "the engine to settle")
+        (listed,) = json.loads(command("ps", "--json").stdout)["servers"]
+        assert (listed["url"], listed["pid"]) == (server.url, server.process.pid)
+        assert [(each["pid"], each["state"]) for each in listed["models"]] == [(status["pid"], "idle")]
+        assert "Running instances hold" in command("plan", *flags).stdout
+        assert "Running instances" not in command("plan", *flags, "--machine", "m2-16").stdout
