@@ -75,6 +75,9 @@ def _grant_turns(by_age: Sequence[Entry], room: int) -> tuple[dict[str, int], in
     floors = {}
     for entry in by_age:
         growth = _size(entry) - entry.fixed_bytes
+        # Its oldest request cannot begin until a model unloads, so a turn would only hold up the others.
+        if not growth and entry.floor_bytes > entry.promised_bytes:
+            continue
         if growth and (growth > lendable or growth + entry.floor_bytes > left):
             if not entry.promised_bytes:
                 continue

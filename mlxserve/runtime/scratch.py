@@ -29,7 +29,7 @@ class _Probe(NamedTuple):
     token_layers: int
 
 
-_CPU_PROBE = _Probe(tokens=64, rows=4, token_layers=128)
+_CPU_PROBE = _Probe(tokens=64, rows=64, token_layers=128)
 _GPU_PROBE = _Probe(tokens=4096, rows=128, token_layers=12288)
 
 

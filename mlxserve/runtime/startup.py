@@ -1,5 +1,6 @@
 """From settings to a warm engine: wait for a share of the budget, load, measure, wire."""
 
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from mlxserve.core.ledger import Entry, Ledger
 from mlxserve.core.settings import EngineSettings, SharingSettings
 from mlxserve.core.status import EngineInfo
 from mlxserve.core.tenant import Tenant
+from mlxserve.core.units import format_size
 from mlxserve.core.wire import Progress
 from mlxserve.models.decoder import Decoder, attention_spec
 from mlxserve.runtime.backend import choose_backend
@@ -24,6 +26,8 @@ from mlxserve.runtime.kv_pool import KvPool
 from mlxserve.runtime.paged_runner import PagedRunner
 from mlxserve.runtime.scratch import measure_scratch_bytes, warm_up
 from mlxserve.weights.loader import Loader, stored_dtype
+
+logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
 
@@ -38,6 +42,14 @@ def start_engine(
     footprint.budget(limit_bytes).require(footprint.shape.charged_page_bytes, device.info)
     tenant = _join_ledger(settings.sharing, limit_bytes)
     _wait_for_room(tenant, footprint, settings.sharing, report)
+    read_vitals = system.VitalsReader()
+    if (available_bytes := read_vitals().available_bytes) < footprint.weights_bytes:
+        # Not a refusal: the system can usually compress or swap what those programs are not using.
+        logger.warning(
+            "Other programs leave %s free, and the weights take %s. Close some if loading is slow.",
+            format_size(available_bytes),
+            format_size(footprint.weights_bytes),
+        )
     # Freed buffers would only add to the peak of loading.
     mx.set_cache_limit(0)
 
@@ -84,7 +96,7 @@ def start_engine(
         replace(footprint.limits, max_model_len=max_model_len),
         capacity_pages,
         shape.charged_page_bytes,
-        Surroundings(tenant, settings.sharing, system.VitalsReader()),
+        Surroundings(tenant, settings.sharing, read_vitals),
     )
     notes = [backend.note, f"{str(backend.ops.kv_dtype).rpartition('.')[2]} KV"]
     if device.info.is_gpu or not settings.wire:

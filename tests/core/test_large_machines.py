@@ -61,7 +61,7 @@ def test_two_32b_models_at_8_bits_in_96_gb():
         model = sized("Qwen3-32B", 8, limit_bytes)
         first = machine.add("first", model)
         calls = clients(first, 16, 24_000, 300)
-        machine.run(8)
+        machine.run(60, until=lambda: first.engine and first.engine.stats().steps_total > 80)
         assert first.runner.pool_pages == model.capacity_pages
         calls += (later := clients(machine.add("second", model), 8, 24_000, 300))
         machine.finish()

@@ -17,6 +17,8 @@ from tests.core.simulation import Model, simulated_machine
 
 PAGE = 16
 LIMIT = 1024 * MIB
+# Scenarios in which loads, unloads and turns wait on each other.
+HARD_SEEDS = (35, 129, 228, 290)
 # Alone it has room for 660 pages, and beside a second for 360.
 SMALL = Model(300 * MIB, MIB, 660, Limits(PAGE, 660 * PAGE, max_num_seqs=12, max_step_tokens=512))
 
@@ -242,7 +244,7 @@ def test_the_guard_leaves_a_merely_busy_machine_alone(machine, caplog, slowdown,
     assert pool_pages(first) == 660
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("MLXSERVE_TEST_SEEDS", 40))))
+@pytest.mark.parametrize("seed", [*range(int(os.environ.get("MLXSERVE_TEST_SEEDS", 30))), *HARD_SEEDS])
 def test_random_traffic_stays_in_budget_and_every_request_ends(machine, seed):
     rng = random.Random(seed)
     for index in range(rng.randint(2, 4)):
