@@ -6,6 +6,7 @@ import json
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 # One token a byte, then these. The model's output is padded beyond them, as Qwen's is.
@@ -80,6 +81,11 @@ def write_model(folder, model_type="qwen3", dtype=torch.bfloat16, rope=None, tem
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, change):
+    for path in folder.glob("*.safetensors"):
+        save_file({name: change(name, old) for name, old in load_file(path).items()}, path, {"format": "pt"})
 
 
 @functools.lru_cache(maxsize=2)

@@ -65,7 +65,7 @@ def q3_k(blocks: Bytes) -> Groups:
     codes = fields(columns(blocks, 32, 96), 2, 32) | fields(columns(blocks, 0, 32), 1, 32) * np.uint8(4)
     factors = fields(columns(blocks, 96, 104), 4, 8) | fields(columns(blocks, 104, 108), 2, 4) * np.uint8(16)
     steps = half_at(blocks, 108) * (factors.view(np.int8) - 32)
-    return _merged(codes.view(np.int8) - 4, steps, from_bits=3, bits=5)
+    return _merged(codes.view(np.int8) - 4, steps, from_bits=3, bits=6)
 
 
 def q6_k(blocks: Bytes) -> Groups:

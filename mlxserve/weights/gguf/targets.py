@@ -31,7 +31,7 @@ TARGETS = {
     "TQ1_0": Target(2, 128, blocks.tq1_0, exact=True),
     "TQ2_0": Target(2, 128, blocks.tq2_0, exact=True),
     "Q6_K": Target(8, MERGED_GROUP_SIZE, blocks.q6_k),
-    "Q3_K": Target(5, MERGED_GROUP_SIZE, blocks.q3_k),
+    "Q3_K": Target(6, MERGED_GROUP_SIZE, blocks.q3_k),
     "IQ4_XS": Target(6, MERGED_GROUP_SIZE, blocks.iq4_xs),
     "NVFP4": Target(6, 64),
     "IQ3_S": Target(5, 64),

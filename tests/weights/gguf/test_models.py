@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
 from mlxserve.core.request import Request, Sampling
 from tests import llama_cpp, tiny, to_gguf
@@ -36,6 +35,7 @@ QUANTISATIONS = {
     "Q3_K_M": (0.3, "Q3_K"),
     "IQ4_XS": (0.3, "IQ4_XS"),
 }
+REQUANTISED = ("Q6_K", "Q3_K_M", "IQ4_XS")
 PROMPTS = [tiny.random_tokens(seed, 8 + seed) for seed in range(40)]
 
 
@@ -68,11 +68,6 @@ def test_a_file_split_by_llama_cpp(tmp_path):
         check(engine, folder, request(tiny.random_tokens(0, 30), 4))
 
 
-def edit_weights(folder, change):
-    for path in folder.glob("*.safetensors"):
-        save_file({name: change(name, old) for name, old in load_file(path).items()}, path, {"format": "pt"})
-
-
 @pytest.fixture(scope="module")
 def wide_moe(tmp_path_factory):
     """K-quants need widths that are multiples of 256. Attention scores have a deviation of 1, router logits
@@ -80,15 +75,15 @@ def wide_moe(tmp_path_factory):
     widths = {"hidden_size": 256, "moe_intermediate_size": 256, "head_dim": 128}
     folder = tiny.write_model(tmp_path_factory.mktemp("wide"), dtype=torch.float32, **MOE | widths)
     gains = {"model.norm.weight": 4 / 3, "norm.weight": 1 / 1.2, "mlp.gate.weight": 2, "": 1}
-    edit_weights(folder, lambda name, old: old * next(gains[end] for end in gains if name.endswith(end)))
+    tiny.edit_weights(folder, lambda name, old: old * next(gains[end] for end in gains if name.endswith(end)))
     return folder, to_gguf.convert(folder, tmp_path_factory.mktemp("floats") / "model.gguf", "F32")
 
 
 @pytest.fixture(scope="module", params=QUANTISATIONS)
 def quantised(request, wide_moe, tmp_path_factory):
-    """The file, transformers' logprobs after each prompt on its dequantised weights, and the bound."""
+    """The file, transformers' logprobs after each prompt on its dequantised weights, and its type."""
     (source, floats), work = wide_moe, tmp_path_factory.mktemp(request.param)
-    bound, main_type = QUANTISATIONS[request.param]
+    _, main_type = QUANTISATIONS[request.param]
     path = llama_cpp.quantize(floats, work / "model.gguf", request.param)
     assert main_type in {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
     decoded, names = decoded_tensors(path), gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3MOE, 2)
@@ -99,26 +94,28 @@ def quantised(request, wide_moe, tmp_path_factory):
         values = decoded[names.get_name(f"{block}.experts.{projection}" if expert else name, [".weight"])]
         return torch.tensor(values[int(index)] if expert else values)
 
-    edit_weights(shutil.copytree(source, work / "dequantised"), dequantised)
+    tiny.edit_weights(shutil.copytree(source, work / "dequantised"), dequantised)
     model = transformers.AutoModelForCausalLM.from_pretrained(work / "dequantised", dtype=torch.float32)
     longest = max(map(len, PROMPTS))
     with torch.no_grad():
         logits = model(torch.tensor([prompt + (0,) * (longest - len(prompt)) for prompt in PROMPTS])).logits
     last_rows = torch.stack([rows[len(prompt) - 1] for rows, prompt in zip(logits, PROMPTS, strict=True)])
-    return path, last_rows.log_softmax(-1).numpy(), bound
+    return path, last_rows.log_softmax(-1).numpy(), request.param
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 def test_quantised_moe_matches_transformers_on_the_dequantised_weights(implementation, quantised):
-    path, expected, bound = quantised
-    # MLX's own quantised products are slow on a CPU.
-    prompts = PROMPTS if implementation == "cpu" else PROMPTS[:3]
-    with engine_on(implementation, path, max_step_tokens=16) as engine:
+    path, expected, kind = quantised
+    # MLX's own quantised products are slow on a CPU. Metal shares them, and exact types lose nothing in them.
+    in_full = implementation == "cpu" or (implementation == "mlx" and kind in REQUANTISED)
+    prompts, dtype = (PROMPTS, "auto") if in_full else (PROMPTS[:3], "float32")
+    with engine_on(implementation, path, max_step_tokens=16, dtype=dtype) as engine:
         results = generate(
             engine, [Request(each, 1, Sampling(temperature=0), logprobs=0) for each in prompts]
         )
     errors = [abs(top.logprob.value - expected[index, top.token]) for index, [top] in enumerate(results)]
-    assert np.median(errors) < bound
+    print(f"{kind} on {implementation}: median error {np.median(errors):.3f} over {len(prompts)} prompts")
+    assert np.median(errors) < QUANTISATIONS[kind][0]
 
 
 def test_smollm2_chats_from_q4_k_m(tmp_path):
