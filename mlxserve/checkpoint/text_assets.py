@@ -1,6 +1,6 @@
 """Everything in a checkpoint that concerns text: tokenizer, chat template, stop tokens, sampling."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -35,8 +35,12 @@ class TextAssets:
     @property
     def vocab_size(self) -> int:
         """One more than the highest token id. A model's output may have padding rows beyond it."""
-        added = self.tokenizer.get_added_tokens_decoder()
-        return int(max(self.tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1))
+        return _vocab_size(self.tokenizer)
+
+
+def _vocab_size(tokenizer: Tokenizer) -> int:
+    added = tokenizer.get_added_tokens_decoder()
+    return int(max(tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1))
 
 
 def read_text_assets(folder: Path) -> TextAssets:
@@ -54,9 +58,15 @@ def read_text_assets(folder: Path) -> TextAssets:
         tokenizer=tokenizer,
         chat_template=_chat_template(folder, tokenizer_config),
         special_tokens=special,
-        stop_token_ids=frozenset(token for token in stops if isinstance(token, int) and token >= 0),
+        stop_token_ids=_token_ids(stops, _vocab_size(tokenizer)),
         sampling=parse_sampling(generation, folder / "generation_config.json"),
     )
+
+
+def _token_ids(values: Iterable[Any], vocab_size: int) -> frozenset[int]:
+    """Those that name a token. No other is ever sampled, so it could stop nothing."""
+    numbers = (value for value in values if type(value) in (int, float))
+    return frozenset(int(number) for number in numbers if 0 <= number < vocab_size and number == int(number))
 
 
 def _read_tokenizer(path: Path) -> Tokenizer:

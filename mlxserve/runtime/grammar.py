@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from mlxserve.checkpoint.text_assets import TextAssets
 
 
-class Matcher:
+class GrammarMatcher:
     """One sequence's place in its grammar."""
 
     def __init__(self, tokenizer: LLTokenizer, grammar: str, generated: Iterable[int]) -> None:
@@ -34,6 +34,27 @@ class Matcher:
         return f"The response format could not be followed ({cause}). Try a simpler schema."
 
 
+class UnbuiltMatcher:
+    """Stands in for a GrammarMatcher for one step, at whose end its request fails."""
+
+    def __init__(self, vocab_size: int, error: BaseException) -> None:
+        self._vocab_size = vocab_size
+        cause = str(error).partition("\n")[0]
+        self.failure = (
+            f"A response format cannot be applied to this model's tokenizer ({cause}). "
+            "Leave out response_format."
+        )
+
+    def consume(self, token: int) -> None:
+        pass
+
+    def allowed(self) -> NDArray[np.bool_]:
+        return np.ones(self._vocab_size, np.bool_)
+
+
+Matcher = GrammarMatcher | UnbuiltMatcher
+
+
 class Grammars:
     def __init__(self, text: TextAssets) -> None:
         self._text = text
@@ -45,4 +66,9 @@ class Grammars:
         return LLTokenizer(self._text.tokenizer.to_str(), n_vocab=self._text.vocab_size, eos_token=stops)
 
     def matcher(self, grammar: str, generated: Iterable[int]) -> Matcher:
-        return Matcher(self._tokenizer, grammar, generated)
+        try:
+            return GrammarMatcher(self._tokenizer, grammar, generated)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # a panic in llguidance is not an Exception
+            return UnbuiltMatcher(self._text.vocab_size, error)

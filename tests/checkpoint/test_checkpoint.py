@@ -117,3 +117,10 @@ def test_a_real_qwen3_config():
     config = parse_config(json.loads(third_party_data("configs/Qwen3-0.6B.json").read_text()), "config")
     assert (config.hidden_size, config.query_heads, config.head_size) == (1024, 16, 128)
     assert (config.max_position_embeddings, config.kv_bytes_per_token(2)) == (40_960, 114_688)
+
+
+def test_stop_ids_are_whole_numbers_within_the_vocabulary(folder):
+    ids = [256.0, 7.5, True, -1, tiny.TOKENS, 999_999, float("inf"), float("nan"), "9"]
+    tiny.edit_json(folder / "generation_config.json", eos_token_id=ids)
+    stops = open_checkpoint(folder).text.stop_token_ids
+    assert sorted(map(repr, stops)) == ["256", "258"]

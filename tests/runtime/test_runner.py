@@ -1,6 +1,7 @@
 """Memory and masks in the paged runner."""
 
 import json
+import shutil
 
 import mlx.core as mx
 import pytest
@@ -80,3 +81,27 @@ def test_grammars_hold_inside_a_batch_and_through_preemption(implementation, tin
         words = json.loads(checkpoint.text.tokenizer.decode(tokens_of(outputs)))
         assert len(words) == 5
         assert set(words) <= {"left", "right"}
+
+
+JSON_BOOLEAN = Request(
+    (1,), 30, Sampling(seed=0), frozenset({tiny.IM_END}), grammar='start: %json {"type": "boolean"}'
+)
+
+
+def test_a_stop_id_beyond_the_vocabulary_leaves_grammars_working(tmp_path, tiny_qwen3):
+    folder = shutil.copytree(tiny_qwen3, tmp_path / "model")
+    tiny.edit_json(folder / "generation_config.json", eos_token_id=[tiny.IM_END, 999_999])
+    with engine_on("mlx", folder) as engine:
+        [outputs] = generate(engine, [JSON_BOOLEAN])
+    assert outputs[-1].finish_reason == "stop"
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+def test_a_matcher_that_cannot_be_built_fails_only_its_request(implementation, tmp_path, tiny_qwen3):
+    folder = shutil.copytree(tiny_qwen3, tmp_path / "model")
+    # Without a decoder, llguidance cannot tell which bytes a token stands for.
+    tiny.edit_json(folder / "tokenizer.json", decoder=None)
+    with engine_on(implementation, folder) as engine:
+        free, [failure] = generate(engine, [Request((1, 2), 5), JSON_BOOLEAN])
+    assert len(free) == 5
+    assert "Leave out response_format" in failure.message
