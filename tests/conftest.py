@@ -4,6 +4,8 @@ import pytest
 
 # As in the engine process: OpenBLAS's spinning threads would fight the kernels' for the cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Likewise: on an M5, float32 would be TF32, and miss the references.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,8 @@ _READ_BYTES = 256 * KIB
 _EXIT_SECONDS = 2
 _DESCRIBE_SECONDS = 120
 # OpenBLAS's idle threads spin, and would take the cores from our kernels.
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
+# On an M5, MLX would multiply float32 matrices as TF32, which has the precision of float16.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "MLX_ENABLE_TF32": "0"}
 
 
 class EngineProcess:

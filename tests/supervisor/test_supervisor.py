@@ -3,6 +3,7 @@ import contextlib
 import os
 import signal
 
+import psutil
 import pytest
 
 from mlxserve.core.errors import EngineUnavailableError, RequestFailedError, UserError
@@ -54,3 +55,13 @@ def test_an_engine_that_crashes_at_start_gives_one_line(tmp_path, tiny_qwen3, mo
         UserError, match=r"^The engine failed to start: ImportError: no MLX for this processor\."
     ):
         asyncio.run(Supervisor(EngineSettings(tiny_qwen3)).run(lambda progress: None, lambda: None))
+
+
+def test_the_engine_runs_without_tf32(tiny_qwen3, monkeypatch):
+    monkeypatch.delenv("MLX_ENABLE_TF32")
+
+    async def engine_environment():
+        async with supervised(tiny_qwen3, Patience()) as supervisor:
+            return psutil.Process(supervisor.info.pid).environ()
+
+    assert asyncio.run(engine_environment())["MLX_ENABLE_TF32"] == "0"
