@@ -6,14 +6,16 @@ buffers in flight, and the smaller the step, the more layers those cover. So the
 as large as a default step.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mlxserve.checkpoint.text_assets import TextAssets
 from mlxserve.core.engine import Engine
+from mlxserve.core.errors import UserError
 from mlxserve.core.pages import PagePool
-from mlxserve.core.request import Request, Sampling
-from mlxserve.core.scheduler import Limits, Scheduler
+from mlxserve.core.request import Output, Request, Sampling
+from mlxserve.core.scheduler import Event, Limits, Scheduler
 from mlxserve.core.units import ceil_div
 from mlxserve.models.decoder import Decoder
 from mlxserve.ops.base import AttentionSpec
@@ -34,8 +36,14 @@ _GPU_PROBE = _Probe(tokens=4096, rows=128, token_layers=12288)
 
 
 def warm_up(model: Decoder, spec: AttentionSpec, text: TextAssets) -> None:
-    """Touches the weights of every layer, and compiles the kernels for their formats."""
-    _peak_bytes(model, spec, text, [Request((0, 0), 2)])
+    """Touches the weights of every layer, compiles the kernels for their formats, and checks the result."""
+    _, events = _run(model, spec, text, [Request((0, 0), 2, logprobs=0)])
+    logprobs = [event.logprob for _, event in events if isinstance(event, Output)]
+    if not all(logprob and math.isfinite(logprob.value) for logprob in logprobs):
+        raise UserError(
+            "The model's output is infinite or not a number. Either its weights are damaged, so download "
+            "them again, or it overflows float16, so use --dtype bfloat16."
+        )
 
 
 def measure_scratch_bytes(
@@ -47,7 +55,8 @@ def measure_scratch_bytes(
 
     def peak_bytes(work: Callable[[int], list[Request]], wanted: int, most: int) -> int:
         size = min(wanted, most)
-        return _peak_bytes(model, spec, text, work(size)) * wanted // size
+        measured_bytes, _ = _run(model, spec, text, work(size))
+        return measured_bytes * wanted // size
 
     pairs = min(limits.max_chunk_pairs, limits.max_step_tokens * limits.max_model_len)
     return (
@@ -72,8 +81,10 @@ def _scored_prompt(rows: int) -> list[Request]:
     return [Request((0,) * (rows + 1), 1, Sampling(temperature=0), prompt_logprobs=1)]
 
 
-def _peak_bytes(model: Decoder, spec: AttentionSpec, text: TextAssets, requests: Sequence[Request]) -> int:
-    """Runs the requests as one batch, on a pool of their own."""
+def _run(
+    model: Decoder, spec: AttentionSpec, text: TextAssets, requests: Sequence[Request]
+) -> tuple[int, list[Event]]:
+    """The peak in bytes, and the events, of the requests as one batch on a pool of their own."""
     pages = sum(ceil_div(len(each.prompt) + each.max_tokens, spec.page_tokens) for each in requests)
     tokens = pages * spec.page_tokens
     limits = Limits(spec.page_tokens, tokens, len(requests), tokens, max_step_scored=tokens)
@@ -81,9 +92,10 @@ def _peak_bytes(model: Decoder, spec: AttentionSpec, text: TextAssets, requests:
     engine = Engine(Scheduler(limits, PagePool(pages, pages)), runner)
     for request_id, request in enumerate(requests):
         engine.add(request_id, request)
+    events: list[Event] = []
 
     def run() -> None:
         while engine.busy:
-            engine.advance()
+            events.extend(engine.advance())
 
-    return model.ops.peak_bytes(run)
+    return model.ops.peak_bytes(run), events

@@ -16,6 +16,7 @@ from mlxserve.weights.gguf.targets import TARGETS
 from mlxserve.weights.matrices import concatenate, group_size_for
 from mlxserve.weights.reader import FLOAT_TYPES, Reader
 from mlxserve.weights.safetensors import SafetensorsReader
+from mlxserve.weights.unfinished import require_written_ends, require_written_norm
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +74,7 @@ class Loader:
     def __init__(
         self, checkpoint: Checkpoint, ops: Ops, quantize_bits: int | None, report: Callable[[Progress], None]
     ) -> None:
+        require_written_ends(checkpoint)
         self._checkpoint = checkpoint
         self._ops = ops
         self._quantize_bits = quantize_bits
@@ -83,7 +85,9 @@ class Loader:
         self.loaded_bytes = 0
 
     def vector(self, name: str, size: int) -> Tensor:
-        vector = self._ops.load_vector(self._reader.floats(f"{name}.weight", size))
+        norm = self._reader.floats(f"{name}.weight", size)
+        require_written_norm(self._checkpoint.path, name, norm)
+        vector = self._ops.load_vector(norm)
         self.loaded_bytes += vector.nbytes
         return vector
 
