@@ -19,8 +19,8 @@ def hub_model(repo_id):
 
 def third_party_data(relative):
     """A file of Qwen configs, templates or tokenizers. They are not ours to ship, so a test skips without."""
-    path = Path(os.environ.get("MLXSERVE_TEST_DATA", ROOT.parent / "shared" / "data")) / relative
-    if not path.exists():
+    folder = os.environ.get("MLXSERVE_TEST_DATA")
+    if not folder or not (path := Path(folder, relative)).exists():
         pytest.skip(
             f"third-party file {relative} is absent; set MLXSERVE_TEST_DATA to the folder that holds it"
         )
