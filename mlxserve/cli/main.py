@@ -64,7 +64,9 @@ def run(
     """Start the endpoint and, on a terminal, chat with the model."""
     from mlxserve.cli.serve import serve_model
 
-    raise typer.Exit(serve_model(model, flags, with_chat=sys.stdin.isatty() and sys.stdout.isatty()))
+    # A stream that the shell closed is None.
+    on_terminal = all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout))
+    raise typer.Exit(serve_model(model, flags, with_chat=on_terminal))
 
 
 @app.command()

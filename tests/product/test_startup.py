@@ -100,6 +100,11 @@ def test_flags_take_effect(tmp_path, tiny_qwen3):
             assert not any("libmlx" in mapping.path for mapping in front.memory_maps())
 
 
+def test_run_with_its_input_closed_serves_without_a_chat(tmp_path, tiny_qwen3):
+    with running(tmp_path, "run", tiny_qwen3, prefix=["sh", "-c", 'exec "$@" <&-', "sh"]) as server:
+        assert server.complete([1], 1).usage.completion_tokens == 1
+
+
 def test_generation_config_gives_the_defaults(tmp_path, tiny_qwen3):
     model = shutil.copytree(tiny_qwen3, tmp_path / "model")
     tiny.edit_json(model / "generation_config.json", top_k=1)
