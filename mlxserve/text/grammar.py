@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 
 from mlxserve.core.errors import UserError
 from mlxserve.text.reasoning import CLOSE_TAG, OPEN_TAG, Thinking
@@ -26,12 +26,25 @@ def json_grammar(schema: Mapping[str, Any], thinking: Thinking, vocabulary: Voca
     if _reference_levels(schema) > _MAX_REFERENCE_LEVELS:
         raise UserError("The JSON schema refers to too many definitions through $ref. Use fewer.")
     answer = json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
-    grammar = "\n".join([*_start_rules(thinking, vocabulary), f"answer: %json {answer}"])
+    answer_rule = f"answer: %json {answer}"
+    grammar = "\n".join([*_start_rules(thinking, vocabulary), answer_rule])
     is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     if is_error:
         reason = _QUOTED_GRAMMAR.sub("", _ERROR_PREFIX.sub("", messages[0]))[:_QUOTED_ERROR_CHARS]
         raise UserError(f"The JSON schema cannot be enforced: {reason}. Change or remove that part.")
+    if not _can_begin(answer_rule):
+        raise UserError(
+            "The JSON schema cannot be enforced: no value can begin under it, as when a $ref leads only to "
+            "itself. Give each such reference a type or an alternative."
+        )
     return grammar
+
+
+def _can_begin(answer_rule: str) -> bool:
+    """Validation passes a rule that only names itself. It shows when the first mask is computed."""
+    matcher = LLMatcher(LLTokenizer("byte"), f"start: answer\n{answer_rule}", log_level=0)
+    matcher.compute_bitmask()
+    return not matcher.get_error().startswith("NoExtensionBias")
 
 
 def _reference_levels(schema: Mapping[str, Any]) -> int:

@@ -107,6 +107,8 @@ def test_even_a_random_model_ends_with_valid_json(api):
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"type": "string", "format": "postcode"}, "postcode"),
         ({"$ref": "#/$defs/missing"}, "missing"),
+        ({"$ref": "#"}, "leads only to itself"),
+        ({"anyOf": [{"$ref": "#"}]}, "leads only to itself"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "minimum"),
     ],
 )
