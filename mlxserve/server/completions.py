@@ -38,6 +38,7 @@ def _prompt_batch(value: Any) -> Any:
 class CompletionOptions(GenerationOptions):
     unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **GenerationOptions.unimplemented,
+        "max_completion_tokens": (),
         "suffix": ("",),
     }
 

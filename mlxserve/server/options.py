@@ -77,6 +77,7 @@ class GenerationOptions(Fields):
         "prompt_logprobs": (),
         "return_token_ids": (False,),
         "return_tokens_as_token_ids": (False,),
+        "spaces_between_special_tokens": (False,),
         "structural_tag": (),
         "structured_outputs": ({},),
         "truncate_prompt_tokens": (),

@@ -75,6 +75,8 @@ def user_says(content):
         (COMPLETIONS, "min_tokens", 17),
         (COMPLETIONS, "suffix", "end"),
         (COMPLETIONS, "best_of", 2),
+        (COMPLETIONS, "max_completion_tokens", 5),
+        (CHAT, "spaces_between_special_tokens", True),
         ("/tokenize", "prompt", "as well as messages"),
         ("/detokenize", "tokens", [2**40]),
     ],
