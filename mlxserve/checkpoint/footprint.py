@@ -124,8 +124,8 @@ def _limits(config: ModelConfig, settings: EngineSettings, is_gpu: bool, on_stoc
     if settings.max_model_len is not None and settings.max_model_len > config.max_position_embeddings:
         raise UserError(
             f"--max-model-len {settings.max_model_len} is more than the model's "
-            f"{config.max_position_embeddings}. Lower it, or use a copy of the model whose config extends "
-            "the context with RoPE scaling."
+            f"{config.max_position_embeddings}. Lower it. If RoPE scaling lets this model go further, raise "
+            "max_position_embeddings in its config too."
         )
     step_tokens = _GPU_STEP_TOKENS if is_gpu else _STOCK_CPU_STEP_TOKENS if on_stock_cpu else _CPU_STEP_TOKENS
     return Limits(

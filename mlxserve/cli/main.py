@@ -87,7 +87,9 @@ def run(
     from mlxserve.cli.serve import serve_lineup
 
     lineup = read_lineup([] if model is None else [model], _typed(context, flags), config)
-    raise typer.Exit(serve_lineup(lineup, with_chat=sys.stdin.isatty() and sys.stdout.isatty()))
+    # A stream that the shell closed is None.
+    on_terminal = all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout))
+    raise typer.Exit(serve_lineup(lineup, with_chat=on_terminal))
 
 
 @app.command()

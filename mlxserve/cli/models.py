@@ -4,13 +4,12 @@ import dataclasses
 import json
 import shlex
 
-from rich.cells import cell_len
-
 from mlxserve.catalog.listing import ListedModel, list_models
 from mlxserve.catalog.locate import locate
 from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.cli import logs
 from mlxserve.cli.progress import ProgressDisplay
+from mlxserve.cli.terminal import inert, table
 from mlxserve.core.units import format_size
 
 _HEADINGS = ("NAME", "SOURCE", "FORMAT", "SIZE", "RUNS")
@@ -20,8 +19,8 @@ def pull_model(model: str) -> None:
     logs.log_to_terminal()
     with ProgressDisplay() as progress:
         checkpoint = open_checkpoint(locate(model, progress, refresh=True))
-    print(_one_line(f"{model} is ready, in {checkpoint.path}"))
-    print(_one_line(f"Start it with: mlxserve run {shlex.quote(model)}"))
+    print(inert(f"{model} is ready, in {checkpoint.path}"))
+    print(inert(f"Start it with: mlxserve run {shlex.quote(model)}"))
 
 
 def print_models(as_json: bool) -> None:
@@ -35,14 +34,9 @@ def print_models(as_json: bool) -> None:
 
 
 def _print_table(models: list[ListedModel]) -> None:
-    # Padded by hand: a table that wraps or shortens a name would spoil it for copying.
-    rows = [_HEADINGS, *(tuple(map(_one_line, _row(model))) for model in models)]
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
-        print("  ".join(cells).rstrip())
+    print(table([_HEADINGS, *map(_row, models)]))
     if problems := [f"{model.name}: {model.problem}" for model in models if model.problem]:
-        print("", *map(_one_line, problems), sep="\n")
+        print("", *map(inert, problems), sep="\n")
 
 
 def _row(model: ListedModel) -> tuple[str, ...]:
@@ -54,8 +48,3 @@ def _row(model: ListedModel) -> tuple[str, ...]:
         format_size(model.size_bytes),
         f"yes{also}" if model.runnable else "no, see below",
     )
-
-
-def _one_line(text: str) -> str:
-    """File names may hold newlines, direction marks and bytes that are not UTF-8."""
-    return "".join(symbol if symbol.isprintable() else ascii(symbol)[1:-1] for symbol in text)

@@ -62,7 +62,7 @@ class Tenant:
             now = self._clock()
             if self.share.ceiling_bytes >= floor_bytes:
                 hopeful_at = now
-            needs = f"{self.entry.name} needs {format_size(size_bytes + floor_bytes)}"
+            needs = f"This model needs {format_size(size_bytes + floor_bytes)}"
             if now - hopeful_at >= HOPELESS_SECONDS or now - began_at > patience_seconds:
                 why = "did not come free in time" if hopeful_at == now else "the others cannot give up"
                 raise UserError(

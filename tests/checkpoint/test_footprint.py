@@ -88,9 +88,7 @@ def test_a_real_config_has_the_parameters_that_transformers_counts():
 
 
 @on_linux
-def test_a_real_models_scratch_is_covered_and_two_servers_fit_in_1280_mib(monkeypatch):
-    # The whole batch, since scaling up a few rows also scales up what they share.
-    monkeypatch.setattr(scratch, "_CPU_PROBE", scratch._CPU_PROBE._replace(rows=64))
+def test_a_real_models_scratch_is_covered_and_two_servers_fit_in_1280_mib():
     checkpoint = open_checkpoint(hub_model(SMOLLM_135M))
     config, limit_bytes = checkpoint.config, 1280 * MIB
     footprint = estimate_footprint(config, checkpoint.tensors, EngineSettings(checkpoint.path), CPU)

@@ -66,7 +66,7 @@ def test_an_entry_that_stays_unreadable_blocks_for_seconds_only(tmp_path):
 def test_a_load_with_no_hope_is_refused_with_who_holds_what(tmp_path):
     clock, resident = Clock(), join(tmp_path, "resident")
     assert resident.hold_fixed(700 * MIB)
-    with pytest.raises(UserError, match=r"new needs 401 MiB.*resident \(pid 0\) holds 700 MiB.*--quantize"):
+    with pytest.raises(UserError, match=r"needs 401 MiB.*resident \(pid 0\) holds 700 MiB.*--quantize"):
         join(tmp_path, "new", clock=clock).wait_for_fixed(400 * MIB, MIB, 60, clock.pause)
     assert clock.now < 1004
 

@@ -19,7 +19,7 @@ LOADED_FORMATS = {
     "TQ1_0": Affine(2, 128),
     "TQ2_0": Affine(2, 128),
     "Q6_K": Affine(8, MERGED_GROUP_SIZE),
-    "Q3_K": Affine(5, MERGED_GROUP_SIZE),
+    "Q3_K": Affine(6, MERGED_GROUP_SIZE),
     "IQ4_XS": Affine(6, MERGED_GROUP_SIZE),
     "NVFP4": Affine(6, 64),
     "IQ3_S": Affine(5, 64),

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from mlxserve.cli.home import home_folder
 from mlxserve.cli.inspection.ps import read_ledger, servers_in, usage
-from mlxserve.cli.inspection.terminal import inert
+from mlxserve.cli.terminal import inert
 from mlxserve.core.checks import Check
 from mlxserve.core.guard import Vitals
 from mlxserve.core.ledger import Ledger, Snapshot

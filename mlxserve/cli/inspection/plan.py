@@ -11,7 +11,7 @@ from mlxserve.cli.flags import ServerFlags
 from mlxserve.cli.inspection.machines import machine_profile, this_machine
 from mlxserve.cli.inspection.planning import ModelPlan, Plan, make_plan
 from mlxserve.cli.inspection.ps import read_ledger, usage
-from mlxserve.cli.inspection.terminal import inert, table
+from mlxserve.cli.terminal import inert, table
 from mlxserve.core.budget import headroom_bytes
 from mlxserve.core.ledger import Snapshot
 from mlxserve.core.units import format_size

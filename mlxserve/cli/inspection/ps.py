@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 
 from mlxserve import system
 from mlxserve.cli.home import home_folder
-from mlxserve.cli.inspection.terminal import table
+from mlxserve.cli.terminal import table
 from mlxserve.core.ledger import Entry, Ledger, Snapshot
 from mlxserve.core.shares import share_of
 from mlxserve.core.units import format_size
