@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import logging
-import select
 import socket
 import sys
 
@@ -13,32 +12,11 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.request import Failure
 from mlxserve.core.scheduler import Event
 from mlxserve.core.settings import EngineSettings
-from mlxserve.core.units import KIB
+from mlxserve.runtime.channel import Channel
 from mlxserve.runtime.device import detect_device
 from mlxserve.runtime.startup import start_engine
 
-_READ_BYTES = 64 * KIB
 _HANDOVER_SECONDS = 1.0
-
-
-class Channel:
-    """Raises ConnectionError once the front process is gone, which ends this one."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
-        self._decoder = wire.Decoder()
-
-    def send(self, message: wire.FromEngine) -> None:
-        self._connection.sendall(wire.encode(message))
-
-    def receive(self, timeout_seconds: float | None) -> list[object]:
-        """Every message that has arrived, waiting this long for a first. None waits until there is one."""
-        messages: list[object] = []
-        while select.select([self._connection], [], [], 0 if messages else timeout_seconds)[0]:
-            if not (data := self._connection.recv(_READ_BYTES)):
-                raise ConnectionResetError
-            messages += self._decoder.feed(data)
-        return messages
 
 
 class _Forwarder(logging.Handler):
@@ -68,7 +46,7 @@ def serve(engine: ElasticEngine, channel: Channel) -> None:
                     events.append((message.request_id, Failure(str(error))))
         events += engine.advance()
         # While it waits for memory it reports too, or the supervisor would take it for stalled.
-        if (stats := engine.stats()) != reported or events or engine.busy:
+        if (stats := engine.stats()) != reported or events or (engine.busy and not channel.is_backed_up):
             channel.send(wire.Report(events, reported := stats))
         timeout_seconds = engine.pause_seconds
     channel.send(wire.Unloading())
@@ -91,7 +69,7 @@ def run(channel: Channel) -> None:
 def main() -> None:
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[_Forwarder(channel)])
-    with contextlib.suppress(ConnectionError):
+    with contextlib.closing(channel), contextlib.suppress(ConnectionError):
         try:
             run(channel)
         except UserError as error:

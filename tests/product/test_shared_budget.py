@@ -10,6 +10,7 @@ import openai
 import psutil
 import pytest
 
+from mlxserve.core.ledger import Ledger
 from mlxserve.core.units import MIB
 from tests import tiny
 from tests.product.support import refusal, running, wait_for
@@ -101,6 +102,20 @@ def test_neighbours_that_are_stopped_killed_or_too_large(tmp_path, wide_model):
             first.process.kill()
             os.kill(engine_pid, signal.SIGKILL)
         assert second.complete(prompt, 1).usage.prompt_tokens == 6000
+
+
+def test_an_engine_carries_on_behind_a_suspended_front(tmp_path):
+    model = tiny.write_model(tmp_path / "model", max_position_embeddings=8192)
+    with running(tmp_path, "serve", model) as server:
+        stream = server.chat("Hi", stream=True, ignore_eos=True, max_tokens=3000, logprobs=True)
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            ledger = Ledger(tmp_path / "home")
+            wait_for(lambda: not any(e.demand_bytes for e in ledger.read().entries), "the request to end")
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        response = stream.response
+        assert sum(line.startswith("data: {") for line in response.iter_lines()) == 3000
 
 
 def test_a_huge_pool_costs_nothing_at_rest_and_is_given_back_after_use(tmp_path, wide_model):
