@@ -55,6 +55,7 @@ class ElasticEngine:
         self._engine = Engine(self._scheduler, runner, self._note_step)
         self._stepped_at = self._worked_at = self._began_at = around.clock()
         self._next_review_at = self._next_vitals_at = 0.0
+        self._oldest: Sequence | None = None
         self._hopeless_since: float | None = None
         self._is_blocked = self._has_announced_wait = False
         self.must_unload = False
@@ -110,7 +111,7 @@ class ElasticEngine:
             vitals = self._around.read_vitals()
             self._guard.note_vitals(vitals, now)
             self._tenant.note_spare(vitals.available_bytes - _LEFT_TO_OTHER_PROGRAMS_BYTES)
-        self._publish_needs()
+        self._publish_needs(now)
         share = self._tenant.share
         self._scheduler.admissible_tokens = 0 if share.must_unload else self._tokens(share.room_bytes)
         events = self._give_up(now) + self._shrink(now)
@@ -121,7 +122,7 @@ class ElasticEngine:
             logger.info("Requests are waiting for memory. %s", self._tenant.holdings())
         return events
 
-    def _publish_needs(self) -> None:
+    def _publish_needs(self, now: float) -> None:
         share = self._tenant.share
         sequences = [each for each in self._scheduler.sequences if each.has_begun or not share.must_unload]
         batch = sequences[: self._limits.max_num_seqs]
@@ -140,8 +141,21 @@ class ElasticEngine:
             floor_bytes=max(map(soon, leading), default=0) * self._page_bytes,
             demand_bytes=min(sum(map(soon, batch)), self._pool.capacity_pages) * self._page_bytes,
             promised_bytes=self._pages(max(map(promised, batch), default=0)) * self._page_bytes,
-            since=min((each.arrived_at for each in self._scheduler.sequences), default=0),
+            since=self._seniority(now),
         )
+
+    def _seniority(self, now: float) -> float:
+        """When its oldest request became the oldest, so that a long queue does not buy turn after turn."""
+        oldest = next(iter(self._scheduler.sequences), None)
+        if oldest is None:
+            since = 0.0
+        elif self._oldest is None or self._tenant.entry.unloadable:
+            # A model that would have to load again keeps its place for all its older requests.
+            since = oldest.arrived_at
+        else:
+            since = self._tenant.entry.since if oldest is self._oldest else now
+        self._oldest = oldest
+        return since
 
     def _allowed_pages(self, now: float) -> int:
         pages = self._tenant.share.pool_bytes // self._page_bytes

@@ -2,7 +2,7 @@
 
 1. What is held for good comes off the top.
 2. Oldest need first, each member gets the least that lets it advance. One for which that is not left
-   waits its turn. The oldest request on the machine therefore always advances, and nobody starves.
+   waits its turn. The member with the oldest need therefore always advances, and nobody starves.
 3. The rest is split evenly, as far as each has demand for it.
 4. What still remains may hold cached prefixes.
 """

@@ -25,7 +25,7 @@ class Add:
     request_id: int
     request: Request
     arrived_at: float
-    """Seconds since 1970. The oldest request on the machine has first claim on memory."""
+    """Seconds since 1970. It sets the engine's place in the line for memory."""
 
 
 @dataclass(frozen=True, slots=True)

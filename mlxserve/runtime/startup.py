@@ -81,6 +81,9 @@ def start_engine(
     capacity_tokens = capacity_pages * shape.page_tokens
     max_model_len = context_limit(config.max_position_embeddings, settings.max_model_len, capacity_tokens)
     _wait_for_room(tenant, footprint, settings.sharing, report)
+    if (room_pages := tenant.share.room_bytes // shape.charged_page_bytes) < 0.9 * capacity_pages:
+        room_tokens = f"{max(room_pages, 0) * shape.page_tokens:,}"
+        logger.info("While the other models stay loaded, the KV cache has room for %s tokens.", room_tokens)
 
     unwired_because = device.cannot_wire or (None if settings.wire else "--no-wire")
 

@@ -104,6 +104,17 @@ def test_two_requests_that_cannot_both_fit_take_turns(machine, caplog):
     assert "first (pid 1) holds" in caplog.text
 
 
+def test_a_long_queue_does_not_buy_turn_after_turn(machine):
+    first, second = machine.add("first", SMALL), machine.add("second", SMALL)
+    machine.run(1)
+    calls = saturate(first, count=12, pages=200)
+    machine.run(0.1)
+    latecomer = second.send(request(200))
+    machine.finish()
+    assert all_complete([*calls, latecomer])
+    assert latecomer.first_token_at < calls[3].first_token_at
+
+
 def test_a_load_waits_for_an_admitted_request_that_needs_its_room_but_not_for_later_ones(machine):
     first = machine.add("first", SMALL)
     long_prompt = first.send(request(500, 200))
