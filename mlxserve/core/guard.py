@@ -30,12 +30,6 @@ class Vitals:
     """With other programs' work."""
 
 
-@dataclass
-class _Baseline:
-    seconds: float
-    pool_pages: int
-
-
 def size_class(step: Step) -> tuple[int, int]:
     """Within one class, batch and depth each differ by a factor of two at most."""
     tokens = sum(chunk.count for chunk in step.chunks)
@@ -45,7 +39,9 @@ def size_class(step: Step) -> tuple[int, int]:
 
 class Guard:
     def __init__(self) -> None:
-        self._baselines: dict[tuple[int, int], _Baseline] = {}
+        self._baselines: dict[tuple[int, int], float] = {}
+        self._quick_pages = 0
+        """The size of the pool at the last step that was quick."""
         self._slow_steps, self._slow_seconds = 0, 0.0
         self._vitals: Vitals | None = None
         self._swap_mark = (0.0, 0)
@@ -70,33 +66,33 @@ class Guard:
     def note_step(self, step: Step, seconds: float, now: float) -> str | None:
         """On a collapse, caps the pool at half its size and says what was seen."""
         bucket, seconds = size_class(step), max(seconds, _SHORTEST_SECONDS)
-        baseline = self._baselines.get(bucket) or self._nearest_below(bucket)
-        if baseline is None or seconds < _EXPLAINED_SLOWDOWN * baseline.seconds:
-            self._slow_steps, self._slow_seconds = 0, 0
-            known = self._baselines.setdefault(bucket, _Baseline(seconds, step.pool_pages))
-            known.seconds += _BASELINE_WEIGHT * (seconds - known.seconds)
-            known.pool_pages = step.pool_pages
+        # The pool grows just as the depth does, so a collapse often begins in a class not seen before.
+        baseline = self._baselines.get(bucket) or 2 * self._baselines.get((bucket[0], bucket[1] - 1), 0)
+        if not baseline or seconds < _EXPLAINED_SLOWDOWN * baseline:
+            self._slow_steps, self._slow_seconds, self._quick_pages = 0, 0, step.pool_pages
+            known = self._baselines.setdefault(bucket, min(seconds, baseline or seconds))
+            # While memory is short, slower must not become the new normal, or a gradual collapse goes unseen.
+            if seconds < known or now >= self._evidence_until:
+                self._baselines[bucket] += _BASELINE_WEIGHT * (seconds - known)
             return None
         self._slow_steps += 1
         self._slow_seconds += seconds
         if self._slow_steps < _SLOW_STEPS or self._slow_seconds < _SLOW_SECONDS:
             return None
-        cause = self._cause(seconds / baseline.seconds, step.pool_pages > baseline.pool_pages, now)
+        cause = self._cause(seconds / baseline, step.pool_pages > self._quick_pages, now)
         cap_pages = self.cap_pages(now)
         # A pool still above its cap is as small as its requests allow.
         if cause is None or (cap_pages is not None and step.pool_pages > cap_pages):
             return None
         self._slow_steps, self._slow_seconds = 0, 0
+        self._cap_pages = step.pool_pages // 2
+        if cap_pages is not None:
+            return None  # the same collapse: it halves again, but is not said again or held for longer
         # A collapse that comes straight back is held off for longer each time.
         is_relapse = now < self._cap_until + self._hold_seconds
         self._hold_seconds = min(2 * self._hold_seconds, _MAX_HOLD_SECONDS) if is_relapse else _HOLD_SECONDS
-        self._cap_pages, self._cap_until = step.pool_pages // 2, now + self._hold_seconds
-        return f"Steps take {seconds / baseline.seconds:.0f} times as long as before, and {cause}"
-
-    def _nearest_below(self, bucket: tuple[int, int]) -> _Baseline | None:
-        """The pool grows just as the depth does, so a collapse often begins in a bucket not seen before."""
-        shallower = self._baselines.get((bucket[0], bucket[1] - 1))
-        return shallower and _Baseline(2 * shallower.seconds, shallower.pool_pages)
+        self._cap_until = now + self._hold_seconds
+        return f"Steps take {seconds / baseline:.0f} times as long as before, and {cause}"
 
     def _cause(self, slowdown: float, has_grown: bool, now: float) -> str | None:
         if now < self._evidence_until:
