@@ -6,7 +6,7 @@ import functools
 import logging
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -48,7 +48,9 @@ def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
         share = cleanup.enter_context(FrontShare(home_folder(), url, flags.memory().limit_bytes))
         with ProgressDisplay() as progress:
             choices = lineup.models or named_models([_choose_default(flags)], flags)
-            prepared = {choice.name: _prepare(choice, len(choices) > 1, progress) for choice in choices}
+            # Even for a model that loads on demand: no request may cause a download.
+            paths = {choice.name: locate(choice.model, progress) for choice in choices}
+            prepared = {choice.name: _prepare(choice, choices, paths) for choice in choices}
             service = Service(prepared, share.snapshot, listener, progress)
             cleanup.callback(service.stop)
             service.wait_until_ready()
@@ -62,12 +64,11 @@ def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
 
 
 def _prepare(
-    choice: ModelChoice, has_company: bool, progress: ProgressDisplay
+    choice: ModelChoice, choices: Sequence[ModelChoice], paths: Mapping[str, Path]
 ) -> tuple[Supervisor, Callable[[], TextCodec]]:
-    """Fetches and checks a model now, even one that loads on demand: no request may cause a download."""
     flags = choice.flags
     template = read_text(flags.chat_template) if flags.chat_template else None
-    checkpoint = open_checkpoint(locate(choice.model, progress))
+    checkpoint = open_checkpoint(paths[choice.name])
     make_codec = functools.partial(TextCodec, checkpoint.text, template, flags.reasoning_parser)
     patience = Patience()
     if choice.idle_seconds is not None:
@@ -78,8 +79,12 @@ def _prepare(
     sharing = replace(
         settings.sharing, name=choice.name, home=home_folder(), unloadable=choice.idle_seconds is not None
     )
-    prefix = f"{choice.name}: " if has_company else ""
-    return Supervisor(replace(settings, sharing=sharing), patience, prefix), make_codec
+    prefix = f"{choice.name}: " if len(choices) > 1 else ""
+    pinned = [other for other in choices if other is not choice and other.idle_seconds is None]
+    siblings = tuple(other.flags.engine_settings(paths[other.name]) for other in pinned)
+    return Supervisor(
+        replace(settings, sharing=sharing, pinned_siblings=siblings), patience, prefix
+    ), make_codec
 
 
 def _reread_codec(path: Path, template: str | None, reasoning_parser: str | None) -> TextCodec:

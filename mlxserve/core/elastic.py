@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mlxserve.core.engine import Engine
 from mlxserve.core.guard import Guard, Vitals, size_class
@@ -108,9 +108,7 @@ class ElasticEngine:
         self._next_review_at = now + _WORKING_SECONDS
         if not now < self._next_vitals_at <= now + _VITALS_SECONDS:
             self._next_vitals_at = now + _VITALS_SECONDS
-            vitals = self._around.read_vitals()
-            self._guard.note_vitals(vitals, now)
-            self._tenant.note_spare(vitals.available_bytes - _LEFT_TO_OTHER_PROGRAMS_BYTES)
+            self._note_vitals(self._around.read_vitals(), now)
         self._publish_needs(now)
         share = self._tenant.share
         self._scheduler.admissible_tokens = 0 if share.must_unload else self._tokens(share.room_bytes)
@@ -121,6 +119,15 @@ class ElasticEngine:
             self._has_announced_wait = True
             logger.info("Requests are waiting for memory. %s", self._tenant.holdings())
         return events
+
+    def _note_vitals(self, vitals: Vitals, now: float) -> None:
+        # The system shows no sign of a GPU that another engine keeps busy.
+        others = (entry for entry in self._tenant.snapshot.entries if entry.id != self._tenant.entry.id)
+        is_busy = vitals.cores_busy or any(entry.demand_bytes for entry in others)
+        self._guard.note_vitals(replace(vitals, cores_busy=is_busy), now)
+        # macOS still reports gigabytes as available while it compresses and swaps.
+        spare_bytes = vitals.available_bytes - _LEFT_TO_OTHER_PROGRAMS_BYTES
+        self._tenant.note_spare(min(spare_bytes, 0) if vitals.under_pressure else spare_bytes)
 
     def _publish_needs(self, now: float) -> None:
         share = self._tenant.share

@@ -36,6 +36,8 @@ class EngineSettings:
     model_path: Path
     memory: MemorySettings = MemorySettings()
     sharing: SharingSettings = SharingSettings()
+    pinned_siblings: tuple["EngineSettings", ...] = ()
+    """The server's other models that stay loaded, and so lower this one's capacity for good."""
     max_model_len: int | None = None
     max_num_seqs: int = 64
     max_step_tokens: int | None = None

@@ -58,7 +58,7 @@ def share_of(member: Entry, snapshot: Snapshot, affordable_bytes: int = UNLIMITE
         has_turn=member.id in floors,
         pool_bytes=pools[member.id],
         room_bytes=room - sum(map(_size, others)),
-        ceiling_bytes=room - sum(_size(entry) for entry in others if not entry.unloadable),
+        ceiling_bytes=room - sum(entry.fixed_bytes for entry in others if not entry.unloadable),
         must_unload=member.unloadable and member.id not in staying,
     )
 

@@ -30,7 +30,7 @@ class Tenant:
         self._ledger = ledger
         self._clock = clock
         self._unreadable_since: dict[str, float] = {}
-        self._is_unwritable = False
+        self._is_unwritable = self._limit_binds_others = False
         self.snapshot = self._exchange()
         self.share = share_of(self.entry, self.snapshot)
 
@@ -123,11 +123,21 @@ class Tenant:
             return False
         return snapshot.used_bytes + more_bytes <= spendable_bytes(snapshot)
 
+    def _could_all_live_with_limit(self, ledger: Ledger) -> bool:
+        """Until they can, it binds only this member: a start that fails must not end others' requests."""
+        others = [entry for entry in ledger.read().entries if entry.id != self.entry.id]
+        fixed_bytes = self.entry.fixed_wanted_bytes + sum(entry.fixed_bytes for entry in others)
+        promised_bytes = max((entry.promised_bytes for entry in others), default=0)
+        return fixed_bytes + promised_bytes <= spendable_bytes(Snapshot((self.entry,)))
+
     def _exchange(self) -> Snapshot:
         if self._ledger is None or self.membership is None:
             return Snapshot((self.entry,))
+        self._limit_binds_others = self._limit_binds_others or self._could_all_live_with_limit(self._ledger)
         try:
-            self.membership.write(self.entry)
+            self.membership.write(
+                self.entry if self._limit_binds_others else replace(self.entry, limit_bytes=0)
+            )
             self._is_unwritable = False
         except OSError as error:
             if not self._is_unwritable:

@@ -9,15 +9,15 @@ from dataclasses import replace
 import mlx.core as mx
 
 from mlxserve import system
-from mlxserve.checkpoint.footprint import Footprint, estimate_footprint
+from mlxserve.checkpoint.footprint import Footprint, estimate_footprint, shared_budget
 from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.core.budget import context_limit, memory_limit_bytes
-from mlxserve.core.elastic import ElasticEngine, Surroundings
+from mlxserve.core.elastic import REST_TOKENS, ElasticEngine, Surroundings
 from mlxserve.core.ledger import Entry, Ledger
 from mlxserve.core.settings import EngineSettings, SharingSettings
 from mlxserve.core.status import EngineInfo
 from mlxserve.core.tenant import Tenant
-from mlxserve.core.units import format_size
+from mlxserve.core.units import ceil_div, format_size
 from mlxserve.core.wire import Progress
 from mlxserve.models.decoder import Decoder, attention_spec
 from mlxserve.runtime.backend import choose_backend
@@ -39,7 +39,10 @@ def start_engine(
     config = checkpoint.config
     footprint = estimate_footprint(config, checkpoint.tensors, settings, device.info)
     limit_bytes = memory_limit_bytes(device.info.limit_bytes, settings.memory)
-    footprint.budget(limit_bytes).require(footprint.shape.charged_page_bytes, device.info)
+    siblings = [_estimate(sibling, device) for sibling in settings.pinned_siblings]
+    shared_budget([footprint, *siblings], limit_bytes).require(
+        footprint.shape.charged_page_bytes, device.info
+    )
     tenant = _join_ledger(settings.sharing, limit_bytes)
     _wait_for_room(tenant, footprint, settings.sharing, report)
     read_vitals = system.VitalsReader()
@@ -57,7 +60,7 @@ def start_engine(
     spec = attention_spec(config, settings.page_tokens)
     backend = choose_backend(device.info, spec, stored_dtype(checkpoint), settings)
     process_bytes = system.resident_bytes()
-    loader = Loader(checkpoint, backend.ops, settings.quantize_bits, report)
+    loader = Loader(checkpoint, backend.ops, settings.quantize_bits, _keeping_entry(tenant, report))
     model = Decoder(config, loader, backend.ops)
     conversions = loader.finish()
 
@@ -75,7 +78,7 @@ def start_engine(
         engine_process_bytes=max(footprint.engine_process_bytes, process_bytes),
     )
     shape = footprint.shape
-    capacity_pages = footprint.budget(limit_bytes).capacity_pages(
+    capacity_pages = shared_budget([footprint, *siblings], limit_bytes).capacity_pages(
         shape, settings.memory.kv_bytes, device.info
     )
     capacity_tokens = capacity_pages * shape.page_tokens
@@ -121,6 +124,21 @@ def start_engine(
     )
 
 
+def _estimate(settings: EngineSettings, device: Device) -> Footprint:
+    checkpoint = open_checkpoint(settings.model_path)
+    return estimate_footprint(checkpoint.config, checkpoint.tensors, settings, device.info)
+
+
+def _keeping_entry(tenant: Tenant, report: Callable[[Progress], None]) -> Callable[[Progress], None]:
+    """Mends a ledger that is damaged during a long load."""
+
+    def report_and_update(progress: Progress) -> None:
+        tenant.update()
+        report(progress)
+
+    return report_and_update
+
+
 def _join_ledger(sharing: SharingSettings, limit_bytes: int) -> Tenant:
     entry = Entry(
         pid=os.getpid(),
@@ -142,4 +160,7 @@ def _wait_for_room(
         time.sleep(_POLL_SECONDS)
 
     fixed_bytes = footprint.engine_process_bytes + footprint.weights_bytes + footprint.scratch_bytes
-    tenant.wait_for_fixed(fixed_bytes, footprint.shape.charged_page_bytes, sharing.queue_seconds, pause)
+    # A load that left room for next to no context would spoil its neighbours too.
+    useful_tokens = min(footprint.limits.max_model_len // 2, REST_TOKENS)
+    floor_bytes = ceil_div(useful_tokens, footprint.shape.page_tokens) * footprint.shape.charged_page_bytes
+    tenant.wait_for_fixed(fixed_bytes, floor_bytes, sharing.queue_seconds, pause)

@@ -9,9 +9,12 @@ from dataclasses import replace
 import pytest
 
 from mlxserve.core.budget import headroom_bytes
+from mlxserve.core.errors import UserError
 from mlxserve.core.guard import Vitals
+from mlxserve.core.ledger import Entry, Ledger
 from mlxserve.core.request import Request
 from mlxserve.core.scheduler import Limits
+from mlxserve.core.tenant import Tenant
 from mlxserve.core.units import GIB, MIB
 from tests.core.simulation import Model, simulated_machine
 
@@ -128,6 +131,28 @@ def test_a_load_waits_for_an_admitted_request_that_needs_its_room_but_not_for_la
     machine.finish()
 
 
+def test_a_waiting_load_does_not_end_an_admitted_request(machine):
+    first = machine.add("first", SMALL)
+    calls = [first.send(request(1, 60)), first.send(request(500, 600))]
+    machine.run(1)
+    second = machine.add("second", SMALL)
+    machine.finish()
+    machine.run(2)
+    assert all_complete(calls)
+    assert second.engine
+
+
+def test_a_newcomers_impossible_limit_does_not_end_an_admitted_request(machine):
+    call = machine.add("first", SMALL).send(request(300, 600))
+    machine.run(1)
+    newcomer = Tenant(Ledger(machine.home), Entry(limit_bytes=400 * MIB), machine.clock)
+    with pytest.raises(UserError, match="cannot give up"):
+        newcomer.wait_for_fixed(200 * MIB, MIB, 60, lambda: machine.run(0.1))
+    machine.finish()
+    newcomer.leave()
+    assert all_complete([call])
+
+
 def test_a_prompt_with_no_room_beside_the_neighbour_is_refused_with_the_reason(machine):
     first, second = machine.add("first", SMALL), machine.add("second", SMALL)
     machine.run(1)
@@ -226,7 +251,7 @@ def test_the_guard_shrinks_a_pool_that_has_made_steps_collapse(machine, caplog, 
     machine.vitals = lambda: Vitals(
         100 * GIB,
         swap_bytes=int(machine.now * 50 * MIB) * (evidence == "swap"),
-        under_pressure=evidence == "pressure",
+        under_pressure=evidence == "pressure" and pool_pages(first) > 600,
     )
     calls = saturate(first, count=48)
     machine.finish(seconds=60)  # at the collapsed rate it would take over ten minutes
@@ -238,6 +263,34 @@ def test_the_guard_shrinks_a_pool_that_has_made_steps_collapse(machine, caplog, 
     saturate(first)
     machine.finish()
     assert pool_pages(first) == 660
+
+
+@pytest.mark.parametrize("gradual", [False, True])
+def test_a_spell_of_swapping_is_one_line_and_one_minute(machine, caplog, gradual):
+    first = machine.add("first", SMALL)
+    saturate(first, count=24, pages=34, max_tokens=320)
+    machine.run(3)
+    began_at = machine.now
+    machine.vitals = lambda: Vitals(100 * GIB, swap_bytes=int(min(machine.now, began_at + 20) * 50 * MIB))
+    first.slowdown = lambda step: 1.2 ** (machine.now - began_at) if gradual else 6
+    machine.run(20)
+    first.slowdown = lambda step: 1
+    machine.run(60)
+    saturate(first)
+    machine.finish()
+    assert caplog.text.count("shrinking the KV pool") == 1
+    assert pool_pages(first) == 660
+
+
+def test_the_guard_ignores_a_slowdown_that_did_not_come_with_a_larger_pool(machine, caplog):
+    first = machine.add("first", SMALL)
+    for pages in (1, 500):
+        first.send(request(pages, 40))
+        machine.finish()
+    first.slowdown = lambda step: 25
+    first.send(request(1, 40))
+    machine.finish()
+    assert "shrinking" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -252,7 +305,7 @@ def test_the_guard_leaves_a_merely_busy_machine_alone(machine, caplog, slowdown,
     saturate(first)
     machine.finish()
     assert "shrinking" not in caplog.text
-    assert pool_pages(first) == 660
+    assert (pool_pages(first) == 660) != vitals.under_pressure
 
 
 @pytest.mark.parametrize("seed", [*range(int(os.environ.get("MLXSERVE_TEST_SEEDS", 30))), *HARD_SEEDS])

@@ -1,5 +1,6 @@
 """Separate servers, and their real memory, under one budget."""
 
+import json
 import os
 import signal
 import sys
@@ -13,7 +14,7 @@ import pytest
 from mlxserve.core.ledger import Ledger
 from mlxserve.core.units import MIB
 from tests import tiny
-from tests.product.support import refusal, running, wait_for
+from tests.product.support import refusal, run_command, running, wait_for
 from tests.support import SMOLLM_135M, hub_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sized for the CPU kernels, and reads PSS")
@@ -102,6 +103,13 @@ def test_neighbours_that_are_stopped_killed_or_too_large(tmp_path, wide_model):
             first.process.kill()
             os.kill(engine_pid, signal.SIGKILL)
         assert second.complete(prompt, 1).usage.prompt_tokens == 6000
+
+
+def test_two_pinned_models_get_the_context_that_plan_gives(tmp_path, wide_model, tiny_qwen3):
+    arguments = (wide_model, tiny_qwen3, "--memory-limit", "600MiB")
+    planned = json.loads(run_command(tmp_path, "plan", *arguments, "--json").stdout)["models"][0]
+    with running(tmp_path, "serve", *arguments) as server:
+        assert server.status()["max_model_len"] == pytest.approx(planned["max_model_len"], rel=0.1)
 
 
 def test_an_engine_carries_on_behind_a_suspended_front(tmp_path):

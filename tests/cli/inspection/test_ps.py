@@ -14,7 +14,8 @@ def test_engines_are_grouped_under_their_servers(command, join, monkeypatch):
     name = "a\x1b[2J\n\u202e[red]\udc80"
     engine = {"is_engine": True, "fixed_bytes": GIB}
     join(pid=10, server_pid=10, name="http://127.0.0.1:8000", fixed_bytes=100 * MIB, limit_bytes=8 * GIB)
-    join(pid=31, server_pid=10, name=name, pool_bytes=GIB, floor_bytes=2 * GIB, since=1.0, **engine)
+    admitted = {"floor_bytes": 2 * GIB, "promised_bytes": 2 * GIB, "since": 1.0}
+    join(pid=31, server_pid=10, name=name, pool_bytes=GIB, **admitted, **engine)
     join(pid=32, server_pid=10, name="next", is_engine=True, fixed_wanted_bytes=GIB)
     join(pid=21, server_pid=20, name="orphan", **engine)
     join(pid=41, server_pid=40, name="dead", **engine).abandon()
