@@ -28,24 +28,24 @@ def resident_bytes() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
-def _cgroup_folders(root: Path) -> Iterator[tuple[Path, bool]]:
-    """This process's memory control groups and all their ancestors, each with whether it is version 2."""
+def cgroup_folders(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
+    """This process's groups for a controller and all their ancestors, each with whether it is version 2."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for membership in memberships:
         _, controllers, group_name = membership.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
+        if not controllers or controller in controllers.split(","):
             group = Path(group_name.lstrip("/"))
             for ancestor in (group, *group.parents):
-                yield root / "sys/fs/cgroup" / ("memory" if controllers else "") / ancestor, not controllers
+                yield root / "sys/fs/cgroup" / (controller if controllers else "") / ancestor, not controllers
 
 
 def cgroup_memory(root: Path = Path("/")) -> list[tuple[int, int]]:
     """For each group with a limit: the limit, and the bytes in use that the system cannot simply drop."""
     groups = []
-    for folder, is_v2 in _cgroup_folders(root):
+    for folder, is_v2 in cgroup_folders(root, "memory"):
         try:
             limit_bytes = int((folder / ("memory.max" if is_v2 else "memory.limit_in_bytes")).read_text())
         except (OSError, ValueError):  # not mounted here, or "max"

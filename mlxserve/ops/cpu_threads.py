@@ -4,7 +4,9 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+
+from mlxserve.system import cgroup_folders
 
 
 def usable_threads(root: Path = Path("/")) -> int:
@@ -27,23 +29,10 @@ def _core_of(processor: int, root: Path) -> str:
 
 def _quotas(root: Path) -> Iterator[float]:
     """In processors, for the process's cgroups and all above them."""
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for membership in memberships:
-        _, controllers, group = membership.split(":", 2)
-        if not controllers:
-            mount, files = "sys/fs/cgroup", ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            mount, files = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
-            continue
-        path = PurePosixPath(group.lstrip("/"))
-        for folder in (path, *path.parents):
-            # No limit is an absent file, "max" or -1.
-            with contextlib.suppress(OSError, ValueError):
-                text = " ".join((root / mount / folder / name).read_text() for name in files)
-                quota, period = map(int, text.split())
-                if quota > 0:
-                    yield quota / period
+    for folder, is_v2 in cgroup_folders(root, "cpu"):
+        files = ["cpu.max"] if is_v2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        # No limit is an absent file, "max" or -1.
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+            if quota > 0:
+                yield quota / period
