@@ -97,6 +97,8 @@ def estimate_footprint(
     else:
         scratch = _mlx_scratch(config, limits, element_bytes, device.is_gpu)
     kv_bytes_per_token = config.kv_bytes_per_token(element_bytes)
+    if settings.kv_cache_dtype == "int8":
+        kv_bytes_per_token = 2 * config.layers * config.kv_heads * (config.head_size + _FLOAT32_BYTES)
     shallow = Footprint(
         weights_bytes=weights_bytes,
         scratch_bytes=scratch.fixed_bytes,

@@ -15,6 +15,7 @@ from mlxserve.core.settings import (
     AttentionPath,
     DType,
     EngineSettings,
+    KvCacheDType,
     MemorySettings,
     SharingSettings,
 )
@@ -49,6 +50,9 @@ class ServerFlags:
     ] = None
 
     dtype: Annotated[DType, _option("Type of activations and KV.")] = "auto"
+    kv_cache_dtype: Annotated[KvCacheDType, _option("int8 fits nearly twice the tokens in the pool.")] = (
+        "auto"
+    )
     quantize: Annotated[
         Literal["4", "6", "8"] | None,
         _option("Quantise to so many bits while loading.", "--quantize", "--isq"),
@@ -145,6 +149,7 @@ class ServerFlags:
             max_step_tokens=step_tokens,
             page_tokens=self.block_size,
             dtype=self.dtype,
+            kv_cache_dtype=self.kv_cache_dtype,
             quantize_bits=int(self.quantize) if self.quantize else None,
             prefix_caching=not self.no_enable_prefix_caching,
             attention=self.attention,

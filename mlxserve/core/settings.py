@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
+KvCacheDType = Literal["auto", "int8"]
 AttentionPath = Literal["auto", "kernel", "gather"]
 PAGE_SIZES = (16, 32, 64, 128, 256)
 
@@ -43,6 +44,7 @@ class EngineSettings:
     max_step_tokens: int | None = None
     page_tokens: int = 32
     dtype: DType = "auto"
+    kv_cache_dtype: KvCacheDType = "auto"
     quantize_bits: int | None = None
     prefix_caching: bool = True
     attention: AttentionPath = "auto"

@@ -11,7 +11,7 @@ from mlxserve.models.parameters import Parameters
 from mlxserve.ops.base import AttentionSpec, HeadNorms, LayerCache, Ops, Tensor
 
 
-def attention_spec(config: ModelConfig, page_tokens: int) -> AttentionSpec:
+def attention_spec(config: ModelConfig, page_tokens: int, int8_kv: bool = False) -> AttentionSpec:
     return AttentionSpec(
         query_heads=config.query_heads,
         kv_heads=config.kv_heads,
@@ -19,6 +19,7 @@ def attention_spec(config: ModelConfig, page_tokens: int) -> AttentionSpec:
         page_tokens=page_tokens,
         scale=(config.multipliers.attention or config.head_size**-0.5) * rope.score_gain(config.rope),
         inverse_frequencies=rope.inverse_frequencies(config.rope, config.head_size),
+        int8_kv=int8_kv,
     )
 
 

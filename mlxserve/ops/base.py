@@ -58,6 +58,11 @@ class AttentionSpec:
     """Multiplies the scores before the softmax."""
     inverse_frequencies: NDArray[np.float32]
     """RoPE turns elements i and i + head_size / 2 of a head by position * inverse_frequencies[i]."""
+    int8_kv: bool = False
+    """Each key and each value is then stored as head_size int8 codes and one float32 scale.
+
+    The scale is its largest magnitude over 127, and a code is an element over the scale, rounded.
+    """
 
 
 @dataclass(frozen=True)

@@ -163,7 +163,7 @@ class PagedRunner:
                 tokens, row = member.last_sample
                 member.sampler.matcher.consume(tokens.tolist()[row])
         launch.tokens = sample(
-            self._xp, logits[:, : self._vocab_size], [member.sampler for member in members]
+            self._ops, logits[:, : self._vocab_size], [member.sampler for member in members]
         )
         rows, top_counts = [], []
         for row, (sequence_id, member) in enumerate(zip(row_by_sequence, members, strict=True)):

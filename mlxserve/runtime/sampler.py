@@ -12,11 +12,11 @@ from types import ModuleType
 
 import numpy as np
 
-from mlxserve.core.request import Request, Sampling
-from mlxserve.ops.base import Tensor
+from mlxserve.core.request import Request
+from mlxserve.ops.base import Ops, Tensor
+from mlxserve.runtime.draw import pick
 from mlxserve.runtime.grammar import Matcher
 
-_GREEDY_BELOW = 1e-5
 # One bit short of float32's, so that a draw times the total still rounds to less than the total.
 _DRAW_BITS = 23
 
@@ -89,64 +89,19 @@ class SamplerState:
             self._counts[tokens[row : row + 1]] += 1
 
 
-def sample(xp: ModuleType, logits: Tensor, states: Sequence[SamplerState]) -> Tensor:
+def sample(ops: Ops, logits: Tensor, states: Sequence[SamplerState]) -> Tensor:
     """int32 tokens for [rows, vocab_size] logits."""
+    xp = ops.xp
     if xp is np and len(states) > 1:
         # A row's temporaries then stay in the processor's cache, and scratch does not grow with the batch.
         return np.concatenate(
-            [sample(xp, logits[row : row + 1], [state]) for row, state in enumerate(states)]
+            [sample(ops, logits[row : row + 1], [state]) for row, state in enumerate(states)]
         )
     scores = logits
     if any(state.adjusts for state in states):
         scores = scores.astype(xp.float32)
         scores = xp.stack([state.adjust(scores[row]) for row, state in enumerate(states)])
-    random_rows = [row for row, state in enumerate(states) if state.sampling.temperature >= _GREEDY_BELOW]
-    if len(random_rows) == len(states):
-        tokens = _draw(xp, scores, states)
-    else:
-        tokens = xp.argmax(scores, axis=-1).astype(xp.int32)
-        if random_rows:
-            index = xp.array(random_rows)
-            tokens[index] = _draw(xp, scores[index], [states[row] for row in random_rows])
+    tokens = pick(ops, scores, [state.sampling for state in states], [state.draw() for state in states])
     for row, state in enumerate(states):
         state.record(tokens, row)
     return tokens
-
-
-def _column(xp: ModuleType, values: Sequence[float]) -> Tensor:
-    return xp.array([[value] for value in values], xp.float32)
-
-
-def _draw(xp: ModuleType, scores: Tensor, states: Sequence[SamplerState]) -> Tensor:
-    rules = [state.sampling for state in states]
-    scores = scores.astype(xp.float32)
-    # The likeliest token gets weight 1, so min_p is a plain threshold.
-    weights = xp.exp(
-        (scores - scores.max(axis=-1, keepdims=True)) / _column(xp, [r.temperature for r in rules])
-    )
-    if any(rule.top_k or rule.top_p < 1 or rule.min_p for rule in rules):
-        threshold = xp.maximum(_rank_threshold(xp, weights, rules), _column(xp, [r.min_p for r in rules]))
-        weights = xp.where(weights >= threshold, weights, 0)
-    # A parallel scan need not be monotonic, so tokens without weight are ruled out explicitly.
-    running = xp.where(weights > 0, xp.cumsum(weights, axis=-1), 0)
-    target = running.max(axis=-1, keepdims=True) * _column(xp, [state.draw() for state in states])
-    return xp.argmax(running > target, axis=-1).astype(xp.int32)
-
-
-def _rank_threshold(xp: ModuleType, weights: Tensor, rules: Sequence[Sampling]) -> Tensor:
-    """The lowest weight that top-k and top-p keep in each row. Tokens that tie with it are kept too."""
-    vocab_size = weights.shape[-1]
-    ranked = [bool(rule.top_k or rule.top_p < 1) for rule in rules]
-    if not any(ranked):
-        return 0
-    top_ks = [min(rule.top_k or vocab_size, vocab_size) for rule in rules]
-    width = max(k for k, is_ranked in zip(top_ks, ranked, strict=True) if is_ranked)
-    if width < vocab_size:
-        weights = xp.partition(weights, vocab_size - width, axis=-1)[:, vocab_size - width :]
-    best = xp.sort(weights, axis=-1)[:, ::-1]
-    in_top_k = xp.array(np.arange(width, dtype=np.float32)) < _column(xp, top_ks)
-    running = xp.cumsum(xp.where(in_top_k, best, 0), axis=-1)
-    # A share above 1 is never reached, whatever the rounding.
-    share = _column(xp, [rule.top_p if rule.top_p < 1 else 2 for rule in rules])
-    kept = in_top_k & (running - best < share * running[:, -1:])
-    return xp.where(kept, best, 1).min(axis=-1, keepdims=True) * _column(xp, ranked)

@@ -57,7 +57,7 @@ def start_engine(
     mx.set_cache_limit(0)
 
     report(Progress("Preparing the kernels"))
-    spec = attention_spec(config, settings.page_tokens)
+    spec = attention_spec(config, settings.page_tokens, settings.kv_cache_dtype == "int8")
     backend = choose_backend(device.info, spec, stored_dtype(checkpoint), settings)
     process_bytes = system.resident_bytes()
     loader = Loader(checkpoint, backend.ops, settings.quantize_bits, _keeping_entry(tenant, report))
@@ -104,7 +104,8 @@ def start_engine(
         shape.charged_page_bytes,
         Surroundings(tenant, settings.sharing, read_vitals),
     )
-    notes = [backend.note, f"{str(backend.ops.kv_dtype).rpartition('.')[2]} KV"]
+    kv_type = "int8" if spec.int8_kv else str(backend.ops.kv_dtype).rpartition(".")[2]
+    notes = [backend.note, f"{kv_type} KV"]
     if device.info.is_gpu or not settings.wire:
         notes.append(f"not wired ({unwired_because})" if unwired_because else "wired")
     return engine, EngineInfo(

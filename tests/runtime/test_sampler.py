@@ -1,6 +1,7 @@
 """The sampler, on both array libraries, against transformers' logits processors."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import transformers
 
 from mlxserve.core.request import Request, Sampling
+from mlxserve.ops.mlx import MlxOps
 from mlxserve.runtime.sampler import SamplerState, sample
 
 VOCAB_SIZE = 40
@@ -23,7 +25,8 @@ def state(xp, sampling, generated=(), **options):
 
 
 def step(xp, states):
-    return sample(xp, xp.array(np.tile(LOGITS, (len(states), 1))), states).tolist()
+    ops = MlxOps(mx.float32) if xp is mx else SimpleNamespace(xp=np)
+    return sample(ops, xp.array(np.tile(LOGITS, (len(states), 1))), states).tolist()
 
 
 def expected_distribution(rules, generated):
