@@ -10,11 +10,10 @@ from starlette.responses import Response
 from mlxserve.server.body import parse_body
 from mlxserve.server.errors import ApiError
 from mlxserve.server.events import Event, Usage
-from mlxserve.server.job import build_job
 from mlxserve.server.messages import ConversationFields
 from mlxserve.server.openai_api import Json, answer, finite, usage_json
 from mlxserve.server.options import GenerationOptions, Integer, TopLogprobs
-from mlxserve.server.prompts import prompt_tokens
+from mlxserve.server.turn import Turn, turn_job
 from mlxserve.text.codec import TextCodec
 
 
@@ -55,24 +54,15 @@ class ChatCall:
         self._vocabulary = codec.vocabulary
         if options.top_logprobs and not options.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        conversation = options.conversation()
-        text = codec.render(conversation)
-        prompt = prompt_tokens(
-            codec,
-            text,
-            add_special_tokens=options.add_special_tokens,
-            max_model_len=max_model_len,
-            param="messages",
-        )
-        self.job = build_job(
-            codec,
-            options,
-            [prompt],
-            max_model_len=max_model_len,
+        turn = Turn(
+            options.conversation(),
+            output=options.output(),
+            sampling=options,
             max_tokens=options.max_completion_tokens or options.max_tokens,
             logprobs=options.top_logprobs if options.logprobs else None,
-            thinking=codec.thinking_after(conversation, text),
+            add_special_tokens=options.add_special_tokens,
         )
+        self.job = turn_job(turn, codec, max_model_len)
 
     def whole_choice(self, events: Sequence[Event]) -> Json:
         content = "".join(event.piece.content for event in events)

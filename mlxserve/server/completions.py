@@ -99,6 +99,7 @@ class CompletionCall:
             max_tokens=max(options.max_tokens, 1),
             logprobs=options.logprobs,
             prompt_logprobs=options.logprobs if options.echo else None,
+            output=options.output(),
         )
 
     def whole_choice(self, events: Sequence[Event]) -> Json:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from mlxserve.core.request import Request, Sampling
 from mlxserve.server.errors import ApiError
-from mlxserve.server.options import GenerationOptions
+from mlxserve.server.options import SamplingOptions
 from mlxserve.server.prompts import check_token_ids
 from mlxserve.text.codec import TextCodec
-from mlxserve.text.grammar import json_grammar
+from mlxserve.text.grammar import OutputFormat, json_grammar
 from mlxserve.text.reasoning import Thinking
 from mlxserve.text.reply import ReplyFormat
 
@@ -38,13 +38,14 @@ class Job:
 
 def build_job(
     codec: TextCodec,
-    options: GenerationOptions,
+    options: SamplingOptions,
     prompts: Sequence[tuple[int, ...]],
     *,
     max_model_len: int,
     max_tokens: int | None,
     logprobs: int | None,
     prompt_logprobs: int | None = None,
+    output: OutputFormat | None = None,
     thinking: Thinking = Thinking.OFF,
 ) -> Job:
     if max_tokens is not None and options.min_tokens > max_tokens:
@@ -52,7 +53,7 @@ def build_job(
         raise ApiError(message, param="min_tokens")
     sampling = _sampling(codec, options)
     stop_token_ids = _stop_token_ids(codec, options)
-    grammar = _grammar(codec, options, thinking)
+    grammar = _grammar(codec, options, output, thinking)
     requests = []
     for prompt in prompts:
         allowed_tokens = min(max_tokens or max_model_len, max_model_len - len(prompt))
@@ -75,7 +76,7 @@ def build_job(
     return Job(tuple(requests), options.n, reply_format)
 
 
-def _sampling(codec: TextCodec, options: GenerationOptions) -> Sampling:
+def _sampling(codec: TextCodec, options: SamplingOptions) -> Sampling:
     given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(options, name)) is not None}
     sampling = replace(codec.assets.sampling, logit_bias=_logit_bias(codec, options), **given)
     if not 0 <= sampling.top_k < codec.vocab_size:
@@ -85,7 +86,7 @@ def _sampling(codec: TextCodec, options: GenerationOptions) -> Sampling:
     return sampling
 
 
-def _logit_bias(codec: TextCodec, options: GenerationOptions) -> tuple[tuple[int, float], ...]:
+def _logit_bias(codec: TextCodec, options: SamplingOptions) -> tuple[tuple[int, float], ...]:
     try:
         biases = {int(token): bias for token, bias in options.logit_bias.items()}
     except ValueError:
@@ -102,15 +103,17 @@ def _choice_seed(seed: int | None, choice: int) -> int | None:
     return int.from_bytes(hashlib.blake2b(f"{seed:x}/{choice}".encode(), digest_size=8).digest()) >> 1
 
 
-def _stop_token_ids(codec: TextCodec, options: GenerationOptions) -> frozenset[int]:
+def _stop_token_ids(codec: TextCodec, options: SamplingOptions) -> frozenset[int]:
     check_token_ids(codec, options.stop_token_ids, "stop_token_ids")
     # A control token is left out of the text, so a stop string that names one has to match by id.
     named = codec.control_tokens.intersection(codec.vocabulary.added.get(stop) for stop in options.stop)
     return named.union(options.stop_token_ids, () if options.ignore_eos else codec.assets.stop_token_ids)
 
 
-def _grammar(codec: TextCodec, options: GenerationOptions, thinking: Thinking) -> str | None:
-    if (schema := options.response_format.required_schema) is None:
+def _grammar(
+    codec: TextCodec, options: SamplingOptions, output: OutputFormat | None, thinking: Thinking
+) -> str | None:
+    if output is None:
         return None
     if options.ignore_eos or options.min_tokens:
         param = "ignore_eos" if options.ignore_eos else "min_tokens"
@@ -118,4 +121,4 @@ def _grammar(codec: TextCodec, options: GenerationOptions, thinking: Thinking) -
     if not codec.assets.stop_token_ids:
         message = "A JSON reply needs an end token. Set eos_token_id in the model's generation_config.json."
         raise ApiError(message, param="response_format")
-    return json_grammar(schema, thinking, codec.vocabulary)
+    return json_grammar(output.schema, thinking, codec.vocabulary)

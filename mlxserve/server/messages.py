@@ -29,7 +29,7 @@ def _join_parts(content: Any) -> Any:
     return "\n".join(_part_text(part) for part in content) if isinstance(content, list) else content
 
 
-def _parse_arguments(arguments: Any) -> Any:
+def parse_arguments(arguments: Any) -> Any:
     """Templates iterate over arguments, so even those that a model left empty or cut off become a mapping."""
     if not isinstance(arguments, str):
         return arguments
@@ -42,7 +42,7 @@ def _parse_arguments(arguments: Any) -> Any:
 
 class FunctionCall(Fields):
     name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_parse_arguments)] = Field({})
+    arguments: Annotated[dict[str, Any], BeforeValidator(parse_arguments)] = Field({})
 
 
 class ToolCall(Fields):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from mlxserve.server.body import Fields
+from mlxserve.text.grammar import JsonOutput, OutputFormat
 
 MAX_SEQUENCES = 256
 MAX_TOP_LOGPROBS = 20
@@ -58,7 +59,31 @@ class ResponseFormat(Fields):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class GenerationOptions(Fields):
+class SamplingOptions(Fields):
+    """How tokens are chosen and where a reply stops, in any API."""
+
+    n: Integer = Field(1, ge=1, le=MAX_SEQUENCES)
+    skip_special_tokens: bool = True
+
+    stop: Annotated[_Stops, BeforeValidator(_stop_list)] = Field([])
+    stop_token_ids: TokenIds = Field([], max_length=MAX_STOPS)
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    min_tokens: Integer = Field(0, ge=0)
+
+    # None leaves the choice to the model's generation_config.json.
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_k: Integer | None = Field(None, ge=-1)
+    top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({})
+    seed: Integer | None = None
+
+
+class GenerationOptions(SamplingOptions):
     unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "allowed_token_ids": (),
         "bad_words": ([],),
@@ -84,25 +109,10 @@ class GenerationOptions(Fields):
         "use_beam_search": (False,),
     }
 
-    n: Integer = Field(1, ge=1, le=MAX_SEQUENCES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat()
-    skip_special_tokens: bool = True
 
-    stop: Annotated[_Stops, BeforeValidator(_stop_list)] = Field([])
-    stop_token_ids: TokenIds = Field([], max_length=MAX_STOPS)
-    include_stop_str_in_output: bool = False
-    ignore_eos: bool = False
-    min_tokens: Integer = Field(0, ge=0)
-
-    # None leaves the choice to the model's generation_config.json.
-    temperature: float | None = Field(None, ge=0, le=100)
-    top_k: Integer | None = Field(None, ge=-1)
-    top_p: float | None = Field(None, ge=0, le=1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({})
-    seed: Integer | None = None
+    def output(self) -> OutputFormat | None:
+        schema = self.response_format.required_schema
+        return None if schema is None else JsonOutput(schema)

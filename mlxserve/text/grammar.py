@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
@@ -19,6 +20,14 @@ _QUOTED_ERROR_CHARS = 500
 # llguidance follows references by recursion. Near 2,000 levels it overflows an 8 MiB stack, which ends
 # the whole process.
 _MAX_REFERENCE_LEVELS = 1000
+
+
+@dataclass(frozen=True)
+class JsonOutput:
+    schema: Mapping[str, Any]
+
+
+OutputFormat = JsonOutput
 
 
 def json_grammar(schema: Mapping[str, Any], thinking: Thinking, vocabulary: Vocabulary) -> str:

@@ -1,11 +1,33 @@
 """Separates a model's thinking from its answer."""
 
+from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any, Literal
 
 from mlxserve.text.stops import partial_match_start
 
 OPEN_TAG = "<think>"
 CLOSE_TAG = "</think>"
+
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """What a client asks of the thinking. None leaves the choice to the model."""
+
+    enabled: bool | None = None
+    effort: Effort | None = None
+    budget_tokens: int | None = None
+
+    def variables(self) -> dict[str, Any]:
+        """Under the names that templates use."""
+        enabled = self.enabled
+        if enabled is None and self.effort:
+            enabled = self.effort != "none"
+        variables = {"enable_thinking": enabled, "reasoning_effort": self.effort}
+        return {name: value for name, value in variables.items() if value is not None}
 
 
 class Thinking(Enum):

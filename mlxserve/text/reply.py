@@ -1,12 +1,16 @@
 """Reads one sequence's tokens as a reply: characters, then stop strings, then thinking and answer."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from mlxserve.core.request import FinishReason, Output, Request
+from mlxserve.core.request import Output, Request
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.detokenizer import Detokenizer
+from mlxserve.text.parts import AnswerText, Part, ReasoningText
 from mlxserve.text.reasoning import ReasoningSplitter, Thinking
 from mlxserve.text.stops import StopStrings
+
+Finish = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,11 +25,20 @@ class ReplyFormat:
 class Piece:
     """The text that one token released, which may include text of earlier tokens, or be none."""
 
-    reasoning: str
-    content: str
-    finish_reason: FinishReason | None
+    parts: tuple[Part, ...]
+    finish_reason: Finish | None
     offset_chars: int
     """Where the token itself begins in the reply's unparsed text."""
+    stop_string: str | None = None
+    """The one that ended the reply."""
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, ReasoningText))
+
+    @property
+    def content(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, AnswerText))
 
 
 class ReplyReader:
@@ -51,4 +64,7 @@ class ReplyReader:
         elif finish_reason:
             text += self._stops.flush()
         reasoning, content = self._splitter.push(text, last=finish_reason is not None)
-        return Piece(reasoning, content, finish_reason, offset_chars)
+        parts: tuple[ReasoningText | AnswerText, ...] = (ReasoningText(reasoning), AnswerText(content))
+        return Piece(
+            tuple(part for part in parts if part.text), finish_reason, offset_chars, self._stops.matched
+        )

@@ -18,7 +18,7 @@ class StopStrings:
         self._stops = stops
         self._keep_match = keep_match
         self._held = ""
-        self.matched = False
+        self.matched: str | None = None
 
     def push(self, text: str, armed: bool = True) -> str:
         """A stop string that is completed while not `armed` is ordinary text."""
@@ -27,7 +27,7 @@ class StopStrings:
         text = self._held + text
         if armed and (match := self._first_match(text)):
             end, start = match
-            self.matched, self._held = True, ""
+            self.matched, self._held = text[start:end], ""
             return text[: end if self._keep_match else start]
         safe = min(partial_match_start(text, stop) for stop in self._stops)
         self._held = text[safe:]

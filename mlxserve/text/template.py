@@ -9,8 +9,11 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from mlxserve.core.errors import UserError
+from mlxserve.text.tools import Tool
 
 Message = Mapping[str, Any]
+"""`role` and a string `content`. An assistant's may have `reasoning_content` and `tool_calls`, each
+`{"id", "type": "function", "function": {"name", "arguments": a mapping}}`. A tool's has `tool_call_id`."""
 
 _RESERVED_VARIABLES = frozenset(
     {
@@ -32,10 +35,10 @@ _QUOTED_ERROR_CHARS = 300
 @dataclass(frozen=True)
 class Conversation:
     messages: Sequence[Message]
-    """As templates expect them: `content` is a string, and a tool call's `arguments` a mapping."""
     variables: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    tools: Sequence[Tool] = ()
 
 
 class ChatTemplate:
@@ -71,6 +74,7 @@ class ChatTemplate:
             rendered: Any = self._render_jinja(
                 conversations=[[dict(message) for message in messages]],
                 chat_template=self.source,
+                tools=[tool.for_template() for tool in conversation.tools] or None,
                 add_generation_prompt=conversation.add_generation_prompt,
                 continue_final_message=conversation.continue_final_message,
                 **{**self._special_tokens, **conversation.variables},

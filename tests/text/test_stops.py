@@ -22,7 +22,7 @@ def test_every_split_is_cut_at_the_same_place():
             if not matcher.matched:
                 passed += matcher.push(chunk, armed=position >= unarmed)
         expected = cut_letter_by_letter(text, stops, keep_match, len("".join(chunks[:unarmed])))
-        assert (passed + matcher.flush(), matcher.matched) == expected, (chunks, stops)
+        assert (passed + matcher.flush(), matcher.matched in stops) == expected, (chunks, stops)
 
 
 def test_only_what_may_begin_a_stop_string_is_held():

@@ -1,0 +1,50 @@
+"""What a reply is made of, in the order that the model wrote it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningText:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class AnswerText:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallStart:
+    index: int
+    """Counts a reply's calls from 0."""
+    id: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallArguments:
+    """More of the latest call's arguments. No other part comes between a call's start and these.
+
+    They add up to a JSON object, unless the call was cut off or broke off: then to the start of one.
+    """
+
+    index: int
+    text: str
+
+
+Part = ReasoningText | AnswerText | CallStart | CallArguments
+"""A part's text is never empty."""
+
+
+def merged(parts: Iterable[Part]) -> list[Part]:
+    """With neighbours of one kind joined, which makes the list the same however the reply was split."""
+    result: list[Part] = []
+    for _, neighbours in groupby(parts, type):
+        run = list(neighbours)
+        if isinstance(run[0], CallStart):
+            result += run
+        else:
+            result.append(replace(run[0], text="".join(p.text for p in run if not isinstance(p, CallStart))))
+    return result
