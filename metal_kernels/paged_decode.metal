@@ -4,14 +4,15 @@
 // 8x8 matrix products, so each K and V element is loaded once for all of them, and no dot product needs a
 // reduction across lanes. The simdgroups take turns at 16-token tiles, and add up their results at the end.
 //
-//   queries     T      [rows, query heads, HEAD_SIZE]
-//   pool        T      [slots, K heads then V heads, HEAD_SIZE]    slot = page * page_tokens + offset
+//   queries     any    [rows, query heads, HEAD_SIZE]
+//   pool        PoolT  [slots, K heads then V heads, HEAD_SIZE]    slot = page * page_tokens + offset
 //   tables      int    the pages of every row, end to end
 //   partitions  int    [partitions, 4]: row, where its pages start in tables, first position, end position
 //   attended    OutT   [partitions, query heads, HEAD_SIZE]        normalised within the partition
 //   log_sums    float  [partitions, query heads]                   log2 of the softmax's denominator
 //
-// Memory is read in quads, which are vectors of four elements.
+// Memory is read in quads, which are vectors of four elements. In an int8 pool, PoolT is uint: a word holds
+// the codes of a quad, and each head ends in one more word, its float scale.
 
 #include <metal_simdgroup>
 #include <metal_simdgroup_matrix>
@@ -76,6 +77,33 @@ METAL_FUNC float4 load_quad(const device T* head, int slot_size, int token, int 
   return float4(reinterpret_cast<const device metal::vec<T, 4>*>(start)[quad]);
 }
 
+METAL_FUNC float4 load_quad(const device uint* head, int slot_size, int token, int last_token, int quad) {
+  const uint codes = head[min(last_token, token) * slot_size + quad];
+  return float4(as_type<char4>(codes));
+}
+
+// The scales of an int8 tile, one to a lane: those of its 16 keys, then those of its 16 values.
+METAL_FUNC float load_scale(
+    const device uint* keys, const device uint* values, int slot_size, int last_token, int lane, int word) {
+  const device uint* head = lane < TILE_TOKENS ? keys : values;
+  return as_type<float>(head[min(last_token, lane % TILE_TOKENS) * slot_size + word]);
+}
+
+template <typename T>
+METAL_FUNC float load_scale(const device T*, const device T*, int, int, int, int) {
+  return 1.0f;
+}
+
+// A token's scale is common to all its codes, so it can multiply the token's score or weight instead.
+METAL_FUNC void scale_tile(thread float2* cells, float lane_scale, int first_lane, Cell cell) {
+  MLX_MTL_PRAGMA_UNROLL
+  for (int block = 0; block < TILE_BLOCKS; block++) {
+    const int holder = first_lane + block * SIDE + cell.column;
+    cells[block].x *= simd_shuffle(lane_scale, ushort(holder));
+    cells[block].y *= simd_shuffle(lane_scale, ushort(holder + 1));
+  }
+}
+
 // scores[heads, tokens] = Q * transposed K. A dot product may take its terms in any order, so each of the
 // four elements of a quad goes to a product of its own.
 template <typename T, int HEAD_QUADS>
@@ -105,6 +133,9 @@ METAL_FUNC void score_tile(
       }
     }
   }
+}
+
+METAL_FUNC void mask_tile(thread float2* scores, int last_token, Cell cell) {
   MLX_MTL_PRAGMA_UNROLL
   for (int block = 0; block < TILE_BLOCKS; block++) {
     const int token = block * SIDE + cell.column;
@@ -166,6 +197,8 @@ METAL_FUNC void accumulate_tile(
 
 constexpr int HEAD_QUADS = HEAD_SIZE / 4;
 constexpr int LANE_QUADS = HEAD_QUADS / LANES_PER_ROW;
+constexpr bool IS_INT8 = metal::is_same_v<PoolT, uint>;
+constexpr int HEAD_STRIDE = IS_INT8 ? HEAD_QUADS + 1 : HEAD_SIZE;
 // The spare quad staggers the rows across memory banks.
 constexpr int STAGED_ROW_QUADS = HEAD_QUADS + 1;
 
@@ -175,13 +208,14 @@ threadgroup float tops[SIMDGROUPS * SIDE];
 threadgroup float sums[SIMDGROUPS * SIDE];
 
 const int simd_index = int(simdgroup_index_in_threadgroup);
-const int thread_index = simd_index * LANES + int(thread_index_in_simdgroup);
-const Cell cell = cell_of(int(thread_index_in_simdgroup));
+const int lane = int(thread_index_in_simdgroup);
+const int thread_index = simd_index * LANES + lane;
+const Cell cell = cell_of(lane);
 
 const int query_heads = queries_shape[1];
 const int kv_heads = pool_shape[1] / 2;
 const int group_heads = query_heads / kv_heads;
-const int slot_size = 2 * kv_heads * HEAD_SIZE;
+const int slot_size = 2 * kv_heads * HEAD_STRIDE;
 const int kv_head = int(threadgroup_position_in_grid.y);
 const int skipped_heads = int(threadgroup_position_in_grid.x) * SIDE;
 const int first_head = kv_head * group_heads + skipped_heads;
@@ -222,14 +256,23 @@ for (int tile = first_tile; tile < end_position; tile += SIMDGROUPS * TILE_TOKEN
   // Keeps the compiler from hoisting the staged queries out of the loop and into registers.
   simdgroup_barrier(mem_flags::mem_threadgroup);
   const int slot = tables[table_start + tile / page_tokens] * page_tokens + tile % page_tokens;
-  const device T* keys = pool + ulong(slot) * ulong(slot_size) + kv_head * HEAD_SIZE;
-  const device T* values = keys + kv_heads * HEAD_SIZE;
+  const device PoolT* keys = pool + ulong(slot) * ulong(slot_size) + kv_head * HEAD_STRIDE;
+  const device PoolT* values = keys + kv_heads * HEAD_STRIDE;
   const int last_token = end_position - 1 - tile;
+  const float lane_scale = load_scale(keys, values, slot_size, last_token, lane, HEAD_QUADS);
 
   float2 scores[TILE_BLOCKS];
-  score_tile<T, HEAD_QUADS>(staged + cell.row * STAGED_ROW_QUADS, keys, slot_size, last_token, cell, scores);
+  score_tile<PoolT, HEAD_QUADS>(
+      staged + cell.row * STAGED_ROW_QUADS, keys, slot_size, last_token, cell, scores);
+  if (IS_INT8) {
+    scale_tile(scores, lane_scale, 0, cell);
+  }
+  mask_tile(scores, last_token, cell);
   const float shrink = weigh_tile(scores, top, sum);
-  accumulate_tile<T, LANE_QUADS>(scores, shrink, values, slot_size, last_token, cell, output);
+  if (IS_INT8) {
+    scale_tile(scores, lane_scale, TILE_TOKENS, cell);
+  }
+  accumulate_tile<PoolT, LANE_QUADS>(scores, shrink, values, slot_size, last_token, cell, output);
 }
 
 sum = row_sum(sum);

@@ -6,6 +6,7 @@ from typing import Any
 
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.models import rope
+from mlxserve.models.key_balance import balanced
 from mlxserve.models.moe import Moe
 from mlxserve.models.parameters import Parameters
 from mlxserve.ops.base import AttentionSpec, HeadNorms, LayerCache, Ops, Tensor
@@ -87,7 +88,7 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, config: ModelConfig, parameters: Parameters, ops: Ops) -> None:
+    def __init__(self, config: ModelConfig, parameters: Parameters, ops: Ops, int8_kv: bool = False) -> None:
         self.config = config
         self.ops = ops
         # The largest tensors come first, while their temporary copies add least to the peak.
@@ -97,6 +98,9 @@ class Decoder:
             self.lm_head = parameters.linear(config.hidden_size, {"lm_head": config.vocab_size})
         self.layers = [Layer(config, parameters, index) for index in range(config.layers)]
         self.norm = parameters.vector("model.norm", config.hidden_size)
+        for layer in self.layers:
+            if int8_kv and layer.self_attn.norms:
+                layer.self_attn.norms = balanced(ops, layer.self_attn.norms)
 
     def last_layers(self, count: int) -> "Decoder":
         """A shorter model that shares these weights."""

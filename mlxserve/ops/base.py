@@ -132,7 +132,7 @@ class Ops(Protocol):
     def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> Any:
         """Whatever `attention` needs to know about a step, worked out once for all layers.
 
-        Spans are in row order, and those of one token come first.
+        Spans are in row order, the shortest first.
         """
 
     def embed(self, tokens: Tensor, table: Linear) -> Tensor:

@@ -12,6 +12,8 @@ from mlxserve.ops.mlx import MlxCache, MlxOps, MlxPlan
 
 HEAD_SIZES = (64, 128, 256)
 MAX_GROUP_HEADS = 16
+# Each row reads its context anew, so a longer span is better off gathering it once.
+MAX_DECODED_SPAN_TOKENS = 16
 
 
 def unsupported_reason(query_heads: int, kv_heads: int, head_size: int) -> str | None:
@@ -30,7 +32,7 @@ def unsupported_reason(query_heads: int, kv_heads: int, head_size: int) -> str |
 @dataclass(frozen=True)
 class MetalPlan(MlxPlan):
     decode: DecodePlan | None
-    """None when the step has no span of one token."""
+    """None when the step has no short span."""
 
 
 class MetalOps(MlxOps):
@@ -43,7 +45,9 @@ class MetalOps(MlxOps):
     def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> MetalPlan:
         if reason := unsupported_reason(spec.query_heads, spec.kv_heads, spec.head_size):
             raise ValueError(reason)
-        decodes = next((index for index, span in enumerate(spans) if span.count > 1), len(spans))
+        decodes = next(
+            (i for i, span in enumerate(spans) if span.count > MAX_DECODED_SPAN_TOKENS), len(spans)
+        )
         gathered = self._plan(spec, spans, first_gathered=decodes)
         return MetalPlan(**vars(gathered), decode=plan_decode(spec, spans[:decodes]) if decodes else None)
 

@@ -30,7 +30,7 @@ _BODY_MARKER = "// ---- kernel body ----\n"
 
 @dataclass(frozen=True)
 class DecodePlan:
-    """The kernels' inputs for the one-token spans of a step. The .metal files draw their layouts."""
+    """The kernels' inputs for the short spans of a step. The .metal files draw their layouts."""
 
     spec: AttentionSpec
     row_count: int
@@ -43,20 +43,20 @@ class DecodePlan:
 
 
 def plan_decode(spec: AttentionSpec, spans: Sequence[Span]) -> DecodePlan:
-    """Cut each context into partitions. They form one list, so a deep row costs a shallow one nothing."""
-    lengths = np.array([span.start + 1 for span in spans])
+    """Cut each row's context into partitions. They form one list, so a deep row costs others nothing."""
+    lengths = np.array([span.start + row + 1 for span in spans for row in range(span.count)])
     partition_tokens = _partition_tokens(spec, lengths)
     counts = -(-lengths // partition_tokens)
     row_starts = np.concatenate([[0], np.cumsum(counts)])
-    tables = [span.pages[: span.start // spec.page_tokens + 1] for span in spans]
-    table_starts = np.cumsum([0, *map(len, tables)])
+    tables = [span.pages[: (span.start + span.count - 1) // spec.page_tokens + 1] for span in spans]
+    table_starts = np.repeat(np.cumsum([0, *map(len, tables[:-1])]), [span.count for span in spans])
 
-    rows = np.repeat(np.arange(len(spans)), counts)
+    rows = np.repeat(np.arange(len(lengths)), counts)
     firsts = (np.arange(len(rows)) - row_starts[rows]) * partition_tokens
     ends = np.minimum(firsts + partition_tokens, lengths[rows])
     return DecodePlan(
         spec=spec,
-        row_count=len(spans),
+        row_count=len(lengths),
         partition_count=len(rows),
         tables=_indices(np.concatenate(tables)),
         partitions=_indices(np.stack([rows, table_starts[rows], firsts, ends], axis=1)),
@@ -101,11 +101,11 @@ class PagedDecode:
         """[rows, query_heads, head_size] for the plan's rows, which are the first of `queries`."""
         spec = plan.spec
         is_split = plan.partition_count > plan.row_count
-        partial_dtype = mx.float32 if is_split else pool.dtype
+        partial_dtype = mx.float32 if is_split else queries.dtype
         shape = (plan.partition_count, spec.query_heads, spec.head_size)
         partials, log_sums = self._decode(
             inputs=[queries, pool, plan.tables, plan.partitions, plan.page_tokens, plan.scale],
-            template=[("T", pool.dtype), ("OutT", partial_dtype), ("HEAD_SIZE", spec.head_size)],
+            template=[("PoolT", pool.dtype), ("OutT", partial_dtype), ("HEAD_SIZE", spec.head_size)],
             grid=(_DECODE_THREADS * _head_blocks(spec), spec.kv_heads, plan.partition_count),
             threadgroup=(_DECODE_THREADS, 1, 1),
             output_shapes=[shape, shape[:2]],
@@ -115,11 +115,11 @@ class PagedDecode:
         if is_split:
             attended = self._merge(
                 inputs=[partials, log_sums, plan.row_starts],
-                template=[("T", pool.dtype), ("HEAD_SIZE", spec.head_size)],
+                template=[("T", queries.dtype), ("HEAD_SIZE", spec.head_size)],
                 grid=(_MERGE_THREADS, spec.query_heads, plan.row_count),
                 threadgroup=(_MERGE_THREADS, 1, 1),
                 output_shapes=[(plan.row_count, *shape[1:])],
-                output_dtypes=[pool.dtype],
+                output_dtypes=[queries.dtype],
             )[0]
         return attended
 

@@ -9,7 +9,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxserve.ops import mlx_experts
+from mlxserve.core.errors import UserError
+from mlxserve.ops import mlx_experts, mlx_int8
 from mlxserve.ops.base import AttentionSpec, HeadNorms, Matrix, Span
 
 # For these head sizes, MLX's attention on Metal holds the whole score matrix only for a short span.
@@ -31,12 +32,21 @@ class MlxLinear:
 class MlxCache:
     """[pages * page_tokens, 2 * kv_heads, head_size]: a slot holds its K heads, then its V heads.
 
+    With int8 KV, a head is the words of mlx_int8.py instead.
     MLX scatters in place only while nothing else holds the array, so never keep a view of `slots`.
     """
 
     def __init__(self, spec: AttentionSpec, pages: int, dtype: mx.Dtype) -> None:
         self._page_tokens = spec.page_tokens
-        self.slots = mx.zeros((pages * spec.page_tokens, 2 * spec.kv_heads, spec.head_size), dtype)
+        width = spec.head_size
+        if spec.int8_kv:
+            if width % mlx_int8.CODES_PER_WORD:
+                raise UserError(
+                    f"--kv-cache-dtype int8 needs a head size that is a multiple of 4, not {width}. "
+                    "Leave the flag out."
+                )
+            width, dtype = mlx_int8.head_words(width), mx.uint32
+        self.slots = mx.zeros((pages * spec.page_tokens, 2 * spec.kv_heads, width), dtype)
         mx.eval(self.slots)
 
     @property
@@ -173,6 +183,8 @@ class MlxOps:
             q = mx.fast.rms_norm(q, norms.query, norms.eps)
             k = mx.fast.rms_norm(k, norms.key, norms.eps)
         kv = mx.concatenate([_rotate(k, plan), v], axis=1)
+        if spec.int8_kv:
+            kv = mlx_int8.pack(kv)
         cache.slots[plan.write_slots] = kv
         attended = self._attend(_rotate(q, plan), kv, cache, plan)
         return mx.concatenate(attended).flatten(1)
@@ -182,6 +194,8 @@ class MlxOps:
         attended = []
         for gather in plan.gathers:
             context = kv[gather.rows] if gather.slots is None else cache.slots[gather.slots]
+            if plan.spec.int8_kv:
+                context = mlx_int8.unpack(context, q.dtype)
             keys, values = mx.split(context.swapaxes(0, 1)[None], 2, axis=1)
             queries = q[gather.rows].swapaxes(0, 1)[None]
             out = mx.fast.scaled_dot_product_attention(
@@ -224,8 +238,10 @@ class MlxOps:
     def depth_scratch_bytes(self, spec: AttentionSpec, context_tokens: int, pairs: int) -> int:
         if mx.default_device() == mx.Device(mx.gpu) and spec.head_size in _FUSED_HEAD_SIZES:
             pairs = min(pairs, _SHORT_SPAN_TOKENS * context_tokens)
-        elements = context_tokens * 2 * spec.kv_heads * spec.head_size + pairs * spec.query_heads
-        return _LAYERS_IN_FLIGHT * elements * self.kv_dtype.size
+        gathered = context_tokens * 2 * spec.kv_heads * spec.head_size
+        # With int8, the gathered codes are alive beside what they unpack to.
+        codes_bytes = gathered if spec.int8_kv else 0
+        return _LAYERS_IN_FLIGHT * ((gathered + pairs * spec.query_heads) * self.kv_dtype.size + codes_bytes)
 
 
 def _multiply(x: mx.array, matrix: Matrix) -> mx.array:

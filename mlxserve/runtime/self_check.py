@@ -15,6 +15,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxserve.ops import mlx_int8
 from mlxserve.ops.base import AttentionSpec, Span
 from mlxserve.ops.metal import unsupported_reason
 from mlxserve.ops.metal_decode import PagedDecode, plan_decode
@@ -34,7 +35,14 @@ def check_kernels(spec: AttentionSpec, dtype: mx.Dtype) -> str | None:
     """None if the kernels are right for this shape and type, or else one line that says what went wrong."""
     if reason := unsupported_reason(spec.query_heads, spec.kv_heads, spec.head_size):
         return reason
-    shape = [spec.query_heads, spec.kv_heads, spec.head_size, spec.page_tokens, float(spec.scale)]
+    shape = [
+        spec.query_heads,
+        spec.kv_heads,
+        spec.head_size,
+        spec.page_tokens,
+        float(spec.scale),
+        spec.int8_kv,
+    ]
     dtype_name = str(dtype).rpartition(".")[2]
     try:
         child = subprocess.run(
@@ -82,17 +90,24 @@ def _mismatch(spec: AttentionSpec, dtype: mx.Dtype, lengths: Sequence[int]) -> s
     page_counts = [-(-length // spec.page_tokens) for length in lengths]
     pages = rng.permutation(sum(page_counts) + 1).astype(np.int32)
     tables = np.split(pages, np.cumsum(page_counts))[:-1]
-    pool = np.full((len(pages) * spec.page_tokens, 2 * spec.kv_heads, spec.head_size), np.nan, np.float32)
+    width = mlx_int8.head_words(spec.head_size) if spec.int8_kv else spec.head_size
+    pool = np.full((len(pages) * spec.page_tokens, 2 * spec.kv_heads, width), np.nan, np.float32)
     queries = random(_SCORE_DEVIATION / (spec.scale * spec.head_size**0.5), len(lengths), spec.query_heads)
     expected = []
     for query, length, table in zip(queries, lengths, tables, strict=True):
         context = random(1.0, length, 2 * spec.kv_heads)
         slots = table[:, None] * spec.page_tokens + np.arange(spec.page_tokens)
-        pool[slots.ravel()[:length]] = context
+        stored = context
+        if spec.int8_kv:
+            scales = np.abs(context).max(axis=-1, keepdims=True) / np.float32(127)
+            codes = np.rint(context / scales).astype(np.int8)
+            stored, context = np.concatenate([codes.view(np.float32), scales], axis=-1), codes * scales
+        pool.view(np.uint32)[slots.ravel()[:length]] = stored.view(np.uint32)
         expected.append(_reference(spec, query, context))
 
     plan = plan_decode(spec, [Span(n - 1, 1, table) for n, table in zip(lengths, tables, strict=True)])
-    attended = PagedDecode()(mx.array(queries).astype(dtype), mx.array(pool).astype(dtype), plan)
+    held = mx.array(pool.view(np.uint32)) if spec.int8_kv else mx.array(pool).astype(dtype)
+    attended = PagedDecode()(mx.array(queries).astype(dtype), held, plan)
     for got, wanted, length in zip(np.array(attended.astype(mx.float32)), expected, lengths, strict=True):
         if not np.allclose(got, wanted, rtol=mx.finfo(dtype).eps, atol=_ARITHMETIC_TOLERANCE):
             return (
@@ -112,9 +127,11 @@ def _reference(spec: AttentionSpec, query: NDArray[Any], context: NDArray[Any]) 
 
 
 def _compare(dtype_name: str, shape_json: str) -> str | None:
-    query_heads, kv_heads, head_size, page_tokens, scale = json.loads(shape_json)
+    query_heads, kv_heads, head_size, page_tokens, scale, int8_kv = json.loads(shape_json)
     # The kernels come after RoPE, so its frequencies play no part.
-    spec = AttentionSpec(query_heads, kv_heads, head_size, page_tokens, scale, np.empty(0, np.float32))
+    spec = AttentionSpec(
+        query_heads, kv_heads, head_size, page_tokens, scale, np.empty(0, np.float32), int8_kv
+    )
     try:
         for lengths in _batches(page_tokens):
             if reason := _mismatch(spec, getattr(mx, dtype_name), lengths):

@@ -61,7 +61,7 @@ def start_engine(
     backend = choose_backend(device.info, spec, stored_dtype(checkpoint), settings)
     process_bytes = system.resident_bytes()
     loader = Loader(checkpoint, backend.ops, settings.quantize_bits, _keeping_entry(tenant, report))
-    model = Decoder(config, loader, backend.ops)
+    model = Decoder(config, loader, backend.ops, spec.int8_kv)
     conversions = loader.finish()
 
     report(Progress("Warming up"))

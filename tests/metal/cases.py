@@ -10,9 +10,11 @@ from mlxserve.ops.metal_decode import PagedDecode, plan_decode
 ROUNDING = {mx.float32: 2**-24, mx.float16: 2**-11, mx.bfloat16: 2**-8}
 
 
-def make_spec(group=4, kv_heads=2, head_size=64, page_tokens=16):
+def make_spec(group=4, kv_heads=2, head_size=64, page_tokens=16, int8_kv=False):
     frequencies = (1e4 ** -np.linspace(0, 1, head_size // 2, endpoint=False)).astype(np.float32)
-    return AttentionSpec(group * kv_heads, kv_heads, head_size, page_tokens, head_size**-0.5, frequencies)
+    return AttentionSpec(
+        group * kv_heads, kv_heads, head_size, page_tokens, head_size**-0.5, frequencies, int8_kv
+    )
 
 
 def to_numpy(array):
@@ -36,7 +38,14 @@ def assert_decode_matches_numpy(spec, dtype, lengths, sharpness=3.0, first_page=
     used = np.concatenate(slots)
     pool = np.full((pages * spec.page_tokens, 2 * spec.kv_heads, spec.head_size), np.nan, np.float32)
     pool[used] = rng.normal(size=pool[used].shape)
-    pool = mx.array(pool).astype(dtype)
+    if spec.int8_kv:
+        scales = (np.abs(pool[..., :1]) / 50).astype(np.float32)
+        codes = rng.integers(-127, 128, pool.shape, np.int8)
+        pool = mx.array(np.concatenate([codes.view(np.uint32), scales.view(np.uint32)], axis=-1))
+        meaning = codes * scales
+    else:
+        pool = mx.array(pool).astype(dtype)
+        meaning = to_numpy(pool)
     queries = mx.array(rng.normal(0, sharpness, (len(lengths), spec.query_heads, spec.head_size))).astype(
         dtype
     )
@@ -47,7 +56,7 @@ def assert_decode_matches_numpy(spec, dtype, lengths, sharpness=3.0, first_page=
     attended = PagedDecode()(queries, pool, plan)
 
     assert attended.dtype == dtype
-    expected = _attend(spec, to_numpy(queries), to_numpy(pool), slots)
+    expected = _attend(spec, to_numpy(queries), meaning, slots)
     np.testing.assert_allclose(
         to_numpy(attended), expected, rtol=ROUNDING[dtype], atol=1e-5 * sharpness, equal_nan=False
     )

@@ -27,6 +27,6 @@ def child_kernel(tmp_path, monkeypatch):
             "from tests.metal.faults import FAULTS, Fault, with_fault, working_kernel\n"
             f"mx.fast.metal_kernel = {expression}\n"
         )
-        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, [tmp_path, ROOT])))
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, [ROOT, tmp_path])))
 
     return install

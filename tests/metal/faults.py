@@ -29,7 +29,7 @@ FAULTS = {
     "mask one short": Fault("paged_decode", "token + 1 > last_token", "token > last_token"),
     "reads unused slots": Fault("paged_decode", "min(token, last_token)", "token"),
     "ignores the offset in a page": Fault("paged_decode", " + tile % page_tokens", ""),
-    "values are keys": Fault("paged_decode", "keys + kv_heads * HEAD_SIZE", "keys"),
+    "values are keys": Fault("paged_decode", "keys + kv_heads * HEAD_STRIDE", "keys"),
     "wrong logarithm": Fault("paged_decode", "metal::log2", "metal::log"),
     "writes padding heads": Fault("paged_decode", " && cell.row < head_count", "", undefined_on_gpu=True),
     "unweighted": Fault("merge_partitions", "weight * partials", "partials"),

@@ -22,6 +22,17 @@ def test_every_shape_with_and_without_the_merge(group, head_size, dtype):
     assert assert_decode_matches_numpy(spec, dtype, [261, 20]).partition_count > 2
 
 
+@pytest.mark.parametrize(
+    ("group", "head_size", "dtype"),
+    [(3, 64, mx.float32), (8, 128, mx.bfloat16), (9, 256, mx.float16)],
+    ids=str,
+)
+def test_an_int8_pool_is_read_packed(group, head_size, dtype):
+    spec = make_spec(group=group, head_size=head_size, int8_kv=True)
+    assert_decode_matches_numpy(spec, dtype, [1, 15, 16, 17, 90])
+    assert_decode_matches_numpy(spec, dtype, [261, 20])
+
+
 @pytest.mark.parametrize("page_tokens", [16, 32, 64, 128, 256])
 def test_lengths_at_page_and_partition_edges(page_tokens):
     edges = {page_tokens, 2 * page_tokens, 64, 128, 256, 384}

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.metal
 STEPS = [
     [(0, 255), (1, 15)],
     [(0, 1), (1, 1), (2, 1), (3, 20)],
-    [(0, 1), (1, 1), (3, 13), (2, 2)],
+    [(0, 3), (1, 1), (3, 13), (2, 2)],
     [(3, 1), (2, 1), (1, 1), (0, 1)],
 ]
 
@@ -28,7 +28,9 @@ def run_steps(ops, spec):
 
     tables, pages = shuffled_tables(rng, [260, 20, 5, 35], spec.page_tokens)
     cache = ops.new_cache(spec, pages)
-    cache.slots = mx.full(cache.slots.shape, mx.nan, ops.kv_dtype)
+    cache.slots = mx.full((*cache.slots.shape[:2], cache.slots[0, 0].nbytes), 255, mx.uint8).view(
+        cache.slots.dtype
+    )  # NaN
     norms = HeadNorms(random(spec.head_size), random(spec.head_size), 1e-6)
     computed, outputs = [0] * len(tables), []
     for step in STEPS:
@@ -42,9 +44,9 @@ def run_steps(ops, spec):
 
 # MLX's own attention rounds its scores to 16 bits on a CPU, and its float32 is less exact on some GPUs.
 @pytest.mark.parametrize(("dtype", "tolerance"), [(mx.float32, 5e-3), (mx.bfloat16, 6e-2)], ids=str)
-@pytest.mark.parametrize(("group", "head_size"), [(3, 64), (9, 128)])
-def test_mixed_steps_equal_the_plain_ops(group, head_size, dtype, tolerance):
-    spec = make_spec(group=group, head_size=head_size)
+@pytest.mark.parametrize(("group", "head_size", "int8_kv"), [(3, 64, False), (9, 128, False), (3, 64, True)])
+def test_mixed_steps_equal_the_plain_ops(group, head_size, int8_kv, dtype, tolerance):
+    spec = make_spec(group=group, head_size=head_size, int8_kv=int8_kv)
     np.testing.assert_allclose(
         run_steps(MetalOps(dtype), spec), run_steps(MlxOps(dtype), spec), atol=tolerance, equal_nan=False
     )
@@ -62,9 +64,10 @@ def test_a_step_takes_one_dispatch_and_merges_only_when_deep(monkeypatch):
     assert dispatched == ["paged_decode"] + ["paged_decode", "merge_partitions"] * 2
 
 
-def test_decoding_does_not_copy_the_pool():
-    ops, spec = MetalOps(mx.float32), make_spec()
-    cache = ops.new_cache(spec, pages=512)
+@pytest.mark.parametrize("int8_kv", [False, True])
+def test_decoding_does_not_copy_the_pool(int8_kv):
+    ops, spec = MetalOps(mx.float32), make_spec(int8_kv=int8_kv)
+    cache = ops.new_cache(spec, pages=2048)
     qkv = mx.ones((1, (spec.query_heads + 2 * spec.kv_heads) * spec.head_size))
 
     def decode():

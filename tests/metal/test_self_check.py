@@ -13,6 +13,7 @@ pytestmark = pytest.mark.metal
     [
         (make_spec(group=3, kv_heads=3), mx.float32),
         (make_spec(group=8, kv_heads=4, head_size=128, page_tokens=32), mx.bfloat16),
+        (make_spec(group=8, kv_heads=1, head_size=128, int8_kv=True), mx.bfloat16),
         (make_spec(group=16, kv_heads=1, head_size=256, page_tokens=256), mx.float16),
     ],
 )

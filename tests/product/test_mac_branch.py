@@ -21,7 +21,7 @@ pytestmark = [
 
 def fake_mac(folder, ram_gb=16, **machine):
     return {
-        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent / "fake_mac"), str(ROOT)]),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(Path(__file__).parent / "fake_mac")]),
         "FAKE_MAC": json.dumps({"ram_gb": ram_gb, "calls": str(folder / "calls.jsonl"), **machine}),
     }
 

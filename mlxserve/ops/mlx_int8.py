@@ -1,0 +1,26 @@
+"""The int8 KV format in plain MLX: a head is head_size / 4 words of codes, and then its scale.
+
+The pool holds 32-bit words because Metal scatters anything narrower by compare-and-swap.
+"""
+
+import mlx.core as mx
+
+CODES_PER_WORD = 4
+_LARGEST_CODE = 127
+
+
+def head_words(head_size: int) -> int:
+    return head_size // CODES_PER_WORD + 1
+
+
+def pack(heads: mx.array) -> mx.array:
+    heads = heads.astype(mx.float32)
+    scales = mx.abs(heads).max(axis=-1, keepdims=True) / _LARGEST_CODE
+    codes = mx.round(heads / mx.where(scales > 0, scales, 1)).astype(mx.int8)
+    return mx.concatenate([codes.view(mx.uint32), scales.view(mx.uint32)], axis=-1)
+
+
+def unpack(words: mx.array, dtype: mx.Dtype) -> mx.array:
+    # Multiplied in `dtype`: a float32 copy of a deep context would take much of what int8 saves.
+    codes = words.view(mx.int8)[..., :-CODES_PER_WORD]
+    return codes.astype(dtype) * words[..., -1:].view(mx.float32).astype(dtype)
