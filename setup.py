@@ -2,6 +2,7 @@
 
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 from typing import Any
 
@@ -25,6 +26,17 @@ CPU_KERNELS = Extension(
 
 
 class BuildExtension(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        """Compile the sources side by side. setuptools does that only for separate extensions."""
+        compile_sources = self.compiler.compile
+
+        def compile_each(sources: list[str], **options: Any) -> list[str]:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                return list(pool.map(lambda source: compile_sources([source], **options)[0], sources))
+
+        self.compiler.compile = compile_each
+        super().build_extension(ext)
+
     def copy_file(self, infile: str, outfile: str, *args: Any, **kwargs: Any) -> tuple[str, bool]:
         """Replace an in-place build in one step, so that a starting process never loads half of it."""
         partial = f"{outfile}.{os.getpid()}.partial"

@@ -10,7 +10,6 @@
 #include "weights.h"
 
 constexpr Kernels kAllOps = {
-    packed_bytes,  pack,     quantize,  embed,
-    linear,        rms_norm, swiglu,    route,
-    expert_linear, combine,  attention, attention_depth_bytes,
+    packed_bytes, pack,  quantize,      embed,   linear,    rms_norm,
+    swiglu,       route, expert_linear, combine, attention, attention_depth_bytes,
 };

@@ -56,7 +56,7 @@ class Lookahead {
  public:
   template <class Type>
   Lookahead(const HeadCache<Type>& cache, long first_token, long context_tokens)
-      : stripe_bytes_(2 * kStripeTokens * cache.args.shape.head_size * sizeof(typename Type::Element)) {
+      : stripe_bytes_(2 * kStripeTokens * cache.args.shape.vector_bytes()) {
     const long end = smaller(context_tokens, first_token + kSegmentTokens);
     for (long token = round_up(end, kStripeTokens) - kStripeTokens; token >= first_token;
          token -= kStripeTokens)
@@ -117,6 +117,17 @@ struct Segment {
     }
   }
 
+  // An int8 cache's scales are applied to the scores and the weights, which are fewer than the elements.
+  template <int Height>
+  void scale(ScaleKind kind, long tokens, float (*rows)[kSegmentTokens]) const {
+    if constexpr (kIsScaled<Type>)
+      for (long first = 0; first < tokens; first += kLanes) {
+        const Floats scales =
+            load<Floats>(stripes[first / kStripeTokens] + scale_offset(head_size, kind, first % kStripeTokens));
+        UNROLLED for (int r = 0; r < Height; r++) store(rows[r] + first, load<Floats>(rows[r] + first) * scales);
+      }
+  }
+
   // Sums elements from `first` on, as far as whole tiles reach, and returns where it stopped.
   template <int Height, int Vectors>
   long weigh(const float (*weights)[kSegmentTokens], long tokens, long first, float* partials, long stride) {
@@ -169,9 +180,11 @@ void attend_segment(const AttentionArgs& args, const QueryRun& run, const Query*
     const long tokens = smaller(kSegmentTokens, tile[kHeight - 1].visible_tokens - segment.first_token);
     alignas(kCacheLineBytes) float scores[kHeight][kSegmentTokens];
     segment.template score<kHeight>(tile, tokens, scores);
+    segment.template scale<kHeight>(kKeyScales, tokens, scores);
     for (int r = 0; r < kHeight; r++)
       soften(scores[r], smaller(tokens, tile[r].visible_tokens - segment.first_token), tokens,
              to + r * stride + segment.head_size);
+    segment.template scale<kHeight>(kValueScales, tokens, scores);
     const long done = segment.template weigh<kHeight, tile_vectors(kHeight)>(scores, tokens, 0, to, stride);
     segment.template weigh<kHeight, kStripeTokens / kLanes>(scores, tokens, done, to, stride);
   });
@@ -283,7 +296,7 @@ void attention(Workspace& workspace, const AttentionArgs& args) {
   }
   const int threads = workspace.pool.threads();
   const bool split = threads > 1 && most_segments > 1 && long(runs.size()) < kTasksPerThread * threads;
-  with_type(shape.kv_type, [&](auto type) {
+  with_kv_type(shape, [&](auto type) {
     using Type = decltype(type);
     for_each_row(workspace, tokens.size(), shape.qkv_width(),
                  [&](long row) { prepare_row<Type>(args, *tokens[row].span, row, tokens[row].position); });

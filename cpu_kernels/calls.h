@@ -9,10 +9,9 @@
 namespace mlxserve {
 
 struct Context {
-  Context(const Kernels &chosen, int threads)
-      : kernels(chosen), workspace(threads) {}
+  Context(const Kernels& chosen, int threads) : kernels(chosen), workspace(threads) {}
 
-  const Kernels &kernels;
+  const Kernels& kernels;
   Workspace workspace;
   std::mutex busy;
 };
@@ -22,247 +21,204 @@ namespace calls {
 constexpr long kAny = Arguments::kAny;
 constexpr long kMostHeads = 1 << 16, kLargestHead = 1 << 16;
 
-inline FloatType float_type(Arguments &in) {
-  return FloatType(in.integer("the float type", 0, 2));
-}
+inline FloatType float_type(Arguments& in) { return FloatType(in.integer("the float type", 0, 2)); }
 
-inline Format format(Arguments &in) {
+inline Format format(Arguments& in) {
   constexpr long kMostInputs = 1 << 24;
-  const Format f = {
-      in.integer("outputs", 1), in.integer("inputs", 1, kMostInputs),
-      in.integer("bits", 0, 8), in.integer("group_size", 0), float_type(in)};
+  const Format f = {in.integer("outputs", 1), in.integer("inputs", 1, kMostInputs), in.integer("bits", 0, 8),
+                    in.integer("group_size", 0), float_type(in)};
   if (f.bits) {
     require(f.bits != 1 && f.bits != 7, "bits", "must be 2, 3, 4, 5, 6 or 8");
-    require(f.group_size == 32 || f.group_size == 64 || f.group_size == 128,
-            "group_size", "must be 32, 64 or 128");
-    require(f.inputs % f.group_size == 0, "inputs",
-            "must be a multiple of group_size");
+    require(f.group_size == 32 || f.group_size == 64 || f.group_size == 128, "group_size",
+            "must be 32, 64 or 128");
+    require(f.inputs % f.group_size == 0, "inputs", "must be a multiple of group_size");
   }
   return f;
 }
 
 // Byte is const for an input.
-template <class Byte> Matrix matrix(Arguments &in, const Format &f) {
-  auto rows_of = [&](const char *name, long row_bytes) {
-    return const_cast<uint8_t *>(
-        in.array<Byte>(name, f.outputs, row_bytes).data);
+template <class Byte>
+Matrix matrix(Arguments& in, const Format& f) {
+  auto rows_of = [&](const char* name, long row_bytes) {
+    return const_cast<uint8_t*>(in.array<Byte>(name, f.outputs, row_bytes).data);
   };
-  if (!f.bits)
-    return {f, rows_of("weight", f.weight_row_bytes()), nullptr, nullptr};
-  return {f, rows_of("weight", f.weight_row_bytes()),
-          rows_of("scales", f.scale_row_bytes()),
+  if (!f.bits) return {f, rows_of("weight", f.weight_row_bytes()), nullptr, nullptr};
+  return {f, rows_of("weight", f.weight_row_bytes()), rows_of("scales", f.scale_row_bytes()),
           rows_of("biases", f.scale_row_bytes())};
 }
 
-template <class Byte> Packed packed(Context &context, Arguments &in) {
+template <class Byte>
+Packed packed(Context& context, Arguments& in) {
   const Format f = format(in);
-  return {
-      f,
-      const_cast<uint8_t *>(
-          in.array<Byte>("packed", 1, context.kernels.packed_bytes(f)).data)};
+  return {f, const_cast<uint8_t*>(in.array<Byte>("packed", 1, context.kernels.packed_bytes(f)).data)};
 }
 
-inline AttentionShape attention_shape(Arguments &in) {
+inline AttentionShape attention_shape(Arguments& in) {
   const AttentionShape shape = {in.integer("query_heads", 1, kMostHeads),
                                 in.integer("kv_heads", 1, kMostHeads),
                                 in.integer("head_size", 1, kLargestHead),
                                 in.integer("page_tokens", 16, 256),
-                                float_type(in)};
-  require(shape.query_heads % shape.kv_heads == 0, "query_heads",
-          "must be a multiple of kv_heads");
+                                float_type(in),
+                                bool(in.integer("int8_kv", 0, 1))};
+  require(shape.query_heads % shape.kv_heads == 0, "query_heads", "must be a multiple of kv_heads");
   require(shape.head_size % 16 == 0, "head_size", "must be a multiple of 16");
-  require((shape.page_tokens & (shape.page_tokens - 1)) == 0, "page_tokens",
-          "must be a power of two");
+  require((shape.page_tokens & (shape.page_tokens - 1)) == 0, "page_tokens", "must be a power of two");
   return shape;
 }
 
-inline void require_below(const int32_t *indices, long count, long limit,
-                          const char *name, const char *complaint) {
-  for (long i = 0; i < count; i++)
-    require(indices[i] >= 0 && indices[i] < limit, name, complaint);
+inline void require_below(const int32_t* indices, long count, long limit, const char* name,
+                          const char* complaint) {
+  for (long i = 0; i < count; i++) require(indices[i] >= 0 && indices[i] < limit, name, complaint);
 }
 
 // Returns the number of rows that the spans cover.
-inline long check_spans(const AttentionArgs &args, long table_pages,
-                        long cache_pages) {
+inline long check_spans(const AttentionArgs& args, long table_pages, long cache_pages) {
   long rows = 0;
   for (long index = 0; index < args.span_count; index++) {
-    const Span &span = args.spans[index];
-    require(span.start >= 0 && span.count > 0, "a span",
-            "must cover at least one position, from 0 up");
-    const long used =
-        ceil_div(long(span.start) + span.count, args.shape.page_tokens);
-    const long end = index + 1 < args.span_count
-                         ? args.spans[index + 1].first_page
-                         : table_pages;
-    require(span.first_page >= 0 &&
-                span.first_page + used <= std::min(end, table_pages),
-            "a span", "has too few pages for its positions");
-    require_below(args.pages + span.first_page, used, cache_pages, "a page",
-                  "is outside the cache");
+    const Span& span = args.spans[index];
+    require(span.start >= 0 && span.count > 0, "a span", "must cover at least one position, from 0 up");
+    const long used = ceil_div(long(span.start) + span.count, args.shape.page_tokens);
+    const long end = index + 1 < args.span_count ? args.spans[index + 1].first_page : table_pages;
+    require(span.first_page >= 0 && span.first_page + used <= std::min(end, table_pages), "a span",
+            "has too few pages for its positions");
+    require_below(args.pages + span.first_page, used, cache_pages, "a page", "is outside the cache");
     rows += span.count;
   }
   return rows;
 }
 
-inline long packed_bytes(Context &context, Arguments &in) {
-  return context.kernels.packed_bytes(format(in));
-}
+inline long packed_bytes(Context& context, Arguments& in) { return context.kernels.packed_bytes(format(in)); }
 
-inline long pack(Context &context, Arguments &in) {
+inline long pack(Context& context, Arguments& in) {
   const Packed to = packed<uint8_t>(context, in);
-  context.kernels.pack(context.workspace, matrix<const uint8_t>(in, to.format),
-                       to);
+  context.kernels.pack(context.workspace, matrix<const uint8_t>(in, to.format), to);
   return 0;
 }
 
-inline long quantize(Context &context, Arguments &in) {
+inline long quantize(Context& context, Arguments& in) {
   const Format f = format(in);
   require(f.bits, "bits", "must be 2, 3, 4, 5, 6 or 8");
-  const auto source =
-      in.array<const uint8_t>("source", f.outputs, f.inputs * size_of(f.type));
-  context.kernels.quantize(context.workspace, source.data,
-                           matrix<uint8_t>(in, f));
+  const auto source = in.array<const uint8_t>("source", f.outputs, f.inputs * size_of(f.type));
+  context.kernels.quantize(context.workspace, source.data, matrix<uint8_t>(in, f));
   return 0;
 }
 
-inline long embed(Context &context, Arguments &in) {
+inline long embed(Context& context, Arguments& in) {
   const Packed table = packed<const uint8_t>(context, in);
   const auto tokens = in.array<const int32_t>("tokens", 1);
-  require_below(tokens.data, tokens.size(), table.format.outputs, "a token",
-                "is outside the vocabulary");
+  require_below(tokens.data, tokens.size(), table.format.outputs, "a token", "is outside the vocabulary");
   const auto out = in.array<float>("out", tokens.size(), table.format.inputs);
-  context.kernels.embed(context.workspace, table, tokens.data, out.rows,
-                        out.data);
+  context.kernels.embed(context.workspace, table, tokens.data, out.rows, out.data);
   return 0;
 }
 
-inline long linear(Context &context, Arguments &in) {
+inline long linear(Context& context, Arguments& in) {
   const Packed weights = packed<const uint8_t>(context, in);
-  const float *bias = in.optional_floats("bias", 1, weights.format.outputs);
+  const float* bias = in.optional_floats("bias", 1, weights.format.outputs);
   const long first = in.integer("first_output", 0);
   const auto x = in.array<const float>("x", kAny, weights.format.inputs);
   const auto out = in.array<float>("out", x.rows);
-  require(first + weights.format.outputs <= out.columns, "out",
-          "is too narrow");
-  const float *residual = in.optional_floats("residual", out.rows, out.columns);
+  require(first + weights.format.outputs <= out.columns, "out", "is too narrow");
+  const float* residual = in.optional_floats("residual", out.rows, out.columns);
   if (x.rows)
-    context.kernels.linear(context.workspace,
-                           {weights, bias, x.data,
-                            residual ? residual + first : nullptr,
-                            out.data + first, x.rows, out.columns});
+    context.kernels.linear(context.workspace, {weights, bias, x.data, residual ? residual + first : nullptr,
+                                               out.data + first, x.rows, out.columns});
   return 0;
 }
 
-inline long rms_norm(Context &context, Arguments &in) {
+inline long rms_norm(Context& context, Arguments& in) {
   const auto x = in.array<const float>("x");
   const auto weight = in.array<const float>("weight", 1, x.columns);
   const float eps = in.number("eps");
   const auto out = in.array<float>("out", x.rows, x.columns);
   if (out.size())
-    context.kernels.rms_norm(context.workspace, x.data, weight.data, eps,
-                             x.rows, x.columns, out.data);
+    context.kernels.rms_norm(context.workspace, x.data, weight.data, eps, x.rows, x.columns, out.data);
   return 0;
 }
 
-inline long swiglu(Context &context, Arguments &in) {
+inline long swiglu(Context& context, Arguments& in) {
   const auto gate_up = in.array<const float>("gate_up");
   require(gate_up.columns % 2 == 0, "gate_up", "must have an even width");
   const auto out = in.array<float>("out", gate_up.rows, gate_up.columns / 2);
-  if (out.size())
-    context.kernels.swiglu(context.workspace, gate_up.data, out.rows,
-                           out.columns, out.data);
+  if (out.size()) context.kernels.swiglu(context.workspace, gate_up.data, out.rows, out.columns, out.data);
   return 0;
 }
 
-inline long route(Context &context, Arguments &in) {
+inline long route(Context& context, Arguments& in) {
   const auto logits = in.array<const float>("logits");
   const long top_k = in.integer("top_k", 1, logits.columns);
   const bool normalize = in.integer("normalize", 0, 1);
   const auto experts = in.array<int32_t>("experts", logits.rows, top_k);
   const auto weights = in.array<float>("weights", logits.rows, top_k);
-  context.kernels.route(context.workspace,
-                        {logits.data, logits.rows, logits.columns, top_k,
-                         normalize, experts.data, weights.data});
+  context.kernels.route(context.workspace, {logits.data, logits.rows, logits.columns, top_k, normalize,
+                                            experts.data, weights.data});
   return 0;
 }
 
-inline long expert_linear(Context &context, Arguments &in) {
+inline long expert_linear(Context& context, Arguments& in) {
   const Format f = format(in);
-  const auto stack =
-      in.array<const uint8_t>("packed", kAny, context.kernels.packed_bytes(f));
+  const auto stack = in.array<const uint8_t>("packed", kAny, context.kernels.packed_bytes(f));
   const long first = in.integer("first_output", 0);
   const auto experts = in.array<const int32_t>("experts");
-  require_below(experts.data, experts.size(), stack.rows, "an expert",
-                "is outside the stack");
+  require_below(experts.data, experts.size(), stack.rows, "an expert", "is outside the stack");
   const bool per_token = in.integer("per_token", 0, 1);
-  const auto x = in.array<const float>(
-      "x", per_token ? experts.rows : experts.size(), f.inputs);
+  const auto x = in.array<const float>("x", per_token ? experts.rows : experts.size(), f.inputs);
   const auto out = in.array<float>("out", experts.size());
   require(first + f.outputs <= out.columns, "out", "is too narrow");
   if (experts.size())
-    context.kernels.expert_linear(context.workspace,
-                                  {Packed{f, const_cast<uint8_t *>(stack.data)},
-                                   stack.rows, experts.data, experts.size(),
-                                   experts.size() / x.rows, x.data,
-                                   out.data + first, out.columns});
+    context.kernels.expert_linear(
+        context.workspace, {Packed{f, const_cast<uint8_t*>(stack.data)}, stack.rows, experts.data,
+                            experts.size(), experts.size() / x.rows, x.data, out.data + first, out.columns});
   return 0;
 }
 
-inline long combine(Context &context, Arguments &in) {
+inline long combine(Context& context, Arguments& in) {
   const auto weights = in.array<const float>("weights");
   const auto outputs = in.array<const float>("outputs", weights.size());
   const auto out = in.array<float>("out", weights.rows, outputs.columns);
-  const float *residual = in.optional_floats("residual", out.rows, out.columns);
+  const float* residual = in.optional_floats("residual", out.rows, out.columns);
   if (outputs.size())
-    context.kernels.combine(context.workspace,
-                            {outputs.data, weights.data, residual, out.data,
-                             out.rows, weights.columns, out.columns});
+    context.kernels.combine(context.workspace, {outputs.data, weights.data, residual, out.data, out.rows,
+                                                weights.columns, out.columns});
   return 0;
 }
 
-inline long attention(Context &context, Arguments &in) {
+inline long attention(Context& context, Arguments& in) {
   AttentionArgs args;
   const AttentionShape shape = args.shape = attention_shape(in);
   args.scale = in.number("scale");
-  const auto spans =
-      in.array<const int32_t>("spans", kAny, sizeof(Span) / sizeof(int32_t));
-  args.spans = reinterpret_cast<const Span *>(spans.data);
+  const auto spans = in.array<const int32_t>("spans", kAny, sizeof(Span) / sizeof(int32_t));
+  args.spans = reinterpret_cast<const Span*>(spans.data);
   args.span_count = spans.rows;
   const auto pages = in.array<const int32_t>("pages", 1);
   args.pages = pages.data;
   const auto cache = in.array<uint8_t>("cache", kAny, shape.page_bytes());
   args.cache = cache.data;
   const long rows = check_spans(args, pages.size(), cache.rows);
-  args.rotations =
-      in.array<const float>("rotations", rows, shape.head_size).data;
+  args.rotations = in.array<const float>("rotations", rows, shape.head_size).data;
   args.query_norm = in.optional_floats("query_norm", 1, shape.head_size);
   args.key_norm = in.optional_floats("key_norm", 1, shape.head_size);
-  require(!args.query_norm == !args.key_norm, "query_norm",
-          "and key_norm must be given together");
+  require(!args.query_norm == !args.key_norm, "query_norm", "and key_norm must be given together");
   args.eps = in.number("eps");
   args.qkv = in.array<float>("qkv", rows, shape.qkv_width()).data;
-  args.out =
-      in.array<float>("out", rows, shape.query_heads * shape.head_size).data;
+  args.out = in.array<float>("out", rows, shape.query_heads * shape.head_size).data;
   context.kernels.attention(context.workspace, args);
   return 0;
 }
 
-inline long attention_depth_bytes(Context &context, Arguments &in) {
+inline long attention_depth_bytes(Context& context, Arguments& in) {
   const AttentionShape shape = attention_shape(in);
-  return context.kernels.attention_depth_bytes(
-      shape, in.integer("context_tokens", 0), context.workspace.pool.threads());
+  return context.kernels.attention_depth_bytes(shape, in.integer("context_tokens", 0),
+                                               context.workspace.pool.threads());
 }
 
-inline long release_scratch(Context &context, Arguments &) {
-  return context.workspace.release_scratch();
-}
+inline long release_scratch(Context& context, Arguments&) { return context.workspace.release_scratch(); }
 
-} // namespace calls
+}  // namespace calls
 
 struct Call {
-  const char *name;
-  long (*run)(Context &, Arguments &);
+  const char* name;
+  long (*run)(Context&, Arguments&);
 };
 
 constexpr Call kCalls[] = {
@@ -281,4 +237,4 @@ constexpr Call kCalls[] = {
     {"release_scratch", calls::release_scratch},
 };
 
-} // namespace mlxserve
+}  // namespace mlxserve

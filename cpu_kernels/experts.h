@@ -6,75 +6,60 @@
 
 // Best first. A NaN never wins a comparison, but the result is still `top_k`
 // different experts.
-inline void choose_experts(const float *logits, long count, long top_k,
-                           int32_t *chosen) {
+inline void choose_experts(const float* logits, long count, long top_k, int32_t* chosen) {
   for (long expert = 0; expert < count; expert++) {
     long rank = smaller(expert, top_k);
     for (; rank > 0 && logits[expert] > logits[chosen[rank - 1]]; rank--)
-      if (rank < top_k)
-        chosen[rank] = chosen[rank - 1];
-    if (rank < top_k)
-      chosen[rank] = int32_t(expert);
+      if (rank < top_k) chosen[rank] = chosen[rank - 1];
+    if (rank < top_k) chosen[rank] = int32_t(expert);
   }
 }
 
-void route(Workspace &workspace, const RouteArgs &args) {
-  for_each_row(
-      workspace, args.tokens, args.expert_count * args.top_k, [&](long token) {
-        const float *logits = args.logits + token * args.expert_count;
-        int32_t *chosen = args.experts + token * args.top_k;
-        choose_experts(logits, args.expert_count, args.top_k, chosen);
-        const auto share = [&](long expert) {
-          return expf(logits[expert] - logits[chosen[0]]);
-        };
-        float total = 0;
-        for (long i = 0; i < (args.normalize ? args.top_k : args.expert_count);
-             i++)
-          total += share(args.normalize ? chosen[i] : i);
-        for (long rank = 0; rank < args.top_k; rank++)
-          args.weights[token * args.top_k + rank] = share(chosen[rank]) / total;
-      });
+void route(Workspace& workspace, const RouteArgs& args) {
+  for_each_row(workspace, args.tokens, args.expert_count * args.top_k, [&](long token) {
+    const float* logits = args.logits + token * args.expert_count;
+    int32_t* chosen = args.experts + token * args.top_k;
+    choose_experts(logits, args.expert_count, args.top_k, chosen);
+    const auto share = [&](long expert) { return expf(logits[expert] - logits[chosen[0]]); };
+    float total = 0;
+    for (long i = 0; i < (args.normalize ? args.top_k : args.expert_count); i++)
+      total += share(args.normalize ? chosen[i] : i);
+    for (long rank = 0; rank < args.top_k; rank++)
+      args.weights[token * args.top_k + rank] = share(chosen[rank]) / total;
+  });
 }
 
 // Sorts the pairs by expert, so that each chosen expert is read once and no
 // other is read at all.
-void expert_linear(Workspace &workspace, const ExpertLinearArgs &args) {
-  Product product(workspace, args.weights.format, args.x,
-                  args.pairs / args.pairs_per_input, args.pairs,
+void expert_linear(Workspace& workspace, const ExpertLinearArgs& args) {
+  Product product(workspace, args.weights.format, args.x, args.pairs / args.pairs_per_input, args.pairs,
                   args.expert_count * sizeof(long));
-  long *next_row = reinterpret_cast<long *>(product.extra);
+  long* next_row = reinterpret_cast<long*>(product.extra);
   memset(next_row, 0, args.expert_count * sizeof(long));
-  for (long pair = 0; pair < args.pairs; pair++)
-    next_row[args.experts[pair]]++;
+  for (long pair = 0; pair < args.pairs; pair++) next_row[args.experts[pair]]++;
   const long expert_bytes = packed_bytes(args.weights.format);
   for (long expert = 0, first = 0; expert < args.expert_count; expert++) {
     const long count = next_row[expert];
-    if (count)
-      product.add(args.weights.data + expert * expert_bytes, first, count);
+    if (count) product.add(args.weights.data + expert * expert_bytes, first, count);
     next_row[expert] = first;
     first += count;
   }
   for (long pair = 0; pair < args.pairs; pair++)
-    product.rows[next_row[args.experts[pair]]++] = {
-        product.input(pair / args.pairs_per_input), nullptr,
-        args.out + pair * args.out_stride};
+    product.rows[next_row[args.experts[pair]]++] = {product.input(pair / args.pairs_per_input), nullptr,
+                                                    args.out + pair * args.out_stride};
   product.run(nullptr);
 }
 
-void combine(Workspace &workspace, const CombineArgs &args) {
-  for_each_row(
-      workspace, args.tokens, args.width * args.top_k, [&](long token) {
-        for (long i = 0; i < args.width; i += kLanes) {
-          const long left = args.width - i, offset = token * args.width + i;
-          Floats sum = {};
-          for (long pair = token * args.top_k; pair < (token + 1) * args.top_k;
-               pair++)
-            sum = multiply_add(
-                load_some(args.outputs + pair * args.width + i, left),
-                splat(args.weights[pair]), sum);
-          if (args.residual)
-            sum += load_some(args.residual + offset, left);
-          store_some(args.out + offset, sum, left);
-        }
-      });
+void combine(Workspace& workspace, const CombineArgs& args) {
+  for_each_row(workspace, args.tokens, args.width * args.top_k, [&](long token) {
+    for (long i = 0; i < args.width; i += kLanes) {
+      const long left = args.width - i, offset = token * args.width + i;
+      Floats sum = {};
+      for (long pair = token * args.top_k; pair < (token + 1) * args.top_k; pair++)
+        sum = multiply_add(load_some(args.outputs + pair * args.width + i, left), splat(args.weights[pair]),
+                           sum);
+      if (args.residual) sum += load_some(args.residual + offset, left);
+      store_some(args.out + offset, sum, left);
+    }
+  });
 }

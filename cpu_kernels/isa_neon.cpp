@@ -20,6 +20,11 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a
 INLINE Floats from_float16(Shorts halves) { return vcvt_f32_f16(float16x4_t(halves)); }
 INLINE Shorts to_float16(Floats x) { return Shorts(vcvt_f16_f32(x)); }
 INLINE Words widen(Shorts x) { return vmovl_u16(x); }
+INLINE Ints widen_signed(const void* from) {
+  int32_t four;
+  memcpy(&four, from, sizeof four);
+  return vmovl_s16(vget_low_s16(vmovl_s8(int8x8_t(vdup_n_s32(four)))));
+}
 
 template <int CodeOffset>
 struct SignedDot {

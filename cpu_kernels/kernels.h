@@ -21,31 +21,25 @@ namespace mlxserve {
 
 constexpr long kCacheLineBytes = 64;
 
-constexpr long ceil_div(long value, long unit) {
-  return (value + unit - 1) / unit;
-}
-constexpr long round_up(long value, long unit) {
-  return ceil_div(value, unit) * unit;
-}
+constexpr long ceil_div(long value, long unit) { return (value + unit - 1) / unit; }
+constexpr long round_up(long value, long unit) { return ceil_div(value, unit) * unit; }
 
 enum class FloatType { kFloat32, kFloat16, kBfloat16 };
 
-constexpr long size_of(FloatType type) {
-  return type == FloatType::kFloat32 ? 4 : 2;
-}
+constexpr long size_of(FloatType type) { return type == FloatType::kFloat32 ? 4 : 2; }
 
 // The threads that run an op, and memory that lasts until the next op.
 class Workspace {
-public:
+ public:
   explicit Workspace(int threads) : pool(threads) {}
 
-  uint8_t *scratch(long bytes) {
+  uint8_t* scratch(long bytes) {
     if (bytes > scratch_bytes_) {
       release_scratch();
       scratch_.reset(new Line[ceil_div(bytes, kCacheLineBytes)]);
       scratch_bytes_ = bytes;
     }
-    return reinterpret_cast<uint8_t *>(scratch_.get());
+    return reinterpret_cast<uint8_t*>(scratch_.get());
   }
 
   // Returns the bytes that were held.
@@ -58,7 +52,7 @@ public:
 
   ThreadPool pool;
 
-private:
+ private:
   struct alignas(kCacheLineBytes) Line {
     uint8_t bytes[kCacheLineBytes];
   };
@@ -68,13 +62,11 @@ private:
 
 struct Format {
   long outputs, inputs;
-  long bits, group_size; // Both 0 when unquantised.
-  FloatType type;        // Of the scales and biases, or of unquantised weights.
+  long bits, group_size;  // Both 0 when unquantised.
+  FloatType type;         // Of the scales and biases, or of unquantised weights.
 
   long groups() const { return bits ? inputs / group_size : 0; }
-  long weight_row_bytes() const {
-    return bits ? inputs * bits / 8 : inputs * size_of(type);
-  }
+  long weight_row_bytes() const { return bits ? inputs * bits / 8 : inputs * size_of(type); }
   long scale_row_bytes() const { return groups() * size_of(type); }
 };
 
@@ -88,40 +80,40 @@ struct Matrix {
 // The layout of weights.h.
 struct Packed {
   Format format;
-  uint8_t *data;
+  uint8_t* data;
 };
 
 struct LinearArgs {
   Packed weights;
-  const float *bias; // May be null.
-  const float *x;
-  const float *residual; // May be null. Laid out like `out`.
-  float *out;
+  const float* bias;  // May be null.
+  const float* x;
+  const float* residual;  // May be null. Laid out like `out`.
+  float* out;
   long rows, out_stride;
 };
 
 struct RouteArgs {
-  const float *logits;
+  const float* logits;
   long tokens, expert_count, top_k;
   bool normalize;
-  int32_t *experts;
-  float *weights;
+  int32_t* experts;
+  float* weights;
 };
 
 struct ExpertLinearArgs {
-  Packed weights; // The first expert's. The others follow it.
+  Packed weights;  // The first expert's. The others follow it.
   long expert_count;
-  const int32_t *experts; // One for each pair of a token and a chosen expert.
+  const int32_t* experts;  // One for each pair of a token and a chosen expert.
   long pairs, pairs_per_input;
-  const float *x;
-  float *out;
+  const float* x;
+  float* out;
   long out_stride;
 };
 
 struct CombineArgs {
   const float *outputs, *weights;
-  const float *residual; // May be null.
-  float *out;
+  const float* residual;  // May be null.
+  float* out;
   long tokens, top_k, width;
 };
 
@@ -134,50 +126,47 @@ struct Span {
 struct AttentionShape {
   long query_heads, kv_heads, head_size, page_tokens;
   FloatType kv_type;
+  bool int8_kv;  // Then kv_type means nothing.
 
   long group() const { return query_heads / kv_heads; }
   long qkv_width() const { return (query_heads + 2 * kv_heads) * head_size; }
-  long page_bytes() const {
-    return 2 * kv_heads * page_tokens * head_size * size_of(kv_type);
-  }
+  // Of one key, or one value.
+  long vector_bytes() const { return int8_kv ? head_size + sizeof(float) : head_size * size_of(kv_type); }
+  long page_bytes() const { return 2 * kv_heads * page_tokens * vector_bytes(); }
 };
 
 struct AttentionArgs {
   AttentionShape shape;
   float scale;
-  const Span *spans;
+  const Span* spans;
   long span_count;
-  const int32_t *pages;
-  const float
-      *rotations; // For each row, head_size / 2 cosines and then as many sines.
-  uint8_t *cache;
-  const float *query_norm, *key_norm; // May both be null.
+  const int32_t* pages;
+  const float* rotations;  // For each row, head_size / 2 cosines and then as many sines.
+  uint8_t* cache;
+  const float *query_norm, *key_norm;  // May both be null.
   float eps;
   float *qkv, *out;
 };
 
 struct Kernels {
-  long (*packed_bytes)(const Format &);
-  void (*pack)(Workspace &, const Matrix &from, const Packed &to);
-  void (*quantize)(Workspace &, const uint8_t *weights, const Matrix &to);
-  void (*embed)(Workspace &, const Packed &, const int32_t *tokens, long rows,
-                float *out);
-  void (*linear)(Workspace &, const LinearArgs &);
-  void (*rms_norm)(Workspace &, const float *x, const float *weight, float eps,
-                   long rows, long width, float *out);
-  void (*swiglu)(Workspace &, const float *gate_up, long rows, long width,
-                 float *out);
-  void (*route)(Workspace &, const RouteArgs &);
-  void (*expert_linear)(Workspace &, const ExpertLinearArgs &);
-  void (*combine)(Workspace &, const CombineArgs &);
-  void (*attention)(Workspace &, const AttentionArgs &);
-  long (*attention_depth_bytes)(const AttentionShape &, long context_tokens,
-                                int threads);
+  long (*packed_bytes)(const Format&);
+  void (*pack)(Workspace&, const Matrix& from, const Packed& to);
+  void (*quantize)(Workspace&, const uint8_t* weights, const Matrix& to);
+  void (*embed)(Workspace&, const Packed&, const int32_t* tokens, long rows, float* out);
+  void (*linear)(Workspace&, const LinearArgs&);
+  void (*rms_norm)(Workspace&, const float* x, const float* weight, float eps, long rows, long width,
+                   float* out);
+  void (*swiglu)(Workspace&, const float* gate_up, long rows, long width, float* out);
+  void (*route)(Workspace&, const RouteArgs&);
+  void (*expert_linear)(Workspace&, const ExpertLinearArgs&);
+  void (*combine)(Workspace&, const CombineArgs&);
+  void (*attention)(Workspace&, const AttentionArgs&);
+  long (*attention_depth_bytes)(const AttentionShape&, long context_tokens, int threads);
 };
 
-extern const Kernels kAvx512Kernels, kAvx2Kernels, kNeonKernels;
+extern const Kernels kAvx512VnniKernels, kAvx512BwKernels, kAvx2Kernels, kNeonKernels;
 
-} // namespace mlxserve
+}  // namespace mlxserve
 
 #define PRAGMA(text) _Pragma(#text)
 #define UNROLLED PRAGMA(GCC unroll 16)
@@ -185,13 +174,12 @@ extern const Kernels kAvx512Kernels, kAvx2Kernels, kNeonKernels;
 
 // Functions between these two may use the named processor features.
 #if defined(__clang__)
-#define BEGIN_TARGET(features)                                                 \
-  PRAGMA(clang attribute push(__attribute__((target(features))),               \
-                              apply_to = function))
+#define BEGIN_TARGET(features) \
+  PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define END_TARGET PRAGMA(clang attribute pop)
 #else
-#define BEGIN_TARGET(features)                                                 \
-  PRAGMA(GCC push_options)                                                     \
+#define BEGIN_TARGET(features) \
+  PRAGMA(GCC push_options)     \
   PRAGMA(GCC target(features))
 #define END_TARGET PRAGMA(GCC pop_options)
 #endif

@@ -2,15 +2,42 @@
 //
 //   page     KV head | KV head | ...
 //   KV head  stripe | stripe | ...                 one for every 16 tokens
-//   stripe   K as [head_size][16] | V as [16][head_size]
+//   stripe   K as [head_size][16] | V as [16][head_size], and for int8 | 16 scales of K | 16 scales of V
 //
 // With K transposed, the lanes of a vector are tokens when scores are summed, and elements when values are.
 #pragma once
 
+#include "activations.h"
 #include "rowwise.h"
 #include "vector.h"
 
 constexpr long kStripeTokens = 16;
+
+// Like Stored, for the codes of an int8 cache.
+struct Int8Codes {
+  using Element = int8_t;
+
+  static INLINE Floats read(const void* from) { return to_floats(widen_signed(from)); }
+  static INLINE void write(void* to, Floats x) {
+    typedef int8_t Codes __attribute__((vector_size(kLanes)));
+    store(to, __builtin_convertvector(nearest(x), Codes));
+  }
+};
+
+template <class Type>
+constexpr bool kIsScaled = std::is_same_v<Type, Int8Codes>;
+
+template <class Body>
+INLINE void with_kv_type(const AttentionShape& shape, const Body& body) {
+  shape.int8_kv ? body(Int8Codes{}) : with_type(shape.kv_type, body);
+}
+
+enum ScaleKind { kKeyScales, kValueScales };
+
+// In bytes from the start of an int8 stripe.
+inline long scale_offset(long head_size, ScaleKind kind, long slot) {
+  return 2 * kStripeTokens * head_size + (kind * kStripeTokens + slot) * sizeof(float);
+}
 
 // One KV head of one sequence.
 template <class Type>
@@ -26,18 +53,25 @@ struct HeadCache {
     const AttentionShape& shape = args.shape;
     const long page = args.pages[span.first_page + (position >> __builtin_ctzl(shape.page_tokens))];
     const long first_slot = position & (shape.page_tokens - kStripeTokens);
-    return reinterpret_cast<Element*>(args.cache) +
-           ((page * shape.kv_heads + head) * shape.page_tokens + first_slot) * 2 * shape.head_size;
+    const long slots_before = (page * shape.kv_heads + head) * shape.page_tokens + first_slot;
+    return reinterpret_cast<Element*>(args.cache + slots_before * 2 * shape.vector_bytes());
   }
 
   void write(long position, const float* key, const float* value) const {
     const long size = args.shape.head_size, slot = position % kStripeTokens;
     Element* stripe = keys(position);
+    float key_scale = 1, value_scale = 1;
+    if constexpr (kIsScaled<Type>) {
+      key_scale = largest_magnitude(key, size) / INT8_MAX;
+      value_scale = largest_magnitude(value, size) / INT8_MAX;
+      store(stripe + scale_offset(size, kKeyScales, slot), key_scale);
+      store(stripe + scale_offset(size, kValueScales, slot), value_scale);
+    }
     for (long i = 0; i < size; i += kLanes) {
       Element lanes[kLanes];
-      Type::write(lanes, load<Floats>(key + i));
+      Type::write(lanes, load<Floats>(key + i) / key_scale);
       for (long lane = 0; lane < kLanes; lane++) stripe[(i + lane) * kStripeTokens + slot] = lanes[lane];
-      Type::write(stripe + (kStripeTokens + slot) * size + i, load<Floats>(value + i));
+      Type::write(stripe + (kStripeTokens + slot) * size + i, load<Floats>(value + i) / value_scale);
     }
   }
 };

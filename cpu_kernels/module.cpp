@@ -10,7 +10,7 @@ namespace mlxserve {
 namespace {
 
 constexpr const char* kContextName = "mlxserve.ops._cpu.Context";
-constexpr int kMostArguments = 20;
+constexpr int kMostArguments = 24;
 constexpr int kMostThreads = 1024;
 
 Argument::Kind kind_of(const Py_buffer& view) {

@@ -29,9 +29,10 @@ inline std::vector<InstructionSet> usable_instruction_sets() {
   unsigned saved_state;
   asm volatile("xgetbv" : "=a"(saved_state), "=d"(edx) : "c"(0));
   if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) || !has(ebx, bit_AVX2)) return usable;
-  if (has(saved_state, kAvx512State) && has(ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
-      has(ecx, bit_AVX512VNNI))
-    usable.push_back({"avx512", &kAvx512Kernels});
+  if (has(saved_state, kAvx512State) && has(ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) {
+    if (has(ecx, bit_AVX512VNNI)) usable.push_back({"avx512-vnni", &kAvx512VnniKernels});
+    usable.push_back({"avx512-bw", &kAvx512BwKernels});
+  }
   if (has(saved_state, kAvxState)) usable.push_back({"avx2", &kAvx2Kernels});
 #elif defined(__aarch64__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back({"neon", &kNeonKernels});

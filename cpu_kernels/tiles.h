@@ -88,7 +88,6 @@ struct PackedBlocks {
   static constexpr bool kFromMemory = true;
 
   static INLINE Words read(const uint8_t* block, int step) {
-    typedef uint16_t Pairs __attribute__((vector_size(sizeof(Words))));
     if (D::kInputsPerLane == 4) return Block<Bits>::template read_quad<Words>(block, step);
     const Pairs quad = Pairs(Block<Bits>::template read_quad<Words>(block, step / 2));
     return Words(step % 2 ? quad >> 8 : quad & 0xff);

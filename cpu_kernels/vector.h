@@ -3,6 +3,7 @@
 //   kLanes, kPanelVectors     floats in a vector, and vectors across a tile
 //   multiply_add              a * b + c, rounded once
 //   from_float16, to_float16, widen
+//   widen_signed              reads kLanes signed bytes
 //   Dot<Bits>                 add() gathers the products of kInputsPerLane codes, less kCodeOffset, and as
 //                             many activations in each lane; finish() turns its sums into plain int32
 #pragma once

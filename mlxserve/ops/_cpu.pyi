@@ -1,7 +1,7 @@
 """The extension built from cpu_kernels/. A wrong type, shape or index raises ValueError.
 
 A format is five numbers: outputs, inputs, bits, group_size and a float type (0 float32, 1 float16,
-2 bfloat16). An attention shape is query_heads, kv_heads, head_size, page_tokens and a float type.
+2 bfloat16). An attention shape is query_heads, kv_heads, head_size, page_tokens, a float type and int8_kv.
 Weights and caches are passed as uint8.
 """
 

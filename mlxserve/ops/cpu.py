@@ -31,6 +31,7 @@ ISA_VARIABLE = "MLXSERVE_CPU_ISA"
 # In the order of FloatType in cpu_kernels/kernels.h.
 _FLOAT_TYPES = (mx.float32, mx.float16, mx.bfloat16)
 _HEAD_SIZE_UNIT = 16
+_SCALE_BYTES = 4
 
 
 def unavailable_reason() -> str | None:
@@ -108,7 +109,7 @@ class CpuOps:
         if reason := unavailable_reason():
             raise UserError(reason)
         instruction_set = _choose_instruction_set()
-        self.backend = f"cpu-{instruction_set}"
+        self.backend = f"cpu-{_family(instruction_set)}"
         self.kv_dtype = mx.float16 if dtype is None else dtype
         self.threads = usable_threads() if threads is None else threads
         self._kv_type = _float_type(self.kv_dtype)
@@ -168,7 +169,8 @@ class CpuOps:
         return np.array(vector.astype(mx.float32), order="C")
 
     def new_cache(self, spec: AttentionSpec, pages: int) -> CpuCache:
-        return CpuCache(pages, 2 * spec.kv_heads * spec.page_tokens * spec.head_size * self.kv_dtype.size)
+        vector_bytes = spec.head_size + _SCALE_BYTES if spec.int8_kv else spec.head_size * self.kv_dtype.size
+        return CpuCache(pages, 2 * spec.kv_heads * spec.page_tokens * vector_bytes)
 
     def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> CpuPlan:
         first_pages = itertools.accumulate((len(span.pages) for span in spans), initial=0)
@@ -183,7 +185,7 @@ class CpuOps:
         )
 
     def _shape(self, spec: AttentionSpec) -> tuple[int, ...]:
-        return spec.query_heads, spec.kv_heads, spec.head_size, spec.page_tokens, self._kv_type
+        return spec.query_heads, spec.kv_heads, spec.head_size, spec.page_tokens, self._kv_type, spec.int8_kv
 
     def embed(self, tokens: NDArray[np.int32], table: Any) -> Floats:
         (part,) = table.parts
@@ -267,12 +269,18 @@ class CpuOps:
 def _choose_instruction_set() -> str:
     usable = _cpu.instruction_sets()
     wanted = os.environ.get(ISA_VARIABLE) or usable[0]
-    if wanted not in usable:
-        raise UserError(
-            f"{ISA_VARIABLE} is {wanted!r}, which this processor cannot run; "
-            f"unset it, or set it to {' or '.join(usable)}"
-        )
-    return wanted
+    for name in usable:
+        if wanted in (name, _family(name)):
+            return name
+    raise UserError(
+        f"{ISA_VARIABLE} is {wanted!r}, which this processor cannot run; "
+        f"unset it, or set it to {' or '.join(usable)}"
+    )
+
+
+def _family(instruction_set: str) -> str:
+    """avx512-vnni and avx512-bw are both avx512."""
+    return instruction_set.partition("-")[0]
 
 
 def _float_type(dtype: mx.Dtype) -> int:

@@ -18,7 +18,7 @@ import pytest
 from mlxserve.ops import cpu
 from tests.support import ROOT
 
-INSTRUCTION_SETS = ("avx2", "avx512", "neon")
+INSTRUCTION_SETS = ("avx2", "avx512-bw", "avx512-vnni", "neon")
 
 _HERE = Path(__file__).parent
 _KERNELS = ROOT / "cpu_kernels"
@@ -62,8 +62,9 @@ def _build(name, folder):
             ["g++", "-O0", "-mavx2", "-mfma", "-mf16c", "-include", _HERE / "portable_avx512.h"],
             [],
         )
-    sources = [_HERE / "serve.cpp", _KERNELS / f"isa_{name}.cpp"]
-    subprocess.run([*compiler, *_FLAGS, *sources, "-o", program], check=True)
+    sources = [_HERE / "serve.cpp", _KERNELS / f"isa_{name.replace('-', '_')}.cpp"]
+    kernels = f"-DKERNELS=k{name.title().replace('-', '')}Kernels"
+    subprocess.run([*compiler, *_FLAGS, kernels, *sources, "-o", program], check=True)
     return [*runner, program]
 
 

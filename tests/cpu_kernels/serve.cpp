@@ -1,4 +1,5 @@
 // Takes the extension's calls over a pipe, for emulation.py. Usage: serve THREADS
+// KERNELS is defined on the compiler's command line.
 //
 //   request   name[32] | count | count * (Argument | its array, if it is one)
 //   reply     result | every writable array
@@ -8,16 +9,10 @@
 
 using namespace mlxserve;
 
-#if defined(__aarch64__)
-static const Kernels& kKernels = kNeonKernels;
-#else
-static const Kernels& kKernels = kAvx512Kernels;
-#endif
-
 static bool receive(void* to, size_t bytes) { return fread(to, 1, bytes, stdin) == bytes; }
 
 int main(int, char** command) {
-  Context context(kKernels, atoi(command[1]));
+  Context context(KERNELS, atoi(command[1]));
   char name[32];
   int64_t count;
   while (receive(name, sizeof name) && receive(&count, sizeof count)) {

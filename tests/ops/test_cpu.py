@@ -1,5 +1,7 @@
 """The CPU kernels of every instruction set, against float64 NumPy and MLX's quantiser."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -22,7 +24,7 @@ def instruction_set(request, monkeypatch, tmp_path_factory):
 @pytest.fixture
 def ops(instruction_set):
     ops = CpuOps(mx.float32, threads=3)
-    assert ops.backend == f"cpu-{instruction_set}"
+    assert ops.backend == f"cpu-{instruction_set.partition('-')[0]}"
     return ops
 
 
@@ -51,9 +53,9 @@ def random_matrix(rng, outputs, inputs, dtype, bits=0, group_size=0, bias=False,
     return Matrix(codes, scales, biases, bits, group_size, added), wide(dense)
 
 
-def unrounded_rows(rng, rows, inputs, backend, bits):
+def unrounded_rows(rng, rows, inputs, instruction_set, bits):
     """Activations that survive rounding to integers, so that a quantised product must be all but exact."""
-    top = 32767 if (backend, bits) == ("cpu-avx2", 8) else 127
+    top = 32767 if bits == 8 and instruction_set in ("avx2", "avx512-bw") else 127
     codes = rng.integers(-top, top + 1, (rows, inputs // 32, 32))
     codes[:, :, 5] = top
     exponents = rng.integers(-2, 3, (rows, inputs // 32 if top == 127 else 1, 1))
@@ -82,10 +84,10 @@ def test_unquantised_weights_give_float32_results(ops, rng, dtype, outputs, inpu
 
 @pytest.mark.parametrize("bits", BITS)
 @pytest.mark.parametrize(("group_size", "dtype"), list(zip((128, 32, 64), FLOAT_TYPES, strict=True)), ids=str)
-def test_quantised_weights(ops, rng, bits, group_size, dtype):
+def test_quantised_weights(ops, instruction_set, rng, bits, group_size, dtype):
     matrix, dense = random_matrix(rng, 83, 384, dtype, bits, group_size)
     layer = ops.load_linear([matrix])
-    exact = unrounded_rows(rng, 7, 384, ops.backend, bits)
+    exact = unrounded_rows(rng, 7, 384, instruction_set, bits)
     assert_close(ops.linear(exact, layer), exact @ dense.T, 3e-6)
 
     x = normal(rng, 50, 384)
@@ -135,9 +137,9 @@ def test_parts_of_different_formats_lie_side_by_side(ops, rng):
 
 
 @pytest.mark.parametrize("bits", [0, 4, 8])
-def test_more_rows_than_one_task_takes(ops, rng, bits):
+def test_more_rows_than_one_task_takes(ops, instruction_set, rng, bits):
     matrix, dense = random_matrix(rng, 20, 2176, mx.bfloat16, bits, 64)
-    x = unrounded_rows(rng, 131, 2176, ops.backend, bits)
+    x = unrounded_rows(rng, 131, 2176, instruction_set, bits)
     assert_close(ops.linear(x, ops.load_linear([matrix])), x @ dense.T, 1e-5)
 
 
@@ -172,13 +174,18 @@ def test_swiglu_is_accurate_over_the_whole_range(ops, rng):
     np.testing.assert_allclose(ops.swiglu(np.hstack([gate, up])), expected, rtol=5e-7, atol=1e-37)
 
 
-def make_spec(query_heads, kv_heads, head_size, page_tokens):
+def make_spec(query_heads, kv_heads, head_size, page_tokens, int8_kv=False):
     frequencies = (1e4 ** -np.linspace(0, 1, head_size // 2, endpoint=False)).astype(np.float32)
-    return AttentionSpec(query_heads, kv_heads, head_size, page_tokens, head_size**-0.5, frequencies)
+    return AttentionSpec(query_heads, kv_heads, head_size, page_tokens, head_size**-0.5, frequencies, int8_kv)
 
 
 def random_qkv(rng, spec, tokens):
     return normal(rng, tokens, (spec.query_heads + 2 * spec.kv_heads) * spec.head_size)
+
+
+def through_int8(vectors):
+    scales = np.abs(vectors).max(axis=-1, keepdims=True) / 127
+    return np.rint(vectors / np.where(scales, scales, 1)) * scales
 
 
 def attended(spec, qkv, norms):
@@ -190,6 +197,8 @@ def attended(spec, qkv, norms):
     angles = np.arange(len(qkv), dtype=np.float32)[:, None] * spec.inverse_frequencies
     half, group = spec.head_size // 2, spec.query_heads // spec.kv_heads
     q, k = ((h[..., :half] + 1j * h[..., half:]) * np.exp(1j * angles.astype(np.float64)) for h in (q, k))
+    if spec.int8_kv:
+        k, v = through_int8(k.view(np.float64)).view(np.complex128), through_int8(v)
     scores = (q @ k.repeat(group, axis=0).conj().swapaxes(1, 2)).real * spec.scale
     weights = np.tril(np.exp(scores))
     out = weights / weights.sum(axis=-1, keepdims=True) @ v.repeat(group, axis=0)
@@ -235,14 +244,52 @@ def test_attention_over_a_ragged_batch(rng, shape, dtype, tolerance):
         assert_close(out, attended(spec, qkv, norms), tolerance)
 
 
+@pytest.mark.parametrize("shape", [(3, 1, 64, 32), (8, 2, 16, 16), (2, 2, 80, 256)], ids=str)
+def test_an_int8_cache_holds_exactly_the_rounded_vectors(ops, rng, shape):
+    # Unrotated whole numbers times a scale, a little off, so that float32 and float64 round them alike.
+    spec = make_spec(*shape, int8_kv=True)
+    spec = replace(spec, inverse_frequencies=0 * spec.inverse_frequencies)
+    sequences = []
+    for tokens in (4, 275):
+        size = (tokens, spec.query_heads + 2 * spec.kv_heads, spec.head_size)
+        codes = rng.integers(-126, 127, size) + rng.uniform(-0.4, 0.4, size)
+        codes[..., 3] = -127
+        # A tenth of the vectors are all zeros.
+        scales = rng.uniform(0.001, 0.02, (*size[:2], 1)) * (
+            rng.random((*size[:2], 1)) > 0.1
+        )
+        sequences.append((codes * scales).reshape(tokens, -1).astype(np.float32))
+    outputs = run_steps(ops, spec, sequences, [(1, 130), (1, 139), (1, 1), (1, 5)])
+    for qkv, out in zip(sequences, outputs, strict=True):
+        assert_close(out, attended(spec, qkv, None), 3e-6)
+
+
+def test_an_int8_cache_rounds_keys_after_the_norm_and_rope(ops, rng):
+    spec = make_spec(4, 2, 32, 16, int8_kv=True)
+    qkv, norms = random_qkv(rng, spec, 20), HeadNorms(*(1 + normal(rng, 2, 32) / 4), 1e-3)
+    assert_close(run_steps(ops, spec, [qkv], [(19,), (1,)], norms)[0], attended(spec, qkv, norms), 3e-4)
+
+
+@pytest.mark.parametrize("int8_kv", [False, True])
+def test_pages_that_a_shrink_moves_keep_their_tokens(ops, rng, int8_kv):
+    spec = make_spec(2, 2, 16, 16, int8_kv)
+    qkv, cache = random_qkv(rng, spec, 30), ops.new_cache(spec, 9)
+    ops.attention(qkv[:29].copy(), None, cache, ops.plan(spec, [Span(0, 29, np.int32([8, 5]))]))
+    cache.shrink(2, {8: 1, 5: 0})
+    assert cache.nbytes == 2 * 16 * 2 * 2 * (16 + 4 if int8_kv else 16 * 4)
+    out = ops.attention(qkv[29:].copy(), None, cache, ops.plan(spec, [Span(29, 1, np.int32([1, 0]))]))
+    assert_close(out, attended(spec, qkv, None)[29:], 3e-4)
+
+
 def test_attention_with_more_heads_in_a_group_than_one_task_takes(ops, rng):
     spec = make_spec(71, 1, 16, 16)
     qkv = random_qkv(rng, spec, 20)
     assert_close(run_steps(ops, spec, [qkv], [(19,), (1,)])[0], attended(spec, qkv, None), 3e-6)
 
 
-def test_attention_does_not_depend_on_chunks_neighbours_or_threads(rng):
-    spec = make_spec(3, 1, 16, 32)
+@pytest.mark.parametrize("int8_kv", [False, True])
+def test_attention_does_not_depend_on_chunks_neighbours_or_threads(rng, int8_kv):
+    spec = make_spec(3, 1, 16, 32, int8_kv)
     qkv, neighbour = random_qkv(rng, spec, 530), random_qkv(rng, spec, 40)
     (whole,) = run_steps(CpuOps(None, threads=1), spec, [qkv], [(530,)])
     steps = [(1, 251), (0, 4), (0, 1), (9, 1), (30, 250), (0, 22), (0, 1)]

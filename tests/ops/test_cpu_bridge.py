@@ -98,8 +98,24 @@ def test_strided_weights_and_activations_are_read_as_they_appear(ops):
 def test_the_choice_follows_the_flags_that_linux_reports(monkeypatch):
     monkeypatch.delenv(cpu.ISA_VARIABLE, raising=False)
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    best = "neon" if "asimddp" in flags else "avx512" if "avx512_vnni" in flags else "avx2"
+    best = "neon" if "asimddp" in flags else "avx512" if "avx512bw" in flags else "avx2"
     assert CpuOps(None).backend == f"cpu-{best}"
+
+
+@pytest.mark.parametrize(
+    ("usable", "wanted", "chosen"),
+    [
+        (["avx512-vnni", "avx512-bw", "avx2"], "avx512", "avx512-vnni"),
+        (["avx512-vnni", "avx512-bw", "avx2"], "avx512-bw", "avx512-bw"),
+        (["avx512-bw", "avx2"], "avx512", "avx512-bw"),
+    ],
+)
+def test_avx512_means_the_best_of_its_builds(monkeypatch, usable, wanted, chosen):
+    monkeypatch.setattr(cpu._cpu, "instruction_sets", lambda: usable)
+    monkeypatch.setattr(cpu._cpu, "new_context", lambda name, threads: name)
+    monkeypatch.setenv(cpu.ISA_VARIABLE, wanted)
+    ops = CpuOps(None)
+    assert (ops._context, ops.backend) == (chosen, "cpu-avx512")
 
 
 def test_an_instruction_set_that_the_processor_lacks_is_refused(monkeypatch):

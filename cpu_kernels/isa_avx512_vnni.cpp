@@ -1,0 +1,31 @@
+// The kernels for AVX-512 with VNNI. vector.h says what an instruction set must define.
+#if defined(__x86_64__)
+#include "avx512_intrinsics.h"
+#include "kernels.h"
+
+BEGIN_TARGET(AVX512_VNNI_FEATURES)
+namespace mlxserve {
+namespace {
+
+#include "avx512_floats.h"
+
+struct ByteDot {
+  static constexpr int kInputsPerLane = 4, kCodeOffset = 0;
+  static INLINE Ints add(Ints sums, Words codes, Words x) {
+    return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(x)));
+  }
+  static INLINE Ints finish(Ints sums) { return sums; }
+};
+
+template <int Bits>
+using Dot = ByteDot;
+
+#include "all_ops.h"
+
+}  // namespace
+
+const Kernels kAvx512VnniKernels = kAllOps;
+
+}  // namespace mlxserve
+END_TARGET
+#endif
