@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from mlxserve import __version__
+from mlxserve.cli.bench.plan import Plan
 from mlxserve.cli.flags import ServerFlags, repeat_name_flag
 from mlxserve.core.errors import UserError
 
@@ -26,6 +27,10 @@ _MEMORY_FLAGS = (
     "kv_cache_dtype",
     *("memory_limit", "gpu_memory_utilization", "kv_cache_memory", "pa_gpu_mem", "attention", "threads"),
 )
+# bench chooses the address and the name of its own server, and its --api-key is a client's.
+_BENCH_FLAGS = {field.name for field in dataclasses.fields(ServerFlags)} - {
+    *("host", "port", "served_model_name", "api_key")
+}
 _Config = Annotated[
     Path | None, typer.Option(metavar="FILE", help="These settings as TOML, with a table for each model.")
 ]
@@ -34,7 +39,17 @@ _Config = Annotated[
 def _with_server_flags(command: Callable[..., None], only: Collection[str] = ()) -> Callable[..., None]:
     """Spreads a command's `flags` parameter into an option for each field of ServerFlags, or `only` these."""
     fields = [field for field in dataclasses.fields(ServerFlags) if not only or field.name in only]
-    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "flags"]
+    return _spread(command, "flags", ServerFlags, fields)
+
+
+def _with_plan_flags(command: Callable[..., None]) -> Callable[..., None]:
+    return _spread(command, "plan", Plan, dataclasses.fields(Plan))
+
+
+def _spread(
+    command: Callable[..., None], into: str, kind: type, fields: Collection[dataclasses.Field[Any]]
+) -> Callable[..., None]:
+    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != into]
     options = [
         inspect.Parameter(
             field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type
@@ -43,7 +58,8 @@ def _with_server_flags(command: Callable[..., None], only: Collection[str] = ())
     ]
 
     def spread(**values: Any) -> None:
-        command(flags=ServerFlags(**{field.name: values.pop(field.name) for field in fields}), **values)
+        gathered = kind(**{field.name: values.pop(field.name) for field in fields})
+        command(**{into: gathered}, **values)
 
     spread.__name__, spread.__doc__ = command.__name__, command.__doc__
     spread.__signature__ = inspect.Signature([*own, *options])  # type: ignore[attr-defined]
@@ -160,6 +176,36 @@ def plan(
 
     flags = read_lineup([], _typed(context, flags), None).flags
     raise typer.Exit(print_plan(models, machine, flags, as_json))
+
+
+@app.command()
+@functools.partial(_with_server_flags, only=_BENCH_FLAGS)
+@_with_plan_flags
+def bench(
+    context: typer.Context,
+    flags: ServerFlags,
+    plan: Plan,
+    model: Annotated[str | None, typer.Argument(help=_MODEL_HELP)] = None,
+    url: Annotated[str | None, typer.Option(help="A running endpoint, in place of MODEL.")] = None,
+    name: Annotated[
+        str | None, typer.Option("--model", metavar="NAME", help="At --url. Default: its only one.")
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option("--api-key", metavar="KEY", help="For --url. Default: $MLXSERVE_API_KEY.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help=_JSON_HELP)] = False,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a PNG or SVG.")] = None,
+    config: _Config = None,
+) -> None:
+    """Measure the speed of a model, or of any OpenAI-compatible endpoint."""
+    from mlxserve.cli.bench.command import run_bench
+
+    given = _typed(context, flags) | ({"config": config} if config else {})
+    raise typer.Exit(
+        run_bench(
+            plan, model=model, server_flags=given, url=url, name=name, api_key=key, as_json=as_json, plot=plot
+        )
+    )
 
 
 @app.command()

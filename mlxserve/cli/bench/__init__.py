@@ -1,0 +1,1 @@
+"""`bench`: measures any OpenAI-compatible endpoint."""

@@ -1,0 +1,98 @@
+"""`bench`, for a model or for a URL."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mlxserve.cli.bench.client import Endpoint
+from mlxserve.cli.bench.plan import Plan
+from mlxserve.cli.bench.plot import check_plot, save_plot
+from mlxserve.cli.bench.results import document, has_failures
+from mlxserve.cli.bench.servers import (
+    NO_SPECULATION,
+    SERVE,
+    Launch,
+    OwnServer,
+    asks_for_speculation,
+    exit_on_signals,
+)
+from mlxserve.cli.bench.sweep import Contender, run_plan
+from mlxserve.cli.bench.tables import as_text
+from mlxserve.cli.bench.target import probe
+from mlxserve.cli.chat.endpoint import API_KEY_VARIABLE
+from mlxserve.cli.lineup import read_lineup
+from mlxserve.cli.terminal import inert
+from mlxserve.core.errors import UserError
+
+
+def run_bench(
+    plan: Plan,
+    *,
+    model: str | None,
+    server_flags: dict[str, Any],
+    url: str | None,
+    name: str | None,
+    api_key: str | None,
+    as_json: bool,
+    plot: Path | None,
+) -> int:
+    """Returns the exit status. `server_flags` holds those that were typed."""
+    first_measure = next(iter(plan.cases()))
+    if plot:
+        check_plot(plot)
+    with contextlib.ExitStack() as cleanup:
+        contender: Contender
+        if url is not None and model is None:
+            if server_flags:
+                flag = _words(server_flags)[0].partition("=")[0]
+                raise UserError(f"{flag} is for a server that bench starts. Leave it out, or give a MODEL.")
+            target = probe(Endpoint(url, api_key or os.environ.get(API_KEY_VARIABLE), plan.timeout), name)
+            contender, label, may_speculate = (lambda _: target), target.model, True
+        elif model is not None and url is None:
+            if name or api_key:
+                raise UserError("--model and --api-key are for a --url. Leave them out with a MODEL.")
+            launch = _launch(model, server_flags)
+            may_speculate = asks_for_speculation(launch)
+            # Answers to random words loop, and speculation would guess them all.
+            for_sweeps = launch if may_speculate else replace(launch, environment=NO_SPECULATION)
+            exit_on_signals()
+            server = OwnServer(lambda measure: launch if measure == "text" else for_sweeps, plan.timeout)
+            contender, label = cleanup.enter_context(server), model
+            print(inert(f"Starting a server for {model}"), file=sys.stderr)
+            contender(first_measure)
+        else:
+            raise UserError("Give either a MODEL to start a server for, or the --url of a running one.")
+        report = document(plan, run_plan(plan, {label: contender}), [] if may_speculate else [label])
+    print(json.dumps(report, indent=2) if as_json else as_text(report), flush=True)
+    if plot:
+        save_plot(report, plot)
+    return int(has_failures(report))
+
+
+def find_model(model: str) -> Path:
+    """Downloads here, where the progress shows."""
+    from mlxserve.catalog.locate import locate
+    from mlxserve.cli.progress import ProgressDisplay
+
+    with ProgressDisplay() as progress:
+        return locate(model, progress)
+
+
+def _launch(model: str, flags: dict[str, Any]) -> Launch:
+    settings = {name: value for name, value in flags.items() if name != "config"}
+    read_lineup([model], settings, flags.get("config"))  # only as a check, before any download
+    path = str(find_model(model).absolute())
+    return Launch([*SERVE, path, *_words(flags)], model=path)
+
+
+def _words(flags: Mapping[str, Any]) -> list[str]:
+    return [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, given in flags.items()
+        for value in (given if isinstance(given, list | tuple) else [given])
+    ]

@@ -1,0 +1,126 @@
+"""Servers that are started for a benchmark, and always ended with it."""
+
+import contextlib
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import IO
+
+import httpx
+import psutil
+
+from mlxserve.cli.bench.client import Endpoint
+from mlxserve.cli.bench.target import Target, probe
+from mlxserve.cli.chat.endpoint import API_KEY_VARIABLE
+from mlxserve.core.errors import UserError
+
+SERVE = (sys.executable, "-P", "-m", "mlxserve", "serve")
+NO_SPECULATION = {"MLXSERVE_SPECULATIVE": "off"}
+_START_SECONDS = 900
+_STOP_SECONDS = 20
+_LOG_LINES = 5
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: Sequence[str]
+    environment: Mapping[str, str] = field(default_factory=dict)
+    model: str | None = None
+    """The name for requests. Default: the one that the server lists."""
+
+
+def asks_for_speculation(launch: Launch) -> bool:
+    """Whether the user has chosen to speculate, by a flag or a variable."""
+    environment = {**os.environ, **launch.environment}
+    choice = environment.get("MLXSERVE_SPECULATIVE") or "off"
+    words = [part for word in launch.command for part in word.split("=", 1)]
+    for flag, value in itertools.pairwise(words):
+        if flag == "--speculative":
+            choice = value
+    return choice != "off" or "--draft-model" in words or bool(environment.get("MLXSERVE_DRAFT_MODEL"))
+
+
+def exit_on_signals() -> None:
+    """By default these would end this process at once, and leave its servers running."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+
+
+@contextlib.contextmanager
+def started(launch: Launch) -> Iterator[str]:
+    """Gives the URL, on a free port, once /health is good."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        try:
+            process = psutil.Popen(
+                [*launch.command, "--host", "127.0.0.1", "--port", str(port)],
+                env={**os.environ, **launch.environment},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        except OSError as error:
+            raise UserError(f"Cannot run {launch.command[0]}: {error.strerror}. Check its path.") from None
+        try:
+            url = f"http://127.0.0.1:{port}"
+            _wait_until_healthy(url, process, log)
+            yield url
+        finally:
+            _stop(process)
+
+
+def _wait_until_healthy(url: str, process: psutil.Popen, log: IO[str]) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    with httpx.Client(trust_env=False) as client:
+        while process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(httpx.TransportError):
+                if client.get(f"{url}/health").is_success:
+                    return
+            time.sleep(0.2)
+    log.seek(0)
+    lines = log.read().strip().splitlines()
+    ours = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
+    when = f" in {_START_SECONDS} s" if process.poll() is None else ""
+    raise UserError(f"The server did not start{when}: {' '.join(ours or lines[-_LOG_LINES:])}")
+
+
+def _stop(process: psutil.Popen) -> None:
+    children = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        children = process.children(recursive=True)
+        process.terminate()
+    try:
+        with contextlib.suppress(psutil.TimeoutExpired):
+            process.wait(_STOP_SECONDS)
+    finally:
+        for member in (process, *children):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+
+
+class OwnServer(contextlib.ExitStack):
+    """A contender that is started when first needed, and again if a measure needs another command."""
+
+    def __init__(self, launch_for: Callable[[str], Launch], timeout_seconds: float) -> None:
+        super().__init__()
+        self._launch_for = launch_for
+        self._timeout_seconds = timeout_seconds
+        self._running: tuple[Launch, Target] | None = None
+
+    def __call__(self, measure: str) -> Target:
+        launch = self._launch_for(measure)
+        if self._running is None or self._running[0] != launch:
+            self._running = None
+            self.close()
+            url = self.enter_context(started(launch))
+            key = {**os.environ, **launch.environment}.get(API_KEY_VARIABLE)
+            self._running = launch, probe(Endpoint(url, key, self._timeout_seconds), launch.model)
+        return self._running[1]
