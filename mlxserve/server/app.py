@@ -6,16 +6,26 @@ from collections.abc import Callable, Sequence
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from mlxserve.core.ledger import Snapshot
+from mlxserve.server.anthropic.routes import count_tokens, create_message
 from mlxserve.server.chat import chat_completions
 from mlxserve.server.completions import completions
 from mlxserve.server.errors import EXPECTED_ERRORS, error_response
 from mlxserve.server.metrics import CountRequests, Metrics, metrics
 from mlxserve.server.model import ServedModel
+from mlxserve.server.responses.routes import create_response, stored_response
+from mlxserve.server.responses.store import ResponseStore
 from mlxserve.server.status import health, list_models, retrieve_model, status
 from mlxserve.server.tokens import detokenize, tokenize
+
+
+async def _greet(request: Request) -> Response:
+    """Claude Code tests its connection with HEAD /."""
+    return PlainTextResponse("mlxserve is running. The API is under /v1.\n")
 
 
 def create_app(models: Sequence[ServedModel], memory: Callable[[], Snapshot]) -> Starlette:
@@ -25,6 +35,10 @@ def create_app(models: Sequence[ServedModel], memory: Callable[[], Snapshot]) ->
         routes=[
             Route("/v1/chat/completions", chat_completions, methods=["POST"]),
             Route("/v1/completions", completions, methods=["POST"]),
+            Route("/v1/responses", create_response, methods=["POST"]),
+            Route("/v1/responses/resp_{key}", stored_response, methods=["GET", "DELETE"]),
+            Route("/v1/messages", create_message, methods=["POST"]),
+            Route("/v1/messages/count_tokens", count_tokens, methods=["POST"]),
             Route("/v1/models", list_models),
             Route("/v1/models/{name:path}", retrieve_model),
             Route("/tokenize", tokenize, methods=["POST"]),
@@ -32,6 +46,7 @@ def create_app(models: Sequence[ServedModel], memory: Callable[[], Snapshot]) ->
             Route("/health", health),
             Route("/status", status),
             Route("/metrics", metrics),
+            Route("/", _greet),
         ],
         middleware=[Middleware(CountRequests, app_metrics)],
         # Starlette raises an error again, for the log, only after the handler of plain Exception.
@@ -40,5 +55,6 @@ def create_app(models: Sequence[ServedModel], memory: Callable[[], Snapshot]) ->
     app.state.models = models
     app.state.memory = memory
     app.state.metrics = app_metrics
+    app.state.responses = ResponseStore()
     app.state.created = int(time.time())
     return app

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError, model_validator
 from pydantic_core import from_json
 from starlette.requests import Request
 
@@ -14,6 +14,7 @@ from mlxserve.server.errors import ApiError
 
 MAX_BODY_BYTES = 16 << 20
 BODY_TIMEOUT_SECONDS = 120
+_QUOTED_TYPE_CHARS = 40
 
 
 class Fields(BaseModel):
@@ -22,7 +23,7 @@ class Fields(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
 
     unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {}
-    """Fields of OpenAI's or vLLM's that this server lacks, each with the values that ask for nothing."""
+    """Fields of the API or of vLLM's that this server lacks, each with the values that ask for nothing."""
 
     @model_validator(mode="before")
     @classmethod
@@ -41,6 +42,25 @@ class Fields(BaseModel):
 _FieldsT = TypeVar("_FieldsT", bound=Fields)
 
 
+def by_type(
+    kinds: Mapping[str, type[Fields]], *, default: str | None = None, otherwise: type[Fields] | None = None
+) -> PlainValidator:
+    """Reads an object as the class that its `type` names. A union's errors would list every class."""
+
+    def read(data: Any) -> Fields:
+        if not isinstance(data, dict):
+            raise ValueError("Input should be a JSON object")
+        if not isinstance(kind := data.get("type") or default, str):
+            raise ValueError('Input should have a string in "type"')
+        if fields := kinds.get(kind, otherwise):
+            return fields.model_validate(data)
+        is_media = any(word in kind for word in ("image", "audio", "video", "file", "base64", "url"))
+        fault = "This server reads only text" if is_media else f"This server takes {', '.join(kinds)} here"
+        raise ValueError(f"{fault}. Remove the {kind[:_QUOTED_TYPE_CHARS]!r} entry")
+
+    return PlainValidator(read)
+
+
 async def read_body(request: Request) -> bytes:
     body = bytearray()
     try:
@@ -57,12 +77,19 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse_body(body: bytes, fields: type[_FieldsT]) -> _FieldsT:
+    return read_fields(parse_json(body), fields)
+
+
+def parse_json(body: bytes) -> Any:
     try:
         # Unlike the standard parser, this one refuses lone surrogates and limits nesting.
-        data = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        return from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         hint = " Text must not hold half of a surrogate pair." if "hex escape" in str(error) else ""
         raise ApiError(f"The request body is not valid JSON in UTF-8: {error}.{hint}") from None
+
+
+def read_fields(data: Any, fields: type[_FieldsT]) -> _FieldsT:
     try:
         return fields.model_validate(data)
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""Every failure as an HTTP status and a body in OpenAI's shape."""
+"""Every failure as an HTTP status and a body in the shape of the API that was called."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +12,15 @@ from mlxserve.core.errors import EngineUnavailableError, RequestFailedError, Use
 RETRY_AFTER_SECONDS = 2
 CLIENT_CLOSED_REQUEST = 499
 """nginx's status for a client that left. Only the metrics ever see it."""
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):
@@ -26,6 +35,34 @@ class ApiError(Exception):
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(
+            self.status, "api_error" if self.status >= 500 else "invalid_request_error"
+        )
+        return {"type": "error", "error": {"type": kind, "message": self._anthropic_message()}}
+
+    def _anthropic_message(self) -> str:
+        return str(self)
+
+
+class PromptTooLongError(ApiError):
+    """Clients recognise an overflow by its first words, so each API has its maker's."""
+
+    def __init__(self, size: str, max_model_len: int, param: str) -> None:
+        message = (
+            f"This model's maximum context length is {max_model_len} tokens, reply included, "
+            f"but the prompt has {size} tokens. Shorten the prompt."
+        )
+        super().__init__(message, param=param, code="context_length_exceeded")
+        self._sizes = f"{size} tokens > {max_model_len - 1} maximum"
+        self._max_model_len = max_model_len
+
+    def _anthropic_message(self) -> str:
+        return (
+            f"prompt is too long: {self._sizes}. "
+            f"This model's context is {self._max_model_len} tokens, reply included. Shorten the prompt."
+        )
 
 
 EXPECTED_ERRORS = (ApiError, UserError, EngineUnavailableError, RequestFailedError, ClientDisconnect)
@@ -56,4 +93,7 @@ async def error_response(request: Request, error: Exception) -> JSONResponse:
     failure = as_api_error(error)
     if failure.status == 503:
         headers = {"Retry-After": str(RETRY_AFTER_SECONDS)}
-    return JSONResponse(failure.body(), failure.status, headers)
+    is_anthropic = (
+        f"{request.scope['path']}/".startswith("/v1/messages/") or "anthropic-version" in request.headers
+    )
+    return JSONResponse(failure.anthropic_body() if is_anthropic else failure.body(), failure.status, headers)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from mlxserve.server.errors import ApiError
+from mlxserve.server.errors import ApiError, PromptTooLongError
 from mlxserve.text.codec import TextCodec
 
 # Tokenising takes about a hundred times a text's size in memory, so a huge one is judged by its start.
@@ -24,7 +24,7 @@ def prompt_tokens(
         sample_chars = _SAMPLE_CHARS
         while sample_chars < len(prompt):
             if (count := len(codec.encode(prompt[:sample_chars], add_special_tokens))) > max_model_len:
-                raise _too_long(f"over {count}", max_model_len, param)
+                raise PromptTooLongError(f"over {count}", max_model_len, param)
             sample_chars *= 2
         prompt = codec.encode(prompt, add_special_tokens)
     else:
@@ -32,14 +32,5 @@ def prompt_tokens(
     if not prompt:
         raise ApiError("The prompt is empty. Send at least one token.", param=param)
     if len(prompt) >= max_model_len:
-        raise _too_long(str(len(prompt)), max_model_len, param)
+        raise PromptTooLongError(str(len(prompt)), max_model_len, param)
     return tuple(prompt)
-
-
-def _too_long(size: str, max_model_len: int, param: str) -> ApiError:
-    # Clients recognise an overflow by the first words, which are OpenAI's.
-    message = (
-        f"This model's maximum context length is {max_model_len} tokens, reply included, "
-        f"but the prompt has {size} tokens. Shorten the prompt."
-    )
-    return ApiError(message, param=param, code="context_length_exceeded")

@@ -1,0 +1,195 @@
+"""A request to the Messages API, and its translation to a Turn."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from mlxserve.server.anthropic import blocks
+from mlxserve.server.body import Fields, by_type
+from mlxserve.server.errors import ApiError
+from mlxserve.server.history import History, ReplyOptions, leave_out_tool, unseal
+from mlxserve.server.options import MAX_STOP_CHARS, MAX_STOPS, Integer
+from mlxserve.server.turn import Turn
+from mlxserve.text.grammar import JsonOutput
+from mlxserve.text.reasoning import Reasoning
+from mlxserve.text.template import Conversation, Message
+from mlxserve.text.tools import Tool, ToolChoice
+
+# Claude Code begins its system prompt with this line. It varies, so nothing after it would be cached.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+
+class _ThinkingConfig(Fields):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Integer | None = Field(default=None, ge=0)
+    display: str = "summarized"
+
+
+class _Choice(Fields):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+    def translated(self) -> ToolChoice:
+        if self.type != "tool":
+            mode = "required" if self.type == "any" else self.type
+            return ToolChoice(mode, parallel=not self.disable_parallel_tool_use)
+        if not self.name:
+            raise ApiError('A tool_choice of the type "tool" needs a name.', param="tool_choice.name")
+        return ToolChoice("required", (self.name,), parallel=False)
+
+
+class _Format(Fields):
+    type: Literal["json_schema"]
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class _OutputConfig(blocks.EffortConfig):
+    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {"task_budget": ()}
+
+    format: _Format | None = None
+
+
+class _Keep(Fields):
+    type: Literal["all", "thinking_turns"] = "thinking_turns"
+    value: Integer = Field(default=1, ge=1)
+
+
+class _ClearThinking(Fields):
+    keep: Annotated[_Keep, BeforeValidator(lambda v: {"type": v} if isinstance(v, str) else v)] = _Keep()
+
+
+class _ContextManagement(Fields):
+    edits: list[Annotated[_ClearThinking, by_type({"clear_thinking_20251015": _ClearThinking})]] = Field(
+        default=[], max_length=16
+    )
+
+
+class CountRequest(ReplyOptions):
+    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **ReplyOptions.unimplemented,
+        "compaction": (),
+        "container": (),
+        "mcp_servers": ([],),
+        "resumption": ({"type": "disabled"},),
+        "server_timeout_minutes": (),
+        "speed": ("standard",),
+        "thread": (),
+    }
+
+    messages: list[blocks.InputMessage] = Field(min_length=1, fail_fast=True)
+    system: Annotated[list[Annotated[blocks.Text, by_type({"text": blocks.Text})]], blocks.AS_BLOCKS] = Field(
+        [], fail_fast=True
+    )
+    tools: list[blocks.AnyTool] = Field([], fail_fast=True)
+    tool_choice: _Choice = _Choice()
+    thinking: _ThinkingConfig = _ThinkingConfig(type="disabled")
+    output_config: _OutputConfig = _OutputConfig()
+    output_format: _Format | None = None
+    """The earlier name of output_config.format."""
+    context_management: _ContextManagement = _ContextManagement()
+    stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]] = Field(
+        [], alias="stop_sequences", max_length=MAX_STOPS
+    )
+
+    def turn(self, max_tokens: int | None = None) -> Turn:
+        messages = self._messages()
+        is_prefill = messages[-1]["role"] == "assistant"
+        if is_prefill and ("tool_calls" in messages[-1] or not messages[-1]["content"]):
+            fault = "A last message of the assistant's is continued, so it needs text and no tool_use block."
+            raise ApiError(f"{fault} Add a user's message, with any tool_result.", param="messages")
+        conversation = Conversation(
+            messages,
+            self.chat_template_kwargs,
+            add_generation_prompt=not is_prefill,
+            continue_final_message=is_prefill,
+            tools=self._tools(),
+        )
+        output_format = self.output_config.format or self.output_format
+        return Turn(
+            conversation,
+            self.tool_choice.translated(),
+            self._reasoning(),
+            output=JsonOutput(output_format.definition) if output_format else None,
+            sampling=self,
+            max_tokens=max_tokens,
+        )
+
+    def _messages(self) -> list[Message]:
+        history = History()
+        history.say("system", "\n".join(filter(None, (_BILLING_LINE.sub("", b.text) for b in self.system))))
+        last_user = max((i for i, message in enumerate(self.messages) if message.role == "user"), default=-1)
+        for position, message in enumerate(self.messages):
+            if message.clear_at == "never" or position >= last_user:
+                _add(history, message)
+        for edit in self.context_management.edits:
+            if edit.keep.type != "all":
+                history.forget_thinking(edit.keep.value)
+        if not (messages := history.messages()):
+            raise ApiError("The messages are all empty. Send some text.", param="messages")
+        return messages
+
+    def _reasoning(self) -> Reasoning:
+        effort = self.output_config.effort
+        for message in self.messages:
+            effort = message.output_config.effort or effort
+        enabled = self.thinking.type != "disabled"
+        return Reasoning(enabled, effort, self.thinking.budget_tokens if enabled else None)
+
+    def _tools(self) -> list[Tool]:
+        """A deferred tool is offered once the conversation has named it."""
+        # Without the hosted search that was to find them, deferred tools could never be reached.
+        can_defer = not any(isinstance(t, blocks.BuiltInTool) and "tool_search" in t.type for t in self.tools)
+        tools, deferred = list(self.tools), set()
+        if can_defer:
+            deferred = {t.name for t in tools if isinstance(t, blocks.ClientTool) and t.defer_loading}
+        for block in (block for message in self.messages for block in message.content):
+            match block:
+                case blocks.ToolResult():
+                    deferred -= {b.tool_name for b in block.content if isinstance(b, blocks.ToolReference)}
+                case blocks.ToolAddition(tool=blocks.NamedTool(name=name)):
+                    deferred.discard(name)
+                case blocks.ToolAddition(tool=blocks.DefinedTool(definition=definition)):
+                    tools.append(definition)
+                    if isinstance(definition, blocks.ClientTool):
+                        deferred.discard(definition.name)
+                case blocks.ToolRemoval():
+                    deferred.add(block.tool.name)
+        offered = {}
+        for tool in tools:
+            if isinstance(tool, blocks.BuiltInTool):
+                leave_out_tool(tool.type)
+            elif tool.name not in deferred:
+                offered[tool.name] = _translated(tool)
+        return list(offered.values())
+
+
+class MessageRequest(CountRequest):
+    max_tokens: Integer = Field(ge=1)
+
+
+def _add(history: History, message: blocks.InputMessage) -> None:
+    has_results = False
+    for block in message.content:
+        match block:
+            case blocks.Thinking():
+                history.think(block.thinking or unseal(block.signature))
+            case blocks.ToolUse():
+                history.call(block.id, block.name, block.input)
+            case blocks.ToolResult():
+                # Templates have no mark for a failed call.
+                text = ("Error: " if block.is_error else "") + blocks.joined_text(block.content)
+                history.result(block.tool_use_id, text)
+                has_results = True
+    if (text := blocks.joined_text(message.content)) or not has_results:
+        history.say(message.role, text)
+
+
+def _translated(tool: blocks.ClientTool) -> Tool:
+    examples = [
+        f"Example input: {json.dumps(example, ensure_ascii=False)}" for example in tool.input_examples
+    ]
+    return Tool(tool.name, "\n".join([tool.description, *examples]), tool.input_schema, tool.strict)

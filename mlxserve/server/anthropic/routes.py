@@ -1,0 +1,37 @@
+"""POST /v1/messages and /v1/messages/count_tokens"""
+
+import asyncio
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from mlxserve.server.anthropic.request import CountRequest, MessageRequest
+from mlxserve.server.anthropic.writer import MessageWriter
+from mlxserve.server.body import parse_body, read_body
+from mlxserve.server.course import begin, reply
+from mlxserve.server.model import requested_model
+from mlxserve.server.turn import turn_job, turn_tokens
+from mlxserve.text.codec import TextCodec
+
+
+class _Call:
+    def __init__(self, body: bytes, codec: TextCodec, max_model_len: int) -> None:
+        self.fields = parse_body(body, MessageRequest)
+        self.job = turn_job(self.fields.turn(self.fields.max_tokens), codec, max_model_len)
+
+
+async def create_message(request: Request) -> Response:
+    call, model, generation = await begin(request, _Call)
+    shows_thinking = call.fields.thinking.display != "omitted"
+    writer = MessageWriter(model.name, generation.usage, shows_thinking=shows_thinking)
+    return await reply(request, generation, writer, stream=call.fields.stream)
+
+
+async def count_tokens(request: Request) -> Response:
+    """Needs no engine, so it loads none."""
+    body = await read_body(request)
+    model = await requested_model(request, body)
+    tokens = await asyncio.to_thread(
+        lambda: turn_tokens(parse_body(body, CountRequest).turn(), model.codec())
+    )
+    return JSONResponse({"input_tokens": len(tokens)})

@@ -1,0 +1,112 @@
+"""A reply as a Message, and as the events that build one."""
+
+import uuid
+from collections.abc import Iterator
+
+from mlxserve.server.errors import ApiError
+from mlxserve.server.events import Event, Usage
+from mlxserve.server.history import seal
+from mlxserve.server.messages import parse_arguments
+from mlxserve.server.transport import Json
+from mlxserve.text.parts import AnswerText, CallArguments, CallStart, Part, ReasoningText
+
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+
+
+class MessageWriter:
+    def __init__(self, model_name: str, usage: Usage, *, shows_thinking: bool) -> None:
+        self._id = f"msg_{uuid.uuid4().hex}"
+        self._model_name = model_name
+        self._usage = usage
+        self._shows_thinking = shows_thinking
+        self._thinking_tokens = 0
+        self._content: list[Json] = []
+        self._open: str | None = None
+        """The type of the last block, while it may grow."""
+        self._texts: list[str] = []
+        self._ending: Json = dict.fromkeys(("stop_reason", "stop_sequence", "stop_details", "container"))
+
+    def opening(self) -> Iterator[Json]:
+        yield {"type": "message_start", "message": self.whole()}
+
+    def read(self, event: Event) -> Iterator[Json]:
+        piece = event.piece
+        self._thinking_tokens += bool(piece.reasoning)
+        for part in piece.parts:
+            yield from self._add(part)
+        if piece.finish_reason:
+            yield from self._close_block()
+            self._ending["stop_reason"] = _STOP_REASONS[piece.finish_reason]
+            if piece.finish_reason == "stop" and piece.stop_string:
+                self._ending |= {"stop_reason": "stop_sequence", "stop_sequence": piece.stop_string}
+            yield {"type": "message_delta", "delta": self._ending, "usage": self._usage_json()}
+            yield {"type": "message_stop"}
+
+    def keep_alive(self) -> Iterator[Json]:
+        yield {"type": "ping"}
+
+    def failure(self, error: ApiError) -> Iterator[Json]:
+        yield error.anthropic_body()
+
+    def whole(self) -> Json:
+        unknown = dict.fromkeys(("cache_creation", "inference_geo", "service_tier"))
+        head = {"id": self._id, "type": "message", "role": "assistant", "model": self._model_name}
+        return head | {"content": self._content, **self._ending, "usage": self._usage_json() | unknown}
+
+    def _add(self, part: Part) -> Iterator[Json]:
+        match part:
+            case CallStart():
+                call = {"id": part.id, "name": part.name, "input": {}, "caller": {"type": "direct"}}
+                yield from self._open_block({"type": "tool_use", **call})
+                return
+            case CallArguments():
+                yield self._delta("input_json_delta", partial_json=part.text)
+            case AnswerText():
+                if self._open != "text":
+                    yield from self._open_block({"type": "text", "text": "", "citations": None})
+                yield self._delta("text_delta", text=part.text)
+            case ReasoningText():
+                if self._open != "thinking":
+                    yield from self._open_block({"type": "thinking", "thinking": "", "signature": ""})
+                if self._shows_thinking:
+                    yield self._delta("thinking_delta", thinking=part.text)
+        self._texts.append(part.text)
+
+    def _open_block(self, block: Json) -> Iterator[Json]:
+        yield from self._close_block()
+        self._content.append(block)
+        self._open, self._texts = block["type"], []
+        yield self._block_event("start", content_block=block)
+
+    def _close_block(self) -> Iterator[Json]:
+        if self._open is None:
+            return
+        block, text = self._content[-1], "".join(self._texts)
+        if self._open == "text":
+            block["text"] = text
+        elif self._open == "tool_use":
+            block["input"] = parse_arguments(text)
+        else:
+            # Thinking that is not shown travels in the signature, so that the next prompt has it.
+            block["thinking"], hidden = (text, "") if self._shows_thinking else ("", text)
+            block["signature"] = seal(hidden)
+            yield self._delta("signature_delta", signature=block["signature"])
+        self._open = None
+        yield self._block_event("stop")
+
+    def _delta(self, kind: str, **fields: str) -> Json:
+        return self._block_event("delta", delta={"type": kind, **fields})
+
+    def _block_event(self, step: str, **fields: Json) -> Json:
+        return {"type": f"content_block_{step}", "index": len(self._content) - 1, **fields}
+
+    def _usage_json(self) -> Json:
+        # Unlike OpenAI's, this count of input leaves out what was cached.
+        return {
+            "input_tokens": self._usage.prompt_tokens - self._usage.cached_tokens,
+            "cache_read_input_tokens": self._usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": self._usage.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": self._thinking_tokens},
+            "server_tool_use": None,
+        }

@@ -1,0 +1,137 @@
+"""The items of a response's output, each with the events that build it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from mlxserve.server.history import seal
+from mlxserve.server.responses.tools import Offer, custom_input
+from mlxserve.server.transport import Json
+
+
+class OutputItem(ABC):
+    """Its events lack the item's id and index, which the writer adds."""
+
+    id_prefix: str
+
+    def __init__(self, fields: Json) -> None:
+        self.json = fields | {"status": "in_progress"}
+        self._texts: list[str] = []
+
+    def opening(self) -> Iterator[Json]:
+        return iter(())
+
+    def add(self, text: str) -> Iterator[Json]:
+        self._texts.append(text)
+        yield self._delta(text)
+
+    def closing(self) -> Iterator[Json]:
+        return self._done("".join(self._texts))
+
+    @abstractmethod
+    def _delta(self, text: str) -> Json: ...
+
+    @abstractmethod
+    def _done(self, text: str) -> Iterator[Json]: ...
+
+
+class _TextItem(OutputItem):
+    """An item that holds a list with one part."""
+
+    _list, _part_event, _text_event = "content", "content_part", "output_text"
+
+    def __init__(self, fields: Json, part: Json) -> None:
+        super().__init__(fields)
+        self._part = part | {"text": ""}
+        self._extras: Json = {"logprobs": []} if "logprobs" in part else {}
+
+    def opening(self) -> Iterator[Json]:
+        self.json[self._list] = [self._part]
+        yield self._event(f"{self._part_event}.added", part=self._part)
+
+    def _delta(self, text: str) -> Json:
+        return self._event(f"{self._text_event}.delta", delta=text, **self._extras)
+
+    def _done(self, text: str) -> Iterator[Json]:
+        self._part["text"] = text
+        yield self._event(f"{self._text_event}.done", text=text, **self._extras)
+        yield self._event(f"{self._part_event}.done", part=self._part)
+
+    def _event(self, name: str, **fields: object) -> Json:
+        return {"type": f"response.{name}", f"{self._list}_index": 0, **fields}
+
+
+class MessageItem(_TextItem):
+    id_prefix = "msg"
+
+    def __init__(self) -> None:
+        part = {"type": "output_text", "annotations": [], "logprobs": []}
+        super().__init__({"type": "message", "role": "assistant", "content": []}, part)
+
+
+class ReasoningItem(_TextItem):
+    """Clients that ask for a summary show nothing else, so they get the thinking itself as one."""
+
+    id_prefix = "rs"
+
+    def __init__(self, *, as_summary: bool, is_sealed: bool) -> None:
+        part = {"type": "summary_text" if as_summary else "reasoning_text"}
+        super().__init__({"type": "reasoning", "summary": [], "content": []}, part)
+        self._is_sealed = is_sealed
+        self._text_event = "reasoning_summary_text" if as_summary else "reasoning_text"
+        if as_summary:
+            self._list, self._part_event = "summary", "reasoning_summary_part"
+
+    def _done(self, text: str) -> Iterator[Json]:
+        if self._is_sealed:
+            self.json["encrypted_content"] = seal(text)
+        return super()._done(text)
+
+
+def _call_fields(call_id: str, offer: Offer) -> Json:
+    return {"call_id": call_id, "name": offer.name} | (
+        {"namespace": offer.namespace} if offer.namespace else {}
+    )
+
+
+class FunctionCallItem(OutputItem):
+    id_prefix = "fc"
+
+    def __init__(self, call_id: str, offer: Offer) -> None:
+        super().__init__({"type": "function_call", **_call_fields(call_id, offer), "arguments": ""})
+
+    def _delta(self, text: str) -> Json:
+        return {"type": "response.function_call_arguments.delta", "delta": text}
+
+    def _done(self, text: str) -> Iterator[Json]:
+        self.json["arguments"] = text
+        yield {"type": "response.function_call_arguments.done", "name": self.json["name"], "arguments": text}
+
+
+class CustomCallItem(OutputItem):
+    """Streams the one string in the model's arguments."""
+
+    id_prefix = "ctc"
+
+    def __init__(self, call_id: str, offer: Offer) -> None:
+        super().__init__({"type": "custom_tool_call", **_call_fields(call_id, offer), "input": ""})
+        self._arguments = ""
+        self._sent_chars = 0
+
+    def add(self, text: str) -> Iterator[Json]:
+        self._arguments += text
+        if news := (custom_input(self._arguments) or "")[self._sent_chars :]:
+            self._sent_chars += len(news)
+            yield from super().add(news)
+
+    def closing(self) -> Iterator[Json]:
+        if not self._sent_chars and self._arguments and custom_input(self._arguments) is None:
+            # The model made up other arguments. The tool's complaint about them will tell it so.
+            yield from super().add(self._arguments)
+        yield from super().closing()
+
+    def _delta(self, text: str) -> Json:
+        return {"type": "response.custom_tool_call_input.delta", "delta": text}
+
+    def _done(self, text: str) -> Iterator[Json]:
+        self.json["input"] = text
+        yield {"type": "response.custom_tool_call_input.done", "input": text}

@@ -1,0 +1,95 @@
+"""POST /v1/responses, and GET and DELETE of a stored one"""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+from pydantic_core import from_json, to_json
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from mlxserve.server.body import parse_json, read_fields
+from mlxserve.server.course import begin, reply
+from mlxserve.server.errors import ApiError
+from mlxserve.server.responses.items import AdditionalTools, Item, Reference, as_items
+from mlxserve.server.responses.request import Input, ResponseRequest
+from mlxserve.server.responses.store import MAX_STORED_BYTES, ResponseStore, Stored
+from mlxserve.server.responses.tools import offers
+from mlxserve.server.responses.writer import ResponseWriter, response_id_of
+from mlxserve.server.transport import Json
+from mlxserve.server.turn import turn_job
+from mlxserve.text.codec import TextCodec
+
+_ECHOED_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
+_QUOTED_ID_CHARS = 80
+
+
+class _Call:
+    def __init__(self, store: ResponseStore, body: bytes, codec: TextCodec, max_model_len: int) -> None:
+        self._store = store
+        data = parse_json(body)
+        self.fields = fields = read_fields(data, ResponseRequest)
+        own_items = self._resolved(fields.input, as_items([] if data.get("input") is None else data["input"]))
+        raw_items = [*self._earlier_items(), *own_items]
+        items = read_fields({"input": raw_items}, Input).input
+        added = [tool for item in items if isinstance(item, AdditionalTools) for tool in item.tools]
+        self.offers = offers([*fields.tools, *added])
+        self.job = turn_job(fields.turn(items, self.offers), codec, max_model_len)
+        self._input_items = to_json(raw_items, inf_nan_mode="null") if fields.store else b""
+        sampling = self.job.requests[0].sampling
+        settings = fields.echo() | {name: getattr(sampling, name) for name in _ECHOED_SAMPLING}
+        # A number such as 1e999 in a schema has been read as infinity, which an event could not hold.
+        self.settings: Json = from_json(to_json(settings, inf_nan_mode="null"))
+
+    def keep(self, response: Json) -> bool:
+        return self._store.put(response["id"], Stored(to_json(response), self._input_items))
+
+    def _earlier_items(self) -> list[Json]:
+        if not (response_id := self.fields.previous_response_id):
+            return []
+        if not (stored := self._store.get(response_id)):
+            raise _missing(response_id, param="previous_response_id", code="previous_response_not_found")
+        return [*from_json(stored.input_items), *from_json(stored.response)["output"]]
+
+    def _resolved(self, items: Sequence[Item], raw_items: Sequence[Json]) -> Iterator[Json]:
+        referred_bytes = 0
+        for item, raw in zip(items, raw_items, strict=True):
+            if not isinstance(item, Reference):
+                yield raw
+                continue
+            if not (stored := self._store.get(response_id_of(item.id))):
+                raise _missing(item.id, param="input")
+            # A short request could otherwise name a long item without end.
+            if (referred_bytes := referred_bytes + len(stored.response)) > MAX_STORED_BYTES:
+                raise ApiError("The input refers to too many stored items. Shorten it.", param="input")
+            if not (found := [i for i in from_json(stored.response)["output"] if i["id"] == item.id]):
+                raise _missing(item.id, param="input")
+            yield from found
+
+
+def _missing(name: str, *, param: str | None = None, code: str | None = None, status: int = 400) -> ApiError:
+    message = (
+        f"{name[:_QUOTED_ID_CHARS]!r} was not found. This server keeps only its latest responses, "
+        "and only until it stops. Send the whole conversation as input."
+    )
+    return ApiError(message, param=param, code=code, status=status)
+
+
+async def create_response(request: Request) -> Response:
+    call, model, generation = await begin(request, functools.partial(_Call, request.app.state.responses))
+    settings = call.settings | {"model": model.name}
+    writer = ResponseWriter(call.fields, call.offers, settings, generation.usage, call.keep)
+    return await reply(request, generation, writer, stream=call.fields.stream)
+
+
+async def stored_response(request: Request) -> Response:
+    store: ResponseStore = request.app.state.responses
+    response_id = f"resp_{request.path_params['key']}"
+    if request.query_params.get("stream", "false") != "false":
+        message = "This server does not stream a stored response again. Leave out stream."
+        raise ApiError(message, param="stream", code="unsupported_parameter")
+    is_delete = request.method == "DELETE"
+    if not (stored := store.pop(response_id) if is_delete else store.get(response_id)):
+        raise _missing(response_id, status=404)
+    if is_delete:
+        return JSONResponse({"id": response_id, "object": "response.deleted", "deleted": True})
+    return Response(stored.response, media_type="application/json")
