@@ -20,11 +20,13 @@ from mlxserve.core.settings import (
     SharingSettings,
 )
 from mlxserve.core.units import MIB, parse_size
+from mlxserve.text.calls.names import parser_name
 
 logger = logging.getLogger(__name__)
 
 ALREADY_SO = {
     "enable_prefix_caching": "the prefix cache is on by default",
+    "enable_auto_tool_choice": "tool calls are read by default",
     "enable_reasoning": "reasoning is split from the answer by default",
     "enforce_eager": "no graphs are captured",
     "disable_log_requests": "requests are never logged",
@@ -66,6 +68,10 @@ class ServerFlags:
     reasoning_parser: Annotated[
         Literal["qwen3", "deepseek_r1"] | None, _option("Default: detected from the template.")
     ] = None
+    tool_call_parser: Annotated[
+        str | None,
+        _option("Such as hermes or qwen3_coder. Default: detected from the template.", metavar="NAME"),
+    ] = None
 
     memory_limit: Annotated[str | None, _option("The most memory to use, such as 24GiB.", metavar="SIZE")] = (
         None
@@ -103,6 +109,7 @@ class ServerFlags:
     ] = None
 
     enable_prefix_caching: Annotated[bool, _already_so("--enable-prefix-caching")] = False
+    enable_auto_tool_choice: Annotated[bool, _already_so("--enable-auto-tool-choice")] = False
     enable_reasoning: Annotated[bool, _already_so("--enable-reasoning")] = False
     enforce_eager: Annotated[bool, _already_so("--enforce-eager")] = False
     disable_log_requests: Annotated[bool, _already_so("--disable-log-requests")] = False
@@ -122,6 +129,8 @@ class ServerFlags:
             raise UserError("--queue-timeout must be a number of seconds above 0, such as 300.")
         if not self.kv_idle_timeout >= 0:
             raise UserError("--kv-idle-timeout must be a number of seconds, such as 300.")
+        if self.tool_call_parser is not None:
+            parser_name(self.tool_call_parser)
         self.memory()
 
     def log_already_so(self) -> None:

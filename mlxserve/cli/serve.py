@@ -69,11 +69,12 @@ def _prepare(
     flags = choice.flags
     template = read_text(flags.chat_template) if flags.chat_template else None
     checkpoint = open_checkpoint(paths[choice.name])
-    make_codec = functools.partial(TextCodec, checkpoint.text, template, flags.reasoning_parser)
+    parsers = (flags.reasoning_parser, flags.tool_call_parser)
+    make_codec = functools.partial(TextCodec, checkpoint.text, template, *parsers)
     patience = Patience()
     if choice.idle_seconds is not None:
         make_codec()  # only as a check: the tokenizer stays out of memory until it is asked for
-        make_codec = functools.partial(_reread_codec, checkpoint.path, template, flags.reasoning_parser)
+        make_codec = functools.partial(_reread_codec, checkpoint.path, template, *parsers)
         patience = Patience(idle_seconds=choice.idle_seconds)
     settings = flags.engine_settings(checkpoint.path)
     sharing = replace(
@@ -87,9 +88,9 @@ def _prepare(
     ), make_codec
 
 
-def _reread_codec(path: Path, template: str | None, reasoning_parser: str | None) -> TextCodec:
+def _reread_codec(path: Path, template: str | None, *parsers: str | None) -> TextCodec:
     try:
-        return TextCodec(open_checkpoint(path).text, template, reasoning_parser)
+        return TextCodec(open_checkpoint(path).text, template, *parsers)
     except UserError as error:
         raise EngineUnavailableError(str(error)) from None
 

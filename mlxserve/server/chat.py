@@ -1,9 +1,10 @@
 """POST /v1/chat/completions"""
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import Field, PlainValidator
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -15,6 +16,28 @@ from mlxserve.server.openai_api import Json, answer, finite, usage_json
 from mlxserve.server.options import GenerationOptions, Integer, TopLogprobs
 from mlxserve.server.turn import Turn, turn_job
 from mlxserve.text.codec import TextCodec
+from mlxserve.text.parts import CallArguments, CallStart, Part, merged
+from mlxserve.text.tools import ToolChoice
+
+
+def _tool_choice(value: Any) -> ToolChoice:
+    def name_in(named: Any) -> str:
+        match named:
+            case {"type": "function", "function": {"name": str(name)}}:
+                return name
+        raise ValueError(
+            'Input should be "none", "auto", "required" or {"type": "function", "function": {"name": "..."}}'
+        )
+
+    match value:
+        case "none" | "auto" | "required":
+            return ToolChoice(value)
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as tools},
+        }:
+            return ToolChoice(mode, tuple(map(name_in, tools)))
+    return ToolChoice("required", (name_in(value),), parallel=False)
 
 
 class ChatOptions(GenerationOptions, ConversationFields):
@@ -30,16 +53,16 @@ class ChatOptions(GenerationOptions, ConversationFields):
         "modalities": (["text"],),
         "moderation": (),
         "prediction": (),
-        "reasoning_effort": (),
         "service_tier": ("auto", "default"),
         "store": (False,),
-        "tool_choice": ("none", "auto"),
         "verbosity": ("medium",),
         "web_search_options": (),
     }
 
     max_tokens: Integer | None = Field(None, ge=1)
     max_completion_tokens: Integer | None = Field(None, ge=1)
+    tool_choice: Annotated[ToolChoice, PlainValidator(_tool_choice)] = ToolChoice()
+    parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
 
@@ -54,8 +77,11 @@ class ChatCall:
         self._vocabulary = codec.vocabulary
         if options.top_logprobs and not options.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
+        choice = options.tool_choice
         turn = Turn(
             options.conversation(),
+            tool_choice=replace(choice, parallel=choice.parallel and options.parallel_tool_calls),
+            reasoning=options.reasoning(),
             output=options.output(),
             sampling=options,
             max_tokens=options.max_completion_tokens or options.max_tokens,
@@ -67,15 +93,24 @@ class ChatCall:
     def whole_choice(self, events: Sequence[Event]) -> Json:
         content = "".join(event.piece.content for event in events)
         reasoning = "".join(event.piece.reasoning for event in events)
-        message = {"role": "assistant", "content": content, "refusal": None, **_reasoning_fields(reasoning)}
+        message: Json = {
+            "role": "assistant",
+            "content": content,
+            "refusal": None,
+            **_reasoning_fields(reasoning),
+        }
+        if calls := _calls([part for event in events for part in event.piece.parts]):
+            message |= {"content": content or None, "tool_calls": list(calls.values())}
         return self._choice(events) | {"message": message}
 
     def chunk_choice(self, event: Event) -> Json | None:
         # Load tools time the first chunk, so the role waits for the first token.
-        delta = {"role": "assistant", "content": ""} if event.first else {}
+        delta: Json = {"role": "assistant", "content": ""} if event.first else {}
         delta |= _reasoning_fields(event.piece.reasoning)
         if event.piece.content:
             delta["content"] = event.piece.content
+        if calls := _calls(event.piece.parts):
+            delta["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
         if delta or event.piece.finish_reason or self.options.logprobs:
             return self._choice([event]) | {"delta": delta}
         return None
@@ -102,6 +137,21 @@ class ChatCall:
     def _scored(self, token: int, logprob: float) -> Json:
         label, data = self._vocabulary.label(token), self._vocabulary.bytes_of(token)
         return {"token": label, "logprob": finite(logprob), "bytes": list(data)}
+
+
+def _calls(parts: Sequence[Part]) -> dict[int, Json]:
+    """By index. A call that began before these parts has only its arguments."""
+    calls: dict[int, Json] = {}
+    for part in merged(parts):
+        if isinstance(part, CallStart):
+            calls[part.index] = {
+                "id": part.id,
+                "type": "function",
+                "function": {"name": part.name, "arguments": ""},
+            }
+        elif isinstance(part, CallArguments):
+            calls.setdefault(part.index, {"function": {}})["function"]["arguments"] = part.text
+    return calls
 
 
 def _reasoning_fields(reasoning: str) -> dict[str, str]:

@@ -19,6 +19,7 @@ from mlxserve.server.options import MAX_SEQUENCES, GenerationOptions, Integer, T
 from mlxserve.server.prompts import prompt_tokens
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.detokenizer import Detokenizer
+from mlxserve.text.grammar import ReplyShape
 
 # (token, its logprob, where it begins in the choice's text)
 _Scored = tuple[int, Logprob | None, int]
@@ -99,7 +100,7 @@ class CompletionCall:
             max_tokens=max(options.max_tokens, 1),
             logprobs=options.logprobs,
             prompt_logprobs=options.logprobs if options.echo else None,
-            output=options.output(),
+            shape=ReplyShape(output=options.output()),
         )
 
     def whole_choice(self, events: Sequence[Event]) -> Json:

@@ -9,8 +9,7 @@ from mlxserve.server.errors import ApiError
 from mlxserve.server.options import SamplingOptions
 from mlxserve.server.prompts import check_token_ids
 from mlxserve.text.codec import TextCodec
-from mlxserve.text.grammar import OutputFormat, json_grammar
-from mlxserve.text.reasoning import Thinking
+from mlxserve.text.grammar import ReplyShape, reply_grammar
 from mlxserve.text.reply import ReplyFormat
 
 _SAMPLING_FIELDS = (
@@ -45,15 +44,14 @@ def build_job(
     max_tokens: int | None,
     logprobs: int | None,
     prompt_logprobs: int | None = None,
-    output: OutputFormat | None = None,
-    thinking: Thinking = Thinking.OFF,
+    shape: ReplyShape,
 ) -> Job:
     if max_tokens is not None and options.min_tokens > max_tokens:
         message = f"min_tokens is {options.min_tokens}, above max_tokens of {max_tokens}. Lower it."
         raise ApiError(message, param="min_tokens")
     sampling = _sampling(codec, options)
     stop_token_ids = _stop_token_ids(codec, options)
-    grammar = _grammar(codec, options, output, thinking)
+    grammar = _grammar(codec, options, shape)
     requests = []
     for prompt in prompts:
         allowed_tokens = min(max_tokens or max_model_len, max_model_len - len(prompt))
@@ -71,7 +69,7 @@ def build_job(
             for choice in range(options.n)
         ]
     reply_format = ReplyFormat(
-        thinking, tuple(options.stop), options.include_stop_str_in_output, options.skip_special_tokens
+        shape, tuple(options.stop), options.include_stop_str_in_output, options.skip_special_tokens
     )
     return Job(tuple(requests), options.n, reply_format)
 
@@ -107,18 +105,17 @@ def _stop_token_ids(codec: TextCodec, options: SamplingOptions) -> frozenset[int
     check_token_ids(codec, options.stop_token_ids, "stop_token_ids")
     # A control token is left out of the text, so a stop string that names one has to match by id.
     named = codec.control_tokens.intersection(codec.vocabulary.added.get(stop) for stop in options.stop)
-    return named.union(options.stop_token_ids, () if options.ignore_eos else codec.assets.stop_token_ids)
+    return named.union(options.stop_token_ids, () if options.ignore_eos else codec.end_tokens)
 
 
-def _grammar(
-    codec: TextCodec, options: SamplingOptions, output: OutputFormat | None, thinking: Thinking
-) -> str | None:
-    if output is None:
+def _grammar(codec: TextCodec, options: SamplingOptions, shape: ReplyShape) -> str | None:
+    if (grammar := reply_grammar(shape, codec.vocabulary)) is None:
         return None
+    subject = "A reply with an output format, enforced tool calls or a limit on thinking"
     if options.ignore_eos or options.min_tokens:
         param = "ignore_eos" if options.ignore_eos else "min_tokens"
-        raise ApiError(f"A JSON reply ends where its value does, so it cannot obey {param}.", param=param)
+        raise ApiError(f"{subject} ends where its grammar does, so it cannot obey {param}.", param=param)
     if not codec.assets.stop_token_ids:
-        message = "A JSON reply needs an end token. Set eos_token_id in the model's generation_config.json."
+        message = f"{subject} needs an end token. Set eos_token_id in the model's generation_config.json."
         raise ApiError(message, param="response_format")
-    return json_grammar(output.schema, thinking, codec.vocabulary)
+    return grammar

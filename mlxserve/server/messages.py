@@ -1,5 +1,6 @@
 """OpenAI's chat messages, and their translation to what templates expect."""
 
+import logging
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -8,7 +9,12 @@ from pydantic_core import from_json
 
 from mlxserve.server.body import Fields
 from mlxserve.server.errors import ApiError
+from mlxserve.server.options import Integer
+from mlxserve.text.reasoning import Effort, Reasoning
 from mlxserve.text.template import Conversation, Message
+from mlxserve.text.tools import Tool
+
+logger = logging.getLogger(__name__)
 
 _QUOTED_TYPE_CHARS = 40
 
@@ -68,14 +74,28 @@ class ChatMessage(Fields):
         return self.model_dump(exclude_none=True, exclude=None if self.tool_calls else {"tool_calls"})
 
 
+class FunctionDefinition(Fields):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = Field({"type": "object", "properties": {}})
+    strict: bool = False
+
+
+class ToolDefinition(Fields):
+    type: str = "function"
+    function: FunctionDefinition | None = None
+
+
 class ConversationFields(Fields):
     unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "chat_template": (),
         "documents": ([],),
-        "tools": ([],),
     }
 
     messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
+    tools: list[ToolDefinition] = Field([], fail_fast=True)
+    reasoning_effort: Effort | None = None
+    thinking_token_budget: Integer | None = Field(None, ge=0)
     chat_template_kwargs: dict[str, Any] = Field({})
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -91,4 +111,21 @@ class ConversationFields(Fields):
             variables=self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
+            tools=self._offered_tools(),
         )
+
+    def reasoning(self) -> Reasoning:
+        return Reasoning(effort=self.reasoning_effort, budget_tokens=self.thinking_token_budget)
+
+    def _offered_tools(self) -> list[Tool]:
+        tools = []
+        for position, tool in enumerate(self.tools):
+            kind = tool.type[:_QUOTED_TYPE_CHARS]
+            if kind == "function" and (function := tool.function):
+                tools.append(Tool(function.name, function.description, function.parameters, function.strict))
+            elif kind in ("function", "custom"):
+                message = 'A tool should look like {"type": "function", "function": {"name": "..."}}.'
+                raise ApiError(message, param=f"tools[{position}]")
+            else:
+                logger.info("Leaving out the hosted tool %r, which this server cannot run.", kind)
+        return tools

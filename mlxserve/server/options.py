@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
+from pydantic_core import from_json
 
 from mlxserve.server.body import Fields
-from mlxserve.text.grammar import JsonOutput, OutputFormat
+from mlxserve.server.errors import ApiError
+from mlxserve.text.grammar import ChoiceOutput, JsonOutput, OutputFormat, RegexOutput
 
 MAX_SEQUENCES = 256
 MAX_TOP_LOGPROBS = 20
@@ -25,6 +27,13 @@ def _stop_list(value: Any) -> Any:
     return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
 
+def _parsed(value: Any) -> Any:
+    """vLLM takes a schema as an object or as JSON text."""
+    return from_json(value, allow_inf_nan=False) if isinstance(value, str) else value
+
+
+_Schema = Annotated[dict[str, Any], BeforeValidator(_parsed)]
+_Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 Integer = Annotated[int, BeforeValidator(_whole_number)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 TopLogprobs = Annotated[Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -59,6 +68,21 @@ class ResponseFormat(Fields):
         return {"type": "object"} if self.type == "json_object" else None
 
 
+class StructuredOutputs(Fields):
+    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "disable_additional_properties": (False,),
+        "disable_any_whitespace": (False,),
+        "grammar": (),
+        "structural_tag": (),
+        "whitespace_pattern": (),
+    }
+
+    json_schema: _Schema | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: _Choices | None = None
+
+
 class SamplingOptions(Fields):
     """How tokens are chosen and where a reply stops, in any API."""
 
@@ -89,10 +113,7 @@ class GenerationOptions(SamplingOptions):
         "bad_words": ([],),
         "best_of": (1,),
         "cache_salt": (),
-        "guided_choice": (),
         "guided_grammar": (),
-        "guided_json": (),
-        "guided_regex": (),
         "guided_whitespace_pattern": (),
         "kv_transfer_params": ({},),
         "length_penalty": (1,),
@@ -104,7 +125,6 @@ class GenerationOptions(SamplingOptions):
         "return_tokens_as_token_ids": (False,),
         "spaces_between_special_tokens": (False,),
         "structural_tag": (),
-        "structured_outputs": ({},),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
     }
@@ -112,7 +132,21 @@ class GenerationOptions(SamplingOptions):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat()
+    structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
+    guided_json: _Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: _Choices | None = None
 
     def output(self) -> OutputFormat | None:
-        schema = self.response_format.required_schema
-        return None if schema is None else JsonOutput(schema)
+        nested = self.structured_outputs
+        any_object = {"type": "object"} if nested.json_object else None
+        schemas = (self.response_format.required_schema, self.guided_json, nested.json_schema, any_object)
+        formats: list[OutputFormat] = [
+            *(JsonOutput(schema) for schema in schemas if schema is not None),
+            *(RegexOutput(regex) for regex in (self.guided_regex, nested.regex) if regex is not None),
+            *(ChoiceOutput(tuple(choices)) for choices in (self.guided_choice, nested.choice) if choices),
+        ]
+        if len(formats) > 1:
+            message = "Give only one format, in response_format, structured_outputs or a guided_* field."
+            raise ApiError(message, param="structured_outputs")
+        return formats[0] if formats else None

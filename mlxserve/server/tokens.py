@@ -12,6 +12,7 @@ from mlxserve.server.messages import ConversationFields
 from mlxserve.server.model import requested_model
 from mlxserve.server.options import TokenIds
 from mlxserve.server.prompts import check_token_ids
+from mlxserve.server.turn import Turn, turn_tokens
 from mlxserve.text.codec import TextCodec
 
 
@@ -34,7 +35,10 @@ def _tokenize(body: bytes, codec: TextCodec, max_model_len: int | None) -> Respo
         tokens = codec.encode(fields.prompt, fields.add_special_tokens is not False)
     else:
         chat = parse_body(body, ConversationFields)
-        tokens = codec.encode(codec.render(chat.conversation()), chat.add_special_tokens)
+        tokens = turn_tokens(
+            Turn(chat.conversation(), reasoning=chat.reasoning(), add_special_tokens=chat.add_special_tokens),
+            codec,
+        )
     result = {"tokens": tokens, "count": len(tokens), "max_model_len": max_model_len}
     if fields.return_token_strs:
         result["token_strs"] = [codec.assets.tokenizer.id_to_token(token) for token in tokens]

@@ -1,15 +1,23 @@
 """The one request that every conversational API is translated to."""
 
+import re
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
+from mlxserve.server.errors import ApiError
 from mlxserve.server.job import Job, build_job
 from mlxserve.server.options import SamplingOptions
 from mlxserve.server.prompts import prompt_tokens
+from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.codec import TextCodec
-from mlxserve.text.grammar import OutputFormat
-from mlxserve.text.reasoning import Reasoning
+from mlxserve.text.grammar import OutputFormat, ReplyShape
+from mlxserve.text.reasoning import Effort, Reasoning
 from mlxserve.text.template import Conversation
 from mlxserve.text.tools import ToolChoice
+
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
+# gpt-oss knows three efforts, and its template passes on any word.
+_HARMONY_EFFORTS: dict[Effort, Effort] = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 @dataclass(frozen=True)
@@ -29,16 +37,34 @@ class Turn:
 
 def turn_tokens(turn: Turn, codec: TextCodec) -> list[int]:
     """The prompt, however long. Call this in a thread."""
-    return codec.encode(codec.render(_conversation(turn)), turn.add_special_tokens)
+    return codec.encode(codec.render(_conversation(turn, codec)), turn.add_special_tokens)
 
 
 def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
     """Raises ApiError or UserError for a turn that cannot be served. Call this in a thread."""
-    conversation = _conversation(turn)
+    _check_tools(turn)
+    conversation = _conversation(turn, codec)
     text = codec.render(conversation)
     prompt = prompt_tokens(
         codec, text, add_special_tokens=turn.add_special_tokens, max_model_len=max_model_len, param="messages"
     )
+    room_tokens = min(turn.max_tokens or max_model_len, max_model_len - len(prompt))
+    budget_tokens = _reasoning(turn).limit_tokens(codec.knows_effort)
+    shape = ReplyShape(
+        thinking=codec.thinking_after(conversation, text),
+        budget_tokens=budget_tokens if budget_tokens is not None and budget_tokens < room_tokens else None,
+        output=turn.output,
+        call_format=codec.call_format,
+        tools=conversation.tools,
+        choice=turn.tool_choice,
+    )
+    if conversation.continue_final_message and isinstance(codec.call_format, Harmony):
+        # The message is already in the final channel, where only text can follow.
+        if turn.tool_choice.mode == "required":
+            raise ApiError(
+                "This model cannot call a tool in a message that it continues.", param="tool_choice"
+            )
+        shape = ReplyShape(output=turn.output)
     return build_job(
         codec,
         turn.sampling,
@@ -46,10 +72,37 @@ def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
         max_model_len=max_model_len,
         max_tokens=turn.max_tokens,
         logprobs=turn.logprobs,
-        output=turn.output,
-        thinking=codec.thinking_after(conversation, text),
+        shape=shape,
     )
 
 
-def _conversation(turn: Turn) -> Conversation:
-    return replace(turn.conversation, variables={**turn.reasoning.variables(), **turn.conversation.variables})
+def _check_tools(turn: Turn) -> None:
+    offered = Counter(tool.name for tool in turn.conversation.tools)
+    for name, count in offered.items():
+        if not _TOOL_NAME.fullmatch(name):
+            message = f"Names of tools are 1 to 256 letters, digits, _, -, ., : or /. Rename {name[:128]!r}."
+            raise ApiError(message, param="tools")
+        if count > 1:
+            raise ApiError(f"{count} tools are named {name!r}. Give each its own name.", param="tools")
+    if turn.tool_choice.mode == "required" and not offered:
+        raise ApiError("tool_choice asks for a call, but there are no tools. Add some.", param="tool_choice")
+    if missing := [name for name in turn.tool_choice.names if name not in offered]:
+        message = f"tool_choice names {missing[0][:128]!r}, which is not among the tools. Add it."
+        raise ApiError(message, param="tool_choice")
+
+
+def _reasoning(turn: Turn) -> Reasoning:
+    """The template's own variable has the last word."""
+    enabled = turn.conversation.variables.get("enable_thinking")
+    return replace(turn.reasoning, enabled=enabled) if isinstance(enabled, bool) else turn.reasoning
+
+
+def _conversation(turn: Turn, codec: TextCodec) -> Conversation:
+    reasoning = _reasoning(turn)
+    if isinstance(codec.call_format, Harmony) and reasoning.effort:
+        reasoning = replace(
+            reasoning,
+            enabled=reasoning.wanted,
+            effort=_HARMONY_EFFORTS.get(reasoning.effort, reasoning.effort),
+        )
+    return replace(turn.conversation, variables={**reasoning.variables(), **turn.conversation.variables})

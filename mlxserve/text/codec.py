@@ -5,9 +5,12 @@ from collections.abc import Sequence
 
 from mlxserve.checkpoint.text_assets import TextAssets
 from mlxserve.core.errors import UserError
+from mlxserve.text.calls.formats import call_format
+from mlxserve.text.calls.names import detect, parser_name
 from mlxserve.text.reasoning import CLOSE_TAG, OPEN_TAG, Thinking
 from mlxserve.text.template import ChatTemplate, Conversation
 from mlxserve.text.vocabulary import Vocabulary
+from mlxserve.text.written import WrittenCalls
 
 # What each parser assumes of a reply when the prompt does not settle it.
 _REASONING_PARSERS = {"qwen3": Thinking.OPTIONAL, "deepseek_r1": Thinking.OPEN}
@@ -17,7 +20,11 @@ class TextCodec:
     """Safe to use from several threads. Long texts belong in one, away from the event loop."""
 
     def __init__(
-        self, assets: TextAssets, chat_template: str | None = None, reasoning_parser: str | None = None
+        self,
+        assets: TextAssets,
+        chat_template: str | None = None,
+        reasoning_parser: str | None = None,
+        tool_call_parser: str | None = None,
     ) -> None:
         if reasoning_parser is not None and reasoning_parser not in _REASONING_PARSERS:
             raise UserError(
@@ -27,16 +34,33 @@ class TextCodec:
         # Its thread pool would compete with the engine, and queue short prompts behind long ones.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         source = assets.chat_template if chat_template is None else chat_template
-        self._template = None if source is None else ChatTemplate(source, assets.special_tokens)
+        detected = detect(source or "")
+        name = parser_name(tool_call_parser) if tool_call_parser else detected or "hermes"
+        self.call_format = call_format(name, source or "")
+        self.written_calls = WrittenCalls()
+        self._template = None
+        if source is not None:
+            # Naming a parser vouches for a template whose marks are not known.
+            is_native = name == detected if detected else tool_call_parser is not None
+            self._template = ChatTemplate(
+                source, assets.special_tokens, self.call_format, is_native, self.written_calls
+            )
         if reasoning_parser is None and source and (OPEN_TAG in source or CLOSE_TAG in source):
             reasoning_parser = "qwen3"
         self._thinking = _REASONING_PARSERS[reasoning_parser] if reasoning_parser else Thinking.OFF
+        self.knows_effort = "reasoning_effort" in (source or "")
         self.assets = assets
         self.vocab_size = assets.vocab_size
         self.vocabulary = Vocabulary(assets.tokenizer)
         tags = {self.vocabulary.added.get(tag) for tag in (OPEN_TAG, CLOSE_TAG)}
         self.control_tokens = frozenset(token for token in self.vocabulary.special if token not in tags)
         """The special tokens that replies leave out. Thinking tags stay, so that they can be parsed."""
+        markup = (*self.call_format.openers, *self.call_format.tags)
+        self.call_tokens = frozenset(
+            token for tag, token in self.vocabulary.added.items() if any(tag in part for part in markup)
+        )
+        ends = (self.vocabulary.added.get(tag) for tag in self.call_format.end_tags)
+        self.end_tokens = assets.stop_token_ids.union(token for token in ends if token is not None)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch calls release the GIL; `encode` and `decode` hold it throughout.

@@ -22,7 +22,7 @@ class Detokenizer:
         for token in prompt[-_LONGEST_PARTIAL_CHARACTER_BYTES:]:
             self.push(token)
 
-    def push(self, token: int) -> str:
-        if token in self._hidden:
+    def push(self, token: int, show_hidden: bool = False) -> str:
+        if token in self._hidden and not show_hidden:
             return ""
         return self._decoder.decode(self._vocabulary.bytes_of(token))

@@ -1,25 +1,23 @@
-"""llguidance grammars that leave a model's thinking free and hold its answer to a JSON schema."""
+"""The llguidance grammar of a whole reply: its thinking, then an answer or calls."""
 
 import json
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import regex_to_lark
 
 from mlxserve.core.errors import UserError
+from mlxserve.text.calls.format import CallFormat
+from mlxserve.text.calls.harmony import Harmony
+from mlxserve.text.lark import Lark
 from mlxserve.text.reasoning import CLOSE_TAG, OPEN_TAG, Thinking
+from mlxserve.text.schema import ANSWER_SPACING, Lenient, can_begin, grammar_fault, json_rule, schema_fault
+from mlxserve.text.tools import Tool, ToolChoice
 from mlxserve.text.vocabulary import Vocabulary
 
-# Enough to indent. Given no bound, a small model writes whitespace until it runs out of tokens.
-_JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
-_ERROR_PREFIX = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
-_QUOTED_GRAMMAR = re.compile(r"\n +\d+ \| .*", re.DOTALL)
-_QUOTED_ERROR_CHARS = 500
-# llguidance follows references by recursion. Near 2,000 levels it overflows an 8 MiB stack, which ends
-# the whole process.
-_MAX_REFERENCE_LEVELS = 1000
+_ANY_OBJECT = {"type": "object"}
+_CHARS_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -27,69 +25,118 @@ class JsonOutput:
     schema: Mapping[str, Any]
 
 
-OutputFormat = JsonOutput
+@dataclass(frozen=True)
+class RegexOutput:
+    pattern: str
 
 
-def json_grammar(schema: Mapping[str, Any], thinking: Thinking, vocabulary: Vocabulary) -> str:
-    """Compiling a large schema takes a while, but releases the GIL: call this in a thread."""
-    if _reference_levels(schema) > _MAX_REFERENCE_LEVELS:
-        raise UserError("The JSON schema refers to too many definitions through $ref. Use fewer.")
-    answer = json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
-    answer_rule = f"answer: %json {answer}"
-    grammar = "\n".join([*_start_rules(thinking, vocabulary), answer_rule])
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    if is_error:
-        reason = _QUOTED_GRAMMAR.sub("", _ERROR_PREFIX.sub("", messages[0]))[:_QUOTED_ERROR_CHARS]
-        raise UserError(f"The JSON schema cannot be enforced: {reason}. Change or remove that part.")
-    if not _can_begin(answer_rule):
+@dataclass(frozen=True)
+class ChoiceOutput:
+    choices: tuple[str, ...]
+
+
+OutputFormat = JsonOutput | RegexOutput | ChoiceOutput
+
+
+@dataclass(frozen=True)
+class ReplyShape:
+    """What a reply may hold, which decides both its grammar and how it is read."""
+
+    thinking: Thinking = Thinking.OFF
+    budget_tokens: int | None = None
+    output: OutputFormat | None = None
+    call_format: CallFormat | None = None
+    tools: Sequence[Tool] = ()
+    choice: ToolChoice = field(default_factory=ToolChoice)
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        names = self.choice.names
+        return [t for t in self.tools if self.choice.mode != "none" and (not names or t.name in names)]
+
+    @property
+    def restricts_calls(self) -> bool:
+        """A mask costs time at every token, so a plain offer of tools goes without a grammar."""
+        return bool(self.tools) and (self.choice != ToolChoice() or any(tool.strict for tool in self.tools))
+
+
+def reply_grammar(shape: ReplyShape, vocabulary: Vocabulary) -> str | None:
+    """None if the reply is free. Compiling takes a while, but releases the GIL: call this in a thread."""
+    harmony = shape.call_format if isinstance(shape.call_format, Harmony) else None
+    has_budget = shape.budget_tokens is not None and (harmony or shape.thinking is not Thinking.OFF)
+    if not (shape.output or shape.restricts_calls or has_budget):
+        return None
+    lark = Lark(vocabulary, shape.thinking is not Thinking.OFF, shape.output is not None)
+    thinking = harmony.thinking_rule(lark, shape.budget_tokens) if harmony else _thinking_rule(lark, shape)
+    options = []
+    call_format = shape.call_format if harmony or shape.output or shape.restricts_calls else None
+    # The format is checked even where a required call leaves no room for it.
+    answer = _output_rule(lark, shape.output) if shape.output else None
+    if shape.choice.mode != "required":
+        answer = answer or (call_format.text_rule(lark) if call_format else lark.anything())
+        options.append(harmony.answer_rule(lark, answer) if harmony else answer)
+    if call_format and (tools := [_as_enforced(tool, shape.choice) for tool in shape.callable_tools]):
+        with_text = shape.choice.mode == "auto" and not shape.output
+        options.append(call_format.reply_rule(lark, tools, shape.choice.parallel, with_text))
+    grammar = lark.grammar(f"{thinking} {lark.either(options)}")
+    if fault := grammar_fault(grammar):
         raise UserError(
-            "The JSON schema cannot be enforced: no value can begin under it, as when a $ref leads only to "
-            "itself. Give each such reference a type or an alternative."
+            f"The tools and the output format cannot be enforced: {fault}. Use fewer or simpler ones."
         )
     return grammar
 
 
-def _can_begin(answer_rule: str) -> bool:
-    """Validation passes a rule that only names itself. It shows when the first mask is computed."""
-    matcher = LLMatcher(LLTokenizer("byte"), f"start: answer\n{answer_rule}", log_level=0)
-    matcher.compute_bitmask()
-    return not matcher.get_error().startswith("NoExtensionBias")
+def _as_enforced(tool: Tool, choice: ToolChoice) -> Tool:
+    """With the schema that the grammar is to hold its arguments to."""
+    schema = {**tool.parameters, **_ANY_OBJECT}
+    if tool.strict:
+        if fault := schema_fault(schema):
+            raise UserError(
+                f"The schema of the tool {tool.name!r} cannot be enforced: {fault}. "
+                "Change or remove that part, or turn strict off."
+            )
+        return replace(tool, parameters=schema)
+    # A model that is forced to call needs guidance. One that chose to may order its arguments as it likes.
+    if choice.mode == "required":
+        closed = "properties" in schema and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
+        lenient = Lenient({"additionalProperties": not closed, **schema})
+        if not schema_fault(lenient):
+            return replace(tool, parameters=lenient)
+    return replace(tool, parameters=_ANY_OBJECT)
 
 
-def _reference_levels(schema: Mapping[str, Any]) -> int:
-    """A bound on the nesting once references are followed: a chain enters each target at most once."""
-    deepest: dict[tuple[int, str], int] = {}
-
-    def visit(node: Any, depth: int, scope: int) -> None:
-        if isinstance(node, Mapping):
-            # Under another id, the same reference names another target.
-            if isinstance(node.get("$id", node.get("id")), str):
-                scope = id(node)
-            if isinstance(target := node.get("$ref"), str):
-                deepest[scope, target] = max(depth, deepest.get((scope, target), 0))
-            node = list(node.values())
-        for child in node if isinstance(node, list) else ():
-            visit(child, depth + 1, scope)
-
-    visit(schema, 0, 0)
-    return sum(deepest.values())
+def _output_rule(lark: Lark, output: OutputFormat) -> str:
+    match output:
+        case JsonOutput(schema):
+            if fault := schema_fault(schema):
+                raise UserError(f"The JSON schema cannot be enforced: {fault}. Change or remove that part.")
+            return lark.rule(json_rule(schema, ANSWER_SPACING))
+        case RegexOutput(pattern):
+            regex = f"/{regex_to_lark(pattern, 'd') or '(?:)'}/"
+            fault = grammar_fault(f"start: {regex}")
+            if fault or not can_begin(f'start: {regex} "."'):
+                reason = fault or "no text matches it"
+                raise UserError(f"The regex cannot be enforced: {reason}. Change or remove that part.")
+            return lark.terminal(regex)
+        case ChoiceOutput(choices):
+            return lark.terminal(" | ".join(map(json.dumps, choices)))
 
 
-def _start_rules(thinking: Thinking, vocabulary: Vocabulary) -> list[str]:
-    if thinking is Thinking.OFF:
-        return ["start: answer"]
-    opening, closing = vocabulary.added.get(OPEN_TAG), vocabulary.added.get(CLOSE_TAG)
-    if opening is None or closing is None:
-        block = [f'opening: "{OPEN_TAG}"', f'thought[lazy]: ANY "{CLOSE_TAG}"']
-        rest_of_block = "thought"
-    else:
+def _thinking_rule(lark: Lark, shape: ReplyShape) -> str:
+    if shape.thinking is Thinking.OFF:
+        return ""
+    budget, opening, closing = shape.budget_tokens, lark.literal(OPEN_TAG), lark.token(CLOSE_TAG)
+    if closing and lark.token(OPEN_TAG):
         # A closing tag spelled in pieces would end the thinking for the reader, but not for the grammar.
-        block = [
-            f"opening: <[{opening}]>",
-            f"thought: UNCLOSED <[{closing}]>",
-            f'UNCLOSED: ANY & ~(ANY "{CLOSE_TAG}" ANY)',
-        ]
+        text = lark.terminal(f'ANY & ~(ANY "{CLOSE_TAG}" ANY)')
+        thought = closing if budget == 0 else f"{lark.limited(text, budget)} {closing}"
         # A model that is only assumed to be thinking may still write the opening tag itself.
-        rest_of_block = "opening? thought"
-    before = "(opening thought GAP?)?" if thinking is Thinking.OPTIONAL else f"{rest_of_block} GAP?"
-    return [f"start: {before} answer", *block, "ANY: /(?s:.*)/", r"GAP: /\n{1,2}/"]
+        rest_of_block = f"{opening}? {thought}"
+    else:
+        # llguidance can count tokens only in text that no letters need to end.
+        text = "ANY" if budget is None else f"/(?s:.{{0,{budget * _CHARS_PER_TOKEN}}})/"
+        rest_of_block = thought = lark.rule(f'{text} "{CLOSE_TAG}"', "lazy")
+    gap = r"/\n{1,2}/?"
+    return (
+        f"({opening} {thought} {gap})?" if shape.thinking is Thinking.OPTIONAL else f"{rest_of_block} {gap}"
+    )

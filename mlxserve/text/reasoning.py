@@ -11,6 +11,7 @@ CLOSE_TAG = "</think>"
 
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_EFFORT_TOKENS = {"minimal": 256, "low": 1024, "medium": 8192}
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,24 @@ class Reasoning:
     effort: Effort | None = None
     budget_tokens: int | None = None
 
+    @property
+    def wanted(self) -> bool | None:
+        if self.enabled is None and (self.effort or self.budget_tokens is not None):
+            return self.effort != "none" and self.budget_tokens != 0
+        return self.enabled
+
     def variables(self) -> dict[str, Any]:
         """Under the names that templates use."""
-        enabled = self.enabled
-        if enabled is None and self.effort:
-            enabled = self.effort != "none"
-        variables = {"enable_thinking": enabled, "reasoning_effort": self.effort}
+        variables = {"enable_thinking": self.wanted, "thinking": self.wanted, "reasoning_effort": self.effort}
         return {name: value for name, value in variables.items() if value is not None}
+
+    def limit_tokens(self, knows_effort: bool) -> int | None:
+        """For a model that was not trained on efforts, an effort stands for a budget."""
+        if self.wanted is False:
+            return 0
+        if self.budget_tokens is None and self.effort and not knows_effort:
+            return _EFFORT_TOKENS.get(self.effort)
+        return self.budget_tokens
 
 
 class Thinking(Enum):

@@ -1,13 +1,16 @@
-"""Reads one sequence's tokens as a reply: characters, then stop strings, then thinking and answer."""
+"""Reads one sequence's tokens as a reply: characters, then stop strings, then thinking, answer and calls."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from mlxserve.core.request import Output, Request
+from mlxserve.text.calls.harmony import Harmony
+from mlxserve.text.calls.reader import CallReader
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.detokenizer import Detokenizer
+from mlxserve.text.grammar import ReplyShape
 from mlxserve.text.parts import AnswerText, Part, ReasoningText
-from mlxserve.text.reasoning import ReasoningSplitter, Thinking
+from mlxserve.text.reasoning import ReasoningSplitter
 from mlxserve.text.stops import StopStrings
 
 Finish = Literal["stop", "length", "tool_calls"]
@@ -15,7 +18,7 @@ Finish = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True, slots=True)
 class ReplyFormat:
-    thinking: Thinking = Thinking.OFF
+    shape: ReplyShape
     stop: tuple[str, ...] = ()
     keep_stop: bool = False
     skip_special_tokens: bool = True
@@ -43,19 +46,27 @@ class Piece:
 
 class ReplyReader:
     def __init__(self, codec: TextCodec, request: Request, reply_format: ReplyFormat) -> None:
+        shape = reply_format.shape
         hidden = codec.control_tokens if reply_format.skip_special_tokens else frozenset()
+        self._calls = None
+        if shape.call_format and (shape.callable_tools or isinstance(shape.call_format, Harmony)):
+            self._calls = CallReader(shape.call_format, shape.callable_tools, codec.written_calls)
+            hidden -= codec.call_tokens
         self._detokenizer = Detokenizer(codec.vocabulary, hidden, request.prompt)
         self._stops = StopStrings(reply_format.stop, reply_format.keep_stop)
-        self._splitter = ReasoningSplitter(reply_format.thinking)
+        self._splitter = ReasoningSplitter(shape.thinking)
         self._keep_stop = reply_format.keep_stop
         self._min_tokens = request.min_tokens
         self._read_tokens = 0
         self._read_chars = 0
 
     def read(self, output: Output) -> Piece:
-        finish_reason, offset_chars = output.finish_reason, self._read_chars
+        finish_reason: Finish | None = output.finish_reason
+        offset_chars, calls = self._read_chars, self._calls
         shown = finish_reason != "stop" or self._keep_stop
-        text = self._detokenizer.push(output.token) if shown else ""
+        # Arguments must arrive whole, and some formats have special tokens inside a call.
+        in_call = calls is not None and calls.transcript.in_call and finish_reason != "stop"
+        text = self._detokenizer.push(output.token, show_hidden=in_call) if shown else ""
         self._read_tokens += 1
         self._read_chars += len(text)
         text = self._stops.push(text, armed=self._read_tokens > self._min_tokens)
@@ -63,8 +74,12 @@ class ReplyReader:
             finish_reason = "stop"
         elif finish_reason:
             text += self._stops.flush()
-        reasoning, content = self._splitter.push(text, last=finish_reason is not None)
-        parts: tuple[ReasoningText | AnswerText, ...] = (ReasoningText(reasoning), AnswerText(content))
-        return Piece(
-            tuple(part for part in parts if part.text), finish_reason, offset_chars, self._stops.matched
-        )
+        reasoning, answer = self._splitter.push(text, last=finish_reason is not None)
+        parts: list[Part] = [ReasoningText(reasoning)] if reasoning else []
+        if calls:
+            parts += calls.push(answer, finish_reason is not None, cut_off=finish_reason == "length")
+            if finish_reason == "stop" and calls.transcript.whole_calls:
+                finish_reason = "tool_calls"
+        elif answer:
+            parts.append(AnswerText(answer))
+        return Piece(tuple(parts), finish_reason, offset_chars, self._stops.matched)

@@ -1,19 +1,23 @@
 """Renders a conversation with a model's Jinja chat template."""
 
-import hashlib
+import functools
 import os
+import re
+import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
 from mlxserve.core.errors import UserError
+from mlxserve.text import fitting
+from mlxserve.text.calls.format import Call, CallFormat, as_json
+from mlxserve.text.calls.harmony import Harmony
+from mlxserve.text.fitting import Message as Message
+from mlxserve.text.habits import Habits, find_habits
 from mlxserve.text.tools import Tool
-
-Message = Mapping[str, Any]
-"""`role` and a string `content`. An assistant's may have `reasoning_content` and `tool_calls`, each
-`{"id", "type": "function", "function": {"name", "arguments": a mapping}}`. A tool's has `tool_call_id`."""
+from mlxserve.text.written import WrittenCalls
 
 _RESERVED_VARIABLES = frozenset(
     {
@@ -28,7 +32,6 @@ _RESERVED_VARIABLES = frozenset(
         "tools",
     }
 )
-_STRICT_CALL_ID_CHARS = 9
 _QUOTED_ERROR_CHARS = 300
 
 
@@ -42,7 +45,18 @@ class Conversation:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        source: str,
+        special_tokens: Mapping[str, str],
+        call_format: CallFormat,
+        is_native: bool,
+        written: WrittenCalls,
+    ) -> None:
+        """The template's own handling of tools is used only if the call format `is_native` to it."""
+        self._written = written
+        self._format = call_format
+        self._is_native = is_native
         # Imported late because it takes a second. Without torch it would advise the user to install it.
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
         from transformers.utils.chat_template_utils import render_jinja_template
@@ -58,21 +72,101 @@ class ChatTemplate:
                 "Pass a corrected one with --chat-template FILE."
             ) from None
 
+    @functools.cached_property
+    def _habits(self) -> Habits:
+        habits = find_habits(lambda messages, tools: self._render(Conversation(messages, tools=tools)))
+        if self._is_native:
+            return habits
+        return replace(habits, shows_tools=False, shows_calls=False, shows_results=False)
+
     def render(self, conversation: Conversation) -> str:
         if reserved := sorted(_RESERVED_VARIABLES & conversation.variables.keys()):
             raise UserError(f"chat_template_kwargs cannot set {', '.join(reserved)}. Leave that out.")
+        spellings: dict[str, str] = {}
+        messages = self._fit_systems(
+            self._fit_tools(self._fit_roles(conversation), conversation.tools, spellings)
+        )
+        fitted = replace(
+            conversation, messages=messages, tools=conversation.tools if self._habits.shows_tools else ()
+        )
+        text = self._render_any([fitted, *self._stricter(fitted)])
+        return (
+            re.sub(r'\{"[0-9a-f]{32}": 0\}', lambda match: spellings.get(match[0], match[0]), text)
+            if spellings
+            else text
+        )
+
+    def _fit_roles(self, conversation: Conversation) -> Sequence[Message]:
         messages = conversation.messages
         if "developer" not in self.source:
             messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
-        try:
-            return self._render(messages, conversation)
-        except UserError:
-            return self._render([_for_strict_template(m, i) for i, m in enumerate(messages)], conversation)
+        return messages if self._habits.keeps_late_systems else fitting.without_late_systems(messages)
 
-    def _render(self, messages: Sequence[Message], conversation: Conversation) -> str:
+    def _fit_tools(
+        self, messages: Sequence[Message], tools: Sequence[Tool], spellings: dict[str, str]
+    ) -> Sequence[Message]:
+        habits = self._habits
+        if tools and not habits.shows_tools:
+            text = f"{fitting.tool_list(tools)}\n\n{fitting.how_to_call(self._format)}"
+            messages = fitting.with_instructions(messages, text)
+        if not habits.shows_calls:
+            messages = fitting.with_calls_as_text(messages, self._format, self._spell)
+        elif not habits.shows_parallel_calls:
+            messages = fitting.with_single_calls(messages)
+        if not habits.shows_results:
+            messages = fitting.with_results_as_text(messages)
+        if isinstance(self._format, Harmony):
+            messages = [fitting.with_thinking_field(message) for message in messages]
+        return [
+            {**m, "tool_calls": [self._as_written(call, spellings) for call in m["tool_calls"]]}
+            if "tool_calls" in m
+            else m
+            for m in messages
+        ]
+
+    def _fit_systems(self, messages: Sequence[Message]) -> Sequence[Message]:
+        if not self._habits.shows_system:
+            return fitting.without_system(messages, in_last_user=False)
+        if not self._habits.shows_system_after_tools and messages[-1]["role"] != "user":
+            return fitting.without_system(messages, in_last_user=True)
+        return messages
+
+    def _spell(self, call: Message) -> Call:
+        function = call["function"]
+        spelling = self._written.recall(call["id"], function["arguments"])
+        return function["name"], spelling.json_text if spelling else as_json(function["arguments"])
+
+    def _as_written(self, call: Message, spellings: dict[str, str]) -> Message:
+        """The template gets a stand-in for JSON arguments, and `spellings` the text to put in its place."""
+        if not (spelling := self._written.recall(call["id"], call["function"]["arguments"])):
+            return call
+        arguments: Mapping[str, Any] | None = spelling.values
+        if self._habits.writes_json_arguments:
+            arguments = {secrets.token_hex(16): 0}
+            spellings[as_json(arguments)] = spelling.json_text
+        return {**call, "function": {**call["function"], "arguments": arguments}} if arguments else call
+
+    def _stricter(self, conversation: Conversation) -> list[Conversation]:
+        """What to try if the template refuses. Some take only a few values of reasoning_effort."""
+        messages = [fitting.with_short_ids(message) for message in conversation.messages]
+        attempts = [replace(conversation, messages=m) for m in (messages, fitting.alternating(messages))]
+        if "reasoning_effort" in conversation.variables:
+            variables = {k: v for k, v in conversation.variables.items() if k != "reasoning_effort"}
+            attempts += [replace(attempt, variables=variables) for attempt in (conversation, *attempts)]
+        return attempts
+
+    def _render_any(self, attempts: Sequence[Conversation]) -> str:
+        try:
+            return self._render(attempts[0])
+        except UserError:
+            if len(attempts) == 1:
+                raise
+            return self._render_any(attempts[1:])
+
+    def _render(self, conversation: Conversation) -> str:
         try:
             rendered: Any = self._render_jinja(
-                conversations=[[dict(message) for message in messages]],
+                conversations=[[dict(message) for message in conversation.messages]],
                 chat_template=self.source,
                 tools=[tool.for_template() for tool in conversation.tools] or None,
                 add_generation_prompt=conversation.add_generation_prompt,
@@ -84,22 +178,3 @@ class ChatTemplate:
             raise UserError(f"The model's chat template refuses these messages: {reason}") from None
         texts, _ = rendered
         return str(texts[0])
-
-
-def _for_strict_template(message: Message, position: int) -> Message:
-    """Some templates allow a system message only at the top, and Mistral's only one form of call id."""
-    changed = dict(message)
-    if position > 0 and message["role"] in ("system", "developer"):
-        # Moving it to the top instead would change the prefix, and so lose the cache.
-        changed["role"] = "user"
-    if "tool_call_id" in message:
-        changed["tool_call_id"] = _strict_call_id(message["tool_call_id"])
-    if "tool_calls" in message:
-        changed["tool_calls"] = [
-            {**call, "id": _strict_call_id(call["id"])} for call in message["tool_calls"]
-        ]
-    return changed
-
-
-def _strict_call_id(call_id: str) -> str:
-    return hashlib.sha256(call_id.encode()).hexdigest()[:_STRICT_CALL_ID_CHARS]

@@ -60,10 +60,10 @@ def user_says(content):
         (CHAT, "chat_template_kwargs", {"messages": []}),
         (CHAT, "response_format", {"type": "yaml"}),
         (CHAT, "response_format", {"type": "json_schema"}),
-        (CHAT, "tools", [{"type": "function", "function": {"name": "f"}}]),
+        (CHAT, "tools", [{"type": "function", "function": {"name": "a b"}}]),
         (CHAT, "tool_choice", "required"),
         (CHAT, "modalities", ["text", "audio"]),
-        (CHAT, "guided_regex", "a+"),
+        (CHAT, "guided_grammar", "start: /a+/"),
         (COMPLETIONS, "prompt", ""),
         (COMPLETIONS, "prompt", []),
         (COMPLETIONS, "prompt", ["fine", []]),
@@ -135,6 +135,8 @@ def test_no_mixture_of_odd_values_is_a_server_error(api):
     rng = random.Random(0)
     odd = [None, True, 0, 1, -1, 0.5, 10**30, "", "a", [], [[]], [None], [1], ["a"], {}, {"1": 1}, [{}]]
     fields = sorted({*ChatOptions.model_fields, *CompletionOptions.model_fields, "tokens", "tools"})
+    say = api.engine.script
+    api.engine.script = lambda request: say(request) * request.max_tokens  # for ignore_eos
     statuses = set()
     for _ in range(400):
         sent = VALID | {field: rng.choice(odd) for field in rng.sample(fields, 2)}

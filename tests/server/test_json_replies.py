@@ -8,7 +8,7 @@ import openai
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from mlxserve.text.grammar import json_grammar
+from mlxserve.text.grammar import JsonOutput, ReplyShape, reply_grammar
 from mlxserve.text.reasoning import Thinking
 from mlxserve.text.vocabulary import Vocabulary
 from tests.text.support import ids, qwen_assets, smollm_assets
@@ -68,7 +68,10 @@ def test_with_thinking_off_the_json_starts_at_once(qwen):
 @pytest.mark.parametrize("load", [qwen_assets, smollm_assets], ids=["tags are tokens", "tags are text"])
 def test_a_block_that_is_open_must_be_closed_first(load):
     vocabulary = Vocabulary(load().tokenizer)
-    opened, optional = (json_grammar(SCHEMA, mode, vocabulary) for mode in (Thinking.OPEN, Thinking.OPTIONAL))
+    opened, optional = (
+        reply_grammar(ReplyShape(mode, output=JsonOutput(SCHEMA)), vocabulary)
+        for mode in (Thinking.OPEN, Thinking.OPTIONAL)
+    )
     assert allows(opened, THOUGHT + ANSWER, load=load)
     assert not allows(opened, ANSWER, load=load)
     assert not allows(opened, THOUGHT + "more" + THOUGHT + ANSWER, load=load)

@@ -1,0 +1,66 @@
+"""What every call format has in common."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mlxserve.text.calls.scanner import Reading
+from mlxserve.text.calls.transcript import Transcript
+from mlxserve.text.lark import Lark
+from mlxserve.text.tools import Tool
+
+Call = tuple[str, str]
+"""A name, and arguments as JSON text."""
+
+
+class CallFormat:
+    """Calls that stand in a reply's text, each group of them behind an opener."""
+
+    openers: tuple[str, ...] = ()
+    """The usual one comes first."""
+    tags: tuple[str, ...] = ()
+    """Other markup, which may be special tokens."""
+    end_tags: tuple[str, ...] = ()
+    """Tokens that end a reply, though a checkpoint may not list them."""
+    gap: str | None = None
+    """What templates put between text and a call, if they do not trim the text."""
+
+    def read_reply(self, reply: Transcript) -> Reading[None]:
+        while opener := (yield from reply.scanner.until(self.openers if reply.tools else (), reply.text)):
+            yield from reply.attempt(self._read_from(opener, reply))
+
+    def _read_from(self, opener: str, reply: Transcript) -> Reading[None]:
+        reply.scanner.take(len(opener))
+        yield from self.read_calls(opener, reply)
+
+    def read_calls(self, opener: str, reply: Transcript) -> Reading[None]:
+        """Reads what follows an opener, or raises MalformedError."""
+        raise NotImplementedError
+
+    def write(self, calls: Sequence[Call]) -> str:
+        """For a template that does not show calls. Every format can be read in Hermes' syntax or its own."""
+        raise NotImplementedError
+
+    def calls_rule(self, lark: Lark, opener: str, tools: Sequence[Tool], parallel: bool) -> str:
+        """The grammar of all that follows an opener."""
+        raise NotImplementedError
+
+    def reply_rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool, with_text: bool) -> str:
+        """The grammar of a reply that makes calls, `with_text` before them if the model likes."""
+        if not with_text:
+            return (
+                f"{lark.literal(self.openers[0])} {self.calls_rule(lark, self.openers[0], tools, parallel)}"
+            )
+        return lark.either(
+            f"{lark.text_through(opener, self.openers)} {self.calls_rule(lark, opener, tools, parallel)}"
+            for opener in self.openers
+        )
+
+    def text_rule(self, lark: Lark) -> str:
+        """The grammar of a reply that makes no call."""
+        return f"{lark.text_without(self.openers)}?"
+
+
+def as_json(value: str | Mapping[str, Any]) -> str:
+    """As transformers' `tojson` writes it."""
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,82 @@
+"""gpt-oss's replies: a row of messages, whose headers say what is reasoning, answer or call.
+
+<|channel|>analysis<|message|>REASONING<|end|>
+<|start|>assistant<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS<|call|>
+<|start|>assistant<|channel|>final<|message|>ANSWER<|return|>
+"""
+
+import re
+from collections.abc import Sequence
+
+from mlxserve.text.calls.format import CallFormat
+from mlxserve.text.calls.scanner import MalformedError, Reading
+from mlxserve.text.calls.transcript import Transcript
+from mlxserve.text.lark import Lark
+from mlxserve.text.tools import Tool
+
+_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_HEADER_STARTS = ("<|start|>", "<|channel|>")
+_NEXT = "<|end|><|start|>assistant"
+_RECIPIENT = re.compile(r"\bto=([^\s<]*)")
+# What a header can be before it has said anything.
+_BARE_HEADER = re.compile(r"(<\|start\|>\w*)?(<\|channel\|>\w*)?")
+
+
+class Harmony(CallFormat):
+    tags = (*_HEADER_STARTS, "<|message|>", "<|constrain|>", *_ENDS)
+    end_tags = ("<|call|>", "<|return|>")
+
+    def read_reply(self, reply: Transcript) -> Reading[None]:
+        scanner = reply.scanner
+        if (yield from scanner.sees(" to=")):
+            yield from reply.attempt(self._read_message(reply))
+        while marker := (yield from scanner.until((*_HEADER_STARTS, *_ENDS), reply.text)):
+            if marker in _ENDS:
+                scanner.take(len(marker))
+            else:
+                yield from reply.attempt(self._read_message(reply))
+
+    def _read_message(self, reply: Transcript) -> Reading[None]:
+        """Leaves an answer's text, and every message's end, to the caller."""
+        scanner = reply.scanner
+        pieces: list[str] = []
+        marker = yield from scanner.until(("<|message|>", *_ENDS), pieces.append)
+        header = "".join(pieces)
+        if marker != "<|message|>":
+            if _BARE_HEADER.fullmatch(header):
+                return
+            raise MalformedError
+        scanner.take(len(marker))
+        if recipient := _RECIPIENT.search(header):
+            if not reply.tools:
+                raise MalformedError
+            reply.name(recipient[1].removeprefix("functions."))
+            yield from scanner.space()
+            yield from reply.json_arguments()
+            reply.finish_call()
+        elif "<|channel|>analysis" in header:
+            yield from scanner.until((*_HEADER_STARTS, *_ENDS), reply.reasoning)
+
+    def thinking_rule(self, lark: Lark, budget_tokens: int | None) -> str:
+        if budget_tokens == 0:
+            return ""
+        thought = lark.limited(lark.text_without(self.tags), budget_tokens)
+        return f"({lark.literal('<|channel|>analysis<|message|>')} {thought}? {lark.literal(_NEXT)})?"
+
+    def answer_rule(self, lark: Lark, answer: str) -> str:
+        constraint = f"({lark.literal(' <|constrain|>json')})?" if lark.has_output else ""
+        return f"{lark.literal('<|channel|>final')} {constraint} {lark.literal('<|message|>')} {answer}"
+
+    def reply_rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool, with_text: bool) -> str:
+        """The model stops after one call, so there are no parallel ones."""
+        channel = lark.literal("<|channel|>commentary")
+        named = [(lark.literal(f" to=functions.{t.name}"), lark.arguments(t.parameters)) for t in tools]
+        kind = f'(" " {lark.literal("<|constrain|>")}? "json")? {lark.literal("<|message|>")}'
+        call = lark.either(
+            f"({channel} {name} | {name} {channel}) {kind} {arguments}" for name, arguments in named
+        )
+        preamble = f"{channel} {lark.literal('<|message|>')} {self.text_rule(lark)} {lark.literal(_NEXT)}"
+        return f"({preamble})? {call}" if with_text else call
+
+    def text_rule(self, lark: Lark) -> str:
+        return f"{lark.text_without(self.tags)}?"

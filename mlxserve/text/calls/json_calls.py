@@ -1,0 +1,218 @@
+"""The formats whose arguments are JSON: those of Hermes, Granite, Mistral and Llama 3."""
+
+import json
+import re
+from collections.abc import Sequence
+
+from mlxserve.text.calls.format import Call, CallFormat, as_json
+from mlxserve.text.calls.json_text import JsonText, read_string
+from mlxserve.text.calls.scanner import MalformedError, Reading, Scanner
+from mlxserve.text.calls.transcript import Transcript
+from mlxserve.text.lark import Lark
+from mlxserve.text.tools import Tool
+
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_MISTRAL_NAME = re.compile(r"[^\s\[\]{}]*")
+_MISTRAL_ID = re.compile(r"[A-Za-z0-9]*")
+_MISTRAL_ID_RULE = "/[A-Za-z0-9]{9}/"
+
+
+def read_call_object(reply: Transcript, tagged: bool = True) -> Reading[None]:
+    """Reads {"name": ..., "arguments": ...}, in either order.
+
+    JSON that is not `tagged` may as well be an answer, so it must name a known tool and have arguments.
+    """
+    scanner = reply.scanner
+    yield from scanner.expect("{")
+    named = has_arguments = False
+    while not (named and has_arguments):
+        key = yield from _read_key(scanner)
+        if key == "name" and not named:
+            name, named = (yield from read_string(scanner)), True
+            if not tagged and name not in reply.tools:
+                raise MalformedError
+            reply.name(name)
+        elif key in _ARGUMENT_KEYS and not has_arguments:
+            yield from _read_arguments(reply)
+            has_arguments = True
+        elif tagged or key == "type":
+            yield from JsonText(scanner, len).value()
+        else:
+            raise MalformedError
+        if not (named and has_arguments) and not (yield from scanner.accept_after_space(",")):
+            yield from scanner.space()
+            if not (tagged and (yield from scanner.sees("}"))):
+                raise MalformedError
+            reply.arguments("{}")
+            break
+    reply.finish_call()
+    while (yield from scanner.accept_after_space(",")):
+        yield from _read_key(scanner)
+        yield from JsonText(scanner, len).value()
+    # The call is whole, so a forgotten brace does no harm.
+    yield from scanner.accept_after_space("}")
+    scanner.mark()
+
+
+def _read_key(scanner: Scanner) -> Reading[str]:
+    yield from scanner.space()
+    key = yield from read_string(scanner)
+    yield from scanner.space()
+    yield from scanner.expect(":")
+    yield from scanner.space()
+    return key
+
+
+def _read_arguments(reply: Transcript) -> Reading[None]:
+    if not (yield from reply.scanner.sees('"')):
+        yield from reply.json_arguments()
+        return
+    # Some models copy OpenAI's own shape, where the object is inside a string.
+    inner, pieces = Scanner(), list[str]()
+    inner.feed((yield from read_string(reply.scanner)).strip(), last=True)
+    yield from JsonText(inner, pieces.append).value()
+    if not inner.exhausted or not isinstance(json.loads("".join(pieces), parse_int=str), dict):
+        raise MalformedError
+    reply.arguments("".join(pieces))
+
+
+def read_call_objects(reply: Transcript) -> Reading[None]:
+    """One object or a list of them."""
+    scanner = reply.scanner
+    yield from scanner.space()
+    is_list = yield from scanner.accept("[")
+    while True:
+        yield from scanner.space()
+        yield from read_call_object(reply)
+        if not (is_list and (yield from scanner.accept_after_space(","))):
+            break
+    if is_list:
+        yield from scanner.accept_after_space("]")
+
+
+def call_object(call: Call, key: str = "arguments") -> str:
+    return f'{{"name": {as_json(call[0])}, "{key}": {call[1]}}}'
+
+
+def object_rule(lark: Lark, tools: Sequence[Tool], key: str = "arguments", extra: str = "") -> str:
+    named = lark.either(
+        lark.literal(f'{as_json(tool.name)}, "{key}": ') + " " + lark.arguments(tool.parameters)
+        for tool in tools
+    )
+    opening = lark.literal('{"name": ')
+    return lark.rule(f'{opening} {named} {extra} "}}"')
+
+
+def _list_rule(item: str, parallel: bool) -> str:
+    return f'"[" {item} (", " {item})* "]"' if parallel else f'"[" {item} "]"'
+
+
+class Hermes(CallFormat):
+    """Qwen2.5, Qwen3 and Granite 4, and what a model that knows no format is taught."""
+
+    openers = ("<tool_call>",)
+    tags = ("</tool_call>",)
+    gap = "\n"
+
+    def read_calls(self, opener: str, reply: Transcript) -> Reading[None]:
+        yield from read_call_objects(reply)
+        yield from reply.scanner.accept_after_space("</tool_call>")
+
+    def write(self, calls: Sequence[Call]) -> str:
+        return "\n".join(f"<tool_call>\n{call_object(call)}\n</tool_call>" for call in calls)
+
+    def calls_rule(self, lark: Lark, opener: str, tools: Sequence[Tool], parallel: bool) -> str:
+        call = lark.rule(f'"\\n" {object_rule(lark, tools)} "\\n" {lark.literal("</tool_call>")}')
+        return f'{call} ("\\n" {lark.literal(opener)} {call})*' if parallel else call
+
+
+class Granite(CallFormat):
+    """Granite 3: a list. Models write the opener as its token or in plain letters."""
+
+    openers = ("<|tool_call|>", "<tool_call>")
+    gap = ""
+
+    def read_calls(self, opener: str, reply: Transcript) -> Reading[None]:
+        return read_call_objects(reply)
+
+    def write(self, calls: Sequence[Call]) -> str:
+        return f"{self.openers[0]}[{', '.join(map(call_object, calls))}]"
+
+    def calls_rule(self, lark: Lark, opener: str, tools: Sequence[Tool], parallel: bool) -> str:
+        return _list_rule(object_rule(lark, tools), parallel)
+
+
+class Mistral(CallFormat):
+    """Reads both of Mistral's syntaxes: a list of objects, and `name[CALL_ID]id[ARGS]{...}` for each call."""
+
+    openers = ("[TOOL_CALLS]",)
+    tags = ("[CALL_ID]", "[ARGS]")
+
+    def __init__(self, template: str) -> None:
+        self._is_list = "[ARGS]" not in template
+        self._has_id = "[CALL_ID]" in template
+
+    def read_calls(self, opener: str, reply: Transcript) -> Reading[None]:
+        scanner = reply.scanner
+        yield from scanner.space()
+        if not (name := (yield from scanner.run(_MISTRAL_NAME))):
+            yield from read_call_objects(reply)
+            return
+        own_id = (yield from scanner.run(_MISTRAL_ID)) if (yield from scanner.accept("[CALL_ID]")) else ""
+        yield from scanner.accept("[ARGS]")
+        yield from scanner.space()
+        reply.name(name, own_id)
+        yield from reply.json_arguments()
+        reply.finish_call()
+
+    def write(self, calls: Sequence[Call]) -> str:
+        return f"[TOOL_CALLS][{', '.join(map(call_object, calls))}]"
+
+    def calls_rule(self, lark: Lark, opener: str, tools: Sequence[Tool], parallel: bool) -> str:
+        if self._is_list:
+            own_id = f'(", \\"id\\": \\"" {_MISTRAL_ID_RULE} "\\"")?'
+            return '" "? ' + _list_rule(object_rule(lark, tools, extra=own_id), parallel)
+        own_id = f"{lark.literal('[CALL_ID]')} {_MISTRAL_ID_RULE}" if self._has_id else ""
+        call = lark.either(
+            f"{lark.literal(tool.name)} {own_id} {lark.literal('[ARGS]')} {lark.arguments(tool.parameters)}"
+            for tool in tools
+        )
+        return f"{call} ({lark.literal(opener)} {call})*" if parallel else call
+
+
+class Llama(CallFormat):
+    """Llama 3: the whole reply is an object, with or without the opener. Semicolons join several."""
+
+    openers = ("<|python_tag|>",)
+    end_tags = ("<|eom_id|>",)
+
+    def read_reply(self, reply: Transcript) -> Reading[None]:
+        reply.text((yield from reply.scanner.space()))
+        if reply.tools and (yield from reply.scanner.sees("{")):
+            yield from reply.attempt(self.read_calls("", reply))
+        yield from super().read_reply(reply)
+
+    def read_calls(self, opener: str, reply: Transcript) -> Reading[None]:
+        while True:
+            yield from reply.scanner.space()
+            yield from read_call_object(reply, tagged=bool(opener))
+            yield from reply.scanner.accept_after_space(";")
+            if not (yield from reply.scanner.accept_after_space("{")):
+                return
+            reply.scanner.put_back("{")
+
+    def write(self, calls: Sequence[Call]) -> str:
+        return "; ".join(call_object(call, "parameters") for call in calls)
+
+    def calls_rule(self, lark: Lark, opener: str, tools: Sequence[Tool], parallel: bool) -> str:
+        call = object_rule(lark, tools, "parameters")
+        return f'{call} ("; " {call})*' if parallel else call
+
+    def reply_rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool, with_text: bool) -> str:
+        # Beside a JSON answer, only the opener can tell the two apart.
+        opener = lark.literal(self.openers[0]) + ("" if lark.has_output else "?")
+        return f"{opener} {self.calls_rule(lark, '', tools, parallel)}"
+
+    def text_rule(self, lark: Lark) -> str:
+        keys = "|".join(("name", "type", *_ARGUMENT_KEYS))
+        return lark.text_without(self.openers, not_first=rf'/\{{\s*"({keys})"/') + "?"

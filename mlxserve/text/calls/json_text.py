@@ -1,0 +1,93 @@
+"""Follows JSON as it is written, and passes on only what valid JSON can begin with."""
+
+import json
+import re
+from collections.abc import Callable
+
+from mlxserve.text.calls.scanner import Emit, MalformedError, Reading, Scanner
+
+_PLAIN = re.compile(r'[^"\\\x00-\x1f]*')
+_WORD = re.compile(r"[\w.+-]*")
+_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_ESCAPES = frozenset('"\\/bfnrtu')
+_HEX_DIGITS = frozenset("0123456789abcdefABCDEF")
+_MAX_DEPTH = 100
+
+
+def escaped(text: str) -> str:
+    """As it stands between the quotes of a JSON string."""
+    return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
+class JsonText:
+    """`on_value` is called whenever a string, number or constant begins as a value."""
+
+    def __init__(self, scanner: Scanner, emit: Emit, on_value: Callable[[], None] = lambda: None) -> None:
+        self._scanner = scanner
+        self._emit = emit
+        self._on_value = on_value
+
+    def value(self, depth: int = 0) -> Reading[None]:
+        first = yield from self._scanner.peek()
+        if first in ("{", "["):
+            yield from self._container(first, depth)
+        elif first == '"':
+            self._on_value()
+            yield from self.string()
+        else:
+            word = yield from self._scanner.run(_WORD)
+            if not _SCALAR.fullmatch(word):
+                if self._scanner.exhausted:
+                    self._emit(word)
+                raise MalformedError
+            self._on_value()
+            self._emit(word)
+
+    def string(self) -> Reading[None]:
+        scanner = self._scanner
+        self._emit((yield from scanner.expect('"')))
+        while True:
+            yield from scanner.run(_PLAIN, self._emit)
+            if not (letter := scanner.take(1)):
+                raise MalformedError
+            # Models often put a real newline or tab in a string, and there is one way to read that.
+            self._emit(letter if letter in '"\\' else escaped(letter))
+            if letter == '"':
+                return
+            if letter == "\\" and (yield from self._one_of(_ESCAPES)) == "u":
+                for _ in range(4):
+                    yield from self._one_of(_HEX_DIGITS)
+
+    def _one_of(self, letters: frozenset[str]) -> Reading[str]:
+        if (letter := (yield from self._scanner.peek())) not in letters:
+            raise MalformedError
+        self._emit(self._scanner.take(1))
+        return letter
+
+    def _container(self, opening: str, depth: int) -> Reading[None]:
+        if depth > _MAX_DEPTH:
+            raise MalformedError
+        closing = "}" if opening == "{" else "]"
+        yield from self._punctuation(opening)
+        more = not (yield from self._scanner.sees(closing))
+        while more:
+            if opening == "{":
+                yield from self.string()
+                yield from self._punctuation(":")
+            yield from self.value(depth + 1)
+            self._emit((yield from self._scanner.space()))
+            if more := (yield from self._scanner.sees(",")):
+                yield from self._punctuation(",")
+        self._emit((yield from self._scanner.expect(closing)))
+
+    def _punctuation(self, sign: str) -> Reading[None]:
+        self._emit((yield from self._scanner.space()))
+        self._emit((yield from self._scanner.expect(sign)))
+        self._emit((yield from self._scanner.space()))
+
+
+def read_string(scanner: Scanner) -> Reading[str]:
+    pieces: list[str] = []
+    yield from JsonText(scanner, pieces.append).string()
+    # Half of a surrogate pair could not be sent on.
+    return str(json.loads("".join(pieces))).encode(errors="replace").decode()

@@ -1,0 +1,38 @@
+"""The names of call formats, and which of them a template has. Quick to import, for the command line."""
+
+from mlxserve.core.errors import UserError
+
+# A template that holds all of a row's marks has that format. The first row wins.
+_MARKS = {
+    "openai": ("<|channel|>", "<|message|>", "<|call|>"),
+    "minimax_m2": ("<minimax:tool_call>",),
+    "gemma4": ("<|tool_call>", "<tool_call|>"),
+    "function_gemma": ("<start_function_call>",),
+    "longcat": ("<longcat_tool_call>",),
+    "glm47": ("<tool_call>", "<arg_key>"),
+    "pythonic": ("<|tool_call_start|>",),
+    "kimi_k2": ("<|tool_calls_section_begin|>",),
+    "kimi_k3": ("<|open|>", "<|sep|>"),
+    "minicpm5": ('<function name="', '<param name="'),
+    "muse_spark": ("<atem:function_calls>",),
+    "qwen3_coder": ("<tool_call>", "<function=", "<parameter="),
+    "mistral": ("[TOOL_CALLS]",),
+    "granite": ("<|start_of_role|>", "<|tool_call|>"),
+    "hermes": ("<tool_call>",),
+    "llama3_json": ("<|start_header_id|>", "ipython"),
+}
+# vLLM's other names for the same formats.
+_ALIASES = {"qwen3_xml": "qwen3_coder", "glm45": "glm47", "functiongemma": "function_gemma"}
+
+
+def detect(template: str) -> str | None:
+    return next((name for name, marks in _MARKS.items() if all(mark in template for mark in marks)), None)
+
+
+def parser_name(given: str) -> str:
+    if (name := _ALIASES.get(given, given)) not in _MARKS:
+        raise UserError(
+            f"There is no tool call parser {given!r}. Use one of {', '.join(sorted(_MARKS))}, "
+            "or leave --tool-call-parser out to detect it."
+        )
+    return name

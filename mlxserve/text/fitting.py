@@ -1,0 +1,166 @@
+"""Rearranges messages for templates that would refuse, drop or move them.
+
+Each change depends only on a message and its neighbours, so a longer conversation keeps the same prefix.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+from mlxserve.text.calls.format import Call, CallFormat, as_json
+from mlxserve.text.tools import Tool
+
+Message = Mapping[str, Any]
+"""`role` and a string `content`. An assistant's may have `reasoning_content` and `tool_calls`, each
+`{"id", "type": "function", "function": {"name", "arguments": a mapping}}`. A tool's has `tool_call_id`."""
+
+SYSTEM_ROLES = ("system", "developer")
+_STRICT_ID_CHARS = 9
+_STRICT_ID_END = re.compile(rf"[A-Za-z0-9]{{{_STRICT_ID_CHARS}}}\Z")
+
+
+def _joined(*texts: str, between: str = "\n\n") -> str:
+    return between.join(filter(None, texts))
+
+
+def _appended(message: Message, text: str, between: str = "\n\n") -> Message:
+    return {**message, "content": _joined(message["content"], text, between=between)}
+
+
+def _prepended(message: Message, text: str) -> Message:
+    return {**message, "content": _joined(text, message["content"])}
+
+
+def without_late_systems(messages: Sequence[Message]) -> list[Message]:
+    """Each joins a neighbour. At the top it would change the prefix, and as a user's message of its own it
+    would make many templates drop the reasoning before it."""
+    result: list[Message] = []
+    waiting = ""
+    for message in messages:
+        if result and message["role"] in SYSTEM_ROLES:
+            if result[-1]["role"] == "assistant":
+                waiting = _joined(waiting, message["content"])
+            else:
+                result[-1] = _appended(result[-1], message["content"])
+            continue
+        if waiting and message["role"] == "assistant":
+            result.append({"role": "user", "content": waiting})
+        elif waiting:
+            message = _prepended(message, waiting)
+        result.append(message)
+        waiting = ""
+    return [*result, {"role": "user", "content": waiting}] if waiting else result
+
+
+def without_system(messages: Sequence[Message], in_last_user: bool) -> list[Message]:
+    first, *rest = messages
+    if first["role"] not in SYSTEM_ROLES:
+        return list(messages)
+    if not (users := [i for i, message in enumerate(rest) if message["role"] == "user"]):
+        return [{**first, "role": "user"}, *rest]
+    place = users[-1 if in_last_user else 0]
+    rest[place] = _prepended(rest[place], first["content"])
+    return rest
+
+
+def with_instructions(messages: Sequence[Message], text: str) -> list[Message]:
+    if messages[0]["role"] in SYSTEM_ROLES:
+        return [_appended(messages[0], text), *messages[1:]]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def how_to_call(call_format: CallFormat) -> str:
+    example = call_format.write([("tool_name", '{"argument_name": "value"}')])
+    return f"When a tool would help, call it by replying in this form:\n{example}"
+
+
+def tool_list(tools: Iterable[Tool]) -> str:
+    return "\n".join(["You have these tools:", *(as_json(tool.for_template()["function"]) for tool in tools)])
+
+
+def with_calls_as_text(
+    messages: Sequence[Message], call_format: CallFormat, spell: Callable[[Message], Call]
+) -> list[Message]:
+    result = []
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            gap = "\n" if call_format.gap is None else call_format.gap
+            written = _appended(message, call_format.write([spell(call) for call in calls]), gap)
+            message = {key: value for key, value in written.items() if key != "tool_calls"}
+        result.append(message)
+    return result
+
+
+def with_results_as_text(messages: Sequence[Message]) -> list[Message]:
+    result: list[Message] = []
+    for position, message in enumerate(messages):
+        if message["role"] != "tool":
+            result.append(message)
+            continue
+        text = f"<tool_response>\n{message['content']}\n</tool_response>"
+        if position and messages[position - 1]["role"] == "tool":
+            result[-1] = _appended(result[-1], text, "\n")
+        else:
+            result.append({"role": "user", "content": text})
+    return result
+
+
+def with_single_calls(messages: Sequence[Message]) -> list[Message]:
+    """Parallel calls become a row of calls, each followed by its result."""
+    result: list[Message] = []
+    position = 0
+    while position < len(messages):
+        message, position = messages[position], position + 1
+        if len(calls := message.get("tool_calls", ())) < 2:
+            result.append(message)
+            continue
+        results = list(takewhile(lambda later: later["role"] == "tool", messages[position:]))
+        position += len(results)
+        for call in calls:
+            result.append({**message, "tool_calls": [call]})
+            message = {"role": "assistant", "content": ""}
+            if own := next((r for r in results if r.get("tool_call_id", "") == call["id"]), None):
+                results.remove(own)
+                result.append(own)
+        result += results
+    return result
+
+
+def with_thinking_field(message: Message) -> Message:
+    """gpt-oss's template has its own name for reasoning, and refuses it beside both text and a call."""
+    if not (reasoning := message.get("reasoning_content")):
+        return message
+    if message.get("tool_calls"):
+        return {**message, "thinking": _joined(reasoning, message["content"]), "content": ""}
+    return {**message, "thinking": reasoning}
+
+
+def with_short_ids(message: Message) -> Message:
+    """Mistral's templates take only ids of nine letters and digits."""
+
+    def short(call_id: str) -> str:
+        end = _STRICT_ID_END.search(call_id[-_STRICT_ID_CHARS:])
+        return end[0] if end else hashlib.sha256(call_id.encode()).hexdigest()[:_STRICT_ID_CHARS]
+
+    changed = dict(message)
+    if message["role"] == "tool":
+        changed["tool_call_id"] = short(message.get("tool_call_id", ""))
+    if "tool_calls" in message:
+        changed["tool_calls"] = [{**call, "id": short(call["id"])} for call in message["tool_calls"]]
+    return changed
+
+
+def alternating(messages: Sequence[Message]) -> list[Message]:
+    """For templates that want the user and the assistant to take turns."""
+    result: list[Message] = []
+    for message in messages:
+        before = result[-1] if result else {"role": ""}
+        if message["role"] == "user" and before["role"] in ("user", "tool"):
+            result[-1] = _appended(before, message["content"])
+        elif message["role"] == before["role"] == "assistant" and not before.get("tool_calls"):
+            result[-1] = _prepended(message, before["content"])
+        else:
+            result.append(message)
+    return result

@@ -1,0 +1,69 @@
+"""What a chat template does with each kind of message, found by trying it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from mlxserve.core.errors import UserError
+from mlxserve.text.fitting import Message
+from mlxserve.text.tools import Tool
+
+_TOOLS = (Tool("probe", "TOOL-TEXT", {"type": "object", "properties": {"key": {"type": "string"}}}),)
+
+
+@dataclass(frozen=True)
+class Habits:
+    shows_system: bool
+    shows_system_after_tools: bool
+    """Mistral Nemo's template drops it unless the last message is a user's."""
+    keeps_late_systems: bool
+    shows_tools: bool
+    shows_calls: bool
+    shows_parallel_calls: bool
+    shows_results: bool
+    writes_json_arguments: bool
+
+
+def _said(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def _calls(count: int) -> list[Message]:
+    ids = [f"abcdefgh{i}" for i in range(count)]
+    calls = [
+        {"id": id_, "type": "function", "function": {"name": "probe", "arguments": {"key": f"VALUE-{i}"}}}
+        for i, id_ in enumerate(ids)
+    ]
+    results = [{**_said("tool", f"RESULT-{i}"), "tool_call_id": id_} for i, id_ in enumerate(ids)]
+    return [{**_said("assistant", ""), "tool_calls": calls}, *results]
+
+
+def find_habits(render: Callable[[Sequence[Message], Sequence[Tool]], str]) -> Habits:
+    def shows(messages: Sequence[Message], *texts: str, tools: Sequence[Tool] = _TOOLS) -> bool:
+        """Whether each text is in the prompt once, and in this order."""
+        try:
+            prompt = render(messages, tools)
+        except UserError:
+            return False
+        in_order = all(a < b for a, b in pairwise(map(prompt.find, texts)))
+        return in_order and all(prompt.count(text) == 1 for text in texts)
+
+    def shows_in_place(*messages: Message) -> bool:
+        texts = [message["content"] for message in messages]
+        return shows(messages, *texts) and shows(messages, *texts, tools=())
+
+    first, late, last = (_said("system", f"SYSTEM-{i}") for i in range(3))
+    ask, again, answer = _said("user", "USER-0"), _said("user", "USER-1"), _said("assistant", "ANSWER")
+    loop = [ask, *_calls(1)]
+    shows_calls = shows(loop, "VALUE-0")
+    return Habits(
+        shows_system=shows([first, ask], "SYSTEM-0", tools=()),
+        shows_system_after_tools=not shows_calls or shows([first, *loop], "SYSTEM-0"),
+        keeps_late_systems=shows_in_place(first, late, ask, answer, last, again)
+        and shows_in_place(ask, late, answer, again, last),
+        shows_tools=shows([ask], "TOOL-TEXT"),
+        shows_calls=shows_calls,
+        shows_parallel_calls=shows([ask, *_calls(2)], "VALUE-0", "VALUE-1"),
+        shows_results=shows(loop, "RESULT-0"),
+        writes_json_arguments=shows(loop, '{"key": "VALUE-0"}'),
+    )
