@@ -118,6 +118,8 @@ def _settings(values: dict[str, Any], prefix: str, folder: Path) -> Settings:
     for name, value in values.items():
         if name in SETTING_NAMES:
             settings |= read_setting(name, value, prefix + name.replace("_", "-"), folder)
+    if draft_model := settings.get("draft_model"):
+        settings["draft_model"] = _beside(folder, draft_model)
     return settings
 
 

@@ -18,6 +18,7 @@ from mlxserve.core.settings import (
     KvCacheDType,
     MemorySettings,
     SharingSettings,
+    Speculation,
 )
 from mlxserve.core.units import MIB, parse_size
 from mlxserve.text.calls.names import parser_name
@@ -108,6 +109,13 @@ class ServerFlags:
         int | None, _option("Threads of the CPU kernels. Default: one a core.", min=1, max=256)
     ] = None
 
+    speculative: Annotated[
+        Speculation, _option("ngram guesses that text repeats, where that is quicker.")
+    ] = EngineSettings.speculative
+    draft_model: Annotated[
+        str | None, _option("A small model with the same tokenizer, to guess ahead.", metavar="MODEL")
+    ] = None
+
     enable_prefix_caching: Annotated[bool, _already_so("--enable-prefix-caching")] = False
     enable_auto_tool_choice: Annotated[bool, _already_so("--enable-auto-tool-choice")] = False
     enable_reasoning: Annotated[bool, _already_so("--enable-reasoning")] = False
@@ -146,7 +154,7 @@ class ServerFlags:
             _size("--memory-limit", self.memory_limit), self.gpu_memory_utilization, kv_bytes
         )
 
-    def engine_settings(self, model_path: Path) -> EngineSettings:
+    def engine_settings(self, model_path: Path, draft_model_path: Path | None = None) -> EngineSettings:
         step_tokens = self.max_num_batched_tokens
         return EngineSettings(
             model_path=model_path,
@@ -164,6 +172,8 @@ class ServerFlags:
             attention=self.attention,
             wire=not self.no_wire,
             threads=self.threads,
+            speculative=self.speculative,
+            draft_model_path=draft_model_path,
         )
 
 

@@ -24,7 +24,7 @@ _MODEL_HELP = "A Hugging Face id (ID:Q4_K_M for GGUF), an alias, a folder, a GGU
 _JSON_HELP = "Print JSON in place of the text."
 _MEMORY_FLAGS = (
     *("dtype", "quantize", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size"),
-    "kv_cache_dtype",
+    *("kv_cache_dtype", "draft_model"),
     *("memory_limit", "gpu_memory_utilization", "kv_cache_memory", "pa_gpu_mem", "attention", "threads"),
 )
 # bench chooses the address and the name of its own server, and its --api-key is a client's.

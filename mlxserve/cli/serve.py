@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from mlxserve.catalog.locate import locate
+from mlxserve.checkpoint.draft import check_draft
 from mlxserve.checkpoint.files import read_text
 from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.cli import logs
@@ -26,6 +27,8 @@ from mlxserve.cli.service import Service
 from mlxserve.cli.summary import startup_summary
 from mlxserve.core.budget import memory_limit_bytes
 from mlxserve.core.errors import EngineUnavailableError, UserError
+from mlxserve.core.settings import EngineSettings
+from mlxserve.core.wire import Progress
 from mlxserve.supervisor.process import describe_device
 from mlxserve.supervisor.supervisor import Patience, Supervisor
 from mlxserve.text.codec import TextCodec
@@ -49,8 +52,8 @@ def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
         with ProgressDisplay() as progress:
             choices = lineup.models or named_models([_choose_default(flags)], flags)
             # Even for a model that loads on demand: no request may cause a download.
-            paths = {choice.name: locate(choice.model, progress) for choice in choices}
-            prepared = {choice.name: _prepare(choice, choices, paths) for choice in choices}
+            settings = {choice.name: _engine_settings(choice, progress) for choice in choices}
+            prepared = {choice.name: _prepare(choice, choices, settings) for choice in choices}
             service = Service(prepared, share.snapshot, listener, progress)
             cleanup.callback(service.stop)
             service.wait_until_ready()
@@ -63,12 +66,20 @@ def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
     return 0
 
 
+def _engine_settings(choice: ModelChoice, progress: Callable[[Progress], None]) -> EngineSettings:
+    path, draft = locate(choice.model, progress), choice.flags.draft_model
+    return choice.flags.engine_settings(path, locate(draft, progress) if draft else None)
+
+
 def _prepare(
-    choice: ModelChoice, choices: Sequence[ModelChoice], paths: Mapping[str, Path]
+    choice: ModelChoice, choices: Sequence[ModelChoice], settings_by_name: Mapping[str, EngineSettings]
 ) -> tuple[Supervisor, Callable[[], TextCodec]]:
     flags = choice.flags
     template = read_text(flags.chat_template) if flags.chat_template else None
-    checkpoint = open_checkpoint(paths[choice.name])
+    settings = settings_by_name[choice.name]
+    checkpoint = open_checkpoint(settings.model_path)
+    if settings.draft_model_path:
+        check_draft(checkpoint, open_checkpoint(settings.draft_model_path))
     parsers = (flags.reasoning_parser, flags.tool_call_parser)
     make_codec = functools.partial(TextCodec, checkpoint.text, template, *parsers)
     patience = Patience()
@@ -76,15 +87,16 @@ def _prepare(
         make_codec()  # only as a check: the tokenizer stays out of memory until it is asked for
         make_codec = functools.partial(_reread_codec, checkpoint.path, template, *parsers)
         patience = Patience(idle_seconds=choice.idle_seconds)
-    settings = flags.engine_settings(checkpoint.path)
     sharing = replace(
         settings.sharing, name=choice.name, home=home_folder(), unloadable=choice.idle_seconds is not None
     )
     prefix = f"{choice.name}: " if len(choices) > 1 else ""
     pinned = [other for other in choices if other is not choice and other.idle_seconds is None]
-    siblings = tuple(other.flags.engine_settings(paths[other.name]) for other in pinned)
+    siblings = tuple(settings_by_name[other.name] for other in pinned)
     return Supervisor(
-        replace(settings, sharing=sharing, pinned_siblings=siblings), patience, prefix
+        replace(settings, model_path=checkpoint.path, sharing=sharing, pinned_siblings=siblings),
+        patience,
+        prefix,
     ), make_codec
 
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from mlxserve.core.engine import Engine
 from mlxserve.core.guard import Guard, Vitals, size_class
+from mlxserve.core.limits import Limits
 from mlxserve.core.pages import PagePool
 from mlxserve.core.request import Request
-from mlxserve.core.scheduler import Event, Limits, Scheduler
+from mlxserve.core.scheduler import Event, Scheduler
 from mlxserve.core.sequence import Sequence
 from mlxserve.core.settings import SharingSettings
 from mlxserve.core.shares import UNLIMITED_BYTES

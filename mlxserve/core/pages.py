@@ -38,6 +38,8 @@ class PagePool:
         self._blank: list[int] = []
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
+        self.drafted: set[int] = set()
+        """Full pages whose KV the draft model has computed too."""
         self._grow_to(initial_pages)
 
     @property
@@ -70,6 +72,7 @@ class PagePool:
             self._holders[page] = self._holders.get(page, 0) + 1
         fresh = [self._blank.pop() if self._blank else self._evict() for _ in range(fresh_count)]
         self._holders.update(dict.fromkeys(fresh, 1))
+        self.drafted.difference_update(fresh)
         return [*shared, *fresh]
 
     def release(self, pages: Sequence[int]) -> None:
@@ -94,6 +97,8 @@ class PagePool:
         self._cached = OrderedDict.fromkeys(moves.get(page, page) for page in self._cached)
         self._key_by_page = {moves.get(page, page): key for page, key in self._key_by_page.items()}
         self._page_by_key = {key: page for page, key in self._key_by_page.items()}
+        kept = self.drafted.difference(moves.values())
+        self.drafted = {moves.get(page, page) for page in kept if page < pages or page in moves}
         self.allocated_pages = pages
         self._cache_limit_pages = max(self._cache_floor_pages, _CACHE_FACTOR * self.used_pages)
         return moves

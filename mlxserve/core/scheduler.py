@@ -1,45 +1,29 @@
 """Continuous batching over a paged KV pool.
 
-Sequences are served in order of arrival, and the youngest gives up its pages when they run out. The
-oldest therefore always advances, so any request that fits the pool alone finishes.
+Every step decodes first, and then reads prompts in order of arrival, though a much shorter one may pass.
+The last sequence to be admitted gives up its pages when they run out. The first therefore always advances,
+so any request that fits the pool alone finishes.
 """
 
-import math
 from collections import Counter, deque
 from collections.abc import Collection
-from dataclasses import dataclass
+from itertools import islice, takewhile
 
+from mlxserve.core.filling import Filling
+from mlxserve.core.limits import Limits
+from mlxserve.core.pace import Pace
 from mlxserve.core.pages import PagePool
 from mlxserve.core.request import Failure, Output, Request
 from mlxserve.core.sequence import Sequence
+from mlxserve.core.speculation import Speculator, Wish
 from mlxserve.core.status import EngineStats
-from mlxserve.core.step import Chunk, Start, Step, StepResult
+from mlxserve.core.step import Start, Step, StepResult
 from mlxserve.core.units import ceil_div
 
 Event = tuple[int, Output | Failure]
 
-
-@dataclass(frozen=True)
-class Limits:
-    page_tokens: int
-    max_model_len: int
-    max_num_seqs: int
-    max_step_tokens: int
-    max_step_scored: int = 64
-    """Prompt logprobs need a row of logits for each position, which is far larger than its activations."""
-    max_chunk_pairs: int = 2**25
-    """Bounds chunk length times context, because macOS kills GPU work that runs for seconds on end."""
-    prefix_caching: bool = True
-
-
-@dataclass
-class _Draft:
-    """A step being filled."""
-
-    tokens_left: int
-    scored_left: int
-    chunks: list[Chunk]
-    started: list[Start]
+# The most of a step that short prompts take from the one whose turn it is.
+_PASSING_SHARE = 0.75
 
 
 class Scheduler:
@@ -50,9 +34,12 @@ class Scheduler:
         self._pool = pool
         self._sequences: dict[int, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
-        self._running: list[Sequence] = []  # oldest first
+        self._running: list[Sequence] = []  # in order of admission
         self._ended: list[int] = []
         self._totals: Counter[str] = Counter()
+        self._in_flight: deque[Step] = deque()
+        self._pace = Pace(limits.step_seconds, limits.even_depth_tokens)
+        self._speculator = Speculator(limits) if limits.lookup_guesses or limits.draft_model else None
         self.admissible_tokens = limits.max_model_len
         """The longest that a sequence which begins now may become. A longer prompt waits."""
 
@@ -80,6 +67,8 @@ class Scheduler:
         sequence = self._sequences.pop(sequence_id, None)
         if sequence is None:
             return
+        if self._speculator:
+            self._speculator.forget(sequence_id)
         if sequence.pages:
             self._leave_batch(sequence)
         else:
@@ -99,23 +88,33 @@ class Scheduler:
         return moves
 
     def schedule(self) -> Step | None:
-        draft = _Draft(self._limits.max_step_tokens, self._limits.max_step_scored, [], [])
+        """None also when the next step depends on the result of one in flight."""
+        if self._in_flight and (self._in_flight[-1].speculates or self._wishes()):
+            return None
+        filling = Filling(self._limits, self._pace)
         preemptions_before = self._totals["preemptions_total"]
         # Preemption shortens the list from its end, which the loop has not reached.
         for sequence in self._running:
-            if sequence.gap and draft.tokens_left and self._make_room(sequence):
-                self._advance(sequence, draft)
+            if sequence.gap == 1 and filling.tokens_left and self._make_room(sequence):
+                self._advance(sequence, filling)
+        decoding = len(filling.chunks)
         # A sequence that was just preempted may have a token in flight, and there is no room anyway.
-        if self._totals["preemptions_total"] == preemptions_before:
-            self._admit(draft)
-        if not draft.chunks:
+        self._read_prompts(filling, may_admit=self._totals["preemptions_total"] == preemptions_before)
+        if not filling.chunks:
             return None
+        if not self._in_flight and decoding == len(filling.chunks) == len(self._running):
+            self._speculate(filling)
         ended, self._ended = tuple(self._ended), []
-        return Step(self._pool.allocated_pages, ended, tuple(draft.started), tuple(draft.chunks))
+        chunks, draft_chunks = tuple(filling.chunks.values()), tuple(filling.draft_chunks)
+        step = Step(self._pool.allocated_pages, ended, tuple(filling.started), chunks, draft_chunks)
+        self._in_flight.append(step)
+        return step
 
     def update(self, result: StepResult) -> list[Event]:
         """Take in a step's result. Sequences that have ended since its launch are passed over."""
         self._totals["steps_total"] += 1
+        step = self._in_flight.popleft()
+        self._pace.note(step, result.seconds)
         events: list[Event] = []
         for sequence_id, message in result.failures.items():
             if sequence_id in self._sequences:
@@ -124,9 +123,11 @@ class Scheduler:
         for sequence_id, logprobs in result.prompt_logprobs.items():
             if sequence := self._sequences.get(sequence_id):
                 sequence.prompt_logprobs += logprobs
-        for sequence_id, token in result.tokens.items():
+        if self._speculator:
+            self._speculator.note(step, result, self._sequences)
+        for sequence_id, tokens in result.tokens.items():
             if sequence := self._sequences.get(sequence_id):
-                events.append((sequence_id, self._accept(sequence, token, result)))
+                events += [(sequence_id, output) for output in self._accept(sequence, tokens, result)]
         return events
 
     def stats(self) -> EngineStats:
@@ -155,28 +156,100 @@ class Scheduler:
         self._totals["preemptions_total"] += 1
         return youngest
 
-    def _admit(self, draft: _Draft) -> None:
+    def _read_prompts(self, filling: Filling, may_admit: bool) -> None:
+        queue = [sequence for sequence in self._running if sequence.gap > 1]
+        if may_admit and len(self._running) < self._limits.max_num_seqs:
+            queue += islice(self._waiting, self._limits.max_num_seqs)
+        if not queue:
+            return
+        first, passing = queue[0], self._passing(queue)
+        filling.work_left = self._pace.allowed_work(is_streaming=bool(filling.chunks or passing))
+        unread = [self._unread(sequence) for sequence in passing]
+        kept_tokens = int(min(sum(map(len, unread)), _PASSING_SHARE * filling.tokens_left))
+        kept_work = sum(self._pace.work(each.start, len(each)) for each in unread)
+        kept_work = min(kept_work, _PASSING_SHARE * filling.work_left)
+        filling.tokens_left -= kept_tokens
+        filling.work_left -= kept_work
+        # What finds no room is not passed, or it might never find any.
+        if not self._read(first, filling):
+            return
+        filling.tokens_left += kept_tokens
+        filling.work_left += kept_work
+        for sequence in passing:
+            self._read(sequence, filling)
+        for sequence in queue[1:]:
+            if sequence.id not in filling.chunks and not self._read(sequence, filling):
+                return
+
+    def _passing(self, queue: list[Sequence]) -> list[Sequence]:
+        """Those with at most half as much to read as the first, shortest first."""
+        if self._waiting and self._waiting[0].has_begun:  # memory is short, and it was here before
+            queue = [queue[0], *(sequence for sequence in queue[1:] if sequence.pages)]
+        lengths = {sequence: len(self._unread(sequence)) for sequence in queue}
+        short = [sequence for sequence in queue[1:] if 2 * lengths[sequence] <= lengths[queue[0]]]
+        return sorted(short, key=lengths.__getitem__)
+
+    def _unread(self, sequence: Sequence) -> range:
+        """For one that waits this is an estimate, since the pages found earlier may have been evicted."""
+        if sequence.pages:
+            return range(sequence.computed, len(sequence.tokens))
+        while (key := self._next_key(sequence)) and self._pool.find(key) is not None:
+            sequence.found_pages += 1
+        return range(sequence.found_pages * self._limits.page_tokens, len(sequence.tokens))
+
+    def _next_key(self, sequence: Sequence) -> bytes | None:
+        """Of the first page that a waiting sequence could reuse and has not found."""
+        index, page_tokens = sequence.found_pages, self._limits.page_tokens
+        can_reuse = self._limits.prefix_caching and index < sequence.reusable_tokens // page_tokens
+        return sequence.key(index, page_tokens) if can_reuse else None
+
+    def _follows_another(self, sequence: Sequence) -> bool:
+        """Whether a running sequence is about to compute the page that this one needs next."""
+        end = self._unread(sequence).start + self._limits.page_tokens
+        key = self._next_key(sequence)
+        return key is not None and any(
+            other.computed < end <= len(other.tokens)
+            and other.key(sequence.found_pages, self._limits.page_tokens) == key
+            for other in self._running
+        )
+
+    def _read(self, sequence: Sequence, filling: Filling) -> bool:
+        """False if there is no room for it."""
+        if not filling.has_room:
+            return False
+        if not sequence.pages:
+            if self._follows_another(sequence):
+                return True
+            if (sequence.unscored and not filling.scored_left) or not self._admit(sequence, filling):
+                return False
+        self._advance(sequence, filling)
+        return True
+
+    def _admit(self, sequence: Sequence, filling: Filling) -> bool:
         page_tokens = self._limits.page_tokens
-        while self._waiting and draft.tokens_left and len(self._running) < self._limits.max_num_seqs:
-            sequence = self._waiting[0]
-            is_too_long = not sequence.has_begun and len(sequence.tokens) >= self.admissible_tokens
-            if is_too_long or (sequence.unscored and not draft.scored_left):
-                return
-            # Taking the whole prompt's pages now means that no prefill starts which cannot end.
-            shared = self._cached_prefix(sequence)
-            pages = self._pool.acquire(shared, ceil_div(len(sequence.tokens), page_tokens) - len(shared))
-            if pages is None:
-                return
-            self._running.append(self._waiting.popleft())
-            sequence.pages, sequence.announced_pages, sequence.published_pages = pages, 0, len(shared)
-            sequence.computed = len(shared) * page_tokens
-            prompt_tokens = len(sequence.request.prompt)
-            if not sequence.has_begun:
-                sequence.final_length = min(sequence.final_length, self.admissible_tokens)
-                sequence.cached_tokens = sequence.computed
-                self._totals.update(prompt_tokens_total=prompt_tokens, cached_tokens_total=sequence.computed)
-            draft.started.append(Start(sequence.id, sequence.request, tuple(sequence.tokens[prompt_tokens:])))
-            self._advance(sequence, draft)
+        is_too_long = not sequence.has_begun and len(sequence.tokens) >= self.admissible_tokens
+        if is_too_long or len(self._running) >= self._limits.max_num_seqs:
+            return False
+        needed_pages = ceil_div(len(sequence.tokens), page_tokens)
+        # Spares the walk along its prefix at every step that it waits.
+        if self._pool.used_pages + needed_pages - sequence.found_pages > self._pool.capacity_pages:
+            return False
+        # Taking the whole prompt's pages now means that no prefill starts which cannot end.
+        shared = self._cached_prefix(sequence)
+        if (pages := self._pool.acquire(shared, needed_pages - len(shared))) is None:
+            return False
+        self._waiting.remove(sequence)
+        self._running.append(sequence)
+        sequence.pages, sequence.announced_pages, sequence.published_pages = pages, 0, len(shared)
+        sequence.computed = len(shared) * page_tokens
+        sequence.drafted = len(list(takewhile(self._pool.drafted.__contains__, shared))) * page_tokens
+        prompt_tokens = len(sequence.request.prompt)
+        if not sequence.has_begun:
+            sequence.final_length = min(sequence.final_length, self.admissible_tokens)
+            sequence.cached_tokens = sequence.computed
+            self._totals.update(prompt_tokens_total=prompt_tokens, cached_tokens_total=sequence.computed)
+        filling.started.append(Start(sequence.id, sequence.request, tuple(sequence.tokens[prompt_tokens:])))
+        return True
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
         pages = []
@@ -186,36 +259,33 @@ class Scheduler:
             pages.append(page)
         return pages
 
-    def _advance(self, sequence: Sequence, draft: _Draft) -> None:
-        start, gap = sequence.computed, sequence.gap
-        # The largest count for which count * (start + count) is within the bound.
-        by_depth = (math.isqrt(start * start + 4 * self._limits.max_chunk_pairs) - start) // 2
-        count = min(gap, draft.tokens_left, max(by_depth, 1))
-        if len(sequence.unscored) > draft.scored_left:
-            count = min(count, sequence.unscored.start + draft.scored_left - start)
-        if not count:
-            return
-        scored = sequence.unscored[: max(0, start + count - sequence.unscored.start)]
-        draft.chunks.append(
-            Chunk(
-                sequence_id=sequence.id,
-                start=start,
-                count=count,
-                tokens=tuple(sequence.tokens[start : start + count]) or None,
-                new_pages=tuple(sequence.pages[sequence.announced_pages :]),
-                samples=count == gap,
-                scored=scored,
-            )
-        )
-        draft.tokens_left -= count
-        draft.scored_left -= len(scored)
-        if gap > 1 or start < len(sequence.request.prompt):
-            self._totals["prefill_tokens_total"] += count
-        sequence.computed += count
-        sequence.samples_in_flight += count == gap
-        sequence.announced_pages = len(sequence.pages)
-        sequence.unscored = sequence.unscored[len(scored) :]
+    def _advance(self, sequence: Sequence, filling: Filling) -> None:
+        is_reading = sequence.gap > 1 or sequence.computed < len(sequence.request.prompt)
+        self._totals["prefill_tokens_total"] += is_reading * filling.advance(sequence)
         self._publish(sequence)
+
+    def _wishes(self) -> list[Wish]:
+        batch, limits = self._running, self._limits
+        if (
+            not self._speculator
+            or not 0 < len(batch) < limits.max_step_tokens
+            or any(each.gap > 1 for each in batch)
+        ):
+            return []
+        return self._speculator.wishes(
+            batch, min(limits.max_step_sampled, limits.max_step_tokens) - len(batch)
+        )
+
+    def _speculate(self, filling: Filling) -> None:
+        filling.work_left = self._pace.allowed_work(is_streaming=True)
+        for wish in self._wishes():
+            sequence = wish.sequence
+            needed_pages = ceil_div(sequence.computed + wish.guesses, self._limits.page_tokens)
+            # A guess is never worth a preemption.
+            if (pages := self._pool.acquire((), max(needed_pages - len(sequence.pages), 0))) is not None:
+                sequence.pages += pages
+                filling.grant(wish)
+                self._totals["guessed_tokens_total"] += wish.guesses
 
     def _publish(self, sequence: Sequence) -> None:
         """Pages are findable once scheduled, so that copies of a prompt in one step share them."""
@@ -226,18 +296,29 @@ class Scheduler:
             self._pool.publish(sequence.pages[index], sequence.key(index, self._limits.page_tokens))
         sequence.published_pages = full_pages
 
-    def _accept(self, sequence: Sequence, token: int, result: StepResult) -> Output:
-        self._totals["generated_tokens_total"] += 1
+    def _accept(self, sequence: Sequence, tokens: list[int], result: StepResult) -> list[Output]:
         prompt_logprobs, sequence.prompt_logprobs = tuple(sequence.prompt_logprobs), []
-        finish_reason = sequence.append(token)
-        if finish_reason:
-            self.remove(sequence.id)
-        logprob = result.logprobs.get(sequence.id)
-        return Output(token, finish_reason, logprob, sequence.cached_tokens or 0, prompt_logprobs)
+        logprobs = result.logprobs.get(sequence.id)
+        sequence.samples_in_flight -= 1
+        outputs: list[Output] = []
+        for index, token in enumerate(tokens):
+            sequence.computed += index > 0  # the token before it was a guess, and right
+            finish_reason, logprob = sequence.append(token), logprobs[index] if logprobs else None
+            outputs.append(
+                Output(token, finish_reason, logprob, sequence.cached_tokens or 0, prompt_logprobs)
+            )
+            prompt_logprobs = ()
+            if finish_reason:
+                self.remove(sequence.id)
+                break
+        self._totals["generated_tokens_total"] += len(outputs)
+        self._totals["accepted_tokens_total"] += len(outputs) - 1
+        return outputs
 
     def _leave_batch(self, sequence: Sequence) -> None:
         self._publish(sequence)
+        self._pool.drafted.update(sequence.pages[: sequence.drafted // self._limits.page_tokens])
         self._pool.release(sequence.pages)
-        sequence.pages = []
+        sequence.pages, sequence.found_pages = [], 0
         self._running.remove(sequence)
         self._ended.append(sequence.id)

@@ -17,6 +17,10 @@ class Sequence:
         self.tokens = list(request.prompt)
         self.final_length = min(len(request.prompt) + request.max_tokens, max_model_len)
         self.computed = 0
+        self.drafted = 0
+        """Positions that the draft model has computed."""
+        self.found_pages = 0
+        """While it waits: how many of its pages were last seen in the cache."""
         self.samples_in_flight = 0
         self.pages: list[int] = []
         self.announced_pages = 0
@@ -47,9 +51,13 @@ class Sequence:
             self._keys.append(page_key(previous, self.tokens[start : start + page_tokens]))
         return self._keys[page_index]
 
+    def announce_pages(self) -> tuple[int, ...]:
+        """The pages that the runner has not yet been told of."""
+        first, self.announced_pages = self.announced_pages, len(self.pages)
+        return tuple(self.pages[first:])
+
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
-        self.samples_in_flight -= 1
         if token in self.request.stop_token_ids:
             return "stop"
         return "length" if len(self.tokens) >= self.final_length else None

@@ -7,6 +7,7 @@ from typing import Literal
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 KvCacheDType = Literal["auto", "int8"]
 AttentionPath = Literal["auto", "kernel", "gather"]
+Speculation = Literal["off", "ngram"]
 PAGE_SIZES = (16, 32, 64, 128, 256)
 
 
@@ -50,3 +51,7 @@ class EngineSettings:
     attention: AttentionPath = "auto"
     wire: bool = True
     threads: int | None = None
+    step_seconds: float | None = 0.2
+    """How long reading prompts may hold up a stream. None sizes chunks by tokens alone."""
+    speculative: Speculation = "ngram"
+    draft_model_path: Path | None = None

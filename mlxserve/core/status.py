@@ -60,3 +60,6 @@ class EngineStats:
     """Tokens that were really read, which counts those read again after a preemption."""
     generated_tokens_total: int = 0
     preemptions_total: int = 0
+    guessed_tokens_total: int = 0
+    accepted_tokens_total: int = 0
+    """Guesses that were right."""

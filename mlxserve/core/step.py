@@ -30,6 +30,11 @@ class Chunk:
     samples: bool
     scored: range
     """Prompt positions whose next token's logprob is wanted."""
+    guesses: int = 0
+    """How many of the last positions hold guesses. Those that `tokens` lacks, the draft model makes.
+
+    Every position from the one before them is sampled, for as long as the samples equal the guesses.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,14 +45,23 @@ class Step:
     ended: tuple[int, ...]
     started: tuple[Start, ...]
     chunks: tuple[Chunk, ...]
+    draft_chunks: tuple[Chunk, ...] = ()
+    """What the draft model reads first. Its KV has the same page numbers."""
+
+    @property
+    def speculates(self) -> bool:
+        return bool(self.draft_chunks) or any(chunk.guesses for chunk in self.chunks)
 
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
     """Each mapping is by sequence id."""
 
-    tokens: dict[int, int]
-    logprobs: dict[int, Logprob] = field(default_factory=dict)
+    tokens: dict[int, list[int]]
+    """The guesses that were right, and one token more."""
+    seconds: float = 0
+    """From its launch, or from the end of the step before if that came later."""
+    logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     failures: dict[int, str] = field(default_factory=dict)
 

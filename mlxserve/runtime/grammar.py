@@ -1,5 +1,6 @@
 """Token masks from llguidance."""
 
+import copy
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -22,8 +23,16 @@ class GrammarMatcher:
     def consume(self, token: int) -> None:
         self._matcher.consume_token(token)
 
+    def fork(self) -> "GrammarMatcher":
+        # Not a rollback afterwards, which llguidance refuses for grammars that count tokens.
+        fork = copy.copy(self)
+        fork._matcher = self._matcher.deep_copy()
+        return fork
+
     def allowed(self) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if self._matcher.is_error():  # the sample will be thrown away
+            return np.ones(self._vocab_size, np.bool_)
         return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
 
     @property
@@ -47,6 +56,9 @@ class UnbuiltMatcher:
 
     def consume(self, token: int) -> None:
         pass
+
+    def fork(self) -> "UnbuiltMatcher":
+        return self
 
     def allowed(self) -> NDArray[np.bool_]:
         return np.ones(self._vocab_size, np.bool_)

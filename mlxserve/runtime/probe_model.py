@@ -10,9 +10,10 @@ from tokenizers.models import WordLevel
 from mlxserve.checkpoint.config import parse_config
 from mlxserve.checkpoint.text_assets import TextAssets
 from mlxserve.core.engine import Engine
+from mlxserve.core.limits import Limits
 from mlxserve.core.pages import PagePool
 from mlxserve.core.request import Sampling
-from mlxserve.core.scheduler import Limits, Scheduler
+from mlxserve.core.scheduler import Scheduler
 from mlxserve.models.decoder import Decoder, attention_spec
 from mlxserve.ops.base import Linear, Matrix, Ops, Tensor
 from mlxserve.runtime.kv_pool import KvPool

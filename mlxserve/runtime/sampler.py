@@ -4,10 +4,13 @@ Written once over `xp`: with MLX it stays on the device and never waits for it, 
 the CPU kernels' output. The order is bias, penalties, masks, temperature, top-k, top-p, min-p.
 """
 
+import copy
 import hashlib
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, zip_longest
 from types import ModuleType
 
 import numpy as np
@@ -38,6 +41,7 @@ class SamplerState:
         self._xp = xp
         self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         self._sampled = len(generated)
+        self._unmatched: tuple[Tensor, int] | None = None
 
         def dense(values: dict[int, float]) -> Tensor:
             vector = np.zeros(vocab_size, np.float32)
@@ -73,6 +77,7 @@ class SamplerState:
         if self._stop_mask is not None:
             scores = scores + self._stop_mask
         if self.matcher is not None:
+            self._match()
             scores = xp.where(xp.array(self.matcher.allowed()), scores, -math.inf)
         return scores
 
@@ -81,27 +86,110 @@ class SamplerState:
         digest = hashlib.blake2b(f"{self._seed:x}:{self._sampled}".encode(), digest_size=4).digest()
         return math.ldexp(int.from_bytes(digest) >> (32 - _DRAW_BITS), -_DRAW_BITS)
 
+    @property
+    def failure(self) -> str | None:
+        return self.matcher.failure if self.matcher else None
+
     def record(self, tokens: Tensor, row: int) -> None:
+        """Takes a token that the device may not have computed yet."""
         self._sampled += 1
         if self._sampled >= self.request.min_tokens:
             self._stop_mask = None
         if self._counts is not None:
             self._counts[tokens[row : row + 1]] += 1
+        if self.matcher:
+            self._unmatched = (tokens, row)
+
+    def record_known(self, token: int) -> None:
+        self.record(None if self._counts is None else self._xp.array([token]), 0)
+        if self.matcher:
+            self._unmatched = None
+            self.matcher.consume(token)
+
+    def fork(self) -> "SamplerState":
+        self._match()
+        fork = copy.copy(self)
+        fork.matcher = self.matcher and self.matcher.fork()
+        fork._counts = None if self._counts is None else self._xp.array(self._counts)
+        return fork
+
+    def _match(self) -> None:
+        if self.matcher and self._unmatched:
+            # This waits for the step before, but only now that the model's graph is built.
+            (tokens, row), self._unmatched = self._unmatched, None
+            self.matcher.consume(tokens.tolist()[row])
 
 
-def sample(ops: Ops, logits: Tensor, states: Sequence[SamplerState]) -> Tensor:
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """One sequence's rows of logits: one for its last token, and one for each guess after that.
+
+    Each row is sampled just as it would be without guesses, had the rows before it given those tokens.
+    So guesses change neither the distribution nor what a seed gives.
+    """
+
+    state: SamplerState
+    guesses: Sequence[int] = ()
+
+    @property
+    def count(self) -> int:
+        return 1 + len(self.guesses)
+
+    def states(self) -> Iterator[SamplerState]:
+        """Each is valid only until the next is asked for."""
+        state = self.state.fork() if self.guesses else self.state
+        yield state
+        for guess in self.guesses:
+            state.record_known(guess)
+            yield state
+
+    def settle(self, sampled: list[int]) -> list[int]:
+        """The samples that count: up to the first that differs from its guess."""
+        if not self.guesses:
+            return sampled
+        tokens = []
+        for token, guess in zip_longest(sampled, self.guesses):
+            tokens.append(token)
+            if token in self.state.request.stop_token_ids:
+                break
+            self.state.record_known(token)
+            if token != guess:
+                break
+        return tokens
+
+
+def sample(ops: Ops, logits: Tensor, sequences: Sequence[Rows]) -> Tensor:
     """int32 tokens for [rows, vocab_size] logits."""
-    xp = ops.xp
-    if xp is np and len(states) > 1:
-        # A row's temporaries then stay in the processor's cache, and scratch does not grow with the batch.
-        return np.concatenate(
-            [sample(ops, logits[row : row + 1], [state]) for row, state in enumerate(states)]
-        )
-    scores = logits
-    if any(state.adjusts for state in states):
-        scores = scores.astype(xp.float32)
-        scores = xp.stack([state.adjust(scores[row]) for row, state in enumerate(states)])
-    tokens = pick(ops, scores, [state.sampling for state in states], [state.draw() for state in states])
-    for row, state in enumerate(states):
-        state.record(tokens, row)
+    tokens = (_sample_in_turn if ops.xp is np else _sample_at_once)(ops, logits, sequences)
+    row = 0
+    for rows in sequences:
+        if not rows.guesses:  # the others wait for `settle`
+            rows.state.record(tokens, row)
+        row += rows.count
+    return tokens
+
+
+def _sample_at_once(ops: Ops, logits: Tensor, sequences: Sequence[Rows]) -> Tensor:
+    adjusts = any(rows.state.adjusts for rows in sequences)
+    scores = logits.astype(ops.xp.float32) if adjusts else logits
+    adjusted, rules, draws = [], [], []
+    for row, state in enumerate(chain.from_iterable(rows.states() for rows in sequences)):
+        if adjusts:
+            adjusted.append(state.adjust(scores[row]))
+        rules.append(state.sampling)
+        draws.append(state.draw())
+    return pick(ops, ops.xp.stack(adjusted) if adjusts else scores, rules, draws)
+
+
+def _sample_in_turn(ops: Ops, logits: Tensor, sequences: Sequence[Rows]) -> Tensor:
+    """A row's temporaries stay in the processor's cache, and rows after a wrong guess are passed over."""
+    tokens, first_row = np.zeros(len(logits), np.int32), 0
+    for rows in sequences:
+        for row, (state, guess) in enumerate(
+            zip(rows.states(), (*rows.guesses, None), strict=True), first_row
+        ):
+            (tokens[row],) = pick(ops, state.adjust(logits[row])[None], [state.sampling], [state.draw()])
+            if tokens[row] != guess:
+                break
+        first_row += rows.count
     return tokens

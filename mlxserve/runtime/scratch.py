@@ -13,9 +13,10 @@ from typing import NamedTuple
 from mlxserve.checkpoint.text_assets import TextAssets
 from mlxserve.core.engine import Engine
 from mlxserve.core.errors import UserError
+from mlxserve.core.limits import Limits
 from mlxserve.core.pages import PagePool
 from mlxserve.core.request import Output, Request, Sampling
-from mlxserve.core.scheduler import Event, Limits, Scheduler
+from mlxserve.core.scheduler import Event, Scheduler
 from mlxserve.core.units import ceil_div
 from mlxserve.models.decoder import Decoder
 from mlxserve.ops.base import AttentionSpec

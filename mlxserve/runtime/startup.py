@@ -9,6 +9,7 @@ from dataclasses import replace
 import mlx.core as mx
 
 from mlxserve import system
+from mlxserve.checkpoint.checkpoint import Checkpoint
 from mlxserve.checkpoint.footprint import Footprint, estimate_footprint, shared_budget
 from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.core.budget import context_limit, memory_limit_bytes
@@ -19,13 +20,12 @@ from mlxserve.core.status import EngineInfo
 from mlxserve.core.tenant import Tenant
 from mlxserve.core.units import ceil_div, format_size
 from mlxserve.core.wire import Progress
-from mlxserve.models.decoder import Decoder, attention_spec
-from mlxserve.runtime.backend import choose_backend
+from mlxserve.runtime.backend import Backend
 from mlxserve.runtime.device import Device
-from mlxserve.runtime.kv_pool import KvPool
+from mlxserve.runtime.drafter import Drafter
+from mlxserve.runtime.loading import backend_for, load, load_draft
 from mlxserve.runtime.paged_runner import PagedRunner
-from mlxserve.runtime.scratch import measure_scratch_bytes, warm_up
-from mlxserve.weights.loader import Loader, stored_dtype
+from mlxserve.runtime.scratch import measure_scratch_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -35,45 +35,38 @@ _POLL_SECONDS = 0.05
 def start_engine(
     settings: EngineSettings, device: Device, report: Callable[[Progress], None] = lambda progress: None
 ) -> tuple[ElasticEngine, EngineInfo]:
-    checkpoint = open_checkpoint(settings.model_path)
-    config = checkpoint.config
-    footprint = estimate_footprint(config, checkpoint.tensors, settings, device.info)
+    checkpoint, draft = _open(settings)
+    footprint = _estimate(checkpoint, draft, settings, device)
     limit_bytes = memory_limit_bytes(device.info.limit_bytes, settings.memory)
-    siblings = [_estimate(sibling, device) for sibling in settings.pinned_siblings]
+    siblings = [_estimate(*_open(sibling), sibling, device) for sibling in settings.pinned_siblings]
     shared_budget([footprint, *siblings], limit_bytes).require(
         footprint.shape.charged_page_bytes, device.info
     )
     tenant = _join_ledger(settings.sharing, limit_bytes)
     _wait_for_room(tenant, footprint, settings.sharing, report)
     read_vitals = system.VitalsReader()
-    if (available_bytes := read_vitals().available_bytes) < footprint.weights_bytes:
-        # Not a refusal: the system can usually compress or swap what those programs are not using.
-        logger.warning(
-            "Other programs leave %s free, and the weights take %s. Close some if loading is slow.",
-            format_size(available_bytes),
-            format_size(footprint.weights_bytes),
-        )
+    _warn_if_crowded(read_vitals().available_bytes, footprint.weights_bytes)
     # Freed buffers would only add to the peak of loading.
     mx.set_cache_limit(0)
 
     report(Progress("Preparing the kernels"))
-    spec = attention_spec(config, settings.page_tokens, settings.kv_cache_dtype == "int8")
-    backend = choose_backend(device.info, spec, stored_dtype(checkpoint), settings)
+    backend = backend_for(checkpoint, settings, device.info)
     process_bytes = system.resident_bytes()
-    loader = Loader(checkpoint, backend.ops, settings.quantize_bits, _keeping_entry(tenant, report))
-    model = Decoder(config, loader, backend.ops, spec.int8_kv)
-    conversions = loader.finish()
+    report_load = _keeping_entry(tenant, report)
+    served = load(checkpoint, settings, backend, report_load)
+    small = load_draft(draft, settings, device.info, backend, report_load) if draft else None
+    weights_bytes = served.weights_bytes + (small.weights_bytes if small else 0)
 
-    report(Progress("Warming up"))
     # Only now is it known whether the kernels run.
     as_chosen = replace(settings, attention="gather" if backend.ops.backend == "mlx" else "kernel")
-    footprint = estimate_footprint(config, checkpoint.tensors, as_chosen, device.info)
-    warm_up(model, spec, checkpoint.text)
-    scratch_bytes = measure_scratch_bytes(model, spec, checkpoint.text, footprint.limits, device.info.is_gpu)
+    footprint = _estimate(checkpoint, draft, as_chosen, device)
+    scratch_bytes = measure_scratch_bytes(
+        served.model, served.spec, checkpoint.text, footprint.limits, device.info.is_gpu
+    )
     # The estimates are what `plan` shows, so they stand unless more is measured.
     footprint = replace(
         footprint,
-        weights_bytes=max(footprint.weights_bytes, loader.loaded_bytes),
+        weights_bytes=max(footprint.weights_bytes, weights_bytes),
         scratch_bytes=max(footprint.scratch_bytes, scratch_bytes),
         engine_process_bytes=max(footprint.engine_process_bytes, process_bytes),
     )
@@ -82,7 +75,9 @@ def start_engine(
         shape, settings.memory.kv_bytes, device.info
     )
     capacity_tokens = capacity_pages * shape.page_tokens
-    max_model_len = context_limit(config.max_position_embeddings, settings.max_model_len, capacity_tokens)
+    max_model_len = context_limit(
+        checkpoint.config.max_position_embeddings, settings.max_model_len, capacity_tokens
+    )
     _wait_for_room(tenant, footprint, settings.sharing, report)
     if (room_pages := tenant.share.room_bytes // shape.charged_page_bytes) < 0.9 * capacity_pages:
         room_tokens = f"{max(room_pages, 0) * shape.page_tokens:,}"
@@ -97,15 +92,18 @@ def start_engine(
         if not unwired_because:
             device.wire()
 
+    drafter = None
+    if small and draft:
+        vocab_size = min(checkpoint.text.vocab_size, draft.text.vocab_size)
+        drafter = Drafter(small.model, small.new_pool(after_resize), vocab_size)
     engine = ElasticEngine(
-        PagedRunner(model, KvPool(backend.ops, spec, config.layers, 1, after_resize), checkpoint.text),
+        PagedRunner(served.model, served.new_pool(after_resize), checkpoint.text, drafter),
         replace(footprint.limits, max_model_len=max_model_len),
         capacity_pages,
         shape.charged_page_bytes,
         Surroundings(tenant, settings.sharing, read_vitals),
     )
-    kv_type = "int8" if spec.int8_kv else str(backend.ops.kv_dtype).rpartition(".")[2]
-    notes = [backend.note, f"{kv_type} KV"]
+    notes = _notes(backend, settings)
     if device.info.is_gpu or not settings.wire:
         notes.append(f"not wired ({unwired_because})" if unwired_because else "wired")
     return engine, EngineInfo(
@@ -113,9 +111,9 @@ def start_engine(
         backend=backend.ops.backend,
         device=device.info.name,
         notes=tuple(notes),
-        conversions=tuple(conversions),
+        conversions=served.conversions,
         limit_bytes=tenant.snapshot.limit_bytes,
-        weights_bytes=loader.loaded_bytes,
+        weights_bytes=weights_bytes,
         scratch_bytes=footprint.scratch_bytes,
         kv_bytes_per_token=shape.bytes_per_token,
         kv_capacity_tokens=capacity_tokens,
@@ -125,9 +123,35 @@ def start_engine(
     )
 
 
-def _estimate(settings: EngineSettings, device: Device) -> Footprint:
-    checkpoint = open_checkpoint(settings.model_path)
-    return estimate_footprint(checkpoint.config, checkpoint.tensors, settings, device.info)
+def _open(settings: EngineSettings) -> tuple[Checkpoint, Checkpoint | None]:
+    """The served model and its draft model."""
+    draft_path = settings.draft_model_path
+    return open_checkpoint(settings.model_path), open_checkpoint(draft_path) if draft_path else None
+
+
+def _estimate(
+    checkpoint: Checkpoint, draft: Checkpoint | None, settings: EngineSettings, device: Device
+) -> Footprint:
+    draft_headers = (draft.config, draft.tensors) if draft else None
+    return estimate_footprint(checkpoint.config, checkpoint.tensors, settings, device.info, draft_headers)
+
+
+def _warn_if_crowded(available_bytes: int, weights_bytes: int) -> None:
+    """Not a refusal: the system can usually compress or swap what other programs are not using."""
+    if available_bytes < weights_bytes:
+        logger.warning(
+            "Other programs leave %s free, and the weights take %s. Close some if loading is slow.",
+            format_size(available_bytes),
+            format_size(weights_bytes),
+        )
+
+
+def _notes(backend: Backend, settings: EngineSettings) -> list[str]:
+    kv_type = "int8" if settings.kv_cache_dtype == "int8" else str(backend.ops.kv_dtype).rpartition(".")[2]
+    guessers = ["n-grams"] * (settings.speculative == "ngram") + ["a draft model"] * bool(
+        settings.draft_model_path
+    )
+    return [backend.note, f"{kv_type} KV"] + [f"speculation by {' and '.join(guessers)}"] * bool(guessers)
 
 
 def _keeping_entry(tenant: Tenant, report: Callable[[Progress], None]) -> Callable[[Progress], None]:

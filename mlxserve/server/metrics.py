@@ -28,6 +28,8 @@ _MODEL_FIGURES = {
     "cached_tokens_total": "Prompt tokens that came from the prefix cache.",
     "prefill_tokens_total": "Prompt tokens computed, again after a preemption.",
     "generated_tokens_total": "Tokens sampled.",
+    "guessed_tokens_total": "Guesses that speculation checked.",
+    "accepted_tokens_total": "Guesses that were right.",
     "preemptions_total": "Sequences that gave up their pages to others.",
 }
 

@@ -9,10 +9,10 @@ from mlxserve.core.step import StepResult
 VOCAB_SIZE = 7
 
 
-def expected_tokens(request, max_model_len):
+def expected_tokens(request, max_model_len, predict=lambda digest, length: digest % VOCAB_SIZE):
     tokens, digest = [], zlib.crc32(bytes(request.prompt))
     while len(tokens) < min(request.max_tokens, max_model_len - len(request.prompt)):
-        tokens.append(digest % VOCAB_SIZE)
+        tokens.append(predict(digest, len(request.prompt) + len(tokens)))
         digest = zlib.crc32(bytes(tokens[-1:]), digest)
         if tokens[-1] in request.stop_token_ids:
             break
@@ -27,9 +27,14 @@ class SimulatedRunner:
         self.steps = []
         self.calls = []
         self.pool_pages = 0
+        self.seconds = 0
+        self.step_seconds = lambda step: 0.01
+        self.predict = lambda digest, length: digest % VOCAB_SIZE
+        """The token after `length` tokens with this digest."""
+        self.predict_draft = self.predict
         self._on_launch = on_launch
         self._page_tokens = page_tokens
-        self._pages = {}
+        self._pages, self._draft_pages = {}, {}
         self._tables = {}
         self._results = deque()
 
@@ -47,14 +52,20 @@ class SimulatedRunner:
         for chunk in step.chunks:
             assert all(page < step.pool_pages for page in chunk.new_pages)
             self._tables[chunk.sequence_id] += chunk.new_pages
-            tokens = chunk.tokens or (self._results[-1].tokens[chunk.sequence_id],)
+        drafts = {chunk.sequence_id: chunk for chunk in step.draft_chunks}
+        written = {}
+        for chunk in step.chunks:
+            tokens = chunk.tokens or self._results[-1].tokens[chunk.sequence_id]
+            if chunk.sequence_id in drafts:
+                tokens = (*tokens, *self._draft(drafts[chunk.sequence_id], chunk.guesses))
             assert len(tokens) == chunk.count
-            self._write(self._tables[chunk.sequence_id], chunk.start, bytes(tokens))
-        result = StepResult({})
+            self._write(self._pages, self._tables[chunk.sequence_id], chunk.start, bytes(tokens))
+            written[chunk.sequence_id] = tokens
+        result = StepResult({}, self.step_seconds(step))
+        self.seconds += result.seconds
         for chunk in step.chunks:
             if chunk.samples:
-                digest = self._read(self._tables[chunk.sequence_id], chunk.start + chunk.count)
-                result.tokens[chunk.sequence_id] = digest % VOCAB_SIZE
+                result.tokens[chunk.sequence_id] = self._sample(chunk, written[chunk.sequence_id])
             if chunk.scored:
                 assert chunk.start <= chunk.scored.start < chunk.scored.stop <= chunk.start + chunk.count
                 result.prompt_logprobs[chunk.sequence_id] = [Logprob(position) for position in chunk.scored]
@@ -67,26 +78,55 @@ class SimulatedRunner:
     def shrink(self, pages, moves):
         assert not self._results
         assert all(source >= pages > target for source, target in moves.items())
-        moved = {target: self._pages[source] for source, target in moves.items() if source in self._pages}
-        self._pages = {page: held for page, held in self._pages.items() if page < pages} | moved
+        for store in (self._pages, self._draft_pages):
+            store.update({target: store[source] for source, target in moves.items() if source in store})
+            for page in [page for page in store if page >= pages]:
+                del store[page]
         self._tables = {id_: [moves.get(page, page) for page in table] for id_, table in self._tables.items()}
         self.pool_pages = min(pages, self.pool_pages)
 
-    def _write(self, table, position, tokens):
+    def _sample(self, chunk, written):
+        tokens = []
+        for count in range(chunk.count - chunk.guesses, chunk.count + 1):
+            length = chunk.start + count
+            tokens.append(
+                self.predict(self._read(self._pages, self._tables[chunk.sequence_id], length), length)
+            )
+            if tokens[-1] not in written[count : count + 1]:
+                break
+        return tokens
+
+    def _draft(self, chunk, count):
+        table, guesses = self._tables[chunk.sequence_id], []
+        self._write(self._draft_pages, table, chunk.start, bytes(chunk.tokens))
+        for length in range(chunk.start + chunk.count, chunk.start + chunk.count + count):
+            if guesses:
+                self._write(self._draft_pages, table, length - 1, bytes(guesses[-1:]))
+            digest = self._read(self._draft_pages, table, length)
+            assert guesses or digest == zlib.crc32(
+                bytes(chunk.tokens[-1:]), self._read(self._pages, table, length - 1)
+            ), "the draft model has read other tokens than the served one"
+            guesses.append(self.predict_draft(digest, length))
+        return guesses
+
+    def _write(self, store, table, position, tokens):
         while tokens:
             index, offset = divmod(position, self._page_tokens)
             if offset:
-                before, held = self._pages[table[index]]
+                before, held = store[table[index]]
             else:
-                before, held = zlib.crc32(*reversed(self._pages[table[index - 1]])) if index else 0, b""
+                before, held = zlib.crc32(*reversed(store[table[index - 1]])) if index else 0, b""
             room = self._page_tokens - offset
-            self._pages[table[index]] = (before, held[:offset] + tokens[:room])
+            # Slots beyond the write keep what they had, as another sequence may have drafted further.
+            old_before, old = store.get(table[index], (None, b""))
+            held = held[:offset] + tokens[:room]
+            store[table[index]] = (before, old if before == old_before and old.startswith(held) else held)
             position, tokens = position + room, tokens[room:]
 
-    def _read(self, table, length):
+    def _read(self, store, table, length):
         digest = 0
         for index, position in enumerate(range(0, length, self._page_tokens)):
-            before, held = self._pages[table[index]]
+            before, held = store[table[index]]
             assert before == digest, "a page was computed after another prefix"
             digest = zlib.crc32(held[: length - position], digest)
         return digest

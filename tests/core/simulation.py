@@ -10,8 +10,8 @@ from pathlib import Path
 from mlxserve.core.elastic import ElasticEngine, Surroundings
 from mlxserve.core.guard import Vitals
 from mlxserve.core.ledger import Entry, Ledger
+from mlxserve.core.limits import Limits
 from mlxserve.core.request import Failure
-from mlxserve.core.scheduler import Limits
 from mlxserve.core.settings import SharingSettings
 from mlxserve.core.tenant import Tenant
 from tests.core.simulated_runner import SimulatedRunner, expected_tokens

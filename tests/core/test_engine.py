@@ -6,9 +6,10 @@ from collections import defaultdict
 import pytest
 
 from mlxserve.core.engine import Engine
+from mlxserve.core.limits import Limits
 from mlxserve.core.pages import PagePool
 from mlxserve.core.request import Request
-from mlxserve.core.scheduler import Limits, Scheduler
+from mlxserve.core.scheduler import Scheduler
 from tests.core.simulated_runner import SimulatedRunner, expected_tokens
 
 PAGE = 4
@@ -35,6 +36,10 @@ def prompt(length, salt=0):
     return tuple(random.Random(salt).choices(range(200), k=length))
 
 
+def mostly_periodic(digest, length):
+    return 1 + length % 3 if digest % 11 else digest % 7
+
+
 @both_modes
 @pytest.mark.parametrize("seed", range(150))
 def test_random_traffic_ends_with_the_right_tokens_and_no_page_held(overlaps, seed):
@@ -46,15 +51,22 @@ def test_random_traffic_ends_with_the_right_tokens_and_no_page_held(overlaps, se
         "max_step_scored": rng.randint(1, 6),
         "max_chunk_pairs": rng.choice([60, 2**25]),
         "prefix_caching": rng.random() < 0.8,
+        "step_seconds": rng.choice([None, 0.005]),
+        "lookup_guesses": rng.random() < 0.5,
+        "draft_model": rng.random() < 0.5,
     }
     engine, runner = make(overlaps, pages, **limits)
+    if limits["lookup_guesses"]:
+        runner.predict = mostly_periodic
+    runner.predict_draft = lambda digest, length: runner.predict(digest, length) if digest % 5 else 1
     requests, cancelled, outputs = [], set(), defaultdict(list)
     for _ in range(120):
         if rng.random() < 0.2:
             tokens = prompt(rng.randint(1, pages * PAGE - 1), salt=rng.randrange(3))
             if requests and rng.random() < 0.3:  # the next turn of an earlier conversation
                 earlier = rng.choice(requests)
-                tokens = (*earlier.prompt, *expected_tokens(earlier, pages * PAGE), 9)[: pages * PAGE - 1]
+                tokens = (*earlier.prompt, *expected_tokens(earlier, pages * PAGE, runner.predict), 9)
+                tokens = tokens[: pages * PAGE - 1]
             stops = frozenset({0} if rng.random() < 0.4 else ())
             scoring = 0 if rng.random() < 0.2 else None
             requests.append(
@@ -64,14 +76,17 @@ def test_random_traffic_ends_with_the_right_tokens_and_no_page_held(overlaps, se
         if requests and rng.random() < 0.05:
             cancelled.add(victim := rng.randrange(len(requests)))
             engine.cancel(victim)
-        for request_id, output in engine.advance():
+        events = (
+            engine.shrink(rng.randint(1, runner.pool_pages)) if runner.steps and rng.random() < 0.02 else []
+        )
+        for request_id, output in events + engine.advance():
             assert request_id not in cancelled
             outputs[request_id].append(output)
     for request_id, rest in drain(engine).items():
         outputs[request_id] += rest
 
     for request_id, request in enumerate(requests):
-        got, expected = outputs[request_id], expected_tokens(request, pages * PAGE)
+        got, expected = outputs[request_id], expected_tokens(request, pages * PAGE, runner.predict)
         assert [output.token for output in got] == (
             expected[: len(got)] if request_id in cancelled else expected
         )
@@ -88,7 +103,8 @@ def test_random_traffic_ends_with_the_right_tokens_and_no_page_held(overlaps, se
         assert sum(chunk.count for chunk in step.chunks) <= limits["max_step_tokens"]
         assert sum(len(chunk.scored) for chunk in step.chunks) <= limits["max_step_scored"]
         for chunk in step.chunks:
-            assert chunk.count == 1 or chunk.count * (chunk.start + chunk.count) <= limits["max_chunk_pairs"]
+            pairs = chunk.count * (chunk.start + chunk.count)
+            assert chunk.count == 1 + chunk.guesses or pairs <= limits["max_chunk_pairs"]
     stats = engine.stats()
     assert (stats.running, stats.waiting, stats.kv_used_tokens) == (0, 0, 0)
 

@@ -12,8 +12,8 @@ from mlxserve.core.budget import headroom_bytes
 from mlxserve.core.errors import UserError
 from mlxserve.core.guard import Vitals
 from mlxserve.core.ledger import Entry, Ledger
+from mlxserve.core.limits import Limits
 from mlxserve.core.request import Request
-from mlxserve.core.scheduler import Limits
 from mlxserve.core.tenant import Tenant
 from mlxserve.core.units import GIB, MIB
 from tests.core.simulation import Model, simulated_machine

@@ -28,6 +28,8 @@ class UnwiredGpu:
 @contextlib.contextmanager
 def engine_on(implementation, folder, kv_bytes=None, **settings):
     defaults = {"dtype": "float32", "page_tokens": 16, "max_step_tokens": 48, "max_num_seqs": 8}
+    # Both go by the clock, so steps would differ from run to run.
+    defaults |= {"step_seconds": None, "speculative": "off"}
     attention = "gather" if implementation == "mlx" else "kernel"
     settings = EngineSettings(
         folder, MemorySettings(kv_bytes=kv_bytes), attention=attention, **defaults | settings

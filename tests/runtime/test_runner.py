@@ -10,8 +10,8 @@ from llguidance import LLMatcher
 
 from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.core.ledger import Entry, Ledger
+from mlxserve.core.limits import Limits
 from mlxserve.core.request import Failure, Request, Sampling
-from mlxserve.core.scheduler import Limits
 from mlxserve.core.settings import SharingSettings
 from mlxserve.core.shares import spendable_bytes
 from mlxserve.core.tenant import Tenant

@@ -11,7 +11,7 @@ import transformers
 
 from mlxserve.core.request import Request, Sampling
 from mlxserve.ops.mlx import MlxOps
-from mlxserve.runtime.sampler import SamplerState, sample
+from mlxserve.runtime.sampler import Rows, SamplerState, sample
 
 VOCAB_SIZE = 40
 PROMPT = (1, 2, 3, 3)
@@ -26,7 +26,7 @@ def state(xp, sampling, generated=(), **options):
 
 def step(xp, states):
     ops = MlxOps(mx.float32) if xp is mx else SimpleNamespace(xp=np)
-    return sample(ops, xp.array(np.tile(LOGITS, (len(states), 1))), states).tolist()
+    return sample(ops, xp.array(np.tile(LOGITS, (len(states), 1))), list(map(Rows, states))).tolist()
 
 
 def expected_distribution(rules, generated):

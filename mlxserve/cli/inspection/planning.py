@@ -1,15 +1,14 @@
 """What fits on a machine, by the arithmetic with which the server starts."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from mlxserve.catalog.locate import locate_headers
-from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig, parse_config
 from mlxserve.checkpoint.files import read_json
-from mlxserve.checkpoint.footprint import Footprint, estimate_footprint, shared_budget
+from mlxserve.checkpoint.footprint import Footprint, Headers, estimate_footprint, shared_budget
 from mlxserve.checkpoint.gguf.config import ROPE_DIVISORS, read_architecture, read_config
 from mlxserve.checkpoint.gguf.parts import read_parts
 from mlxserve.checkpoint.gguf.tensors import tensor_table
@@ -72,14 +71,19 @@ def make_plan(models: Sequence[str], flags: ServerFlags, machine: Machine) -> Pl
 
 
 def _size(model: str, flags: ServerFlags, device: DeviceInfo) -> _Sized:
-    with tempfile.TemporaryDirectory(prefix="mlxserve-plan-") as folder:
-        config, tensors = _read_headers(locate_headers(model, Path(folder)))
+    config, tensors = _fetch_headers(model)
+    draft = _fetch_headers(flags.draft_model) if flags.draft_model else None
     settings = flags.engine_settings(Path(model))
-    footprint = estimate_footprint(config, tensors, settings, device)
+    footprint = estimate_footprint(config, tensors, settings, device, draft)
     return _Sized(model, config, tensors is not None, settings, footprint)
 
 
-def _read_headers(path: Path) -> tuple[ModelConfig, Mapping[str, TensorEntry] | None]:
+def _fetch_headers(model: str) -> Headers:
+    with tempfile.TemporaryDirectory(prefix="mlxserve-plan-") as folder:
+        return _read_headers(locate_headers(model, Path(folder)))
+
+
+def _read_headers(path: Path) -> Headers:
     if path.is_dir():
         config = parse_config(read_json(path / "config.json"), str(path / "config.json"))
         is_whole = all((path / name).exists() for name in shard_names(path))

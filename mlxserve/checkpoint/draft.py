@@ -1,0 +1,22 @@
+"""Whether one model can guess for another."""
+
+from mlxserve.checkpoint.checkpoint import Checkpoint
+from mlxserve.core.errors import UserError
+
+
+def check_draft(served: Checkpoint, draft: Checkpoint) -> None:
+    """Control tokens may differ, as between two releases of a family. They only cost a guess."""
+    ours, theirs = served.text.tokenizer, draft.text.tokenizer
+    added = ours.get_added_tokens_decoder().keys() | theirs.get_added_tokens_decoder().keys()
+    words = (token for token in range(served.text.vocab_size) if token not in added)
+    differing = next((t for t in words if ours.id_to_token(t) != theirs.id_to_token(t)), None)
+    if differing is not None:
+        cause = f"token {differing} is {theirs.id_to_token(differing)!r}, not {ours.id_to_token(differing)!r}"
+    elif draft.config.vocab_size < served.text.vocab_size:
+        cause = f"it knows {draft.config.vocab_size:,} tokens, not {served.text.vocab_size:,}"
+    else:
+        return
+    raise UserError(
+        f"--draft-model {draft.path} has another tokenizer than {served.path}: {cause}. "
+        "Choose a small model of the same family."
+    )

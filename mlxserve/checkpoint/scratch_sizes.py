@@ -1,0 +1,69 @@
+"""The memory that a step needs beside weights and pool, by arithmetic."""
+
+import os
+from dataclasses import dataclass
+
+from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.core.limits import Limits
+from mlxserve.core.units import MIB
+
+FLOAT32_BYTES = 4
+# The CPU kernels' sampler works on one row of logits at a time. MLX's makes copies of the whole batch.
+_CPU_TEMPORARY_ROWS = 12
+# A sequence with penalties keeps two rows of its own: the tokens of its prompt, and its counts.
+_PENALTY_ROWS = 2
+# Python's own objects for a batch, which matter only beside a tiny model.
+_BOOKKEEPING_BYTES = 2 * MIB
+_MLX_SAMPLED_COPIES, _MLX_SCORED_COPIES = 8, 3
+# Metal holds the arrays of ten command buffers, each closed at about 40 million elements.
+_GPU_ELEMENTS_IN_FLIGHT = 10 * 40_000_000
+_GATHERED_LAYERS_IN_FLIGHT = 4
+# For these head sizes, MLX's attention on Metal holds the score matrix only for a short span.
+_FUSED_HEAD_SIZES, _SHORT_SPAN_TOKENS = (64, 72, 80, 96, 128), 8
+# Each of the CPU kernels' threads keeps a partial result, a head and a cache line, for 3 queries in 4 keys.
+_CPU_PARTIALS_PER_KEY, _CACHE_LINE_FLOATS, _USUAL_THREADS = 0.75, 16, 8
+
+
+@dataclass(frozen=True)
+class Scratch:
+    fixed_bytes: int
+    bytes_per_context_token: int
+
+
+def widths(config: ModelConfig) -> tuple[int, int, int]:
+    """For one token: its queries, keys and values; its MLP's inner values; its experts' outputs."""
+    qkv = (config.query_heads + 2 * config.kv_heads) * config.head_size
+    if (moe := config.moe) is None:
+        return qkv, config.intermediate_size, 0
+    has_dense_layers = not all(map(moe.is_sparse, range(config.layers)))
+    inner = max(moe.top_k * moe.width, has_dense_layers * config.intermediate_size)
+    return qkv, inner, moe.top_k * config.hidden_size
+
+
+def cpu_scratch(config: ModelConfig, limits: Limits, threads: int | None) -> Scratch:
+    """Each op runs at once, so only its own inputs and outputs are alive."""
+    threads = threads or min(os.cpu_count() or 1, _USUAL_THREADS)
+    qkv, inner, expert_outputs = widths(config)
+    per_token = 5 * config.hidden_size + max(3 * qkv, 4 * inner + expert_outputs)
+    rows = limits.max_num_seqs + limits.max_step_scored
+    vocabulary_rows = rows + _PENALTY_ROWS * limits.max_num_seqs + _CPU_TEMPORARY_ROWS
+    floats = (limits.max_step_tokens + rows) * per_token + vocabulary_rows * config.vocab_size
+    partial_floats = threads * _CPU_PARTIALS_PER_KEY * (config.head_size + _CACHE_LINE_FLOATS)
+    return Scratch(floats * FLOAT32_BYTES + _BOOKKEEPING_BYTES, int(partial_floats * FLOAT32_BYTES))
+
+
+def mlx_scratch(config: ModelConfig, limits: Limits, element_bytes: int, is_gpu: bool) -> Scratch:
+    qkv, inner, expert_outputs = widths(config)
+    layer = limits.max_step_tokens * (6 * config.hidden_size + 4 * qkv + 5 * inner + 3 * expert_outputs)
+    activations = min(config.layers * layer, max(layer, _GPU_ELEMENTS_IN_FLIGHT))
+    rows = _MLX_SAMPLED_COPIES * limits.max_num_seqs + _MLX_SCORED_COPIES * limits.max_step_scored
+    gathered, scores = 2 * config.kv_heads * config.head_size, 0
+    if is_gpu and config.head_size in _FUSED_HEAD_SIZES:
+        gathered += _SHORT_SPAN_TOKENS * config.query_heads
+    else:
+        pairs = min(limits.max_chunk_pairs, limits.max_step_tokens * limits.max_model_len)
+        scores = _GATHERED_LAYERS_IN_FLIGHT * pairs * config.query_heads
+    return Scratch(
+        (activations + scores) * element_bytes + rows * config.vocab_size * FLOAT32_BYTES,
+        _GATHERED_LAYERS_IN_FLIGHT * gathered * element_bytes,
+    )

@@ -1,0 +1,70 @@
+"""Guesses that a sequence goes on as it did the last time it had the same few tokens."""
+
+from array import array
+from collections.abc import Sequence
+
+_GRAM_SIZES = (6, 3)
+# A long prompt is indexed over several steps, so that none of them grows with depth.
+_INDEXED_PER_CALL = 512
+_SLOTS_PER_TOKEN, _SPARE_TOKENS = 4, 4096
+_LONGEST_MATCH = 32
+# The chance that the next token matches too, by the bit length of the match so far.
+_FIRST_CHANCES = (0.0, 0.0, 0.4, 0.55, 0.75, 0.88, 0.95)
+_LEARNING_RATE = 1 / 16
+
+
+class Lookup:
+    """Checks its guess against every token, tried or not, so it learns its own accuracy for free."""
+
+    def __init__(self, tokens: Sequence[int]) -> None:
+        """`tokens` is the sequence's own list, which grows."""
+        self._tokens = tokens
+        # By the hash of a few tokens, the position that last followed them. A collision only costs a guess.
+        self._followers = array("i", [0]) * (_SLOTS_PER_TOKEN * (len(tokens) + _SPARE_TOKENS) + 1)
+        self._indexed = max(_GRAM_SIZES)
+        self._seen = len(tokens)
+        self._source = self._match = 0
+        """The `_match` tokens before position `_source` equal the last ones seen."""
+        self._chances = list(_FIRST_CHANCES)
+
+    def guesses(self, most: int, least_chance: float) -> tuple[list[int], list[float]]:
+        """The next tokens, and for each the chance that it and all before it are right."""
+        self._catch_up()
+        tokens: list[int] = []
+        chances: list[float] = []
+        chance, period = 1.0, self._seen - self._source
+        for ahead in range(most if self._match else 0):
+            chance *= self._chances[min(self._match + ahead, _LONGEST_MATCH).bit_length()]
+            if chance < least_chance:
+                break
+            tokens.append(self._tokens[self._source + ahead % period])
+            chances.append(chance)
+        return tokens, chances
+
+    def _catch_up(self) -> None:
+        tokens = self._tokens
+        for position in range(self._seen, len(tokens)):
+            if not self._match:
+                break
+            is_right, kind = tokens[self._source] == tokens[position], self._match.bit_length()
+            self._chances[kind] += _LEARNING_RATE * (is_right - self._chances[kind])
+            self._source += 1
+            self._match = min(self._match + 1, _LONGEST_MATCH) if is_right else 0
+        self._seen = len(tokens)
+        for position in range(self._indexed, min(self._indexed + _INDEXED_PER_CALL, self._seen)):
+            for size in _GRAM_SIZES:
+                self._followers[self._slot(position, size)] = position
+            self._indexed = position + 1
+        for size in _GRAM_SIZES:
+            if self._match < size <= self._seen:
+                self._consider(self._followers[self._slot(self._seen, size)])
+
+    def _slot(self, end: int, size: int) -> int:
+        return hash(tuple(self._tokens[end - size : end])) % len(self._followers)
+
+    def _consider(self, source: int) -> None:
+        tokens, match = self._tokens, 0
+        while match < min(source, _LONGEST_MATCH) and tokens[source - 1 - match] == tokens[-1 - match]:
+            match += 1
+        if match > self._match and match >= min(_GRAM_SIZES):
+            self._source, self._match = source, match

@@ -1,0 +1,188 @@
+"""Decides which guesses a step checks.
+
+Each sequence has an account, in seconds. It earns a small share of the time spent on it, and whatever its
+right guesses save, and it pays for all its guesses. It stops guessing while in debt, which bounds the loss
+on text that cannot be guessed.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mlxserve.core.guess_costs import GuessCosts, Source
+from mlxserve.core.limits import Limits
+from mlxserve.core.lookup import Lookup
+from mlxserve.core.sequence import Sequence
+from mlxserve.core.step import Step, StepResult
+
+_MOST_GUESSES = 15
+_MOST_MODEL_GUESSES = 7
+_LEAST_CHANCE = 0.25
+_STAKE = 0.03
+_OVERDRAFT_TOKENS = 1
+_FIRST_AGREEMENT, _LEARNING_RATE = 0.8, 0.1
+# A draft model's accuracy shows only by trying. A trial waits until it could pay for this many tokens.
+_TRIAL_GUESSES, _TRIAL_TOKENS = 2, 2
+# What the draft model reads in its first pass at no cost worth counting.
+_FREE_READING_TOKENS = _MOST_GUESSES + 1
+_FIRST_READING_TOKENS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Wish:
+    """What to add to one sequence's chunk."""
+
+    sequence: Sequence
+    guesses: int = 0
+    tokens: tuple[int, ...] = ()
+    """The guesses, unless the draft model is to make them."""
+    reading: range = range(0)
+    """The positions that the draft model reads."""
+
+
+@dataclass
+class _Account:
+    lookup: Lookup | None = None
+    seconds: float = 0
+    agreement: float = _FIRST_AGREEMENT
+    """How often the draft model is right."""
+    plain_tokens: int = 0
+    """Since the draft model was last tried."""
+
+
+class Speculator:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._costs = GuessCosts()
+        self._accounts: dict[int, _Account] = {}
+        self._reading_seconds: float | None = None
+        """For the draft model to read one token."""
+        self._was_plain = False
+
+    def forget(self, sequence_id: int) -> None:
+        self._accounts.pop(sequence_id, None)
+
+    def wishes(self, batch: list[Sequence], most_guesses: int) -> list[Wish]:
+        """For a step in which each of `batch` decodes one token."""
+        plain_seconds = self._costs.plain_seconds(len(batch), sum(len(each.tokens) for each in batch))
+        if not plain_seconds:
+            return []
+        token_seconds = plain_seconds / len(batch)
+        wishes = self._from_lookup(batch, most_guesses, token_seconds) if self._limits.lookup_guesses else []
+        if not wishes and self._limits.draft_model:
+            return self._from_model(batch, most_guesses, token_seconds)
+        return wishes
+
+    def note(self, step: Step, result: StepResult, live: Mapping[int, Sequence]) -> None:
+        chunks, batch = step.chunks, len(step.chunks)
+        depth_tokens = sum(chunk.start + 1 for chunk in chunks)
+        total_tokens = sum(chunk.count for chunk in chunks)
+        is_plain = total_tokens == batch and not step.speculates
+        # The first plain step after another kind could not overlap with it, so it is slower than the rest.
+        if is_plain and self._was_plain:
+            self._costs.note_plain(batch, depth_tokens, result.seconds)
+        self._was_plain = is_plain
+        for chunk in chunks if step.draft_chunks else ():
+            if chunk.guesses and (sequence := live.get(chunk.sequence_id)):
+                # The draft model has read all its guesses but the last.
+                sequence.drafted += min(len(result.tokens[sequence.id]), chunk.guesses) - 1
+        if not step.speculates:
+            for chunk in chunks:
+                if chunk.sequence_id in live:
+                    self._account(chunk.sequence_id).seconds += (
+                        _STAKE * result.seconds * chunk.count / total_tokens
+                    )
+        elif plain_seconds := self._costs.plain_seconds(batch, depth_tokens):
+            if total_tokens > batch:
+                self._settle_guesses(step, result, plain_seconds)
+            else:
+                self._settle_reading(step, max(result.seconds - plain_seconds, 0))
+
+    def _account(self, sequence_id: int) -> _Account:
+        if sequence_id not in self._accounts:
+            self._accounts[sequence_id] = _Account()
+        return self._accounts[sequence_id]
+
+    def _room(self, sequence: Sequence, most: int, token_seconds: float) -> int:
+        is_solvent = self._account(sequence.id).seconds >= -_OVERDRAFT_TOKENS * token_seconds
+        return min(most, sequence.final_length - len(sequence.tokens) - 1) if is_solvent else 0
+
+    def _from_lookup(self, batch: list[Sequence], most: int, token_seconds: float) -> list[Wish]:
+        offers = []
+        for sequence in batch:
+            account = self._account(sequence.id)
+            account.lookup = account.lookup or Lookup(sequence.tokens)
+            offers.append(
+                account.lookup.guesses(self._room(sequence, _MOST_GUESSES, token_seconds), _LEAST_CHANCE)
+            )
+        counts = self._costs.worth_checking("lookup", [chances for _, chances in offers], most)
+        return [
+            Wish(sequence, count, tuple(tokens[:count]))
+            for sequence, (tokens, _), count in zip(batch, offers, counts, strict=True)
+            if count
+        ]
+
+    def _from_model(self, batch: list[Sequence], most: int, token_seconds: float) -> list[Wish]:
+        chances = []
+        for sequence in batch:
+            account, behind = self._account(sequence.id), len(sequence.tokens) - sequence.drafted
+            # Until reading has been timed, the first piece of it is taken on trust.
+            reading_seconds = max(behind - _FREE_READING_TOKENS, 0) * (self._reading_seconds or 0)
+            can_pay = not reading_seconds or reading_seconds <= account.seconds
+            room = self._room(sequence, _MOST_MODEL_GUESSES, token_seconds) if can_pay else 0
+            chances.append([account.agreement**ahead for ahead in range(1, room + 1)])
+        counts = self._costs.worth_checking("model", chances, most)
+        if not any(counts):
+            counts = self._trial(batch, chances, most, token_seconds)
+        wishes = [
+            Wish(sequence, count, reading=range(sequence.drafted, len(sequence.tokens)))
+            for sequence, count in zip(batch, counts, strict=True)
+            if count
+        ]
+        for wish in wishes:
+            if len(wish.reading) > _FREE_READING_TOKENS:
+                # The last token is left for the pass that guesses.
+                reading = wish.reading[:-1]
+                return [
+                    Wish(
+                        wish.sequence,
+                        reading=reading if self._reading_seconds else reading[:_FIRST_READING_TOKENS],
+                    )
+                ]
+        return wishes[: max(self._limits.max_step_tokens // _FREE_READING_TOKENS, 1)]
+
+    def _trial(
+        self, batch: list[Sequence], chances: list[list[float]], most: int, token_seconds: float
+    ) -> list[int]:
+        """Spends what one sequence has earned by waiting, and no earlier winnings."""
+        counts = [0] * len(batch)
+        for row, sequence in enumerate(batch):
+            account = self._account(sequence.id)
+            account.plain_tokens += 1
+            stake_tokens = min(account.plain_tokens * _STAKE, account.seconds / token_seconds)
+            if chances[row] and stake_tokens >= _TRIAL_TOKENS * len(batch):
+                counts[row] = min(_TRIAL_GUESSES, len(chances[row]), most)
+                break
+        return counts
+
+    def _settle_guesses(self, step: Step, result: StepResult, plain_seconds: float) -> None:
+        source: Source = "model" if step.draft_chunks else "lookup"
+        batch, guesses = len(step.chunks), sum(chunk.guesses for chunk in step.chunks)
+        # The smoothed cost, so that a hiccup of the machine is not put on one sequence's account.
+        cost = self._costs.note_guesses(source, batch, guesses, result.seconds / plain_seconds)
+        for chunk in step.chunks:
+            if not chunk.guesses or (account := self._accounts.get(chunk.sequence_id)) is None:
+                continue
+            right = len(result.tokens[chunk.sequence_id]) - 1
+            account.seconds += (_STAKE + right - cost * chunk.guesses) * plain_seconds / batch
+            if source == "model":
+                account.plain_tokens = 0
+                for is_right in [True] * right + [False] * (right < chunk.guesses):
+                    account.agreement += _LEARNING_RATE * (is_right - account.agreement)
+
+    def _settle_reading(self, step: Step, seconds: float) -> None:
+        (chunk,) = step.draft_chunks
+        seen = seconds / chunk.count
+        # Never above what was just seen: too high a figure would stop all reading, and so never be mended.
+        self._reading_seconds = min(seen, ((self._reading_seconds or seen) + seen) / 2)
+        if account := self._accounts.get(chunk.sequence_id):
+            account.seconds -= seconds

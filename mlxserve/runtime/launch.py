@@ -1,0 +1,51 @@
+"""The outputs of a step, possibly still being computed."""
+
+import time
+from dataclasses import dataclass, field
+
+from mlxserve.core.step import StepResult
+from mlxserve.ops.base import Tensor
+from mlxserve.runtime.logprobs import PendingLogprobs
+from mlxserve.runtime.sampler import Rows
+
+
+@dataclass
+class Launch:
+    began_at: float = field(default_factory=time.perf_counter)
+    ended_at: float | None = None
+    tokens: Tensor | None = None
+    sampled: dict[int, Rows] = field(default_factory=dict)
+    """By sequence id, in the order of the rows of `tokens`."""
+    logprobs: PendingLogprobs | None = None
+    """For every row of the sequences that want them."""
+    prompt_logprobs: PendingLogprobs | None = None
+    prompt_logprob_owners: list[int] = field(default_factory=list)
+    failures: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        tensors = [] if self.tokens is None else [self.tokens]
+        for pending in (self.logprobs, self.prompt_logprobs):
+            tensors += pending.tensors if pending else []
+        return tensors
+
+    def note_end(self) -> float:
+        self.ended_at = self.ended_at or time.perf_counter()
+        return self.ended_at
+
+    def read(self, previous_ended_at: float) -> StepResult:
+        """Waits for the device."""
+        sampled = iter([] if self.tokens is None else self.tokens.tolist())
+        seconds = self.note_end() - max(self.began_at, previous_ended_at)
+        result = StepResult({}, seconds, failures=self.failures)
+        logprobs = iter(self.logprobs.read() if self.logprobs else [])
+        for owner, rows in self.sampled.items():
+            result.tokens[owner] = tokens = rows.settle([next(sampled) for _ in range(rows.count)])
+            if rows.state.request.logprobs is not None:
+                result.logprobs[owner] = [next(logprobs) for _ in range(rows.count)][: len(tokens)]
+            if rows.guesses and (failure := rows.state.failure):
+                result.failures[owner] = failure
+        if self.prompt_logprobs:
+            for owner, logprob in zip(self.prompt_logprob_owners, self.prompt_logprobs.read(), strict=True):
+                result.prompt_logprobs.setdefault(owner, []).append(logprob)
+        return result

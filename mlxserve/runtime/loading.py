@@ -1,0 +1,66 @@
+"""From a checkpoint to a model that has run once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from mlxserve.checkpoint.checkpoint import Checkpoint
+from mlxserve.checkpoint.weight_sizes import is_quantised, stored_tensors
+from mlxserve.core.settings import EngineSettings
+from mlxserve.core.status import DeviceInfo
+from mlxserve.core.wire import Progress
+from mlxserve.models.decoder import Decoder, attention_spec
+from mlxserve.ops import cpu
+from mlxserve.ops.base import AttentionSpec
+from mlxserve.runtime.backend import Backend, choose_backend
+from mlxserve.runtime.kv_pool import KvPool
+from mlxserve.runtime.scratch import warm_up
+from mlxserve.weights.loader import Loader, stored_dtype
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Decoder
+    spec: AttentionSpec
+    weights_bytes: int
+    conversions: tuple[str, ...]
+
+    def new_pool(self, after_resize: Callable[[], None]) -> KvPool:
+        return KvPool(self.model.ops, self.spec, len(self.model.layers), 1, after_resize)
+
+
+def backend_for(checkpoint: Checkpoint, settings: EngineSettings, device: DeviceInfo) -> Backend:
+    return choose_backend(device, _spec(checkpoint, settings), stored_dtype(checkpoint), settings)
+
+
+def load(
+    checkpoint: Checkpoint, settings: EngineSettings, backend: Backend, report: Callable[[Progress], None]
+) -> Loaded:
+    spec = _spec(checkpoint, settings)
+    loader = Loader(checkpoint, backend.ops, settings.quantize_bits, report)
+    model = Decoder(checkpoint.config, loader, backend.ops, spec.int8_kv)
+    conversions = loader.finish()
+    report(Progress("Warming up"))
+    warm_up(model, spec, checkpoint.text)
+    return Loaded(model, spec, loader.loaded_bytes, tuple(conversions))
+
+
+def load_draft(
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    device: DeviceInfo,
+    served: Backend,
+    report: Callable[[Progress], None],
+) -> Loaded:
+    if is_quantised(stored_tensors(checkpoint.config, checkpoint.tensors)):
+        settings = replace(settings, quantize_bits=None)
+    # Two sets of spinning threads would fight for the cores.
+    shares_threads = isinstance(served.ops, cpu.CpuOps) and not cpu.unsupported_reason(
+        checkpoint.config.head_size
+    )
+    return load(
+        checkpoint, settings, served if shares_threads else backend_for(checkpoint, settings, device), report
+    )
+
+
+def _spec(checkpoint: Checkpoint, settings: EngineSettings) -> AttentionSpec:
+    return attention_spec(checkpoint.config, settings.page_tokens, settings.kv_cache_dtype == "int8")
