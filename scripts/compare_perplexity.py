@@ -13,7 +13,9 @@ import sys
 from pathlib import Path
 
 import httpx
-from compare_llama_cpp import started
+from compare_servers import run
+
+from mlxserve.cli.bench.servers import SERVE, Launch, exit_on_signals, started
 
 WINDOW_TOKENS = 512
 # llama-perplexity scores what follows the middle token of each window.
@@ -74,8 +76,11 @@ def main() -> None:
     parser.add_argument("--threads", default="2")
     arguments, our_flags = parser.parse_known_args()
     windows = token_windows(arguments)
-    serve = [sys.executable, "-m", "mlxserve", "serve", arguments.gguf, "--threads", arguments.threads]
-    with started([*serve, *our_flags]) as client:
+    exit_on_signals()
+    with (
+        started(Launch([*SERVE, arguments.gguf, "--threads", arguments.threads, *our_flags])) as url,
+        httpx.Client(base_url=url, timeout=TIMEOUT_SECONDS, trust_env=False) as client,
+    ):
         logprobs = [value for window in windows for value in scored_logprobs(client, window)]
     ours, peer = math.exp(-statistics.fmean(logprobs)), peer_perplexity(arguments)
     print(f"{len(logprobs)} tokens: mlxserve {ours:.4f}, llama.cpp {peer:.4f} ({ours / peer - 1:+.2%})")
@@ -84,4 +89,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

@@ -46,9 +46,8 @@ class Endpoint:
 
     def connect(self) -> http.client.HTTPConnection:
         kind = http.client.HTTPSConnection if self._root.scheme == "https" else http.client.HTTPConnection
-        seconds = min(_CONNECT_SECONDS, self.timeout_seconds)
         try:
-            connection = kind(self._root.host, self._root.port or kind.default_port, timeout=seconds)
+            connection = kind(self._root.host, self._root.port or kind.default_port, timeout=_CONNECT_SECONDS)
             connection.connect()
         except (OSError, UnicodeError, http.client.InvalidURL) as error:
             raise UserError(f"Cannot reach {self.url} ({error}). Start the server, or check --url.") from None

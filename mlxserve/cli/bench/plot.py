@@ -10,6 +10,7 @@ from typing import Any
 
 from mlxserve.cli.bench.plan import MEASURES
 from mlxserve.cli.bench.results import Json, mean_depth, measured
+from mlxserve.cli.terminal import inert
 from mlxserve.core.errors import UserError
 
 _PANEL_INCHES = (5.2, 3.6)
@@ -39,6 +40,10 @@ def check_plot(path: Path) -> None:
     if path.suffix.lower() not in (".png", ".svg"):
         raise UserError(f"--plot {path} must end in .png or .svg.")
     check_writable(path)
+    check_matplotlib()
+
+
+def check_matplotlib() -> None:
     if importlib.util.find_spec("matplotlib") is None:
         raise UserError(
             f"A plot needs matplotlib. Run: {shlex.quote(sys.executable)} -m pip install matplotlib"
@@ -65,7 +70,7 @@ def save_plot(report: Json, path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         legend |= {name: mark for mark, name in zip(*axes.get_legend_handles_labels(), strict=True)}
     # matplotlib reads text between dollar signs as a formula.
-    names = [name.replace("$", r"\$") for name in legend]
+    names = [inert(name).replace("$", r"\$") for name in legend]
     figure.legend(list(legend.values()), names, loc="outside upper center", ncols=2 * columns, frameon=False)
     try:
         figure.savefig(path, dpi=130)
@@ -80,7 +85,7 @@ def _with_range(spreads: list[Json]) -> tuple[list[float], list[list[float]]]:
 
 
 def _depth_curves(axes: Any, servers: list[Json], measure: str) -> None:
-    axes.set(title="Time per token at depth, and its line (lower is better)", ylabel="ms")
+    axes.set(title="Time per token (lower is better)", ylabel="ms")
     for index, server in enumerate(servers):
         if not (rows := measured(server["results"], measure)):
             continue

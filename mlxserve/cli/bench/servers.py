@@ -113,14 +113,17 @@ class OwnServer(contextlib.ExitStack):
         super().__init__()
         self._launch_for = launch_for
         self._timeout_seconds = timeout_seconds
-        self._running: tuple[Launch, Target] | None = None
+        self._launch: Launch | None = None
+        self._target: Target | None = None
 
     def __call__(self, measure: str) -> Target:
         launch = self._launch_for(measure)
-        if self._running is None or self._running[0] != launch:
-            self._running = None
+        if launch != self._launch:
+            self._launch, self._target = launch, None
             self.close()
             url = self.enter_context(started(launch))
             key = {**os.environ, **launch.environment}.get(API_KEY_VARIABLE)
-            self._running = launch, probe(Endpoint(url, key, self._timeout_seconds), launch.model)
-        return self._running[1]
+            self._target = probe(Endpoint(url, key, self._timeout_seconds), launch.model)
+        if self._target is None:
+            raise UserError("The server failed for an earlier measure.")
+        return self._target

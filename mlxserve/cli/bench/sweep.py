@@ -37,6 +37,7 @@ def run_plan(plan: Plan, contenders: Mapping[str, Contender]) -> dict[str, Outco
                 try:
                     targets[name] = contender(measure)
                 except UserError as error:
+                    print(inert(f"{name}: {measure}: {error}"), file=sys.stderr)
                     results[name] |= {case: Outcome(failed=str(error)) for case in row}
             _run_measure(plan, row, targets, results)
     except KeyboardInterrupt:

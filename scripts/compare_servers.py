@@ -1,0 +1,145 @@
+"""Speed of mlxserve as a ratio to llama-server's and mlx_lm.server's, over HTTP, in alternating rounds.
+
+Flags that are not listed here go to `mlxserve serve`. docs/bench.md has the method.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NoReturn, get_args
+
+import owner_report
+from contenders import LLAMA, OURS, PEERS, line_up
+
+from mlxserve.cli.bench.plan import Plan
+from mlxserve.cli.bench.plot import check_matplotlib, check_plot, check_writable, save_plot
+from mlxserve.cli.bench.results import Json, document, has_failures, ratios
+from mlxserve.cli.bench.servers import Launch, OwnServer, asks_for_speculation, exit_on_signals
+from mlxserve.cli.bench.sweep import run_plan
+from mlxserve.cli.bench.tables import as_text
+from mlxserve.cli.terminal import inert
+from mlxserve.core.errors import UserError
+
+HEADLINE = Plan(prefill_tokens="512", depths="4096", clients="8")
+Launches = Mapping[str, Callable[[str], Launch]]
+
+
+def parser_for(description: str, defaults: Plan) -> argparse.ArgumentParser:
+    """With the flags of `mlxserve bench`."""
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
+    for field in dataclasses.fields(Plan):
+        kind, option = get_args(field.type)
+        parser.add_argument(
+            f"--{field.name.replace('_', '-')}",
+            type=kind,
+            default=getattr(defaults, field.name),
+            metavar=option.metavar,
+            help=f"{option.help} Default: %(default)s",
+        )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="Also write the results as JSON.")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="Also draw a PNG or SVG.")
+    return parser
+
+
+def checked_plan(arguments: argparse.Namespace) -> Plan:
+    plan = Plan(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Plan)})
+    plan.cases()
+    if arguments.json:
+        check_writable(arguments.json)
+    if arguments.plot:
+        check_plot(arguments.plot)
+    return plan
+
+
+def compare(plan: Plan, launches: Launches, pairs: list[tuple[str, str]]) -> Json:
+    """`pairs` holds the servers whose ratios are wanted, each with its baseline."""
+    exit_on_signals()
+    with contextlib.ExitStack() as cleanup:
+        servers = {
+            name: cleanup.enter_context(OwnServer(each, plan.timeout)) for name, each in launches.items()
+        }
+        results = run_plan(plan, servers)
+    used = {name: list(map(each, plan.cases())) for name, each in launches.items()}
+    plain = [name for name, [launch, *_] in used.items() if not asks_for_speculation(launch)]
+    commands = {name: list(dict.fromkeys(map(_command_line, each))) for name, each in used.items()}
+    return document(plan, results, plain) | {"ratios": ratios(results, pairs), "commands": commands}
+
+
+def _command_line(launch: Launch) -> str:
+    return owner_report.shown([*map("=".join, launch.environment.items()), *launch.command])
+
+
+def publish(report: Json, arguments: argparse.Namespace) -> None:
+    print(as_text(report), *map(inert, report.get("notes", ())), sep="\n", flush=True)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+    if arguments.plot:
+        save_plot(report, arguments.plot)
+
+
+def run(command: Callable[[], bool | None]) -> NoReturn:
+    """`command` says whether anything failed."""
+    try:
+        sys.exit(int(bool(command())))
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {inert(str(error))}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def read_arguments(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    parser = parser_for(__doc__, HEADLINE)
+    add = parser.add_argument
+    add("model", help="What mlxserve serves.")
+    add("--peers", default=",".join(PEERS), metavar="A,B", help="Default: %(default)s. Or none.")
+    add("--gguf", metavar="MODEL", help="What llama-server serves. Default: the same file.")
+    add("--mlx-model", metavar="MODEL", help="What mlx_lm.server serves. Default: the same folder.")
+    add("--llama-server", default=LLAMA, metavar="PATH", help="A build for this very processor.")
+    add("--llama-flags", default="", metavar="FLAGS", help="More flags for it, as --llama-flags='-fa off'.")
+    add(
+        "--variant",
+        action="append",
+        default=[],
+        metavar="NAME:SETTINGS",
+        help="One more mlxserve, with these variables and flags, as in 'int8:--kv-cache-dtype int8'.",
+    )
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else None
+    add("--threads", type=int, default=cores, help="For mlxserve and llama-server. On Linux: one a core.")
+    add("--report", type=Path, metavar="FILE", help="Also write an HTML report that can be sent to others.")
+    return parser.parse_known_args(words)
+
+
+def main(words: list[str]) -> bool:
+    arguments, our_flags = read_arguments(words)
+    plan = checked_plan(arguments)
+    if arguments.report:
+        check_writable(arguments.report)
+        check_matplotlib()
+    lineup = line_up(arguments, our_flags, plan)
+    for note in lineup.notes:
+        print(inert(note), file=sys.stderr)
+    llama = lineup.launches.get(LLAMA)
+    about = {
+        "notes": lineup.notes,
+        "machine": owner_report.describe_machine(),
+        "versions": owner_report.versions(llama and llama("decode")),
+    }
+    if arguments.report:
+        about["doctor"] = owner_report.doctor()
+    ours = [name for name in lineup.launches if name not in PEERS]
+    pairs = [(name, peer) for peer in lineup.launches if peer in PEERS for name in ours]
+    report = compare(plan, lineup.launches, pairs + [(name, OURS) for name in ours[1:]]) | about
+    publish(report, arguments)
+    if arguments.report:
+        owner_report.write_report(owner_report.anonymous(report), arguments.report)
+        print(f"Wrote {arguments.report}. It holds no names, folders or prompts; read it before you send it.")
+    return has_failures(report)
+
+
+if __name__ == "__main__":
+    run(lambda: main(sys.argv[1:]))

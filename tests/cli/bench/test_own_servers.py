@@ -1,0 +1,143 @@
+"""The command and the scripts, with servers that they start."""
+
+import contextlib
+import getpass
+import importlib
+import json
+import math
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from mlxserve.cli.bench import command, servers
+from mlxserve.cli.bench.plan import Plan
+from mlxserve.cli.bench.servers import Launch, started
+from mlxserve.core.errors import UserError
+from tests.product.support import environment_for, run_command
+from tests.support import third_party_data
+
+
+@pytest.fixture
+def moe_script(scripts):
+    return importlib.import_module("compare_moe_to_dense")
+
+
+@pytest.fixture
+def small_moe(moe_script, tmp_path):
+    small = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+    small |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "vocab_size": 320}
+    moe_script.build(tmp_path / "model", moe_script.MOE | small | {"max_position_embeddings": 8192})
+    return tmp_path / "model"
+
+
+def left_running(folder):
+    return [
+        p.info for p in psutil.process_iter(["cmdline"]) if str(folder) in " ".join(p.info["cmdline"] or ())
+    ]
+
+
+def test_bench_starts_and_ends_a_server(small_moe, tmp_path):
+    flags = "--measures all --prefill-tokens 100 --depths 50,100,200,7000 --clients 2 --freeze-tokens 200"
+    flags += " --workloads prose --decode-tokens 8 --rounds 1 --max-model-len 6000 --threads 1 --json"
+    result = run_command(tmp_path, "bench", small_moe, *flags.split())
+    assert result.returncode == 0, result.stderr
+    rows = {(row["measure"], row["size"]): row for row in json.loads(result.stdout)["servers"][0]["results"]}
+    assert "the context holds 6,000" in rows["depth", 7000]["skipped"]
+    assert (rows["prefill", 100]["prompt_tokens"], rows["prefill", 100]["cached_tokens"]) == (100, 0)
+    assert rows["depth", 200]["cached_tokens"] >= 64
+    assert rows["concurrency", 2]["completion_tokens"] == 8
+    assert rows["freeze", 200]["longest_pause_ms"]["median"] > 0
+    assert not left_running(small_moe)
+
+
+def test_only_text_runs_with_the_default_speculation(mock, small_moe, monkeypatch):
+    environments = []
+
+    def pretend(launch):
+        environments.append(dict(launch.environment))
+        return contextlib.nullcontext(mock.url)
+
+    monkeypatch.setattr(servers, "started", pretend)
+    monkeypatch.setattr(command, "exit_on_signals", lambda: None)
+    plan = Plan(measures="decode,concurrency,text", decode_tokens=8, rounds=1)
+    unset = dict.fromkeys(("url", "name", "api_key", "plot"))
+    assert command.run_bench(plan, model=str(small_moe), server_flags={}, as_json=True, **unset) == 0
+    assert environments == [{"MLXSERVE_SPECULATIVE": "off"}, {}]
+
+
+def test_a_server_that_cannot_start_says_why():
+    launch = Launch([sys.executable, "-c", "raise SystemExit('error: It does not fit.')"])
+    with pytest.raises(UserError, match="did not start: It does not fit"), started(launch):
+        pass
+
+
+def test_the_report_has_results_and_nothing_personal(scripts, small_moe, tmp_path):
+    flags = "--measures decode --decode-tokens 8 --rounds 2 --threads 1 --report report.html --json all.json"
+    flags += " --peers llama-server --llama-server missing --variant small:--block-size=16"
+    result = subprocess.run(
+        [sys.executable, scripts / "compare_servers.py", small_moe, *flags.split()],
+        env=environment_for(tmp_path),
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    assert result.returncode == 0, result.stderr
+    report = json.loads((tmp_path / "all.json").read_text())
+    assert [(row["server"], row["baseline"]) for row in report["ratios"]] == [("mlxserve small", "mlxserve")]
+    page = (tmp_path / "report.html").read_text()
+    for wanted in (
+        "<svg",
+        "state folder",
+        "--block-size=16",
+        "give its path with --llama-server",
+        "memory_bytes",
+    ):
+        assert wanted in page
+    for private in (str(tmp_path.parent), str(Path.home()) + "/", sys.prefix + "/", tmp_path.name):
+        assert private not in page
+    assert not left_running(small_moe)
+
+
+def test_names_and_folders_are_removed(scripts, monkeypatch):
+    owner_report = importlib.import_module("owner_report")
+    monkeypatch.setenv("HOME", "/Users/Max Power")
+    monkeypatch.setattr(getpass, "getuser", lambda: "max")
+    monkeypatch.setattr(socket, "gethostname", lambda: "studio.local")
+    said = "max at studio.local: '/Users/Max Power/a/b.gguf', /Volumes/x/c, 5 tok/s, M4 Max --max-seqs"
+    assert owner_report.anonymous({"a": [said]}) == {
+        "a": ["NAME at NAME: 'b.gguf', c, 5 tok/s, M4 Max --max-seqs"]
+    }
+    words = ["A=/x/lib", "/my disk/run", "--config=/my disk/c.toml", "--api-key", "secret", "org/model"]
+    assert owner_report.shown(words) == "A=lib run --config=c.toml --api-key HIDDEN org/model"
+
+
+def test_llama_server_has_room_in_every_slot(scripts):
+    llama_launch = importlib.import_module("contenders").llama_launch
+    plan = Plan(measures="all", depths="4096", clients="12", prefill_tokens="512")
+    for measure, (slots, tokens) in {
+        "concurrency": (12, 513),
+        "depth": (1, 4224),
+        "freeze": (3, 6001),
+    }.items():
+        words = llama_launch(Path("llama-server"), Path("a.gguf"), [], plan, measure).command
+        given = dict(zip(words[1::2], words[2::2], strict=True))
+        assert int(given["--parallel"]) == slots
+        assert int(given["--ctx-size"]) >= slots * tokens
+
+
+def test_the_twins_have_the_published_widths_and_equal_active_parameters(moe_script):
+    moe = moe_script.MOE
+    published = json.loads(third_party_data("configs/Qwen3-30B-A3B.json").read_text())
+    changed = {name for name, value in moe.items() if published.get(name) != value}
+    assert changed == {"num_hidden_layers", "eos_token_id", "torch_dtype", "quantization"}
+
+    def active(config):
+        shapes = [shape for name, shape in moe_script.shapes(config).items() if not name.endswith("mlp.gate")]
+        return sum(math.prod(shape[-2:]) * (8 if len(shape) == 3 else 1) for shape in shapes)
+
+    assert active(moe) == active(moe_script.dense_twin(moe))
