@@ -5,8 +5,8 @@ import getpass
 import importlib
 import json
 import math
+import signal
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from mlxserve.cli.bench import command, servers
 from mlxserve.cli.bench.plan import Plan
 from mlxserve.cli.bench.servers import Launch, started
 from mlxserve.core.errors import UserError
-from tests.product.support import environment_for, run_command
+from tests.product.support import run_command
 from tests.support import third_party_data
 
 
@@ -54,19 +54,25 @@ def test_bench_starts_and_ends_a_server(small_moe, tmp_path):
     assert not left_running(small_moe)
 
 
-def test_only_text_runs_with_the_default_speculation(mock, small_moe, monkeypatch):
-    environments = []
+@pytest.fixture
+def launches(mock, monkeypatch):
+    """Every server that would be started is the mock."""
+    asked = []
 
     def pretend(launch):
-        environments.append(dict(launch.environment))
+        asked.append(launch)
         return contextlib.nullcontext(mock.url)
 
     monkeypatch.setattr(servers, "started", pretend)
-    monkeypatch.setattr(command, "exit_on_signals", lambda: None)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    return asked
+
+
+def test_only_text_runs_with_the_default_speculation(launches, small_moe):
     plan = Plan(measures="decode,concurrency,text", decode_tokens=8, rounds=1)
     unset = dict.fromkeys(("url", "name", "api_key", "plot"))
     assert command.run_bench(plan, model=str(small_moe), server_flags={}, as_json=True, **unset) == 0
-    assert environments == [{"MLXSERVE_SPECULATIVE": "off"}, {}]
+    assert [launch.environment for launch in launches] == [{"MLXSERVE_SPECULATIVE": "off"}, {}]
 
 
 def test_a_server_that_cannot_start_says_why():
@@ -75,32 +81,37 @@ def test_a_server_that_cannot_start_says_why():
         pass
 
 
-def test_the_report_has_results_and_nothing_personal(scripts, small_moe, tmp_path):
-    flags = "--measures decode --decode-tokens 8 --rounds 2 --threads 1 --report report.html --json all.json"
-    flags += " --peers llama-server --llama-server missing --variant small:--block-size=16"
-    result = subprocess.run(
-        [sys.executable, scripts / "compare_servers.py", small_moe, *flags.split()],
-        env=environment_for(tmp_path),
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        timeout=280,
-    )
-    assert result.returncode == 0, result.stderr
-    report = json.loads((tmp_path / "all.json").read_text())
-    assert [(row["server"], row["baseline"]) for row in report["ratios"]] == [("mlxserve small", "mlxserve")]
-    page = (tmp_path / "report.html").read_text()
-    for wanted in (
-        "<svg",
-        "state folder",
-        "--block-size=16",
-        "give its path with --llama-server",
-        "memory_bytes",
-    ):
+def test_the_report_has_results_and_nothing_personal(
+    scripts, launches, mock, small_moe, tmp_path, monkeypatch
+):
+    owner_report = importlib.import_module("owner_report")
+    monkeypatch.setattr(owner_report, "doctor", lambda: {"detail": f"{tmp_path}/state can be written"})
+    monkeypatch.chdir(tmp_path)
+    flags = "--measures decode --decode-tokens 8 --rounds 2 --report report.html --json all.json --no-wire"
+    words = [
+        str(small_moe),
+        *flags.split(),
+        "--llama-server=missing",
+        "--variant",
+        "small:A=b --block-size 16",
+    ]
+    assert not importlib.import_module("compare_servers").main(words)
+    ours, variant, peer = launches
+    assert (variant.command, variant.environment["A"]) == ([*ours.command, "--block-size", "16"], "b")
+    assert (ours.command[-1], ours.environment["MLXSERVE_SPECULATIVE"]) == ("--no-wire", "off")
+    assert [request["model"] == peer.model for request in mock.requests[-6:]] == [0, 0, 1, 1, 0, 0]
+    assert [
+        (row["server"], row["baseline"]) for row in json.loads(Path("all.json").read_text())["ratios"]
+    ] == [
+        ("mlxserve", "mlx_lm.server"),
+        ("mlxserve small", "mlx_lm.server"),
+        ("mlxserve small", "mlxserve"),
+    ]
+    page = Path("report.html").read_text()
+    for wanted in ("<svg", "state can be written", "--block-size 16", "with --llama-server", "memory_bytes"):
         assert wanted in page
-    for private in (str(tmp_path.parent), str(Path.home()) + "/", sys.prefix + "/", tmp_path.name):
+    for private in (tmp_path.name, f"{Path.home()}/", sys.executable, mock.requests[-1]["prompt"]):
         assert private not in page
-    assert not left_running(small_moe)
 
 
 def test_names_and_folders_are_removed(scripts, monkeypatch):
