@@ -56,8 +56,12 @@ def run_bench(
         elif model is not None and url is None:
             if name or api_key:
                 raise UserError("--model and --api-key are for a --url. Leave them out with a MODEL.")
-            launch = _launch(model, server_flags)
-            may_speculate = asks_for_speculation(launch)
+            settings = {key: value for key, value in server_flags.items() if key != "config"}
+            # This also refuses bad flags, before any download.
+            flags = read_lineup([model], settings, server_flags.get("config")).flags
+            path = str(find_model(model).absolute())
+            launch = Launch([*SERVE, path, *_words(server_flags)], model=path)
+            may_speculate = asks_for_speculation(launch) or flags.draft_model is not None
             # Answers to random words loop, and speculation would guess them all.
             for_sweeps = launch if may_speculate else replace(launch, environment=NO_SPECULATION)
             exit_on_signals()
@@ -81,13 +85,6 @@ def find_model(model: str) -> Path:
 
     with ProgressDisplay() as progress:
         return locate(model, progress)
-
-
-def _launch(model: str, flags: dict[str, Any]) -> Launch:
-    settings = {name: value for name, value in flags.items() if name != "config"}
-    read_lineup([model], settings, flags.get("config"))  # only as a check, before any download
-    path = str(find_model(model).absolute())
-    return Launch([*SERVE, path, *_words(flags)], model=path)
 
 
 def _words(flags: Mapping[str, Any]) -> list[str]:
