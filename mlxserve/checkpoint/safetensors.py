@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
@@ -20,7 +21,15 @@ _ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U32": 4, "F8_E4M3": 1}
 
 def open_safetensors(folder: Path) -> Checkpoint:
     config = parse_config(read_json(folder / "config.json"), str(folder / "config.json"))
-    return Checkpoint(folder, "safetensors", config, read_tensor_table(folder), read_text_assets(folder))
+    tensors, text = read_tensor_table(folder), read_text_assets(folder)
+    # Embedding models are saved as the decoder alone, whose tensors have shorter names.
+    if "embed_tokens.weight" in tensors:
+        tensors = {
+            name if name.startswith("lm_head.") else f"model.{name}": entry for name, entry in tensors.items()
+        }
+        if not config.tie_word_embeddings and "lm_head.weight" not in tensors:
+            config, text = replace(config, tie_word_embeddings=True), replace(text, generates=False)
+    return Checkpoint(folder, "safetensors", config, tensors, text)
 
 
 def shard_names(folder: Path) -> list[str]:

@@ -31,6 +31,8 @@ class TextAssets:
     stop_token_ids: frozenset[int]
     sampling: Sampling
     """The model maker's defaults."""
+    generates: bool = True
+    """False for an embedding model that was saved without an output head."""
 
     @property
     def vocab_size(self) -> int:

@@ -2,8 +2,9 @@
 
 import hashlib
 from array import array
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
+
+from mlxserve.core.page_cache import PageCache
 
 # A resize copies the pool, so it must be rare; a large step would strand memory.
 _GROWTH_FACTOR = 1.5
@@ -34,7 +35,7 @@ class PagePool:
         self.allocated_pages = 0
         self._cache_limit_pages = cache_floor_pages
         self._holders: dict[int, int] = {}
-        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._cached = PageCache()
         self._blank: list[int] = []
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
@@ -67,15 +68,17 @@ class PagePool:
         self._grow_for(needed_pages, fresh_count)
         if needed_pages > self.allocated_pages:
             return None
+        self._cached.take(shared)
         for page in shared:
-            self._cached.pop(page, None)
             self._holders[page] = self._holders.get(page, 0) + 1
         fresh = [self._blank.pop() if self._blank else self._evict() for _ in range(fresh_count)]
         self._holders.update(dict.fromkeys(fresh, 1))
+        self._cached.note_fresh(fresh)
         self.drafted.difference_update(fresh)
         return [*shared, *fresh]
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], is_conversation: bool = False) -> None:
+        self._cached.note_used(pages, is_conversation)
         # Last page first, so that a prefix is evicted from its end and its start stays of use.
         for page in reversed(pages):
             self._holders[page] -= 1
@@ -83,7 +86,7 @@ class PagePool:
                 continue
             del self._holders[page]
             if page in self._key_by_page:
-                self._cached[page] = None
+                self._cached.add(page)
             else:
                 self._blank.append(page)
 
@@ -94,7 +97,7 @@ class PagePool:
         self._blank = sorted((page for page in self._blank if page < pages), reverse=True)
         moves = {page: self._blank.pop() for page in (*self._holders, *self._cached) if page >= pages}
         self._holders = {moves.get(page, page): count for page, count in self._holders.items()}
-        self._cached = OrderedDict.fromkeys(moves.get(page, page) for page in self._cached)
+        self._cached.renumber(moves)
         self._key_by_page = {moves.get(page, page): key for page, key in self._key_by_page.items()}
         self._page_by_key = {key: page for page, key in self._key_by_page.items()}
         kept = self.drafted.difference(moves.values())
@@ -121,6 +124,6 @@ class PagePool:
         self.allocated_pages = pages
 
     def _evict(self) -> int:
-        page, _ = self._cached.popitem(last=False)
+        page = self._cached.evict()
         del self._page_by_key[self._key_by_page.pop(page)]
         return page

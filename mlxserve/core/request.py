@@ -38,6 +38,8 @@ class Request:
     """The same for every prompt token but the first."""
     grammar: str | None = None
     """An llguidance grammar that the whole output must match. It ends with a stop token."""
+    embeds: bool = False
+    """Its one output then carries an embedding, and no real token. `max_tokens` is 1."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +62,8 @@ class Output:
     """How much of the prompt came from the prefix cache."""
     prompt_logprobs: tuple[Logprob, ...] = ()
     """For prompt[1:], on a request's first output only."""
+    embedding: bytes = b""
+    """The last token's final hidden state, in float32."""
 
 
 @dataclass(frozen=True, slots=True)

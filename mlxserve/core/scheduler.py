@@ -298,15 +298,14 @@ class Scheduler:
 
     def _accept(self, sequence: Sequence, tokens: list[int], result: StepResult) -> list[Output]:
         prompt_logprobs, sequence.prompt_logprobs = tuple(sequence.prompt_logprobs), []
-        logprobs = result.logprobs.get(sequence.id)
+        logprobs, embedding = result.logprobs.get(sequence.id), result.embeddings.get(sequence.id, b"")
+        cached_tokens = sequence.cached_tokens or 0
         sequence.samples_in_flight -= 1
         outputs: list[Output] = []
         for index, token in enumerate(tokens):
             sequence.computed += index > 0  # the token before it was a guess, and right
             finish_reason, logprob = sequence.append(token), logprobs[index] if logprobs else None
-            outputs.append(
-                Output(token, finish_reason, logprob, sequence.cached_tokens or 0, prompt_logprobs)
-            )
+            outputs.append(Output(token, finish_reason, logprob, cached_tokens, prompt_logprobs, embedding))
             prompt_logprobs = ()
             if finish_reason:
                 self.remove(sequence.id)
@@ -318,7 +317,7 @@ class Scheduler:
     def _leave_batch(self, sequence: Sequence) -> None:
         self._publish(sequence)
         self._pool.drafted.update(sequence.pages[: sequence.drafted // self._limits.page_tokens])
-        self._pool.release(sequence.pages)
+        self._pool.release(sequence.pages, sequence.continues_another)
         sequence.pages, sequence.found_pages = [], 0
         self._running.remove(sequence)
         self._ended.append(sequence.id)

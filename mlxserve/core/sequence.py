@@ -35,6 +35,10 @@ class Sequence:
         return self.cached_tokens is not None
 
     @property
+    def continues_another(self) -> bool:
+        return 2 * (self.cached_tokens or 0) > len(self.request.prompt)
+
+    @property
     def gap(self) -> int:
         known = len(self.tokens) + self.samples_in_flight
         return known - self.computed if known < self.final_length else 0

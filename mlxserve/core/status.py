@@ -33,6 +33,8 @@ class EngineInfo:
     max_num_seqs: int
     conversions: tuple[str, ...] = ()
     """What loading did to weights that were not in MLX's format."""
+    embedding_size: int = 0
+    prefix_caching: bool = True
 
     @property
     def kv_capacity_bytes(self) -> int:

@@ -63,6 +63,7 @@ class StepResult:
     """From its launch, or from the end of the step before if that came later."""
     logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
+    embeddings: dict[int, bytes] = field(default_factory=dict)
     failures: dict[int, str] = field(default_factory=dict)
 
 

@@ -114,10 +114,14 @@ class Decoder:
             x = layer(self.ops, x, cache, plan)
         return x
 
+    def final_states(self, hidden: Tensor) -> Tensor:
+        return self.ops.rms_norm(hidden, self.norm, self.config.rms_norm_eps)
+
     def logits(self, hidden: Tensor) -> Tensor:
         """Apart from `hidden_states`, so that the head runs only on the rows that are wanted."""
-        normed = self.ops.rms_norm(hidden, self.norm, self.config.rms_norm_eps)
-        return self.ops.linear(_scaled(normed, self.config.multipliers.logits), self.lm_head)
+        return self.ops.linear(
+            _scaled(self.final_states(hidden), self.config.multipliers.logits), self.lm_head
+        )
 
 
 def _scaled(x: Tensor, multiplier: float) -> Tensor:

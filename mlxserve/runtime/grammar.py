@@ -1,8 +1,8 @@
 """Token masks from llguidance."""
 
 import copy
+import threading
 from collections.abc import Iterable
-from functools import cached_property
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -10,15 +10,17 @@ from numpy.typing import NDArray
 
 from mlxserve.checkpoint.text_assets import TextAssets
 
+# Measured with vocabularies of 49,152 and 151,669 tokens.
+_INDEX_BYTES_PER_TOKEN = 900
+
 
 class GrammarMatcher:
     """One sequence's place in its grammar."""
 
-    def __init__(self, tokenizer: LLTokenizer, grammar: str, generated: Iterable[int]) -> None:
+    def __init__(self, tokenizer: LLTokenizer, grammar: str) -> None:
         self._vocab_size = tokenizer.vocab_size
         self._matcher = LLMatcher(tokenizer, grammar, log_level=0)
-        for token in generated:
-            self.consume(token)
+        self._matcher.compute_bitmask()  # the first is the slowest, and copies keep what it builds
 
     def consume(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -67,20 +69,45 @@ class UnbuiltMatcher:
 Matcher = GrammarMatcher | UnbuiltMatcher
 
 
+class _Compiled(str):
+    """A grammar that carries its matcher, which thus lives as long as the requests that have it."""
+
+    matcher: Matcher
+
+
 class Grammars:
     def __init__(self, text: TextAssets) -> None:
         self._text = text
+        self._tokenizer: LLTokenizer | None = None
+        self._building = threading.Lock()
 
-    @cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        # Built on first use: it takes time and memory that most servers never need.
-        stops = sorted(self._text.stop_token_ids) or None
-        return LLTokenizer(self._text.tokenizer.to_str(), n_vocab=self._text.vocab_size, eos_token=stops)
+    def prepare(self, spare_bytes: int) -> None:
+        """Indexing the vocabulary holds the GIL for about a second. Where memory is short it is put off."""
+        if spare_bytes >= _INDEX_BYTES_PER_TOKEN * self._text.vocab_size:
+            self.compile('start: "a"')
 
-    def matcher(self, grammar: str, generated: Iterable[int]) -> Matcher:
+    def compile(self, grammar: str) -> str:
+        """Releases the GIL. `matcher` is quick for the grammar that this returns."""
+        compiled = _Compiled(grammar)
         try:
-            return GrammarMatcher(self._tokenizer, grammar, generated)
+            compiled.matcher = GrammarMatcher(self._indexed_tokenizer(), grammar)
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # a panic in llguidance is not an Exception
-            return UnbuiltMatcher(self._text.vocab_size, error)
+            compiled.matcher = UnbuiltMatcher(self._text.vocab_size, error)
+        return compiled
+
+    def matcher(self, grammar: str, generated: Iterable[int]) -> Matcher:
+        if not isinstance(grammar, _Compiled):
+            return self.matcher(self.compile(grammar), generated)
+        matcher = grammar.matcher.fork()
+        for token in generated:
+            matcher.consume(token)
+        return matcher
+
+    def _indexed_tokenizer(self) -> LLTokenizer:
+        with self._building:
+            if self._tokenizer is None:
+                stops, source = sorted(self._text.stop_token_ids) or None, self._text.tokenizer.to_str()
+                self._tokenizer = LLTokenizer(source, n_vocab=self._text.vocab_size, eos_token=stops)
+            return self._tokenizer

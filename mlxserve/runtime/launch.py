@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from mlxserve.core.step import StepResult
 from mlxserve.ops.base import Tensor
 from mlxserve.runtime.logprobs import PendingLogprobs
@@ -20,11 +22,13 @@ class Launch:
     """For every row of the sequences that want them."""
     prompt_logprobs: PendingLogprobs | None = None
     prompt_logprob_owners: list[int] = field(default_factory=list)
+    embeddings: Tensor | None = None
+    embedding_owners: list[int] = field(default_factory=list)
     failures: dict[int, str] = field(default_factory=dict)
 
     @property
     def tensors(self) -> list[Tensor]:
-        tensors = [] if self.tokens is None else [self.tokens]
+        tensors = [tensor for tensor in (self.tokens, self.embeddings) if tensor is not None]
         for pending in (self.logprobs, self.prompt_logprobs):
             tensors += pending.tensors if pending else []
         return tensors
@@ -45,6 +49,9 @@ class Launch:
                 result.logprobs[owner] = [next(logprobs) for _ in range(rows.count)][: len(tokens)]
             if rows.guesses and (failure := rows.state.failure):
                 result.failures[owner] = failure
+        if self.embeddings is not None:
+            for owner, state in zip(self.embedding_owners, np.array(self.embeddings), strict=True):
+                result.tokens[owner], result.embeddings[owner] = [0], state.tobytes()
         if self.prompt_logprobs:
             for owner, logprob in zip(self.prompt_logprob_owners, self.prompt_logprobs.read(), strict=True):
                 result.prompt_logprobs.setdefault(owner, []).append(logprob)

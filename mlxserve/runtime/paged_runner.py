@@ -39,7 +39,7 @@ class PagedRunner:
         self._drafter = drafter
         self._pools = [pool, drafter.pool] if drafter else [pool]
         self._vocab_size = text.vocab_size
-        self._grammars = Grammars(text)
+        self.grammars = Grammars(text)
         self._members: dict[int, _Member] = {}
         self._launches: deque[Launch] = deque()
         self._ended_at = 0.0
@@ -95,7 +95,7 @@ class PagedRunner:
 
     def _join(self, start: Start) -> _Member:
         grammar = start.request.grammar
-        matcher = None if grammar is None else self._grammars.matcher(grammar, start.generated)
+        matcher = None if grammar is None else self.grammars.matcher(grammar, start.generated)
         return _Member(SamplerState(self._xp, self._vocab_size, start.request, start.generated, matcher))
 
     def _build(self, launch: Launch, chunks: Sequence[Chunk]) -> None:
@@ -104,7 +104,17 @@ class PagedRunner:
         hidden = self._model.hidden_states(self._input_tokens(chunks), self._pool.caches, plan)
         placed = list(zip(chunks, accumulate(chunk.count for chunk in chunks), strict=True))
         self._score_prompts(launch, hidden, [(chunk, end) for chunk, end in placed if chunk.scored])
-        self._sample(launch, hidden, [(chunk, end) for chunk, end in placed if chunk.samples])
+        sampled, embedded_rows = [], []
+        for chunk, end_row in placed:
+            if chunk.samples and self._members[chunk.sequence_id].request.embeds:
+                launch.embedding_owners.append(chunk.sequence_id)
+                embedded_rows.append(end_row - 1)
+            elif chunk.samples:
+                sampled.append((chunk, end_row))
+        if embedded_rows:
+            states = self._model.final_states(self._take(hidden, embedded_rows))
+            launch.embeddings = states.astype(self._xp.float32)
+        self._sample(launch, hidden, sampled)
 
     def _input_tokens(self, chunks: Sequence[Chunk]) -> Tensor:
         """Tokens that the step before is still sampling are picked from its output, on the device."""

@@ -3,20 +3,24 @@
 import contextlib
 import gc
 import logging
+import math
 import socket
 import sys
 
 from mlxserve.core import wire
+from mlxserve.core.budget import headroom_bytes
 from mlxserve.core.elastic import ElasticEngine
 from mlxserve.core.errors import UserError
-from mlxserve.core.request import Failure
-from mlxserve.core.scheduler import Event
 from mlxserve.core.settings import EngineSettings
 from mlxserve.runtime.channel import Channel
 from mlxserve.runtime.device import detect_device
+from mlxserve.runtime.intake import Intake
 from mlxserve.runtime.startup import start_engine
 
 _HANDOVER_SECONDS = 1.0
+_COMPILING_SECONDS = 0.005
+# The budget's headroom pays for the index that grammars need, if that takes no more than this share of it.
+_GRAMMAR_SHARE = 1 / 3
 
 
 class _Forwarder(logging.Handler):
@@ -30,25 +34,17 @@ class _Forwarder(logging.Handler):
         self._channel.send(wire.Log(record.levelno, self.format(record)))
 
 
-def serve(engine: ElasticEngine, channel: Channel) -> None:
+def serve(engine: ElasticEngine, intake: Intake, channel: Channel) -> None:
     reported = None
     # A model loaded for a request must not take itself for idle before that request is handed over.
     timeout_seconds = _HANDOVER_SECONDS
     while not engine.must_unload:
-        events: list[Event] = []
-        for message in channel.receive(timeout_seconds):
-            if isinstance(message, wire.Cancel):
-                engine.cancel(message.request_id)
-            elif isinstance(message, wire.Add):
-                try:
-                    engine.add(message.request_id, message.request, message.arrived_at)
-                except ValueError as error:
-                    events.append((message.request_id, Failure(str(error))))
-        events += engine.advance()
-        # While it waits for memory it reports too, or the supervisor would take it for stalled.
-        if (stats := engine.stats()) != reported or events or (engine.busy and not channel.is_backed_up):
+        events = intake.take(channel.receive(timeout_seconds)) + engine.advance()
+        # While it only waits it reports too, or the supervisor would take it for stalled.
+        is_awaited = (engine.busy or intake.busy) and not channel.is_backed_up
+        if (stats := engine.stats()) != reported or events or is_awaited:
             channel.send(wire.Report(events, reported := stats))
-        timeout_seconds = engine.pause_seconds
+        timeout_seconds = min(engine.pause_seconds, _COMPILING_SECONDS if intake.busy else math.inf)
     channel.send(wire.Unloading())
 
 
@@ -58,12 +54,14 @@ def run(channel: Channel) -> None:
     if not isinstance(order, EngineSettings):
         channel.send(device.info)
         return
-    engine, info = start_engine(order, device, channel.send)
+    engine, info, grammars = start_engine(order, device, channel.send)
+    grammars.prepare(int(_GRAMMAR_SHARE * headroom_bytes(info.limit_bytes)))
     # What start-up made lives for ever; without this, each full collection would walk it between steps.
     gc.collect()
     gc.freeze()
     channel.send(info)
-    serve(engine, channel)
+    with contextlib.closing(Intake(engine, grammars)) as intake:
+        serve(engine, intake, channel)
 
 
 def main() -> None:

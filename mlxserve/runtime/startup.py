@@ -23,6 +23,7 @@ from mlxserve.core.wire import Progress
 from mlxserve.runtime.backend import Backend
 from mlxserve.runtime.device import Device
 from mlxserve.runtime.drafter import Drafter
+from mlxserve.runtime.grammar import Grammars
 from mlxserve.runtime.loading import backend_for, load, load_draft
 from mlxserve.runtime.paged_runner import PagedRunner
 from mlxserve.runtime.scratch import measure_scratch_bytes
@@ -34,7 +35,7 @@ _POLL_SECONDS = 0.05
 
 def start_engine(
     settings: EngineSettings, device: Device, report: Callable[[Progress], None] = lambda progress: None
-) -> tuple[ElasticEngine, EngineInfo]:
+) -> tuple[ElasticEngine, EngineInfo, Grammars]:
     checkpoint, draft = _open(settings)
     footprint = _estimate(checkpoint, draft, settings, device)
     limit_bytes = memory_limit_bytes(device.info.limit_bytes, settings.memory)
@@ -96,8 +97,9 @@ def start_engine(
     if small and draft:
         vocab_size = min(checkpoint.text.vocab_size, draft.text.vocab_size)
         drafter = Drafter(small.model, small.new_pool(after_resize), vocab_size)
+    runner = PagedRunner(served.model, served.new_pool(after_resize), checkpoint.text, drafter)
     engine = ElasticEngine(
-        PagedRunner(served.model, served.new_pool(after_resize), checkpoint.text, drafter),
+        runner,
         replace(footprint.limits, max_model_len=max_model_len),
         capacity_pages,
         shape.charged_page_bytes,
@@ -106,7 +108,7 @@ def start_engine(
     notes = _notes(backend, settings)
     if device.info.is_gpu or not settings.wire:
         notes.append(f"not wired ({unwired_because})" if unwired_because else "wired")
-    return engine, EngineInfo(
+    info = EngineInfo(
         pid=os.getpid(),
         backend=backend.ops.backend,
         device=device.info.name,
@@ -120,7 +122,10 @@ def start_engine(
         page_tokens=shape.page_tokens,
         max_model_len=max_model_len,
         max_num_seqs=settings.max_num_seqs,
+        embedding_size=checkpoint.config.hidden_size,
+        prefix_caching=settings.prefix_caching,
     )
+    return engine, info, runner.grammars
 
 
 def _open(settings: EngineSettings) -> tuple[Checkpoint, Checkpoint | None]:

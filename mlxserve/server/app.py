@@ -14,6 +14,7 @@ from mlxserve.core.ledger import Snapshot
 from mlxserve.server.anthropic.routes import count_tokens, create_message
 from mlxserve.server.chat import chat_completions
 from mlxserve.server.completions import completions
+from mlxserve.server.embeddings import embeddings
 from mlxserve.server.errors import EXPECTED_ERRORS, error_response
 from mlxserve.server.metrics import CountRequests, Metrics, metrics
 from mlxserve.server.model import ServedModel
@@ -39,6 +40,7 @@ def create_app(models: Sequence[ServedModel], memory: Callable[[], Snapshot]) ->
             Route("/v1/responses/resp_{key}", stored_response, methods=["GET", "DELETE"]),
             Route("/v1/messages", create_message, methods=["POST"]),
             Route("/v1/messages/count_tokens", count_tokens, methods=["POST"]),
+            Route("/v1/embeddings", embeddings, methods=["POST"]),
             Route("/v1/models", list_models),
             Route("/v1/models/{name:path}", retrieve_model),
             Route("/tokenize", tokenize, methods=["POST"]),

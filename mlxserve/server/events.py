@@ -10,6 +10,7 @@ from prometheus_client import Histogram
 
 from mlxserve.core.errors import RequestFailedError
 from mlxserve.core.request import Output
+from mlxserve.server.cache_misses import LONG_TOKENS
 from mlxserve.server.job import Job
 from mlxserve.server.metrics import Metrics
 from mlxserve.server.model import ServedModel
@@ -63,6 +64,7 @@ class Generation:
                 async for output in outputs:
                     if first:
                         self._observe(self._metrics.first_token_seconds)
+                        self._note_prompt(choice, output.cached_tokens)
                     event = Event(choice, first, output, reader.read(output))
                     if event.piece.finish_reason:
                         outcome = event.piece.finish_reason
@@ -79,6 +81,13 @@ class Generation:
         self._observe(self._metrics.latency_seconds)
         # The engine's generator is closed by now, so a stop string frees it without waiting for the client.
         yield event
+
+    def _note_prompt(self, choice: int, cached_tokens: int) -> None:
+        model, request, info = self._model, self._job.requests[choice], self._model.engine.info
+        is_cacheable = info and info.prefix_caching and request.prompt_logprobs is None
+        if choice == 0 and is_cacheable and len(request.prompt) >= LONG_TOKENS:
+            arguments = (model.codec(), request.prompt, self._job.messages, cached_tokens)
+            asyncio.get_running_loop().run_in_executor(None, model.cache_misses.note, *arguments)
 
     def _observe(self, by_model: Mapping[str, Histogram]) -> None:
         by_model[self._model.name].observe(max(time.time() - self._arrived_at, 0))

@@ -11,6 +11,7 @@ from mlxserve.server.prompts import check_token_ids
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.grammar import ReplyShape, reply_grammar
 from mlxserve.text.reply import ReplyFormat
+from mlxserve.text.template import Message
 
 _SAMPLING_FIELDS = (
     "temperature",
@@ -33,6 +34,8 @@ class Job:
     """One per choice, in the order of their indexes: each prompt's choices are adjacent."""
     choices_per_prompt: int
     reply_format: ReplyFormat
+    messages: Sequence[Message] = ()
+    """What the prompt was rendered from."""
 
 
 def build_job(
@@ -46,6 +49,10 @@ def build_job(
     prompt_logprobs: int | None = None,
     shape: ReplyShape,
 ) -> Job:
+    if not codec.assets.generates:
+        raise ApiError(
+            "This model has no output head, so it cannot generate. Use /v1/embeddings.", param="model"
+        )
     if max_tokens is not None and options.min_tokens > max_tokens:
         message = f"min_tokens is {options.min_tokens}, above max_tokens of {max_tokens}. Lower it."
         raise ApiError(message, param="min_tokens")

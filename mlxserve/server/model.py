@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from starlette.requests import Request
 
 from mlxserve.server.body import Fields, parse_body
+from mlxserve.server.cache_misses import CacheMisses
 from mlxserve.server.errors import ApiError
 from mlxserve.supervisor.client import EngineClient
 from mlxserve.text.codec import TextCodec
@@ -16,6 +17,7 @@ class ServedModel:
     def __init__(self, name: str, engine: EngineClient, make_codec: Callable[[], TextCodec]) -> None:
         self.name = name
         self.engine = engine
+        self.cache_misses = CacheMisses(name)
         self._make_codec = make_codec
         self._codec: TextCodec | None = None
         self._making = threading.Lock()

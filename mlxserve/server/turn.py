@@ -65,7 +65,7 @@ def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
                 "This model cannot call a tool in a message that it continues.", param="tool_choice"
             )
         shape = ReplyShape(output=turn.output)
-    return build_job(
+    job = build_job(
         codec,
         turn.sampling,
         [prompt],
@@ -74,6 +74,7 @@ def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
         logprobs=turn.logprobs,
         shape=shape,
     )
+    return replace(job, messages=conversation.messages)
 
 
 def _check_tools(turn: Turn) -> None:

@@ -130,7 +130,8 @@ class SafetensorsReader:
             if entry.path not in self._files:
                 self._files[entry.path] = cast("dict[str, mx.array]", mx.load(entry.path, "safetensors"))
             # mx.load is lazy. Popping leaves the caller the only holder, so the bytes go once converted.
-            array = self._files[entry.path].pop(name)
+            arrays = self._files[entry.path]
+            array = arrays.pop(name if name in arrays else name.removeprefix("model."))  # a bare decoder's
             mx.eval(array)
         except (RuntimeError, ValueError) as error:
             raise UserError(f"Cannot read {entry.path}: {error} Download it again.") from None

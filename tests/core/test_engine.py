@@ -1,5 +1,6 @@
 """The real engine and scheduler over a runner without tensors."""
 
+import itertools
 import random
 from collections import defaultdict
 
@@ -180,3 +181,24 @@ def test_a_prompt_that_could_never_run_is_refused(length):
     with pytest.raises(ValueError, match="cannot run"):
         engine.add(0, Request(prompt(length), 1))
     assert not engine.busy
+
+
+@pytest.mark.parametrize("turns", [1, 3])
+def test_side_requests_do_not_evict_the_conversation(turns):
+    """They share its system prompt, and together are several times the size of the pool."""
+    engine, _ = make(pages=64)
+    ids = itertools.count()
+
+    def cached_tokens(tokens):
+        engine.add(request_id := next(ids), Request(tokens, 1))
+        return drain(engine)[request_id][0].cached_tokens
+
+    for turn in range(turns):
+        cached_tokens(conversation := prompt(161 + 8 * turn))
+    for salt in range(1, 30):
+        cached_tokens((*prompt(8), *prompt(25, salt)))
+    assert cached_tokens(conversation) == len(conversation) - 1
+    # One that is left for good does go in the end.
+    for salt in range(30, 230):
+        cached_tokens(prompt(33, salt))
+    assert cached_tokens(conversation) == 0

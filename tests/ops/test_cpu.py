@@ -255,9 +255,7 @@ def test_an_int8_cache_holds_exactly_the_rounded_vectors(ops, rng, shape):
         codes = rng.integers(-126, 127, size) + rng.uniform(-0.4, 0.4, size)
         codes[..., 3] = -127
         # A tenth of the vectors are all zeros.
-        scales = rng.uniform(0.001, 0.02, (*size[:2], 1)) * (
-            rng.random((*size[:2], 1)) > 0.1
-        )
+        scales = rng.uniform(0.001, 0.02, (*size[:2], 1)) * (rng.random((*size[:2], 1)) > 0.1)
         sequences.append((codes * scales).reshape(tokens, -1).astype(np.float32))
     outputs = run_steps(ops, spec, sequences, [(1, 130), (1, 139), (1, 1), (1, 5)])
     for qkv, out in zip(sequences, outputs, strict=True):

@@ -35,7 +35,7 @@ def engine_on(implementation, folder, kv_bytes=None, **settings):
         folder, MemorySettings(kv_bytes=kv_bytes), attention=attention, **defaults | settings
     )
     with metal_available():
-        engine, info = start_engine(settings, CpuDevice() if implementation == "cpu" else UnwiredGpu())
+        engine, info, _ = start_engine(settings, CpuDevice() if implementation == "cpu" else UnwiredGpu())
         assert info.backend.startswith(implementation)
         yield engine
         mx.synchronize()

@@ -1,0 +1,61 @@
+import logging
+import random
+
+import pytest
+
+from mlxserve.server.cache_misses import CacheMisses
+from mlxserve.text.codec import TextCodec
+from mlxserve.text.template import Conversation
+from tests.text.support import smollm_assets
+
+
+def words(seed, count=300):
+    return " ".join(random.Random(seed).choices(["red", "green", "blue", "secret", "tall", "small"], k=count))
+
+
+def chat(*contents):
+    roles = ["system", *["user", "assistant"] * len(contents)]
+    return [{"role": role, "content": content} for role, content in zip(roles, contents, strict=False)]
+
+
+@pytest.fixture
+def log_of(caplog):
+    """What is logged for the last of some conversations, if the cache kept all that it could, or nothing."""
+    codec, misses = TextCodec(smollm_assets()), CacheMisses("m")
+
+    def run(first, second, kept=True):
+        old, new = (codec.encode(codec.render(Conversation(each)), False) for each in (first, second))
+        common = next(
+            (at for at, pair in enumerate(zip(old, new, strict=False)) if len(set(pair)) > 1), len(old)
+        )
+        with caplog.at_level(logging.INFO):
+            misses.note(codec, old, first, 0)
+            misses.note(codec, new, second, common // 16 * 16 * kept)
+        assert "secret" not in caplog.text
+        return " ".join(caplog.messages), common
+
+    return run
+
+
+def test_a_timestamp_at_the_top_is_found(log_of):
+    log, common = log_of(chat(f"It is 10:01. {words(0)}", "Hi"), chat(f"It is 10:02. {words(0)}", "Hi"))
+    assert f"diverged from an earlier one at token {common}, in message 1 of 2 (system)" in log
+
+
+def test_an_edited_message_is_found(log_of):
+    log, common = log_of(chat(words(0), "Hi", "Hello", words(1)), chat(words(0), "Hi", "Howdy", words(1)))
+    assert f"at token {common}, in message 3 of 4 (assistant)" in log
+
+
+def test_an_eviction_is_not_blamed_on_the_client(log_of):
+    log, _ = log_of(chat(words(0), "Hi"), chat(words(0), "Hi", "Hello", "More"), kept=False)
+    assert "only 0 were still in memory" in log
+
+
+@pytest.mark.parametrize(
+    "second",
+    [chat(words(0), "Hi", "Hello", words(1)), chat(words(2), "Hi")],
+    ids=["next turn", "another conversation"],
+)
+def test_nothing_is_said_where_nothing_was_lost(log_of, second):
+    assert log_of(chat(words(0), "Hi"), second)[0] == ""
