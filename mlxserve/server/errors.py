@@ -40,7 +40,11 @@ class ApiError(Exception):
         kind = _ANTHROPIC_TYPES.get(
             self.status, "api_error" if self.status >= 500 else "invalid_request_error"
         )
-        return {"type": "error", "error": {"type": kind, "message": self._anthropic_message()}}
+        error: dict[str, Any] = {"type": kind, "message": self._anthropic_message()}
+        if self.param == "thread":
+            # The SDK's tool runner asks for a thread first. At this code it goes on without one.
+            error["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": error}
 
     def _anthropic_message(self) -> str:
         return str(self)

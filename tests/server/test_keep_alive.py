@@ -82,6 +82,16 @@ def test_the_sdks_read_through_keep_alives(api, gate):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "Hi there"
 
 
+def test_omitted_thinking_shows_progress_beside_the_pings(qwen, monkeypatch):
+    monkeypatch.setattr(transport, "KEEP_ALIVE_SECONDS", 0.01)
+    qwen.engine.say("<think>\nHidden words", then=STALL)
+    body = APIS["/v1/messages"][0] | {"stream": True, "thinking": {"type": "adaptive", "display": "omitted"}}
+    with qwen.http.stream("POST", "/v1/messages", json=body) as response:
+        lines = lines_through_silence(response.iter_lines(), "event: content_block_delta")
+    assert "event: ping" in lines
+    assert not any("Hidden" in line for line in lines)
+
+
 @pytest.mark.parametrize("path", APIS)
 def test_an_early_failure_has_its_own_status(api, path):
     api.engine.script = lambda request: [EngineUnavailableError("No room.")]

@@ -3,10 +3,11 @@
 import uuid
 from collections.abc import Iterator
 
+from pydantic_core import from_json
+
 from mlxserve.server.errors import ApiError
 from mlxserve.server.events import Event, Usage
 from mlxserve.server.history import seal
-from mlxserve.server.messages import parse_arguments
 from mlxserve.server.transport import Json
 from mlxserve.text.parts import AnswerText, CallArguments, CallStart, Part, ReasoningText
 
@@ -44,6 +45,9 @@ class MessageWriter:
 
     def keep_alive(self) -> Iterator[Json]:
         yield {"type": "ping"}
+        if self._open == "thinking":
+            # Claude Code gives up after ten minutes or so of only pings. Omitted thinking can take longer.
+            yield self._delta("thinking_delta", thinking="")
 
     def failure(self, error: ApiError) -> Iterator[Json]:
         yield error.anthropic_body()
@@ -85,7 +89,7 @@ class MessageWriter:
         if self._open == "text":
             block["text"] = text
         elif self._open == "tool_use":
-            block["input"] = parse_arguments(text)
+            block["input"] = _call_input(text)
         else:
             # Thinking that is not shown travels in the signature, so that the next prompt has it.
             block["thinking"], hidden = (text, "") if self._shows_thinking else ("", text)
@@ -110,3 +114,11 @@ class MessageWriter:
             "output_tokens_details": {"thinking_tokens": self._thinking_tokens},
             "server_tool_use": None,
         }
+
+
+def _call_input(arguments: str) -> Json:
+    """Of a call that was cut off, the values that are whole, as the SDKs make of the same stream."""
+    try:
+        return dict(from_json(arguments or "{}", allow_partial=True))
+    except ValueError:  # such as half of a surrogate pair
+        return {"arguments": arguments}
