@@ -25,8 +25,9 @@ inline FloatType float_type(Arguments& in) { return FloatType(in.integer("the fl
 
 inline Format format(Arguments& in) {
   constexpr long kMostInputs = 1 << 24;
-  const Format f = {in.integer("outputs", 1), in.integer("inputs", 1, kMostInputs), in.integer("bits", 0, 8),
-                    in.integer("group_size", 0), float_type(in)};
+  const Format f = {in.integer("outputs", 1), in.integer("inputs", 1, kMostInputs),
+                    in.integer("bits", 0, 8), in.integer("group_size", 0),
+                    float_type(in),           bool(in.integer("centred", 0, 1))};
   if (f.bits) {
     require(f.bits != 1 && f.bits != 7, "bits", "must be 2, 3, 4, 5, 6 or 8");
     require(f.group_size == 32 || f.group_size == 64 || f.group_size == 128, "group_size",
@@ -44,7 +45,7 @@ Matrix matrix(Arguments& in, const Format& f) {
   };
   if (!f.bits) return {f, rows_of("weight", f.weight_row_bytes()), nullptr, nullptr};
   return {f, rows_of("weight", f.weight_row_bytes()), rows_of("scales", f.scale_row_bytes()),
-          rows_of("biases", f.scale_row_bytes())};
+          f.centred ? nullptr : rows_of("biases", f.scale_row_bytes())};
 }
 
 template <class Byte>
@@ -98,6 +99,7 @@ inline long pack(Context& context, Arguments& in) {
 inline long quantize(Context& context, Arguments& in) {
   const Format f = format(in);
   require(f.bits, "bits", "must be 2, 3, 4, 5, 6 or 8");
+  require(!f.centred, "centred", "must be false");
   const auto source = in.array<const uint8_t>("source", f.outputs, f.inputs * size_of(f.type));
   context.kernels.quantize(context.workspace, source.data, matrix<uint8_t>(in, f));
   return 0;

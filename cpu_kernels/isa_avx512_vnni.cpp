@@ -9,16 +9,17 @@ namespace {
 
 #include "avx512_floats.h"
 
-struct ByteDot {
-  static constexpr int kInputsPerLane = 4, kCodeOffset = 0;
-  static INLINE Ints add(Ints sums, Words codes, Words x) {
-    return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(x)));
-  }
-  static INLINE Ints finish(Ints sums) { return sums; }
-};
-
 template <int Bits>
-using Dot = ByteDot;
+struct Dot {
+  static constexpr bool kBoundsPairs = false;
+  static constexpr int kCodeOffset = 0;
+
+  Ints sums = {};
+
+  INLINE void add(int, Words codes, Words x) {
+    sums = Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(x)));
+  }
+};
 
 #include "all_ops.h"
 

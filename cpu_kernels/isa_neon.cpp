@@ -26,18 +26,18 @@ INLINE Ints widen_signed(const void* from) {
   return vmovl_s16(vget_low_s16(vmovl_s8(int8x8_t(vdup_n_s32(four)))));
 }
 
-template <int CodeOffset>
-struct SignedDot {
-  static constexpr int kInputsPerLane = 4, kCodeOffset = CodeOffset;
-  static INLINE Ints add(Ints sums, Words codes, Words x) {
-    return vdotq_s32(sums, int8x16_t(kCodeOffset ? codes ^ 0x80808080u : codes), int8x16_t(x));
-  }
-  static INLINE Ints finish(Ints sums) { return sums; }
-};
-
-// sdot takes signed bytes on both sides, so 8-bit codes are moved down by 128.
 template <int Bits>
-using Dot = SignedDot<Bits == 8 ? 128 : 0>;
+struct Dot {
+  static constexpr bool kBoundsPairs = false;
+  // sdot takes signed bytes on both sides, so 8-bit codes are moved down by 128.
+  static constexpr int kCodeOffset = Bits == 8 ? 128 : 0;
+
+  Ints sums = {};
+
+  INLINE void add(int, Words codes, Words x) {
+    sums = vdotq_s32(sums, int8x16_t(kCodeOffset ? codes ^ 0x80808080u : codes), int8x16_t(x));
+  }
+};
 
 #include "all_ops.h"
 

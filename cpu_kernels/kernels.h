@@ -64,14 +64,15 @@ struct Format {
   long outputs, inputs;
   long bits, group_size;  // Both 0 when unquantised.
   FloatType type;         // Of the scales and biases, or of unquantised weights.
+  bool centred;           // Every bias is -middle_code() * scale, so none is stored.
 
+  long middle_code() const { return 1L << bits >> 1; }
   long groups() const { return bits ? inputs / group_size : 0; }
   long weight_row_bytes() const { return bits ? inputs * bits / 8 : inputs * size_of(type); }
   long scale_row_bytes() const { return groups() * size_of(type); }
 };
 
-// MLX's layout: row after row, in three arrays. Unquantised weights have only
-// the first.
+// MLX's layout: row after row, in three arrays. have only the first, and centred ones the first two.
 struct Matrix {
   Format format;
   uint8_t *weight, *scales, *biases;

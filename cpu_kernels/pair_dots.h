@@ -4,39 +4,31 @@
 //   short_pairs   16 by 16 bits, into 32-bit sums
 #pragma once
 
-// Without this, compilers regroup a tile's integer sums into a tree and run out of registers.
-INLINE Ints pinned(Ints sums) {
+// Without this, compilers regroup integer sums into a tree and run out of registers.
+template <class Vector>
+INLINE Vector pinned(Vector sums) {
 #if defined(__OPTIMIZE__)
   asm volatile("" : "+v"(sums));
 #endif
   return sums;
 }
 
-INLINE Ints add_pairs(Ints pairs) { return short_pairs(Words(pairs), 0x00010001 + Words{}); }
-
-// Up to 4 bits, a whole block fits 16-bit sums: 16 * 15 * 127 < 2^15.
-struct NarrowDot {
-  static constexpr int kInputsPerLane = 4, kCodeOffset = 0;
-  static INLINE Ints add(Ints sums, Words codes, Words x) {
-    return pinned(Ints(Pairs(sums) + Pairs(byte_pairs(codes, x))));
-  }
-  static INLINE Ints finish(Ints sums) { return add_pairs(sums); }
-};
-
-struct MiddleDot {
-  static constexpr int kInputsPerLane = 4, kCodeOffset = 0;
-  static INLINE Ints add(Ints sums, Words codes, Words x) {
-    return pinned(sums + add_pairs(byte_pairs(codes, x)));
-  }
-  static INLINE Ints finish(Ints sums) { return sums; }
-};
-
-// Two products of 8-bit codes would overflow 16 bits. They meet 16-bit activations instead.
-struct WideDot {
-  static constexpr int kInputsPerLane = 2, kCodeOffset = 0;
-  static INLINE Ints add(Ints sums, Words codes, Words x) { return pinned(sums + short_pairs(codes, x)); }
-  static INLINE Ints finish(Ints sums) { return sums; }
-};
-
 template <int Bits>
-using Dot = std::conditional_t<Bits <= 4, NarrowDot, std::conditional_t<Bits <= 6, MiddleDot, WideDot>>;
+struct Dot {
+  // 255 * 128 fits 16 bits, and 255 * (127 + 127) does not.
+  static constexpr bool kBoundsPairs = Bits == 8;
+  static constexpr int kCodeOffset = 0;
+  // Products are added in 16 bits for as long as they cannot overflow.
+  static constexpr int kQuadsInPairs = Bits == 8 ? 1 : Bits <= 4 ? 8 : 128 >> Bits;
+
+  Pairs pairs;
+  Ints sums;
+
+  INLINE void add(int quad, Words codes, Words x) {
+    const Pairs products = Pairs(byte_pairs(codes, x));
+    pairs = quad % kQuadsInPairs ? pinned(pairs + products) : products;
+    if ((quad + 1) % kQuadsInPairs) return;
+    const Ints wide = short_pairs(Words(pairs), 0x00010001 + Words{});
+    sums = quad < kQuadsInPairs ? wide : pinned(sums + wide);
+  }
+};

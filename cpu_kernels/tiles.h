@@ -1,14 +1,11 @@
 // A few rows of activations times one panel of weights.
 //
-// Each output is summed in one fixed order, whatever the tile's height and whether or not the panel was
-// unpacked, so a row's result does not depend on the other rows of the batch or on the number of threads.
+// Each output is summed in one fixed order, whatever the tile's height, so a row's result does not depend on
+// the other rows of the batch or on the number of threads.
 #pragma once
 
 #include "activations.h"
 #include "weights.h"
-
-// How far ahead of a tile its weights are fetched from memory.
-constexpr long kPrefetchBytes = 2048;
 
 // Tiles reach a row only through these pointers, so any rows in any order can share one.
 struct Row {
@@ -24,15 +21,35 @@ struct Panel {
   long first_output;
 };
 
-INLINE void prefetch_ahead(const uint8_t* at, long bytes) {
-  UNROLLED for (long offset = 0; offset < bytes; offset += kCacheLineBytes)
-    __builtin_prefetch(at + kPrefetchBytes + offset);
-}
+// Fetches weights from memory one window ahead of their use. A window is two pages, taken side by side: the
+// processor's own prefetcher follows each page by itself, and two streams draw about 15% more than one.
+class Stream {
+ public:
+  static constexpr long kStepBytes = 2 * kCacheLineBytes;
+
+  explicit Stream(const uint8_t* start) : used_(reinterpret_cast<uintptr_t>(start) & -kStepBytes) {}
+
+  INLINE bool is_behind(const uint8_t* at) const { return used_ < reinterpret_cast<uintptr_t>(at); }
+
+  INLINE void step() {
+    const uintptr_t line = used_ - used_ % kWindowBytes / 2 + kWindowBytes;
+    __builtin_prefetch(reinterpret_cast<const void*>(line));
+    __builtin_prefetch(reinterpret_cast<const void*>(line + kWindowBytes / 2));
+    used_ += kStepBytes;
+  }
+
+  INLINE void reach(const uint8_t* at) {
+    while (is_behind(at)) step();
+  }
+
+ private:
+  static constexpr uintptr_t kWindowBytes = 8192;
+  uintptr_t used_;
+};
 
 // A tile's outputs are a row apart, which no processor fetches ahead by itself.
 INLINE void prefetch_outputs(const Panel& panel, const Row* rows, int height) {
-  for (int r = 0; r < height; r++)
-    UNROLLED for (long i = 0; i <= kPanelWidth; i += kCacheLineBytes / sizeof(float)) {
+  for (int r = 0; r < height; r++) UNROLLED for (long i = 0; i <= kPanelWidth; i += kCacheLineBytes / sizeof(float)) {
       const long output = panel.first_output + smaller(i, kPanelWidth - 1);
       __builtin_prefetch(rows[r].out + output);
       if (rows[r].residual) __builtin_prefetch(rows[r].residual + output);
@@ -64,9 +81,9 @@ void float_tile(const Panel& panel, const Row* rows) {
   Floats sums[Height][kPanelVectors] = {}, totals[Height][kPanelVectors];
   const uint8_t* at = panel.data;
   prefetch_outputs(panel, rows, Height);
-  PRAGMA(GCC unroll 2)
+  Stream stream(at);
   for (long input = 0; input < panel.format.inputs; input++, at += kPanelVectors * kVectorBytes) {
-    prefetch_ahead(at, kPanelVectors * kVectorBytes);
+    stream.reach(at);
     const void* weights[kPanelVectors];
     UNROLLED for (int v = 0; v < kPanelVectors; v++) weights[v] = at + v * kVectorBytes;
     add_outer_product<Type>(sums, inputs, input, weights);
@@ -76,125 +93,108 @@ void float_tile(const Panel& panel, const Row* rows) {
   write_tile(panel, rows, Height, totals);
 }
 
-// A step is the codes that meet one 32-bit word of activations: a quad, or its even or odd bytes.
-template <class D>
-constexpr int kBlockSteps = kBlockInputs / D::kInputsPerLane;
+// The codes of one block for kStripVectors vectors of outputs. They are unpacked once, and stay in registers
+// while every row passes by, so a second row costs only its own arithmetic.
+constexpr int kStripVectors = 2;
+// Their totals stay in the L1 cache.
+constexpr long kQuantizedTileRows = 48;
 
-// Blocks as weights.h lays them out.
-template <int Bits>
-struct PackedBlocks {
-  using D = Dot<Bits>;
-  static constexpr long kBytes = Block<Bits>::kBytes;
-  static constexpr bool kFromMemory = true;
+struct GroupScales {
+  FloatType type;
+  const uint8_t *scales, *biases;
+};
 
-  static INLINE Words read(const uint8_t* block, int step) {
-    if (D::kInputsPerLane == 4) return Block<Bits>::template read_quad<Words>(block, step);
-    const Pairs quad = Pairs(Block<Bits>::template read_quad<Words>(block, step / 2));
-    return Words(step % 2 ? quad >> 8 : quad & 0xff);
+template <int Bits, bool AddsBias>
+struct Strip {
+  Words codes[kBlockQuads][kStripVectors];
+  Floats scales[kStripVectors], biases[kStripVectors];
+
+  INLINE Strip(const uint8_t* block, const GroupScales& group, int first_vector) {
+    UNROLLED for (int v = 0; v < kStripVectors; v++) {
+      const long column = (first_vector + v) * kLanes;
+      UNROLLED for (int quad = 0; quad < kBlockQuads; quad++)
+        codes[quad][v] = Block<Bits>::template read_quad<Words>(block + column * sizeof(uint32_t), quad);
+      scales[v] = read_floats(group.type, group.scales + column * size_of(group.type));
+      if (AddsBias) biases[v] = read_floats(group.type, group.biases + column * size_of(group.type));
+      if (AddsBias && Dot<Bits>::kCodeOffset) biases[v] = multiply_add(scales[v], splat(Dot<Bits>::kCodeOffset), biases[v]);
+    }
+  }
+
+  // Codes are multiplied exactly, as integers.
+  INLINE void add_quads(const RoundedBlock& x, Dot<Bits>* dots, int first, int end) const {
+    UNROLLED for (int quad = first; quad < end; quad++) {
+      const Words four = splat_word(x.quads[quad]);
+      UNROLLED for (int v = 0; v < kStripVectors; v++) dots[v].add(quad, codes[quad][v], four);
+    }
+  }
+
+  INLINE void multiply(const RoundedBlock& x, Ints* products) const {
+    Dot<Bits> dots[kStripVectors];
+    add_quads(x, dots, 0, kBlockQuads);
+    UNROLLED for (int v = 0; v < kStripVectors; v++) products[v] = dots[v].sums;
+  }
+
+  // total += scale * sum(code * x) + bias * sum(x)
+  INLINE void finish(const RoundedBlock& x, const Ints* products, Floats* total) const {
+    const Floats scale = splat(x.scale), sum = splat(x.sum);
+    UNROLLED for (int v = 0; v < kStripVectors; v++) {
+      const Floats product = to_floats(products[v]);
+      total[v] = AddsBias ? multiply_add(product * scale, scales[v], multiply_add(biases[v], sum, total[v]))
+                          : multiply_add(multiply_add(product, scale, sum), scales[v], total[v]);
+    }
   }
 };
 
-// Blocks with a line for each step, in a panel whose scales and biases are float32.
-template <class BlockDot>
-struct UnpackedBlocks {
-  using D = BlockDot;
-  static constexpr long kBytes = kBlockSteps<D> * kLineBytes;
-  static constexpr bool kFromMemory = false;
-
-  static INLINE Words read(const uint8_t* block, int step) { return load<Words>(block + step * kLineBytes); }
-
-  static long panel_bytes(const Format& format) {
-    return format.inputs / kBlockInputs * kBytes + format.groups() * 2 * kLineBytes;
+template <int Bits, bool AddsBias>
+INLINE void add_strip(const uint8_t* block, const GroupScales& group, int first_vector, const Row* rows, long count,
+                      long block_index, Floats (*totals)[kPanelVectors], Stream& stream, const uint8_t* end) {
+  const Strip<Bits, AddsBias> strip(block, group, first_vector);
+  // Fetching is spread over the rows, so that memory is busy while they are.
+  stream.reach(end - count * Stream::kStepBytes);
+  // A row is finished while the next is multiplied: by itself, each is too long a chain of latencies.
+  Floats* total = totals[0] + first_vector;
+  const auto input = [&](const Row* row) { return reinterpret_cast<const RoundedBlock*>(row->input) + block_index; };
+  const RoundedBlock* x = input(rows);
+  Ints products[kStripVectors];
+  strip.multiply(*x, products);
+  for (const Row* row = rows + 1; row != rows + count; row++, total += kPanelVectors) {
+    if (stream.is_behind(end)) stream.step();
+    const RoundedBlock* next = input(row);
+    Dot<Bits> dots[kStripVectors];
+    strip.add_quads(*next, dots, 0, kBlockQuads / 2);
+    strip.finish(*x, products, total);
+    strip.add_quads(*next, dots, kBlockQuads / 2, kBlockQuads);
+    UNROLLED for (int v = 0; v < kStripVectors; v++) products[v] = dots[v].sums;
+    x = next;
   }
-};
+  strip.finish(*x, products, total);
+}
 
-// Does once what every tile of a tall batch would otherwise do again.
 template <int Bits>
-Panel unpack(Panel panel, uint8_t* to) {
+void quantized_tile(const Panel& panel, const Row* rows, long count) {
   const Format format = panel.format;
-  const uint8_t* at = panel.data;
-  panel.data = to;
-  panel.format.type = FloatType::kFloat32;
-  for (long group = format.groups(); group > 0; group--) {
-    for (int v = 0; v < 2 * kPanelVectors; v++, at += kLanes * size_of(format.type), to += sizeof(Floats))
-      store(to, read_floats(format.type, at));
-    for (long input = 0; input < format.group_size; input += kBlockInputs, at += Block<Bits>::kBytes) {
-      prefetch_ahead(at, Block<Bits>::kBytes);
-      UNROLLED for (int step = 0; step < kBlockSteps<Dot<Bits>>; step++)
-        UNROLLED for (int v = 0; v < kPanelVectors; v++, to += sizeof(Words))
-          store(to, PackedBlocks<Bits>::read(at + v * sizeof(Words), step));
-    }
-  }
-  return panel;
-}
-
-// `offset` is that of the block's codes in a row of activations.
-template <class Blocks, int Height>
-INLINE void add_block(const uint8_t* block, const Row* rows, long offset,
-                      Ints (&sums)[Height][kPanelVectors]) {
-  using D = typename Blocks::D;
-  if (Blocks::kFromMemory) prefetch_ahead(block, Blocks::kBytes);
-  UNROLLED for (int step = 0; step < kBlockSteps<D>; step++) {
-    Words codes[kPanelVectors];
-    UNROLLED for (int v = 0; v < kPanelVectors; v++) codes[v] = Blocks::read(block + v * sizeof(Words), step);
-    const int word = D::kInputsPerLane == 4 ? step : step / 2 + step % 2 * kBlockQuads;
-    UNROLLED for (int r = 0; r < Height; r++) {
-      const Words x = splat_word(load<uint32_t>(rows[r].input + offset + word * sizeof(uint32_t)));
-      UNROLLED for (int v = 0; v < kPanelVectors; v++) sums[r][v] = D::add(sums[r][v], codes[v], x);
-    }
-  }
-}
-
-// Codes are multiplied exactly, as integers. For each group, total += scale * sum(code * x) + bias * sum(x).
-// A run is the blocks that share a scale of the weights and one of the activations.
-template <class Blocks, int Height, int RunBlocks>
-void quantized_tile(const Panel& panel, const Row* rows) {
-  using D = typename Blocks::D;
-  constexpr bool kScalePerBlock = D::kInputsPerLane == 4;
-  const FloatType type = Blocks::kFromMemory ? panel.format.type : FloatType::kFloat32;
-  const ActivationLayout layout(panel.format, D::kInputsPerLane);
-  const long blocks = panel.format.inputs / kBlockInputs,
-             group_blocks = panel.format.group_size / kBlockInputs;
-  const long vector_bytes = kLanes * size_of(type);
-  const auto row_float = [&](int r, long offset, long index) {
-    return rows[r].input + offset + index * sizeof(float);
-  };
-  const uint8_t* at = panel.data;
-  prefetch_outputs(panel, rows, Height);
-
-  Floats totals[Height][kPanelVectors];
-  UNROLLED for (int r = 0; r < Height; r++)
+  const long scales_bytes = kPanelWidth * size_of(format.type), group_blocks = format.group_size / kBlockInputs;
+  const long blocks = format.inputs / kBlockInputs;
+  Floats totals[kQuantizedTileRows][kPanelVectors];
+  for (long r = 0; r < count; r++)
     UNROLLED for (Floats& total : totals[r]) total = Floats{};
-  for (long group = 0, block = 0; block < blocks; group++) {
-    const uint8_t *scales = at, *biases = at + kPanelVectors * vector_bytes;
-    at += 2 * kPanelVectors * vector_bytes;
-    if (Blocks::kFromMemory) prefetch_ahead(scales, kLineBytes);
-    for (const long end = block + group_blocks; block < end; block += RunBlocks) {
-      Ints sums[Height][kPanelVectors] = {};
-      UNROLLED for (int i = 0; i < RunBlocks; i++, at += Blocks::kBytes)
-        add_block<Blocks>(at, rows, (block + i) * kBlockSteps<D> * sizeof(uint32_t), sums);
-      // The integer sums need every register, so the totals must stay in memory.
-      if (Height > 2) asm volatile("" : : "r"(totals) : "memory");
-      UNROLLED for (int v = 0; v < kPanelVectors; v++) {
-        const Floats weight_scale = read_floats(type, scales + v * vector_bytes);
-        UNROLLED for (int r = 0; r < Height; r++) {
-          Floats scale = weight_scale;
-          if (kScalePerBlock) scale *= load<float>(row_float(r, layout.scales_offset, block));
-          totals[r][v] = multiply_add(to_floats(D::finish(sums[r][v])), scale, totals[r][v]);
-        }
+  const uint8_t* at = panel.data;
+  Stream stream(at);
+  for (long block = 0, prefetched_rows = 0; block < blocks;) {
+    const GroupScales group = {format.type, at, at + scales_bytes};
+    at += format.centred ? scales_bytes : 2 * scales_bytes;
+    for (const long end = block + group_blocks; block < end; block++, at += Block<Bits>::kBytes) {
+      // Two rows a block, towards the end.
+      for (; prefetched_rows < count - 2 * (blocks - 1 - block); prefetched_rows++)
+        prefetch_outputs(panel, rows + prefetched_rows, 1);
+      for (int first = 0; first < kPanelVectors; first += kStripVectors) {
+        const uint8_t* used = at + Block<Bits>::kBytes / kPanelVectors * (first + kStripVectors);
+        if (format.centred || block + 1 < end)
+          add_strip<Bits, false>(at, group, first, rows, count, block, totals, stream, used);
+        else
+          add_strip<Bits, true>(at, group, first, rows, count, block, totals, stream, used);
       }
     }
-    UNROLLED for (int v = 0; v < kPanelVectors; v++) {
-      Floats bias = read_floats(type, biases + v * vector_bytes);
-      if (D::kCodeOffset)
-        bias = multiply_add(read_floats(type, scales + v * vector_bytes), splat(D::kCodeOffset), bias);
-      UNROLLED for (int r = 0; r < Height; r++)
-        totals[r][v] =
-            multiply_add(bias, splat(load<float>(row_float(r, layout.sums_offset, group))), totals[r][v]);
-    }
   }
-  if (!kScalePerBlock)
-    UNROLLED for (int r = 0; r < Height; r++)
-      UNROLLED for (Floats& total : totals[r]) total *= load<float>(row_float(r, layout.scales_offset, 0));
-  write_tile(panel, rows, Height, totals);
+  write_tile(panel, rows, count, totals);
 }

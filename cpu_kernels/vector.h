@@ -4,8 +4,9 @@
 //   multiply_add              a * b + c, rounded once
 //   from_float16, to_float16, widen
 //   widen_signed              reads kLanes signed bytes
-//   Dot<Bits>                 add() gathers the products of kInputsPerLane codes, less kCodeOffset, and as
-//                             many activations in each lane; finish() turns its sums into plain int32
+//   Dot<Bits>                 add() takes a block's eight quads in order, and leaves in each lane of `sums`
+//                             the products of its codes, less kCodeOffset, and the activations.
+//                             kBoundsPairs asks that two neighbouring activations sum to at most 128.
 #pragma once
 
 // A tile is the part of a product that stays in registers: up to kTileRows by kPanelWidth.

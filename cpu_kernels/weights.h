@@ -5,7 +5,7 @@
 //
 //   unquantised panel   input 0: W weights | input 1: W weights | ...
 //   quantised panel     group | group | ...
-//   group               W scales | W biases | block | block ...
+//   group               W scales | W biases, unless centred | block | block ...
 //   block               32 inputs, as `bits` lines
 //   line                W 32-bit words, one for each output
 //
@@ -24,7 +24,7 @@ constexpr uint32_t kEveryByte = 0x01010101;
 inline long panel_count(const Format& format) { return ceil_div(format.outputs, kPanelWidth); }
 
 inline long panel_bytes(const Format& format) {
-  return kPanelWidth * (format.weight_row_bytes() + 2 * format.scale_row_bytes());
+  return kPanelWidth * (format.weight_row_bytes() + (format.centred ? 1 : 2) * format.scale_row_bytes());
 }
 
 long packed_bytes(const Format& format) { return panel_count(format) * panel_bytes(format); }
@@ -116,7 +116,7 @@ void pack_quantized_panel(const Matrix& from, long first_row, uint8_t* to) {
   for (long group = 0; group < format.groups(); group++) {
     const long offset = first_row * format.scale_row_bytes() + group * size_of(format.type);
     to = gather_floats(format.type, from.scales + offset, format.scale_row_bytes(), rows, to);
-    to = gather_floats(format.type, from.biases + offset, format.scale_row_bytes(), rows, to);
+    if (!format.centred) to = gather_floats(format.type, from.biases + offset, format.scale_row_bytes(), rows, to);
     for (long input = 0; input < format.group_size; input += kBlockInputs) {
       for (long row = 0; row < kPanelWidth; row += kLanes) {
         Words stream[Bits];
@@ -150,8 +150,8 @@ void dequantize_column(const Format& format, const uint8_t* panel, long column, 
   const long scales_bytes = kPanelWidth * size_of(format.type);
   for (long group = 0; group < format.groups(); group++) {
     const float scale = read_column(format.type, panel, column);
-    const float bias = read_column(format.type, panel + scales_bytes, column);
-    panel += 2 * scales_bytes;
+    const float bias = format.centred ? -format.middle_code() * scale : read_column(format.type, panel + scales_bytes, column);
+    panel += (format.centred ? 1 : 2) * scales_bytes;
     for (long input = 0; input < format.group_size; input += kBlockInputs) {
       for (int quad = 0; quad < kBlockQuads; quad++) {
         const uint32_t codes = Block<Bits>::template read_quad<uint32_t>(panel + 4 * column, quad);

@@ -1,8 +1,8 @@
 """The extension built from cpu_kernels/. A wrong type, shape or index raises ValueError.
 
-A format is five numbers: outputs, inputs, bits, group_size and a float type (0 float32, 1 float16,
-2 bfloat16). An attention shape is query_heads, kv_heads, head_size, page_tokens, a float type and int8_kv.
-Weights and caches are passed as uint8.
+A format is six numbers: outputs, inputs, bits, group_size, a float type (0 float32, 1 float16,
+2 bfloat16) and centred. An attention shape is query_heads, kv_heads, head_size, page_tokens, a float type
+and int8_kv. Weights and caches are passed as uint8.
 """
 
 from typing import Any, TypeAlias
@@ -19,7 +19,7 @@ def instruction_sets() -> list[str]:
 def new_context(instruction_set: str, threads: int, /) -> Context: ...
 def packed_bytes(context: Context, /, *format: int) -> int: ...
 def pack(context: Context, /, *arguments: _Argument) -> int:
-    """*format, packed, weight, and if quantised scales, biases"""
+    """*format, packed, weight, and if quantised scales, and unless centred biases"""
 
 def quantize(context: Context, /, *arguments: _Argument) -> int:
     """*format, source, weight, scales, biases"""

@@ -32,6 +32,7 @@ ISA_VARIABLE = "MLXSERVE_CPU_ISA"
 _FLOAT_TYPES = (mx.float32, mx.float16, mx.bfloat16)
 _HEAD_SIZE_UNIT = 16
 _SCALE_BYTES = 4
+_COMPARED_GROUPS = 1 << 16
 
 
 def unavailable_reason() -> str | None:
@@ -62,6 +63,8 @@ class Format(NamedTuple):
     group_size: int
     float_type: int
     """Of the scales and biases, or of unquantised weights."""
+    centred: bool = False
+    """Whether the middle code of every group is zero, as in most GGUF types. The biases are then not kept."""
 
 
 class Part(NamedTuple):
@@ -150,12 +153,12 @@ class CpuOps:
 
     def _pack(self, run: list[Matrix], first_output: int) -> Part:
         inputs, bits, group_size, dtype, has_bias = _joinable(run[0])
-        form = Format(sum(matrix.outputs for matrix in run), inputs, bits, group_size, _float_type(dtype))
+        outputs, centred = sum(matrix.outputs for matrix in run), all(map(_is_centred, run))
+        form = Format(outputs, inputs, bits, group_size, _float_type(dtype), centred)
         sources = [[_bytes(matrix.weight) for matrix in run]]
         if bits:
-            sources += [
-                [_bytes(getattr(m, name).astype(dtype)) for m in run] for name in ("scales", "biases")
-            ]
+            names = ("scales",) if centred else ("scales", "biases")
+            sources += [[_bytes(getattr(m, name).astype(dtype)) for m in run] for name in names]
         experts, matrix_bytes = run[0].weight.shape[:-2], _cpu.packed_bytes(self._context, *form)
         packed = self._arena.take(math.prod(experts) * matrix_bytes).reshape(*experts, matrix_bytes)
         # An expert at a time, so that joining the parts never copies a whole stack.
@@ -295,6 +298,20 @@ def _joinable(matrix: Matrix) -> tuple[int, int, int, mx.Dtype, bool]:
     if matrix.scales is not None and matrix.biases is not None:
         dtype = matrix.scales.dtype if matrix.scales.dtype == matrix.biases.dtype else mx.float32
     return matrix.inputs, matrix.bits, matrix.group_size, dtype, matrix.bias is not None
+
+
+def _is_centred(matrix: Matrix) -> bool:
+    if matrix.scales is None or matrix.biases is None or matrix.scales.shape != matrix.biases.shape:
+        return False
+    scales, biases = matrix.scales.reshape(-1), matrix.biases.reshape(-1)
+    # A piece at a time: most matrices fail at the first, and none is ever held in float32.
+    for first in range(0, scales.size, _COMPARED_GROUPS):
+        scale, bias = (
+            np.asarray(a[first : first + _COMPARED_GROUPS].astype(mx.float32)) for a in (scales, biases)
+        )
+        if not np.array_equal(scale * -(2 ** (matrix.bits - 1)), bias):
+            return False
+    return True
 
 
 def _bytes(array: mx.array) -> NDArray[np.uint8]:

@@ -53,13 +53,13 @@ def random_matrix(rng, outputs, inputs, dtype, bits=0, group_size=0, bias=False,
     return Matrix(codes, scales, biases, bits, group_size, added), wide(dense)
 
 
-def unrounded_rows(rng, rows, inputs, instruction_set, bits):
-    """Activations that survive rounding to integers, so that a quantised product must be all but exact."""
-    top = 32767 if bits == 8 and instruction_set in ("avx2", "avx512-bw") else 127
-    codes = rng.integers(-top, top + 1, (rows, inputs // 32, 32))
-    codes[:, :, 5] = top
-    exponents = rng.integers(-2, 3, (rows, inputs // 32 if top == 127 else 1, 1))
-    return (codes * 2.0**exponents).reshape(rows, inputs).astype(np.float32)
+def unrounded_rows(rng, rows, inputs):
+    """Activations that survive rounding to bytes, so that a quantised product must be all but exact."""
+    codes = rng.integers(-63, 64, (rows, inputs // 32, 32))
+    codes[:, :, 5], codes[:, :, 13] = 127, 0
+    return (
+        (codes * 2.0 ** rng.integers(-2, 3, (rows, inputs // 32, 1))).reshape(rows, inputs).astype(np.float32)
+    )
 
 
 def assert_close(actual, expected, tolerance):
@@ -84,10 +84,10 @@ def test_unquantised_weights_give_float32_results(ops, rng, dtype, outputs, inpu
 
 @pytest.mark.parametrize("bits", BITS)
 @pytest.mark.parametrize(("group_size", "dtype"), list(zip((128, 32, 64), FLOAT_TYPES, strict=True)), ids=str)
-def test_quantised_weights(ops, instruction_set, rng, bits, group_size, dtype):
+def test_quantised_weights(ops, rng, bits, group_size, dtype):
     matrix, dense = random_matrix(rng, 83, 384, dtype, bits, group_size)
     layer = ops.load_linear([matrix])
-    exact = unrounded_rows(rng, 7, 384, instruction_set, bits)
+    exact = unrounded_rows(rng, 7, 384)
     assert_close(ops.linear(exact, layer), exact @ dense.T, 3e-6)
 
     x = normal(rng, 50, 384)
@@ -99,12 +99,27 @@ def test_quantised_weights(ops, instruction_set, rng, bits, group_size, dtype):
     assert_close(ops.embed(tokens, layer), dense[tokens], 1e-6)
 
 
+@pytest.mark.parametrize(("bits", "group_size"), [(4, 32), (5, 32), (8, 32), (8, 64)])
+def test_weights_centred_on_their_middle_code_are_held_without_biases(ops, rng, bits, group_size):
+    affine, _ = random_matrix(rng, 128, 128, mx.float32, bits, group_size)
+    centred = replace(affine, biases=affine.scales * -(2 ** (bits - 1)))
+    nearly = replace(centred, biases=centred.biases.at[-1, -1].add(0.25))
+    x, tokens = unrounded_rows(rng, 5, 128), np.int32([0, 77, 127])
+    for matrix, saved_bytes in [(centred, centred.biases.nbytes), (nearly, 0)]:
+        layer = ops.load_linear([matrix])
+        dense = wide(mx.dequantize(matrix.weight, matrix.scales, matrix.biases, group_size, bits))
+        assert layer.nbytes == matrix.nbytes - saved_bytes
+        assert_close(ops.linear(x, layer), x @ dense.T, 3e-6)
+        assert_close(ops.embed(tokens, layer), dense[tokens], 1e-6)
+
+
 @pytest.mark.parametrize("bits", BITS)
 def test_the_largest_codes_and_activations_do_not_saturate(ops, bits):
     codes = mx.full((16, 128 * bits // 32), 0xFFFFFFFF, mx.uint32)
     layer = ops.load_linear([Matrix(codes, mx.ones((16, 1)), mx.zeros((16, 1)), bits, 128)])
     x = np.repeat(np.float32([[1], [-1], [0]]), 128, axis=1)
-    assert_close(ops.linear(x, layer), x @ np.full((128, 16), 2.0**bits - 1), 1e-6)
+    # Where pairs of activations are bounded, each is 63.5 and is rounded.
+    assert_close(ops.linear(x, layer), x @ np.full((128, 16), 2.0**bits - 1), 1e-6 if bits < 8 else 0.008)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -137,9 +152,9 @@ def test_parts_of_different_formats_lie_side_by_side(ops, rng):
 
 
 @pytest.mark.parametrize("bits", [0, 4, 8])
-def test_more_rows_than_one_task_takes(ops, instruction_set, rng, bits):
+def test_more_rows_than_one_task_takes(ops, rng, bits):
     matrix, dense = random_matrix(rng, 20, 2176, mx.bfloat16, bits, 64)
-    x = unrounded_rows(rng, 131, 2176, instruction_set, bits)
+    x = unrounded_rows(rng, 131, 2176)
     assert_close(ops.linear(x, ops.load_linear([matrix])), x @ dense.T, 1e-5)
 
 
