@@ -194,10 +194,12 @@ inline long attention(Context& context, Arguments& in) {
   args.span_count = spans.rows;
   const auto pages = in.array<const int32_t>("pages", 1);
   args.pages = pages.data;
+  const auto rotations = in.array<const float>("rotations", kAny, shape.head_size);
+  args.rotations = rotations.data;
   const auto cache = in.array<uint8_t>("cache", kAny, shape.page_bytes());
   args.cache = cache.data;
   const long rows = check_spans(args, pages.size(), cache.rows);
-  args.rotations = in.array<const float>("rotations", rows, shape.head_size).data;
+  require(rotations.rows == rows, "rotations", "must have a row for each position");
   args.query_norm = in.optional_floats("query_norm", 1, shape.head_size);
   args.key_norm = in.optional_floats("key_norm", 1, shape.head_size);
   require(!args.query_norm == !args.key_norm, "query_norm", "and key_norm must be given together");

@@ -124,6 +124,9 @@ struct Span {
   int32_t start, count, first_page;
 };
 
+// Tokens that lie together in a page. See kv_cache.h.
+constexpr long kStripeTokens = 16;
+
 struct AttentionShape {
   long query_heads, kv_heads, head_size, page_tokens;
   FloatType kv_type;
@@ -133,6 +136,7 @@ struct AttentionShape {
   long qkv_width() const { return (query_heads + 2 * kv_heads) * head_size; }
   // Of one key, or one value.
   long vector_bytes() const { return int8_kv ? head_size + sizeof(float) : head_size * size_of(kv_type); }
+  long stripe_bytes() const { return 2 * kStripeTokens * vector_bytes(); }
   long page_bytes() const { return 2 * kv_heads * page_tokens * vector_bytes(); }
 };
 

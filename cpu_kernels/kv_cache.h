@@ -11,8 +11,6 @@
 #include "rowwise.h"
 #include "vector.h"
 
-constexpr long kStripeTokens = 16;
-
 // Like Stored, for the codes of an int8 cache.
 struct Int8Codes {
   using Element = int8_t;
@@ -40,38 +38,44 @@ inline long scale_offset(long head_size, ScaleKind kind, long slot) {
 }
 
 // One KV head of one sequence.
-template <class Type>
 struct HeadCache {
-  using Element = typename Type::Element;
-
   const AttentionArgs& args;
   const Span& span;
   long head;
 
   // The stripe that holds `position`.
-  Element* keys(long position) const {
+  uint8_t* stripe(long position) const {
     const AttentionShape& shape = args.shape;
     const long page = args.pages[span.first_page + (position >> __builtin_ctzl(shape.page_tokens))];
     const long first_slot = position & (shape.page_tokens - kStripeTokens);
     const long slots_before = (page * shape.kv_heads + head) * shape.page_tokens + first_slot;
-    return reinterpret_cast<Element*>(args.cache + slots_before * 2 * shape.vector_bytes());
+    return args.cache + slots_before * 2 * shape.vector_bytes();
   }
 
+  // A key is scattered over half a stripe, and stores that miss the cache would wait for each other.
+  void prefetch_keys(long position) const {
+    const uint8_t* start = stripe(position);
+    for (long offset = 0; offset < args.shape.stripe_bytes() / 2; offset += kCacheLineBytes)
+      __builtin_prefetch(start + offset);
+  }
+
+  template <class Type>
   void write(long position, const float* key, const float* value) const {
+    using Element = typename Type::Element;
     const long size = args.shape.head_size, slot = position % kStripeTokens;
-    Element* stripe = keys(position);
+    Element* to = reinterpret_cast<Element*>(stripe(position));
     float key_scale = 1, value_scale = 1;
     if constexpr (kIsScaled<Type>) {
       key_scale = largest_magnitude(key, size) / INT8_MAX;
       value_scale = largest_magnitude(value, size) / INT8_MAX;
-      store(stripe + scale_offset(size, kKeyScales, slot), key_scale);
-      store(stripe + scale_offset(size, kValueScales, slot), value_scale);
+      store(to + scale_offset(size, kKeyScales, slot), key_scale);
+      store(to + scale_offset(size, kValueScales, slot), value_scale);
     }
     for (long i = 0; i < size; i += kLanes) {
       Element lanes[kLanes];
       Type::write(lanes, load<Floats>(key + i) / key_scale);
-      for (long lane = 0; lane < kLanes; lane++) stripe[(i + lane) * kStripeTokens + slot] = lanes[lane];
-      Type::write(stripe + (kStripeTokens + slot) * size + i, load<Floats>(value + i) / value_scale);
+      for (long lane = 0; lane < kLanes; lane++) to[(i + lane) * kStripeTokens + slot] = lanes[lane];
+      Type::write(to + (kStripeTokens + slot) * size + i, load<Floats>(value + i) / value_scale);
     }
   }
 };
@@ -88,18 +92,21 @@ inline void rotate(float* head, const float* rotation, long size, float scale) {
 }
 
 // Norms and rotates a row in place, folds the softmax scale into its queries, and stores its K and V.
-template <class Type>
-void prepare_row(const AttentionArgs& args, const Span& span, long row, long position) {
+inline void prepare_row(const AttentionArgs& args, const Span& span, long row, long position) {
   const AttentionShape& shape = args.shape;
   const long size = shape.head_size;
-  float* head = args.qkv + row * shape.qkv_width();
-  for (long index = 0; index < shape.query_heads + shape.kv_heads; index++, head += size) {
-    const bool is_query = index < shape.query_heads;
-    if (args.query_norm)
-      normalize_row(head, is_query ? args.query_norm : args.key_norm, args.eps, size, head);
-    rotate(head, args.rotations + row * size, size, is_query ? args.scale : 1);
-    if (!is_query)
-      HeadCache<Type>{args, span, index - shape.query_heads}.write(position, head,
-                                                                   head + shape.kv_heads * size);
+  const auto prepare = [&](long index, const float* norm, float scale) {
+    float* head = args.qkv + row * shape.qkv_width() + index * size;
+    if (norm) normalize_row(head, norm, args.eps, size, head);
+    rotate(head, args.rotations + row * size, size, scale);
+    return head;
+  };
+  for (long head = 0; head < shape.kv_heads; head++) {
+    const HeadCache cache = {args, span, head};
+    cache.prefetch_keys(position);
+    for (long i = 0; i < shape.group(); i++) prepare(head * shape.group() + i, args.query_norm, args.scale);
+    const float* key = prepare(shape.query_heads + head, args.key_norm, 1);
+    with_kv_type(shape,
+                 [&](auto type) { cache.write<decltype(type)>(position, key, key + shape.kv_heads * size); });
   }
 }

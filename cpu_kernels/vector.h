@@ -84,18 +84,32 @@ INLINE auto fold(Vector x) {
 }
 
 // e^x for x <= 0, to float32 accuracy. Results too small for a normal float are 0.
-INLINE Floats exp_negative(Floats x) {
+// Several vectors take their steps in turn, which hides the latency of each.
+template <int Count>
+INLINE void exp_negative(Floats (&x)[Count]) {
   constexpr float kLowest = -87.0f, kLog2E = 1.44269504f;
   // ln 2 in two parts, the first so short that its product with the exponent is exact.
   constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
   constexpr float kTaylor[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 1 / 2.0f, 1.0f, 1.0f};
-  const Floats rounded = multiply_add(x, splat(kLog2E), splat(kRounder));
-  const Floats exponent = rounded - kRounder;
-  const Floats rest = multiply_add(exponent, splat(-kLn2Low), multiply_add(exponent, splat(-kLn2High), x));
-  Floats series = splat(1 / 5040.0f);
-  UNROLLED for (float coefficient : kTaylor) series = multiply_add(series, rest, splat(coefficient));
-  const Floats power = Floats((Words(rounded) << 23) + Words(splat(1.0f)));
-  return Floats(Ints(series * power) & ~(x < kLowest));
+  Floats rounded[Count], rest[Count], series[Count];
+  UNROLLED for (int v = 0; v < Count; v++) {
+    rounded[v] = multiply_add(x[v], splat(kLog2E), splat(kRounder));
+    const Floats exponent = rounded[v] - kRounder;
+    rest[v] = multiply_add(exponent, splat(-kLn2Low), multiply_add(exponent, splat(-kLn2High), x[v]));
+    series[v] = splat(1 / 5040.0f);
+  }
+  UNROLLED for (float coefficient : kTaylor)
+    UNROLLED for (int v = 0; v < Count; v++) series[v] = multiply_add(series[v], rest[v], splat(coefficient));
+  UNROLLED for (int v = 0; v < Count; v++) {
+    const Floats power = Floats((Words(rounded[v]) << 23) + Words(splat(1.0f)));
+    x[v] = Floats(Ints(series[v] * power) & ~(x[v] < kLowest));
+  }
+}
+
+INLINE Floats exp_negative(Floats x) {
+  Floats one[] = {x};
+  exp_negative(one);
+  return one[0];
 }
 
 // A float type as it lies in memory.

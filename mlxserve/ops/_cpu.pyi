@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
-_Argument: TypeAlias = NDArray[Any] | float | None
+_Argument: TypeAlias = NDArray[Any] | memoryview | float | None
 
 class Context: ...
 
@@ -44,7 +44,7 @@ def combine(context: Context, /, *arguments: _Argument) -> int:
     """weights, outputs, out, residual"""
 
 def attention(context: Context, /, *arguments: _Argument) -> int:
-    """*shape, scale, spans, pages, cache, rotations, query_norm, key_norm, eps, qkv, out"""
+    """*shape, scale, spans, pages, rotations, cache, query_norm, key_norm, eps, qkv, out"""
 
 def attention_depth_bytes(context: Context, /, *shape_and_context_tokens: int) -> int: ...
 def release_scratch(context: Context, /) -> int:

@@ -1,13 +1,15 @@
 """The ops on the vector kernels of cpu_kernels/. They run at once, on float32 NumPy arrays."""
 
+import functools
 import itertools
 import math
+import operator
 import os
 import tracemalloc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import mlx.core as mx
 import numpy as np
@@ -16,6 +18,7 @@ from numpy.typing import NDArray
 from mlxserve.core.errors import UserError
 from mlxserve.ops.base import AttentionSpec, HeadNorms, Matrix, Span
 from mlxserve.ops.cpu_memory import Arena, CpuCache
+from mlxserve.ops.cpu_replay import Replay, Slot, Tape
 from mlxserve.ops.cpu_threads import usable_threads
 
 try:
@@ -90,9 +93,8 @@ class CpuLinear:
 @dataclass(frozen=True, slots=True)
 class CpuPlan:
     arguments: tuple[Any, ...]
-    """The attention shape, the scale, the spans and their page tables."""
-    rotations: Floats
-    """For each row, the cosines of its RoPE angles and then their sines."""
+    """The context, the attention shape, the scale, the spans, their page tables, and the rotations: for
+    each row, the cosines of its RoPE angles and then their sines."""
     out_shape: tuple[int, int]
 
 
@@ -106,6 +108,10 @@ class CpuRouting(NamedTuple):
 class CpuOps:
     xp: ModuleType = np
     lazy = False
+    # What a recording replaces.
+    _run: Callable[..., Any] = operator.call
+    _empty: Callable[..., NDArray[Any]] = staticmethod(np.empty)
+    _dense: Callable[..., Any] = staticmethod(np.ascontiguousarray)
 
     def __init__(self, dtype: mx.Dtype | None, threads: int | None = None) -> None:
         """`dtype` is that of the KV cache, float16 by default."""
@@ -181,9 +187,10 @@ class CpuOps:
         pages = np.concatenate([span.pages for span in spans], dtype=np.int32)
         positions = np.concatenate([np.arange(span.start, span.start + span.count) for span in spans])
         angles = np.multiply(positions[:, None], spec.inverse_frequencies, dtype=np.float32)
+        rotations = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+        arrays = (np.array(table, np.int32).data, pages.data, rotations.data)
         return CpuPlan(
-            arguments=(*self._shape(spec), float(spec.scale), np.array(table, np.int32), pages),
-            rotations=np.concatenate([np.cos(angles), np.sin(angles)], axis=1),
+            arguments=(self._context, *self._shape(spec), float(spec.scale), *arrays),
             out_shape=(len(positions), spec.query_heads * spec.head_size),
         )
 
@@ -197,50 +204,74 @@ class CpuOps:
         return out
 
     def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
-        out = np.empty(x.shape, np.float32)
-        _cpu.rms_norm(self._context, np.ascontiguousarray(x), weight, eps, out)
+        out = self._empty(x.shape, np.float32)
+        self._run(_cpu.rms_norm, self._context, self._dense(x), weight, eps, out)
         return out
 
     def linear(self, x: Floats, layer: Any, residual: Floats | None = None) -> Floats:
-        x = np.ascontiguousarray(x)
+        x = self._dense(x)
         if residual is not None:
-            residual = np.ascontiguousarray(residual)
-        out = np.empty((len(x), layer.outputs), np.float32)
+            residual = self._dense(residual)
+        out = self._empty((len(x), layer.outputs), np.float32)
         for form, packed, bias, first_output in layer.parts:
-            _cpu.linear(self._context, *form, packed, bias, first_output, x, out, residual)
+            self._run(_cpu.linear, self._context, *form, packed, bias, first_output, x, out, residual)
         return out
 
     def attention(self, qkv: Floats, norms: HeadNorms | None, cache: Any, plan: Any) -> Floats:
         norm_arguments = (None, None, 0.0) if norms is None else (norms.query, norms.key, norms.eps)
-        qkv = np.ascontiguousarray(qkv)
-        out = np.empty(plan.out_shape, np.float32)
-        _cpu.attention(self._context, *plan.arguments, cache.pages, plan.rotations, *norm_arguments, qkv, out)
+        qkv = self._dense(qkv)
+        out = self._empty(plan.out_shape, np.float32)
+        self._attend(plan, cache, *norm_arguments, qkv, out)
         return out
 
+    def _attend(self, plan: Any, cache: Any, *arguments: Any) -> None:
+        _cpu.attention(*plan.arguments, cache.pages, *arguments)
+
     def swiglu(self, gate_up: Floats) -> Floats:
-        out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
-        _cpu.swiglu(self._context, np.ascontiguousarray(gate_up), out)
+        out = self._empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
+        self._run(_cpu.swiglu, self._context, self._dense(gate_up), out)
         return out
 
     def route(self, logits: Floats, top_k: int, normalize: bool) -> CpuRouting:
         shape = (len(logits), top_k)
-        routing = CpuRouting(np.empty(shape, np.int32), np.empty(shape, np.float32))
-        _cpu.route(self._context, np.ascontiguousarray(logits), top_k, normalize, *routing)
+        routing = CpuRouting(self._empty(shape, np.int32), self._empty(shape, np.float32))
+        self._run(_cpu.route, self._context, self._dense(logits), top_k, normalize, *routing)
         return routing
 
     def expert_linear(self, x: Floats, layer: Any, routing: Any, per_token: bool) -> Floats:
-        x = np.ascontiguousarray(x)
-        out = np.empty((routing.experts.size, layer.outputs), np.float32)
+        x = self._dense(x)
+        out = self._empty((routing.experts.size, layer.outputs), np.float32)
         for form, packed, _, first_output in layer.parts:
-            _cpu.expert_linear(self._context, *form, packed, first_output, routing.experts, per_token, x, out)
+            self._run(
+                _cpu.expert_linear,
+                self._context,
+                *form,
+                packed,
+                first_output,
+                routing.experts,
+                per_token,
+                x,
+                out,
+            )
         return out
 
     def combine(self, outputs: Floats, routing: Any, residual: Floats | None = None) -> Floats:
         if residual is not None:
-            residual = np.ascontiguousarray(residual)
-        out = np.empty((len(routing.weights), outputs.shape[1]), np.float32)
-        _cpu.combine(self._context, routing.weights, np.ascontiguousarray(outputs), out, residual)
+            residual = self._dense(residual)
+        out = self._empty((len(routing.weights), outputs.shape[1]), np.float32)
+        self._run(_cpu.combine, self._context, routing.weights, self._dense(outputs), out, residual)
         return out
+
+    def chain(self, layers: Sequence[Callable[..., Any]]) -> Replay:
+        """A function of (x, caches, plan) that takes x through each `layer(ops, x, cache, plan)` in turn."""
+
+        def record(tape: Tape, x: Slot, plan: CpuPlan) -> Slot:
+            recorder = _Recorder(self._context, tape)
+            for index, layer in enumerate(layers):
+                x = layer(recorder, x, index, plan)
+            return x
+
+        return Replay(record, functools.partial(_cpu.combine, self._context))
 
     def submit(self, outputs: Sequence[Floats], caches: Sequence[Any]) -> None:
         """Every op has already run."""
@@ -267,6 +298,17 @@ class CpuOps:
     def depth_scratch_bytes(self, spec: AttentionSpec, context_tokens: int, pairs: int) -> int:
         # Scores are never held for more than one segment of keys, so `pairs` costs nothing.
         return _cpu.attention_depth_bytes(self._context, *self._shape(spec), context_tokens)
+
+
+class _Recorder(CpuOps):
+    """The ops of a layer, on slots. A cache is the number of its layer."""
+
+    def __init__(self, context: Any, tape: Tape) -> None:
+        self._context, self._tape = context, tape
+        self._run, self._empty, self._dense = tape.record, cast(Any, tape.empty), lambda slot: slot
+
+    def _attend(self, plan: Any, cache: Any, *arguments: Any) -> None:
+        self._tape.record(_cpu.attention, *arguments, layer=cache)
 
 
 def _choose_instruction_set() -> str:

@@ -89,7 +89,8 @@ class _Emulated:
         return functools.partial(_call, call)
 
 
-def _call(name, server, *arguments):
+def _call(name, server, *given):
+    arguments = [np.asarray(a) if isinstance(a, memoryview) else a for a in given]
     server.stdin.write(struct.pack("<32sq", name.encode(), len(arguments)))
     for argument in arguments:
         if isinstance(argument, np.ndarray):
