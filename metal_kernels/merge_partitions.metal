@@ -20,7 +20,7 @@ threadgroup float outputs[SIMDGROUPS * HEAD_SIZE];
 
 const int lane = int(thread_index_in_simdgroup);
 const int simd_index = int(simdgroup_index_in_threadgroup);
-const int query_heads = partials_shape[1];
+const int query_heads = log_sums_shape[1];
 const int head = int(threadgroup_position_in_grid.y);
 const int row = int(threadgroup_position_in_grid.z);
 const int first_partition = row_starts[row];

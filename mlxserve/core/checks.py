@@ -1,7 +1,7 @@
 """One finding of `doctor`."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -10,3 +10,5 @@ class Check:
     status: Literal["ok", "warning", "failed"]
     detail: str
     remedy: str | None = None
+    measurements: list[dict[str, Any]] | None = None
+    """The figures behind `detail`, where they are too many for one line."""

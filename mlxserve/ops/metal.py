@@ -1,23 +1,32 @@
-"""The MLX ops, with decode attention reading the pool in place through our Metal kernels."""
+"""The MLX ops, with our Metal kernels in place of some. Each kernel's twin is the op that it overrides."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
-from mlxserve.ops.base import AttentionSpec, Span
+from mlxserve.ops import mlx_experts
+from mlxserve.ops.base import AttentionSpec, HeadNorms, Span
+from mlxserve.ops.metal_choice import KernelChoice
 from mlxserve.ops.metal_decode import DecodePlan, PagedDecode, plan_decode
+from mlxserve.ops.metal_fused import LANES, FusedKernels, rotation_table
 from mlxserve.ops.mlx import MlxCache, MlxOps, MlxPlan
 
 HEAD_SIZES = (64, 128, 256)
 MAX_GROUP_HEADS = 16
 # Each row reads its context anew, so a longer span is better off gathering it once.
 MAX_DECODED_SPAN_TOKENS = 16
+MAX_ROUTED_EXPERTS = LANES
+# From this many pairs for each expert, MLX has a faster product for pairs that it knows to be sorted.
+_GROUPED_PAIRS_PER_EXPERT = 4
+_MAX_KERNEL_SORTED_PAIRS = 1024
 
 
 def unsupported_reason(query_heads: int, kv_heads: int, head_size: int) -> str | None:
-    """Why the kernels cannot serve a model of this shape, or None if they can."""
+    """Why the attention kernels cannot serve a model of this shape, or None if they can."""
     if head_size not in HEAD_SIZES:
         sizes = ", ".join(map(str, HEAD_SIZES))
         return f"the Metal kernels take head sizes {sizes}, and this model's is {head_size}"
@@ -32,25 +41,73 @@ def unsupported_reason(query_heads: int, kv_heads: int, head_size: int) -> str |
 @dataclass(frozen=True)
 class MetalPlan(MlxPlan):
     decode: DecodePlan | None
-    """None when the step has no short span."""
+    """None when every span is gathered."""
+    rotations: mx.array | None
+    """None when the twin rotates."""
 
 
 class MetalOps(MlxOps):
     backend = "metal"
 
-    def __init__(self, dtype: mx.Dtype) -> None:
+    def __init__(self, dtype: mx.Dtype, choice: KernelChoice | None = None) -> None:
         super().__init__(dtype)
+        self.choice = choice or KernelChoice()
+        self._uses = functools.lru_cache(maxsize=64)(self.choice.uses)
         self._paged_decode = PagedDecode()
+        self._fused = FusedKernels()
 
     def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> MetalPlan:
-        if reason := unsupported_reason(spec.query_heads, spec.kv_heads, spec.head_size):
-            raise ValueError(reason)
-        decodes = next(
-            (i for i, span in enumerate(spans) if span.count > MAX_DECODED_SPAN_TOKENS), len(spans)
-        )
-        gathered = self._plan(spec, spans, first_gathered=decodes)
-        return MetalPlan(**vars(gathered), decode=plan_decode(spec, spans[:decodes]) if decodes else None)
+        decoded = self._decoded_spans(spec, spans)
+        plain = self._plan(spec, spans, first_gathered=len(decoded))
+        rotations = None
+        if spec.head_size in HEAD_SIZES and self._uses("rotate", plain.positions.size):
+            positions = [np.arange(span.start, span.start + span.count, dtype=np.int32) for span in spans]
+            rotations = rotation_table(spec, np.concatenate(positions))
+        decode = plan_decode(spec, decoded) if decoded else None
+        return MetalPlan(**vars(plain), decode=decode, rotations=rotations)
 
-    def _attend(self, q: mx.array, kv: mx.array, cache: MlxCache, plan: Any) -> list[mx.array]:
-        decoded = [] if plan.decode is None else [self._paged_decode(q, cache.slots, plan.decode)]
-        return decoded + super()._attend(q, kv, cache, plan)
+    def _decoded_spans(self, spec: AttentionSpec, spans: Sequence[Span]) -> Sequence[Span]:
+        count = next((i for i, span in enumerate(spans) if span.count > MAX_DECODED_SPAN_TOKENS), len(spans))
+        if not count or unsupported_reason(spec.query_heads, spec.kv_heads, spec.head_size):
+            return ()
+        short = spans[:count]
+        rows = sum(span.count for span in short)
+        mean_depth = sum(span.count * (span.start + span.count) for span in short) // rows
+        return short if self.choice.uses("attention", rows, mean_depth) else ()
+
+    def rotate(self, qkv: mx.array, norms: HeadNorms | None, plan: Any) -> tuple[mx.array, mx.array]:
+        if plan.rotations is None:
+            return super().rotate(qkv, norms, plan)
+        return self._fused.rotate(qkv, norms, plan.spec, plan.rotations)
+
+    def attend(self, q: mx.array, kv: mx.array, cache: MlxCache, plan: Any) -> mx.array:
+        if plan.decode is None:
+            return super().attend(q, kv, cache, plan)
+        decoded = self._paged_decode(q, cache.slots, plan.decode)
+        return mx.concatenate([decoded, super().attend(q, kv, cache, plan)]) if plan.gathers else decoded
+
+    def swiglu(self, gate_up: mx.array) -> mx.array:
+        if self._uses("swiglu", gate_up.shape[0]):
+            return self._fused.swiglu(gate_up)
+        return super().swiglu(gate_up)
+
+    def route(self, logits: mx.array, top_k: int, normalize: bool) -> mlx_experts.Routing:
+        tokens, experts = logits.shape
+        if top_k > MAX_ROUTED_EXPERTS or not self._uses("route", tokens):
+            return super().route(logits, top_k, normalize)
+        routing, pairs = self._fused.route(logits, top_k, normalize), tokens * top_k
+        if pairs < mlx_experts.SORT_FROM_PAIRS:
+            return routing
+        if pairs < min(_GROUPED_PAIRS_PER_EXPERT * experts, _MAX_KERNEL_SORTED_PAIRS):
+            return self._fused.sort(routing)
+        return mlx_experts.grouped(routing)
+
+    def combine(self, outputs: mx.array, routing: Any, residual: mx.array | None = None) -> mx.array:
+        if self._uses("combine", routing.weights.shape[0]):
+            return self._fused.combine(outputs, routing, residual)
+        return super().combine(outputs, routing, residual)
+
+    def top_scores(self, scores: mx.array, count: int) -> tuple[mx.array, mx.array]:
+        if self._uses("top_k", scores.shape[0]):
+            return self._fused.top_scores(scores, count)
+        return super().top_scores(scores, count)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import resources
 from typing import Any
 
 import mlx.core as mx
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxserve.ops.base import AttentionSpec, Span
+from mlxserve.ops.metal_source import load_kernel, scalar
 
 # These four restate constants of the kernels.
 _DECODE_THREADS = 128
@@ -25,7 +25,6 @@ _MIN_PARTITION_TOKENS = 128
 _UNSPLIT_TOKENS = 256
 # MLX passes a shorter input in another address space, and so would compile the kernel again.
 _MIN_INPUT_ELEMENTS = 8
-_BODY_MARKER = "// ---- kernel body ----\n"
 
 
 @dataclass(frozen=True)
@@ -61,8 +60,8 @@ def plan_decode(spec: AttentionSpec, spans: Sequence[Span]) -> DecodePlan:
         tables=_indices(np.concatenate(tables)),
         partitions=_indices(np.stack([rows, table_starts[rows], firsts, ends], axis=1)),
         row_starts=_indices(row_starts),
-        page_tokens=mx.array(spec.page_tokens, mx.int32),
-        scale=mx.array(spec.scale, mx.float32),
+        page_tokens=scalar(spec.page_tokens),
+        scale=scalar(float(spec.scale)),
     )
 
 
@@ -88,27 +87,27 @@ class PagedDecode:
     """The two kernels. Only the type and the head size are compiled in, so variants are few."""
 
     def __init__(self) -> None:
-        self._decode = _load_kernel(
+        self._decode = load_kernel(
             "paged_decode",
             inputs=["queries", "pool", "tables", "partitions", "page_tokens", "scale"],
             outputs=["attended", "log_sums"],
         )
-        self._merge = _load_kernel(
+        self._merge = load_kernel(
             "merge_partitions", inputs=["partials", "log_sums", "row_starts"], outputs=["attended"]
         )
 
     def __call__(self, queries: mx.array, pool: mx.array, plan: DecodePlan) -> mx.array:
-        """[rows, query_heads, head_size] for the plan's rows, which are the first of `queries`."""
+        """[rows, query_heads * head_size] for the plan's rows, which are the first of `queries`."""
         spec = plan.spec
         is_split = plan.partition_count > plan.row_count
         partial_dtype = mx.float32 if is_split else queries.dtype
-        shape = (plan.partition_count, spec.query_heads, spec.head_size)
+        width = spec.query_heads * spec.head_size
         partials, log_sums = self._decode(
             inputs=[queries, pool, plan.tables, plan.partitions, plan.page_tokens, plan.scale],
             template=[("PoolT", pool.dtype), ("OutT", partial_dtype), ("HEAD_SIZE", spec.head_size)],
             grid=(_DECODE_THREADS * _head_blocks(spec), spec.kv_heads, plan.partition_count),
             threadgroup=(_DECODE_THREADS, 1, 1),
-            output_shapes=[shape, shape[:2]],
+            output_shapes=[(plan.partition_count, width), (plan.partition_count, spec.query_heads)],
             output_dtypes=[partial_dtype, mx.float32],
         )
         attended: mx.array = partials
@@ -118,15 +117,7 @@ class PagedDecode:
                 template=[("T", queries.dtype), ("HEAD_SIZE", spec.head_size)],
                 grid=(_MERGE_THREADS, spec.query_heads, plan.row_count),
                 threadgroup=(_MERGE_THREADS, 1, 1),
-                output_shapes=[(plan.row_count, *shape[1:])],
+                output_shapes=[(plan.row_count, width)],
                 output_dtypes=[queries.dtype],
             )[0]
         return attended
-
-
-def _load_kernel(name: str, inputs: list[str], outputs: list[str]) -> Any:
-    text = (resources.files("mlxserve.metal_kernels") / f"{name}.metal").read_text(encoding="utf-8")
-    header, body = text.split(_BODY_MARKER)
-    return mx.fast.metal_kernel(
-        name=name, input_names=inputs, output_names=outputs, header=header, source=body
-    )

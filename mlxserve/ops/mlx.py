@@ -172,10 +172,21 @@ class MlxOps:
         return mx.fast.rms_norm(x, weight, eps)
 
     def linear(self, x: mx.array, layer: Any, residual: mx.array | None = None) -> mx.array:
-        y = mx.concatenate([_multiply(x, part) for part in layer.parts], axis=-1)
+        parts = layer.parts
+        y = (
+            _multiply(x, parts[0])
+            if len(parts) == 1
+            else mx.concatenate([_multiply(x, p) for p in parts], -1)
+        )
         return y if residual is None else residual + y
 
     def attention(self, qkv: mx.array, norms: HeadNorms | None, cache: Any, plan: Any) -> mx.array:
+        q, kv = self.rotate(qkv, norms, plan)
+        cache.slots[plan.write_slots] = kv
+        return self.attend(q, kv, cache, plan)
+
+    def rotate(self, qkv: mx.array, norms: HeadNorms | None, plan: Any) -> tuple[mx.array, mx.array]:
+        """[rows, query_heads, head_size], and each row's slot of the pool."""
         spec = plan.spec
         heads = qkv.reshape(qkv.shape[0], -1, spec.head_size)
         q, k, v = mx.split(heads, [spec.query_heads, spec.query_heads + spec.kv_heads], axis=1)
@@ -183,14 +194,10 @@ class MlxOps:
             q = mx.fast.rms_norm(q, norms.query, norms.eps)
             k = mx.fast.rms_norm(k, norms.key, norms.eps)
         kv = mx.concatenate([_rotate(k, plan), v], axis=1)
-        if spec.int8_kv:
-            kv = mlx_int8.pack(kv)
-        cache.slots[plan.write_slots] = kv
-        attended = self._attend(_rotate(q, plan), kv, cache, plan)
-        return mx.concatenate(attended).flatten(1)
+        return _rotate(q, plan), mlx_int8.pack(kv) if spec.int8_kv else kv
 
-    def _attend(self, q: mx.array, kv: mx.array, cache: MlxCache, plan: Any) -> list[mx.array]:
-        """[rows, query_heads, head_size] for each gathered span."""
+    def attend(self, q: mx.array, kv: mx.array, cache: MlxCache, plan: Any) -> mx.array:
+        """[rows, query_heads * head_size] for the gathered spans."""
         attended = []
         for gather in plan.gathers:
             context = kv[gather.rows] if gather.slots is None else cache.slots[gather.slots]
@@ -202,7 +209,7 @@ class MlxOps:
                 queries, keys, values, scale=plan.spec.scale, mask="causal"
             )
             attended.append(out.squeeze(0).swapaxes(0, 1))
-        return attended
+        return mx.concatenate(attended).flatten(1)
 
     def swiglu(self, gate_up: mx.array) -> mx.array:
         gate, up = mx.split(gate_up, 2, axis=-1)
@@ -212,12 +219,16 @@ class MlxOps:
         return mlx_experts.route(logits, top_k, normalize)
 
     def expert_linear(self, x: mx.array, layer: Any, routing: Any, per_token: bool) -> mx.array:
-        x = mlx_experts.spread(x, routing) if per_token else x
-        return mx.concatenate([mlx_experts.multiply(x, part, routing) for part in layer.parts], axis=-1)
+        return mlx_experts.multiply(x, layer.parts, routing, per_token)
 
     def combine(self, outputs: mx.array, routing: Any, residual: mx.array | None = None) -> mx.array:
         y = mlx_experts.combine(outputs, routing)
         return y if residual is None else residual + y
+
+    def top_scores(self, scores: mx.array, count: int) -> tuple[mx.array, mx.array]:
+        """Each row's `count` highest scores as float32, and their columns. Of equal ones the first leads."""
+        columns = mx.argsort(-scores, axis=-1)[:, :count]
+        return mx.take_along_axis(scores, columns, axis=-1).astype(mx.float32), columns.astype(mx.int32)
 
     def submit(self, outputs: Sequence[mx.array], caches: Sequence[Any]) -> None:
         mx.async_eval(*outputs, *(cache.slots for cache in caches))

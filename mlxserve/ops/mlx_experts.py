@@ -1,25 +1,36 @@
 """Experts in plain MLX. One gathered product serves them all, and nothing waits for the device."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from mlxserve.core.errors import UserError
 from mlxserve.ops.base import Matrix
 
 # Below this many pairs of token and expert, few share an expert and sorting costs more than it saves.
-_SORT_FROM_PAIRS = 64
+SORT_FROM_PAIRS = 64
 
 
-@dataclass(frozen=True)
-class Routing:
+class Routing(NamedTuple):
+    """The pairs of token and expert, in the order of the rows that `multiply` gives."""
+
     weights: mx.array
     """[tokens, top_k]"""
     experts: mx.array
-    """[tokens, top_k], or flat and ascending when there is an `order`."""
-    order: mx.array | None
-    """For each sorted pair, its index among the [tokens, top_k] pairs."""
+    tokens: mx.array
+    places: mx.array | None = None
+    """The row of each of the [tokens, top_k] pairs. None when they are still in that order."""
+    is_grouped: bool = False
+    """Whether MLX is told that they are sorted, so that it may run an expert's pairs as one product."""
+
+
+@functools.lru_cache(maxsize=256)
+def pair_tokens(tokens: int, top_k: int) -> mx.array:
+    """0 to tokens - 1, each top_k times. Without them MLX would count these out anew in every product."""
+    return mx.array(np.repeat(np.arange(tokens, dtype=np.uint32), top_k))
 
 
 def check_supported(parts: Sequence[Matrix], dtype: mx.Dtype) -> None:
@@ -35,40 +46,46 @@ def route(logits: mx.array, top_k: int, normalize: bool) -> Routing:
         weights = mx.softmax(mx.take_along_axis(logits, experts, axis=-1), axis=-1, precise=True)
     else:
         weights = mx.take_along_axis(mx.softmax(logits, axis=-1, precise=True), experts, axis=-1)
-    if experts.size < _SORT_FROM_PAIRS:
-        return Routing(weights, experts, None)
-    experts = experts.flatten()
-    order = mx.argsort(experts)
-    return Routing(weights, experts[order], order)
+    routing = Routing(weights, experts.flatten(), pair_tokens(*experts.shape))
+    return routing if experts.size < SORT_FROM_PAIRS else grouped(routing)
 
 
-def spread(x: mx.array, routing: Routing) -> mx.array:
-    """Token rows as a batch of [1, inputs] matrices that lines up with `routing.experts`."""
-    if routing.order is None:
-        return mx.expand_dims(x, (1, 2))
-    return mx.expand_dims(x[routing.order // routing.weights.shape[1]], 1)
+def grouped(routing: Routing) -> Routing:
+    order = mx.argsort(routing.experts)
+    return Routing(routing.weights, routing.experts[order], routing.tokens[order], mx.argsort(order), True)
 
 
-def multiply(x: mx.array, matrix: Matrix, routing: Routing) -> mx.array:
-    is_sorted = routing.order is not None
+def multiply(x: mx.array, parts: Sequence[Matrix], routing: Routing, per_token: bool) -> mx.array:
+    """[pairs, 1, outputs], from [tokens, inputs] or [pairs, 1, inputs]."""
+    rows = None
+    if routing.is_grouped:  # MLX then wants a row of its own for each pair
+        x = x[routing.tokens] if per_token else x
+    else:
+        rows = routing.tokens if per_token else pair_tokens(x.shape[0], 1)
+    x = mx.expand_dims(x, 1) if per_token else x
+    products = [_multiply(x, part, rows, routing) for part in parts]
+    return products[0] if len(products) == 1 else mx.concatenate(products, axis=-1)
+
+
+def _multiply(x: mx.array, matrix: Matrix, rows: mx.array | None, routing: Routing) -> mx.array:
     if matrix.scales is None:
-        return mx.gather_mm(
-            x, matrix.weight.swapaxes(1, 2), rhs_indices=routing.experts, sorted_indices=is_sorted
-        )
+        weight = matrix.weight.swapaxes(1, 2)
+        return mx.gather_mm(x, weight, rows, routing.experts, sorted_indices=routing.is_grouped)
     return mx.gather_qmm(
         x,
         matrix.weight,
         matrix.scales,
         matrix.biases,
-        rhs_indices=routing.experts,
+        rows,
+        routing.experts,
         group_size=matrix.group_size,
         bits=matrix.bits,
-        sorted_indices=is_sorted,
+        sorted_indices=routing.is_grouped,
     )
 
 
 def combine(outputs: mx.array, routing: Routing) -> mx.array:
-    if routing.order is not None:
-        outputs = outputs[mx.argsort(routing.order)]
+    if routing.places is not None:
+        outputs = outputs[routing.places]
     by_token = outputs.reshape(*routing.weights.shape, -1)
     return (by_token * mx.expand_dims(routing.weights, -1)).sum(axis=1)

@@ -5,13 +5,17 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.ops import cpu, metal
 from mlxserve.ops.base import AttentionSpec, Ops
+from mlxserve.ops.metal_choice import KernelChoice
 from mlxserve.ops.mlx import MlxOps
+from mlxserve.runtime.kernel_shape import KernelShape
 from mlxserve.runtime.self_check import check_kernels
+from mlxserve.runtime.tuning import tuned
 
 logger = logging.getLogger(__name__)
 
@@ -23,11 +27,12 @@ class Backend:
 
 
 def choose_backend(
-    device: DeviceInfo, spec: AttentionSpec, stored: mx.Dtype, settings: EngineSettings
+    device: DeviceInfo, config: ModelConfig, spec: AttentionSpec, stored: mx.Dtype, settings: EngineSettings
 ) -> Backend:
     asked = None if settings.dtype == "auto" else getattr(mx, settings.dtype)
     if device.is_gpu:
-        backend = _gpu_backend(spec, asked or (mx.bfloat16 if stored == mx.float32 else stored), settings)
+        dtype = asked or (mx.bfloat16 if stored == mx.float32 else stored)
+        backend = _gpu_backend(device.name, KernelShape.of(config, spec, dtype), settings)
     else:
         backend = _cpu_backend(spec, asked, settings)
     if settings.threads is not None and not isinstance(backend.ops, cpu.CpuOps):
@@ -37,14 +42,28 @@ def choose_backend(
     return backend
 
 
-def _gpu_backend(spec: AttentionSpec, dtype: mx.Dtype, settings: EngineSettings) -> Backend:
-    reason = metal.unsupported_reason(spec.query_heads, spec.kv_heads, spec.head_size)
-    if settings.attention == "auto":
-        reason = reason or check_kernels(spec, dtype)
-    if _use_kernels(reason, settings, "Attention falls back to gathering pages, which is slower at depth"):
-        checked = "self-check passed" if settings.attention == "auto" else "self-check skipped"
-        return Backend(metal.MetalOps(dtype), f"paged attention kernels, {checked}")
-    return Backend(MlxOps(dtype), "gathered attention")
+def _gpu_backend(chip: str, shape: KernelShape, settings: EngineSettings) -> Backend:
+    failures = check_kernels(shape) if settings.attention == "auto" else {}
+    reason = metal.unsupported_reason(shape.query_heads, shape.kv_heads, shape.head_size)
+    consequence = "Attention falls back to gathering pages, which is slower at depth"
+    is_paged = _use_kernels(reason or failures.get("attention"), settings, consequence)
+    for kernel, failure in failures.items():
+        if kernel != "attention":
+            logger.warning("The %s kernel gives way to plain MLX: %s.", kernel, failure.rstrip("."))
+    if settings.attention == "kernel":
+        return Backend(metal.MetalOps(shape.dtype), "paged attention kernels, self-check skipped")
+    sound = [kernel for kernel in shape.kernels if kernel not in failures]
+    if settings.attention == "gather" or not sound:
+        return Backend(MlxOps(shape.dtype), "gathered attention")
+
+    timings = tuned(shape, sound, chip, settings.sharing.name, settings.sharing.home).timings
+    notes = [
+        "paged attention kernels" if is_paged else "gathered attention",
+        f"self-check failed for {' and '.join(failures)}" if failures else "self-check passed",
+    ]
+    if lost := sum(timing.twin_wins for timing in timings):
+        notes.append(f"plain MLX where it is faster ({lost} of {len(timings)} timings)")
+    return Backend(metal.MetalOps(shape.dtype, KernelChoice(frozenset(sound), timings)), ", ".join(notes))
 
 
 def _cpu_backend(spec: AttentionSpec, dtype: mx.Dtype | None, settings: EngineSettings) -> Backend:

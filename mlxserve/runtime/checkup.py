@@ -1,12 +1,14 @@
-"""The checks of `doctor` that need MLX: `python -m mlxserve.runtime.checkup` prints each as a JSON line."""
+"""The checks of `doctor` that need MLX: `python -m mlxserve.runtime.checkup HOME` prints JSON lines."""
 
 import json
 import math
 import platform
+import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import metadata
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -21,10 +23,13 @@ from mlxserve.core.units import MIB, format_size
 from mlxserve.ops import cpu
 from mlxserve.ops.base import Ops
 from mlxserve.ops.metal import MetalOps
+from mlxserve.ops.metal_choice import KERNELS, KernelChoice, Timing
 from mlxserve.ops.mlx import MlxOps
 from mlxserve.runtime.device import Device, detect_device
+from mlxserve.runtime.kernel_shape import KernelShape
 from mlxserve.runtime.probe_model import CONFIG, SPEC, STEP_TOKENS, probe_engine
 from mlxserve.runtime.self_check import check_kernels
+from mlxserve.runtime.tuning import FOLDER, Tuning, stored_tunings
 
 # One layer of the large pool is enough to make Metal close a command buffer.
 _SMALL_POOL_TOKENS, _LARGE_POOL_TOKENS = 256, 32768
@@ -36,7 +41,7 @@ _GREEDY = Sampling(temperature=0)
 _REPORT = "report this output"
 
 
-def run_checks(device: Device) -> Iterator[Check]:
+def run_checks(device: Device, home: Path) -> Iterator[Check]:
     system = f"macOS {platform.mac_ver()[0]}" if device.info.is_gpu else platform.system()
     kind = "GPU" if device.info.is_gpu else "CPU"
     yield Check("device", "ok", f"{device.info.name} ({kind}), {system}, MLX {metadata.version('mlx')}")
@@ -45,6 +50,8 @@ def run_checks(device: Device) -> Iterator[Check]:
     yield wiring
     kernels, ops = _metal_check() if device.info.is_gpu else _cpu_check()
     yield kernels
+    if device.info.is_gpu:
+        yield choice_check(stored_tunings(device.info.name, home), home)
     yield from pool_checks(ops, device.wire if device.info.is_gpu and wiring.status == "ok" else lambda: None)
 
 
@@ -77,10 +84,43 @@ def wiring_check(device: Device) -> Check:
 
 def _metal_check() -> tuple[Check, Ops]:
     """With the ops that the server would then use."""
-    if reason := check_kernels(SPEC, mx.bfloat16):
-        remedy = f"The server falls back to gathered attention, which is slower. Update macOS, or {_REPORT}."
-        return Check("kernels", "failed", reason, remedy), MlxOps(mx.bfloat16)
-    return Check("kernels", "ok", "the Metal kernels agree with NumPy"), MetalOps(mx.bfloat16)
+    # The probe model is dense and its vocabulary small, which would leave kernels out.
+    shape = replace(KernelShape.of(CONFIG, SPEC, mx.bfloat16), experts=128, top_k=8, vocab_size=10_000)
+    failures = check_kernels(shape)
+    ops = MetalOps(mx.bfloat16, KernelChoice(frozenset(KERNELS).difference(failures)))
+    if failures:
+        detail = "; ".join(f"{kernel}: {reason}" for kernel, reason in failures.items())
+        remedy = f"The server runs plain MLX in their place, which is slower. Update macOS, or {_REPORT}."
+        return Check("kernels", "failed", detail, remedy), ops
+    return Check("kernels", "ok", "the Metal kernels agree with NumPy"), ops
+
+
+def choice_check(tunings: list[Tuning], home: Path) -> Check:
+    detail = "; ".join(f"{tuning.model}: {_choices(tuning)}" for tuning in tunings)
+    measurements = [
+        {
+            "model": tuning.model,
+            "shape": tuning.shape,
+            "timings": [asdict(t) | {"choice": "plain" if t.twin_wins else "kernel"} for t in tuning.timings],
+        }
+        for tuning in tunings
+    ]
+    if any(tuning.problem for tuning in tunings):
+        remedy = f"Delete {home / FOLDER}, and the next start times them again."
+        return Check("kernel choice", "warning", detail, remedy, measurements)
+    detail = detail or "nothing timed yet: a model's first start times its kernels against plain MLX"
+    return Check("kernel choice", "ok", detail, None, measurements)
+
+
+def _choices(tuning: Tuning) -> str:
+    def bucket(timing: Timing) -> str:
+        depth = f", depth {timing.depth_tokens:,}" if timing.kernel == "attention" else ""
+        return f"{timing.kernel} (batch {timing.rows}{depth})"
+
+    lost = [bucket(timing) for timing in tuning.timings if timing.twin_wins]
+    summary = f"kernels in {len(tuning.timings) - len(lost)} of {len(tuning.timings)} timings"
+    summary += f", plain MLX for {', '.join(lost)}" if lost else ""
+    return summary + (f", then {tuning.problem}" if tuning.problem else "")
 
 
 def _cpu_check() -> tuple[Check, Ops]:
@@ -163,5 +203,5 @@ def step_time_check(small_seconds: float, large_seconds: float) -> Check:
 
 
 if __name__ == "__main__":
-    for found in run_checks(detect_device()):
+    for found in run_checks(detect_device(), Path(sys.argv[1])):
         print(json.dumps(asdict(found)), flush=True)

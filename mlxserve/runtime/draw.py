@@ -5,63 +5,112 @@ Written once over `ops.xp`: with MLX it stays on the device and never waits for 
 
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mlxserve.core.request import Sampling
 from mlxserve.ops.base import Ops, Tensor
+from mlxserve.ops.mlx import MlxOps
+
+CANDIDATES = 64
+"""A top-k up to this looks at this many tokens alone, so a tie for its last place ends there too."""
 
 _GREEDY_BELOW = 1e-5
+# Enough that the best tokens seldom share one.
+_STRIPES = 1024
+
+
+class _Columns(NamedTuple):
+    """The rules and draws as [rows, 1] arrays."""
+
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    min_p: Tensor
+    draw: Tensor
 
 
 def pick(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: Sequence[float]) -> Tensor:
     """int32 tokens for [rows, vocab_size] scores. A row's token depends on its own rule and draw alone."""
     xp = ops.xp
-    random_rows = [row for row, rule in enumerate(rules) if rule.temperature >= _GREEDY_BELOW]
-    if len(random_rows) == len(rules):
-        return _draw(xp, scores, rules, draws)
+    rows_by_way: dict[Any, list[int]] = {}
+    for row, rule in enumerate(rules):
+        if rule.temperature >= _GREEDY_BELOW:
+            way = _draw_from_best if 0 < rule.top_k <= CANDIDATES else _draw_from_all
+            rows_by_way.setdefault(way, []).append(row)
+    for way, rows in rows_by_way.items():
+        if len(rows) == len(rules):
+            return way(ops, scores, rules, draws)
     tokens = xp.argmax(scores, axis=-1).astype(xp.int32)
-    if random_rows:
-        index = xp.array(random_rows)
-        tokens[index] = _draw(
-            xp, scores[index], [rules[row] for row in random_rows], [draws[row] for row in random_rows]
-        )
+    for way, rows in rows_by_way.items():
+        index = xp.array(rows)
+        tokens[index] = way(ops, scores[index], [rules[row] for row in rows], [draws[row] for row in rows])
     return tokens
 
 
-def _column(xp: ModuleType, values: Sequence[float]) -> Tensor:
-    return xp.array([[value] for value in values], xp.float32)
+def _draw_from_best(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: Sequence[float]) -> Tensor:
+    xp, count = ops.xp, min(CANDIDATES, scores.shape[-1])
+    best, tokens = _top_scores(scores, count) if xp is np else cast(MlxOps, ops).top_scores(scores, count)
+    columns = _columns(xp, rules, draws, count)
+    weights = xp.exp((best - best[:, :1]) / columns.temperature)
+    threshold = xp.maximum(_lowest_kept(xp, weights, columns), columns.min_p)
+    places = _drawn(xp, xp.where(weights >= threshold, weights, 0), columns)
+    return xp.take_along_axis(tokens, places[:, None], axis=-1)[:, 0]
 
 
-def _draw(xp: ModuleType, scores: Tensor, rules: Sequence[Sampling], draws: Sequence[float]) -> Tensor:
+def _top_scores(scores: NDArray[Any], count: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """MlxOps.top_scores for NumPy, in two quick passes over each row."""
+    tokens = np.empty((len(scores), count), np.int32)
+    for found, row in zip(tokens, scores, strict=True):
+        floor = -np.inf
+        if striped := len(row) - len(row) % _STRIPES:
+            # At least `count` scores reach the lowest of the best stripes' maxima, and seldom many more.
+            floor = np.sort(row[:striped].reshape(-1, _STRIPES).max(axis=0))[-count]
+        contenders = np.flatnonzero(~(row < floor))  # so written to keep enough of them even among NaN
+        found[:] = contenders[np.argsort(-row[contenders], kind="stable")[:count]]
+    return np.take_along_axis(scores, tokens, axis=-1).astype(np.float32), tokens
+
+
+def _draw_from_all(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: Sequence[float]) -> Tensor:
+    xp, vocab_size = ops.xp, scores.shape[-1]
+    columns = _columns(xp, rules, draws, vocab_size)
     scores = scores.astype(xp.float32)
     # The likeliest token gets weight 1, so min_p is a plain threshold.
-    weights = xp.exp(
-        (scores - scores.max(axis=-1, keepdims=True)) / _column(xp, [r.temperature for r in rules])
-    )
-    if any(rule.top_k or rule.top_p < 1 or rule.min_p for rule in rules):
-        threshold = xp.maximum(_rank_threshold(xp, weights, rules), _column(xp, [r.min_p for r in rules]))
+    weights = xp.exp((scores - scores.max(axis=-1, keepdims=True)) / columns.temperature)
+    threshold = columns.min_p
+    ranked = [bool(rule.top_k or rule.top_p < 1) for rule in rules]
+    if any(ranked):
+        width = max(rule.top_k or vocab_size for rule in rules if rule.top_k or rule.top_p < 1)
+        best = weights
+        if width < vocab_size:
+            best = xp.partition(weights, vocab_size - width, axis=-1)[:, vocab_size - width :]
+        lowest = _lowest_kept(xp, xp.sort(best, axis=-1)[:, ::-1], columns)
+        threshold = xp.maximum(xp.where(xp.array(ranked)[:, None], lowest, 0), threshold)
+    if any(ranked) or any(rule.min_p for rule in rules):
         weights = xp.where(weights >= threshold, weights, 0)
+    return _drawn(xp, weights, columns).astype(xp.int32)
+
+
+def _columns(xp: ModuleType, rules: Sequence[Sampling], draws: Sequence[float], width: int) -> _Columns:
+    rows = [
+        # A share above 1 is never reached, whatever the rounding.
+        (r.temperature, min(r.top_k or width, width), r.top_p if r.top_p < 1 else 2, r.min_p, draw)
+        for r, draw in zip(rules, draws, strict=True)
+    ]
+    return _Columns(*map(xp.array, np.array(rows, np.float32).T[:, :, None]))
+
+
+def _lowest_kept(xp: ModuleType, best: Tensor, columns: _Columns) -> Tensor:
+    """The lowest of the descending weights that top-k and top-p keep. Those that tie with it stay too."""
+    in_top_k = xp.array(np.arange(best.shape[-1], dtype=np.float32)) < columns.top_k
+    running = xp.cumsum(xp.where(in_top_k, best, 0), axis=-1)
+    kept = in_top_k & (running - best < columns.top_p * running[:, -1:])
+    return xp.where(kept, best, 1).min(axis=-1, keepdims=True)
+
+
+def _drawn(xp: ModuleType, weights: Tensor, columns: _Columns) -> Tensor:
     # A parallel scan need not be monotonic, so tokens without weight are ruled out explicitly.
     running = xp.where(weights > 0, xp.cumsum(weights, axis=-1), 0)
-    target = running.max(axis=-1, keepdims=True) * _column(xp, draws)
-    return xp.argmax(running > target, axis=-1).astype(xp.int32)
-
-
-def _rank_threshold(xp: ModuleType, weights: Tensor, rules: Sequence[Sampling]) -> Tensor:
-    """The lowest weight that top-k and top-p keep in each row. Tokens that tie with it are kept too."""
-    vocab_size = weights.shape[-1]
-    ranked = [bool(rule.top_k or rule.top_p < 1) for rule in rules]
-    if not any(ranked):
-        return 0
-    top_ks = [min(rule.top_k or vocab_size, vocab_size) for rule in rules]
-    width = max(k for k, is_ranked in zip(top_ks, ranked, strict=True) if is_ranked)
-    if width < vocab_size:
-        weights = xp.partition(weights, vocab_size - width, axis=-1)[:, vocab_size - width :]
-    best = xp.sort(weights, axis=-1)[:, ::-1]
-    in_top_k = xp.array(np.arange(width, dtype=np.float32)) < _column(xp, top_ks)
-    running = xp.cumsum(xp.where(in_top_k, best, 0), axis=-1)
-    # A share above 1 is never reached, whatever the rounding.
-    share = _column(xp, [rule.top_p if rule.top_p < 1 else 2 for rule in rules])
-    kept = in_top_k & (running - best < share * running[:, -1:])
-    return xp.where(kept, best, 1).min(axis=-1, keepdims=True) * _column(xp, ranked)
+    return xp.argmax(running > running.max(axis=-1, keepdims=True) * columns.draw, axis=-1)

@@ -11,13 +11,16 @@ __all__ = ["CompileError", "KernelError", "metal_available", "metal_kernel"]
 _mlx_metal_kernel = mx.fast.metal_kernel
 
 
-def metal_kernel(name, input_names, output_names, source, header=""):
-    """Stands in for mx.fast.metal_kernel. An option that is not emulated is a TypeError."""
+def metal_kernel(name, input_names, output_names, source, header="", reads=None):
+    """Stands in for mx.fast.metal_kernel. An option that is not emulated is a TypeError.
+
+    `reads` is the emulator's own: see dispatch.Reads.
+    """
     # Imported here, because a child process may install this function and never call it.
     from tests.emulator.custom_kernel import CustomKernel
 
     mlx_kernel = _mlx_metal_kernel(name, input_names, output_names, source, header)
-    return CustomKernel(mlx_kernel, input_names, output_names)
+    return CustomKernel(mlx_kernel, input_names, output_names, reads)
 
 
 @contextlib.contextmanager

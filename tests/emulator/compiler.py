@@ -40,6 +40,8 @@ _BUILD_FLAGS = [
     "-Werror=frame-larger-than",
     "-Wno-pass-failed",
 ]
+# Unoptimised, so that every load in the source counts, even one that a compiler would merge with another.
+_COUNTING_FLAGS = ["-O0", "-fsanitize-coverage=func,trace-loads"]
 _ATTRIBUTES = {
     "threadgroup_position_in_grid": "emulator_triple(emulator_thread->group_position)",
     "threadgroups_per_grid": "emulator_triple(emulator_thread->group_count)",
@@ -62,8 +64,9 @@ def parameters(source, function):
     return re.findall(r"(\w+)\s*\[\[(\w+(?:\(\d+\))?)", signature)
 
 
-def compile_kernel(source, function):
+def compile_kernel(source, function, counts_reads=False):
     """Lint and build `source`, and return the library's path. `function` includes its template arguments."""
+    flags = _BUILD_FLAGS + (_COUNTING_FLAGS if counts_reads else [])
 
     def build(library):
         if broken := lint.violations(source):
@@ -71,12 +74,10 @@ def compile_kernel(source, function):
         unit = _translation_unit(source)
         toolchain.clang(*_LANGUAGE_FLAGS, *_LINT_FLAGS, source=f"{unit}\nauto linted = &{function};")
         compiled = library.with_suffix(".o")
-        toolchain.clang(
-            *_LANGUAGE_FLAGS, *_BUILD_FLAGS, "-o", compiled, source=unit + _entry(source, function)
-        )
+        toolchain.clang(*_LANGUAGE_FLAGS, *flags, "-o", compiled, source=unit + _entry(source, function))
         toolchain.link_library(compiled, "-o", library, "-lm")
 
-    return toolchain.cached(function + source, build)
+    return toolchain.cached(f"{flags}{function}{source}", build)
 
 
 def _translation_unit(source):

@@ -18,7 +18,8 @@ _DEVICE_ELEMENTS = 8
 class CustomKernel:
     """Unlike MLX's own, a call evaluates its inputs and runs at once."""
 
-    def __init__(self, mlx_kernel, input_names, output_names):
+    def __init__(self, mlx_kernel, input_names, output_names, reads):
+        self._reads = reads
         self._mlx_kernel = mlx_kernel
         self._input_names = input_names
         self._output_names = output_names
@@ -44,13 +45,15 @@ class CustomKernel:
         # Work in flight may hold the pool, and evaluating a write to it now would then copy it.
         mx.synchronize()
         buffers = {}
-        for name, array in zip(self._input_names, inputs, strict=True):
-            buffers[name] = np.asarray(mx.contiguous(array).reshape(-1).view(mx.uint8))
+        # NumPy has no bfloat16. One eval for all, since each is a round trip to MLX's thread.
+        mx.eval(readable := [a.view(mx.uint16) if a.dtype == mx.bfloat16 else a for a in inputs])
+        for name, array in zip(self._input_names, readable, strict=True):
+            buffers[name] = np.ascontiguousarray(array)
             buffers[f"{name}_shape"] = np.array(array.shape, np.int32)
         outputs = list(zip(self._output_names, output_shapes, output_dtypes, strict=True))
         output_bytes = {name: math.prod(shape) * dtype.size for name, shape, dtype in outputs}
         results = self._variants[variant].run(buffers, output_bytes, grid, threadgroup)
-        return [mx.array(results[name]).view(dtype).reshape(shape) for name, shape, dtype in outputs]
+        return [_typed(results[name], shape, dtype) for name, shape, dtype in outputs]
 
     def _compile(self, inputs, **call):
         # Without Metal, MLX generates a kernel's source only while it exports a graph. The stand-ins for
@@ -62,4 +65,10 @@ class CustomKernel:
         )
         name, source = next(r["arguments"] for r in records if r.get("name") == "CustomKernel")[:2]
         instantiation = re.search(rf"decltype\(({name}<.*?>)\)", source)
-        return Kernel(source, instantiation[1] if instantiation else name)
+        return Kernel(source, instantiation[1] if instantiation else name, self._reads)
+
+
+def _typed(data, shape, dtype):
+    if dtype == mx.bfloat16:
+        return mx.array(data.view(np.uint16).reshape(shape)).view(dtype)
+    return mx.array(data.view(str(dtype).rpartition(".")[2]).reshape(shape))

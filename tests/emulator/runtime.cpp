@@ -82,6 +82,18 @@ bool reversed;
 void* shared_arrays[MAX_SHARED_BYTES];
 size_t shared_count, shared_bytes;
 
+struct {
+  const char* buffer;
+  size_t bytes;
+  unsigned* counts;
+} watched;
+
+void count_load(const char* address, size_t size) {
+  const size_t offset = size_t(address) - size_t(watched.buffer);
+  if (offset >= watched.bytes) return;
+  for (size_t i = offset; i < std::min(offset + size, watched.bytes); i++) watched.counts[i]++;
+}
+
 sigjmp_buf escape;
 char fault[256];
 
@@ -226,6 +238,16 @@ void emulator_declare_shared(void* memory, unsigned long bytes) {
   shared_arrays[shared_count++] = memory;
   memset(memory, 0xff, bytes);
 }
+
+// From now on, counts[i] is how often byte i of the buffer is loaded, by kernels that were built to tell.
+extern "C" void emulator_watch(const char* buffer, size_t bytes, unsigned* counts) {
+  watched = {buffer, bytes, counts};
+}
+
+// clang's -fsanitize-coverage=trace-loads calls these before every load.
+#define COUNT_LOADS(size) \
+  extern "C" void __sanitizer_cov_load##size(const char* address) { count_load(address, size); }
+COUNT_LOADS(1) COUNT_LOADS(2) COUNT_LOADS(4) COUNT_LOADS(8) COUNT_LOADS(16)
 
 // Returns null, or what went wrong.
 extern "C" const char* emulator_dispatch(void (*entry)(void**), void** addresses, const unsigned* grid,

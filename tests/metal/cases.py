@@ -5,9 +5,25 @@ import numpy as np
 
 from mlxserve.ops.base import AttentionSpec, Span
 from mlxserve.ops.metal_decode import PagedDecode, plan_decode
+from mlxserve.runtime.kernel_shape import KernelShape
 
 # Half a unit in the last place, since the kernels compute in float32 and round once.
 ROUNDING = {mx.float32: 2**-24, mx.float16: 2**-11, mx.bfloat16: 2**-8}
+# Sizes that fill no threadgroup, and a vocabulary that takes both dispatches of the top-k.
+SHAPE = KernelShape(
+    "bfloat16",
+    query_heads=6,
+    kv_heads=2,
+    head_size=64,
+    page_tokens=32,
+    int8_kv=False,
+    qk_norm=True,
+    hidden_size=300,
+    mlp_width=300,
+    vocab_size=4200,
+    experts=70,
+    top_k=8,
+)
 
 
 def make_spec(group=4, kv_heads=2, head_size=64, page_tokens=16, int8_kv=False):
@@ -58,7 +74,11 @@ def assert_decode_matches_numpy(spec, dtype, lengths, sharpness=3.0, first_page=
     assert attended.dtype == dtype
     expected = _attend(spec, to_numpy(queries), meaning, slots)
     np.testing.assert_allclose(
-        to_numpy(attended), expected, rtol=ROUNDING[dtype], atol=1e-5 * sharpness, equal_nan=False
+        to_numpy(attended).reshape(expected.shape),
+        expected,
+        rtol=ROUNDING[dtype],
+        atol=1e-5 * sharpness,
+        equal_nan=False,
     )
     return plan
 

@@ -1,18 +1,14 @@
 """Faults to plant in the kernels, in this process or in the self-check's child."""
 
 import re
-from dataclasses import dataclass
-from importlib import resources
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 
+from mlxserve.ops.metal_source import kernel_sources
 from tests.emulator import metal_kernel
 
-KERNEL_SOURCES = {
-    file.name.removesuffix(".metal"): file.read_text()
-    for file in sorted(resources.files("mlxserve.metal_kernels").iterdir(), key=str)
-    if file.name.endswith(".metal")
-}
+KERNEL_SOURCES = kernel_sources()
 
 
 @dataclass(frozen=True)
@@ -22,8 +18,11 @@ class Fault:
     new: str
     undefined_on_gpu: bool = False
     """A race or a stray access, which a real GPU may hide, or may punish beyond this process."""
+    shape: dict = field(default_factory=dict)
+    """How a model must differ from cases.SHAPE to meet it."""
 
 
+INT8 = {"int8_kv": True}
 FAULTS = {
     "no rescaling": Fault("paged_decode", "sum *= shrink;", ""),
     "mask one short": Fault("paged_decode", "token + 1 > last_token", "token > last_token"),
@@ -32,9 +31,34 @@ FAULTS = {
     "values are keys": Fault("paged_decode", "keys + kv_heads * HEAD_STRIDE", "keys"),
     "wrong logarithm": Fault("paged_decode", "metal::log2", "metal::log"),
     "writes padding heads": Fault("paged_decode", " && cell.row < head_count", "", undefined_on_gpu=True),
+    "scales values as keys": Fault("paged_decode", "lane_scale, TILE_TOKENS", "lane_scale, 0", shape=INT8),
+    "reads unused scales": Fault(
+        "paged_decode", "min(last_token, lane % TILE_TOKENS)", "lane % 16", shape=INT8
+    ),
     "unweighted": Fault("merge_partitions", "weight * partials", "partials"),
     "drops a partition": Fault("merge_partitions", "row_starts[row + 1]", "row_starts[row + 1] - 1"),
     "sums one lane": Fault("merge_partitions", "sum = simd_sum(sum);", ""),
+    "turns backwards": Fault("rotate_heads", "high * cosines + low", "high * cosines - low"),
+    "forgets epsilon": Fault("rotate_heads", " + eps", ""),
+    "truncates codes": Fault("rotate_heads", "metal::rint", "", shape=INT8),
+    "writes padding lanes": Fault("rotate_heads", "min(wanted_head, heads - 1)", "wanted_head", True),
+    "no gate": Fault("swiglu", "gate * sigmoid", "sigmoid"),
+    "wrong for negative gates": Fault("swiglu", "gate < 0.0f ? decay : 1.0f", "1.0f"),
+    "every row's up is the first's": Fault("swiglu", "2 * row_start + ulong(width)", "ulong(width)"),
+    "misorders negative logits": Fault("route_experts", "0x80000000u - magnitude", "magnitude"),
+    "softmax overflows": Fault("route_experts", "simd_shuffle(logit, ushort(0))", "0.0f"),
+    "softmax over too few": Fault(
+        "route_experts", "other += LANES", "other += 64", shape={"normalize": False}
+    ),
+    "descending": Fault("sort_pairs", "other_expert < expert", "other_expert > expert"),
+    "wrong tokens": Fault("sort_pairs", "pair / top_k", "pair % top_k"),
+    "inverse places": Fault("sort_pairs", "places[pair] = uint(place)", "places[place] = uint(pair)"),
+    "ignores the order": Fault("combine_experts", "places[pair]", "pair"),
+    "drops an expert": Fault("combine_experts", "pair = token * top_k;", "pair = token * top_k + 1;"),
+    "no residual": Fault("combine_experts", "if (ADDS_RESIDUAL)", "if (false)"),
+    "skips ties": Fault("top_scores", "index > previous.index", "false"),
+    "forgets the tokens": Fault("top_scores", "LABELLED ? int", "false ? int"),
+    "drops the last scores": Fault("top_scores", "columns + chunks * LANES - 1", "columns"),
 } | {
     f"no barrier {number} in {kernel}": Fault(kernel, barrier, "", undefined_on_gpu=True)
     for kernel, source in KERNEL_SOURCES.items()

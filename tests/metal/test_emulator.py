@@ -14,10 +14,10 @@ from tests.metal.cases import ROUNDING, to_numpy
 pytestmark = pytest.mark.metal
 
 
-def run(body, header="", threads=64):
+def run(body, header="", threads=64, reads=None):
     """A kernel with 64 floats in `x` and in `y`, and its thread's index in `i`."""
     source = f"const int i = int(thread_position_in_grid.x);\n{body}"
-    (y,) = metal_kernel("probe", ["x"], ["y"], source, header)(
+    (y,) = metal_kernel("probe", ["x"], ["y"], source, header, reads)(
         inputs=[mx.arange(64.0)],
         output_shapes=[(64,)],
         output_dtypes=[mx.float32],

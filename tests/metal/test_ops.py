@@ -4,8 +4,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlxserve.ops.base import HeadNorms, Span
+from mlxserve.ops.base import HeadNorms, Matrix, Span
 from mlxserve.ops.metal import MetalOps, unsupported_reason
+from mlxserve.ops.metal_choice import KernelChoice
 from mlxserve.ops.mlx import MlxOps
 from tests.metal.cases import make_spec, shuffled_tables, to_numpy
 
@@ -52,16 +53,61 @@ def test_mixed_steps_equal_the_plain_ops(group, head_size, int8_kv, dtype, toler
     )
 
 
-def test_a_step_takes_one_dispatch_and_merges_only_when_deep(monkeypatch):
-    make_kernel, dispatched = mx.fast.metal_kernel, []
+@pytest.fixture
+def dispatched(monkeypatch):
+    make_kernel, names = mx.fast.metal_kernel, []
 
     def recording(**definition):
         kernel = make_kernel(**definition)
-        return lambda **call: dispatched.append(definition["name"]) or kernel(**call)
+        return lambda **call: names.append(definition["name"]) or kernel(**call)
 
     monkeypatch.setattr(mx.fast, "metal_kernel", recording)
-    run_steps(MetalOps(mx.float32), make_spec())
+    return names
+
+
+def test_a_step_takes_one_dispatch_and_merges_only_when_deep(dispatched):
+    run_steps(MetalOps(mx.float32, KernelChoice(frozenset({"attention"}))), make_spec())
     assert dispatched == ["paged_decode"] + ["paged_decode", "merge_partitions"] * 2
+
+
+def test_short_spans_gather_nothing():
+    spans = [Span(500, count, np.arange(40, dtype=np.int32)) for count in (1, 9, 16, 17)]
+    plan = MetalOps(mx.float32).plan(make_spec(), spans)
+    assert plan.decode.row_count == 26
+    assert [gather.rows for gather in plan.gathers] == [slice(26, 43)]
+
+
+def run_experts(ops, tokens):
+    rng = np.random.default_rng(0)
+
+    def random(*shape):
+        return mx.array(rng.normal(size=shape) / shape[-1] ** 0.5).astype(mx.float32)
+
+    x, logits = random(tokens, 64) * 8, random(tokens, 32) * 8
+    gate_up, down = (ops.load_experts([ops.quantize(Matrix(random(32, n, 64)), 4, 64)]) for n in (128, 64))
+    routing = ops.route(logits, 4, True)
+    inner = ops.swiglu(ops.expert_linear(x, gate_up, routing, per_token=True))
+    return to_numpy(ops.combine(ops.expert_linear(inner, down, routing, per_token=False), routing, x))
+
+
+@pytest.mark.parametrize("tokens", [1, 20, 40])
+@pytest.mark.parametrize(
+    ("sound", "files"),
+    [
+        ({"route", "swiglu", "combine"}, ["route_experts", "sort_pairs", "swiglu", "combine_experts"]),
+        ({"route"}, ["route_experts", "sort_pairs"]),
+        ({"combine"}, ["combine_experts"]),
+    ],
+)
+def test_experts_equal_the_plain_ops_with_any_mix_of_kernels_and_twins(sound, files, tokens, dispatched):
+    got = run_experts(MetalOps(mx.float32, KernelChoice(frozenset(sound))), tokens)
+    np.testing.assert_allclose(got, run_experts(MlxOps(mx.float32), tokens), atol=1e-4, equal_nan=False)
+    assert dispatched == [name for name in files if name != "sort_pairs" or tokens == 20]
+
+
+def test_logits_that_are_not_numbers_still_give_real_experts():
+    logits = mx.array([[mx.nan] * 40, [-mx.inf] * 39 + [mx.nan]])
+    assert MetalOps(mx.float32).route(logits, 4, True).experts.tolist() == [0, 1, 2, 3] * 2
 
 
 @pytest.mark.parametrize("int8_kv", [False, True])
@@ -92,6 +138,7 @@ def test_unsupported_shapes_name_the_cause(shape, cause):
     assert cause in unsupported_reason(*shape)
 
 
-def test_planning_an_unsupported_shape_is_an_error():
-    with pytest.raises(ValueError, match="head sizes"):
-        MetalOps(mx.float32).plan(make_spec(head_size=32), [Span(0, 1, np.zeros(1, np.int32))])
+def test_an_unsupported_shape_takes_the_twins(dispatched):
+    spec = make_spec(head_size=32)
+    np.testing.assert_array_equal(run_steps(MetalOps(mx.float32), spec), run_steps(MlxOps(mx.float32), spec))
+    assert not dispatched

@@ -1,50 +1,56 @@
-import mlx.core as mx
+from dataclasses import replace
+
 import pytest
 
+from mlxserve.ops.metal_choice import KERNELS
 from mlxserve.runtime import self_check
-from mlxserve.runtime.self_check import check_kernels
-from tests.metal.cases import make_spec
+from mlxserve.runtime.self_check import check_kernels, verdicts
+from tests.metal.cases import SHAPE
 
 pytestmark = pytest.mark.metal
 
 
 @pytest.mark.parametrize(
-    ("spec", "dtype"),
+    "changes",
     [
-        (make_spec(group=3, kv_heads=3), mx.float32),
-        (make_spec(group=8, kv_heads=4, head_size=128, page_tokens=32), mx.bfloat16),
-        (make_spec(group=8, kv_heads=1, head_size=128, int8_kv=True), mx.bfloat16),
-        (make_spec(group=16, kv_heads=1, head_size=256, page_tokens=256), mx.float16),
+        {"dtype_name": "float32", "query_heads": 9, "kv_heads": 3, "qk_norm": False, "vocab_size": 40},
+        {"query_heads": 8, "kv_heads": 1, "head_size": 128, "int8_kv": True, "vocab_size": 151936},
+        {"dtype_name": "float16", "query_heads": 16, "kv_heads": 1, "head_size": 256, "page_tokens": 256}
+        | {"experts": 4, "top_k": 2, "normalize": False, "adds_residual": False},
     ],
 )
-def test_sound_kernels_pass(spec, dtype, child_kernel):
-    child_kernel("working_kernel")
-    assert check_kernels(spec, dtype) is None
+def test_sound_kernels_pass(changes):
+    assert dict(verdicts(replace(SHAPE, **changes), KERNELS)) == dict.fromkeys(KERNELS)
+
+
+def test_a_kernel_that_does_not_compile_fails_alone(child_kernel):
+    child_kernel("with_fault(Fault('merge_partitions', 'simd_max', 'no_such_function'))")
+    [(kernel, reason)] = check_kernels(SHAPE).items()
+    assert kernel == "attention"
+    assert "no_such_function" in reason
+    assert reason.isprintable()
 
 
 @pytest.mark.parametrize(
-    ("kernel", "symptom"),
-    [
-        ("with_fault(Fault('merge_partitions', 'simd_max', 'no_such_function'))", "no_such_function"),
-        ("lambda **_: os.kill(os.getpid(), signal.SIGKILL)", "crashed (Killed"),
-        ("lambda **_: os._exit(3)", "status 3"),
-    ],
+    ("ending", "symptom"),
+    [("os.kill(os.getpid(), signal.SIGKILL)", "crashed (Killed"), ("os._exit(3)", "status 3")],
 )
-def test_a_failing_child_gives_a_one_line_reason(kernel, symptom, child_kernel):
-    child_kernel(kernel)
-    reason = check_kernels(make_spec(), mx.float32)
-    assert symptom in reason
-    assert reason.isprintable()
+def test_a_crash_fails_what_was_not_yet_proved(ending, symptom, child_kernel):
+    child_kernel(f"lambda **k: (lambda **_: {ending}) if k['name'] == 'swiglu' else working_kernel(**k)")
+    failures = check_kernels(replace(SHAPE, query_heads=17, kv_heads=1))
+    assert list(failures) == ["swiglu", "route", "combine", "top_k"]
+    assert all(symptom in reason for reason in failures.values())
 
 
 def test_a_hang_gives_a_reason(child_kernel, monkeypatch):
     child_kernel("lambda **_: time.sleep(600)")
     monkeypatch.setattr(self_check, "TIME_LIMIT_SECONDS", 1.5)
-    assert check_kernels(make_spec(), mx.float32) == "the kernel check did not finish in 1.5 s"
+    assert check_kernels(SHAPE) == dict.fromkeys(KERNELS, "the kernel check did not finish in 1.5 s")
 
 
-def test_an_unsupported_shape_gives_a_reason():
-    assert "head sizes" in check_kernels(make_spec(head_size=80), mx.float32)
+def test_only_kernels_that_a_model_can_use_are_checked():
+    assert replace(SHAPE, head_size=80, experts=0, top_k=0).kernels == ("swiglu", "top_k")
+    assert "route" not in replace(SHAPE, top_k=33).kernels
 
 
 def test_modules_in_the_working_directory_are_not_imported(child_kernel, tmp_path_factory, monkeypatch):
@@ -52,4 +58,4 @@ def test_modules_in_the_working_directory_are_not_imported(child_kernel, tmp_pat
     folder = tmp_path_factory.mktemp("user")
     (folder / "numpy.py").write_text("raise SystemExit('a script of the user, not NumPy')")
     monkeypatch.chdir(folder)
-    assert check_kernels(make_spec(), mx.float32) is None
+    assert check_kernels(SHAPE) == {}

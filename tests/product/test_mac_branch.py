@@ -10,7 +10,7 @@ import pytest
 from mlxserve.core.units import GIB, MIB
 from tests import tiny
 from tests.mock_hub import mock_hub
-from tests.product.support import refusal, running
+from tests.product.support import refusal, run_command, running
 from tests.support import ROOT
 
 pytestmark = [
@@ -79,13 +79,35 @@ def test_kernels_that_fail_their_check_give_way_to_gather(tmp_path, tiny_qwen3):
     assert not calls(tmp_path, "wire")
 
 
+def test_a_kernel_that_is_slower_gives_way_and_doctor_says_so(tmp_path, tiny_qwen3):
+    mac = fake_mac(tmp_path, slow_kernels=["attention"])
+    with running(tmp_path, "run", tiny_qwen3, environment=mac) as server:
+        assert "plain MLX where it is faster (12 of 26 timings)" in server.log
+        assert_answers_like_transformers(server, tiny_qwen3, tolerance=0.4)
+        pid = server.status()["pid"]
+    assert {call["name"] for call in calls(tmp_path, "run") if call["pid"] == pid} >= {"rotate_heads"}
+    assert "paged_decode" not in {call["name"] for call in calls(tmp_path, "run") if call["pid"] == pid}
+
+    report = json.loads(run_command(tmp_path, "doctor", "--json", environment=mac).stdout)
+    [check] = [check for check in report["checks"] if check["name"] == "kernel choice"]
+    assert "kernels in 14 of 26 timings, plain MLX for attention (batch 1, depth 256)" in check["detail"]
+    choices = {(each["kernel"], each["choice"]) for each in check["measurements"][0]["timings"]}
+    assert choices == {
+        ("attention", "plain"),
+        ("rotate", "kernel"),
+        ("swiglu", "kernel"),
+        ("top_k", "kernel"),
+    }
+    assert len(calls(tmp_path, "time")) == 26
+
+
 def test_overrides(tmp_path, tiny_qwen3):
     flags = ("--no-wire", "--attention", "gather", "--threads", "2", "--gpu-memory-utilization", "0.5")
     with running(tmp_path, "run", tiny_qwen3, *flags, environment=fake_mac(tmp_path, 64)) as server:
         assert "not wired (--no-wire)" in server.log
         assert "--threads has no effect" in server.log
         assert server.get("/status").json()["memory"]["limit_bytes"] == 24 * GIB
-    assert not calls(tmp_path, "wire") + calls(tmp_path, "kernel")
+    assert not calls(tmp_path, "wire") + calls(tmp_path, "kernel") + calls(tmp_path, "time")
 
 
 @pytest.mark.parametrize(("ram_gb", "model"), [(8, "Qwen3-4B-4bit"), (32, "Qwen3-30B-A3B-4bit")])

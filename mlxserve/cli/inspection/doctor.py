@@ -24,7 +24,7 @@ TIME_LIMIT_SECONDS = 150.0
 CHECKUP_COMMAND = (sys.executable, "-P", "-m", "mlxserve.runtime.checkup")
 
 _LOW_MEMORY_BYTES = GIB
-_STATUS_COLUMNS, _NAME_COLUMNS = 9, 14
+_STATUS_COLUMNS, _NAME_COLUMNS = 9, 15
 
 
 def print_checks(as_json: bool) -> int:
@@ -52,7 +52,7 @@ def engine_checks() -> list[Check]:
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         # A session of its own, so that its kernel check ends with it.
         child = subprocess.Popen(
-            CHECKUP_COMMAND,
+            [*CHECKUP_COMMAND, str(home_folder())],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=errors,

@@ -36,13 +36,24 @@ def install(machine):
 
     def make_kernel(*, name, source, **options):
         record(call="kernel", name=name)
-        return metal_kernel(name=name, source=machine.get("kernel_prefix", "") + source, **options)
+        kernel = metal_kernel(name=name, source=machine.get("kernel_prefix", "") + source, **options)
+        return lambda **call: record(call="run", name=name) or kernel(**call)
 
     mx.metal.is_available = lambda: True
     mx.device_info = lambda: details
     mx.set_wired_limit = set_wired_limit
     mx.fast.metal_kernel = make_kernel
     platform.mac_ver = lambda: (machine.get("macos", "15.5"), ("", "", ""), "arm64")
+
+    def best_seconds(kernel, shape, rows, depth_tokens, clock):
+        """The emulator's speed says nothing of a GPU's, so the machine lists where a kernel loses."""
+        record(call="time", kernel=kernel, rows=rows, depth_tokens=depth_tokens)
+        return [3e-5 if kernel in machine.get("slow_kernels", ()) else 1e-5, 2e-5]
+
+    if "mlxserve.runtime.tuning" in sys.orig_argv:
+        from mlxserve.runtime import kernel_timing
+
+        kernel_timing.best_seconds = best_seconds
 
 
 if any(argument.startswith("mlxserve.runtime") for argument in sys.orig_argv):
