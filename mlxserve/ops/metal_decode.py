@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxserve.ops.base import AttentionSpec, Span
-from mlxserve.ops.metal_source import load_kernel, scalar
+from mlxserve.ops.metal_source import load_kernel, replayed
 
 # These four restate constants of the kernels.
 _DECODE_THREADS = 128
@@ -37,8 +37,6 @@ class DecodePlan:
     tables: mx.array
     partitions: mx.array
     row_starts: mx.array
-    page_tokens: mx.array
-    scale: mx.array
 
 
 def plan_decode(spec: AttentionSpec, spans: Sequence[Span]) -> DecodePlan:
@@ -60,8 +58,6 @@ def plan_decode(spec: AttentionSpec, spans: Sequence[Span]) -> DecodePlan:
         tables=_indices(np.concatenate(tables)),
         partitions=_indices(np.stack([rows, table_starts[rows], firsts, ends], axis=1)),
         row_starts=_indices(row_starts),
-        page_tokens=scalar(spec.page_tokens),
-        scale=scalar(float(spec.scale)),
     )
 
 
@@ -98,26 +94,41 @@ class PagedDecode:
 
     def __call__(self, queries: mx.array, pool: mx.array, plan: DecodePlan) -> mx.array:
         """[rows, query_heads * head_size] for the plan's rows, which are the first of `queries`."""
-        spec = plan.spec
-        is_split = plan.partition_count > plan.row_count
-        partial_dtype = mx.float32 if is_split else queries.dtype
-        width = spec.query_heads * spec.head_size
-        partials, log_sums = self._decode(
-            inputs=[queries, pool, plan.tables, plan.partitions, plan.page_tokens, plan.scale],
-            template=[("PoolT", pool.dtype), ("OutT", partial_dtype), ("HEAD_SIZE", spec.head_size)],
-            grid=(_DECODE_THREADS * _head_blocks(spec), spec.kv_heads, plan.partition_count),
-            threadgroup=(_DECODE_THREADS, 1, 1),
-            output_shapes=[(plan.partition_count, width), (plan.partition_count, spec.query_heads)],
-            output_dtypes=[partial_dtype, mx.float32],
-        )
-        attended: mx.array = partials
-        if is_split:
-            attended = self._merge(
-                inputs=[partials, log_sums, plan.row_starts],
-                template=[("T", queries.dtype), ("HEAD_SIZE", spec.head_size)],
-                grid=(_MERGE_THREADS, spec.query_heads, plan.row_count),
-                threadgroup=(_MERGE_THREADS, 1, 1),
-                output_shapes=[(plan.row_count, width)],
-                output_dtypes=[queries.dtype],
-            )[0]
+        sizes = (plan.row_count, plan.partition_count, queries.size, pool.size, plan.tables.size)
+        launch = _attend(self._decode, self._merge, plan.spec, sizes)
+        attended: mx.array = launch(queries, pool, plan.tables, plan.partitions, plan.row_starts)
         return attended
+
+
+@replayed
+def _attend(decode: Any, merge: Any, spec: AttentionSpec, sizes: tuple[int, ...], *arrays: mx.array) -> Any:
+    rows, partition_count = sizes[:2]
+    queries, pool, tables, partitions, row_starts = arrays
+    is_split = partition_count > rows
+    partial_dtype = mx.float32 if is_split else queries.dtype
+    width = spec.query_heads * spec.head_size
+    partials, log_sums = decode(
+        inputs=[
+            queries,
+            pool,
+            tables,
+            partitions,
+            mx.array(spec.page_tokens),
+            mx.array(spec.scale, mx.float32),
+        ],
+        template=[("PoolT", pool.dtype), ("OutT", partial_dtype), ("HEAD_SIZE", spec.head_size)],
+        grid=(_DECODE_THREADS * _head_blocks(spec), spec.kv_heads, partition_count),
+        threadgroup=(_DECODE_THREADS, 1, 1),
+        output_shapes=[(partition_count, width), (partition_count, spec.query_heads)],
+        output_dtypes=[partial_dtype, mx.float32],
+    )
+    if not is_split:
+        return partials
+    return merge(
+        inputs=[partials, log_sums, row_starts],
+        template=[("T", queries.dtype), ("HEAD_SIZE", spec.head_size)],
+        grid=(_MERGE_THREADS, spec.query_heads, rows),
+        threadgroup=(_MERGE_THREADS, 1, 1),
+        output_shapes=[(rows, width)],
+        output_dtypes=[queries.dtype],
+    )[0]

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import re
+from collections.abc import Callable, Hashable
 from importlib import resources
 from typing import Any
 
@@ -10,6 +11,7 @@ import mlx.core as mx
 
 _BODY_MARKER = "// ---- kernel body ----\n"
 _OWN_INCLUDE = re.compile(r'^#include "(.+)"$', re.M)
+_KEPT_TRACES = 32
 
 
 @functools.cache
@@ -35,7 +37,16 @@ def load_kernel(name: str, inputs: list[str], outputs: list[str]) -> Any:
     )
 
 
-@functools.lru_cache(maxsize=256, typed=True)
-def scalar(value: float) -> mx.array:
-    """An int32 or float32 input, made once rather than in every layer of every step."""
-    return mx.array(value)
+def replayed(launch: Callable[..., Any]) -> Callable[..., Callable[..., Any]]:
+    """`replayed(launch)(*settings)(*arrays)` is `launch(*settings, *arrays)`, traced once for all layers.
+
+    MLX writes out a kernel's source at every call, which takes several times as long as replaying a trace.
+    It keeps a trace for every shape that it has seen, so the settings must tell the arrays' sizes apart: old
+    traces then go with their settings.
+    """
+
+    @functools.lru_cache(maxsize=_KEPT_TRACES)
+    def traced(*settings: Hashable) -> Callable[..., Any]:
+        return mx.compile(lambda *arrays: launch(*settings, *arrays))
+
+    return traced

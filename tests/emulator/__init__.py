@@ -19,6 +19,8 @@ def metal_kernel(name, input_names, output_names, source, header="", reads=None)
     # Imported here, because a child process may install this function and never call it.
     from tests.emulator.custom_kernel import CustomKernel
 
+    # An emulated kernel runs at once, which it cannot do on the stand-ins of a trace.
+    mx.disable_compile()
     mlx_kernel = _mlx_metal_kernel(name, input_names, output_names, source, header)
     return CustomKernel(mlx_kernel, input_names, output_names, reads)
 
@@ -33,3 +35,5 @@ def metal_available():
         yield
     finally:
         mx.fast.metal_kernel = previous
+        if previous is _mlx_metal_kernel:
+            mx.enable_compile()

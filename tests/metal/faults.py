@@ -57,7 +57,7 @@ FAULTS = {
     "drops an expert": Fault("combine_experts", "pair = token * top_k;", "pair = token * top_k + 1;"),
     "no residual": Fault("combine_experts", "if (ADDS_RESIDUAL)", "if (false)"),
     "skips ties": Fault("top_scores", "index > previous.index", "false"),
-    "forgets the tokens": Fault("top_scores", "LABELLED ? int", "false ? int"),
+    "forgets the tokens": Fault("top_scores", "token = LABELLED", "token = false"),
     "drops the last scores": Fault("top_scores", "columns + chunks * LANES - 1", "columns"),
 } | {
     f"no barrier {number} in {kernel}": Fault(kernel, barrier, "", undefined_on_gpu=True)

@@ -1,0 +1,199 @@
+"""GPU dispatches and host time of one decode step of Qwen3-30B-A3B at 4 bits: ours against mlx-lm's.
+
+python -m scripts.compare_metal_step [--details]
+
+It needs neither weights nor a Mac: paper_gpu.py says how it counts. Host time is that of scheduling a step
+and building its graph, on this machine. It leaves out MLX's encoding, which only a Mac can do.
+"""
+
+import argparse
+import collections
+import functools
+import importlib
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx.utils import tree_map
+from mlx_lm import sample_utils
+from mlx_lm.generate import BatchGenerator, generate_step
+from mlx_lm.models import qwen3_moe
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+
+from mlxserve.checkpoint.config import parse_config
+from mlxserve.checkpoint.text_assets import TextAssets
+from mlxserve.core.engine import Engine
+from mlxserve.core.pages import PagePool
+from mlxserve.core.request import Request, Sampling
+from mlxserve.core.scheduler import Limits, Scheduler
+from mlxserve.models.decoder import Decoder, attention_spec
+from mlxserve.ops.base import Matrix
+from mlxserve.ops.metal import MetalOps
+from mlxserve.ops.mlx import MlxLinear
+from mlxserve.runtime.kv_pool import KvPool
+from mlxserve.runtime.paged_runner import PagedRunner
+from scripts.paper_gpu import PaperGpu, blank
+
+CONFIG = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
+    "max_position_embeddings": 40960,
+    "tie_word_embeddings": False,
+}
+SAMPLINGS = {"greedy": Sampling(temperature=0), "top-k": Sampling(temperature=0.6, top_k=20, top_p=0.95)}
+DTYPE, BITS, ROUTER_BITS, GROUP_SIZE, PAGE_TOKENS = mx.bfloat16, 4, 8, 64, 32
+MAX_TOKENS = 2000
+STEPS_PER_ROUND = 10
+
+Advance = Callable[[], Any]
+
+
+class BlankParameters:
+    def vector(self, name: str, size: int) -> mx.array:
+        return blank([size], DTYPE)
+
+    def linear(self, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> MlxLinear:
+        return self._quantised([sum(outputs.values())], inputs, BITS)
+
+    def router(self, name: str, inputs: int, experts: int) -> MlxLinear:
+        return self._quantised([experts], inputs, ROUTER_BITS)
+
+    def experts(self, count: int, inputs: int, outputs: Mapping[str, int]) -> MlxLinear:
+        return self._quantised([count, sum(outputs.values())], inputs, BITS)
+
+    def _quantised(self, rows: list[int], inputs: int, bits: int) -> MlxLinear:
+        scales, biases = (blank([*rows, inputs // GROUP_SIZE], DTYPE) for _ in range(2))
+        codes = blank([*rows, inputs * bits // 32], mx.uint32)
+        return MlxLinear((Matrix(codes, scales, biases, bits, GROUP_SIZE),))
+
+
+@functools.cache
+def text_assets() -> TextAssets:
+    tokenizer = Tokenizer(WordLevel({str(token): token for token in range(151669)}, "0"))
+    return TextAssets(tokenizer, None, {}, frozenset(), Sampling())
+
+
+def ours(gpu: PaperGpu, batch: int, depth: int, sampling: Sampling) -> Advance:
+    """The server's scheduler and runner, with the prompts already read."""
+    config, ops = parse_config(CONFIG, "Qwen3-30B-A3B"), MetalOps(DTYPE)
+    pages = batch * -(-(depth + MAX_TOKENS) // PAGE_TOKENS)
+    pool = KvPool(ops, attention_spec(config, PAGE_TOKENS), config.layers, pages)
+    runner = PagedRunner(Decoder(config, BlankParameters(), ops), pool, text_assets())
+    limits = Limits(PAGE_TOKENS, depth + MAX_TOKENS, batch, batch * depth, max_chunk_pairs=2**40)
+    engine = Engine(Scheduler(limits, PagePool(pages, pages)), runner)
+    for row in range(batch):
+        engine.add(row, Request((row,) * depth, MAX_TOKENS, replace(sampling, seed=row)))
+    while len(engine.advance()) < batch:
+        pass
+    return engine.advance
+
+
+@functools.cache
+def mlx_lm_model() -> nn.Module:
+    model = qwen3_moe.Model(qwen3_moe.ModelArgs.from_dict(CONFIG))
+    model.set_dtype(DTYPE)
+
+    def quantised(path: str, module: nn.Module) -> Any:
+        return hasattr(module, "to_quantized") and model.quant_predicate(path, module)
+
+    nn.quantize(model, GROUP_SIZE, BITS, class_predicate=quantised)
+    model.update(tree_map(lambda array: blank(array.shape, array.dtype), model.parameters()))
+    return model
+
+
+def mlx_lm(gpu: PaperGpu, batch: int, depth: int, sampling: Sampling) -> Advance:
+    """Its leaner loop for one sequence, and its BatchGenerator for more."""
+    inner, caches = mlx_lm_model(), []
+
+    def model(tokens: mx.array, cache: list[Any]) -> mx.array:
+        caches[:] = cache
+        return inner(tokens, cache)
+
+    model.layers = inner.layers
+    gpu.state = lambda: [vars(cache) for cache in caches]
+    # Anew, or its compiled functions would keep the stubs of an earlier run.
+    sampler = importlib.reload(sample_utils).make_sampler(
+        sampling.temperature, sampling.top_p, top_k=sampling.top_k
+    )
+    options = {"max_tokens": MAX_TOKENS, "sampler": sampler, "prefill_step_size": depth}
+    if batch == 1:
+        advance = generate_step(mx.array([1] * depth), model, **options).__next__
+    else:
+        generator = BatchGenerator(model, **options)
+        generator.insert([[row] * depth for row in range(batch)])
+        advance = generator.next_generated
+    advance()
+    return advance
+
+
+def dispatches(side: Callable[..., Advance], *case: Any) -> collections.Counter[str]:
+    """`case` is the batch, the depth and the sampling."""
+    gpu = PaperGpu(counting=True)
+
+    def decode() -> None:
+        advance = side(gpu, *case)
+        advance()
+        advance()
+
+    gpu.run(decode)
+    return gpu.dispatches
+
+
+def host_seconds(rounds: int, *case: Any) -> list[float]:
+    """The median of a step, ours and then mlx-lm's, in alternating rounds."""
+    gpu = PaperGpu(counting=False)
+
+    def measure() -> list[float]:
+        sides = {side(gpu, *case): [] for side in (ours, mlx_lm)}
+        for _, (advance, seconds) in itertools.product(range(rounds), sides.items()):
+            for _ in range(STEPS_PER_ROUND):
+                gpu.seconds, started_at = 0, time.perf_counter()
+                advance()
+                seconds.append(time.perf_counter() - started_at - gpu.seconds)
+        return [statistics.median(seconds) for seconds in sides.values()]
+
+    return gpu.run(measure)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=7, choices=range(1, 101), metavar="1..100")
+    parser.add_argument("--details", action="store_true", help="list the dispatches by op")
+    arguments = parser.parse_args()
+    print("sampling  batch  depth   dispatches: ours  mlx-lm  ratio   host ms: ours  mlx-lm  ratio")
+    for name, batch, depth in itertools.product(SAMPLINGS, (1, 8), (200, 800, 8000)):
+        case = (batch, depth, SAMPLINGS[name])
+        counts = [dispatches(side, *case) for side in (ours, mlx_lm)]
+        our_count, their_count = (count.total() for count in counts)
+        our_ms, their_ms = (1000 * seconds for seconds in host_seconds(arguments.rounds, *case))
+        print(
+            f"{name:8}{batch:7}{depth:7}{our_count:19}{their_count:8}{our_count / their_count:7.2f}"
+            f"{our_ms:16.2f}{their_ms:8.2f}{our_ms / their_ms:7.2f}",
+            flush=True,
+        )
+        for count in counts if arguments.details else ():
+            print("    " + ", ".join(f"{op} {number}" for op, number in count.most_common()))
+
+
+if __name__ == "__main__":
+    main()
