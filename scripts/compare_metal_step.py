@@ -29,9 +29,10 @@ from tokenizers.models import WordLevel
 from mlxserve.checkpoint.config import parse_config
 from mlxserve.checkpoint.text_assets import TextAssets
 from mlxserve.core.engine import Engine
+from mlxserve.core.limits import Limits
 from mlxserve.core.pages import PagePool
 from mlxserve.core.request import Request, Sampling
-from mlxserve.core.scheduler import Limits, Scheduler
+from mlxserve.core.scheduler import Scheduler
 from mlxserve.models.decoder import Decoder, attention_spec
 from mlxserve.ops.base import Matrix
 from mlxserve.ops.metal import MetalOps
@@ -99,7 +100,9 @@ def ours(gpu: PaperGpu, batch: int, depth: int, sampling: Sampling) -> Advance:
     pages = batch * -(-(depth + MAX_TOKENS) // PAGE_TOKENS)
     pool = KvPool(ops, attention_spec(config, PAGE_TOKENS), config.layers, pages)
     runner = PagedRunner(Decoder(config, BlankParameters(), ops), pool, text_assets())
-    limits = Limits(PAGE_TOKENS, depth + MAX_TOKENS, batch, batch * depth, max_chunk_pairs=2**40)
+    limits = Limits(
+        PAGE_TOKENS, depth + MAX_TOKENS, batch, batch * depth, max_chunk_pairs=2**40, lookup_guesses=True
+    )
     engine = Engine(Scheduler(limits, PagePool(pages, pages)), runner)
     for row in range(batch):
         engine.add(row, Request((row,) * depth, MAX_TOKENS, replace(sampling, seed=row)))
@@ -164,13 +167,13 @@ def host_seconds(rounds: int, *case: Any) -> list[float]:
     gpu = PaperGpu(counting=False)
 
     def measure() -> list[float]:
-        sides = {side(gpu, *case): [] for side in (ours, mlx_lm)}
-        for _, (advance, seconds) in itertools.product(range(rounds), sides.items()):
+        sides = [(side(gpu, *case), gpu.state, []) for side in (ours, mlx_lm)]
+        for _, (advance, gpu.state, seconds) in itertools.product(range(rounds), sides):
             for _ in range(STEPS_PER_ROUND):
                 gpu.seconds, started_at = 0, time.perf_counter()
                 advance()
                 seconds.append(time.perf_counter() - started_at - gpu.seconds)
-        return [statistics.median(seconds) for seconds in sides.values()]
+        return [statistics.median(seconds) for _, _, seconds in sides]
 
     return gpu.run(measure)
 

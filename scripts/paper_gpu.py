@@ -1,14 +1,15 @@
 """A GPU on paper: MLX builds the graph that it would build on a Mac, and the graph is counted, never run.
 
-On a CPU, MLX expands `mx.dequantize` and each `mx.fast` op into many primitives, so here each is one node. Custom kernels are
-MLX's real ones, source generation included, which it allows without Metal while it exports a function.
-`mx.compile` fuses as it does on Metal. Views are free, and so are the copies that an op makes of an input
-with awkward strides, since the graph does not show them.
+On a CPU, MLX expands `mx.dequantize` and each `mx.fast` op into many primitives, so here each is one node.
+Custom kernels are MLX's real ones, source generation included, which it allows without Metal while it exports
+a function. `mx.compile` fuses as it does on Metal. Views are free, and so are the copies that an op makes of
+an input with awkward strides, since the graph does not show them.
 """
 
 import collections
 import contextlib
 import io
+import itertools
 import math
 import re
 import time
@@ -50,6 +51,7 @@ class PaperGpu:
         """Spent here, and so not by the host."""
         self.state: Callable[[], Any] = list
         """The arrays that a step updates without submitting them."""
+        self._tokens = itertools.count(100)
 
     def run(self, work: Callable[[], Result]) -> Result:
         stubs = {
@@ -62,6 +64,7 @@ class PaperGpu:
         }
         if self.counting:
             stubs |= {(mx, name): _sort(name) for name in ("sort", "argsort", "partition", "argpartition")}
+        mx.enable_compile()
         results = []
         with contextlib.ExitStack() as stack:
             for (module, name), stub in stubs.items():
@@ -75,6 +78,11 @@ class PaperGpu:
             self.dispatches = _count(_arrays([trees, self.state()]))
         _blank_out([trees, self.state()])
         _evaluate(mx.random.state)
+        # The first array is the tokens. They never repeat, so that nothing can be guessed from them.
+        tokens = _arrays(trees)[0]
+        if tokens.ndim == 1:
+            tokens[...] = mx.array([next(self._tokens) for _ in range(tokens.size)], tokens.dtype)
+            _evaluate(tokens)
         self.seconds += time.perf_counter() - started_at
 
     def _retire(self, *trees: Any) -> None:

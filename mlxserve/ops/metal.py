@@ -61,8 +61,8 @@ class MetalOps(MlxOps):
         plain = self._plan(spec, spans, first_gathered=len(decoded))
         rotations = None
         if spec.head_size in HEAD_SIZES and self._uses("rotate", plain.positions.size):
-            positions = [np.arange(span.start, span.start + span.count, dtype=np.int32) for span in spans]
-            rotations = rotation_table(spec, np.concatenate(positions))
+            positions = [p for span in spans for p in range(span.start, span.start + span.count)]
+            rotations = rotation_table(spec, np.array(positions, np.int32))
         decode = plan_decode(spec, decoded) if decoded else None
         return MetalPlan(**vars(plain), decode=decode, rotations=rotations)
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from numpy.typing import NDArray
 
 from mlxserve.ops.base import AttentionSpec, Span
 from mlxserve.ops.metal_source import load_kernel, replayed
 
-# These four restate constants of the kernels.
+# These five restate constants of the kernels.
 _DECODE_THREADS = 128
 _MERGE_THREADS = 256
 _HEADS_PER_THREADGROUP = 8
+_PARTITION_FIELDS = 4
 _ROUND_TOKENS = 64  # One tile for each simdgroup.
 
 # About six for each core of the largest GPU, so that even one sequence fills it.
@@ -23,8 +23,8 @@ _TARGET_THREADGROUPS = 512
 _MIN_PARTITION_TOKENS = 128
 # Up to this depth, splitting would save less than the merge's dispatch costs.
 _UNSPLIT_TOKENS = 256
-# MLX passes a shorter input in another address space, and so would compile the kernel again.
-_MIN_INPUT_ELEMENTS = 8
+# MLX passes an input of under 8 elements in another address space, and so would compile the kernel again.
+_PADDING = [0] * 8
 
 
 @dataclass(frozen=True)
@@ -41,42 +41,38 @@ class DecodePlan:
 
 def plan_decode(spec: AttentionSpec, spans: Sequence[Span]) -> DecodePlan:
     """Cut each row's context into partitions. They form one list, so a deep row costs others nothing."""
-    lengths = np.array([span.start + row + 1 for span in spans for row in range(span.count)])
+    lengths = [span.start + row + 1 for span in spans for row in range(span.count)]
     partition_tokens = _partition_tokens(spec, lengths)
-    counts = -(-lengths // partition_tokens)
-    row_starts = np.concatenate([[0], np.cumsum(counts)])
     tables = [span.pages[: (span.start + span.count - 1) // spec.page_tokens + 1] for span in spans]
-    table_starts = np.repeat(np.cumsum([0, *map(len, tables[:-1])]), [span.count for span in spans])
-
-    rows = np.repeat(np.arange(len(lengths)), counts)
-    firsts = (np.arange(len(rows)) - row_starts[rows]) * partition_tokens
-    ends = np.minimum(firsts + partition_tokens, lengths[rows])
+    partitions: list[int] = []
+    row_starts, table_start = [0], 0
+    for span, table in zip(spans, tables, strict=True):
+        for length in range(span.start + 1, span.start + span.count + 1):
+            row = len(row_starts) - 1
+            for first in range(0, length, partition_tokens):
+                partitions += (row, table_start, first, min(first + partition_tokens, length))
+            row_starts.append(len(partitions) // _PARTITION_FIELDS)
+        table_start += len(table)
     return DecodePlan(
         spec=spec,
         row_count=len(lengths),
-        partition_count=len(rows),
-        tables=_indices(np.concatenate(tables)),
-        partitions=_indices(np.stack([rows, table_starts[rows], firsts, ends], axis=1)),
-        row_starts=_indices(row_starts),
+        partition_count=row_starts[-1],
+        tables=mx.array(np.concatenate([*tables, _PADDING], dtype=np.int32)),
+        partitions=mx.array(partitions + _PADDING, mx.int32),
+        row_starts=mx.array(row_starts + _PADDING, mx.int32),
     )
 
 
-def _partition_tokens(spec: AttentionSpec, lengths: NDArray[Any]) -> int:
-    if lengths.max() <= _UNSPLIT_TOKENS:
+def _partition_tokens(spec: AttentionSpec, lengths: Sequence[int]) -> int:
+    if max(lengths) <= _UNSPLIT_TOKENS:
         return _UNSPLIT_TOKENS
-    work_tokens = int(lengths.sum()) * spec.kv_heads * _head_blocks(spec)
+    work_tokens = sum(lengths) * spec.kv_heads * _head_blocks(spec)
     rounds = -(-work_tokens // (_TARGET_THREADGROUPS * _ROUND_TOKENS))
     return max(_MIN_PARTITION_TOKENS, rounds * _ROUND_TOKENS)
 
 
 def _head_blocks(spec: AttentionSpec) -> int:
     return -(-spec.query_heads // (spec.kv_heads * _HEADS_PER_THREADGROUP))
-
-
-def _indices(values: NDArray[Any]) -> mx.array:
-    padded = np.zeros(max(values.size, _MIN_INPUT_ELEMENTS), np.int32)
-    padded[: values.size] = values.ravel()
-    return mx.array(padded)
 
 
 class PagedDecode:

@@ -1,5 +1,6 @@
 """The ops in plain MLX: the oracle for the other two implementations, and the base of the Metal one."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -136,22 +137,29 @@ class MlxOps:
         return self._plan(spec, spans, first_gathered=0)
 
     def _plan(self, spec: AttentionSpec, spans: Sequence[Span], first_gathered: int) -> MlxPlan:
-        def slots(span: Span, positions: Any) -> Any:
-            return span.pages[positions // spec.page_tokens] * spec.page_tokens + positions % spec.page_tokens
-
-        positions = [np.arange(span.start, span.start + span.count, dtype=np.int32) for span in spans]
-        gathers, row = [], 0
+        page_tokens = spec.page_tokens
+        positions: list[int] = []
+        write_slots: list[int] = []
+        gathers = []
         for index, span in enumerate(spans):
+            end = span.start + span.count
             if index >= first_gathered:
-                context = np.arange(span.start + span.count, dtype=np.int32)
-                gathered = mx.array(slots(span, context)) if span.start else None
-                gathers.append(Gather(slice(row, row + span.count), gathered))
-            row += span.count
+                gathered = None
+                if span.start:
+                    pages = span.pages[: -(-end // page_tokens), None]
+                    slots = pages * page_tokens + np.arange(page_tokens, dtype=np.int32)
+                    gathered = mx.array(slots.ravel()[:end])
+                gathers.append(Gather(slice(len(positions), len(positions) + span.count), gathered))
+            # In plain Python, which for the usual span of one token is several times quicker than NumPy.
+            positions += (covered := range(span.start, end))
+            write_slots += [
+                span.pages.item(p // page_tokens) * page_tokens + p % page_tokens for p in covered
+            ]
         return MlxPlan(
             spec=spec,
-            positions=mx.array(np.concatenate(positions)),
-            write_slots=mx.array(np.concatenate(list(map(slots, spans, positions)))),
-            periods=mx.array(1 / spec.inverse_frequencies),
+            positions=mx.array(positions, mx.int32),
+            write_slots=mx.array(write_slots, mx.int32),
+            periods=_periods(spec),
             gathers=tuple(gathers),
         )
 
@@ -260,9 +268,14 @@ def _multiply(x: mx.array, matrix: Matrix) -> mx.array:
         y = x @ matrix.weight.T
     else:
         y = mx.quantized_matmul(
-            x, matrix.weight, matrix.scales, matrix.biases, group_size=matrix.group_size, bits=matrix.bits
+            x, matrix.weight, matrix.scales, matrix.biases, True, matrix.group_size, matrix.bits
         )
     return y if matrix.bias is None else y + matrix.bias
+
+
+@functools.lru_cache(maxsize=4)
+def _periods(spec: AttentionSpec) -> mx.array:
+    return mx.array(1 / spec.inverse_frequencies)
 
 
 def _rotate(heads: mx.array, plan: MlxPlan) -> mx.array:

@@ -63,8 +63,9 @@ def multiply(x: mx.array, parts: Sequence[Matrix], routing: Routing, per_token: 
     else:
         rows = routing.tokens if per_token else pair_tokens(x.shape[0], 1)
     x = mx.expand_dims(x, 1) if per_token else x
-    products = [_multiply(x, part, rows, routing) for part in parts]
-    return products[0] if len(products) == 1 else mx.concatenate(products, axis=-1)
+    if len(parts) == 1:
+        return _multiply(x, parts[0], rows, routing)
+    return mx.concatenate([_multiply(x, part, rows, routing) for part in parts], axis=-1)
 
 
 def _multiply(x: mx.array, matrix: Matrix, rows: mx.array | None, routing: Routing) -> mx.array:

@@ -99,7 +99,9 @@ def _columns(xp: ModuleType, rules: Sequence[Sampling], draws: Sequence[float], 
         (r.temperature, min(r.top_k or width, width), r.top_p if r.top_p < 1 else 2, r.min_p, draw)
         for r, draw in zip(rules, draws, strict=True)
     ]
-    return _Columns(*map(xp.array, np.array(rows, np.float32).T[:, :, None]))
+    return _Columns(
+        *(xp.array([[value] for value in column], xp.float32) for column in zip(*rows, strict=True))
+    )
 
 
 def _lowest_kept(xp: ModuleType, best: Tensor, columns: _Columns) -> Tensor:

@@ -29,7 +29,9 @@ class Loaded:
 
 
 def backend_for(checkpoint: Checkpoint, settings: EngineSettings, device: DeviceInfo) -> Backend:
-    return choose_backend(device, _spec(checkpoint, settings), stored_dtype(checkpoint), settings)
+    return choose_backend(
+        device, checkpoint.config, _spec(checkpoint, settings), stored_dtype(checkpoint), settings
+    )
 
 
 def load(

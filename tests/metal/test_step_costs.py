@@ -1,0 +1,84 @@
+"""What a decode step of Qwen3-30B-A3B costs, by counts on the graph that a Mac would run."""
+
+import itertools
+
+import mlx.core as mx
+import pytest
+
+from scripts.compare_metal_step import CONFIG, SAMPLINGS, dispatches, mlx_lm, ours
+from scripts.paper_gpu import PaperGpu, blank
+from tests.emulator import _mlx_metal_kernel
+
+LAYERS = CONFIG["num_hidden_layers"]
+
+
+@pytest.fixture(autouse=True)
+def _real_kernels(_metal, monkeypatch):
+    monkeypatch.setattr(mx.fast, "metal_kernel", _mlx_metal_kernel)
+
+
+def test_the_count_knows_views_fusion_joins_and_sorts():
+    gpu = PaperGpu(counting=True)
+
+    def work():
+        x = blank((2, 5000), mx.float32)
+        fused = mx.compile(lambda a: mx.exp(a) * a + a)(mx.fast.rms_norm(x, x[:1], 1e-6))
+        mx.async_eval(mx.concatenate([fused, x.T.T, x]), mx.argsort(x), mx.sort(x[:, :128]))
+
+    gpu.run(work)
+    # Three blocks take two rounds of merging.
+    assert gpu.dispatches == {"mx.fast": 1, "Compiled": 1, "Concatenate": 3, "ArgSort": 1, "Sort": 5 + 1}
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+def test_at_most_60_percent_of_mlx_lms_dispatches(batch):
+    # At this depth we already merge partitions, and MLX's attention still takes one pass.
+    case = (batch, 300, SAMPLINGS["greedy"])
+    our_count, their_count = (dispatches(side, *case).total() for side in (ours, mlx_lm))
+    assert 14 * LAYERS < our_count <= 0.6 * their_count
+    assert their_count < 40 * LAYERS
+
+
+def test_a_small_top_k_sorts_nothing():
+    counts = dispatches(ours, 8, 10, SAMPLINGS["top-k"])
+    assert counts["CumSum"]
+    assert not [name for name in counts if "Sort" in name or "Partition" in name]
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_a_step_is_built_while_the_last_one_runs_and_waits_once(sampling, monkeypatch):
+    events, in_flight = [], []
+
+    def spy(patch, owner, name, note):
+        original = getattr(owner, name)
+        patch.setattr(owner, name, lambda *args, **options: note(*args) or original(*args, **options))
+
+    def wait(*_):
+        events.append("wait")
+        in_flight.clear()
+
+    def submit(*arrays):
+        events.append("submit")
+        in_flight.extend(arrays)
+
+    def read(array):
+        events.append("wait" if any(array is other for other in in_flight) else "read")
+
+    def decode():
+        # Reading any array that was not submitted would have to run a kernel, which fails without a GPU.
+        advance = ours(gpu, 8, 10, SAMPLINGS[sampling])
+        with monkeypatch.context() as patch:
+            spy(patch, mx, "quantized_matmul", lambda *_: events.append("build"))
+            spy(patch, mx, "argmax", lambda *_: events.append("sample"))
+            spy(patch, mx, "synchronize", wait)
+            spy(patch, mx, "eval", wait)
+            spy(patch, mx, "async_eval", submit)
+            spy(patch, mx.array, "tolist", read)
+            spy(patch, mx.array, "item", read)
+            return [len(advance()) for _ in range(6)]
+
+    gpu = PaperGpu(counting=False)
+    assert gpu.run(decode) == [8] * 6
+    order = [event for event, _ in itertools.groupby(events)]
+    assert order == ["build", "sample", "wait", "submit", "read"] * 6
+    assert events.count("wait") == 6
