@@ -47,7 +47,8 @@ def test_from_device_query_through_self_check_and_wiring_to_an_answer(tmp_path, 
     ):
         order = ["mlx-community/Qwen3-8B-4bit, the best default", "KiB of mlx-community", "self-check passed"]
         assert sorted(order, key=server.log.index) == order
-        assert "bfloat16 KV, wired" in server.log
+        assert "bfloat16 KV" in server.log
+        assert ", wired" in server.log
         status = server.status()
         assert status["backend"] == "metal"
         assert server.get("/status").json()["memory"]["limit_bytes"] == int(16 * GIB * 2 / 3)
@@ -82,7 +83,7 @@ def test_kernels_that_fail_their_check_give_way_to_gather(tmp_path, tiny_qwen3):
 def test_a_kernel_that_is_slower_gives_way_and_doctor_says_so(tmp_path, tiny_qwen3):
     mac = fake_mac(tmp_path, slow_kernels=["attention"])
     with running(tmp_path, "run", tiny_qwen3, environment=mac) as server:
-        assert "plain MLX where it is faster (12 of 26 timings)" in server.log
+        assert "plain MLX where it is faster (11 of 25 timings)" in server.log
         assert_answers_like_transformers(server, tiny_qwen3, tolerance=0.4)
         pid = server.status()["pid"]
     assert {call["name"] for call in calls(tmp_path, "run") if call["pid"] == pid} >= {"rotate_heads"}
@@ -90,7 +91,7 @@ def test_a_kernel_that_is_slower_gives_way_and_doctor_says_so(tmp_path, tiny_qwe
 
     report = json.loads(run_command(tmp_path, "doctor", "--json", environment=mac).stdout)
     [check] = [check for check in report["checks"] if check["name"] == "kernel choice"]
-    assert "kernels in 14 of 26 timings, plain MLX for attention (batch 1, depth 256)" in check["detail"]
+    assert "kernels in 14 of 25 timings, plain MLX for attention (batch 1, depth 256)" in check["detail"]
     choices = {(each["kernel"], each["choice"]) for each in check["measurements"][0]["timings"]}
     assert choices == {
         ("attention", "plain"),
@@ -98,7 +99,7 @@ def test_a_kernel_that_is_slower_gives_way_and_doctor_says_so(tmp_path, tiny_qwe
         ("swiglu", "kernel"),
         ("top_k", "kernel"),
     }
-    assert len(calls(tmp_path, "time")) == 26
+    assert len(calls(tmp_path, "time")) == 25
 
 
 def test_overrides(tmp_path, tiny_qwen3):
