@@ -95,7 +95,9 @@ class ConversationFields(Fields):
     messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
     tools: list[ToolDefinition] = Field([], fail_fast=True)
     reasoning_effort: Effort | None = None
-    thinking_token_budget: Integer | None = Field(None, ge=0)
+    thinking_token_budget: Integer | None = Field(
+        None, ge=0, validation_alias=AliasChoices("thinking_token_budget", "thinking_budget")
+    )
     chat_template_kwargs: dict[str, Any] = Field({})
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False

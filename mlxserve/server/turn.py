@@ -11,7 +11,7 @@ from mlxserve.server.prompts import prompt_tokens
 from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.grammar import OutputFormat, ReplyShape
-from mlxserve.text.reasoning import Effort, Reasoning
+from mlxserve.text.reasoning import CLOSE_TAG, OPEN_TAG, Effort, Reasoning
 from mlxserve.text.template import Conversation
 from mlxserve.text.tools import ToolChoice
 
@@ -37,14 +37,14 @@ class Turn:
 
 def turn_tokens(turn: Turn, codec: TextCodec) -> list[int]:
     """The prompt, however long. Call this in a thread."""
-    return codec.encode(codec.render(_conversation(turn, codec)), turn.add_special_tokens)
+    return codec.encode(_prompt(_conversation(turn, codec), codec), turn.add_special_tokens)
 
 
 def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
     """Raises ApiError or UserError for a turn that cannot be served. Call this in a thread."""
     _check_tools(turn)
     conversation = _conversation(turn, codec)
-    text = codec.render(conversation)
+    text = _prompt(conversation, codec)
     prompt = prompt_tokens(
         codec, text, add_special_tokens=turn.add_special_tokens, max_model_len=max_model_len, param="messages"
     )
@@ -55,7 +55,7 @@ def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
         budget_tokens=budget_tokens if budget_tokens is not None and budget_tokens < room_tokens else None,
         output=turn.output,
         call_format=codec.call_format,
-        tools=conversation.tools,
+        tools=turn.conversation.tools,
         choice=turn.tool_choice,
     )
     if conversation.continue_final_message and isinstance(codec.call_format, Harmony):
@@ -106,4 +106,16 @@ def _conversation(turn: Turn, codec: TextCodec) -> Conversation:
             enabled=reasoning.wanted,
             effort=_HARMONY_EFFORTS.get(reasoning.effort, reasoning.effort),
         )
-    return replace(turn.conversation, variables={**reasoning.variables(), **turn.conversation.variables})
+    conversation = turn.conversation
+    # A model that sees tools tries to call one and, barred from that, writes nonsense. Once it has made
+    # calls they stay, since the prefix cache has them.
+    if turn.tool_choice.mode == "none" and not any("tool_calls" in m for m in conversation.messages):
+        conversation = replace(conversation, tools=())
+    return replace(conversation, variables={**reasoning.variables(), **conversation.variables})
+
+
+def _prompt(conversation: Conversation, codec: TextCodec) -> str:
+    text = codec.render(conversation)
+    unwanted = conversation.variables.get("enable_thinking") is False and conversation.add_generation_prompt
+    # Some templates open the block whatever they are told. Closing it here spares the reply a grammar.
+    return f"{text}\n{CLOSE_TAG}\n\n" if unwanted and text.rstrip().endswith(OPEN_TAG) else text

@@ -5,12 +5,14 @@ Each change depends only on a message and its neighbours, so a longer conversati
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from mlxserve.text.calls.format import Call, CallFormat, as_json
+from mlxserve.text.calls.format import CallFormat, as_json
 from mlxserve.text.tools import Tool
+from mlxserve.text.written import WrittenCalls
 
 Message = Mapping[str, Any]
 """`role` and a string `content`. An assistant's may have `reasoning_content` and `tool_calls`, each
@@ -80,17 +82,25 @@ def tool_list(tools: Iterable[Tool]) -> str:
     return "\n".join(["You have these tools:", *(as_json(tool.for_template()["function"]) for tool in tools)])
 
 
-def with_calls_as_text(
-    messages: Sequence[Message], call_format: CallFormat, spell: Callable[[Message], Call]
-) -> list[Message]:
-    result = []
-    for message in messages:
-        if calls := message.get("tool_calls"):
-            gap = "\n" if call_format.gap is None else call_format.gap
-            written = _appended(message, call_format.write([spell(call) for call in calls]), gap)
-            message = {key: value for key, value in written.items() if key != "tool_calls"}
-        result.append(message)
-    return result
+def with_calls_as_text(message: Message, call_format: CallFormat, written: WrittenCalls) -> Message:
+    if not (calls := message.get("tool_calls")):
+        return message
+    if (text := written.recall_answer(calls, message["content"])) is None:
+        spelled = [(call["function"]["name"], as_json(call["function"]["arguments"])) for call in calls]
+        gap = "\n" if call_format.gap is None else call_format.gap
+        text = _joined(message["content"], call_format.write(spelled), between=gap)
+    return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
+
+
+def without_defaults(tool: Tool) -> Tool:
+    """gpt-oss's template takes the default of an enum or a union to be a string."""
+    if not isinstance(properties := tool.parameters.get("properties"), Mapping):
+        return tool
+    properties = {
+        name: {k: v for k, v in schema.items() if k != "default"} if isinstance(schema, Mapping) else schema
+        for name, schema in properties.items()
+    }
+    return replace(tool, parameters={**tool.parameters, "properties": properties})
 
 
 def with_results_as_text(messages: Sequence[Message]) -> list[Message]:

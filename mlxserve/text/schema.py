@@ -20,6 +20,7 @@ _QUOTED_ERROR_CHARS = 500
 # llguidance follows references by recursion. Near 2,000 levels it overflows an 8 MiB stack, which ends
 # the whole process.
 _MAX_REFERENCE_LEVELS = 1000
+_CACHED_SCHEMA_CHARS = 1 << 15
 _DATA_KEYWORDS = frozenset({"const", "default", "enum", "examples"})
 _NAMED_SCHEMAS = frozenset({"$defs", "definitions", "patternProperties", "properties"})
 
@@ -55,6 +56,12 @@ def _byte_tokenizer() -> LLTokenizer:
 
 def schema_fault(schema: Mapping[str, Any]) -> str | None:
     """Why the schema cannot be enforced, if so."""
+    text = json.dumps(schema)
+    return (_recent_fault if len(text) <= _CACHED_SCHEMA_CHARS else _fault)(text, isinstance(schema, Lenient))
+
+
+def _fault(text: str, lenient: bool) -> str | None:
+    schema = Lenient(json.loads(text)) if lenient else json.loads(text)
     if _reference_levels(schema) > _MAX_REFERENCE_LEVELS:
         return "it refers to too many definitions through $ref"
     grammar = f"start: {json_rule(schema, ANSWER_SPACING)}"
@@ -65,6 +72,10 @@ def schema_fault(schema: Mapping[str, Any]) -> str | None:
             f"the $ref {endless[:_QUOTED_ERROR_CHARS]!r} leads only to itself, so its value could never end"
         )
     return None if can_begin(grammar) else "no value can begin under it, as when a $ref leads only to itself"
+
+
+# An agent sends the same tools at every turn.
+_recent_fault = functools.lru_cache(maxsize=512)(_fault)
 
 
 def resolve(root: Mapping[str, Any], reference: Any) -> Any:

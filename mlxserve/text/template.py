@@ -1,10 +1,11 @@
 """Renders a conversation with a model's Jinja chat template."""
 
+import contextlib
 import functools
 import os
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from jinja2 import TemplateSyntaxError
 
 from mlxserve.core.errors import UserError
 from mlxserve.text import fitting
-from mlxserve.text.calls.format import Call, CallFormat, as_json
+from mlxserve.text.calls.format import CallFormat, as_json
 from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.fitting import Message as Message
 from mlxserve.text.habits import Habits, find_habits
@@ -33,6 +34,7 @@ _RESERVED_VARIABLES = frozenset(
     }
 )
 _QUOTED_ERROR_CHARS = 300
+_STAND_IN = re.compile(r'\{"[0-9a-f]{32}": 0\}')
 
 
 @dataclass(frozen=True)
@@ -83,23 +85,18 @@ class ChatTemplate:
         if reserved := sorted(_RESERVED_VARIABLES & conversation.variables.keys()):
             raise UserError(f"chat_template_kwargs cannot set {', '.join(reserved)}. Leave that out.")
         spellings: dict[str, str] = {}
-        messages = self._fit_systems(
-            self._fit_tools(self._fit_roles(conversation), conversation.tools, spellings)
-        )
-        fitted = replace(
-            conversation, messages=messages, tools=conversation.tools if self._habits.shows_tools else ()
-        )
-        text = self._render_any([fitted, *self._stricter(fitted)])
-        return (
-            re.sub(r'\{"[0-9a-f]{32}": 0\}', lambda match: spellings.get(match[0], match[0]), text)
-            if spellings
-            else text
-        )
+        messages = self._fit_tools(self._fit_roles(conversation.messages), conversation.tools, spellings)
+        tools = conversation.tools if self._habits.shows_tools else ()
+        text = self._render_any(replace(conversation, messages=self._fit_systems(messages), tools=tools))
+        return _STAND_IN.sub(lambda match: spellings.get(match[0], match[0]), text)
 
-    def _fit_roles(self, conversation: Conversation) -> Sequence[Message]:
-        messages = conversation.messages
-        if "developer" not in self.source:
-            messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
+    def _fit_roles(self, messages: Sequence[Message]) -> Sequence[Message]:
+        # Templates that know the developer role look for it at the top.
+        start = 1 if "developer" in self.source else 0
+        messages = [
+            {**message, "role": "system"} if position >= start and message["role"] == "developer" else message
+            for position, message in enumerate(messages)
+        ]
         return messages if self._habits.keeps_late_systems else fitting.without_late_systems(messages)
 
     def _fit_tools(
@@ -110,7 +107,7 @@ class ChatTemplate:
             text = f"{fitting.tool_list(tools)}\n\n{fitting.how_to_call(self._format)}"
             messages = fitting.with_instructions(messages, text)
         if not habits.shows_calls:
-            messages = fitting.with_calls_as_text(messages, self._format, self._spell)
+            messages = [fitting.with_calls_as_text(m, self._format, self._written) for m in messages]
         elif not habits.shows_parallel_calls:
             messages = fitting.with_single_calls(messages)
         if not habits.shows_results:
@@ -131,11 +128,6 @@ class ChatTemplate:
             return fitting.without_system(messages, in_last_user=True)
         return messages
 
-    def _spell(self, call: Message) -> Call:
-        function = call["function"]
-        spelling = self._written.recall(call["id"], function["arguments"])
-        return function["name"], spelling.json_text if spelling else as_json(function["arguments"])
-
     def _as_written(self, call: Message, spellings: dict[str, str]) -> Message:
         """The template gets a stand-in for JSON arguments, and `spellings` the text to put in its place."""
         if not (spelling := self._written.recall(call["id"], call["function"]["arguments"])):
@@ -146,22 +138,14 @@ class ChatTemplate:
             spellings[as_json(arguments)] = spelling.json_text
         return {**call, "function": {**call["function"], "arguments": arguments}} if arguments else call
 
-    def _stricter(self, conversation: Conversation) -> list[Conversation]:
-        """What to try if the template refuses. Some take only a few values of reasoning_effort."""
-        messages = [fitting.with_short_ids(message) for message in conversation.messages]
-        attempts = [replace(conversation, messages=m) for m in (messages, fitting.alternating(messages))]
-        if "reasoning_effort" in conversation.variables:
-            variables = {k: v for k, v in conversation.variables.items() if k != "reasoning_effort"}
-            attempts += [replace(attempt, variables=variables) for attempt in (conversation, *attempts)]
-        return attempts
-
-    def _render_any(self, attempts: Sequence[Conversation]) -> str:
+    def _render_any(self, conversation: Conversation) -> str:
         try:
-            return self._render(attempts[0])
+            return self._render(conversation)
         except UserError:
-            if len(attempts) == 1:
-                raise
-            return self._render_any(attempts[1:])
+            for attempt in _concessions(conversation):
+                with contextlib.suppress(UserError):
+                    return self._render(attempt)
+            raise
 
     def _render(self, conversation: Conversation) -> str:
         try:
@@ -178,3 +162,19 @@ class ChatTemplate:
             raise UserError(f"The model's chat template refuses these messages: {reason}") from None
         texts, _ = rendered
         return str(texts[0])
+
+
+def _concessions(conversation: Conversation) -> Iterator[Conversation]:
+    """What to try when a template refuses: each change alone, and then with all before it."""
+    changes: list[Callable[[Conversation], Conversation]] = [
+        lambda c: replace(c, messages=[fitting.with_short_ids(message) for message in c.messages]),
+        lambda c: replace(c, messages=fitting.alternating(c.messages)),
+        lambda c: replace(c, tools=[fitting.without_defaults(tool) for tool in c.tools]),
+        # Some take only a few values of it.
+        lambda c: replace(c, variables={k: v for k, v in c.variables.items() if k != "reasoning_effort"}),
+    ]
+    combined = conversation
+    for change in changes:
+        combined = change(combined)
+        yield change(conversation)
+        yield combined

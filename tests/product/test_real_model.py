@@ -5,6 +5,7 @@ import json
 import pexpect
 import pytest
 
+from scripts import check_schemas
 from tests import tiny
 from tests.product.support import COMMAND, environment_for, run_command, running, wait_for
 from tests.support import SMOLLM_135M, hub_model
@@ -65,6 +66,12 @@ def test_a_stop_string_may_span_tokens_or_start_inside_one(server, stop):
     full = server.complete(prompt, temperature=0).choices[0].text
     stream = server.client.completions.create(model="", prompt=prompt, temperature=0, stop=stop, stream=True)
     assert "".join(chunk.choices[0].text for chunk in stream) == full[: full.index(stop)]
+
+
+def test_sampled_replies_validate_against_their_schemas(server):
+    outcomes = check_schemas.check(server.url, samples=4, max_tokens=24)
+    assert outcomes.keys() <= {"valid", "cut off"}
+    assert outcomes["valid"] >= 2
 
 
 def test_characters_split_over_tokens_arrive_whole(server):

@@ -112,6 +112,8 @@ def test_even_a_random_model_ends_with_valid_json(api):
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"$ref": "#"}, "leads only to itself"),
         ({"anyOf": [{"$ref": "#"}]}, "leads only to itself"),
+        ({"properties": {"a": {"$ref": "#/$defs/b"}}, "$defs": {"b": {"$ref": "#/$defs/b"}}}, "defs/b"),
+        ({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "never end"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "minimum"),
     ],
 )
@@ -135,3 +137,46 @@ def test_a_chain_of_references_cannot_overflow_the_stack(api):
     assert allows(grammar_for(api, chain(300)), "[[[]]]", load=smollm_assets)
     with pytest.raises(openai.BadRequestError, match="too many definitions"):
         api.chat(response_format=chain(3000))
+
+
+@pytest.mark.parametrize(
+    ("fields", "good", "bad"),
+    [
+        ({"guided_regex": r"\d{2}/[a-c]+"}, "12/abc", "12/abd"),
+        ({"structured_outputs": {"regex": '^"a\\/b"\n?$'}}, '"a/b"', "a/b"),
+        ({"guided_choice": ["yes", 'no "way" 🦩']}, 'no "way" 🦩', "no"),
+        ({"structured_outputs": {"choice": ["a.", "a.b"]}}, "a.b", "ab"),
+        ({"guided_json": json.dumps(SCHEMA)}, ANSWER, "{}"),
+        ({"structured_outputs": {"json": SCHEMA}}, ANSWER, "{}"),
+        ({"structured_outputs": {"json_object": True}}, "{}", "[]"),
+    ],
+)
+def test_vllms_fields_hold_completions_and_chats(qwen, fields, good, bad):
+    qwen.complete(**fields)
+    qwen.chat(**fields)
+    completion, chat = (request.grammar for request in qwen.engine.requests)
+    assert [allows(completion, text) for text in (good, bad)] == [True, False]
+    assert [allows(chat, f"<think>{THOUGHT}", text) for text in (good, bad)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"guided_regex": "(?=a)b"}, "look-around"),
+        ({"guided_regex": "(a"}, "unclosed"),
+        ({"guided_regex": r"[^\s\S]"}, "no text matches"),
+        ({"guided_choice": []}, "guided_choice"),
+        ({"guided_json": "{"}, "guided_json"),
+        ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "only one format"),
+    ],
+)
+def test_a_format_that_cannot_be_enforced_is_refused(api, fields, words):
+    with pytest.raises(openai.BadRequestError, match=words):
+        api.complete(**fields)
+
+
+def test_a_budget_is_counted_in_letters_where_the_tags_are_no_tokens():
+    shape = ReplyShape(Thinking.OPTIONAL, budget_tokens=3)
+    grammar = reply_grammar(shape, Vocabulary(smollm_assets().tokenizer))
+    replies = ("Yes", f"<think>{'a' * 12}</think>\n\nYes", f"<think>{'a' * 13}</think>\n\nYes")
+    assert [allows(grammar, text, load=smollm_assets) for text in replies] == [True, True, False]

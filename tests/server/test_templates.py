@@ -8,21 +8,9 @@ from transformers import PreTrainedTokenizerFast
 from mlxserve.server.messages import ConversationFields
 from mlxserve.text.codec import TextCodec
 from tests.support import SMOLLM_135M, hub_model
+from tests.text.families import SHARED_TEMPLATES
 from tests.text.support import smollm_assets, template
 
-TEMPLATES = [
-    "gpt-oss",
-    "mistral-nemo",
-    "mistral-small-3.2",
-    "qwen2.5",
-    "qwen3",
-    "qwen3-coder",
-    "qwen3-instruct-2507",
-    "qwen3-thinking-2507",
-    "qwen3.5-nothink",
-    "qwen3.5-think",
-    "qwen3.6",
-]
 TALK = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "What is {{ 12 }} + 30? <é>"},
@@ -50,7 +38,7 @@ def history(arguments, content=None, call_id="abcdefghi"):
     ]
 
 
-@pytest.mark.parametrize("name", [None, *TEMPLATES])
+@pytest.mark.parametrize("name", [None, *SHARED_TEMPLATES])
 def test_prompts_equal_those_of_transformers(name):
     expected = functools.partial(
         reference().apply_chat_template,
@@ -68,7 +56,7 @@ def test_prompts_equal_those_of_transformers(name):
         )
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", SHARED_TEMPLATES)
 def test_history_with_null_content_and_broken_arguments_renders(name):
     for arguments in (
         None,
@@ -85,9 +73,3 @@ def test_history_with_null_content_and_broken_arguments_renders(name):
         assert "21 degrees" in prompt
         assert ("Oslo" in prompt) == ("Oslo" in str(arguments))
         assert "None" not in prompt
-
-
-@pytest.mark.parametrize("name", ["qwen3", "qwen3.5-think"])
-def test_a_late_system_message_stays_in_its_place(name):
-    prompt = render(name, [*TALK, {"role": "system", "content": "Now in French."}])
-    assert prompt.index("Be brief.") < prompt.index("Thanks") < prompt.index("Now in French.")

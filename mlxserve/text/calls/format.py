@@ -1,7 +1,7 @@
 """What every call format has in common."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from mlxserve.text.calls.scanner import Reading
@@ -17,7 +17,6 @@ class CallFormat:
     """Calls that stand in a reply's text, each group of them behind an opener."""
 
     openers: tuple[str, ...] = ()
-    """The usual one comes first."""
     tags: tuple[str, ...] = ()
     """Other markup, which may be special tokens."""
     end_tags: tuple[str, ...] = ()
@@ -38,7 +37,7 @@ class CallFormat:
         raise NotImplementedError
 
     def write(self, calls: Sequence[Call]) -> str:
-        """For a template that does not show calls. Every format can be read in Hermes' syntax or its own."""
+        """For a template that does not show calls, and as an example for the model."""
         raise NotImplementedError
 
     def calls_rule(self, lark: Lark, opener: str, tools: Sequence[Tool], parallel: bool) -> str:
@@ -47,20 +46,17 @@ class CallFormat:
 
     def reply_rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool, with_text: bool) -> str:
         """The grammar of a reply that makes calls, `with_text` before them if the model likes."""
-        if not with_text:
-            return (
-                f"{lark.literal(self.openers[0])} {self.calls_rule(lark, self.openers[0], tools, parallel)}"
-            )
-        return lark.either(
-            f"{lark.text_through(opener, self.openers)} {self.calls_rule(lark, opener, tools, parallel)}"
-            for opener in self.openers
-        )
+        options = []
+        for opener in self.openers:
+            start = lark.text_through(opener, self.openers) if with_text else lark.literal(opener)
+            options.append(f"{start} {self.calls_rule(lark, opener, tools, parallel)}")
+        return lark.either(options)
 
     def text_rule(self, lark: Lark) -> str:
         """The grammar of a reply that makes no call."""
         return f"{lark.text_without(self.openers)}?"
 
 
-def as_json(value: str | Mapping[str, Any]) -> str:
+def as_json(value: Any) -> str:
     """As transformers' `tojson` writes it."""
     return json.dumps(value, ensure_ascii=False)

@@ -8,7 +8,7 @@
 import re
 from collections.abc import Sequence
 
-from mlxserve.text.calls.format import CallFormat
+from mlxserve.text.calls.format import Call, CallFormat
 from mlxserve.text.calls.scanner import MalformedError, Reading
 from mlxserve.text.calls.transcript import Transcript
 from mlxserve.text.lark import Lark
@@ -56,6 +56,11 @@ class Harmony(CallFormat):
             reply.finish_call()
         elif "<|channel|>analysis" in header:
             yield from scanner.until((*_HEADER_STARTS, *_ENDS), reply.reasoning)
+
+    def write(self, calls: Sequence[Call]) -> str:
+        return _NEXT.join(
+            f"<|channel|>commentary to=functions.{name}<|message|>{text}" for name, text in calls
+        )
 
     def thinking_rule(self, lark: Lark, budget_tokens: int | None) -> str:
         if budget_tokens == 0:

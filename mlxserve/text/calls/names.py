@@ -21,6 +21,7 @@ _MARKS = {
     "hermes": ("<tool_call>",),
     "llama3_json": ("<|start_header_id|>", "ipython"),
 }
+PARSER_NAMES = tuple(sorted(_MARKS))
 # vLLM's other names for the same formats.
 _ALIASES = {"qwen3_xml": "qwen3_coder", "glm45": "glm47", "functiongemma": "function_gemma"}
 
@@ -32,7 +33,7 @@ def detect(template: str) -> str | None:
 def parser_name(given: str) -> str:
     if (name := _ALIASES.get(given, given)) not in _MARKS:
         raise UserError(
-            f"There is no tool call parser {given!r}. Use one of {', '.join(sorted(_MARKS))}, "
+            f"There is no tool call parser {given!r}. Use one of {', '.join(PARSER_NAMES)}, "
             "or leave --tool-call-parser out to detect it."
         )
     return name

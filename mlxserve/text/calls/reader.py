@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mlxserve.text.calls.format import CallFormat
 from mlxserve.text.calls.transcript import Transcript
-from mlxserve.text.parts import Part
+from mlxserve.text.parts import AnswerText, CallStart, Part
 from mlxserve.text.tools import Tool
 from mlxserve.text.written import WrittenCalls
 
@@ -13,6 +13,9 @@ class CallReader:
     def __init__(self, call_format: CallFormat, tools: Sequence[Tool], written: WrittenCalls) -> None:
         self.transcript = Transcript(tools, written, call_format.gap)
         self._reading = call_format.read_reply(self.transcript)
+        self._written = written
+        self._texts: list[str] = []
+        self._kept: list[AnswerText | CallStart] = []
 
     def push(self, text: str, last: bool = False, cut_off: bool = False) -> list[Part]:
         """The parts that are now certain. The `last` call holds nothing back."""
@@ -21,4 +24,11 @@ class CallReader:
         next(self._reading, None)
         if last:
             self.transcript.end()
-        return self.transcript.drain()
+        parts = self.transcript.drain()
+        self._texts.append(text)
+        self._kept += [part for part in parts if isinstance(part, AnswerText | CallStart)]
+        if last and self.transcript.whole_calls:
+            call_ids = [part.id for part in self._kept if isinstance(part, CallStart)]
+            content = "".join(part.text for part in self._kept if isinstance(part, AnswerText))
+            self._written.remember_answer(call_ids, content, "".join(self._texts))
+        return parts

@@ -1,0 +1,211 @@
+"""Every call format, on its template and a small tokenizer that has its tags as special tokens."""
+
+import functools
+import json
+import re
+
+from huggingface_hub import hf_hub_download
+from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer
+
+from mlxserve.checkpoint.text_assets import TextAssets
+from mlxserve.core.request import Output, Sampling
+from mlxserve.server.chat import ChatCall
+from mlxserve.text.codec import TextCodec
+from mlxserve.text.parts import AnswerText, CallArguments, CallStart, merged
+from mlxserve.text.reply import ReplyReader
+from tests.support import third_party_data
+from tests.text.support import ids, smollm_assets, template
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# Llama 3.1's layout. Its own template may not be copied, and its repository is gated.
+LLAMA = """
+{%- macro turn(role, text) -%}
+<|start_header_id|>{{ role }}<|end_header_id|>\n\n{{ text }}<|eot_id|>{% endmacro %}
+{%- if tools %}{{ turn("system", "Environment: ipython\n" ~ tools | tojson) }}{% endif %}
+{%- for m in messages %}
+{%- if m.tool_calls %}
+{%- if m.tool_calls | length > 1 %}{{ raise_exception("One call at a time") }}{% endif %}
+{%- set call = m.tool_calls[0].function %}
+{{- turn("assistant", {"name": call.name, "parameters": call.arguments} | tojson) }}
+{%- else %}{{ turn("ipython" if m.role == "tool" else m.role, m.content) }}{% endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}"""
+# One of the syntaxes that mlx-lm reads, with special tokens inside a call.
+KIMI = """
+{{- tools | tojson if tools }}
+{%- for m in messages %}<|{{ m.role }}|>{{ m.content }}
+{%- if m.tool_calls %}<|tool_calls_section_begin|>{% for call in m.tool_calls -%}
+<|tool_call_begin|>functions.{{ call.function.name }}:{{ loop.index0 }}<|tool_call_argument_begin|>
+{{- call.function.arguments | tojson }}<|tool_call_end|>
+{%- endfor %}<|tool_calls_section_end|>{% endif %}<|im_end|>
+{%- endfor %}{{ "<|assistant|>" if add_generation_prompt }}"""
+SHARED_TEMPLATES = [
+    "gpt-oss",
+    "mistral-nemo",
+    "mistral-small-3.2",
+    "qwen2.5",
+    "qwen3",
+    "qwen3-coder",
+    "qwen3-instruct-2507",
+    "qwen3-thinking-2507",
+    "qwen3.5-nothink",
+    "qwen3.5-think",
+    "qwen3.6",
+]
+FAMILIES = [*SHARED_TEMPLATES, "granite", "kimi", "llama", "smollm"]
+ONE_OF_EACH = [
+    "gpt-oss",
+    "granite",
+    "kimi",
+    "llama",
+    "mistral-nemo",
+    "mistral-small-3.2",
+    "qwen3",
+    "qwen3-coder",
+    "smollm",
+]
+ONE_CALL_A_REPLY = {"gpt-oss"}
+QUESTION = {"role": "user", "content": "Is it warm?"}
+
+
+def tool(name, strict=False, required=(), **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(required)}
+    function = {"name": name, "description": f"About {name}.", "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": function}
+
+
+TOOLS = [
+    tool("weather", required=["city"], city={"type": "string"}, days={"type": "integer"}),
+    tool("write", text={"type": "string"}, modes={"type": "array"}, force={"type": "boolean"}),
+]
+
+
+def written(family, *calls):
+    """Calls, each a name and arguments, as the family's models write them."""
+    dump = functools.partial(json.dumps, ensure_ascii=False)
+    objects = [dump({"name": name, "arguments": arguments}) for name, arguments in calls]
+    match family:
+        case "gpt-oss":
+            ((name, arguments),) = calls
+            return f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{dump(arguments)}"
+        case "granite":
+            return f"<|tool_call|>[{', '.join(objects)}]"
+        case "kimi":
+            each = (
+                f"<|tool_call_begin|>functions.{name}:{i}<|tool_call_argument_begin|>{dump(arguments)}<|tool_call_end|>"
+                for i, (name, arguments) in enumerate(calls)
+            )
+            return f"<|tool_calls_section_begin|>{''.join(each)}<|tool_calls_section_end|>"
+        case "llama":
+            return "; ".join(dump({"name": name, "parameters": arguments}) for name, arguments in calls)
+        case "mistral-nemo":
+            return f"[TOOL_CALLS][{', '.join(objects)}]"
+        case "mistral-small-3.2":
+            return "".join(
+                f"[TOOL_CALLS]{n}[CALL_ID]a1B2c3D4{i}[ARGS]{dump(a)}" for i, (n, a) in enumerate(calls)
+            )
+        case "qwen3-coder" | "qwen3.5-nothink" | "qwen3.5-think" | "qwen3.6":
+            return "\n".join(
+                xml(name, **{k: v if isinstance(v, str) else dump(v) for k, v in arguments.items()})
+                for name, arguments in calls
+            )
+    return "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in objects)
+
+
+def xml(function, /, **values):
+    parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in values.items())
+    return f"<tool_call>\n<function={function}>\n{parameters}</function>\n</tool_call>"
+
+
+def said(family, text):
+    return f"<|channel|>final<|message|>{text}" if family == "gpt-oss" else text
+
+
+def _source(family):
+    if family == "granite":
+        with open(hf_hub_download(GRANITE, "tokenizer_config.json"), encoding="utf-8") as config:
+            return json.load(config)["chat_template"]
+    if family == "smollm":
+        return smollm_assets().chat_template
+    return {"llama": LLAMA, "kimi": KIMI}.get(family) or template(family)
+
+
+@functools.cache
+def codec_of(family):
+    if family == "smollm":
+        return TextCodec(smollm_assets())
+    source = _source(family)
+    tokenizer = Tokenizer.from_file(str(third_party_data("tokenizers/qwen3-4k/tokenizer.json")))
+    tags = re.findall(r"<\|\w+\|>|\[[A-Z_]+\]", source)
+    tokenizer.add_special_tokens(sorted({*tags, "<|python_tag|>", "<|constrain|>"}))
+    stops = frozenset({tokenizer.token_to_id("<|im_end|>")})
+    return TextCodec(
+        TextAssets(tokenizer, source, {"bos_token": "", "eos_token": "<|im_end|>"}, stops, Sampling())
+    )
+
+
+@functools.cache
+def _engine_tokenizer(family):
+    assets = codec_of(family).assets
+    return LLTokenizer(
+        assets.tokenizer.to_str(), n_vocab=assets.vocab_size, eos_token=[*assets.stop_token_ids]
+    )
+
+
+class Exchange:
+    """A chat request, and replies to it that the test writes."""
+
+    def __init__(self, family, messages=(QUESTION,), tools=TOOLS, **fields):
+        self.family, self.codec = family, codec_of(family)
+        body = json.dumps({"messages": messages, "tools": tools, **fields}).encode()
+        self.job = ChatCall(body, self.codec, 100_000).job
+        (self.request,) = self.job.requests
+        self.prompt = self.codec.decode(self.request.prompt)
+        self.end_token = max(self.codec.assets.stop_token_ids)
+
+    def pieces(self, tokens, cut_off=False):
+        reader = ReplyReader(self.codec, self.request, self.job.reply_format)
+        last = Output(tokens[-1], "length") if cut_off else Output(self.end_token, "stop")
+        return [reader.read(output) for output in (*map(Output, tokens[:-1] if cut_off else tokens), last)]
+
+    def read(self, text, cut_off=False):
+        return Reply(self.pieces(ids(self.codec.assets, text), cut_off))
+
+    def matcher(self):
+        matcher = LLMatcher(_engine_tokenizer(self.family), self.request.grammar, log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        return matcher
+
+    def allows(self, text):
+        matcher, tokens = self.matcher(), [*ids(self.codec.assets, text), self.end_token]
+        return all(matcher.compute_logit_bias()[token] and matcher.consume_token(token) for token in tokens)
+
+
+class Reply:
+    def __init__(self, pieces):
+        self.pieces = pieces
+        self.parts = merged(part for piece in pieces for part in piece.parts)
+        self.finish_reason = pieces[-1].finish_reason
+        self.reasoning = "".join(piece.reasoning for piece in pieces)
+        self.content = "".join(part.text for part in self.parts if isinstance(part, AnswerText))
+        self.starts = [part for part in self.parts if isinstance(part, CallStart)]
+        self.arguments = [part.text for part in self.parts if isinstance(part, CallArguments)]
+
+    @property
+    def calls(self):
+        return [
+            (start.name, json.loads(text)) for start, text in zip(self.starts, self.arguments, strict=True)
+        ]
+
+    def sent_back(self):
+        """As by a client that parses the arguments and writes them anew, with the calls' results."""
+        calls = [
+            {"id": start.id, "function": {"name": name, "arguments": json.dumps(arguments, sort_keys=True)}}
+            for start, (name, arguments) in zip(self.starts, self.calls, strict=True)
+        ]
+        message = {"role": "assistant", "content": self.content or None, "tool_calls": calls}
+        results = [
+            {"role": "tool", "tool_call_id": c["id"], "content": f"Result {i}"} for i, c in enumerate(calls)
+        ]
+        return [message | {"reasoning_content": self.reasoning or None}, *results]
