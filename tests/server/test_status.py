@@ -92,8 +92,9 @@ def test_the_front_process_is_quiet_without_torch_and_never_loads_mlx():
     program = (
         "import sys; sys.modules['torch'] = None\n"
         "import mlxserve.server.app\n"
-        "from mlxserve.text.template import ChatTemplate\n"
-        "ChatTemplate('{{ messages }}', {})\n"
+        "from mlxserve.text.calls.formats import call_format\n"
+        "from mlxserve.text.template import ChatTemplate, WrittenCalls\n"
+        "ChatTemplate('{{ messages }}', {}, call_format('minicpm5', ''), True, WrittenCalls())\n"
         "print([name for name in sys.modules if name.split('.')[0] in ('mlx', 'mlx_lm')])"
     )
     result = subprocess.run(

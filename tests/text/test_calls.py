@@ -2,8 +2,6 @@
 
 import json
 import random
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -228,11 +226,3 @@ def test_every_format_reads_what_it_tells_a_model_to_write(name):
     reader = CallReader(chosen, [Tool("weather")], WrittenCalls())
     start, arguments = merged(reader.push(chosen.write([("weather", '{"city": "Oslo"}')]), last=True))
     assert (start.name, json.loads(arguments.text)) == ("weather", {"city": "Oslo"})
-
-
-def test_mlx_lms_parsers_load_without_mlx():
-    code = (
-        "import sys; from mlxserve.text.calls.formats import call_format; call_format('minicpm5', '');"
-        "assert not {'mlx', 'mlx_lm'} & sys.modules.keys()"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
