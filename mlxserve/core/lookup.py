@@ -1,11 +1,9 @@
 """Guesses that a sequence goes on as it did the last time it had the same few tokens."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 _GRAM_SIZES = (6, 3)
-# A long prompt is indexed over several steps, so that none of them grows with depth.
-_INDEXED_PER_CALL = 512
 _SLOTS_PER_TOKEN, _SPARE_TOKENS = 4, 4096
 _LONGEST_MATCH = 32
 # The chance that the next token matches too, by the bit length of the match so far.
@@ -21,11 +19,18 @@ class Lookup:
         self._tokens = tokens
         # By the hash of a few tokens, the position that last followed them. A collision only costs a guess.
         self._followers = array("i", [0]) * (_SLOTS_PER_TOKEN * (len(tokens) + _SPARE_TOKENS) + 1)
-        self._indexed = max(_GRAM_SIZES)
-        self._seen = len(tokens)
+        self._indexed_from = self._indexed_to = self._seen = len(tokens)
         self._source = self._match = 0
         """The `_match` tokens before position `_source` equal the last ones seen."""
         self._chances = list(_FIRST_CHANCES)
+
+    def index_back(self, count: int) -> None:
+        """A prompt is indexed a piece at a time, so that no step grows with depth, and the latest first."""
+        end, followers = self._indexed_from, self._followers
+        self._indexed_from = max(end - count, 0)
+        for position, slot in self._slots(self._indexed_from, end):
+            if followers[slot] < position:
+                followers[slot] = position
 
     def guesses(self, most: int, least_chance: float) -> tuple[list[int], list[float]]:
         """The next tokens, and for each the chance that it and all before it are right."""
@@ -51,16 +56,21 @@ class Lookup:
             self._source += 1
             self._match = min(self._match + 1, _LONGEST_MATCH) if is_right else 0
         self._seen = len(tokens)
-        for position in range(self._indexed, min(self._indexed + _INDEXED_PER_CALL, self._seen)):
-            for size in _GRAM_SIZES:
-                self._followers[self._slot(position, size)] = position
-            self._indexed = position + 1
-        for size in _GRAM_SIZES:
-            if self._match < size <= self._seen:
-                self._consider(self._followers[self._slot(self._seen, size)])
+        for position, slot in self._slots(self._indexed_to, self._seen):
+            self._followers[slot] = position
+        self._indexed_to = self._seen
+        if self._match < max(_GRAM_SIZES):
+            for _, slot in self._slots(self._seen, self._seen + 1):
+                self._consider(self._followers[slot])
 
-    def _slot(self, end: int, size: int) -> int:
-        return hash(tuple(self._tokens[end - size : end])) % len(self._followers)
+    def _slots(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """Each position in the range, with the slots of the few tokens before it."""
+        for size in _GRAM_SIZES:
+            if (first := max(start, size)) < end:
+                grams = zip(
+                    *(self._tokens[first - back : end - back] for back in range(size, 0, -1)), strict=True
+                )
+                yield from enumerate(map(len(self._followers).__rmod__, map(hash, grams)), first)
 
     def _consider(self, source: int) -> None:
         tokens, match = self._tokens, 0

@@ -13,10 +13,12 @@ from mlxserve.core.limits import Limits
 from mlxserve.core.lookup import Lookup
 from mlxserve.core.sequence import Sequence
 from mlxserve.core.step import Step, StepResult
+from mlxserve.core.units import ceil_div
 
 _MOST_GUESSES = 15
 _MOST_MODEL_GUESSES = 7
 _LEAST_CHANCE = 0.25
+_INDEXED_PER_STEP = 256
 _STAKE = 0.03
 _OVERDRAFT_TOKENS = 1
 _FIRST_AGREEMENT, _LEARNING_RATE = 0.8, 0.1
@@ -111,6 +113,7 @@ class Speculator:
         for sequence in batch:
             account = self._account(sequence.id)
             account.lookup = account.lookup or Lookup(sequence.tokens)
+            account.lookup.index_back(ceil_div(_INDEXED_PER_STEP, len(batch)))
             offers.append(
                 account.lookup.guesses(self._room(sequence, _MOST_GUESSES, token_seconds), _LEAST_CHANCE)
             )

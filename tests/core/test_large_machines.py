@@ -22,7 +22,7 @@ PAGE_TOKENS = 2048
 
 def sized(name, bits, limit_bytes):
     config = parse_config(json.loads(third_party_data(f"configs/{name}.json").read_text()), name)
-    settings = EngineSettings(Path(name), quantize_bits=bits, page_tokens=PAGE_TOKENS)
+    settings = EngineSettings(Path(name), quantize_bits=bits, page_tokens=PAGE_TOKENS, speculative="off")
     footprint = estimate_footprint(config, None, settings, DeviceInfo("simulated", True, limit_bytes))
     budget, shape = footprint.budget(limit_bytes), footprint.shape
     pages = budget.capacity_pages(shape)

@@ -86,10 +86,16 @@ def test_the_draft_model_does_not_read_a_cached_prefix_again():
     assert min(starts) == len(TEXT) - 4
 
 
+def looked_up(tokens, count):
+    lookup = Lookup(tokens)
+    lookup.index_back(len(tokens))
+    return lookup.guesses(count, 0)[0]
+
+
 def test_lookup_prefers_the_longer_match_to_the_later():
     tokens = [*range(1, 20), 50, 51, 8, 9, 10, 60, 61, *range(3, 11)]
-    assert Lookup(tokens).guesses(3, 0)[0] == [11, 12, 13]
+    assert looked_up(tokens, 3) == [11, 12, 13]
 
 
 def test_lookup_continues_a_loop_beyond_its_end():
-    assert Lookup([9] * 6 + [1, 2] * 4).guesses(5, 0)[0] == [1, 2, 1, 2, 1]
+    assert looked_up([9] * 6 + [1, 2] * 4, 5) == [1, 2, 1, 2, 1]

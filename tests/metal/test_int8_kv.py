@@ -1,4 +1,4 @@
-"""An int8 KV cache on the plain MLX ops and on Metal, through the whole engine, against transformers."""
+"""An int8 KV cache through the whole engine, against transformers."""
 
 import mlx.core as mx
 import numpy as np
@@ -45,7 +45,7 @@ def test_a_head_that_does_not_fill_words_is_refused():
         MlxOps(mx.float32).new_cache(make_spec(head_size=6, int8_kv=True), pages=1)
 
 
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS[:2])
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 def test_alone_batched_and_cached(implementation, tiny_qwen3):
     with engine_on(implementation, tiny_qwen3, kv_cache_dtype="int8") as engine:
         alone, _ = mean_error(engine, tiny_qwen3, PROMPT)
