@@ -20,8 +20,10 @@ find_python() {
     fail "mlxserve needs Python 3.11 or newer (on a Mac, for Apple silicon). Install it, or set PYTHON to its path."
 }
 
+# Only the few modules that are really imported get compiled, on first use, which saves minutes.
+unset PYTHONDONTWRITEBYTECODE
 pip_install() {
-    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2 </dev/null ||
+    "$venv/bin/python" -m pip install --quiet --no-compile --disable-pip-version-check "$@" >&2 </dev/null ||
         fail "pip could not install the packages; its message is above. Check the network and run this again."
 }
 
