@@ -102,7 +102,7 @@ def _shallow(
     if on_cpu_kernels:
         scratch = cpu_scratch(config, limits, settings.threads)
     else:
-        scratch = mlx_scratch(config, limits, element_bytes, device.is_gpu)
+        scratch = mlx_scratch(config, limits, element_bytes, device.is_gpu, settings.kv_cache_dtype == "int8")
     kv_bytes_per_token = config.kv_bytes_per_token(element_bytes)
     if settings.kv_cache_dtype == "int8":
         kv_bytes_per_token = 2 * config.layers * config.kv_heads * (config.head_size + FLOAT32_BYTES)

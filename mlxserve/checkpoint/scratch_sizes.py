@@ -52,12 +52,15 @@ def cpu_scratch(config: ModelConfig, limits: Limits, threads: int | None) -> Scr
     return Scratch(floats * FLOAT32_BYTES + _BOOKKEEPING_BYTES, int(partial_floats * FLOAT32_BYTES))
 
 
-def mlx_scratch(config: ModelConfig, limits: Limits, element_bytes: int, is_gpu: bool) -> Scratch:
+def mlx_scratch(
+    config: ModelConfig, limits: Limits, element_bytes: int, is_gpu: bool, int8_kv: bool
+) -> Scratch:
     qkv, inner, expert_outputs = widths(config)
     layer = limits.max_step_tokens * (6 * config.hidden_size + 4 * qkv + 5 * inner + 3 * expert_outputs)
     activations = min(config.layers * layer, max(layer, _GPU_ELEMENTS_IN_FLIGHT))
     rows = _MLX_SAMPLED_COPIES * limits.max_num_seqs + _MLX_SCORED_COPIES * limits.max_step_scored
     gathered, scores = 2 * config.kv_heads * config.head_size, 0
+    codes_bytes = gathered if int8_kv else 0  # alive beside what they unpack to
     if is_gpu and config.head_size in _FUSED_HEAD_SIZES:
         gathered += _SHORT_SPAN_TOKENS * config.query_heads
     else:
@@ -65,5 +68,5 @@ def mlx_scratch(config: ModelConfig, limits: Limits, element_bytes: int, is_gpu:
         scores = _GATHERED_LAYERS_IN_FLIGHT * pairs * config.query_heads
     return Scratch(
         (activations + scores) * element_bytes + rows * config.vocab_size * FLOAT32_BYTES,
-        _GATHERED_LAYERS_IN_FLIGHT * gathered * element_bytes,
+        _GATHERED_LAYERS_IN_FLIGHT * (gathered * element_bytes + codes_bytes),
     )
