@@ -21,7 +21,9 @@ _LEAST_CHANCE = 0.25
 _INDEXED_PER_STEP = 256
 _STAKE = 0.03
 _OVERDRAFT_TOKENS = 1
-_FIRST_AGREEMENT, _LEARNING_RATE = 0.8, 0.1
+# A draft model must read the prompt before it saves anything. It may borrow what it won for earlier requests.
+_MOST_LOAN_TOKENS = 16
+_FIRST_AGREEMENT, _LEARNING_RATE, _USUAL_LEARNING_RATE = 0.75, 0.08, 0.02
 # A draft model's accuracy shows only by trying. A trial waits until it could pay for this many tokens.
 _TRIAL_GUESSES, _TRIAL_TOKENS = 2, 2
 # What the draft model reads in its first pass at no cost worth counting.
@@ -43,10 +45,12 @@ class Wish:
 
 @dataclass
 class _Account:
+    agreement: float
+    """How often the draft model is right."""
     lookup: Lookup | None = None
     seconds: float = 0
-    agreement: float = _FIRST_AGREEMENT
-    """How often the draft model is right."""
+    reading_tokens: float = 0
+    """What the draft model's reading has cost, in plain tokens."""
     plain_tokens: int = 0
     """Since the draft model was last tried."""
 
@@ -58,10 +62,13 @@ class Speculator:
         self._accounts: dict[int, _Account] = {}
         self._reading_seconds: float | None = None
         """For the draft model to read one token."""
+        self._usual_agreement = _FIRST_AGREEMENT
+        self._loan_tokens = _MOST_LOAN_TOKENS / 2
         self._was_plain = False
 
     def forget(self, sequence_id: int) -> None:
-        self._accounts.pop(sequence_id, None)
+        if account := self._accounts.pop(sequence_id, None):
+            self._change_loan(-account.reading_tokens)
 
     def wishes(self, batch: list[Sequence], most_guesses: int) -> list[Wish]:
         """For a step in which each of `batch` decodes one token."""
@@ -97,15 +104,15 @@ class Speculator:
             if total_tokens > batch:
                 self._settle_guesses(step, result, plain_seconds)
             else:
-                self._settle_reading(step, max(result.seconds - plain_seconds, 0))
+                self._settle_reading(step, max(result.seconds - plain_seconds, 0), plain_seconds / batch)
 
     def _account(self, sequence_id: int) -> _Account:
         if sequence_id not in self._accounts:
-            self._accounts[sequence_id] = _Account()
+            self._accounts[sequence_id] = _Account(self._usual_agreement)
         return self._accounts[sequence_id]
 
-    def _room(self, sequence: Sequence, most: int, token_seconds: float) -> int:
-        is_solvent = self._account(sequence.id).seconds >= -_OVERDRAFT_TOKENS * token_seconds
+    def _room(self, sequence: Sequence, most: int, overdraft_seconds: float) -> int:
+        is_solvent = self._account(sequence.id).seconds + overdraft_seconds >= 0
         return min(most, sequence.final_length - len(sequence.tokens) - 1) if is_solvent else 0
 
     def _from_lookup(self, batch: list[Sequence], most: int, token_seconds: float) -> list[Wish]:
@@ -114,9 +121,8 @@ class Speculator:
             account = self._account(sequence.id)
             account.lookup = account.lookup or Lookup(sequence.tokens)
             account.lookup.index_back(ceil_div(_INDEXED_PER_STEP, len(batch)))
-            offers.append(
-                account.lookup.guesses(self._room(sequence, _MOST_GUESSES, token_seconds), _LEAST_CHANCE)
-            )
+            room = self._room(sequence, _MOST_GUESSES, _OVERDRAFT_TOKENS * token_seconds)
+            offers.append(account.lookup.guesses(room, _LEAST_CHANCE))
         counts = self._costs.worth_checking("lookup", [chances for _, chances in offers], most)
         return [
             Wish(sequence, count, tuple(tokens[:count]))
@@ -130,8 +136,8 @@ class Speculator:
             account, behind = self._account(sequence.id), len(sequence.tokens) - sequence.drafted
             # Until reading has been timed, the first piece of it is taken on trust.
             reading_seconds = max(behind - _FREE_READING_TOKENS, 0) * (self._reading_seconds or 0)
-            can_pay = not reading_seconds or reading_seconds <= account.seconds
-            room = self._room(sequence, _MOST_MODEL_GUESSES, token_seconds) if can_pay else 0
+            overdraft_seconds = (_OVERDRAFT_TOKENS + self._loan_tokens) * token_seconds
+            room = self._room(sequence, _MOST_MODEL_GUESSES, overdraft_seconds - reading_seconds)
             chances.append([account.agreement**ahead for ahead in range(1, room + 1)])
         counts = self._costs.worth_checking("model", chances, most)
         if not any(counts):
@@ -161,6 +167,8 @@ class Speculator:
         for row, sequence in enumerate(batch):
             account = self._account(sequence.id)
             account.plain_tokens += 1
+            # A run of bad luck is forgotten, if the draft model does well on the whole.
+            account.agreement += _LEARNING_RATE * max(self._usual_agreement - account.agreement, 0)
             stake_tokens = min(account.plain_tokens * _STAKE, account.seconds / token_seconds)
             if chances[row] and stake_tokens >= _TRIAL_TOKENS * len(batch):
                 counts[row] = min(_TRIAL_GUESSES, len(chances[row]), most)
@@ -176,16 +184,23 @@ class Speculator:
             if not chunk.guesses or (account := self._accounts.get(chunk.sequence_id)) is None:
                 continue
             right = len(result.tokens[chunk.sequence_id]) - 1
-            account.seconds += (_STAKE + right - cost * chunk.guesses) * plain_seconds / batch
+            won_tokens = right - cost * chunk.guesses
+            account.seconds += (_STAKE + won_tokens) * plain_seconds / batch
             if source == "model":
+                self._change_loan(won_tokens)
                 account.plain_tokens = 0
                 for is_right in [True] * right + [False] * (right < chunk.guesses):
                     account.agreement += _LEARNING_RATE * (is_right - account.agreement)
+                    self._usual_agreement += _USUAL_LEARNING_RATE * (is_right - self._usual_agreement)
 
-    def _settle_reading(self, step: Step, seconds: float) -> None:
+    def _change_loan(self, tokens: float) -> None:
+        self._loan_tokens = min(max(self._loan_tokens + tokens, 0), _MOST_LOAN_TOKENS)
+
+    def _settle_reading(self, step: Step, seconds: float, token_seconds: float) -> None:
         (chunk,) = step.draft_chunks
         seen = seconds / chunk.count
         # Never above what was just seen: too high a figure would stop all reading, and so never be mended.
         self._reading_seconds = min(seen, ((self._reading_seconds or seen) + seen) / 2)
         if account := self._accounts.get(chunk.sequence_id):
             account.seconds -= seconds
+            account.reading_tokens += seconds / token_seconds
