@@ -19,6 +19,7 @@ Message = Mapping[str, Any]
 `{"id", "type": "function", "function": {"name", "arguments": a mapping}}`. A tool's has `tool_call_id`."""
 
 SYSTEM_ROLES = ("system", "developer")
+_NO_RESULT = "The call was not carried out."
 _STRICT_ID_CHARS = 9
 _STRICT_ID_END = re.compile(rf"[A-Za-z0-9]{{{_STRICT_ID_CHARS}}}\Z")
 
@@ -103,18 +104,45 @@ def without_defaults(tool: Tool) -> Tool:
     return replace(tool, parameters={**tool.parameters, "properties": properties})
 
 
+def _result_text(message: Message) -> str:
+    return f"<tool_response>\n{message['content']}\n</tool_response>"
+
+
 def with_results_as_text(messages: Sequence[Message]) -> list[Message]:
     result: list[Message] = []
     for position, message in enumerate(messages):
         if message["role"] != "tool":
             result.append(message)
             continue
-        text = f"<tool_response>\n{message['content']}\n</tool_response>"
+        text = _result_text(message)
         if position and messages[position - 1]["role"] == "tool":
             result[-1] = _appended(result[-1], text, "\n")
         else:
             result.append({"role": "user", "content": text})
     return result
+
+
+def with_paired_results(messages: Sequence[Message]) -> list[Message]:
+    """Clients trim old calls away from their results, and users interrupt calls before they have one."""
+    result: list[Message] = []
+    after_calls = False
+    for message in messages:
+        if message["role"] == "tool" and not after_calls:
+            message = {"role": "user", "content": _result_text(message)}
+        elif message["role"] != "tool":
+            unanswered = result[-1].get("tool_calls", ()) if result else ()
+            result += [{"role": "tool", "content": _NO_RESULT, "tool_call_id": c["id"]} for c in unanswered]
+            after_calls = "tool_calls" in message
+        result.append(message)
+    return result
+
+
+def with_user_first(messages: Sequence[Message]) -> list[Message]:
+    """An empty message of the user's goes before an assistant's greeting, or after a lone system prompt."""
+    start = len(list(takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages)))
+    if start < len(messages) and messages[start]["role"] == "user":
+        return list(messages)
+    return [*messages[:start], {"role": "user", "content": ""}, *messages[start:]]
 
 
 def with_single_calls(messages: Sequence[Message]) -> list[Message]:

@@ -103,6 +103,9 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: Sequence[Tool], spellings: dict[str, str]
     ) -> Sequence[Message]:
         habits = self._habits
+        if tools and all(message["role"] != "user" for message in messages):
+            # Mistral's templates list the tools beside a user's message.
+            messages = fitting.with_user_first(messages)
         if tools and not habits.shows_tools:
             text = f"{fitting.tool_list(tools)}\n\n{fitting.how_to_call(self._format)}"
             messages = fitting.with_instructions(messages, text)
@@ -168,13 +171,17 @@ def _concessions(conversation: Conversation) -> Iterator[Conversation]:
     """What to try when a template refuses: each change alone, and then with all before it."""
     changes: list[Callable[[Conversation], Conversation]] = [
         lambda c: replace(c, messages=[fitting.with_short_ids(message) for message in c.messages]),
+        lambda c: replace(c, messages=fitting.with_paired_results(c.messages)),
+        lambda c: replace(c, messages=fitting.with_user_first(c.messages)),
         lambda c: replace(c, messages=fitting.alternating(c.messages)),
         lambda c: replace(c, tools=[fitting.without_defaults(tool) for tool in c.tools]),
         # Some take only a few values of it.
         lambda c: replace(c, variables={k: v for k, v in c.variables.items() if k != "reasoning_effort"}),
     ]
-    combined = conversation
+    combined, tried = conversation, [conversation]
     for change in changes:
         combined = change(combined)
-        yield change(conversation)
-        yield combined
+        for attempt in (change(conversation), combined):
+            if attempt not in tried:
+                tried.append(attempt)
+                yield attempt

@@ -90,6 +90,24 @@ def test_a_call_that_is_sent_back_continues_the_cached_text(family):
         assert Exchange(family, messages).prompt.startswith(exchange.prompt + text)
 
 
+@pytest.mark.parametrize("family", ["gpt-oss", "mistral-nemo", "mistral-small-3.2", "qwen3.6"])
+@pytest.mark.parametrize(
+    ("messages", "texts"),
+    [
+        ([SYSTEM], ["Be brief."]),
+        ([SYSTEM, say("assistant", "Welcome."), QUESTION], ["Welcome.", "Is it warm?"]),
+        ([QUESTION, calls_and_results(OSLO)[0], say("user", "Stop.")], ["Is it warm?", "Oslo", "Stop."]),
+        ([SYSTEM, calls_and_results(OSLO)[1], QUESTION], ["Result 0", "Is it warm?"]),
+        ([SYSTEM, *calls_and_results(OSLO)], ["Oslo", "Result 0"]),
+    ],
+    ids=["no user", "greeting", "interrupted call", "trimmed call", "trimmed question"],
+)
+def test_an_untidy_history_renders(family, messages, texts):
+    prompt = Exchange(family, messages).prompt
+    assert_in_order(prompt, *texts)
+    assert "About weather." in prompt
+
+
 def test_mistral_nemo_keeps_its_system_prompt_in_a_tool_loop():
     first = Exchange("mistral-nemo", [SYSTEM, QUESTION]).prompt
     assert Exchange("mistral-nemo", [SYSTEM, QUESTION, *calls_and_results(OSLO)]).prompt.startswith(first)
