@@ -76,7 +76,11 @@ def build_job(
             for choice in range(options.n)
         ]
     reply_format = ReplyFormat(
-        shape, tuple(options.stop), options.include_stop_str_in_output, options.skip_special_tokens
+        shape,
+        tuple(options.stop),
+        options.include_stop_str_in_output,
+        options.skip_special_tokens,
+        options.stream,
     )
     return Job(tuple(requests), options.n, reply_format)
 

@@ -1,6 +1,5 @@
 """OpenAI's chat messages, and their translation to what templates expect."""
 
-import logging
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -9,12 +8,11 @@ from pydantic_core import from_json
 
 from mlxserve.server.body import Fields
 from mlxserve.server.errors import ApiError
+from mlxserve.server.history import leave_out_tool
 from mlxserve.server.options import Integer
 from mlxserve.text.reasoning import Effort, Reasoning
 from mlxserve.text.template import Conversation, Message
 from mlxserve.text.tools import Tool
-
-logger = logging.getLogger(__name__)
 
 _QUOTED_TYPE_CHARS = 40
 
@@ -122,12 +120,11 @@ class ConversationFields(Fields):
     def _offered_tools(self) -> list[Tool]:
         tools = []
         for position, tool in enumerate(self.tools):
-            kind = tool.type[:_QUOTED_TYPE_CHARS]
-            if kind == "function" and (function := tool.function):
+            if tool.type == "function" and (function := tool.function):
                 tools.append(Tool(function.name, function.description, function.parameters, function.strict))
-            elif kind in ("function", "custom"):
+            elif tool.type in ("function", "custom"):
                 message = 'A tool should look like {"type": "function", "function": {"name": "..."}}.'
                 raise ApiError(message, param=f"tools[{position}]")
             else:
-                logger.info("Leaving out the hosted tool %r, which this server cannot run.", kind)
+                leave_out_tool(tool.type)
         return tools

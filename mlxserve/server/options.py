@@ -84,10 +84,11 @@ class StructuredOutputs(Fields):
 
 
 class SamplingOptions(Fields):
-    """How tokens are chosen and where a reply stops, in any API."""
+    """How tokens are chosen, and where a reply stops and how it is sent, in any API."""
 
     n: Integer = Field(1, ge=1, le=MAX_SEQUENCES)
     skip_special_tokens: bool = True
+    stream: bool = False
 
     stop: Annotated[_Stops, BeforeValidator(_stop_list)] = Field([])
     stop_token_ids: TokenIds = Field([], max_length=MAX_STOPS)
@@ -129,7 +130,6 @@ class GenerationOptions(SamplingOptions):
         "use_beam_search": (False,),
     }
 
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})

@@ -1,11 +1,13 @@
 """Reads one sequence's tokens as a reply: characters, then stop strings, then thinking, answer and calls."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 from mlxserve.core.request import Output, Request
 from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.calls.reader import CallReader
+from mlxserve.text.calls.transcript import Ending
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.detokenizer import Detokenizer
 from mlxserve.text.grammar import ReplyShape
@@ -14,6 +16,8 @@ from mlxserve.text.reasoning import ReasoningSplitter
 from mlxserve.text.stops import StopStrings
 
 Finish = Literal["stop", "length", "tool_calls"]
+# A stream cannot take a call back. About 16 tokens' wait lets a short one that is malformed be only text.
+_HELD_CHARS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +26,15 @@ class ReplyFormat:
     stop: tuple[str, ...] = ()
     keep_stop: bool = False
     skip_special_tokens: bool = True
+    streamed: bool = False
+
+    @property
+    def held_chars(self) -> float:
+        """How much of a call's arguments is read before the client hears of it."""
+        if not self.streamed:
+            return math.inf
+        # Under a grammar no call is malformed.
+        return 0 if self.shape.restricts_calls or self.shape.output else _HELD_CHARS
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +63,9 @@ class ReplyReader:
         hidden = codec.control_tokens if reply_format.skip_special_tokens else frozenset()
         self._calls = None
         if shape.call_format and (shape.callable_tools or isinstance(shape.call_format, Harmony)):
-            self._calls = CallReader(shape.call_format, shape.callable_tools, codec.written_calls)
+            self._calls = CallReader(
+                shape.call_format, shape.callable_tools, codec.written_calls, reply_format.held_chars
+            )
             hidden -= codec.call_tokens
         self._detokenizer = Detokenizer(codec.vocabulary, hidden, request.prompt)
         self._stops = StopStrings(reply_format.stop, reply_format.keep_stop)
@@ -77,9 +92,14 @@ class ReplyReader:
         reasoning, answer = self._splitter.push(text, last=finish_reason is not None)
         parts: list[Part] = [ReasoningText(reasoning)] if reasoning else []
         if calls:
-            parts += calls.push(answer, finish_reason is not None, cut_off=finish_reason == "length")
+            parts += calls.push(answer, self._ending(finish_reason))
             if finish_reason == "stop" and calls.transcript.whole_calls:
                 finish_reason = "tool_calls"
         elif answer:
             parts.append(AnswerText(answer))
         return Piece(tuple(parts), finish_reason, offset_chars, self._stops.matched)
+
+    def _ending(self, finish_reason: Finish | None) -> Ending | None:
+        if finish_reason == "stop":
+            return Ending.STOP_STRING if self._stops.matched else Ending.TURN
+        return Ending.LENGTH if finish_reason else None

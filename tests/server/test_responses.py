@@ -18,7 +18,7 @@ from tests.text.support import random_split
 PATH = "/v1/responses"
 BASE = {"model": "gpt-any", "input": "Hello"}
 IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
-PATCH = '*** Begin Patch\n+print("é\\n")\n*** End Patch'
+PATCH = '*** Begin Patch\n+print("é\\n")\n+print("Long enough to stream in pieces.")\n*** End Patch'
 GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": "start: hunk+"}
 TOOLS = [
     OPENAI_TOOL,

@@ -9,7 +9,7 @@ from tests.server.support import HELLO, streamed
 from tests.text.families import tool, written
 
 TOOLS = [tool("weather", city={"type": "string"})]
-CALLS = [("weather", {"city": "Oslo"}), ("weather", {"city": "Zürich 🦩"})]
+CALLS = [("weather", {"city": "Oslo"}), ("weather", {"city": "Zürich 🦩" + ", by the lake" * 8})]
 REPLY = f"<think>\nTwo.\n</think>\n\nLooking.\n{written('qwen3', *CALLS)}"
 
 
@@ -64,6 +64,17 @@ def test_a_call_that_runs_out_of_tokens_finishes_with_length(qwen):
     (choice,) = qwen.chat(tools=TOOLS, max_tokens=18).choices
     assert (choice.finish_reason, choice.message.content) == ("length", None)
     assert choice.message.tool_calls[0].function.arguments.startswith('{"city": "a b')
+
+
+def test_a_long_call_that_breaks_leaves_nothing_to_run_in_a_whole_reply(qwen):
+    text = written("qwen3", CALLS[1]).replace('"}}', '" and "more"}}')
+    qwen.engine.say(text)
+    (choice,) = qwen.chat(tools=TOOLS).choices
+    assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (text, None, "stop")
+    assert streamed(qwen.chat(tools=TOOLS, stream=True)) == text
+    body = {"max_tokens": 99, "messages": HELLO, "tools": [{"name": "weather", "input_schema": {}}]}
+    blocks = qwen.http.post("/v1/messages", json=body).json()["content"]
+    assert [block.get("text") for block in blocks] == [text]
 
 
 def test_tokenize_counts_tools_and_hosted_ones_are_left_out(qwen):

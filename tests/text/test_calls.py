@@ -1,19 +1,32 @@
 """Reading calls out of a reply."""
 
 import json
+import math
 import random
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
 from mlxserve.text.calls.formats import call_format
 from mlxserve.text.calls.names import PARSER_NAMES
 from mlxserve.text.calls.reader import CallReader
+from mlxserve.text.calls.transcript import Ending
 from mlxserve.text.parts import AnswerText, CallArguments, CallStart, merged
 from mlxserve.text.tools import Tool
 from mlxserve.text.written import WrittenCalls
-from tests.text.families import ONE_CALL_A_REPLY, ONE_OF_EACH, Exchange, codec_of, said, tool, written, xml
-from tests.text.support import random_split
+from tests.text.families import (
+    ONE_CALL_A_REPLY,
+    ONE_OF_EACH,
+    Exchange,
+    Reply,
+    codec_of,
+    said,
+    tool,
+    written,
+    xml,
+)
+from tests.text.support import ids, random_split
 
 OSLO = ("weather", {"city": "Oslo 🦩", "days": 2})
 FILE = (
@@ -36,7 +49,7 @@ def test_calls_are_whole_even_with_tags_in_their_arguments(family):
 def test_text_and_long_calls_stream_as_they_are_written(family):
     words = "one two three " * 30
     for text in (said(family, words), written(family, ("write", {"text": words}))):
-        pieces = Exchange(family).read(text).pieces
+        pieces = Exchange(family, stream=True).read(text).pieces
         early = "".join(getattr(part, "text", "") for piece in pieces[:-40] for part in piece.parts)
         assert "one two three " * 10 in early
 
@@ -66,8 +79,16 @@ def test_a_call_that_is_cut_off_anywhere_ends_with_length_and_loses_nothing(fami
         ("qwen3", '<tool_call>\n{"name": "weather", "arguments": {"city": Oslo}}\n</tool_call>'),
         ("qwen3", '<tool_call>\n{"name": "weather", "arguments": [1]}\n</tool_call>'),
         ("qwen3", '<tool_call>\n{"arguments": {"city": "Oslo"}}\n</tool_call>'),
-        ("qwen3", '<tool_call>{"name": "write", "arguments": {"modes": ' + "[" * 500),
+        ("qwen3", '<tool_call>{"arguments": {"modes": ' + "[" * 2000),
         ("qwen3-coder", "<tool_call>\n<function=weather\nOslo</tool_call>"),
+        ("qwen3", '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo" "days": 2}}\n</tool_call>'),
+        ("qwen3", 'So.\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo",}}\n</tool_call>'),
+        ("qwen3", '<tool_call>\n{"name": "weather", "arguments": {"city": "Os'),
+        ("qwen3", '<tool_call>\n{"name": "weather", "city": "Oslo"}\n</tool_call>'),
+        ("qwen3", '<tool_call>\n{"name": "weather", "args": {"city": "Oslo"}}\n</tool_call>'),
+        *((family, written(family, ("unknown", {"city": "Oslo"}))) for family in ONE_OF_EACH),
+        ("qwen3-coder", "<tool_call>\n<function=weather>\n<parameter=city>\nOs"),
+        ("qwen3-coder", "Write <function=weather>"),
         ("qwen3-coder", "Write <function=main> like this."),
         ("granite", "<|tool_call|>[weather]"),
         ("mistral-small-3.2", "[TOOL_CALLS]weather[ARGS]Oslo"),
@@ -79,20 +100,40 @@ def test_a_call_that_is_cut_off_anywhere_ends_with_length_and_loses_nothing(fami
     ids=lambda value: value[:30],
 )
 def test_a_malformed_call_is_text(family, text):
-    reply = Exchange(family).read(text)
-    assert (reply.parts, reply.finish_reason) == ([AnswerText(text)], "stop")
+    for stream in (False, True):
+        reply = Exchange(family, stream=stream).read(text)
+        assert (reply.parts, reply.finish_reason) == ([AnswerText(text)], "stop")
 
 
-def test_a_call_that_breaks_after_it_began_to_stream_is_text_too_and_cannot_be_run():
-    text = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo" "days": 2}}\n</tool_call>'
-    reply = Exchange("qwen3").read(text)
-    assert (reply.content, reply.arguments, reply.finish_reason) == (text, ['{"city": "Oslo" '], "stop")
+def test_a_long_call_that_breaks_is_text_and_only_a_stream_keeps_its_start():
+    start = f'{{"text": "{"word " * 20}"'
+    text = f'So.\n<tool_call>\n{{"name": "write", "arguments": {start}quoted"}}}}\n</tool_call>'
+    assert Exchange("qwen3").read(text).parts == [AnswerText(text)]
+    reply = Exchange("qwen3", stream=True).read(text)
+    assert (reply.content, reply.arguments, reply.finish_reason) == (text, [start], "stop")
     mixed = Exchange("qwen3").read(text + written("qwen3", OSLO))
-    assert (mixed.content, json.loads(mixed.arguments[1]), mixed.finish_reason) == (
-        text,
-        OSLO[1],
-        "tool_calls",
-    )
+    assert (mixed.content, mixed.calls, mixed.finish_reason) == (text, [OSLO], "tool_calls")
+
+
+@pytest.mark.parametrize("junk", ["}", ', "days": 2}', " Done."])
+def test_junk_after_a_whole_call_is_text(junk):
+    call = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}' + "}" * ("days" not in junk)
+    reply = Exchange("qwen3", stream=True).read(call + junk)
+    assert (reply.calls, reply.content) == ([("weather", {"city": "Oslo"})], junk.strip())
+
+
+def test_a_stop_string_does_not_pass_for_the_end_of_a_call():
+    exchange = Exchange("qwen3-coder", stop="<parameter=days")
+    tokens = ids(exchange.codec.assets, xml("weather", city="Oslo", days=2))
+    pieces = exchange.pieces(tokens)
+    reply = Reply(pieces[: 1 + [piece.finish_reason for piece in pieces].index("stop")])
+    assert (reply.calls, "Oslo" in reply.content) == ([], True)
+
+
+def test_an_enforced_call_streams_from_its_first_brace():
+    exchange = Exchange("qwen3", stream=True, tool_choice="required")
+    *early, _ = exchange.read('<tool_call>\n{"name": "weather", "arguments": {').pieces
+    assert Reply(early).starts[0].name == "weather"
 
 
 @pytest.mark.parametrize(
@@ -102,6 +143,10 @@ def test_a_call_that_breaks_after_it_began_to_stream_is_text_too_and_cannot_be_r
         ("qwen3", '<tool_call>{"name": "write", "arguments": {"text": "a\nb"}\n</tool_call>\n'),
         ("qwen3", '<tool_call>{"name": "write", "arguments": "{\\"text\\": \\"a\\\\nb\\"}"}'),
         ("qwen3-coder", "<function=write><parameter=text>a\nb</parameter></function>\n</tool_call>"),
+        ("qwen3-coder", xml("write", text="a\nb").replace("</parameter>\n", "")),
+        ("qwen3-coder", xml("write", text="a\nb").replace("</function>\n", "")),
+        ("qwen3-coder", xml("write", text="a\nb").removesuffix("\n</function>\n</tool_call>")),
+        ("kimi", written("kimi", ("write", {"text": "a\nb"})).removesuffix("<|tool_calls_section_end|>")),
         ("granite", '<tool_call>[{"name": "write", "arguments": {"text": "a\\nb"}}]'),
         (
             "mistral-nemo",
@@ -126,6 +171,8 @@ def test_habits_of_real_models_are_understood(family, text):
         ({"type": "string"}, "null", "null"),
         ({"type": "string"}, '\n {"a": 1}\n', '\n {"a": 1}\n'),
         ({"type": "string"}, "", ""),
+        ({"type": "string"}, "a</parameter>", "a</parameter>"),
+        ({"type": "string"}, "a\n</function>\n</tool_call>", "a\n</function>\n</tool_call>"),
         ({"$ref": "#/properties/word"}, "12", "12"),
         ({"$ref": "#/properties/key"}, "12", 12),
         ({"enum": ["1", "2"]}, "1", "1"),
@@ -190,9 +237,9 @@ def test_every_split_gives_the_same_parts(family):
         ";",
     ]
 
-    def read(chunks, cut_off):
-        reader = CallReader(codec.call_format, tools, WrittenCalls())
-        parts = [part for chunk in chunks for part in reader.push(chunk)] + reader.push("", True, cut_off)
+    def read(chunks, ending, held_chars):
+        reader = CallReader(codec.call_format, tools, WrittenCalls(), held_chars)
+        parts = [part for chunk in chunks for part in reader.push(chunk)] + reader.push("", ending)
         assert all(getattr(part, "text", True) for part in parts)
         parts = [replace(part, id="") if isinstance(part, CallStart) else part for part in merged(parts)]
         return parts, reader.transcript.whole_calls
@@ -203,14 +250,21 @@ def test_every_split_gives_the_same_parts(family):
         for _ in range(rng.randrange(3)):
             at = rng.randrange(len(text) + 1)
             text = text[:at] + text[at + rng.choice([1, 5, 1000]) :]
-        cut_off = rng.random() < 0.5
-        parts, whole_calls = expected = read([text], cut_off)
-        assert read(random_split(rng, text), cut_off) == read(text, cut_off) == expected, text
+        way = rng.choice(list(Ending)), rng.choice([0, 20, math.inf])
+        parts, whole_calls = expected = read([text], *way)
+        assert read(random_split(rng, text), *way) == read(text, *way) == expected, text
+        assert runnable(parts) == runnable(read([text], way[0], math.inf)[0]), text
         assert sum(is_json(part.text) for part in parts if isinstance(part, CallArguments)) == whole_calls, (
             text
         )
         seen_calls += whole_calls
     assert seen_calls > 20
+
+
+def runnable(parts):
+    """The text, and the calls that are whole."""
+    calls = [(a.name, b.text) for a, b in pairwise(parts) if isinstance(a, CallStart) and is_json(b.text)]
+    return "".join(part.text for part in parts if isinstance(part, AnswerText)), calls
 
 
 def is_json(text):
@@ -223,6 +277,6 @@ def is_json(text):
 @pytest.mark.parametrize("name", PARSER_NAMES)
 def test_every_format_reads_what_it_tells_a_model_to_write(name):
     chosen = call_format(name, "")
-    reader = CallReader(chosen, [Tool("weather")], WrittenCalls())
-    start, arguments = merged(reader.push(chosen.write([("weather", '{"city": "Oslo"}')]), last=True))
+    reader = CallReader(chosen, [Tool("weather")], WrittenCalls(), 0)
+    start, arguments = merged(reader.push(chosen.write([("weather", '{"city": "Oslo"}')]), Ending.TURN))
     assert (start.name, json.loads(arguments.text)) == ("weather", {"city": "Oslo"})

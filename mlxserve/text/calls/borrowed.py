@@ -4,7 +4,6 @@ import functools
 import importlib
 import importlib.machinery
 import importlib.util
-import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,8 +13,9 @@ from typing import Any
 from mlxserve.core.errors import UserError
 from mlxserve.text.calls.format import Call, CallFormat
 from mlxserve.text.calls.json_calls import call_object, object_rule, read_call_objects
+from mlxserve.text.calls.json_text import sendable
 from mlxserve.text.calls.scanner import MalformedError, Reading
-from mlxserve.text.calls.transcript import Transcript
+from mlxserve.text.calls.transcript import Ending, Transcript
 from mlxserve.text.lark import Lark
 from mlxserve.text.tools import Tool
 
@@ -56,7 +56,7 @@ class Borrowed(CallFormat):
             yield from scanner.accept_after_space(self._closer)
             return
         pieces: list[str] = []
-        if not (yield from scanner.until([self._closer], pieces.append)):
+        if not (yield from scanner.until([self._closer], pieces.append)) and reply.ending is not Ending.TURN:
             raise MalformedError
         scanner.take(len(self._closer))
         for name, arguments in self._calls("".join(pieces), reply):
@@ -68,10 +68,7 @@ class Borrowed(CallFormat):
         try:
             found: Any = self._parse(text, [tool.for_template() for tool in reply.tools.values()])
             calls = [
-                (
-                    call["name"],
-                    json.dumps({**call["arguments"]}, ensure_ascii=False, allow_nan=False).encode().decode(),
-                )
+                (call["name"], sendable({**call["arguments"]}))
                 for call in (found if isinstance(found, list) else [found])
             ]
             # Some of them make up a name rather than fail.

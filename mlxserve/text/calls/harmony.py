@@ -48,8 +48,6 @@ class Harmony(CallFormat):
             raise MalformedError
         scanner.take(len(marker))
         if recipient := _RECIPIENT.search(header):
-            if not reply.tools:
-                raise MalformedError
             reply.name(recipient[1].removeprefix("functions."))
             yield from scanner.space()
             yield from reply.json_arguments()

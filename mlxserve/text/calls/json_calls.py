@@ -5,13 +5,15 @@ import re
 from collections.abc import Sequence
 
 from mlxserve.text.calls.format import Call, CallFormat, as_json
-from mlxserve.text.calls.json_text import JsonText, read_string
+from mlxserve.text.calls.json_text import JsonText, read_string, sendable
 from mlxserve.text.calls.scanner import MalformedError, Reading, Scanner
 from mlxserve.text.calls.transcript import Transcript
 from mlxserve.text.lark import Lark
 from mlxserve.text.tools import Tool
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
+# Any other key may be a misplaced argument, which must not vanish.
+_LABEL_KEYS = ("id", "type")
 _MISTRAL_NAME = re.compile(r"[^\s\[\]{}]*")
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]*")
 _MISTRAL_ID_RULE = "/[A-Za-z0-9]{9}/"
@@ -20,7 +22,7 @@ _MISTRAL_ID_RULE = "/[A-Za-z0-9]{9}/"
 def read_call_object(reply: Transcript, tagged: bool = True) -> Reading[None]:
     """Reads {"name": ..., "arguments": ...}, in either order.
 
-    JSON that is not `tagged` may as well be an answer, so it must name a known tool and have arguments.
+    JSON that is not `tagged` may as well be an answer, so it must have arguments.
     """
     scanner = reply.scanner
     yield from scanner.expect("{")
@@ -28,17 +30,13 @@ def read_call_object(reply: Transcript, tagged: bool = True) -> Reading[None]:
     while not (named and has_arguments):
         key = yield from _read_key(scanner)
         if key == "name" and not named:
-            name, named = (yield from read_string(scanner)), True
-            if not tagged and name not in reply.tools:
-                raise MalformedError
-            reply.name(name)
+            reply.name((yield from read_string(scanner)))
+            named = True
         elif key in _ARGUMENT_KEYS and not has_arguments:
             yield from _read_arguments(reply)
             has_arguments = True
-        elif tagged or key == "type":
-            yield from JsonText(scanner, len).value()
         else:
-            raise MalformedError
+            yield from _skip_label(scanner, key)
         if not (named and has_arguments) and not (yield from scanner.accept_after_space(",")):
             yield from scanner.space()
             if not (tagged and (yield from scanner.sees("}"))):
@@ -47,8 +45,7 @@ def read_call_object(reply: Transcript, tagged: bool = True) -> Reading[None]:
             break
     reply.finish_call()
     while (yield from scanner.accept_after_space(",")):
-        yield from _read_key(scanner)
-        yield from JsonText(scanner, len).value()
+        yield from _skip_label(scanner, (yield from _read_key(scanner)))
     # The call is whole, so a forgotten brace does no harm.
     yield from scanner.accept_after_space("}")
     scanner.mark()
@@ -63,17 +60,23 @@ def _read_key(scanner: Scanner) -> Reading[str]:
     return key
 
 
+def _skip_label(scanner: Scanner, key: str) -> Reading[None]:
+    if key not in _LABEL_KEYS:
+        raise MalformedError
+    yield from JsonText(scanner, len).value()
+
+
 def _read_arguments(reply: Transcript) -> Reading[None]:
     if not (yield from reply.scanner.sees('"')):
         yield from reply.json_arguments()
         return
     # Some models copy OpenAI's own shape, where the object is inside a string.
-    inner, pieces = Scanner(), list[str]()
-    inner.feed((yield from read_string(reply.scanner)).strip(), last=True)
-    yield from JsonText(inner, pieces.append).value()
-    if not inner.exhausted or not isinstance(json.loads("".join(pieces), parse_int=str), dict):
-        raise MalformedError
-    reply.arguments("".join(pieces))
+    text = yield from read_string(reply.scanner)
+    try:
+        arguments = sendable({**json.loads(text, strict=False)})
+    except (ValueError, TypeError, RecursionError):
+        raise MalformedError from None
+    reply.arguments(arguments)
 
 
 def read_call_objects(reply: Transcript) -> Reading[None]:

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Callable
 
 from mlxserve.text.calls.scanner import Emit, MalformedError, Reading, Scanner
 
@@ -19,20 +18,21 @@ def escaped(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
-class JsonText:
-    """`on_value` is called whenever a string, number or constant begins as a value."""
+def sendable(value: object) -> str:
+    """As JSON. Raises ValueError for what a client could not read: NaN, or half of a surrogate pair."""
+    return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
 
-    def __init__(self, scanner: Scanner, emit: Emit, on_value: Callable[[], None] = lambda: None) -> None:
+
+class JsonText:
+    def __init__(self, scanner: Scanner, emit: Emit) -> None:
         self._scanner = scanner
         self._emit = emit
-        self._on_value = on_value
 
     def value(self, depth: int = 0) -> Reading[None]:
         first = yield from self._scanner.peek()
         if first in ("{", "["):
             yield from self._container(first, depth)
         elif first == '"':
-            self._on_value()
             yield from self.string()
         else:
             word = yield from self._scanner.run(_WORD)
@@ -40,7 +40,6 @@ class JsonText:
                 if self._scanner.exhausted:
                     self._emit(word)
                 raise MalformedError
-            self._on_value()
             self._emit(word)
 
     def string(self) -> Reading[None]:

@@ -3,24 +3,27 @@
 from collections.abc import Sequence
 
 from mlxserve.text.calls.format import CallFormat
-from mlxserve.text.calls.transcript import Transcript
+from mlxserve.text.calls.transcript import Ending, Transcript
 from mlxserve.text.parts import AnswerText, CallStart, Part
 from mlxserve.text.tools import Tool
 from mlxserve.text.written import WrittenCalls
 
 
 class CallReader:
-    def __init__(self, call_format: CallFormat, tools: Sequence[Tool], written: WrittenCalls) -> None:
-        self.transcript = Transcript(tools, written, call_format.gap)
+    def __init__(
+        self, call_format: CallFormat, tools: Sequence[Tool], written: WrittenCalls, held_chars: float
+    ) -> None:
+        self.transcript = Transcript(tools, written, call_format.gap, held_chars)
         self._reading = call_format.read_reply(self.transcript)
         self._written = written
         self._texts: list[str] = []
         self._kept: list[AnswerText | CallStart] = []
 
-    def push(self, text: str, last: bool = False, cut_off: bool = False) -> list[Part]:
-        """The parts that are now certain. The `last` call holds nothing back."""
+    def push(self, text: str, ending: Ending | None = None) -> list[Part]:
+        """The parts that are now certain. With an `ending`, nothing is held back."""
+        last = ending is not None
         self.transcript.scanner.feed(text, last)
-        self.transcript.cut_off = cut_off
+        self.transcript.ending = ending
         next(self._reading, None)
         if last:
             self.transcript.end()

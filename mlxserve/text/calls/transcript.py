@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 
 from mlxserve.text.calls.json_text import JsonText
 from mlxserve.text.calls.scanner import MalformedError, Reading, Scanner
@@ -10,25 +11,41 @@ from mlxserve.text.tools import Tool
 from mlxserve.text.written import WrittenCalls
 
 
+class Ending(Enum):
+    TURN = auto()
+    """The model itself ended the reply."""
+    STOP_STRING = auto()
+    LENGTH = auto()
+
+
 class Transcript:
     """A call is held back until it is announced. One that fails before that leaves no trace but its text."""
 
-    def __init__(self, tools: Sequence[Tool], written: WrittenCalls, gap: str | None) -> None:
+    def __init__(
+        self, tools: Sequence[Tool], written: WrittenCalls, gap: str | None, held_chars: float
+    ) -> None:
+        """A call is announced once it is whole, or its arguments are longer than `held_chars`."""
         self.scanner = Scanner()
         self.tools = {tool.name: tool for tool in tools}
-        self.cut_off = False
-        """The reply ran out of tokens."""
+        self.ending: Ending | None = None
         self.whole_calls = 0
         self.in_call = False
         self._written = written
         self._gap = gap
+        self._held_chars = held_chars
         self._parts: list[Part] = []
         self._space = ""
         self._has_text = self._after_call = False
         self._started_calls = 0
+        self._forget_call()
+
+    def _forget_call(self) -> None:
         self._call: CallStart | None = None
         self._announced = False
         self._arguments: list[str] = []
+        self._argument_chars = 0
+        self._layout: tuple[str, bool] | None = None
+        """`_space` and `_after_call` as they were before the call was announced."""
 
     def drain(self) -> list[Part]:
         parts, self._parts = self._parts, []
@@ -55,29 +72,35 @@ class Transcript:
 
     def name(self, name: str, own_id: str = "") -> None:
         """The id ends in the model's `own_id`, so that a template can be given that back."""
-        if not name:
+        if name not in self.tools:
             raise MalformedError
         self._call = CallStart(self._started_calls, f"call_{secrets.token_hex(12)}{own_id}", name)
 
     def arguments(self, text: str) -> None:
-        if text:
-            self._arguments.append(text)
-            if self._call and self._announced:
-                self._parts.append(CallArguments(self._call.index, text))
+        if not text:
+            return
+        self._arguments.append(text)
+        self._argument_chars += len(text)
+        if self._call and self._announced:
+            self._parts.append(CallArguments(self._call.index, text))
+        elif self._argument_chars > self._held_chars:
+            self._announce()
 
     def json_arguments(self) -> Reading[None]:
         if not (yield from self.scanner.sees("{")):
             raise MalformedError
-        yield from JsonText(self.scanner, self.arguments, self.announce).value()
+        yield from JsonText(self.scanner, self.arguments).value()
 
-    def announce(self) -> None:
+    def _announce(self) -> None:
         """From here on the call streams, and cannot be taken back. Does nothing while it has no name."""
         if self._announced or not self._call:
             return
-        if self._has_text and not self._after_call and self._gap is not None:
-            # What the template will not write again stays in the text, so that the prefix cache holds.
-            self._space = self._space.removesuffix(self._gap)
-            self.end()
+        # What the template will not write again stays in the text, so that the prefix cache holds.
+        kept = "" if self._gap is None else self._space.removesuffix(self._gap)
+        if kept and self._has_text and not self._after_call:
+            self._parts.append(AnswerText(kept))
+            self._space = self._space.removeprefix(kept)
+        self._layout = self._space, self._after_call
         self._space, self._after_call, self._announced = "", True, True
         self._started_calls += 1
         self._parts += [self._call, CallArguments(self._call.index, "".join(self._arguments))]
@@ -86,10 +109,10 @@ class Transcript:
         """`values` are the arguments as the model spelled them, where that was not JSON."""
         if not self._call:
             raise MalformedError
-        self.announce()
+        self._announce()
         self._written.remember(self._call.id, "".join(self._arguments), values)
         self.whole_calls += 1
-        self._call, self._announced, self._arguments = None, False, []
+        self._forget_call()
         self.scanner.mark()
 
     def attempt(self, calls: Reading[None]) -> Reading[None]:
@@ -99,7 +122,11 @@ class Transcript:
         try:
             yield from calls
         except MalformedError:
-            if not (self._announced and self.cut_off and self.scanner.exhausted):
+            if self._call and self._arguments and self.ending is Ending.LENGTH and self.scanner.exhausted:
+                self._announce()
+            else:
+                # The text is the same whether or not the call was announced.
+                self._space, self._after_call = self._layout or (self._space, self._after_call)
                 self.text(self.scanner.mark())
-            self._call, self._announced, self._arguments = None, False, []
+            self._forget_call()
         self.in_call = False

@@ -19,7 +19,7 @@ from mlxserve.text.calls.format import Call, CallFormat, as_json
 from mlxserve.text.calls.json_calls import read_call_objects
 from mlxserve.text.calls.json_text import escaped
 from mlxserve.text.calls.scanner import MalformedError, Reading, Scanner
-from mlxserve.text.calls.transcript import Transcript
+from mlxserve.text.calls.transcript import Ending, Transcript
 from mlxserve.text.calls.xml_values import ANNOTATIONS, bare_strings, properties_of, types_of, value_json
 from mlxserve.text.lark import Lark
 from mlxserve.text.schema import part_of
@@ -28,6 +28,7 @@ from mlxserve.text.tools import Tool
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
+_VALUE_ENDS = (f"\n{_PARAMETER_END}", _PARAMETER_END, f"\n{_FUNCTION_END}")
 _NAME = re.compile(r"[^<>\n]*")
 _OBJECT_KEYWORDS = ANNOTATIONS | {
     "type",
@@ -49,10 +50,7 @@ class QwenXml(CallFormat):
         if opener == _OPEN and not (yield from scanner.accept_after_space(_FUNCTION)):
             yield from read_call_objects(reply)
         else:
-            name = yield from _read_name(scanner)
-            if opener != _OPEN and name not in reply.tools:
-                raise MalformedError
-            yield from _read_function(reply, reply.tools.get(name) or Tool(name))
+            yield from _read_function(reply, (yield from _read_name(scanner)))
         yield from scanner.accept_after_space(_CLOSE)
 
     def write(self, calls: Sequence[Call]) -> str:
@@ -81,20 +79,34 @@ def _read_name(scanner: Scanner) -> Reading[str]:
     return name.strip()
 
 
-def _read_function(reply: Transcript, tool: Tool) -> Reading[None]:
+def _turn_ends(reply: Transcript) -> Reading[bool]:
+    """Whether the model writes no more than a call's last tags, so that one which it forgot does no harm."""
     scanner = reply.scanner
-    reply.name(tool.name)
+    taken = yield from scanner.space()
+    for tag in (_FUNCTION_END, _CLOSE):
+        if (yield from scanner.accept(tag)):
+            taken += tag + (yield from scanner.space())
+    more = yield from scanner.peek()
+    scanner.put_back(taken)
+    return not more and reply.ending is Ending.TURN
+
+
+def _read_function(reply: Transcript, name: str) -> Reading[None]:
+    scanner = reply.scanner
+    reply.name(name)
     reply.arguments("{")
     values: dict[str, str] = {}
     while (yield from scanner.accept_after_space(_PARAMETER)):
         key = yield from _read_name(scanner)
         reply.arguments(f"{', ' if values else ''}{as_json(key)}: ")
-        reply.announce()
-        values[key] = yield from _Value(reply, tool, key).read()
-    yield from scanner.space()
-    if scanner.ends_within(_PARAMETER):
-        scanner.take(len(_PARAMETER))
-    yield from scanner.expect(_FUNCTION_END)
+        values[key] = yield from _Value(reply, reply.tools[name], key).read()
+    if not (
+        (yield from scanner.accept_after_space(_FUNCTION_END)) or (values and (yield from _turn_ends(reply)))
+    ):
+        yield from scanner.space()
+        if scanner.ends_within(_PARAMETER) or scanner.ends_within(_FUNCTION_END):
+            yield from scanner.until((), len)
+        raise MalformedError
     reply.arguments("}")
     reply.finish_call(values)
 
@@ -114,22 +126,29 @@ class _Value:
     def read(self) -> Reading[str]:
         scanner = self._reply.scanner
         yield from scanner.accept("\n")
-        while end := (yield from scanner.until((f"\n{_PARAMETER_END}", _PARAMETER_END), self._add)):
-            scanner.take(len(end))
-            space = yield from scanner.space()
-            # Only what follows tells the closing tag from the same letters in a file.
-            for tag in (_PARAMETER, _FUNCTION_END):
-                if (yield from scanner.sees(tag)) or scanner.ends_within(tag):
-                    text = "".join(self._pieces)
-                    self._reply.arguments(
-                        '"' if self._streams else value_json(text, self._types, self._quoted)
-                    )
-                    return text
-            self._add(end + space)
+        while end := (yield from scanner.until(_VALUE_ENDS, self._add)):
+            if (yield from self._ends_at(end)):
+                text = "".join(self._pieces)
+                self._reply.arguments('"' if self._streams else value_json(text, self._types, self._quoted))
+                return text
+            self._add(scanner.take(len(end)))
         if not self._streams:
             text = "".join(self._pieces)
             self._reply.arguments(f'"{escaped(text)}' if self._is_string else text)
         raise MalformedError
+
+    def _ends_at(self, end: str) -> Reading[bool]:
+        """Only what follows tells a closing tag from the same letters in a file, which stay unread."""
+        scanner = self._reply.scanner
+        if end.endswith(_FUNCTION_END):
+            return (yield from _turn_ends(self._reply))
+        taken = scanner.take(len(end)) + (yield from scanner.space())
+        for tag in (_PARAMETER, _FUNCTION_END):
+            if (yield from scanner.sees(tag)) or scanner.ends_within(tag):
+                return True
+        if not (ends := (yield from _turn_ends(self._reply))):
+            scanner.put_back(taken)
+        return ends
 
     def _add(self, text: str) -> None:
         if not text:

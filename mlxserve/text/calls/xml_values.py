@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from mlxserve.text.calls.json_text import sendable
 from mlxserve.text.schema import resolve
 
 _JSON_TYPES: dict[type, set[str]] = {
@@ -86,7 +87,7 @@ def value_json(text: str, types: set[str], quoted: bool) -> str:
         try:
             value = parse(text.strip())
             found = _JSON_TYPES[type(value)]
-            result = json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
+            result = sendable(value)
         except (ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
             continue
         if quoted or (found != {"string"} and ("string" not in types or found & types)):
