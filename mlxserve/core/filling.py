@@ -1,6 +1,8 @@
 """A step while it is being filled."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from mlxserve.core.limits import Limits
@@ -25,6 +27,19 @@ class Filling:
     @property
     def has_room(self) -> bool:
         return self.tokens_left > 0 and self.work_left > 0
+
+    @contextmanager
+    def keeping(self, share: float, sequence: Sequence) -> Iterator[None]:
+        """Meanwhile holds back this share of what is left, and the rows that `sequence` has to score."""
+        tokens, scored = math.ceil(share * self.tokens_left), min(len(sequence.unscored), self.scored_left)
+        work = share * self.work_left if math.isfinite(self.work_left) else 0
+        self.tokens_left -= tokens
+        self.scored_left -= scored
+        self.work_left -= work
+        yield
+        self.tokens_left += tokens
+        self.scored_left += scored
+        self.work_left += work
 
     def advance(self, sequence: Sequence) -> int:
         """Adds as much of the sequence's gap as fits, and returns how much that is."""

@@ -163,20 +163,18 @@ class Scheduler:
         if not queue:
             return
         first, passing = queue[0], self._passing(queue)
-        filling.work_left = self._pace.allowed_work(is_streaming=bool(filling.chunks or passing))
-        unread = [self._unread(sequence) for sequence in passing]
-        kept_tokens = int(min(sum(map(len, unread)), _PASSING_SHARE * filling.tokens_left))
-        kept_work = sum(self._pace.work(each.start, len(each)) for each in unread)
-        kept_work = min(kept_work, _PASSING_SHARE * filling.work_left)
-        filling.tokens_left -= kept_tokens
-        filling.work_left -= kept_work
+        filling.work_left = self._pace.allowed_work(is_streaming=True)
         # What finds no room is not passed, or it might never find any.
-        if not self._read(first, filling):
+        if not self._seat(first, filling):
             return
-        filling.tokens_left += kept_tokens
-        filling.work_left += kept_work
-        for sequence in passing:
-            self._read(sequence, filling)
+        # They go before it, so that it gets whatever they cannot use.
+        with filling.keeping(1 - _PASSING_SHARE, first):
+            for sequence in passing:
+                self._read(sequence, filling)
+        if not filling.chunks:
+            filling.work_left = self._pace.allowed_work(is_streaming=False)
+        if first.pages:
+            self._advance(first, filling)
         for sequence in queue[1:]:
             if sequence.id not in filling.chunks and not self._read(sequence, filling):
                 return
@@ -215,15 +213,18 @@ class Scheduler:
 
     def _read(self, sequence: Sequence, filling: Filling) -> bool:
         """False if there is no room for it."""
+        is_seated = self._seat(sequence, filling)
+        if is_seated and sequence.pages:
+            self._advance(sequence, filling)
+        return is_seated
+
+    def _seat(self, sequence: Sequence, filling: Filling) -> bool:
+        """False if there is no room for it. Otherwise it now runs, or waits for another to compute a page."""
         if not filling.has_room:
             return False
-        if not sequence.pages:
-            if self._follows_another(sequence):
-                return True
-            if (sequence.unscored and not filling.scored_left) or not self._admit(sequence, filling):
-                return False
-        self._advance(sequence, filling)
-        return True
+        if sequence.pages or self._follows_another(sequence):
+            return True
+        return bool(filling.scored_left or not sequence.unscored) and self._admit(sequence, filling)
 
     def _admit(self, sequence: Sequence, filling: Filling) -> bool:
         page_tokens = self._limits.page_tokens

@@ -82,3 +82,40 @@ def test_a_shared_prefix_is_read_once_whoever_passes(overlaps, seed):
         engine.add(request_id, Request((*prompt(100), 200 + request_id, *prompt(tail - 1)), 1))
     drain(engine)
     assert engine.stats().prefill_tokens_total == 100 + sum(tails)
+
+
+@both_modes
+def test_a_short_prompt_passes_where_the_least_chunk_takes_the_whole_step(overlaps):
+    engine, _ = paced(overlaps, token_seconds=0.05, max_step_tokens=64)
+    engine.add(0, Request(prompt(1500), 1))
+    for _ in range(3):
+        engine.advance()
+    engine.add(1, Request(prompt(30, salt=1), 1))
+    assert [id_ for _ in range(5) for id_, _ in engine.advance()] == [1]
+
+
+@both_modes
+@pytest.mark.parametrize(
+    "shorter", [prompt(3000), prompt(3000, salt=1)], ids=["shares its start", "finds no memory"]
+)
+def test_a_prompt_that_cannot_pass_does_not_shorten_the_chunks(overlaps, shorter):
+    def steps_to_read_the_start(*others):
+        engine, runner = paced(overlaps, true_even_depth=800)
+        for request_id, tokens in enumerate([prompt(7900), *others]):
+            engine.add(request_id, Request(tokens, 1))
+        drain(engine)
+        return sum(
+            chunk.sequence_id == 0 and chunk.start < 2900 for step in runner.steps for chunk in step.chunks
+        )
+
+    assert steps_to_read_the_start(shorter) <= steps_to_read_the_start() + 1
+
+
+@both_modes
+def test_short_prompts_with_logprobs_do_not_starve_a_long_one(overlaps):
+    engine, runner = make(overlaps, pages=2000, max_step_scored=4)
+    engine.add(0, Request(prompt(200), 1, prompt_logprobs=0))
+    for request_id in range(1, 20):
+        engine.add(request_id, Request(prompt(20, salt=request_id), 1, prompt_logprobs=0))
+        engine.advance()
+    assert all(any(chunk.sequence_id == 0 for chunk in step.chunks) for step in runner.steps)
