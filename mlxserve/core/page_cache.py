@@ -16,6 +16,8 @@ class PageCache:
 
     def __init__(self) -> None:
         self._now = self._additions = 0
+        self._overruled_until = 0
+        """The end of the longest grace that an eviction has cut short."""
         self._kept_until: dict[int, int] = {}
         """Remembered while a page is held again, so that a short borrower cannot shorten it."""
         self._ranks: dict[int, _Rank] = {}
@@ -45,6 +47,13 @@ class PageCache:
         for page in pages:
             self._kept_until[page] = max(until, self._kept_until.get(page, 0))
 
+    def note_regret(self) -> None:
+        """An evicted page was wanted again, so prompts that have begun to be evicted lose their grace.
+
+        Otherwise a long conversation that is over would outlast a shorter one that goes on.
+        """
+        self._now = max(self._now, self._overruled_until)
+
     def add(self, page: int) -> None:
         self._additions += 1
         self._ranks[page] = rank = (self._kept_until[page], self._additions)
@@ -57,6 +66,7 @@ class PageCache:
             rank, page = heapq.heappop(self._heap)
             if self._ranks.get(page) == rank:
                 del self._ranks[page]
+                self._overruled_until = max(self._overruled_until, rank[0])
                 return page
 
     def renumber(self, moves: Mapping[int, int]) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
 from mlxserve.core.page_cache import PageCache
@@ -39,6 +40,7 @@ class PagePool:
         self._blank: list[int] = []
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
+        self._evicted_keys: OrderedDict[bytes, None] = OrderedDict()
         self.drafted: set[int] = set()
         """Full pages whose KV the draft model has computed too."""
         self._grow_to(initial_pages)
@@ -59,6 +61,9 @@ class PagePool:
         if key not in self._page_by_key:
             self._page_by_key[key] = page
             self._key_by_page[page] = key
+        if key in self._evicted_keys:
+            del self._evicted_keys[key]
+            self._cached.note_regret()
 
     def acquire(self, shared: Sequence[int], fresh_count: int) -> list[int] | None:
         """Hold the `shared` pages and that many fresh ones, or nothing if they do not all fit."""
@@ -125,5 +130,9 @@ class PagePool:
 
     def _evict(self) -> int:
         page = self._cached.evict()
-        del self._page_by_key[self._key_by_page.pop(page)]
+        key = self._key_by_page.pop(page)
+        del self._page_by_key[key]
+        self._evicted_keys[key] = None
+        if len(self._evicted_keys) > self.allocated_pages:
+            self._evicted_keys.popitem(last=False)
         return page

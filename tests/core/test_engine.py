@@ -202,3 +202,23 @@ def test_side_requests_do_not_evict_the_conversation(turns):
     for salt in range(30, 230):
         cached_tokens(prompt(33, salt))
     assert cached_tokens(conversation) == 0
+
+
+@pytest.mark.parametrize("rival", ["side requests", "another conversation"])
+def test_abandoned_conversations_do_not_outlast_a_live_one(rival):
+    engine, _ = make(pages=400, max_step_tokens=256)
+    ids = itertools.count()
+
+    def cached_tokens(tokens):
+        engine.add(request_id := next(ids), Request(tokens, 1))
+        return drain(engine)[request_id][0].cached_tokens
+
+    for salt in (1, 1, 2, 2, 3, 3):
+        cached_tokens(prompt(600, salt))
+    misses = 0
+    for turn in range(12):
+        length = 81 + 8 * turn
+        misses += cached_tokens(prompt(length, salt=4)) < length - 9 and turn > 0
+        cached_tokens(prompt(33, 10 + turn) if rival == "side requests" else prompt(length, salt=5))
+    # Its first turn cannot be told from a side request.
+    assert misses <= 1
