@@ -27,8 +27,9 @@ def open_safetensors(folder: Path) -> Checkpoint:
         tensors = {
             name if name.startswith("lm_head.") else f"model.{name}": entry for name, entry in tensors.items()
         }
-        if not config.tie_word_embeddings and "lm_head.weight" not in tensors:
-            config, text = replace(config, tie_word_embeddings=True), replace(text, generates=False)
+    # Their conversions to MLX have the usual names, and no head either.
+    if not config.tie_word_embeddings and not any(name.startswith("lm_head.") for name in tensors):
+        config, text = replace(config, tie_word_embeddings=True), replace(text, generates=False)
     return Checkpoint(folder, "safetensors", config, tensors, text)
 
 

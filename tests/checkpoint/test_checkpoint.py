@@ -5,6 +5,7 @@ import random
 import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from mlxserve.checkpoint.config import parse_config
 from mlxserve.checkpoint.formats import open_checkpoint
@@ -124,3 +125,17 @@ def test_stop_ids_are_whole_numbers_within_the_vocabulary(folder):
     tiny.edit_json(folder / "generation_config.json", eos_token_id=ids)
     stops = open_checkpoint(folder).text.stop_token_ids
     assert sorted(map(repr, stops)) == ["256", "258"]
+
+
+@pytest.mark.parametrize("prefix", ["", "model."], ids=["as Qwen saves it", "as mlx-community does"])
+def test_an_embedding_model_needs_no_output_head(folder, prefix):
+    tensors = {name: each for path in folder.glob("*.safetensors") for name, each in load_file(path).items()}
+    del tensors["lm_head.weight"]
+    save_file(
+        {prefix + name.removeprefix("model."): each for name, each in tensors.items()},
+        folder / "model.safetensors",
+    )
+    checkpoint = open_checkpoint(folder)
+    assert checkpoint.tensors.keys() == tensors.keys()
+    assert checkpoint.config.tie_word_embeddings
+    assert not checkpoint.text.generates
