@@ -1,6 +1,8 @@
 """Perplexity of a GGUF file under mlxserve and under llama-perplexity, on the same windows of one text.
 
 python scripts/compare_perplexity.py FILE.gguf TEXT [--llama-bin FOLDER] [flags for mlxserve serve]
+
+With --against-plain the other side is mlxserve without those flags, as for --kv-cache-dtype int8.
 """
 
 import argparse
@@ -67,6 +69,14 @@ def scored_logprobs(client: httpx.Client, window: list[int]) -> list[float]:
     return choice["logprobs"]["token_logprobs"][FIRST_SCORED:]
 
 
+def our_perplexity(arguments: argparse.Namespace, flags: list[str], windows: list[list[int]]) -> float:
+    with (
+        started(Launch([*SERVE, arguments.gguf, "--threads", arguments.threads, *flags])) as url,
+        httpx.Client(base_url=url, timeout=TIMEOUT_SECONDS, trust_env=False) as client,
+    ):
+        return math.exp(-statistics.fmean(v for window in windows for v in scored_logprobs(client, window)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("gguf")
@@ -74,16 +84,17 @@ def main() -> None:
     parser.add_argument("--llama-bin", default="", help="the folder of llama.cpp's programs, if not on PATH")
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW_TOKENS} tokens each")
     parser.add_argument("--threads", default="2")
+    parser.add_argument("--against-plain", action="store_true")
     arguments, our_flags = parser.parse_known_args()
     windows = token_windows(arguments)
     exit_on_signals()
-    with (
-        started(Launch([*SERVE, arguments.gguf, "--threads", arguments.threads, *our_flags])) as url,
-        httpx.Client(base_url=url, timeout=TIMEOUT_SECONDS, trust_env=False) as client,
-    ):
-        logprobs = [value for window in windows for value in scored_logprobs(client, window)]
-    ours, peer = math.exp(-statistics.fmean(logprobs)), peer_perplexity(arguments)
-    print(f"{len(logprobs)} tokens: mlxserve {ours:.4f}, llama.cpp {peer:.4f} ({ours / peer - 1:+.2%})")
+    ours = our_perplexity(arguments, our_flags, windows)
+    if arguments.against_plain:
+        name, peer = "without the flags", our_perplexity(arguments, [], windows)
+    else:
+        name, peer = "llama.cpp", peer_perplexity(arguments)
+    scored_tokens = len(windows) * (WINDOW_TOKENS - FIRST_SCORED)
+    print(f"{scored_tokens} tokens: mlxserve {ours:.4f}, {name} {peer:.4f} ({ours / peer - 1:+.2%})")
     if abs(ours / peer - 1) > TOLERANCE:
         sys.exit(f"They differ by more than {TOLERANCE:.0%}.")
 
