@@ -23,12 +23,13 @@ def open_safetensors(folder: Path) -> Checkpoint:
     config = parse_config(read_json(folder / "config.json"), str(folder / "config.json"))
     tensors, text = read_tensor_table(folder), read_text_assets(folder)
     # Embedding models are saved as the decoder alone, whose tensors have shorter names.
-    if "embed_tokens.weight" in tensors:
+    if is_bare := "embed_tokens.weight" in tensors:
         tensors = {
             name if name.startswith("lm_head.") else f"model.{name}": entry for name, entry in tensors.items()
         }
-    # Their conversions to MLX have the usual names, and no head either.
-    if not config.tie_word_embeddings and not any(name.startswith("lm_head.") for name in tensors):
+    # Their conversions to MLX have the usual names. In any other model a missing head is damage.
+    embeds = is_bare or (folder / "modules.json").exists() or "embedding" in str(folder).lower()
+    if embeds and not config.tie_word_embeddings and not any(name.startswith("lm_head.") for name in tensors):
         config, text = replace(config, tie_word_embeddings=True), replace(text, generates=False)
     return Checkpoint(folder, "safetensors", config, tensors, text)
 

@@ -199,7 +199,7 @@ class Speculator:
     def _settle_reading(self, step: Step, seconds: float, token_seconds: float) -> None:
         (chunk,) = step.draft_chunks
         seen = seconds / chunk.count
-        # Never above what was just seen: too high a figure would stop all reading, and so never be mended.
+        # Too high a figure stops reading, and so is not mended. Hence it is never above what was just seen.
         self._reading_seconds = min(seen, ((self._reading_seconds or seen) + seen) / 2)
         if account := self._accounts.get(chunk.sequence_id):
             account.seconds -= seconds

@@ -128,13 +128,16 @@ def test_stop_ids_are_whole_numbers_within_the_vocabulary(folder):
 
 
 @pytest.mark.parametrize("prefix", ["", "model."], ids=["as Qwen saves it", "as mlx-community does"])
-def test_an_embedding_model_needs_no_output_head(folder, prefix):
+def test_only_a_model_for_vectors_needs_no_output_head(folder, prefix):
     tensors = {name: each for path in folder.glob("*.safetensors") for name, each in load_file(path).items()}
     del tensors["lm_head.weight"]
     save_file(
         {prefix + name.removeprefix("model."): each for name, each in tensors.items()},
         folder / "model.safetensors",
     )
+    if prefix:
+        assert not open_checkpoint(folder).config.tie_word_embeddings
+        folder = folder.rename(folder.with_name("Qwen3-Embedding-8B-4bit"))
     checkpoint = open_checkpoint(folder)
     assert checkpoint.tensors.keys() == tensors.keys()
     assert checkpoint.config.tie_word_embeddings

@@ -28,7 +28,7 @@ _NOT_MODELS = {
     "imatrix": "an importance matrix",
     "controlvector": "a control vector",
 }
-_POOLING_TYPES = (1, 2, 3, 4)  # mean, first token, last token, rank
+_OTHER_POOLING = (1, 2, 4)  # mean, first token, rank. 3 is the last token, as in /v1/embeddings.
 # Part of a tensor's name: what a model that has it needs.
 _UNSUPPORTED_TENSORS = {
     "_shexp.": "a shared expert",
@@ -105,7 +105,8 @@ def _refuse_missing_features(
         "sliding-window attention": fields.get(window) and fields.count(window) < context_tokens,
         "partial rotary embedding": setting("rope.dimension_count", head_size) != head_size,
         "a value size other than the key size": setting("attention.value_length", head_size) != head_size,
-        "an embedding model": setting("pooling_type") in _POOLING_TYPES
+        "an embedding model that is not a causal one with last-token pooling": setting("pooling_type")
+        in _OTHER_POOLING
         or setting("attention.causal") is False,
         "scaling the experts' weights": setting("expert_weights_scale", 0) not in (0, 1),
     }

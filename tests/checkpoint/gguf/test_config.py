@@ -65,7 +65,7 @@ def test_yarn_takes_the_context_and_an_extra_gain(tmp_path):
 
 
 def test_settings_that_change_nothing_are_accepted(tmp_path):
-    idle = {"expert_count": 0, "attention.sliding_window": 512, "pooling_type": 0, "attention.causal": True}
+    idle = {"expert_count": 0, "attention.sliding_window": 512, "pooling_type": 3, "attention.causal": True}
     assert config_with(tmp_path, idle) == config_with(tmp_path, {})
 
 
@@ -85,7 +85,7 @@ def test_moe_defaults_are_llama_cpps(tmp_path):
         ({"llama.attention.sliding_window": 128}, "sliding-window attention is not supported"),
         ({"llama.rope.dimension_count": 4}, "partial rotary embedding is not supported"),
         ({"llama.attention.value_length": 16}, "a value size other than the key size"),
-        ({"llama.pooling_type": 3}, "an embedding model"),
+        ({"llama.pooling_type": 1}, "an embedding model"),
         ({"llama.attention.causal": False}, "an embedding model"),
         ({"llama.expert_weights_scale": 2.5}, "scaling the experts' weights"),
         ({"llama.rope.scaling.type": "longrope"}, "'longrope' is not supported"),
