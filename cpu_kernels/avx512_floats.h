@@ -3,6 +3,7 @@
 
 constexpr int kLanes = 16;
 constexpr int kPanelVectors = 4;
+constexpr int kStripVectors = 2;
 #include "vector_types.h"
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }

@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kLanes = 4;
 constexpr int kPanelVectors = 4;
+constexpr int kStripVectors = 2;
 #include "vector_types.h"
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }

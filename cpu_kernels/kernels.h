@@ -175,7 +175,8 @@ extern const Kernels kAvx512VnniKernels, kAvx512BwKernels, kAvx2Kernels, kNeonKe
 
 #define PRAGMA(text) _Pragma(#text)
 #define UNROLLED PRAGMA(GCC unroll 16)
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS_INLINE __attribute__((always_inline))
+#define INLINE inline ALWAYS_INLINE
 
 // Functions between these two may use the named processor features.
 #if defined(__clang__)

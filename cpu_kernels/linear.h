@@ -2,7 +2,7 @@
 // panel and block of rows.
 #pragma once
 
-#include "tiles.h"
+#include "quantized_tiles.h"
 
 // The activations that one task takes past a panel. They should stay in the L2
 // cache for the next panel.

@@ -23,9 +23,10 @@ struct Panel {
 
 // Fetches weights from memory one window ahead of their use. A window is two pages, taken side by side: the
 // processor's own prefetcher follows each page by itself, and two streams draw about 15% more than one.
+template <int StepLines>
 class Stream {
  public:
-  static constexpr long kStepBytes = 2 * kCacheLineBytes;
+  static constexpr long kStepBytes = StepLines * kCacheLineBytes;
 
   explicit Stream(const uint8_t* start) : used_(reinterpret_cast<uintptr_t>(start) & -kStepBytes) {}
 
@@ -33,8 +34,10 @@ class Stream {
 
   INLINE void step() {
     const uintptr_t line = used_ - used_ % kWindowBytes / 2 + kWindowBytes;
-    __builtin_prefetch(reinterpret_cast<const void*>(line));
-    __builtin_prefetch(reinterpret_cast<const void*>(line + kWindowBytes / 2));
+    UNROLLED for (long offset = 0; offset < kStepBytes / 2; offset += kCacheLineBytes) {
+      __builtin_prefetch(reinterpret_cast<const void*>(line + offset));
+      __builtin_prefetch(reinterpret_cast<const void*>(line + offset + kWindowBytes / 2));
+    }
     used_ += kStepBytes;
   }
 
@@ -81,7 +84,7 @@ void float_tile(const Panel& panel, const Row* rows) {
   Floats sums[Height][kPanelVectors] = {}, totals[Height][kPanelVectors];
   const uint8_t* at = panel.data;
   prefetch_outputs(panel, rows, Height);
-  Stream stream(at);
+  Stream<4> stream(at);
   for (long input = 0; input < panel.format.inputs; input++, at += kPanelVectors * kVectorBytes) {
     stream.reach(at);
     const void* weights[kPanelVectors];
@@ -91,110 +94,4 @@ void float_tile(const Panel& panel, const Row* rows) {
   // A copy, so that the sums themselves never need an address.
   store_tile(sums, reinterpret_cast<float*>(totals), kPanelWidth);
   write_tile(panel, rows, Height, totals);
-}
-
-// The codes of one block for kStripVectors vectors of outputs. They are unpacked once, and stay in registers
-// while every row passes by, so a second row costs only its own arithmetic.
-constexpr int kStripVectors = 2;
-// Their totals stay in the L1 cache.
-constexpr long kQuantizedTileRows = 48;
-
-struct GroupScales {
-  FloatType type;
-  const uint8_t *scales, *biases;
-};
-
-template <int Bits, bool AddsBias>
-struct Strip {
-  Words codes[kBlockQuads][kStripVectors];
-  Floats scales[kStripVectors], biases[kStripVectors];
-
-  INLINE Strip(const uint8_t* block, const GroupScales& group, int first_vector) {
-    UNROLLED for (int v = 0; v < kStripVectors; v++) {
-      const long column = (first_vector + v) * kLanes;
-      UNROLLED for (int quad = 0; quad < kBlockQuads; quad++)
-        codes[quad][v] = Block<Bits>::template read_quad<Words>(block + column * sizeof(uint32_t), quad);
-      scales[v] = read_floats(group.type, group.scales + column * size_of(group.type));
-      if (AddsBias) biases[v] = read_floats(group.type, group.biases + column * size_of(group.type));
-      if (AddsBias && Dot<Bits>::kCodeOffset) biases[v] = multiply_add(scales[v], splat(Dot<Bits>::kCodeOffset), biases[v]);
-    }
-  }
-
-  // Codes are multiplied exactly, as integers.
-  INLINE void add_quads(const RoundedBlock& x, Dot<Bits>* dots, int first, int end) const {
-    UNROLLED for (int quad = first; quad < end; quad++) {
-      const Words four = splat_word(x.quads[quad]);
-      UNROLLED for (int v = 0; v < kStripVectors; v++) dots[v].add(quad, codes[quad][v], four);
-    }
-  }
-
-  INLINE void multiply(const RoundedBlock& x, Ints* products) const {
-    Dot<Bits> dots[kStripVectors];
-    add_quads(x, dots, 0, kBlockQuads);
-    UNROLLED for (int v = 0; v < kStripVectors; v++) products[v] = dots[v].sums;
-  }
-
-  // total += scale * sum(code * x) + bias * sum(x)
-  INLINE void finish(const RoundedBlock& x, const Ints* products, Floats* total) const {
-    const Floats scale = splat(x.scale), sum = splat(x.sum);
-    UNROLLED for (int v = 0; v < kStripVectors; v++) {
-      const Floats product = to_floats(products[v]);
-      total[v] = AddsBias ? multiply_add(product * scale, scales[v], multiply_add(biases[v], sum, total[v]))
-                          : multiply_add(multiply_add(product, scale, sum), scales[v], total[v]);
-    }
-  }
-};
-
-template <int Bits, bool AddsBias>
-INLINE void add_strip(const uint8_t* block, const GroupScales& group, int first_vector, const Row* rows, long count,
-                      long block_index, Floats (*totals)[kPanelVectors], Stream& stream, const uint8_t* end) {
-  const Strip<Bits, AddsBias> strip(block, group, first_vector);
-  // Fetching is spread over the rows, so that memory is busy while they are.
-  stream.reach(end - count * Stream::kStepBytes);
-  // A row is finished while the next is multiplied: by itself, each is too long a chain of latencies.
-  Floats* total = totals[0] + first_vector;
-  const auto input = [&](const Row* row) { return reinterpret_cast<const RoundedBlock*>(row->input) + block_index; };
-  const RoundedBlock* x = input(rows);
-  Ints products[kStripVectors];
-  strip.multiply(*x, products);
-  for (const Row* row = rows + 1; row != rows + count; row++, total += kPanelVectors) {
-    if (stream.is_behind(end)) stream.step();
-    const RoundedBlock* next = input(row);
-    Dot<Bits> dots[kStripVectors];
-    strip.add_quads(*next, dots, 0, kBlockQuads / 2);
-    strip.finish(*x, products, total);
-    strip.add_quads(*next, dots, kBlockQuads / 2, kBlockQuads);
-    UNROLLED for (int v = 0; v < kStripVectors; v++) products[v] = dots[v].sums;
-    x = next;
-  }
-  strip.finish(*x, products, total);
-}
-
-template <int Bits>
-void quantized_tile(const Panel& panel, const Row* rows, long count) {
-  const Format format = panel.format;
-  const long scales_bytes = kPanelWidth * size_of(format.type), group_blocks = format.group_size / kBlockInputs;
-  const long blocks = format.inputs / kBlockInputs;
-  Floats totals[kQuantizedTileRows][kPanelVectors];
-  for (long r = 0; r < count; r++)
-    UNROLLED for (Floats& total : totals[r]) total = Floats{};
-  const uint8_t* at = panel.data;
-  Stream stream(at);
-  for (long block = 0, prefetched_rows = 0; block < blocks;) {
-    const GroupScales group = {format.type, at, at + scales_bytes};
-    at += format.centred ? scales_bytes : 2 * scales_bytes;
-    for (const long end = block + group_blocks; block < end; block++, at += Block<Bits>::kBytes) {
-      // Two rows a block, towards the end.
-      for (; prefetched_rows < count - 2 * (blocks - 1 - block); prefetched_rows++)
-        prefetch_outputs(panel, rows + prefetched_rows, 1);
-      for (int first = 0; first < kPanelVectors; first += kStripVectors) {
-        const uint8_t* used = at + Block<Bits>::kBytes / kPanelVectors * (first + kStripVectors);
-        if (format.centred || block + 1 < end)
-          add_strip<Bits, false>(at, group, first, rows, count, block, totals, stream, used);
-        else
-          add_strip<Bits, true>(at, group, first, rows, count, block, totals, stream, used);
-      }
-    }
-  }
-  write_tile(panel, rows, count, totals);
 }

@@ -1,6 +1,7 @@
 // Vector helpers, over the little that an instruction set defines:
 //
 //   kLanes, kPanelVectors     floats in a vector, and vectors across a tile
+//   kStripVectors             vectors of outputs whose codes for 32 inputs fit the registers
 //   multiply_add              a * b + c, rounded once
 //   from_float16, to_float16, widen
 //   widen_signed              reads kLanes signed bytes
