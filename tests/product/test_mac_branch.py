@@ -82,7 +82,7 @@ def test_kernels_that_fail_their_check_give_way_to_gather(tmp_path, tiny_qwen3):
 
 def test_a_kernel_that_is_slower_gives_way_and_doctor_says_so(tmp_path, tiny_qwen3):
     mac = fake_mac(tmp_path, slow_kernels=["attention"])
-    with running(tmp_path, "run", tiny_qwen3, environment=mac) as server:
+    with running(tmp_path, "run", tiny_qwen3, "--max-num-batched-tokens", "64", environment=mac) as server:
         assert "plain MLX where it is faster (11 of 25 timings)" in server.log
         assert_answers_like_transformers(server, tiny_qwen3, tolerance=0.4)
         pid = server.status()["pid"]
