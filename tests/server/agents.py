@@ -8,6 +8,7 @@ import pydantic
 from anthropic.types import RawMessageStreamEvent
 from openai.types.responses import ResponseStreamEvent
 
+from mlxserve.server import history
 from tests.server.support import INFO
 
 CONTEXT_TOKENS = 8192
@@ -19,6 +20,8 @@ _ADAPTERS = {path: pydantic.TypeAdapter(kind) for path, kind in _EVENT_TYPES.ite
 
 
 def with_room(endpoint):
+    """Also forgets which tools the log has named, as a new server would."""
+    history._warn_once.cache_clear()
     endpoint.engine.info = replace(INFO, max_model_len=CONTEXT_TOKENS)
     return endpoint
 

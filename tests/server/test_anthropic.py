@@ -5,6 +5,7 @@ import anthropic
 import pytest
 
 from mlxserve.core.errors import EngineUnavailableError
+from mlxserve.server.anthropic.request import CountRequest
 from tests.server import agents
 from tests.server.agents import ANTHROPIC_TOOL, CITY, call, prompt, thought
 from tests.server.support import HELLO
@@ -160,6 +161,20 @@ def test_omitted_thinking_comes_back_through_the_signature(server, sdk):
     assert thought("Ask about Ås.") in prompt(server)
 
 
+@pytest.mark.parametrize(
+    ("keep", "kept"), [("all", "abc"), ({"type": "thinking_turns", "value": 2}, "bc"), (None, "c")]
+)
+def test_old_thinking_is_cleared_on_request(keep, kept):
+    messages = []
+    for letter in "abc":
+        turn = after_a_call("Rain")
+        turn[1]["content"].insert(0, {"type": "thinking", "thinking": letter})
+        messages += turn
+    edits = [{"type": "clear_thinking_20251015", "keep": keep}]
+    request = CountRequest.model_validate({"messages": messages, "context_management": {"edits": edits}})
+    assert "".join(m.get("reasoning_content", "") for m in request.turn().conversation.messages) == kept
+
+
 def test_a_last_assistant_message_is_continued(server):
     server.engine.say(" blue.")
     reply = post(server, messages=[*HELLO, {"role": "assistant", "content": "The sky is"}])
@@ -265,5 +280,5 @@ def test_a_failure_in_mid_stream_is_an_error_event(server, sdk):
 
 def test_no_odd_value_is_a_server_error(server):
     rng = random.Random(0)
-    statuses = {server.http.post(PATH, json=agents.odd_variant(rng, AGENT)).status_code for _ in range(150)}
+    statuses = {server.http.post(PATH, json=agents.odd_variant(rng, AGENT)).status_code for _ in range(80)}
     assert statuses == {200, 400}

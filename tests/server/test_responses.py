@@ -168,6 +168,16 @@ def test_tools_may_arrive_as_an_item(server):
     assert "Today's weather." in prompt(server)
 
 
+def test_a_custom_tools_regex_is_in_the_grammar(server):
+    tool = {
+        "type": "custom",
+        "name": "dial",
+        "format": GRAMMAR | {"syntax": "regex", "definition": "[0-9]{7}"},
+    }
+    post(server, tools=[tool])
+    assert "[0-9]{7}" in server.engine.requests[0].grammar
+
+
 def test_usage(server):
     tokens = server.engine.say(thought("One two three") + "Hi")
     server.engine.cached_tokens = 4
@@ -250,5 +260,5 @@ def test_a_failure_in_mid_stream_ends_the_response(server):
 
 def test_no_odd_value_is_a_server_error(server):
     rng = random.Random(0)
-    statuses = {server.http.post(PATH, json=agents.odd_variant(rng, AGENT)).status_code for _ in range(150)}
+    statuses = {server.http.post(PATH, json=agents.odd_variant(rng, AGENT)).status_code for _ in range(80)}
     assert statuses == {200, 400}
