@@ -27,7 +27,6 @@ class ReplyOptions(SamplingOptions):
         "priority": (0,),
     }
 
-    stream: bool = False
     chat_template_kwargs: dict[str, Any] = Field({})
 
 
