@@ -101,18 +101,18 @@ class Decoder:
         for layer in self.layers:
             if int8_kv and layer.self_attn.norms:
                 layer.self_attn.norms = balanced(ops, layer.self_attn.norms)
+        self._through_layers = ops.chain(self.layers)
 
     def last_layers(self, count: int) -> "Decoder":
         """A shorter model that shares these weights."""
         shorter = copy.copy(self)
         shorter.layers = self.layers[-count:]
+        shorter._through_layers = self.ops.chain(shorter.layers)
         return shorter
 
     def hidden_states(self, tokens: Tensor, caches: Sequence[LayerCache], plan: Any) -> Tensor:
         x = _scaled(self.ops.embed(tokens, self.embed_tokens), self.config.multipliers.embedding)
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x = layer(self.ops, x, cache, plan)
-        return x
+        return self._through_layers(x, caches, plan)
 
     def final_states(self, hidden: Tensor) -> Tensor:
         return self.ops.rms_norm(hidden, self.norm, self.config.rms_norm_eps)

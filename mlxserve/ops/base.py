@@ -166,6 +166,13 @@ class Ops(Protocol):
 
     # Running
 
+    def chain(self, layers: Sequence[Callable[..., Tensor]]) -> Callable[..., Tensor]:
+        """A function of (x, caches, plan) that takes x through each `layer(ops, x, cache, plan)` in turn.
+
+        It may record the layers' ops once and repeat them. So a layer must choose its ops by shapes alone,
+        and its only arithmetic outside them may be `x + factor * y`.
+        """
+
     def submit(self, outputs: Sequence[Tensor], caches: Sequence[LayerCache]) -> None:
         """Start computing `outputs` and the pending writes to `caches`."""
 

@@ -238,6 +238,14 @@ class MlxOps:
         columns = mx.argsort(-scores, axis=-1)[:, :count]
         return mx.take_along_axis(scores, columns, axis=-1).astype(mx.float32), columns.astype(mx.int32)
 
+    def chain(self, layers: Sequence[Callable[..., mx.array]]) -> Callable[..., mx.array]:
+        def through_layers(x: mx.array, caches: Sequence[Any], plan: Any) -> mx.array:
+            for layer, cache in zip(layers, caches, strict=True):
+                x = layer(self, x, cache, plan)
+            return x
+
+        return through_layers
+
     def submit(self, outputs: Sequence[mx.array], caches: Sequence[Any]) -> None:
         mx.async_eval(*outputs, *(cache.slots for cache in caches))
 

@@ -23,6 +23,7 @@ from mlxserve.ops.mlx import MlxOps
 from mlxserve.runtime import scratch
 from mlxserve.weights.loader import Loader
 from tests import tiny, to_gguf
+from tests.ops.support import CountingCpuOps
 from tests.support import ROOT, SMOLLM_135M, hub_model, third_party_data
 
 CPU, GPU = DeviceInfo("CPU", False, 16 * GIB), DeviceInfo("GPU", True, 512 * GIB)
@@ -57,11 +58,11 @@ def load(checkpoint, ops, bits=None):
 )
 def test_weights_are_those_that_loading_gives(models, name, bits, dtype, device):
     checkpoint = open_checkpoint(models[name])
-    _, loaded_bytes = load(checkpoint, (MlxOps if device.is_gpu else CpuOps)(getattr(mx, dtype)), bits)
+    ops = (MlxOps if device.is_gpu else CountingCpuOps)(getattr(mx, dtype))
+    loaded_bytes = load(checkpoint, ops, bits)[1] - getattr(ops, "packing_bytes", 0)
     settings = EngineSettings(checkpoint.path, dtype=dtype, quantize_bits=bits)
     for tensors in [checkpoint.tensors] if name == "gguf" else [checkpoint.tensors, None]:
         estimate = estimate_footprint(checkpoint.config, tensors, settings, device)
-        # The CPU kernels pad a router of 8 experts to a whole panel.
         assert estimate.weights_bytes == pytest.approx(loaded_bytes, rel=0 if device.is_gpu else 0.02)
 
 

@@ -17,6 +17,7 @@ from mlxserve.core.units import format_size
 from mlxserve.ops.mlx import MlxOps
 from mlxserve.weights.gguf.reader import GgufReader
 from tests import llama_cpp, tiny, to_gguf
+from tests.ops.support import CountingCpuOps
 from tests.support import ROOT
 from tests.weights.gguf.support import ALL_OPS, MOE, load, rewrite
 from tests.weights.test_loader import prompt_logprobs
@@ -109,8 +110,8 @@ def test_quantising_a_float_file_equals_quantising_its_safetensors(ops, dtype, t
     implementation = "mlx" if ops is MlxOps else "cpu"
     ours, expected = (prompt_logprobs(implementation, each, quantize_bits=4) for each in (path, folder))
     np.testing.assert_allclose(ours, expected, atol=1e-3)
-    loaded_bytes = load(path, ops(mx.float16), bits=4)[1]
-    # The CPU kernels pad this tiny router.
+    counting = (MlxOps if ops is MlxOps else CountingCpuOps)(mx.float16)
+    loaded_bytes = load(path, counting, bits=4)[1] - getattr(counting, "packing_bytes", 0)
     assert estimated_bytes(path, 4, ops is not MlxOps) == pytest.approx(loaded_bytes, rel=0.02)
 
 

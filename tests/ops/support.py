@@ -1,0 +1,14 @@
+"""Shared by the tests of memory estimates."""
+
+from mlxserve.ops.cpu import CpuOps
+
+
+class CountingCpuOps(CpuOps):
+    """The estimate is of MLX's format. Packing pads narrow matrices and drops the biases of centred ones."""
+
+    packing_bytes = 0
+
+    def load_linear(self, parts):
+        linear = super().load_linear(parts)
+        self.packing_bytes += linear.nbytes - sum(part.nbytes for part in parts)
+        return linear
