@@ -7,6 +7,7 @@ import pytest
 from openai.types.responses import Response
 
 from mlxserve.core.errors import RequestFailedError
+from mlxserve.server.responses import output as output_items
 from mlxserve.server.responses.output import CustomCallItem
 from mlxserve.server.responses.tools import Offer
 from mlxserve.text.tools import Tool
@@ -142,6 +143,24 @@ def test_a_custom_input_is_the_same_however_it_is_split(arguments, expected):
         events = [event for text in random_split(rng, arguments) for event in item.add(text)]
         events += item.closing()
         assert "".join(event.get("delta", "") for event in events) == item.json["input"] == expected
+
+
+def test_a_long_custom_input_is_not_parsed_anew_at_every_token(monkeypatch):
+    parsed_chars = []
+    parse = output_items.custom_input
+    monkeypatch.setattr(output_items, "custom_input", lambda t: parsed_chars.append(len(t)) or parse(t))
+    item = CustomCallItem("c", Offer(Tool("t"), "t"))
+    events = [event for text in ['{"input": "', *["word"] * 5000, '"}'] for event in item.add(text)]
+    events += item.closing()
+    assert "".join(event.get("delta", "") for event in events) == "word" * 5000
+    assert sum(parsed_chars) < 200 * 20_000
+
+
+@pytest.mark.parametrize("text", [call(city=PATCH), call("apply_patch", input=PATCH)])
+def test_a_streamed_call_that_breaks_is_incomplete(server, text):
+    server.engine.say(text.replace('"}}', '" and "more"}}'))
+    output = agents.events(server, PATH, BASE | {"tools": TOOLS})[-1]["response"]["output"]
+    assert [item["status"] for item in output] == ["incomplete", "completed"]
 
 
 def test_a_request_like_codexs(server, caplog):

@@ -1,11 +1,15 @@
 """The items of a response's output, each with the events that build it."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from mlxserve.server.history import seal
 from mlxserve.server.responses.tools import Offer, custom_input
 from mlxserve.server.transport import Json
+
+# Parsing all of a long input at every token would take quadratic time, on the event loop.
+_GROWTH_BETWEEN_PARSES = 1.01
 
 
 class OutputItem(ABC):
@@ -16,6 +20,10 @@ class OutputItem(ABC):
     def __init__(self, fields: Json) -> None:
         self.json = fields | {"status": "in_progress"}
         self._texts: list[str] = []
+
+    @property
+    def broke_off(self) -> bool:
+        return False
 
     def opening(self) -> Iterator[Json]:
         return iter(())
@@ -93,11 +101,23 @@ def _call_fields(call_id: str, offer: Offer) -> Json:
     )
 
 
+def _is_json(pieces: list[str]) -> bool:
+    try:
+        json.loads("".join(pieces), parse_int=str)
+    except ValueError:
+        return False
+    return True
+
+
 class FunctionCallItem(OutputItem):
     id_prefix = "fc"
 
     def __init__(self, call_id: str, offer: Offer) -> None:
         super().__init__({"type": "function_call", **_call_fields(call_id, offer), "arguments": ""})
+
+    @property
+    def broke_off(self) -> bool:
+        return not _is_json(self._texts)
 
     def _delta(self, text: str) -> Json:
         return {"type": "response.function_call_arguments.delta", "delta": text}
@@ -114,19 +134,31 @@ class CustomCallItem(OutputItem):
 
     def __init__(self, call_id: str, offer: Offer) -> None:
         super().__init__({"type": "custom_tool_call", **_call_fields(call_id, offer), "input": ""})
-        self._arguments = ""
-        self._sent_chars = 0
+        self._arguments: list[str] = []
+        self._chars = self._parsed_chars = self._sent_chars = 0
+
+    @property
+    def broke_off(self) -> bool:
+        return not _is_json(self._arguments)
 
     def add(self, text: str) -> Iterator[Json]:
-        self._arguments += text
-        if news := (custom_input(self._arguments) or "")[self._sent_chars :]:
+        self._arguments.append(text)
+        self._chars += len(text)
+        if self._chars >= self._parsed_chars * _GROWTH_BETWEEN_PARSES:
+            yield from self._send_news()
+
+    def _send_news(self) -> Iterator[Json]:
+        self._parsed_chars = self._chars
+        if news := (custom_input("".join(self._arguments)) or "")[self._sent_chars :]:
             self._sent_chars += len(news)
             yield from super().add(news)
 
     def closing(self) -> Iterator[Json]:
-        if not self._sent_chars and self._arguments and custom_input(self._arguments) is None:
+        yield from self._send_news()
+        arguments = "".join(self._arguments)
+        if not self._sent_chars and arguments and custom_input(arguments) is None:
             # The model made up other arguments. The tool's complaint about them will tell it so.
-            yield from super().add(self._arguments)
+            yield from super().add(arguments)
         yield from super().closing()
 
     def _delta(self, text: str) -> Json:

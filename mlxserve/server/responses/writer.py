@@ -18,7 +18,6 @@ from mlxserve.server.responses.request import ResponseRequest
 from mlxserve.server.responses.tools import Offer
 from mlxserve.server.transport import Json
 from mlxserve.text.parts import AnswerText, CallStart, Part, ReasoningText
-from mlxserve.text.tools import Tool
 
 _KEY_CHARS = 32
 
@@ -83,7 +82,7 @@ class ResponseWriter:
 
     def _add(self, part: Part) -> Iterator[Json]:
         if isinstance(part, CallStart):
-            offer = self._offers.get(part.name) or Offer(Tool(part.name), part.name)
+            offer = self._offers[part.name]
             yield from self._open_item(
                 (CustomCallItem if offer.is_custom else FunctionCallItem)(part.id, offer)
             )
@@ -110,7 +109,7 @@ class ResponseWriter:
     def _close_item(self, status: str) -> Iterator[Json]:
         if item := self._open:
             yield from self._placed(item.closing())
-            item.json["status"] = status
+            item.json["status"] = "incomplete" if item.broke_off else status
             yield self._event("response.output_item.done", output_index=len(self._output) - 1, item=item.json)
 
     def _finish(self, status: str) -> Iterator[Json]:
