@@ -129,11 +129,11 @@ def main(words: list[str]) -> bool:
         "machine": owner_report.describe_machine(),
         "versions": owner_report.versions(llama and llama("decode")),
     }
-    if arguments.report:
-        about["doctor"] = owner_report.doctor()
     ours = [name for name in lineup.launches if name not in PEERS]
     pairs = [(name, peer) for peer in lineup.launches if peer in PEERS for name in ours]
     report = compare(plan, lineup.launches, pairs + [(name, OURS) for name in ours[1:]]) | about
+    if arguments.report:  # only now has a first start timed the kernels
+        report["doctor"] = owner_report.doctor()
     publish(report, arguments)
     if arguments.report:
         owner_report.write_report(owner_report.anonymous(report), arguments.report)

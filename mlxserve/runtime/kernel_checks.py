@@ -64,7 +64,9 @@ class _Case:
 
 
 def _floats(array: mx.array) -> NDArray[np.float32]:
-    return np.array(array.astype(mx.float32))
+    # Kernels compile at eval. An error raised while NumPy reads a lazy array would abort the process.
+    mx.eval(floats := array.astype(mx.float32))
+    return np.array(floats)
 
 
 def _softmax(scores: NDArray[Any]) -> NDArray[Any]:

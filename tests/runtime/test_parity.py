@@ -1,9 +1,11 @@
 """The whole engine against transformers, in float32."""
 
 import shutil
+import sys
 
 import pytest
 import torch
+import transformers
 
 from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.core.elastic import REST_TOKENS
@@ -36,8 +38,16 @@ def folder(request, tiny_qwen3, tmp_path_factory):
     return tiny_qwen3 if request.param == "qwen3" else hub_model(SMOLLM_135M)
 
 
+def first_layers(folder, count, target):
+    transformers.AutoModelForCausalLM.from_pretrained(folder, num_hidden_layers=count).save_pretrained(target)
+    shutil.copy(folder / "tokenizer.json", target)
+    return target
+
+
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-def test_alone_batched_cached_and_preempted(implementation, folder):
+def test_alone_batched_cached_and_preempted(implementation, folder, tmp_path):
+    if open_checkpoint(folder).config.layers > 3 and implementation != "cpu" and sys.platform != "darwin":
+        folder = first_layers(folder, 3, tmp_path)  # stock MLX on a CPU takes minutes for them all
     pool_bytes = 6 * PAGE_TOKENS * open_checkpoint(folder).config.kv_bytes_per_token(4)
     with engine_on(implementation, folder, kv_bytes=pool_bytes, max_step_tokens=24) as engine:
         long_prompt = tiny.random_tokens(0, 37)

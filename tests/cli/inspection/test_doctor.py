@@ -12,6 +12,7 @@ from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import GIB
 from mlxserve.ops.cpu import CpuOps
 from mlxserve.ops.mlx import MlxOps
+from mlxserve.ops.mlx import MlxOps
 from mlxserve.runtime import checkup
 from tests.product.support import run_command
 from tests.product.test_mac_branch import calls, fake_mac
@@ -68,6 +69,8 @@ def test_an_old_mac_with_wrong_kernels(tmp_path):
 @on_linux
 def test_a_wrong_cpu_kernel_fails():
     class Wrong(CpuOps):
+        chain = MlxOps.chain  # a recording would pass the fault by
+
         def swiglu(self, gate_up):
             return super().swiglu(gate_up) * 1.01
 
