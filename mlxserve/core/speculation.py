@@ -1,8 +1,8 @@
 """Decides which guesses a step checks.
 
-Each sequence has an account, in seconds. It earns a small share of the time spent on it, and whatever its
-right guesses save, and it pays for all its guesses. It stops guessing while in debt, which bounds the loss
-on text that cannot be guessed.
+Each sequence has an account, in seconds. It earns a small share of the time that it runs, and whatever its
+right guesses save. It pays for the delay that guesses cause, its neighbours' too. Nobody guesses while one
+of the batch is in debt, which bounds the loss of every client whose text cannot be guessed.
 """
 
 from collections.abc import Mapping
@@ -72,10 +72,9 @@ class Speculator:
 
     def wishes(self, batch: list[Sequence], most_guesses: int) -> list[Wish]:
         """For a step in which each of `batch` decodes one token."""
-        plain_seconds = self._costs.plain_seconds(len(batch), sum(len(each.tokens) for each in batch))
-        if not plain_seconds:
+        token_seconds = self._costs.plain_seconds(len(batch), sum(len(each.tokens) for each in batch))
+        if not token_seconds:
             return []
-        token_seconds = plain_seconds / len(batch)
         wishes = self._from_lookup(batch, most_guesses, token_seconds) if self._limits.lookup_guesses else []
         if not wishes and self._limits.draft_model:
             return self._from_model(batch, most_guesses, token_seconds)
@@ -84,8 +83,7 @@ class Speculator:
     def note(self, step: Step, result: StepResult, live: Mapping[int, Sequence]) -> None:
         chunks, batch = step.chunks, len(step.chunks)
         depth_tokens = sum(chunk.start + 1 for chunk in chunks)
-        total_tokens = sum(chunk.count for chunk in chunks)
-        is_plain = total_tokens == batch and not step.speculates
+        is_plain = not step.speculates and all(chunk.count == 1 for chunk in chunks)
         # The first plain step after another kind could not overlap with it, so it is slower than the rest.
         if is_plain and self._was_plain:
             self._costs.note_plain(batch, depth_tokens, result.seconds)
@@ -94,35 +92,30 @@ class Speculator:
             if chunk.guesses and (sequence := live.get(chunk.sequence_id)):
                 # The draft model has read all its guesses but the last.
                 sequence.drafted += min(len(result.tokens[sequence.id]), chunk.guesses) - 1
-        if not step.speculates:
-            for chunk in chunks:
-                if chunk.sequence_id in live:
-                    self._account(chunk.sequence_id).seconds += (
-                        _STAKE * result.seconds * chunk.count / total_tokens
-                    )
-        elif plain_seconds := self._costs.plain_seconds(batch, depth_tokens):
-            if total_tokens > batch:
+        for chunk in chunks:
+            if chunk.sequence_id in live:
+                self._account(chunk.sequence_id).seconds += _STAKE * result.seconds
+        if step.speculates and (plain_seconds := self._costs.plain_seconds(batch, depth_tokens)):
+            if any(chunk.guesses for chunk in chunks):
                 self._settle_guesses(step, result, plain_seconds)
             else:
-                self._settle_reading(step, max(result.seconds - plain_seconds, 0), plain_seconds / batch)
+                self._settle_reading(step, max(result.seconds - plain_seconds, 0), plain_seconds)
 
     def _account(self, sequence_id: int) -> _Account:
         if sequence_id not in self._accounts:
             self._accounts[sequence_id] = _Account(self._usual_agreement)
         return self._accounts[sequence_id]
 
-    def _room(self, sequence: Sequence, most: int, overdraft_seconds: float) -> int:
-        is_solvent = self._account(sequence.id).seconds + overdraft_seconds >= 0
-        return min(most, sequence.final_length - len(sequence.tokens) - 1) if is_solvent else 0
+    def _lowest_seconds(self, batch: list[Sequence]) -> float:
+        return min(self._account(sequence.id).seconds for sequence in batch)
 
     def _from_lookup(self, batch: list[Sequence], most: int, token_seconds: float) -> list[Wish]:
-        offers = []
+        offers, can_pay = [], self._lowest_seconds(batch) >= -_OVERDRAFT_TOKENS * token_seconds
         for sequence in batch:
             account = self._account(sequence.id)
             account.lookup = account.lookup or Lookup(sequence.tokens)
             account.lookup.index_back(ceil_div(_INDEXED_PER_STEP, len(batch)))
-            room = self._room(sequence, _MOST_GUESSES, _OVERDRAFT_TOKENS * token_seconds)
-            offers.append(account.lookup.guesses(room, _LEAST_CHANCE))
+            offers.append(account.lookup.guesses(can_pay * _room(sequence, _MOST_GUESSES), _LEAST_CHANCE))
         counts = self._costs.worth_checking("lookup", [chances for _, chances in offers], most)
         return [
             Wish(sequence, count, tuple(tokens[:count]))
@@ -131,13 +124,14 @@ class Speculator:
         ]
 
     def _from_model(self, batch: list[Sequence], most: int, token_seconds: float) -> list[Wish]:
+        overdraft_seconds = (_OVERDRAFT_TOKENS + self._loan_tokens) * token_seconds
+        spare_seconds = self._lowest_seconds(batch) + overdraft_seconds
         chances = []
         for sequence in batch:
             account, behind = self._account(sequence.id), len(sequence.tokens) - sequence.drafted
             # Until reading has been timed, the first piece of it is taken on trust.
             reading_seconds = max(behind - _FREE_READING_TOKENS, 0) * (self._reading_seconds or 0)
-            overdraft_seconds = (_OVERDRAFT_TOKENS + self._loan_tokens) * token_seconds
-            room = self._room(sequence, _MOST_MODEL_GUESSES, overdraft_seconds - reading_seconds)
+            room = _room(sequence, _MOST_MODEL_GUESSES) if reading_seconds <= spare_seconds else 0
             chances.append([account.agreement**ahead for ahead in range(1, room + 1)])
         counts = self._costs.worth_checking("model", chances, most)
         if not any(counts):
@@ -181,12 +175,12 @@ class Speculator:
         # The smoothed cost, so that a hiccup of the machine is not put on one sequence's account.
         cost = self._costs.note_guesses(source, batch, guesses, result.seconds / plain_seconds)
         for chunk in step.chunks:
-            if not chunk.guesses or (account := self._accounts.get(chunk.sequence_id)) is None:
+            if (account := self._accounts.get(chunk.sequence_id)) is None:
                 continue
             right = len(result.tokens[chunk.sequence_id]) - 1
-            won_tokens = right - cost * chunk.guesses
-            account.seconds += (_STAKE + won_tokens) * plain_seconds / batch
-            if source == "model":
+            won_tokens = right - cost * guesses / batch
+            account.seconds += won_tokens * plain_seconds
+            if source == "model" and chunk.guesses:
                 self._change_loan(won_tokens)
                 account.plain_tokens = 0
                 for is_right in [True] * right + [False] * (right < chunk.guesses):
@@ -201,6 +195,11 @@ class Speculator:
         seen = seconds / chunk.count
         # Too high a figure stops reading, and so is not mended. Hence it is never above what was just seen.
         self._reading_seconds = min(seen, ((self._reading_seconds or seen) + seen) / 2)
-        if account := self._accounts.get(chunk.sequence_id):
-            account.seconds -= seconds
-            account.reading_tokens += seconds / token_seconds
+        for delayed in step.chunks:
+            if account := self._accounts.get(delayed.sequence_id):
+                account.seconds -= seconds
+                account.reading_tokens += seconds / token_seconds / len(step.chunks)
+
+
+def _room(sequence: Sequence, most: int) -> int:
+    return min(most, sequence.final_length - len(sequence.tokens) - 1)

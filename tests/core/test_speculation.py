@@ -75,6 +75,22 @@ def test_it_backs_off(overlaps, clients, predict, case):
     assert speedup(overlaps, predict, clients, **case) > 0.95
 
 
+@both_modes
+def test_a_neighbour_that_copies_does_not_slow_down_prose(overlaps):
+    def finished_at(lookup_guesses):
+        engine, runner = make(overlaps, pages=2000, max_step_tokens=256, lookup_guesses=lookup_guesses)
+        runner.predict = lambda digest, length: digest % 200 if length < len(TEXT) else edits(digest, length)
+        runner.step_seconds = lambda step: 0.01 + 0.001 * sum(chunk.count for chunk in step.chunks)
+        engine.add(0, Request(TEXT, 5000))
+        engine.add(1, Request((210,), 250))
+        while not any(id_ == 1 and output.finish_reason for id_, output in engine.advance()):
+            pass
+        assert (engine.stats().accepted_tokens_total > 0) == lookup_guesses
+        return runner.seconds
+
+    assert finished_at(False) / finished_at(True) > 0.95
+
+
 def test_the_draft_model_does_not_read_a_cached_prefix_again():
     engine, runner = make(pages=2000, max_step_tokens=256, draft_model=True)
     runner.step_seconds = lambda step: 0.01 + 0.0001 * len(step.draft_chunks)

@@ -12,7 +12,6 @@ from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import GIB
 from mlxserve.ops.cpu import CpuOps
 from mlxserve.ops.mlx import MlxOps
-from mlxserve.ops.mlx import MlxOps
 from mlxserve.runtime import checkup
 from tests.product.support import run_command
 from tests.product.test_mac_branch import calls, fake_mac
