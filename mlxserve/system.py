@@ -28,6 +28,12 @@ def resident_bytes() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
+def release_freed_memory() -> None:
+    """glibc keeps what reading a tokenizer or a long request freed. Other C libraries lack this call."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def cgroup_folders(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
     """This process's groups for a controller and all their ancestors, each with whether it is version 2."""
     try:

@@ -12,7 +12,7 @@ from mlxserve.core.units import MIB, ceil_div
 
 _UPDATE_EVERY_SECONDS = 0.5
 # Coarse, so that the entry is not rewritten for every small allocation.
-_STEP_BYTES = 16 * MIB
+_STEP_BYTES = 4 * MIB
 
 
 class FrontShare:
@@ -37,6 +37,8 @@ class FrontShare:
 
     def _keep(self) -> None:
         while not self._leaving.is_set():
+            if system.resident_bytes() > self._tenant.entry.fixed_bytes:
+                system.release_freed_memory()
             if self._tenant.hold_fixed(ceil_div(system.resident_bytes(), _STEP_BYTES) * _STEP_BYTES):
                 self._tenant.update(since=0)
             self._leaving.wait(_UPDATE_EVERY_SECONDS)
