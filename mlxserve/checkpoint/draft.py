@@ -1,7 +1,22 @@
-"""Whether one model can guess for another."""
+"""Whether one model can guess for another, and how it is loaded for that."""
 
-from mlxserve.checkpoint.checkpoint import Checkpoint
+from collections.abc import Mapping
+from dataclasses import replace
+
+from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
+from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.weight_sizes import is_quantised, stored_tensors
 from mlxserve.core.errors import UserError
+from mlxserve.core.settings import EngineSettings
+
+
+def draft_settings(
+    config: ModelConfig, tensors: Mapping[str, TensorEntry] | None, settings: EngineSettings
+) -> EngineSettings:
+    """The served model's, but a draft model that is quantised already stays as it is."""
+    return (
+        replace(settings, quantize_bits=None) if is_quantised(stored_tensors(config, tensors)) else settings
+    )
 
 
 def check_draft(served: Checkpoint, draft: Checkpoint) -> None:

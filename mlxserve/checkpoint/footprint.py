@@ -9,6 +9,7 @@ from dataclasses import astuple, dataclass, replace
 from mlxserve.checkpoint import weight_sizes
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.draft import draft_settings
 from mlxserve.checkpoint.scratch_sizes import FLOAT32_BYTES, Scratch, cpu_scratch, mlx_scratch, widths
 from mlxserve.core.budget import Budget, PoolShape, allowed_bytes
 from mlxserve.core.errors import UserError
@@ -122,8 +123,7 @@ def _with_draft(
     served: Footprint, served_scratch: Scratch, draft: Headers, settings: EngineSettings, device: DeviceInfo
 ) -> tuple[Footprint, Scratch]:
     config, tensors = draft
-    if weight_sizes.is_quantised(weight_sizes.stored_tensors(config, tensors)):
-        settings = replace(settings, quantize_bits=None)
+    settings = draft_settings(config, tensors, settings)
     # Past its own context it only guesses badly.
     config = replace(config, max_position_embeddings=served.limits.max_model_len)
     small, small_scratch = _shallow(config, tensors, settings, device)

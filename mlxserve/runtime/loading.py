@@ -1,10 +1,10 @@
 """From a checkpoint to a model that has run once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from mlxserve.checkpoint.checkpoint import Checkpoint
-from mlxserve.checkpoint.weight_sizes import is_quantised, stored_tensors
+from mlxserve.checkpoint.draft import draft_settings
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.wire import Progress
@@ -53,8 +53,7 @@ def load_draft(
     served: Backend,
     report: Callable[[Progress], None],
 ) -> Loaded:
-    if is_quantised(stored_tensors(checkpoint.config, checkpoint.tensors)):
-        settings = replace(settings, quantize_bits=None)
+    settings = draft_settings(checkpoint.config, checkpoint.tensors, settings)
     # Two sets of spinning threads would fight for the cores.
     shares_threads = isinstance(served.ops, cpu.CpuOps) and not cpu.unsupported_reason(
         checkpoint.config.head_size
