@@ -20,6 +20,12 @@ class Limits:
     """The depth at which attention costs a token as much as the weights do."""
     lookup_guesses: bool = False
     draft_model: bool = False
+    snapshot_pages: int = 0
+    """The size of a snapshot: a sequence's unfinished page, and its state. 0 takes none."""
+    has_state: bool = False
+    """Some layers keep a state in place of pages, so a sequence can go on only from a snapshot."""
+    private_pages: bool = False
+    """The runner copies a sequence's pages into a cache of its own, so a page costs once for each holder."""
 
     @property
     def max_step_sampled(self) -> int:

@@ -40,6 +40,10 @@ class Request:
     """An llguidance grammar that the whole output must match. It ends with a stop token."""
     embeds: bool = False
     """Its one output then carries an embedding, and no real token. `max_tokens` is 1."""
+    cache_salt: str = ""
+    """Only requests with the same salt share cached pages."""
+    message_ends: tuple[int, ...] = ()
+    """Lengths of the prompt that a later prompt is likely to begin with."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """What the scheduler asks of a runner. A step carries only changes, so its size does not grow with depth."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -14,6 +14,13 @@ class Start:
     sequence_id: int
     request: Request
     generated: tuple[int, ...]
+    snapshot: tuple[int, ...] = ()
+    """Pages that `PageStore.save` filled at the position where its first chunk starts, maybe inside a page.
+
+    They are intact until `launch` returns.
+    """
+    spare_pages: tuple[int, ...] = ()
+    """With private pages: they pay for its copies of pages that others hold, so must hold nothing."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +74,29 @@ class StepResult:
     failures: dict[int, str] = field(default_factory=dict)
 
 
+class PageStore(Protocol):
+    """The contents of pages. Each call takes effect at once, after the steps that were launched."""
+
+    def reserve(self, pages: int) -> None:
+        """Have at least this many."""
+
+    def read(self, pages: Sequence[int]) -> list[bytes]:
+        """Of full pages, whoever holds them, and of those of snapshots."""
+
+    def write(self, contents: Mapping[int, bytes]) -> None:
+        """Puts back what `read` gave, perhaps in another process and at another page number."""
+
+    def save(self, sequence_id: int, pages: Sequence[int]) -> None:
+        """Fills `snapshot_pages` pages with all that a running sequence has beyond its full pages."""
+
+    def vacate(self, sequence_id: int) -> None:
+        """With private pages only: the sequence has left the batch, and its full pages must outlast it."""
+
+
 class Runner(Protocol):
+    @property
+    def store(self) -> PageStore: ...
+
     @property
     def overlaps(self) -> bool:
         """Whether `launch` returns while the device still works, so that the next step can be built."""

@@ -103,6 +103,12 @@ class LayerCache(Protocol):
     def shrink(self, pages: int, moves: Mapping[int, int]) -> None:
         """Copy each page in `moves` to its new place, then hand all but the first `pages` to the system."""
 
+    def read(self, pages: Sequence[int]) -> NDArray[np.uint8]:
+        """A copy of these pages, one a row. Called between steps."""
+
+    def write(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
+        """The inverse of `read`. Any bytes are kept as they are."""
+
 
 class Ops(Protocol):
     backend: str

@@ -3,7 +3,7 @@
 import contextlib
 import mmap
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,6 +61,12 @@ class CpuCache:
         for source, target in moves.items():
             self.pages[target] = self.pages[source]
         self._resize(pages)
+
+    def read(self, pages: Sequence[int]) -> NDArray[np.uint8]:
+        return self.pages[list(pages)]
+
+    def write(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
+        self.pages[list(pages)] = contents
 
     def _resize(self, pages: int) -> None:
         """Remaps the memory, so nothing is copied or held twice."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
 from mlxserve.core.errors import UserError
 from mlxserve.ops import mlx_experts, mlx_int8
@@ -62,8 +63,19 @@ class MlxCache:
         # A slice would keep the whole buffer alive; a gather makes a new one.
         sources = np.arange(pages, dtype=np.int32)
         sources[list(moves.values())] = list(moves)
-        slots = sources[:, None] * self._page_tokens + np.arange(self._page_tokens, dtype=np.int32)
-        self._replace(self.slots[mx.array(slots.ravel())])
+        self._replace(self.slots[self._slots_of(sources)])
+
+    def read(self, pages: Sequence[int]) -> NDArray[np.uint8]:
+        return np.asarray(self.slots[self._slots_of(pages)].view(mx.uint8)).reshape(len(pages), -1)
+
+    def write(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
+        slots = mx.array(contents).view(self.slots.dtype).reshape(-1, *self.slots.shape[1:])
+        self.slots[self._slots_of(pages)] = slots
+        mx.eval(self.slots)
+
+    def _slots_of(self, pages: Sequence[int] | NDArray[np.int32]) -> mx.array:
+        first_slots = np.asarray(pages, np.int32)[:, None] * self._page_tokens
+        return mx.array((first_slots + np.arange(self._page_tokens, dtype=np.int32)).ravel())
 
     def _replace(self, slots: mx.array) -> None:
         self.slots = slots

@@ -1,6 +1,9 @@
 """The memory behind the scheduler's page numbers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+
+import numpy as np
 
 from mlxserve.ops.base import AttentionSpec, Ops
 
@@ -31,6 +34,24 @@ class KvPool:
             cache.grow(pages)
         self._pages = pages
         self._after_resize()
+
+    def read(self, pages: Sequence[int]) -> list[bytes]:
+        self._ops.wait()
+        layers = [cache.read(pages) for cache in self.caches]
+        return [b"".join(layer[row].data for layer in layers) for row in range(len(pages))]
+
+    def write(self, contents: Mapping[int, bytes]) -> None:
+        self._ops.wait()
+        rows = [np.frombuffer(content, np.uint8) for content in contents.values()]
+        ends = accumulate(cache.nbytes // self._pages for cache in self.caches)
+        start = 0
+        for cache, end in zip(self.caches, ends, strict=True):
+            cache.write(list(contents), np.stack([row[start:end] for row in rows]))
+            start = end
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(cache.nbytes for cache in self.caches) // self._pages
 
     def shrink(self, pages: int, moves: Mapping[int, int]) -> None:
         pages = max(pages, 1)  # not every array may be empty

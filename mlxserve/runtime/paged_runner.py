@@ -16,6 +16,7 @@ from mlxserve.runtime.grammar import Grammars
 from mlxserve.runtime.kv_pool import KvPool
 from mlxserve.runtime.launch import Launch
 from mlxserve.runtime.logprobs import PendingLogprobs
+from mlxserve.runtime.paged_store import PagedStore
 from mlxserve.runtime.sampler import Rows, SamplerState, sample
 
 
@@ -38,6 +39,7 @@ class PagedRunner:
         self._pool = pool
         self._drafter = drafter
         self._pools = [pool, drafter.pool] if drafter else [pool]
+        self.store = PagedStore(self._pools)
         self._vocab_size = text.vocab_size
         self.grammars = Grammars(text)
         self._members: dict[int, _Member] = {}
@@ -50,8 +52,7 @@ class PagedRunner:
 
     def launch(self, step: Step) -> None:
         launch = Launch()
-        for pool in self._pools:
-            pool.reserve(step.pool_pages)
+        self.store.reserve(step.pool_pages)
         for sequence_id in step.ended:
             del self._members[sequence_id]
         for start in step.started:

@@ -38,6 +38,10 @@ class SimulatedRunner:
         self._tables = {}
         self._results = deque()
 
+    @property
+    def store(self):
+        return self
+
     def launch(self, step):
         self.steps.append(step)
         self.calls.append("launch")
