@@ -103,7 +103,7 @@ def ours(gpu: PaperGpu, batch: int, depth: int, sampling: Sampling) -> Advance:
     limits = Limits(
         PAGE_TOKENS, depth + MAX_TOKENS, batch, batch * depth, max_chunk_pairs=2**40, lookup_guesses=True
     )
-    engine = Engine(Scheduler(limits, PagePool(pages, pages)), runner)
+    engine = Engine(Scheduler(limits, PagePool(pages, pages), runner.store), runner)
     for row in range(batch):
         engine.add(row, Request((row,) * depth, MAX_TOKENS, replace(sampling, seed=row)))
     while len(engine.advance()) < batch:

@@ -102,6 +102,10 @@ class ServerFlags:
     no_enable_prefix_caching: Annotated[
         bool, _option("Turn the prefix cache off.", "--no-enable-prefix-caching")
     ] = False
+    swap_space: Annotated[
+        str | None,
+        _option("The most that the disk cache may take. A bare number is GiB; 0 is off.", metavar="SIZE"),
+    ] = None
     attention: Annotated[AttentionPath, _option("Insist on our kernels, or on plain MLX ops (gather).")] = (
         "auto"
     )
@@ -139,6 +143,8 @@ class ServerFlags:
             raise UserError("--kv-idle-timeout must be a number of seconds, such as 300.")
         if self.tool_call_parser is not None:
             parser_name(self.tool_call_parser)
+        if self._swap_bytes() and self.no_enable_prefix_caching:
+            raise UserError("--swap-space sizes the prefix cache that --no-enable-prefix-caching turns off.")
         self.memory()
 
     def log_already_so(self) -> None:
@@ -153,6 +159,17 @@ class ServerFlags:
         return MemorySettings(
             _size("--memory-limit", self.memory_limit), self.gpu_memory_utilization, kv_bytes
         )
+
+    def _swap_bytes(self) -> int | None:
+        if self.swap_space is None:
+            return None
+        is_bare = self.swap_space.strip().replace(".", "", 1).isdigit()
+        try:
+            return parse_size(self.swap_space + "g" * is_bare)
+        except UserError:
+            raise UserError(
+                f"--swap-space: {self.swap_space!r} is not a size. Write 16, 512MiB or 0."
+            ) from None
 
     def engine_settings(self, model_path: Path, draft_model_path: Path | None = None) -> EngineSettings:
         step_tokens = self.max_num_batched_tokens
@@ -169,6 +186,7 @@ class ServerFlags:
             kv_cache_dtype=self.kv_cache_dtype,
             quantize_bits=int(self.quantize) if self.quantize else None,
             prefix_caching=not self.no_enable_prefix_caching,
+            swap_bytes=self._swap_bytes(),
             attention=self.attention,
             wire=not self.no_wire,
             threads=self.threads,

@@ -49,7 +49,7 @@ def read_setting(name: str, value: object, where: str, folder: Path | None = Non
     """With the `folder` of a file the value must have the right type; without, it is a variable's text."""
     name = _ALIASES.get(name, name)
     kind, option = _DECLARATIONS[name]
-    if name == "quantize" and type(value) is int:
+    if name in ("quantize", "swap_space") and type(value) in (int, float):
         value = str(value)
     if name == "chat_template":
         return {name: (folder or Path()) / Path(checked(value, str, where)).expanduser()}

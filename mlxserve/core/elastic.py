@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from mlxserve.core.disk.disk import Disk
+from mlxserve.core.disk.tier import POLL_SECONDS, DiskTier
 from mlxserve.core.engine import Engine
 from mlxserve.core.guard import Guard, Vitals, size_class
 from mlxserve.core.limits import Limits
@@ -23,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 REST_TOKENS = 2048
 _PREFIX_CACHE_FLOOR_TOKENS = 16384
+_CACHE_FLOOR_SNAPSHOTS = 16
 # How often the ledger is consulted.
 _WORKING_SECONDS, _BLOCKED_SECONDS, _IDLE_SECONDS = 0.25, 0.05, 0.5
 _VITALS_SECONDS = 2
@@ -38,6 +41,7 @@ class Surroundings:
     sharing: SharingSettings = field(default_factory=SharingSettings)
     read_vitals: Callable[[], Vitals] = lambda: Vitals(UNLIMITED_BYTES)
     clock: Callable[[], float] = time.time
+    disk: Disk | None = None
 
 
 class ElasticEngine:
@@ -51,8 +55,10 @@ class ElasticEngine:
         self._tenant = around.tenant
         self._guard = Guard()
         cache_floor_pages = _PREFIX_CACHE_FLOOR_TOKENS // limits.page_tokens
+        cache_floor_pages += _CACHE_FLOOR_SNAPSHOTS * limits.snapshot_pages
         self._pool = PagePool(capacity_pages, 0, cache_floor_pages, self._claim)
-        self._scheduler = Scheduler(limits, self._pool)
+        self._tier = DiskTier(around.disk, self._pool, runner.store) if around.disk else None
+        self._scheduler = Scheduler(limits, self._pool, runner.store, self._tier)
         self._engine = Engine(self._scheduler, runner, self._note_step)
         self._stepped_at = self._worked_at = self._began_at = around.clock()
         self._next_review_at = self._next_vitals_at = 0.0
@@ -69,9 +75,15 @@ class ElasticEngine:
     @property
     def pause_seconds(self) -> float:
         """How long to wait for messages before the next `advance`."""
-        if not self.busy:
-            return _IDLE_SECONDS
-        return _BLOCKED_SECONDS if self._is_blocked else 0
+        if self.busy and not self._is_blocked:
+            return 0
+        if self._awaits_disk:
+            return POLL_SECONDS
+        return _BLOCKED_SECONDS if self.busy else _IDLE_SECONDS
+
+    @property
+    def _awaits_disk(self) -> bool:
+        return self._tier is not None and self._tier.is_awaited
 
     def add(self, request_id: int, request: Request, arrived_at: float | None = None) -> None:
         now = self._around.clock()
@@ -84,13 +96,26 @@ class ElasticEngine:
         self._engine.cancel(request_id)
 
     def stats(self) -> EngineStats:
-        return self._engine.stats()
+        if self._tier is None:
+            return self._engine.stats()
+        return replace(
+            self._engine.stats(),
+            disk_read_bytes_total=self._tier.fetcher.read_bytes,
+            disk_written_bytes_total=self._tier.disk.written_bytes,
+        )
+
+    def close(self) -> None:
+        """Gives the disk a moment to take the last pages."""
+        if self._tier:
+            self._tier.close()
 
     def advance(self) -> list[Event]:
         now = self._around.clock()
         # The second test allows for a clock that is set back.
         is_due = not now < self._next_review_at <= now + _WORKING_SECONDS
-        events = self._review(now) if is_due or self.pause_seconds else []
+        events = self._review(now) if is_due or self.pause_seconds > POLL_SECONDS else []
+        if self._tier and self._tier.work(is_idle=not self.busy or self._is_blocked):
+            self._stepped_at = now
         self._began_at = self._around.clock()
         events += self._engine.advance()
         self._is_blocked = not self._engine.made_progress
@@ -134,15 +159,16 @@ class ElasticEngine:
         share = self._tenant.share
         sequences = [each for each in self._scheduler.sequences if each.has_begun or not share.must_unload]
         batch = sequences[: self._limits.max_num_seqs]
-        room_tokens = self._tokens(share.room_bytes)
+        room_tokens, page_tokens = self._tokens(share.room_bytes), self._limits.page_tokens
 
         def promised(sequence: Sequence) -> int:
             return sequence.final_length if sequence.has_begun else min(sequence.final_length, room_tokens)
 
         def soon(sequence: Sequence) -> int:
             needed = len(sequence.tokens) + 1
-            ahead = needed * _SLACK + self._limits.page_tokens
-            return self._pages(max(needed, min(ahead, promised(sequence), room_tokens)))
+            ahead = min(needed * _SLACK + page_tokens, promised(sequence))
+            beside = (self._limits.snapshot_pages + len(sequence.spare_pages)) * page_tokens
+            return self._pages(max(needed, min(ahead + beside, room_tokens)))
 
         leading = [each for index, each in enumerate(batch) if each.has_begun or index == 0]
         self._tenant.update(

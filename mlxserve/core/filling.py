@@ -87,6 +87,8 @@ class Filling:
 
     def _affordable(self, sequence: Sequence) -> int:
         count = self._within_bounds(sequence.computed, sequence.gap)
+        if sequence.snapshots_due:
+            count = min(count, sequence.snapshots_due[-1] - sequence.computed)
         if len(sequence.unscored) > self.scored_left:
             count = min(count, sequence.unscored.start + self.scored_left - sequence.computed)
         return count

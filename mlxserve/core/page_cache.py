@@ -42,8 +42,8 @@ class PageCache:
         for page in pages:
             self._ranks.pop(page, None)
 
-    def note_used(self, pages: Sequence[int], is_conversation: bool) -> None:
-        until = self._now + len(pages) * (_CONVERSATION_GRACE if is_conversation else _GRACE)
+    def note_used(self, pages: Sequence[int], worth_pages: int, is_conversation: bool) -> None:
+        until = self._now + worth_pages * (_CONVERSATION_GRACE if is_conversation else _GRACE)
         for page in pages:
             self._kept_until[page] = max(until, self._kept_until.get(page, 0))
 

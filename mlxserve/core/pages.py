@@ -14,9 +14,19 @@ _GROWTH_FACTOR = 1.5
 _CACHE_FACTOR = 4
 
 
+def root_key(salt: str) -> bytes:
+    """Hashed apart from pages, so that no salt can pass for the pages under another."""
+    return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=16, person=b"salt").digest()
+
+
 def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full page by its tokens and everything before them."""
     return hashlib.blake2b(previous_key + array("i", tokens).tobytes(), digest_size=16).digest()
+
+
+def part_keys(key: bytes, pages: int) -> list[bytes]:
+    """Names the pages of something that takes several."""
+    return [key, *(page_key(key, [index]) for index in range(1, pages))]
 
 
 class PagePool:
@@ -43,6 +53,8 @@ class PagePool:
         self._evicted_keys: OrderedDict[bytes, None] = OrderedDict()
         self.drafted: set[int] = set()
         """Full pages whose KV the draft model has computed too."""
+        self.on_evict: Callable[[bytes], None] = lambda key: None
+        """Called while the page can still be found."""
         self._grow_to(initial_pages)
 
     @property
@@ -56,14 +68,40 @@ class PagePool:
     def find(self, key: bytes) -> int | None:
         return self._page_by_key.get(key)
 
+    def find_all(self, keys: Sequence[bytes]) -> list[int]:
+        """All their pages, or none."""
+        pages = [self._page_by_key[key] for key in keys if key in self._page_by_key]
+        return pages if len(pages) == len(keys) else []
+
+    def is_held(self, page: int) -> bool:
+        return page in self._holders
+
     def publish(self, page: int, key: bytes) -> None:
-        """Make a full page findable. Of two pages with the same contents, the first keeps the name."""
+        """Make a held, full page findable. A twin keeps the name only if it is held too."""
+        if (twin := self.find(key)) is not None and twin in self._cached:
+            self.withdraw([key])
         if key not in self._page_by_key:
             self._page_by_key[key] = page
             self._key_by_page[page] = key
         if key in self._evicted_keys:
             del self._evicted_keys[key]
             self._cached.note_regret()
+
+    def publish_together(self, pages: Sequence[int], keys: Sequence[bytes]) -> None:
+        """For the parts of a snapshot, which must never be mixed with those of its twin."""
+        if len(keys) > 1:
+            self.withdraw(keys)
+        for page, key in zip(pages, keys, strict=True):
+            self.publish(page, key)
+
+    def withdraw(self, keys: Sequence[bytes]) -> None:
+        for key in keys:
+            if (page := self._page_by_key.pop(key, None)) is None:
+                continue
+            del self._key_by_page[page]
+            if page in self._cached:
+                self._cached.take([page])
+                self._blank.append(page)
 
     def acquire(self, shared: Sequence[int], fresh_count: int) -> list[int] | None:
         """Hold the `shared` pages and that many fresh ones, or nothing if they do not all fit."""
@@ -82,8 +120,9 @@ class PagePool:
         self.drafted.difference_update(fresh)
         return [*shared, *fresh]
 
-    def release(self, pages: Sequence[int], is_conversation: bool = False) -> None:
-        self._cached.note_used(pages, is_conversation)
+    def release(self, pages: Sequence[int], is_conversation: bool = False, depth_pages: int = 0) -> None:
+        """A snapshot is worth as much as the `depth_pages` before it."""
+        self._cached.note_used(pages, max(len(pages), depth_pages), is_conversation)
         # Last page first, so that a prefix is evicted from its end and its start stays of use.
         for page in reversed(pages):
             self._holders[page] -= 1
@@ -130,6 +169,7 @@ class PagePool:
 
     def _evict(self) -> int:
         page = self._cached.evict()
+        self.on_evict(self._key_by_page[page])
         key = self._key_by_page.pop(page)
         del self._page_by_key[key]
         self._evicted_keys[key] = None

@@ -7,17 +7,19 @@ so any request that fits the pool alone finishes.
 
 from collections import Counter, deque
 from collections.abc import Collection
-from itertools import islice, takewhile
+from itertools import islice
 
+from mlxserve.core.disk.tier import DiskTier
 from mlxserve.core.filling import Filling
 from mlxserve.core.limits import Limits
 from mlxserve.core.pace import Pace
 from mlxserve.core.pages import PagePool
 from mlxserve.core.request import Failure, Output, Request
+from mlxserve.core.reuse import Reuse
 from mlxserve.core.sequence import Sequence
 from mlxserve.core.speculation import Speculator, Wish
 from mlxserve.core.status import EngineStats
-from mlxserve.core.step import Start, Step, StepResult
+from mlxserve.core.step import PageStore, Start, Step, StepResult
 from mlxserve.core.units import ceil_div
 
 Event = tuple[int, Output | Failure]
@@ -27,11 +29,14 @@ _PASSING_SHARE = 0.75
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, pool: PagePool) -> None:
+    def __init__(
+        self, limits: Limits, pool: PagePool, store: PageStore, tier: DiskTier | None = None
+    ) -> None:
         if limits.max_model_len > pool.capacity_pages * limits.page_tokens:
             raise ValueError("the pool cannot hold one sequence of max_model_len")
         self._limits = limits
         self._pool = pool
+        self._reuse = Reuse(limits, pool, store, tier)
         self._sequences: dict[int, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # in order of admission
@@ -40,7 +45,7 @@ class Scheduler:
         self._in_flight: deque[Step] = deque()
         self._pace = Pace(limits.step_seconds, limits.even_depth_tokens)
         self._speculator = Speculator(limits) if limits.lookup_guesses or limits.draft_model else None
-        self.admissible_tokens = limits.max_model_len
+        self.admissible_tokens = pool.capacity_pages * limits.page_tokens
         """The longest that a sequence which begins now may become. A longer prompt waits."""
 
     @property
@@ -62,17 +67,23 @@ class Scheduler:
         self._sequences[sequence_id] = sequence
         self._waiting.append(sequence)
 
-    def remove(self, sequence_id: int) -> None:
-        """Finish or cancel a sequence. What it has computed stays in the prefix cache."""
+    def remove(self, sequence_id: int, has_failed: bool = False) -> None:
+        """Finish or cancel a sequence. Unless it has failed, what it computed stays in the prefix cache."""
         sequence = self._sequences.pop(sequence_id, None)
         if sequence is None:
             return
         if self._speculator:
             self._speculator.forget(sequence_id)
-        if sequence.pages:
-            self._leave_batch(sequence)
-        else:
+        if not sequence.pages:
+            self._reuse.forget_waiting(sequence)
             self._waiting.remove(sequence)
+            return
+        self._leave_batch(sequence)
+        if has_failed:
+            self._reuse.discard(sequence)
+        else:
+            self._reuse.snapshots.take(sequence)
+            self._reuse.release(sequence)
 
     def refuse(self, sequence_id: int, reason: str) -> Event:
         self.remove(sequence_id)
@@ -80,15 +91,20 @@ class Scheduler:
 
     def shrink(self, pages: int) -> dict[int, int]:
         """Returns the pages that have moved."""
+        self._reuse.snapshots.take_back()
+        self._reuse.stop_fetching()
         while self._pool.used_pages > pages:
             self._preempt_youngest()
         moves = self._pool.shrink_to(pages)
         for sequence in self._running:
             sequence.pages = [moves.get(page, page) for page in sequence.pages]
+            sequence.spare_pages = [moves.get(page, page) for page in sequence.spare_pages]
         return moves
 
     def schedule(self) -> Step | None:
         """None also when the next step depends on the result of one in flight."""
+        self._reuse.snapshots.take_back()
+        self._reuse.snapshots.take_due(self._running)
         if self._in_flight and (self._in_flight[-1].speculates or self._wishes()):
             return None
         filling = Filling(self._limits, self._pace)
@@ -114,11 +130,12 @@ class Scheduler:
         """Take in a step's result. Sequences that have ended since its launch are passed over."""
         self._totals["steps_total"] += 1
         step = self._in_flight.popleft()
+        self._reuse.snapshots.take_back()
         self._pace.note(step, result.seconds)
         events: list[Event] = []
         for sequence_id, message in result.failures.items():
             if sequence_id in self._sequences:
-                self.remove(sequence_id)
+                self.remove(sequence_id, has_failed=True)
                 events.append((sequence_id, Failure(message)))
         for sequence_id, logprobs in result.prompt_logprobs.items():
             if sequence := self._sequences.get(sequence_id):
@@ -144,7 +161,7 @@ class Scheduler:
         if sequence.computed < len(sequence.pages) * self._limits.page_tokens:
             return True
         while (pages := self._pool.acquire((), 1)) is None:
-            if self._preempt_youngest() is sequence:
+            if not self._reuse.stop_fetching() and self._preempt_youngest() is sequence:
                 return False
         sequence.pages += pages
         return True
@@ -152,6 +169,7 @@ class Scheduler:
     def _preempt_youngest(self) -> Sequence:
         youngest = self._running[-1]
         self._leave_batch(youngest)
+        self._reuse.release(youngest)
         self._waiting.appendleft(youngest)
         self._totals["preemptions_total"] += 1
         return youngest
@@ -165,7 +183,7 @@ class Scheduler:
         first, passing = queue[0], self._passing(queue)
         filling.work_left = self._pace.allowed_work(is_streaming=True)
         # What finds no room is not passed, or it might never find any.
-        if not self._seat(first, filling):
+        if not self._seat(first, filling, is_first=True):
             return
         # They go before it, so that it gets whatever they cannot use.
         with filling.keeping(1 - _PASSING_SHARE, first):
@@ -183,33 +201,9 @@ class Scheduler:
         """Those with at most half as much to read as the first, shortest first."""
         if self._waiting and self._waiting[0].has_begun:  # memory is short, and it was here before
             queue = [queue[0], *(sequence for sequence in queue[1:] if sequence.pages)]
-        lengths = {sequence: len(self._unread(sequence)) for sequence in queue}
+        lengths = {sequence: len(self._reuse.unread(sequence)) for sequence in queue}
         short = [sequence for sequence in queue[1:] if 2 * lengths[sequence] <= lengths[queue[0]]]
         return sorted(short, key=lengths.__getitem__)
-
-    def _unread(self, sequence: Sequence) -> range:
-        """For one that waits this is an estimate, since the pages found earlier may have been evicted."""
-        if sequence.pages:
-            return range(sequence.computed, len(sequence.tokens))
-        while (key := self._next_key(sequence)) and self._pool.find(key) is not None:
-            sequence.found_pages += 1
-        return range(sequence.found_pages * self._limits.page_tokens, len(sequence.tokens))
-
-    def _next_key(self, sequence: Sequence) -> bytes | None:
-        """Of the first page that a waiting sequence could reuse and has not found."""
-        index, page_tokens = sequence.found_pages, self._limits.page_tokens
-        can_reuse = self._limits.prefix_caching and index < sequence.reusable_tokens // page_tokens
-        return sequence.key(index, page_tokens) if can_reuse else None
-
-    def _follows_another(self, sequence: Sequence) -> bool:
-        """Whether a running sequence is about to compute the page that this one needs next."""
-        end = self._unread(sequence).start + self._limits.page_tokens
-        key = self._next_key(sequence)
-        return key is not None and any(
-            other.computed < end <= len(other.tokens)
-            and other.key(sequence.found_pages, self._limits.page_tokens) == key
-            for other in self._running
-        )
 
     def _read(self, sequence: Sequence, filling: Filling) -> bool:
         """False if there is no room for it."""
@@ -218,52 +212,38 @@ class Scheduler:
             self._advance(sequence, filling)
         return is_seated
 
-    def _seat(self, sequence: Sequence, filling: Filling) -> bool:
-        """False if there is no room for it. Otherwise it now runs, or waits for another to compute a page."""
+    def _seat(self, sequence: Sequence, filling: Filling, is_first: bool = False) -> bool:
+        """False if there is no room for it. Otherwise it now runs, or waits for pages on their way."""
         if not filling.has_room:
             return False
-        if sequence.pages or self._follows_another(sequence):
+        if sequence.pages or self._reuse.follows_another(sequence, self._running, self.admissible_tokens):
             return True
-        return bool(filling.scored_left or not sequence.unscored) and self._admit(sequence, filling)
-
-    def _admit(self, sequence: Sequence, filling: Filling) -> bool:
-        page_tokens = self._limits.page_tokens
         is_too_long = not sequence.has_begun and len(sequence.tokens) >= self.admissible_tokens
-        if is_too_long or len(self._running) >= self._limits.max_num_seqs:
+        is_unscorable = sequence.unscored and not filling.scored_left
+        if is_too_long or is_unscorable or len(self._running) >= self._limits.max_num_seqs:
             return False
-        needed_pages = ceil_div(len(sequence.tokens), page_tokens)
-        # Spares the walk along its prefix at every step that it waits.
-        if self._pool.used_pages + needed_pages - sequence.found_pages > self._pool.capacity_pages:
-            return False
-        # Taking the whole prompt's pages now means that no prefill starts which cannot end.
-        shared = self._cached_prefix(sequence)
-        if (pages := self._pool.acquire(shared, needed_pages - len(shared))) is None:
-            return False
+        # Those behind it may hold pages for what they read from the disk.
+        outcome = self._reuse.seat(sequence, self.admissible_tokens)
+        if outcome == "no room" and is_first and self._reuse.stop_fetching():
+            outcome = self._reuse.seat(sequence, self.admissible_tokens)
+        if isinstance(outcome, Start):
+            self._admit(sequence)
+            filling.started.append(outcome)
+        return outcome != "no room"
+
+    def _admit(self, sequence: Sequence) -> None:
         self._waiting.remove(sequence)
         self._running.append(sequence)
-        sequence.pages, sequence.announced_pages, sequence.published_pages = pages, 0, len(shared)
-        sequence.computed = len(shared) * page_tokens
-        sequence.drafted = len(list(takewhile(self._pool.drafted.__contains__, shared))) * page_tokens
-        prompt_tokens = len(sequence.request.prompt)
         if not sequence.has_begun:
             sequence.final_length = min(sequence.final_length, self.admissible_tokens)
-            sequence.cached_tokens = sequence.computed
-            self._totals.update(prompt_tokens_total=prompt_tokens, cached_tokens_total=sequence.computed)
-        filling.started.append(Start(sequence.id, sequence.request, tuple(sequence.tokens[prompt_tokens:])))
-        return True
-
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        pages = []
-        for index in range(sequence.reusable_tokens // self._limits.page_tokens):
-            if (page := self._pool.find(sequence.key(index, self._limits.page_tokens))) is None:
-                break
-            pages.append(page)
-        return pages
+            prompt_tokens = len(sequence.request.prompt)
+            sequence.cached_tokens = cached_tokens = min(sequence.computed, prompt_tokens)
+            self._totals.update(prompt_tokens_total=prompt_tokens, cached_tokens_total=cached_tokens)
 
     def _advance(self, sequence: Sequence, filling: Filling) -> None:
         is_reading = sequence.gap > 1 or sequence.computed < len(sequence.request.prompt)
         self._totals["prefill_tokens_total"] += is_reading * filling.advance(sequence)
-        self._publish(sequence)
+        self._reuse.publish(sequence)
 
     def _wishes(self) -> list[Wish]:
         batch, limits = self._running, self._limits
@@ -288,15 +268,6 @@ class Scheduler:
                 filling.grant(wish)
                 self._totals["guessed_tokens_total"] += wish.guesses
 
-    def _publish(self, sequence: Sequence) -> None:
-        """Pages are findable once scheduled, so that copies of a prompt in one step share them."""
-        if not self._limits.prefix_caching:
-            return
-        full_pages = min(sequence.computed, len(sequence.tokens)) // self._limits.page_tokens
-        for index in range(sequence.published_pages, full_pages):
-            self._pool.publish(sequence.pages[index], sequence.key(index, self._limits.page_tokens))
-        sequence.published_pages = full_pages
-
     def _accept(self, sequence: Sequence, tokens: list[int], result: StepResult) -> list[Output]:
         prompt_logprobs, sequence.prompt_logprobs = tuple(sequence.prompt_logprobs), []
         logprobs, embedding = result.logprobs.get(sequence.id), result.embeddings.get(sequence.id, b"")
@@ -316,9 +287,5 @@ class Scheduler:
         return outputs
 
     def _leave_batch(self, sequence: Sequence) -> None:
-        self._publish(sequence)
-        self._pool.drafted.update(sequence.pages[: sequence.drafted // self._limits.page_tokens])
-        self._pool.release(sequence.pages, sequence.continues_another)
-        sequence.pages, sequence.found_pages = [], 0
         self._running.remove(sequence)
         self._ended.append(sequence.id)

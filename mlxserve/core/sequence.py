@@ -1,6 +1,6 @@
 """The scheduler's record of one request."""
 
-from mlxserve.core.pages import page_key
+from mlxserve.core.pages import page_key, root_key
 from mlxserve.core.request import FinishReason, Logprob, Request
 
 
@@ -23,6 +23,12 @@ class Sequence:
         """While it waits: how many of its pages were last seen in the cache."""
         self.samples_in_flight = 0
         self.pages: list[int] = []
+        self.spare_pages: list[int] = []
+        self.snapshots_due: list[int] = []
+        """Positions, the nearest last."""
+        self.snapshot_keys: list[bytes] = []
+        self.stored_tokens = 0
+        """The position of its last snapshot that went to disk."""
         self.announced_pages = 0
         self.published_pages = 0
         self.cached_tokens: int | None = None
@@ -49,11 +55,18 @@ class Sequence:
         return self.unscored.start if self.unscored else len(self.tokens) - 1
 
     def key(self, page_index: int, page_tokens: int) -> bytes:
+        if page_index < 0:
+            return root_key(self.request.cache_salt)
         while len(self._keys) <= page_index:
             start = len(self._keys) * page_tokens
-            previous = self._keys[-1] if self._keys else b""
+            previous = self.key(len(self._keys) - 1, page_tokens)
             self._keys.append(page_key(previous, self.tokens[start : start + page_tokens]))
         return self._keys[page_index]
+
+    def snapshot_key(self, position: int, page_tokens: int) -> bytes:
+        """It has fewer tokens of its own than a page, so it is no page's key."""
+        index, unfinished = divmod(position, page_tokens)
+        return page_key(self.key(index - 1, page_tokens), self.tokens[position - unfinished : position])
 
     def announce_pages(self) -> tuple[int, ...]:
         """The pages that the runner has not yet been told of."""

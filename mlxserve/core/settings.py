@@ -48,6 +48,8 @@ class EngineSettings:
     kv_cache_dtype: KvCacheDType = "auto"
     quantize_bits: int | None = None
     prefix_caching: bool = True
+    swap_bytes: int | None = None
+    """The bound of the disk cache, which lives under `sharing.home`. 0 turns it off."""
     attention: AttentionPath = "auto"
     wire: bool = True
     threads: int | None = None

@@ -65,3 +65,5 @@ class EngineStats:
     guessed_tokens_total: int = 0
     accepted_tokens_total: int = 0
     """Guesses that were right."""
+    disk_read_bytes_total: int = 0
+    disk_written_bytes_total: int = 0

@@ -73,4 +73,4 @@ def probe_engine(
     pages = pool_tokens // SPEC.page_tokens
     limits = Limits(SPEC.page_tokens, CONFIG.max_position_embeddings, 1, STEP_TOKENS)
     runner = PagedRunner(model, KvPool(ops, SPEC, CONFIG.layers, pages, wire), text)
-    return Engine(Scheduler(limits, PagePool(pages, pages)), runner)
+    return Engine(Scheduler(limits, PagePool(pages, pages), runner.store), runner)

@@ -60,7 +60,7 @@ def run(channel: Channel) -> None:
     gc.collect()
     gc.freeze()
     channel.send(info)
-    with contextlib.closing(Intake(engine, grammars)) as intake:
+    with contextlib.closing(engine), contextlib.closing(Intake(engine, grammars)) as intake:
         serve(engine, intake, channel)
 
 

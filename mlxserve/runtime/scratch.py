@@ -90,7 +90,7 @@ def _run(
     tokens = pages * spec.page_tokens
     limits = Limits(spec.page_tokens, tokens, len(requests), tokens, max_step_scored=tokens)
     runner = PagedRunner(model, KvPool(model.ops, spec, len(model.layers), pages), text)
-    engine = Engine(Scheduler(limits, PagePool(pages, pages)), runner)
+    engine = Engine(Scheduler(limits, PagePool(pages, pages), runner.store), runner)
     for request_id, request in enumerate(requests):
         engine.add(request_id, request)
     events: list[Event] = []

@@ -22,6 +22,7 @@ from mlxserve.core.units import ceil_div, format_size
 from mlxserve.core.wire import Progress
 from mlxserve.runtime.backend import Backend
 from mlxserve.runtime.device import Device
+from mlxserve.runtime.disk_cache import identify_files, open_disk
 from mlxserve.runtime.drafter import Drafter
 from mlxserve.runtime.grammar import Grammars
 from mlxserve.runtime.loading import backend_for, load, load_draft
@@ -37,6 +38,7 @@ def start_engine(
     settings: EngineSettings, device: Device, report: Callable[[Progress], None] = lambda progress: None
 ) -> tuple[ElasticEngine, EngineInfo, Grammars]:
     checkpoint, draft = _open(settings)
+    files = identify_files(checkpoint.path, {entry.path for entry in checkpoint.tensors.values()})
     footprint = _estimate(checkpoint, draft, settings, device)
     limit_bytes = memory_limit_bytes(device.info.limit_bytes, settings.memory)
     siblings = [_estimate(*_open(sibling), sibling, device) for sibling in settings.pinned_siblings]
@@ -98,12 +100,14 @@ def start_engine(
         vocab_size = min(checkpoint.text.vocab_size, draft.text.vocab_size)
         drafter = Drafter(small.model, small.new_pool(after_resize), vocab_size)
     runner = PagedRunner(served.model, served.new_pool(after_resize), checkpoint.text, drafter)
+    layout: list[object] = [backend.ops.backend, str(backend.ops.kv_dtype)]
+    disk = open_disk(settings, files, layout, shape.page_bytes, limit_bytes)
     engine = ElasticEngine(
         runner,
         replace(footprint.limits, max_model_len=max_model_len),
         capacity_pages,
         shape.charged_page_bytes,
-        Surroundings(tenant, settings.sharing, read_vitals),
+        Surroundings(tenant, settings.sharing, read_vitals, disk=disk),
     )
     notes = _notes(backend, settings)
     if device.info.is_gpu or not settings.wire:

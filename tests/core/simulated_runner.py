@@ -75,6 +75,17 @@ class SimulatedRunner:
                 result.prompt_logprobs[chunk.sequence_id] = [Logprob(position) for position in chunk.scored]
         self._results.append(result)
 
+    def reserve(self, pages):
+        assert pages >= self.pool_pages
+        self.pool_pages = pages
+
+    def read(self, pages):
+        return [self._pages[page][0].to_bytes(4) + self._pages[page][1] for page in pages]
+
+    def write(self, contents):
+        assert max(contents) < self.pool_pages
+        self._pages |= {page: (int.from_bytes(data[:4]), data[4:]) for page, data in contents.items()}
+
     def collect(self):
         self.calls.append("collect")
         return self._results.popleft()

@@ -20,7 +20,7 @@ both_modes = pytest.mark.parametrize("overlaps", [False, True], ids=["eager", "o
 def make(overlaps=False, pages=64, **limits):
     defaults = {"max_model_len": pages * PAGE, "max_num_seqs": 8, "max_step_tokens": 16}
     runner = SimulatedRunner(PAGE, overlaps)
-    return Engine(Scheduler(Limits(PAGE, **defaults | limits), PagePool(pages, 2)), runner), runner
+    return Engine(Scheduler(Limits(PAGE, **defaults | limits), PagePool(pages, 2), runner), runner), runner
 
 
 def drain(engine):

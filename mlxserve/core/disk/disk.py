@@ -1,0 +1,158 @@
+"""The engine's view of its files. No call waits for a read or a write, and none raises."""
+
+import errno
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+
+from mlxserve.core.disk.background import Background
+from mlxserve.core.disk.files import PageFiles
+from mlxserve.core.disk.space import Space
+
+logger = logging.getLogger(__name__)
+
+_READERS = 2
+_LAG_SECONDS, _REST_SECONDS = 10, 30
+_MOST_UNREADABLE = 65536
+_MOST_JOBS = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class _Job:
+    future: Future[dict[bytes, int]]
+    """Gives the keys that have no file, and when each was wanted."""
+    began_at: float
+    written_key: bytes | None = None
+
+
+class Disk:
+    """`buffer_pages` is how many pages may be on their way in each direction."""
+
+    def __init__(
+        self,
+        files: PageFiles,
+        space: Space,
+        page_bytes: int,
+        buffer_pages: int,
+        threads: Callable[[int], Executor] = Background,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._files = files
+        self._space = space
+        self._page_bytes = page_bytes
+        self.buffer_pages = buffer_pages
+        self.clock = clock
+        self._writer, self._readers = threads(1), threads(_READERS)
+        self._jobs: deque[_Job] = deque()
+        self._unwritten: dict[bytes, list[bytes]] = {}
+        self._unreadable: set[bytes] = set()
+        """Not asked for again, in case they cannot be removed."""
+        self._reads_from = self._writes_from = 0.0
+        self._has_warned = False
+        self.unwritten_pages = self.written_bytes = 0
+
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._jobs)
+
+    @property
+    def is_lagging(self) -> bool:
+        return bool(self._jobs) and self.clock() - self._jobs[0].began_at > _LAG_SECONDS
+
+    @property
+    def takes_writes(self) -> bool:
+        return self.clock() >= self._writes_from and len(self._jobs) < _MOST_JOBS
+
+    @property
+    def longest_pages(self) -> int:
+        """A longer prompt would push out its own start, and be written again at every turn."""
+        return self._space.bound_bytes * 3 // 4 // self._page_bytes
+
+    def has(self, key: bytes) -> bool:
+        if key in self._unwritten:
+            return True
+        return key not in self._unreadable and self.clock() >= self._reads_from and self._files.has(key)
+
+    def read(self, key: bytes, count: int) -> Future[list[bytes] | None]:
+        if (pages := self._unwritten.get(key)) is None:
+            return self._readers.submit(self._files.read, key, count, self._page_bytes)
+        ready: Future[list[bytes] | None] = Future()
+        ready.set_result(pages)
+        return ready
+
+    def note_unreadable(self, key: bytes) -> None:
+        if len(self._unreadable) >= _MOST_UNREADABLE:
+            self._unreadable.clear()
+        self._unreadable.add(key)
+
+    def note_stalled(self) -> None:
+        logger.warning(
+            "The disk cache in %s does not answer, so prompts are read afresh.", self._files.folder
+        )
+        self._reads_from = self._writes_from = self.clock() + _REST_SECONDS
+
+    def write(self, key: bytes, pages: list[bytes], wanted_ns: int) -> None:
+        if key not in self._unwritten:
+            self._unwritten[key] = pages
+            self.unwritten_pages += len(pages)
+            self._jobs.append(
+                _Job(self._writer.submit(self._write, key, pages, wanted_ns), self.clock(), key)
+            )
+
+    def touch(self, wanted_ns: dict[bytes, int]) -> None:
+        """`settle` later gives the keys of those that have no file."""
+
+        def touch_all() -> dict[bytes, int]:
+            return {key: when for key, when in wanted_ns.items() if not self._files.touch(key, when)}
+
+        if self.takes_writes:
+            self._jobs.append(_Job(self._writer.submit(touch_all), self.clock()))
+
+    def remove(self, keys: Sequence[bytes]) -> None:
+        for key in keys:
+            self.note_unreadable(key)
+            self.unwritten_pages -= len(self._unwritten.pop(key, ()))
+        self._writer.submit(self._files.remove, keys)
+
+    def settle(self) -> dict[bytes, int]:
+        """Takes in the jobs that are done. Logging belongs on this thread."""
+        missing: dict[bytes, int] = {}
+        while self._jobs and self._jobs[0].future.done():
+            job = self._jobs.popleft()
+            pages = self._unwritten.pop(job.written_key or b"", [])
+            self.unwritten_pages -= len(pages)
+            if error := job.future.exception():
+                self._note_unwritable(error)
+                continue
+            missing |= job.future.result()
+            if job.written_key and pages:
+                self._unreadable.discard(job.written_key)
+                self.written_bytes += sum(map(len, pages))
+                self._has_warned = False
+        return missing
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self._readers.shutdown()
+
+    def _write(self, key: bytes, pages: list[bytes], wanted_ns: int) -> dict[bytes, int]:
+        if not self._space.take(sum(map(len, pages))):
+            raise OSError(errno.ENOSPC, "the disk is nearly full, or --swap-space is too small")
+        self._files.write(key, pages, wanted_ns)
+        return {}
+
+    def _note_unwritable(self, error: BaseException) -> None:
+        if isinstance(error, FileNotFoundError):  # the cache was cleared meanwhile
+            return
+        self._writes_from = self.clock() + _REST_SECONDS
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "Cannot write to the disk cache in %s (%s), so prompts may be read again. Free some space, "
+                "set MLXSERVE_HOME to another folder, or use --swap-space 0.",
+                self._files.folder,
+                getattr(error, "strerror", None) or error,
+            )

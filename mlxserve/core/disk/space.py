@@ -1,0 +1,105 @@
+"""How much of the disk the cache has, over all models, and how much it may have."""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlxserve.core.disk.files import LABEL_NAME, UNFINISHED_SUFFIX, VERSION_FOLDER
+from mlxserve.core.units import GIB
+
+DEFAULT_MOST_BYTES = 32 * GIB
+_DEFAULT_SHARE = 1 / 4
+_RESERVE_SHARE, _MOST_RESERVE_BYTES = 0.05, 8 * GIB
+# A survey frees two portions, and its writer fills one before the next. So two writers stay in bounds.
+_PORTIONS = 16
+_ABANDONED_SECONDS = 600
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class CachedFile:
+    wanted_ns: int
+    path: str
+    size_bytes: int
+
+
+def model_folders(folder: Path) -> list[Path]:
+    return [Path(entry.path) for entry in _entries(folder / VERSION_FOLDER) if entry.is_dir()]
+
+
+def files_of(model_folder: Path) -> Iterator[CachedFile]:
+    for entry in _entries(model_folder):
+        with contextlib.suppress(OSError):  # another server has removed it
+            if entry.name != LABEL_NAME:
+                status = entry.stat(follow_symlinks=False)
+                yield CachedFile(status.st_mtime_ns, entry.path, status.st_size)
+
+
+def bound_bytes(folder: Path, asked_bytes: int | None, used_bytes: int) -> int:
+    """Even a size that was asked for never takes the last of the disk."""
+    disk = shutil.disk_usage(next(each for each in (folder, *folder.absolute().parents) if each.exists()))
+    spare_bytes = disk.free + used_bytes - int(min(disk.total * _RESERVE_SHARE, _MOST_RESERVE_BYTES))
+    if asked_bytes is None:
+        asked_bytes = min(DEFAULT_MOST_BYTES, int(spare_bytes * _DEFAULT_SHARE))
+    return max(min(asked_bytes, spare_bytes), 0)
+
+
+class Space:
+    """One writer's account. It surveys the folder only now and then, since that reads every name."""
+
+    def __init__(self, folder: Path, asked_bytes: int | None) -> None:
+        self._folder = folder
+        self._asked_bytes = asked_bytes
+        self._allowance_bytes = 0
+        self.bound_bytes = DEFAULT_MOST_BYTES if asked_bytes is None else asked_bytes
+        """As of the last survey."""
+
+    def take(self, size_bytes: int) -> bool:
+        """Makes room for a file, if there can be any."""
+        if size_bytes > self._allowance_bytes:
+            self._survey(size_bytes)
+        if size_bytes > self._allowance_bytes:
+            return False
+        self._allowance_bytes -= size_bytes
+        return True
+
+    def _survey(self, wanted_bytes: int) -> None:
+        files = sorted(file for each in model_folders(self._folder) for file in _pruned(each))
+        used_bytes = sum(file.size_bytes for file in files)
+        self.bound_bytes = bound_bytes(self._folder, self._asked_bytes, used_bytes)
+        portion_bytes = self.bound_bytes // _PORTIONS
+        if wanted_bytes <= self.bound_bytes // 2:
+            portion_bytes = max(portion_bytes, wanted_bytes)
+        for file in files:
+            if used_bytes <= self.bound_bytes - 2 * portion_bytes:
+                break
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(file.path)
+            used_bytes -= file.size_bytes
+        self._allowance_bytes = portion_bytes
+
+
+def _pruned(model_folder: Path) -> Iterator[CachedFile]:
+    """Removes what killed writers have left, and the folder of a model that has nothing left."""
+    abandoned_ns = time.time_ns() - _ABANDONED_SECONDS * 10**9
+    files = list(files_of(model_folder))
+    for file in files:
+        if not file.path.endswith(UNFINISHED_SUFFIX) or file.wanted_ns > abandoned_ns:
+            yield file
+            continue
+        with contextlib.suppress(OSError):
+            os.unlink(file.path)
+    with contextlib.suppress(OSError):
+        if not files and model_folder.stat().st_mtime_ns < abandoned_ns:
+            shutil.rmtree(model_folder)
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return [entry for entry in entries if not entry.is_symlink()]
+    except OSError:
+        return []

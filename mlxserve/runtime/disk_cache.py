@@ -1,0 +1,49 @@
+"""Opens an engine's part of the disk cache, under a name that no other model or layout can have."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from mlxserve.core.budget import headroom_bytes
+from mlxserve.core.disk.disk import Disk
+from mlxserve.core.disk.files import PageFiles, cache_folder
+from mlxserve.core.disk.space import Space
+from mlxserve.core.settings import EngineSettings
+from mlxserve.core.units import MIB
+
+# The budget's headroom pays for pages on their way: about four buffers at the worst.
+_BUFFER_SHARE, _MOST_BUFFER_BYTES = 1 / 12, 64 * MIB
+
+
+def identify_files(model_path: Path, weight_files: Iterable[Path]) -> list[object]:
+    """Call this before loading. Hashing the weights would take as long as loading them.
+
+    No program can change a file and keep its change time. The config holds RoPE's settings.
+    """
+    config = model_path / "config.json"
+    identity: list[object] = [hashlib.sha256(config.read_bytes()).hexdigest() if config.is_file() else None]
+    for path in sorted(set(map(os.path.realpath, weight_files))):
+        status = os.stat(path)
+        identity.append([path, status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+    return identity
+
+
+def open_disk(
+    settings: EngineSettings, files: list[object], layout: list[object], page_bytes: int, limit_bytes: int
+) -> Disk | None:
+    """`layout` is whatever else shapes a page's bytes, as chosen at start-up: back end, types and runner."""
+    home = settings.sharing.home
+    if home is None or settings.swap_bytes == 0 or not settings.prefix_caching:
+        return None
+    shaping = [settings.quantize_bits, settings.dtype, settings.kv_cache_dtype, settings.page_tokens]
+    fingerprint = hashlib.sha256(json.dumps([files, shaping, layout]).encode()).hexdigest()[:32]
+    folder = cache_folder(home)
+    buffer_bytes = min(int(headroom_bytes(limit_bytes) * _BUFFER_SHARE), _MOST_BUFFER_BYTES)
+    return Disk(
+        PageFiles(folder, fingerprint, settings.sharing.name),
+        Space(folder, settings.swap_bytes),
+        page_bytes,
+        max(buffer_bytes // page_bytes, 1),
+    )
