@@ -6,7 +6,7 @@ import inspect
 import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -222,6 +222,23 @@ def ps(as_json: Annotated[bool, typer.Option("--json", help=_JSON_HELP)] = False
     from mlxserve.cli.inspection.ps import print_instances
 
     print_instances(as_json)
+
+
+@app.command()
+def cache(
+    action: Annotated[Literal["show", "clear"], typer.Argument(metavar="[show|clear]")] = "show",
+    model: Annotated[str | None, typer.Argument(help="Clear only this name or id from the list.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help=_JSON_HELP)] = False,
+) -> None:
+    """Show or clear the disk cache, from which prompts can be recovered."""
+    from mlxserve.cli.cache import clear_cache, print_cache
+
+    if action == "clear" and not as_json:
+        clear_cache(model)
+    elif action == "show" and model is None:
+        print_cache(as_json)
+    else:
+        raise UserError("Use `mlxserve cache [--json]` or `mlxserve cache clear [MODEL]`.")
 
 
 def main() -> None:

@@ -28,12 +28,12 @@ class Snapshots:
             self._lent.append((pages, len(sequence.pages)))
             if self._tier and self._tier.disk.has(key):
                 sequence.stored_tokens = sequence.computed
-                self._tier.spill.note_wanted([key])
+                self._tier.spill.note_wanted([key], len(pages))
 
     def take_back(self) -> None:
         """Call this once the last step has been launched."""
         for pages, depth_pages in self._lent:
-            self._pool.release(pages, is_conversation=True, depth_pages=depth_pages)
+            self._release(pages, depth_pages, is_conversation=True)
         self._lent.clear()
 
     def take_due(self, running: Iterable[Sequence]) -> None:
@@ -58,7 +58,7 @@ class Snapshots:
             self._store.save(sequence.id, pages)
             self._pool.publish_together(pages, keys)
             self.taken += 1
-        self._pool.release(pages, sequence.continues_another, depth_pages=len(sequence.pages))
+        self._release(pages, len(sequence.pages), sequence.continues_another)
         sequence.snapshot_keys.append(key)
         # To spare the SSD, one is written only if it saves at least a token for each of its pages.
         if self._tier and position - sequence.stored_tokens >= len(keys):
@@ -74,3 +74,7 @@ class Snapshots:
                 theirs = running.snapshot_key(position, page_tokens)
                 return theirs == waiting.snapshot_key(position, page_tokens)
         return False
+
+    def _release(self, pages: list[int], depth_pages: int, is_conversation: bool) -> None:
+        # The page that bears its key is then evicted first, while all of it can still go to disk.
+        self._pool.release(pages[::-1], is_conversation, depth_pages)

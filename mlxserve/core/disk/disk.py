@@ -9,7 +9,7 @@ from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 
 from mlxserve.core.disk.background import Background
-from mlxserve.core.disk.files import PageFiles
+from mlxserve.core.disk.files import PageFiles, file_bytes
 from mlxserve.core.disk.space import Space
 
 logger = logging.getLogger(__name__)
@@ -19,11 +19,13 @@ _LAG_SECONDS, _REST_SECONDS = 10, 30
 _MOST_UNREADABLE = 65536
 _MOST_JOBS = 4096
 
+Missing = dict[bytes, tuple[int, int]]
+"""Keys that have no file, each with its number of pages and when it was wanted."""
+
 
 @dataclass(frozen=True, slots=True)
 class _Job:
-    future: Future[dict[bytes, int]]
-    """Gives the keys that have no file, and when each was wanted."""
+    future: Future[Missing]
     began_at: float
     written_key: bytes | None = None
 
@@ -69,7 +71,7 @@ class Disk:
     @property
     def longest_pages(self) -> int:
         """A longer prompt would push out its own start, and be written again at every turn."""
-        return self._space.bound_bytes * 3 // 4 // self._page_bytes
+        return self._space.bound_bytes * 3 // 4 // file_bytes(1, self._page_bytes)
 
     def has(self, key: bytes) -> bool:
         if key in self._unwritten:
@@ -102,11 +104,11 @@ class Disk:
                 _Job(self._writer.submit(self._write, key, pages, wanted_ns), self.clock(), key)
             )
 
-    def touch(self, wanted_ns: dict[bytes, int]) -> None:
+    def touch(self, wanted_ns: dict[bytes, int], pages_each: int) -> None:
         """`settle` later gives the keys of those that have no file."""
 
-        def touch_all() -> dict[bytes, int]:
-            return {key: when for key, when in wanted_ns.items() if not self._files.touch(key, when)}
+        def touch_all() -> Missing:
+            return {key: (pages_each, ns) for key, ns in wanted_ns.items() if not self._files.touch(key, ns)}
 
         if self.takes_writes:
             self._jobs.append(_Job(self._writer.submit(touch_all), self.clock()))
@@ -115,11 +117,16 @@ class Disk:
         for key in keys:
             self.note_unreadable(key)
             self.unwritten_pages -= len(self._unwritten.pop(key, ()))
-        self._writer.submit(self._files.remove, keys)
 
-    def settle(self) -> dict[bytes, int]:
+        def remove_all() -> Missing:
+            self._files.remove(keys)
+            return {}
+
+        self._jobs.append(_Job(self._writer.submit(remove_all), self.clock()))
+
+    def settle(self) -> Missing:
         """Takes in the jobs that are done. Logging belongs on this thread."""
-        missing: dict[bytes, int] = {}
+        missing: Missing = {}
         while self._jobs and self._jobs[0].future.done():
             job = self._jobs.popleft()
             pages = self._unwritten.pop(job.written_key or b"", [])
@@ -138,8 +145,8 @@ class Disk:
         self._writer.shutdown()
         self._readers.shutdown()
 
-    def _write(self, key: bytes, pages: list[bytes], wanted_ns: int) -> dict[bytes, int]:
-        if not self._space.take(sum(map(len, pages))):
+    def _write(self, key: bytes, pages: list[bytes], wanted_ns: int) -> Missing:
+        if not self._space.take(file_bytes(len(pages), sum(map(len, pages)))):
             raise OSError(errno.ENOSPC, "the disk is nearly full, or --swap-space is too small")
         self._files.write(key, pages, wanted_ns)
         return {}

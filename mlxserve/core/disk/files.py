@@ -27,6 +27,10 @@ def cache_folder(home: Path) -> Path:
     return home / "kv"
 
 
+def file_bytes(pages: int, content_bytes: int) -> int:
+    return len(_MAGIC) + (2 + pages) * _NUMBER.size + content_bytes
+
+
 class PageFiles:
     """One model's files. Any number of threads and processes may use them at once."""
 
@@ -45,9 +49,9 @@ class PageFiles:
             with open(self._path(key), "rb") as file:
                 magic, checksum = file.read(len(_MAGIC)), file.read(_NUMBER.size)
                 table = file.read((1 + count) * _NUMBER.size)
-                lengths = struct.unpack(f"<{1 + count}I", table)[1:]
+                stored_count, *lengths = struct.unpack(f"<{1 + count}I", table)
                 pages = [file.read(min(length, most_page_bytes)) for length in lengths]
-            if magic == _MAGIC and checksum == self._checksum(key, [table, *pages]):
+            if (magic, stored_count, checksum) == (_MAGIC, count, self._checksum(key, [table, *pages])):
                 return pages
         except OSError:
             return None

@@ -41,11 +41,11 @@ class Spill:
                 key, _Due(pages, time.time_ns() - depth_pages * _DEPTH_NS, self._disk.clock())
             )
 
-    def note_wanted(self, keys: Sequence[bytes]) -> None:
-        """A sequence's pages, in order. Those that the disk has lost are written again."""
+    def note_wanted(self, keys: Sequence[bytes], pages_each: int = 1) -> None:
+        """A sequence's pages in order, or a snapshot. Those that the disk has lost are written again."""
         now_ns = time.time_ns()
         keys = keys[: self._disk.longest_pages]
-        self._disk.touch({key: now_ns - index * _DEPTH_NS for index, key in enumerate(keys)})
+        self._disk.touch({key: now_ns - index * _DEPTH_NS for index, key in enumerate(keys)}, pages_each)
 
     def discard(self, keys: Sequence[bytes]) -> None:
         for key in keys:
@@ -54,8 +54,8 @@ class Spill:
 
     def work(self, is_idle: bool) -> None:
         """Call this between steps."""
-        for key, wanted_ns in self._disk.settle().items():
-            self._due.setdefault(key, _Due(1, wanted_ns, self._disk.clock()))
+        for key, (pages, wanted_ns) in self._disk.settle().items():
+            self._due.setdefault(key, _Due(pages, wanted_ns, self._disk.clock()))
         if not self._due:
             return
         waited_seconds = self._disk.clock() - next(iter(self._due.values())).noted_at

@@ -1,0 +1,89 @@
+"""`cache`: what the disk cache holds, and clearing it."""
+
+import contextlib
+import json
+import os
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from pathlib import Path
+
+from mlxserve.cli.home import home_folder
+from mlxserve.cli.logs import printable
+from mlxserve.cli.terminal import table
+from mlxserve.core.disk.files import LABEL_NAME, cache_folder
+from mlxserve.core.disk.space import bound_bytes, files_of, model_folders
+from mlxserve.core.errors import UserError
+from mlxserve.core.units import format_size
+
+
+@dataclass(frozen=True)
+class CachedModel:
+    name: str
+    id: str
+    files: int
+    size_bytes: int
+    last_used: str
+
+
+def print_cache(as_json: bool) -> None:
+    folder = cache_folder(home_folder())
+    models = [model for each in model_folders(folder) if (model := _describe(each))]
+    models.sort(key=lambda model: -model.size_bytes)
+    used_bytes = sum(model.size_bytes for model in models)
+    default_bytes = bound_bytes(folder, None, used_bytes)
+    if as_json:
+        summary = {"folder": str(folder), "used_bytes": used_bytes, "default_limit_bytes": default_bytes}
+        print(json.dumps(summary | {"models": list(map(asdict, models))}, indent=2))
+        return
+    if models:
+        rows = [(m.name, m.id[:8], f"{m.files:,}", format_size(m.size_bytes), m.last_used) for m in models]
+        print(table([("MODEL", "ID", "FILES", "SIZE", "LAST USED"), *rows]))
+    print(
+        printable(
+            f"{format_size(used_bytes)} in {folder}. "
+            f"Without --swap-space, it may grow to {format_size(default_bytes)}."
+        )
+    )
+
+
+def clear_cache(name: str | None) -> None:
+    """Safe beside running servers, which at worst read a prompt again."""
+    folders = model_folders(cache_folder(home_folder()))
+    if name is not None:
+        folders = [each for each in folders if name in (_name(each), each.name, each.name[:8])]
+        if not folders:
+            raise UserError(f"The disk cache has nothing of {name!r}. `mlxserve cache` lists its models.")
+    freed_bytes = 0
+    for folder in folders:
+        try:
+            freed_bytes += _clear(folder)
+        except OSError as error:
+            raise UserError(f"Cannot clear {folder}: {error.strerror}. Check its permissions.") from None
+    print(f"Cleared {format_size(freed_bytes)}.")
+
+
+def _clear(folder: Path) -> int:
+    files = list(files_of(folder))
+    for path in (*(file.path for file in files), folder / LABEL_NAME):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+    with contextlib.suppress(OSError):  # a server has written to it since
+        folder.rmdir()
+    return sum(file.size_bytes for file in files)
+
+
+def _describe(folder: Path) -> CachedModel | None:
+    if not (files := list(files_of(folder))):
+        return None
+    last_used = datetime.fromtimestamp(max(files).wanted_ns // 10**9).astimezone()
+    size_bytes = sum(file.size_bytes for file in files)
+    return CachedModel(
+        _name(folder), folder.name, len(files), size_bytes, last_used.isoformat(" ", "minutes")
+    )
+
+
+def _name(folder: Path) -> str:
+    try:
+        return (folder / LABEL_NAME).read_text("utf-8", "replace")
+    except OSError:
+        return "unknown"

@@ -1,0 +1,30 @@
+import json
+import os
+import signal
+
+from tests.product.support import refusal, run_command, running, wait_for
+
+PROMPT = list(range(5, 305))
+
+
+def test_a_killed_server_resumes_from_the_disk_until_the_cache_is_cleared(tiny_qwen3, tmp_path):
+    def ask(server, **fields):
+        reply = server.complete(PROMPT, 4, temperature=0, **fields)
+        return reply.usage.prompt_tokens_details.cached_tokens, reply.choices[0].text
+
+    arguments = ("serve", tiny_qwen3, "--served-model-name", "tiny", "--swap-space", "1", "--threads", "1")
+    with running(tmp_path, *arguments) as server:
+        cached, text = ask(server)
+        assert cached == 0
+        wait_for(lambda: len(list(tmp_path.glob("home/kv/v1/*/" + "?" * 32))) == 9, "the pages")
+        os.kill(server.status()["pid"], signal.SIGKILL)
+        server.process.kill()
+    (listed,) = json.loads(run_command(tmp_path, "cache", "--json").stdout)["models"]
+    assert (listed["name"], listed["files"]) == ("tiny", 9)
+    with running(tmp_path, *arguments) as server:
+        assert ask(server) == (288, text)
+        assert "nothing of 'other'" in refusal(tmp_path, "cache", "clear", "other")
+        assert "Cleared" in run_command(tmp_path, "cache", "clear", "tiny").stdout
+        assert run_command(tmp_path, "cache").stdout.startswith("0 B in ")
+        assert ask(server, cache_salt="another client") == (0, text)
+        wait_for(lambda: len(list(tmp_path.glob("home/kv/v1/*/" + "?" * 32))) == 9, "the salted pages")
