@@ -4,7 +4,7 @@ import signal
 
 from tests.product.support import refusal, run_command, running, wait_for
 
-PROMPT = list(range(5, 305))
+PROMPT = list(range(5, 155)) * 2
 
 
 def test_a_killed_server_resumes_from_the_disk_until_the_cache_is_cleared(tiny_qwen3, tmp_path):

@@ -47,7 +47,7 @@ def test_nothing_hits_after_a_change_to_what_shapes_a_page(tiny_qwen3, tmp_path)
     (folder / "config.json").write_text(json.dumps(config))
     assert cached() == 0
     # Other weights of the same size and date, as `cp -p` would leave them.
-    weights = folder / "model.safetensors"
+    weights = min(folder.glob("*.safetensors"))
     data = weights.read_bytes()
     weights.write_bytes(data[:-4] + bytes([data[-4] ^ 1]) + data[-3:])
     shutil.copystat(tiny_qwen3 / weights.name, weights)
