@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
@@ -64,9 +63,9 @@ def clear_cache(name: str | None) -> None:
 
 def _clear(folder: Path) -> int:
     files = list(files_of(folder))
-    for path in (*(file.path for file in files), folder / LABEL_NAME):
+    for path in (*(Path(file.path) for file in files), folder / LABEL_NAME):
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
+            path.unlink()
     with contextlib.suppress(OSError):  # a server has written to it since
         folder.rmdir()
     return sum(file.size_bytes for file in files)
