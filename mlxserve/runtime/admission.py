@@ -1,0 +1,68 @@
+"""An engine's place in the ledger while it starts."""
+
+import logging
+import os
+import time
+
+from mlxserve import system
+from mlxserve.checkpoint.footprint import Footprint
+from mlxserve.core.elastic import REST_TOKENS
+from mlxserve.core.ledger import Entry, Ledger
+from mlxserve.core.settings import SharingSettings
+from mlxserve.core.tenant import Tenant
+from mlxserve.core.units import ceil_div, format_size
+from mlxserve.core.wire import Progress
+from mlxserve.runtime.candidate import Report
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.05
+
+
+class Admission:
+    def __init__(self, sharing: SharingSettings, limit_bytes: int, report: Report) -> None:
+        self._sharing = sharing
+        self._report = report
+        entry = Entry(
+            pid=os.getpid(),
+            server_pid=os.getppid(),
+            name=sharing.name,
+            is_engine=True,
+            limit_bytes=limit_bytes,
+            since=sharing.needed_since or time.time(),
+            unloadable=sharing.unloadable,
+        )
+        self.tenant = Tenant(Ledger(sharing.home, system.is_stopped) if sharing.home else None, entry)
+
+    def wait_for_room(self, footprint: Footprint) -> None:
+        def pause() -> None:
+            self._report(Progress("Waiting for memory"))
+            time.sleep(_POLL_SECONDS)
+
+        shape = footprint.shape
+        fixed_bytes = footprint.engine_process_bytes + footprint.weights_bytes + footprint.scratch_bytes
+        # A load that left room for next to no context would spoil its neighbours too.
+        useful_tokens = min(footprint.limits.max_model_len // 2, REST_TOKENS)
+        floor_bytes = ceil_div(useful_tokens, shape.page_tokens) * shape.charged_page_bytes
+        self.tenant.wait_for_fixed(fixed_bytes, floor_bytes, self._sharing.queue_seconds, pause)
+
+    def report_load(self, progress: Progress) -> None:
+        """Also mends a ledger that is damaged during a long load."""
+        self.tenant.update()
+        self._report(progress)
+
+    def mention_neighbours(self, footprint: Footprint, capacity_pages: int) -> None:
+        shape = footprint.shape
+        if (room_pages := self.tenant.share.room_bytes // shape.charged_page_bytes) < 0.9 * capacity_pages:
+            tokens = f"{max(room_pages, 0) * shape.page_tokens:,}"
+            logger.info("While the other models stay loaded, the KV cache has room for %s tokens.", tokens)
+
+
+def warn_if_crowded(available_bytes: int, weights_bytes: int) -> None:
+    """Not a refusal: the system can usually compress or swap what other programs are not using."""
+    if available_bytes < weights_bytes:
+        logger.warning(
+            "Other programs leave %s free, and the weights take %s. Close some if loading is slow.",
+            format_size(available_bytes),
+            format_size(weights_bytes),
+        )
