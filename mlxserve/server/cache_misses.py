@@ -21,19 +21,26 @@ _SAMPLES, _SAMPLE_TOKENS = 8, 24
 class CacheMisses:
     def __init__(self, model_name: str) -> None:
         self._model_name = model_name
-        self._prompts: deque[array[int]] = deque(maxlen=_REMEMBERED_PROMPTS)
+        self._prompts: deque[tuple[str, array[int]]] = deque(maxlen=_REMEMBERED_PROMPTS)
         self._lock = threading.Lock()
 
     def note(
-        self, codec: TextCodec, tokens: Sequence[int], messages: Sequence[Message], cached_tokens: int
+        self,
+        codec: TextCodec,
+        tokens: Sequence[int],
+        messages: Sequence[Message],
+        cached_tokens: int,
+        salt: str,
     ) -> None:
-        """For a prompt that has just been read. Call this in a thread."""
+        """Compares a prompt that has just been read with others of its salt. Call this in a thread."""
         prompt = array("i", tokens)
         with self._lock:
-            earlier = [(_common_tokens(prompt, each), each) for each in self._prompts]
+            earlier = [(_common_tokens(prompt, each), each) for its, each in self._prompts if its == salt]
             # A prompt that this one only extends has nothing more to tell.
-            self._prompts.clear()
-            self._prompts.extend([*(each for common, each in earlier if common < len(each)), prompt])
+            for common, each in earlier:
+                if common == len(each):
+                    self._prompts.remove((salt, each))
+            self._prompts.append((salt, prompt))
         if len(prompt) - cached_tokens < LONG_TOKENS or not earlier:
             return
         common, closest = max(reversed(earlier), key=lambda pair: pair[0])

@@ -19,7 +19,7 @@ from mlxserve.core.status import EngineInfo
 from mlxserve.server.body import Fields, parse_body, read_body
 from mlxserve.server.errors import ApiError
 from mlxserve.server.model import ServedModel, requested_model
-from mlxserve.server.options import Integer
+from mlxserve.server.options import CacheSalt, Integer
 from mlxserve.server.prompts import prompt_tokens
 from mlxserve.server.transport import until_disconnect
 
@@ -40,7 +40,6 @@ def _inputs(value: Any) -> Any:
 
 class EmbeddingOptions(Fields):
     unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "cache_salt": (),
         "embed_dtype": ("float32",),
         "endianness": ("native", "little"),
         "messages": (),
@@ -53,6 +52,7 @@ class EmbeddingOptions(Fields):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Integer | None = Field(None, ge=1)
     add_special_tokens: bool = True
+    cache_salt: CacheSalt = ""
 
 
 def _prepare(
@@ -74,12 +74,12 @@ def _prepare(
     ]
 
 
-async def _embed_all(model: ServedModel, prompts: Sequence[tuple[int, ...]]) -> list[bytes]:
+async def _embed_all(model: ServedModel, prompts: Sequence[tuple[int, ...]], cache_salt: str) -> list[bytes]:
     states, unclaimed = [b""] * len(prompts), enumerate(prompts)
 
     async def work() -> None:
         for index, prompt in unclaimed:
-            request = engine.Request(prompt, max_tokens=1, embeds=True)
+            request = engine.Request(prompt, max_tokens=1, embeds=True, cache_salt=cache_salt)
             async with aclosing(model.engine.generate(request, time.time())) as outputs:
                 async for output in outputs:
                     states[index] = output.embedding
@@ -109,7 +109,7 @@ async def embeddings(request: Request) -> Response:
     model = await requested_model(request, body)
     info = await until_disconnect(request.receive, model.engine.describe(arrived_at))
     options, prompts = await asyncio.to_thread(_prepare, body, model, info)
-    states = await until_disconnect(request.receive, _embed_all(model, prompts))
+    states = await until_disconnect(request.receive, _embed_all(model, prompts, options.cache_salt))
 
     def write() -> Response:
         data = [

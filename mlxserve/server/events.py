@@ -86,7 +86,7 @@ class Generation:
         model, request, info = self._model, self._job.requests[choice], self._model.engine.info
         is_cacheable = info and info.prefix_caching and request.prompt_logprobs is None
         if choice == 0 and is_cacheable and len(request.prompt) >= LONG_TOKENS:
-            arguments = (model.codec(), request.prompt, self._job.messages, cached_tokens)
+            arguments = (model.codec(), request.prompt, self._job.messages, cached_tokens, request.cache_salt)
             asyncio.get_running_loop().run_in_executor(None, model.cache_misses.note, *arguments)
 
     def _observe(self, by_model: Mapping[str, Histogram]) -> None:

@@ -23,7 +23,6 @@ class ReplyOptions(SamplingOptions):
 
     unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "n": (1,),
-        "cache_salt": (),
         "priority": (0,),
     }
 

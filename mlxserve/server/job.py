@@ -48,6 +48,7 @@ def build_job(
     logprobs: int | None,
     prompt_logprobs: int | None = None,
     shape: ReplyShape,
+    message_ends: tuple[int, ...] = (),
 ) -> Job:
     if not codec.assets.generates:
         raise ApiError(
@@ -72,6 +73,8 @@ def build_job(
                 logprobs=logprobs,
                 prompt_logprobs=prompt_logprobs,
                 grammar=grammar,
+                cache_salt=options.cache_salt,
+                message_ends=message_ends,
             )
             for choice in range(options.n)
         ]

@@ -14,6 +14,7 @@ MAX_SEQUENCES = 256
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
+MAX_SALT_CHARS = 1024
 
 
 def _whole_number(value: Any) -> Any:
@@ -35,6 +36,7 @@ def _parsed(value: Any) -> Any:
 _Schema = Annotated[dict[str, Any], BeforeValidator(_parsed)]
 _Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 Integer = Annotated[int, BeforeValidator(_whole_number)]
+CacheSalt = Annotated[str, Field(max_length=MAX_SALT_CHARS)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 TopLogprobs = Annotated[Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _Stops = Annotated[list[Annotated[str, Field(max_length=MAX_STOP_CHARS)]], Field(max_length=MAX_STOPS)]
@@ -89,6 +91,7 @@ class SamplingOptions(Fields):
     n: Integer = Field(1, ge=1, le=MAX_SEQUENCES)
     skip_special_tokens: bool = True
     stream: bool = False
+    cache_salt: CacheSalt = ""
 
     stop: Annotated[_Stops, BeforeValidator(_stop_list)] = Field([])
     stop_token_ids: TokenIds = Field([], max_length=MAX_STOPS)
@@ -113,7 +116,6 @@ class GenerationOptions(SamplingOptions):
         "allowed_token_ids": (),
         "bad_words": ([],),
         "best_of": (1,),
-        "cache_salt": (),
         "guided_grammar": (),
         "guided_whitespace_pattern": (),
         "kv_transfer_params": ({},),

@@ -11,6 +11,7 @@ from mlxserve.server.prompts import prompt_tokens
 from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.grammar import OutputFormat, ReplyShape
+from mlxserve.text.message_ends import message_ends
 from mlxserve.text.reasoning import CLOSE_TAG, OPEN_TAG, Effort, Reasoning
 from mlxserve.text.template import Conversation
 from mlxserve.text.tools import ToolChoice
@@ -73,6 +74,7 @@ def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
         max_tokens=turn.max_tokens,
         logprobs=turn.logprobs,
         shape=shape,
+        message_ends=message_ends(conversation, lambda c: _prompt(c, codec), text, prompt, codec.vocabulary),
     )
     return replace(job, messages=conversation.messages)
 

@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 import warnings
+from array import array
 
 import httpx
 import openai
@@ -103,6 +104,7 @@ class ScriptedEngine:
                     None if request.logprobs is None else self._logprob(token, request.logprobs),
                     self.cached_tokens,
                     tuple(self._logprob(t, request.prompt_logprobs) for t in scored),
+                    array("f", [3, 4]).tobytes() if request.embeds else b"",
                 )
                 if finish:
                     return

@@ -23,14 +23,14 @@ def log_of(caplog):
     """What is logged for the last of some conversations, if the cache kept all that it could, or nothing."""
     codec, misses = TextCodec(smollm_assets()), CacheMisses("m")
 
-    def run(first, second, kept=True):
+    def run(first, second, kept=True, salt=""):
         old, new = (codec.encode(codec.render(Conversation(each)), False) for each in (first, second))
         common = next(
             (at for at, pair in enumerate(zip(old, new, strict=False)) if len(set(pair)) > 1), len(old)
         )
         with caplog.at_level(logging.INFO):
-            misses.note(codec, old, first, 0)
-            misses.note(codec, new, second, common // 16 * 16 * kept)
+            misses.note(codec, old, first, 0, "")
+            misses.note(codec, new, second, common // 16 * 16 * kept, salt)
         assert "secret" not in caplog.text
         return " ".join(caplog.messages), common
 
@@ -50,6 +50,10 @@ def test_an_edited_message_is_found(log_of):
 def test_an_eviction_is_not_blamed_on_the_client(log_of):
     log, _ = log_of(chat(words(0), "Hi"), chat(words(0), "Hi", "Hello", "More"), kept=False)
     assert "only 0 were still in memory" in log
+
+
+def test_prompts_with_another_salt_are_not_compared(log_of):
+    assert log_of(chat(words(0), "Hi"), chat(words(0), "Hi"), kept=False, salt="other")[0] == ""
 
 
 @pytest.mark.parametrize(
