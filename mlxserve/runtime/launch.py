@@ -1,5 +1,6 @@
 """The outputs of a step, possibly still being computed."""
 
+import math
 import time
 from dataclasses import dataclass, field
 
@@ -9,6 +10,11 @@ from mlxserve.core.step import StepResult
 from mlxserve.ops.base import Tensor
 from mlxserve.runtime.logprobs import PendingLogprobs
 from mlxserve.runtime.sampler import Rows
+
+_NOT_A_NUMBER = (
+    "The model's output for this request is not a number (NaN). If that recurs, the weights are damaged or "
+    "overflow: download them again, or try --dtype float32."
+)
 
 
 @dataclass
@@ -28,10 +34,14 @@ class Launch:
 
     @property
     def tensors(self) -> list[Tensor]:
-        tensors = [tensor for tensor in (self.tokens, self.embeddings) if tensor is not None]
+        tensors = [tensor for tensor in (self.tokens, self._peaks, self.embeddings) if tensor is not None]
         for pending in (self.logprobs, self.prompt_logprobs):
             tensors += pending.tensors if pending else []
         return tensors
+
+    @property
+    def _peaks(self) -> Tensor | None:
+        return next((rows.peaks for rows in self.sampled.values()), None)
 
     def note_end(self) -> float:
         self.ended_at = self.ended_at or time.perf_counter()
@@ -40,6 +50,7 @@ class Launch:
     def read(self, previous_ended_at: float) -> StepResult:
         """Waits for the device."""
         sampled = iter([] if self.tokens is None else self.tokens.tolist())
+        peaks = iter([] if self._peaks is None else self._peaks.tolist())
         seconds = self.note_end() - max(self.began_at, previous_ended_at)
         result = StepResult({}, seconds, failures=self.failures)
         logprobs = iter(self.logprobs.read() if self.logprobs else [])
@@ -49,10 +60,16 @@ class Launch:
                 result.logprobs[owner] = [next(logprobs) for _ in range(rows.count)][: len(tokens)]
             if rows.guesses and (failure := rows.state.failure):
                 result.failures[owner] = failure
+            if not all(map(math.isfinite, [next(peaks) for _ in range(rows.count)][: len(tokens)])):
+                result.failures[owner] = _NOT_A_NUMBER
         if self.embeddings is not None:
             for owner, state in zip(self.embedding_owners, np.array(self.embeddings), strict=True):
                 result.tokens[owner], result.embeddings[owner] = [0], state.tobytes()
+                if not np.isfinite(state).all():
+                    result.failures[owner] = _NOT_A_NUMBER
         if self.prompt_logprobs:
             for owner, logprob in zip(self.prompt_logprob_owners, self.prompt_logprobs.read(), strict=True):
                 result.prompt_logprobs.setdefault(owner, []).append(logprob)
+                if math.isnan(logprob.value):
+                    result.failures[owner] = _NOT_A_NUMBER
         return result

@@ -120,7 +120,7 @@ class SamplerState:
             self.matcher.consume(tokens.tolist()[row])
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Rows:
     """One sequence's rows of logits: one for its last token, and one for each guess after that.
 
@@ -130,6 +130,8 @@ class Rows:
 
     state: SamplerState
     guesses: Sequence[int] = ()
+    peaks: Tensor = None
+    """Set by `sample`: the highest logit of every row of the batch. One NaN makes it NaN."""
 
     @property
     def count(self) -> int:
@@ -160,9 +162,11 @@ class Rows:
 
 def sample(ops: Ops, logits: Tensor, sequences: Sequence[Rows]) -> Tensor:
     """int32 tokens for [rows, vocab_size] logits."""
-    tokens = (_sample_in_turn if ops.xp is np else _sample_at_once)(ops, logits, sequences)
-    row = 0
+    with np.errstate(invalid="ignore"):  # such a row's request fails, by its peak
+        tokens = (_sample_in_turn if ops.xp is np else _sample_at_once)(ops, logits, sequences)
+    peaks, row = logits.max(axis=-1), 0
     for rows in sequences:
+        rows.peaks = peaks
         if not rows.guesses:  # the others wait for `settle`
             rows.state.record(tokens, row)
         row += rows.count
