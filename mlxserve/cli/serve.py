@@ -6,7 +6,7 @@ import functools
 import logging
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -29,8 +29,9 @@ from mlxserve.core.budget import memory_limit_bytes
 from mlxserve.core.errors import EngineUnavailableError, UserError
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.wire import Progress
+from mlxserve.supervisor.patience import Patience
 from mlxserve.supervisor.process import describe_device
-from mlxserve.supervisor.supervisor import Patience, Supervisor
+from mlxserve.supervisor.supervisor import Supervisor
 from mlxserve.text.codec import TextCodec
 
 logger = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
             service = Service(prepared, share.snapshot, listener, progress)
             cleanup.callback(service.stop)
             service.wait_until_ready()
-        with contextlib.suppress(KeyboardInterrupt):
+        with contextlib.suppress(KeyboardInterrupt), _draining_at_sigterm(service, flags.shutdown_timeout):
             infos = {name: supervisor.info for name, (supervisor, _) in prepared.items()}
             print(logs.printable(startup_summary(infos, url)), flush=True)
             if with_chat:
@@ -107,8 +108,22 @@ def _reread_codec(path: Path, template: str | None, *parsers: str | None) -> Tex
         raise EngineUnavailableError(str(error)) from None
 
 
+class _Terminated(SystemExit):
+    pass
+
+
 def _terminate(signal_number: int, frame: object) -> NoReturn:
-    raise SystemExit(0)
+    raise _Terminated(0)
+
+
+@contextlib.contextmanager
+def _draining_at_sigterm(service: Service, seconds: float) -> Iterator[None]:
+    """A second signal cuts the wait short."""
+    try:
+        yield
+    except _Terminated:
+        logger.info("Stopping. Open requests have %g s to finish (--shutdown-timeout).", seconds)
+        service.drain(seconds)
 
 
 def _choose_default(flags: ServerFlags) -> str:

@@ -36,6 +36,7 @@ class Service:
         self._on_progress = on_progress
         self._server: uvicorn.Server | None = None
         self._ready: Future[None] = Future()
+        self._draining: Future[None] = Future()
         self._stop: Future[None] = Future()
         self._ended: Future[None] = Future()
         threading.Thread(target=self._run, name="server", daemon=True).start()
@@ -48,10 +49,15 @@ class Service:
     def wait_for_failure(self) -> None:
         self._ended.result()
 
+    def drain(self, seconds: float) -> None:
+        """Refuses new requests, and waits until the open ones have ended or the time is up."""
+        self._draining.set_result(None)
+        wait([self._ended], timeout=seconds)
+
     def stop(self) -> None:
         if not self._stop.done():
             self._stop.set_result(None)
-        wait([self._ended], timeout=3 * _SHUTDOWN_SECONDS)
+        wait([self._ended], timeout=4 * _SHUTDOWN_SECONDS)
 
     def _run(self) -> None:
         try:
@@ -66,8 +72,8 @@ class Service:
         engines = asyncio.create_task(self._run_engines(loaded))
         http = asyncio.create_task(self._serve_http(loaded))
         activity = [asyncio.create_task(log_activity(each, each.prefix)) for each in self._supervisors]
-        stop = asyncio.wrap_future(self._stop)
-        done, _ = await asyncio.wait([engines, http, *activity, stop], return_when=asyncio.FIRST_COMPLETED)
+        stops = [asyncio.shield(asyncio.wrap_future(self._stop)), asyncio.create_task(self._drained())]
+        done, _ = await asyncio.wait([engines, http, *activity, *stops], return_when=asyncio.FIRST_COMPLETED)
         # The engines go first: that ends every open request with an error, so the server can close.
         engines.cancel()
         await asyncio.wait([engines])
@@ -76,6 +82,10 @@ class Service:
             await asyncio.wait([http])
         for task in done:
             task.result()
+
+    async def _drained(self) -> None:
+        await asyncio.shield(asyncio.wrap_future(self._draining))
+        await asyncio.gather(*(supervisor.drain() for supervisor in self._supervisors))
 
     async def _run_engines(self, loaded: asyncio.Event) -> None:
         """Pinned models load one after another, so that each knows what those before it left."""

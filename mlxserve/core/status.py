@@ -35,6 +35,7 @@ class EngineInfo:
     """What loading did to weights that were not in MLX's format."""
     embedding_size: int = 0
     prefix_caching: bool = True
+    max_step_tokens: int = 0
 
     @property
     def kv_capacity_bytes(self) -> int:
@@ -62,6 +63,8 @@ class EngineStats:
     """Tokens that were really read, which counts those read again after a preemption."""
     generated_tokens_total: int = 0
     preemptions_total: int = 0
+    restarts_total: int = 0
+    """Counted by the supervisor. The other totals start again with each engine."""
     guessed_tokens_total: int = 0
     accepted_tokens_total: int = 0
     """Guesses that were right."""

@@ -54,6 +54,13 @@ class Report:
 
 
 @dataclass(frozen=True, slots=True)
+class Stepping:
+    """The requests that the device works on from now on, so that a crash can be laid at their door."""
+
+    request_ids: frozenset[int]
+
+
+@dataclass(frozen=True, slots=True)
 class Fatal:
     """The engine's last words."""
 
@@ -66,7 +73,7 @@ class Unloading:
 
 
 ToEngine = EngineSettings | DescribeDevice | Add | Cancel
-FromEngine = DeviceInfo | Progress | Log | EngineInfo | Report | Fatal | Unloading
+FromEngine = DeviceInfo | Progress | Log | EngineInfo | Report | Stepping | Fatal | Unloading
 
 
 def encode(message: ToEngine | FromEngine) -> bytes:

@@ -4,20 +4,26 @@ import contextlib
 import gc
 import logging
 import math
+import os
+import signal
 import socket
 import sys
+import threading
+import time
 
 from mlxserve.core import wire
 from mlxserve.core.budget import headroom_bytes
 from mlxserve.core.elastic import ElasticEngine
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
+from mlxserve.core.step import Step
 from mlxserve.runtime.channel import Channel
 from mlxserve.runtime.device import detect_device
 from mlxserve.runtime.intake import Intake
 from mlxserve.runtime.startup import start_engine
 
 _HANDOVER_SECONDS = 1.0
+_ORPHAN_CHECK_SECONDS, _ORPHAN_GRACE_SECONDS = 1, 2
 _COMPILING_SECONDS = 0.005
 # The budget's headroom pays for the index that grammars need, if that takes no more than this share of it.
 _GRAMMAR_SHARE = 1 / 3
@@ -35,14 +41,22 @@ class _Forwarder(logging.Handler):
 
 
 def serve(engine: ElasticEngine, intake: Intake, channel: Channel) -> None:
-    reported = None
+    reported, stepping = None, frozenset[int]()
+
+    def announce(steps: list[Step]) -> None:
+        nonlocal stepping
+        if (ids := frozenset(chunk.sequence_id for step in steps for chunk in step.chunks)) != stepping:
+            channel.send(wire.Stepping(stepping := ids))
+
+    engine.watch(announce)
     # A model loaded for a request must not take itself for idle before that request is handed over.
     timeout_seconds = _HANDOVER_SECONDS
     while not engine.must_unload:
-        events = intake.take(channel.receive(timeout_seconds)) + engine.advance()
+        messages = channel.receive(timeout_seconds)
+        events = intake.take(messages) + engine.advance()
         # While it only waits it reports too, or the supervisor would take it for stalled.
         is_awaited = (engine.busy or intake.busy) and not channel.is_backed_up
-        if (stats := engine.stats()) != reported or events or is_awaited:
+        if (stats := engine.stats()) != reported or events or messages or is_awaited:
             channel.send(wire.Report(events, reported := stats))
         timeout_seconds = min(engine.pause_seconds, _COMPILING_SECONDS if intake.busy else math.inf)
     channel.send(wire.Unloading())
@@ -64,7 +78,17 @@ def run(channel: Channel) -> None:
         serve(engine, intake, channel)
 
 
+def _end_with_parent(parent_pid: int) -> None:
+    """A main thread that is stuck, or waits for a child, would not notice that the socket has closed."""
+    while os.getppid() == parent_pid:
+        time.sleep(_ORPHAN_CHECK_SECONDS)
+    time.sleep(_ORPHAN_GRACE_SECONDS)
+    with contextlib.suppress(ProcessLookupError):  # it leads no group
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+
 def main() -> None:
+    threading.Thread(target=_end_with_parent, args=[os.getppid()], name="orphan", daemon=True).start()
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[_Forwarder(channel)])
     with contextlib.closing(channel), contextlib.suppress(ConnectionError):

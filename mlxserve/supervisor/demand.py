@@ -1,52 +1,49 @@
-"""The requests that are open on one model. They can outlast an engine that unloads."""
+"""The requests that are open on one model. They outlast an engine that unloads or dies.
+
+A request can be taken from the engine and sent again with the tokens that it has so far. That carries it over
+a restart, lets a suspect run alone, and holds back one whose client does not read.
+"""
 
 import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 
 from mlxserve.core import wire
 from mlxserve.core.errors import EngineUnavailableError, RequestFailedError
 from mlxserve.core.request import Failure, Output, Request
 from mlxserve.core.scheduler import Event
+from mlxserve.supervisor.suspects import Suspects
+from mlxserve.supervisor.ticket import Ticket
 
-
-@dataclass(frozen=True)
-class Ticket:
-    id: int
-    arrived_at: float
-    request: Request | None
-    """None for a caller that waits only for the model to load."""
-    _inbox: asyncio.Queue[Output | Exception | None] = field(default_factory=asyncio.Queue)
-
-    def put(self, item: Output | Exception | None) -> None:
-        self._inbox.put_nowait(item)
-
-    async def next(self) -> Output | None:
-        item = await self._inbox.get()
-        if isinstance(item, Exception):
-            raise item
-        return item
+MAX_UNREAD_TOKENS = 512
+_MAX_UNEXPLAINED_CRASHES = 4
 
 
 class Demand:
     def __init__(self) -> None:
         self._ids = itertools.count()
-        self._tickets: dict[int, Ticket] = {}
+        self._tickets: dict[Ticket, None] = {}  # an ordered set
+        self._sent: dict[int, Ticket] = {}
+        self._stepping: list[Ticket] = []
+        self._suspects = Suspects()
+        self._send: Callable[[wire.Add | wire.Cancel], None] | None = None
+        self._max_model_len = 0
         self._opened = asyncio.Event()
         self._active_at = time.monotonic()
 
     def __len__(self) -> int:
         return len(self._tickets)
 
-    def __contains__(self, ticket: Ticket) -> bool:
-        return ticket.id in self._tickets
+    @property
+    def sent(self) -> int:
+        """How many the engine has."""
+        return len(self._sent)
 
     @property
     def oldest_arrival(self) -> float | None:
-        return min((ticket.arrived_at for ticket in self._tickets.values()), default=None)
+        return min((ticket.arrived_at for ticket in self._tickets), default=None)
 
     @property
     def idle_seconds(self) -> float:
@@ -60,41 +57,133 @@ class Demand:
 
     @contextlib.contextmanager
     def open(self, request: Request | None, arrived_at: float) -> Iterator[Ticket]:
-        ticket = Ticket(next(self._ids), arrived_at, request)
-        self._tickets[ticket.id] = ticket
+        ticket = Ticket(request, arrived_at)
+        self._tickets[ticket] = None
         self._opened.set()
+        self._offer(ticket)
         try:
             yield ticket
         finally:
             self._close(ticket)
 
-    def hand_over(self) -> list[wire.Add]:
-        """For an engine that has just loaded: wakes those who waited for that, and gives its work."""
-        self._active_at = time.monotonic()
-        work = []
-        for ticket in sorted(self._tickets.values(), key=lambda ticket: ticket.arrived_at):
+    async def next(self, ticket: Ticket) -> Output | None:
+        if ticket.paused_at is not None and ticket.unread <= MAX_UNREAD_TOKENS // 2:
+            ticket.paused_at = None
+            self._offer(ticket)
+        return await ticket.next()
+
+    def attach(self, send: Callable[[wire.Add | wire.Cancel], None], max_model_len: int) -> None:
+        """For an engine that has just loaded: wakes those who waited for that, and gives it its work."""
+        self._send, self._max_model_len, self._active_at = send, max_model_len, time.monotonic()
+        for ticket in list(self._tickets):
             if ticket.request is None:
                 ticket.put(None)
-            else:
-                work.append(wire.Add(ticket.id, ticket.request, ticket.arrived_at))
-        return work
+        self._offer_all()
+
+    def detach(self) -> None:
+        self._send, self._stepping = None, []
+        for ticket in list(self._sent.values()):
+            self._withdraw(ticket)
+
+    def note_stepping(self, request_ids: frozenset[int]) -> None:
+        self._stepping = [self._sent[each] for each in sorted(request_ids) if each in self._sent]
+
+    def blame(self, cause: str) -> bool:
+        """In place of `detach`, after a death that a request may have caused. True if that one is found."""
+        stepping = [each for each in self._stepping if each in self._tickets and each.paused_at is None]
+        culprit = self._suspects.accuse(stepping, dict.fromkeys([*stepping, *self._sent.values()]))
+        self.detach()
+        if culprit:
+            message = (
+                f"This request stopped the engine twice ({cause}), so it is refused. Change or shorten it."
+            )
+            self._fail(culprit, RequestFailedError(message))
+            self._suspects.pardon(self._tickets)
+        for ticket in [each for each in self._tickets if each.crashes >= _MAX_UNEXPLAINED_CRASHES]:
+            message = f"The engine stopped {ticket.crashes} times during this request ({cause}). Try again."
+            self._fail(ticket, EngineUnavailableError(message))
+        return culprit is not None
 
     def deliver(self, events: list[Event]) -> None:
         for request_id, event in events:
-            if (ticket := self._tickets.get(request_id)) is None:
+            if (ticket := self._sent.get(request_id)) is None:
                 continue
             if isinstance(event, Failure):
                 ticket.put((EngineUnavailableError if event.can_retry else RequestFailedError)(event.message))
             else:
                 ticket.put(event)
             if isinstance(event, Failure) or event.finish_reason:
+                del self._sent[request_id]
+                ticket.sent_as = None
                 self._close(ticket)
+                continue
+            if ticket.unread >= MAX_UNREAD_TOKENS:
+                ticket.paused_at = time.monotonic()
+                self._withdraw(ticket)
+            if ticket.paused_at is not None or self._suspects.has_passed(ticket):
+                self._release(ticket)
+
+    def drop_unread(self, after_seconds: float) -> None:
+        """Or clients that never read would fill the queue for good."""
+        for ticket in list(self._tickets):
+            if ticket.paused_at is not None and time.monotonic() - ticket.paused_at > after_seconds:
+                message = (
+                    f"The client did not read this reply for {after_seconds:g} s. Send the request again."
+                )
+                self._fail(ticket, EngineUnavailableError(message))
 
     def fail_all(self, reason: str) -> None:
-        for ticket in self._tickets.values():
-            ticket.put(EngineUnavailableError(reason))
-        self._tickets.clear()
+        self.detach()
+        for ticket in list(self._tickets):
+            self._fail(ticket, EngineUnavailableError(reason))
+
+    def _offer(self, ticket: Ticket) -> None:
+        is_due = ticket in self._tickets and ticket.sent_as is None and ticket.paused_at is None
+        if not (is_due and self._send and ticket.request and self._suspects.on_trial in (None, ticket)):
+            return
+        if (tokens := len(ticket.request.prompt) + len(ticket.generated)) >= self._max_model_len:
+            message = (
+                f"The engine restarted with room for {self._max_model_len:,} tokens, and this request has "
+                f"{tokens:,}. Shorten the prompt."
+            )
+            self._fail(ticket, EngineUnavailableError(message))
+            return
+        # One that has had its turn must not be refused for having waited since it arrived.
+        since = time.time() if ticket.generated or ticket.crashes else ticket.arrived_at
+        ticket.sent_as = next(self._ids)
+        self._sent[ticket.sent_as] = ticket
+        self._send(wire.Add(ticket.sent_as, ticket.remainder(), since))
+
+    def _offer_all(self) -> None:
+        if suspect := self._suspects.on_trial:
+            self._offer(suspect)
+            return
+        for ticket in sorted(self._tickets, key=lambda ticket: ticket.arrived_at):
+            self._offer(ticket)
+
+    def _withdraw(self, ticket: Ticket) -> None:
+        if ticket.sent_as is None:
+            return
+        if self._send:
+            self._send(wire.Cancel(ticket.sent_as))
+        del self._sent[ticket.sent_as]
+        ticket.sent_as = None
+
+    def _release(self, ticket: Ticket) -> None:
+        """It is no longer a suspect. If it was on trial, the next has its turn, or else everybody."""
+        was_on_trial = ticket is self._suspects.on_trial
+        self._suspects.release(ticket)
+        if was_on_trial:
+            if self._suspects.on_trial:
+                self._withdraw(ticket)
+            self._offer_all()
+
+    def _fail(self, ticket: Ticket, error: Exception) -> None:
+        ticket.put(error)
+        self._close(ticket)
 
     def _close(self, ticket: Ticket) -> None:
-        self._tickets.pop(ticket.id, None)
+        self._tickets.pop(ticket, None)
+        self._withdraw(ticket)
+        self._release(ticket)
         self._active_at = time.monotonic()

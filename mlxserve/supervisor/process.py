@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import signal
 import socket
@@ -15,11 +14,12 @@ from mlxserve.core import wire
 from mlxserve.core.errors import UserError
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import KIB
-
-logger = logging.getLogger(__name__)
+from mlxserve.supervisor.death import Death, MemoryWitness, diagnose
+from mlxserve.supervisor.silence import Activity, activity_of
 
 _READ_BYTES = 256 * KIB
 _EXIT_SECONDS = 2
+_LAST_WRITES_SECONDS = 3
 _DESCRIBE_SECONDS = 120
 # OpenBLAS's idle threads spin, and would take the cores from our kernels.
 # On an M5, MLX would multiply float32 matrices as TF32, which has the precision of float16.
@@ -33,6 +33,7 @@ class EngineProcess:
         self._process = process
         self._reader = reader
         self._writer = writer
+        self._memory = MemoryWitness()
         self._last_output: deque[str] = deque(maxlen=40)
         self._output_task = asyncio.create_task(self._keep_output())
 
@@ -40,7 +41,8 @@ class EngineProcess:
     async def spawn(cls, order: wire.ToEngine) -> Self:
         ours, theirs = socket.socketpair()
         with theirs:
-            # -P keeps the working folder off the import path. Its own session keeps Ctrl-C from it.
+            # -P keeps the working folder off the import path. Its own group keeps Ctrl-C from it, and in
+            # our session the system hangs up on that group if it is suspended when this process dies.
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "mlxserve.runtime.process", str(theirs.fileno())),
                 stdin=asyncio.subprocess.DEVNULL,
@@ -48,7 +50,7 @@ class EngineProcess:
                 stderr=asyncio.subprocess.STDOUT,
                 env=_ENVIRONMENT | dict(os.environ),
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,
+                process_group=0,
             )
         engine = cls(process, *await asyncio.open_unix_connection(sock=ours))
         engine.send(order)
@@ -66,31 +68,38 @@ class EngineProcess:
                 for message in decoder.feed(data):
                     yield message
 
-    async def explain_exit(self) -> str:
-        """Why the messages ended, in one line."""
+    async def explain_exit(self) -> Death:
+        """Why the messages ended."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(asyncio.shield(self._output_task), _EXIT_SECONDS)
             await asyncio.wait_for(self._process.wait(), _EXIT_SECONDS)
-        status = self._process.returncode
-        if status == -signal.SIGKILL:
-            return "it was killed, most likely for lack of memory"
-        if status is not None and status < 0:
-            return f"it was ended by the signal '{signal.strsignal(-status)}'"
-        return self._last_output[-1].rstrip(".") if self._last_output else f"it exited with status {status}"
+        last_line = self._last_output[-1] if self._last_output else ""
+        return diagnose(self._process.returncode, last_line, self._memory.ran_short())
 
     @property
     def last_output(self) -> str:
         return "\n".join(self._last_output)
 
-    async def close(self) -> None:
-        """The engine holds nothing that needs saving, so it is simply killed, with any child of its own."""
+    def observe(self) -> Activity:
+        self._memory.look()
+        return activity_of(self._process.pid)
+
+    async def close(self, gently: bool = False) -> None:
+        """Ends it and its children. Closing the socket `gently` lets it finish writing its disk cache."""
         self._writer.transport.abort()
-        if self._process.returncode is None:
+        try:
+            if gently:
+                await self._wait(_LAST_WRITES_SECONDS)
+        finally:
+            # Children may outlive it, and its number is not reused while they keep the group.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
+            await self._wait(_EXIT_SECONDS)
+            self._output_task.cancel()
+
+    async def _wait(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._process.wait(), _EXIT_SECONDS)
-        self._output_task.cancel()
+            await asyncio.wait_for(self._process.wait(), seconds)
 
     async def _keep_output(self) -> None:
         assert self._process.stdout is not None
@@ -113,7 +122,7 @@ async def describe_device() -> DeviceInfo:
             async for message in engine.messages():
                 if isinstance(message, DeviceInfo):
                     return message
-        cause = await engine.explain_exit()
+        cause = (await engine.explain_exit()).cause
     except TimeoutError:
         cause = "it did not answer"
     finally:

@@ -2,34 +2,28 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from mlxserve.core import wire
 from mlxserve.core.errors import EngineUnavailableError, UserError
 from mlxserve.core.request import Output, Request
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import EngineInfo, EngineStats
+from mlxserve.core.units import format_size
 from mlxserve.supervisor.client import State
+from mlxserve.supervisor.death import Death
 from mlxserve.supervisor.demand import Demand
+from mlxserve.supervisor.patience import Patience
 from mlxserve.supervisor.process import EngineProcess
+from mlxserve.supervisor.retreat import smaller_budget
+from mlxserve.supervisor.silence import CHECK_EVERY_SECONDS, Silence
 
 logger = logging.getLogger(__name__)
 
-_CHECK_EVERY_SECONDS = 0.5
-
-
-@dataclass(frozen=True)
-class Patience:
-    """Silence counts only while the engine loads or has work: it reports after every step."""
-
-    unhealthy_seconds: float = 60
-    dead_seconds: float = 300
-    max_open_sequences: int = 4096
-    idle_seconds: float = math.inf
-    """How long a model that loads on demand stays without a request."""
+_STOPPING = "The server is shutting down."
+_DRAIN_CHECK_SECONDS = 0.05
 
 
 class Supervisor:
@@ -43,41 +37,57 @@ class Supervisor:
         self._settings = settings
         self._patience = patience or Patience()
         self._stats = EngineStats()
-        self._process: EngineProcess | None = None
-        self._outage = None if self.on_demand else "The model is still loading."
-        self._heard_at = time.monotonic()
         self._demand = Demand()
+        self._silence = Silence(self._patience)
+        self._is_stopping = False
+        self._outage = None if self.on_demand else "The model is still loading."
+        self._holds_until = 0.0
+        """Until then, requests wait for an outage to end."""
+        self._last_death: Death | None = None
+        self._restarts = 0
+        self._delay_seconds = self._load_seconds = self._ready_at = 0.0
 
     @property
     def stats(self) -> EngineStats:
-        return self._stats if self.state == "ready" else EngineStats(waiting=len(self._demand))
+        stats = self._stats if self.state == "ready" else EngineStats()
+        held_back = len(self._demand) - self._demand.sent
+        return replace(stats, waiting=stats.waiting + held_back, restarts_total=self._restarts)
 
     async def run(self, on_progress: Callable[[wire.Progress], None], on_ready: Callable[[], None]) -> None:
-        """Until cancelled. A dead engine is replaced; a pinned one that cannot start raises UserError."""
+        """Until cancelled. Raises UserError only if a pinned model cannot load for the first time."""
         try:
             while True:
                 if self.on_demand:
                     await self._demand.wait()
                 try:
-                    await self._run_engine(on_progress, on_ready)
+                    if await self._run_engine(on_progress, on_ready):
+                        await self._back_off()
                 except UserError as error:
-                    if not self.on_demand:
+                    if not self.on_demand and self.info is None:
                         raise UserError(f"{self.prefix}{error}") from None
-                    self._log(logging.ERROR, str(error))
-                    self.state = "failed"
-                    self._demand.fail_all(f"{self._settings.sharing.name} could not be loaded. {error}")
+                    self._note_failed_load(str(error))
+                    if not self.on_demand:
+                        await self._back_off()
         finally:
-            self._outage = "The server is shutting down."
-            self._demand.fail_all(self._outage)
+            self._is_stopping = True
+            self._demand.fail_all(_STOPPING)
+
+    async def drain(self) -> None:
+        """Takes no more requests, and returns when the open ones have ended."""
+        self._is_stopping = True
+        while self._demand:
+            await asyncio.sleep(_DRAIN_CHECK_SECONDS)
 
     def problem(self) -> str | None:
-        if self.state == "ready" and (silent := self._silent_seconds()) > self._patience.unhealthy_seconds:
-            return f"The engine has completed no step for {silent:.0f} s."
+        if self._is_stopping:
+            return _STOPPING
+        if self.state == "ready" and self._silence.is_unhealthy:
+            return f"The engine has completed no step for {self._silence.seconds:.0f} s."
         return self._outage
 
     def admit(self, sequences: int) -> None:
-        if self._outage:
-            raise EngineUnavailableError(self._outage)
+        if self._is_stopping or self._is_out:
+            raise EngineUnavailableError(self.problem())
         if len(self._demand) + sequences > self._patience.max_open_sequences:
             raise EngineUnavailableError(
                 f"The queue is full, with {len(self._demand)} sequences. Try again shortly."
@@ -92,48 +102,61 @@ class Supervisor:
 
     async def generate(self, request: Request, arrived_at: float) -> AsyncGenerator[Output, None]:
         self.admit(1)
-        if self.state == "ready" and not self._demand:
-            self._heard_at = time.monotonic()
         with self._demand.open(request, arrived_at) as ticket:
-            self._send(wire.Add(ticket.id, request, arrived_at))
-            try:
-                while output := await ticket.next():
-                    yield output
-                    if output.finish_reason:
-                        return
-            finally:
-                if ticket in self._demand:
-                    self._send(wire.Cancel(ticket.id))
+            while output := await self._demand.next(ticket):
+                if output.finish_reason:
+                    self._delay_seconds = 0
+                yield output
+                if output.finish_reason:
+                    return
 
-    def _send(self, message: wire.Add | wire.Cancel) -> None:
-        """An engine that is not ready yet gets the open requests when it is."""
-        if self.state == "ready" and self._process:
-            self._process.send(message)
+    @property
+    def _is_out(self) -> bool:
+        return self._outage is not None and time.monotonic() >= self._holds_until
 
     async def _run_engine(
         self, on_progress: Callable[[wire.Progress], None], on_ready: Callable[[], None]
-    ) -> None:
+    ) -> Death | None:
         """One process, from its start to its end. Raises UserError if it cannot load."""
-        self.state, self._stats, self._heard_at = "loading", EngineStats(), time.monotonic()
+        # What looked like a stall may have been a slow step, so the next engine gets longer.
+        had_stalled = self._last_death and self._last_death.is_stall
+        self._silence = Silence(self._patience, self._silence.seconds if had_stalled else 0)
+        self.state, self._stats = "loading", EngineStats()
         sharing = replace(self._settings.sharing, needed_since=self._demand.oldest_arrival)
-        self._process = process = await EngineProcess.spawn(replace(self._settings, sharing=sharing))
+        process = await EngineProcess.spawn(replace(self._settings, sharing=sharing))
         reading = asyncio.create_task(self._read(process, on_progress, on_ready))
         try:
-            if cause := await self._watch(process, reading):
-                self._mourn(cause, process.last_output)
+            if death := await self._watch(process, reading):
+                self._mourn(death, process.last_output)
+            return death
+        except asyncio.CancelledError:
+            self._is_stopping = True
+            self._demand.fail_all(_STOPPING)
+            raise
         finally:
             reading.cancel()
-            await process.close()
+            self._demand.detach()
+            await process.close(gently=self.state in ("ready", "unloaded"))
 
-    async def _watch(self, process: EngineProcess, reading: asyncio.Task[None]) -> str | None:
-        """Why the engine died or stalled, or None if it was unloaded on purpose."""
-        while not (await asyncio.wait([reading], timeout=_CHECK_EVERY_SECONDS))[0]:
-            if self._silent_seconds() > self._patience.dead_seconds:
-                return f"it made no progress for {self._patience.dead_seconds:.0f} s"
+    async def _watch(self, process: EngineProcess, reading: asyncio.Task[None]) -> Death | None:
+        """None if it was unloaded on purpose."""
+        while not (await asyncio.wait([reading], timeout=CHECK_EVERY_SECONDS))[0]:
+            self._demand.drop_unread(self._patience.unread_seconds)
+            if self._outage and self._is_out:
+                self._demand.fail_all(self._outage)
+            # A client that gives up on a stalled engine does not make it healthy.
+            if self.state == "ready" and not self._demand.sent and not self._silence.seconds:
+                self._silence.end()
+            elif death := self._silence.check(process.observe(), is_loading=self.state == "loading"):
+                return death
             if self.state == "ready" and self._demand.idle_seconds > self._patience.idle_seconds:
                 self._note_unloaded(f"after {self._patience.idle_seconds:g} s without a request")
                 return None
+        if self.state == "ready" and isinstance(last_words := reading.exception(), UserError):
+            return Death(str(last_words).rstrip("."))
         reading.result()
+        if self.state == "ready":  # the cause takes a moment to find
+            self._note_outage("The engine stopped and is restarting.")
         return None if self.state == "unloaded" else await process.explain_exit()
 
     async def _read(
@@ -142,13 +165,19 @@ class Supervisor:
         on_progress: Callable[[wire.Progress], None],
         on_ready: Callable[[], None],
     ) -> None:
+        began_at = time.monotonic()
         async for message in process.messages():
-            self._heard_at = time.monotonic()
             match message:
-                case wire.Report():
-                    self._stats = message.stats
-                    self._demand.deliver(message.events)
+                case wire.Report(events, stats):
+                    # One with nothing running is waiting for memory, which --queue-timeout bounds.
+                    if events or stats.steps_total != self._stats.steps_total or not stats.running:
+                        self._silence.end(was_step=True)
+                    self._stats = stats
+                    self._demand.deliver(events)
+                case wire.Stepping():
+                    self._demand.note_stepping(message.request_ids)
                 case wire.Progress():
+                    self._silence.end()
                     on_progress(replace(message, label=self.prefix + message.label))
                 case wire.Log():
                     self._log(message.level, message.text)
@@ -158,30 +187,75 @@ class Supervisor:
                     self._note_unloaded("to make room for another model")
                     return
                 case EngineInfo():
-                    self.info, self.state, self._outage = message, "ready", None
-                    for work in self._demand.hand_over():
-                        process.send(work)
+                    self._note_ready(message, time.monotonic() - began_at)
+                    self._demand.attach(process.send, message.max_model_len)
                     on_ready()
 
+    def _note_ready(self, info: EngineInfo, load_seconds: float) -> None:
+        if self._outage and self._last_death:
+            self._log(logging.INFO, f"The engine is back, with {len(self._demand)} requests to resume.")
+        self.info, self.state, self._outage = info, "ready", None
+        self._load_seconds, self._ready_at = load_seconds, time.monotonic()
+        self._silence.end()
+
     def _note_unloaded(self, reason: str) -> None:
-        self.state = "unloaded"
+        self.state, self._last_death = "unloaded", None
         self._log(logging.INFO, f"Unloaded {reason}.")
 
-    def _mourn(self, cause: str, last_output: str) -> None:
-        if self.state == "loading":
+    def _note_outage(self, reason: str) -> None:
+        self._outage = reason
+        self._holds_until = time.monotonic() + self._patience.resume_seconds + 2 * self._load_seconds
+
+    def _note_failed_load(self, reason: str) -> None:
+        self._log(logging.ERROR, reason)
+        stopped = f"The engine stopped ({self._last_death.cause}). " if self._last_death else ""
+        message = f"{stopped}{self._settings.sharing.name} could not be loaded. {reason}"
+        self._demand.fail_all(message)
+        self.state, self._holds_until = "failed", 0
+        self._outage = None if self.on_demand else f"{message} The server keeps trying."
+
+    def _mourn(self, death: Death, last_output: str) -> None:
+        if self.state == "loading" and not (death.is_from_outside and self.info):
             self._log(logging.DEBUG, f"The engine's last output:\n{last_output}")
             raise UserError(
-                f"The engine failed to start: {cause}. If memory is short, try --quantize 4 or a "
+                f"The engine failed to start: {death.cause}. If memory is short, try --quantize 4 or a "
                 "smaller model; MLXSERVE_DEBUG=1 shows the details."
             )
-        remedy = "The next request loads it again" if self.on_demand else "Restarting it"
-        self._log(logging.ERROR, f"The engine stopped: {cause}. {remedy}.\n{last_output}")
-        reason = f"The engine stopped ({cause}) and is restarting. Try again shortly."
-        self._demand.fail_all(reason)
-        self.state, self._outage = ("failed", None) if self.on_demand else ("loading", reason)
+        self._log(logging.ERROR, f"The engine stopped: {death.cause}.\n{last_output}")
+        has_culprit = not death.is_from_outside and self._demand.blame(death.cause)
+        if has_culprit:
+            self._log(logging.ERROR, "One request has now stopped the engine twice, and is refused.")
+        elif death.lacked_memory and self.info:
+            self._retreat(self.info)
+        is_stable = (
+            self.state == "ready" and time.monotonic() - self._ready_at > self._patience.stable_seconds
+        )
+        if has_culprit or is_stable:
+            self._delay_seconds = 0
+        self.state, self._last_death = "loading", death
+        self._restarts += 1
+        self._note_outage(f"The engine stopped ({death.cause}) and is restarting. Try again shortly.")
 
-    def _silent_seconds(self) -> float:
-        return time.monotonic() - self._heard_at if self._demand or self.state == "loading" else 0
+    def _retreat(self, info: EngineInfo) -> None:
+        self._settings = smaller = smaller_budget(self._settings, info, self._stats.kv_allocated_tokens)
+        self._log(
+            logging.WARNING,
+            f"Memory ran out, so until the server is restarted the KV cache grows to at most "
+            f"{format_size(smaller.memory.kv_bytes or 0)}, with a context of {smaller.max_model_len:,} "
+            f"tokens and steps of {smaller.max_step_tokens}. Close other programs, or lower --memory-limit.",
+        )
+
+    async def _back_off(self) -> None:
+        patience, seconds = self._patience, self._delay_seconds
+        self._delay_seconds = min(2 * seconds or patience.first_delay_seconds, patience.longest_delay_seconds)
+        if seconds:
+            self._log(logging.INFO, f"Restarting the engine in {seconds:g} s.")
+        if self._outage and seconds > patience.resume_seconds / 2:
+            self._holds_until = 0
+            self._demand.fail_all(self._outage)
+        await asyncio.sleep(seconds)
+        if self.on_demand and not self._demand:
+            self.state, self._outage = "failed", None
 
     def _log(self, level: int, text: str) -> None:
         logger.log(level, "%s%s", self.prefix, text)

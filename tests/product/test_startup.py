@@ -1,18 +1,15 @@
 """Starting, failing to start, and stopping."""
 
-import os
 import shutil
-import signal
 import socket
 import sys
 
-import openai
 import psutil
 import pytest
 
 from tests import tiny
 from tests.mock_hub import mock_hub
-from tests.product.support import refusal, running, wait_for
+from tests.product.support import refusal, running
 
 
 @pytest.mark.parametrize(
@@ -114,27 +111,3 @@ def test_generation_config_gives_the_defaults(tmp_path, tiny_qwen3):
             return len({choice.text for choice in server.complete([1], 20, n=3, seed=0, **fields).choices})
 
         assert (distinct_texts(), distinct_texts(top_k=50)) == (1, 3)
-
-
-def test_a_killed_engine_is_replaced_and_a_killed_server_leaves_none(tmp_path):
-    model = tiny.write_model(tmp_path / "model", max_position_embeddings=65536)
-    with running(tmp_path, "serve", model) as server:
-        stream = server.chat("Hi", stream=True, ignore_eos=True)
-        next(stream)
-        os.kill(server.status()["pid"], signal.SIGKILL)
-        with pytest.raises(openai.APIError, match="restarting"):
-            list(stream)
-        assert server.get("/health").status_code == 503
-        wait_for(lambda: server.get("/health").status_code == 200, "a new engine")
-        assert server.complete([1], 1).usage.completion_tokens == 1
-
-        engine = psutil.Process(server.status()["pid"])
-        server.process.kill()
-
-        def is_gone():
-            try:
-                return engine.status() == psutil.STATUS_ZOMBIE
-            except psutil.NoSuchProcess:
-                return True
-
-        wait_for(is_gone, "the engine to exit")

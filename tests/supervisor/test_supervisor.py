@@ -10,7 +10,8 @@ import pytest
 from mlxserve.core.errors import EngineUnavailableError, RequestFailedError, UserError
 from mlxserve.core.request import Request
 from mlxserve.core.settings import EngineSettings
-from mlxserve.supervisor.supervisor import Patience, Supervisor
+from mlxserve.supervisor.patience import Patience
+from mlxserve.supervisor.supervisor import Supervisor
 
 
 @contextlib.asynccontextmanager
@@ -30,21 +31,25 @@ async def collect(supervisor, request):
     return [output async for output in supervisor.generate(request, time.time())]
 
 
-def test_a_stalled_engine_turns_unhealthy_and_its_requests_end(tiny_qwen3):
+def test_a_suspended_engine_turns_unhealthy_and_its_request_resumes(tiny_qwen3, monkeypatch):
+    monkeypatch.delenv("MLX_ENABLE_TF32")
+
     async def scenario():
-        async with supervised(tiny_qwen3, Patience(0.2, 8, max_open_sequences=1)) as supervisor:
+        async with supervised(tiny_qwen3, Patience(0.2, 2, max_open_sequences=1)) as supervisor:
+            assert psutil.Process(supervisor.info.pid).environ()["MLX_ENABLE_TF32"] == "0"
             with pytest.raises(RequestFailedError, match="cannot run"):
                 await collect(supervisor, Request((), 1))
-            os.kill(supervisor.info.pid, signal.SIGSTOP)
-            await asyncio.sleep(0.3)
+            os.kill(pid := supervisor.info.pid, signal.SIGSTOP)
+            await asyncio.sleep(0.6)
             assert supervisor.problem() is None  # an idle engine owes no steps
             stuck = asyncio.create_task(collect(supervisor, Request((1,), 1)))
-            await asyncio.sleep(0.3)
+            while not supervisor.problem():
+                await asyncio.sleep(0.01)
             assert "no step" in supervisor.problem()
             with pytest.raises(EngineUnavailableError, match="queue is full"):
                 supervisor.admit(1)
-            with pytest.raises(EngineUnavailableError, match="no progress"):
-                await stuck
+            assert len(await stuck) == 1
+            assert (supervisor.problem(), psutil.pid_exists(pid)) == (None, False)
 
     asyncio.run(scenario())
 
@@ -56,13 +61,3 @@ def test_an_engine_that_crashes_at_start_gives_one_line(tmp_path, tiny_qwen3, mo
         UserError, match=r"^The engine failed to start: ImportError: no MLX for this processor\."
     ):
         asyncio.run(Supervisor(EngineSettings(tiny_qwen3)).run(lambda progress: None, lambda: None))
-
-
-def test_the_engine_runs_without_tf32(tiny_qwen3, monkeypatch):
-    monkeypatch.delenv("MLX_ENABLE_TF32")
-
-    async def engine_environment():
-        async with supervised(tiny_qwen3, Patience()) as supervisor:
-            return psutil.Process(supervisor.info.pid).environ()
-
-    assert asyncio.run(engine_environment())["MLX_ENABLE_TF32"] == "0"

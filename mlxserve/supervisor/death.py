@@ -1,0 +1,68 @@
+"""Why an engine process ended, and whether its requests can have had a part in that."""
+
+import signal
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlxserve.system import VitalsReader
+
+# The words of Python, NumPy and C++, of MLX's allocators, and of Metal.
+_OUT_OF_MEMORY = ("MemoryError", "bad_alloc", "malloc]", "Insufficient Memory", "ErrorOutOfMemory")
+_SENT_BY_OTHERS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
+# Metal discards every program's work when one of them faults.
+_ANOTHERS_FAULT = "InnocentVictim"
+_CAUSE_CHARS = 400
+_VMSTAT = Path("/proc/vmstat")
+
+
+@dataclass(frozen=True)
+class Death:
+    cause: str
+    """One line, with no full stop."""
+    is_from_outside: bool = False
+    lacked_memory: bool = False
+    is_stall: bool = False
+
+
+def diagnose(status: int | None, last_line: str, memory_was_short: bool) -> Death:
+    if status == -signal.SIGKILL and memory_was_short:
+        return Death("the system killed it for lack of memory", lacked_memory=True)
+    words = last_line.rstrip(".")[:_CAUSE_CHARS]
+    if status is not None and status < 0:
+        ending = f"it was ended by the signal '{signal.strsignal(-status)}'"
+        if -status in _SENT_BY_OTHERS:
+            return Death(ending, is_from_outside=True)
+        # A GPU error in a completion handler is printed, and then aborts.
+        words = f"{ending} after: {words}" if words and status == -signal.SIGABRT else ending
+    return Death(
+        words or f"it exited with status {status}",
+        is_from_outside=_ANOTHERS_FAULT in words,
+        lacked_memory=any(sign in words for sign in _OUT_OF_MEMORY),
+    )
+
+
+class MemoryWitness:
+    """Tells the system's kill for lack of memory from anybody else's, since the signal is the same.
+
+    Linux counts those kills. macOS only shows pressure, which the kill itself relieves.
+    """
+
+    def __init__(self) -> None:
+        self._kills = _kills_for_memory()
+        self._was_under_pressure = False
+
+    def look(self) -> None:
+        self._was_under_pressure = sys.platform == "darwin" and VitalsReader()().under_pressure
+
+    def ran_short(self) -> bool:
+        was_under_pressure = self._was_under_pressure
+        self.look()
+        return was_under_pressure or self._was_under_pressure or _kills_for_memory() > self._kills
+
+
+def _kills_for_memory() -> int:
+    try:
+        return int(dict(line.split() for line in _VMSTAT.read_text().splitlines())["oom_kill"])
+    except (OSError, ValueError, KeyError):
+        return 0

@@ -1,0 +1,28 @@
+"""How long the supervisor waits for each thing, and how much it holds."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Patience:
+    unhealthy_seconds: float = 10
+    """This and the next two are the least times without a step. They grow for an engine with slow steps."""
+    frozen_seconds: float = 20
+    """Until it is killed, if it uses no processor time either."""
+    spinning_seconds: float = 60
+    """Until it is killed otherwise."""
+    dead_seconds: float = 300
+    """The most that any of them grows to, and the silence that a load is allowed."""
+    resume_seconds: float = 20
+    """How long requests wait for a restart, beyond twice the time that the last load took."""
+    first_delay_seconds: float = 1
+    """Before the second restart in a row. It then doubles."""
+    longest_delay_seconds: float = 60
+    stable_seconds: float = 60
+    """An engine that lives this long, or finishes a request, ends a row of failures."""
+    unread_seconds: float = 600
+    """How long a reply is kept for a client that does not read."""
+    idle_seconds: float = math.inf
+    """How long a model that loads on demand stays without a request."""
+    max_open_sequences: int = 4096

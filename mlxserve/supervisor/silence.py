@@ -1,0 +1,74 @@
+"""Tells an engine that has stalled from one that is slow."""
+
+import time
+from dataclasses import dataclass
+
+import psutil
+
+from mlxserve.supervisor.death import Death
+from mlxserve.supervisor.patience import Patience
+from mlxserve.system import is_stopped
+
+CHECK_EVERY_SECONDS = 0.5
+# Less of a core than this is what idle threads use.
+_WORKING_SHARE = 0.01
+# How many times its slowest step an engine may take before it is unhealthy, frozen and spinning.
+_UNHEALTHY_STEPS, _FROZEN_STEPS, _SPINNING_STEPS = 2, 4, 10
+
+
+@dataclass(frozen=True)
+class Activity:
+    cpu_seconds: float = 0
+    is_suspended: bool = False
+
+
+def activity_of(pid: int) -> Activity:
+    try:
+        times = psutil.Process(pid).cpu_times()
+    except psutil.Error:
+        return Activity()
+    return Activity(times.user + times.system, is_stopped(pid))
+
+
+class Silence:
+    """The time for which an engine has owed a step.
+
+    It is summed check by check, so time in which this process was suspended or the Mac asleep does not count.
+    """
+
+    def __init__(self, patience: Patience, slowest_seconds: float = 0) -> None:
+        self.seconds = 0.0
+        self._patience = patience
+        self._slowest_seconds = slowest_seconds
+        self._checked_at = time.monotonic()
+        self._first: tuple[float, Activity] | None = None
+
+    @property
+    def is_unhealthy(self) -> bool:
+        return self.seconds > self._limit(self._patience.unhealthy_seconds, _UNHEALTHY_STEPS)
+
+    def end(self, was_step: bool = False) -> None:
+        if was_step:
+            self._slowest_seconds = max(self._slowest_seconds, self.seconds)
+        self.seconds, self._first, self._checked_at = 0, None, time.monotonic()
+
+    def check(self, activity: Activity, is_loading: bool) -> Death | None:
+        now, patience = time.monotonic(), self._patience
+        self.seconds += min(now - self._checked_at, 2 * CHECK_EVERY_SECONDS)
+        self._checked_at = now
+        since_seconds, first = self._first = self._first or (self.seconds, activity)
+        works = activity.cpu_seconds - first.cpu_seconds > _WORKING_SHARE * (self.seconds - since_seconds)
+        if activity.is_suspended and self.seconds > patience.frozen_seconds:
+            return Death(f"it was suspended for {self.seconds:.0f} s", is_from_outside=True)
+        if is_loading:  # it may be waiting for a child, or for a disk
+            limit_seconds = patience.dead_seconds
+        elif works:
+            limit_seconds = self._limit(patience.spinning_seconds, _SPINNING_STEPS)
+        else:
+            limit_seconds = self._limit(patience.frozen_seconds, _FROZEN_STEPS)
+        if self.seconds > limit_seconds:
+            return Death(f"it made no progress for {self.seconds:.0f} s", is_stall=True)
+        return None
+
+    def _limit(self, least_seconds: float, steps: int) -> float:
+        return min(max(least_seconds, steps * self._slowest_seconds), self._patience.dead_seconds)

@@ -1,0 +1,28 @@
+"""With this folder on PYTHONPATH, a request can make the engine fail at its fifth token, by its top_k."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+CRASHES, HANGS = 66, 67
+
+
+def install():
+    from mlxserve.runtime.sampler import SamplerState
+
+    draw = SamplerState.draw
+
+    def faulty_draw(state):
+        if state._sampled == 4 and state.sampling.top_k == CRASHES:
+            raise RuntimeError("[METAL] Command buffer execution failed: GPU Address Fault Error")
+        if state._sampled == 4 and state.sampling.top_k == HANGS:
+            Path(os.environ["MLXSERVE_HOME"], "hangs").touch()
+            time.sleep(3600)
+        return draw(state)
+
+    SamplerState.draw = faulty_draw
+
+
+if "mlxserve.runtime.process" in sys.orig_argv:
+    install()

@@ -1,0 +1,51 @@
+import signal
+
+import pytest
+
+from mlxserve.supervisor import death, silence
+from mlxserve.supervisor.patience import Patience
+
+ABORT = "libc++abi: terminating due to uncaught exception of type std::runtime_error: "
+FAILED = "[METAL] Command buffer execution failed: "
+
+
+@pytest.mark.parametrize(
+    ("status", "last_line", "was_short", "expected"),
+    [
+        (-signal.SIGKILL, "", False, (True, False)),
+        (-signal.SIGKILL, "", True, (False, True)),
+        (-signal.SIGTERM, "MemoryError", True, (True, False)),
+        (-signal.SIGSEGV, "", True, (False, False)),
+        (-signal.SIGABRT, f"{ABORT}{FAILED}Insufficient Memory", False, (False, True)),
+        (1, "RuntimeError: [malloc] Unable to allocate 4096 bytes.", False, (False, True)),
+        (1, f"{FAILED}GPU Hang Error (kIOGPUCommandBufferCallbackErrorHang)", False, (False, False)),
+        (1, f"{FAILED}Discarded (kIOGPUCommandBufferCallbackErrorInnocentVictim)", False, (True, False)),
+    ],
+)
+def test_diagnosis(status, last_line, was_short, expected):
+    found = death.diagnose(status, last_line, was_short)
+    assert (found.is_from_outside, found.lacked_memory) == expected
+
+
+def test_only_a_new_kill_for_memory_counts(tmp_path, monkeypatch):
+    monkeypatch.setattr(death, "_VMSTAT", path := tmp_path / "vmstat")
+    monkeypatch.setattr(death.sys, "platform", "linux")
+    path.write_text("pgfault 9\noom_kill 3\n")
+    witness = death.MemoryWitness()
+    assert not witness.ran_short()
+    path.write_text("pgfault 9\noom_kill 4\n")
+    assert witness.ran_short()
+
+
+@pytest.mark.parametrize(
+    ("share_of_core", "slowest_seconds", "check_every_seconds", "checks"),
+    [(0, 0, 1, 21), (1, 0, 1, 61), (0, 10, 1, 41), (1, 100, 1, 301), (0, 0, 3600, 21)],
+    ids=["frozen", "spinning", "slow", "very slow", "asleep"],
+)
+def test_how_long_silence_is_borne(monkeypatch, share_of_core, slowest_seconds, check_every_seconds, checks):
+    count = 0
+    monkeypatch.setattr(silence.time, "monotonic", lambda: count * check_every_seconds)
+    watch = silence.Silence(Patience(), slowest_seconds)
+    while not watch.check(silence.Activity(share_of_core * count), is_loading=False):
+        count += 1
+    assert count == checks
