@@ -17,7 +17,7 @@ from mlxserve.core.errors import UserError
 FORMAT_VERSION = 1
 _DEFAULT_IDLE_SECONDS = 900
 _QUOTED_CHARS = 80
-_SERVER_WIDE = {"host", "port", "memory_limit", "gpu_memory_utilization"}
+_SERVER_WIDE = {"host", "port", "memory_limit", "gpu_memory_utilization", "shutdown_timeout"}
 _TOP_KEYS = {"version", "models", *SETTING_NAMES}
 _MODEL_KEYS = {"model", "load", "idle_timeout", *SETTING_NAMES} - _SERVER_WIDE
 _TABLE_EXAMPLE = 'Give each model a table, such as [models.small] with model = "qwen3:4b" under it.'

@@ -88,6 +88,9 @@ class ServerFlags:
     queue_timeout: Annotated[
         float, _option("How long a request or a load may wait for its turn.", metavar="SECONDS")
     ] = SharingSettings.queue_seconds
+    shutdown_timeout: Annotated[
+        float, _option("How long open requests may go on after SIGTERM.", metavar="SECONDS", min=0, max=86400)
+    ] = 10
     kv_idle_timeout: Annotated[
         float, _option("How long an idle model keeps its prefix cache.", metavar="SECONDS")
     ] = SharingSettings.kv_idle_seconds

@@ -95,6 +95,9 @@ class ElasticEngine:
     def cancel(self, request_id: int) -> None:
         self._engine.cancel(request_id)
 
+    def watch(self, before_launch: Callable[[list[Step]], None]) -> None:
+        self._engine.before_launch = before_launch
+
     def stats(self) -> EngineStats:
         if self._tier is None:
             return self._engine.stats()

@@ -23,6 +23,8 @@ class Engine:
         self._in_flight: deque[Step] = deque()
         self.made_progress = False
         """Whether the last `advance` found anything to do."""
+        self.before_launch: Callable[[list[Step]], None] = lambda steps: None
+        """Is told the steps in flight, and the one about to join them."""
 
     @property
     def busy(self) -> bool:
@@ -41,6 +43,7 @@ class Engine:
         """Launch one step and collect one. On a device that overlaps, that is the one launched before."""
         step = self._scheduler.schedule()
         if step is not None:
+            self.before_launch([*self._in_flight, step])
             self._runner.launch(step)
             self._in_flight.append(step)
         self.made_progress = bool(self._in_flight)

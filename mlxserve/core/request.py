@@ -44,6 +44,8 @@ class Request:
     """Only requests with the same salt share cached pages."""
     message_ends: tuple[int, ...] = ()
     """Lengths of the prompt that a later prompt is likely to begin with."""
+    generated: tuple[int, ...] = ()
+    """Tokens that it was given before it was interrupted. They count towards `max_tokens`."""
 
 
 @dataclass(frozen=True, slots=True)

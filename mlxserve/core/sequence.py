@@ -14,7 +14,7 @@ class Sequence:
         self.arrived_at = arrived_at
         self.id = sequence_id
         self.request = request
-        self.tokens = list(request.prompt)
+        self.tokens = [*request.prompt, *request.generated]
         self.final_length = min(len(request.prompt) + request.max_tokens, max_model_len)
         self.computed = 0
         self.drafted = 0

@@ -79,6 +79,7 @@ def start_engine(
         max_model_len=max_model_len,
         max_num_seqs=footprint.limits.max_num_seqs,
         embedding_size=served.embedding_size,
+        max_step_tokens=footprint.limits.max_step_tokens,
         prefix_caching=settings.prefix_caching,
     )
     return engine, info, grammars

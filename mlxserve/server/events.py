@@ -94,14 +94,15 @@ class Generation:
 
 
 async def _interleave(choices: Sequence[AsyncGenerator[Event, None]]) -> AsyncGenerator[Event, None]:
-    arrivals: asyncio.Queue[Event | Exception] = asyncio.Queue()
+    # Bounded, so that the supervisor sees when a client stops reading.
+    arrivals: asyncio.Queue[Event | Exception] = asyncio.Queue(len(choices))
 
     async def forward(events: AsyncGenerator[Event, None]) -> None:
         try:
             async for event in events:
-                arrivals.put_nowait(event)
+                await arrivals.put(event)
         except Exception as error:
-            arrivals.put_nowait(error)
+            await arrivals.put(error)
 
     tasks = [asyncio.create_task(forward(events)) for events in choices]
     try:
