@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention.h"
+#include "delta.h"
 #include "experts.h"
 #include "linear.h"
 #include "quantize.h"
@@ -12,4 +13,5 @@
 constexpr Kernels kAllOps = {
     packed_bytes, pack,  quantize,      embed,   linear,    rms_norm,
     swiglu,       route, expert_linear, combine, attention, attention_depth_bytes,
+    sigmoid_gate, gated_delta,
 };

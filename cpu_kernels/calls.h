@@ -216,6 +216,50 @@ inline long attention_depth_bytes(Context& context, Arguments& in) {
                                                context.workspace.pool.threads());
 }
 
+inline long sigmoid_gate(Context& context, Arguments& in) {
+  const auto x = in.array<const float>("x");
+  const auto gates = in.array<const float>("gates", x.rows);
+  require(gates.columns == 1 || gates.columns == x.columns, "gates", "must have one column, or those of x");
+  const auto out = in.array<float>("out", x.rows, x.columns);
+  const float* residual = in.optional_floats("residual", x.rows, x.columns);
+  if (out.size())
+    context.kernels.sigmoid_gate(context.workspace,
+                                 {x.data, gates.data, residual, out.data, x.rows, x.columns, gates.columns == 1});
+  return 0;
+}
+
+inline long gated_delta(Context& context, Arguments& in) {
+  DeltaArgs args;
+  const auto spans = in.array<const int32_t>("spans", kAny, sizeof(StateSpan) / sizeof(int32_t));
+  args.spans = reinterpret_cast<const StateSpan*>(spans.data);
+  args.span_count = spans.rows;
+  const auto states = in.array<uint8_t>("states");
+  const DeltaShape shape = args.shape = {
+      in.integer("key_heads", 1, kMostHeads), in.integer("value_heads", 1, kMostHeads),
+      in.integer("key_size", 1, kLargestHead), in.integer("value_size", 1, kLargestHead),
+      in.integer("taps", 2, kMostTaps)};
+  require(shape.value_heads % shape.key_heads == 0, "value_heads", "must be a multiple of key_heads");
+  require(states.columns == shape.state_floats() * long(sizeof(float)), "states", "has rows of another size");
+  require(reinterpret_cast<uintptr_t>(states.data) % alignof(float) == 0, "states", "must be aligned");
+  args.states = reinterpret_cast<float*>(states.data);
+  long rows = 0;
+  for (long index = 0; index < spans.rows; index++) {
+    const StateSpan& span = args.spans[index];
+    require(span.start >= 0 && span.count > 0, "a span", "must cover at least one position, from 0 up");
+    require_below(&span.slot, 1, states.rows, "a slot", "is outside the states");
+    rows += span.count;
+  }
+  args.taps = in.array<const float>("convolution", shape.taps, shape.channels()).data;
+  args.log_decay = in.array<const float>("log_decay", 1, shape.value_heads).data;
+  args.step_bias = in.array<const float>("step_bias", 1, shape.value_heads).data;
+  args.norm = in.array<const float>("norm", 1, shape.value_size).data;
+  args.eps = in.number("eps");
+  args.mixed = in.array<const float>("mixed", rows, shape.mixed_width()).data;
+  args.out = in.array<float>("out", rows, shape.values()).data;
+  if (rows) context.kernels.gated_delta(context.workspace, args);
+  return 0;
+}
+
 inline long release_scratch(Context& context, Arguments&) { return context.workspace.release_scratch(); }
 
 }  // namespace calls
@@ -238,6 +282,8 @@ constexpr Call kCalls[] = {
     {"combine", calls::combine},
     {"attention", calls::attention},
     {"attention_depth_bytes", calls::attention_depth_bytes},
+    {"sigmoid_gate", calls::sigmoid_gate},
+    {"gated_delta", calls::gated_delta},
     {"release_scratch", calls::release_scratch},
 };
 

@@ -153,6 +153,42 @@ struct AttentionArgs {
   float *qkv, *out;
 };
 
+struct GateArgs {
+  const float *x, *gates;
+  const float* residual;  // May be null.
+  float* out;
+  long rows, width;
+  bool per_row;  // Whether a row has one gate, or one for each element.
+};
+
+// See delta.h.
+constexpr long kDeltaStripValues = 32, kMostTaps = 16;
+
+struct DeltaShape {
+  long key_heads, value_heads, key_size, value_size, taps;
+
+  long values() const { return value_heads * value_size; }
+  long channels() const { return 2 * key_heads * key_size + values(); }
+  long mixed_width() const { return channels() + values() + 2 * value_heads; }
+  long head_floats() const { return key_size * round_up(value_size, kDeltaStripValues); }
+  long state_floats() const { return value_heads * head_floats() + (taps - 1) * channels(); }
+};
+
+struct StateSpan {
+  int32_t start, count, slot;
+};
+
+struct DeltaArgs {
+  DeltaShape shape;
+  const StateSpan* spans;
+  long span_count;
+  float* states;
+  const float *taps, *log_decay, *step_bias, *norm;
+  float eps;
+  const float* mixed;
+  float* out;
+};
+
 struct Kernels {
   long (*packed_bytes)(const Format&);
   void (*pack)(Workspace&, const Matrix& from, const Packed& to);
@@ -167,6 +203,8 @@ struct Kernels {
   void (*combine)(Workspace&, const CombineArgs&);
   void (*attention)(Workspace&, const AttentionArgs&);
   long (*attention_depth_bytes)(const AttentionShape&, long context_tokens, int threads);
+  void (*sigmoid_gate)(Workspace&, const GateArgs&);
+  void (*gated_delta)(Workspace&, const DeltaArgs&);
 };
 
 extern const Kernels kAvx512VnniKernels, kAvx512BwKernels, kAvx2Kernels, kNeonKernels;

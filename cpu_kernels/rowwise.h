@@ -35,3 +35,19 @@ void swiglu(Workspace& workspace, const float* gate_up, long rows, long width, f
     }
   });
 }
+
+INLINE Floats sigmoid(Floats x) {
+  const Floats decay = exp_negative(smaller(x, -x));
+  return (x < 0 ? decay : splat(1)) / (1 + decay);
+}
+
+void sigmoid_gate(Workspace& workspace, const GateArgs& args) {
+  for_each_row(workspace, args.rows, args.width, [&](long row) {
+    const Floats of_row = args.per_row ? sigmoid(splat(args.gates[row])) : Floats{};
+    for (long i = row * args.width, left = args.width; left > 0; i += kLanes, left -= kLanes) {
+      const Floats gate = args.per_row ? of_row : sigmoid(load_some(args.gates + i, left));
+      const Floats base = args.residual ? load_some(args.residual + i, left) : Floats{};
+      store_some(args.out + i, multiply_add(load_some(args.x + i, left), gate, base), left);
+    }
+  });
+}

@@ -34,6 +34,18 @@ GRANITE = {
     "tie_word_embeddings": True,
 }
 
+HYBRID = {
+    "model_type": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 64,
+}
+HYBRID_MOE = MOE | HYBRID | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 96}
+NEXT = HYBRID_MOE | {"model_type": "qwen3_next"}
+
 
 def write_tokenizer(folder, template=TEMPLATE):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -71,6 +83,10 @@ def write_model(folder, model_type="qwen3", dtype=torch.bfloat16, rope=None, tem
         if "norm" in name:
             gain = 3 if name == "model.norm.weight" else 1.2
             parameter.data.uniform_(0.5 * gain, 1.5 * gain, generator=generator)
+            if hasattr(config, "linear_key_head_dim") and "linear_attn" not in name:
+                parameter.data -= 1  # these models add it back
+        elif name.endswith("A_log"):  # heads that remember for a few tokens, and for hundreds
+            parameter.data.uniform_(-6, 0, generator=generator)
         else:
             std = 0.5 if parameter.ndim == 1 else parameter.shape[-1] ** -0.5
             parameter.data.normal_(0, std, generator=generator)

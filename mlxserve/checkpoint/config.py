@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from mlxserve.checkpoint.fields import Fields
+from mlxserve.checkpoint.hybrid import HYBRID_TYPES, HybridConfig, parse_hybrid
 
-MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe")
+MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe", *HYBRID_TYPES)
+CacheKind = Literal["pages", "state"]
+"""What a layer keeps of a sequence: K and V for every token, or a state of fixed size."""
 _ROPE_FIELDS = {
     "default": (),
     "linear": ("factor",),
@@ -35,6 +38,8 @@ class MoeConfig:
     """Whether the chosen experts' weights are scaled to sum to one."""
     dense_layers: frozenset[int] = frozenset()
     layer_step: int = 1
+    shared_width: int = 0
+    """Of an expert that every token goes through."""
 
     def is_sparse(self, layer: int) -> bool:
         return layer not in self.dense_layers and (layer + 1) % self.layer_step == 0
@@ -79,52 +84,79 @@ class ModelConfig:
     multipliers: Multipliers = Multipliers()
     fp8_block: tuple[int, int] | None = None
     """The outputs and inputs that share one scale, in a block-scaled FP8 checkpoint."""
+    hybrid: HybridConfig | None = None
     # These two only size a model whose tensors are not at hand. Loading goes by the tensors.
     affine: Affine | None = field(default=None, compare=False)
     stores_float32: bool = field(default=False, compare=False)
 
+    def cache_kind(self, layer: int) -> CacheKind:
+        return "state" if self.hybrid and layer in self.hybrid.recurrent_layers else "pages"
+
+    @property
+    def state_layers(self) -> int:
+        return len(self.hybrid.recurrent_layers) if self.hybrid else 0
+
+    @property
+    def paged_layers(self) -> int:
+        return self.layers - self.state_layers
+
+    @property
+    def state_bytes(self) -> int:
+        """For one sequence."""
+        return self.state_layers * self.hybrid.shape.state_bytes if self.hybrid else 0
+
     def kv_bytes_per_token(self, element_bytes: int) -> int:
-        return self.layers * 2 * self.kv_heads * self.head_size * element_bytes
+        return self.paged_layers * 2 * self.kv_heads * self.head_size * element_bytes
 
 
 def parse_config(values: Mapping[str, Any], origin: str) -> ModelConfig:
-    fields = Fields(values, origin)
+    outer = fields = Fields(values, origin)
     model_type = fields.get("model_type")
+    if model_type in ("qwen3_5_text", "qwen3_5_moe_text"):
+        model_type = model_type.removesuffix("_text")
     if model_type not in MODEL_TYPES:
         raise fields.unsupported(
             f"the architecture {model_type!r}", f"Choose a model of one of these: {', '.join(MODEL_TYPES)}."
         )
+    if (is_hybrid := model_type in HYBRID_TYPES) and fields.get("text_config"):
+        fields = outer.section("text_config")
     _refuse_missing_features(fields)
     hidden_size, query_heads = fields.count("hidden_size"), fields.count("num_attention_heads")
     kv_heads = fields.count("num_key_value_heads", query_heads)
     if query_heads % kv_heads:
         raise fields.invalid("num_key_value_heads", f"a divisor of the {query_heads} attention heads")
-    head_size = fields.count("head_dim", 128 if model_type == "qwen3" else hidden_size // query_heads)
+    usual_head_size = 256 if is_hybrid else 128 if model_type == "qwen3" else hidden_size // query_heads
+    head_size = fields.count("head_dim", usual_head_size)
     if head_size % 2:
         raise fields.invalid("head_dim", "even")
     attention_bias = fields.flag("attention_bias") and model_type != "qwen2"
     max_positions = fields.count("max_position_embeddings")
+    layers, moe = fields.count("num_hidden_layers"), _parse_moe(fields, model_type)
+    rotary_share = _rotary_share(fields, 0.25 if is_hybrid else 1)
+    if rotary_share != 1 and not is_hybrid:
+        raise fields.unsupported("partial_rotary_factor")
     return ModelConfig(
         model_type=model_type,
         vocab_size=fields.count("vocab_size"),
         hidden_size=hidden_size,
-        intermediate_size=fields.count("intermediate_size"),
-        layers=fields.count("num_hidden_layers"),
+        intermediate_size=fields.count("intermediate_size", moe.width if moe and is_hybrid else None),
+        layers=layers,
         query_heads=query_heads,
         kv_heads=kv_heads,
         head_size=head_size,
         max_position_embeddings=max_positions,
         rms_norm_eps=fields.number("rms_norm_eps", 1e-6),
         rope=_parse_rope(fields, max_positions),
-        tie_word_embeddings=fields.flag("tie_word_embeddings"),
-        qk_norm=model_type in ("qwen3", "qwen3_moe"),
+        tie_word_embeddings=outer.flag("tie_word_embeddings", fields.flag("tie_word_embeddings")),
+        qk_norm=is_hybrid or model_type in ("qwen3", "qwen3_moe"),
         qkv_bias=attention_bias or model_type == "qwen2",
         output_bias=attention_bias,
         mlp_bias=fields.flag("mlp_bias") and model_type == "llama",
-        moe=_parse_moe(fields, model_type),
+        moe=moe,
         multipliers=_parse_multipliers(fields) if model_type == "granitemoe" else Multipliers(),
-        fp8_block=_parse_quantization(fields),
-        affine=_parse_affine(fields.section("quantization")),
+        fp8_block=_parse_quantization(outer),
+        hybrid=parse_hybrid(fields, layers, head_size, rotary_share) if is_hybrid else None,
+        affine=_parse_affine(outer.section("quantization")),
         stores_float32=fields.get("dtype", fields.get("torch_dtype")) == "float32",
     )
 
@@ -161,7 +193,7 @@ def _parse_affine(scheme: Fields) -> Affine | None:
 
 
 def _parse_moe(fields: Fields, model_type: str) -> MoeConfig | None:
-    if model_type not in ("qwen3_moe", "granitemoe"):
+    if model_type not in ("qwen3_moe", "granitemoe", "qwen3_next", "qwen3_5_moe"):
         return None
     # transformers has written both names.
     experts = fields.count("num_experts" if fields.get("num_experts") else "num_local_experts")
@@ -169,13 +201,15 @@ def _parse_moe(fields: Fields, model_type: str) -> MoeConfig | None:
         raise fields.invalid("num_experts_per_tok", f"at most the {experts} experts")
     if model_type == "granitemoe":
         return MoeConfig(experts, top_k, fields.count("intermediate_size"), normalize=True)
+    is_hybrid = model_type in HYBRID_TYPES
     return MoeConfig(
         experts,
         top_k,
         width=fields.count("moe_intermediate_size"),
-        normalize=fields.flag("norm_topk_prob"),
+        normalize=fields.flag("norm_topk_prob", is_hybrid),
         dense_layers=frozenset(fields.whole_numbers("mlp_only_layers")),
         layer_step=fields.count("decoder_sparse_step", 1),
+        shared_width=fields.count("shared_expert_intermediate_size") if is_hybrid else 0,
     )
 
 
@@ -188,6 +222,17 @@ def _parse_multipliers(fields: Fields) -> Multipliers:
     )
 
 
+def _rotary_share(fields: Fields, default: float) -> float:
+    """Of each head. transformers has written it in three places."""
+    sections = (fields.section("rope_scaling"), fields.section("rope_parameters"), fields)
+    shares = (
+        section.number("partial_rotary_factor")
+        for section in sections
+        if section.get("partial_rotary_factor") is not None
+    )
+    return next(shares, default)
+
+
 def _parse_rope(fields: Fields, max_positions: int) -> RopeConfig:
     # transformers 5 writes rope_parameters, but model cards still tell people to add rope_scaling.
     modern = fields.section("rope_parameters")
@@ -195,8 +240,6 @@ def _parse_rope(fields: Fields, max_positions: int) -> RopeConfig:
     kind = rope.get("rope_type", rope.get("type", "default"))
     if not isinstance(kind, str) or kind not in _ROPE_FIELDS:
         raise fields.unsupported(f"RoPE scaling of type {kind!r}")
-    if any(section.get("partial_rotary_factor", 1) != 1 for section in (fields, rope)):
-        raise fields.unsupported("partial_rotary_factor")
     defaults = {"original_max_position_embeddings": max_positions}
     parameters = {key: rope.number(key, defaults.get(key)) for key in _ROPE_FIELDS[kind]}
     if kind == "yarn":

@@ -10,7 +10,15 @@ from mlxserve.checkpoint import weight_sizes
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.draft import draft_settings
-from mlxserve.checkpoint.scratch_sizes import FLOAT32_BYTES, Scratch, cpu_scratch, mlx_scratch, widths
+from mlxserve.checkpoint.scratch_sizes import (
+    FLOAT32_BYTES,
+    Scratch,
+    cpu_scratch,
+    mlx_scratch,
+    state_copies_bytes,
+    widths,
+)
+from mlxserve.checkpoint.state_sizes import with_state
 from mlxserve.core.budget import Budget, PoolShape, allowed_bytes
 from mlxserve.core.errors import UserError
 from mlxserve.core.limits import Limits
@@ -68,6 +76,11 @@ def estimate_footprint(
     draft: Headers | None = None,
 ) -> Footprint:
     """Without `tensors`, the weights are those that the config describes."""
+    if draft and (config.hybrid or draft[0].hybrid):
+        raise UserError(
+            f"--draft-model is not possible: the {'served' if config.hybrid else 'draft'} model has "
+            "recurrent layers, whose state cannot take back a wrong guess. Leave the flag out."
+        )
     shallow, scratch = _shallow(config, tensors, settings, device)
     if draft:
         shallow, scratch = _with_draft(shallow, scratch, draft, settings, device)
@@ -100,20 +113,28 @@ def _shallow(
     weights_bytes, active_bytes = weight_sizes.weights_bytes(config, stored, loading)
 
     limits = _limits(config, settings, device.is_gpu, on_stock_cpu)
+    kv_bytes_per_token = config.kv_bytes_per_token(element_bytes)
+    if settings.kv_cache_dtype == "int8":
+        kv_bytes_per_token = 2 * config.paged_layers * config.kv_heads * (config.head_size + FLOAT32_BYTES)
+    shape = PoolShape(config.paged_layers, settings.page_tokens, kv_bytes_per_token, device.max_buffer_bytes)
+    states_bytes = 0
+    if config.hybrid:
+        free_bytes = allowed_bytes(device.limit_bytes, settings.memory) - weights_bytes
+        limits, states_bytes = with_state(limits, config.state_bytes, shape.page_bytes, free_bytes)
+        # A snapshot is copied once more, into the layout of the pool.
+        states_bytes += config.state_bytes if on_cpu_kernels else state_copies_bytes(config, limits)
     if on_cpu_kernels:
         scratch = cpu_scratch(config, limits, settings.threads)
     else:
         scratch = mlx_scratch(config, limits, element_bytes, device.is_gpu, settings.kv_cache_dtype == "int8")
-    kv_bytes_per_token = config.kv_bytes_per_token(element_bytes)
-    if settings.kv_cache_dtype == "int8":
-        kv_bytes_per_token = 2 * config.layers * config.kv_heads * (config.head_size + FLOAT32_BYTES)
+    scratch = replace(scratch, fixed_bytes=scratch.fixed_bytes + states_bytes)
     shallow = Footprint(
         weights_bytes=weights_bytes,
         scratch_bytes=scratch.fixed_bytes,
         engine_process_bytes=_ENGINE_BASE_BYTES + _ENGINE_BYTES_PER_TOKEN * config.vocab_size,
         front_process_bytes=_FRONT_BASE_BYTES + _FRONT_BYTES_PER_TOKEN * config.vocab_size,
         active_weights_bytes=active_bytes,
-        shape=PoolShape(config.layers, settings.page_tokens, kv_bytes_per_token, device.max_buffer_bytes),
+        shape=shape,
         limits=limits,
     )
     return shallow, scratch
@@ -166,7 +187,7 @@ def _limits(config: ModelConfig, settings: EngineSettings, is_gpu: bool, on_stoc
 def _even_depth_tokens(config: ModelConfig) -> int:
     qkv, inner, _ = widths(config)
     attended = config.query_heads * config.head_size
-    weight_products = config.hidden_size * (qkv + attended + 3 * inner)
+    weight_products = config.hidden_size * (qkv + attended + 3 * inner) * config.layers // config.paged_layers
     return max(weight_products // (2 * attended * _ATTENTION_SLOWNESS), 1)
 
 

@@ -33,11 +33,20 @@ class Scratch:
 def widths(config: ModelConfig) -> tuple[int, int, int]:
     """For one token: its queries, keys and values; its MLP's inner values; its experts' outputs."""
     qkv = (config.query_heads + 2 * config.kv_heads) * config.head_size
+    if config.hybrid:  # either kind of layer also has gates
+        qkv = max(qkv + config.query_heads * config.head_size, config.hybrid.shape.mixed_width)
     if (moe := config.moe) is None:
         return qkv, config.intermediate_size, 0
     has_dense_layers = not all(map(moe.is_sparse, range(config.layers)))
-    inner = max(moe.top_k * moe.width, has_dense_layers * config.intermediate_size)
+    inner = max(moe.top_k * moe.width + moe.shared_width, has_dense_layers * config.intermediate_size)
     return qkv, inner, moe.top_k * config.hidden_size
+
+
+def state_copies_bytes(config: ModelConfig, limits: Limits) -> int:
+    """MLX writes new states beside the old ones, after a copy that regroups them when the batch changes."""
+    batch_bytes = limits.max_num_seqs * config.state_bytes
+    in_flight_bytes = _GPU_ELEMENTS_IN_FLIGHT * FLOAT32_BYTES + 2 * batch_bytes // config.state_layers
+    return min(2 * batch_bytes, in_flight_bytes)
 
 
 def cpu_scratch(config: ModelConfig, limits: Limits, threads: int | None) -> Scratch:

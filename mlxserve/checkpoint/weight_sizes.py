@@ -10,15 +10,18 @@ from typing import NamedTuple
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.gguf.loaded_formats import LOADED_FORMATS
+from mlxserve.checkpoint.hybrid import SKIPPED_TENSORS
 from mlxserve.core.errors import UserError
 
 FP8_LOADED_BITS = 8
 _GROUP_SIZES = (64, 32)  # in order of preference
 _FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 _FP8, _PACKED = "F8_E4M3", "U32"
-_ROUTER = re.compile(r"\.(gate|router|router\.layer|ffn_gate_inp)\.weight$")
+_ROUTER = re.compile(r"\.(gate|router|router\.layer|ffn_gate_inp|shared_expert_gate)\.weight$")
 _EXPERTS = re.compile(r"\.(experts|switch_mlp|input_linear|output_linear)\.|_exps\.")
-_EMBEDDING = ("model.embed_tokens.", "token_embd.")
+_EMBEDDING = re.compile(r"\.embed_tokens\.|^token_embd\.")
+# The small weights of a recurrent layer, which are always held in float32.
+_RECURRENT = re.compile(r"\.linear_attn\.(conv1d|norm|A_log|dt_bias)|\.ssm_(conv1d|norm|a$|dt)")
 
 
 class Stored(NamedTuple):
@@ -45,8 +48,9 @@ def group_size_for(inputs: int) -> int | None:
 
 
 def is_redundant(name: str, config: ModelConfig) -> bool:
-    tied_head = config.tie_word_embeddings and name.startswith("lm_head.")
-    return tied_head or name.endswith("rotary_emb.inv_freq")
+    tied_head = config.tie_word_embeddings and name.removeprefix("language_model.").startswith("lm_head.")
+    is_not_text = config.hybrid is not None and SKIPPED_TENSORS.search(name) is not None
+    return tied_head or is_not_text or name.endswith("rotary_emb.inv_freq")
 
 
 def quantised_twice(origin: Path) -> UserError:
@@ -78,7 +82,7 @@ def weights_bytes(config: ModelConfig, tensors: Mapping[str, Stored], loading: L
         total += size
         if config.moe and _EXPERTS.search(name):
             active += size * config.moe.top_k / config.moe.experts
-        elif config.tie_word_embeddings or not name.startswith(_EMBEDDING):
+        elif config.tie_word_embeddings or not _EMBEDDING.search(name):
             active += size
     return round(total), round(active)
 
@@ -87,7 +91,7 @@ def _bytes_per_element(name: str, tensor: Stored, loading: Loading) -> float:
     def affine(bits: int, group_size: int, scale_bytes: int) -> float:
         return bits / 8 + 2 * scale_bytes / group_size
 
-    if tensor.dtype == _PACKED:
+    if tensor.dtype == _PACKED or _RECURRENT.search(name):
         return 4
     if target := LOADED_FORMATS.get(tensor.dtype):
         return affine(target.bits, target.group_size, loading.element_bytes)
@@ -137,10 +141,22 @@ def _modules(config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield "lm_head", (config.vocab_size, hidden)
     yield "model.norm", (hidden,)
     for layer in range(config.layers):
-        yield f"{layer}.vectors", (vector_size,)
-        yield f"{layer}.qkv_proj", (qkv_size, hidden)
-        yield f"{layer}.o_proj", (hidden, query_size)
+        if config.hybrid and config.cache_kind(layer) == "state":
+            delta = config.hybrid.shape
+            small_size = delta.taps * delta.channels + 2 * delta.value_heads + delta.value_size
+            yield f"{layer}.vectors", (2 * hidden,)
+            yield f"{layer}.linear_attn.conv1d", (small_size,)
+            yield f"{layer}.in_proj", (delta.mixed_width, hidden)
+            yield f"{layer}.out_proj", (hidden, delta.values)
+        else:
+            yield f"{layer}.vectors", (vector_size,)
+            yield f"{layer}.qkv_proj", (qkv_size + bool(config.hybrid) * query_size, hidden)
+            yield f"{layer}.o_proj", (hidden, query_size)
         if moe and moe.is_sparse(layer):
+            if moe.shared_width:
+                yield f"{layer}.shared_expert_gate", (1, hidden)
+                yield f"{layer}.shared.gate_up_proj", (2 * moe.shared_width, hidden)
+                yield f"{layer}.shared.down_proj", (hidden, moe.shared_width)
             yield f"{layer}.gate", (moe.experts, hidden)
             yield f"{layer}.experts.gate_up_proj", (moe.experts, 2 * moe.width, hidden)
             yield f"{layer}.experts.down_proj", (moe.experts, hidden, moe.width)

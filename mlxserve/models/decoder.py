@@ -4,22 +4,30 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mlxserve.checkpoint.config import ModelConfig
+import numpy as np
+
+from mlxserve.checkpoint.config import ModelConfig, MoeConfig
+from mlxserve.checkpoint.hybrid import DeltaShape
 from mlxserve.models import rope
-from mlxserve.models.key_balance import balanced
+from mlxserve.models.delta_net import DeltaNet
+from mlxserve.models.key_balance import balanced, with_rotated_gain
 from mlxserve.models.moe import Moe
 from mlxserve.models.parameters import Parameters
-from mlxserve.ops.base import AttentionSpec, HeadNorms, LayerCache, Ops, Tensor
+from mlxserve.ops.base import AttentionSpec, Cache, HeadNorms, LayerCache, Ops, Tensor
 
 
 def attention_spec(config: ModelConfig, page_tokens: int, int8_kv: bool = False) -> AttentionSpec:
+    rotary_size = config.hybrid.rotary_size if config.hybrid else config.head_size
+    frequencies = rope.inverse_frequencies(config.rope, rotary_size)
+    # With only some pairs turning, the gain is in the queries' norm.
+    gain = 1 if config.hybrid else rope.score_gain(config.rope)
     return AttentionSpec(
         query_heads=config.query_heads,
         kv_heads=config.kv_heads,
         head_size=config.head_size,
         page_tokens=page_tokens,
-        scale=(config.multipliers.attention or config.head_size**-0.5) * rope.score_gain(config.rope),
-        inverse_frequencies=rope.inverse_frequencies(config.rope, config.head_size),
+        scale=(config.multipliers.attention or config.head_size**-0.5) * gain,
+        inverse_frequencies=np.pad(frequencies, (0, (config.head_size - rotary_size) // 2)),
         int8_kv=int8_kv,
     )
 
@@ -32,6 +40,9 @@ class Attention:
             {f"{name}.q_proj": query_size, f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size},
             config.qkv_bias,
         )
+        self.gate_proj = None
+        if config.hybrid:
+            self.gate_proj = parameters.linear(config.hidden_size, {f"{name}.gate_proj": query_size})
         self.o_proj = parameters.linear(
             query_size, {f"{name}.o_proj": config.hidden_size}, config.output_bias
         )
@@ -45,12 +56,16 @@ class Attention:
 
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None, cache: LayerCache, plan: Any) -> Tensor:
         attended = ops.attention(ops.linear(x, self.qkv_proj), self.norms, cache, plan)
+        if self.gate_proj is not None:
+            attended = ops.sigmoid_gate(attended, ops.linear(x, self.gate_proj))
         return ops.linear(attended, self.o_proj, residual)
 
 
 class Mlp:
-    def __init__(self, config: ModelConfig, parameters: Parameters, name: str) -> None:
-        hidden, width = config.hidden_size, config.intermediate_size
+    def __init__(
+        self, config: ModelConfig, parameters: Parameters, name: str, width: int | None = None
+    ) -> None:
+        hidden, width = config.hidden_size, width or config.intermediate_size
         self.gate_up_proj = parameters.linear(
             hidden, {f"{name}.gate_proj": width, f"{name}.up_proj": width}, config.mlp_bias
         )
@@ -60,23 +75,40 @@ class Mlp:
         return ops.linear(ops.swiglu(ops.linear(x, self.gate_up_proj)), self.down_proj, residual)
 
 
+class MoeWithSharedExpert:
+    def __init__(self, config: ModelConfig, moe: MoeConfig, parameters: Parameters, name: str) -> None:
+        self.routed = Moe(config, moe, parameters, name)
+        self.shared_expert = Mlp(config, parameters, f"{name}.shared_expert", moe.shared_width)
+        self.shared_expert_gate = parameters.router(f"{name}.shared_expert_gate", config.hidden_size, 1)
+
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None) -> Tensor:
+        shared, gates = self.shared_expert(ops, x, None), ops.linear(x, self.shared_expert_gate)
+        return self.routed(ops, x, ops.sigmoid_gate(shared, gates, residual))
+
+
 class Layer:
     def __init__(self, config: ModelConfig, parameters: Parameters, index: int) -> None:
         name = f"model.layers.{index}"
         self.eps = config.rms_norm_eps
         self.residual_multiplier = config.multipliers.residual
         self.input_layernorm = parameters.vector(f"{name}.input_layernorm", config.hidden_size)
-        self.self_attn = Attention(config, parameters, f"{name}.self_attn")
+        self.cache_kind = config.cache_kind(index)
+        self.self_attn: Attention | DeltaNet
+        if config.hybrid and self.cache_kind == "state":
+            self.self_attn = DeltaNet(config, config.hybrid.shape, parameters, f"{name}.linear_attn")
+        else:
+            self.self_attn = Attention(config, parameters, f"{name}.self_attn")
         self.post_attention_layernorm = parameters.vector(
             f"{name}.post_attention_layernorm", config.hidden_size
         )
-        self.mlp: Mlp | Moe
+        self.mlp: Mlp | Moe | MoeWithSharedExpert
         if config.moe and config.moe.is_sparse(index):
-            self.mlp = Moe(config, config.moe, parameters, f"{name}.mlp")
+            block = MoeWithSharedExpert if config.moe.shared_width else Moe
+            self.mlp = block(config, config.moe, parameters, f"{name}.mlp")
         else:
             self.mlp = Mlp(config, parameters, f"{name}.mlp")
 
-    def __call__(self, ops: Ops, x: Tensor, cache: LayerCache, plan: Any) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, cache: Cache, plan: Any) -> Tensor:
         x = self._add(ops, x, self.input_layernorm, self.self_attn, cache, plan)
         return self._add(ops, x, self.post_attention_layernorm, self.mlp)
 
@@ -99,9 +131,22 @@ class Decoder:
         self.layers = [Layer(config, parameters, index) for index in range(config.layers)]
         self.norm = parameters.vector("model.norm", config.hidden_size)
         for layer in self.layers:
-            if int8_kv and layer.self_attn.norms:
-                layer.self_attn.norms = balanced(ops, layer.self_attn.norms)
+            if isinstance(block := layer.self_attn, Attention) and block.norms:
+                if config.hybrid and (gain := rope.score_gain(config.rope)) != 1:
+                    block.norms = with_rotated_gain(ops, block.norms, config.hybrid.rotary_size, gain)
+                if int8_kv:
+                    block.norms = balanced(ops, block.norms)
         self._through_layers = ops.chain(self.layers)
+
+    @property
+    def paged_layers(self) -> int:
+        return sum(layer.cache_kind == "pages" for layer in self.layers)
+
+    @property
+    def state_shapes(self) -> list[DeltaShape]:
+        """Of the layers that keep a state."""
+        blocks = (layer.self_attn for layer in self.layers)
+        return [block.weights.shape for block in blocks if isinstance(block, DeltaNet)]
 
     def last_layers(self, count: int) -> "Decoder":
         """A shorter model that shares these weights."""
@@ -110,7 +155,7 @@ class Decoder:
         shorter._through_layers = self.ops.chain(shorter.layers)
         return shorter
 
-    def hidden_states(self, tokens: Tensor, caches: Sequence[LayerCache], plan: Any) -> Tensor:
+    def hidden_states(self, tokens: Tensor, caches: Sequence[Cache], plan: Any) -> Tensor:
         x = _scaled(self.ops.embed(tokens, self.embed_tokens), self.config.multipliers.embedding)
         return self._through_layers(x, caches, plan)
 

@@ -1,9 +1,10 @@
 """How a model asks for its weights."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
-from mlxserve.ops.base import Linear, Tensor
+from mlxserve.checkpoint.hybrid import DeltaShape
+from mlxserve.ops.base import DeltaWeights, Linear, Tensor
 
 
 class Parameters(Protocol):
@@ -19,3 +20,10 @@ class Parameters(Protocol):
 
     def experts(self, count: int, inputs: int, outputs: Mapping[str, int]) -> Linear:
         """Like `linear`, for each of `count` experts."""
+
+
+@runtime_checkable
+class RecurrentParameters(Protocol):
+    """What a model with recurrent layers needs as well."""
+
+    def delta(self, name: str, shape: DeltaShape, eps: float) -> DeltaWeights: ...

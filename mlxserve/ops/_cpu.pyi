@@ -46,6 +46,13 @@ def combine(context: Context, /, *arguments: _Argument) -> int:
 def attention(context: Context, /, *arguments: _Argument) -> int:
     """*shape, scale, spans, pages, rotations, cache, query_norm, key_norm, eps, qkv, out"""
 
+def sigmoid_gate(context: Context, /, *arguments: _Argument) -> int:
+    """x, gates, out, residual"""
+
+def gated_delta(context: Context, /, *arguments: _Argument) -> int:
+    """spans, states, the five numbers of a DeltaShape, convolution, log_decay, step_bias, norm, eps, mixed,
+    out"""
+
 def attention_depth_bytes(context: Context, /, *shape_and_context_tokens: int) -> int: ...
 def release_scratch(context: Context, /) -> int:
     """Frees the memory that the kernels keep between calls, and returns its size."""

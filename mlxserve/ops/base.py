@@ -3,7 +3,7 @@
 Activations are flat: one row per token of a step, whatever sequence it belongs to.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol, TypeAlias
@@ -11,6 +11,10 @@ from typing import Any, Protocol, TypeAlias
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
+
+from mlxserve.checkpoint.hybrid import DeltaShape
+
+DELTA_LENGTH_EPS = 1e-6
 
 Tensor: TypeAlias = Any
 """An array of the implementation's `xp` module."""
@@ -74,6 +78,19 @@ class HeadNorms:
     eps: float
 
 
+@dataclass(frozen=True, eq=False)
+class DeltaWeights:
+    """What a gated delta layer has beside its projections, all in float32."""
+
+    shape: DeltaShape
+    convolution: Tensor
+    """[taps, channels]. The last tap meets the newest token."""
+    log_decay: Tensor
+    step_bias: Tensor
+    norm: Tensor
+    eps: float
+
+
 @dataclass(frozen=True, slots=True)
 class Span:
     """The rows that one sequence has in a step: positions `start` to `start + count - 1`."""
@@ -82,6 +99,8 @@ class Span:
     count: int
     pages: NDArray[np.int32]
     """Position p lives in slot p % page_tokens of page pages[p // page_tokens]. May hold spare pages."""
+    slot: int | None = None
+    """Of its state, if the model has recurrent layers. At position 0 the state is zero, and is not read."""
 
 
 class Linear(Protocol):
@@ -110,6 +129,22 @@ class LayerCache(Protocol):
         """The inverse of `read`. Any bytes are kept as they are."""
 
 
+class LayerStates(Protocol):
+    """One recurrent layer's state for each sequence in the batch."""
+
+    def keep(self, slots: Collection[int]) -> None:
+        """Have room for these, and forget all others. Called between steps."""
+
+    def read(self, slot: int) -> NDArray[np.uint8]:
+        """The shape's `state_bytes`, as they are after the steps so far. Not to be kept."""
+
+    def write(self, slot: int, contents: NDArray[np.uint8]) -> None:
+        """The inverse of `read`, for a slot that holds nothing yet."""
+
+
+Cache: TypeAlias = LayerCache | LayerStates
+
+
 class Ops(Protocol):
     backend: str
     """As /status reports it: mlx, metal, cpu-avx512, cpu-avx2 or cpu-neon."""
@@ -133,6 +168,8 @@ class Ops(Protocol):
 
     def new_cache(self, spec: AttentionSpec, pages: int) -> LayerCache: ...
 
+    def new_states(self, shape: DeltaShape) -> LayerStates: ...
+
     # A step
 
     def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> Any:
@@ -154,6 +191,21 @@ class Ops(Protocol):
         A row of `qkv` is all query heads, then all key heads, then all value heads. Every span's K and V
         are stored before any is read, because a span may read pages that another fills in the same step.
         """
+
+    def gated_delta(self, mixed: Tensor, weights: DeltaWeights, states: LayerStates, plan: Any) -> Tensor:
+        """A recurrent layer between its projections. A row of `mixed` is as `DeltaShape.mixed_width` says.
+
+        Queries, keys and values go through a causal convolution and silu. A key then gets the length 1,
+        and a query key_size ** -0.5. For each token, a value head's matrix S becomes
+
+            S = exp(log_decay * softplus(alpha + step_bias)) * S
+            S = S + sigmoid(beta) * outer(value - S @ key, key)
+
+        and its output is rms_norm(S @ query) * silu(gate). Neighbouring value heads share a key head.
+        """
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor, residual: Tensor | None = None) -> Tensor:
+        """x * sigmoid(gates), with a gate for each element or one for each row."""
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         """silu(first half of a row) * its second half."""
@@ -179,7 +231,7 @@ class Ops(Protocol):
         and its only arithmetic outside them may be `x + factor * y`.
         """
 
-    def submit(self, outputs: Sequence[Tensor], caches: Sequence[LayerCache]) -> None:
+    def submit(self, outputs: Sequence[Tensor], caches: Sequence[Cache]) -> None:
         """Start computing `outputs` and the pending writes to `caches`."""
 
     def wait(self) -> None:

@@ -7,7 +7,7 @@ import operator
 import os
 import tracemalloc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -15,9 +15,10 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxserve.checkpoint.hybrid import DeltaShape
 from mlxserve.core.errors import UserError
-from mlxserve.ops.base import AttentionSpec, HeadNorms, Matrix, Span
-from mlxserve.ops.cpu_memory import Arena, CpuCache
+from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms, Matrix, Span
+from mlxserve.ops.cpu_memory import Arena, CpuCache, CpuStates
 from mlxserve.ops.cpu_replay import Replay, Slot, Tape
 from mlxserve.ops.cpu_threads import usable_threads
 
@@ -96,6 +97,8 @@ class CpuPlan:
     """The context, the attention shape, the scale, the spans, their page tables, and the rotations: for
     each row, the cosines of its RoPE angles and then their sines."""
     out_shape: tuple[int, int]
+    state_arguments: tuple[Any, ...]
+    """The context, and the spans with their slots. Empty for a model without recurrent layers."""
 
 
 class CpuRouting(NamedTuple):
@@ -181,6 +184,9 @@ class CpuOps:
         vector_bytes = spec.head_size + _SCALE_BYTES if spec.int8_kv else spec.head_size * self.kv_dtype.size
         return CpuCache(pages, 2 * spec.kv_heads * spec.page_tokens * vector_bytes)
 
+    def new_states(self, shape: DeltaShape) -> CpuStates:
+        return CpuStates(shape.state_bytes)
+
     def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> CpuPlan:
         first_pages = itertools.accumulate((len(span.pages) for span in spans), initial=0)
         table = [(span.start, span.count, first) for span, first in zip(spans, first_pages, strict=False)]
@@ -189,9 +195,11 @@ class CpuOps:
         angles = np.multiply(positions[:, None], spec.inverse_frequencies, dtype=np.float32)
         rotations = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
         arrays = (np.array(table, np.int32).data, pages.data, rotations.data)
+        slots = [(span.start, span.count, span.slot) for span in spans if span.slot is not None]
         return CpuPlan(
             arguments=(self._context, *self._shape(spec), float(spec.scale), *arrays),
             out_shape=(len(positions), spec.query_heads * spec.head_size),
+            state_arguments=(self._context, np.array(slots, np.int32).data) if slots else (),
         )
 
     def _shape(self, spec: AttentionSpec) -> tuple[int, ...]:
@@ -226,6 +234,22 @@ class CpuOps:
 
     def _attend(self, plan: Any, cache: Any, *arguments: Any) -> None:
         _cpu.attention(*plan.arguments, cache.pages, *arguments)
+
+    def gated_delta(self, mixed: Floats, weights: DeltaWeights, states: Any, plan: Any) -> Floats:
+        out = self._empty((len(mixed), weights.shape.values), np.float32)
+        vectors = (weights.convolution, weights.log_decay, weights.step_bias, weights.norm)
+        self._recur(plan, states, *astuple(weights.shape), *vectors, weights.eps, self._dense(mixed), out)
+        return out
+
+    def _recur(self, plan: Any, states: Any, *arguments: Any) -> None:
+        _cpu.gated_delta(*plan.state_arguments, states.pages, *arguments)
+
+    def sigmoid_gate(self, x: Floats, gates: Floats, residual: Floats | None = None) -> Floats:
+        if residual is not None:
+            residual = self._dense(residual)
+        out = self._empty(x.shape, np.float32)
+        self._run(_cpu.sigmoid_gate, self._context, self._dense(x), self._dense(gates), out, residual)
+        return out
 
     def swiglu(self, gate_up: Floats) -> Floats:
         out = self._empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
@@ -309,6 +333,9 @@ class _Recorder(CpuOps):
 
     def _attend(self, plan: Any, cache: Any, *arguments: Any) -> None:
         self._tape.record(_cpu.attention, *arguments, layer=cache)
+
+    def _recur(self, plan: Any, states: Any, *arguments: Any) -> None:
+        self._tape.record(_cpu.gated_delta, *arguments, layer=states, is_recurrent=True)
 
 
 def _choose_instruction_set() -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import mmap
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,12 +55,12 @@ class CpuCache:
         return self.pages.nbytes
 
     def grow(self, pages: int) -> None:
-        self._resize(pages)
+        self.resize(pages)
 
     def shrink(self, pages: int, moves: Mapping[int, int]) -> None:
         for source, target in moves.items():
             self.pages[target] = self.pages[source]
-        self._resize(pages)
+        self.resize(pages)
 
     def read(self, pages: Sequence[int]) -> NDArray[np.uint8]:
         return self.pages[list(pages)]
@@ -68,7 +68,7 @@ class CpuCache:
     def write(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
         self.pages[list(pages)] = contents
 
-    def _resize(self, pages: int) -> None:
+    def resize(self, pages: int) -> None:
         """Remaps the memory, so nothing is copied or held twice."""
         held, page_bytes = self.pages.shape
         del self.pages
@@ -82,3 +82,23 @@ class CpuCache:
 
     def _view(self, pages: int, page_bytes: int) -> NDArray[np.uint8]:
         return np.frombuffer(self._memory, np.uint8, pages * page_bytes).reshape(pages, page_bytes)
+
+
+class CpuStates:
+    """A row for each slot up to the highest in use; cpu_kernels/delta.h draws one."""
+
+    def __init__(self, state_bytes: int) -> None:
+        self._rows = CpuCache(1, state_bytes)
+
+    @property
+    def pages(self) -> NDArray[np.uint8]:
+        return self._rows.pages
+
+    def keep(self, slots: Collection[int]) -> None:
+        self._rows.resize(max(slots, default=0) + 1)
+
+    def read(self, slot: int) -> NDArray[np.uint8]:
+        return self._rows.read([slot]).ravel()
+
+    def write(self, slot: int, contents: NDArray[np.uint8]) -> None:
+        self.pages[slot] = contents

@@ -22,7 +22,8 @@ class Call(NamedTuple):
     kernel: Callable[..., int]
     arguments: tuple[Any, ...]
     layer: int | None
-    """For attention, whose plan and cache change from step to step, and come first."""
+    """For an op with a cache. That and the plan change from step to step, and come first."""
+    is_recurrent: bool
 
 
 class Buffers:
@@ -83,8 +84,14 @@ class Tape:
         weakref.finalize(slot, self._buffers.free.append, buffer)
         return slot
 
-    def record(self, kernel: Callable[..., int], *arguments: Any, layer: int | None = None) -> None:
-        self.calls.append(Call(kernel, tuple(map(_plain, arguments)), layer))
+    def record(
+        self,
+        kernel: Callable[..., int],
+        *arguments: Any,
+        layer: int | None = None,
+        is_recurrent: bool = False,
+    ) -> None:
+        self.calls.append(Call(kernel, tuple(map(_plain, arguments)), layer, is_recurrent))
 
 
 def _plain(argument: Any) -> Any:
@@ -111,9 +118,11 @@ class Replay:
     def __call__(self, x: NDArray[np.float32], caches: Sequence[Any], plan: Any) -> NDArray[np.float32]:
         recording = self._kept.get(len(x)) or self._new_recording(x.shape, plan)
         recording.first[:] = x
-        for kernel, arguments, layer in recording.calls:
+        for kernel, arguments, layer, is_recurrent in recording.calls:
             if layer is None:
                 kernel(*arguments)
+            elif is_recurrent:
+                kernel(*plan.state_arguments, caches[layer].pages, *arguments)
             else:
                 kernel(*plan.arguments, caches[layer].pages, *arguments)
         return recording.last.copy() if len(x) <= _KEPT_ROWS else recording.last

@@ -11,15 +11,18 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxserve.checkpoint.hybrid import DeltaShape
 from mlxserve.core.errors import UserError
-from mlxserve.ops import mlx_experts, mlx_int8
-from mlxserve.ops.base import AttentionSpec, HeadNorms, Matrix, Span
+from mlxserve.ops import mlx_delta, mlx_experts, mlx_int8
+from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms, Matrix, Span
 
 # For these head sizes, MLX's attention on Metal holds the whole score matrix only for a short span.
 _FUSED_HEAD_SIZES = (64, 72, 80, 96, 128)
 _SHORT_SPAN_TOKENS = 8
 # MLX encodes ahead of the device, so the scratch of a few layers is alive at once.
 _LAYERS_IN_FLIGHT = 4
+# Stands for a pair that does not turn, whose period would be infinite.
+_SLOWEST_FREQUENCY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,7 @@ class MlxPlan:
     write_slots: mx.array
     periods: mx.array
     gathers: tuple[Gather, ...]
+    runs: tuple[mlx_delta.Run, ...]
 
 
 class MlxOps:
@@ -145,6 +149,9 @@ class MlxOps:
     def new_cache(self, spec: AttentionSpec, pages: int) -> MlxCache:
         return MlxCache(spec, pages, self.kv_dtype)
 
+    def new_states(self, shape: DeltaShape) -> mlx_delta.MlxStates:
+        return mlx_delta.MlxStates(shape, self.kv_dtype)
+
     def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> MlxPlan:
         return self._plan(spec, spans, first_gathered=0)
 
@@ -173,6 +180,7 @@ class MlxOps:
             write_slots=mx.array(write_slots, mx.int32),
             periods=_periods(spec),
             gathers=tuple(gathers),
+            runs=mlx_delta.plan_runs(spans),
         )
 
     def embed(self, tokens: mx.array, table: Any) -> mx.array:
@@ -230,6 +238,26 @@ class MlxOps:
             )
             attended.append(out.squeeze(0).swapaxes(0, 1))
         return mx.concatenate(attended).flatten(1)
+
+    def gated_delta(self, mixed: mx.array, weights: DeltaWeights, states: Any, plan: Any) -> mx.array:
+        answers = []
+        for run, state in zip(plan.runs, states.take(plan.runs), strict=True):
+            batch = mixed[run.rows].reshape(len(run.slots), -1, mixed.shape[1])
+            queries, keys, values, decays, rates, history = self.convolve(batch, state.history, weights)
+            answer, memory = mx.fast.gated_delta_update(queries, keys, values, decays, rates, state.memory)
+            states.slots[run.slots] = mlx_delta.State(memory, history)
+            answers.append(answer.flatten(0, 1))
+        return self.gated_norm(mx.concatenate(answers), mixed, weights)
+
+    def convolve(self, mixed: mx.array, history: mx.array, weights: DeltaWeights) -> list[mx.array]:
+        return mlx_delta.convolve(mixed, history, weights)
+
+    def gated_norm(self, answers: mx.array, mixed: mx.array, weights: DeltaWeights) -> mx.array:
+        return mlx_delta.gated_norm(answers, mixed, weights)
+
+    def sigmoid_gate(self, x: mx.array, gates: mx.array, residual: mx.array | None = None) -> mx.array:
+        y = x * mx.sigmoid(gates)
+        return y if residual is None else residual + y
 
     def swiglu(self, gate_up: mx.array) -> mx.array:
         gate, up = mx.split(gate_up, 2, axis=-1)
@@ -295,7 +323,7 @@ def _multiply(x: mx.array, matrix: Matrix) -> mx.array:
 
 @functools.lru_cache(maxsize=4)
 def _periods(spec: AttentionSpec) -> mx.array:
-    return mx.array(1 / spec.inverse_frequencies)
+    return mx.array(1 / np.maximum(spec.inverse_frequencies, np.float32(_SLOWEST_FREQUENCY)))
 
 
 def _rotate(heads: mx.array, plan: MlxPlan) -> mx.array:

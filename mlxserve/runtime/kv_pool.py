@@ -1,9 +1,9 @@
 """The memory behind the scheduler's page numbers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mlxserve.ops.base import AttentionSpec, Ops
 
@@ -36,18 +36,25 @@ class KvPool:
         self._after_resize()
 
     def read(self, pages: Sequence[int]) -> list[bytes]:
-        self._ops.wait()
-        layers = [cache.read(pages) for cache in self.caches]
-        return [b"".join(layer[row].data for layer in layers) for row in range(len(pages))]
+        return [row.tobytes() for row in self.read_rows(pages)]
 
     def write(self, contents: Mapping[int, bytes]) -> None:
+        self.write_rows(
+            list(contents), np.stack([np.frombuffer(each, np.uint8) for each in contents.values()])
+        )
+
+    def read_rows(self, pages: Sequence[int]) -> NDArray[np.uint8]:
+        """A row for each page: its share of every layer in turn."""
         self._ops.wait()
-        rows = [np.frombuffer(content, np.uint8) for content in contents.values()]
-        ends = accumulate(cache.nbytes // self._pages for cache in self.caches)
-        start = 0
-        for cache, end in zip(self.caches, ends, strict=True):
-            cache.write(list(contents), np.stack([row[start:end] for row in rows]))
-            start = end
+        rows = np.empty((len(pages), self.page_bytes), np.uint8)
+        for cache, columns in zip(self.caches, np.split(rows, len(self.caches), axis=1), strict=True):
+            columns[:] = cache.read(pages)
+        return rows
+
+    def write_rows(self, pages: Sequence[int], rows: NDArray[np.uint8]) -> None:
+        self._ops.wait()
+        for cache, columns in zip(self.caches, np.split(rows, len(self.caches), axis=1), strict=True):
+            cache.write(pages, np.ascontiguousarray(columns))
 
     @property
     def page_bytes(self) -> int:

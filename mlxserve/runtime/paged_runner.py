@@ -1,16 +1,17 @@
 """Runs steps on our own models, as one flat batch over the paged pool."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 
+from mlxserve.checkpoint.config import CacheKind
 from mlxserve.checkpoint.text_assets import TextAssets
 from mlxserve.core.step import Chunk, Start, Step, StepResult
 from mlxserve.models.decoder import Decoder
-from mlxserve.ops.base import Span, Tensor
+from mlxserve.ops.base import Cache, Span, Tensor
 from mlxserve.runtime.drafter import Drafter
 from mlxserve.runtime.grammar import Grammars
 from mlxserve.runtime.kv_pool import KvPool
@@ -18,6 +19,7 @@ from mlxserve.runtime.launch import Launch
 from mlxserve.runtime.logprobs import PendingLogprobs
 from mlxserve.runtime.paged_store import PagedStore
 from mlxserve.runtime.sampler import Rows, SamplerState, sample
+from mlxserve.runtime.state_pool import StatePool
 
 
 class _Member:
@@ -27,6 +29,8 @@ class _Member:
         self.sampler = sampler
         self.request = sampler.request
         self.pages = np.empty(0, np.int32)
+        self.computed_tokens = 0
+        """Counted only for a model with states."""
 
 
 class PagedRunner:
@@ -39,7 +43,13 @@ class PagedRunner:
         self._pool = pool
         self._drafter = drafter
         self._pools = [pool, drafter.pool] if drafter else [pool]
-        self.store = PagedStore(self._pools)
+        self._states = StatePool(model.ops, model.state_shapes)
+        of_kind: dict[CacheKind, Iterator[Cache]] = {
+            "pages": iter(pool.caches),
+            "state": iter(self._states.layers),
+        }
+        self._caches = [next(of_kind[layer.cache_kind]) for layer in model.layers]
+        self.store = PagedStore(self._pools, self._states, self._unfinished_page)
         self._vocab_size = text.vocab_size
         self.grammars = Grammars(text)
         self._members: dict[int, _Member] = {}
@@ -61,13 +71,14 @@ class PagedRunner:
             if chunk.new_pages:
                 member = self._members[chunk.sequence_id]
                 member.pages = np.concatenate([member.pages, np.array(chunk.new_pages, np.int32)])
+        self._start_states(step)
         chunks = self._with_drafts(step) if step.draft_chunks else step.chunks
         self._build(launch, sorted(chunks, key=lambda chunk: chunk.count))
         # The step before must let go of the pool first, or this one's writes would copy it.
         self._ops.wait()
         if self._launches:
             self._launches[-1].note_end()
-        self._ops.submit(launch.tensors, self._pool.caches)
+        self._ops.submit(launch.tensors, self._caches)
         self._launches.append(launch)
 
     def collect(self) -> StepResult:
@@ -83,6 +94,27 @@ class PagedRunner:
             pool.shrink(pages, moves)
         for member in self._members.values():
             member.pages = np.array([moves.get(page, page) for page in member.pages.tolist()], np.int32)
+
+    def _start_states(self, step: Step) -> None:
+        if not self._states.layers:
+            return
+        self._states.update(step.ended, [start.sequence_id for start in step.started])
+        snapshots = {start.sequence_id: start.snapshot for start in step.started}
+        for chunk in step.chunks:
+            member = self._members[chunk.sequence_id]
+            if snapshot := snapshots.get(chunk.sequence_id):
+                member.computed_tokens = chunk.start
+                self.store.restore(chunk.sequence_id, snapshot)
+            if chunk.start != member.computed_tokens:
+                raise ValueError(
+                    f"a state of {member.computed_tokens} tokens cannot go on from {chunk.start}"
+                )
+            member.computed_tokens += chunk.count
+
+    def _unfinished_page(self, sequence_id: int) -> int | None:
+        member = self._members[sequence_id]
+        index, filled_tokens = divmod(member.computed_tokens, self._pool.spec.page_tokens)
+        return int(member.pages[index]) if filled_tokens else None
 
     def _with_drafts(self, step: Step) -> list[Chunk]:
         assert self._drafter is not None
@@ -100,9 +132,13 @@ class PagedRunner:
         return _Member(SamplerState(self._xp, self._vocab_size, start.request, start.generated, matcher))
 
     def _build(self, launch: Launch, chunks: Sequence[Chunk]) -> None:
-        spans = [Span(chunk.start, chunk.count, self._members[chunk.sequence_id].pages) for chunk in chunks]
+        members, slots = self._members, self._states.slots
+        spans = [
+            Span(chunk.start, chunk.count, members[chunk.sequence_id].pages, slots.get(chunk.sequence_id))
+            for chunk in chunks
+        ]
         plan = self._ops.plan(self._pool.spec, spans)
-        hidden = self._model.hidden_states(self._input_tokens(chunks), self._pool.caches, plan)
+        hidden = self._model.hidden_states(self._input_tokens(chunks), self._caches, plan)
         placed = list(zip(chunks, accumulate(chunk.count for chunk in chunks), strict=True))
         self._score_prompts(launch, hidden, [(chunk, end) for chunk, end in placed if chunk.scored])
         sampled, embedded_rows = [], []

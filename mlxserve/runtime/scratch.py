@@ -89,7 +89,7 @@ def _run(
     pages = sum(ceil_div(len(each.prompt) + each.max_tokens, spec.page_tokens) for each in requests)
     tokens = pages * spec.page_tokens
     limits = Limits(spec.page_tokens, tokens, len(requests), tokens, max_step_scored=tokens)
-    runner = PagedRunner(model, KvPool(model.ops, spec, len(model.layers), pages), text)
+    runner = PagedRunner(model, KvPool(model.ops, spec, model.paged_layers, pages), text)
     engine = Engine(Scheduler(limits, PagePool(pages, pages), runner.store), runner)
     for request_id, request in enumerate(requests):
         engine.add(request_id, request)

@@ -7,14 +7,16 @@ from dataclasses import replace
 import mlx.core as mx
 
 from mlxserve.checkpoint.checkpoint import Checkpoint
+from mlxserve.checkpoint.hybrid import DeltaShape
 from mlxserve.checkpoint.weight_sizes import group_size_for, is_redundant, quantised_twice
 from mlxserve.core.errors import UserError
 from mlxserve.core.wire import Progress
-from mlxserve.ops.base import Linear, Matrix, Ops, Tensor
+from mlxserve.ops.base import DeltaWeights, Linear, Matrix, Ops, Tensor
 from mlxserve.weights.gguf.reader import GgufReader
+from mlxserve.weights.hybrid import HybridReader
 from mlxserve.weights.matrices import concatenate
 from mlxserve.weights.reader import FLOAT_TYPES, Reader
-from mlxserve.weights.safetensors import SafetensorsReader
+from mlxserve.weights.safetensors import SafetensorsReader, decoder_prefix
 from mlxserve.weights.unfinished import require_written_ends, require_written_norm
 
 logger = logging.getLogger(__name__)
@@ -30,7 +32,7 @@ def stored_dtype(checkpoint: Checkpoint) -> mx.Dtype:
 
     A GGUF file does not say, and gets bfloat16, which cannot overflow.
     """
-    norm = checkpoint.tensors.get("model.norm.weight")
+    norm = checkpoint.tensors.get(f"{decoder_prefix(checkpoint)}norm.weight")
     return FLOAT_TYPES.get(norm.dtype, mx.bfloat16) if norm else mx.bfloat16
 
 
@@ -49,7 +51,13 @@ class Loader:
         self._quantize_bits = quantize_bits
         self._report = report
         self._reader = _READERS[checkpoint.format](checkpoint, ops)
-        self._total_bytes = sum(entry.size_bytes for entry in checkpoint.tensors.values())
+        if hybrid := checkpoint.config.hybrid:
+            self._reader = HybridReader(checkpoint, hybrid, self._reader)
+        self._total_bytes = sum(
+            entry.size_bytes
+            for name, entry in checkpoint.tensors.items()
+            if not is_redundant(name, checkpoint.config)
+        )
         self._left_unquantised = 0
         self.loaded_bytes = 0
 
@@ -80,6 +88,22 @@ class Loader:
             for module, size in outputs.items()
         ]
         return self._counted(self._ops.load_experts(parts))
+
+    def delta(self, name: str, shape: DeltaShape, eps: float) -> DeltaWeights:
+        def read(part: str, *sizes: int) -> Tensor:
+            floats = mx.contiguous(self._reader.floats(f"{name}.{part}", *sizes).astype(mx.float32))
+            mx.eval(floats)
+            self.loaded_bytes += floats.nbytes
+            return self._ops.xp.array(floats)
+
+        return DeltaWeights(
+            shape,
+            convolution=read("conv1d.weight", shape.taps, shape.channels),
+            log_decay=read("log_decay", shape.value_heads),
+            step_bias=read("dt_bias", shape.value_heads),
+            norm=read("norm.weight", shape.value_size),
+            eps=eps,
+        )
 
     def finish(self) -> list[str]:
         """Returns what was converted."""

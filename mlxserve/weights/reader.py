@@ -16,12 +16,17 @@ class Reader(Protocol):
     A tensor that is missing or of another shape is a UserError. Each is asked for once.
     """
 
-    unread: set[str]
-    """Tensors, by their names in the files, that nothing has asked for."""
-    read_bytes: int
+    @property
+    def unread(self) -> set[str]:
+        """Tensors, by their names in the files, that nothing has asked for."""
 
-    def floats(self, name: str, size: int) -> mx.array:
-        """A vector, such as `model.norm.weight` or `model.layers.0.self_attn.q_proj.bias`."""
+    @property
+    def read_bytes(self) -> int: ...
+
+    def has(self, name: str) -> bool: ...
+
+    def floats(self, name: str, *shape: int) -> mx.array:
+        """A small tensor, such as `model.norm.weight` or `model.layers.0.self_attn.q_proj.bias`."""
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Matrix: ...
 

@@ -24,20 +24,30 @@ _FUSED_EXPERTS = (
 )
 
 
+def decoder_prefix(checkpoint: Checkpoint) -> str:
+    """A model that also sees has its decoder a level down, in transformers' way or in mlx-lm's."""
+    nested = ("model.language_model.", "language_model.model.")
+    return next((prefix for prefix in nested if f"{prefix}norm.weight" in checkpoint.tensors), "model.")
+
+
 class SafetensorsReader:
     def __init__(self, checkpoint: Checkpoint, ops: Ops) -> None:
         self._origin = checkpoint.path
         self._table = checkpoint.tensors
         self._config = checkpoint.config
         self._ops = ops
+        self._decoder_prefix = decoder_prefix(checkpoint)
         self._files: dict[Path, dict[str, mx.array]] = {}
         self._up_halves: dict[str, mx.array] = {}
         self._fp8_bytes = self._affine_bytes = 0
         self.unread = set(self._table)
         self.read_bytes = 0
 
-    def floats(self, name: str, size: int) -> mx.array:
-        return self._floats(name, size)
+    def has(self, name: str) -> bool:
+        return self._stored_name(name) in self._table
+
+    def floats(self, name: str, *shape: int) -> mx.array:
+        return self._floats(self._stored_name(name), *shape)
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
         return self._matrix(self._stored_name(module), outputs, inputs)
@@ -64,6 +74,10 @@ class SafetensorsReader:
         return [f"FP8 requantised to {FP8_LOADED_BITS}-bit: {sizes}"]
 
     def _stored_name(self, module: str) -> str:
+        if module.startswith("model."):
+            module = self._decoder_prefix + module.removeprefix("model.")
+        elif self._decoder_prefix.startswith("language_model."):
+            module = f"language_model.{module}"
         if self._config.model_type != "granitemoe":
             return module
         module = module.replace(".mlp.", ".block_sparse_moe.")

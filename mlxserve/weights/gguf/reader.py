@@ -38,14 +38,17 @@ class GgufReader:
         self.unread = set(self._table)
         self.read_bytes = 0
 
-    def floats(self, name: str, size: int) -> mx.array:
-        rows = self._rows(gguf_name(name), (size,))
+    def has(self, name: str) -> bool:
+        return gguf_name(name) in self._table
+
+    def floats(self, name: str, *shape: int) -> mx.array:
+        rows = self._rows(gguf_name(name), shape)
         if rows.entry.dtype not in FLOAT_TYPES:
             raise UserError(
                 f"{self._origin}: {rows.name} is of type {rows.entry.dtype}, where norms and biases must be "
                 f"floats. {_REMEDY}"
             )
-        return self._matrix(rows).weight.reshape(size)
+        return self._matrix(rows).weight.reshape(shape)
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
         return self._matrix(self._rows(gguf_name(f"{module}.weight"), (outputs, inputs)))

@@ -1,0 +1,98 @@
+"""What Qwen's hybrid models add to a config: recurrent layers, among a few that attend."""
+
+import re
+from dataclasses import dataclass
+
+from mlxserve.checkpoint.fields import Fields
+from mlxserve.core.units import ceil_div
+
+HYBRID_TYPES = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
+# The vision tower, and the layer that predicts further tokens.
+SKIPPED_TENSORS = re.compile(r"(^|\.)(visual|vision_tower|mtp)\.")
+MAX_TAPS = 16
+_LAYER_TYPES = ("full_attention", "linear_attention")
+_STRIP_VALUES = 32
+_FLOAT32_BYTES = 4
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    """Of one gated delta layer."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+    """The tokens that its convolution spans."""
+
+    @property
+    def keys(self) -> int:
+        return self.key_heads * self.key_size
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        """Queries, keys and values, which go through the convolution."""
+        return 2 * self.keys + self.values
+
+    @property
+    def mixed_width(self) -> int:
+        """The channels, a gate for each value, and a beta and an alpha for each value head."""
+        return self.channels + self.values + 2 * self.value_heads
+
+    @property
+    def state_bytes(self) -> int:
+        """For one sequence. The CPU kernels round a head's values up to whole strips."""
+        head = self.key_size * ceil_div(self.value_size, _STRIP_VALUES) * _STRIP_VALUES
+        return (self.value_heads * head + (self.taps - 1) * self.channels) * _FLOAT32_BYTES
+
+
+@dataclass(frozen=True)
+class HybridConfig:
+    """Its attention layers also gate their output, and rotate only the start of each head."""
+
+    shape: DeltaShape
+    recurrent_layers: frozenset[int]
+    rotary_size: int
+
+
+def parse_hybrid(fields: Fields, layers: int, head_size: int, rotary_share: float) -> HybridConfig:
+    shape = DeltaShape(
+        key_heads=fields.count("linear_num_key_heads"),
+        value_heads=fields.count("linear_num_value_heads"),
+        key_size=fields.count("linear_key_head_dim"),
+        value_size=fields.count("linear_value_head_dim"),
+        taps=fields.count("linear_conv_kernel_dim"),
+    )
+    if not fields.flag("attn_output_gate", True) or fields.flag("attention_bias"):
+        raise fields.unsupported("a hybrid model whose attention has biases or no output gate")
+    if (gate := fields.get("output_gate_type", "silu")) not in ("silu", "swish"):
+        raise fields.unsupported(f"the output gate {gate!r}")
+    if (kinds := fields.get("layer_types")) is None:
+        interval = fields.count("full_attention_interval", 4)
+        recurrent = frozenset(layer for layer in range(layers) if (layer + 1) % interval)
+    elif isinstance(kinds, list) and len(kinds) == layers and all(kind in _LAYER_TYPES for kind in kinds):
+        recurrent = frozenset(layer for layer, kind in enumerate(kinds) if kind == "linear_attention")
+    else:
+        raise fields.invalid("layer_types", f"{' or '.join(_LAYER_TYPES)} for each of the {layers} layers")
+    return checked(fields, HybridConfig(shape, recurrent, int(head_size * rotary_share)), layers, head_size)
+
+
+def checked(fields: Fields, hybrid: HybridConfig, layers: int, head_size: int) -> HybridConfig:
+    shape = hybrid.shape
+    needs = {
+        "a hybrid model with only one kind of layer": len(hybrid.recurrent_layers) in (0, layers),
+        f"sharing {shape.key_heads} key heads among {shape.value_heads} value heads": shape.value_heads
+        % shape.key_heads,
+        f"a convolution over {shape.taps} tokens": not 2 <= shape.taps <= MAX_TAPS,
+        f"rotating {hybrid.rotary_size} of a head's {head_size} elements": hybrid.rotary_size % 2
+        or not 0 < hybrid.rotary_size <= head_size,
+    }
+    for what, needed in needs.items():
+        if needed:
+            raise fields.unsupported(what)
+    return hybrid

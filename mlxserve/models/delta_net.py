@@ -1,0 +1,25 @@
+"""The recurrent block of Qwen's hybrid models."""
+
+from typing import Any
+
+from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.hybrid import DeltaShape
+from mlxserve.models.parameters import Parameters, RecurrentParameters
+from mlxserve.ops.base import LayerStates, Ops, Tensor
+
+
+class DeltaNet:
+    def __init__(self, config: ModelConfig, shape: DeltaShape, parameters: Parameters, name: str) -> None:
+        assert isinstance(parameters, RecurrentParameters)
+        outputs = {"qkv": shape.channels, "z": shape.values, "b": shape.value_heads, "a": shape.value_heads}
+        self.in_proj = parameters.linear(
+            config.hidden_size, {f"{name}.in_proj_{part}": size for part, size in outputs.items()}
+        )
+        self.weights = parameters.delta(name, shape, config.rms_norm_eps)
+        self.out_proj = parameters.linear(shape.values, {f"{name}.out_proj": config.hidden_size})
+
+    def __call__(
+        self, ops: Ops, x: Tensor, residual: Tensor | None, states: LayerStates, plan: Any
+    ) -> Tensor:
+        answers = ops.gated_delta(ops.linear(x, self.in_proj), self.weights, states, plan)
+        return ops.linear(answers, self.out_proj, residual)

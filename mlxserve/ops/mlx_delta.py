@@ -1,0 +1,138 @@
+"""The gated delta layer in plain MLX, and the states that it keeps."""
+
+import functools
+import itertools
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from mlxserve.checkpoint.hybrid import DeltaShape
+from mlxserve.ops.base import DELTA_LENGTH_EPS, DeltaWeights, Span
+
+_GONE = -1
+
+
+class Run(NamedTuple):
+    """Neighbouring spans of one length, which go through the layer as one batch."""
+
+    rows: slice
+    slots: tuple[int, ...]
+    is_new: bool
+
+
+class State(NamedTuple):
+    memory: mx.array
+    """[sequences, value_heads, value_size, key_size], in float32."""
+    history: mx.array
+    """[sequences, taps - 1, channels]: the convolution's last inputs."""
+
+
+def plan_runs(spans: Sequence[Span]) -> tuple[Run, ...]:
+    runs, first_row = [], 0
+    with_state = [(span.count, span.start == 0, span.slot) for span in spans if span.slot is not None]
+    for (count, is_new), members in itertools.groupby(with_state, lambda member: member[:2]):
+        slots = tuple(slot for _, _, slot in members)
+        runs.append(Run(slice(first_row, first_row := first_row + count * len(slots)), slots, is_new))
+    return tuple(runs)
+
+
+class MlxStates:
+    """Kept in the batches in which they were last computed, by the slots of a batch's rows.
+
+    The same sequences usually decode together in the next step, so their states go back in as they came
+    out. Gathering them from one array and scattering them back would triple the traffic.
+    """
+
+    def __init__(self, shape: DeltaShape, dtype: mx.Dtype) -> None:
+        self.slots: dict[tuple[int, ...], State] = {}
+        self._shape, self._dtype = shape, dtype
+        self._memory_shape = (shape.value_heads, shape.value_size, shape.key_size)
+        self._history_shape = (shape.taps - 1, shape.channels)
+
+    def keep(self, slots: Collection[int]) -> None:
+        batches = (
+            (tuple(slot if slot in slots else _GONE for slot in held), state)
+            for held, state in self.slots.items()
+        )
+        self.slots = {held: state for held, state in batches if max(held) != _GONE}
+
+    def read(self, slot: int) -> NDArray[np.uint8]:
+        state, row = next((state, held.index(slot)) for held, state in self.slots.items() if slot in held)
+        floats = mx.concatenate([part[row].astype(mx.float32).flatten() for part in state])
+        mx.eval(floats)
+        contents = np.asarray(floats).view(np.uint8)
+        return np.pad(contents, (0, self._shape.state_bytes - len(contents)))
+
+    def write(self, slot: int, contents: NDArray[np.uint8]) -> None:
+        floats, size = contents.view(np.float32), np.prod(self._memory_shape)
+        memory, history = floats[:size], floats[size : size + np.prod(self._history_shape)]
+        self.slots[(slot,)] = State(
+            mx.array(memory.reshape(1, *self._memory_shape)),
+            mx.array(history.reshape(1, *self._history_shape)).astype(self._dtype),
+        )
+
+    def take(self, runs: Sequence[Run]) -> list[State]:
+        """The state of each run, which the caller must put back."""
+        whole = {run.slots for run in runs}
+        stepping = {slot for run in runs for slot in run.slots}
+        parts = {}
+        for held in list(self.slots):
+            if held in whole or (len(held) == 1 and held[0] not in stepping):
+                continue
+            state = self.slots.pop(held)
+            for row, slot in enumerate(held):
+                if slot in stepping:
+                    parts[slot] = State(*(part[row : row + 1] for part in state))
+                elif slot != _GONE:  # a slice would keep the whole batch alive, and a gather does not
+                    self.slots[(slot,)] = State(*(part[mx.array([row])] for part in state))
+        return [self._of_run(run, parts) for run in runs]
+
+    def _of_run(self, run: Run, parts: dict[int, State]) -> State:
+        if run.is_new:
+            count = len(run.slots)
+            return State(
+                mx.zeros((count, *self._memory_shape)), mx.zeros((count, *self._history_shape), self._dtype)
+            )
+        if run.slots in self.slots:
+            return self.slots.pop(run.slots)
+        members = [parts[slot] for slot in run.slots]
+        return State(*(mx.concatenate(list(part)) for part in zip(*members, strict=True)))
+
+
+def convolve(mixed: mx.array, history: mx.array, weights: DeltaWeights) -> list[mx.array]:
+    """Queries, keys, values, decays and rates as MLX's rule takes them, and the next history.
+
+    `mixed` is [sequences, tokens, mixed_width].
+    """
+    shape, leading = weights.shape, mixed.shape[:2]
+    gates_end = shape.channels + shape.values
+    inputs = mx.concatenate([history, mixed[..., : shape.channels]], axis=1)
+    tokens = leading[1]
+    summed = functools.reduce(
+        mx.add, (inputs[:, tap : tap + tokens] * weights.convolution[tap] for tap in range(shape.taps))
+    )
+    convolved = summed * mx.sigmoid(summed)
+    heads = convolved[..., : 2 * shape.keys].reshape(*leading, -1, shape.key_size)
+    # An RMS norm gives the length of the square root of the size.
+    queries, keys = mx.split(mx.fast.rms_norm(heads, None, DELTA_LENGTH_EPS / shape.key_size), 2, axis=2)
+    values = convolved[..., 2 * shape.keys :].reshape(*leading, -1, shape.value_size)
+    betas, alphas = mx.split(mixed[..., gates_end:].astype(mx.float32), 2, axis=-1)
+    return [
+        (queries / shape.key_size).astype(mixed.dtype),
+        (keys * shape.key_size**-0.5).astype(mixed.dtype),
+        values.astype(mixed.dtype),
+        mx.exp(weights.log_decay * mx.logaddexp(alphas + weights.step_bias, 0)),
+        mx.sigmoid(betas),
+        mx.contiguous(inputs[:, tokens:]),
+    ]
+
+
+def gated_norm(answers: mx.array, mixed: mx.array, weights: DeltaWeights) -> mx.array:
+    """[rows, values], from [rows, value_heads, value_size] and the same rows of `mixed`."""
+    shape = weights.shape
+    gates = mixed[:, shape.channels : shape.channels + shape.values].astype(mx.float32)
+    normed = mx.fast.rms_norm(answers, weights.norm, weights.eps).flatten(1)
+    return (normed * gates * mx.sigmoid(gates)).astype(mixed.dtype)
