@@ -12,13 +12,15 @@ import gguf
 import numpy as np
 from safetensors.torch import load_file
 
+from tests import to_gguf_hybrid
+
 ARCHITECTURES = {
     "llama": "llama",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
     "qwen3_moe": "qwen3moe",
     "granitemoe": "granitemoe",
-}
+} | to_gguf_hybrid.ARCHITECTURES
 INTERLEAVED = ("llama", "granitemoe")
 TYPES = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1")
 LAYER_NAMES = {
@@ -56,7 +58,8 @@ def convert(folder, out, dtype="F16", pre=None):
     write_config(writer, config)
     write_tokenizer(writer, folder, config, pre)
     for name, values in tensors(folder, config):
-        kind = gguf.GGMLQuantizationType["F32" if values.ndim == 1 or "ffn_gate_inp" in name else dtype]
+        is_small = values.ndim == 1 or "ffn_gate_inp" in name or "conv1d" in name
+        kind = gguf.GGMLQuantizationType["F32" if is_small else dtype]
         writer.add_tensor(name, gguf.quants.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
     save(writer)
     return out
@@ -87,7 +90,8 @@ def write_config(writer, config):
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
+    if "intermediate_size" in config:
+        writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config.get("num_key_value_heads", config["num_attention_heads"]))
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
@@ -105,6 +109,8 @@ def write_config(writer, config):
         if not (config.get("norm_topk_prob") and all_sparse):
             raise ValueError("GGUF's qwen3moe needs norm_topk_prob and experts in every layer")
         writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
+    if to_gguf_hybrid.is_hybrid(config):
+        to_gguf_hybrid.write_config(writer, config)
     if architecture == "granitemoe":
         writer.add_attention_scale(config["attention_multiplier"])
         writer.add_embedding_scale(config["embedding_multiplier"])
@@ -178,18 +184,21 @@ def guess_pre(pre_tokenizer):
 
 def tensors(folder, config):
     """(GGUF name, float32 values) for every tensor."""
-    left = {}
+    left, is_hybrid = {}, to_gguf_hybrid.is_hybrid(config)
     for path in folder.glob("*.safetensors"):
         left |= load_file(path)
 
     def take(name):
-        return left.pop(name).float().numpy()
+        is_centred = is_hybrid and name.endswith("norm.weight") and "linear_attn" not in name
+        return left.pop(name).float().numpy() + is_centred
 
     if config["rope"]["rope_type"] == "llama3":
         yield "rope_freqs.weight", llama3_divisors(config["rope"], config["head_dim"])
     yield "token_embd.weight", take("model.embed_tokens.weight")
     for layer in range(config["num_hidden_layers"]):
         source, target = f"model.layers.{layer}", f"blk.{layer}"
+        if is_hybrid:
+            yield from to_gguf_hybrid.layer_tensors(left, take, layer, config)
         for old, new in LAYER_NAMES.items():
             for part in (part for part in ("weight", "bias") if f"{source}.{old}.{part}" in left):
                 values = take(f"{source}.{old}.{part}")

@@ -7,9 +7,9 @@ from mlxserve.checkpoint.fields import Fields
 from mlxserve.core.units import ceil_div
 
 HYBRID_TYPES = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
-# The vision tower, and the layer that predicts further tokens.
-SKIPPED_TENSORS = re.compile(r"(^|\.)(visual|vision_tower|mtp)\.")
-MAX_TAPS = 16
+_SKIPPED_MODULES = re.compile(r"(^|\.)(visual|vision_tower|mtp)\.")
+_GGUF_LAYER = re.compile(r"blk\.(\d{1,9})\.")
+_MAX_TAPS = 16
 _LAYER_TYPES = ("full_attention", "linear_attention")
 _STRIP_VALUES = 32
 _FLOAT32_BYTES = 4
@@ -60,6 +60,12 @@ class HybridConfig:
     rotary_size: int
 
 
+def is_skipped(tensor: str, layers: int) -> bool:
+    """The vision tower, and the layers that predict further tokens, which GGUF numbers after the others."""
+    layer = _GGUF_LAYER.match(tensor)
+    return int(layer[1]) >= layers if layer else _SKIPPED_MODULES.search(tensor) is not None
+
+
 def parse_hybrid(fields: Fields, layers: int, head_size: int, rotary_share: float) -> HybridConfig:
     shape = DeltaShape(
         key_heads=fields.count("linear_num_key_heads"),
@@ -85,10 +91,10 @@ def parse_hybrid(fields: Fields, layers: int, head_size: int, rotary_share: floa
 def checked(fields: Fields, hybrid: HybridConfig, layers: int, head_size: int) -> HybridConfig:
     shape = hybrid.shape
     needs = {
-        "a hybrid model with only one kind of layer": len(hybrid.recurrent_layers) in (0, layers),
+        "a hybrid model with only one kind of layer": not 0 < len(hybrid.recurrent_layers) < layers,
         f"sharing {shape.key_heads} key heads among {shape.value_heads} value heads": shape.value_heads
         % shape.key_heads,
-        f"a convolution over {shape.taps} tokens": not 2 <= shape.taps <= MAX_TAPS,
+        f"a convolution over {shape.taps} tokens": not 2 <= shape.taps <= _MAX_TAPS,
         f"rotating {hybrid.rotary_size} of a head's {head_size} elements": hybrid.rotary_size % 2
         or not 0 < hybrid.rotary_size <= head_size,
     }

@@ -10,14 +10,14 @@ from typing import NamedTuple
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.gguf.loaded_formats import LOADED_FORMATS
-from mlxserve.checkpoint.hybrid import SKIPPED_TENSORS
+from mlxserve.checkpoint.hybrid import is_skipped
 from mlxserve.core.errors import UserError
 
 FP8_LOADED_BITS = 8
 _GROUP_SIZES = (64, 32)  # in order of preference
 _FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 _FP8, _PACKED = "F8_E4M3", "U32"
-_ROUTER = re.compile(r"\.(gate|router|router\.layer|ffn_gate_inp|shared_expert_gate)\.weight$")
+_ROUTER = re.compile(r"\.(gate|router|router\.layer|ffn_gate_inp(_shexp)?|shared_expert_gate)\.weight$")
 _EXPERTS = re.compile(r"\.(experts|switch_mlp|input_linear|output_linear)\.|_exps\.")
 _EMBEDDING = re.compile(r"\.embed_tokens\.|^token_embd\.")
 # The small weights of a recurrent layer, which are always held in float32.
@@ -49,8 +49,8 @@ def group_size_for(inputs: int) -> int | None:
 
 def is_redundant(name: str, config: ModelConfig) -> bool:
     tied_head = config.tie_word_embeddings and name.removeprefix("language_model.").startswith("lm_head.")
-    is_not_text = config.hybrid is not None and SKIPPED_TENSORS.search(name) is not None
-    return tied_head or is_not_text or name.endswith("rotary_emb.inv_freq")
+    is_unused_part = config.hybrid is not None and is_skipped(name, config.layers)
+    return tied_head or is_unused_part or name.endswith("rotary_emb.inv_freq")
 
 
 def quantised_twice(origin: Path) -> UserError:

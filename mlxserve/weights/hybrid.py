@@ -83,8 +83,6 @@ class HybridReader:
             heads = np.arange(2 * outputs).reshape(-1, 2, self._head_size)
             self._split_off[f"{block}.gate_proj"] = _rows(both, heads[:, 1])
             return _rows(both, heads[:, 0, self._head_order])
-        if part == "shared_expert_gate" and self._is_gguf:
-            return Matrix(self._inner.floats(f"{module}.weight", inputs)[None])
         if part in ("in_proj_qkv", "in_proj_b") and not self._inner.has(f"{module}.weight"):
             fused = f"{block}.in_proj_{'qkvz' if part == 'in_proj_qkv' else 'ba'}"
             if self._inner.has(f"{fused}.weight"):

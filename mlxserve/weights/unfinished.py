@@ -11,7 +11,7 @@ from mlxserve.core.units import MIB
 # Sound matrices may end in rows of zeros, as padding or for unused tokens, but far fewer than this.
 _DAMAGED_SHARE = 0.25
 # A layer that was added to a trained model starts out with these at zero.
-_MAY_BE_ZERO = ("o_proj", "down_proj", "attn_output", "ffn_down")
+_MAY_BE_ZERO = ("o_proj", "down_proj", "attn_output", "ffn_down", "out_proj", "ssm_out")
 
 
 def require_written_norm(origin: Path, name: str, norm: mx.array) -> None:

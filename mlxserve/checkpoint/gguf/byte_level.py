@@ -28,6 +28,9 @@ _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
 _QWEN2 = "|".join((_WORDS, r"\p{N}", _SYMBOLS, _SPACES))
+# Combining marks count as letters.
+_MARKED_WORDS = _WORDS.removesuffix(r"\p{L}+") + r"[\p{L}\p{M}]+"
+_QWEN35 = "|".join((_MARKED_WORDS, r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES))
 _LLAMA3 = "|".join((_WORDS, r"\p{N}{1,3}", _SYMBOLS, _SPACES))
 _SEED_CODER = "|".join((_WORDS, r"\p{N}", r" ?[^\s\p{L}\p{N}\r\n]+", _SPACES))
 _DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
@@ -40,6 +43,7 @@ PRE_TOKENIZERS = {
     name: pre_tokenizer
     for names, pre_tokenizer in (
         ("qwen2 deepseek-r1-qwen", PreTokenizer((_QWEN2,), nfc=True)),
+        ("qwen35", PreTokenizer((_QWEN35,), nfc=True)),
         ("megrez kormo", PreTokenizer((_QWEN2,))),
         (
             "llama-bpe llama3 llama-v3 falcon3 pixtral midm-2.0",

@@ -9,6 +9,8 @@ from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig, MoeConfig, Multipliers, RopeConfig
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.gguf.header import damaged
+from mlxserve.checkpoint.gguf.hybrid import read_hybrid
+from mlxserve.checkpoint.hybrid import HYBRID_TYPES
 from mlxserve.core.errors import UserError
 
 _MODEL_TYPES = {
@@ -17,7 +19,11 @@ _MODEL_TYPES = {
     "qwen3": "qwen3",
     "qwen3moe": "qwen3_moe",
     "granitemoe": "granitemoe",
+    "qwen3next": "qwen3_next",
+    "qwen35": "qwen3_5",
+    "qwen35moe": "qwen3_5_moe",
 }
+_WITH_EXPERTS = ("qwen3moe", "granitemoe", "qwen3next", "qwen35moe")
 ROPE_DIVISORS = "rope_freqs.weight"
 _EMBEDDING = "token_embd.weight"
 _NOT_MODELS = {
@@ -30,9 +36,8 @@ _NOT_MODELS = {
 }
 _OTHER_POOLING = (1, 2, 4)  # mean, first token, rank. 3 is the last token, as in /v1/embeddings.
 # Part of a tensor's name: what a model that has it needs.
+_HYBRID_TENSORS = {"_shexp.": "a shared expert", "attn_qkv.": "a fused query, key and value tensor"}
 _UNSUPPORTED_TENSORS = {
-    "_shexp.": "a shared expert",
-    "attn_qkv.": "a fused query, key and value tensor",
     "rope_factors_": "RoPE scaling of type 'longrope'",
     "cls.output.": "a reranking or classifying head",
 }
@@ -68,13 +73,13 @@ def read_config(fields: Fields, arch: str, tensors: Tensors) -> ModelConfig:
         raise fields.invalid(f"{arch}.attention.key_length", "even")
     context_tokens = fields.count(f"{arch}.context_length")
     _refuse_missing_features(fields, arch, tensors, head_size, context_tokens)
-    moe = _read_moe(fields, arch)
+    moe, layers = _read_moe(fields, arch, tensors), _count_layers(fields, arch, tensors)
     config = ModelConfig(
         model_type=_MODEL_TYPES[arch],
         vocab_size=_tensor(fields, tensors, _EMBEDDING).shape[0],
         hidden_size=hidden_size,
         intermediate_size=fields.count(f"{arch}.feed_forward_length", moe.width if moe else None),
-        layers=_count_layers(fields, arch, tensors),
+        layers=layers,
         query_heads=query_heads,
         kv_heads=kv_heads,
         head_size=head_size,
@@ -82,15 +87,20 @@ def read_config(fields: Fields, arch: str, tensors: Tensors) -> ModelConfig:
         rms_norm_eps=fields.number(f"{arch}.attention.layer_norm_rms_epsilon"),
         rope=_read_rope(fields, arch, context_tokens, _read_divisors(tensors, head_size)),
         tie_word_embeddings="output.weight" not in tensors,
-        qk_norm=arch in ("qwen3", "qwen3moe"),
+        qk_norm=arch.startswith("qwen3"),
         qkv_bias="blk.0.attn_q.bias" in tensors,
         output_bias="blk.0.attn_output.bias" in tensors,
         mlp_bias="blk.0.ffn_up.bias" in tensors,
         moe=moe,
         multipliers=_read_multipliers(fields) if arch == "granitemoe" else Multipliers(),
+        hybrid=read_hybrid(fields, arch, tensors, layers, head_size) if _is_hybrid(arch) else None,
     )
     _check_sizes(fields, config, tensors)
     return config
+
+
+def _is_hybrid(arch: str) -> bool:
+    return _MODEL_TYPES[arch] in HYBRID_TYPES
 
 
 def _refuse_missing_features(
@@ -101,16 +111,18 @@ def _refuse_missing_features(
 
     window = f"{arch}.attention.sliding_window"
     needs = {
-        f"a {arch} model with experts": not arch.endswith("moe") and setting("expert_count"),
+        f"a {arch} model with experts": arch not in _WITH_EXPERTS and setting("expert_count"),
         "sliding-window attention": fields.get(window) and fields.count(window) < context_tokens,
-        "partial rotary embedding": setting("rope.dimension_count", head_size) != head_size,
+        "partial rotary embedding": not _is_hybrid(arch)
+        and setting("rope.dimension_count", head_size) != head_size,
         "a value size other than the key size": setting("attention.value_length", head_size) != head_size,
         "an embedding model that is not a causal one with last-token pooling": setting("pooling_type")
         in _OTHER_POOLING
         or setting("attention.causal") is False,
         "scaling the experts' weights": setting("expert_weights_scale", 0) not in (0, 1),
     }
-    needs |= {what: any(part in name for name in tensors) for part, what in _UNSUPPORTED_TENSORS.items()}
+    unsupported = _UNSUPPORTED_TENSORS if _is_hybrid(arch) else _HYBRID_TENSORS | _UNSUPPORTED_TENSORS
+    needs |= {what: any(part in name for name in tensors) for part, what in unsupported.items()}
     for what, needed in needs.items():
         if needed:
             raise fields.unsupported(what)
@@ -126,17 +138,25 @@ def _count_layers(fields: Fields, arch: str, tensors: Tensors) -> int:
     present = len({name.split(".")[1] for name in tensors if name.startswith("blk.")})
     if (layers := fields.count(f"{arch}.block_count")) != present:
         raise fields.invalid(f"{arch}.block_count", f"the {present} layers that have tensors")
-    return layers
+    # The layers that predict further tokens come last.
+    predictors = f"{arch}.nextn_predict_layers"
+    return layers - fields.count(predictors) if _is_hybrid(arch) and fields.get(predictors) else layers
 
 
 def _check_sizes(fields: Fields, config: ModelConfig, tensors: Tensors) -> None:
     """Ties every size in the config to a tensor in the file, so that none can ask for absurd memory."""
-    hidden, moe = config.hidden_size, config.moe
+    hidden, moe, hybrid = config.hidden_size, config.moe, config.hybrid
+    attending = next(layer for layer in range(config.layers) if config.cache_kind(layer) == "pages")
+    query_size = config.query_heads * config.head_size
     shapes: dict[str, tuple[int, ...]] = {
         _EMBEDDING: (config.vocab_size, hidden),
-        "blk.0.attn_q.weight": (config.query_heads * config.head_size, hidden),
-        "blk.0.attn_k.weight": (config.kv_heads * config.head_size, hidden),
+        f"blk.{attending}.attn_q.weight": (2 * query_size if hybrid else query_size, hidden),
+        f"blk.{attending}.attn_k.weight": (config.kv_heads * config.head_size, hidden),
     }
+    if hybrid:
+        recurrent = f"blk.{min(hybrid.recurrent_layers)}"
+        shapes[f"{recurrent}.ssm_conv1d.weight"] = (hybrid.shape.channels, hybrid.shape.taps)
+        shapes[f"{recurrent}.ssm_out.weight"] = (hidden, hybrid.shape.values)
     if moe:
         shapes["blk.0.ffn_down_exps.weight"] = (moe.experts, hidden, moe.width)
     else:
@@ -146,8 +166,8 @@ def _check_sizes(fields: Fields, config: ModelConfig, tensors: Tensors) -> None:
             raise damaged(entry.path, f"tensor {name} has the shape {entry.shape}, and should have {shape}")
 
 
-def _read_moe(fields: Fields, arch: str) -> MoeConfig | None:
-    if not arch.endswith("moe"):
+def _read_moe(fields: Fields, arch: str, tensors: Tensors) -> MoeConfig | None:
+    if arch not in _WITH_EXPERTS:
         return None
     experts = fields.count(f"{arch}.expert_count")
     if (top_k := fields.count(f"{arch}.expert_used_count")) > experts:
@@ -158,8 +178,9 @@ def _read_moe(fields: Fields, arch: str) -> MoeConfig | None:
         width = fields.count(f"{arch}.expert_feed_forward_length")
     else:
         width = fields.count(f"{arch}.feed_forward_length") // top_k
-    # The file does not say whether to normalise: llama.cpp always does, for both architectures.
-    return MoeConfig(experts, top_k, width, normalize=True)
+    shared_width = _tensor(fields, tensors, "blk.0.ffn_up_shexp.weight").shape[0] if _is_hybrid(arch) else 0
+    # The file does not say whether to normalise: llama.cpp always does, for these architectures.
+    return MoeConfig(experts, top_k, width, normalize=True, shared_width=shared_width)
 
 
 def _read_multipliers(fields: Fields) -> Multipliers:

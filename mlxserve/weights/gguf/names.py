@@ -18,12 +18,31 @@ _IN_A_LAYER = {
     "mlp.switch_mlp.up_proj": "ffn_up_exps",
     "mlp.switch_mlp.down_proj": "ffn_down_exps",
 }
+_IN_A_HYBRID_LAYER = _IN_A_LAYER | {
+    "post_attention_layernorm": "post_attention_norm",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_qkvz": "ssm_in",
+    "linear_attn.in_proj_ba": "ssm_ba",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
+    "mlp.shared_expert.up_proj": "ffn_up_shexp",
+    "mlp.shared_expert.down_proj": "ffn_down_shexp",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+}
+_WITHOUT_A_MODULE = {"A_log": "ssm_a", "dt_bias": "ssm_dt.bias"}
 
 
-def gguf_name(name: str) -> str:
+def gguf_name(name: str, is_hybrid: bool) -> str:
     """`blk.3.attn_q.bias` for `model.layers.3.self_attn.q_proj.bias`."""
     module, _, part = name.rpartition(".")
     if module in _TOP_LEVEL:
         return f"{_TOP_LEVEL[module]}.{part}"
     layer, _, inner = module.removeprefix("model.layers.").partition(".")
-    return f"blk.{layer}.{_IN_A_LAYER[inner]}.{part}"
+    if part in _WITHOUT_A_MODULE:
+        return f"blk.{layer}.{_WITHOUT_A_MODULE[part]}"
+    return f"blk.{layer}.{(_IN_A_HYBRID_LAYER if is_hybrid else _IN_A_LAYER)[inner]}.{part}"

@@ -1,5 +1,6 @@
 """Reads a GGUF checkpoint one module at a time."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -33,16 +34,17 @@ class GgufReader:
         self._table = checkpoint.tensors
         self._config = checkpoint.config
         self._ops = ops
+        self._name = functools.partial(gguf_name, is_hybrid=checkpoint.config.hybrid is not None)
         self._file_bytes: Counter[str] = Counter()
         self._loaded_bytes: Counter[str] = Counter()
         self.unread = set(self._table)
         self.read_bytes = 0
 
     def has(self, name: str) -> bool:
-        return gguf_name(name) in self._table
+        return self._name(name) in self._table
 
     def floats(self, name: str, *shape: int) -> mx.array:
-        rows = self._rows(gguf_name(name), shape)
+        rows = self._rows(self._name(name), shape)
         if rows.entry.dtype not in FLOAT_TYPES:
             raise UserError(
                 f"{self._origin}: {rows.name} is of type {rows.entry.dtype}, where norms and biases must be "
@@ -51,10 +53,14 @@ class GgufReader:
         return self._matrix(rows).weight.reshape(shape)
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
-        return self._matrix(self._rows(gguf_name(f"{module}.weight"), (outputs, inputs)))
+        name = self._name(f"{module}.weight")
+        # llama.cpp's quantiser writes a single row as a vector.
+        if outputs == 1 and name in self._table and self._table[name].shape == (inputs,):
+            return Matrix(self.floats(f"{module}.weight", inputs)[None])
+        return self._matrix(self._rows(name, (outputs, inputs)))
 
     def experts(self, module: str, count: int, outputs: int, inputs: int) -> Iterator[Matrix]:
-        rows = self._expert_rows(gguf_name(f"{module}.weight"), count, outputs, inputs)
+        rows = self._expert_rows(self._name(f"{module}.weight"), count, outputs, inputs)
         yield rearranged(self._matrix(rows), lambda array: array.reshape(count, outputs, -1))
 
     def conversions(self) -> list[str]:

@@ -1,0 +1,27 @@
+"""The recurrent layers of Qwen's hybrid models, which GGUF describes in the terms of Mamba."""
+
+from collections.abc import Mapping
+
+from mlxserve.checkpoint.checkpoint import TensorEntry
+from mlxserve.checkpoint.fields import Fields
+from mlxserve.checkpoint.hybrid import DeltaShape, HybridConfig, checked
+
+
+def read_hybrid(
+    fields: Fields, arch: str, tensors: Mapping[str, TensorEntry], layers: int, head_size: int
+) -> HybridConfig:
+    value_heads = fields.count(f"{arch}.ssm.time_step_rank")
+    value_size, rest = divmod(fields.count(f"{arch}.ssm.inner_size"), value_heads)
+    if rest:
+        raise fields.invalid(f"{arch}.ssm.inner_size", f"a multiple of the {value_heads} value heads")
+    shape = DeltaShape(
+        key_heads=fields.count(f"{arch}.ssm.group_count"),
+        value_heads=value_heads,
+        key_size=fields.count(f"{arch}.ssm.state_size"),
+        value_size=value_size,
+        taps=fields.count(f"{arch}.ssm.conv_kernel"),
+    )
+    # The metadata has said which layers these are in several ways, and the first files not at all.
+    recurrent = frozenset(layer for layer in range(layers) if f"blk.{layer}.ssm_conv1d.weight" in tensors)
+    rotary_size = fields.count(f"{arch}.rope.dimension_count", head_size)
+    return checked(fields, HybridConfig(shape, recurrent, rotary_size), layers, head_size)
