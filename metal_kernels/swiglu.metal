@@ -3,6 +3,8 @@
 //   gate_up    T  [rows, gate then up, width]
 //   activated  T  [rows, width]
 
+#include "sigmoid.h"
+
 // ---- kernel body ----
 
 const ulong element = ulong(thread_position_in_grid.x);
@@ -10,7 +12,4 @@ const ulong row_start = ulong(thread_position_in_grid.y) * ulong(width);
 
 const float gate = static_cast<float>(gate_up[2 * row_start + element]);
 const float up = static_cast<float>(gate_up[2 * row_start + ulong(width) + element]);
-// The exponent is never positive, so nothing overflows.
-const float decay = metal::exp(-metal::fabs(gate));
-const float sigmoid = (gate < 0.0f ? decay : 1.0f) / (1.0f + decay);
-activated[row_start + element] = static_cast<T>(gate * sigmoid * up);
+activated[row_start + element] = static_cast<T>(gate * logistic(gate) * up);

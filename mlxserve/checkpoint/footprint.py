@@ -122,7 +122,9 @@ def _shallow(
         free_bytes = allowed_bytes(device.limit_bytes, settings.memory) - weights_bytes
         limits, states_bytes = with_state(limits, config.state_bytes, shape.page_bytes, free_bytes)
         # A snapshot is copied once more, into the layout of the pool.
-        states_bytes += config.state_bytes if on_cpu_kernels else state_copies_bytes(config, limits)
+        states_bytes += (
+            config.state_bytes if on_cpu_kernels else state_copies_bytes(config, limits, weights_bytes)
+        )
     if on_cpu_kernels:
         scratch = cpu_scratch(config, limits, settings.threads)
     else:

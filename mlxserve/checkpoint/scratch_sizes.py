@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.core.limits import Limits
-from mlxserve.core.units import MIB
+from mlxserve.core.units import MIB, ceil_div
 
 FLOAT32_BYTES = 4
 # The CPU kernels' sampler works on one row of logits at a time. MLX's makes copies of the whole batch.
@@ -16,8 +16,10 @@ _PENALTY_ROWS = 2
 _BOOKKEEPING_BYTES = 2 * MIB
 _MLX_SAMPLED_COPIES, _MLX_SCORED_COPIES = 8, 3
 # Metal holds the arrays of ten command buffers, each closed at about 40 million elements.
-_GPU_ELEMENTS_IN_FLIGHT = 10 * 40_000_000
-_GATHERED_LAYERS_IN_FLIGHT = 4
+_BUFFERS_IN_FLIGHT, _BUFFER_ELEMENTS = 10, 40_000_000
+_GPU_ELEMENTS_IN_FLIGHT = _BUFFERS_IN_FLIGHT * _BUFFER_ELEMENTS
+# MLX encodes ahead of the device, so the scratch of a few layers is alive at once.
+LAYERS_IN_FLIGHT = 4
 # For these head sizes, MLX's attention on Metal holds the score matrix only for a short span.
 _FUSED_HEAD_SIZES, _SHORT_SPAN_TOKENS = (64, 72, 80, 96, 128), 8
 # Each of the CPU kernels' threads keeps a partial result, a head and a cache line, for 3 queries in 4 keys.
@@ -42,11 +44,17 @@ def widths(config: ModelConfig) -> tuple[int, int, int]:
     return qkv, inner, moe.top_k * config.hidden_size
 
 
-def state_copies_bytes(config: ModelConfig, limits: Limits) -> int:
+def gathers_in_flight(config: ModelConfig) -> int:
+    """The attention layers among those in flight, and one to spare where they are not all."""
+    return min(ceil_div(LAYERS_IN_FLIGHT * config.paged_layers, config.layers) + 1, LAYERS_IN_FLIGHT)
+
+
+def state_copies_bytes(config: ModelConfig, limits: Limits, weights_bytes: int) -> int:
     """MLX writes new states beside the old ones, after a copy that regroups them when the batch changes."""
-    batch_bytes = limits.max_num_seqs * config.state_bytes
-    in_flight_bytes = _GPU_ELEMENTS_IN_FLIGHT * FLOAT32_BYTES + 2 * batch_bytes // config.state_layers
-    return min(2 * batch_bytes, in_flight_bytes)
+    # Weights count towards closing a command buffer, and an element of them has at most four bytes.
+    layers_per_buffer = ceil_div(_BUFFER_ELEMENTS * FLOAT32_BYTES * config.layers, weights_bytes)
+    layers = min(_BUFFERS_IN_FLIGHT * layers_per_buffer, config.layers)
+    return 2 * limits.max_num_seqs * config.state_bytes * layers // config.layers
 
 
 def cpu_scratch(config: ModelConfig, limits: Limits, threads: int | None) -> Scratch:
@@ -74,8 +82,8 @@ def mlx_scratch(
         gathered += _SHORT_SPAN_TOKENS * config.query_heads
     else:
         pairs = min(limits.max_chunk_pairs, limits.max_step_tokens * limits.max_model_len)
-        scores = _GATHERED_LAYERS_IN_FLIGHT * pairs * config.query_heads
+        scores = gathers_in_flight(config) * pairs * config.query_heads
     return Scratch(
         (activations + scores) * element_bytes + rows * config.vocab_size * FLOAT32_BYTES,
-        _GATHERED_LAYERS_IN_FLIGHT * (gathered * element_bytes + codes_bytes),
+        gathers_in_flight(config) * (gathered * element_bytes + codes_bytes),
     )

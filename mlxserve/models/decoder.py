@@ -8,6 +8,7 @@ import numpy as np
 
 from mlxserve.checkpoint.config import ModelConfig, MoeConfig
 from mlxserve.checkpoint.hybrid import DeltaShape
+from mlxserve.checkpoint.scratch_sizes import gathers_in_flight
 from mlxserve.models import rope
 from mlxserve.models.delta_net import DeltaNet
 from mlxserve.models.key_balance import balanced, with_rotated_gain
@@ -29,6 +30,7 @@ def attention_spec(config: ModelConfig, page_tokens: int, int8_kv: bool = False)
         scale=(config.multipliers.attention or config.head_size**-0.5) * gain,
         inverse_frequencies=np.pad(frequencies, (0, (config.head_size - rotary_size) // 2)),
         int8_kv=int8_kv,
+        gathers_in_flight=gathers_in_flight(config),
     )
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxserve.checkpoint.hybrid import DeltaShape
+from mlxserve.checkpoint.scratch_sizes import LAYERS_IN_FLIGHT
 
 DELTA_LENGTH_EPS = 1e-6
 
@@ -67,6 +68,8 @@ class AttentionSpec:
 
     The scale is its largest magnitude over 127, and a code is an element over the scale, rounded.
     """
+    gathers_in_flight: int = LAYERS_IN_FLIGHT
+    """On MLX, the attention layers whose scratch may be alive at once."""
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxserve.ops import mlx_experts
-from mlxserve.ops.base import AttentionSpec, HeadNorms, Span
+from mlxserve.ops import mlx_delta, mlx_experts
+from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms, Span
 from mlxserve.ops.metal_choice import KernelChoice
 from mlxserve.ops.metal_decode import DecodePlan, PagedDecode, plan_decode
+from mlxserve.ops.metal_delta import DeltaKernels
 from mlxserve.ops.metal_fused import LANES, FusedKernels, rotation_table
 from mlxserve.ops.mlx import MlxCache, MlxOps, MlxPlan
 
@@ -55,6 +56,8 @@ class MetalOps(MlxOps):
         self._uses = functools.lru_cache(maxsize=64)(self.choice.uses)
         self._paged_decode = PagedDecode()
         self._fused = FusedKernels()
+        self._delta = DeltaKernels()
+        self._sigmoid_gate = mx.compile(mlx_delta.sigmoid_gate, shapeless=True)
 
     def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> MetalPlan:
         decoded = self._decoded_spans(spec, spans)
@@ -85,6 +88,20 @@ class MetalOps(MlxOps):
             return super().attend(q, kv, cache, plan)
         decoded = self._paged_decode(q, cache.slots, plan.decode)
         return mx.concatenate([decoded, super().attend(q, kv, cache, plan)]) if plan.gathers else decoded
+
+    def convolve(self, mixed: mx.array, history: mx.array, weights: DeltaWeights) -> list[mx.array]:
+        if self._uses("delta", mixed.shape[0] * mixed.shape[1]):
+            return self._delta.convolve(mixed, history, weights)
+        return super().convolve(mixed, history, weights)
+
+    def gated_norm(self, answers: mx.array, mixed: mx.array, weights: DeltaWeights) -> mx.array:
+        if self._uses("delta", mixed.shape[0]):
+            return self._delta.gated_norm(answers, mixed, weights)
+        return super().gated_norm(answers, mixed, weights)
+
+    def sigmoid_gate(self, x: mx.array, gates: mx.array, residual: mx.array | None = None) -> mx.array:
+        gated: mx.array = self._sigmoid_gate(x, gates, residual)
+        return gated
 
     def swiglu(self, gate_up: mx.array) -> mx.array:
         if self._uses("swiglu", gate_up.shape[0]):

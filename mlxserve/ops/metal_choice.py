@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-Kernel = Literal["attention", "rotate", "swiglu", "route", "combine", "top_k"]
+Kernel = Literal["attention", "rotate", "swiglu", "route", "combine", "top_k", "delta"]
 KERNELS: tuple[Kernel, ...] = get_args(Kernel)
 
 # A twin has to win by more than the noise of a timing.

@@ -19,8 +19,6 @@ from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms, Matrix, Sp
 # For these head sizes, MLX's attention on Metal holds the whole score matrix only for a short span.
 _FUSED_HEAD_SIZES = (64, 72, 80, 96, 128)
 _SHORT_SPAN_TOKENS = 8
-# MLX encodes ahead of the device, so the scratch of a few layers is alive at once.
-_LAYERS_IN_FLIGHT = 4
 # Stands for a pair that does not turn, whose period would be infinite.
 _SLOWEST_FREQUENCY = 1e-30
 
@@ -256,8 +254,7 @@ class MlxOps:
         return mlx_delta.gated_norm(answers, mixed, weights)
 
     def sigmoid_gate(self, x: mx.array, gates: mx.array, residual: mx.array | None = None) -> mx.array:
-        y = x * mx.sigmoid(gates)
-        return y if residual is None else residual + y
+        return mlx_delta.sigmoid_gate(x, gates, residual)
 
     def swiglu(self, gate_up: mx.array) -> mx.array:
         gate, up = mx.split(gate_up, 2, axis=-1)
@@ -308,7 +305,9 @@ class MlxOps:
         gathered = context_tokens * 2 * spec.kv_heads * spec.head_size
         # With int8, the gathered codes are alive beside what they unpack to.
         codes_bytes = gathered if spec.int8_kv else 0
-        return _LAYERS_IN_FLIGHT * ((gathered + pairs * spec.query_heads) * self.kv_dtype.size + codes_bytes)
+        return spec.gathers_in_flight * (
+            (gathered + pairs * spec.query_heads) * self.kv_dtype.size + codes_bytes
+        )
 
 
 def _multiply(x: mx.array, matrix: Matrix) -> mx.array:

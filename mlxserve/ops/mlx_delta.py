@@ -1,4 +1,4 @@
-"""The gated delta layer in plain MLX, and the states that it keeps."""
+"""What hybrid models add, in plain MLX: the gated delta layer, its states, and gates."""
 
 import functools
 import itertools
@@ -136,3 +136,8 @@ def gated_norm(answers: mx.array, mixed: mx.array, weights: DeltaWeights) -> mx.
     gates = mixed[:, shape.channels : shape.channels + shape.values].astype(mx.float32)
     normed = mx.fast.rms_norm(answers, weights.norm, weights.eps).flatten(1)
     return (normed * gates * mx.sigmoid(gates)).astype(mixed.dtype)
+
+
+def sigmoid_gate(x: mx.array, gates: mx.array, residual: mx.array | None) -> mx.array:
+    y = x * mx.sigmoid(gates)
+    return y if residual is None else residual + y

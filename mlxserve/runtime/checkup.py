@@ -86,6 +86,7 @@ def _metal_check() -> tuple[Check, Ops]:
     """With the ops that the server would then use."""
     # The probe model is dense and its vocabulary small, which would leave kernels out.
     shape = replace(KernelShape.of(CONFIG, SPEC, mx.bfloat16), experts=128, top_k=8, vocab_size=10_000)
+    shape = replace(shape, delta_sizes="2 4 128 128 4")
     failures = check_kernels(shape)
     ops = MetalOps(mx.bfloat16, KernelChoice(frozenset(KERNELS).difference(failures)))
     if failures:

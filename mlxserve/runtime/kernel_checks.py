@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxserve.ops import mlx_int8
-from mlxserve.ops.base import AttentionSpec, HeadNorms, Span
+from mlxserve.ops.base import DELTA_LENGTH_EPS, AttentionSpec, DeltaWeights, HeadNorms, Span
 from mlxserve.ops.metal_choice import Kernel
 from mlxserve.ops.metal_decode import PagedDecode, plan_decode
+from mlxserve.ops.metal_delta import DeltaKernels
 from mlxserve.ops.metal_fused import FusedKernels, rotation_table
 from mlxserve.ops.mlx_experts import Routing
 from mlxserve.runtime.draw import CANDIDATES
@@ -36,6 +37,11 @@ def compare(kernel: Kernel, shape: KernelShape) -> None:
     if kernel == "attention":
         for lengths in _depths(shape.page_tokens):
             _attention(_Case(shape, len(lengths)), lengths)
+        return
+    if kernel == "delta":
+        # A span shorter than the convolution keeps part of its history.
+        for sequences, tokens in ((1, 1), (3, 2), (2, shape.delta.taps + 1)):
+            _delta(_Case(shape, sequences * tokens), sequences, tokens)
         return
     for rows in _BATCHES:
         _FUSED_CHECKS[kernel](_Case(shape, rows), FusedKernels())
@@ -160,7 +166,7 @@ def _swiglu(case: _Case, kernels: FusedKernels) -> None:
     gate_up = case.random(case.rows, 2 * case.shape.mlp_width, deviation=_SCORE_DEVIATION)
     gate_up[0, :2] = -200, 200  # beyond the range of exp
     gate, up = np.split(gate_up.astype(np.float64), 2, axis=-1)
-    case.expect("its outputs", kernels.swiglu(case.held(gate_up)), gate / (1 + np.exp(-gate)) * up)
+    case.expect("its outputs", kernels.swiglu(case.held(gate_up)), _silu(gate) * up)
 
 
 def _best_columns(scores: NDArray[Any], count: int) -> NDArray[Any]:
@@ -212,6 +218,50 @@ def _top_k(case: _Case, kernels: FusedKernels) -> None:
         best, tokens = kernels.top_scores(held, count)
         case.expect("its tokens", tokens, wanted)
         case.expect("its scores", mx.maximum(best, -99), np.take_along_axis(scores, wanted, -1).clip(-99))
+
+
+def _silu(x: NDArray[Any]) -> NDArray[Any]:
+    activated: NDArray[Any] = x / (1 + np.exp(-x.astype(np.float64)))
+    return activated
+
+
+def _delta(case: _Case, sequences: int, tokens: int) -> None:
+    shape, kernels = case.shape.delta, DeltaKernels()
+    taps, norm = case.random(shape.taps, shape.channels), case.random(shape.value_size)
+    log_decay, step_bias = -np.abs(case.random(shape.value_heads)), case.random(shape.value_heads)
+    weights = DeltaWeights(
+        shape, mx.array(taps), mx.array(log_decay), mx.array(step_bias), mx.array(norm), _NORM_EPS
+    )
+    mixed, history = (
+        case.random(sequences, tokens, shape.mixed_width),
+        case.random(sequences, shape.taps - 1, shape.channels),
+    )
+    mixed[0, 0, -2:] = -200, 200  # beyond the range of exp
+    channels, gates, betas, alphas = np.split(
+        mixed, np.cumsum([shape.channels, shape.values, shape.value_heads]), axis=-1
+    )
+    inputs = np.concatenate([history, channels], axis=1)
+    convolved = _silu(
+        np.sum([inputs[:, tap : tap + tokens] * taps[tap] for tap in range(shape.taps)], axis=0)
+    )
+    heads = convolved[..., : 2 * shape.keys].reshape(case.rows, 2, -1, shape.key_size)
+    heads = heads / np.sqrt(np.square(heads).sum(axis=-1, keepdims=True) + DELTA_LENGTH_EPS)
+    wanted = {
+        "queries": heads[:, 0] * shape.key_size**-0.5,
+        "keys": heads[:, 1],
+        "values": convolved[..., 2 * shape.keys :],
+        "decays": np.exp(log_decay * np.logaddexp(alphas + step_bias, 0)),
+        "rates": np.exp(-np.logaddexp(-betas, 0)),
+        "histories": inputs[:, tokens:],
+    }
+    outputs = kernels.convolve(case.held(mixed), case.held(history), weights)
+    for (what, expected), got in zip(wanted.items(), outputs, strict=True):
+        case.expect(f"its {what}", got, expected)
+
+    answers = case.random(case.rows, shape.value_heads, shape.value_size, deviation=0.1)
+    normed = answers * norm / np.sqrt(np.square(answers).mean(axis=-1, keepdims=True) + _NORM_EPS)
+    got = kernels.gated_norm(case.held(answers), case.held(mixed.reshape(case.rows, -1)), weights)
+    case.expect("its gated norms", got, normed * _silu(gates).reshape(normed.shape))
 
 
 _FUSED_CHECKS: dict[Kernel, Callable[[_Case, FusedKernels], None]] = {

@@ -1,11 +1,12 @@
 """As much of a model as checking and timing the Metal kernels needs."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import mlx.core as mx
 import numpy as np
 
 from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.hybrid import DeltaShape
 from mlxserve.ops import metal
 from mlxserve.ops.base import AttentionSpec
 from mlxserve.ops.metal_choice import KERNELS, Kernel
@@ -31,6 +32,8 @@ class KernelShape:
     top_k: int = 0
     normalize: bool = True
     adds_residual: bool = True
+    delta_sizes: str = ""
+    """The fields of a DeltaShape, with spaces between. JSON would not give a tuple back."""
 
     @classmethod
     def of(cls, config: ModelConfig, spec: AttentionSpec, dtype: mx.Dtype) -> "KernelShape":
@@ -50,6 +53,7 @@ class KernelShape:
             top_k=moe.top_k if moe else 0,
             normalize=moe.normalize if moe else True,
             adds_residual=config.multipliers.residual == 1,
+            delta_sizes=" ".join(map(str, astuple(config.hybrid.shape))) if config.hybrid else "",
         )
 
     @property
@@ -65,6 +69,10 @@ class KernelShape:
         return AttentionSpec(*heads, self.page_tokens, self.head_size**-0.5, frequencies, self.int8_kv)
 
     @property
+    def delta(self) -> DeltaShape:
+        return DeltaShape(*map(int, self.delta_sizes.split()))
+
+    @property
     def qkv_width(self) -> int:
         return (self.query_heads + 2 * self.kv_heads) * self.head_size
 
@@ -76,5 +84,6 @@ class KernelShape:
             "rotate": self.head_size not in metal.HEAD_SIZES,
             "route": not 0 < self.top_k <= metal.MAX_ROUTED_EXPERTS,
             "combine": not self.experts,
+            "delta": not self.delta_sizes,
         }
         return tuple(kernel for kernel in KERNELS if not unused.get(kernel))

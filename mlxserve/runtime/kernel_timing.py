@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxserve.core.units import MIB
-from mlxserve.ops.base import HeadNorms, Span
+from mlxserve.ops.base import DeltaWeights, HeadNorms, Span
 from mlxserve.ops.metal import MetalOps
 from mlxserve.ops.metal_choice import Kernel, Timing
 from mlxserve.ops.mlx import MlxOps
@@ -69,6 +69,23 @@ def _run_chain(work: _Work) -> None:
     mx.eval(x, outputs)
 
 
+def _around_the_rule(ops: MlxOps, shape: KernelShape, rows: int) -> Callable[[mx.array], list[mx.array]]:
+    delta, sequences = shape.delta, 1 if rows == PREFILL_ROWS else rows
+    heads, history = (
+        mx.ones(delta.value_heads),
+        mx.ones((sequences, delta.taps - 1, delta.channels), shape.dtype),
+    )
+    weights = DeltaWeights(
+        delta, mx.ones((delta.taps, delta.channels)), -heads, heads, mx.ones(delta.value_size), 1e-6
+    )
+
+    def op(mixed: mx.array) -> list[mx.array]:
+        outputs = ops.convolve(mixed.reshape(sequences, -1, delta.mixed_width), history, weights)
+        return [*outputs, ops.gated_norm(outputs[2].flatten(0, 1), mixed, weights)]
+
+    return op
+
+
 def _work(kernel: Kernel, ops: MlxOps, shape: KernelShape, rows: int, depth_tokens: int) -> _Work:
     def random(*sizes: int) -> mx.array:
         return mx.random.normal(sizes, shape.dtype, key=mx.random.key(0))
@@ -78,6 +95,8 @@ def _work(kernel: Kernel, ops: MlxOps, shape: KernelShape, rows: int, depth_toke
     if kernel == "top_k":
         count = min(CANDIDATES, shape.vocab_size)
         return random(rows, shape.vocab_size), lambda x: ops.top_scores(x, count)
+    if kernel == "delta":
+        return random(rows, shape.delta.mixed_width), _around_the_rule(ops, shape, rows)
     if kernel == "route":
         return random(rows, shape.experts), lambda x: [
             part for part in ops.route(x, shape.top_k, shape.normalize)[::-1] if isinstance(part, mx.array)

@@ -23,6 +23,7 @@ SHAPE = KernelShape(
     vocab_size=4200,
     experts=70,
     top_k=8,
+    delta_sizes="2 4 20 40 4",
 )
 
 

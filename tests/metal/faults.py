@@ -42,8 +42,8 @@ FAULTS = {
     "forgets epsilon": Fault("rotate_heads", " + eps", ""),
     "truncates codes": Fault("rotate_heads", "metal::rint", "", shape=INT8),
     "writes padding lanes": Fault("rotate_heads", "min(wanted_head, heads - 1)", "wanted_head", True),
-    "no gate": Fault("swiglu", "gate * sigmoid", "sigmoid"),
-    "wrong for negative gates": Fault("swiglu", "gate < 0.0f ? decay : 1.0f", "1.0f"),
+    "no gate": Fault("swiglu", "gate * logistic(gate)", "logistic(gate)"),
+    "wrong for negative gates": Fault("swiglu", "x < 0.0f ? decay : 1.0f", "1.0f"),
     "every row's up is the first's": Fault("swiglu", "2 * row_start + ulong(width)", "ulong(width)"),
     "misorders negative logits": Fault("route_experts", "0x80000000u - magnitude", "magnitude"),
     "softmax overflows": Fault("route_experts", "simd_shuffle(logit, ushort(0))", "0.0f"),
@@ -59,6 +59,12 @@ FAULTS = {
     "skips ties": Fault("top_scores", "index > previous.index", "false"),
     "forgets the tokens": Fault("top_scores", "token = LABELLED", "token = false"),
     "drops the last scores": Fault("top_scores", "columns + chunks * LANES - 1", "columns"),
+    "one history for all": Fault("delta_inputs", "(first_past + token + tap)", "(token + tap)"),
+    "first token's history": Fault("delta_inputs", "token + 1 == tokens", "token == 0"),
+    "no step bias": Fault("delta_inputs", " + step_bias[value_head]", ""),
+    "norm without epsilon": Fault("gated_norm", " + eps", ""),
+    "one lane's squares": Fault("gated_norm", "simd_sum(squares)", "squares"),
+    "first head's gates": Fault("gated_norm", "first_gate + head * size", "first_gate"),
 } | {
     f"no barrier {number} in {kernel}": Fault(kernel, barrier, "", undefined_on_gpu=True)
     for kernel, source in KERNEL_SOURCES.items()

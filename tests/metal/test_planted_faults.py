@@ -26,6 +26,8 @@ CHECKED_AS = {
     "sort_pairs": "route",
     "combine_experts": "combine",
     "top_scores": "top_k",
+    "delta_inputs": "delta",
+    "gated_norm": "delta",
 }
 
 

@@ -14,7 +14,8 @@ pytestmark = pytest.mark.metal
     "changes",
     [
         {"dtype_name": "float32", "query_heads": 9, "kv_heads": 3, "qk_norm": False, "vocab_size": 40},
-        {"query_heads": 8, "kv_heads": 1, "head_size": 128, "int8_kv": True, "vocab_size": 151936},
+        {"query_heads": 8, "kv_heads": 1, "head_size": 128, "int8_kv": True, "vocab_size": 151936}
+        | {"delta_sizes": "1 3 128 128 4"},
         {"dtype_name": "float16", "query_heads": 16, "kv_heads": 1, "head_size": 256, "page_tokens": 256}
         | {"experts": 4, "top_k": 2, "normalize": False, "adds_residual": False},
     ],
@@ -38,7 +39,7 @@ def test_a_kernel_that_does_not_compile_fails_alone(child_kernel):
 def test_a_crash_fails_what_was_not_yet_proved(ending, symptom, child_kernel):
     child_kernel(f"lambda **k: (lambda **_: {ending}) if k['name'] == 'swiglu' else working_kernel(**k)")
     failures = check_kernels(replace(SHAPE, query_heads=17, kv_heads=1))
-    assert list(failures) == ["swiglu", "route", "combine", "top_k"]
+    assert list(failures) == ["swiglu", "route", "combine", "top_k", "delta"]
     assert all(symptom in reason for reason in failures.values())
 
 
@@ -49,7 +50,7 @@ def test_a_hang_gives_a_reason(child_kernel, monkeypatch):
 
 
 def test_only_kernels_that_a_model_can_use_are_checked():
-    assert replace(SHAPE, head_size=80, experts=0, top_k=0).kernels == ("swiglu", "top_k")
+    assert replace(SHAPE, head_size=80, experts=0, top_k=0, delta_sizes="").kernels == ("swiglu", "top_k")
     assert "route" not in replace(SHAPE, top_k=33).kernels
 
 
