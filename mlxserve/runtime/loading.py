@@ -25,7 +25,7 @@ class Loaded:
     conversions: tuple[str, ...]
 
     def new_pool(self, after_resize: Callable[[], None]) -> KvPool:
-        return KvPool(self.model.ops, self.spec, len(self.model.layers), 1, after_resize)
+        return KvPool(self.model.ops, self.spec, self.model.paged_layers, 1, after_resize)
 
 
 def backend_for(checkpoint: Checkpoint, settings: EngineSettings, device: DeviceInfo) -> Backend:
