@@ -2,10 +2,16 @@
 
 import contextlib
 import errno
+import ipaddress
+import logging
 import resource
 import socket
 
+from mlxserve.cli.flags import ServerFlags
 from mlxserve.core.errors import UserError
+from mlxserve.server.access import ANY_ORIGIN, Access, checked_key, read_origins
+
+logger = logging.getLogger(__name__)
 
 _BACKLOG = 2048
 # macOS starts a process with 256 open files, and refuses limits far below its "unlimited" hard one.
@@ -36,6 +42,22 @@ def listen(host: str, port: int) -> socket.socket:
     # Accepted sockets inherit this. Without it, small stream chunks wait for the client's delayed ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def access_to(listener: socket.socket, flags: ServerFlags) -> Access:
+    """Warns if it lets strangers in."""
+    key = None if flags.api_key is None else checked_key(flags.api_key)
+    origins = read_origins(flags.allowed_origins or ())
+    address = listener.getsockname()[0]
+    is_loopback = ipaddress.ip_address(address).is_loopback
+    remedy = "Set MLXSERVE_API_KEY or --api-key."
+    if key is None and not is_loopback:
+        logger.warning(
+            "Listening on %s without a key: anyone who can reach it can use it. %s", address, remedy
+        )
+    elif key is None and ANY_ORIGIN in origins:
+        logger.warning("Every web page that you open can use this server. %s", remedy)
+    return Access(key, origins, flags.host if is_loopback else None)
 
 
 def local_url(listener: socket.socket) -> str:

@@ -11,11 +11,13 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from mlxserve.core.ledger import Snapshot
+from mlxserve.server.access import Access
 from mlxserve.server.anthropic.routes import count_tokens, create_message
 from mlxserve.server.chat import chat_completions
 from mlxserve.server.completions import completions
 from mlxserve.server.embeddings import embeddings
 from mlxserve.server.errors import EXPECTED_ERRORS, error_response
+from mlxserve.server.guards import guards
 from mlxserve.server.metrics import CountRequests, Metrics, metrics
 from mlxserve.server.model import ServedModel
 from mlxserve.server.responses.routes import create_response, stored_response
@@ -29,7 +31,7 @@ async def _greet(request: Request) -> Response:
     return PlainTextResponse("mlxserve is running. The API is under /v1.\n")
 
 
-def create_app(models: Sequence[ServedModel], memory: Callable[[], Snapshot]) -> Starlette:
+def create_app(models: Sequence[ServedModel], memory: Callable[[], Snapshot], access: Access) -> Starlette:
     """The app may be served while the engines still load."""
     app_metrics = Metrics(models, memory)
     app = Starlette(
@@ -50,7 +52,7 @@ def create_app(models: Sequence[ServedModel], memory: Callable[[], Snapshot]) ->
             Route("/metrics", metrics),
             Route("/", _greet),
         ],
-        middleware=[Middleware(CountRequests, app_metrics)],
+        middleware=[Middleware(CountRequests, app_metrics), *guards(access)],
         # Starlette raises an error again, for the log, only after the handler of plain Exception.
         exception_handlers=dict.fromkeys((*EXPECTED_ERRORS, HTTPException, Exception), error_response),
     )

@@ -97,6 +97,8 @@ async def error_response(request: Request, error: Exception) -> JSONResponse:
     failure = as_api_error(error)
     if failure.status == 503:
         headers = {"Retry-After": str(RETRY_AFTER_SECONDS)}
+    elif failure.status == 401:
+        headers = {"WWW-Authenticate": "Bearer"}
     is_anthropic = (
         f"{request.scope['path']}/".startswith("/v1/messages/") or "anthropic-version" in request.headers
     )

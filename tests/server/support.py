@@ -17,6 +17,7 @@ from mlxserve.core.errors import EngineUnavailableError
 from mlxserve.core.ledger import Entry, Snapshot
 from mlxserve.core.request import Logprob, Output
 from mlxserve.core.status import EngineInfo, EngineStats
+from mlxserve.server.access import Access
 from mlxserve.server.app import create_app
 from mlxserve.server.model import ServedModel
 from tests.text.support import ids
@@ -155,9 +156,9 @@ class Endpoint:
 
 
 @contextlib.contextmanager
-def serve(codec, others=()):
+def serve(codec, others=(), **access):
     engine = ScriptedEngine(codec.assets)
-    app = create_app([ServedModel(MODEL, engine, lambda: codec), *others], lambda: MEMORY)
+    app = create_app([ServedModel(MODEL, engine, lambda: codec), *others], lambda: MEMORY, Access(**access))
     server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None, timeout_graceful_shutdown=1))
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()

@@ -14,7 +14,7 @@ from http import HTTPStatus
 from typing import Any
 
 from mlxserve.cli.bench.reply import Progress, Reply, TimedLine, error_message, read_reply
-from mlxserve.cli.chat.endpoint import API_KEY_VARIABLE, api_root
+from mlxserve.cli.chat.endpoint import API_KEY_VARIABLE, api_root, authorization
 from mlxserve.core.errors import UserError
 
 _CONNECT_SECONDS = 10
@@ -34,11 +34,7 @@ class Endpoint:
         self._root = api_root(typed_url)
         self.url = str(self._root.copy_with(userinfo=b""))
         self.timeout_seconds = timeout_seconds
-        self._headers = {"Content-Type": "application/json"}
-        if api_key:
-            if not (api_key.isascii() and api_key.isprintable()):
-                raise UserError("The API key holds characters that no key has. Give it again.")
-            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._headers = {"Content-Type": "application/json"} | authorization(api_key)
 
     def get(self, path: str) -> bytes:
         with self.explained(), contextlib.closing(self.connect()) as connection:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
@@ -51,7 +50,7 @@ def run_bench(
             if server_flags:
                 flag = _words(server_flags)[0].partition("=")[0]
                 raise UserError(f"{flag} is for a server that bench starts. Leave it out, or give a MODEL.")
-            target = probe(Endpoint(url, api_key or os.environ.get(API_KEY_VARIABLE), plan.timeout), name)
+            target = probe(Endpoint(url, api_key, plan.timeout), name)
             contender, label, may_speculate = (lambda _: target), target.model, True
         elif model is not None and url is None:
             if name or api_key:
@@ -60,10 +59,11 @@ def run_bench(
             # This also refuses bad flags, before any download.
             flags = read_lineup([model], settings, server_flags.get("config")).flags
             path = str(find_model(model).absolute())
-            launch = Launch([*SERVE, path, *_words(server_flags)], model=path)
+            key = {API_KEY_VARIABLE: flags.api_key} if flags.api_key else {}
+            launch = Launch([*SERVE, path, *_words(server_flags)], key, model=path)
             may_speculate = asks_for_speculation(launch) or flags.draft_model is not None
             # Answers to random words loop, and speculation would guess them all.
-            for_sweeps = launch if may_speculate else replace(launch, environment=NO_SPECULATION)
+            for_sweeps = launch if may_speculate else replace(launch, environment={**key, **NO_SPECULATION})
             exit_on_signals()
             server = OwnServer(lambda measure: launch if measure == "text" else for_sweeps, plan.timeout)
             contender, label = cleanup.enter_context(server), model

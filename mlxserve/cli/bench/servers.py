@@ -122,7 +122,7 @@ class OwnServer(contextlib.ExitStack):
             self._launch, self._target = launch, None
             self.close()
             url = self.enter_context(started(launch))
-            key = {**os.environ, **launch.environment}.get(API_KEY_VARIABLE)
+            key = launch.environment.get(API_KEY_VARIABLE)
             self._target = probe(Endpoint(url, key, self._timeout_seconds), launch.model)
         if self._target is None:
             raise UserError("The server failed for an earlier measure.")

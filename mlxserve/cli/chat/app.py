@@ -17,7 +17,7 @@ from mlxserve.core.errors import UserError
 _SIGNAL_STATUS = 128
 
 
-def run_chat(url: str, model: str | None, home: Path) -> int:
+def run_chat(url: str, model: str | None, home: Path, api_key: str | None = None) -> int:
     """Chats until the user leaves, or answers piped input once. Returns the exit status.
 
     Call it on the main thread. `model` None is the endpoint's first, and `home` holds the prompt history.
@@ -26,7 +26,7 @@ def run_chat(url: str, model: str | None, home: Path) -> int:
         # A terminal that is not UTF-8 must not end the chat at the first emoji.
         sys.stdout.reconfigure(errors="replace")
     try:
-        endpoint = Endpoint(url)
+        endpoint = Endpoint(url, api_key)
         question = None if sys.stdin and sys.stdin.isatty() else read_question()
         asyncio.run(_chat(endpoint, model, home, question))
     except UserError as error:

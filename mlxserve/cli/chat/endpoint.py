@@ -1,7 +1,6 @@
 """A client of any OpenAI-compatible endpoint."""
 
 import contextlib
-import ipaddress
 import os
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pydantic import ValidationError
 
 from mlxserve.cli.chat.wire import Chunk, ModelList, explain_error
 from mlxserve.core.errors import UserError
+from mlxserve.server.access import checked_key, is_this_machine
 
 API_KEY_VARIABLE = "MLXSERVE_API_KEY"
 _CONNECT_SECONDS = 10
@@ -39,35 +39,28 @@ def api_root(typed: str) -> httpx.URL:
     return url.copy_with(path=f"{path}/v1", query=None, fragment=None)
 
 
-def _is_this_machine(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host.rstrip(".").rpartition(".")[2] == "localhost"
-    return address.is_loopback or address.is_unspecified
-
-
-def _authorization() -> dict[str, str]:
+def authorization(api_key: str | None) -> dict[str, str]:
+    """The header for this key, or else for the variable's."""
+    if api_key is not None:
+        return {"Authorization": f"Bearer {checked_key(api_key)}"}
     key = os.environ.get(API_KEY_VARIABLE, "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise UserError(f"{API_KEY_VARIABLE} holds characters that no key has. Set it again.")
-    return {"Authorization": f"Bearer {key}"} if key else {}
+    return {"Authorization": f"Bearer {checked_key(key, API_KEY_VARIABLE)}"} if key else {}
 
 
 class Endpoint:
     """Every failure is a UserError that says what to do."""
 
-    def __init__(self, typed_url: str) -> None:
+    def __init__(self, typed_url: str, api_key: str | None) -> None:
         root = api_root(typed_url)
         self.url = str(root.copy_with(userinfo=b""))
         try:
             self._client = httpx.AsyncClient(
                 base_url=root,
-                headers=_authorization(),
+                headers=authorization(api_key),
                 timeout=httpx.Timeout(_SILENCE_SECONDS, connect=_CONNECT_SECONDS),
                 # A kept connection would go stale while the user types.
                 limits=httpx.Limits(max_keepalive_connections=0),
-                trust_env=not _is_this_machine(root.host),
+                trust_env=not is_this_machine(root.host),
             )
         except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
             raise UserError(f"Cannot use the proxy or certificate variables: {error}. Unset them.") from None
@@ -110,7 +103,7 @@ class Endpoint:
         if not response.is_success:
             explanation = explain_error(await response.aread(), response.status_code)
             if response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
-                explanation += f" Put the endpoint's key in {API_KEY_VARIABLE}."
+                explanation += f" Give the endpoint's key with --api-key or {API_KEY_VARIABLE}."
             raise UserError(f"{self.url} answered {response.status_code}: {explanation}")
 
     @contextlib.contextmanager

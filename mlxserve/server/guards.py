@@ -1,0 +1,76 @@
+"""Middleware that refuses a request for its headers, before any of its body is read."""
+
+from collections.abc import Callable
+from functools import partial
+
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from mlxserve.server.access import Access
+from mlxserve.server.errors import ApiError, error_response
+
+_QUOTED_HEADER_CHARS = 100
+
+
+def guards(access: Access) -> list[Middleware]:
+    """Outermost first. A browser's preflight has no key, and its page should be able to read a 401."""
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=access.origins,
+        allow_methods=("GET", "POST", "DELETE"),
+        allow_headers=("*",),
+        allow_private_network=True,
+        expose_headers=("Retry-After",),
+    )
+    return [
+        Middleware(_Guard, partial(_foreign_page, access)),
+        *([cors] if access.origins else []),
+        *([Middleware(_Guard, partial(_wrong_key, access))] if access.api_key else []),
+    ]
+
+
+class _Guard:
+    def __init__(self, app: ASGIApp, objection: Callable[[Request], ApiError | None]) -> None:
+        self._app = app
+        self._objection = objection
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and (error := self._objection(Request(scope))):
+            app = await error_response(Request(scope), error)
+        await app(scope, receive, send)
+
+
+def _foreign_page(access: Access, request: Request) -> ApiError | None:
+    # Only HTTP/1.0 may leave it out, and no browser does.
+    host = request.headers.get("Host", "localhost")
+    if not access.takes_host(host):
+        message = (
+            f"The Host {host[:_QUOTED_HEADER_CHARS]!r} is not this machine. Use localhost or, behind a "
+            "proxy, start the server with the proxy's address in --allowed-origins."
+        )
+        return ApiError(message, code="host_not_allowed", status=403)
+    origin = request.headers.get("Origin")
+    if origin is not None and not access.takes_origin(origin, host):
+        message = (
+            f"Pages from {origin[:_QUOTED_HEADER_CHARS]!r} may not use this server. "
+            "Start it with that origin in --allowed-origins."
+        )
+        return ApiError(message, code="origin_not_allowed", status=403)
+    return None
+
+
+def _wrong_key(access: Access, request: Request) -> ApiError | None:
+    path = request.scope["path"]
+    if request.method in ("GET", "HEAD") and (path in ("/", "/health") or path.startswith("/dashboard/")):
+        return None
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    # Claude Code may send both, with a stand-in for one.
+    offered = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+    if any(access.takes_key(key.strip().encode()) for key in offered):
+        return None
+    fault = "The API key is wrong." if any(offered) else "This server needs an API key."
+    message = f"{fault} Send the one that it was started with, as Authorization: Bearer KEY or in x-api-key."
+    return ApiError(message, code="invalid_api_key", status=401)
