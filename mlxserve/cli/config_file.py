@@ -17,7 +17,15 @@ from mlxserve.core.errors import UserError
 FORMAT_VERSION = 1
 _DEFAULT_IDLE_SECONDS = 900
 _QUOTED_CHARS = 80
-_SERVER_WIDE = {"host", "port", "memory_limit", "gpu_memory_utilization", "shutdown_timeout"}
+_SERVER_WIDE = {
+    "host",
+    "port",
+    "api_key",
+    "allowed_origins",
+    "memory_limit",
+    "gpu_memory_utilization",
+    "shutdown_timeout",
+}
 _TOP_KEYS = {"version", "models", *SETTING_NAMES}
 _MODEL_KEYS = {"model", "load", "idle_timeout", *SETTING_NAMES} - _SERVER_WIDE
 _TABLE_EXAMPLE = 'Give each model a table, such as [models.small] with model = "qwen3:4b" under it.'
@@ -52,6 +60,7 @@ def _quote_line(text: str, fault: str) -> str:
     """Escaped, so that curly quotes and invisible characters show."""
     match = re.search(r"\(at line (\d+),", fault)
     line = text.split("\n")[int(match[1]) - 1] if match else text.rstrip().rpartition("\n")[2]
+    line = re.sub(r"(?i)(api.?key).*", r"\1 ...", line)
     return f' It reads {line[:_QUOTED_CHARS]!a}. Settings look like port = 8000 or host = "localhost".'
 
 

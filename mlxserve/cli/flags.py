@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,6 +21,7 @@ from mlxserve.core.settings import (
     Speculation,
 )
 from mlxserve.core.units import MIB, parse_size
+from mlxserve.server.access import checked_key, read_origins
 from mlxserve.text.calls.names import parser_name
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,12 @@ def _already_so(name: str) -> object:
 class ServerFlags:
     host: Annotated[str, _option("Address to listen on.")] = "127.0.0.1"
     port: Annotated[int, _option("Port to listen on; 0 takes a free one.", min=0, max=65535)] = 8000
+    api_key: Annotated[
+        str | None, _option("The key that clients must send. Default: $MLXSERVE_API_KEY.", metavar="KEY")
+    ] = field(default=None, repr=False)
+    allowed_origins: Annotated[
+        list[str] | None, _option("Web pages that may call it, such as http://localhost:3000.", metavar="URL")
+    ] = None
     served_model_name: Annotated[
         list[str] | None,
         _option("Each MODEL's name in the API. Default: MODEL as typed.", metavar="NAME"),
@@ -132,6 +139,9 @@ class ServerFlags:
 
     def check(self) -> None:
         """Everything that can be refused before a download starts."""
+        if self.api_key is not None:
+            checked_key(self.api_key)
+        read_origins(self.allowed_origins or ())
         if self.block_size not in PAGE_SIZES:
             raise UserError(f"--block-size must be one of {', '.join(map(str, PAGE_SIZES))}.")
         if self.gpu_memory_utilization is not None and not 0 < self.gpu_memory_utilization <= 1:

@@ -29,7 +29,7 @@ _MEMORY_FLAGS = (
 )
 # bench chooses the address and the name of its own server, and its --api-key is a client's.
 _BENCH_FLAGS = {field.name for field in dataclasses.fields(ServerFlags)} - {
-    *("host", "port", "served_model_name", "api_key")
+    *("host", "port", "served_model_name", "api_key", "allowed_origins")
 }
 _Config = Annotated[
     Path | None, typer.Option(metavar="FILE", help="These settings as TOML, with a table for each model.")
@@ -133,12 +133,13 @@ def serve(
 def chat(
     url: Annotated[str, typer.Option(help="A running endpoint.")] = "http://127.0.0.1:8000",
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the endpoint's first.")] = None,
+    api_key: Annotated[str | None, typer.Option(metavar="KEY", help="Default: $MLXSERVE_API_KEY.")] = None,
 ) -> None:
     """Chat with a running endpoint. With piped input, answer once and exit."""
     from mlxserve.cli.chat.app import run_chat
     from mlxserve.cli.home import home_folder
 
-    raise typer.Exit(run_chat(url, model, home_folder()))
+    raise typer.Exit(run_chat(url, model, home_folder(), api_key))
 
 
 @app.command()

@@ -21,7 +21,7 @@ from mlxserve.cli.flags import ServerFlags
 from mlxserve.cli.front_share import FrontShare
 from mlxserve.cli.home import home_folder
 from mlxserve.cli.lineup import Lineup, ModelChoice, named_models
-from mlxserve.cli.listener import listen, local_url, raise_open_file_limit
+from mlxserve.cli.listener import access_to, listen, local_url, raise_open_file_limit
 from mlxserve.cli.progress import ProgressDisplay
 from mlxserve.cli.service import Service
 from mlxserve.cli.summary import startup_summary
@@ -48,21 +48,21 @@ def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     with contextlib.ExitStack() as cleanup:
         listener = cleanup.enter_context(listen(flags.host, flags.port))
-        url = local_url(listener)
+        url, access = local_url(listener), access_to(listener, flags)
         share = cleanup.enter_context(FrontShare(home_folder(), url, flags.memory().limit_bytes))
         with ProgressDisplay() as progress:
             choices = lineup.models or named_models([_choose_default(flags)], flags)
             # Even for a model that loads on demand: no request may cause a download.
             settings = {choice.name: _engine_settings(choice, progress) for choice in choices}
             prepared = {choice.name: _prepare(choice, choices, settings) for choice in choices}
-            service = Service(prepared, share.snapshot, listener, progress)
+            service = Service(prepared, share.snapshot, listener, access, progress)
             cleanup.callback(service.stop)
             service.wait_until_ready()
         with contextlib.suppress(KeyboardInterrupt), _draining_at_sigterm(service, flags.shutdown_timeout):
             infos = {name: supervisor.info for name, (supervisor, _) in prepared.items()}
             print(logs.printable(startup_summary(infos, url)), flush=True)
             if with_chat:
-                return _chat(url, choices[0].name)
+                return _chat(url, choices[0].name, access.api_key)
             service.wait_for_failure()
     return 0
 
@@ -133,10 +133,10 @@ def _choose_default(flags: ServerFlags) -> str:
     return model
 
 
-def _chat(url: str, name: str) -> int:
+def _chat(url: str, name: str, api_key: str | None) -> int:
     from mlxserve.cli.chat.app import run_chat
 
     log_path = home_folder() / "server.log"
     where = log_path if logs.log_to_file(log_path) else f"off, because {log_path} cannot be written"
     print(logs.printable(f"{'Log':<10}{where}\n"))
-    return run_chat(url, name, home_folder())
+    return run_chat(url, name, home_folder(), api_key)

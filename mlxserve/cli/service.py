@@ -11,6 +11,7 @@ import uvicorn
 from mlxserve.cli.summary import log_activity
 from mlxserve.core.ledger import Snapshot
 from mlxserve.core.wire import Progress
+from mlxserve.server.access import Access
 from mlxserve.server.app import create_app
 from mlxserve.server.model import ServedModel
 from mlxserve.supervisor.supervisor import Supervisor
@@ -27,12 +28,14 @@ class Service:
         models: Mapping[str, tuple[Supervisor, Callable[[], TextCodec]]],
         memory: Callable[[], Snapshot],
         listener: socket.socket,
+        access: Access,
         on_progress: Callable[[Progress], None],
     ) -> None:
         self._supervisors = [supervisor for supervisor, _ in models.values()]
         self._models = [ServedModel(name, *parts) for name, parts in models.items()]
         self._memory = memory
         self._listener = listener
+        self._access = access
         self._on_progress = on_progress
         self._server: uvicorn.Server | None = None
         self._ready: Future[None] = Future()
@@ -105,7 +108,7 @@ class Service:
             if not supervisor.on_demand:
                 await asyncio.to_thread(model.codec)
         config = uvicorn.Config(
-            create_app(self._models, self._memory),
+            create_app(self._models, self._memory, self._access),
             log_config=None,
             access_log=False,
             lifespan="off",

@@ -51,6 +51,10 @@ def read_setting(name: str, value: object, where: str, folder: Path | None = Non
     kind, option = _DECLARATIONS[name]
     if name in ("quantize", "swap_space") and type(value) in (int, float):
         value = str(value)
+    if name == "api_key" and not isinstance(value, str):
+        raise UserError(f"{where} must be text. Put it in quotes.")
+    if name == "allowed_origins" and isinstance(value, str):
+        value = [value]
     if name == "chat_template":
         return {name: (folder or Path()) / Path(checked(value, str, where)).expanduser()}
     value = checked(value, Annotated[kind, Field(ge=option.min, le=option.max)], where, folder is not None)

@@ -93,7 +93,7 @@ def test_piped_chat_answers_once(server, tmp_path):
 
 def test_run_opens_a_chat_that_logs_stay_out_of(tmp_path):
     hub_model(SMOLLM_135M)
-    arguments = [*COMMAND[1:], "run", SMOLLM_135M, "--port", "0", "--quantize", "8"]
+    arguments = [*COMMAND[1:], "run", SMOLLM_135M, "--port", "0", "--quantize", "8", "--api-key", "sesame"]
     environment = environment_for(tmp_path, {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"})
     with pexpect.spawn(COMMAND[0], arguments, env=environment, encoding="utf-8", timeout=120) as terminal:
         terminal.expect("/help")
@@ -105,3 +105,5 @@ def test_run_opens_a_chat_that_logs_stay_out_of(tmp_path):
         terminal.expect(pexpect.EOF)
         assert "prefix hits" not in terminal.before
     assert terminal.exitstatus == 0
+    log = (tmp_path / "home/server.log").read_text()
+    assert not any(secret in log for secret in ("sesame", QUESTION, "Paris"))
