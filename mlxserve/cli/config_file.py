@@ -18,13 +18,8 @@ FORMAT_VERSION = 1
 _DEFAULT_IDLE_SECONDS = 900
 _QUOTED_CHARS = 80
 _SERVER_WIDE = {
-    "host",
-    "port",
-    "api_key",
-    "allowed_origins",
-    "memory_limit",
-    "gpu_memory_utilization",
-    "shutdown_timeout",
+    *("host", "port", "api_key", "allowed_origins"),
+    *("memory_limit", "gpu_memory_utilization", "shutdown_timeout", "log_file"),
 }
 _TOP_KEYS = {"version", "models", *SETTING_NAMES}
 _MODEL_KEYS = {"model", "load", "idle_timeout", *SETTING_NAMES} - _SERVER_WIDE

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -58,6 +59,10 @@ class ServerFlags:
         list[str] | None,
         _option("Each MODEL's name in the API. Default: MODEL as typed.", metavar="NAME"),
     ] = None
+
+    log_file: Annotated[Path | None, _option("Log to this file, keeping at most 16 MiB.", metavar="FILE")] = (
+        None
+    )
 
     dtype: Annotated[DType, _option("Type of activations and KV.")] = "auto"
     kv_cache_dtype: Annotated[KvCacheDType, _option("int8 fits nearly twice the tokens in the pool.")] = (
@@ -208,13 +213,24 @@ class ServerFlags:
         )
 
 
+def as_words(flags: Mapping[str, Any]) -> list[str]:
+    """The command line that gives these values to their flags."""
+    return [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, given in flags.items()
+        for value in (given if isinstance(given, list | tuple) else [given])
+        if value is not False and value is not None
+    ]
+
+
 def repeat_name_flag(words: list[str]) -> list[str]:
     """Rewrites vLLM's `serve A B --served-model-name a b` with a flag for each name.
 
     Only where the MODELs come first: otherwise the words after the first name are the MODELs.
     """
     flag = "--served-model-name"
-    if words.count(flag) != 1 or len(words) < 2 or words[1].startswith("-"):
+    arguments = words[2:] if words[:1] == ["service"] else words[1:]
+    if arguments.count(flag) != 1 or arguments[0].startswith("-"):
         return words
     start = words.index(flag) + 2
     names = list(itertools.takewhile(lambda word: not word.startswith("-"), words[start:]))

@@ -29,13 +29,15 @@ class Lineup:
     models: tuple[ModelChoice, ...]
 
 
-def read_lineup(models: Sequence[str], given: Settings, config_path: Path | None) -> Lineup:
+def read_lineup(
+    models: Sequence[str], given: Settings, config_path: Path | None, defaults: Settings | None = None
+) -> Lineup:
     """`given` holds the flags that were typed. With no MODEL and no table, the lineup has no models."""
     config = read_config(config_path) if config_path else ConfigFile({}, ())
     environment = from_environment(os.environ)
 
     def flags_with(overrides: Settings) -> ServerFlags:
-        flags = ServerFlags(**layered(config.settings, overrides, environment, given))
+        flags = ServerFlags(**layered(defaults or {}, config.settings, overrides, environment, given))
         flags.check()
         return flags
 

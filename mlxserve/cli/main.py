@@ -2,23 +2,23 @@
 
 import dataclasses
 import functools
-import inspect
 import sys
-from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from mlxserve import __version__
+from mlxserve.catalog.aliases import aliases
 from mlxserve.cli.bench.plan import Plan
 from mlxserve.cli.flags import ServerFlags, repeat_name_flag
+from mlxserve.cli.options import typed_flags, with_plan_flags, with_server_flags
 from mlxserve.core.errors import UserError
 
 # Rich's help would cut long flag names short.
-app = typer.Typer(
-    rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
-)
+app = typer.Typer(rich_markup_mode=None, no_args_is_help=True, pretty_exceptions_enable=False)
+service = typer.Typer(rich_markup_mode=None, no_args_is_help=True)
+app.add_typer(service, name="service", help="Run the server from login on, under launchd.")
 
 _MODEL_HELP = "A Hugging Face id (ID:Q4_K_M for GGUF), an alias, a folder, a GGUF file or a name from `list`."
 _JSON_HELP = "Print JSON in place of the text."
@@ -36,44 +36,13 @@ _Config = Annotated[
 ]
 
 
-def _with_server_flags(command: Callable[..., None], only: Collection[str] = ()) -> Callable[..., None]:
-    """Spreads a command's `flags` parameter into an option for each field of ServerFlags, or `only` these."""
-    fields = [field for field in dataclasses.fields(ServerFlags) if not only or field.name in only]
-    return _spread(command, "flags", ServerFlags, fields)
+def _model_argument(more_help: str = "", metavar: str | None = None) -> object:
+    """The shell completes aliases, and files where none matches."""
 
+    def complete(incomplete: str) -> list[str]:
+        return [name for name in aliases() if name.startswith(incomplete)]
 
-def _with_plan_flags(command: Callable[..., None]) -> Callable[..., None]:
-    return _spread(command, "plan", Plan, dataclasses.fields(Plan))
-
-
-def _spread(
-    command: Callable[..., None], into: str, kind: type, fields: Collection[dataclasses.Field[Any]]
-) -> Callable[..., None]:
-    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != into]
-    options = [
-        inspect.Parameter(
-            field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type
-        )
-        for field in fields
-    ]
-
-    def spread(**values: Any) -> None:
-        gathered = kind(**{field.name: values.pop(field.name) for field in fields})
-        command(**{into: gathered}, **values)
-
-    spread.__name__, spread.__doc__ = command.__name__, command.__doc__
-    spread.__signature__ = inspect.Signature([*own, *options])  # type: ignore[attr-defined]
-    spread.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *options)}
-    return spread
-
-
-def _typed(context: typer.Context, flags: ServerFlags) -> dict[str, Any]:
-    """The flags on the command line, even those that give a default value."""
-    return {
-        name: value
-        for name, value in vars(flags).items()
-        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE"
-    }
+    return typer.Argument(help=_MODEL_HELP + more_help, metavar=metavar, autocompletion=complete)
 
 
 def _show_version(wanted: bool) -> None:
@@ -92,36 +61,36 @@ def _root(
 
 
 @app.command()
-@_with_server_flags
+@with_server_flags
 def run(
     context: typer.Context,
     flags: ServerFlags,
-    model: Annotated[str | None, typer.Argument(help=f"{_MODEL_HELP} Default: the best that fits.")] = None,
+    model: Annotated[str | None, _model_argument(" Default: the best that fits.")] = None,
     config: _Config = None,
 ) -> None:
     """Start the endpoint and, on a terminal, chat with the model."""
     from mlxserve.cli.lineup import read_lineup
     from mlxserve.cli.serve import serve_lineup
 
-    lineup = read_lineup([] if model is None else [model], _typed(context, flags), config)
+    lineup = read_lineup([] if model is None else [model], typed_flags(context, flags), config)
     # A stream that the shell closed is None.
     on_terminal = all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout))
     raise typer.Exit(serve_lineup(lineup, with_chat=on_terminal))
 
 
 @app.command()
-@_with_server_flags
+@with_server_flags
 def serve(
     context: typer.Context,
     flags: ServerFlags,
-    models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=_MODEL_HELP)] = None,
+    models: Annotated[list[str] | None, _model_argument(metavar="[MODEL]...")] = None,
     config: _Config = None,
 ) -> None:
     """Start the endpoint only, with one model or several."""
     from mlxserve.cli.lineup import read_lineup
     from mlxserve.cli.serve import serve_lineup
 
-    lineup = read_lineup(models or [], _typed(context, flags), config)
+    lineup = read_lineup(models or [], typed_flags(context, flags), config)
     if not lineup.models:
         raise UserError(
             "There is no model to serve. Name a MODEL, or give a --config with a [models.NAME] table."
@@ -143,7 +112,7 @@ def chat(
 
 
 @app.command()
-def pull(model: Annotated[str, typer.Argument(help=_MODEL_HELP)]) -> None:
+def pull(model: Annotated[str, _model_argument()]) -> None:
     """Download a model, resume its download, or check and update the cached copy."""
     from mlxserve.cli.models import pull_model
 
@@ -161,11 +130,11 @@ def list_models(
 
 
 @app.command()
-@functools.partial(_with_server_flags, only=_MEMORY_FLAGS)
+@functools.partial(with_server_flags, only=_MEMORY_FLAGS)
 def plan(
     context: typer.Context,
     flags: ServerFlags,
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODEL_HELP)],
+    models: Annotated[list[str], _model_argument(metavar="MODEL...")],
     machine: Annotated[
         str | None, typer.Option(metavar="NAME", help="A Mac such as m4-max-128. Default: this machine.")
     ] = None,
@@ -175,18 +144,18 @@ def plan(
     from mlxserve.cli.inspection.plan import print_plan
     from mlxserve.cli.lineup import read_lineup
 
-    flags = read_lineup([], _typed(context, flags), None).flags
+    flags = read_lineup([], typed_flags(context, flags), None).flags
     raise typer.Exit(print_plan(models, machine, flags, as_json))
 
 
 @app.command()
-@functools.partial(_with_server_flags, only=_BENCH_FLAGS)
-@_with_plan_flags
+@functools.partial(with_server_flags, only=_BENCH_FLAGS)
+@with_plan_flags
 def bench(
     context: typer.Context,
     flags: ServerFlags,
     plan: Plan,
-    model: Annotated[str | None, typer.Argument(help=_MODEL_HELP)] = None,
+    model: Annotated[str | None, _model_argument()] = None,
     url: Annotated[str | None, typer.Option(help="A running endpoint, in place of MODEL.")] = None,
     name: Annotated[
         str | None, typer.Option("--model", metavar="NAME", help="At --url. Default: its only one.")
@@ -201,7 +170,7 @@ def bench(
     """Measure the speed of a model, or of any OpenAI-compatible endpoint."""
     from mlxserve.cli.bench.command import run_bench
 
-    given = _typed(context, flags) | ({"config": config} if config else {})
+    given = typed_flags(context, flags) | ({"config": config} if config else {})
     raise typer.Exit(
         run_bench(
             plan, model=model, server_flags=given, url=url, name=name, api_key=key, as_json=as_json, plot=plot
@@ -240,6 +209,38 @@ def cache(
         print_cache(as_json)
     else:
         raise UserError("Use `mlxserve cache [--json]` or `mlxserve cache clear [MODEL]`.")
+
+
+@service.command()
+@with_server_flags
+def install(
+    context: typer.Context,
+    flags: ServerFlags,
+    models: Annotated[
+        list[str] | None, _model_argument(" Default: the best that fits.", "[MODEL]...")
+    ] = None,
+    config: _Config = None,
+) -> None:
+    """Write a launchd agent that serves with these flags, and start it. It replaces an earlier one."""
+    from mlxserve.cli.launchd import install_agent
+
+    install_agent(models or [], typed_flags(context, flags), config)
+
+
+@service.command()
+def uninstall() -> None:
+    """Stop the agent and remove it."""
+    from mlxserve.cli.launchd import uninstall_agent
+
+    uninstall_agent()
+
+
+@service.command()
+def status() -> None:
+    """Say whether the agent runs. Exit 1 if it does not."""
+    from mlxserve.cli.launchd import print_agent_status
+
+    raise typer.Exit(print_agent_status())
 
 
 def main() -> None:

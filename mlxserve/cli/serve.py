@@ -41,6 +41,8 @@ def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
     """Returns the exit status. A lineup without models gets the default one."""
     logs.log_to_terminal()
     flags = lineup.flags
+    if flags.log_file and not logs.log_to_file(flags.log_file):
+        raise UserError(f"Cannot write {flags.log_file}. Give --log-file another path.")
     flags.log_already_so()
     raise_open_file_limit()
     signal.signal(signal.SIGTERM, _terminate)
@@ -62,7 +64,9 @@ def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
             infos = {name: supervisor.info for name, (supervisor, _) in prepared.items()}
             print(logs.printable(startup_summary(infos, url)), flush=True)
             if with_chat:
-                return _chat(url, choices[0].name, access.api_key)
+                return _chat(
+                    url, choices[0].name, access.api_key, flags.log_file or home_folder() / "server.log"
+                )
             service.wait_for_failure()
     return 0
 
@@ -133,10 +137,9 @@ def _choose_default(flags: ServerFlags) -> str:
     return model
 
 
-def _chat(url: str, name: str, api_key: str | None) -> int:
+def _chat(url: str, name: str, api_key: str | None, log_path: Path) -> int:
     from mlxserve.cli.chat.app import run_chat
 
-    log_path = home_folder() / "server.log"
     where = log_path if logs.log_to_file(log_path) else f"off, because {log_path} cannot be written"
     print(logs.printable(f"{'Log':<10}{where}\n"))
     return run_chat(url, name, home_folder(), api_key)

@@ -55,7 +55,7 @@ def read_setting(name: str, value: object, where: str, folder: Path | None = Non
         raise UserError(f"{where} must be text. Put it in quotes.")
     if name == "allowed_origins" and isinstance(value, str):
         value = [value]
-    if name == "chat_template":
+    if name in ("chat_template", "log_file"):
         return {name: (folder or Path()) / Path(checked(value, str, where)).expanduser()}
     value = checked(value, Annotated[kind, Field(ge=option.min, le=option.max)], where, folder is not None)
     if name == "enable_prefix_caching" and not value:
@@ -75,6 +75,20 @@ def from_environment(environment: Mapping[str, str]) -> Settings:
         variable = f"MLXSERVE_{name.upper()}"
         if text := environment.get(variable):
             settings |= read_setting(name, text, variable)
+    return settings
+
+
+def from_keywords(keywords: Mapping[str, Any]) -> Settings:
+    settings: Settings = {}
+    for name, value in keywords.items():
+        if value is None:
+            continue
+        if name == "served_model_name":
+            settings[name] = [value] if isinstance(value, str) else list(value)
+        elif name in SETTING_NAMES:
+            settings |= read_setting(name, str(value) if isinstance(value, Path) else value, name, Path())
+        else:
+            raise UserError(f"{name} is not a setting. {suggestion(name, SETTING_NAMES).replace('-', '_')}")
     return settings
 
 

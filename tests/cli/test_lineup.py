@@ -47,9 +47,10 @@ def test_a_version_1_file(lineup):
     ]
 
 
-def test_the_shipped_example_is_valid(lineup):
-    found = lineup("--config", ROOT / "configs" / "server.example.toml")
-    assert [choice.idle_seconds for choice in found.models] == [None, 600]
+@pytest.mark.parametrize(("name", "idle_seconds"), [("server", 600), ("agents", 900)])
+def test_the_shipped_examples_are_valid(lineup, name, idle_seconds):
+    found = lineup("--config", ROOT / "configs" / f"{name}.example.toml")
+    assert [choice.idle_seconds for choice in found.models] == [None, idle_seconds]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

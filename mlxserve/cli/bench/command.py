@@ -3,7 +3,6 @@
 import contextlib
 import json
 import sys
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from mlxserve.cli.bench.sweep import Contender, run_plan
 from mlxserve.cli.bench.tables import as_text
 from mlxserve.cli.bench.target import probe
 from mlxserve.cli.chat.endpoint import API_KEY_VARIABLE
+from mlxserve.cli.flags import as_words
 from mlxserve.cli.lineup import read_lineup
 from mlxserve.cli.terminal import inert
 from mlxserve.core.errors import UserError
@@ -48,7 +48,7 @@ def run_bench(
         contender: Contender
         if url is not None and model is None:
             if server_flags:
-                flag = _words(server_flags)[0].partition("=")[0]
+                flag = as_words(server_flags)[0].partition("=")[0]
                 raise UserError(f"{flag} is for a server that bench starts. Leave it out, or give a MODEL.")
             target = probe(Endpoint(url, api_key, plan.timeout), name)
             contender, label, may_speculate = (lambda _: target), target.model, True
@@ -60,7 +60,7 @@ def run_bench(
             flags = read_lineup([model], settings, server_flags.get("config")).flags
             path = str(find_model(model).absolute())
             key = {API_KEY_VARIABLE: flags.api_key} if flags.api_key else {}
-            launch = Launch([*SERVE, path, *_words(server_flags)], key, model=path)
+            launch = Launch([*SERVE, path, *as_words(server_flags)], key, model=path)
             may_speculate = asks_for_speculation(launch) or flags.draft_model is not None
             # Answers to random words loop, and speculation would guess them all.
             for_sweeps = launch if may_speculate else replace(launch, environment={**key, **NO_SPECULATION})
@@ -85,11 +85,3 @@ def find_model(model: str) -> Path:
 
     with ProgressDisplay() as progress:
         return locate(model, progress)
-
-
-def _words(flags: Mapping[str, Any]) -> list[str]:
-    return [
-        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
-        for name, given in flags.items()
-        for value in (given if isinstance(given, list | tuple) else [given])
-    ]

@@ -16,16 +16,15 @@ from typing import IO
 import httpx
 import psutil
 
+from mlxserve.cli import child
 from mlxserve.cli.bench.client import Endpoint
 from mlxserve.cli.bench.target import Target, probe
 from mlxserve.cli.chat.endpoint import API_KEY_VARIABLE
 from mlxserve.core.errors import UserError
 
-SERVE = (sys.executable, "-P", "-m", "mlxserve", "serve")
+SERVE = (*child.COMMAND, "serve")
 NO_SPECULATION = {"MLXSERVE_SPECULATIVE": "off"}
 _START_SECONDS = 900
-_STOP_SECONDS = 20
-_LOG_LINES = 5
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ def started(launch: Launch) -> Iterator[str]:
             process = psutil.Popen(
                 [*launch.command, "--host", "127.0.0.1", "--port", str(port)],
                 env={**os.environ, **launch.environment},
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
             )
@@ -74,7 +73,7 @@ def started(launch: Launch) -> Iterator[str]:
             _wait_until_healthy(url, process, log)
             yield url
         finally:
-            _stop(process)
+            child.stop(process)
 
 
 def _wait_until_healthy(url: str, process: psutil.Popen, log: IO[str]) -> None:
@@ -86,24 +85,8 @@ def _wait_until_healthy(url: str, process: psutil.Popen, log: IO[str]) -> None:
                     return
             time.sleep(0.2)
     log.seek(0)
-    lines = log.read().strip().splitlines()
-    ours = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
     when = f" in {_START_SECONDS} s" if process.poll() is None else ""
-    raise UserError(f"The server did not start{when}: {' '.join(ours or lines[-_LOG_LINES:])}")
-
-
-def _stop(process: psutil.Popen) -> None:
-    children = []
-    with contextlib.suppress(psutil.NoSuchProcess):
-        children = process.children(recursive=True)
-        process.terminate()
-    try:
-        with contextlib.suppress(psutil.TimeoutExpired):
-            process.wait(_STOP_SECONDS)
-    finally:
-        for member in (process, *children):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
+    raise UserError(f"The server did not start{when}: {child.failure(log.read().strip().splitlines())}")
 
 
 class OwnServer(contextlib.ExitStack):
