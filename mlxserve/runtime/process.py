@@ -4,12 +4,8 @@ import contextlib
 import gc
 import logging
 import math
-import os
-import signal
 import socket
 import sys
-import threading
-import time
 
 from mlxserve.core import wire
 from mlxserve.core.budget import headroom_bytes
@@ -23,7 +19,6 @@ from mlxserve.runtime.intake import Intake
 from mlxserve.runtime.startup import start_engine
 
 _HANDOVER_SECONDS = 1.0
-_ORPHAN_CHECK_SECONDS, _ORPHAN_GRACE_SECONDS = 1, 2
 _COMPILING_SECONDS = 0.005
 # The budget's headroom pays for the index that grammars need, if that takes no more than this share of it.
 _GRAMMAR_SHARE = 1 / 3
@@ -78,17 +73,7 @@ def run(channel: Channel) -> None:
         serve(engine, intake, channel)
 
 
-def _end_with_parent(parent_pid: int) -> None:
-    """A main thread that is stuck, or waits for a child, would not notice that the socket has closed."""
-    while os.getppid() == parent_pid:
-        time.sleep(_ORPHAN_CHECK_SECONDS)
-    time.sleep(_ORPHAN_GRACE_SECONDS)
-    with contextlib.suppress(ProcessLookupError):  # it leads no group
-        os.killpg(os.getpid(), signal.SIGKILL)
-
-
 def main() -> None:
-    threading.Thread(target=_end_with_parent, args=[os.getppid()], name="orphan", daemon=True).start()
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[_Forwarder(channel)])
     with contextlib.closing(channel), contextlib.suppress(ConnectionError):

@@ -15,11 +15,12 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import KIB
 from mlxserve.supervisor.death import Death, MemoryWitness, diagnose
+from mlxserve.supervisor.reaper import start_reaper
 from mlxserve.supervisor.silence import Activity, activity_of
 
 _READ_BYTES = 256 * KIB
 _EXIT_SECONDS = 2
-_LAST_WRITES_SECONDS = 3
+_LAST_WRITES_SECONDS = 5
 _DESCRIBE_SECONDS = 120
 # OpenBLAS's idle threads spin, and would take the cores from our kernels.
 # On an M5, MLX would multiply float32 matrices as TF32, which has the precision of float16.
@@ -28,9 +29,14 @@ _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "MLX_ENABLE_TF32": "0"}
 
 class EngineProcess:
     def __init__(
-        self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        process: asyncio.subprocess.Process,
+        reaper: asyncio.subprocess.Process,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
     ) -> None:
         self._process = process
+        self._reaper = reaper
         self._reader = reader
         self._writer = writer
         self._memory = MemoryWitness()
@@ -41,8 +47,7 @@ class EngineProcess:
     async def spawn(cls, order: wire.ToEngine) -> Self:
         ours, theirs = socket.socketpair()
         with theirs:
-            # -P keeps the working folder off the import path. Its own group keeps Ctrl-C from it, and in
-            # our session the system hangs up on that group if it is suspended when this process dies.
+            # -P keeps the working folder off the import path. Its own group keeps Ctrl-C from it.
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "mlxserve.runtime.process", str(theirs.fileno())),
                 stdin=asyncio.subprocess.DEVNULL,
@@ -52,7 +57,7 @@ class EngineProcess:
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )
-        engine = cls(process, *await asyncio.open_unix_connection(sock=ours))
+        engine = cls(process, await start_reaper(process.pid), *await asyncio.open_unix_connection(sock=ours))
         engine.send(order)
         return engine
 
@@ -94,7 +99,10 @@ class EngineProcess:
             # Children may outlive it, and its number is not reused while they keep the group.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                self._reaper.kill()
             await self._wait(_EXIT_SECONDS)
+            await self._reaper.wait()
             self._output_task.cancel()
 
     async def _wait(self, seconds: float) -> None:
