@@ -54,6 +54,11 @@ class Report:
 
 
 @dataclass(frozen=True, slots=True)
+class Ping:
+    """Asks an idle engine for a report, which it sends for any message."""
+
+
+@dataclass(frozen=True, slots=True)
 class Stepping:
     """The requests that the device works on from now on, so that a crash can be laid at their door."""
 
@@ -72,7 +77,7 @@ class Unloading:
     """The engine exits to make room for another. It has begun none of its open requests."""
 
 
-ToEngine = EngineSettings | DescribeDevice | Add | Cancel
+ToEngine = EngineSettings | DescribeDevice | Add | Cancel | Ping
 FromEngine = DeviceInfo | Progress | Log | EngineInfo | Report | Stepping | Fatal | Unloading
 
 

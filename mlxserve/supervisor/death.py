@@ -1,11 +1,13 @@
 """Why an engine process ended, and whether its requests can have had a part in that."""
 
+import math
 import signal
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlxserve.system import VitalsReader
+from mlxserve.system import is_under_pressure
 
 # The words of Python, NumPy and C++, of MLX's allocators, and of Metal.
 _OUT_OF_MEMORY = ("MemoryError", "bad_alloc", "malloc]", "Insufficient Memory", "ErrorOutOfMemory")
@@ -13,6 +15,8 @@ _SENT_BY_OTHERS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT,
 # Metal discards every program's work when one of them faults.
 _ANOTHERS_FAULT = "InnocentVictim"
 _CAUSE_CHARS = 400
+# A large process takes seconds to give back its memory, and only then is seen to have ended.
+_RECENT_SECONDS = 15
 _VMSTAT = Path("/proc/vmstat")
 
 
@@ -45,20 +49,22 @@ def diagnose(status: int | None, last_line: str, memory_was_short: bool) -> Deat
 class MemoryWitness:
     """Tells the system's kill for lack of memory from anybody else's, since the signal is the same.
 
-    Linux counts those kills. macOS only shows pressure, which the kill itself relieves.
+    Linux counts those kills, of any process. macOS only shows pressure, which the kill itself relieves.
+    Either is a sign only if it is recent.
     """
 
     def __init__(self) -> None:
         self._kills = _kills_for_memory()
-        self._was_under_pressure = False
+        self._seen_at = -math.inf
 
     def look(self) -> None:
-        self._was_under_pressure = sys.platform == "darwin" and VitalsReader()().under_pressure
+        before, self._kills = self._kills, _kills_for_memory()
+        if self._kills > before or (sys.platform == "darwin" and is_under_pressure()):
+            self._seen_at = time.monotonic()
 
     def ran_short(self) -> bool:
-        was_under_pressure = self._was_under_pressure
         self.look()
-        return was_under_pressure or self._was_under_pressure or _kills_for_memory() > self._kills
+        return time.monotonic() - self._seen_at < _RECENT_SECONDS
 
 
 def _kills_for_memory() -> int:

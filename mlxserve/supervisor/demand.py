@@ -14,6 +14,7 @@ from mlxserve.core import wire
 from mlxserve.core.errors import EngineUnavailableError, RequestFailedError
 from mlxserve.core.request import Failure, Output, Request
 from mlxserve.core.scheduler import Event
+from mlxserve.supervisor.culprits import Culprits
 from mlxserve.supervisor.suspects import Suspects
 from mlxserve.supervisor.ticket import Ticket
 
@@ -28,6 +29,7 @@ class Demand:
         self._sent: dict[int, Ticket] = {}
         self._stepping: list[Ticket] = []
         self._suspects = Suspects()
+        self._culprits = Culprits()
         self._send: Callable[[wire.Add | wire.Cancel], None] | None = None
         self._max_model_len = 0
         self._opened = asyncio.Event()
@@ -57,6 +59,8 @@ class Demand:
 
     @contextlib.contextmanager
     def open(self, request: Request | None, arrived_at: float) -> Iterator[Ticket]:
+        if request:
+            self._culprits.check(request)
         ticket = Ticket(request, arrived_at)
         self._tickets[ticket] = None
         self._opened.set()
@@ -93,10 +97,11 @@ class Demand:
         stepping = [each for each in self._stepping if each in self._tickets and each.paused_at is None]
         culprit = self._suspects.accuse(stepping, dict.fromkeys([*stepping, *self._sent.values()]))
         self.detach()
-        if culprit:
+        if culprit and culprit.request:
             message = (
                 f"This request stopped the engine twice ({cause}), so it is refused. Change or shorten it."
             )
+            self._culprits.add(culprit.request, message)
             self._fail(culprit, RequestFailedError(message))
             self._suspects.pardon(self._tickets)
         for ticket in [each for each in self._tickets if each.crashes >= _MAX_UNEXPLAINED_CRASHES]:

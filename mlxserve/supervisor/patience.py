@@ -14,6 +14,8 @@ class Patience:
     """Until it is killed otherwise."""
     dead_seconds: float = 300
     """The most that any of them grows to, and the silence that a load is allowed."""
+    ping_seconds: float = 5
+    """How often an idle engine must answer."""
     resume_seconds: float = 20
     """How long requests wait for a restart, beyond twice the time that the last load took."""
     first_delay_seconds: float = 1

@@ -12,22 +12,21 @@ _LEAST_STEP_TOKENS = 64
 
 
 def smaller_budget(settings: EngineSettings, info: EngineInfo, held_tokens: int) -> EngineSettings:
-    """Halves the step, and so its scratch, and caps the pool below what it held.
-
-    The context is lowered only once the pool is down to one context, and was in use beyond the new cap.
-    """
-    tokens = int(held_tokens * _KEPT_SHARE)
+    """Halves the step, and so its scratch, and lowers the pool's cap. The context is the last to give way."""
+    # A pool that was hardly in use says nothing about how much memory there is.
+    was_in_use = held_tokens > _KEPT_SHARE * info.max_model_len
+    tokens = int(held_tokens * _KEPT_SHARE) if was_in_use else info.kv_capacity_tokens // 2
     is_one_context = info.kv_capacity_tokens < info.max_model_len + info.page_tokens
-    if is_one_context and held_tokens > _KEPT_SHARE * info.max_model_len:
-        context_tokens = min(max(tokens, _LEAST_CONTEXT_TOKENS), info.max_model_len)
+    if was_in_use and is_one_context and info.max_model_len > _LEAST_CONTEXT_TOKENS:
+        # The engine then takes the context that the pool holds.
+        tokens, settings = max(tokens, _LEAST_CONTEXT_TOKENS), replace(settings, max_model_len=None)
     else:
-        context_tokens = info.max_model_len
-    pages = ceil_div(max(tokens, context_tokens), info.page_tokens)
+        tokens = max(tokens, info.max_model_len)
+    pool_bytes = ceil_div(tokens, info.page_tokens) * info.page_tokens * info.kv_bytes_per_token
     step_tokens = min(max(info.max_step_tokens // 2, _LEAST_STEP_TOKENS), info.max_step_tokens)
     return replace(
         settings,
-        memory=replace(settings.memory, kv_bytes=pages * info.page_tokens * info.kv_bytes_per_token),
-        max_model_len=context_tokens,
+        memory=replace(settings.memory, kv_bytes=pool_bytes),
         max_step_tokens=step_tokens or None,
         max_num_seqs=min(settings.max_num_seqs, step_tokens or settings.max_num_seqs),
     )

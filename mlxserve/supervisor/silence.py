@@ -40,7 +40,7 @@ class Silence:
         self.seconds = 0.0
         self._patience = patience
         self._slowest_seconds = slowest_seconds
-        self._checked_at = time.monotonic()
+        self._checked_at = self._heard_at = time.monotonic()
         self._first: tuple[float, Activity] | None = None
 
     @property
@@ -50,7 +50,13 @@ class Silence:
     def end(self, was_step: bool = False) -> None:
         if was_step:
             self._slowest_seconds = max(self._slowest_seconds, self.seconds)
-        self.seconds, self._first, self._checked_at = 0, None, time.monotonic()
+        self.seconds, self._first = 0, None
+        self._checked_at = self._heard_at = time.monotonic()
+
+    def excuse(self) -> bool:
+        """For an engine that owes nothing. False once it is time to ask it for a sign of life."""
+        self._checked_at = time.monotonic()
+        return self._checked_at - self._heard_at < self._patience.ping_seconds
 
     def check(self, activity: Activity, is_loading: bool) -> Death | None:
         now, patience = time.monotonic(), self._patience

@@ -144,10 +144,7 @@ class Supervisor:
             self._demand.drop_unread(self._patience.unread_seconds)
             if self._outage and self._is_out:
                 self._demand.fail_all(self._outage)
-            # A client that gives up on a stalled engine does not make it healthy.
-            if self.state == "ready" and not self._demand.sent and not self._silence.seconds:
-                self._silence.end()
-            elif death := self._silence.check(process.observe(), is_loading=self.state == "loading"):
+            if death := self._check_silence(process):
                 return death
             if self.state == "ready" and self._demand.idle_seconds > self._patience.idle_seconds:
                 self._note_unloaded(f"after {self._patience.idle_seconds:g} s without a request")
@@ -158,6 +155,14 @@ class Supervisor:
         if self.state == "ready":  # the cause takes a moment to find
             self._note_outage("The engine stopped and is restarting.")
         return None if self.state == "unloaded" else await process.explain_exit()
+
+    def _check_silence(self, process: EngineProcess) -> Death | None:
+        # A client that gives up on a stalled engine does not make it healthy.
+        if self.state == "ready" and not self._demand.sent and not self._silence.seconds:
+            if self._silence.excuse():
+                return None
+            process.send(wire.Ping())
+        return self._silence.check(process.observe(), is_loading=self.state == "loading")
 
     async def _read(
         self,
@@ -241,8 +246,8 @@ class Supervisor:
         self._log(
             logging.WARNING,
             f"Memory ran out, so until the server is restarted the KV cache grows to at most "
-            f"{format_size(smaller.memory.kv_bytes or 0)}, with a context of {smaller.max_model_len:,} "
-            f"tokens and steps of {smaller.max_step_tokens}. Close other programs, or lower --memory-limit.",
+            f"{format_size(smaller.memory.kv_bytes or 0)}, and a step has at most {smaller.max_step_tokens} "
+            "tokens. Close other programs, or lower --memory-limit.",
         )
 
     async def _back_off(self) -> None:

@@ -43,6 +43,8 @@ class Puppet:
         return [request.prompt[0] for request in self.requests.values()]
 
     def send(self, message):
+        if isinstance(message, wire.Ping):
+            return
         self.received.append(message)
         if isinstance(message, wire.Add):
             self.requests[message.request_id] = message.request

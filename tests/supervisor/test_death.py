@@ -35,6 +35,8 @@ def test_only_a_new_kill_for_memory_counts(tmp_path, monkeypatch):
     assert not witness.ran_short()
     path.write_text("pgfault 9\noom_kill 4\n")
     assert witness.ran_short()
+    monkeypatch.setattr(death, "_RECENT_SECONDS", 0)
+    assert not witness.ran_short()
 
 
 @pytest.mark.parametrize(

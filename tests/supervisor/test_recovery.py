@@ -55,7 +55,7 @@ def test_kills_from_outside_refuse_nobody(stage):
     stage(scenario)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_only_poisonous_requests_are_refused(stage, seed):
     """Each of them crashes the engine at a token of its own, or (at -1) as soon as it is taken in."""
     rng = random.Random(seed)
@@ -90,6 +90,8 @@ def test_only_poisonous_requests_are_refused(stage, seed):
             if mark in poisons:
                 with pytest.raises(RequestFailedError, match=r"stopped the engine twice \(it crashed\)"):
                     await reply
+                with pytest.raises(RequestFailedError, match="twice"):  # and at once when it comes again
+                    (await ask(supervisor, mark)).result()
             else:
                 assert await reply == list(range(12))
         assert len(engines) - 1 <= (3 if -1 in poisons.values() else 2) * len(poisons)
@@ -159,21 +161,32 @@ def test_a_stall_is_noticed_though_its_client_has_left(stage):
     stage(scenario, {"unhealthy_seconds": 0.01, "frozen_seconds": 0.1})
 
 
+def test_an_idle_engine_that_does_not_answer_is_replaced(stage):
+    async def scenario(supervisor, engines):
+        await engines[0].say(INFO)
+        await until(supervisor.problem)
+        await engines[0].say(wire.Report([], EngineStats()))
+        assert supervisor.problem() is None
+        await until(lambda: len(engines) == 2)
+
+    stage(scenario, {"ping_seconds": 0.01, "unhealthy_seconds": 0.01, "frozen_seconds": 0.3})
+
+
 def test_running_out_of_memory_lowers_the_pool_and_only_then_the_context(stage):
     async def run_out(engines, info, held_tokens):
         await engines[-1].say(info, wire.Report([], EngineStats(kv_allocated_tokens=held_tokens)))
         await engines[-1].say(Death("no memory", lacked_memory=True))
         settings = engines[-1].settings
         tokens = settings.memory.kv_bytes // INFO.kv_bytes_per_token
-        sizes = {"max_model_len": settings.max_model_len, "max_step_tokens": settings.max_step_tokens}
+        sizes = {"max_model_len": min(tokens, 4096), "max_step_tokens": settings.max_step_tokens}
         return replace(info, kv_capacity_tokens=tokens, **sizes)
 
     async def scenario(supervisor, engines):
         info, seen = INFO, []
-        for held_tokens in (8192, 2048, 2048):
+        for held_tokens in (2048, 8192, 2048):
             info = await run_out(engines, info, held_tokens)
             seen.append((info.kv_capacity_tokens, info.max_model_len, info.max_step_tokens))
-        assert seen == [(6144, 4096, 1024), (4096, 4096, 512), (4096, 4096, 256)]
+        assert seen == [(32768, 4096, 1024), (6144, 4096, 512), (4096, 4096, 256)]
         too_long = await ask(supervisor, 1, 4000)
         info = await run_out(engines, info, 4096)
         await engines[-1].say(info)

@@ -35,7 +35,9 @@ def test_a_suspended_engine_turns_unhealthy_and_its_request_resumes(tiny_qwen3, 
     monkeypatch.delenv("MLX_ENABLE_TF32")
 
     async def scenario():
-        async with supervised(tiny_qwen3, Patience(0.2, 2, max_open_sequences=1)) as supervisor:
+        async with supervised(
+            tiny_qwen3, Patience(0.2, 2, ping_seconds=600, max_open_sequences=1)
+        ) as supervisor:
             assert psutil.Process(supervisor.info.pid).environ()["MLX_ENABLE_TF32"] == "0"
             with pytest.raises(RequestFailedError, match="cannot run"):
                 await collect(supervisor, Request((), 1))
