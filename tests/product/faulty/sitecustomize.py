@@ -1,11 +1,11 @@
 """With this folder on PYTHONPATH, a request can make the engine fail at its fifth token, by its top_k."""
 
+import ctypes
 import os
 import sys
-import time
 from pathlib import Path
 
-CRASHES, HANGS = 66, 67
+CRASHES, HANGS, EXHAUSTS = 66, 67, 68
 
 
 def install():
@@ -18,7 +18,9 @@ def install():
             raise RuntimeError("[METAL] Command buffer execution failed: GPU Address Fault Error")
         if state._sampled == 4 and state.sampling.top_k == HANGS:
             Path(os.environ["MLXSERVE_HOME"], "hangs").touch()
-            time.sleep(3600)
+            ctypes.PyDLL(None).sleep(3600)  # keeps Python's lock
+        if state._sampled == 4 and state.sampling.top_k == EXHAUSTS and not state.request.generated:
+            raise RuntimeError("[METAL] Command buffer execution failed: Insufficient Memory")
         return draw(state)
 
     SamplerState.draw = faulty_draw
