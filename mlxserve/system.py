@@ -64,7 +64,7 @@ def cgroup_memory(root: Path = Path("/")) -> list[tuple[int, int]]:
     return groups
 
 
-def _is_under_pressure() -> bool:
+def is_under_pressure() -> bool:
     if sys.platform == "darwin":
         level, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
         name = b"kern.memorystatus_vm_pressure_level"
@@ -91,6 +91,6 @@ class VitalsReader:
         return Vitals(
             available_bytes=min([psutil.virtual_memory().available, *in_groups]),
             swap_bytes=psutil.swap_memory().used,
-            under_pressure=_is_under_pressure(),
+            under_pressure=is_under_pressure(),
             cores_busy=others_percent > 100 * _BUSY_SHARE_OF_CORES,
         )

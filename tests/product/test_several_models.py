@@ -42,7 +42,8 @@ def test_a_pinned_model_and_one_on_demand(tmp_path, tiny_qwen3):
         assert answer("lazy") == answer("pinned")
         assert [card.max_model_len for card in server.client.models.list()] == [2048, 100]
         front = psutil.Process(server.process.pid)
-        wait_for(lambda: states() == ["ready", "unloaded"] and len(front.children()) == 1, "the unload")
+        # One engine is left, with its reaper.
+        wait_for(lambda: states() == ["ready", "unloaded"] and len(front.children()) == 2, "the unload")
         assert answer("lazy") == answer("pinned")
 
         memory = server.get("/status").json()["memory"]
