@@ -17,6 +17,7 @@ from mlxserve.checkpoint.scratch_sizes import (
     mlx_scratch,
     state_copies_bytes,
     widths,
+    with_affordable_scores,
 )
 from mlxserve.checkpoint.state_sizes import with_state
 from mlxserve.core.budget import Budget, PoolShape, allowed_bytes
@@ -117,14 +118,12 @@ def _shallow(
     if settings.kv_cache_dtype == "int8":
         kv_bytes_per_token = 2 * config.paged_layers * config.kv_heads * (config.head_size + FLOAT32_BYTES)
     shape = PoolShape(config.paged_layers, settings.page_tokens, kv_bytes_per_token, device.max_buffer_bytes)
-    states_bytes = 0
+    free_bytes, states_bytes = allowed_bytes(device.limit_bytes, settings.memory) - weights_bytes, 0
     if config.hybrid:
-        free_bytes = allowed_bytes(device.limit_bytes, settings.memory) - weights_bytes
-        limits, states_bytes = with_state(limits, config.state_bytes, shape.page_bytes, free_bytes)
-        # A snapshot is copied once more, into the layout of the pool.
-        states_bytes += (
-            config.state_bytes if on_cpu_kernels else state_copies_bytes(config, limits, weights_bytes)
-        )
+        copies_bytes = 0 if on_cpu_kernels else state_copies_bytes(config, weights_bytes)
+        limits, states_bytes = _with_states(config, limits, shape, copies_bytes, free_bytes)
+    if device.is_gpu:
+        limits = with_affordable_scores(config, limits, element_bytes, free_bytes)
     if on_cpu_kernels:
         scratch = cpu_scratch(config, limits, settings.threads)
     else:
@@ -140,6 +139,17 @@ def _shallow(
         limits=limits,
     )
     return shallow, scratch
+
+
+def _with_states(
+    config: ModelConfig, limits: Limits, shape: PoolShape, copies_bytes: int, free_bytes: int
+) -> tuple[Limits, int]:
+    """A sequence's `copies_bytes` come out of the same share as its state."""
+    state_bytes = config.state_bytes
+    free_bytes = free_bytes * state_bytes // (state_bytes + copies_bytes)
+    limits, states_bytes = with_state(limits, state_bytes, shape.page_bytes, free_bytes)
+    # A snapshot is copied once more, into the layout of the pool.
+    return limits, states_bytes + state_bytes + limits.max_num_seqs * copies_bytes
 
 
 def _with_draft(

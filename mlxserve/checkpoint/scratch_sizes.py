@@ -1,7 +1,7 @@
 """The memory that a step needs beside weights and pool, by arithmetic."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.core.limits import Limits
@@ -21,7 +21,9 @@ _GPU_ELEMENTS_IN_FLIGHT = _BUFFERS_IN_FLIGHT * _BUFFER_ELEMENTS
 # MLX encodes ahead of the device, so the scratch of a few layers is alive at once.
 LAYERS_IN_FLIGHT = 4
 # For these head sizes, MLX's attention on Metal holds the score matrix only for a short span.
-_FUSED_HEAD_SIZES, _SHORT_SPAN_TOKENS = (64, 72, 80, 96, 128), 8
+FUSED_HEAD_SIZES, SHORT_SPAN_TOKENS = (64, 72, 80, 96, 128), 8
+# Of what the weights leave. At the least, a chunk still has 128 tokens at a depth of 65,536.
+_SCORES_SHARE, _LEAST_CHUNK_PAIRS = 1 / 8, 2**23
 # Each of the CPU kernels' threads keeps a partial result, a head and a cache line, for 3 queries in 4 keys.
 _CPU_PARTIALS_PER_KEY, _CACHE_LINE_FLOATS, _USUAL_THREADS = 0.75, 16, 8
 
@@ -49,12 +51,23 @@ def gathers_in_flight(config: ModelConfig) -> int:
     return min(ceil_div(LAYERS_IN_FLIGHT * config.paged_layers, config.layers) + 1, LAYERS_IN_FLIGHT)
 
 
-def state_copies_bytes(config: ModelConfig, limits: Limits, weights_bytes: int) -> int:
-    """MLX writes new states beside the old ones, after a copy that regroups them when the batch changes."""
+def state_copies_bytes(config: ModelConfig, weights_bytes: int) -> int:
+    """For each sequence. MLX writes a new state beside the old, after a copy if the batch has changed."""
     # Weights count towards closing a command buffer, and an element of them has at most four bytes.
     layers_per_buffer = ceil_div(_BUFFER_ELEMENTS * FLOAT32_BYTES * config.layers, weights_bytes)
     layers = min(_BUFFERS_IN_FLIGHT * layers_per_buffer, config.layers)
-    return 2 * limits.max_num_seqs * config.state_bytes * layers // config.layers
+    return 2 * config.state_bytes * layers // config.layers
+
+
+def with_affordable_scores(
+    config: ModelConfig, limits: Limits, element_bytes: int, free_bytes: int
+) -> Limits:
+    """Where attention holds its score matrix and memory is short, deep chunks are kept shorter."""
+    if config.head_size in FUSED_HEAD_SIZES:
+        return limits
+    pair_bytes = gathers_in_flight(config) * config.query_heads * element_bytes
+    affordable = max(int(free_bytes * _SCORES_SHARE) // pair_bytes, _LEAST_CHUNK_PAIRS)
+    return replace(limits, max_chunk_pairs=min(limits.max_chunk_pairs, affordable))
 
 
 def cpu_scratch(config: ModelConfig, limits: Limits, threads: int | None) -> Scratch:
@@ -78,8 +91,8 @@ def mlx_scratch(
     rows = _MLX_SAMPLED_COPIES * limits.max_num_seqs + _MLX_SCORED_COPIES * limits.max_step_scored
     gathered, scores = 2 * config.kv_heads * config.head_size, 0
     codes_bytes = gathered if int8_kv else 0  # alive beside what they unpack to
-    if is_gpu and config.head_size in _FUSED_HEAD_SIZES:
-        gathered += _SHORT_SPAN_TOKENS * config.query_heads
+    if is_gpu and config.head_size in FUSED_HEAD_SIZES:
+        gathered += SHORT_SPAN_TOKENS * config.query_heads
     else:
         pairs = min(limits.max_chunk_pairs, limits.max_step_tokens * limits.max_model_len)
         scores = gathers_in_flight(config) * pairs * config.query_heads

@@ -12,13 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxserve.checkpoint.hybrid import DeltaShape
+from mlxserve.checkpoint.scratch_sizes import FUSED_HEAD_SIZES, SHORT_SPAN_TOKENS
 from mlxserve.core.errors import UserError
 from mlxserve.ops import mlx_delta, mlx_experts, mlx_int8
 from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms, Matrix, Span
 
-# For these head sizes, MLX's attention on Metal holds the whole score matrix only for a short span.
-_FUSED_HEAD_SIZES = (64, 72, 80, 96, 128)
-_SHORT_SPAN_TOKENS = 8
 # Stands for a pair that does not turn, whose period would be infinite.
 _SLOWEST_FREQUENCY = 1e-30
 
@@ -300,8 +298,8 @@ class MlxOps:
         return max(0, mx.get_peak_memory() - before)
 
     def depth_scratch_bytes(self, spec: AttentionSpec, context_tokens: int, pairs: int) -> int:
-        if mx.default_device() == mx.Device(mx.gpu) and spec.head_size in _FUSED_HEAD_SIZES:
-            pairs = min(pairs, _SHORT_SPAN_TOKENS * context_tokens)
+        if mx.default_device() == mx.Device(mx.gpu) and spec.head_size in FUSED_HEAD_SIZES:
+            pairs = min(pairs, SHORT_SPAN_TOKENS * context_tokens)
         gathered = context_tokens * 2 * spec.kv_heads * spec.head_size
         # With int8, the gathered codes are alive beside what they unpack to.
         codes_bytes = gathered if spec.int8_kv else 0

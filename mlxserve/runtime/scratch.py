@@ -52,6 +52,7 @@ def measure_scratch_bytes(
 ) -> int:
     """For the largest step that `limits` allow."""
     probe = _GPU_PROBE if on_gpu else _CPU_PROBE
+    state_bytes = _state_bytes(model)
     model = model.last_layers(ceil_div(probe.token_layers, min(probe.tokens, limits.max_step_tokens)))
 
     def peak_bytes(work: Callable[[int], list[Request]], wanted: int, most: int) -> int:
@@ -65,7 +66,13 @@ def measure_scratch_bytes(
         + peak_bytes(_wide_batch, limits.max_num_seqs, probe.rows)
         + peak_bytes(_scored_prompt, limits.max_step_scored, probe.rows)
         + model.ops.depth_scratch_bytes(spec, limits.max_model_len, pairs)
+        # Unlike scratch, states are held by every layer at once.
+        + limits.max_num_seqs * (state_bytes - _state_bytes(model))
     )
+
+
+def _state_bytes(model: Decoder) -> int:
+    return sum(shape.state_bytes for shape in model.state_shapes)
 
 
 def _long_prompt(tokens: int) -> list[Request]:

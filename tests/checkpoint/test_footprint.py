@@ -32,6 +32,7 @@ ARCHITECTURES = {
     "qwen2": {"model_type": "qwen2", "dtype": torch.float32},
     "moe": tiny.MOE | {"mlp_only_layers": [0]},
     "granite": tiny.GRANITE,
+    "hybrid": tiny.HYBRID_MOE,
 }
 
 
@@ -54,7 +55,15 @@ def load(checkpoint, ops, bits=None):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize(
     ("name", "bits"),
-    [("qwen2", None), ("qwen2", 6), ("moe", 4), ("granite", 8), ("gguf", None), ("affine", None)],
+    [
+        ("qwen2", None),
+        ("qwen2", 6),
+        ("moe", 4),
+        ("granite", 8),
+        ("hybrid", 4),
+        ("gguf", None),
+        ("affine", None),
+    ],
 )
 def test_weights_are_those_that_loading_gives(models, name, bits, dtype, device):
     checkpoint = open_checkpoint(models[name])
@@ -86,6 +95,38 @@ def test_a_real_config_has_the_parameters_that_transformers_counts():
     table = model.get_input_embeddings().weight.numel()
     assert footprint.active_weights_bytes / 2 + table == pytest.approx(3.3e9, rel=0.02)
     assert 8.5 / 16 < qwen("Qwen3-30B-A3B-FP8")[1].weights_bytes / footprint.weights_bytes < 0.55
+
+
+def test_a_real_hybrid_config_is_charged_its_text_weights_and_its_states():
+    values, footprint = qwen("Qwen3.5-35B-A3B")
+    with torch.device("meta"):
+        text_config = transformers.AutoConfig.for_model(**values["text_config"])
+        model = transformers.AutoModelForCausalLM.from_config(text_config)
+    assert footprint.weights_bytes == pytest.approx(2 * model.num_parameters(), rel=1e-4)
+    # 10 layers attend with 2 KV heads of 256. The other 30 have 32 heads of 128 by 128, and 3 rows of 8,192.
+    assert footprint.shape.bytes_per_token == 10 * 2 * 2 * 256 * 2
+    state_bytes = 30 * (32 * 128 * 128 + 3 * 8192) * 4
+    assert (footprint.limits.snapshot_pages - 1) * footprint.shape.page_bytes >= state_bytes
+
+    def on(limit_bytes, **settings):
+        device, config = DeviceInfo("GPU", True, limit_bytes), parse_config(values, "config")
+        return estimate_footprint(config, None, EngineSettings(ROOT, quantize_bits=4, **settings), device)
+
+    one, nine = (on(512 * GIB, max_num_seqs=count).scratch_bytes for count in (1, 9))
+    assert nine - one > 8 * state_bytes
+    # On a Mac of 36 GB, fewer sequences and shorter deep chunks leave room for a long context.
+    tight = on(27 * GIB).limits
+    assert 8 <= tight.max_num_seqs < footprint.limits.max_num_seqs
+    assert tight.max_model_len > 100_000
+
+
+@pytest.mark.parametrize(("served", "draft"), [("hybrid", "qwen2"), ("qwen2", "hybrid")])
+def test_a_model_with_states_takes_no_part_in_speculation(models, served, draft):
+    config, small = (open_checkpoint(models[name]).config for name in (served, draft))
+    settings = EngineSettings(ROOT, speculative="ngram")
+    assert estimate_footprint(config, None, settings, GPU).limits.lookup_guesses == (served != "hybrid")
+    with pytest.raises(UserError, match="--draft-model is not possible"):
+        estimate_footprint(config, None, settings, GPU, (small, None))
 
 
 @on_linux
