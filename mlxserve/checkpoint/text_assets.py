@@ -53,8 +53,9 @@ def read_text_assets(folder: Path) -> TextAssets:
     special |= _special_tokens(tokenizer_config)
     # The three files often disagree, and a missed stop token makes a model ramble on: take them all.
     stops = [tokenizer.token_to_id(special["eos_token"])] if "eos_token" in special else []
-    for source in (generation, read_json(folder / "config.json")):
-        ids = source.get("eos_token_id")
+    config = read_json(folder / "config.json")
+    for source in (generation, config, config.get("text_config")):
+        ids = source.get("eos_token_id") if isinstance(source, dict) else None
         stops += ids if isinstance(ids, list) else [ids]
     return TextAssets(
         tokenizer=tokenizer,

@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxserve.checkpoint.hybrid import DeltaShape
 from mlxserve.ops import mlx_delta, mlx_experts
 from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms, Span
 from mlxserve.ops.metal_choice import KernelChoice
@@ -24,6 +25,15 @@ MAX_ROUTED_EXPERTS = LANES
 # From this many pairs for each expert, MLX has a faster product for pairs that it knows to be sorted.
 _GROUPED_PAIRS_PER_EXPERT = 4
 _MAX_KERNEL_SORTED_PAIRS = 1024
+# MLX 0.32 compiles its delta rule for these key and value heads, of 128 elements: all that Qwen has released.
+_FUSED_DELTA_HEADS = ((16, 16), (16, 32), (16, 48), (16, 64), (24, 24), (32, 32))
+_FUSED_DELTA_SIZE = 128
+
+
+def has_fused_delta_rule(shape: DeltaShape) -> bool:
+    """For any other shape MLX builds a graph of plain ops, token by token."""
+    is_sized = shape.key_size == shape.value_size == _FUSED_DELTA_SIZE
+    return is_sized and (shape.key_heads, shape.value_heads) in _FUSED_DELTA_HEADS
 
 
 def unsupported_reason(query_heads: int, kv_heads: int, head_size: int) -> str | None:
