@@ -1,15 +1,18 @@
 """The CPU kernels of every instruction set, against float64 NumPy and MLX's quantiser."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlxserve.ops.base import AttentionSpec, HeadNorms, Matrix, Span
+from mlxserve.checkpoint.hybrid import DeltaShape
+from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms, Matrix, Span
 from mlxserve.ops.cpu import CpuOps
 from mlxserve.weights.matrices import concatenate, rearranged
 from tests.cpu_kernels.emulation import INSTRUCTION_SETS, select
+from tests.ops.delta import plain_delta, sigmoid
 
 BITS = (2, 3, 4, 5, 6, 8)
 FLOAT_TYPES = (mx.float32, mx.float16, mx.bfloat16)
@@ -363,3 +366,46 @@ def test_experts_equal_a_plain_layer_for_each(ops, rng, formats):
     weighted = (expected.reshape(40, 2, -1) * routing.weights[..., None].astype(np.float64)).sum(1)
     assert_close(ops.combine(expected, routing), weighted, 1e-6)
     assert_close(ops.combine(expected, routing, residual), weighted + residual, 1e-6)
+
+
+DELTA_SHAPES = [DeltaShape(1, 2, 128, 128, 4), DeltaShape(2, 6, 20, 40, 4), DeltaShape(1, 1, 3, 5, 2)]
+
+
+def delta_weights(rng, shape):
+    log_decay = -np.exp(rng.uniform(-5, 2, shape.value_heads)).astype(np.float32)
+    taps, bias = normal(rng, shape.taps, shape.channels), normal(rng, shape.value_heads)
+    return DeltaWeights(shape, taps, log_decay, bias, normal(rng, shape.value_size), 1e-3)
+
+
+def run_delta(ops, weights, inputs, cuts):
+    """Sequences of one length side by side, in slots that hold rubbish and are not in their order."""
+    states, slots = ops.new_states(weights.shape), range(len(inputs), 0, -1)
+    states.keep(slots)
+    states.pages[:] = 0xFF
+    parts, spec = [], AttentionSpec(1, 1, 16, 16, 1.0, np.ones(8, np.float32))
+    for start, end in pairwise(cuts):
+        plan = ops.plan(spec, [Span(start, end - start, np.int32([0]), slot) for slot in slots])
+        out = ops.gated_delta(np.concatenate(inputs[:, start:end]), weights, states, plan)
+        parts.append(out.reshape(len(inputs), end - start, -1))
+    return np.concatenate(parts, axis=1)
+
+
+@pytest.mark.parametrize("shape", DELTA_SHAPES, ids=lambda shape: str(shape.key_size))
+def test_gated_delta_whatever_the_chunks_neighbours_and_threads(ops, rng, shape):
+    weights, inputs = delta_weights(rng, shape), normal(rng, 2, 13, shape.mixed_width)
+    inputs[0, 4, -1], inputs[0, 7, -1], inputs[1, 5, -2 * shape.value_heads] = 200, -200, -200
+    chunked = run_delta(ops, weights, inputs, [0, 1, 3, 4, 12, 13])
+    for mixed, got in zip(inputs, chunked, strict=True):
+        np.testing.assert_allclose(got, plain_delta(mixed, weights), rtol=1e-4, atol=1e-4)
+    np.testing.assert_array_equal(
+        run_delta(CpuOps(None, threads=1), weights, inputs[:1], [0, 13]), chunked[:1]
+    )
+
+
+@pytest.mark.parametrize("gate_columns", [1, 37])
+def test_sigmoid_gate(ops, rng, gate_columns):
+    x, residual, gates = normal(rng, 5, 37), normal(rng, 5, 37), 4 * normal(rng, 5, gate_columns)
+    gates[:2, 0] = -200, 200
+    expected = x * sigmoid(gates.astype(np.float64))
+    np.testing.assert_allclose(ops.sigmoid_gate(x, gates), expected, atol=2e-6)
+    np.testing.assert_allclose(ops.sigmoid_gate(x, gates, residual), expected + residual, atol=2e-6)

@@ -12,9 +12,10 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from mlxserve.checkpoint.hybrid import DeltaShape
 from mlxserve.core.errors import UserError
 from mlxserve.ops import cpu
-from mlxserve.ops.base import AttentionSpec, HeadNorms, Matrix, Span
+from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms, Matrix, Span
 from mlxserve.ops.cpu import CpuOps
 from mlxserve.ops.cpu_threads import usable_threads
 
@@ -35,6 +36,13 @@ def attend(ops, span, spec=SPEC, qkv=None, norms=None):
     plan = ops.plan(spec, [span, Span(0, 1, np.int32([1]))])
     qkv = ones(span.count + 1, 64) if qkv is None else qkv
     return ops.attention(qkv, norms, ops.new_cache(SPEC, 2), plan)
+
+
+def recur(ops, slot=0, rows=1):
+    shape = DeltaShape(1, 1, 2, 2, 2)
+    weights = DeltaWeights(shape, ones(2, shape.channels), -ones(1), ones(1), ones(2), 1e-6)
+    plan = ops.plan(SPEC, [replace(FIRST, slot=slot)])
+    return ops.gated_delta(ones(rows, shape.mixed_width), weights, ops.new_states(shape), plan)
 
 
 def quantised(**changes):
@@ -72,6 +80,9 @@ REFUSALS = {
     "power of two": lambda ops: attend(ops, FIRST, replace(SPEC, page_tokens=48)),
     "qkv has shape": lambda ops: attend(ops, FIRST, qkv=ones(3, 64)),
     "qkv must be writable": lambda ops: attend(ops, FIRST, qkv=np.broadcast_to(ones(2, 64), (2, 64))),
+    "a slot is outside the states": lambda ops: recur(ops, slot=1),
+    "mixed has shape": lambda ops: recur(ops, rows=2),
+    "gates must have one column": lambda ops: ops.sigmoid_gate(ones(1, 4), ones(1, 2)),
     "key_norm has shape": lambda ops: attend(ops, FIRST, norms=HeadNorms(ones(16), ones(8), 1e-5)),
 }
 
