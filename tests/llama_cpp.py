@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 
@@ -27,3 +28,11 @@ def split(source, prefix, tensors_per_part):
     """The parts, in order."""
     run("llama-gguf-split", "--split-max-tensors", tensors_per_part, source, prefix)
     return sorted(prefix.parent.glob(f"{prefix.name}-*-of-*.gguf"))
+
+
+def next_logprobs(path, text, folder):
+    """The text's tokens, and the distribution of the one after them."""
+    run("llama-debug", "-m", path, "-p", text, "-t", 1, "--save-logits", "--logits-output-dir", folder)
+    stem = folder / f"llamacpp-{path.stem}"
+    logits = np.fromfile(f"{stem}.bin", np.float32)
+    return tuple(np.fromfile(f"{stem}-tokens.bin", np.int32).tolist()), logits - np.logaddexp.reduce(logits)

@@ -33,6 +33,10 @@ def choose_backend(
     if device.is_gpu:
         dtype = asked or (mx.bfloat16 if stored == mx.float32 else stored)
         backend = _gpu_backend(device.name, KernelShape.of(config, spec, dtype), settings)
+        if config.hybrid and not metal.has_fused_delta_rule(config.hybrid.shape):
+            logger.warning(
+                "MLX has no kernel for recurrent layers of this shape, so prompts are read slowly."
+            )
     else:
         backend = _cpu_backend(spec, asked, settings)
     if settings.threads is not None and not isinstance(backend.ops, cpu.CpuOps):

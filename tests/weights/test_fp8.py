@@ -17,6 +17,7 @@ from tests.support import third_party_data
 
 BLOCK = 128
 LARGEST_E4M3 = 448
+ALL_EXPERTS = {"num_experts_per_tok": 8}
 
 
 def encode(weight, generator):
@@ -32,7 +33,9 @@ def encode(weight, generator):
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-@pytest.mark.parametrize("architecture", [{}, tiny.MOE | {"num_experts_per_tok": 8}], ids=["dense", "moe"])
+@pytest.mark.parametrize(
+    "architecture", [{}, tiny.MOE | ALL_EXPERTS, tiny.NEXT | ALL_EXPERTS], ids=["dense", "moe", "hybrid"]
+)
 def test_fp8_matches_transformers_on_the_decoded_weights(implementation, architecture, tmp_path, monkeypatch):
     monkeypatch.setattr(fp8, "_BAND_ELEMENTS", 100 * 192)  # bands that cut through blocks
     reference = tiny.write_model(tmp_path / "decoded", hidden_size=192, **architecture)
@@ -41,7 +44,7 @@ def test_fp8_matches_transformers_on_the_decoded_weights(implementation, archite
     index = {}
     for shard in sorted(reference.glob("*.safetensors")):
         stored, decoded = load_file(shard), load_file(shard)
-        for name in [name for name in stored if name.endswith("_proj.weight")]:
+        for name in [name for name in stored if name.endswith(("_proj.weight", "_qkvz.weight"))]:
             stored[name], stored[f"{name}_scale_inv"], decoded[name] = encode(stored[name], generator)
         save_file(stored, folder / shard.name)
         save_file(decoded, shard, {"format": "pt"})
@@ -58,7 +61,8 @@ def test_fp8_matches_transformers_on_the_decoded_weights(implementation, archite
     with engine_on(implementation, folder) as engine:
         [outputs] = generate(engine, [request])
     # The bound that quantising to 8 bits keeps on these models.
-    assert np.mean(logprob_errors(reference, request, outputs)) < 0.12
+    bound = 0.3 if "layer_types" in architecture else 0.12
+    assert np.mean(logprob_errors(reference, request, outputs)) < bound
 
 
 @pytest.mark.parametrize("name", ["Qwen3-32B-FP8", "Qwen3-30B-A3B-FP8", "Qwen3-235B-A22B-FP8"])

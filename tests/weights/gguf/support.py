@@ -58,6 +58,8 @@ def rewrite(source, out, change, settings=None):
             writer.add_key_value(
                 key, (settings or {}).get(key, field.contents()), field.types[0], field.types[-1]
             )
+    for key in (settings or {}).keys() - reader.fields.keys():
+        writer.add_uint32(key, settings[key])
     kinds = {tensor.name: tensor.tensor_type for tensor in reader.tensors}
     for name, values in change({tensor.name: tensor.data for tensor in reader.tensors}).items():
         writer.add_tensor(name, values, raw_dtype=kinds[name] if values.dtype == np.uint8 else None)
