@@ -18,6 +18,7 @@ from mlxserve.server.completions import completions
 from mlxserve.server.embeddings import embeddings
 from mlxserve.server.errors import EXPECTED_ERRORS, error_response
 from mlxserve.server.guards import guards
+from mlxserve.server.intake import Intake
 from mlxserve.server.metrics import CountRequests, Metrics, metrics
 from mlxserve.server.model import ServedModel
 from mlxserve.server.responses.routes import create_response, stored_response
@@ -59,6 +60,7 @@ def create_app(models: Sequence[ServedModel], memory: Callable[[], Snapshot], ac
     app.state.models = models
     app.state.memory = memory
     app.state.metrics = app_metrics
+    app.state.intake = Intake()
     app.state.responses = ResponseStore()
     app.state.created = int(time.time())
     return app

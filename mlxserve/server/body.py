@@ -1,6 +1,5 @@
 """Reads a request's JSON body into checked fields."""
 
-import asyncio
 import codecs
 import json
 from collections.abc import Mapping
@@ -8,13 +7,19 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError, model_validator
 from pydantic_core import from_json
-from starlette.requests import Request
 
 from mlxserve.server.errors import ApiError
 
-MAX_BODY_BYTES = 16 << 20
-BODY_TIMEOUT_SECONDS = 120
+# Parsing holds Python's lock, and takes some 70 bytes for each "[]".
+MAX_VALUES = 1 << 21
+MAX_CONTAINERS = 1 << 18
+MAX_NESTING = 200
+"""The parser's own limit."""
 _QUOTED_TYPE_CHARS = 40
+_HINTS = {
+    "hex escape": " Text must not hold half of a surrogate pair.",
+    "recursion": f" It may nest {MAX_NESTING} levels deep.",
+}
 
 
 class Fields(BaseModel):
@@ -61,31 +66,23 @@ def by_type(
     return PlainValidator(read)
 
 
-async def read_body(request: Request) -> bytes:
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    message = f"The request body is over {MAX_BODY_BYTES >> 20} MiB. Send less at once."
-                    raise ApiError(message, code="request_too_large", status=413)
-    except TimeoutError:
-        message = f"The request body did not arrive within {BODY_TIMEOUT_SECONDS} s. Send it again."
-        raise ApiError(message, status=408) from None
-    return bytes(body)
-
-
 def parse_body(body: bytes, fields: type[_FieldsT]) -> _FieldsT:
     return read_fields(parse_json(body), fields)
 
 
 def parse_json(body: bytes) -> Any:
+    # Those in strings count too, since a call's arguments and a schema may be JSON text.
+    if body.count(b",") > MAX_VALUES or body.count(b"{") + body.count(b"[") > MAX_CONTAINERS:
+        message = (
+            f"The request body holds over {MAX_VALUES:,} values, or over {MAX_CONTAINERS:,} objects and "
+            "lists, going by its commas and brackets. Send less at once."
+        )
+        raise ApiError(message, code="request_too_large", status=413)
     try:
         # Unlike the standard parser, this one refuses lone surrogates and limits nesting.
         return from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
-        hint = " Text must not hold half of a surrogate pair." if "hex escape" in str(error) else ""
+        hint = "".join(text for words, text in _HINTS.items() if words in str(error))
         raise ApiError(f"The request body is not valid JSON in UTF-8: {error}.{hint}") from None
 
 

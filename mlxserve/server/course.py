@@ -1,6 +1,5 @@
 """The course of a request that generates, from its body to its answer."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing
@@ -10,13 +9,15 @@ from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxserve.server.body import read_body
 from mlxserve.server.errors import ApiError
 from mlxserve.server.events import Event, Generation
+from mlxserve.server.intake import LARGE_BYTES
 from mlxserve.server.job import Job
-from mlxserve.server.model import ServedModel, requested_model
+from mlxserve.server.model import ServedModel, received
 from mlxserve.server.transport import EventStream, Json, data_frame, until_disconnect
 from mlxserve.text.codec import TextCodec
+
+_UNKNOWN_CONTEXT_TOKENS = 1 << 30
 
 
 class _Prepared(Protocol):
@@ -32,10 +33,14 @@ async def begin(
 ) -> tuple[_PreparedT, ServedModel, Generation]:
     """`prepare` takes the body and the context limit. It runs in a thread, as it templates and tokenises."""
     arrived_at = time.time()
-    body = await read_body(request)
-    model = await requested_model(request, body)
-    info = await until_disconnect(request.receive, model.engine.describe(arrived_at))
-    call = await asyncio.to_thread(lambda: prepare(body, model.codec(), info.max_model_len))
+    async with received(request) as (model, body):
+        model.engine.admit(1)
+        # A stream must begin, and be kept alive, while its model first loads. It is fitted afterwards.
+        context_tokens = model.max_model_len or _UNKNOWN_CONTEXT_TOKENS
+        if len(body.data) > LARGE_BYTES:  # too long to tokenise in vain
+            info = await until_disconnect(request.receive, model.engine.describe(arrived_at))
+            context_tokens = info.max_model_len
+        call = await body.in_thread(lambda data: prepare(data, model.codec(), context_tokens))
     model.engine.admit(len(call.job.requests))
     return call, model, Generation(model, call.job, request.app.state.metrics, arrived_at)
 

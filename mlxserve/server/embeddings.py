@@ -16,9 +16,9 @@ from starlette.responses import JSONResponse, Response
 from mlxserve.core import request as engine
 from mlxserve.core.errors import RequestFailedError
 from mlxserve.core.status import EngineInfo
-from mlxserve.server.body import Fields, parse_body, read_body
+from mlxserve.server.body import Fields, parse_body
 from mlxserve.server.errors import ApiError
-from mlxserve.server.model import ServedModel, requested_model
+from mlxserve.server.model import ServedModel, received
 from mlxserve.server.options import CacheSalt, Integer
 from mlxserve.server.prompts import prompt_tokens
 from mlxserve.server.transport import until_disconnect
@@ -105,10 +105,9 @@ def _vector(state: bytes, options: EmbeddingOptions) -> list[float] | str:
 
 async def embeddings(request: Request) -> Response:
     arrived_at = time.time()
-    body = await read_body(request)
-    model = await requested_model(request, body)
-    info = await until_disconnect(request.receive, model.engine.describe(arrived_at))
-    options, prompts = await asyncio.to_thread(_prepare, body, model, info)
+    async with received(request) as (model, body):
+        info = await until_disconnect(request.receive, model.engine.describe(arrived_at))
+        options, prompts = await body.in_thread(lambda data: _prepare(data, model, info))
     states = await until_disconnect(request.receive, _embed_all(model, prompts, options.cache_salt))
 
     def write() -> Response:

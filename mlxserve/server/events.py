@@ -47,6 +47,8 @@ class Generation:
 
     async def events(self) -> AsyncGenerator[Event, None]:
         """Closing this, or the failure of one choice, cancels every choice that is still running."""
+        info = await self._model.engine.describe(self._arrived_at)
+        self._job = self._job.within(info.max_model_len)
         choices = [self._choice_events(choice) for choice in range(len(self._job.requests))]
         async with aclosing(choices[0] if len(choices) == 1 else _interleave(choices)) as events:
             async for event in events:

@@ -14,6 +14,10 @@ from mlxserve.text.template import Message
 
 logger = logging.getLogger(__name__)
 
+_UNREAD_MEDIA = {
+    "type": "text",
+    "text": "[The tool returned an image or a file, which this model cannot read.]",
+}
 _SEAL = "mlxserve:"
 _QUOTED_TYPE_CHARS = 60
 
@@ -83,6 +87,22 @@ class History:
         if not self._drafts or self._drafts[-1].role != role:
             self._drafts.append(_Draft(role))
         return self._drafts[-1]
+
+
+def without_media(result: Any) -> Any:
+    """Of a tool's result, in any API. A refusal would end an agent's work, as each later request holds it."""
+
+    def is_media(part: Any) -> bool:
+        match part:
+            case {"type": "image" | "image_url" | "input_image" | "input_file" | "file"}:
+                return True
+            case {"type": "document", "source": {"type": "base64" | "url" | "file"}}:
+                return True
+        return False
+
+    return (
+        [_UNREAD_MEDIA if is_media(part) else part for part in result] if isinstance(result, list) else result
+    )
 
 
 def seal(thinking: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mlxserve.core.request import Request, Sampling
-from mlxserve.server.errors import ApiError
+from mlxserve.server.errors import ApiError, PromptTooLongError
 from mlxserve.server.options import SamplingOptions
 from mlxserve.server.prompts import check_token_ids
 from mlxserve.text.codec import TextCodec
@@ -13,6 +13,8 @@ from mlxserve.text.grammar import ReplyShape, reply_grammar
 from mlxserve.text.reply import ReplyFormat
 from mlxserve.text.template import Message
 
+MAX_JOB_TOKENS = 1 << 22
+"""The engine holds a copy of the prompt for each choice."""
 _SAMPLING_FIELDS = (
     "temperature",
     "top_k",
@@ -37,6 +39,19 @@ class Job:
     messages: Sequence[Message] = ()
     """What the prompt was rendered from."""
 
+    def within(self, max_model_len: int) -> "Job":
+        """For a context that may have been unknown, or larger, when the job was built."""
+        requests = []
+        for request in self.requests:
+            if (room_tokens := max_model_len - len(request.prompt)) < 1:
+                param = "messages" if self.messages else "prompt"
+                raise PromptTooLongError(str(len(request.prompt)), max_model_len, param)
+            most_tokens = min(request.max_tokens, room_tokens)
+            requests.append(
+                replace(request, max_tokens=most_tokens, min_tokens=min(request.min_tokens, most_tokens))
+            )
+        return replace(self, requests=tuple(requests))
+
 
 def build_job(
     codec: TextCodec,
@@ -57,6 +72,11 @@ def build_job(
     if max_tokens is not None and options.min_tokens > max_tokens:
         message = f"min_tokens is {options.min_tokens}, above max_tokens of {max_tokens}. Lower it."
         raise ApiError(message, param="min_tokens")
+    if (total_tokens := sum(map(len, prompts)) * options.n) > MAX_JOB_TOKENS:
+        message = (
+            f"The prompts times n make {total_tokens:,} tokens. Ask for at most {MAX_JOB_TOKENS:,} at once."
+        )
+        raise ApiError(message, param="n")
     sampling = _sampling(codec, options)
     stop_token_ids = _stop_token_ids(codec, options)
     grammar = _grammar(codec, options, shape)

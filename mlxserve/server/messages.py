@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field, ValidationInfo
 from pydantic_core import from_json
 
 from mlxserve.server.body import Fields
 from mlxserve.server.errors import ApiError
-from mlxserve.server.history import leave_out_tool
-from mlxserve.server.options import Integer
+from mlxserve.server.history import leave_out_tool, without_media
+from mlxserve.server.options import MAX_MESSAGES, MAX_TOOLS, Integer
 from mlxserve.text.reasoning import Effort, Reasoning
 from mlxserve.text.template import Conversation, Message
 from mlxserve.text.tools import Tool
@@ -29,7 +29,9 @@ def _part_text(part: Any) -> str:
     return text
 
 
-def _join_parts(content: Any) -> Any:
+def _join_parts(content: Any, message: ValidationInfo) -> Any:
+    if (message.data or {}).get("role") == "tool":
+        content = without_media(content)
     return "\n".join(_part_text(part) for part in content) if isinstance(content, list) else content
 
 
@@ -90,8 +92,8 @@ class ConversationFields(Fields):
         "documents": ([],),
     }
 
-    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
-    tools: list[ToolDefinition] = Field([], fail_fast=True)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[ToolDefinition] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     reasoning_effort: Effort | None = None
     thinking_token_budget: Integer | None = Field(
         None, ge=0, validation_alias=AliasChoices("thinking_token_budget", "thinking_budget")

@@ -1,16 +1,19 @@
 """The models as the server knows them, and which of them a request means."""
 
-import asyncio
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from starlette.requests import Request
 
 from mlxserve.server.body import Fields, parse_body
 from mlxserve.server.cache_misses import CacheMisses
 from mlxserve.server.errors import ApiError
+from mlxserve.server.intake import Body
 from mlxserve.supervisor.client import EngineClient
 from mlxserve.text.codec import TextCodec
+
+_QUOTED_NAME_CHARS = 200
 
 
 class ServedModel:
@@ -43,14 +46,22 @@ def model_named(models: Sequence[ServedModel], name: str | None) -> ServedModel:
     for model in models:
         if model.name == name:
             return model
-    fault = "The request names no model." if name is None else f"There is no model {name!r} here."
+    fault = (
+        "The request names no model."
+        if name is None
+        else f"There is no model {name[:_QUOTED_NAME_CHARS]!r} here."
+    )
     message = f"{fault} This server has {', '.join(repr(model.name) for model in models)}."
     raise ApiError(message, param="model", code="model_not_found", status=404)
 
 
-async def requested_model(request: Request, body: bytes) -> ServedModel:
-    """A lone model answers to any name."""
+@contextlib.asynccontextmanager
+async def received(request: Request) -> AsyncIterator[tuple[ServedModel, Body]]:
+    """The model that a request means, and its body. A lone model answers to any name."""
     models: Sequence[ServedModel] = request.app.state.models
-    if len(models) == 1:
-        return models[0]
-    return model_named(models, (await asyncio.to_thread(parse_body, body, _Addressed)).model)
+    async with request.app.state.intake.read(request) as body:
+        if len(models) == 1:
+            yield models[0], body
+        else:
+            name = await body.in_thread(lambda data: parse_body(data, _Addressed).model)
+            yield model_named(models, name), body

@@ -10,6 +10,9 @@ from mlxserve.server.body import Fields
 from mlxserve.server.errors import ApiError
 from mlxserve.text.grammar import ChoiceOutput, JsonOutput, OutputFormat, RegexOutput
 
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 1024
+MAX_BIASES = 1 << 16
 MAX_SEQUENCES = 256
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
@@ -26,6 +29,13 @@ def _stop_list(value: Any) -> Any:
     """An empty string is what a form sends for no stop string."""
     stops = [value] if isinstance(value, str) else value
     return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
+
+
+def _few_biases(value: Any) -> Any:
+    """Pydantic would count them only after it had checked them all."""
+    if isinstance(value, dict) and len(value) > MAX_BIASES:
+        raise ValueError(f"It should have at most {MAX_BIASES} entries")
+    return value
 
 
 def _parsed(value: Any) -> Any:
@@ -107,7 +117,9 @@ class SamplingOptions(Fields):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({})
+    logit_bias: Annotated[
+        dict[str, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)
+    ] = Field({})
     seed: Integer | None = None
 
 

@@ -5,8 +5,13 @@ from collections.abc import Iterable
 from mlxserve.server.errors import ApiError, PromptTooLongError
 from mlxserve.text.codec import TextCodec
 
-# Tokenising takes about a hundred times a text's size in memory, so a huge one is judged by its start.
-_SAMPLE_CHARS = 1 << 20
+# Tokenising takes about a hundred times a text's size in memory, so a huge one is first counted in pieces.
+MAX_COUNTED_CHARS = 1 << 22
+_PIECE_CHARS = 1 << 16
+_PLAIN_PIECES = 4
+_USUAL_TOKEN_CHARS = 5
+# The most that a cut adds, by splitting a word or a special token.
+_CUT_TOKENS = 16
 
 
 def check_token_ids(codec: TextCodec, tokens: Iterable[int], param: str) -> None:
@@ -16,19 +21,38 @@ def check_token_ids(codec: TextCodec, tokens: Iterable[int], param: str) -> None
             raise ApiError(message, param=param)
 
 
+def all_tokens(codec: TextCodec, text: str, add_special_tokens: bool, param: str) -> list[int]:
+    """Of a text that need not fit the context."""
+    check_countable(len(text), param)
+    return codec.encode(text, add_special_tokens)
+
+
+def check_countable(size_chars: int, param: str) -> None:
+    if size_chars > MAX_COUNTED_CHARS:
+        message = f"The text has {size_chars:,} characters. Send at most {MAX_COUNTED_CHARS:,} at once."
+        raise ApiError(message, param=param, code="request_too_large", status=413)
+
+
+def refuse_if_huge(codec: TextCodec, text: str, max_model_len: int, param: str) -> None:
+    """Reads no more of it than fills the context. A text that may well fit is not read at all."""
+    if len(text) <= max(_PLAIN_PIECES * _PIECE_CHARS, _USUAL_TOKEN_CHARS * max_model_len):
+        return
+    count = 0
+    for start in range(0, len(text), _PIECE_CHARS):
+        count += len(codec.encode(text[start : start + _PIECE_CHARS], False)) - _CUT_TOKENS
+        if count > max_model_len:
+            raise PromptTooLongError(f"over {count}", max_model_len, param)
+
+
 def prompt_tokens(
     codec: TextCodec, prompt: str | list[int], *, add_special_tokens: bool, max_model_len: int, param: str
 ) -> tuple[int, ...]:
     """The tokens of a prompt that leaves room for a reply."""
     if isinstance(prompt, str):
-        sample_chars = _SAMPLE_CHARS
-        while sample_chars < len(prompt):
-            if (count := len(codec.encode(prompt[:sample_chars], add_special_tokens))) > max_model_len:
-                raise PromptTooLongError(f"over {count}", max_model_len, param)
-            sample_chars *= 2
+        refuse_if_huge(codec, prompt, max_model_len, param)
         prompt = codec.encode(prompt, add_special_tokens)
     else:
-        check_token_ids(codec, prompt, param)
+        check_token_ids(codec, prompt[:max_model_len], param)
     if not prompt:
         raise ApiError("The prompt is empty. Send at least one token.", param=param)
     if len(prompt) >= max_model_len:

@@ -1,17 +1,16 @@
 """POST /tokenize and /detokenize, as in vLLM. Neither needs the engine, so neither loads it."""
 
-import asyncio
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from mlxserve.server.body import Fields, parse_body, read_body
+from mlxserve.server.body import Fields, parse_body
 from mlxserve.server.errors import ApiError
 from mlxserve.server.messages import ConversationFields
-from mlxserve.server.model import requested_model
+from mlxserve.server.model import received
 from mlxserve.server.options import TokenIds
-from mlxserve.server.prompts import check_token_ids
+from mlxserve.server.prompts import all_tokens, check_token_ids
 from mlxserve.server.turn import Turn, turn_tokens
 from mlxserve.text.codec import TextCodec
 
@@ -32,7 +31,7 @@ def _tokenize(body: bytes, codec: TextCodec, max_model_len: int | None) -> Respo
     if (fields.prompt is None) == (fields.messages is None):
         raise ApiError("Send either prompt or messages.", param="prompt")
     if fields.prompt is not None:
-        tokens = codec.encode(fields.prompt, fields.add_special_tokens is not False)
+        tokens = all_tokens(codec, fields.prompt, fields.add_special_tokens is not False, "prompt")
     else:
         chat = parse_body(body, ConversationFields)
         tokens = turn_tokens(
@@ -52,12 +51,10 @@ def _detokenize(body: bytes, codec: TextCodec) -> Response:
 
 
 async def tokenize(request: Request) -> Response:
-    body = await read_body(request)
-    model = await requested_model(request, body)
-    return await asyncio.to_thread(lambda: _tokenize(body, model.codec(), model.max_model_len))
+    async with received(request) as (model, body):
+        return await body.in_thread(lambda data: _tokenize(data, model.codec(), model.max_model_len))
 
 
 async def detokenize(request: Request) -> Response:
-    body = await read_body(request)
-    model = await requested_model(request, body)
-    return await asyncio.to_thread(lambda: _detokenize(body, model.codec()))
+    async with received(request) as (model, body):
+        return await body.in_thread(lambda data: _detokenize(data, model.codec()))

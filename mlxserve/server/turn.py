@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from mlxserve.server.errors import ApiError
 from mlxserve.server.job import Job, build_job
-from mlxserve.server.options import SamplingOptions
-from mlxserve.server.prompts import prompt_tokens
+from mlxserve.server.options import MAX_MESSAGES, MAX_TOOLS, SamplingOptions
+from mlxserve.server.prompts import all_tokens, check_countable, prompt_tokens, refuse_if_huge
 from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.grammar import OutputFormat, ReplyShape
@@ -37,13 +37,17 @@ class Turn:
 
 
 def turn_tokens(turn: Turn, codec: TextCodec) -> list[int]:
-    """The prompt, however long. Call this in a thread."""
-    return codec.encode(_prompt(_conversation(turn, codec), codec), turn.add_special_tokens)
+    """The prompt, even if it overflows the context. Call this in a thread."""
+    _check_counts(turn.conversation)
+    check_countable(len(_certain_text(turn.conversation)), "messages")
+    return all_tokens(codec, _prompt(_conversation(turn, codec), codec), turn.add_special_tokens, "messages")
 
 
 def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
     """Raises ApiError or UserError for a turn that cannot be served. Call this in a thread."""
+    _check_counts(turn.conversation)
     _check_tools(turn)
+    refuse_if_huge(codec, _certain_text(turn.conversation), max_model_len, "messages")
     conversation = _conversation(turn, codec)
     text = _prompt(conversation, codec)
     prompt = prompt_tokens(
@@ -77,6 +81,22 @@ def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
         message_ends=message_ends(conversation, lambda c: _prompt(c, codec), text, prompt, codec.vocabulary),
     )
     return replace(job, messages=conversation.messages)
+
+
+def _check_counts(conversation: Conversation) -> None:
+    for name, items, most in (
+        ("messages", conversation.messages, MAX_MESSAGES),
+        ("tools", conversation.tools, MAX_TOOLS),
+    ):
+        if len(items) > most:
+            raise ApiError(f"There are {len(items):,} {name}. Send at most {most:,}.", param=name)
+
+
+def _certain_text(conversation: Conversation) -> str:
+    """What can be judged before the cost of rendering. Templates may drop an assistant's thinking."""
+    return "\n".join(
+        message["content"] for message in conversation.messages if message["role"] != "assistant"
+    )
 
 
 def _check_tools(turn: Turn) -> None:

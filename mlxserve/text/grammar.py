@@ -12,7 +12,15 @@ from mlxserve.text.calls.format import CallFormat
 from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.lark import Lark
 from mlxserve.text.reasoning import CLOSE_TAG, OPEN_TAG, Thinking
-from mlxserve.text.schema import ANSWER_SPACING, Lenient, can_begin, grammar_fault, json_rule, schema_fault
+from mlxserve.text.schema import (
+    ANSWER_SPACING,
+    Lenient,
+    can_begin,
+    grammar_fault,
+    json_rule,
+    schema_fault,
+    size_fault,
+)
 from mlxserve.text.tools import Tool, ToolChoice
 from mlxserve.text.vocabulary import Vocabulary
 
@@ -112,6 +120,8 @@ def _output_rule(lark: Lark, output: OutputFormat) -> str:
                 raise UserError(f"The JSON schema cannot be enforced: {fault}. Change or remove that part.")
             return lark.rule(json_rule(schema, ANSWER_SPACING))
         case RegexOutput(pattern):
+            if fault := size_fault(len(pattern)):
+                raise UserError(f"The regex cannot be enforced: {fault}. Shorten it.")
             regex = f"/{regex_to_lark(pattern, 'd') or '(?:)'}/"
             fault = grammar_fault(f"start: {regex}")
             if fault or not can_begin(f'start: {regex} "."'):
@@ -119,6 +129,8 @@ def _output_rule(lark: Lark, output: OutputFormat) -> str:
                 raise UserError(f"The regex cannot be enforced: {reason}. Change or remove that part.")
             return lark.terminal(regex)
         case ChoiceOutput(choices):
+            if fault := size_fault(sum(map(len, choices)) + len(choices)):
+                raise UserError(f"The list of choices cannot be enforced: {fault}. Shorten it.")
             return lark.terminal(" | ".join(map(json.dumps, choices)))
 
 

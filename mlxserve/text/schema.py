@@ -20,6 +20,8 @@ _QUOTED_ERROR_CHARS = 500
 # llguidance follows references by recursion. Near 2,000 levels it overflows an 8 MiB stack, which ends
 # the whole process.
 _MAX_REFERENCE_LEVELS = 1000
+MAX_FORMAT_CHARS = 1 << 17
+"""Of a schema, a regex or a list of choices. Compiling takes seconds beyond this."""
 _CACHED_SCHEMA_CHARS = 1 << 15
 _DATA_KEYWORDS = frozenset({"const", "default", "enum", "examples"})
 _NAMED_SCHEMAS = frozenset({"$defs", "definitions", "patternProperties", "properties"})
@@ -54,9 +56,16 @@ def _byte_tokenizer() -> LLTokenizer:
     return LLTokenizer("byte")
 
 
+def size_fault(size_chars: int) -> str | None:
+    is_over = size_chars > MAX_FORMAT_CHARS
+    return f"it has {size_chars:,} characters, and the most is {MAX_FORMAT_CHARS:,}" if is_over else None
+
+
 def schema_fault(schema: Mapping[str, Any]) -> str | None:
     """Why the schema cannot be enforced, if so."""
-    text = json.dumps(schema)
+    text = json.dumps(schema, ensure_ascii=False)
+    if fault := size_fault(len(text)):
+        return fault
     return (_recent_fault if len(text) <= _CACHED_SCHEMA_CHARS else _fault)(text, isinstance(schema, Lenient))
 
 

@@ -19,6 +19,7 @@ from mlxserve.core.request import Logprob, Output
 from mlxserve.core.status import EngineInfo, EngineStats
 from mlxserve.server.access import Access
 from mlxserve.server.app import create_app
+from mlxserve.server.connection import Connection
 from mlxserve.server.model import ServedModel
 from tests.text.support import ids
 
@@ -83,6 +84,8 @@ class ScriptedEngine:
 
     async def describe(self, arrived_at):
         self.admit(1)
+        while self.info is None:
+            await asyncio.sleep(0.001)
         return self.info
 
     def _logprob(self, token, top):
@@ -114,8 +117,8 @@ class ScriptedEngine:
 
 
 class Endpoint:
-    def __init__(self, engine, port):
-        self.engine, self.port = engine, port
+    def __init__(self, app, engine, port):
+        self.app, self.engine, self.port = app, engine, port
         self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=20)
         self.sdk = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
 
@@ -159,11 +162,13 @@ class Endpoint:
 def serve(codec, others=(), **access):
     engine = ScriptedEngine(codec.assets)
     app = create_app([ServedModel(MODEL, engine, lambda: codec), *others], lambda: MEMORY, Access(**access))
-    server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None, timeout_graceful_shutdown=1))
+    server = uvicorn.Server(
+        uvicorn.Config(app, port=0, http=Connection, log_config=None, timeout_graceful_shutdown=1)
+    )
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     wait_for(lambda: server.started)
-    endpoint = Endpoint(engine, server.servers[0].sockets[0].getsockname()[1])
+    endpoint = Endpoint(app, engine, server.servers[0].sockets[0].getsockname()[1])
     try:
         with endpoint.http, endpoint.sdk:
             yield endpoint

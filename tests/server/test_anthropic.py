@@ -247,7 +247,6 @@ def test_the_engine_gets_the_same_request_as_from_a_chat(server, ours, chats):
             {"messages": [{"role": "user", "content": [IMAGE]}]},
             r"messages\[0\].content\[0\].*only text.*image",
         ),
-        ({"messages": after_a_call([IMAGE])}, "only text.*image"),
         ({"messages": after_a_call("Rain")[:2]}, "tool_result"),
         ({"messages": [{"role": "system", "content": ""}]}, "empty"),
         ({"max_tokens": None}, "max_tokens"),

@@ -7,7 +7,7 @@ import pytest
 from openai.types import ErrorObject
 
 from mlxserve.core.errors import EngineUnavailableError, RequestFailedError
-from mlxserve.server import body
+from mlxserve.server import intake
 from mlxserve.server.chat import ChatOptions
 from mlxserve.server.completions import CompletionOptions
 from tests.server.support import CONTEXT_TOKENS, HELLO, STALL, wait_for
@@ -111,11 +111,11 @@ def test_a_body_saved_with_a_bom_is_read(api):
 
 
 def test_an_oversized_body(api):
-    assert "MiB" in error_of(api.http.post(CHAT, content=b" " * (body.MAX_BODY_BYTES + 1)), 413).message
+    assert "MiB" in error_of(api.http.post(CHAT, content=b" " * (intake.MAX_BODY_BYTES + 1)), 413).message
 
 
 def test_a_body_that_never_arrives(api, monkeypatch):
-    monkeypatch.setattr(body, "BODY_TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr(intake, "BODY_TIMEOUT_SECONDS", 0.05)
     with api.connect(CHAT, VALID, missing_bytes=1) as connection:
         assert connection.recv(12) == b"HTTP/1.1 408"
 

@@ -7,7 +7,7 @@ import pytest
 from mlxserve.core.errors import EngineUnavailableError
 from mlxserve.server import transport
 from tests.server import agents
-from tests.server.support import HELLO, STALL, wait_for
+from tests.server.support import HELLO, INFO, STALL, wait_for
 
 # Each route, a body for it, and what its keep-alive begins with.
 APIS = {
@@ -116,3 +116,26 @@ def test_a_client_that_leaves_during_a_silence_cancels_its_request(api, monkeypa
         wait_for(lambda: api.engine.running == 1)
         assert not stream or connection.recv(12) == b"HTTP/1.1 200"
     wait_for(lambda: api.engine.running == 0)
+
+
+@pytest.mark.parametrize("path", APIS)
+def test_a_stream_is_kept_alive_while_its_model_first_loads(api, monkeypatch, path):
+    monkeypatch.setattr(transport, "KEEP_ALIVE_SECONDS", 0.01)
+    api.engine.info, (body, keep_alive) = None, APIS[path]
+    with api.http.stream("POST", path, json=body | {"stream": True, "max_tokens": 999}) as response:
+        lines = response.iter_lines()
+        lines_through_silence(lines, keep_alive)
+        api.engine.info = INFO
+        assert any('" there"' in line for line in lines)
+    (request,) = api.engine.requests
+    assert len(request.prompt) + request.max_tokens == INFO.max_model_len
+
+
+def test_a_prompt_is_held_to_the_context_of_a_model_that_it_loads(api, monkeypatch):
+    async def load(arrived_at):
+        return INFO
+
+    api.engine.info = None
+    monkeypatch.setattr(api.engine, "describe", load)
+    response = api.http.post("/v1/completions", json={"prompt": [5] * INFO.max_model_len, "stream": True})
+    assert (response.status_code, response.json()["error"]["code"]) == (400, "context_length_exceeded")

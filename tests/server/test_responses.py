@@ -251,7 +251,6 @@ def test_the_engine_gets_the_same_request_as_from_a_chat(server, ours, chats):
             {"input": [{"role": "user", "content": [IMAGE]}]},
             r"input\[0\].content\[0\].*only text.*input_image",
         ),
-        ({"input": [{"type": "function_call_output", "output": [IMAGE]}]}, "only text"),
         ({"input": [{"type": "computer_call"}]}, "computer_call"),
         ({"input": []}, "empty"),
         ({"background": True}, "does not implement background"),

@@ -97,3 +97,18 @@ def test_tokenize_counts_tools_and_hosted_ones_are_left_out(qwen):
 def test_bad_tool_fields_say_what_is_wrong(qwen, fields, words):
     with pytest.raises(openai.BadRequestError, match=words):
         qwen.chat(**fields)
+
+
+@pytest.mark.parametrize("path", ["chat/completions", "responses", "messages"])
+def test_an_image_in_a_result_becomes_a_note(qwen, path):
+    def parts(image_type):
+        return [{"type": "text", "text": "Saved."}, {"type": image_type}]
+
+    result = {"type": "tool_result", "tool_use_id": "1", "content": parts("image")}
+    body = {
+        "chat/completions": {"messages": [*HELLO, {"role": "tool", "content": parts("image_url")}]},
+        "responses": {"input": [*HELLO, {"type": "function_call_output", "output": parts("input_image")}]},
+        "messages": {"messages": [*HELLO, {"role": "user", "content": [result]}], "max_tokens": 9},
+    }[path]
+    assert qwen.http.post(f"/v1/{path}", json=body).status_code == 200
+    assert "Saved.\n[The tool returned an image" in agents.prompt(qwen)

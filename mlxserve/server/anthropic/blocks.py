@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from mlxserve.server.body import Fields, by_type
+from mlxserve.server.history import without_media
 from mlxserve.text.reasoning import Effort
 
 
@@ -63,7 +64,9 @@ _ResultBlock = Annotated[
 
 class ToolResult(Fields):
     tool_use_id: str
-    content: Annotated[list[_ResultBlock], AS_BLOCKS] = Field([], fail_fast=True)
+    content: Annotated[list[_ResultBlock], AS_BLOCKS, BeforeValidator(without_media)] = Field(
+        [], fail_fast=True
+    )
     is_error: bool = False
 
 

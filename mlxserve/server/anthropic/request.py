@@ -11,7 +11,7 @@ from mlxserve.server.anthropic import blocks
 from mlxserve.server.body import Fields, by_type
 from mlxserve.server.errors import ApiError
 from mlxserve.server.history import History, ReplyOptions, leave_out_tool, unseal
-from mlxserve.server.options import MAX_STOP_CHARS, MAX_STOPS, Integer
+from mlxserve.server.options import MAX_MESSAGES, MAX_STOP_CHARS, MAX_STOPS, Integer
 from mlxserve.server.turn import Turn
 from mlxserve.text.grammar import JsonOutput
 from mlxserve.text.reasoning import Reasoning
@@ -80,7 +80,7 @@ class CountRequest(ReplyOptions):
         "thread": (),
     }
 
-    messages: list[blocks.InputMessage] = Field(min_length=1, fail_fast=True)
+    messages: list[blocks.InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Annotated[list[Annotated[blocks.Text, by_type({"text": blocks.Text})]], blocks.AS_BLOCKS] = Field(
         [], fail_fast=True
     )

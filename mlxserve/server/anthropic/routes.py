@@ -1,15 +1,13 @@
 """POST /v1/messages and /v1/messages/count_tokens"""
 
-import asyncio
-
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from mlxserve.server.anthropic.request import CountRequest, MessageRequest
 from mlxserve.server.anthropic.writer import MessageWriter
-from mlxserve.server.body import parse_body, read_body
+from mlxserve.server.body import parse_body
 from mlxserve.server.course import begin, reply
-from mlxserve.server.model import requested_model
+from mlxserve.server.model import received
 from mlxserve.server.turn import turn_job, turn_tokens
 from mlxserve.text.codec import TextCodec
 
@@ -29,9 +27,8 @@ async def create_message(request: Request) -> Response:
 
 async def count_tokens(request: Request) -> Response:
     """Needs no engine, so it loads none."""
-    body = await read_body(request)
-    model = await requested_model(request, body)
-    tokens = await asyncio.to_thread(
-        lambda: turn_tokens(parse_body(body, CountRequest).turn(), model.codec())
-    )
+    async with received(request) as (model, body):
+        tokens = await body.in_thread(
+            lambda data: turn_tokens(parse_body(data, CountRequest).turn(), model.codec())
+        )
     return JSONResponse({"input_tokens": len(tokens)})

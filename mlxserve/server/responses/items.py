@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from mlxserve.server.body import Fields, by_type
-from mlxserve.server.history import History, unseal
+from mlxserve.server.history import History, unseal, without_media
 from mlxserve.server.messages import parse_arguments
 from mlxserve.server.responses.tools import CUSTOM_ARGUMENT, AnyTool, flat_name
 
@@ -61,7 +61,7 @@ class _CustomCall(_Call):
 
 class _CallOutput(Fields):
     call_id: str = ""
-    output: _Content
+    output: Annotated[_Content, BeforeValidator(without_media)]
 
 
 class AdditionalTools(Fields):

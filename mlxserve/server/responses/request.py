@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from mlxserve.server.body import Fields, by_type
 from mlxserve.server.errors import ApiError
 from mlxserve.server.history import History, ReplyOptions
-from mlxserve.server.options import Integer, StreamOptions
+from mlxserve.server.options import MAX_MESSAGES, MAX_TOOLS, Integer, StreamOptions
 from mlxserve.server.responses.items import Item, add_item, as_items
 from mlxserve.server.responses.tools import AnyTool, BuiltInTool, Offer
 from mlxserve.server.transport import Json
@@ -18,6 +18,8 @@ from mlxserve.text.reasoning import Effort, Reasoning
 from mlxserve.text.template import Conversation
 from mlxserve.text.tools import ToolChoice
 
+# An answer may be three items: its reasoning, its text and a call.
+_MAX_ITEMS = 2 * MAX_MESSAGES
 # Open models have no such setting, but they follow instructions.
 _VERBOSITY_INSTRUCTIONS = {"low": "Keep your answers brief.", "medium": "", "high": "Answer in full detail."}
 
@@ -82,7 +84,7 @@ _NAMED: dict[str, type[Fields]] = {"function": _Named, "custom": _Named}
 class _Allowed(Fields):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Annotated[_Named, by_type(_NAMED)]] = Field(min_length=1, max_length=1024)
+    tools: list[Annotated[_Named, by_type(_NAMED)]] = Field(min_length=1, max_length=MAX_TOOLS)
 
 
 _Choice = Annotated[
@@ -93,7 +95,7 @@ _Choice = Annotated[
 
 
 class Input(Fields):
-    input: Annotated[list[Item], BeforeValidator(as_items)] = Field([], fail_fast=True)
+    input: Annotated[list[Item], BeforeValidator(as_items)] = Field([], max_length=_MAX_ITEMS, fail_fast=True)
 
 
 class ResponseRequest(ReplyOptions, Input):
