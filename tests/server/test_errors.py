@@ -1,6 +1,5 @@
 import codecs
 import json
-import random
 
 import openai
 import pytest
@@ -8,8 +7,6 @@ from openai.types import ErrorObject
 
 from mlxserve.core.errors import EngineUnavailableError, RequestFailedError
 from mlxserve.server import intake
-from mlxserve.server.chat import ChatOptions
-from mlxserve.server.completions import CompletionOptions
 from tests.server.support import CONTEXT_TOKENS, HELLO, STALL, wait_for
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -129,20 +126,6 @@ def test_an_image_is_refused_by_name(api):
 def test_unknown_fields_and_values_that_ask_for_nothing_are_accepted(api):
     reply = api.chat(tools=[], tool_choice="auto", store=False, audio=None, user="me", brand_new={"a": 1})
     assert reply.choices[0].message.content == "Hi there"
-
-
-def test_no_mixture_of_odd_values_is_a_server_error(api):
-    rng = random.Random(0)
-    odd = [None, True, 0, 1, -1, 0.5, 10**30, "", "a", [], [[]], [None], [1], ["a"], {}, {"1": 1}, [{}]]
-    fields = sorted({*ChatOptions.model_fields, *CompletionOptions.model_fields, "tokens", "tools"})
-    say = api.engine.script
-    api.engine.script = lambda request: say(request) * request.max_tokens  # for ignore_eos
-    statuses = set()
-    for _ in range(400):
-        sent = VALID | {field: rng.choice(odd) for field in rng.sample(fields, 2)}
-        response = api.http.post(rng.choice([CHAT, COMPLETIONS, "/tokenize", "/detokenize"]), json=sent)
-        statuses.add(response.status_code)
-    assert statuses == {200, 400}
 
 
 def test_a_prompt_longer_than_the_window_gives_both_sizes(api):

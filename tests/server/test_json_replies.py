@@ -136,7 +136,7 @@ def test_a_chain_of_references_cannot_overflow_the_stack(api):
 
     assert allows(grammar_for(api, chain(300)), "[[[]]]", load=smollm_assets)
     with pytest.raises(openai.BadRequestError, match="too many definitions"):
-        api.chat(response_format=chain(3000))
+        api.chat(response_format=chain(2100))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import json
 import openai
 import pytest
 
+from tests.server import agents
 from tests.server.support import HELLO, streamed
 from tests.text.families import tool, written
 
