@@ -13,6 +13,7 @@ from mlxserve.core.ledger import Snapshot
 from mlxserve.core.wire import Progress
 from mlxserve.server.access import Access
 from mlxserve.server.app import create_app
+from mlxserve.server.connection import Connection
 from mlxserve.server.model import ServedModel
 from mlxserve.supervisor.supervisor import Supervisor
 from mlxserve.text.codec import TextCodec
@@ -109,6 +110,7 @@ class Service:
                 await asyncio.to_thread(model.codec)
         config = uvicorn.Config(
             create_app(self._models, self._memory, self._access),
+            http=Connection,
             log_config=None,
             access_log=False,
             lifespan="off",
