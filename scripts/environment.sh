@@ -27,6 +27,13 @@ pip_install() {
         fail "pip could not install the packages; its message is above. Check the network and run this again."
 }
 
+# Installs exactly these packages. uv is several times as quick, but pip may be set up for a mirror that it lacks.
+install_exactly() {
+    if ! command -v uv >/dev/null || ! uv pip install --quiet --python "$venv/bin/python" --no-deps "$@" >&2 </dev/null; then
+        pip_install --no-deps "$@"
+    fi
+}
+
 # once NAME FINGERPRINT COMMAND...: runs COMMAND unless it has already succeeded for this fingerprint.
 once() {
     local stamp="$venv/.$1" fingerprint="$2"
@@ -47,7 +54,7 @@ prepare_environment() {
         "$python" -m venv --clear "$venv" >&2 ||
             fail "could not make a virtual environment. On Debian or Ubuntu, install python3-venv."
     fi
-    once dependencies "$(cksum <"$root/requirements.lock")" pip_install --no-deps -r "$root/requirements.lock"
+    once dependencies "$(cksum <"$root/requirements.lock")" install_exactly -r "$root/requirements.lock"
     # The folder and the compiler count too: the install points at one, and builds the kernels with the other.
     local sources
     sources=$(find "$root/pyproject.toml" "$root/setup.py" "$root/cpu_kernels" -type f -exec cksum {} + | sort | cksum)
