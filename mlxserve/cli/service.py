@@ -8,6 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 import uvicorn
 
+from mlxserve.cli.quiet_server import QuietServer
 from mlxserve.cli.summary import log_activity
 from mlxserve.core.ledger import Snapshot
 from mlxserve.core.wire import Progress
@@ -38,7 +39,7 @@ class Service:
         self._listener = listener
         self._access = access
         self._on_progress = on_progress
-        self._server: uvicorn.Server | None = None
+        self._server: QuietServer | None = None
         self._ready: Future[None] = Future()
         self._draining: Future[None] = Future()
         self._stop: Future[None] = Future()
@@ -82,7 +83,7 @@ class Service:
         engines.cancel()
         await asyncio.wait([engines])
         if self._server is not None:
-            self._server.should_exit = True
+            self._server.stop()
             await asyncio.wait([http])
         for task in done:
             task.result()
@@ -117,7 +118,7 @@ class Service:
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
-        self._server = uvicorn.Server(config)
+        self._server = QuietServer(config)
         announcing = asyncio.create_task(self._announce(loaded))
         await self._server.serve([self._listener])
         announcing.cancel()
