@@ -15,9 +15,9 @@ def smaller_budget(settings: EngineSettings, info: EngineInfo, held_tokens: int)
     """Halves the step, and so its scratch, and lowers the pool's cap. The context is the last to give way."""
     # A pool that was hardly in use says nothing about how much memory there is.
     was_in_use = held_tokens > _KEPT_SHARE * info.max_model_len
-    tokens = int(held_tokens * _KEPT_SHARE) if was_in_use else info.kv_capacity_tokens // 2
+    tokens = int(_KEPT_SHARE * (held_tokens if was_in_use else info.kv_capacity_tokens))
     is_one_context = info.kv_capacity_tokens < info.max_model_len + info.page_tokens
-    if was_in_use and is_one_context and info.max_model_len > _LEAST_CONTEXT_TOKENS:
+    if is_one_context and info.max_model_len > _LEAST_CONTEXT_TOKENS:
         # The engine then takes the context that the pool holds.
         tokens, settings = max(tokens, _LEAST_CONTEXT_TOKENS), replace(settings, max_model_len=None)
     else:

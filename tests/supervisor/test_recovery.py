@@ -183,10 +183,10 @@ def test_running_out_of_memory_lowers_the_pool_and_only_then_the_context(stage):
 
     async def scenario(supervisor, engines):
         info, seen = INFO, []
-        for held_tokens in (2048, 8192, 2048):
+        for held_tokens in (2048, 8192, 4096):
             info = await run_out(engines, info, held_tokens)
             seen.append((info.kv_capacity_tokens, info.max_model_len, info.max_step_tokens))
-        assert seen == [(32768, 4096, 1024), (6144, 4096, 512), (4096, 4096, 256)]
+        assert seen == [(49152, 4096, 1024), (6144, 4096, 512), (4096, 4096, 256)]
         too_long = await ask(supervisor, 1, 4000)
         info = await run_out(engines, info, 4096)
         await engines[-1].say(info)
