@@ -69,8 +69,10 @@ def run(channel: Channel) -> None:
     gc.collect()
     gc.freeze()
     channel.send(info)
-    with contextlib.closing(engine), contextlib.closing(Intake(engine, grammars)) as intake:
+    with contextlib.closing(Intake(engine, grammars)) as intake, contextlib.suppress(ConnectionError):
         serve(engine, intake, channel)
+    # Not after a fault, when pages may hold what a failed step left in them.
+    engine.close()
 
 
 def main() -> None:

@@ -198,7 +198,7 @@ class Supervisor:
 
     def _note_ready(self, info: EngineInfo, load_seconds: float) -> None:
         if self._outage and self._last_death:
-            self._log(logging.INFO, f"The engine is back, with {len(self._demand)} requests to resume.")
+            self._log(logging.INFO, f"The engine is back. Requests to resume: {len(self._demand)}.")
         self.info, self.state, self._outage = info, "ready", None
         self._load_seconds, self._ready_at = load_seconds, time.monotonic()
         self._silence.end()

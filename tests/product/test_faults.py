@@ -77,7 +77,7 @@ def check_replies_outlast_a_kill_and_a_poisonous_neighbour(server):
             assert found == (texts, pytest.approx(logprobs, abs=1e-3), usage)
     wait_for(lambda: server.get("/health").is_success, "the restart")
     assert server.status()["restarts_total"] == 3
-    assert re.search("with [1-9] requests to resume", server.log)
+    assert re.search("Requests to resume: [1-9]", server.log)
 
 
 def check_the_budget_shrinks(server):
