@@ -39,7 +39,8 @@ class FrontShare:
         while not self._leaving.is_set():
             if system.resident_bytes() > self._tenant.entry.fixed_bytes:
                 system.release_freed_memory()
-            if self._tenant.hold_fixed(ceil_div(system.resident_bytes(), _STEP_BYTES) * _STEP_BYTES):
+            is_held = self._tenant.hold_fixed(ceil_div(system.resident_bytes(), _STEP_BYTES) * _STEP_BYTES)
+            if is_held and self._tenant.entry.since:
                 self._tenant.update(since=0)
             self._leaving.wait(_UPDATE_EVERY_SECONDS)
         self._tenant.leave()
