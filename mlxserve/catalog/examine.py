@@ -9,8 +9,8 @@ from gguf import LlamaFileType
 
 from mlxserve.catalog.local import LocalModel
 from mlxserve.checkpoint.checkpoint import TensorEntry
-from mlxserve.checkpoint.config import parse_config
 from mlxserve.checkpoint.files import read_json
+from mlxserve.checkpoint.foreign.config import ForeignConfig, parse_any_config
 from mlxserve.checkpoint.gguf.byte_level import read_pre_tokenizer
 from mlxserve.checkpoint.gguf.config import read_architecture, read_config
 from mlxserve.checkpoint.gguf.parts import read_parts
@@ -31,7 +31,7 @@ def examine(model: LocalModel) -> Findings:
     try:
         if model.problem and model.format == "safetensors":
             # Finishing the download is no remedy for an architecture that we lack.
-            parse_config(read_json(model.path / "config.json"), str(model.path / "config.json"))
+            parse_any_config(read_json(model.path / "config.json"), str(model.path / "config.json"))
         if model.problem:
             return Findings(problem=model.problem)
         return Findings(_gguf_type(model.path) if model.format == "gguf" else _safetensors_type(model.path))
@@ -54,10 +54,13 @@ def _gguf_type(path: Path) -> str | None:
 
 def _safetensors_type(folder: Path) -> str | None:
     values = read_json(folder / "config.json")
-    config = parse_config(values, str(folder / "config.json"))
+    config = parse_any_config(values, str(folder / "config.json"))
     tensors = read_tensor_table(folder)
     if bits := (values.get("quantization") or {}).get("bits"):
         return f"{bits}-bit"
+    if isinstance(config, ForeignConfig):
+        method = (values.get("quantization_config") or {}).get("quant_method")
+        return method.upper() if method else _main_type(tensors.values())
     return "FP8" if config.fp8_block else _main_type(tensors.values())
 
 

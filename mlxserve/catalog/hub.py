@@ -17,9 +17,9 @@ from mlxserve.catalog.local import REQUIRED_FILES
 from mlxserve.catalog.snapshot import Snapshot
 from mlxserve.catalog.transfer import RemoteFile, fill
 from mlxserve.catalog.variants import choose_variant, find_variants
-from mlxserve.checkpoint.config import parse_config
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.files import read_json
+from mlxserve.checkpoint.foreign.config import parse_any_config
 from mlxserve.checkpoint.gguf.config import read_architecture
 from mlxserve.checkpoint.safetensors import INDEX_FILE, SINGLE_FILE, shard_names
 from mlxserve.core.errors import UserError
@@ -86,7 +86,7 @@ class _Listing:
 
 
 def download(repo_id: str, tag: str | None, report: Callable[[Progress], None]) -> Path:
-    """Fetches what the cache lacks or holds damaged. Returns what `open_checkpoint` takes."""
+    """Fetches what the cache lacks or holds damaged. Returns what `open_model` takes."""
     with _explained(repo_id):
         listing = _Listing(repo_id)
         cache = repo_cache(repo_id)
@@ -106,7 +106,7 @@ def fetch_headers(repo_id: str, tag: str | None, folder: Path) -> Path:
         listing = _Listing(repo_id)
         if (parts := _gguf_parts(listing, tag)) is None:
             fill(folder / "config.json", listing.file("config.json"), lambda done_bytes: None)
-            parse_config(read_json(folder / "config.json"), f"{repo_id}/config.json")
+            parse_any_config(read_json(folder / "config.json"), f"{repo_id}/config.json")
             return folder
         for name in parts:
             file, path = listing.file(name), folder / Path(name).name
@@ -135,7 +135,7 @@ def _refuse_architecture(listing: _Listing) -> None:
 def _fetch_safetensors(listing: _Listing, snapshot: Snapshot) -> Path:
     config, *small = map(listing.file, (*REQUIRED_FILES, *sorted(listing.sizes.keys() & _OPTIONAL_FILES)))
     # An architecture that we cannot run is refused before its weights are fetched.
-    parse_config(read_json(snapshot.fetch_quietly(config)), f"{listing.repo_id}/config.json")
+    parse_any_config(read_json(snapshot.fetch_quietly(config)), f"{listing.repo_id}/config.json")
     if INDEX_FILE in listing.sizes:
         snapshot.fetch_quietly(listing.file(INDEX_FILE))
     shards = [SINGLE_FILE] if SINGLE_FILE in listing.sizes else shard_names(snapshot.folder)

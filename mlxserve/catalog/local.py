@@ -20,7 +20,7 @@ class LocalModel:
     source: Source
     format: Literal["safetensors", "gguf"]
     path: Path
-    """What `open_checkpoint` takes."""
+    """What `open_model` takes."""
     size_bytes: int
     problem: str | None = None
     """Why it cannot run, as far as is known without opening its weights."""

@@ -29,7 +29,7 @@ _HUB_NAME = re.compile(
 
 
 def locate(model: str, report: Callable[[Progress], None], refresh: bool = False) -> Path:
-    """What `open_checkpoint` takes. A cached model needs no network, unless `refresh` asks the hub anyway."""
+    """What `open_model` takes. A cached model needs no network, unless `refresh` asks the hub anyway."""
     return _locate(model, lambda repo_id, tag, cached: _download(repo_id, tag, cached, report), refresh)
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from mlxserve.core.budget import context_limit
 from mlxserve.core.limits import Limits
 from mlxserve.core.units import ceil_div
 
@@ -22,3 +23,13 @@ def with_state(limits: Limits, state_bytes: int, page_bytes: int, free_bytes: in
     )
     # One more, for the copy that a snapshot makes.
     return limits, (limits.max_num_seqs + 1) * state_bytes
+
+
+def served_context(
+    limits: Limits, model_tokens: int, requested_tokens: int | None, capacity_pages: int
+) -> int:
+    """By default it leaves room for a snapshot, without which a long conversation is read anew each turn."""
+    needs_room = requested_tokens is None and limits.has_state and limits.prefix_caching
+    if needs_room and 2 * limits.snapshot_pages <= capacity_pages:
+        capacity_pages -= limits.snapshot_pages
+    return context_limit(model_tokens, requested_tokens, capacity_pages * limits.page_tokens)

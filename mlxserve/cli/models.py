@@ -6,7 +6,7 @@ import shlex
 
 from mlxserve.catalog.listing import ListedModel, list_models
 from mlxserve.catalog.locate import locate
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import open_model
 from mlxserve.cli import logs
 from mlxserve.cli.progress import ProgressDisplay
 from mlxserve.cli.terminal import inert, table
@@ -18,7 +18,7 @@ _HEADINGS = ("NAME", "SOURCE", "FORMAT", "SIZE", "RUNS")
 def pull_model(model: str) -> None:
     logs.log_to_terminal()
     with ProgressDisplay() as progress:
-        checkpoint = open_checkpoint(locate(model, progress, refresh=True))
+        checkpoint = open_model(locate(model, progress, refresh=True))
     print(inert(f"{model} is ready, in {checkpoint.path}"))
     print(inert(f"Start it with: mlxserve run {shlex.quote(model)}"))
 

@@ -12,6 +12,7 @@ from mlxserve.supervisor.client import EngineClient
 logger = logging.getLogger(__name__)
 
 _ACTIVITY_EVERY_SECONDS = 5
+_NEXT_LINE = "\n" + " " * 10
 
 
 def startup_summary(models: Mapping[str, EngineInfo | None], url: str) -> str:
@@ -31,9 +32,11 @@ def _model_rows(name: str, info: EngineInfo) -> dict[str, str]:
     return {
         "Model": name,
         "Back end": f"{info.backend} on {info.device}: {', '.join(info.notes)}",
+        "Runner": _NEXT_LINE.join(info.runner),
         "Weights": f"{format_size(info.weights_bytes)}, of a budget of {format_size(info.limit_bytes)}",
-        "Converted": f"\n{'':<10}".join(info.conversions),
+        "Converted": _NEXT_LINE.join(info.conversions),
         "KV cache": f"grows on demand to {capacity}",
+        "Disk": info.disk_cache,
         "Context": f"{info.context_tokens(1):,} tokens for 1 client, {info.context_tokens(8):,} each for 8",
     }
 

@@ -23,7 +23,9 @@ class Served:
     model_tokens: int
     """The context that the model was made for."""
     embedding_size: int
+    """0 if it gives no embeddings."""
     backend: str
+    runner: tuple[str, ...]
     notes: tuple[str, ...]
     conversions: tuple[str, ...]
     layout: tuple[object, ...]

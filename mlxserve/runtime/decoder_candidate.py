@@ -6,10 +6,11 @@ from dataclasses import replace
 from mlxserve import system
 from mlxserve.checkpoint.checkpoint import Checkpoint
 from mlxserve.checkpoint.footprint import Footprint, estimate_footprint
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import open_draft
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.step import Runner
+from mlxserve.core.units import format_size
 from mlxserve.core.wire import Progress
 from mlxserve.runtime.backend import Backend
 from mlxserve.runtime.candidate import Report, Served
@@ -24,7 +25,7 @@ from mlxserve.runtime.scratch import measure_scratch_bytes
 class DecoderCandidate:
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, device: DeviceInfo) -> None:
         self._checkpoint = checkpoint
-        self._draft = open_checkpoint(settings.draft_model_path) if settings.draft_model_path else None
+        self._draft = open_draft(settings.draft_model_path) if settings.draft_model_path else None
         self._settings = settings
         self._device = device
         self.files = identify_files(checkpoint.path, {entry.path for entry in checkpoint.tensors.values()})
@@ -68,6 +69,7 @@ class DecoderCandidate:
             model_tokens=checkpoint.config.max_position_embeddings,
             embedding_size=checkpoint.config.hidden_size,
             backend=backend.ops.backend,
+            runner=_describe_runner(checkpoint.config.state_bytes, footprint.limits.max_num_seqs),
             notes=_notes(backend, settings, footprint.limits.has_state),
             conversions=served.conversions,
             layout=(backend.ops.backend, str(backend.ops.kv_dtype)),
@@ -79,6 +81,11 @@ class DecoderCandidate:
         return estimate_footprint(
             checkpoint.config, checkpoint.tensors, settings, self._device, draft_headers
         )
+
+
+def _describe_runner(state_bytes: int, max_num_seqs: int) -> tuple[str, ...]:
+    state = f"each request and each snapshot holds {format_size(state_bytes)} of state"
+    return (f"paged, for up to {max_num_seqs} requests at once", *[state] * bool(state_bytes))
 
 
 def _notes(backend: Backend, settings: EngineSettings, has_state: bool) -> tuple[str, ...]:

@@ -8,21 +8,26 @@ import mlx.core as mx
 
 from mlxserve import system
 from mlxserve.checkpoint.footprint import Footprint, shared_budget
-from mlxserve.checkpoint.formats import open_checkpoint
-from mlxserve.core.budget import context_limit, memory_limit_bytes
+from mlxserve.checkpoint.foreign.checkpoint import ForeignCheckpoint, open_model
+from mlxserve.checkpoint.state_sizes import served_context
+from mlxserve.core.budget import memory_limit_bytes
 from mlxserve.core.elastic import ElasticEngine, Surroundings
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo, EngineInfo
 from mlxserve.runtime.admission import Admission, warn_if_crowded
 from mlxserve.runtime.candidate import Candidate, Report
+from mlxserve.runtime.compat_candidate import CompatCandidate
 from mlxserve.runtime.decoder_candidate import DecoderCandidate
 from mlxserve.runtime.device import Device
-from mlxserve.runtime.disk_cache import open_disk
+from mlxserve.runtime.disk_cache import describe_disk, open_disk
 from mlxserve.runtime.grammar import Grammars
 
 
 def open_candidate(settings: EngineSettings, device: DeviceInfo) -> Candidate:
-    return DecoderCandidate(open_checkpoint(settings.model_path), settings, device)
+    checkpoint = open_model(settings.model_path)
+    if isinstance(checkpoint, ForeignCheckpoint):
+        return CompatCandidate(checkpoint, settings, device)
+    return DecoderCandidate(checkpoint, settings, device)
 
 
 def start_engine(
@@ -46,13 +51,15 @@ def start_engine(
     capacity_pages = shared_budget([footprint, *siblings], limit_bytes).capacity_pages(
         shape, settings.memory.kv_bytes, device.info
     )
-    capacity_tokens = capacity_pages * shape.page_tokens
-    max_model_len = context_limit(served.model_tokens, settings.max_model_len, capacity_tokens)
+    max_model_len = served_context(
+        footprint.limits, served.model_tokens, settings.max_model_len, capacity_pages
+    )
     admission.wait_for_room(footprint)
     admission.mention_neighbours(footprint, capacity_pages)
 
     unwired_because = device.cannot_wire or (None if settings.wire else "--no-wire")
     runner, grammars = served.new_runner(_after_resize(footprint, None if unwired_because else device))
+    settings = replace(settings, prefix_caching=footprint.limits.prefix_caching)
     disk = open_disk(settings, candidate.files, list(served.layout), shape.page_bytes, limit_bytes)
     engine = ElasticEngine(
         runner,
@@ -68,13 +75,15 @@ def start_engine(
         pid=os.getpid(),
         backend=served.backend,
         device=device.info.name,
+        runner=served.runner,
+        disk_cache=describe_disk(settings),
         notes=notes,
         conversions=served.conversions,
         limit_bytes=admission.tenant.snapshot.limit_bytes,
         weights_bytes=served.weights_bytes,
         scratch_bytes=footprint.scratch_bytes,
         kv_bytes_per_token=shape.bytes_per_token,
-        kv_capacity_tokens=capacity_tokens,
+        kv_capacity_tokens=capacity_pages * shape.page_tokens,
         page_tokens=shape.page_tokens,
         max_model_len=max_model_len,
         max_num_seqs=footprint.limits.max_num_seqs,

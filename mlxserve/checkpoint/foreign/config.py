@@ -1,0 +1,113 @@
+"""Decides whether a config goes to mlx-lm, and puts it in the words that mlx-lm's classes read.
+
+Those classes pass over keys that they do not know, so a newer spelling would give a wrong model in silence.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mlxserve.checkpoint.config import MODEL_TYPES, ModelConfig, parse_config
+from mlxserve.checkpoint.fields import Fields, UnsupportedError
+from mlxserve.checkpoint.foreign.architectures import module_for
+from mlxserve.checkpoint.hybrid import HYBRID_TYPES
+
+_QUANTISATIONS = ("awq", "bitnet", "compressed-tensors", "fp8", "modelopt", "mxfp4", "mxfp8")
+_ROPE, _WINDOW = ("rope_scaling", "rope_parameters"), ("use_sliding_window", "layer_types")
+# For our own architectures: the options that we refuse and mlx-lm's class serves. Where a class has no
+# window, the context ends at the window, within which it changes nothing.
+_SERVED_OPTIONS = {
+    "llama": (*_ROPE, *_WINDOW, "rope_traditional"),
+    "qwen2": (*_ROPE, *_WINDOW, "rope_traditional"),
+    "qwen3": (*_ROPE, *_WINDOW),
+    "qwen3_moe": _WINDOW,
+    "granitemoe": _ROPE,
+    **dict.fromkeys(HYBRID_TYPES, ("attention_bias",)),
+}
+
+
+@dataclass(frozen=True)
+class ForeignConfig:
+    module: str
+    """Under mlx_lm/models."""
+    values: Mapping[str, Any]
+    origin: str
+    reason: str
+    """What our own decoder lacks."""
+
+    @property
+    def text_values(self) -> Mapping[str, Any]:
+        """A model that also sees or hears keeps its language model's settings apart."""
+        return {**self.values, **(self.values.get("text_config") or {})}
+
+
+def parse_any_config(values: Mapping[str, Any], origin: str) -> ModelConfig | ForeignConfig:
+    fields = Fields(values, origin)
+    try:
+        # A file that brings its own classes may mean something else by a name that we know.
+        if not fields.get("model_file"):
+            return parse_config(values, origin)
+    except UnsupportedError as refusal:
+        return _foreign(fields, values, refusal.what)
+    raise fields.unsupported("a model that needs its own Python code (model_file)")
+
+
+def _foreign(fields: Fields, values: Mapping[str, Any], reason: str) -> ForeignConfig:
+    model_type, class_names = fields.text("model_type"), fields.get("architectures")
+    module = module_for(model_type, class_names if isinstance(class_names, list) else [class_names])
+    if module is None:
+        raise fields.unsupported(
+            reason, "Neither mlxserve nor mlx-lm has it: choose a model of a type in docs/models.md."
+        )
+    method = fields.section("quantization_config").get("quant_method")
+    if method not in (None, *_QUANTISATIONS) and not fields.get("quantization"):
+        raise fields.unsupported(
+            f"{method} quantisation",
+            "Use a GGUF file, an mlx-community conversion, or the unquantised model with --quantize.",
+        )
+    config = ForeignConfig(module, _translated(fields, values, module), fields.origin, reason)
+    if model_type in MODEL_TYPES:
+        _refuse_ignored_options(config, model_type, keeps_scheme=method == "fp8")
+    return config
+
+
+def _refuse_ignored_options(config: ForeignConfig, model_type: str, keeps_scheme: bool) -> None:
+    """Whatever our decoder still refuses once the served options are gone, mlx-lm's class would ignore."""
+    served = {*_SERVED_OPTIONS[model_type], "text_config", "quantization"}
+    served |= set() if keeps_scheme else {"quantization_config"}
+    rest = {key: value for key, value in config.text_values.items() if key not in served}
+    ours = parse_config(rest | {"model_type": model_type}, config.origin)
+    if model_type == "qwen3_moe" and ours.rope.kind != "default":
+        raise UnsupportedError(config.origin, f"RoPE scaling with {config.reason}", "Remove rope_scaling.")
+
+
+def _translated(fields: Fields, values: Mapping[str, Any], module: str) -> dict[str, Any]:
+    rope = fields.section("rope_parameters")
+    added: dict[str, Any] = {}
+    if module in ("gemma3", "gemma3_text"):
+        added["rope_local_base_freq"] = rope.section("sliding_attention").get("rope_theta")
+        added["sliding_window_pattern"] = _window_pattern(fields)
+        added["max_position_embeddings"] = 131072  # Google's configs leave out transformers' default
+        rope = rope.section("full_attention")
+    if module == "gpt2":
+        added["n_ctx"] = fields.get("n_positions")
+    added |= {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    if rope.get("rope_type", rope.get("type", "default")) != "default":
+        scaling = values["rope_parameters"]
+        scaling = scaling.get("full_attention", scaling)
+        added["rope_scaling"] = {"type": rope.get("rope_type"), **scaling}
+    if fields.get("text_config"):
+        inner = fields.section("text_config")
+        values = {**values, "text_config": _translated(inner, values["text_config"], module)}
+        added["vocab_size"] = inner.get("vocab_size")
+    return {**values, **{k: v for k, v in added.items() if v is not None and values.get(k) is None}}
+
+
+def _window_pattern(fields: Fields) -> int | None:
+    """Gemma 3's class knows only that every nth layer sees the whole context."""
+    if not isinstance(kinds := fields.get("layer_types"), list):
+        return None
+    full = [index for index, kind in enumerate(kinds) if kind == "full_attention"]
+    if not full or full != list(range(full[0], len(kinds), full[0] + 1)):
+        raise fields.unsupported("layer_types without full attention at regular intervals")
+    return full[0] + 1

@@ -1,0 +1,129 @@
+"""Builds one of mlx-lm's models with nothing evaluated: no weight is read until it is needed."""
+
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten, tree_unflatten
+
+from mlxserve.checkpoint.foreign.asking import Recipe
+from mlxserve.checkpoint.weight_sizes import group_size_for, quantised_twice
+from mlxserve.compat import library
+from mlxserve.compat.cpu_layers import is_packable
+from mlxserve.compat.mending import mend_rope, mended_weights
+from mlxserve.compat.modules import is_experts, replace_module
+
+_FLOAT_NAMES = ("bfloat16", "float16", "float32")
+
+
+def build_stored(recipe: Recipe) -> Any:
+    """As the files have it, or with no files, as they would."""
+    if not mx.metal.is_available():
+        # On a CPU, MLX compiles by calling a C++ compiler, which takes seconds and may be missing.
+        mx.disable_compile()
+    config, values = recipe.config, dict(recipe.config.values)
+    # load_model reads a folder. This one holds only what we have checked, and so no code.
+    with tempfile.TemporaryDirectory(prefix="mlxserve-") as folder, library.explained(config.origin, "build"):
+        architecture = library.module(f"models.{config.module}")
+
+        def new_model(arguments: Any) -> Any:
+            model = architecture.Model(arguments)
+            sanitize = getattr(model, "sanitize", dict)
+            model.sanitize = lambda weights: weights and sanitize(mended_weights(config.module, weights))
+            return model
+
+        if not recipe.shards:
+            values |= {"quantization": None, "quantization_config": None}
+        Path(folder, "config.json").write_text(json.dumps(values))
+        for number, shard in enumerate(recipe.shards):
+            Path(folder, f"model-{number}.safetensors").symlink_to(shard)
+        model, _ = library.module("utils").load_model(
+            Path(folder),
+            lazy=True,
+            strict=bool(recipe.shards),
+            get_model_classes=lambda config: (new_model, architecture.ModelArgs),
+        )
+        del model.__dict__["sanitize"]  # the cycle would keep weights alive that have been packed
+        mend_rope(model, config)
+        if not recipe.shards:
+            _assume_storage(model, config.text_values)
+    return model
+
+
+def build(recipe: Recipe) -> tuple[Any, mx.Dtype]:
+    """As it will run, and the type of its activations."""
+    model = build_stored(recipe)
+    if recipe.quantize_bits:
+        _quantize(model, recipe.quantize_bits, Path(recipe.config.origin).parent)
+    stored = _main_float_type(model)
+    if recipe.dtype != "auto":
+        dtype: mx.Dtype = getattr(mx, recipe.dtype)
+    elif recipe.is_gpu:
+        dtype = mx.bfloat16 if stored == mx.float32 else stored
+    else:
+        dtype = mx.float32
+    # Left to itself, a checkpoint keeps the few tensors that its makers saved in float32.
+    if dtype != stored or dtype == mx.float32:
+        packed = {path for path, each in model.named_modules() if recipe.on_cpu_kernels and is_packable(each)}
+        cast(model, dtype, packed)
+    return model, dtype
+
+
+def cast(model: Any, dtype: mx.Dtype, kept_modules: set[str]) -> None:
+    may_cast = getattr(model, "cast_predicate", lambda name: True)
+    cast_arrays = [
+        (name, array.astype(dtype))
+        for name, array in parameters(model).items()
+        if mx.issubdtype(array.dtype, mx.floating)
+        and may_cast(name)
+        and name.rpartition(".")[0] not in kept_modules
+    ]
+    if cast_arrays:
+        model.update(tree_unflatten(cast_arrays))
+
+
+def parameters(module: Any) -> dict[str, mx.array]:
+    return dict(tree_flatten(module.parameters()))
+
+
+def _main_float_type(model: Any) -> mx.Dtype:
+    sizes: Counter[str] = Counter()
+    for array in parameters(model).values():
+        sizes[str(array.dtype).rpartition(".")[2]] += array.size
+    dtype: mx.Dtype = getattr(mx, max(_FLOAT_NAMES, key=sizes.__getitem__))
+    return dtype
+
+
+def _quantizable(model: Any) -> Iterator[tuple[str, Any]]:
+    return ((path, each) for path, each in model.named_modules() if hasattr(each, "to_quantized"))
+
+
+def _quantize(model: Any, bits: int, origin: Path) -> None:
+    if any(hasattr(each, "bits") for _, each in model.named_modules()):
+        raise quantised_twice(origin)
+    # A class may keep its routers and the like at a higher precision.
+    advise = getattr(model, "quant_predicate", None) or (lambda path, module: True)
+    for path, each in _quantizable(model):
+        if (group_size := group_size_for(each.weight.shape[-1])) and (advice := advise(path, each)):
+            own_bits = advice.get("bits", bits) if isinstance(advice, dict) else bits
+            replace_module(model, path, each.to_quantized(group_size=group_size, bits=own_bits))
+
+
+def _assume_storage(model: Any, values: Mapping[str, Any]) -> None:
+    name = values.get("dtype") or values.get("torch_dtype")
+    cast(model, getattr(mx, name if name in _FLOAT_NAMES else "float32"), set())
+    scheme = values.get("quantization") or values.get("quantization_config") or {}
+    is_mxfp4 = scheme.get("quant_method") == "mxfp4"
+    if is_mxfp4:
+        scheme = {"bits": 4, "group_size": 32, "mode": "mxfp4"}
+    for path, each in _quantizable(model):
+        own = scheme.get(path, scheme)
+        if not isinstance(own, dict) or not own.get("bits") or (is_mxfp4 and not is_experts(each)):
+            continue
+        if each.weight.shape[-1] % (group_size := own.get("group_size", 64)) == 0:
+            quantized = each.to_quantized(group_size, own["bits"], mode=own.get("mode", "affine"))
+            replace_module(model, path, quantized)

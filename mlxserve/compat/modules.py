@@ -1,0 +1,43 @@
+"""Puts things of ours in the place of a model's modules."""
+
+from typing import Any
+
+
+class StandIn:
+    """Whatever else a model asks of the module, such as its weight's type, the module still answers."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._module[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._module
+
+
+def module_at(model: Any, path: str) -> Any:
+    for name in filter(None, path.split(".")):
+        model = model[int(name) if isinstance(model, list) else name]
+    return model
+
+
+def replace_module(model: Any, path: str, replacement: Any) -> None:
+    parent_path, _, name = path.rpartition(".")
+    parent = module_at(model, parent_path)
+    parent[int(name) if isinstance(parent, list) else name] = replacement
+
+
+def is_experts(module: Any) -> bool:
+    return type(module).__name__.endswith("SwitchLinear")
+
+
+def is_embedding(module: Any) -> bool:
+    return hasattr(module, "as_linear")
+
+
+def is_matrix(module: Any) -> bool:
+    return getattr(module.get("weight"), "ndim", 0) > 1
