@@ -9,6 +9,14 @@ from mlxserve.core.errors import UserError
 _SHOWN_CHARACTERS = 200
 
 
+class UnsupportedError(UserError):
+    """The file is sound, and asks for something that we do not implement."""
+
+    def __init__(self, origin: str, what: str, remedy: str) -> None:
+        super().__init__(f"{origin}: {what} is not supported. {remedy}")
+        self.what = what
+
+
 class Fields:
     """One JSON object, or the metadata of a GGUF file."""
 
@@ -59,4 +67,4 @@ class Fields:
         )
 
     def unsupported(self, what: str, remedy: str = "Choose another model.") -> UserError:
-        return UserError(f"{self.origin}: {what} is not supported. {remedy}")
+        return UnsupportedError(self.origin, what, remedy)

@@ -113,7 +113,10 @@ def _shallow(
     loading = weight_sizes.Loading(element_bytes, on_cpu_kernels, settings.quantize_bits)
     weights_bytes, active_bytes = weight_sizes.weights_bytes(config, stored, loading)
 
-    limits = _limits(config, settings, device.is_gpu, on_stock_cpu)
+    limits = replace(
+        step_limits(config.max_position_embeddings, settings, device.is_gpu, on_stock_cpu),
+        even_depth_tokens=_even_depth_tokens(config),
+    )
     kv_bytes_per_token = config.kv_bytes_per_token(element_bytes)
     if settings.kv_cache_dtype == "int8":
         kv_bytes_per_token = 2 * config.paged_layers * config.kv_heads * (config.head_size + FLOAT32_BYTES)
@@ -129,11 +132,12 @@ def _shallow(
     else:
         scratch = mlx_scratch(config, limits, element_bytes, device.is_gpu, settings.kv_cache_dtype == "int8")
     scratch = replace(scratch, fixed_bytes=scratch.fixed_bytes + states_bytes)
+    engine_bytes, front_bytes = process_sizes(config.vocab_size)
     shallow = Footprint(
         weights_bytes=weights_bytes,
         scratch_bytes=scratch.fixed_bytes,
-        engine_process_bytes=_ENGINE_BASE_BYTES + _ENGINE_BYTES_PER_TOKEN * config.vocab_size,
-        front_process_bytes=_FRONT_BASE_BYTES + _FRONT_BYTES_PER_TOKEN * config.vocab_size,
+        engine_process_bytes=engine_bytes,
+        front_process_bytes=front_bytes,
         active_weights_bytes=active_bytes,
         shape=shape,
         limits=limits,
@@ -175,23 +179,28 @@ def _with_draft(
     ), scratch
 
 
-def _limits(config: ModelConfig, settings: EngineSettings, is_gpu: bool, on_stock_cpu: bool) -> Limits:
-    if settings.max_model_len is not None and settings.max_model_len > config.max_position_embeddings:
+def process_sizes(vocab_size: int) -> tuple[int, int]:
+    """Of the engine and of the front."""
+    engine_bytes = _ENGINE_BASE_BYTES + _ENGINE_BYTES_PER_TOKEN * vocab_size
+    return engine_bytes, _FRONT_BASE_BYTES + _FRONT_BYTES_PER_TOKEN * vocab_size
+
+
+def step_limits(model_tokens: int, settings: EngineSettings, is_gpu: bool, on_stock_cpu: bool) -> Limits:
+    if settings.max_model_len is not None and settings.max_model_len > model_tokens:
         raise UserError(
             f"--max-model-len {settings.max_model_len} is more than the model's "
-            f"{config.max_position_embeddings}. Lower it. If RoPE scaling lets this model go further, raise "
+            f"{model_tokens}. Lower it. If RoPE scaling lets this model go further, raise "
             "max_position_embeddings in its config too."
         )
     step_tokens = _GPU_STEP_TOKENS if is_gpu else _STOCK_CPU_STEP_TOKENS if on_stock_cpu else _CPU_STEP_TOKENS
     return Limits(
         page_tokens=settings.page_tokens,
-        max_model_len=settings.max_model_len or config.max_position_embeddings,
+        max_model_len=settings.max_model_len or model_tokens,
         max_num_seqs=settings.max_num_seqs,
         max_step_tokens=settings.max_step_tokens or max(step_tokens, settings.max_num_seqs),
         max_step_scored=_GPU_STEP_SCORED if is_gpu else _CPU_STEP_SCORED,
         prefix_caching=settings.prefix_caching,
         step_seconds=settings.step_seconds,
-        even_depth_tokens=_even_depth_tokens(config),
         lookup_guesses=settings.speculative == "ngram",
     )
 

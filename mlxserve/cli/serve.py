@@ -14,7 +14,12 @@ from typing import NoReturn
 from mlxserve.catalog.locate import locate
 from mlxserve.checkpoint.draft import check_draft
 from mlxserve.checkpoint.files import read_text
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import (
+    ForeignCheckpoint,
+    needs_own_decoder,
+    open_draft,
+    open_model,
+)
 from mlxserve.cli import logs
 from mlxserve.cli.defaults import default_model
 from mlxserve.cli.flags import ServerFlags
@@ -82,9 +87,11 @@ def _prepare(
     flags = choice.flags
     template = read_text(flags.chat_template) if flags.chat_template else None
     settings = settings_by_name[choice.name]
-    checkpoint = open_checkpoint(settings.model_path)
+    checkpoint = open_model(settings.model_path)
     if settings.draft_model_path:
-        check_draft(checkpoint, open_checkpoint(settings.draft_model_path))
+        if isinstance(checkpoint, ForeignCheckpoint):
+            raise needs_own_decoder("--draft-model", checkpoint.config)
+        check_draft(checkpoint, open_draft(settings.draft_model_path))
     parsers = (flags.reasoning_parser, flags.tool_call_parser)
     make_codec = functools.partial(TextCodec, checkpoint.text, template, *parsers)
     patience = Patience()
@@ -107,7 +114,7 @@ def _prepare(
 
 def _reread_codec(path: Path, template: str | None, *parsers: str | None) -> TextCodec:
     try:
-        return TextCodec(open_checkpoint(path).text, template, *parsers)
+        return TextCodec(open_model(path).text, template, *parsers)
     except UserError as error:
         raise EngineUnavailableError(str(error)) from None
 

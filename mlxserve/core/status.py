@@ -36,6 +36,9 @@ class EngineInfo:
     embedding_size: int = 0
     prefix_caching: bool = True
     max_step_tokens: int = 0
+    runner: tuple[str, ...] = ()
+    """Which one serves the model and what that costs, as lines of the start-up summary."""
+    disk_cache: str = ""
 
     @property
     def kv_capacity_bytes(self) -> int:

@@ -9,9 +9,9 @@ from pathlib import Path
 from mlxserve.core.budget import headroom_bytes
 from mlxserve.core.disk.disk import Disk
 from mlxserve.core.disk.files import PageFiles, cache_folder
-from mlxserve.core.disk.space import Space
+from mlxserve.core.disk.space import DEFAULT_MOST_BYTES, Space, bound_bytes, files_of, model_folders
 from mlxserve.core.settings import EngineSettings
-from mlxserve.core.units import MIB
+from mlxserve.core.units import MIB, format_size
 
 # The budget's headroom pays for pages on their way: about four buffers at the worst.
 _BUFFER_SHARE, _MOST_BUFFER_BYTES = 1 / 12, 64 * MIB
@@ -47,3 +47,18 @@ def open_disk(
         page_bytes,
         max(buffer_bytes // page_bytes, 1),
     )
+
+
+def describe_disk(settings: EngineSettings) -> str:
+    if settings.sharing.home is None or settings.swap_bytes == 0 or not settings.prefix_caching:
+        return "off"
+    folder = cache_folder(settings.sharing.home)
+    try:
+        bound = bound_bytes(folder, settings.swap_bytes, 0)
+        # What it holds counts as free, but is slow to add up.
+        if bound < (settings.swap_bytes or DEFAULT_MOST_BYTES):
+            used_bytes = sum(file.size_bytes for each in model_folders(folder) for file in files_of(each))
+            bound = bound_bytes(folder, settings.swap_bytes, used_bytes)
+    except OSError as error:
+        return f"{folder} cannot be used ({error.strerror})"
+    return f"keeps up to {format_size(bound)} of prompts in {folder}"

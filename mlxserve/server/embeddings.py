@@ -59,6 +59,9 @@ def _prepare(
     body: bytes, model: ServedModel, info: EngineInfo
 ) -> tuple[EmbeddingOptions, list[tuple[int, ...]]]:
     options = parse_body(body, EmbeddingOptions)
+    if not info.embedding_size:
+        message = "The compat runner, which serves this model, gives no embeddings. Use an embedding model."
+        raise ApiError(message, param="model")
     if (options.dimensions or 0) > info.embedding_size:
         message = f"dimensions is {options.dimensions}, and this model has {info.embedding_size}. Lower it."
         raise ApiError(message, param="dimensions")

@@ -1,27 +1,34 @@
 """What fits on a machine, by the arithmetic with which the server starts."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from mlxserve.catalog.locate import locate_headers
-from mlxserve.checkpoint.config import ModelConfig, parse_config
+from mlxserve.checkpoint.checkpoint import TensorEntry
+from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.files import read_json
 from mlxserve.checkpoint.footprint import Footprint, Headers, estimate_footprint, shared_budget
+from mlxserve.checkpoint.foreign.asking import ask_footprint
+from mlxserve.checkpoint.foreign.checkpoint import needs_own_decoder
+from mlxserve.checkpoint.foreign.config import ForeignConfig, parse_any_config
 from mlxserve.checkpoint.gguf.config import ROPE_DIVISORS, read_architecture, read_config
 from mlxserve.checkpoint.gguf.parts import read_parts
 from mlxserve.checkpoint.gguf.tensors import tensor_table
 from mlxserve.checkpoint.safetensors import read_tensor_table, shard_names
+from mlxserve.checkpoint.state_sizes import served_context
 from mlxserve.cli.flags import ServerFlags
 from mlxserve.cli.inspection.machines import Machine
-from mlxserve.core.budget import Budget, context_limit, memory_limit_bytes
+from mlxserve.core.budget import Budget, memory_limit_bytes
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import ceil_div
 
 _CLIENT_COUNTS = (1, 2, 4, 8, 16, 32, 64)
+
+_AnyHeaders = tuple[ModelConfig | ForeignConfig, Mapping[str, TensorEntry] | None]
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,7 @@ class Plan:
 @dataclass(frozen=True)
 class _Sized:
     name: str
-    config: ModelConfig
+    model_tokens: int
     has_tensors: bool
     settings: EngineSettings
     footprint: Footprint
@@ -72,20 +79,30 @@ def make_plan(models: Sequence[str], flags: ServerFlags, machine: Machine) -> Pl
 
 def _size(model: str, flags: ServerFlags, device: DeviceInfo) -> _Sized:
     config, tensors = _fetch_headers(model)
-    draft = _fetch_headers(flags.draft_model) if flags.draft_model else None
-    settings = flags.engine_settings(Path(model))
+    settings = flags.engine_settings(Path(model), Path(flags.draft_model) if flags.draft_model else None)
+    if isinstance(config, ForeignConfig):
+        model_tokens, footprint = ask_footprint(config, tensors, settings, device)
+        return _Sized(model, model_tokens, tensors is not None, settings, footprint)
+    draft = _fetch_draft(flags.draft_model) if flags.draft_model else None
     footprint = estimate_footprint(config, tensors, settings, device, draft)
-    return _Sized(model, config, tensors is not None, settings, footprint)
+    return _Sized(model, config.max_position_embeddings, tensors is not None, settings, footprint)
 
 
-def _fetch_headers(model: str) -> Headers:
+def _fetch_draft(model: str) -> Headers:
+    config, tensors = _fetch_headers(model)
+    if isinstance(config, ForeignConfig):
+        raise needs_own_decoder("--draft-model", config)
+    return config, tensors
+
+
+def _fetch_headers(model: str) -> _AnyHeaders:
     with tempfile.TemporaryDirectory(prefix="mlxserve-plan-") as folder:
         return _read_headers(locate_headers(model, Path(folder)))
 
 
-def _read_headers(path: Path) -> Headers:
+def _read_headers(path: Path) -> _AnyHeaders:
     if path.is_dir():
-        config = parse_config(read_json(path / "config.json"), str(path / "config.json"))
+        config = parse_any_config(read_json(path / "config.json"), str(path / "config.json"))
         is_whole = all((path / name).exists() for name in shard_names(path))
         return config, read_tensor_table(path) if is_whole else None
     headers = read_parts(path)
@@ -104,9 +121,7 @@ def _plan_model(model: _Sized, budget: Budget, machine: Machine) -> ModelPlan:
         if wanted_tokens := model.settings.max_model_len:
             wanted_pages = ceil_div(wanted_tokens, shape.page_tokens)
             budget.require(wanted_pages * shape.charged_page_bytes, machine.device)
-        context_tokens = context_limit(
-            model.config.max_position_embeddings, wanted_tokens, pages * shape.page_tokens
-        )
+        context_tokens = served_context(footprint.limits, model.model_tokens, wanted_tokens, pages)
     except UserError as error:
         problem = str(error)
     return ModelPlan(
