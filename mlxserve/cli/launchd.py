@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxserve.catalog.locate import locate
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import open_model
 from mlxserve.cli import logs
 from mlxserve.cli.chat.endpoint import API_KEY_VARIABLE
 from mlxserve.cli.flags import as_words
@@ -38,7 +38,7 @@ def install_agent(models: Sequence[str], given: Settings, config: Path | None) -
     lineup = read_lineup(models, given, config)
     with ProgressDisplay() as progress:
         for choice in lineup.models:
-            open_checkpoint(locate(choice.model, progress))
+            open_model(locate(choice.model, progress))
     # An agent gets none of the shell's variables, and a command line is visible to every user.
     variables = {name: value for name, value in os.environ.items() if name.startswith(("MLXSERVE_", "HF_"))}
     flags: Settings = given | {"config": config}
