@@ -1,0 +1,72 @@
+"""Runs a rank on a machine other than the server's, and ends it if it is suspended and cannot end itself.
+
+ssh runs `python -m mlxserve.cli.keeper`, with an invitation as its input.
+"""
+
+import contextlib
+import os
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from mlxserve.cli.home import home_folder
+from mlxserve.core.errors import UserError
+from mlxserve.core.ranks import DISMISSED, GROUP_LOST, REFUSED, WORKER_MODULE, Invitation, explain_status
+from mlxserve.supervisor.process import ENVIRONMENT
+from mlxserve.system import is_stopped
+
+_CHECK_SECONDS = 0.2
+_SUSPENDED_SECONDS = 10
+
+
+def keep_rank(invitation: Invitation, is_wanted: Callable[[], bool] = lambda: True) -> int:
+    """Returns the rank's exit status. What it says, and why it ended, goes to our output."""
+    invitation = replace(invitation, home=str(home_folder()), server_pid=os.getpid())
+    command = [sys.executable, "-P", "-m", WORKER_MODULE]
+    # Its own group keeps Ctrl-C from it.
+    with subprocess.Popen(
+        command, bufsize=0, stdin=subprocess.PIPE, env=ENVIRONMENT | dict(os.environ), process_group=0
+    ) as rank:
+        try:
+            assert rank.stdin is not None
+            with contextlib.suppress(BrokenPipeError):
+                rank.stdin.write(invitation.as_line())
+            return _watch(rank, is_wanted)
+        finally:
+            rank.kill()
+
+
+def _watch(rank: subprocess.Popen[bytes], is_wanted: Callable[[], bool]) -> int:
+    suspended_seconds = 0.0
+    while (status := rank.poll()) is None:
+        if not is_wanted():
+            return DISMISSED
+        suspended_seconds = suspended_seconds + _CHECK_SECONDS if is_stopped(rank.pid) else 0
+        if suspended_seconds > _SUSPENDED_SECONDS:
+            print(f"it was suspended for {_SUSPENDED_SECONDS} s", file=sys.stderr)
+            return GROUP_LOST
+        time.sleep(_CHECK_SECONDS)
+    if status < 0:
+        print(explain_status(status, ""), file=sys.stderr)
+    return status
+
+
+def _ssh_is_connected() -> bool:
+    return not select.select([0], [], [], 0)[0] or bool(os.read(0, 1))
+
+
+def main() -> None:
+    try:
+        invitation = Invitation.from_line(sys.stdin.buffer.readline())
+    except UserError as error:
+        print(error, file=sys.stderr)
+        sys.exit(REFUSED)
+    status = keep_rank(invitation, _ssh_is_connected)
+    sys.exit(status if status >= 0 else GROUP_LOST)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""Sums over the ranks, on MLX's distributed back ends, for the tensors of any implementation of the ops."""
+
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from mlxserve.core.units import KIB
+from mlxserve.ops.base import Tensor
+from mlxserve.ops.cpu_replay import Slot
+
+# A ring gathers in half the rounds in which it sums, and for so few bytes only the rounds count.
+GATHERED_BYTES = 32 * KIB
+
+
+class Collective:
+    """Every rank must make the same calls in the same order."""
+
+    def __init__(self, group: mx.distributed.Group, is_ring: bool) -> None:
+        self._group = group
+        self._most_gathered_bytes = GATHERED_BYTES if is_ring else 0
+        self.calls = 0
+        """So far. A lazy one counts when it is built."""
+
+    def add_sum(self, x: Tensor, part: Tensor, factor: float) -> Tensor:
+        """x + factor * the sum of every rank's `part`."""
+        if isinstance(part, Slot):
+            out = part.tape.empty(part.shape, np.float32)
+            part.tape.record(self._add_sum_now, x, part, factor, out)
+            return out
+        total = self.sum(part)
+        return x + (total if factor == 1 else factor * total)
+
+    def sum(self, part: Tensor) -> Tensor:
+        if isinstance(part, np.ndarray):
+            return self._sum_now(part)
+        if part.nbytes <= self._most_gathered_bytes:
+            return self._gather(part[None]).sum(axis=0)
+        return self._sum(part)
+
+    def gather(self, part: NDArray[Any]) -> NDArray[Any]:
+        """[ranks, ...], at once."""
+        return _evaluated(self._gather(mx.array(part[None])))
+
+    def _add_sum_now(self, x: memoryview, part: memoryview, factor: float, out: memoryview) -> int:
+        total = self._sum_now(np.asarray(part))
+        np.add(x, total if factor == 1 else factor * total, out=np.asarray(out))
+        return 0
+
+    def _sum_now(self, part: NDArray[Any]) -> NDArray[Any]:
+        if part.nbytes <= self._most_gathered_bytes:
+            total: NDArray[Any] = np.add.reduce(self.gather(part), dtype=part.dtype)
+            return total
+        return _evaluated(self._sum(mx.array(part)))
+
+    def _gather(self, part: mx.array) -> mx.array:
+        self.calls += 1
+        return mx.distributed.all_gather(part, group=self._group)
+
+    def _sum(self, part: mx.array) -> mx.array:
+        self.calls += 1
+        return mx.distributed.all_sum(part, group=self._group)
+
+
+def _evaluated(array: mx.array) -> NDArray[Any]:
+    # Left to NumPy, the error of a lost rank could not be raised, and would abort the process.
+    mx.eval(array)
+    return np.asarray(array)

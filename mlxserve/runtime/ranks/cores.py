@@ -1,0 +1,24 @@
+"""Divides a machine's cores among the ranks that run the CPU kernels on it."""
+
+import os
+import sys
+from dataclasses import replace
+
+from mlxserve.core.settings import EngineSettings
+from mlxserve.core.status import DeviceInfo
+from mlxserve.ops.cpu_threads import usable_threads
+
+
+def take_cores(settings: EngineSettings, rank: int, device: DeviceInfo) -> EngineSettings:
+    """Call it before any thread that computes or communicates starts."""
+    if settings.ranks is None or device.is_gpu or settings.attention == "gather":
+        return settings
+    beside = settings.ranks.beside(rank)
+    threads = settings.threads or max(usable_threads() // len(beside), 1)
+    if sys.platform == "linux":
+        # The ring polls without yielding. On another rank's core, it would hold up the rank that it awaits.
+        processors = sorted(os.sched_getaffinity(0))
+        if (count := len(processors) // len(beside)) >= threads:
+            first = beside.index(rank) * count
+            os.sched_setaffinity(0, processors[first : first + count])
+    return replace(settings, threads=threads)

@@ -1,0 +1,99 @@
+"""A worker's layers and its heads of the KV pool, which do as rank 0's do."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlxserve import system
+from mlxserve.checkpoint.checkpoint import Checkpoint
+from mlxserve.core.errors import UserError
+from mlxserve.core.settings import EngineSettings
+from mlxserve.core.status import DeviceInfo
+from mlxserve.core.wire import Progress
+from mlxserve.models.decoder import attention_spec
+from mlxserve.models.sharding import JoinedLayers, load_layers
+from mlxserve.ops.base import Span, Tensor
+from mlxserve.ops.collective import Collective
+from mlxserve.runtime.candidate import Report
+from mlxserve.runtime.kv_pool import KvPool
+from mlxserve.runtime.loading import backend_for
+from mlxserve.runtime.ranks.messages import Run, Shrink, Transfer
+from mlxserve.weights.loader import Loader
+
+_NO_PAGES = np.empty(0, np.int32)
+
+
+class Layers:
+    """Loaded and warm."""
+
+    def __init__(
+        self, share: Checkpoint, settings: EngineSettings, device: DeviceInfo, report: Report
+    ) -> None:
+        report(Progress("Preparing the kernels"))
+        self.ops = backend_for(share, settings, device).ops
+        self.process_bytes = system.resident_bytes()
+        self.spec = attention_spec(share.config, settings.page_tokens, settings.kv_cache_dtype == "int8")
+        loader = Loader(share, self.ops, settings.quantize_bits, report)
+        self.layers = load_layers(share.config, loader, self.ops, self.spec.int8_kv)
+        loader.finish()
+        self.weights_bytes = loader.loaded_bytes
+        self._width = share.config.hidden_size
+        report(Progress("Warming up"))
+        self._warm_up()
+
+    def zeros(self, rows: int) -> Tensor:
+        return self.ops.xp.zeros((rows, self._width), self.ops.kv_dtype if self.ops.lazy else np.float32)
+
+    def _warm_up(self) -> None:
+        ops = self.ops
+        plan = ops.plan(self.spec, [Span(0, 1, np.zeros(1, np.int32))])
+        caches = KvPool(ops, self.spec, len(self.layers), 1).caches
+        if not ops.xp.isfinite(ops.chain(self.layers)(self.zeros(1) + 1, caches, plan)).all().item():
+            raise UserError("Its layers' output is infinite or not a number. Copy the model to it again.")
+
+
+class Follower:
+    def __init__(
+        self, held: Layers, collective: Collective, ranks: int, rank: int, after_resize: Callable[[], None]
+    ) -> None:
+        self._held = held
+        self._ops = held.ops
+        self._collective = collective
+        self._ranks, self._rank = ranks, rank
+        self._layers = JoinedLayers(held.ops, held.layers, collective)
+        self._pool = KvPool(held.ops, held.spec, len(held.layers), 1, after_resize)
+        self._pages: dict[int, NDArray[np.int32]] = {}
+
+    def run(self, step: Run) -> None:
+        self._pool.reserve(step.pool_pages)
+        for sequence_id in step.ended:
+            self._pages.pop(sequence_id, None)
+        spans = []
+        for sequence_id, start, count, new_pages in step.spans:
+            if new_pages:
+                earlier = self._pages.get(sequence_id, _NO_PAGES)
+                self._pages[sequence_id] = np.concatenate([earlier, np.array(new_pages, np.int32)])
+            spans.append(Span(start, count, self._pages[sequence_id]))
+        plan = self._ops.plan(self._pool.spec, spans)
+        self._layers(self._held.zeros(sum(span.count for span in spans)), self._pool.caches, plan)
+        # The step before must let go of the pool first, or this one's writes would copy it.
+        self._ops.wait()
+        self._layers.submit(self._pool.caches)
+
+    def shrink(self, order: Shrink) -> None:
+        self._pool.shrink(order.pages, order.moves)
+        for sequence_id, pages in self._pages.items():
+            self._pages[sequence_id] = np.array([order.moves.get(p, p) for p in pages.tolist()], np.int32)
+
+    def transfer(self, order: Transfer) -> None:
+        pool = self._pool
+        pool.reserve(order.pool_pages)
+        if order.direction == "read":
+            self._collective.gather(pool.read_rows(order.pages))
+        else:
+            self._ops.wait()
+            rows = self._collective.sum(
+                np.zeros((len(order.pages), self._ranks - 1, pool.page_bytes), np.uint8)
+            )
+            pool.write_rows(order.pages, rows[:, self._rank - 1])

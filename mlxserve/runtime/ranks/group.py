@@ -1,0 +1,154 @@
+"""Rank 0's part in starting several ranks: bring them together, check them, and size the pool for all."""
+
+import os
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn, Self
+
+from mlxserve.checkpoint.checkpoint import Checkpoint
+from mlxserve.checkpoint.footprint import Footprint
+from mlxserve.checkpoint.foreign.checkpoint import ForeignCheckpoint, open_model
+from mlxserve.checkpoint.rank_budget import RankMemory, rank_footprint, tightest_pages
+from mlxserve.checkpoint.splitting import cannot_split_foreign, rank_config
+from mlxserve.core.budget import allowed_bytes
+from mlxserve.core.errors import UserError
+from mlxserve.core.ranks import RankSettings
+from mlxserve.core.settings import EngineSettings
+from mlxserve.core.status import DeviceInfo, RankInfo
+from mlxserve.core.step import Runner
+from mlxserve.core.tenant import Tenant
+from mlxserve.core.wire import Progress
+from mlxserve.runtime.candidate import Report, Served
+from mlxserve.runtime.decoder_candidate import DecoderCandidate
+from mlxserve.runtime.grammar import Grammars
+from mlxserve.runtime.paged_runner import PagedRunner
+from mlxserve.runtime.ranks.cores import take_cores
+from mlxserve.runtime.ranks.crew import Crew
+from mlxserve.runtime.ranks.forming import form, free_addresses
+from mlxserve.runtime.ranks.identity import arithmetic, weights_digest
+from mlxserve.runtime.ranks.messages import Begin, Connect, Done, Loaded, Offer, Orders
+from mlxserve.runtime.ranks.runner import LeadingRunner
+from mlxserve.runtime.ranks.tenants import GroupTenant, measured_footprint
+
+
+class Group:
+    """A `Candidate` that brings the other ranks with it. Leaving its `with` block lets them go."""
+
+    def __init__(
+        self, ranks: RankSettings, settings: EngineSettings, device: DeviceInfo, report: Report
+    ) -> None:
+        if ranks.by_hand and settings.sharing.unloadable:
+            raise UserError(
+                "A model that loads on demand cannot wait for workers. Pin it, or let ssh start them."
+            )
+        os.environ.update(ranks.environment)
+        self._ranks, self._settings, self._device = ranks, settings, device
+        checkpoint = open_model(settings.model_path)
+        if isinstance(checkpoint, ForeignCheckpoint):
+            raise cannot_split_foreign(checkpoint.config)
+        rank_config(checkpoint.config, checkpoint.tensors, settings, 0)  # refuses before any rank starts
+        addresses = free_addresses(ranks, 0)
+        self._crew = Crew(ranks, report)
+        self._crew.gather(settings.sharing.queue_seconds)
+        for_all = replace(
+            settings, model_path=settings.model_path.absolute(), draft_model_path=None, pinned_siblings=()
+        )
+        self._crew.tell(Orders(for_all, str(Path.home())))
+        report(Progress("Comparing the ranks"))
+        self._offers = self._agreed_offers(checkpoint)
+
+        self._own = DecoderCandidate(checkpoint, take_cores(settings, 0, device), device)
+        self.footprint, self.files = self._own.footprint, self._own.files
+        self._others = [
+            RankMemory(
+                rank_footprint((checkpoint.config, checkpoint.tensors), settings, offer.device, rank),
+                offer.device,
+                offer.limit_bytes,
+            )
+            for rank, offer in self._offers.items()
+        ]
+        self.capacity_pages(self.footprint, (), kv_bytes=None)  # refuses before any rank loads
+        order = Connect(
+            (addresses, *(offer.addresses for offer in self._offers.values())), secrets.randbits(62)
+        )
+        self._crew.tell(order)
+        self._collective = self._crew.collective = form(ranks, 0, order, device.is_gpu)
+        self.members: tuple[RankInfo, ...] = ()
+        """Once loaded."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        # After a fault they are wanted again, and must find the link closed instead.
+        if kind is None or issubclass(kind, ConnectionError):
+            self._crew.dismiss()
+
+    def load(self, report: Report) -> Served:
+        def report_and_check(progress: Progress) -> None:
+            self._crew.check()
+            report(progress)
+
+        served = self._own.load(report_and_check)
+        loaded = self._crew.answers(Loaded)
+        scratch_bytes = served.footprint.scratch_bytes
+        self.members = (RankInfo(0, self._ranks.hosts[0].name, os.getpid(), served.weights_bytes),)
+        for rank, each in loaded.items():
+            if each.arithmetic != (ours := arithmetic(*served.layout)):
+                self._refuse(
+                    rank,
+                    f"computes in {each.arithmetic}, and rank 0 in {ours}. Run `mlxserve doctor` on both.",
+                )
+            memory = self._others[rank - 1]
+            measured = measured_footprint(memory.footprint, each, scratch_bytes)
+            self._others[rank - 1] = replace(memory, footprint=measured)
+            self.members += (
+                RankInfo(rank, self._ranks.hosts[rank].name, self._offers[rank].pid, each.weights_bytes),
+            )
+        self._crew.tell(Begin(scratch_bytes))
+        self._crew.answers(Done)
+
+        def new_runner(after_resize: Callable[[], None]) -> tuple[Runner, Grammars]:
+            runner, grammars = served.new_runner(after_resize)
+            assert isinstance(runner, PagedRunner)
+            self._crew.begin_serving()
+            return LeadingRunner(runner, self._crew, self._collective), grammars
+
+        experts = ", each with whole experts" if self._ranks.expert_parallel else ""
+        return replace(
+            served,
+            new_runner=new_runner,
+            notes=(*served.notes, f"{self._ranks.size} ranks on MLX's {self._ranks.backend}{experts}"),
+            layout=(*served.layout, self._ranks.size, self._ranks.expert_parallel),
+        )
+
+    def capacity_pages(self, own: Footprint, siblings: Sequence[Footprint], kv_bytes: int | None) -> int:
+        first = RankMemory(own, self._device, allowed_bytes(self._device.limit_bytes, self._settings.memory))
+        return tightest_pages(self._ranks, [first, *self._others], kv_bytes, siblings)
+
+    def stored_page_bytes(self) -> int:
+        """On disk, where the ranks' parts of a page lie together."""
+        return self._ranks.size * self._others[0].footprint.shape.page_bytes
+
+    def tenant(self, own: Tenant, page_bytes: int) -> GroupTenant:
+        return GroupTenant(own, self._crew, page_bytes)
+
+    def _agreed_offers(self, checkpoint: Checkpoint) -> dict[int, Offer]:
+        digest = weights_digest(checkpoint)
+        offers = self._crew.answers(Offer)
+        for rank, offer in offers.items():
+            if offer.weights_digest != digest:
+                self._refuse(
+                    rank,
+                    f"has other weights or another config than {checkpoint.path}. Copy that model to it.",
+                )
+            if offer.device.is_gpu != self._device.is_gpu:
+                self._refuse(rank, "and rank 0 differ: only one has a GPU. Use Macs alone, or none.")
+        return offers
+
+    def _refuse(self, rank: int, difference: str) -> NoReturn:
+        reason = f"The ranks must be alike, but {self._ranks.label(rank)} {difference}"
+        self._crew.dismiss_one(rank, reason)
+        raise UserError(reason)

@@ -1,0 +1,87 @@
+"""Rank 0's runner: the paged one, with each of its doings passed on to the other ranks."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from mlxserve.core.step import Step, StepResult
+from mlxserve.models.sharding import JoinedLayers
+from mlxserve.ops.collective import Collective
+from mlxserve.runtime.paged_runner import PagedRunner
+from mlxserve.runtime.ranks.crew import Crew
+from mlxserve.runtime.ranks.messages import Done, Run, Shrink, Transfer
+
+
+def run_of(step: Step) -> Run:
+    chunks = sorted(step.chunks, key=lambda chunk: chunk.count)  # as the paged runner lays them out
+    return Run(
+        step.pool_pages, step.ended, tuple((c.sequence_id, c.start, c.count, c.new_pages) for c in chunks)
+    )
+
+
+class LeadingRunner:
+    def __init__(self, runner: PagedRunner, crew: Crew, collective: Collective) -> None:
+        self._runner = runner
+        self._crew = crew
+        model = runner.model
+        model.through_layers = self._layers = JoinedLayers(model.ops, model.layers, collective)
+        self.store = _GatheredStore(runner, crew, collective)
+
+    @property
+    def overlaps(self) -> bool:
+        return self._runner.overlaps
+
+    def launch(self, step: Step) -> None:
+        with self._crew.waiting():
+            self._crew.tell(run_of(step))
+            self._runner.launch(step)
+            self._layers.submit()
+
+    def collect(self) -> StepResult:
+        with self._crew.waiting():
+            return self._runner.collect()
+
+    def shrink(self, pages: int, moves: Mapping[int, int]) -> None:
+        self._crew.tell(Shrink(pages, dict(moves)))
+        self._runner.shrink(pages, moves)
+        self._crew.answers(Done)
+
+
+class _GatheredStore:
+    """A page's contents are those of every rank in turn."""
+
+    def __init__(self, runner: PagedRunner, crew: Crew, collective: Collective) -> None:
+        self._own = runner.store
+        self._crew = crew
+        self._collective = collective
+        self._pool_pages = 0
+
+    def reserve(self, pages: int) -> None:
+        """The others hear of it with the transfer that it is for."""
+        self._pool_pages = pages
+        with self._crew.waiting():
+            self._own.reserve(pages)
+
+    def read(self, pages: Sequence[int]) -> list[bytes]:
+        with self._crew.waiting():
+            self._crew.tell(Transfer("read", self._take_reservation(), tuple(pages)))
+            own = np.stack([np.frombuffer(page, np.uint8) for page in self._own.read(pages)])
+            return [page.tobytes() for page in self._collective.gather(own).swapaxes(0, 1)]
+
+    def write(self, contents: Mapping[int, bytes]) -> None:
+        with self._crew.waiting():
+            self._crew.tell(Transfer("write", self._take_reservation(), tuple(contents)))
+            rows = np.stack([np.frombuffer(page, np.uint8) for page in contents.values()])
+            rows = rows.reshape(len(contents), self._crew.ranks.size, -1)
+            self._own.write({page: row[0].tobytes() for page, row in zip(contents, rows, strict=True)})
+            self._collective.sum(rows[:, 1:].copy())
+
+    def save(self, sequence_id: int, pages: Sequence[int]) -> None:
+        raise ValueError("only a model with recurrent layers has snapshots, and it runs on one rank")
+
+    def vacate(self, sequence_id: int) -> None:
+        """Its pages are in the pools already."""
+
+    def _take_reservation(self) -> int:
+        pages, self._pool_pages = self._pool_pages, 0
+        return pages

@@ -1,0 +1,113 @@
+"""Each rank is a member of its own machine's ledger, and the pool is what all of them may hold."""
+
+from dataclasses import replace
+from typing import Any
+
+from mlxserve import system
+from mlxserve.checkpoint.footprint import Footprint
+from mlxserve.core.elastic import spare_bytes
+from mlxserve.core.ledger import Entry, Snapshot
+from mlxserve.core.shares import Share
+from mlxserve.core.tenant import Tenant
+from mlxserve.runtime.ranks.crew import Crew
+from mlxserve.runtime.ranks.messages import Allowance, Grow, Grown, Loaded, Needs
+
+
+def measured_footprint(estimate: Footprint, loaded: Loaded, scratch_bytes: int) -> Footprint:
+    """A worker's. The estimates are what `plan` shows, so they stand unless more is measured."""
+    return replace(
+        estimate,
+        weights_bytes=max(estimate.weights_bytes, loaded.weights_bytes),
+        scratch_bytes=max(estimate.scratch_bytes, scratch_bytes),
+        engine_process_bytes=max(estimate.engine_process_bytes, loaded.process_bytes),
+    )
+
+
+class GroupTenant:
+    """Rank 0's tenant, whose share is that of the tightest rank."""
+
+    def __init__(self, own: Tenant, crew: Crew, page_bytes: int) -> None:
+        self._own = own
+        self._crew = crew
+        self._page_bytes = page_bytes
+        self._allowances: dict[int, Allowance] = {}
+        self.share = self.update()
+
+    @property
+    def entry(self) -> Entry:
+        return self._own.entry
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._own.snapshot
+
+    def note_spare(self, spare_bytes: int) -> None:
+        self._own.note_spare(spare_bytes)
+
+    def update(self, **changes: Any) -> Share:
+        entry, page_bytes = replace(self.entry, **changes), self._page_bytes
+        sizes = (entry.pool_bytes, entry.floor_bytes, entry.demand_bytes, entry.promised_bytes)
+        pool, floor, demand, promised = (size // page_bytes for size in sizes)
+        self._crew.tell(Needs(pool, floor, demand, promised, entry.since))
+        self._own.update(**changes)
+        own = _allowance(self._own, page_bytes, len(self._crew.ranks.beside(0)))
+        self._allowances = {0: own} | self._crew.answers(Allowance)
+        every = self._allowances.values()
+        self.share = Share(
+            has_turn=self._own.share.has_turn,
+            pool_bytes=min(each.pool for each in every) * page_bytes,
+            room_bytes=min(each.room for each in every) * page_bytes,
+            ceiling_bytes=min(each.ceiling for each in every) * page_bytes,
+            must_unload=any(each.must_unload for each in every),
+        )
+        return self.share
+
+    def grow_pool(self, least_units: int, most_units: int, unit_bytes: int) -> int:
+        held_pages = self.entry.pool_bytes // unit_bytes
+        pages = self._own.grow_pool(least_units, most_units, unit_bytes) // unit_bytes
+        if pages > held_pages:
+            self._crew.tell(Grow(least_units, pages))
+            granted = min(each.pages for each in self._crew.answers(Grown).values())
+            if granted < pages:  # the others give back what the tightest cannot match
+                self.update(pool_bytes=granted * unit_bytes)
+        return self.entry.pool_bytes
+
+    def holdings(self) -> str:
+        rank = min(self._allowances, key=lambda rank: self._allowances[rank].room)
+        return f"The tightest is {self._crew.ranks.label(rank)}. {self._allowances[rank].holdings}"
+
+
+class WorkerTenant:
+    def __init__(self, own: Tenant, page_bytes: int, ranks_here: int) -> None:
+        self._own = own
+        self._page_bytes = page_bytes
+        self._ranks_here = ranks_here
+        self._read_vitals = system.VitalsReader()
+
+    def publish(self, needs: Needs) -> Allowance:
+        self._own.note_spare(spare_bytes(self._read_vitals()))
+        self._own.update(
+            pool_bytes=needs.pool * self._page_bytes,
+            floor_bytes=needs.floor * self._page_bytes,
+            demand_bytes=needs.demand * self._page_bytes,
+            promised_bytes=needs.promised * self._page_bytes,
+            since=needs.since,
+        )
+        return _allowance(self._own, self._page_bytes, self._ranks_here)
+
+    def grow(self, order: Grow) -> Grown:
+        return Grown(
+            self._own.grow_pool(order.least_pages, order.most_pages, self._page_bytes) // self._page_bytes
+        )
+
+
+def _allowance(tenant: Tenant, page_bytes: int, ranks_here: int) -> Allowance:
+    """Room is what one could have if all others gave up their pools, which ranks beside it cannot."""
+    share = tenant.share
+    return Allowance(
+        pool=share.pool_bytes // page_bytes,
+        room=share.room_bytes // ranks_here // page_bytes,
+        ceiling=share.ceiling_bytes // ranks_here // page_bytes,
+        must_unload=share.must_unload,
+        holdings=tenant.holdings(),
+    )
