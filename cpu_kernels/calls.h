@@ -162,7 +162,9 @@ inline long expert_linear(Context& context, Arguments& in) {
   const auto stack = in.array<const uint8_t>("packed", kAny, context.kernels.packed_bytes(f));
   const long first = in.integer("first_output", 0);
   const auto experts = in.array<const int32_t>("experts");
-  require_below(experts.data, experts.size(), stack.rows, "an expert", "is outside the stack");
+  for (long pair = 0; pair < experts.size(); pair++)
+    if (experts.data[pair] != kElsewhere)
+      require_below(experts.data + pair, 1, stack.rows, "an expert", "is outside the stack");
   const bool per_token = in.integer("per_token", 0, 1);
   const auto x = in.array<const float>("x", per_token ? experts.rows : experts.size(), f.inputs);
   const auto out = in.array<float>("out", experts.size());

@@ -36,7 +36,8 @@ void expert_linear(Workspace& workspace, const ExpertLinearArgs& args) {
                   args.expert_count * sizeof(long));
   long* next_row = reinterpret_cast<long*>(product.extra);
   memset(next_row, 0, args.expert_count * sizeof(long));
-  for (long pair = 0; pair < args.pairs; pair++) next_row[args.experts[pair]]++;
+  for (long pair = 0; pair < args.pairs; pair++)
+    if (args.experts[pair] != kElsewhere) next_row[args.experts[pair]]++;
   const long expert_bytes = packed_bytes(args.weights.format);
   for (long expert = 0, first = 0; expert < args.expert_count; expert++) {
     const long count = next_row[expert];
@@ -44,9 +45,13 @@ void expert_linear(Workspace& workspace, const ExpertLinearArgs& args) {
     next_row[expert] = first;
     first += count;
   }
-  for (long pair = 0; pair < args.pairs; pair++)
-    product.rows[next_row[args.experts[pair]]++] = {product.input(pair / args.pairs_per_input), nullptr,
-                                                    args.out + pair * args.out_stride};
+  for (long pair = 0; pair < args.pairs; pair++) {
+    float* out = args.out + pair * args.out_stride;
+    if (args.experts[pair] == kElsewhere)
+      memset(out, 0, args.weights.format.outputs * sizeof(float));
+    else
+      product.rows[next_row[args.experts[pair]]++] = {product.input(pair / args.pairs_per_input), nullptr, out};
+  }
   product.run(nullptr);
 }
 

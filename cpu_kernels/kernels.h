@@ -101,6 +101,9 @@ struct RouteArgs {
   float* weights;
 };
 
+// In place of an expert that another rank holds. The pair's outputs are zero.
+constexpr int32_t kElsewhere = -1;
+
 struct ExpertLinearArgs {
   Packed weights;  // The first expert's. The others follow it.
   long expert_count;

@@ -5,10 +5,11 @@ The public surface is the command line, the HTTP routes and `__all__`. Every sub
 
 from typing import TYPE_CHECKING, Any
 
+from mlxserve.core.version import __version__
+
 if TYPE_CHECKING:
     from mlxserve.library import Server, ServerError
 
-__version__ = "0.1.0"
 __all__ = ["Server", "ServerError", "__version__"]
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.hybrid import HYBRID_TYPES, HybridConfig, parse_hybrid
+from mlxserve.checkpoint.shard import Shard
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe", *HYBRID_TYPES)
 CacheKind = Literal["pages", "state"]
@@ -85,6 +86,8 @@ class ModelConfig:
     fp8_block: tuple[int, int] | None = None
     """The outputs and inputs that share one scale, in a block-scaled FP8 checkpoint."""
     hybrid: HybridConfig | None = None
+    shard: Shard | None = None
+    """With several ranks. The heads and widths above are then those of this one."""
     # These two only size a model whose tensors are not at hand. Loading goes by the tensors.
     affine: Affine | None = field(default=None, compare=False)
     stores_float32: bool = field(default=False, compare=False)

@@ -20,6 +20,8 @@ _FP8, _PACKED = "F8_E4M3", "U32"
 _ROUTER = re.compile(r"\.(gate|router|router\.layer|ffn_gate_inp(_shexp)?|shared_expert_gate)\.weight$")
 _EXPERTS = re.compile(r"\.(experts|switch_mlp|input_linear|output_linear)\.|_exps\.")
 _EMBEDDING = re.compile(r"\.embed_tokens\.|^token_embd\.")
+_VOCABULARY = re.compile(rf"{_EMBEDDING.pattern}|^lm_head\.|^output\.")
+_KV = re.compile(r"\.([kv]_proj|attn_[kv])\.")
 # The small weights of a recurrent layer, which are always held in float32.
 _RECURRENT = re.compile(r"\.linear_attn\.(conv1d|norm|A_log|dt_bias)|\.ssm_(conv1d|norm|a$|dt)")
 
@@ -79,12 +81,28 @@ def weights_bytes(config: ModelConfig, tensors: Mapping[str, Stored], loading: L
     total = active = 0.0
     for name, tensor in tensors.items():
         size = math.prod(tensor.shape) * _bytes_per_element(name, tensor, loading)
+        size *= _held_share(name, tensor, config)
         total += size
         if config.moe and _EXPERTS.search(name):
             active += size * config.moe.top_k / config.moe.experts
         elif config.tie_word_embeddings or not _EMBEDDING.search(name):
             active += size
     return round(total), round(active)
+
+
+def _held_share(name: str, tensor: Stored, config: ModelConfig) -> float:
+    """How much of a tensor this rank holds."""
+    if (shard := config.shard) is None:
+        return 1
+    if _VOCABULARY.search(name):
+        return shard.rank == 0
+    if len(tensor.shape) < 2 or _ROUTER.search(re.sub(r"\.(scales|biases)$", ".weight", name)):
+        return 1
+    if shard.expert_parallel and _EXPERTS.search(name):
+        return 1 / shard.ranks
+    if name[0].isdigit():  # described by the config, whose sizes are this rank's already
+        return 1
+    return 1 / (shard.kv_parts if _KV.search(name) else shard.ranks)
 
 
 def _bytes_per_element(name: str, tensor: Stored, loading: Loading) -> float:

@@ -10,7 +10,9 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from mlxserve.cli.hostfile import rank_settings
 from mlxserve.core.errors import UserError
+from mlxserve.core.ranks import RankSettings
 from mlxserve.core.settings import (
     PAGE_SIZES,
     AttentionPath,
@@ -135,6 +137,31 @@ class ServerFlags:
         str | None, _option("A small model with the same tokenizer, to guess ahead.", metavar="MODEL")
     ] = None
 
+    tensor_parallel_size: Annotated[
+        int | None,
+        _option(
+            "Ranks to split the model over. Default: 1, or the hostfile's.",
+            "--tensor-parallel-size",
+            "-tp",
+            min=1,
+            max=256,
+            metavar="N",
+        ),
+    ] = None
+    enable_expert_parallel: Annotated[
+        bool, _option("Give each rank whole experts.", "--enable-expert-parallel")
+    ] = False
+    hostfile: Annotated[
+        Path | None, _option("MLX's hostfile, with a host for each rank.", metavar="FILE")
+    ] = None
+    wait_for_workers: Annotated[
+        bool, _option("Start no ranks: `mlxserve worker` brings them.", "--wait-for-workers")
+    ] = False
+    rank_address: Annotated[
+        str | None,
+        _option("Where the ranks join. Default: the first host's first address.", metavar="HOST[:PORT]"),
+    ] = None
+
     enable_prefix_caching: Annotated[bool, _already_so("--enable-prefix-caching")] = False
     enable_auto_tool_choice: Annotated[bool, _already_so("--enable-auto-tool-choice")] = False
     enable_reasoning: Annotated[bool, _already_so("--enable-reasoning")] = False
@@ -178,6 +205,15 @@ class ServerFlags:
             _size("--memory-limit", self.memory_limit), self.gpu_memory_utilization, kv_bytes
         )
 
+    def ranks(self) -> RankSettings | None:
+        return rank_settings(
+            self.tensor_parallel_size,
+            self.hostfile,
+            self.enable_expert_parallel,
+            self.wait_for_workers,
+            self.rank_address,
+        )
+
     def _swap_bytes(self) -> int | None:
         if self.swap_space is None:
             return None
@@ -210,6 +246,7 @@ class ServerFlags:
             threads=self.threads,
             speculative=self.speculative,
             draft_model_path=draft_model_path,
+            ranks=self.ranks(),
         )
 
 

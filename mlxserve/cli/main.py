@@ -24,7 +24,7 @@ _MODEL_HELP = "A Hugging Face id (ID:Q4_K_M for GGUF), an alias, a folder, a GGU
 _JSON_HELP = "Print JSON in place of the text."
 _MEMORY_FLAGS = (
     *("dtype", "quantize", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size"),
-    *("kv_cache_dtype", "draft_model"),
+    *("kv_cache_dtype", "draft_model", "tensor_parallel_size", "enable_expert_parallel", "hostfile"),
     *("memory_limit", "gpu_memory_utilization", "kv_cache_memory", "pa_gpu_mem", "attention", "threads"),
 )
 # bench chooses the address and the name of its own server, and its --api-key is a client's.
@@ -96,6 +96,27 @@ def serve(
             "There is no model to serve. Name a MODEL, or give a --config with a [models.NAME] table."
         )
     raise typer.Exit(serve_lineup(lineup, with_chat=False))
+
+
+@app.command()
+@functools.partial(with_server_flags, only=("memory_limit", "gpu_memory_utilization", "threads"))
+def worker(
+    context: typer.Context,
+    flags: ServerFlags,
+    address: Annotated[str, typer.Argument(help="HOST[:PORT], where a server waits for workers.")],
+    rank: Annotated[int, typer.Option(min=1, help="This machine's place in the hostfile, from 0.")] = 1,
+    model: Annotated[
+        str | None,
+        typer.Option("--model", metavar="MODEL", help="This machine's copy. Default: the server's path."),
+    ] = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for the server.")] = 600,
+) -> None:
+    """Join a server as one of the ranks that share its model."""
+    from mlxserve.cli.lineup import read_lineup
+    from mlxserve.cli.worker import run_worker
+
+    flags = read_lineup([], typed_flags(context, flags), None).flags
+    raise typer.Exit(run_worker(address, rank, model, flags, timeout))
 
 
 @app.command()

@@ -77,6 +77,7 @@ def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
 
 
 def _engine_settings(choice: ModelChoice, progress: Callable[[Progress], None]) -> EngineSettings:
+    choice.flags.ranks()  # a faulty hostfile is refused before a download
     path, draft = locate(choice.model, progress), choice.flags.draft_model
     return choice.flags.engine_settings(path, locate(draft, progress) if draft else None)
 

@@ -55,7 +55,7 @@ def read_setting(name: str, value: object, where: str, folder: Path | None = Non
         raise UserError(f"{where} must be text. Put it in quotes.")
     if name == "allowed_origins" and isinstance(value, str):
         value = [value]
-    if name in ("chat_template", "log_file"):
+    if name in ("chat_template", "hostfile", "log_file"):
         return {name: (folder or Path()) / Path(checked(value, str, where)).expanduser()}
     value = checked(value, Annotated[kind, Field(ge=option.min, le=option.max)], where, folder is not None)
     if name == "enable_prefix_caching" and not value:

@@ -34,6 +34,10 @@ def _model_rows(name: str, info: EngineInfo) -> dict[str, str]:
         "Back end": f"{info.backend} on {info.device}: {', '.join(info.notes)}",
         "Runner": _NEXT_LINE.join(info.runner),
         "Weights": f"{format_size(info.weights_bytes)}, of a budget of {format_size(info.limit_bytes)}",
+        "Ranks": _NEXT_LINE.join(
+            f"{each.rank} on {each.host} (pid {each.pid}) holds {format_size(each.weights_bytes)}"
+            for each in info.ranks
+        ),
         "Converted": _NEXT_LINE.join(info.conversions),
         "KV cache": f"grows on demand to {capacity}",
         "Disk": info.disk_cache,

@@ -18,7 +18,7 @@ from mlxserve.core.settings import SharingSettings
 from mlxserve.core.shares import UNLIMITED_BYTES
 from mlxserve.core.status import EngineStats
 from mlxserve.core.step import Runner, Step
-from mlxserve.core.tenant import ANNOUNCE_WAIT_SECONDS, HOPELESS_SECONDS, Tenant
+from mlxserve.core.tenant import ANNOUNCE_WAIT_SECONDS, HOPELESS_SECONDS, Tenancy
 from mlxserve.core.units import MIB, ceil_div, format_size
 
 logger = logging.getLogger(__name__)
@@ -35,9 +35,15 @@ _SLACK = 1.25
 _LEFT_TO_OTHER_PROGRAMS_BYTES = 512 * MIB
 
 
+def spare_bytes(vitals: Vitals) -> int:
+    # macOS still reports gigabytes as available while it compresses and swaps.
+    size_bytes = vitals.available_bytes - _LEFT_TO_OTHER_PROGRAMS_BYTES
+    return min(size_bytes, 0) if vitals.under_pressure else size_bytes
+
+
 @dataclass(frozen=True)
 class Surroundings:
-    tenant: Tenant
+    tenant: Tenancy
     sharing: SharingSettings = field(default_factory=SharingSettings)
     read_vitals: Callable[[], Vitals] = lambda: Vitals(UNLIMITED_BYTES)
     clock: Callable[[], float] = time.time
@@ -154,9 +160,7 @@ class ElasticEngine:
         others = (entry for entry in self._tenant.snapshot.entries if entry.id != self._tenant.entry.id)
         is_busy = vitals.cores_busy or any(entry.demand_bytes for entry in others)
         self._guard.note_vitals(replace(vitals, cores_busy=is_busy), now)
-        # macOS still reports gigabytes as available while it compresses and swaps.
-        spare_bytes = vitals.available_bytes - _LEFT_TO_OTHER_PROGRAMS_BYTES
-        self._tenant.note_spare(min(spare_bytes, 0) if vitals.under_pressure else spare_bytes)
+        self._tenant.note_spare(spare_bytes(vitals))
 
     def _publish_needs(self, now: float) -> None:
         share = self._tenant.share

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from mlxserve.core.ranks import RankSettings
+
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 KvCacheDType = Literal["auto", "int8"]
 AttentionPath = Literal["auto", "kernel", "gather"]
@@ -57,3 +59,5 @@ class EngineSettings:
     """How long reading prompts may hold up a stream. None sizes chunks by tokens alone."""
     speculative: Speculation = "ngram"
     draft_model_path: Path | None = None
+    ranks: RankSettings | None = None
+    """None for one rank."""

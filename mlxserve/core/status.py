@@ -15,6 +15,14 @@ class DeviceInfo:
 
 
 @dataclass(frozen=True, slots=True)
+class RankInfo:
+    rank: int
+    host: str
+    pid: int
+    weights_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class EngineInfo:
     """Fixed once the model is loaded."""
 
@@ -35,6 +43,8 @@ class EngineInfo:
     """What loading did to weights that were not in MLX's format."""
     embedding_size: int = 0
     prefix_caching: bool = True
+    ranks: tuple[RankInfo, ...] = ()
+    """If there are several. The sizes above are then those of rank 0."""
     max_step_tokens: int = 0
     runner: tuple[str, ...] = ()
     """Which one serves the model and what that costs, as lines of the start-up summary."""

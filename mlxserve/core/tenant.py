@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from mlxserve.core.errors import UserError
 from mlxserve.core.ledger import Entry, Ledger, Membership, Snapshot
@@ -18,6 +18,27 @@ _UNREADABLE_SECONDS = 3
 # Long enough for a process that is being restarted to have gone.
 HOPELESS_SECONDS = 3
 ANNOUNCE_WAIT_SECONDS = 1
+
+
+class Tenancy(Protocol):
+    """What a running engine asks of its tenant, or of the tenants of all its ranks."""
+
+    @property
+    def entry(self) -> Entry: ...
+
+    @property
+    def snapshot(self) -> Snapshot: ...
+
+    @property
+    def share(self) -> Share: ...
+
+    def update(self, **changes: Any) -> Share: ...
+
+    def note_spare(self, spare_bytes: int) -> None: ...
+
+    def grow_pool(self, least_units: int, most_units: int, unit_bytes: int) -> int: ...
+
+    def holdings(self) -> str: ...
 
 
 class Tenant:

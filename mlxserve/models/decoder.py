@@ -138,7 +138,7 @@ class Decoder:
                     block.norms = with_rotated_gain(ops, block.norms, config.hybrid.rotary_size, gain)
                 if int8_kv:
                     block.norms = balanced(ops, block.norms)
-        self._through_layers = ops.chain(self.layers)
+        self.through_layers = ops.chain(self.layers)
 
     @property
     def paged_layers(self) -> int:
@@ -154,12 +154,12 @@ class Decoder:
         """A shorter model that shares these weights."""
         shorter = copy.copy(self)
         shorter.layers = self.layers[-count:]
-        shorter._through_layers = self.ops.chain(shorter.layers)
+        shorter.through_layers = self.ops.chain(shorter.layers)
         return shorter
 
     def hidden_states(self, tokens: Tensor, caches: Sequence[Cache], plan: Any) -> Tensor:
         x = _scaled(self.ops.embed(tokens, self.embed_tokens), self.config.multipliers.embedding)
-        return self._through_layers(x, caches, plan)
+        return self.through_layers(x, caches, plan)
 
     def final_states(self, hidden: Tensor) -> Tensor:
         return self.ops.rms_norm(hidden, self.norm, self.config.rms_norm_eps)

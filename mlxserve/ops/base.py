@@ -216,6 +216,9 @@ class Ops(Protocol):
     def route(self, logits: Tensor, top_k: int, normalize: bool) -> Any:
         """Each row's `top_k` likeliest experts, weighted by a softmax over those alone or else over all."""
 
+    def keep_experts(self, routing: Any, held: range) -> Any:
+        """For a layer that has only these experts. The other pairs then add nothing in `combine`."""
+
     def expert_linear(self, x: Tensor, layer: Linear, routing: Any, per_token: bool) -> Tensor:
         """One row for each pair of a token and a chosen expert, in an order that only `routing` knows.
 

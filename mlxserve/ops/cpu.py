@@ -36,6 +36,8 @@ ISA_VARIABLE = "MLXSERVE_CPU_ISA"
 _FLOAT_TYPES = (mx.float32, mx.float16, mx.bfloat16)
 _HEAD_SIZE_UNIT = 16
 _SCALE_BYTES = 4
+# kElsewhere in cpu_kernels/kernels.h.
+_ELSEWHERE = -1
 _COMPARED_GROUPS = 1 << 16
 
 
@@ -262,6 +264,11 @@ class CpuOps:
         self._run(_cpu.route, self._context, self._dense(logits), top_k, normalize, *routing)
         return routing
 
+    def keep_experts(self, routing: Any, held: range) -> CpuRouting:
+        experts = self._empty(routing.experts.shape, np.int32)
+        self._run(_renumber, _held_numbers(held), routing.experts, experts)
+        return CpuRouting(experts, routing.weights)
+
     def expert_linear(self, x: Floats, layer: Any, routing: Any, per_token: bool) -> Floats:
         x = self._dense(x)
         out = self._empty((routing.experts.size, layer.outputs), np.float32)
@@ -336,6 +343,19 @@ class _Recorder(CpuOps):
 
     def _recur(self, plan: Any, states: Any, *arguments: Any) -> None:
         self._tape.record(_cpu.gated_delta, *arguments, layer=states, is_recurrent=True)
+
+
+@functools.cache
+def _held_numbers(held: range) -> NDArray[np.int32]:
+    """Each expert's place in the stack. The last entry stands for all later ones."""
+    numbers = np.full(held.stop + 1, _ELSEWHERE, np.int32)
+    numbers[held.start : held.stop] = range(len(held))
+    return numbers
+
+
+def _renumber(numbers: Any, experts: Any, out: Any) -> int:
+    np.asarray(numbers).take(experts, out=np.asarray(out), mode="clip")
+    return 0
 
 
 def _choose_instruction_set() -> str:

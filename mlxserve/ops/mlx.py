@@ -261,6 +261,9 @@ class MlxOps:
     def route(self, logits: mx.array, top_k: int, normalize: bool) -> mlx_experts.Routing:
         return mlx_experts.route(logits, top_k, normalize)
 
+    def keep_experts(self, routing: Any, held: range) -> mlx_experts.Routing:
+        return mlx_experts.keep(routing, held)
+
     def expert_linear(self, x: mx.array, layer: Any, routing: Any, per_token: bool) -> mx.array:
         return mlx_experts.multiply(x, layer.parts, routing, per_token)
 

@@ -55,6 +55,16 @@ def grouped(routing: Routing) -> Routing:
     return Routing(routing.weights, routing.experts[order], routing.tokens[order], mx.argsort(order), True)
 
 
+def keep(routing: Routing, held: range) -> Routing:
+    """Dropping pairs would mean waiting for their number. They go to the nearest expert, with no weight."""
+    nearest = mx.clip(routing.experts, held[0], held[-1])
+    is_held = nearest == routing.experts
+    if routing.places is not None:
+        is_held = is_held[routing.places]
+    weights = routing.weights * is_held.reshape(routing.weights.shape)
+    return routing._replace(weights=weights, experts=nearest - held[0])
+
+
 def multiply(x: mx.array, parts: Sequence[Matrix], routing: Routing, per_token: bool) -> mx.array:
     """[pairs, 1, outputs], from [tokens, inputs] or [pairs, 1, inputs]."""
     rows = None

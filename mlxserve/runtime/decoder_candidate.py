@@ -7,6 +7,7 @@ from mlxserve import system
 from mlxserve.checkpoint.checkpoint import Checkpoint
 from mlxserve.checkpoint.footprint import Footprint, estimate_footprint
 from mlxserve.checkpoint.foreign.checkpoint import open_draft
+from mlxserve.checkpoint.splitting import rank_config
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.step import Runner
@@ -24,7 +25,8 @@ from mlxserve.runtime.scratch import measure_scratch_bytes
 
 class DecoderCandidate:
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, device: DeviceInfo) -> None:
-        self._checkpoint = checkpoint
+        config = rank_config(checkpoint.config, checkpoint.tensors, settings, 0)
+        self._checkpoint = replace(checkpoint, config=config)
         self._draft = open_draft(settings.draft_model_path) if settings.draft_model_path else None
         self._settings = settings
         self._device = device

@@ -57,6 +57,10 @@ class PagedRunner:
         self._ended_at = 0.0
 
     @property
+    def model(self) -> Decoder:
+        return self._model
+
+    @property
     def overlaps(self) -> bool:
         return self._ops.lazy
 

@@ -12,9 +12,11 @@ from mlxserve.core.budget import headroom_bytes
 from mlxserve.core.elastic import ElasticEngine
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
+from mlxserve.core.status import EngineInfo
 from mlxserve.core.step import Step
 from mlxserve.runtime.channel import Channel
 from mlxserve.runtime.device import detect_device
+from mlxserve.runtime.grammar import Grammars
 from mlxserve.runtime.intake import Intake
 from mlxserve.runtime.startup import start_engine
 
@@ -63,7 +65,16 @@ def run(channel: Channel) -> None:
     if not isinstance(order, EngineSettings):
         channel.send(device.info)
         return
-    engine, info, grammars = start_engine(order, device, channel.send)
+    if order.ranks is None:
+        _run_engine(channel, *start_engine(order, device, channel.send))
+        return
+    from mlxserve.runtime.ranks.group import Group  # it brings pydantic, which one rank does without
+
+    with Group(order.ranks, order, device.info, channel.send) as group:
+        _run_engine(channel, *start_engine(order, device, channel.send, group))
+
+
+def _run_engine(channel: Channel, engine: ElasticEngine, info: EngineInfo, grammars: Grammars) -> None:
     grammars.prepare(int(_GRAMMAR_SHARE * headroom_bytes(info.limit_bytes)))
     # What start-up made lives for ever; without this, each full collection would walk it between steps.
     gc.collect()

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import mlx.core as mx
 
@@ -22,6 +23,9 @@ from mlxserve.runtime.device import Device
 from mlxserve.runtime.disk_cache import describe_disk, open_disk
 from mlxserve.runtime.grammar import Grammars
 
+if TYPE_CHECKING:
+    from mlxserve.runtime.ranks.group import Group
+
 
 def open_candidate(settings: EngineSettings, device: DeviceInfo) -> Candidate:
     checkpoint = open_model(settings.model_path)
@@ -31,9 +35,12 @@ def open_candidate(settings: EngineSettings, device: DeviceInfo) -> Candidate:
 
 
 def start_engine(
-    settings: EngineSettings, device: Device, report: Report = lambda progress: None
+    settings: EngineSettings,
+    device: Device,
+    report: Report = lambda progress: None,
+    group: "Group | None" = None,
 ) -> tuple[ElasticEngine, EngineInfo, Grammars]:
-    candidate = open_candidate(settings, device.info)
+    candidate = group or open_candidate(settings, device.info)
     limit_bytes = memory_limit_bytes(device.info.limit_bytes, settings.memory)
     siblings = [open_candidate(sibling, device.info).footprint for sibling in settings.pinned_siblings]
     shared_budget([candidate.footprint, *siblings], limit_bytes).require(
@@ -48,9 +55,12 @@ def start_engine(
     served = candidate.load(admission.report_load)
 
     footprint, shape = served.footprint, served.footprint.shape
-    capacity_pages = shared_budget([footprint, *siblings], limit_bytes).capacity_pages(
-        shape, settings.memory.kv_bytes, device.info
-    )
+    if group:
+        capacity_pages = group.capacity_pages(footprint, siblings, settings.memory.kv_bytes)
+    else:
+        capacity_pages = shared_budget([footprint, *siblings], limit_bytes).capacity_pages(
+            shape, settings.memory.kv_bytes, device.info
+        )
     max_model_len = served_context(
         footprint.limits, served.model_tokens, settings.max_model_len, capacity_pages
     )
@@ -58,15 +68,17 @@ def start_engine(
     admission.mention_neighbours(footprint, capacity_pages)
 
     unwired_because = device.cannot_wire or (None if settings.wire else "--no-wire")
-    runner, grammars = served.new_runner(_after_resize(footprint, None if unwired_because else device))
+    runner, grammars = served.new_runner(after_resize_for(footprint, None if unwired_because else device))
     settings = replace(settings, prefix_caching=footprint.limits.prefix_caching)
-    disk = open_disk(settings, candidate.files, list(served.layout), shape.page_bytes, limit_bytes)
+    stored_page_bytes = group.stored_page_bytes() if group else shape.page_bytes
+    disk = open_disk(settings, candidate.files, list(served.layout), stored_page_bytes, limit_bytes)
+    tenant = group.tenant(admission.tenant, shape.charged_page_bytes) if group else admission.tenant
     engine = ElasticEngine(
         runner,
         replace(footprint.limits, max_model_len=max_model_len),
         capacity_pages,
         shape.charged_page_bytes,
-        Surroundings(admission.tenant, settings.sharing, read_vitals, disk=disk),
+        Surroundings(tenant, settings.sharing, read_vitals, disk=disk),
     )
     notes = served.notes
     if device.info.is_gpu or not settings.wire:
@@ -90,11 +102,12 @@ def start_engine(
         embedding_size=served.embedding_size,
         max_step_tokens=footprint.limits.max_step_tokens,
         prefix_caching=settings.prefix_caching,
+        ranks=group.members if group else (),
     )
     return engine, info, grammars
 
 
-def _after_resize(footprint: Footprint, wiring: Device | None) -> Callable[[], None]:
+def after_resize_for(footprint: Footprint, wiring: Device | None) -> Callable[[], None]:
     def after_resize() -> None:
         # Steps reuse each other's buffers, and Metal empties that cache rather than pass the memory limit.
         mx.set_cache_limit(footprint.scratch_bytes)

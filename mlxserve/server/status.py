@@ -58,6 +58,7 @@ def model_status(model: ServedModel) -> dict[str, Any]:
         "pid": info.pid if info else 0,
         "backend": info.backend if info else "",
         "weights_bytes": info.weights_bytes if info else 0,
+        "ranks": [asdict(rank) for rank in info.ranks] if info else [],
         "max_model_len": model.max_model_len or 0,
         "kv_capacity_bytes": info.kv_capacity_bytes if info else 0,
         "kv_allocated_bytes": stats.kv_allocated_tokens * token_bytes,

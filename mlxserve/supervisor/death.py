@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlxserve.core.ranks import GROUP_LOST
 from mlxserve.system import is_under_pressure
 
 # The words of Python, NumPy and C++, of MLX's allocators, and of Metal.
@@ -33,6 +34,8 @@ def diagnose(status: int | None, last_line: str, memory_was_short: bool) -> Deat
     if status == -signal.SIGKILL and memory_was_short:
         return Death("the system killed it for lack of memory", lacked_memory=True)
     words = last_line.rstrip(".")[:_CAUSE_CHARS]
+    if status == GROUP_LOST:
+        return Death(words, is_from_outside=True)
     if status is not None and status < 0:
         ending = f"it was ended by the signal '{signal.strsignal(-status)}'"
         if -status in _SENT_BY_OTHERS:

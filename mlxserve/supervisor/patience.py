@@ -18,6 +18,8 @@ class Patience:
     """How often an idle engine must answer."""
     resume_seconds: float = 20
     """How long requests wait for a restart, beyond twice the time that the last load took."""
+    rank_loss_seconds: float = 25
+    """With several ranks, the most that they wait from the last step on."""
     first_delay_seconds: float = 1
     """Before the second restart in a row. It then doubles."""
     longest_delay_seconds: float = 60

@@ -24,7 +24,7 @@ _LAST_WRITES_SECONDS = 5
 _DESCRIBE_SECONDS = 120
 # OpenBLAS's idle threads spin, and would take the cores from our kernels.
 # On an M5, MLX would multiply float32 matrices as TF32, which has the precision of float16.
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "MLX_ENABLE_TF32": "0"}
+ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "MLX_ENABLE_TF32": "0"}
 
 
 class EngineProcess:
@@ -53,7 +53,7 @@ class EngineProcess:
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.STDOUT,
-                env=_ENVIRONMENT | dict(os.environ),
+                env=ENVIRONMENT | dict(os.environ),
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )

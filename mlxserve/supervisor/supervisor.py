@@ -209,7 +209,10 @@ class Supervisor:
 
     def _note_outage(self, reason: str) -> None:
         self._outage = reason
-        self._holds_until = time.monotonic() + self._patience.resume_seconds + 2 * self._load_seconds
+        seconds = self._patience.resume_seconds + 2 * self._load_seconds
+        if self._settings.ranks:  # a machine that is gone may never be back
+            seconds = min(seconds, self._patience.rank_loss_seconds - self._silence.seconds)
+        self._holds_until = time.monotonic() + seconds
 
     def _note_failed_load(self, reason: str) -> None:
         self._log(logging.ERROR, reason)

@@ -16,13 +16,23 @@ def scales_shape(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, i
     return ceil_div(shape[0], block[0]), ceil_div(shape[1], block[1])
 
 
-def to_affine(codes: mx.array, scales: mx.array, block: tuple[int, int], bits: int, ops: Ops) -> Matrix:
-    """Affine rather than MLX's own FP8 mode, whose power-of-two scales would add far more error."""
+def to_affine(
+    codes: mx.array,
+    scales: mx.array,
+    block: tuple[int, int],
+    bits: int,
+    ops: Ops,
+    origin: tuple[int, int] = (0, 0),
+) -> Matrix:
+    """Affine rather than MLX's own FP8 mode, whose power-of-two scales would add far more error.
+
+    `codes` may be a part of the matrix that `scales` covers, from the row and column `origin` on.
+    """
     outputs, inputs = codes.shape
     band_rows = max(_BAND_ELEMENTS // inputs, 1)
     row_blocks, column_blocks = (
-        mx.array(np.arange(outputs) // block[0]),
-        mx.array(np.arange(inputs) // block[1]),
+        mx.array((origin[0] + np.arange(outputs)) // block[0]),
+        mx.array((origin[1] + np.arange(inputs)) // block[1]),
     )
     scales = scales.astype(mx.float32)[:, column_blocks]
     group_size = group_size_for(inputs)

@@ -17,11 +17,12 @@ from mlxserve.weights.hybrid import HybridReader
 from mlxserve.weights.matrices import concatenate
 from mlxserve.weights.reader import FLOAT_TYPES, Reader
 from mlxserve.weights.safetensors import SafetensorsReader, decoder_prefix
+from mlxserve.weights.shard_reader import FileReader, ShardReader
 from mlxserve.weights.unfinished import require_written_ends, require_written_norm
 
 logger = logging.getLogger(__name__)
 
-_READERS: dict[str, Callable[[Checkpoint, Ops], Reader]] = {
+_READERS: dict[str, Callable[[Checkpoint, Ops], FileReader]] = {
     "safetensors": SafetensorsReader,
     "gguf": GgufReader,
 }
@@ -50,7 +51,9 @@ class Loader:
         self._ops = ops
         self._quantize_bits = quantize_bits
         self._report = report
-        self._reader = _READERS[checkpoint.format](checkpoint, ops)
+        files = _READERS[checkpoint.format](checkpoint, ops)
+        shard = checkpoint.config.shard
+        self._reader: Reader = ShardReader(shard, files) if shard else files
         if hybrid := checkpoint.config.hybrid:
             self._reader = HybridReader(checkpoint, hybrid, self._reader)
         self._total_bytes = sum(

@@ -1,22 +1,25 @@
 """Reads a safetensors checkpoint one module at a time."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
 import mlx.core as mx
 
-from mlxserve.checkpoint.checkpoint import Checkpoint
+from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
 from mlxserve.checkpoint.weight_sizes import FP8_LOADED_BITS
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import format_size
 from mlxserve.ops.base import Matrix, Ops
 from mlxserve.weights import fp8
+from mlxserve.weights.cuts import WHOLE, Cut, read_cut
 from mlxserve.weights.matrices import rearranged
 from mlxserve.weights.reader import FLOAT_TYPES
 
 _AFFINE_BITS = (2, 3, 4, 5, 6, 8)
 _GROUP_SIZES = (32, 64, 128)
+_MATRIX_PARTS = ("weight", "scales", "biases", "weight_scale_inv")
 # The tensors that hold gate and up together, and down, in transformers' layout and in Granite's.
 _FUSED_EXPERTS = (
     ("experts.gate_up_proj", "experts.down_proj"),
@@ -49,22 +52,29 @@ class SafetensorsReader:
     def floats(self, name: str, *shape: int) -> mx.array:
         return self._floats(self._stored_name(name), *shape)
 
-    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
-        return self._matrix(self._stored_name(module), outputs, inputs)
+    def matrix(self, module: str, outputs: int, inputs: int, cut: Cut = WHOLE) -> Matrix:
+        return self._matrix(self._stored_name(module), cut, outputs, inputs)
 
-    def experts(self, module: str, count: int, outputs: int, inputs: int) -> Iterator[Matrix]:
+    def experts(
+        self, module: str, count: int, outputs: int, inputs: int, cut: Cut = WHOLE
+    ) -> Iterator[Matrix]:
         module = self._stored_name(module)
         if f"{module}.weight" in self._table:
-            yield self._matrix(module, count, outputs, inputs)
+            yield self._matrix(module, cut, count, outputs, inputs)
             return
         block, _, projection = module.partition(".switch_mlp.")
         for gate_up, down in _FUSED_EXPERTS:
             if f"{block}.{gate_up}" in self._table:
                 name = f"{block}.{down if projection == 'down_proj' else gate_up}"
-                yield Matrix(self._fused(name, projection, count, outputs, inputs))
+                yield Matrix(self._fused(name, projection, cut, count, outputs, inputs))
                 return
         for expert in range(count):
-            matrix = self._matrix(f"{block}.experts.{expert}.{projection}", outputs, inputs)
+            name = f"{block}.experts.{expert}.{projection}"
+            if cut.experts and expert not in cut.experts:
+                for part in {f"{name}.{part}" for part in _MATRIX_PARTS} & self.unread:
+                    self._count(part)
+                continue
+            matrix = self._matrix(name, replace(cut, experts=None), outputs, inputs)
             yield rearranged(matrix, lambda array: mx.expand_dims(array, 0))
 
     def conversions(self) -> list[str]:
@@ -86,71 +96,86 @@ class SafetensorsReader:
             return router if f"{router}.weight" in self._table else f"{router}.layer"
         return module
 
-    def _fused(self, name: str, projection: str, count: int, outputs: int, inputs: int) -> mx.array:
+    def _fused(self, name: str, projection: str, cut: Cut, count: int, outputs: int, inputs: int) -> mx.array:
         if projection == "down_proj":
-            return self._floats(name, count, outputs, inputs)
+            return self._floats(name, count, outputs, inputs, cut=cut)
+        if cut != WHOLE:
+            rows, first = cut.outputs or range(outputs), outputs * (projection == "up_proj")
+            half = replace(cut, outputs=range(first + rows.start, first + rows.stop))
+            return self._floats(name, count, 2 * outputs, inputs, cut=half)
         if projection == "up_proj":
             return self._up_halves.pop(name)
         gate, self._up_halves[name] = mx.split(self._floats(name, count, 2 * outputs, inputs), 2, axis=1)
         return gate
 
-    def _matrix(self, module: str, *shape: int) -> Matrix:
+    def _matrix(self, module: str, cut: Cut, *shape: int) -> Matrix:
         if self._config.fp8_block and f"{module}.weight_scale_inv" in self._table:
-            return self._fp8(module, shape, self._config.fp8_block)
+            return self._fp8(module, cut, shape, self._config.fp8_block)
         if f"{module}.scales" in self._table:
-            return self._affine(module, shape)
-        return Matrix(self._floats(f"{module}.weight", *shape))
+            return self._affine(module, cut, shape)
+        return Matrix(self._floats(f"{module}.weight", *shape, cut=cut))
 
-    def _affine(self, module: str, shape: tuple[int, ...]) -> Matrix:
+    def _affine(self, module: str, cut: Cut, shape: tuple[int, ...]) -> Matrix:
         # Width and group size follow from the shapes, so mixed-precision checkpoints need no more.
         *rows, inputs = shape
-        weight, groups = self._read(f"{module}.weight"), (self._table[f"{module}.scales"].shape or (0,))[-1]
-        bits = next((b for b in _AFFINE_BITS if weight.shape == (*rows, inputs * b / 32)), None)
+        entry, groups = self._entry(f"{module}.weight"), (self._table[f"{module}.scales"].shape or (0,))[-1]
+        bits = next((b for b in _AFFINE_BITS if entry.shape == (*rows, inputs * b / 32)), None)
         group_size = next((size for size in _GROUP_SIZES if size * groups == inputs), None)
-        if weight.dtype != mx.uint32 or bits is None or group_size is None:
+        if entry.dtype != "U32" or bits is None or group_size is None:
             raise self._wrong_shape(f"{module}.weight", shape)
-        scales, biases = (self._floats(f"{module}.{part}", *rows, groups) for part in ("scales", "biases"))
-        return Matrix(weight, scales, biases, bits, group_size)
+        of_words, of_groups = cut.packed(bits, group_size)
+        scales, biases = (
+            self._floats(f"{module}.{part}", *rows, groups, cut=of_groups) for part in ("scales", "biases")
+        )
+        return Matrix(self._read(f"{module}.weight", of_words), scales, biases, bits, group_size)
 
-    def _fp8(self, module: str, shape: tuple[int, ...], block: tuple[int, int]) -> Matrix:
+    def _fp8(self, module: str, cut: Cut, shape: tuple[int, ...], block: tuple[int, int]) -> Matrix:
         name = f"{module}.weight"
-        codes = self._read(name)
-        if self._table[name].dtype != "F8_E4M3" or len(shape) != 2:
+        if self._entry(name).dtype != "F8_E4M3" or len(shape) != 2:
             raise self._wrong_type(name)
-        if codes.shape != shape:
+        if self._table[name].shape != shape:
             raise self._wrong_shape(name, shape)
         scales = self._floats(f"{name}_scale_inv", *fp8.scales_shape(shape, block))
-        matrix = fp8.to_affine(codes, scales, block, FP8_LOADED_BITS, self._ops)
+        codes, (rows, columns) = self._read(name, cut), cut.ranges(shape)
+        matrix = fp8.to_affine(codes, scales, block, FP8_LOADED_BITS, self._ops, (rows.start, columns.start))
         self._fp8_bytes += codes.nbytes + scales.nbytes
         self._affine_bytes += matrix.nbytes
         return matrix
 
-    def _floats(self, name: str, *shape: int) -> mx.array:
-        if name in self._table and self._table[name].dtype not in FLOAT_TYPES:
+    def _floats(self, name: str, *shape: int, cut: Cut = WHOLE) -> mx.array:
+        if self._entry(name).dtype not in FLOAT_TYPES:
             raise self._wrong_type(name)
-        array = self._read(name)
-        if array.shape != shape:
+        if self._table[name].shape != shape:
             raise self._wrong_shape(name, shape)
-        return array
+        return self._read(name, cut)
 
-    def _read(self, name: str) -> mx.array:
+    def _entry(self, name: str) -> TensorEntry:
         if name not in self._table:
             raise UserError(
                 f"{self._origin}: the tensor {name} is missing. Check that config.json belongs to these "
                 "weights, or download the model again."
             )
-        entry = self._table[name]
+        return self._table[name]
+
+    def _count(self, name: str) -> None:
+        if name in self.unread:
+            self.unread.remove(name)
+            self.read_bytes += self._table[name].size_bytes
+
+    def _read(self, name: str, cut: Cut) -> mx.array:
+        entry = self._entry(name)
+        self._count(name)
         try:
+            if cut != WHOLE:
+                return read_cut(entry, cut)
             if entry.path not in self._files:
                 self._files[entry.path] = cast("dict[str, mx.array]", mx.load(entry.path, "safetensors"))
             # mx.load is lazy. Popping leaves the caller the only holder, so the bytes go once converted.
             arrays = self._files[entry.path]
             array = arrays.pop(name if name in arrays else name.removeprefix("model."))  # a bare decoder's
             mx.eval(array)
-        except (RuntimeError, ValueError) as error:
+        except (OSError, RuntimeError, ValueError) as error:
             raise UserError(f"Cannot read {entry.path}: {error} Download it again.") from None
-        self.unread.discard(name)
-        self.read_bytes += entry.size_bytes
         return array
 
     def _wrong_type(self, name: str) -> UserError:

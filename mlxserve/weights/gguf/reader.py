@@ -4,6 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -12,6 +13,7 @@ from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import format_size
 from mlxserve.ops.base import Matrix, Ops
+from mlxserve.weights.cuts import WHOLE, Cut, with_inputs
 from mlxserve.weights.gguf.convert import read_affine, read_floats
 from mlxserve.weights.gguf.names import gguf_name
 from mlxserve.weights.gguf.rows import Rows
@@ -38,7 +40,7 @@ class GgufReader:
         self._file_bytes: Counter[str] = Counter()
         self._loaded_bytes: Counter[str] = Counter()
         self.unread = set(self._table)
-        self.read_bytes = 0
+        self.read_bytes = self._skipped_bytes = 0
 
     def has(self, name: str) -> bool:
         return self._name(name) in self._table
@@ -52,16 +54,20 @@ class GgufReader:
             )
         return self._matrix(rows).weight.reshape(shape)
 
-    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
+    def matrix(self, module: str, outputs: int, inputs: int, cut: Cut = WHOLE) -> Matrix:
         name = self._name(f"{module}.weight")
         # llama.cpp's quantiser writes a single row as a vector.
         if outputs == 1 and name in self._table and self._table[name].shape == (inputs,):
             return Matrix(self.floats(f"{module}.weight", inputs)[None])
-        return self._matrix(self._rows(name, (outputs, inputs)))
+        return self._part(self._rows(name, (outputs, inputs)), 1, outputs, cut)
 
-    def experts(self, module: str, count: int, outputs: int, inputs: int) -> Iterator[Matrix]:
+    def experts(
+        self, module: str, count: int, outputs: int, inputs: int, cut: Cut = WHOLE
+    ) -> Iterator[Matrix]:
         rows = self._expert_rows(self._name(f"{module}.weight"), count, outputs, inputs)
-        yield rearranged(self._matrix(rows), lambda array: array.reshape(count, outputs, -1))
+        held = len(cut.experts or range(count))
+        matrix = self._part(rows, count, outputs, cut)
+        yield rearranged(matrix, lambda array: array.reshape(held, -1, array.shape[-1]))
 
     def conversions(self) -> list[str]:
         lines = []
@@ -72,6 +78,16 @@ class GgufReader:
             lines.append(f"{kind} {how} {target.bits}-bit: {sizes}")
         return lines
 
+    def _part(self, rows: Rows, count: int, outputs: int, cut: Cut) -> Matrix:
+        if cut == WHOLE:
+            return self._matrix(rows)
+        experts, kept, columns = cut.ranges((count, outputs, rows.width))
+        indices = rows.indices.reshape(count, outputs)[np.ix_(experts, kept)].ravel()
+        covering = replace(rows, indices=indices).covering(columns)
+        self._skipped_bytes += len(rows) * rows.row_bytes - len(covering) * covering.row_bytes
+        first = columns.start - covering.first_column
+        return with_inputs(self._matrix(covering), range(first, first + len(columns)))
+
     def _matrix(self, rows: Rows) -> Matrix:
         kind = rows.entry.dtype
         if kind in FLOAT_TYPES:
@@ -80,7 +96,7 @@ class GgufReader:
             matrix = read_affine(rows, TARGETS[kind], self._ops)
             self._loaded_bytes[kind] += matrix.nbytes
         self._file_bytes[kind] += len(rows) * rows.row_bytes
-        self.read_bytes = self._file_bytes.total()
+        self.read_bytes = self._file_bytes.total() + self._skipped_bytes
         return matrix
 
     def _expert_rows(self, name: str, count: int, outputs: int, inputs: int) -> Rows:

@@ -4,7 +4,7 @@ import functools
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import gguf
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.core.errors import UserError
+from mlxserve.core.units import ceil_div
 from mlxserve.ops.cpu_threads import usable_threads
 from mlxserve.weights.gguf.bits import Bytes
 
@@ -31,6 +32,9 @@ class Rows:
     entry: TensorEntry
     indices: NDArray[np.intp]
     width: int
+    first_column: int = 0
+    whole_width: int | None = None
+    """Of the rows in the file, if `width` is only a part of them."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -45,7 +49,16 @@ class Rows:
 
     @property
     def row_bytes(self) -> int:
-        return self.width // gguf.GGML_QUANT_SIZES[self.kind][0] * self.block_bytes
+        return self._bytes_of(self.width)
+
+    def covering(self, columns: range) -> "Rows":
+        """Only the blocks that hold these columns."""
+        block = gguf.GGML_QUANT_SIZES[self.kind][0]
+        first, end = columns.start // block * block, ceil_div(columns.stop, block) * block
+        return replace(self, width=end - first, first_column=first, whole_width=self.width)
+
+    def _bytes_of(self, columns: int) -> int:
+        return columns // gguf.GGML_QUANT_SIZES[self.kind][0] * self.block_bytes
 
     def map(self, work: Callable[[slice, Bytes], T]) -> Iterator[T]:
         """`work(band, its bytes)` for each band, in order. Few results ever wait for the caller."""
@@ -72,15 +85,17 @@ class Rows:
         # Not through mmap, whose pages would count against the process until the load ends.
         indices = self.indices[band]
         first = int(indices.min())
-        data = np.empty((int(indices.max()) + 1 - first, self.row_bytes), np.uint8)
+        whole_bytes, skipped_bytes = map(self._bytes_of, (self.whole_width or self.width, self.first_column))
+        data = np.empty((int(indices.max()) + 1 - first, whole_bytes), np.uint8)
         try:
             with self.entry.path.open("rb") as file:
-                file.seek(self.entry.offset_bytes + first * self.row_bytes)
+                file.seek(self.entry.offset_bytes + first * whole_bytes)
                 read_bytes = file.readinto(data.data)
         except OSError as error:
             raise UserError(f"Cannot read {self.entry.path}: {error.strerror}. Check the disk.") from None
         if read_bytes != data.nbytes:
             raise UserError(f"{self.entry.path} ends inside the tensor {self.name}. Download it again.")
+        data = np.ascontiguousarray(data[:, skipped_bytes : skipped_bytes + self.row_bytes])
         return data if (np.diff(indices) == 1).all() else data[indices - first]
 
 
