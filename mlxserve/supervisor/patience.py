@@ -9,7 +9,7 @@ class Patience:
     unhealthy_seconds: float = 10
     """This and the next two are the least times without a step. They grow for an engine with slow steps."""
     frozen_seconds: float = 20
-    """Until it is killed, if it uses no processor time either."""
+    """Until it is killed, if it leaves a free processor unused."""
     spinning_seconds: float = 60
     """Until it is killed otherwise."""
     dead_seconds: float = 300

@@ -1,5 +1,6 @@
 """Tells an engine that has stalled from one that is slow."""
 
+import os
 import time
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from mlxserve.system import is_stopped
 CHECK_EVERY_SECONDS = 0.5
 # Less of a core than this is what idle threads use.
 _WORKING_SHARE = 0.01
+_CROWD_PER_CORE = 3
 # How many times its slowest step an engine may take before it is unhealthy, frozen and spinning.
 _UNHEALTHY_STEPS, _FROZEN_STEPS, _SPINNING_STEPS = 2, 4, 10
 
@@ -20,6 +22,8 @@ _UNHEALTHY_STEPS, _FROZEN_STEPS, _SPINNING_STEPS = 2, 4, 10
 class Activity:
     cpu_seconds: float = 0
     is_suspended: bool = False
+    is_crowded: bool = False
+    """Other programs may be keeping it from the processor."""
 
 
 def activity_of(pid: int) -> Activity:
@@ -27,7 +31,8 @@ def activity_of(pid: int) -> Activity:
         times = psutil.Process(pid).cpu_times()
     except psutil.Error:
         return Activity()
-    return Activity(times.user + times.system, is_stopped(pid))
+    crowd = _CROWD_PER_CORE * (os.cpu_count() or 1)
+    return Activity(times.user + times.system, is_stopped(pid), os.getloadavg()[0] > crowd)
 
 
 class Silence:
@@ -68,7 +73,7 @@ class Silence:
             return Death(f"it was suspended for {self.seconds:.0f} s", is_from_outside=True)
         if is_loading:  # it may be waiting for a child, or for a disk
             limit_seconds = patience.dead_seconds
-        elif works:
+        elif works or activity.is_crowded:
             limit_seconds = self._limit(patience.spinning_seconds, _SPINNING_STEPS)
         else:
             limit_seconds = self._limit(patience.frozen_seconds, _FROZEN_STEPS)

@@ -51,3 +51,10 @@ def test_how_long_silence_is_borne(monkeypatch, share_of_core, slowest_seconds, 
     while not watch.check(silence.Activity(share_of_core * count), is_loading=False):
         count += 1
     assert count == checks
+
+
+def test_an_engine_that_is_kept_from_the_processor_is_not_frozen():
+    watch = silence.Silence(Patience())
+    watch.seconds = 30
+    assert watch.check(silence.Activity(is_crowded=True), is_loading=False) is None
+    assert watch.check(silence.Activity(), is_loading=False).is_stall
