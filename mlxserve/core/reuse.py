@@ -4,6 +4,7 @@ from collections.abc import Collection
 from itertools import islice, takewhile
 from typing import Literal
 
+from mlxserve.core.disk.spill import is_worth_writing
 from mlxserve.core.disk.tier import DiskTier
 from mlxserve.core.limits import Limits
 from mlxserve.core.pages import PagePool, part_keys
@@ -25,6 +26,10 @@ class Reuse:
         self.snapshots = Snapshots(limits, pool, store, tier)
         self._searches: dict[int, tuple[tuple[int, ...], Resumption]] = {}
         """By sequence id: what was found, and in which circumstances. One that waits asks at every step."""
+
+    @property
+    def is_fetching(self) -> bool:
+        return self._tier is not None and self._tier.fetcher.is_busy
 
     def unread(self, sequence: Sequence) -> range:
         """For one that waits this is an estimate, since the pages found earlier may have been evicted."""
@@ -94,13 +99,13 @@ class Reuse:
         for index in range(sequence.published_pages, self._full_pages(sequence)):
             self._pool.publish(sequence.pages[index], key := sequence.key(index, self._limits.page_tokens))
             sequence.published_pages = index + 1
-            if self._tier:
+            if self._tier and is_worth_writing(sequence.request):
                 self._tier.spill.note(key, index)
 
     def release(self, sequence: Sequence) -> None:
         """What it has computed stays in the cache."""
         self.publish(sequence)
-        if self._tier and (keys := self._keys(sequence)):
+        if self._tier and is_worth_writing(sequence.request) and (keys := self._keys(sequence)):
             self._tier.spill.note_wanted(keys)
         self._free(sequence)
 

@@ -169,6 +169,7 @@ class Scheduler:
     def _preempt_youngest(self) -> Sequence:
         youngest = self._running[-1]
         self._leave_batch(youngest)
+        self._reuse.snapshots.take(youngest)
         self._reuse.release(youngest)
         self._waiting.appendleft(youngest)
         self._totals["preemptions_total"] += 1
@@ -189,7 +190,8 @@ class Scheduler:
         with filling.keeping(1 - _PASSING_SHARE, first):
             for sequence in passing:
                 self._read(sequence, filling)
-        if not filling.chunks:
+        # Pages come from the disk a buffer a step, so long steps would hold them up.
+        if not filling.chunks and not self._reuse.is_fetching:
             filling.work_left = self._pace.allowed_work(is_streaming=False)
         if first.pages:
             self._advance(first, filling)

@@ -5,6 +5,7 @@ They are kept in ordinary pages, so they are budgeted, evicted and written to di
 
 from collections.abc import Iterable
 
+from mlxserve.core.disk.spill import is_worth_writing
 from mlxserve.core.disk.tier import DiskTier
 from mlxserve.core.limits import Limits
 from mlxserve.core.pages import PagePool, part_keys
@@ -61,7 +62,11 @@ class Snapshots:
         self._release(pages, len(sequence.pages), sequence.continues_another)
         sequence.snapshot_keys.append(key)
         # To spare the SSD, one is written only if it saves at least a token for each of its pages.
-        if self._tier and position - sequence.stored_tokens >= len(keys):
+        if (
+            self._tier
+            and is_worth_writing(sequence.request)
+            and position - sequence.stored_tokens >= len(keys)
+        ):
             sequence.stored_tokens = position
             self._tier.spill.note(key, position // limits.page_tokens, len(keys))
 

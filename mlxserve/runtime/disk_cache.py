@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from mlxserve import __version__
 from mlxserve.core.budget import headroom_bytes
 from mlxserve.core.disk.disk import Disk
 from mlxserve.core.disk.files import PageFiles, cache_folder
@@ -38,7 +39,9 @@ def open_disk(
     if home is None or settings.swap_bytes == 0 or not settings.prefix_caching:
         return None
     shaping = [settings.quantize_bits, settings.dtype, settings.kv_cache_dtype, settings.page_tokens]
-    fingerprint = hashlib.sha256(json.dumps([files, shaping, layout]).encode()).hexdigest()[:32]
+    # No checksum can tell that another release computed a page differently, or laid it out differently.
+    identity = [files, shaping, layout, page_bytes, __version__]
+    fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
     folder = cache_folder(home)
     buffer_bytes = min(int(headroom_bytes(limit_bytes) * _BUFFER_SHARE), _MOST_BUFFER_BYTES)
     return Disk(

@@ -117,7 +117,7 @@ def damage(path, rng):
 
 
 @every_kind
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MLXSERVE_TEST_SEEDS", 25))))
 def test_random_traffic_with_restarts_and_damage_gets_the_right_tokens(folder, kind, seed):
     rng = random.Random(seed)
     pages, history = rng.randint(4, 30), []
@@ -211,6 +211,39 @@ def test_a_sequence_that_a_shrinking_pool_preempts_resumes_from_the_disk(folder,
     assert rig.engine.stats().prefill_tokens_total <= 100 + 2 * PAGE
 
 
+def test_a_state_that_a_shrinking_pool_preempts_resumes_where_it_was(folder):
+    rig = Rig(folder, "recurrent", buffer=16)
+    rig.add(Request(prompt(100), 1))
+    for _ in range(3):
+        rig.tick()
+    rig.take(rig.engine.shrink(0))
+    rig.drain()
+    rig.check(0)
+    assert (rig.engine.stats().preemptions_total, rig.engine.stats().prefill_tokens_total) == (1, 100)
+
+
+def test_steps_stay_short_while_pages_come_from_the_disk(folder):
+    Rig(folder).ask(prompt(101))
+    rig = Rig(folder, pages=512, max_step_tokens=256, step_seconds=0.2)
+    collect, counts = rig.runner.collect, []
+    rig.engine.before_launch = lambda steps: counts.append(sum(chunk.count for chunk in steps[-1].chunks))
+    rig.runner.collect = lambda: replace(collect(), seconds=counts[-1] / 100)
+    rig.add(Request(prompt(1000, salt=1), 1))
+    for _ in range(3):
+        rig.tick()
+    alone = counts[-1]
+    rig.add(Request(prompt(101), 1))
+    for _ in range(3):
+        rig.tick()
+    assert counts[-1] < alone / 2
+
+
+@every_kind
+def test_what_is_embedded_is_not_written(folder, kind):
+    Rig(folder, kind).ask(prompt(101), 1, embeds=True)
+    assert not paths(folder)
+
+
 def test_others_go_on_while_the_disk_is_slow_and_a_stalled_disk_is_given_up(folder, caplog):
     Rig(folder).ask(prompt(101))
     rig = Rig(folder)
@@ -230,6 +263,13 @@ def test_a_damaged_file_costs_what_follows_it_and_is_written_again(folder, seed)
     key = Sequence(0, Request(prompt(101), 1), 999, 0).key(10, PAGE)
     damage(folder / "v1" / "m" / key.hex(), random.Random(seed))
     assert [Rig(folder).ask(prompt(101)) for _ in range(2)] == [10 * PAGE, 100]
+
+
+def test_one_recomputation_mends_every_damaged_file(folder):
+    Rig(folder).ask(prompt(101))
+    for path in paths(folder):
+        path.write_bytes(b"")
+    assert [Rig(folder).ask(prompt(101)) for _ in range(2)] == [0, 100]
 
 
 def test_files_of_another_model_or_salt_never_hit_even_when_copied(folder):
@@ -254,6 +294,42 @@ def test_a_disk_that_takes_no_writes_is_reported_once_and_tried_again(folder, mo
     rig.now += 60
     rig.ask(prompt(101))
     assert Rig(folder).ask(prompt(101)) == 100
+
+
+def test_a_disk_that_fills_up_is_given_room_and_is_used_again_once_it_has_some(folder, monkeypatch, caplog):
+    rig = Rig(folder)
+    rig.ask(prompt(101, salt=1))
+    with monkeypatch.context() as patch:
+        usage = shutil.disk_usage("/")._replace(free=0)
+        patch.setattr(shutil, "disk_usage", lambda path: usage)
+        rig.ask(prompt(101, salt=2))
+    assert caplog.text.count("nearly full") == 1
+    assert not paths(folder)
+    rig.now += 60
+    rig.ask(prompt(101))
+    assert Rig(folder).ask(prompt(101)) == 100
+
+
+def test_writes_that_wait_behind_a_failed_one_are_not_tried(folder):
+    def refuse(key, *arguments):
+        tried.append(key)
+        raise OSError(errno.EROFS, "read-only")
+
+    rig, tried = Rig(folder), []
+    rig.files.write = refuse
+    for key in (b"a", b"b", b"c"):
+        rig.disk.write(key, [b"page"], 0)
+    for _ in range(5):
+        rig.tick(jobs=1)
+    assert (tried, rig.disk.unwritten_pages, rig.disk.is_writing) == ([b"a"], 0, False)
+
+
+def test_a_start_brings_the_folder_within_its_bound_and_passes_over_a_stray_folder(folder):
+    Rig(folder).ask(prompt(101))
+    (stray := folder / "v1" / "m" / "stray").mkdir()
+    os.utime(stray, (0, 0))
+    Rig(folder, swap=400).tick()
+    assert 0 < sum(path.stat().st_size for path in paths(folder)) <= 400
 
 
 @every_kind

@@ -8,6 +8,7 @@ import pytest
 
 from mlxserve.core.request import Request, Sampling
 from mlxserve.core.settings import SharingSettings
+from mlxserve.runtime import disk_cache
 from tests.runtime.support import IMPLEMENTATIONS, engine_on, generate
 
 REQUEST = Request(tuple(range(5, 55)), 3, Sampling(temperature=0), logprobs=1)
@@ -30,7 +31,7 @@ def test_a_new_engine_gives_the_very_same_logprobs_from_the_disk(
     assert ask(implementation, tiny_qwen3, tmp_path, **settings) == (48, cold)
 
 
-def test_nothing_hits_after_a_change_to_what_shapes_a_page(tiny_qwen3, tmp_path):
+def test_nothing_hits_after_a_change_to_what_shapes_a_page(tiny_qwen3, tmp_path, monkeypatch):
     folder, home = shutil.copytree(tiny_qwen3, tmp_path / "model"), tmp_path / "home"
 
     def cached(**settings):
@@ -42,6 +43,8 @@ def test_nothing_hits_after_a_change_to_what_shapes_a_page(tiny_qwen3, tmp_path)
     assert cached(dtype="float16") == 0
     assert cached(dtype="bfloat16") == 0
     assert cached(kv_cache_dtype="int8") == 0
+    monkeypatch.setattr(disk_cache, "__version__", "99.0")
+    assert cached() == 0
     config = json.loads((folder / "config.json").read_text())
     config["rope_scaling"] = {"rope_type": "linear", "factor": 2.0}
     (folder / "config.json").write_text(json.dumps(config))

@@ -1,12 +1,12 @@
 """The engine's view of its files. No call waits for a read or a write, and none raises."""
 
-import errno
 import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
+from itertools import islice
 
 from mlxserve.core.disk.background import Background
 from mlxserve.core.disk.files import PageFiles, file_bytes
@@ -55,6 +55,8 @@ class Disk:
         self._reads_from = self._writes_from = 0.0
         self._has_warned = False
         self.unwritten_pages = self.written_bytes = 0
+        # The first survey of a large folder takes seconds, which the first pages should not wait for.
+        self.touch({}, 1)
 
     @property
     def is_writing(self) -> bool:
@@ -105,10 +107,13 @@ class Disk:
             )
 
     def touch(self, wanted_ns: dict[bytes, int], pages_each: int) -> None:
-        """`settle` later gives the keys of those that have no file."""
+        """`settle` later gives the keys of those that have no file, as far as the bound has room for them."""
 
         def touch_all() -> Missing:
-            return {key: (pages_each, ns) for key, ns in wanted_ns.items() if not self._files.touch(key, ns)}
+            # While the bound is too low for any write, only this finds out that it has risen.
+            self._space.make_room(file_bytes(1, self._page_bytes))
+            kept = islice(wanted_ns.items(), self.longest_pages)
+            return {key: (pages_each, ns) for key, ns in kept if not self._files.touch(key, ns)}
 
         if self.takes_writes:
             self._jobs.append(_Job(self._writer.submit(touch_all), self.clock()))
@@ -131,6 +136,8 @@ class Disk:
             job = self._jobs.popleft()
             pages = self._unwritten.pop(job.written_key or b"", [])
             self.unwritten_pages -= len(pages)
+            if job.future.cancelled():
+                continue
             if error := job.future.exception():
                 self._note_unwritable(error)
                 continue
@@ -146,15 +153,19 @@ class Disk:
         self._readers.shutdown()
 
     def _write(self, key: bytes, pages: list[bytes], wanted_ns: int) -> Missing:
-        if not self._space.take(file_bytes(len(pages), sum(map(len, pages)))):
-            raise OSError(errno.ENOSPC, "the disk is nearly full, or --swap-space is too small")
+        size_bytes = file_bytes(len(pages), sum(map(len, pages)))
+        self._space.make_room(size_bytes)
         self._files.write(key, pages, wanted_ns)
+        self._space.note_written(size_bytes)
         return {}
 
     def _note_unwritable(self, error: BaseException) -> None:
         if isinstance(error, FileNotFoundError):  # the cache was cleared meanwhile
             return
         self._writes_from = self.clock() + _REST_SECONDS
+        for job in self._jobs:
+            if job.written_key:  # it would fail too, perhaps after a survey of its own
+                job.future.cancel()
         if not self._has_warned:
             self._has_warned = True
             logger.warning(

@@ -20,12 +20,6 @@ class _Fetch:
     unasked: deque[bytes]
     asked: deque[tuple[bytes, Future[list[bytes] | None]]] = field(default_factory=deque)
 
-    def stop(self) -> None:
-        for _, future in self.asked:
-            future.cancel()
-        for each in (self.targets, self.unasked, self.asked):
-            each.clear()
-
 
 class Fetcher:
     """What arrives becomes findable in the pool, where its sequence then finds it like any other prefix."""
@@ -60,7 +54,8 @@ class Fetcher:
 
     def end(self, sequence_id: int) -> None:
         if fetch := self._fetches.pop(sequence_id, None):
-            fetch.stop()
+            for _, future in fetch.asked:
+                future.cancel()
             self._pool.release(fetch.held)
 
     def end_all(self) -> bool:
@@ -78,13 +73,13 @@ class Fetcher:
         for fetch in self._fetches.values():
             while fetch.asked and fetch.asked[0][1].done():
                 key, future = fetch.asked.popleft()
+                pages, self._heard_at = fetch.targets.pop(key), self._disk.clock()
                 if future.exception() or (contents := future.result()) is None:
+                    # The rest is still read: damage that is not found now would not be written over.
                     self._disk.note_unreadable(key)
-                    fetch.stop()
                 else:
-                    arrived[key] = dict(zip(fetch.targets.pop(key), contents, strict=True))
+                    arrived[key] = dict(zip(pages, contents, strict=True))
         if arrived:
-            self._heard_at = self._disk.clock()
             self._install(arrived)
         elif self._disk.clock() - self._heard_at > _STALL_SECONDS:
             self._disk.note_stalled()

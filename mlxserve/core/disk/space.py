@@ -1,12 +1,14 @@
 """How much of the disk the cache has, over all models, and how much it may have."""
 
 import contextlib
+import errno
 import os
 import shutil
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
+from typing import NamedTuple
 
 from mlxserve.core.disk.files import LABEL_NAME, UNFINISHED_SUFFIX, VERSION_FOLDER
 from mlxserve.core.units import GIB
@@ -19,8 +21,7 @@ _PORTIONS = 16
 _ABANDONED_SECONDS = 600
 
 
-@dataclass(frozen=True, slots=True, order=True)
-class CachedFile:
+class CachedFile(NamedTuple):
     wanted_ns: int
     path: str
     size_bytes: int
@@ -33,7 +34,7 @@ def model_folders(folder: Path) -> list[Path]:
 def files_of(model_folder: Path) -> Iterator[CachedFile]:
     for entry in _entries(model_folder):
         with contextlib.suppress(OSError):  # another server has removed it
-            if entry.name != LABEL_NAME:
+            if entry.name != LABEL_NAME and entry.is_file():
                 status = entry.stat(follow_symlinks=False)
                 yield CachedFile(status.st_mtime_ns, entry.path, status.st_size)
 
@@ -53,33 +54,36 @@ class Space:
     def __init__(self, folder: Path, asked_bytes: int | None) -> None:
         self._folder = folder
         self._asked_bytes = asked_bytes
-        self._allowance_bytes = 0
+        self._allowance_bytes = self._used_bytes = 0
         self.bound_bytes = DEFAULT_MOST_BYTES if asked_bytes is None else asked_bytes
-        """As of the last survey."""
+        """As of the last call."""
 
-    def take(self, size_bytes: int) -> bool:
-        """Makes room for a file, if there can be any."""
-        if size_bytes > self._allowance_bytes:
+    def make_room(self, size_bytes: int) -> None:
+        """For a file. The bound follows the free disk, which other programs change at any time."""
+        self.bound_bytes = bound_bytes(self._folder, self._asked_bytes, self._used_bytes)
+        if size_bytes > min(self._allowance_bytes, self.bound_bytes - self._used_bytes):
             self._survey(size_bytes)
         if size_bytes > self._allowance_bytes:
-            return False
+            raise OSError(errno.ENOSPC, "the disk is nearly full, or --swap-space is too small")
+
+    def note_written(self, size_bytes: int) -> None:
         self._allowance_bytes -= size_bytes
-        return True
+        self._used_bytes += size_bytes
 
     def _survey(self, wanted_bytes: int) -> None:
-        files = sorted(file for each in model_folders(self._folder) for file in _pruned(each))
+        files = [file for each in model_folders(self._folder) for file in _pruned(each)]
         used_bytes = sum(file.size_bytes for file in files)
         self.bound_bytes = bound_bytes(self._folder, self._asked_bytes, used_bytes)
         portion_bytes = self.bound_bytes // _PORTIONS
         if wanted_bytes <= self.bound_bytes // 2:
             portion_bytes = max(portion_bytes, wanted_bytes)
-        for file in files:
+        for file in sorted(files, key=attrgetter("wanted_ns")):
             if used_bytes <= self.bound_bytes - 2 * portion_bytes:
                 break
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(file.path)
             used_bytes -= file.size_bytes
-        self._allowance_bytes = portion_bytes
+        self._allowance_bytes, self._used_bytes = portion_bytes, used_bytes
 
 
 def _pruned(model_folder: Path) -> Iterator[CachedFile]:

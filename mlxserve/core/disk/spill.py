@@ -7,12 +7,18 @@ from dataclasses import dataclass
 
 from mlxserve.core.disk.disk import Disk
 from mlxserve.core.pages import PagePool, part_keys
+from mlxserve.core.request import Request
 from mlxserve.core.step import PageStore
 
 # Copying waits for the device, so while it works, pages are gathered for this long.
 _GATHER_SECONDS = 1.0
 # Each page counts as wanted this much earlier than the one before it, so that a prompt goes from its end.
 _DEPTH_NS = 1000
+
+
+def is_worth_writing(request: Request) -> bool:
+    """Texts are embedded once and by the thousand, which would wear the SSD and push out conversations."""
+    return not request.embeds
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +50,6 @@ class Spill:
     def note_wanted(self, keys: Sequence[bytes], pages_each: int = 1) -> None:
         """A sequence's pages in order, or a snapshot. Those that the disk has lost are written again."""
         now_ns = time.time_ns()
-        keys = keys[: self._disk.longest_pages]
         self._disk.touch({key: now_ns - index * _DEPTH_NS for index, key in enumerate(keys)}, pages_each)
 
     def discard(self, keys: Sequence[bytes]) -> None:
