@@ -1,7 +1,10 @@
 """GET /v1/models, /health and /status"""
 
+import os
+import time
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import islice
 from typing import Any
 
 from starlette.requests import Request
@@ -9,7 +12,12 @@ from starlette.responses import JSONResponse, Response
 
 from mlxserve.core.errors import EngineUnavailableError
 from mlxserve.core.ledger import Snapshot
+from mlxserve.core.version import __version__
+from mlxserve.server.activity import Activity
 from mlxserve.server.model import ServedModel, model_named
+from mlxserve.server.trace import Trace
+
+_LISTED_REQUESTS = 50
 
 
 def _model_card(request: Request, model: ServedModel) -> dict[str, Any]:
@@ -83,6 +91,40 @@ def _memory_status(snapshot: Snapshot) -> dict[str, Any]:
     return {"limit_bytes": snapshot.limit_bytes, "used_bytes": snapshot.used_bytes, "entries": entries}
 
 
+def _rounded(seconds: float) -> float:
+    return round(max(seconds, 0), 3)
+
+
+def _request_status(trace: Trace) -> dict[str, Any]:
+    has_begun = trace.generated_tokens > 0
+    return {
+        "id": trace.id,
+        "model": trace.model,
+        "age_seconds": _rounded(time.time() - trace.arrived_at),
+        "prompt_tokens": trace.prompt_tokens,
+        "generated_tokens": trace.generated_tokens,
+        "cached_tokens": trace.cached_tokens if has_begun else None,
+        "first_token_seconds": _rounded(trace.first_token_at - trace.arrived_at) if has_begun else None,
+    }
+
+
 async def status(request: Request) -> Response:
-    models = [model_status(model) for model in request.app.state.models]
-    return JSONResponse({"memory": _memory_status(request.app.state.memory()), "models": models})
+    activity: Activity = request.app.state.metrics.activity
+    waits = activity.first_token_seconds_by_model
+    return JSONResponse(
+        {
+            "version": __version__,
+            "pid": os.getpid(),
+            "uptime_seconds": _rounded(time.monotonic() - activity.began_at),
+            "memory": _memory_status(request.app.state.memory()),
+            "models": [
+                model_status(model) | {"first_token_seconds": list(map(_rounded, waits[model.name]))}
+                for model in request.app.state.models
+            ],
+            "requests": {
+                "open": len(activity.open),
+                "oldest": list(map(_request_status, islice(activity.open.values(), _LISTED_REQUESTS))),
+                "first_token_seconds": list(map(_rounded, activity.first_token_seconds)),
+            },
+        }
+    )

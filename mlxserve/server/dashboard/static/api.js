@@ -1,0 +1,48 @@
+// Requests to the server, with the API key if there is one.
+
+const KEY_ITEM = "mlxserve-api-key";
+let key = storage()?.getItem(KEY_ITEM);
+
+export class ApiError extends Error {
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
+
+/** A browser that blocks cookies throws at the mere mention of it. */
+function storage() {
+  try {
+    return sessionStorage;
+  } catch {
+    return null;
+  }
+}
+
+export const hasKey = () => Boolean(key);
+
+export function setKey(text) {
+  // A header is bytes, which `fetch` takes one to a character.
+  key = String.fromCharCode(...new TextEncoder().encode(text.replace(/\p{Cc}/gu, "")));
+  storage()?.setItem(KEY_ITEM, key);
+}
+
+/** Posts `body` if there is one. Paths are relative, so that a proxy may put the server under a prefix. */
+export async function request(path, signal, body) {
+  const headers = key ? { Authorization: `Bearer ${key}` } : {};
+  if (body) headers["Content-Type"] = "application/json";
+  const method = body ? "POST" : "GET";
+  const response = await fetch(path, {
+    method,
+    headers,
+    signal,
+    body: JSON.stringify(body),
+    cache: "no-store",
+  });
+  if (response.ok) return response;
+  const failure = await response.json().catch(() => null);
+  throw new ApiError(
+    failure?.error?.message ?? `The server answered with HTTP ${response.status}.`,
+    response.status,
+  );
+}

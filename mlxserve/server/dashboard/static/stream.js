@@ -1,0 +1,29 @@
+// A streamed chat completion, as its chunks.
+
+import { ApiError, request } from "./api.js";
+
+const DATA = "data: ";
+
+async function* lines(response) {
+  // Safari cannot iterate over a stream.
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let part = await reader.read(); !part.done; part = await reader.read()) {
+    const found = (unfinished + part.value).split("\n");
+    unfinished = found.pop();
+    yield* found;
+  }
+}
+
+export async function* chatChunks(model, messages, signal) {
+  const body = { model, messages, stream: true, stream_options: { include_usage: true } };
+  for await (const line of lines(await request("v1/chat/completions", signal, body))) {
+    if (!line.startsWith(DATA)) continue;
+    const data = line.slice(DATA.length).trim();
+    if (data === "[DONE]") return;
+    const chunk = JSON.parse(data);
+    if (chunk.error) throw new ApiError(chunk.error.message);
+    yield chunk;
+  }
+  throw new ApiError("The connection closed before the reply ended.");
+}
