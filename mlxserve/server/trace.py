@@ -1,7 +1,7 @@
 """The course of one sequence, as sizes and times. No text is kept."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from mlxserve.core.request import Output
 
@@ -15,7 +15,7 @@ class Trace:
     prompt_tokens: int
     max_tokens: int
     arrived_at: float
-    queued_at: float = field(default_factory=time.time)
+    queued_at: float
     admitted_at: float = 0
     first_token_at: float = 0
     last_token_at: float = 0

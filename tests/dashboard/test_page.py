@@ -53,6 +53,7 @@ def page(browser, served):
     page = Page(browser, endpoint.port)
     page.expect("#health", "Healthy")
     yield page
+    browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
     browser.get("about:blank")
     assert [entry for entry in browser.get_log("browser") if entry["source"] != "network"] == []
 
@@ -88,8 +89,12 @@ def test_the_budget_shows_every_process_to_scale_and_fits_any_width(page, monkey
     for width, scheme in ((320, "dark"), (800, "dark"), (1280, "light")):
         size = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
         emulate("Emulation.setDeviceMetricsOverride", size)
-        emulate("Emulation.setEmulatedMedia", {"features": [{"name": "prefers-color-scheme", "value": scheme}]})
-        assert page.run("const root = document.documentElement; return root.scrollWidth - root.clientWidth") == 0
+        emulate(
+            "Emulation.setEmulatedMedia", {"features": [{"name": "prefers-color-scheme", "value": scheme}]}
+        )
+        assert (
+            page.run("const root = document.documentElement; return root.scrollWidth - root.clientWidth") == 0
+        )
         backgrounds.add(page.find("body").value_of_css_property("background-color"))
     assert len(backgrounds) == 2
 
@@ -151,7 +156,9 @@ def test_a_conversation_by_keyboard_alone_stays_text(page, served):
     say(page, "And then?")
     wait_for(lambda: len(thinker.requests) == 2)
     prompt = thinker.assets.tokenizer.decode(thinker.requests[1].prompt)
-    assert prompt.endswith(f"{MARKUP}\nsecond line\nassistant\nIt is {MARKUP} 🦩\nuser\nAnd then?\nassistant\n")
+    assert prompt.endswith(
+        f"{MARKUP}\nsecond line\nassistant\nIt is {MARKUP} 🦩\nuser\nAnd then?\nassistant\n"
+    )
     page.find("#clear").click()
     say(page, "Anew")
     wait_for(lambda: len(thinker.requests) == 3)
