@@ -26,7 +26,9 @@ class Activity:
 
     @contextlib.contextmanager
     def follow(self, model: str, request: Request, arrived_at: float) -> Iterator[Trace]:
-        trace = Trace(next(self._ids), model, len(request.prompt), request.max_tokens, arrived_at, time.time())
+        trace = Trace(
+            next(self._ids), model, len(request.prompt), request.max_tokens, arrived_at, time.time()
+        )
         self.open[trace.id] = trace
         try:
             yield trace
