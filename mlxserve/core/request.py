@@ -1,6 +1,6 @@
 """What every API asks of the engine, and what it gets back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
@@ -70,6 +70,8 @@ class Output:
     """For prompt[1:], on a request's first output only."""
     embedding: bytes = b""
     """The last token's final hidden state, in float32."""
+    admitted_at: float = field(default=0, compare=False)
+    """When its sequence first joined the batch, in seconds since 1970."""
 
 
 @dataclass(frozen=True, slots=True)

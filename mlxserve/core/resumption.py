@@ -20,6 +20,12 @@ class Resumption:
     matched_tokens: int
     """How far its pages are cached. Without a snapshot there, they are of no use to a model with state."""
 
+    def tokens_owed_to(self, keys: set[bytes], page_tokens: int) -> int:
+        """How much of the prefix came from these keys. A snapshot stands for all that is before it."""
+        if self.snapshot_key in keys:
+            return self.position
+        return len(keys.intersection(self.page_keys)) * page_tokens
+
 
 def find_resumption(
     sequence: Sequence, limits: Limits, snapshot_pages: int, is_cached: Callable[[bytes, int], bool]

@@ -83,6 +83,7 @@ class Reuse:
         unused = iter(fresh)
         targets = {key: list(islice(unused, count)) for key, count in missing.items()}
         self._tier.fetcher.begin(sequence.id, pages, targets)
+        sequence.fetched_keys.update(targets)
         return "reading the disk"
 
     def stop_fetching(self) -> bool:
@@ -173,6 +174,8 @@ class Reuse:
         sequence.pages, sequence.spare_pages = shared + fresh, spare
         sequence.announced_pages, sequence.published_pages = 0, len(shared)
         sequence.computed = resumption.position
+        sequence.disk_hit_tokens = resumption.tokens_owed_to(sequence.fetched_keys, self._limits.page_tokens)
+        sequence.fetched_keys.clear()
         drafted_pages = len(list(takewhile(self._pool.drafted.__contains__, shared)))
         sequence.drafted = drafted_pages * self._limits.page_tokens
         sequence.snapshots_due = snapshot_positions(sequence, self._limits, resumption)

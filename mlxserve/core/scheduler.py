@@ -5,6 +5,7 @@ The last sequence to be admitted gives up its pages when they run out. The first
 so any request that fits the pool alone finishes.
 """
 
+import time
 from collections import Counter, deque
 from collections.abc import Collection
 from itertools import islice
@@ -241,6 +242,8 @@ class Scheduler:
             prompt_tokens = len(sequence.request.prompt)
             sequence.cached_tokens = cached_tokens = min(sequence.computed, prompt_tokens)
             self._totals.update(prompt_tokens_total=prompt_tokens, cached_tokens_total=cached_tokens)
+            self._totals["disk_hit_tokens_total"] += min(sequence.disk_hit_tokens, cached_tokens)
+            sequence.admitted_at = time.time()
 
     def _advance(self, sequence: Sequence, filling: Filling) -> None:
         is_reading = sequence.gap > 1 or sequence.computed < len(sequence.request.prompt)
@@ -273,13 +276,15 @@ class Scheduler:
     def _accept(self, sequence: Sequence, tokens: list[int], result: StepResult) -> list[Output]:
         prompt_logprobs, sequence.prompt_logprobs = tuple(sequence.prompt_logprobs), []
         logprobs, embedding = result.logprobs.get(sequence.id), result.embeddings.get(sequence.id, b"")
-        cached_tokens = sequence.cached_tokens or 0
+        cached_tokens, admitted_at = sequence.cached_tokens or 0, sequence.admitted_at
         sequence.samples_in_flight -= 1
         outputs: list[Output] = []
         for index, token in enumerate(tokens):
             sequence.computed += index > 0  # the token before it was a guess, and right
             finish_reason, logprob = sequence.append(token), logprobs[index] if logprobs else None
-            outputs.append(Output(token, finish_reason, logprob, cached_tokens, prompt_logprobs, embedding))
+            outputs.append(
+                Output(token, finish_reason, logprob, cached_tokens, prompt_logprobs, embedding, admitted_at)
+            )
             prompt_logprobs = ()
             if finish_reason:
                 self.remove(sequence.id)

@@ -12,6 +12,7 @@ class Sequence:
 
     def __init__(self, sequence_id: int, request: Request, max_model_len: int, arrived_at: float) -> None:
         self.arrived_at = arrived_at
+        self.admitted_at = 0.0
         self.id = sequence_id
         self.request = request
         self.tokens = [*request.prompt, *request.generated]
@@ -32,6 +33,9 @@ class Sequence:
         self.announced_pages = 0
         self.published_pages = 0
         self.cached_tokens: int | None = None
+        self.fetched_keys: set[bytes] = set()
+        """While it waits: what the disk was asked for on its behalf."""
+        self.disk_hit_tokens = 0
         self.unscored = range(len(request.prompt) - 1 if request.prompt_logprobs is not None else 0)
         self.prompt_logprobs: list[Logprob] = []
         self._keys: list[bytes] = []

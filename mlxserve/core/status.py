@@ -81,5 +81,7 @@ class EngineStats:
     guessed_tokens_total: int = 0
     accepted_tokens_total: int = 0
     """Guesses that were right."""
+    disk_hit_tokens_total: int = 0
+    """The cached tokens that had to be read from the disk."""
     disk_read_bytes_total: int = 0
     disk_written_bytes_total: int = 0

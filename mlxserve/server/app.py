@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from mlxserve.core.ledger import Snapshot
@@ -15,6 +13,7 @@ from mlxserve.server.access import Access
 from mlxserve.server.anthropic.routes import count_tokens, create_message
 from mlxserve.server.chat import chat_completions
 from mlxserve.server.completions import completions
+from mlxserve.server.dashboard.routes import dashboard_routes
 from mlxserve.server.embeddings import embeddings
 from mlxserve.server.errors import EXPECTED_ERRORS, error_response
 from mlxserve.server.guards import guards
@@ -25,11 +24,6 @@ from mlxserve.server.responses.routes import create_response, stored_response
 from mlxserve.server.responses.store import ResponseStore
 from mlxserve.server.status import health, list_models, retrieve_model, status
 from mlxserve.server.tokens import detokenize, tokenize
-
-
-async def _greet(request: Request) -> Response:
-    """Claude Code tests its connection with HEAD /."""
-    return PlainTextResponse("mlxserve is running. The API is under /v1.\n")
 
 
 def create_app(models: Sequence[ServedModel], memory: Callable[[], Snapshot], access: Access) -> Starlette:
@@ -51,7 +45,7 @@ def create_app(models: Sequence[ServedModel], memory: Callable[[], Snapshot], ac
             Route("/health", health),
             Route("/status", status),
             Route("/metrics", metrics),
-            Route("/", _greet),
+            *dashboard_routes(),  # Claude Code tests its connection with HEAD /
         ],
         middleware=[Middleware(CountRequests, app_metrics), *guards(access)],
         # Starlette raises an error again, for the log, only after the handler of plain Exception.

@@ -16,6 +16,7 @@ from starlette.responses import JSONResponse, Response
 from mlxserve.core import request as engine
 from mlxserve.core.errors import RequestFailedError
 from mlxserve.core.status import EngineInfo
+from mlxserve.server.activity import Activity
 from mlxserve.server.body import Fields, parse_body
 from mlxserve.server.errors import ApiError
 from mlxserve.server.model import ServedModel, received
@@ -77,15 +78,19 @@ def _prepare(
     ]
 
 
-async def _embed_all(model: ServedModel, prompts: Sequence[tuple[int, ...]], cache_salt: str) -> list[bytes]:
+async def _embed_all(
+    model: ServedModel, prompts: Sequence[tuple[int, ...]], cache_salt: str, activity: Activity
+) -> list[bytes]:
     states, unclaimed = [b""] * len(prompts), enumerate(prompts)
 
     async def work() -> None:
         for index, prompt in unclaimed:
             request = engine.Request(prompt, max_tokens=1, embeds=True, cache_salt=cache_salt)
-            async with aclosing(model.engine.generate(request, time.time())) as outputs:
-                async for output in outputs:
-                    states[index] = output.embedding
+            with activity.follow(model.name, request, time.time()) as trace:
+                async with aclosing(model.engine.generate(request, trace.arrived_at)) as outputs:
+                    async for output in outputs:
+                        activity.note_token(trace, output)
+                        states[index], trace.outcome = output.embedding, "stop"
 
     try:
         async with asyncio.TaskGroup() as tasks:
@@ -111,7 +116,8 @@ async def embeddings(request: Request) -> Response:
     async with received(request) as (model, body):
         info = await until_disconnect(request.receive, model.engine.describe(arrived_at))
         options, prompts = await body.in_thread(lambda data: _prepare(data, model, info))
-    states = await until_disconnect(request.receive, _embed_all(model, prompts, options.cache_salt))
+    embedding = _embed_all(model, prompts, options.cache_salt, request.app.state.metrics.activity)
+    states = await until_disconnect(request.receive, embedding)
 
     def write() -> Response:
         data = [

@@ -1,12 +1,9 @@
 """Runs a job on the engine, as the one stream of events that every API translates."""
 
 import asyncio
-import time
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-
-from prometheus_client import Histogram
 
 from mlxserve.core.errors import RequestFailedError
 from mlxserve.core.request import Output
@@ -40,7 +37,7 @@ class Generation:
     def __init__(self, model: ServedModel, job: Job, metrics: Metrics, arrived_at: float) -> None:
         self._model = model
         self._job = job
-        self._metrics = metrics
+        self._activity = metrics.activity
         self._arrived_at = arrived_at
         self.usage = Usage(sum(len(request.prompt) for request in job.requests[:: job.choices_per_prompt]))
         """Counts the events that have been yielded so far."""
@@ -50,37 +47,32 @@ class Generation:
         info = await self._model.engine.describe(self._arrived_at)
         self._job = self._job.within(info.max_model_len)
         choices = [self._choice_events(choice) for choice in range(len(self._job.requests))]
+        lengths = [0] * len(choices)
         async with aclosing(choices[0] if len(choices) == 1 else _interleave(choices)) as events:
             async for event in events:
                 self.usage.completion_tokens += 1
+                lengths[event.choice] += 1
                 if event.first and event.choice % self._job.choices_per_prompt == 0:
                     self.usage.cached_tokens += event.output.cached_tokens
                 yield event
+        self._activity.note_choices(self._model.name, lengths, self._job.choices_per_prompt)
 
     async def _choice_events(self, choice: int) -> AsyncGenerator[Event, None]:
         request = self._job.requests[choice]
         reader = ReplyReader(self._model.codec(), request, self._job.reply_format)
-        first, outcome = True, "cancelled"
-        try:
+        with self._activity.follow(self._model.name, request, self._arrived_at) as trace:
             async with aclosing(self._model.engine.generate(request, self._arrived_at)) as outputs:
                 async for output in outputs:
-                    if first:
-                        self._observe(self._metrics.first_token_seconds)
+                    self._activity.note_token(trace, output)
+                    if first := trace.generated_tokens == 1:
                         self._note_prompt(choice, output.cached_tokens)
                     event = Event(choice, first, output, reader.read(output))
                     if event.piece.finish_reason:
-                        outcome = event.piece.finish_reason
+                        trace.outcome = event.piece.finish_reason
                         break
-                    first = False
                     yield event
                 else:
                     raise RequestFailedError("The engine ended the reply early. Send the request again.")
-        except Exception:
-            outcome = "error"
-            raise
-        finally:
-            self._metrics.choices.labels(outcome).inc()
-        self._observe(self._metrics.latency_seconds)
         # The engine's generator is closed by now, so a stop string frees it without waiting for the client.
         yield event
 
@@ -90,9 +82,6 @@ class Generation:
         if choice == 0 and is_cacheable and len(request.prompt) >= LONG_TOKENS:
             arguments = (model.codec(), request.prompt, self._job.messages, cached_tokens, request.cache_salt)
             asyncio.get_running_loop().run_in_executor(None, model.cache_misses.note, *arguments)
-
-    def _observe(self, by_model: Mapping[str, Histogram]) -> None:
-        by_model[self._model.name].observe(max(time.time() - self._arrived_at, 0))
 
 
 async def _interleave(choices: Sequence[AsyncGenerator[Event, None]]) -> AsyncGenerator[Event, None]:

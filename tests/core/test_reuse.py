@@ -158,6 +158,9 @@ def test_a_restarted_engine_reads_nothing_twice_and_writes_nothing_twice(folder,
     rig = Rig(folder, kind)
     assert rig.ask(prompt(101)) == 100
     assert {path: path.stat().st_ino for path in before} == before
+    assert rig.ask(prompt(101)) == 100
+    stats = rig.engine.stats()
+    assert (stats.cached_tokens_total, stats.disk_hit_tokens_total) == (200, 100)
 
 
 @pytest.mark.parametrize("kind", ["recurrent", "windowed", "private"])
