@@ -86,7 +86,8 @@ def reply_grammar(shape: ReplyShape, vocabulary: Vocabulary) -> str | None:
     if call_format and (tools := [_as_enforced(tool, shape.choice) for tool in shape.callable_tools]):
         with_text = shape.choice.mode == "auto" and not shape.output
         options.append(call_format.reply_rule(lark, tools, shape.choice.parallel, with_text))
-    grammar = lark.grammar(f"{thinking} {lark.either(options)}")
+    user_text = repr((shape.output, [tool.parameters for tool in shape.callable_tools]))
+    grammar = lark.grammar(f"{thinking} {lark.either(options)}", user_text)
     if fault := grammar_fault(grammar):
         raise UserError(
             f"The tools and the output format cannot be enforced: {fault}. Use fewer or simpler ones."

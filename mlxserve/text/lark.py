@@ -21,9 +21,13 @@ class Lark:
         self._not_first = [json.dumps(OPEN_TAG)] if thinks else []
         self._names: dict[tuple[str, str, str], str] = {}
 
-    def grammar(self, start: str) -> str:
+    def grammar(self, start: str, user_text: str) -> str:
+        """`user_text` holds the schemas and patterns in it."""
         rules = (f"{name}{options}: {body}" for (_, options, body), name in self._names.items())
-        return "\n".join([f"start: {start}", "ANY: /(?s:.*)/", *rules])
+        # llguidance forces fixed text as the tokenizer would split it, and then refuses a tag's token in it.
+        spells_tag = any(map(self.token, _TAG.findall(user_text.replace("\\", ""))))
+        options = ['%llguidance {"no_forcing": true}'] if spells_tag else []
+        return "\n".join([*options, f"start: {start}", "ANY: /(?s:.*)/", *rules])
 
     def rule(self, body: str, options: str = "") -> str:
         key = ("rule", options and f"[{options}]", body)

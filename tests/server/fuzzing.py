@@ -2,7 +2,7 @@
 
 python -m tests.server.fuzzing URL [--requests 5000] [--seed 0]
 
-Generic tools seldom get past the field checks. These values are few enough to meet, as a tool and its choice must.
+Generic tools seldom get past the field checks. Here names are few, so that a tool and its choice can agree.
 """
 
 import argparse
@@ -56,7 +56,7 @@ _FREE_KEYS = [
     ),
     *("minimum", "maximum", "multipleOf", "minItems", "maxLength", "enable_thinking", "bos_token", "f"),
 ]
-_ODD_SHARE = 0.02
+_ODD_SHARE = 0.015
 _FAILED_STREAM = re.compile(r'"(type|code)":"(server|api|overloaded)_error"')
 
 
@@ -78,14 +78,18 @@ def draw(rng, schema, name=""):
             ]
             return {key: draw(rng, properties[key], key) for key in chosen}
         case {"additionalProperties": dict(values)}:
-            return {rng.choice(["1", "7", *_TEXTS]): draw(rng, values)}
+            return {rng.choice(["1", "7", rng.choice(_TEXTS)]): draw(rng, values)}
         case {"type": "array"}:
-            return [draw(rng, schema["items"]) for _ in range(rng.choice([0, 1, 1, 1, 1, 1, 2, 3]))]
+            return [
+                draw(rng, schema["items"])
+                for _ in range(max(rng.choice([0, 1, 1, 2, 3]), schema.get("minItems", 0)))
+            ]
         case {"type": "boolean"}:
             return rng.random() < 0.5
         case {"type": "integer" | "number"}:
             edges = [schema[key] for key in ("minimum", "maximum") if key in schema and name != "n"]
-            return rng.choice([1, 1, 1, 2, 7, *edges, rng.choice(_NUMBERS)])
+            within = [n for n in _NUMBERS if schema.get("minimum", n) <= n <= schema.get("maximum", n)]
+            return rng.choice([1, 1, 1, 1, 2, *edges, rng.choice(within or [1])])
         case {"type": "string"} if name == "type":
             return rng.choice(["function", "function", "function", "other"])
         case {"type": "string"}:

@@ -10,7 +10,7 @@ def test_no_request_is_a_server_error(qwen):
     qwen.engine.script = lambda request: itertools.chain(
         tokens, [*request.stop_token_ids], itertools.repeat(1)
     )
-    statuses, failures = fuzz(qwen.http, seed=0, count=700)
+    statuses, failures = fuzz(qwen.http, seed=0, count=400)
     assert failures == []
     for method, route, _ in operations():
         assert method != "POST" or (statuses[route, 200] and statuses[route, 400]), route

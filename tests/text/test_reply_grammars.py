@@ -213,3 +213,15 @@ def test_a_model_that_always_thinks_can_be_kept_from_it():
     assert not exchange.allows(
         f"<|channel|>analysis<|message|>Hm<|end|><|start|>assistant{said('gpt-oss', 'Yes')}"
     )
+
+
+@pytest.mark.parametrize(
+    "fields", [{"guided_choice": ["a <tool_call>"]}, {"guided_regex": r"a <\|im_end\|>"}]
+)
+def test_a_format_may_spell_out_one_of_the_models_tags(fields):
+    exchange = Exchange("qwen2.5", tools=[], **fields)
+    matcher, tokens = exchange.matcher(), []
+    while not matcher.is_stopped():
+        tokens.append(int(np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))[-1]))
+        assert matcher.consume_token(tokens[-1])
+    assert Reply(exchange.pieces(tokens)).content in ("a <tool_call>", "a <|im_end|>")
