@@ -20,7 +20,11 @@ _FLAGS = (
     "--disable-component-update",
     "--disable-dev-shm-usage",
     "--disable-sync",
-    "--window-size=1280,900",
+    "--window-size=1100,800",
+    # These only save processor time.
+    "--disable-features=BackForwardCache,RenderDocument,WebUIOmniboxPopup,WebUIOmniboxAimPopup",
+    "--disable-smooth-scrolling",
+    "--force-prefers-reduced-motion",
 )
 
 

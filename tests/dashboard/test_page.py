@@ -54,7 +54,6 @@ def page(browser, served):
     page.expect("#health", "Healthy")
     yield page
     browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
-    browser.get("about:blank")
     assert [entry for entry in browser.get_log("browser") if entry["source"] != "network"] == []
 
 
