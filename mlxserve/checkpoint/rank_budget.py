@@ -17,6 +17,8 @@ class RankMemory:
     footprint: Footprint
     device: DeviceInfo
     limit_bytes: int
+    siblings: Sequence[Footprint] = ()
+    """The server's other models, as far as they are beside this rank."""
 
 
 def rank_footprint(
@@ -28,40 +30,28 @@ def rank_footprint(
     return estimate_footprint(share, tensors, settings, device, None if rank else draft)
 
 
-def machine_budget(
-    ranks: RankSettings, members: Sequence[RankMemory], rank: int, siblings: Sequence[Footprint] = ()
-) -> Budget:
-    """Of the machine that `rank` is on. That of rank 0 also has the front process and the other models."""
-    beside = ranks.beside(rank)
-    footprints = [members[each].footprint for each in beside]
-    limit_bytes = min(members[each].limit_bytes for each in beside)
-    budget = shared_budget([footprints[0], *siblings], limit_bytes) if 0 in beside else Budget(limit_bytes, 0)
-    others = footprints[1:] if 0 in beside else footprints
+def machine_budget(ranks: RankSettings, members: Sequence[RankMemory], rank: int) -> Budget:
+    """Of the machine that `rank` is on. That of rank 0 also has the front process."""
+    held = {each: [members[each].footprint, *members[each].siblings] for each in ranks.beside(rank)}
+    limit_bytes = min(members[each].limit_bytes for each in held)
+    first = shared_budget(held.pop(0), limit_bytes) if 0 in held else Budget(limit_bytes, 0)
+    others = [footprint for footprints in held.values() for footprint in footprints]
     return Budget(
         limit_bytes,
-        budget.weights_bytes + sum(each.weights_bytes for each in others),
-        budget.scratch_bytes + sum(each.scratch_bytes for each in others),
-        budget.process_bytes + sum(each.engine_process_bytes for each in others),
+        first.weights_bytes + sum(each.weights_bytes for each in others),
+        first.scratch_bytes + sum(each.scratch_bytes for each in others),
+        first.process_bytes + sum(each.engine_process_bytes for each in others),
     )
 
 
-def tightest_pages(
-    ranks: RankSettings,
-    members: Sequence[RankMemory],
-    kv_bytes: int | None,
-    siblings: Sequence[Footprint] = (),
-) -> int:
+def tightest_pages(ranks: RankSettings, members: Sequence[RankMemory], kv_bytes: int | None) -> int:
     """`kv_bytes` bounds the pool of each rank."""
     pages = []
     for rank in sorted({ranks.beside(rank)[0] for rank in range(ranks.size)}):
         shapes = [members[each].footprint.shape for each in ranks.beside(rank)]
-        budget = machine_budget(ranks, members, rank, siblings)
+        budget, wanted_bytes = machine_budget(ranks, members, rank), kv_bytes and kv_bytes * len(shapes)
         try:
-            pages.append(
-                budget.capacity_pages(
-                    _together(shapes), kv_bytes and kv_bytes * len(shapes), members[rank].device
-                )
-            )
+            pages.append(budget.capacity_pages(_together(shapes), wanted_bytes, members[rank].device))
         except UserError as error:
             raise UserError(f"For {ranks.label(rank)}: {error}") from None
     return min(pages)

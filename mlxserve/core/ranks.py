@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Literal, Self
 
 from mlxserve.core.errors import UserError
+from mlxserve.core.units import KIB
 
 SECRET_VARIABLE = "MLXSERVE_RANK_SECRET"
 DEFAULT_PORT = 29500
@@ -14,6 +15,8 @@ LOOPBACK = "127.0.0.1"
 # A rank's exit status tells its keeper whether to join again.
 DISMISSED, REFUSED, GROUP_LOST = 0, 3, 4
 _LEAST_SECRET_CHARS = 16
+# A ring gathers in half the rounds in which it sums, and for so few bytes only the rounds count.
+GATHERED_BYTES = 32 * KIB
 
 RankBackend = Literal["ring", "jaccl", "jaccl-ring"]
 

@@ -6,12 +6,9 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxserve.core.units import KIB
+from mlxserve.core.ranks import GATHERED_BYTES
 from mlxserve.ops.base import Tensor
 from mlxserve.ops.cpu_replay import Slot
-
-# A ring gathers in half the rounds in which it sums, and for so few bytes only the rounds count.
-GATHERED_BYTES = 32 * KIB
 
 
 class Collective:

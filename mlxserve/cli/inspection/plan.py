@@ -9,6 +9,8 @@ from dataclasses import asdict
 from mlxserve.cli import logs
 from mlxserve.cli.flags import ServerFlags
 from mlxserve.cli.inspection.machines import machine_profile, this_machine
+from mlxserve.cli.inspection.plan_link import LinkPlan
+from mlxserve.cli.inspection.plan_ranks import OneRank
 from mlxserve.cli.inspection.planning import ModelPlan, Plan, make_plan
 from mlxserve.cli.inspection.ps import read_ledger, usage
 from mlxserve.cli.terminal import inert, table
@@ -54,6 +56,8 @@ def _lines(plan: Plan, running: Snapshot) -> Iterator[str]:
     limit_bytes, device_bytes = plan.budget.limit_bytes, machine.device.limit_bytes
     lowered = f", of the device's {format_size(device_bytes)}" if limit_bytes < device_bytes else ""
     yield _row("Budget", format_size(limit_bytes) + lowered)
+    if (machines := len({rank.host for rank in plan.models[0].ranks})) > 1:
+        yield _row("", f"on each of {machines} such machines. The bar is that of rank 0.")
     yield f"\n{_bar(plan)}"
     for model in plan.models:
         yield ""
@@ -102,10 +106,17 @@ def _bar(plan: Plan) -> str:
 def _model_lines(model: ModelPlan, plan: Plan) -> Iterator[str]:
     yield _row("Model", model.name)
     origin = ", going by its config" if model.sized_from == "config" else ""
-    yield _row("Weights", f"{format_size(model.weights_bytes)} once loaded{origin}")
+    where = " on rank 0" if model.ranks else ""
+    yield _row("Weights", f"{format_size(model.weights_bytes)}{where} once loaded{origin}")
+    if model.state_bytes:
+        yield _row(
+            "State", f"{format_size(model.state_bytes)} a sequence, for at most {model.max_num_seqs} at once"
+        )
     capacity = f"{format_size(model.kv_capacity_bytes)}, {model.kv_capacity_tokens:,} tokens"
     growth = f"; grows on demand to {capacity}" if model.kv_capacity_tokens else ""
-    yield _row("KV cache", f"{model.kv_bytes_per_token:,} bytes a token{growth}")
+    yield _row("KV cache", f"{model.kv_bytes_per_token:,} bytes a token{where}{growth}")
+    if model.ranks:
+        yield _rank_table(model)
     if model.problem:
         return
     contexts = model.context_by_concurrency
@@ -119,6 +130,33 @@ def _model_lines(model: ModelPlan, plan: Plan) -> Iterator[str]:
         yield _row("", f"calculated from {bandwidth / 1e9:,.0f} GB/s of memory bandwidth, not measured")
     else:
         yield _row("Decode", "no ceiling is calculated: this machine's memory bandwidth is not known")
+    if model.link and model.one_rank:
+        yield from _link_lines(model.link, model.one_rank)
+
+
+def _rank_table(model: ModelPlan) -> str:
+    rows = [("rank", "host", "weights", "scratch", "process", "KV, at most")]
+    for each in model.ranks:
+        sizes = (each.weights_bytes, each.scratch_bytes, each.process_bytes, each.kv_capacity_bytes)
+        weights, scratch, process, kv = map(format_size, sizes)
+        rows.append((str(each.rank), each.host, weights, scratch, process, kv))
+    return f"{'Ranks':<{_LABEL_COLUMNS}}" + textwrap.indent(table(rows), " " * _LABEL_COLUMNS).lstrip()
+
+
+def _link_lines(link: LinkPlan, one: OneRank) -> Iterator[str]:
+    collectives = f"{link.collectives_per_step} collectives of {format_size(link.collective_bytes)}"
+    yield _row("Link", f"{link.calculated_token_seconds * 1e3:.1f} ms a token, for {collectives}")
+    each = f"{link.calculated_collective_seconds * 1e6:.0f} us"
+    yield _row("", f"calculated from an assumed {each} each with {link.medium}, not measured")
+    if not one.fits:
+        yield _row("One Mac", "cannot hold this model")
+    elif one.break_even_collective_seconds is None:
+        yield _row("One rank", "would hold this model too, and have no link to pay for")
+    else:
+        verdict = "would be faster" if one.is_faster else "would be slower"
+        yield _row("One Mac", f"{verdict}, at up to {one.calculated_decode_ceiling:,.0f} tok/s")
+        if seconds := one.break_even_collective_seconds:
+            yield _row("", f"several are faster where a collective takes under {seconds * 1e6:.0f} us")
 
 
 def _beside_running(plan: Plan, running: Snapshot) -> str:

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlxserve.catalog.locate import locate_headers
@@ -16,12 +16,24 @@ from mlxserve.checkpoint.foreign.config import ForeignConfig, parse_any_config
 from mlxserve.checkpoint.gguf.config import ROPE_DIVISORS, read_architecture, read_config
 from mlxserve.checkpoint.gguf.parts import read_parts
 from mlxserve.checkpoint.gguf.tensors import tensor_table
+from mlxserve.checkpoint.rank_budget import RankMemory, machine_budget, rank_footprint, tightest_pages
 from mlxserve.checkpoint.safetensors import read_tensor_table, shard_names
+from mlxserve.checkpoint.splitting import cannot_split_foreign
 from mlxserve.checkpoint.state_sizes import served_context
 from mlxserve.cli.flags import ServerFlags
 from mlxserve.cli.inspection.machines import Machine
+from mlxserve.cli.inspection.plan_link import LinkPlan, plan_link
+from mlxserve.cli.inspection.plan_ranks import (
+    OneRank,
+    RankPlan,
+    compare_with_one,
+    on_separate_macs,
+    plan_ranks,
+    read_bytes,
+)
 from mlxserve.core.budget import Budget, memory_limit_bytes
 from mlxserve.core.errors import UserError
+from mlxserve.core.ranks import RankSettings
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import ceil_div
@@ -47,12 +59,20 @@ class ModelPlan:
     calculated_decode_ceiling: dict[int, float] | None
     """Tokens a second for one client, by the depth of its context."""
     problem: str | None
+    max_num_seqs: int
+    state_bytes: int
+    """Of one sequence, in a model with recurrent layers."""
+    ranks: list[RankPlan]
+    """Empty for one rank. With several, the sizes above are those of rank 0."""
+    link: LinkPlan | None
+    one_rank: OneRank | None
 
 
 @dataclass(frozen=True)
 class Plan:
     machine: Machine
     budget: Budget
+    """Of rank 0's machine."""
     models: list[ModelPlan]
 
     @property
@@ -66,26 +86,61 @@ class _Sized:
     model_tokens: int
     has_tensors: bool
     settings: EngineSettings
-    footprint: Footprint
+    footprints: list[Footprint]
+    """One for each rank."""
+    state_bytes: int = 0
+    link: LinkPlan | None = None
+    unsplit: Footprint | None = None
 
 
 def make_plan(models: Sequence[str], flags: ServerFlags, machine: Machine) -> Plan:
     """For one server with all these models loaded. Each pool's capacity is that with the others idle."""
     limit_bytes = memory_limit_bytes(machine.device.limit_bytes, flags.memory())
-    sized = [_size(model, flags, machine.device) for model in models]
-    budget = shared_budget([each.footprint for each in sized], limit_bytes)
-    return Plan(machine, budget, [_plan_model(each, budget, machine) for each in sized])
+    ranks = flags.ranks()
+    if ranks and machine.assumption and not flags.hostfile:
+        ranks = on_separate_macs(ranks)
+    sized = [_size(model, flags, ranks, machine.device) for model in models]
+
+    def members(model: _Sized) -> list[RankMemory]:
+        others = [each for each in sized if each is not model]
+        return [
+            RankMemory(footprint, machine.device, limit_bytes, [each.footprints[rank] for each in others])
+            for rank, footprint in enumerate(model.footprints)
+        ]
+
+    if ranks:
+        budget = machine_budget(ranks, members(sized[0]), 0)
+    else:
+        budget = shared_budget([each.footprints[0] for each in sized], limit_bytes)
+    return Plan(machine, budget, [_plan_model(each, members(each), budget, machine) for each in sized])
 
 
-def _size(model: str, flags: ServerFlags, device: DeviceInfo) -> _Sized:
+def _size(model: str, flags: ServerFlags, ranks: RankSettings | None, device: DeviceInfo) -> _Sized:
     config, tensors = _fetch_headers(model)
     settings = flags.engine_settings(Path(model), Path(flags.draft_model) if flags.draft_model else None)
+    settings = replace(settings, ranks=ranks)
     if isinstance(config, ForeignConfig):
+        if ranks:
+            raise cannot_split_foreign(config)
         model_tokens, footprint = ask_footprint(config, tensors, settings, device)
-        return _Sized(model, model_tokens, tensors is not None, settings, footprint)
+        return _Sized(model, model_tokens, tensors is not None, settings, [footprint])
     draft = _fetch_draft(flags.draft_model) if flags.draft_model else None
-    footprint = estimate_footprint(config, tensors, settings, device, draft)
-    return _Sized(model, config.max_position_embeddings, tensors is not None, settings, footprint)
+    whole = estimate_footprint(config, tensors, settings, device, draft)
+    sized = _Sized(
+        model, config.max_position_embeddings, tensors is not None, settings, [whole], config.state_bytes
+    )
+    if ranks is None:
+        return sized
+    footprints = [
+        rank_footprint((config, tensors), settings, device, rank, draft) for rank in range(ranks.size)
+    ]
+    element_bytes = 2 if device.is_gpu and settings.dtype != "float32" else 4
+    return replace(
+        sized,
+        footprints=footprints,
+        link=plan_link(config, ranks, element_bytes, device.is_gpu),
+        unsplit=whole,
+    )
 
 
 def _fetch_draft(model: str) -> Headers:
@@ -113,17 +168,31 @@ def _read_headers(path: Path) -> _AnyHeaders:
     return read_config(headers[0].fields, architecture, tensors), tensors
 
 
-def _plan_model(model: _Sized, budget: Budget, machine: Machine) -> ModelPlan:
-    footprint, shape = model.footprint, model.footprint.shape
+def _plan_model(model: _Sized, members: list[RankMemory], budget: Budget, machine: Machine) -> ModelPlan:
+    footprint, shape = model.footprints[0], model.footprints[0].shape
+    ranks, kv_bytes = model.settings.ranks, model.settings.memory.kv_bytes
     pages, context_tokens, problem = 0, 0, None
     try:
-        pages = budget.capacity_pages(shape, model.settings.memory.kv_bytes, machine.device)
+        if ranks:
+            pages = tightest_pages(ranks, members, kv_bytes)
+        else:
+            pages = budget.capacity_pages(shape, kv_bytes, machine.device)
         if wanted_tokens := model.settings.max_model_len:
             wanted_pages = ceil_div(wanted_tokens, shape.page_tokens)
             budget.require(wanted_pages * shape.charged_page_bytes, machine.device)
         context_tokens = served_context(footprint.limits, model.model_tokens, wanted_tokens, pages)
     except UserError as error:
         problem = str(error)
+    one_rank = None
+    if model.unsplit and model.link:
+        one_rank = compare_with_one(
+            model.unsplit,
+            budget.limit_bytes,
+            read_bytes(ranks, model.footprints, 0),
+            model.link,
+            machine.bandwidth_bytes_per_second,
+        )
+    most_clients = footprint.limits.max_num_seqs if footprint.limits.has_state else max(_CLIENT_COUNTS)
     return ModelPlan(
         name=model.name,
         sized_from="tensors" if model.has_tensors else "config",
@@ -135,20 +204,28 @@ def _plan_model(model: _Sized, budget: Budget, machine: Machine) -> ModelPlan:
         kv_capacity_tokens=pages * shape.page_tokens,
         max_model_len=context_tokens,
         context_by_concurrency={
-            clients: min(context_tokens, pages // clients * shape.page_tokens) for clients in _CLIENT_COUNTS
+            clients: min(context_tokens, pages // clients * shape.page_tokens)
+            for clients in _CLIENT_COUNTS
+            if clients <= most_clients
         },
-        calculated_decode_ceiling=_decode_ceiling(footprint, context_tokens, machine),
+        calculated_decode_ceiling=_decode_ceiling(model, context_tokens, machine),
         problem=problem,
+        max_num_seqs=footprint.limits.max_num_seqs,
+        state_bytes=model.state_bytes,
+        ranks=plan_ranks(ranks, model.footprints, pages) if ranks else [],
+        link=model.link,
+        one_rank=one_rank,
     )
 
 
-def _decode_ceiling(footprint: Footprint, context_tokens: int, machine: Machine) -> dict[int, float] | None:
+def _decode_ceiling(model: _Sized, context_tokens: int, machine: Machine) -> dict[int, float] | None:
     """A token cannot come faster than memory delivers the active weights and the whole context."""
     if (bandwidth := machine.bandwidth_bytes_per_second) is None:
         return None
+    link_seconds = model.link.calculated_token_seconds if model.link else 0
     return {
         depth: round(
-            bandwidth / (footprint.active_weights_bytes + depth * footprint.shape.bytes_per_token), 1
+            1 / (read_bytes(model.settings.ranks, model.footprints, depth) / bandwidth + link_seconds), 1
         )
         for depth in (0, context_tokens)
     }

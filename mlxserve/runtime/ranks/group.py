@@ -125,8 +125,9 @@ class Group:
         )
 
     def capacity_pages(self, own: Footprint, siblings: Sequence[Footprint], kv_bytes: int | None) -> int:
-        first = RankMemory(own, self._device, allowed_bytes(self._device.limit_bytes, self._settings.memory))
-        return tightest_pages(self._ranks, [first, *self._others], kv_bytes, siblings)
+        limit_bytes = allowed_bytes(self._device.limit_bytes, self._settings.memory)
+        first = RankMemory(own, self._device, limit_bytes, siblings)
+        return tightest_pages(self._ranks, [first, *self._others], kv_bytes)
 
     def stored_page_bytes(self) -> int:
         """On disk, where the ranks' parts of a page lie together."""

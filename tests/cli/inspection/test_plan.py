@@ -125,3 +125,36 @@ def test_the_server_starts_with_the_planned_figures_and_is_then_listed(command, 
         assert [(each["pid"], each["state"]) for each in listed["models"]] == [(status["pid"], "idle")]
         assert "Running instances hold" in command("plan", *flags).stdout
         assert "Running instances" not in command("plan", *flags, "--machine", "m2-16").stdout
+
+
+def test_several_macs_hold_what_one_cannot(command, config_only):
+    words = (config_only("Qwen3-235B-A22B"), "--machine", "m4-max-128", "--quantize", 4)
+    (whole,) = planned(command, *words, status=1)["models"]
+    (model,) = planned(command, *words, "--tensor-parallel-size", 2, "--enable-expert-parallel")["models"]
+    sizes = [rank["weights_bytes"] for rank in model["ranks"]]
+    assert sum(sizes) == pytest.approx(whole["weights_bytes"], rel=0.002)
+    assert 0.5 < sizes[0] / sum(sizes) < 0.51
+    assert model["kv_bytes_per_token"] * 2 == whole["kv_bytes_per_token"]
+    assert model["link"]["collectives_per_step"] == 2 * 94 + 1
+    assert not model["one_rank"]["fits"]
+
+
+def test_it_says_when_one_mac_is_faster(command, config_only, tmp_path):
+    small = (config_only("Qwen3-30B-A3B"), "--machine", "m3-ultra-512", "--tensor-parallel-size", 8)
+    assert re.search(r"One Mac +would be faster", command("plan", *small).stdout)
+
+    hosts = [{"ssh": "a", "ips": ["10.0.0.1"], "rdma": [None, "x"]}, {"ssh": "b", "rdma": ["x", None]}]
+    (tmp_path / "hosts.json").write_text(json.dumps({"backend": "jaccl", "hosts": hosts}))
+    words = (config_only("Qwen3-32B"), "--machine", "m3-ultra-512", "--hostfile", tmp_path / "hosts.json")
+    (model,) = planned(command, *words)["models"]
+    one, link = model["one_rank"], model["link"]
+    assert one["is_faster"] is False
+    assert link["calculated_collective_seconds"] < one["break_even_collective_seconds"]
+    assert 1 < model["calculated_decode_ceiling"]["0"] / one["calculated_decode_ceiling"] < 2
+
+
+def test_ranks_on_one_machine_share_its_budget(command, config_only, tmp_path):
+    (tmp_path / "hosts.json").write_text(json.dumps([{"ssh": "a", "ips": ["10.0.0.1"]}] * 2))
+    words = (config_only("Qwen3-235B-A22B"), "--machine", "m4-max-128", "--quantize", 4)
+    (model,) = planned(command, *words, "--hostfile", tmp_path / "hosts.json", status=1)["models"]
+    assert "For rank 0 on a: The model does not fit" in model["problem"]
