@@ -125,10 +125,10 @@ class LayerCache(Protocol):
     def shrink(self, pages: int, moves: Mapping[int, int]) -> None:
         """Copy each page in `moves` to its new place, then hand all but the first `pages` to the system."""
 
-    def read(self, pages: Sequence[int]) -> NDArray[np.uint8]:
+    def read(self, pages: Sequence[int]) -> Tensor:
         """A copy of these pages, one a row. Called between steps."""
 
-    def write(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
+    def write(self, pages: Sequence[int], contents: Tensor) -> None:
         """The inverse of `read`. Any bytes are kept as they are."""
 
 
@@ -138,10 +138,10 @@ class LayerStates(Protocol):
     def keep(self, slots: Collection[int]) -> None:
         """Have room for these, and forget all others. Called between steps."""
 
-    def read(self, slot: int) -> NDArray[np.uint8]:
+    def read(self, slot: int) -> Tensor:
         """The shape's `state_bytes`, as they are after the steps so far. Not to be kept."""
 
-    def write(self, slot: int, contents: NDArray[np.uint8]) -> None:
+    def write(self, slot: int, contents: Tensor) -> None:
         """The inverse of `read`, for a slot that holds nothing yet."""
 
 

@@ -98,7 +98,8 @@ class CpuStates:
         self._rows.resize(max(slots, default=0) + 1)
 
     def read(self, slot: int) -> NDArray[np.uint8]:
-        return self._rows.read([slot]).ravel()
+        row: NDArray[np.uint8] = self.pages[slot]
+        return row
 
     def write(self, slot: int, contents: NDArray[np.uint8]) -> None:
         self.pages[slot] = contents

@@ -64,13 +64,11 @@ class MlxCache:
         sources[list(moves.values())] = list(moves)
         self._replace(self.slots[self._slots_of(sources)])
 
-    def read(self, pages: Sequence[int]) -> NDArray[np.uint8]:
-        return np.asarray(self.slots[self._slots_of(pages)].view(mx.uint8)).reshape(len(pages), -1)
+    def read(self, pages: Sequence[int]) -> mx.array:
+        return self.slots[self._slots_of(pages)].view(mx.uint8).reshape(len(pages), -1)
 
-    def write(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
-        slots = mx.array(contents).view(self.slots.dtype).reshape(-1, *self.slots.shape[1:])
-        self.slots[self._slots_of(pages)] = slots
-        mx.eval(self.slots)
+    def write(self, pages: Sequence[int], contents: mx.array) -> None:
+        self.slots[self._slots_of(pages)] = contents.view(self.slots.dtype).reshape(-1, *self.slots.shape[1:])
 
     def _slots_of(self, pages: Sequence[int] | NDArray[np.int32]) -> mx.array:
         first_slots = np.asarray(pages, np.int32)[:, None] * self._page_tokens

@@ -2,12 +2,11 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
-import numpy as np
-from numpy.typing import NDArray
 
 from mlxserve.checkpoint.hybrid import DeltaShape
 from mlxserve.ops.base import DELTA_LENGTH_EPS, DeltaWeights, Span
@@ -59,19 +58,18 @@ class MlxStates:
         )
         self.slots = {held: state for held, state in batches if max(held) != _GONE}
 
-    def read(self, slot: int) -> NDArray[np.uint8]:
+    def read(self, slot: int) -> mx.array:
         state, row = next((state, held.index(slot)) for held, state in self.slots.items() if slot in held)
-        floats = mx.concatenate([part[row].astype(mx.float32).flatten() for part in state])
-        mx.eval(floats)
-        contents = np.asarray(floats).view(np.uint8)
-        return np.pad(contents, (0, self._shape.state_bytes - len(contents)))
+        parts = [part[row].flatten().view(mx.uint8) for part in state]
+        unused_bytes = self._shape.state_bytes - sum(part.size for part in parts)
+        return mx.concatenate([*parts, mx.zeros(unused_bytes, mx.uint8)])
 
-    def write(self, slot: int, contents: NDArray[np.uint8]) -> None:
-        floats, size = contents.view(np.float32), np.prod(self._memory_shape)
-        memory, history = floats[:size], floats[size : size + np.prod(self._history_shape)]
+    def write(self, slot: int, contents: mx.array) -> None:
+        middle = math.prod(self._memory_shape) * mx.float32.size
+        end = middle + math.prod(self._history_shape) * self._dtype.size
         self.slots[(slot,)] = State(
-            mx.array(memory.reshape(1, *self._memory_shape)),
-            mx.array(history.reshape(1, *self._history_shape)).astype(self._dtype),
+            contents[:middle].view(mx.float32).reshape(1, *self._memory_shape),
+            contents[middle:end].view(self._dtype).reshape(1, *self._history_shape),
         )
 
     def take(self, runs: Sequence[Run]) -> list[State]:

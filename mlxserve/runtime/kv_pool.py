@@ -1,11 +1,11 @@
 """The memory behind the scheduler's page numbers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxserve.ops.base import AttentionSpec, Ops
+from mlxserve.ops.base import AttentionSpec, Ops, Tensor
 
 
 class KvPool:
@@ -19,7 +19,7 @@ class KvPool:
         pages: int,
         after_resize: Callable[[], None] = lambda: None,
     ) -> None:
-        self.spec = spec
+        self.spec, self.xp = spec, ops.xp
         self.caches = [ops.new_cache(spec, pages) for _ in range(layers)]
         self._ops = ops
         self._pages = pages
@@ -45,16 +45,24 @@ class KvPool:
 
     def read_rows(self, pages: Sequence[int]) -> NDArray[np.uint8]:
         """A row for each page: its share of every layer in turn."""
-        self._ops.wait()
-        rows = np.empty((len(pages), self.page_bytes), np.uint8)
-        for cache, columns in zip(self.caches, np.split(rows, len(self.caches), axis=1), strict=True):
-            columns[:] = cache.read(pages)
-        return rows
+        return np.concatenate([np.asarray(layer) for layer in self.read_layers(pages)], axis=1)
 
     def write_rows(self, pages: Sequence[int], rows: NDArray[np.uint8]) -> None:
+        self.write_layers(pages, map(self.xp.array, np.split(rows, len(self.caches), axis=1)))
+
+    def read_layers(self, pages: Sequence[int]) -> list[Tensor]:
+        """A copy of each layer's share of these pages, as a row of bytes for each. It stays on the device."""
+        layers = [cache.read(pages) for cache in self.caches]
+        # Until they are computed they hold the pool, which the next write would then copy.
+        self._ops.submit(layers, ())
         self._ops.wait()
-        for cache, columns in zip(self.caches, np.split(rows, len(self.caches), axis=1), strict=True):
-            cache.write(pages, np.ascontiguousarray(columns))
+        return layers
+
+    def write_layers(self, pages: Sequence[int], layers: Iterable[Tensor]) -> None:
+        self._ops.wait()
+        for cache, contents in zip(self.caches, layers, strict=True):
+            cache.write(pages, contents.reshape(len(pages), -1))
+        self._ops.submit((), self.caches)
 
     @property
     def page_bytes(self) -> int:

@@ -3,11 +3,8 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
 from mlxserve.checkpoint.hybrid import DeltaShape
-from mlxserve.ops.base import Ops
+from mlxserve.ops.base import Ops, Tensor
 
 
 class StatePool:
@@ -17,7 +14,7 @@ class StatePool:
         self.layers = [ops.new_states(shape) for shape in shapes]
         self.slots: dict[int, int] = {}
         """By sequence id. Empty for a model without such layers."""
-        self._ends = list(itertools.accumulate(shape.state_bytes for shape in shapes))
+        self.sizes_bytes = [shape.state_bytes for shape in shapes]
 
     def update(self, ended: Sequence[int], started: Sequence[int]) -> None:
         if not self.layers:
@@ -32,18 +29,14 @@ class StatePool:
             self.slots.update(zip(started, free, strict=False))
             self._keep()
 
-    def read(self, sequence_id: int, into: NDArray[np.uint8]) -> None:
-        for layer, part in zip(self.layers, self._parts(into), strict=False):
-            part[:] = layer.read(self.slots[sequence_id])
+    def read(self, sequence_id: int) -> list[Tensor]:
+        """The bytes of each layer. Not to be kept."""
+        return [layer.read(self.slots[sequence_id]) for layer in self.layers]
 
-    def write(self, sequence_id: int, contents: NDArray[np.uint8]) -> None:
+    def write(self, sequence_id: int, contents: Iterable[Tensor]) -> None:
         """For a sequence that has just started."""
-        for layer, part in zip(self.layers, self._parts(contents), strict=False):
+        for layer, part in zip(self.layers, contents, strict=True):
             layer.write(self.slots[sequence_id], part)
-
-    def _parts(self, contents: NDArray[np.uint8]) -> Iterable[NDArray[np.uint8]]:
-        """One for each layer, and then the unused end of the last page."""
-        return np.split(contents, self._ends)
 
     def _keep(self) -> None:
         slots = set(self.slots.values())

@@ -4,6 +4,7 @@ import contextlib
 import random
 from collections import defaultdict
 
+import mlx.core as mx
 import numpy as np
 import pytest
 import torch
@@ -13,6 +14,7 @@ from mlxserve.core.request import Request, Sampling
 from mlxserve.core.settings import SharingSettings
 from mlxserve.core.shares import spendable_bytes
 from mlxserve.core.tenant import Tenant
+from mlxserve.ops.mlx import MlxOps
 from tests import tiny
 from tests.runtime.support import IMPLEMENTATIONS, engine_on, generate, logprob_errors, tokens_of
 
@@ -127,3 +129,16 @@ def test_a_snapshot_loses_nothing_in_16_bits_with_int8_kv(folders, implementatio
     assert (cold[0].cached_tokens, warm[0].cached_tokens) == (0, 22)
     assert [output.logprob for output in warm] == [output.logprob for output in cold]
     assert np.mean(logprob_errors(folders["qwen3_5"], request, cold)) < 0.2
+
+
+def test_snapshots_do_not_copy_the_pool(tmp_path):
+    wide = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 256}
+    request = Request(tiny.random_tokens(0, 9), 2)
+    with engine_on("mlx", tiny.write_model(tmp_path, **tiny.HYBRID | wide), max_step_tokens=8) as engine:
+        generate(engine, [Request((0,), 1)])  # the pool takes its resting size
+        pool_bytes, outputs = engine.stats().kv_allocated_tokens * 2 * 8 * 256 * 4, []
+        peak_bytes = MlxOps(mx.float32).peak_bytes(
+            lambda: outputs.extend(generate(engine, [request])[0] for _ in range(2))
+        )
+    assert outputs[1][0].cached_tokens == 8
+    assert 0 < peak_bytes < pool_bytes / 4
