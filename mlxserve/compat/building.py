@@ -1,5 +1,6 @@
 """Builds one of mlx-lm's models with nothing evaluated: no weight is read until it is needed."""
 
+import contextlib
 import json
 import tempfile
 from collections import Counter
@@ -114,6 +115,11 @@ def _quantize(model: Any, bits: int, origin: Path) -> None:
 
 
 def _assume_storage(model: Any, values: Mapping[str, Any]) -> None:
+    if values.get("tie_word_embeddings", True):
+        # Some classes drop their output head only on finding no weights for it. Others expect real ones.
+        for each in (each for each in model.modules() if hasattr(each, "sanitize")):
+            with contextlib.suppress(Exception):
+                each.sanitize({})
     name = values.get("dtype") or values.get("torch_dtype")
     cast(model, getattr(mx, name if name in _FLOAT_NAMES else "float32"), set())
     scheme = values.get("quantization") or values.get("quantization_config") or {}
