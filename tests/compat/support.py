@@ -37,6 +37,7 @@ MODELS = {
         "rope": tiny.YARN | {"truncate": False},
         "max_position_embeddings": 256,
     },
+    "mamba": {"model_type": "mamba", "hidden_size": 64, "intermediate_size": 128, "state_size": 8},
     "deepseek_v3": {
         "model_type": "deepseek_v3",
         "hidden_size": 64,
