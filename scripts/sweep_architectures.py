@@ -1,0 +1,132 @@
+"""Serves each of mlx-lm's architectures with tiny random weights, and prints the table in docs/models.md.
+
+    python scripts/sweep_architectures.py [NAME ...]
+
+Each model answers three requests at once and then a second turn, past its windows, on plain MLX and on the
+CPU kernels. Every logprob must be within 0.02 of what mlx-lm gives for the whole sequence in one call.
+"""
+
+import importlib
+import json
+import logging
+import sys
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.utils import load_model
+from tiny_architectures import tiny_config
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from mlxserve.checkpoint.foreign.architectures import architectures
+from mlxserve.compat.library import brief
+from mlxserve.core.elastic import ElasticEngine
+from mlxserve.core.request import Output, Request, Sampling
+from mlxserve.core.settings import EngineSettings
+from mlxserve.runtime.device import detect_device
+from mlxserve.runtime.startup import start_engine
+
+TOLERANCE = 0.02
+# Of the prompts, and of their answers.
+LENGTHS = ((45, 6), (5, 20), (21, 12))
+
+
+@dataclass(frozen=True, order=True)
+class Verdict:
+    runner: str
+    batches: str = ""
+    reuses: str = ""
+
+
+def write_model(name: str, folder: Path) -> Any:
+    """Returns it as mlx-lm itself loads it."""
+    (folder / "config.json").write_text(json.dumps(config := tiny_config(name)))
+    mx.random.seed(0)
+    module = importlib.import_module(f"mlx_lm.models.{name}")
+    model = module.Model(module.ModelArgs.from_dict(config))
+    # Routers, biases and decays start out as constants, which would hide mistakes.
+    weights = {
+        key: array + 0.05 * mx.random.normal(array.shape) if array.dtype == mx.float32 else array
+        for key, array in tree_flatten(model.parameters())
+    }
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    model, _ = load_model(folder)
+    mx.eval(model(mx.array([[1, 2]]), cache=make_prompt_cache(model)))
+    return model
+
+
+def answer(engine: ElasticEngine, reference: Any, prompts: list[tuple[list[int], int]]) -> list[Output]:
+    """The first output for each, once all are checked."""
+    outputs, first_id = defaultdict(list), engine.stats().steps_total * len(LENGTHS)
+    for index, (prompt, count) in enumerate(prompts):
+        engine.add(first_id + index, Request(tuple(prompt), count, Sampling(seed=index), logprobs=0))
+    while engine.busy:
+        for request_id, output in engine.advance():
+            outputs[request_id - first_id].append(output)
+    for index, (prompt, count) in enumerate(prompts):
+        tokens = [output.token for output in outputs[index]]
+        logits = reference(mx.array([prompt + tokens[:-1]]), cache=make_prompt_cache(reference))[0, -count:]
+        expected = np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))[range(count), tokens]
+        error = np.abs(expected - [output.logprob.value for output in outputs[index]]).max()
+        if not error < TOLERANCE:
+            raise ValueError(f"a logprob is off by {error:.2f}")
+    return [outputs[index][0] for index in range(len(prompts))]
+
+
+def serve(folder: Path, reference: Any, attention: Any) -> Verdict:
+    settings = EngineSettings(
+        folder, dtype="float32", page_tokens=16, max_step_tokens=32, attention=attention, step_seconds=None
+    )
+    engine, info, _ = start_engine(settings, detect_device())
+    rng = np.random.default_rng(0)
+    prompts = [(rng.integers(0, 256, length).tolist(), count) for length, count in LENGTHS]
+    answer(engine, reference, prompts)
+    (second,) = answer(engine, reference, [(prompts[0][0] + prompts[1][0], 3)])
+    return Verdict(
+        info.runner[0].partition(",")[0],
+        "no" if any("one request at a time" in line for line in info.runner) else "yes",
+        "yes" if second.cached_tokens >= LENGTHS[0][0] - LENGTHS[0][0] % info.page_tokens else "no",
+    )
+
+
+def judge(name: str) -> Verdict:
+    with tempfile.TemporaryDirectory() as temporary:
+        try:
+            reference = write_model(name, folder := Path(temporary))
+        except (Exception, SystemExit) as error:
+            print(f"{name}: {brief(error)}", file=sys.stderr)
+            return Verdict("mlx-lm itself cannot run it here")
+        try:
+            verdicts = [serve(folder, reference, attention) for attention in ("gather", "auto")]
+        except Exception as error:
+            print(f"{name}: {brief(error)}", file=sys.stderr)
+            return Verdict("fails")
+    return min(verdicts)
+
+
+def main() -> None:
+    logging.disable(logging.WARNING)
+    if not mx.metal.is_available():
+        mx.disable_compile()
+    names_by_verdict = defaultdict(list)
+    for name in sys.argv[1:] or sorted(set(architectures().values()), key=str.lower):
+        names_by_verdict[judge(name)].append(name)
+    print("| Runner | Batches | Prefix cache | Count | Architectures |\n|---|---|---|---|---|")
+    for verdict, names in sorted(names_by_verdict.items(), key=lambda item: -len(item[1])):
+        listed = ", ".join(f"`{name}`" for name in names)
+        print(f"| {verdict.runner} | {verdict.batches} | {verdict.reuses} | {len(names)} | {listed} |")
+    sys.exit(Verdict("fails") in names_by_verdict)
+
+
+if __name__ == "__main__":
+    main()
