@@ -8,7 +8,8 @@ import numpy as np
 
 from mlxserve.compat.modules import StandIn, is_embedding, is_experts
 from mlxserve.ops.base import Matrix
-from mlxserve.ops.cpu import CpuOps, CpuRouting, Floats
+from mlxserve.ops.cpu import CpuOps, CpuRouting
+from mlxserve.ops.cpu_weights import Floats
 
 _PLAIN = ("Linear", "QuantizedLinear", "Embedding", "QuantizedEmbedding")
 _GROUP_SIZES = (32, 64, 128)

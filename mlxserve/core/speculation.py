@@ -135,7 +135,7 @@ class Speculator:
             chances.append([account.agreement**ahead for ahead in range(1, room + 1)])
         counts = self._costs.worth_checking("model", chances, most)
         if not any(counts):
-            counts = self._trial(batch, chances, most, token_seconds)
+            counts = self._trial_counts(batch, chances, most, token_seconds)
         wishes = [
             Wish(sequence, count, reading=range(sequence.drafted, len(sequence.tokens)))
             for sequence, count in zip(batch, counts, strict=True)
@@ -153,7 +153,7 @@ class Speculator:
                 ]
         return wishes[: max(self._limits.max_step_tokens // _FREE_READING_TOKENS, 1)]
 
-    def _trial(
+    def _trial_counts(
         self, batch: list[Sequence], chances: list[list[float]], most: int, token_seconds: float
     ) -> list[int]:
         """Spends what one sequence has earned by waiting, and no earlier winnings."""

@@ -2,14 +2,13 @@
 
 import functools
 import itertools
-import math
 import operator
 import os
 import tracemalloc
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from types import ModuleType
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 import numpy as np
@@ -18,9 +17,10 @@ from numpy.typing import NDArray
 from mlxserve.checkpoint.hybrid import DeltaShape
 from mlxserve.core.errors import UserError
 from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms, Matrix, Span
-from mlxserve.ops.cpu_memory import Arena, CpuCache, CpuStates
+from mlxserve.ops.cpu_memory import CpuCache, CpuStates
 from mlxserve.ops.cpu_replay import Replay, Slot, Tape
 from mlxserve.ops.cpu_threads import usable_threads
+from mlxserve.ops.cpu_weights import CpuLinear, Floats, Packer, as_floats, float_type
 
 try:
     import mlxserve.ops._cpu as _cpu
@@ -29,16 +29,11 @@ except ImportError as error:
 else:
     _import_error = None
 
-Floats: TypeAlias = NDArray[np.float32]
-
 ISA_VARIABLE = "MLXSERVE_CPU_ISA"
-# In the order of FloatType in cpu_kernels/kernels.h.
-_FLOAT_TYPES = (mx.float32, mx.float16, mx.bfloat16)
 _HEAD_SIZE_UNIT = 16
 _SCALE_BYTES = 4
 # kElsewhere in cpu_kernels/kernels.h.
 _ELSEWHERE = -1
-_COMPARED_GROUPS = 1 << 16
 
 
 def unavailable_reason() -> str | None:
@@ -60,37 +55,6 @@ def unsupported_reason(head_size: int) -> str | None:
     if head_size % _HEAD_SIZE_UNIT:
         return f"the CPU kernels need a head size that is a multiple of {_HEAD_SIZE_UNIT}, not {head_size}"
     return None
-
-
-class Format(NamedTuple):
-    outputs: int
-    inputs: int
-    bits: int
-    group_size: int
-    float_type: int
-    """Of the scales and biases, or of unquantised weights."""
-    centred: bool = False
-    """Whether the middle code of every group is zero, as in most GGUF types. The biases are then not kept."""
-
-
-class Part(NamedTuple):
-    """Outputs that have one format, packed as cpu_kernels/weights.h describes."""
-
-    format: Format
-    packed: NDArray[np.uint8]
-    """With a row for each expert, if there are experts."""
-    bias: Floats | None
-    first_output: int
-
-
-@dataclass(frozen=True, slots=True)
-class CpuLinear:
-    parts: tuple[Part, ...]
-    outputs: int
-
-    @property
-    def nbytes(self) -> int:
-        return sum(part.packed.nbytes + (0 if part.bias is None else part.bias.nbytes) for part in self.parts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,61 +90,21 @@ class CpuOps:
         self.backend = f"cpu-{_family(instruction_set)}"
         self.kv_dtype = mx.float16 if dtype is None else dtype
         self.threads = usable_threads() if threads is None else threads
-        self._kv_type = _float_type(self.kv_dtype)
+        self._kv_type = float_type(self.kv_dtype)
         self._context = _cpu.new_context(instruction_set, self.threads)
-        self._arena = Arena()
+        self._packer = Packer(_cpu, self._context)
 
     def quantize(self, matrix: Matrix, bits: int, group_size: int) -> Matrix:
-        dtype = matrix.weight.dtype
-        source = _bytes(matrix.weight).reshape(-1, matrix.inputs * dtype.size)
-        form = Format(len(source), matrix.inputs, bits, group_size, _float_type(dtype))
-        weight = np.empty((form.outputs, form.inputs * bits // 8), np.uint8)
-        scales, biases = np.empty((2, form.outputs, form.inputs // group_size * dtype.size), np.uint8)
-        _cpu.quantize(self._context, *form, source, weight, scales, biases)
-
-        def typed(data: NDArray[np.uint8], dtype: mx.Dtype) -> mx.array:
-            array = mx.array(data.reshape(*matrix.weight.shape[:-1], -1)).view(dtype)
-            mx.eval(array)
-            return array
-
-        return Matrix(
-            typed(weight, mx.uint32),
-            typed(scales, dtype),
-            typed(biases, dtype),
-            bits,
-            group_size,
-            matrix.bias,
-        )
+        return self._packer.quantize(matrix, bits, group_size)
 
     def load_linear(self, parts: Sequence[Matrix]) -> CpuLinear:
-        packed, outputs = [], 0
-        for _, run in itertools.groupby(parts, key=_joinable):
-            packed.append(self._pack(list(run), outputs))
-            outputs += packed[-1].format.outputs
-        return CpuLinear(tuple(packed), outputs)
+        return self._packer.pack(parts)
 
     def load_experts(self, parts: Sequence[Matrix]) -> CpuLinear:
         return self.load_linear(parts)
 
-    def _pack(self, run: list[Matrix], first_output: int) -> Part:
-        inputs, bits, group_size, dtype, has_bias = _joinable(run[0])
-        outputs, centred = sum(matrix.outputs for matrix in run), all(map(_is_centred, run))
-        form = Format(outputs, inputs, bits, group_size, _float_type(dtype), centred)
-        sources = [[_bytes(matrix.weight) for matrix in run]]
-        if bits:
-            names = ("scales",) if centred else ("scales", "biases")
-            sources += [[_bytes(getattr(m, name).astype(dtype)) for m in run] for name in names]
-        experts, matrix_bytes = run[0].weight.shape[:-2], _cpu.packed_bytes(self._context, *form)
-        packed = self._arena.take(math.prod(experts) * matrix_bytes).reshape(*experts, matrix_bytes)
-        # An expert at a time, so that joining the parts never copies a whole stack.
-        for expert in np.ndindex(*experts):
-            joined = [_stack([part[expert] for part in source]) for source in sources]
-            _cpu.pack(self._context, *form, packed[expert], *joined)
-        biases = [self.load_vector(matrix.bias) for matrix in run if matrix.bias is not None]
-        return Part(form, packed, np.concatenate(biases) if has_bias else None, first_output)
-
     def load_vector(self, vector: mx.array) -> Floats:
-        return np.array(vector.astype(mx.float32), order="C")
+        return as_floats(vector)
 
     def new_cache(self, spec: AttentionSpec, pages: int) -> CpuCache:
         vector_bytes = spec.head_size + _SCALE_BYTES if spec.int8_kv else spec.head_size * self.kv_dtype.size
@@ -373,40 +297,3 @@ def _choose_instruction_set() -> str:
 def _family(instruction_set: str) -> str:
     """avx512-vnni and avx512-bw are both avx512."""
     return instruction_set.partition("-")[0]
-
-
-def _float_type(dtype: mx.Dtype) -> int:
-    if dtype not in _FLOAT_TYPES:
-        raise UserError(f"the CPU kernels cannot use {dtype}; convert it to float32, float16 or bfloat16")
-    return _FLOAT_TYPES.index(dtype)
-
-
-def _joinable(matrix: Matrix) -> tuple[int, int, int, mx.Dtype, bool]:
-    """What neighbouring matrices must share to be packed as one."""
-    dtype = matrix.weight.dtype
-    if matrix.scales is not None and matrix.biases is not None:
-        dtype = matrix.scales.dtype if matrix.scales.dtype == matrix.biases.dtype else mx.float32
-    return matrix.inputs, matrix.bits, matrix.group_size, dtype, matrix.bias is not None
-
-
-def _is_centred(matrix: Matrix) -> bool:
-    if matrix.scales is None or matrix.biases is None or matrix.scales.shape != matrix.biases.shape:
-        return False
-    scales, biases = matrix.scales.reshape(-1), matrix.biases.reshape(-1)
-    # A piece at a time: most matrices fail at the first, and none is ever held in float32.
-    for first in range(0, scales.size, _COMPARED_GROUPS):
-        scale, bias = (
-            np.asarray(a[first : first + _COMPARED_GROUPS].astype(mx.float32)) for a in (scales, biases)
-        )
-        if not np.array_equal(scale * -(2 ** (matrix.bits - 1)), bias):
-            return False
-    return True
-
-
-def _bytes(array: mx.array) -> NDArray[np.uint8]:
-    """NumPy has no bfloat16. Copies only an array that is not contiguous."""
-    return np.ascontiguousarray(array.view(mx.uint8))
-
-
-def _stack(arrays: list[NDArray[np.uint8]]) -> NDArray[np.uint8]:
-    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
