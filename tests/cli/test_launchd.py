@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.product.support import refusal, run_command, wait_for
+from tests.product.support import refusal, run_command
+from tests.waiting import wait_for
 
 LAUNCHCTL = """#!/bin/sh
 case "$1" in

@@ -5,20 +5,13 @@ import os
 import re
 import subprocess
 import sys
-import time
 
 import httpx
 import openai
 
+from tests.waiting import wait_for
+
 COMMAND = [sys.executable, "-P", "-m", "mlxserve"]
-
-
-def wait_for(condition, what, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
-    return value
 
 
 def environment_for(folder, extra=None):

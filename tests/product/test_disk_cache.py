@@ -2,7 +2,8 @@ import json
 import os
 import signal
 
-from tests.product.support import refusal, run_command, running, wait_for
+from tests.product.support import refusal, run_command, running
+from tests.waiting import wait_for
 
 PROMPT = list(range(5, 155)) * 2
 

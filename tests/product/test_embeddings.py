@@ -8,7 +8,8 @@ import transformers
 from tokenizers import Tokenizer, processors
 
 from tests import tiny
-from tests.product.support import running, wait_for
+from tests.product.support import running
+from tests.waiting import wait_for
 
 TEXTS = ["Paris", "A longer text, read in several chunks. " * 12, "héllo 🌍", "Paris"]
 

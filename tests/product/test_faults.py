@@ -14,7 +14,8 @@ import pytest
 
 from tests import tiny
 from tests.product.faulty.sitecustomize import CRASHES, EXHAUSTS, HANGS
-from tests.product.support import running, wait_for
+from tests.product.support import running
+from tests.waiting import wait_for
 
 FAULTY = {
     "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent / "faulty"), str(Path(__file__).parents[2])])

@@ -10,8 +10,9 @@ import psutil
 import pytest
 
 import mlxserve
-from tests.product.support import environment_for, wait_for
+from tests.product.support import environment_for
 from tests.support import ROOT
+from tests.waiting import wait_for
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,8 @@ import pytest
 from tests import to_gguf
 from tests.catalog.support import add_to_ollama
 from tests.mock_hub import Fault, mock_hub
-from tests.product.support import COMMAND, environment_for, run_command, running, wait_for
+from tests.product.support import COMMAND, environment_for, run_command, running
+from tests.waiting import wait_for
 
 MODEL = "maker/tiny:Q8_0"
 PIECE_BYTES = 10_000

@@ -7,8 +7,9 @@ import pytest
 
 from scripts import check_schemas
 from tests import tiny
-from tests.product.support import COMMAND, environment_for, run_command, running, wait_for
+from tests.product.support import COMMAND, environment_for, run_command, running
 from tests.support import SMOLLM_135M, hub_model
+from tests.waiting import wait_for
 
 QUESTION = "What is the capital of France?"
 

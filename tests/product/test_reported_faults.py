@@ -12,7 +12,8 @@ import pytest
 
 from mlxserve.core.units import MIB
 from tests import tiny
-from tests.product.support import running, wait_for
+from tests.product.support import running
+from tests.waiting import wait_for
 
 POOL_TOKENS = 1024
 BYTES_PER_TOKEN = 2 * 2 * 2 * 64 * 4

@@ -7,7 +7,8 @@ import openai
 import psutil
 import pytest
 
-from tests.product.support import running, wait_for
+from tests.product.support import running
+from tests.waiting import wait_for
 
 CONFIG = """
 [models.lazy]

@@ -14,8 +14,9 @@ import pytest
 from mlxserve.core.ledger import Ledger
 from mlxserve.core.units import MIB
 from tests import tiny
-from tests.product.support import refusal, run_command, running, wait_for
+from tests.product.support import refusal, run_command, running
 from tests.support import SMOLLM_135M, hub_model
+from tests.waiting import wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sized for the CPU kernels, and reads PSS")
 

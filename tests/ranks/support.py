@@ -11,8 +11,8 @@ from mlxserve.core.request import Request, Sampling
 from mlxserve.core.settings import EngineSettings
 from mlxserve.supervisor.patience import Patience
 from mlxserve.supervisor.supervisor import Supervisor
-from tests.product.support import wait_for
 from tests.runtime.support import logprob_errors
+from tests.waiting import wait_for
 
 PAGE_TOKENS = 16
 TOLERANCE = 0.01

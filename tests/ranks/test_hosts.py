@@ -29,6 +29,7 @@ from tests.ranks.support import (
     supervised,
 )
 from tests.runtime.support import logprob_errors
+from tests.waiting import until
 
 TWO_HOSTS = (Host("near"), Host("far"))
 # Like ssh, it passes on no variables of its caller's choosing, and the command is outside our process group.
@@ -40,12 +41,6 @@ set -m
 MLXSERVE_HOME="$0.home" sh -c "$last" <&3 &
 wait $!
 """
-
-
-async def until(condition):
-    async with asyncio.timeout(120):
-        while not condition():
-            await asyncio.sleep(0.02)
 
 
 def test_over_ssh_a_killed_rank_is_named_and_the_request_resumes_from_disk(

@@ -6,8 +6,8 @@ from mlxserve.core.request import Request
 from mlxserve.runtime import grammar
 from mlxserve.runtime.intake import Intake
 from tests import tiny
-from tests.product.support import wait_for
 from tests.runtime.support import engine_on
+from tests.waiting import wait_for
 
 
 def test_others_finish_while_a_grammar_compiles(tiny_qwen3, monkeypatch):

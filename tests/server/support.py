@@ -5,7 +5,6 @@ import contextlib
 import json
 import socket
 import threading
-import time
 import warnings
 from array import array
 
@@ -22,6 +21,7 @@ from mlxserve.server.app import create_app
 from mlxserve.server.connection import Connection
 from mlxserve.server.model import ServedModel
 from tests.text.support import ids
+from tests.waiting import wait_for
 
 MODEL = "maker/model"
 CONTEXT_TOKENS = 256
@@ -48,13 +48,6 @@ MEMORY = Snapshot(
         Entry("b", 4321, 1, MODEL, is_engine=True, limit_bytes=9_000_000, fixed_bytes=5_500, pool_bytes=500),
     )
 )
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 10
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.002)
 
 
 class ScriptedEngine:

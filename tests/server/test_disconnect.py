@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from mlxserve.text.codec import TextCodec
-from tests.server.support import HELLO, INFO, STALL, wait_for
+from tests.server.support import HELLO, INFO, STALL
+from tests.waiting import wait_for
 
 SCRIPTS = {
     "queued": lambda request: [STALL],

@@ -16,6 +16,7 @@ from mlxserve.supervisor.death import Death
 from mlxserve.supervisor.demand import MAX_UNREAD_TOKENS
 from tests.server import support
 from tests.supervisor.puppets import CRASH, settle
+from tests.waiting import until
 
 INFO = replace(support.INFO, max_model_len=4096, kv_capacity_tokens=65536, max_step_tokens=2048)
 KILL = Death("it was killed", is_from_outside=True)
@@ -29,11 +30,6 @@ async def ask(supervisor, mark, length=1):
     task = asyncio.create_task(tokens())
     await settle()
     return task
-
-
-async def until(condition):
-    while not condition():
-        await asyncio.sleep(0.001)
 
 
 def test_kills_from_outside_refuse_nobody(stage):

@@ -10,8 +10,9 @@ from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import GIB, MIB
 from tests import tiny, to_gguf
 from tests.mock_hub import mock_hub
-from tests.product.support import run_command, running, wait_for
+from tests.product.support import run_command, running
 from tests.support import third_party_data
+from tests.waiting import wait_for
 
 
 @pytest.fixture
