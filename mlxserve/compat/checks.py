@@ -76,6 +76,8 @@ class _Trial:
     def _step(self, cohort: Cohort) -> mx.array:
         tokens = [[self._token(id_, length)] for id_, length in cohort.lengths.items()]
         logits = self._model.logits(mx.array(tokens), cohort.caches).astype(mx.float32)
+        # A class may rule tokens out, as Phi-3-small's does.
+        logits = mx.where(mx.isneginf(logits), 0, logits)
         cohort.advance(1)
         mx.eval(logits)
         return logits

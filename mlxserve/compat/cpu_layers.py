@@ -48,12 +48,15 @@ class _Embedding(_Packed):
 
 class _Experts(_Packed):
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
-        """`x` is [..., 1, inputs], with a row for each index, or one for all those of a token."""
-        rows = _rows(x)
-        experts = np.ascontiguousarray(indices, np.int32).reshape(len(rows), -1)
-        routing = CpuRouting(experts, np.empty(0, np.float32))
+        """As in `gather_mm`, the indices and all but the last two axes of `x` are broadcast together."""
+        shape = np.broadcast_shapes(x.shape[:-1], (*indices.shape, 1))
+        # A row that all of a token's experts take is not copied for each.
+        is_shared = x.shape[:-1] == (*shape[:-2], 1, 1)
+        rows = _rows(x if is_shared else mx.broadcast_to(x, (*shape, x.shape[-1])))
+        experts = np.ascontiguousarray(np.broadcast_to(np.asarray(indices)[..., None], shape), np.int32)
+        routing = CpuRouting(experts.reshape(len(rows), -1), np.empty(0, np.float32))
         out = self._ops.expert_linear(rows, self.packed, routing, per_token=True)
-        result = mx.array(out.reshape(*indices.shape, 1, -1), x.dtype)
+        result = mx.array(out.reshape(*shape, -1), x.dtype)
         return result + self["bias"][indices][..., None, :].astype(x.dtype) if "bias" in self else result
 
 
@@ -69,4 +72,4 @@ def pack(module: Any, stored: Any, ops: CpuOps, dtype: mx.Dtype) -> _Packed:
 
 
 def _rows(x: mx.array) -> Floats:
-    return np.asarray(x.astype(mx.float32)).reshape(-1, x.shape[-1])
+    return np.ascontiguousarray(x.astype(mx.float32)).reshape(-1, x.shape[-1])
