@@ -99,18 +99,26 @@ def serve(folder: Path, reference: Any, attention: Any) -> Verdict:
     )
 
 
+def agrees_with_itself(model: Any) -> bool:
+    """Whether a token that is decoded past the window has the logits that it has in one long call."""
+    tokens, caches = mx.arange(LENGTHS[0][0])[None], make_prompt_cache(model)
+    model(tokens[:, :-1], cache=caches)
+    decoded, whole = model(tokens[:, -1:], cache=caches), model(tokens, cache=make_prompt_cache(model))
+    return bool(mx.allclose(decoded[0, -1], whole[0, -1], atol=TOLERANCE).item())
+
+
 def judge(name: str) -> Verdict:
     with tempfile.TemporaryDirectory() as temporary:
         try:
             reference = write_model(name, folder := Path(temporary))
         except (Exception, SystemExit) as error:
             print(f"{name}: {brief(error)}", file=sys.stderr)
-            return Verdict("mlx-lm itself cannot run it here")
+            return Verdict("not tried")
         try:
             verdicts = [serve(folder, reference, attention) for attention in ("gather", "auto")]
         except Exception as error:
             print(f"{name}: {brief(error)}", file=sys.stderr)
-            return Verdict("fails")
+            return Verdict("fails" if agrees_with_itself(reference) else "inexact in mlx-lm itself")
     return min(verdicts)
 
 

@@ -32,19 +32,24 @@ _SIZES = [
     (2, "expert_layer_period conv_window cla_share_factor moe_k"),
     (1, "n_group n_groups topk_group n_shared_experts num_shared_experts num_shared_expert mamba_expand"),
     (1, "decoder_sparse_step first_k_dense_replace num_dense_layers attn_layer_offset expert_layer_offset"),
+    (1, "interleave_moe_layer_step mamba_n_groups"),
+    # mlx-lm's defaults for these are not always transformers', which our own decoder follows.
+    (False, "tie_word_embeddings"),
+    (True, "norm_topk_prob"),
+    (1e4, "rope_theta"),
 ]
 # These are given only to a class that has no default for them.
 _NEEDED = [
     (1e-5, "rms_norm_eps norm_eps layer_norm_eps layer_norm_epsilon layernorm_epsilon"),
-    (1e4, "rope_theta swa_rope_theta rotary_emb_base"),
+    (1e4, "swa_rope_theta rotary_emb_base"),
     (0.5, "partial_rotary_factor rotary_pct attention_multiplier residual_multiplier"),
     (1.0, "embedding_multiplier logits_scaling routed_scaling_factor scale_depth scale_emb"),
     (1.0, "block_ffn_dim_multiplier"),
     (20.0, "logits_soft_cap gegelu_limit"),
     (1, "group_norm_size moe_layer_freq"),
-    (True, "norm_topk_prob use_conv_bias use_qk_norm qk_norm use_expert_bias use_qkv_bias use_cla"),
+    (True, "use_conv_bias use_qk_norm qk_norm use_expert_bias use_qkv_bias use_cla"),
     (True, "add_swa_attention_sink_bias mla_scale_kv_lora mla_scale_q_lora linear_allow_neg_eigval"),
-    (False, "attention_bias mlp_bias use_bias conv_bias mamba_proj_bias tie_word_embeddings post_norm"),
+    (False, "attention_bias mlp_bias use_bias conv_bias mamba_proj_bias post_norm"),
     (False, "add_full_attention_sink_bias block_auto_adjust_ff_dim use_mixed_mlp_moe"),
     (None, "rope_scaling"),
     ([], "mlp_only_layers"),
@@ -54,6 +59,22 @@ _NEEDED = [
     ("sigmoid", "scoring_func"),
 ]
 _LONGCAT = {"attention_method": "MLA", "zero_expert_num": 1, "zero_expert_type": "identity", "num_layers": 2}
+_KIMI = {
+    "linear_attn_config": {"num_heads": 2, "head_dim": 32, "short_conv_kernel_size": 4, "kda_layers": [1, 3]}
+}
+_LFM2 = {"layer_types": ["conv", "full_attention"] * 2}
+_WINDOWED = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+_ROPE_BY_KIND = {"rope_parameters": {kind: {"rope_theta": 1e4} for kind in _WINDOWED["layer_types"]}}
+_QWEN3_5 = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}}
+_MISTRAL = {
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e4,
+        "factor": 2,
+        "llama_4_scaling_beta": 0.1,
+        "original_max_position_embeddings": 256,
+    }
+}
 _OWN: dict[str, dict[str, Any]] = {
     "afm7": {"num_kv_reuse_layers": 2},
     "baichuan_m1": {"sliding_window_layers": [0, 2]},
@@ -84,16 +105,44 @@ _OWN: dict[str, dict[str, Any]] = {
         "laurel_rank": 8,
     },
     "gemma4_text": {"num_kv_shared_layers": 2},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "hunyuan": {"rope_scaling": {"type": "dynamic", "factor": 1.0, "alpha": 2.0}},
+    "kimi_k3": _KIMI,
+    "kimi_linear": _KIMI,
+    "laguna": _WINDOWED,
+    "lfm2": _LFM2,
+    "lfm2_moe": _LFM2,
+    "llama": {"sliding_window": None},
     "lille-130m": {"block_size": 512},
+    "llama4": {"num_experts_per_tok": 1},
     "llama4_text": {"no_rope_layers": [1, 1, 1, 0]},
     "longcat_flash": _LONGCAT,
     "longcat_flash_ngram": _LONGCAT | {"ngram_vocab_size_ratio": 2},
     "mamba2": {"time_step_limit": [0.0, 100.0]},
+    "mellum": _ROPE_BY_KIND,
+    "minicpm3": {"rope_scaling": {"original_max_position_embeddings": 512}},
+    "ministral3": _MISTRAL | _WINDOWED,
+    "mistral4": _MISTRAL,
+    "muse_spark": {
+        "post_norm_eps": 1e-5,
+        "layer_rope_theta": [1e4] * 4,
+        "final_logit_softcapping": 30.0,
+        "output_multiplier": 1.0,
+        "moe_hidden_size": 32,
+        "num_shared_experts": 0,
+    },
     "mimo_v2_flash": {"hybrid_layer_pattern": [0, 1, 0, 1], "moe_layer_freq": [0, 1, 1, 1]},
     "nemotron": {"hidden_act": "relu2"},
-    "nemotron_h": {"hybrid_override_pattern": "M*-E"},
+    "nemotron_h": {"hybrid_override_pattern": "M*-E", "routed_scaling_factor": 1.0},
+    "nemotron-nas": {"block_configs": [{"attention": {"n_heads_in_group": 2}, "ffn": {"ffn_mult": 1.0}}] * 4},
     "openelm": {"ffn_multipliers": [1] * 4, "num_query_heads": [4] * 4, "num_kv_heads": [2] * 4},
-    "phi3small": {"dense_attention_every_n_layers": 2},
+    "phi3small": {"dense_attention_every_n_layers": 2, "vocab_size": 100352},  # it writes to fixed ids
+    "plamo": {"n_shared_head": 2},
+    "qwen3_5": _QWEN3_5 | {"num_experts": 0},
+    "qwen3_5_moe": _QWEN3_5,
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "smollm3": {"sliding_window": None},
+    "spark2_5": _ROPE_BY_KIND,
 }
 # The language model inside each class that also takes images or sound.
 _INNER = {
@@ -105,6 +154,7 @@ _INNER = {
     "mistral3": "llama",
     "pixtral": "llama",
     "qwen2_vl": "qwen2",
+    "qwen3_5_moe": "qwen3_next",
     "qwen3_vl": "qwen3",
     "qwen3_vl_moe": "qwen3_moe",
 }
@@ -112,7 +162,8 @@ _INNER = {
 
 def tiny_config(name: str) -> dict[str, Any]:
     if name in _INNER:
-        return {"model_type": name, "vocab_size": 320, "text_config": tiny_config(_INNER[name])}
+        values = tiny_config(_INNER[name]) | _OWN.get(name, {})
+        return {"model_type": name, "vocab_size": 320, "text_config": values}
     module = importlib.import_module(f"mlx_lm.models.{name}")
     inner = [
         getattr(module, each) for each in ("TextArgs", "TextConfig", "TextModelArgs") if hasattr(module, each)
