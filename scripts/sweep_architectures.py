@@ -6,6 +6,7 @@ Each model answers three requests at once and then a second turn, past its windo
 CPU kernels. Every logprob must be within 0.02 of what mlx-lm gives for the whole sequence in one call.
 """
 
+import contextlib
 import importlib
 import json
 import logging
@@ -128,7 +129,8 @@ def main() -> None:
         mx.disable_compile()
     names_by_verdict = defaultdict(list)
     for name in sys.argv[1:] or sorted(set(architectures().values()), key=str.lower):
-        names_by_verdict[judge(name)].append(name)
+        with contextlib.redirect_stdout(sys.stderr):  # some classes print
+            names_by_verdict[judge(name)].append(name)
     print("| Runner | Batches | Prefix cache | Count | Architectures |\n|---|---|---|---|---|")
     for verdict, names in sorted(names_by_verdict.items(), key=lambda item: -len(item[1])):
         listed = ", ".join(f"`{name}`" for name in names)
