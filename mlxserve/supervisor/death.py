@@ -4,10 +4,11 @@ import math
 import signal
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
-from mlxserve.core.ranks import GROUP_LOST
+from mlxserve.core.ranks import GROUP_LOST, RankSettings
 from mlxserve.system import is_under_pressure
 
 # The words of Python, NumPy and C++, of MLX's allocators, and of Metal.
@@ -28,6 +29,13 @@ class Death:
     is_from_outside: bool = False
     lacked_memory: bool = False
     is_stall: bool = False
+    names_rank: bool = False
+
+    def in_group(self, ranks: RankSettings | None) -> Self:
+        """The engine process is itself the first of the ranks."""
+        if ranks is None or self.names_rank:
+            return self
+        return replace(self, cause=f"{ranks.label(0)} was lost: {self.cause}", names_rank=True)
 
 
 def diagnose(status: int | None, last_line: str, memory_was_short: bool) -> Death:
@@ -35,7 +43,7 @@ def diagnose(status: int | None, last_line: str, memory_was_short: bool) -> Deat
         return Death("the system killed it for lack of memory", lacked_memory=True)
     words = last_line.rstrip(".")[:_CAUSE_CHARS]
     if status == GROUP_LOST:
-        return Death(words, is_from_outside=True)
+        return Death(words, is_from_outside=True, names_rank=True)
     if status is not None and status < 0:
         ending = f"it was ended by the signal '{signal.strsignal(-status)}'"
         if -status in _SENT_BY_OTHERS:

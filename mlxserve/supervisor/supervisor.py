@@ -223,6 +223,7 @@ class Supervisor:
         self._outage = None if self.on_demand else f"{message} The server keeps trying."
 
     def _mourn(self, death: Death, last_output: str) -> None:
+        death = death.in_group(self._settings.ranks)
         if self.state == "loading" and not (death.is_from_outside and self.info):
             self._log(logging.DEBUG, f"The engine's last output:\n{last_output}")
             raise UserError(

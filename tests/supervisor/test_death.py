@@ -2,6 +2,7 @@ import signal
 
 import pytest
 
+from mlxserve.core.ranks import GROUP_LOST, Host, RankSettings
 from mlxserve.supervisor import death, silence
 from mlxserve.supervisor.patience import Patience
 
@@ -25,6 +26,14 @@ FAILED = "[METAL] Command buffer execution failed: "
 def test_diagnosis(status, last_line, was_short, expected):
     found = death.diagnose(status, last_line, was_short)
     assert (found.is_from_outside, found.lacked_memory) == expected
+
+
+def test_one_rank_is_named_whichever_was_lost():
+    ranks, other = RankSettings((Host("mac1"), Host("mac2"))), "rank 1 on mac2 was lost: it left"
+    killed = death.diagnose(-signal.SIGKILL, "", False)
+    assert killed.in_group(ranks).cause.startswith("rank 0 on mac1 was lost: it was ended")
+    assert death.diagnose(GROUP_LOST, other, False).in_group(ranks).cause == other
+    assert "rank" not in killed.in_group(None).cause
 
 
 def test_only_a_new_kill_for_memory_counts(tmp_path, monkeypatch):
