@@ -17,21 +17,24 @@ class Collective:
     def __init__(self, group: mx.distributed.Group, is_ring: bool) -> None:
         self._group = group
         self._most_gathered_bytes = GATHERED_BYTES if is_ring else 0
+        self._partner = 1 - group.rank() if group.size() == 2 else None
         self.calls = 0
         """So far. A lazy one counts when it is built."""
 
     def add_sum(self, x: Tensor, part: Tensor, factor: float) -> Tensor:
         """x + factor * the sum of every rank's `part`."""
         if isinstance(part, Slot):
-            out = part.tape.empty(part.shape, np.float32)
-            part.tape.record(self._add_sum_now, x, part, factor, out)
-            return out
+            summed = part.tape.empty(part.shape, np.float32)
+            part.tape.record(self._sum_into, part, summed)
+            return x + factor * summed
         total = self.sum(part)
         return x + (total if factor == 1 else factor * total)
 
     def sum(self, part: Tensor) -> Tensor:
         if isinstance(part, np.ndarray):
-            return self._sum_now(part)
+            total = np.empty_like(part)
+            self._sum_into(part.data, total.data)
+            return total
         if part.nbytes <= self._most_gathered_bytes:
             return self._gather(part[None]).sum(axis=0)
         return self._sum(part)
@@ -40,16 +43,24 @@ class Collective:
         """[ranks, ...], at once."""
         return _evaluated(self._gather(mx.array(part[None])))
 
-    def _add_sum_now(self, x: memoryview, part: memoryview, factor: float, out: memoryview) -> int:
-        total = self._sum_now(np.asarray(part))
-        np.add(x, total if factor == 1 else factor * total, out=np.asarray(out))
+    def _sum_into(self, part: memoryview, out: memoryview) -> int:
+        total = np.asarray(out)
+        if part.nbytes > self._most_gathered_bytes:
+            total[:] = _evaluated(self._sum(mx.array(part)))
+        elif self._partner is None:
+            np.add.reduce(self.gather(np.asarray(part)), out=total)
+        else:
+            np.add(part, self._swap(mx.array(part), self._partner), out=total)
         return 0
 
-    def _sum_now(self, part: NDArray[Any]) -> NDArray[Any]:
-        if part.nbytes <= self._most_gathered_bytes:
-            total: NDArray[Any] = np.add.reduce(self.gather(part), dtype=part.dtype)
-            return total
-        return _evaluated(self._sum(mx.array(part)))
+    def _swap(self, part: mx.array, partner: int) -> NDArray[Any]:
+        """A gather between two, with fewer hand-overs among MLX's threads, which are most of its time.
+
+        Both send first, so the part must fit the sockets' buffers.
+        """
+        self.calls += 1
+        mx.async_eval(mx.distributed.send(part, partner, group=self._group))
+        return _evaluated(mx.distributed.recv(part.shape, part.dtype, partner, group=self._group))
 
     def _gather(self, part: mx.array) -> mx.array:
         self.calls += 1

@@ -1,5 +1,6 @@
 """Divides a machine's cores among the ranks that run the CPU kernels on it."""
 
+import contextlib
 import os
 import sys
 from dataclasses import replace
@@ -21,4 +22,7 @@ def take_cores(settings: EngineSettings, rank: int, device: DeviceInfo) -> Engin
         if (count := len(processors) // len(beside)) >= threads:
             first = beside.index(rank) * count
             os.sched_setaffinity(0, processors[first : first + count])
+            # MLX's threads wake each other in turn. As batch threads, each finishes before the next runs.
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     return replace(settings, threads=threads)
