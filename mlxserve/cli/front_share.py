@@ -10,7 +10,7 @@ from mlxserve.core.ledger import Entry, Ledger, Snapshot
 from mlxserve.core.tenant import Tenant
 from mlxserve.core.units import MIB, ceil_div
 
-_UPDATE_EVERY_SECONDS = 0.5
+_UPDATE_EVERY_SECONDS = 1
 # Coarse, so that the entry is not rewritten for every small allocation.
 _STEP_BYTES = 4 * MIB
 

@@ -27,7 +27,7 @@ REST_TOKENS = 2048
 _PREFIX_CACHE_FLOOR_TOKENS = 16384
 _CACHE_FLOOR_SNAPSHOTS = 16
 # How often the ledger is consulted.
-_WORKING_SECONDS, _BLOCKED_SECONDS, _IDLE_SECONDS = 0.25, 0.05, 0.5
+_WORKING_SECONDS, _BLOCKED_SECONDS, _IDLE_SECONDS = 0.25, 0.05, 1
 _VITALS_SECONDS = 2
 _SPARE_PAGES_SECONDS = 10
 # A resize copies the pool, so needs are stated with some slack, and a shrink goes a little further.
