@@ -7,8 +7,11 @@ import mlx.core as mx
 import pytest
 from mlx_lm.convert import convert
 from mlx_lm.utils import load_model
+from transformers import CONFIG_MAPPING
 
+from mlxserve.checkpoint.foreign.architectures import architectures
 from mlxserve.checkpoint.foreign.checkpoint import open_model
+from mlxserve.checkpoint.foreign.ignored import ignored_option
 from mlxserve.compat import library
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request, Sampling
@@ -59,6 +62,10 @@ def test_a_window_that_the_class_lacks_bounds_the_context(tmp_path):
         ({"model_type": "cache"}, "Neither mlxserve nor mlx-lm"),
         ({"model_type": "gemma", "model_file": "code.py"}, "its own Python code"),
         ({"hidden_act": "gelu"}, "the activation 'gelu' is not supported"),
+        ({"model_type": "mistral", "hidden_act": "gelu"}, "the activation 'gelu' is not supported"),
+        ({"model_type": "gpt2", "hidden_act": None, "activation_function": "relu"}, "'relu' is not"),
+        ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx = True is not"),
+        ({"model_type": "gemma", "rope_scaling": {"type": "linear"}}, "RoPE scaling of the type 'linear'"),
         ({"use_sliding_window": True, "partial_rotary_factor": 0.5}, "partial_rotary_factor is not"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes quantisation"),
     ],
@@ -140,3 +147,14 @@ def test_a_class_that_rules_tokens_out_is_not_taken_for_damaged(foreign, monkeyp
     engine, info = start("mlx", foreign("deepseek_v3"))
     assert info.runner[1].startswith("batches")
     assert len(generate(engine, [Request(REQUEST.prompt, 3)])[0]) == 3
+
+
+def test_no_usual_config_of_transformers_is_taken_for_ignored():
+    shared = {kind: module for kind, module in architectures().items() if kind in CONFIG_MAPPING}
+    del shared["pixtral"]  # in transformers, only the vision tower
+    assert len(shared) > 60
+    found = {
+        kind: ignored_option(module, CONFIG_MAPPING[kind]().get_text_config().to_dict())
+        for kind, module in shared.items()
+    }
+    assert {kind: option for kind, option in found.items() if option} == {}

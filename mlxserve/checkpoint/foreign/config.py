@@ -10,6 +10,7 @@ from typing import Any
 from mlxserve.checkpoint.config import MODEL_TYPES, ModelConfig, parse_config
 from mlxserve.checkpoint.fields import Fields, UnsupportedError
 from mlxserve.checkpoint.foreign.architectures import module_for
+from mlxserve.checkpoint.foreign.ignored import ignored_option
 from mlxserve.checkpoint.hybrid import HYBRID_TYPES
 
 _QUANTISATIONS = ("awq", "bitnet", "compressed-tensors", "fp8", "modelopt", "mxfp4", "mxfp8")
@@ -68,6 +69,8 @@ def _foreign(fields: Fields, values: Mapping[str, Any], reason: str) -> ForeignC
     config = ForeignConfig(module, _translated(fields, values, module), fields.origin, reason)
     if model_type in MODEL_TYPES:
         _refuse_ignored_options(config, model_type, keeps_scheme=method == "fp8")
+    if option := ignored_option(module, config.text_values):
+        raise fields.unsupported(option, f"mlx-lm's {module} would ignore it. Choose another model.")
     return config
 
 
