@@ -44,13 +44,20 @@ def install_agent(models: Sequence[str], given: Settings, config: Path | None) -
     flags: Settings = given | {"config": config}
     if key := flags.pop("api_key", None):
         variables[API_KEY_VARIABLE] = key
+    program = [sys.executable, "-P", "-m", "mlxserve", "serve" if lineup.models else "run"]
+    if not shutil.which("launchctl"):
+        print(
+            inert(f"{_NO_LAUNCHD}, so nothing was installed. Have its service manager run, in {os.getcwd()}:")
+        )
+        print(inert(f"  {shlex.join([*program, *as_words(flags), '--', *models])}"))
+        if variables:
+            print(inert(f"It must also set {', '.join(sorted(variables))}, which the command does not hold."))
+        return
     folder = Path.home() / "Library" / "Logs" / "mlxserve"
     log_path = flags["log_file"] = lineup.flags.log_file or folder / "server.log"
-    verb = "serve" if lineup.models else "run"
-    command = [sys.executable, "-P", "-m", "mlxserve", verb, *as_words(flags), "--", *models]
     agent = {
         "Label": LABEL,
-        "ProgramArguments": command,
+        "ProgramArguments": [*program, *as_words(flags), "--", *models],
         "EnvironmentVariables": variables,
         "WorkingDirectory": os.getcwd(),
         "RunAtLoad": True,
@@ -64,10 +71,6 @@ def install_agent(models: Sequence[str], given: Settings, config: Path | None) -
     }
     _write(agent, folder)
     print(inert(f"Wrote {_agent_path()}"))
-    if not shutil.which("launchctl"):
-        print(f"{_NO_LAUNCHD}, so nothing was started. Have its service manager run:")
-        print(inert(f"  {shlex.join(command)}"))
-        return
     _unload()
     _launchctl("enable", _target())
     if (result := _launchctl("bootstrap", _domain(), str(_agent_path()))).returncode:

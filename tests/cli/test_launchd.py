@@ -72,3 +72,11 @@ def test_the_agent_serves_and_can_be_replaced_and_removed(tmp_path, tiny_qwen3, 
 def test_a_mistake_installs_nothing(tmp_path, mac):
     assert "missing.gguf" in refusal(tmp_path, "service", "install", "./missing.gguf", environment=mac)
     assert not (tmp_path / "Library").exists()
+
+
+def test_without_launchd_it_writes_nothing_and_says_that_the_key_is_needed(tmp_path, tiny_qwen3):
+    words = ("service", "install", tiny_qwen3, "--api-key", "k3y")
+    said = run_command(tmp_path, *words, environment={"HOME": str(tmp_path), "PATH": str(tmp_path)}).stdout
+    assert "MLXSERVE_API_KEY" in said
+    assert "k3y" not in said
+    assert not (tmp_path / "Library").exists()
