@@ -117,7 +117,7 @@ def _free_object(rng, depth):
 def requests(seed, count):
     """Each is a method, a route, a path and a body."""
     rng, routes = random.Random(seed), list(operations())
-    weights = [1 + len(str(schema)) ** 0.5 / 5 for _, _, schema in routes]
+    weights = [5 + len(str(schema)) ** 0.5 / 5 if schema else 0.5 for _, _, schema in routes]
     for method, route, schema in rng.choices(routes, weights, k=count):
         path = re.sub(r"\{\w+\}", quote(rng.choice(_TEXTS), safe=""), route)
         # 1e999 is JSON, and parses to infinity.

@@ -41,6 +41,7 @@ INFO = EngineInfo(
     page_tokens=16,
     max_model_len=CONTEXT_TOKENS,
     max_num_seqs=8,
+    embedding_size=2,
 )
 MEMORY = Snapshot(
     (
