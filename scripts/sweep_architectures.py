@@ -135,6 +135,8 @@ def main() -> None:
     for verdict, names in sorted(names_by_verdict.items(), key=lambda item: -len(item[1])):
         listed = ", ".join(f"`{name}`" for name in names)
         print(f"| {verdict.runner} | {verdict.batches} | {verdict.reuses} | {len(names)} | {listed} |")
+    aliases = (f"`{kind}` (`{name}`)" for kind, name in sorted(architectures().items()) if kind != name)
+    print(f"\nThese run on the class in brackets, through the compat runner: {', '.join(aliases)}.")
     sys.exit(Verdict("fails") in names_by_verdict)
 
 
