@@ -49,7 +49,10 @@ def clear_cache(name: str | None) -> None:
     """Safe beside running servers, which at worst read a prompt again."""
     folders = model_folders(cache_folder(home_folder()))
     if name is not None:
-        folders = [each for each in folders if name in (_name(each), each.name, each.name[:8])]
+        # As paths, since a shell's completion ends a folder with a slash.
+        folders = [
+            each for each in folders if Path(name) in map(Path, (_name(each), each.name, each.name[:8]))
+        ]
         if not folders:
             raise UserError(f"The disk cache has nothing of {name!r}. `mlxserve cache` lists its models.")
     freed_bytes = 0

@@ -101,7 +101,10 @@ def print_instances(as_json: bool) -> None:
 
 def _rows(server: Server) -> list[tuple[str, ...]]:
     fixed, total = format_size(server.process_bytes), format_size(server.used_bytes)
-    rows: list[tuple[str, ...]] = [(str(server.pid), server.url or "?", server.state, fixed, "", total)]
+    heading = (
+        (server.url, server.state, fixed) if server.url else ("a worker, or a server that has ended", "", "")
+    )
+    rows: list[tuple[str, ...]] = [(str(server.pid), *heading, "", total)]
     for model in server.models:
         sizes = map(format_size, (model.fixed_bytes, model.pool_bytes))
         rows.append((str(model.pid), f"  {model.name}", model.state, *sizes, ""))
