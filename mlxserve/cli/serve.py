@@ -1,4 +1,4 @@
-"""`run` and `serve`: find the models, start the service, then chat or wait."""
+"""`run` and `serve`: find the models, start the server, then chat or wait."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ from mlxserve.cli.home import home_folder
 from mlxserve.cli.lineup import Lineup, ModelChoice, named_models
 from mlxserve.cli.listener import access_to, listen, local_url, raise_open_file_limit
 from mlxserve.cli.progress import ProgressDisplay
-from mlxserve.cli.service import Service
+from mlxserve.cli.server_thread import ServerThread
 from mlxserve.cli.summary import startup_summary
 from mlxserve.core.budget import memory_limit_bytes
 from mlxserve.core.errors import EngineUnavailableError, UserError
@@ -62,17 +62,17 @@ def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
             # Even for a model that loads on demand: no request may cause a download.
             settings = {choice.name: _engine_settings(choice, progress) for choice in choices}
             prepared = {choice.name: _prepare(choice, choices, settings) for choice in choices}
-            service = Service(prepared, share.snapshot, listener, access, progress)
-            cleanup.callback(service.stop)
-            service.wait_until_ready()
-        with contextlib.suppress(KeyboardInterrupt), _draining_at_sigterm(service, flags.shutdown_timeout):
+            server = ServerThread(prepared, share.snapshot, listener, access, progress)
+            cleanup.callback(server.stop)
+            server.wait_until_ready()
+        with contextlib.suppress(KeyboardInterrupt), _draining_at_sigterm(server, flags.shutdown_timeout):
             infos = {name: supervisor.info for name, (supervisor, _) in prepared.items()}
             print(logs.printable(startup_summary(infos, url)), flush=True)
             if with_chat:
                 return _chat(
                     url, choices[0].name, access.api_key, flags.log_file or home_folder() / "server.log"
                 )
-            service.wait_for_failure()
+            server.wait_for_failure()
     return 0
 
 
@@ -129,13 +129,13 @@ def _terminate(signal_number: int, frame: object) -> NoReturn:
 
 
 @contextlib.contextmanager
-def _draining_at_sigterm(service: Service, seconds: float) -> Iterator[None]:
+def _draining_at_sigterm(server: ServerThread, seconds: float) -> Iterator[None]:
     """A second signal cuts the wait short."""
     try:
         yield
     except _Terminated:
         logger.info("Stopping. Open requests have %g s to finish (--shutdown-timeout).", seconds)
-        service.drain(seconds)
+        server.drain(seconds)
 
 
 def _choose_default(flags: ServerFlags) -> str:

@@ -17,6 +17,7 @@ from mlxserve.compat import library
 from mlxserve.compat.cpu_layers import is_packable
 from mlxserve.compat.mending import mend_rope, mended_weights
 from mlxserve.compat.modules import is_experts, replace_module
+from mlxserve.ops.base import dtype_name
 
 _FLOAT_NAMES = ("bfloat16", "float16", "float32")
 
@@ -94,7 +95,7 @@ def parameters(module: Any) -> dict[str, mx.array]:
 def _main_float_type(model: Any) -> mx.Dtype:
     sizes: Counter[str] = Counter()
     for array in parameters(model).values():
-        sizes[str(array.dtype).rpartition(".")[2]] += array.size
+        sizes[dtype_name(array.dtype)] += array.size
     dtype: mx.Dtype = getattr(mx, max(_FLOAT_NAMES, key=sizes.__getitem__))
     return dtype
 

@@ -13,6 +13,7 @@ import numpy as np
 from mlx.utils import tree_map
 
 from mlxserve.compat.layout import kind
+from mlxserve.ops.base import dtype_name
 
 _LENGTH_BYTES = 4
 
@@ -35,7 +36,7 @@ def encode_state(caches: Sequence[Any]) -> bytes:
         if not isinstance(item, mx.array):
             return item
         arrays.append(item.reshape(-1).view(mx.uint8))
-        return {"dtype": str(item.dtype).rpartition(".")[2], "shape": item.shape}
+        return {"dtype": dtype_name(item.dtype), "shape": item.shape}
 
     header = json.dumps(tree_map(describe, [cache.state for cache in caches])).encode()
     mx.eval(arrays)

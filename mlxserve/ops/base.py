@@ -248,3 +248,7 @@ class Ops(Protocol):
 
     def depth_scratch_bytes(self, spec: AttentionSpec, context_tokens: int, pairs: int) -> int:
         """Scratch that grows with depth, for a step of at most `pairs` (query, key) pairs."""
+
+
+def dtype_name(dtype: mx.Dtype) -> str:
+    return str(dtype).rpartition(".")[2]

@@ -43,7 +43,7 @@ class Collective:
         """[ranks, ...], at once."""
         return _evaluated(self._gather(mx.array(part[None])))
 
-    def _sum_into(self, part: memoryview, out: memoryview) -> int:
+    def _sum_into(self, part: Any, out: memoryview) -> int:
         total = np.asarray(out)
         if part.nbytes > self._most_gathered_bytes:
             total[:] = _evaluated(self._sum(mx.array(part)))

@@ -23,7 +23,7 @@ from mlxserve.core.step import Runner
 from mlxserve.core.units import format_size
 from mlxserve.core.wire import Progress
 from mlxserve.ops import cpu
-from mlxserve.ops.base import Ops
+from mlxserve.ops.base import Ops, dtype_name
 from mlxserve.ops.mlx import MlxOps
 from mlxserve.runtime.candidate import Report, Served
 from mlxserve.runtime.compat_runner import Batching, CompatRunner
@@ -91,7 +91,7 @@ class CompatCandidate:
             runner = CompatRunner(model, store, ops, checkpoint.text, batching)
             return runner, runner.grammars
 
-        type_name = str(model.dtype).rpartition(".")[2]
+        type_name = dtype_name(model.dtype)
         return Served(
             new_runner,
             replace(

@@ -13,6 +13,7 @@ from mlxserve.core.status import DeviceInfo
 from mlxserve.core.step import Runner
 from mlxserve.core.units import format_size
 from mlxserve.core.wire import Progress
+from mlxserve.ops.base import dtype_name
 from mlxserve.runtime.backend import Backend
 from mlxserve.runtime.candidate import Report, Served
 from mlxserve.runtime.disk_cache import identify_files
@@ -91,7 +92,7 @@ def _describe_runner(state_bytes: int, max_num_seqs: int) -> tuple[str, ...]:
 
 
 def _notes(backend: Backend, settings: EngineSettings, has_state: bool) -> tuple[str, ...]:
-    kv_type = "int8" if settings.kv_cache_dtype == "int8" else str(backend.ops.kv_dtype).rpartition(".")[2]
+    kv_type = "int8" if settings.kv_cache_dtype == "int8" else dtype_name(backend.ops.kv_dtype)
     notes = (backend.note, f"{kv_type} KV")
     if has_state:
         return (*notes, "no speculation (a recurrent state cannot take back a guess)")

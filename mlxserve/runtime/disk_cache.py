@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from mlxserve import __version__
 from mlxserve.core.budget import headroom_bytes
 from mlxserve.core.disk.disk import Disk
 from mlxserve.core.disk.files import PageFiles, cache_folder
 from mlxserve.core.disk.space import DEFAULT_MOST_BYTES, Space, bound_bytes, files_of, model_folders
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.units import MIB, format_size
+from mlxserve.core.version import __version__
 
 # The budget's headroom pays for pages on their way: about four buffers at the worst.
 _BUFFER_SHARE, _MOST_BUFFER_BYTES = 1 / 12, 64 * MIB
@@ -35,14 +35,12 @@ def open_disk(
     settings: EngineSettings, files: list[object], layout: list[object], page_bytes: int, limit_bytes: int
 ) -> Disk | None:
     """`layout` is whatever else shapes a page's bytes, as chosen at start-up: back end, types and runner."""
-    home = settings.sharing.home
-    if home is None or settings.swap_bytes == 0 or not settings.prefix_caching:
+    if (folder := _folder(settings)) is None:
         return None
     shaping = [settings.quantize_bits, settings.dtype, settings.kv_cache_dtype, settings.page_tokens]
     # No checksum can tell that another release computed a page differently, or laid it out differently.
     identity = [files, shaping, layout, page_bytes, __version__]
     fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
-    folder = cache_folder(home)
     buffer_bytes = min(int(headroom_bytes(limit_bytes) * _BUFFER_SHARE), _MOST_BUFFER_BYTES)
     return Disk(
         PageFiles(folder, fingerprint, settings.sharing.name),
@@ -53,9 +51,8 @@ def open_disk(
 
 
 def describe_disk(settings: EngineSettings) -> str:
-    if settings.sharing.home is None or settings.swap_bytes == 0 or not settings.prefix_caching:
+    if (folder := _folder(settings)) is None:
         return "off"
-    folder = cache_folder(settings.sharing.home)
     try:
         bound = bound_bytes(folder, settings.swap_bytes, 0)
         # What it holds counts as free, but is slow to add up.
@@ -65,3 +62,9 @@ def describe_disk(settings: EngineSettings) -> str:
     except OSError as error:
         return f"{folder} cannot be used ({error.strerror})"
     return f"keeps up to {format_size(bound)} of prompts in {folder}"
+
+
+def _folder(settings: EngineSettings) -> Path | None:
+    """None if the cache is off."""
+    home = settings.sharing.home
+    return cache_folder(home) if home and settings.swap_bytes != 0 and settings.prefix_caching else None

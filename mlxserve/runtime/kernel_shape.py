@@ -8,7 +8,7 @@ import numpy as np
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.hybrid import DeltaShape
 from mlxserve.ops import metal
-from mlxserve.ops.base import AttentionSpec
+from mlxserve.ops.base import AttentionSpec, dtype_name
 from mlxserve.ops.metal_choice import KERNELS, Kernel
 
 _ROPE_THETA = 1e6
@@ -39,7 +39,7 @@ class KernelShape:
     def of(cls, config: ModelConfig, spec: AttentionSpec, dtype: mx.Dtype) -> "KernelShape":
         moe = config.moe
         return cls(
-            dtype_name=str(dtype).rpartition(".")[2],
+            dtype_name=dtype_name(dtype),
             query_heads=spec.query_heads,
             kv_heads=spec.kv_heads,
             head_size=spec.head_size,

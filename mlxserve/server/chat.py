@@ -12,8 +12,9 @@ from mlxserve.server.body import parse_body
 from mlxserve.server.errors import ApiError
 from mlxserve.server.events import Event, Usage
 from mlxserve.server.messages import ConversationFields
-from mlxserve.server.openai_api import Json, answer, finite, usage_json
+from mlxserve.server.openai_api import answer, finite, usage_json
 from mlxserve.server.options import GenerationOptions, Integer, TopLogprobs
+from mlxserve.server.transport import Json
 from mlxserve.server.turn import Turn, turn_job
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.parts import CallArguments, CallStart, Part, merged

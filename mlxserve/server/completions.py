@@ -14,9 +14,10 @@ from mlxserve.server.body import parse_body
 from mlxserve.server.errors import ApiError
 from mlxserve.server.events import Event, Usage
 from mlxserve.server.job import build_job
-from mlxserve.server.openai_api import Json, answer, finite, usage_json
+from mlxserve.server.openai_api import answer, finite, usage_json
 from mlxserve.server.options import MAX_SEQUENCES, GenerationOptions, Integer, TopLogprobs
 from mlxserve.server.prompts import prompt_tokens
+from mlxserve.server.transport import Json
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.detokenizer import Detokenizer
 from mlxserve.text.grammar import ReplyShape

@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
-from typing import Any, Protocol
+from typing import Protocol
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -15,10 +15,9 @@ from mlxserve.server.course import begin
 from mlxserve.server.events import Event, Generation, Usage
 from mlxserve.server.job import Job
 from mlxserve.server.options import GenerationOptions
-from mlxserve.server.transport import EventStream, data_frame, until_disconnect
+from mlxserve.server.transport import EventStream, Json, data_frame, until_disconnect
 from mlxserve.text.codec import TextCodec
 
-Json = dict[str, Any]
 # OpenAI's value for a token that is all but impossible. JSON has no infinity.
 LOWEST_LOGPROB = -9999.0
 # A comment, because load tools take any chunk for the first token.

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from typing import Any
 
 import mlx.core as mx
 
@@ -9,15 +10,16 @@ from mlxserve.checkpoint.checkpoint import Checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import KIB, MIB
 from mlxserve.core.version import __version__
+from mlxserve.ops.base import dtype_name
 
 VERSION = f"mlxserve {__version__} with MLX {mx.__version__}"  # type: ignore[attr-defined]
 _SAMPLED_BYTES = 64 * MIB
 _PIECE_BYTES = 4 * KIB
 
 
-def arithmetic(backend: object, kv_dtype: object) -> str:
+def arithmetic(backend: object, kv_dtype: Any) -> str:
     """Ranks that differ in this would send each other tensors of different sizes."""
-    kv_type = str(kv_dtype).rpartition(".")[2]
+    kv_type = dtype_name(kv_dtype)
     return f"{kv_type} KV on the CPU kernels" if str(backend).startswith("cpu") else f"{kv_type} on MLX"
 
 

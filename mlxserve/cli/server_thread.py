@@ -24,7 +24,7 @@ _SHUTDOWN_SECONDS = 3
 _KEEP_ALIVE_SECONDS = 120
 
 
-class Service:
+class ServerThread:
     def __init__(
         self,
         models: Mapping[str, tuple[Supervisor, Callable[[], TextCodec]]],
