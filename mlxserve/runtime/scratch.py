@@ -39,7 +39,8 @@ _GPU_PROBE = _Probe(tokens=4096, rows=128, token_layers=12288)
 def warm_up(model: Decoder, spec: AttentionSpec, text: TextAssets) -> None:
     """Touches the weights of every layer, compiles the kernels for their formats, and checks the result."""
     _, events = _run(model, spec, text, [Request((0, 0), 2, logprobs=0)])
-    logprobs = [event.logprob for _, event in events if isinstance(event, Output)]
+    # The engine ends a request whose logits are NaN with a failure in place of an output.
+    logprobs = [event.logprob if isinstance(event, Output) else None for _, event in events]
     if not all(logprob and math.isfinite(logprob.value) for logprob in logprobs):
         raise UserError(
             "The model's output is infinite or not a number. Either its weights are damaged, so download "
