@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from mlxserve.cli.hostfile import rank_settings
 from mlxserve.core.errors import UserError
 from mlxserve.core.ranks import RankSettings
 from mlxserve.core.settings import (
@@ -206,6 +205,8 @@ class ServerFlags:
         )
 
     def ranks(self) -> RankSettings | None:
+        from mlxserve.cli.hostfile import rank_settings  # not needed for --help
+
         return rank_settings(
             self.tensor_parallel_size,
             self.hostfile,

@@ -9,7 +9,6 @@ from typing import Annotated, Literal
 import typer
 
 from mlxserve import __version__
-from mlxserve.catalog.aliases import aliases
 from mlxserve.cli.bench.plan import Plan
 from mlxserve.cli.flags import ServerFlags, repeat_name_flag
 from mlxserve.cli.options import typed_flags, with_plan_flags, with_server_flags
@@ -40,6 +39,8 @@ def _model_argument(more_help: str = "", metavar: str | None = None) -> object:
     """The shell completes aliases, and files where none matches."""
 
     def complete(incomplete: str) -> list[str]:
+        from mlxserve.catalog.aliases import aliases
+
         return [name for name in aliases() if name.startswith(incomplete)]
 
     return typer.Argument(help=_MODEL_HELP + more_help, metavar=metavar, autocompletion=complete)
