@@ -43,3 +43,4 @@ jobs:
         if: runner.os == 'macOS'
         run: brew install llama.cpp
       - run: scripts/test
+      - run: scripts/test -m slow

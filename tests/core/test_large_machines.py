@@ -38,6 +38,7 @@ def clients(instance, count, prompt_tokens, max_tokens):
 @pytest.mark.parametrize(
     ("name", "bits", "all_fit"), [("Qwen3-30B-A3B", 8, True), ("Qwen3-235B-A22B", 4, False)]
 )
+@pytest.mark.slow
 def test_64_clients_at_32k_on_512_gb(name, bits, all_fit):
     limit_bytes = 384 * GIB
     with simulated_machine(limit_bytes) as machine:

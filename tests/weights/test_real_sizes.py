@@ -30,6 +30,7 @@ STEP = np.float16(2**-7)
 ZERO_CODE = 8
 
 
+@pytest.mark.slow
 def test_granite_answers_at_8_bits(tmp_path):
     folder = hub_model("ibm-granite/granite-3.1-1b-a400m-instruct")
     with running(tmp_path, "serve", folder, "--quantize", 8) as server:

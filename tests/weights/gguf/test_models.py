@@ -118,6 +118,7 @@ def test_quantised_moe_matches_transformers_on_the_dequantised_weights(implement
     assert np.median(errors) < QUANTISATIONS[kind][0]
 
 
+@pytest.mark.slow
 def test_smollm2_chats_from_q4_k_m(tmp_path):
     floats = to_gguf.convert(hub_model(SMOLLM_135M), tmp_path / "f16.gguf")
     path = llama_cpp.quantize(floats, tmp_path / "smollm2.gguf", "Q4_K_M")

@@ -111,6 +111,7 @@ def quantised_samples(tmp_path_factory, tiny_qwen3):
 
 
 @pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.slow
 def test_the_error_is_within_a_tenth_of_the_types_own(name, quantised_samples, tmp_path):
     assert len(quantised_samples[name]) == len(SAMPLES)
     for floats, data in quantised_samples[name]:
