@@ -12,7 +12,7 @@ from tests.emulator import KernelError
 from tests.metal.cases import SHAPE, assert_decode_matches_numpy
 from tests.metal.faults import FAULTS, KERNEL_SOURCES, with_fault
 
-pytestmark = pytest.mark.metal
+pytestmark = [pytest.mark.metal, pytest.mark.slow]
 
 RUNNABLE = [
     name for name, fault in FAULTS.items() if not (fault.undefined_on_gpu and mx.metal.is_available())

@@ -70,6 +70,7 @@ def test_from_device_query_through_self_check_and_wiring_to_an_answer(tmp_path, 
         assert long_lived_bytes <= call["active"] < call["limit"] < long_lived_bytes + 20 * MIB
 
 
+@pytest.mark.slow
 def test_kernels_that_fail_their_check_give_way_to_gather(tmp_path, tiny_qwen3):
     mac = fake_mac(tmp_path, kernel_prefix="return;\n", macos="14.7")
     with running(tmp_path, "run", tiny_qwen3, "--dtype", "float32", environment=mac) as server:
@@ -80,6 +81,7 @@ def test_kernels_that_fail_their_check_give_way_to_gather(tmp_path, tiny_qwen3):
     assert not calls(tmp_path, "wire")
 
 
+@pytest.mark.slow
 def test_a_kernel_that_is_slower_gives_way_and_doctor_says_so(tmp_path, tiny_qwen3):
     mac = fake_mac(tmp_path, slow_kernels=["attention"])
     with running(tmp_path, "run", tiny_qwen3, "--max-num-batched-tokens", "64", environment=mac) as server:
@@ -102,6 +104,7 @@ def test_a_kernel_that_is_slower_gives_way_and_doctor_says_so(tmp_path, tiny_qwe
     assert len(calls(tmp_path, "time")) == 25
 
 
+@pytest.mark.slow
 def test_overrides(tmp_path, tiny_qwen3):
     flags = ("--no-wire", "--attention", "gather", "--threads", "2", "--gpu-memory-utilization", "0.5")
     with running(tmp_path, "run", tiny_qwen3, *flags, environment=fake_mac(tmp_path, 64)) as server:

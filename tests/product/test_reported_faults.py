@@ -147,6 +147,7 @@ def test_the_socket_closes_while_queued(one_at_a_time, stream):
     assert server.status()["prompt_tokens_total"] == before + 1
 
 
+@pytest.mark.slow
 def test_memory_levels_off_over_200_distinct_prompts(small_pool):
     def send(seed):
         if seed % 4:

@@ -46,6 +46,7 @@ def wide_model(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("wide"), max_position_embeddings=32768, **shape)
 
 
+@pytest.mark.slow
 def test_a_second_server_gets_in_beside_a_saturated_one(tmp_path, wide_model):
     here, there, shared = folders(tmp_path)
     limit_bytes, flags = 800 * MIB, ("--memory-limit", "800MiB", "--threads", 1)
@@ -81,6 +82,7 @@ def test_a_second_server_gets_in_beside_a_saturated_one(tmp_path, wide_model):
     assert 0.5 * limit_bytes < max(real) <= 1.1 * limit_bytes
 
 
+@pytest.mark.slow
 def test_neighbours_that_are_stopped_killed_or_too_large(tmp_path, wide_model):
     here, there, shared = folders(tmp_path)
     flags = ("--memory-limit", "760MiB")
@@ -113,6 +115,7 @@ def test_two_pinned_models_get_the_context_that_plan_gives(tmp_path, wide_model,
         assert server.status()["max_model_len"] == pytest.approx(planned["max_model_len"], rel=0.1)
 
 
+@pytest.mark.slow
 def test_an_engine_carries_on_behind_a_suspended_front(tmp_path):
     model = tiny.write_model(tmp_path / "model", max_position_embeddings=8192)
     with running(tmp_path, "serve", model) as server:
@@ -138,4 +141,6 @@ def test_a_huge_pool_costs_nothing_at_rest_and_is_given_back_after_use(tmp_path,
         server.complete([list(tiny.random_tokens(seed, 1000)) for seed in range(8)], 1)
         assert engine.memory_info().rss > rest_bytes + 150 * MIB
         wait_for(lambda: server.status()["kv_allocated_bytes"] == rest_pool_bytes, "the pool to shrink")
-        assert engine.memory_info().rss < rest_bytes + rest_pool_bytes + 20 * MIB
+        # Its last pages may still be on their way to the disk.
+        most_bytes = rest_bytes + rest_pool_bytes + 20 * MIB
+        wait_for(lambda: engine.memory_info().rss < most_bytes, "the memory to be given back", 20)

@@ -40,6 +40,7 @@ def test_a_path_that_is_not_there_stays_text(tmp_path):
     assert r"no folder './\x1b[2Jnone'" in refusal(tmp_path, "serve", "./\x1b[2Jnone", "--port", 0)
 
 
+@pytest.mark.slow
 def test_a_download_is_announced_takes_no_code_and_then_starts_offline(tmp_path, tiny_qwen3):
     repo = shutil.copytree(tiny_qwen3, tmp_path / "repo")
     (repo / "modeling.py").write_text("raise SystemExit('remote code ran')")
@@ -58,6 +59,7 @@ def test_a_download_is_announced_takes_no_code_and_then_starts_offline(tmp_path,
     )
 
 
+@pytest.mark.slow
 def test_hub_refusals(tmp_path, tiny_qwen3):
     unknown = shutil.copytree(tiny_qwen3, tmp_path / "unknown")
     tiny.edit_json(unknown / "config.json", model_type="rwkv")

@@ -31,7 +31,9 @@ def check(engine, folder, *requests):
     return results
 
 
-@pytest.fixture(scope="module", params=["qwen3", "qwen3-yarn", "smollm2"])
+@pytest.fixture(
+    scope="module", params=["qwen3", "qwen3-yarn", pytest.param("smollm2", marks=pytest.mark.slow)]
+)
 def folder(request, tiny_qwen3, tmp_path_factory):
     if request.param == "qwen3-yarn":
         return tiny.write_model(tmp_path_factory.mktemp("yarn"), rope=tiny.YARN, max_position_embeddings=256)

@@ -125,6 +125,7 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize("write", [write_safetensors, write_gguf])
+@pytest.mark.slow
 def test_qwen3_30b_cut_to_two_layers_matches_transformers(write, dense_twin, folder):
     config, twin, tensors = dense_twin
     (folder / "config.json").write_text(json.dumps(config))

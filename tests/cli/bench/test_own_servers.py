@@ -40,6 +40,7 @@ def left_running(folder):
     ]
 
 
+@pytest.mark.slow
 def test_bench_starts_and_ends_a_server(small_moe, tmp_path):
     flags = "--measures all --prefill-tokens 100 --depths 50,100,200,7000 --clients 2 --freeze-tokens 200"
     flags += " --workloads prose --decode-tokens 8 --rounds 1 --max-model-len 6000 --threads 1 --json"

@@ -103,7 +103,10 @@ def quantised(request, wide_moe, tmp_path_factory):
     return path, last_rows.log_softmax(-1).numpy(), request.param
 
 
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize(
+    "implementation",
+    [pytest.param(each, marks=pytest.mark.slow) if each == "mlx" else each for each in IMPLEMENTATIONS],
+)
 def test_quantised_moe_matches_transformers_on_the_dequantised_weights(implementation, quantised):
     path, expected, kind = quantised
     # MLX's own quantised products are slow on a CPU. Metal shares them, and exact types lose nothing in them.
