@@ -14,9 +14,8 @@ from mlxserve.server.model import ServedModel
 from mlxserve.text.codec import TextCodec
 from tests.dashboard.browser import Page, chromium
 from tests.server import support
-from tests.server.support import MODEL, STALL, ScriptedEngine, serve
+from tests.server.support import MODEL, STALL, ScriptedEngine, serve, wait_for
 from tests.text.support import smollm_assets
-from tests.waiting import wait_for
 
 MARKUP = '<img src=x onerror="document.title=1">&amp;'
 THINKER = f"thinker {MARKUP} {'long' * 20}"

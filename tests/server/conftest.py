@@ -3,9 +3,8 @@ import logging
 import pytest
 
 from mlxserve.text.codec import TextCodec
-from tests.server.support import serve
+from tests.server.support import serve, wait_for
 from tests.text.support import qwen_assets, smollm_assets
-from tests.waiting import wait_for
 
 
 @pytest.fixture(scope="package")

@@ -20,8 +20,8 @@ from mlxserve.server.access import Access
 from mlxserve.server.app import create_app
 from mlxserve.server.connection import Connection
 from mlxserve.server.model import ServedModel
+from tests import waiting
 from tests.text.support import ids
-from tests.waiting import wait_for
 
 MODEL = "maker/model"
 CONTEXT_TOKENS = 256
@@ -49,6 +49,11 @@ MEMORY = Snapshot(
         Entry("b", 4321, 1, MODEL, is_engine=True, limit_bytes=9_000_000, fixed_bytes=5_500, pool_bytes=500),
     )
 )
+
+
+def wait_for(condition):
+    """A longer wait would let the server's own timeouts meet the condition."""
+    waiting.wait_for(condition, seconds=10)
 
 
 class ScriptedEngine:

@@ -5,8 +5,7 @@ from dataclasses import replace
 import pytest
 
 from mlxserve.text.codec import TextCodec
-from tests.server.support import HELLO, INFO, STALL
-from tests.waiting import wait_for
+from tests.server.support import HELLO, INFO, STALL, wait_for
 
 SCRIPTS = {
     "queued": lambda request: [STALL],

@@ -7,8 +7,7 @@ from openai.types import ErrorObject
 
 from mlxserve.core.errors import EngineUnavailableError, RequestFailedError
 from mlxserve.server import intake
-from tests.server.support import CONTEXT_TOKENS, HELLO, STALL
-from tests.waiting import wait_for
+from tests.server.support import CONTEXT_TOKENS, HELLO, STALL, wait_for
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 VALID = {"messages": HELLO, "prompt": "Hello"}

@@ -7,8 +7,7 @@ import pytest
 from mlxserve.core.errors import EngineUnavailableError
 from mlxserve.server import transport
 from tests.server import agents
-from tests.server.support import HELLO, INFO, STALL
-from tests.waiting import wait_for
+from tests.server.support import HELLO, INFO, STALL, wait_for
 
 # Each route, a body for it, and what its keep-alive begins with.
 APIS = {

@@ -12,8 +12,7 @@ from mlxserve.server.options import MAX_BIASES, MAX_MESSAGES, MAX_TOOLS
 from mlxserve.server.prompts import MAX_COUNTED_CHARS
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.schema import MAX_FORMAT_CHARS
-from tests.server.support import HELLO, INFO, STALL
-from tests.waiting import wait_for
+from tests.server.support import HELLO, INFO, STALL, wait_for
 
 CHAT = "/v1/chat/completions"
 LARGE = {"messages": HELLO, "padding": " " * intake.LARGE_BYTES}
