@@ -120,7 +120,7 @@ class Meter:
                 raise SystemExit(f"Expected {words!r} in the answer, which ends: {answer[-300:]}")
             return time.perf_counter() - began_at
 
-        time.sleep(0.6)  # for freed memory to go back to the system
+        time.sleep(1.1)  # the front gives freed memory back to the system once a second
         sizes, waits = [self._front.memory_info().rss], [0.0]
         cpu_seconds = -sum(self._front.cpu_times()[:2])
         with ThreadPoolExecutor(copies) as pool:

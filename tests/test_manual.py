@@ -1,11 +1,10 @@
 import re
-from pathlib import Path
 
 import typer.main
 
 from mlxserve.cli.main import app
+from tests.support import ROOT
 
-ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
 PAGES = sorted((ROOT / "docs").glob("*.md"))
 

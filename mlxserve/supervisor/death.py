@@ -35,7 +35,7 @@ class Death:
         """The engine process is itself the first of the ranks."""
         if ranks is None or self.names_rank:
             return self
-        return replace(self, cause=f"{ranks.label(0)} was lost: {self.cause}", names_rank=True)
+        return replace(self, cause=f"{ranks.label(0)} was lost: {self.cause}")
 
 
 def diagnose(status: int | None, last_line: str, memory_was_short: bool) -> Death:
