@@ -98,7 +98,7 @@ def _prepare(
     patience = Patience()
     if choice.idle_seconds is not None:
         make_codec()  # only as a check: the tokenizer stays out of memory until it is asked for
-        make_codec = functools.partial(_reread_codec, checkpoint.path, template, *parsers)
+        make_codec = functools.partial(_reread_codec, choice.name, checkpoint.path, template, *parsers)
         patience = Patience(idle_seconds=choice.idle_seconds)
     sharing = replace(
         settings.sharing, name=choice.name, home=home_folder(), unloadable=choice.idle_seconds is not None
@@ -113,11 +113,11 @@ def _prepare(
     ), make_codec
 
 
-def _reread_codec(path: Path, template: str | None, *parsers: str | None) -> TextCodec:
+def _reread_codec(name: str, path: Path, template: str | None, *parsers: str | None) -> TextCodec:
     try:
         return TextCodec(open_model(path).text, template, *parsers)
     except UserError as error:
-        raise EngineUnavailableError(str(error)) from None
+        raise EngineUnavailableError(f"{name} could not be loaded. {error}") from None
 
 
 class _Terminated(SystemExit):

@@ -35,7 +35,8 @@ def test_a_pinned_model_and_one_on_demand(tmp_path, tiny_qwen3):
         assert (states(), server.get("/health").status_code) == (["ready", "unloaded"], 200)
 
         moved = weights.rename(tmp_path / "moved")
-        with pytest.raises(openai.InternalServerError, match=f"{weights.name} is missing") as failure:
+        message = f"lazy could not be loaded.*{weights.name} is missing"
+        with pytest.raises(openai.InternalServerError, match=message) as failure:
             answer("lazy")
         assert failure.value.status_code == 503
         moved.rename(weights)
