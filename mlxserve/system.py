@@ -29,7 +29,7 @@ def resident_bytes() -> int:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps what reading a tokenizer or a long request freed. Other C libraries lack this call."""
+    """glibc keeps what tokenizers, long requests and page copies freed. Other C libraries lack this call."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -48,6 +48,7 @@ class Surroundings:
     read_vitals: Callable[[], Vitals] = lambda: Vitals(UNLIMITED_BYTES)
     clock: Callable[[], float] = time.time
     disk: Disk | None = None
+    release_freed_memory: Callable[[], None] = lambda: None
 
 
 class ElasticEngine:
@@ -70,7 +71,7 @@ class ElasticEngine:
         self._next_review_at = self._next_vitals_at = 0.0
         self._oldest: Sequence | None = None
         self._hopeless_since: float | None = None
-        self._is_blocked = self._has_announced_wait = False
+        self._is_blocked = self._has_announced_wait = self._is_at_rest = False
         self.must_unload = False
         """Set once it should exit. It has then begun none of its open requests."""
 
@@ -148,12 +149,19 @@ class ElasticEngine:
         share = self._tenant.share
         self._scheduler.admissible_tokens = 0 if share.must_unload else self._tokens(share.room_bytes)
         events = self._give_up(now) + self._shrink(now)
+        self._note_rest()
         self.must_unload = share.must_unload and not any(each.has_begun for each in self._scheduler.sequences)
         is_waiting = self._scheduler.busy and now - self._stepped_at >= ANNOUNCE_WAIT_SECONDS
         if is_waiting and not self._has_announced_wait:
             self._has_announced_wait = True
             logger.info("Requests are waiting for memory. %s", self._tenant.holdings())
         return events
+
+    def _note_rest(self) -> None:
+        """The allocator keeps what copies of pages took. During work it would only be taken again."""
+        was_at_rest, self._is_at_rest = self._is_at_rest, not (self.busy or self._awaits_disk)
+        if self._is_at_rest and not was_at_rest:
+            self._around.release_freed_memory()
 
     def _note_vitals(self, vitals: Vitals, now: float) -> None:
         # The system shows no sign of a GPU that another engine keeps busy.

@@ -78,7 +78,9 @@ def start_engine(
         replace(footprint.limits, max_model_len=max_model_len),
         capacity_pages,
         shape.charged_page_bytes,
-        Surroundings(tenant, settings.sharing, read_vitals, disk=disk),
+        Surroundings(
+            tenant, settings.sharing, read_vitals, disk=disk, release_freed_memory=system.release_freed_memory
+        ),
     )
     notes = served.notes
     if device.info.is_gpu or not settings.wire:
@@ -112,6 +114,7 @@ def after_resize_for(footprint: Footprint, wiring: Device | None) -> Callable[[]
         # Steps reuse each other's buffers, and Metal empties that cache rather than pass the memory limit.
         mx.set_cache_limit(footprint.scratch_bytes)
         mx.set_memory_limit(mx.get_active_memory() + footprint.scratch_bytes)
+        system.release_freed_memory()
         if wiring:
             wiring.wire()
 

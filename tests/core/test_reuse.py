@@ -16,12 +16,15 @@ from mlxserve.core.disk.disk import Disk
 from mlxserve.core.disk.files import PageFiles
 from mlxserve.core.disk.space import Space, bound_bytes, files_of, model_folders
 from mlxserve.core.disk.tier import DiskTier
+from mlxserve.core.elastic import ElasticEngine, Surroundings
 from mlxserve.core.engine import Engine
+from mlxserve.core.ledger import Entry, Ledger
 from mlxserve.core.limits import Limits
 from mlxserve.core.pages import PagePool
 from mlxserve.core.request import Request
 from mlxserve.core.scheduler import Scheduler
 from mlxserve.core.sequence import Sequence
+from mlxserve.core.tenant import Tenant
 from mlxserve.core.units import GIB, MIB
 from tests.core.simulated_runner import expected_tokens
 from tests.core.stateful_runner import StatefulRunner
@@ -357,6 +360,24 @@ def test_two_writers_stay_within_the_bound_and_keep_what_was_used_last(folder):
         assert sum(path.stat().st_size for path in paths(folder)) <= 8000
     assert Rig(folder, model="a").ask(prompt(101)) == 100
     assert Rig(folder, model="b").ask(prompt(101, 1)) == 0
+
+
+def test_freed_memory_is_released_once_the_last_page_is_written(folder):
+    rig, files_at_release = Rig(folder), []
+    tenant = Tenant(Ledger(folder.parent), Entry(pid=os.getpid(), name="m", limit_bytes=GIB), lambda: rig.now)
+    assert tenant.hold_fixed(MIB, PAGE_BYTES)
+    around = Surroundings(
+        tenant,
+        clock=lambda: rig.now,
+        disk=rig.disk,
+        release_freed_memory=lambda: files_at_release.append(len(paths(folder))),
+    )
+    rig.tier, rig.engine = None, ElasticEngine(rig.runner, rig.limits, 64, PAGE_BYTES, around)
+    for salt in range(2):
+        rig.add(Request(prompt(10 * PAGE, salt), 1))
+        for _ in range(60):
+            rig.tick(jobs=1)
+    assert files_at_release == [10, 20]
 
 
 def test_files_are_private_and_what_a_killed_writer_left_is_removed(folder):

@@ -141,6 +141,6 @@ def test_a_huge_pool_costs_nothing_at_rest_and_is_given_back_after_use(tmp_path,
         server.complete([list(tiny.random_tokens(seed, 1000)) for seed in range(8)], 1)
         assert engine.memory_info().rss > rest_bytes + 150 * MIB
         wait_for(lambda: server.status()["kv_allocated_bytes"] == rest_pool_bytes, "the pool to shrink")
-        # Its last pages may still be on their way to the disk.
+        # What the copies for the disk took goes once the last of them is written.
         most_bytes = rest_bytes + rest_pool_bytes + 20 * MIB
         wait_for(lambda: engine.memory_info().rss < most_bytes, "the memory to be given back", 20)
