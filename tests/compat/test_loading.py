@@ -102,7 +102,8 @@ def test_quantising_while_loading(foreign, implementation):
     _, whole = start(implementation, folder)
     engine, info = start(implementation, folder, quantize_bits=8)
     assert info.weights_bytes < 0.62 * whole.weights_bytes
-    # The median, since a near-tie between experts may fall the other way. The CPU kernels round inputs too.
+    # The median, since a near-tie between experts may fall the other way. Rounding the weights costs 0.06
+    # on either back end. The CPU kernels round their inputs too, which doubles it.
     assert 0.002 < statistics.median(errors(folder, engine)) < (0.2 if implementation == "cpu" else 0.1)
 
 
