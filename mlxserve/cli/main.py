@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -14,9 +15,13 @@ from mlxserve.cli.flags import ServerFlags, repeat_name_flag
 from mlxserve.cli.options import typed_flags, with_plan_flags, with_server_flags
 from mlxserve.core.errors import UserError
 
+# Typer would import pydantic to convert its own flags' None, which doubles the time of `COMMAND --help`.
+_UNSET = {"default_map": dict.fromkeys(("help", "install_completion", "show_completion"), False)}
 # Rich's help would cut long flag names short.
-app = typer.Typer(rich_markup_mode=None, no_args_is_help=True, pretty_exceptions_enable=False)
-service = typer.Typer(rich_markup_mode=None, no_args_is_help=True)
+app = typer.Typer(
+    rich_markup_mode=None, no_args_is_help=True, pretty_exceptions_enable=False, context_settings=_UNSET
+)
+service = typer.Typer(rich_markup_mode=None, no_args_is_help=True, context_settings=_UNSET)
 app.add_typer(service, name="service", help="Run the server from login on, under launchd.")
 
 _MODEL_HELP = "A Hugging Face id (ID:Q4_K_M for GGUF), an alias, a folder, a GGUF file or a name from `list`."
@@ -266,6 +271,7 @@ def status() -> None:
 
 
 def main() -> None:
+    gc.freeze()  # or the collections at exit walk all that was imported, a tenth of the time of --help
     try:
         app(repeat_name_flag(sys.argv[1:]), prog_name="mlxserve")
     except UserError as error:

@@ -24,8 +24,9 @@ def test_bash_is_offered_commands_flags_values_and_aliases(tmp_path, line, expec
     assert set(run_command(tmp_path, environment=asking).stdout.split()) == expected
 
 
-def test_help_imports_no_large_library():
-    command = [sys.executable, "-X", "importtime", "-m", "mlxserve", "--help"]
+@pytest.mark.parametrize("words", ["--version", "--help", "serve --help", "service install --help"])
+def test_help_imports_no_large_library(words):
+    command = [sys.executable, "-X", "importtime", "-m", "mlxserve", *words.split()]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
     assert "typer" in imported
