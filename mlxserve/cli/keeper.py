@@ -22,8 +22,10 @@ _CHECK_SECONDS = 0.2
 _SUSPENDED_SECONDS = 10
 
 
-def keep_rank(invitation: Invitation, is_wanted: Callable[[], bool] = lambda: True) -> int:
-    """Returns the rank's exit status. What it says, and why it ended, goes to our output."""
+def keep_rank(
+    invitation: Invitation, on_lost: Callable[[str], None], is_wanted: Callable[[], bool] = lambda: True
+) -> int:
+    """Returns the rank's exit status. What it says goes to our output; `on_lost` hears what it cannot say."""
     invitation = replace(invitation, home=str(home_folder()), server_pid=os.getpid())
     command = [sys.executable, "-P", "-m", WORKER_MODULE]
     # Its own group keeps Ctrl-C from it.
@@ -34,23 +36,25 @@ def keep_rank(invitation: Invitation, is_wanted: Callable[[], bool] = lambda: Tr
             assert rank.stdin is not None
             with contextlib.suppress(BrokenPipeError):
                 rank.stdin.write(invitation.as_line())
-            return _watch(rank, is_wanted)
+            return _watch(rank, on_lost, is_wanted)
         finally:
             rank.kill()
 
 
-def _watch(rank: subprocess.Popen[bytes], is_wanted: Callable[[], bool]) -> int:
+def _watch(
+    rank: subprocess.Popen[bytes], on_lost: Callable[[str], None], is_wanted: Callable[[], bool]
+) -> int:
     suspended_seconds = 0.0
     while (status := rank.poll()) is None:
         if not is_wanted():
             return DISMISSED
         suspended_seconds = suspended_seconds + _CHECK_SECONDS if is_stopped(rank.pid) else 0
         if suspended_seconds > _SUSPENDED_SECONDS:
-            print(f"it was suspended for {_SUSPENDED_SECONDS} s", file=sys.stderr)
+            on_lost(f"it was suspended for {_SUSPENDED_SECONDS} s")
             return GROUP_LOST
         time.sleep(_CHECK_SECONDS)
     if status < 0:
-        print(explain_status(status, ""), file=sys.stderr)
+        on_lost(explain_status(status, ""))
     return status
 
 
@@ -64,7 +68,7 @@ def main() -> None:
     except UserError as error:
         print(error, file=sys.stderr)
         sys.exit(REFUSED)
-    status = keep_rank(invitation, _ssh_is_connected)
+    status = keep_rank(invitation, lambda cause: print(cause, file=sys.stderr), _ssh_is_connected)
     sys.exit(status if status >= 0 else GROUP_LOST)
 
 

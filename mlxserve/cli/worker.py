@@ -39,7 +39,8 @@ def run_worker(address: str, rank: int, model: str | None, flags: ServerFlags, t
         while True:
             logger.info("Joining %s:%d as rank %d.", host, port, rank)
             began_at = time.monotonic()
-            if (status := keep_rank(invitation)) in (DISMISSED, REFUSED):
+            status = keep_rank(invitation, lambda cause: logger.error("Rank %d was lost: %s.", rank, cause))
+            if status in (DISMISSED, REFUSED):
                 return int(status == REFUSED)
             time.sleep(max(began_at + _LEAST_ROUND_SECONDS - time.monotonic(), 0))
     except KeyboardInterrupt:
