@@ -1,3 +1,3 @@
 """Apart from the package's top, which the engine process must not import."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
