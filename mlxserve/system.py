@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import platform
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,12 @@ _MACOS_PRESSURE_WARNING = 2
 # The share of the last ten seconds, in percent, in which some task stalled for memory.
 _LINUX_PRESSURE_PERCENT = 10
 _BUSY_SHARE_OF_CORES = 0.25
+
+
+def macos_version() -> int | None:
+    """Returns the major version of macOS, or None on another system."""
+    major = platform.mac_ver()[0].partition(".")[0]
+    return int(major) if major else None
 
 
 def is_stopped(pid: int) -> bool:
