@@ -9,11 +9,13 @@ import logging
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from mlxserve.catalog import lm_studio, ollama
 from mlxserve.catalog.aliases import aliases
 from mlxserve.catalog.cache import repo_cache
+from mlxserve.catalog.hub_name import parse_hub_name
 from mlxserve.catalog.local import LocalModel, models_in, select
 from mlxserve.catalog.variants import choose_variant
 from mlxserve.core.errors import UserError
@@ -22,7 +24,7 @@ from mlxserve.core.wire import Progress
 logger = logging.getLogger(__name__)
 
 _APPS = {"ollama": "Ollama", "lmstudio": "LM Studio"}
-_PREFIXED = re.compile(r"(?:(hf|ollama|lmstudio):)?(.*)", re.I | re.S)
+_PREFIXED = re.compile(r"(?:(hf|ollama|lmstudio):(?!//))?(.*)", re.I | re.S)
 _HUB_NAME = re.compile(
     r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(?P<id>\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::(?P<tag>.+))?", re.A
 )
@@ -44,11 +46,35 @@ def locate_headers(model: str, folder: Path) -> Path:
     return _locate(model, fetch, refresh=False)
 
 
+def with_revision(model: str, revision: str | None) -> str:
+    """Returns a MODEL that names `revision` of the same repository, for the --revision flag."""
+    if revision is None:
+        return model
+    source, name = _split_source(model)
+    if _as_path(model):
+        raise UserError(f"{model} is a path on this disk, which has no revisions. Leave out --revision.")
+    if source in _APPS or (on_hub := parse_hub_name(name)) is None:
+        raise UserError(
+            f"--revision needs a Hugging Face id or an alias, and {model!r} is neither. Leave the flag out, "
+            "or name the model as OWNER/REPO."
+        )
+    if on_hub.revision not in (None, revision):
+        raise UserError(
+            f"{model} names the revision {on_hub.revision}, and --revision names {revision}. Give only one."
+        )
+    return str(replace(on_hub, revision=revision))
+
+
+def _split_source(model: str) -> tuple[str, str]:
+    """Returns the prefix that picks a source, which may be empty, and the rest."""
+    prefix, name = _PREFIXED.findall(model)[0]
+    return prefix.lower(), name
+
+
 def _locate(model: str, fetch: Callable[[str, str | None, LocalModel | None], Path], refresh: bool) -> Path:
     if path := _as_path(model):
         return path
-    prefix, name = _PREFIXED.findall(model)[0]
-    source = prefix.lower()
+    source, name = _split_source(model)
     on_hub = None if source in _APPS else _hub_name(name)
     if on_hub and (cached := _cached(*on_hub)):
         return fetch(*on_hub, cached) if refresh else cached.path
