@@ -2,10 +2,11 @@
 
 import contextlib
 import ctypes
+import os
 import platform
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
@@ -16,6 +17,16 @@ _MACOS_PRESSURE_WARNING = 2
 _LINUX_PRESSURE_PERCENT = 10
 _BUSY_SHARE_OF_CORES = 0.25
 
+T = TypeVar("T")
+
+
+def _reading(read: Callable[[], T]) -> T | None:
+    """Returns None if psutil fails, as it does on a macOS whose structures are newer than it knows."""
+    try:
+        return read()
+    except (psutil.Error, OSError, RuntimeError, ValueError, OverflowError):
+        return None
+
 
 def macos_version() -> int | None:
     """Returns the major version of macOS, or None on another system."""
@@ -24,15 +35,23 @@ def macos_version() -> int | None:
 
 
 def is_stopped(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-    except (psutil.Error, ValueError, OverflowError):
-        return False
+    status = _reading(lambda: psutil.Process(pid).status())
+    return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+
+
+def cpu_seconds(pid: int) -> float:
+    """Returns the processor time that a process has used, or 0 if that cannot be read."""
+    times = _reading(lambda: psutil.Process(pid).cpu_times())
+    return times.user + times.system if times else 0
+
+
+def total_memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def resident_bytes() -> int:
-    """Of this process."""
-    return int(psutil.Process().memory_info().rss)
+    """Returns the resident size of this process, or 0 if that cannot be read."""
+    return _reading(lambda: psutil.Process().memory_info().rss) or 0
 
 
 def release_freed_memory() -> None:
@@ -71,33 +90,50 @@ def cgroup_memory(root: Path = Path("/")) -> list[tuple[int, int]]:
     return groups
 
 
+def sysctl(name: str) -> int | None:
+    """Returns one of macOS's 32-bit kernel values, or None if this system lacks it."""
+    if (read := getattr(ctypes.CDLL(None), "sysctlbyname", None)) is None:
+        return None
+    value, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    has_failed = read(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return None if has_failed else value.value
+
+
 def is_under_pressure() -> bool:
-    if sys.platform == "darwin":
-        level, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
-        name = b"kern.memorystatus_vm_pressure_level"
-        ctypes.CDLL(None).sysctlbyname(
-            name, ctypes.byref(level), ctypes.byref(size), None, ctypes.c_size_t(0)
-        )
-        return level.value >= _MACOS_PRESSURE_WARNING
-    else:
-        try:
-            recent = Path("/proc/pressure/memory").read_text().split()[1]
-            return float(recent.removeprefix("avg10=")) >= _LINUX_PRESSURE_PERCENT
-        except (OSError, ValueError, IndexError):  # a kernel built without pressure accounting
-            return False
+    if (level := sysctl("kern.memorystatus_vm_pressure_level")) is not None:
+        return level >= _MACOS_PRESSURE_WARNING
+    try:
+        recent = Path("/proc/pressure/memory").read_text().split()[1]
+        return float(recent.removeprefix("avg10=")) >= _LINUX_PRESSURE_PERCENT
+    except (OSError, ValueError, IndexError):  # a kernel built without pressure accounting
+        return False
+
+
+def available_memory_bytes() -> int | None:
+    """Returns the memory that the system could give us, or None if it does not say."""
+    # On a Mac psutil counts only free and inactive pages, and so leaves out what macOS would compress.
+    if percent := sysctl("kern.memorystatus_level"):
+        return total_memory_bytes() * percent // 100
+    figures = [limit_bytes - used_bytes for limit_bytes, used_bytes in cgroup_memory()]
+    if memory := _reading(psutil.virtual_memory):
+        figures.append(memory.available)
+    return min(figures, default=None)
 
 
 class VitalsReader:
+    """Reads the state of the machine. A figure that cannot be read is left out, and never raises."""
+
     def __init__(self) -> None:
         self._process = psutil.Process()
 
     def __call__(self) -> Vitals:
         """Processor use is that since the call before."""
-        others_percent = psutil.cpu_percent() - self._process.cpu_percent() / (psutil.cpu_count() or 1)
-        in_groups = [limit_bytes - used_bytes for limit_bytes, used_bytes in cgroup_memory()]
+        others_percent = _reading(
+            lambda: psutil.cpu_percent() - self._process.cpu_percent() / (os.cpu_count() or 1)
+        )
         return Vitals(
-            available_bytes=min([psutil.virtual_memory().available, *in_groups]),
-            swap_bytes=psutil.swap_memory().used,
+            available_bytes=available_memory_bytes(),
+            swap_bytes=_reading(lambda: psutil.swap_memory().used),
             under_pressure=is_under_pressure(),
-            cores_busy=others_percent > 100 * _BUSY_SHARE_OF_CORES,
+            cores_busy=(others_percent or 0) > 100 * _BUSY_SHARE_OF_CORES,
         )

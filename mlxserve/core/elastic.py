@@ -37,7 +37,8 @@ _LEFT_TO_OTHER_PROGRAMS_BYTES = 512 * MIB
 
 def spare_bytes(vitals: Vitals) -> int:
     # macOS still reports gigabytes as available while it compresses and swaps.
-    size_bytes = vitals.available_bytes - _LEFT_TO_OTHER_PROGRAMS_BYTES
+    available_bytes = UNLIMITED_BYTES if vitals.available_bytes is None else vitals.available_bytes
+    size_bytes = available_bytes - _LEFT_TO_OTHER_PROGRAMS_BYTES
     return min(size_bytes, 0) if vitals.under_pressure else size_bytes
 
 
@@ -45,7 +46,7 @@ def spare_bytes(vitals: Vitals) -> int:
 class Surroundings:
     tenant: Tenancy
     sharing: SharingSettings = field(default_factory=SharingSettings)
-    read_vitals: Callable[[], Vitals] = lambda: Vitals(UNLIMITED_BYTES)
+    read_vitals: Callable[[], Vitals] = Vitals
     clock: Callable[[], float] = time.time
     disk: Disk | None = None
     release_freed_memory: Callable[[], None] = lambda: None

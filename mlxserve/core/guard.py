@@ -23,8 +23,10 @@ _BASELINE_WEIGHT = 0.1
 
 @dataclass(frozen=True)
 class Vitals:
-    available_bytes: int
-    swap_bytes: int = 0
+    """The state of the machine. None stands for a figure that the system did not give."""
+
+    available_bytes: int | None = None
+    swap_bytes: int | None = None
     under_pressure: bool = False
     cores_busy: bool = False
     """With other programs' work."""
@@ -44,7 +46,7 @@ class Guard:
         """The size of the pool at the last step that was quick."""
         self._slow_steps, self._slow_seconds = 0, 0.0
         self._vitals: Vitals | None = None
-        self._swap_mark = (0.0, 0)
+        self._swap_mark: tuple[float, int | None] = (0.0, None)
         self._evidence, self._evidence_until = "", 0.0
         self._cap_pages, self._cap_until = 0, 0.0
         self._hold_seconds = _HOLD_SECONDS / 2
@@ -54,12 +56,14 @@ class Guard:
 
     def note_vitals(self, vitals: Vitals, now: float) -> None:
         marked_at, marked_bytes = self._swap_mark
-        growth_bytes = vitals.swap_bytes - marked_bytes if self._vitals else 0
+        growth_bytes = (
+            0 if vitals.swap_bytes is None or marked_bytes is None else vitals.swap_bytes - marked_bytes
+        )
         if growth_bytes >= _SWAP_GROWTH_BYTES or vitals.under_pressure:
             swapping = f"swap grew by {format_size(growth_bytes)}"
             self._evidence = "memory is under pressure" if vitals.under_pressure else swapping
             self._evidence_until = now + _EVIDENCE_SECONDS
-        if self._vitals is None or now - marked_at > _EVIDENCE_SECONDS:
+        if marked_bytes is None or now - marked_at > _EVIDENCE_SECONDS:
             self._swap_mark = (now, vitals.swap_bytes)
         self._vitals = vitals
 

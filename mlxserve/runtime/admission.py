@@ -58,9 +58,10 @@ class Admission:
             logger.info("While the other models stay loaded, the KV cache has room for %s tokens.", tokens)
 
 
-def warn_if_crowded(available_bytes: int, weights_bytes: int) -> None:
+def warn_if_crowded(weights_bytes: int) -> None:
     """Not a refusal: the system can usually compress or swap what other programs are not using."""
-    if available_bytes < weights_bytes:
+    available_bytes = system.available_memory_bytes()
+    if available_bytes is not None and available_bytes < weights_bytes:
         logger.warning(
             "Other programs leave %s free, and the weights take %s. Close some if loading is slow.",
             format_size(available_bytes),

@@ -4,11 +4,10 @@ import platform
 from typing import Protocol
 
 import mlx.core as mx
-import psutil
 
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import MIB
-from mlxserve.system import cgroup_memory
+from mlxserve.system import cgroup_memory, macos_version, total_memory_bytes
 
 _FIRST_MACOS_THAT_WIRES = 15
 # MLX's heap of small buffers is wired too, but is not counted as active memory.
@@ -41,8 +40,7 @@ class MacDevice:
 
     @property
     def cannot_wire(self) -> str | None:
-        major_version = int(platform.mac_ver()[0].partition(".")[0] or 0)
-        return None if major_version >= _FIRST_MACOS_THAT_WIRES else "that needs macOS 15"
+        return None if (macos_version() or 0) >= _FIRST_MACOS_THAT_WIRES else "that needs macOS 15"
 
     def wire(self) -> None:
         # Wiring short-lived buffers is tied to kernel panics, so the limit leaves them no room. MLX
@@ -57,7 +55,7 @@ class CpuDevice:
     cannot_wire = "there is no GPU"
 
     def __init__(self) -> None:
-        ram_bytes = min([psutil.virtual_memory().total, *(limit for limit, _ in cgroup_memory())])
+        ram_bytes = min([total_memory_bytes(), *(limit for limit, _ in cgroup_memory())])
         name = str(mx.device_info().get("device_name") or platform.machine())
         self.info = DeviceInfo(name, is_gpu=False, limit_bytes=int(ram_bytes * _LINUX_RAM_SHARE))
 

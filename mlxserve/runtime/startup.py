@@ -49,7 +49,7 @@ def start_engine(
     admission = Admission(settings.sharing, limit_bytes, report)
     admission.wait_for_room(candidate.footprint)
     read_vitals = system.VitalsReader()
-    warn_if_crowded(read_vitals().available_bytes, candidate.footprint.weights_bytes)
+    warn_if_crowded(candidate.footprint.weights_bytes)
     # Freed buffers would only add to the peak of loading.
     mx.set_cache_limit(0)
     served = candidate.load(admission.report_load)

@@ -4,11 +4,9 @@ import os
 import time
 from dataclasses import dataclass
 
-import psutil
-
 from mlxserve.supervisor.death import Death
 from mlxserve.supervisor.patience import Patience
-from mlxserve.system import is_stopped
+from mlxserve.system import cpu_seconds, is_stopped
 
 CHECK_EVERY_SECONDS = 0.5
 # Less of a core than this is what idle threads use.
@@ -27,12 +25,8 @@ class Activity:
 
 
 def activity_of(pid: int) -> Activity:
-    try:
-        times = psutil.Process(pid).cpu_times()
-    except psutil.Error:
-        return Activity()
     crowd = _CROWD_PER_CORE * (os.cpu_count() or 1)
-    return Activity(times.user + times.system, is_stopped(pid), os.getloadavg()[0] > crowd)
+    return Activity(cpu_seconds(pid), is_stopped(pid), os.getloadavg()[0] > crowd)
 
 
 class Silence:

@@ -14,7 +14,6 @@ from typing import NoReturn, TypeVar
 
 import mlx.core as mx
 
-from mlxserve import system
 from mlxserve.checkpoint.checkpoint import Checkpoint
 from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.checkpoint.rank_budget import rank_footprint
@@ -85,7 +84,7 @@ class Worker(logging.Handler):
         admission = Admission(settings.sharing, limit_bytes, self.leader.send)
         admission.tenant.update(server_pid=self._invitation.server_pid)
         admission.wait_for_room(footprint)
-        warn_if_crowded(system.VitalsReader()().available_bytes, footprint.weights_bytes)
+        warn_if_crowded(footprint.weights_bytes)
         mx.set_cache_limit(0)
         held = Layers(_share(checkpoint, settings, rank), settings, device.info, admission.report_load)
         loaded = messages.Loaded(
