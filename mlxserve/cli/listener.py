@@ -9,6 +9,7 @@ import socket
 
 from mlxserve.cli.flags import ServerFlags
 from mlxserve.core.errors import UserError
+from mlxserve.core.ports import open_listener
 from mlxserve.server.access import ANY_ORIGIN, Access, checked_key, read_origins
 
 logger = logging.getLogger(__name__)
@@ -30,9 +31,8 @@ def raise_open_file_limit() -> None:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        listener = open_listener(host, port, _BACKLOG)
     except (OSError, TypeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise UserError(
