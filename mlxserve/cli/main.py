@@ -139,11 +139,17 @@ def chat(
 
 
 @app.command()
-def pull(model: Annotated[str, _model_argument()]) -> None:
+def pull(
+    model: Annotated[str, _model_argument()],
+    revision: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A branch, tag or commit on the hub. Default: main.")
+    ] = None,
+) -> None:
     """Download a model, resume its download, or check and update the cached copy."""
+    from mlxserve.catalog.locate import with_revision
     from mlxserve.cli.models import pull_model
 
-    pull_model(model)
+    pull_model(with_revision(model, revision))
 
 
 @app.command("list")
