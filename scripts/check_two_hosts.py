@@ -1,6 +1,7 @@
-"""Serves MODEL across two network namespaces, and kills, suspends and cuts off its ranks during an answer.
+"""Serves MODEL across network namespaces, and kills, suspends and cuts off its ranks during an answer.
 
-It needs Linux, root, iproute2 and OpenSSH. The second host has an sshd and keys made for this run.
+There are two hosts, or with --hosts 3 a ring of three, with a /30 on each cable as on Thunderbolt.
+It needs Linux, root, iproute2 and OpenSSH. Every host but the first has an sshd and keys made for this run.
 Flags that are not listed here go to `mlxserve serve`.
 """
 
@@ -28,7 +29,8 @@ from mlxserve.cli.bench.servers import exit_on_signals
 from mlxserve.core.errors import UserError
 from mlxserve.core.ranks import SECRET_VARIABLE
 
-NEAR_IP, FAR_IP, DEVICE = "192.0.2.1", "192.0.2.2", "cable"
+# Each host's devices, which lead to the host before it and to the one after it.
+DEVICE, ONWARD_DEVICE = "back", "onward"
 URL = "http://127.0.0.1:8000"
 FAULTS = {"kill": 1, "stop": 1, "cut": 1, "kill-first": 0, "stop-first": 0}
 """With the rank that each befalls."""
@@ -70,25 +72,52 @@ def new_namespace(name: str) -> Iterator[str]:
         must("ip", "netns", "delete", name)
 
 
-def start_sshd(far: str, folder: Path) -> subprocess.Popen[bytes]:
-    """Also writes an `ssh` that knows its keys, so that the user's own settings stay out of it."""
+def cable_ends(host: int) -> tuple[str, str]:
+    """The addresses on the cable that leads to a host: that of the host before it, and its own."""
+    return f"192.0.2.{4 * host + 1}", f"192.0.2.{4 * host + 2}"
+
+
+def lay_cables(namespaces: list[str]) -> None:
+    for host, namespace in enumerate(namespaces):
+        before = namespaces[host - 1]
+        peer = ["peer", "name", DEVICE, "netns", namespace]
+        must("ip", "-n", before, "link", "add", ONWARD_DEVICE, "type", "veth", *peer)
+        for end, device, ip in zip(
+            (before, namespace), (ONWARD_DEVICE, DEVICE), cable_ends(host), strict=True
+        ):
+            must("ip", "-n", end, "address", "add", f"{ip}/30", "dev", device)
+            must("ip", "-n", end, "link", "set", device, "up")
+
+
+def ends_towards(host: int) -> tuple[str, str]:
+    """The first host's address on its cable to one of its two neighbours, and that neighbour's."""
+    return cable_ends(1) if host == 1 else cable_ends(0)[::-1]
+
+
+def write_ssh(folder: Path, hosts: range) -> None:
+    """Writes keys and an `ssh` that knows them, so that the user's own settings stay out of it."""
     for key in ("host", "user"):
         must("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
-    (folder / "known").write_text(f"{FAR_IP} {(folder / 'host.pub').read_text()}")
+    (folder / "known").write_text(f"* {(folder / 'host.pub').read_text()}")
+    (folder / "config").write_text("".join(f"Host host{n}\nHostName {ends_towards(n)[1]}\n" for n in hosts))
     (folder / "ssh").write_text(
-        f"#!/bin/sh\nexec {shutil.which('ssh')} -F none -i {folder}/user -oHostName={FAR_IP} "
+        f"#!/bin/sh\nexec {shutil.which('ssh')} -F {folder}/config -i {folder}/user "
         f'-oUserKnownHostsFile={folder}/known "$@"\n'
     )
     (folder / "ssh").chmod(0o755)
-    (folder / "sshd_config").write_text(
-        f"ListenAddress {FAR_IP}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\nPidFile none\n"
+
+
+def start_sshd(namespace: str, host: int, folder: Path) -> subprocess.Popen[bytes]:
+    (config := folder / f"sshd{host}").write_text(
+        f"ListenAddress {ends_towards(host)[1]}\nHostKey {folder}/host\nPidFile none\n"
+        f"AuthorizedKeysFile {folder}/user.pub\n"
         "AuthenticationMethods publickey\nStrictModes no\nUsePAM yes\n"
-        f'SetEnv MLXSERVE_HOME={folder}/far "PYTHONPATH={os.getenv("PYTHONPATH", "")}"\n'
+        f'SetEnv MLXSERVE_HOME={folder}/home{host} "PYTHONPATH={os.getenv("PYTHONPATH", "")}"\n'
     )
     # sshd wants /run/sshd. The mount is seen only by what `ip netns exec` starts here.
     script = 'mount -t tmpfs none /run && mkdir /run/sshd && exec "$0" -D -f "$1"'
     sshd = shutil.which("sshd") or "/usr/sbin/sshd"
-    return subprocess.Popen(["ip", "netns", "exec", far, "sh", "-c", script, sshd, folder / "sshd_config"])
+    return subprocess.Popen(["ip", "netns", "exec", namespace, "sh", "-c", script, sshd, config])
 
 
 def rank_pids(client: httpx.Client) -> list[int]:
@@ -147,28 +176,33 @@ def survives(fault: str, client: httpx.Client, far: str, log: Path) -> bool:
 
 def trial(arguments: argparse.Namespace, flags: list[str], folder: Path) -> bool:
     """Runs on the first host. Says whether all went well."""
-    near, far = arguments.inside
+    namespaces, others = arguments.inside, range(1, arguments.hosts)
     hosts, log = folder / "hosts.json", folder / "server.log"
-    hosts.write_text(json.dumps([{"ssh": "near", "ips": [NEAR_IP]}, {"ssh": "far", "ips": [FAR_IP]}]))
+    entries = [{"ssh": f"host{host}", "ips": [cable_ends(host)[1]]} for host in range(arguments.hosts)]
+    hosts.write_text(json.dumps(entries))
     os.environ[SECRET_VARIABLE] = secrets.token_hex(16)
     mlxserve, ours = [sys.executable, "-m", "mlxserve"], {os.getpid()}
     if arguments.by_hand:
         flags = [*flags, "--wait-for-workers"]
-        worker = ["ip", "netns", "exec", far, *mlxserve, "worker", NEAR_IP]
-        subprocess.Popen(worker, env=os.environ | {"MLXSERVE_HOME": str(folder / "far")})
+        for host in others:
+            # The last rank joins at the hostfile's first address, and so does the only other one of two.
+            address = cable_ends(0)[1] if host == others[-1] else ends_towards(host)[0]
+            worker = ["ip", "netns", "exec", namespaces[host], *mlxserve, "worker", address, f"--rank={host}"]
+            subprocess.Popen(worker, env=os.environ | {"MLXSERVE_HOME": str(folder / f"home{host}")})
     else:
-        ours.add(start_sshd(far, folder).pid)
-    variables = {"MLXSERVE_HOME": str(folder / "near"), "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+        write_ssh(folder, others)
+        ours |= {start_sshd(namespaces[host], host, folder).pid for host in others}
+    variables = {"MLXSERVE_HOME": str(folder / "home0"), "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
     with log.open("w") as output, httpx.Client(base_url=URL, timeout=90, trust_env=False) as client:
         command = [*mlxserve, "serve", arguments.model, "--hostfile", hosts, *flags]
         server = subprocess.Popen(command, env=os.environ | variables, stdout=output, stderr=output)
         wait_for(lambda: server.poll() is not None or rank_pids(client), START_SECONDS)
         if not rank_pids(client):
             raise UserError(f"The server did not start: {child.failure(log.read_text().splitlines())}")
-        is_well = all(survives(fault, client, far, log) for fault in arguments.faults)
+        is_well = all(survives(fault, client, namespaces[1], log) for fault in arguments.faults)
     server.terminate()
-    wait_for(lambda: pids_in(near) | pids_in(far) <= ours, LIMIT_SECONDS)
-    left = (pids_in(near) | pids_in(far)) - ours
+    wait_for(lambda: all(pids_in(each) <= ours for each in namespaces), LIMIT_SECONDS)
+    left = {pid for each in namespaces for pid in pids_in(each)} - ours
     print(f"processes left after the server's end: {len(left)}")
     if left or not is_well:
         print(log.read_text(), file=sys.stderr)
@@ -180,19 +214,17 @@ def main() -> bool:
     parser.add_argument("model")
     parser.add_argument("--by-hand", action="store_true", help="Use `mlxserve worker` in place of ssh.")
     parser.add_argument("--faults", nargs="*", choices=FAULTS, default=FAULTS, help="Default: all.")
-    parser.add_argument("--inside", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--hosts", type=int, choices=(2, 3), default=2, help="Default: %(default)s.")
+    parser.add_argument("--inside", nargs="+", help=argparse.SUPPRESS)
     arguments, flags = parser.parse_known_args()
     exit_on_signals()
     if arguments.inside:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             return not trial(arguments, flags, Path(folder))
-    name = f"mlxserve-{os.getpid()}"
-    with new_namespace(f"{name}-near") as near, new_namespace(f"{name}-far") as far:
-        must("ip", "-n", near, "link", "add", DEVICE, "type", "veth", "peer", "name", DEVICE, "netns", far)
-        for namespace, ip in ((near, NEAR_IP), (far, FAR_IP)):
-            must("ip", "-n", namespace, "address", "add", f"{ip}/24", "dev", DEVICE)
-            must("ip", "-n", namespace, "link", "set", DEVICE, "up")
-        again = ["ip", "netns", "exec", near, sys.executable, *sys.argv, "--inside", near, far]
+    with contextlib.ExitStack() as cleanup:
+        names = [f"mlxserve-{os.getpid()}-{host}" for host in range(arguments.hosts)]
+        lay_cables([cleanup.enter_context(new_namespace(name)) for name in names])
+        again = ["ip", "netns", "exec", names[0], sys.executable, *sys.argv, "--inside", *names]
         return subprocess.run(again, check=False).returncode != 0
 
 

@@ -30,7 +30,13 @@ def rank_settings(
     if ranks.size > 1:
         host, port = ranks.hosts[0].ips[0], DEFAULT_PORT if by_hand else 0
         where = parse_address(address, "--rank-address", port) if address else (host, port)
-        return replace(ranks, expert_parallel=expert_parallel, by_hand=by_hand, address=where)
+        return replace(
+            ranks,
+            expert_parallel=expert_parallel,
+            by_hand=by_hand,
+            address=where,
+            address_is_given=bool(address),
+        )
     given = {
         "--enable-expert-parallel": expert_parallel,
         "--wait-for-workers": by_hand,
@@ -78,7 +84,7 @@ def _parse(document: Any) -> RankSettings:
         [_VARIABLE.fullmatch(str(each)) for each in variables] if isinstance(variables, list) else [None]
     )
     if not all(matches):
-        raise UserError('"envs" must be a list such as ["MLX_METAL_FAST_SYNCH=1"].')
+        raise UserError('"envs" must be a list such as ["MLX_RING_VERBOSE=1"].')
     hosts = tuple(_host(entry, rank) for rank, entry in enumerate(entries))
     if backend == "ring":
         if not all(len(host.ips) == len(hosts[0].ips) > 0 for host in hosts):

@@ -17,6 +17,12 @@ DISMISSED, REFUSED, GROUP_LOST = 0, 3, 4
 _LEAST_SECRET_CHARS = 16
 # A ring gathers in half the rounds in which it sums, and for so few bytes only the rounds count.
 GATHERED_BYTES = 32 * KIB
+FIRST_MACOS_WITH_LOCAL_NETWORK = 15
+LOCAL_NETWORK_REMEDY = (
+    "macOS keeps a program that launchd or tmux started off the local network (error 65, No route to host) "
+    "until you allow it in System Settings > Privacy & Security > Local Network. One that is started "
+    "directly in Terminal or over ssh needs no permission."
+)
 
 RankBackend = Literal["ring", "jaccl", "jaccl-ring"]
 
@@ -42,6 +48,8 @@ class RankSettings:
     """Where rank 0 listens until all have joined. Port 0 takes a free one."""
     by_hand: bool = False
     """Whether `mlxserve worker` brings the other ranks."""
+    address_is_given: bool = False
+    """Whether the user chose `address`. If not, a rank that cannot reach it joins at another."""
 
     @property
     def size(self) -> int:

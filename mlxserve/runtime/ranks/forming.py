@@ -1,7 +1,9 @@
 """Forms MLX's group from the ranks, as `mlx.launch` would have set it up."""
 
 import json
+import logging
 import os
+import re
 import signal
 import socket
 import struct
@@ -15,12 +17,32 @@ import psutil
 from mlxserve.core.errors import UserError
 from mlxserve.core.ranks import RankSettings
 from mlxserve.ops.collective import Collective
+from mlxserve.runtime.ranks.addresses import local_network_advice
 from mlxserve.runtime.ranks.messages import Connect
+
+logger = logging.getLogger(__name__)
 
 _FORMING_SECONDS = 15
 _LONGEST_SLEEP = struct.pack("ll", 0, 1000)  # a timeval
 # A rank that connects before its neighbour listens sleeps for a second.
 _HEAD_START_SECONDS = 0.05
+_FAST_SYNCH = "MLX_METAL_FAST_SYNCH"
+_RDMA_REMEDY = (
+    "On every Mac, check that `ibv_devices` lists the hostfile's devices, and run `sudo ifconfig bridge0 "
+    "down`. Then run `mlx.distributed_config` again, since a restart undoes what it sets up. If that does "
+    "not help, restart the Macs: failed starts can use up an RDMA device."
+)
+
+
+def apply_environment(ranks: RankSettings) -> None:
+    """Sets the hostfile's variables, and warns of one that can hang the GPU."""
+    os.environ.update(ranks.environment)
+    if os.environ.get(_FAST_SYNCH, "") not in ("", "0"):
+        logger.warning(
+            "%s is set. MLX advises against it: a deadlock can leave the GPU stuck until a restart of the "
+            'Mac. Remove it from the hostfile\'s "envs" and from the environment.',
+            _FAST_SYNCH,
+        )
 
 
 def free_addresses(ranks: RankSettings, rank: int) -> tuple[str, ...]:
@@ -74,14 +96,21 @@ def form(ranks: RankSettings, rank: int, order: Connect, is_gpu: bool) -> Collec
         tickets = collective.gather(np.array([order.nonce + rank], np.int64)).ravel().tolist()
         if tickets != list(range(order.nonce, order.nonce + ranks.size)):
             raise RuntimeError("something else connected to it")
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:  # JACCL raises the second when a queue pair does not connect
         raise UserError(
             f"MLX's {ranks.backend} did not form between {ranks.label(rank)} and its neighbours ({error}). "
-            "Check the cables, the firewalls and the hostfile's addresses."
+            + _remedy(ranks, str(error))
         ) from None
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
     return collective
+
+
+def _remedy(ranks: RankSettings, error: str) -> str:
+    # JACCL's ranks first meet over TCP, and a failure there is not RDMA's.
+    if ranks.backend != "ring" and not re.search(r"connect|Accept|socket", error):
+        return _RDMA_REMEDY
+    return f"Check the cables, the firewalls and the hostfile's addresses.{local_network_advice(error)}"
 
 
 def _sleep_while_waiting(addresses: tuple[str, ...]) -> None:

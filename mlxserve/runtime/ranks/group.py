@@ -26,7 +26,7 @@ from mlxserve.runtime.grammar import Grammars
 from mlxserve.runtime.paged_runner import PagedRunner
 from mlxserve.runtime.ranks.cores import take_cores
 from mlxserve.runtime.ranks.crew import Crew
-from mlxserve.runtime.ranks.forming import form, free_addresses
+from mlxserve.runtime.ranks.forming import apply_environment, form, free_addresses
 from mlxserve.runtime.ranks.identity import arithmetic, weights_digest
 from mlxserve.runtime.ranks.messages import Begin, Connect, Done, Loaded, Offer, Orders
 from mlxserve.runtime.ranks.runner import LeadingRunner
@@ -43,7 +43,7 @@ class Group:
             raise UserError(
                 "A model that loads on demand cannot wait for workers. Pin it, or let ssh start them."
             )
-        os.environ.update(ranks.environment)
+        apply_environment(ranks)
         self._ranks, self._settings, self._device = ranks, settings, device
         checkpoint = open_model(settings.model_path)
         if isinstance(checkpoint, ForeignCheckpoint):
@@ -113,7 +113,7 @@ class Group:
         def new_runner(after_resize: Callable[[], None]) -> tuple[Runner, Grammars]:
             runner, grammars = served.new_runner(after_resize)
             assert isinstance(runner, PagedRunner)
-            self._crew.begin_serving()
+            self._crew.begin_serving(self._device.is_gpu)
             return LeadingRunner(runner, self._crew, self._collective), grammars
 
         experts = ", each with whole experts" if self._ranks.expert_parallel else ""

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import logging
 import os
 import secrets
@@ -15,6 +16,7 @@ import time
 from collections.abc import Iterator
 
 from mlxserve.core.errors import UserError
+from mlxserve.core.ports import open_listener
 from mlxserve.core.ranks import (
     KEEPER_MODULE,
     SECRET_VARIABLE,
@@ -26,6 +28,7 @@ from mlxserve.core.ranks import (
 )
 from mlxserve.core.wire import Progress
 from mlxserve.runtime.candidate import Report
+from mlxserve.runtime.ranks.addresses import join_address, local_network_advice, own_interfaces
 from mlxserve.runtime.ranks.identity import VERSION
 from mlxserve.runtime.ranks.link import Link
 from mlxserve.runtime.ranks.messages import Dismissal, Hello
@@ -35,6 +38,7 @@ logger = logging.getLogger(__name__)
 # Without a terminal a password cannot be typed, and a dead link must not keep ssh alive.
 _SSH = ("ssh", "-T", "-oBatchMode=yes", "-oConnectTimeout=8", "-oServerAliveInterval=5")
 _STARTING_SECONDS = 90
+_ASKING_SECONDS = 15
 _POLL_SECONDS = 0.2
 _LAST_WORDS_SECONDS = 0.5
 
@@ -80,7 +84,9 @@ class Child:
     def advice(self) -> str:
         if not self._is_remote:
             return ""
-        return f" ssh must work without a password, and mlxserve be installed for {sys.executable} there too."
+        return local_network_advice(self.cause_of_end() or "") or (
+            f" ssh must work without a password, and mlxserve be installed for {sys.executable} there too."
+        )
 
     def _keep_last_line(self) -> None:
         assert self._process.stdout is not None
@@ -93,43 +99,77 @@ def admit(
     """Each rank as it joins. Nothing listens once the last has."""
     secret = checked_secret(os.environ.get(SECRET_VARIABLE)) if ranks.by_hand else secrets.token_hex(32)
     missing = set(range(1, ranks.size))
-    with _listen(ranks.address) as listener:
-        host, port = listener.getsockname()
-        children = (
-            {}
-            if ranks.by_hand
-            else {
-                r: Child(ranks, Invitation(host, port, r, secret, server_pid=os.getppid())) for r in missing
-            }
-        )
-        if ranks.by_hand:
-            for rank in sorted(missing):
+    with contextlib.ExitStack() as cleanup:
+        listeners, addresses = _listen_for_all(ranks, cleanup, report)
+        children = {}
+        for rank, (host, port) in addresses.items():
+            if ranks.by_hand:
                 command = f"mlxserve worker {host}:{port} --rank {rank}"
                 logger.info("Waiting for %s. Run there: %s", ranks.label(rank), command)
+            else:
+                children[rank] = Child(ranks, Invitation(host, port, rank, secret, server_pid=os.getppid()))
         patience_seconds = patience_seconds if ranks.by_hand else _STARTING_SECONDS
         deadline = time.monotonic() + patience_seconds
         while missing:
             report(Progress("Waiting for the other ranks"))
-            if select.select([listener], [], [], _POLL_SECONDS)[0] and (
-                joined := _greet(listener, secret, missing)
-            ):
-                missing.remove(joined[0])
-                yield *joined, children.pop(joined[0], None)
+            for listener in select.select(listeners, [], [], _POLL_SECONDS)[0]:
+                if joined := _greet(listener, secret, missing):
+                    missing.remove(joined[0])
+                    yield *joined, children.pop(joined[0], None)
             for rank, child in children.items():
                 if child.has_ended:
                     raise UserError(
                         f"Could not start {ranks.label(rank)}: {child.cause_of_end()}.{child.advice()}"
                     )
             if missing and time.monotonic() > deadline:
+                places = dict.fromkeys("{}:{}".format(*addresses[rank]) for rank in sorted(missing))
                 raise UserError(
                     f"No word came from {' or '.join(map(ranks.label, sorted(missing)))} in "
-                    f"{patience_seconds:g} s. It must run, and reach {host}:{port} (--rank-address)."
+                    f"{patience_seconds:g} s. It must run, and reach {' or '.join(places)} (--rank-address)."
                 )
+
+
+def _listen_for_all(
+    ranks: RankSettings, cleanup: contextlib.ExitStack, report: Report
+) -> tuple[list[socket.socket], dict[int, tuple[str, int]]]:
+    """Returns a listener for each address that is needed, and the host and port at which each rank joins."""
+    first, port = ranks.address
+    listeners = {first: cleanup.enter_context(_listen(ranks.address))}
+    interfaces, addresses = own_interfaces(), {}
+    for rank in range(1, ranks.size):
+        report(Progress("Waiting for the other ranks"))
+        host = join_address(ranks, rank, interfaces, functools.partial(_ssh_source, ranks))
+        if host not in listeners:
+            listeners[host] = cleanup.enter_context(_listen((host, port)))
+        addresses[rank] = listeners[host].getsockname()
+    return list(listeners.values()), addresses
+
+
+def _ssh_source(ranks: RankSettings, rank: int) -> str:
+    """Returns the address from which a rank's host sees our ssh come."""
+    # Without -4, ssh reaches a name such as mac2.local over IPv6.
+    command = [*_SSH, "-4", "--", ranks.hosts[rank].name, "printenv SSH_CONNECTION"]
+    try:
+        result = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_ASKING_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    if cause := result.returncode and result.stderr.strip().rpartition("\n")[2].rstrip("."):
+        advice = local_network_advice(cause) or " ssh must work without a password, and over IPv4."
+        raise UserError(f"Could not start {ranks.label(rank)}: {cause}.{advice}")
+    # The last line, since a shell's start-up files may print too.
+    return result.stdout.strip().rpartition("\n")[2].partition(" ")[0]
 
 
 def _listen(address: tuple[str, int]) -> socket.socket:
     try:
-        listener = socket.create_server(address)
+        listener = open_listener(*address)
     except OSError as error:
         raise UserError(
             f"Cannot listen for the other ranks on {address[0]}:{address[1]}: {error.strerror}. "
