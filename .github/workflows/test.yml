@@ -17,9 +17,10 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # macos-15 runs on Apple silicon.
         os: [ubuntu-24.04, macos-15]
     runs-on: ${{ matrix.os }}
+    # The macOS runner is a virtual machine whose GPU lacks features of a real one, and this job has never run there.
+    continue-on-error: ${{ startsWith(matrix.os, 'macos') }}
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
