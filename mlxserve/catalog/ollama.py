@@ -6,11 +6,13 @@ blobs/sha256-HEX                        a layer; the model's is a GGUF file
 
 import os
 import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mlxserve.catalog.local import LocalModel, entries, file_bytes
-from mlxserve.checkpoint.files import read_json
+from mlxserve.checkpoint.files import read_json, read_text
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import MIB
 
@@ -22,19 +24,41 @@ _IMPLIED_PREFIX = re.compile(r"^(registry\.ollama\.ai/|ollama\.com/)?(library/)?
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 _LAYER = "application/vnd.ollama.image."
 _MAX_MANIFEST_BYTES = 16 * MIB
+_UNUSED_LAYERS = {"template": "its template (the GGUF file's own is used)", "messages": "its messages"}
+
+
+@dataclass(frozen=True)
+class Modelfile:
+    """What Ollama keeps beside a model's weights. Models that share their weights may differ in it."""
+
+    name: str
+    parameters: Mapping[str, Any]
+    """Under Ollama's names, and unchecked."""
+    system_prompt: str
+    unused_parts: tuple[str, ...]
 
 
 def models() -> list[LocalModel]:
-    found: dict[str, LocalModel] = {}
-    for store in _stores():
-        paths = [store / tree for tree in _MANIFEST_TREES]
-        for _ in ("host", "namespace", "model", "tag"):
-            paths = [entry for path in paths for entry in entries(path)]
-        for path in paths:
-            name = _shortest("/".join(path.parts[-4:-1]) + f":{path.name}")
-            if name.casefold() not in found:
-                found[name.casefold()] = _read_model(store, path, name)
-    return list(found.values())
+    return [_read_model(store, manifest, name) for store, manifest, name in _manifests()]
+
+
+def modelfile(model: str, weights: Path) -> Modelfile | None:
+    """Read the Modelfile of MODEL as the user typed it. None unless its `weights` are Ollama's."""
+    found = find(re.sub(r"(?i)^ollama:", "", model))
+    if found is None or found.path != weights:
+        return None
+    store, manifest = next((store, path) for store, path, name in _manifests() if name == found.name)
+    layers = {str(layer["mediaType"]).removeprefix(_LAYER): layer for layer in _layers(store, manifest)}
+    try:
+        parameters = read_json(_blob(store, layers["params"])) if "params" in layers else {}
+        system_prompt = read_text(_blob(store, layers["system"])) if "system" in layers else ""
+    except (UserError, KeyError, TypeError, ValueError):
+        raise UserError(
+            f"The parameters or the system prompt of Ollama's {found.name} are missing or damaged. "
+            "Pull or create the model again with Ollama."
+        ) from None
+    unused_parts = tuple(words for kind, words in _UNUSED_LAYERS.items() if kind in layers)
+    return Modelfile(found.name, parameters, system_prompt, unused_parts)
 
 
 def find(name: str) -> LocalModel | None:
@@ -48,6 +72,20 @@ def short_names(name: str) -> list[str]:
     host, _, rest = name.partition("/")
     names = [name, rest] if host in HUB_HOSTS else [name]
     return [*names, *(each.removesuffix(":latest") for each in names)]
+
+
+def _manifests() -> Iterator[tuple[Path, Path, str]]:
+    """Yield each model's store, manifest and name. Of two with one name, Ollama takes the first."""
+    seen = set()
+    for store in _stores():
+        paths = [store / tree for tree in _MANIFEST_TREES]
+        for _ in ("host", "namespace", "model", "tag"):
+            paths = [entry for path in paths for entry in entries(path)]
+        for path in paths:
+            name = _shortest("/".join(path.parts[-4:-1]) + f":{path.name}")
+            if name.casefold() not in seen:
+                seen.add(name.casefold())
+                yield store, path, name
 
 
 def _stores() -> list[Path]:

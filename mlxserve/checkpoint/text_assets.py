@@ -1,25 +1,18 @@
 """Everything in a checkpoint that concerns text: tokenizer, chat template, stop tokens, sampling."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from mlxserve.checkpoint.files import explain_impostor, read_json, read_optional_json, read_text
+from mlxserve.checkpoint.sampling import default_sampling, sampling_values
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Sampling
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
-# name: (type, lowest, highest)
-_SAMPLING_FIELDS: dict[str, tuple[type, float, float]] = {
-    "temperature": (float, 0, 100),
-    "top_k": (int, -1, 2**31),
-    "top_p": (float, 0, 1),
-    "min_p": (float, 0, 1),
-    "repetition_penalty": (float, 0.01, 100),
-}
 
 
 @dataclass(frozen=True)
@@ -33,6 +26,8 @@ class TextAssets:
     """The model maker's defaults."""
     generates: bool = True
     """False for an embedding model that was saved without an output head."""
+    sampling_source: str = ""
+    """Where `sampling` is from, in words for the user. Empty if nothing is known of the model."""
 
     @property
     def vocab_size(self) -> int:
@@ -57,12 +52,18 @@ def read_text_assets(folder: Path) -> TextAssets:
     for source in (generation, config, config.get("text_config")):
         ids = source.get("eos_token_id") if isinstance(source, dict) else None
         stops += ids if isinstance(ids, list) else [ids]
+    template = _chat_template(folder, tokenizer_config)
+    own_values = sampling_values(generation, str(folder / "generation_config.json"))
+    sampling, source = default_sampling(
+        own_values, "generation_config.json", config.get("model_type"), template
+    )
     return TextAssets(
         tokenizer=tokenizer,
-        chat_template=_chat_template(folder, tokenizer_config),
+        chat_template=template,
         special_tokens=special,
         stop_token_ids=_token_ids(stops, _vocab_size(tokenizer)),
-        sampling=parse_sampling(generation, folder / "generation_config.json"),
+        sampling=sampling,
+        sampling_source=source,
     )
 
 
@@ -105,18 +106,3 @@ def _chat_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | N
         named = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
         template = named.get("default")
     return template if isinstance(template, str) else None
-
-
-def parse_sampling(generation: Mapping[str, Any], path: Path) -> Sampling:
-    """From values that have the names of generation_config.json."""
-    values = {}
-    for name, (kind, lowest, highest) in _SAMPLING_FIELDS.items():
-        if (value := generation.get(name)) is None:
-            continue
-        if not isinstance(value, int | float) or not lowest <= value <= highest:
-            raise UserError(f"{path}: {name} is {value!r}. Set it to a number from {lowest} to {highest}.")
-        values[name] = kind(value)
-    sampling = Sampling(**values)
-    if generation.get("do_sample") is False:
-        sampling = replace(sampling, temperature=0.0)
-    return replace(sampling, top_k=max(sampling.top_k, 0))

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from mlxserve.checkpoint.files import read_text
-from mlxserve.cli.setting_values import SETTING_NAMES, Settings, checked, read_setting, suggestion
+from mlxserve.cli.setting_values import SETTING_NAMES, Settings, checked, merged, read_setting, suggestion
 from mlxserve.core.errors import UserError
 
 FORMAT_VERSION = 1
@@ -121,7 +121,7 @@ def _settings(values: dict[str, Any], prefix: str, folder: Path) -> Settings:
     settings: Settings = {}
     for name, value in values.items():
         if name in SETTING_NAMES:
-            settings |= read_setting(name, value, prefix + name.replace("_", "-"), folder)
+            settings = merged(settings, read_setting(name, value, prefix + name.replace("_", "-"), folder))
     if draft_model := settings.get("draft_model"):
         settings["draft_model"] = _beside(folder, draft_model)
     return settings

@@ -1,7 +1,6 @@
 """The flags that `run` and `serve` share, checked and turned into settings."""
 
 import itertools
-import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from mlxserve.cli.flag_values import parse_count, parse_generation_config, parse_object
 from mlxserve.core.errors import UserError
 from mlxserve.core.ranks import RankSettings
 from mlxserve.core.settings import (
@@ -25,8 +25,7 @@ from mlxserve.core.settings import (
 from mlxserve.core.units import MIB, parse_size
 from mlxserve.server.access import checked_key, read_origins
 from mlxserve.text.calls.names import parser_name
-
-logger = logging.getLogger(__name__)
+from mlxserve.text.variables import check_variables
 
 ALREADY_SO = {
     "enable_prefix_caching": "the prefix cache is on by default",
@@ -36,6 +35,22 @@ ALREADY_SO = {
     "disable_log_requests": "requests are never logged",
     "paged_attn": "attention is always paged",
 }
+# Unlike those, these are off by default in vLLM, so a config file may set them to false.
+_WITHOUT_EFFECT = {
+    "trust_remote_code": "a repository's code is never run, and its model runs on ours or on mlx-lm's",
+    "language_model_only": "only the language model is ever loaded",
+}
+KV_LIMITS = ("kv_cache_memory", "kv_cache_memory_bytes", "pa_gpu_mem")
+_DTypeName = Literal["auto", "bfloat16", "float16", "float32", "bf16", "half", "float"]
+_DTYPES: dict[_DTypeName, DType] = {
+    "auto": "auto",
+    "bfloat16": "bfloat16",
+    "bf16": "bfloat16",
+    "float16": "float16",
+    "half": "float16",
+    "float32": "float32",
+    "float": "float32",
+}
 
 
 def _option(text: str, *names: str, **options: Any) -> object:
@@ -44,6 +59,23 @@ def _option(text: str, *names: str, **options: Any) -> object:
 
 def _already_so(name: str) -> object:
     return typer.Option(name, hidden=True)
+
+
+def _count_option(text: str, lowest: int, metavar: str = "N", takes_auto: bool = False) -> object:
+    """Declare an option that takes vLLM's counts, such as 32k."""
+
+    def parse(given: str) -> int | None:
+        if takes_auto and given in ("auto", "-1"):
+            return None
+        try:
+            count = parse_count(given)
+        except UserError as error:
+            raise typer.BadParameter(str(error)) from None
+        if count < lowest:
+            raise typer.BadParameter(f"{given} is too small. Give at least {lowest}.")
+        return count
+
+    return _option(text, parser=parse, min=lowest, metavar=metavar)
 
 
 @dataclass(frozen=True)
@@ -65,7 +97,10 @@ class ServerFlags:
         None
     )
 
-    dtype: Annotated[DType, _option("Type of activations and KV.")] = "auto"
+    revision: Annotated[
+        str | None, _option("A branch, tag or commit of MODEL on Hugging Face.", metavar="REV")
+    ] = None
+    dtype: Annotated[_DTypeName, _option("Type of activations and KV.")] = "auto"
     kv_cache_dtype: Annotated[KvCacheDType, _option("int8 fits nearly twice the tokens in the pool.")] = (
         "auto"
     )
@@ -74,7 +109,10 @@ class ServerFlags:
         _option("Quantise to so many bits while loading.", "--quantize", "--isq"),
     ] = None
     max_model_len: Annotated[
-        int | None, _option("Longest prompt plus answer. Default: the model's, if it fits.", min=2)
+        int | None,
+        _count_option(
+            "Longest prompt plus answer, such as 32k. Default: the model's, if it fits.", 2, takes_auto=True
+        ),
     ] = None
     chat_template: Annotated[
         Path | None, _option("A Jinja file to use in place of the model's template.", metavar="FILE")
@@ -86,6 +124,17 @@ class ServerFlags:
         str | None,
         _option("Such as hermes or qwen3_coder. Default: detected from the template.", metavar="NAME"),
     ] = None
+    override_generation_config: Annotated[
+        str | None,
+        _option("""Sampling for requests that give none, such as '{"temperature": 0.7}'.""", metavar="JSON"),
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        str | None,
+        _option("""Variables for the template, such as '{"enable_thinking": false}'.""", metavar="JSON"),
+    ] = None
+    system_prompt: Annotated[
+        str | None, _option("The system prompt of conversations that bring none.", metavar="TEXT")
+    ] = None
 
     memory_limit: Annotated[str | None, _option("The most memory to use, such as 24GiB.", metavar="SIZE")] = (
         None
@@ -96,6 +145,7 @@ class ServerFlags:
     kv_cache_memory: Annotated[
         str | None, _option("The most that the KV pool may grow to.", metavar="SIZE")
     ] = None
+    kv_cache_memory_bytes: Annotated[int | None, _count_option("The same, in bytes.", 1024, "BYTES")] = None
     pa_gpu_mem: Annotated[int | None, _option("The same, in MiB.", min=1, metavar="MB")] = None
     no_wire: Annotated[bool, _option("Do not wire GPU memory.", "--no-wire")] = False
     queue_timeout: Annotated[
@@ -112,7 +162,7 @@ class ServerFlags:
         EngineSettings.max_num_seqs
     )
     max_num_batched_tokens: Annotated[
-        int | None, _option("Tokens in a step. Default: by back end.", min=1)
+        int | None, _count_option("Tokens in a step. Default: by back end.", 1)
     ] = None
     block_size: Annotated[int, _option("Tokens in a KV page.")] = EngineSettings.page_tokens
     no_enable_prefix_caching: Annotated[
@@ -167,6 +217,8 @@ class ServerFlags:
     enforce_eager: Annotated[bool, _already_so("--enforce-eager")] = False
     disable_log_requests: Annotated[bool, _already_so("--disable-log-requests")] = False
     paged_attn: Annotated[bool, _already_so("--paged-attn")] = False
+    trust_remote_code: Annotated[bool, _already_so("--trust-remote-code")] = False
+    language_model_only: Annotated[bool, _already_so("--language-model-only")] = False
 
     def check(self) -> None:
         """Everything that can be refused before a download starts."""
@@ -177,8 +229,9 @@ class ServerFlags:
             raise UserError(f"--block-size must be one of {', '.join(map(str, PAGE_SIZES))}.")
         if self.gpu_memory_utilization is not None and not 0 < self.gpu_memory_utilization <= 1:
             raise UserError("--gpu-memory-utilization must be above 0 and at most 1, such as 0.8.")
-        if self.kv_cache_memory is not None and self.pa_gpu_mem is not None:
-            raise UserError("--kv-cache-memory and --pa-gpu-mem set the same thing. Give only one.")
+        kv_limits = [name for name in KV_LIMITS if getattr(self, name) is not None]
+        if len(kv_limits) > 1:
+            raise UserError(f"{' and '.join(map(_flag, kv_limits))} set the same thing. Give only one.")
         if self.enable_prefix_caching and self.no_enable_prefix_caching:
             raise UserError("--enable-prefix-caching contradicts --no-enable-prefix-caching. Give only one.")
         if not 0 < self.queue_timeout < math.inf:
@@ -190,18 +243,35 @@ class ServerFlags:
         if self._swap_bytes() and self.no_enable_prefix_caching:
             raise UserError("--swap-space sizes the prefix cache that --no-enable-prefix-caching turns off.")
         self.memory()
+        self.generation_overrides()
+        self.template_variables()
 
-    def log_already_so(self) -> None:
-        for name, reason in ALREADY_SO.items():
-            if getattr(self, name):
-                logger.info("--%s is already so: %s.", name.replace("_", "-"), reason)
+    def notices(self) -> list[str]:
+        """Return a line for the log about each flag that is taken only so that vLLM's command lines work."""
+        return [
+            f"{_flag(name)} {verdict}: {reason}."
+            for verdict, reasons in (("is already so", ALREADY_SO), ("changes nothing", _WITHOUT_EFFECT))
+            for name, reason in reasons.items()
+            if getattr(self, name)
+        ]
+
+    def generation_overrides(self) -> dict[str, Any]:
+        return parse_generation_config("--override-generation-config", self.override_generation_config)
+
+    def template_variables(self) -> dict[str, Any]:
+        flag = "--default-chat-template-kwargs"
+        variables = parse_object(flag, self.default_chat_template_kwargs)
+        check_variables(variables, flag)
+        return variables
 
     def memory(self) -> MemorySettings:
         kv_bytes = (
             self.pa_gpu_mem * MIB if self.pa_gpu_mem else _size("--kv-cache-memory", self.kv_cache_memory)
         )
         return MemorySettings(
-            _size("--memory-limit", self.memory_limit), self.gpu_memory_utilization, kv_bytes
+            _size("--memory-limit", self.memory_limit),
+            self.gpu_memory_utilization,
+            kv_bytes or self.kv_cache_memory_bytes,
         )
 
     def ranks(self) -> RankSettings | None:
@@ -237,7 +307,7 @@ class ServerFlags:
             max_num_seqs=min(self.max_num_seqs, step_tokens or self.max_num_seqs),
             max_step_tokens=step_tokens,
             page_tokens=self.block_size,
-            dtype=self.dtype,
+            dtype=_DTYPES[self.dtype],
             kv_cache_dtype=self.kv_cache_dtype,
             quantize_bits=int(self.quantize) if self.quantize else None,
             prefix_caching=not self.no_enable_prefix_caching,
@@ -254,7 +324,7 @@ class ServerFlags:
 def as_words(flags: Mapping[str, Any]) -> list[str]:
     """The command line that gives these values to their flags."""
     return [
-        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        _flag(name) + ("" if value is True else f"={value}")
         for name, given in flags.items()
         for value in (given if isinstance(given, list | tuple) else [given])
         if value is not False and value is not None
@@ -273,6 +343,10 @@ def repeat_name_flag(words: list[str]) -> list[str]:
     start = words.index(flag) + 2
     names = list(itertools.takewhile(lambda word: not word.startswith("-"), words[start:]))
     return [*words[:start], *(f"{flag}={name}" for name in names), *words[start + len(names) :]]
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _size(flag: str, text: str | None) -> int | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlxserve.catalog.locate import with_revision
 from mlxserve.cli.config_file import ConfigFile, read_config
 from mlxserve.cli.flags import ServerFlags
 from mlxserve.cli.setting_values import Settings, from_environment, layered
@@ -16,7 +17,7 @@ from mlxserve.core.errors import UserError
 class ModelChoice:
     name: str
     model: str
-    """As MODEL on the command line."""
+    """As MODEL on the command line, with the revision that its flags name."""
     flags: ServerFlags
     idle_seconds: float | None = None
     """For a model that loads on demand: how long it stays without a request. None pins it."""
@@ -44,7 +45,7 @@ def read_lineup(
     flags = flags_with({})
     choices = [
         *(named_models(models, flags) if models or config.models else ()),
-        *(ModelChoice(t.name, t.model, flags_with(t.settings), t.idle_seconds) for t in config.models),
+        *(_choice(t.name, t.model, flags_with(t.settings), t.idle_seconds) for t in config.models),
     ]
     for name, count in Counter(choice.name for choice in choices).items():
         if count > 1:
@@ -61,4 +62,8 @@ def named_models(models: Sequence[str], flags: ServerFlags) -> tuple[ModelChoice
             f"--served-model-name gives {len(names)} name(s) for {len(models)} MODEL(s). Give one for each, "
             "as in `mlxserve serve A B --served-model-name a b`."
         )
-    return tuple(ModelChoice(name or model, model, flags) for name, model in zip(names, models, strict=True))
+    return tuple(_choice(name or model, model, flags) for name, model in zip(names, models, strict=True))
+
+
+def _choice(name: str, model: str, flags: ServerFlags, idle_seconds: float | None = None) -> ModelChoice:
+    return ModelChoice(name, with_revision(model, flags.revision), flags, idle_seconds)

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
+from mlxserve.catalog import ollama
 from mlxserve.catalog.locate import locate
 from mlxserve.checkpoint.draft import check_draft
 from mlxserve.checkpoint.files import read_text
@@ -20,6 +21,7 @@ from mlxserve.checkpoint.foreign.checkpoint import (
     open_draft,
     open_model,
 )
+from mlxserve.checkpoint.text_assets import TextAssets
 from mlxserve.cli import logs
 from mlxserve.cli.defaults import default_model
 from mlxserve.cli.flags import ServerFlags
@@ -28,6 +30,7 @@ from mlxserve.cli.home import home_folder
 from mlxserve.cli.lineup import Lineup, ModelChoice, named_models
 from mlxserve.cli.listener import access_to, listen, local_url, raise_open_file_limit
 from mlxserve.cli.progress import ProgressDisplay
+from mlxserve.cli.request_defaults import request_defaults
 from mlxserve.cli.server_thread import ServerThread
 from mlxserve.cli.summary import startup_summary
 from mlxserve.core.budget import memory_limit_bytes
@@ -38,6 +41,7 @@ from mlxserve.supervisor.patience import Patience
 from mlxserve.supervisor.process import describe_device
 from mlxserve.supervisor.supervisor import Supervisor
 from mlxserve.text.codec import TextCodec
+from mlxserve.text.defaults import RequestDefaults
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +52,9 @@ def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
     flags = lineup.flags
     if flags.log_file and not logs.log_to_file(flags.log_file):
         raise UserError(f"Cannot write {flags.log_file}. Give --log-file another path.")
-    flags.log_already_so()
+    all_flags = [flags, *(choice.flags for choice in lineup.models)]
+    for notice in dict.fromkeys(notice for each in all_flags for notice in each.notices()):
+        logger.info("%s", notice)
     raise_open_file_limit()
     signal.signal(signal.SIGTERM, _terminate)
     # Where torch is installed, transformers' template code would import it, at a cost of hundreds of MiB.
@@ -66,7 +72,9 @@ def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
             cleanup.callback(server.stop)
             server.wait_until_ready()
         with contextlib.suppress(KeyboardInterrupt), _draining_at_sigterm(server, flags.shutdown_timeout):
-            infos = {name: supervisor.info for name, (supervisor, _) in prepared.items()}
+            infos = {
+                name: (supervisor.info, defaults) for name, (supervisor, _, defaults) in prepared.items()
+            }
             print(logs.printable(startup_summary(infos, url)), flush=True)
             if with_chat:
                 return _chat(
@@ -84,7 +92,7 @@ def _engine_settings(choice: ModelChoice, progress: Callable[[Progress], None]) 
 
 def _prepare(
     choice: ModelChoice, choices: Sequence[ModelChoice], settings_by_name: Mapping[str, EngineSettings]
-) -> tuple[Supervisor, Callable[[], TextCodec]]:
+) -> tuple[Supervisor, Callable[[], TextCodec], RequestDefaults]:
     flags = choice.flags
     template = read_text(flags.chat_template) if flags.chat_template else None
     settings = settings_by_name[choice.name]
@@ -93,12 +101,16 @@ def _prepare(
         if isinstance(checkpoint, ForeignCheckpoint):
             raise needs_own_decoder("--draft-model", checkpoint.config)
         check_draft(checkpoint, open_draft(settings.draft_model_path))
-    parsers = (flags.reasoning_parser, flags.tool_call_parser)
-    make_codec = functools.partial(TextCodec, checkpoint.text, template, *parsers)
+    defaults = request_defaults(checkpoint.text, ollama.modelfile(choice.model, settings.model_path), flags)
+
+    def codec_for(assets: TextAssets) -> TextCodec:
+        return TextCodec(assets, template, flags.reasoning_parser, flags.tool_call_parser, defaults)
+
+    make_codec = functools.partial(codec_for, checkpoint.text)
     patience = Patience()
     if choice.idle_seconds is not None:
         make_codec()  # only as a check: the tokenizer stays out of memory until it is asked for
-        make_codec = functools.partial(_reread_codec, choice.name, checkpoint.path, template, *parsers)
+        make_codec = functools.partial(_reread_codec, choice.name, checkpoint.path, codec_for)
         patience = Patience(idle_seconds=choice.idle_seconds)
     sharing = replace(
         settings.sharing, name=choice.name, home=home_folder(), unloadable=choice.idle_seconds is not None
@@ -106,16 +118,13 @@ def _prepare(
     prefix = f"{choice.name}: " if len(choices) > 1 else ""
     pinned = [other for other in choices if other is not choice and other.idle_seconds is None]
     siblings = tuple(settings_by_name[other.name] for other in pinned)
-    return Supervisor(
-        replace(settings, model_path=checkpoint.path, sharing=sharing, pinned_siblings=siblings),
-        patience,
-        prefix,
-    ), make_codec
+    settings = replace(settings, model_path=checkpoint.path, sharing=sharing, pinned_siblings=siblings)
+    return Supervisor(settings, patience, prefix), make_codec, defaults
 
 
-def _reread_codec(name: str, path: Path, template: str | None, *parsers: str | None) -> TextCodec:
+def _reread_codec(name: str, path: Path, codec_for: Callable[[TextAssets], TextCodec]) -> TextCodec:
     try:
-        return TextCodec(open_model(path).text, template, *parsers)
+        return codec_for(open_model(path).text)
     except UserError as error:
         raise EngineUnavailableError(f"{name} could not be loaded. {error}") from None
 

@@ -18,6 +18,7 @@ from mlxserve.server.connection import Connection
 from mlxserve.server.model import ServedModel
 from mlxserve.supervisor.supervisor import Supervisor
 from mlxserve.text.codec import TextCodec
+from mlxserve.text.defaults import RequestDefaults
 
 _SHUTDOWN_SECONDS = 3
 # Longer than clients keep idle connections, so that they never reuse one that we are closing.
@@ -27,13 +28,13 @@ _KEEP_ALIVE_SECONDS = 120
 class ServerThread:
     def __init__(
         self,
-        models: Mapping[str, tuple[Supervisor, Callable[[], TextCodec]]],
+        models: Mapping[str, tuple[Supervisor, Callable[[], TextCodec], RequestDefaults]],
         memory: Callable[[], Snapshot],
         listener: socket.socket,
         access: Access,
         on_progress: Callable[[Progress], None],
     ) -> None:
-        self._supervisors = [supervisor for supervisor, _ in models.values()]
+        self._supervisors = [supervisor for supervisor, *_ in models.values()]
         self._models = [ServedModel(name, *parts) for name, parts in models.items()]
         self._memory = memory
         self._listener = listener

@@ -2,13 +2,16 @@
 
 import dataclasses
 import difflib
+import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
+import typer
 from pydantic import Field, TypeAdapter, ValidationError
 
-from mlxserve.cli.flags import ALREADY_SO, ServerFlags
+from mlxserve.cli.flag_values import parse_generation_config, parse_object
+from mlxserve.cli.flags import ALREADY_SO, KV_LIMITS, ServerFlags
 from mlxserve.core.errors import UserError
 
 Settings = dict[str, Any]
@@ -21,9 +24,13 @@ _DECLARATIONS = {
     if field.name != "served_model_name"
 }
 _ALIASES = {"isq": "quantize", "max_seqs": "max_num_seqs"}
-SETTING_NAMES = (*_DECLARATIONS, *_ALIASES)
-# Each pair sets one thing, so either overrides the other.
-_RIVALS = ({"kv_cache_memory", "pa_gpu_mem"}, {"enable_prefix_caching", "no_enable_prefix_caching"})
+# These hold a JSON object, as text so that it goes back on a command line unchanged.
+_OBJECTS = ("override_generation_config", "default_chat_template_kwargs")
+# Settings that stand for one key of those objects, each with its type.
+_SAMPLING_KEYS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "max_tokens": int}
+SETTING_NAMES = (*_DECLARATIONS, *_ALIASES, *_SAMPLING_KEYS, "thinking")
+# The names of each group set one thing, so any of them overrides the others.
+_RIVALS = (set(KV_LIMITS), {"enable_prefix_caching", "no_enable_prefix_caching"})
 
 
 def checked(value: object, kind: Any, where: str, strict: bool = True) -> Any:
@@ -48,7 +55,21 @@ def _parses(text: str, kind: Any) -> bool:
 def read_setting(name: str, value: object, where: str, folder: Path | None = None) -> Settings:
     """With the `folder` of a file the value must have the right type; without, it is a variable's text."""
     name = _ALIASES.get(name, name)
+    if name in _SAMPLING_KEYS:
+        text = json.dumps({name: checked(value, _SAMPLING_KEYS[name], where, folder is not None)})
+        parse_generation_config(where, text)
+        return {"override_generation_config": text}
+    if name == "thinking":
+        variables = {"enable_thinking": checked(value, bool, where, folder is not None)}
+        return {"default_chat_template_kwargs": json.dumps(variables)}
     kind, option = _DECLARATIONS[name]
+    if name in _OBJECTS and isinstance(value, Mapping):
+        value = json.dumps(dict(value), default=str)
+    if option.parser and (isinstance(value, str) or value == -1):
+        try:
+            value = option.parser(str(value))
+        except typer.BadParameter as error:
+            raise UserError(f"{where}: {error.message}") from None
     if name in ("quantize", "swap_space") and type(value) in (int, float):
         value = str(value)
     if name == "api_key" and not isinstance(value, str):
@@ -74,7 +95,7 @@ def from_environment(environment: Mapping[str, str]) -> Settings:
     for name in SETTING_NAMES:
         variable = f"MLXSERVE_{name.upper()}"
         if text := environment.get(variable):
-            settings |= read_setting(name, text, variable)
+            settings = merged(settings, read_setting(name, text, variable))
     return settings
 
 
@@ -86,9 +107,20 @@ def from_keywords(keywords: Mapping[str, Any]) -> Settings:
         if name == "served_model_name":
             settings[name] = [value] if isinstance(value, str) else list(value)
         elif name in SETTING_NAMES:
-            settings |= read_setting(name, str(value) if isinstance(value, Path) else value, name, Path())
+            value = str(value) if isinstance(value, Path) else value
+            settings = merged(settings, read_setting(name, value, name, Path()))
         else:
             raise UserError(f"{name} is not a setting. {suggestion(name, SETTING_NAMES).replace('-', '_')}")
+    return settings
+
+
+def merged(earlier: Settings, later: Settings) -> Settings:
+    """Join two sets of settings. The later wins, and within a JSON object it wins key by key."""
+    settings = earlier | later
+    for name in _OBJECTS:
+        if earlier.get(name) and later.get(name):
+            flag = f"--{name.replace('_', '-')}"
+            settings[name] = json.dumps(parse_object(flag, earlier[name]) | parse_object(flag, later[name]))
     return settings
 
 
@@ -96,8 +128,8 @@ def layered(*layers: Settings) -> Settings:
     """Later layers win."""
     settings: Settings = {}
     for layer in layers:
-        overridden = {name for pair in _RIVALS if pair & layer.keys() for name in pair}
-        settings = {name: value for name, value in settings.items() if name not in overridden} | layer
+        overridden = {name for group in _RIVALS if group & layer.keys() for name in group}
+        settings = merged({name: value for name, value in settings.items() if name not in overridden}, layer)
     return settings
 
 

@@ -1,6 +1,7 @@
 """What the server says about itself: once at start-up, and every few seconds while it is busy."""
 
 import asyncio
+import json
 import logging
 import time
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from collections.abc import Mapping
 from mlxserve.core.status import EngineInfo, EngineStats
 from mlxserve.core.units import format_size
 from mlxserve.supervisor.client import EngineClient
+from mlxserve.text.defaults import RequestDefaults
 
 logger = logging.getLogger(__name__)
 
@@ -15,11 +17,12 @@ _ACTIVITY_EVERY_SECONDS = 5
 _NEXT_LINE = "\n" + " " * 10
 
 
-def startup_summary(models: Mapping[str, EngineInfo | None], url: str) -> str:
+def startup_summary(models: Mapping[str, tuple[EngineInfo | None, RequestDefaults]], url: str) -> str:
     """A model without an EngineInfo loads on demand."""
     blocks = [
-        _model_rows(name, info) if info else {"Model": f"{name}, loaded on demand"}
-        for name, info in models.items()
+        (_model_rows(name, info) if info else {"Model": f"{name}, loaded on demand"})
+        | _default_rows(defaults)
+        for name, (info, defaults) in models.items()
     ]
     blocks.append({"Endpoint": f"{url}/v1"})
     return ("\n\n" if len(models) > 1 else "\n").join(
@@ -42,6 +45,24 @@ def _model_rows(name: str, info: EngineInfo) -> dict[str, str]:
         "KV cache": f"grows on demand to {capacity}",
         "Disk": info.disk_cache,
         "Context": f"{info.context_tokens(1):,} tokens for 1 client, {info.context_tokens(8):,} each for 8",
+    }
+
+
+def _default_rows(defaults: RequestDefaults) -> dict[str, str]:
+    values = ", ".join(
+        f"{name.replace('_', '-')} {json.dumps(value, ensure_ascii=False)}"
+        for name, value in defaults.shown().items()
+    )
+    origin = "the model's files give no values; set some with --override-generation-config"
+    if defaults.sources:
+        origin = f"from {', over '.join(reversed(defaults.sources))}"
+    # The summary may go to a log, so it leaves out the prompt's text.
+    system = f"a prompt of {len(defaults.system_prompt):,} characters, for conversations that bring none"
+    variables = defaults.template_variables
+    return {
+        "Sampling": f"{values} ({origin})",
+        "System": system if defaults.system_prompt else "",
+        "Template": json.dumps(dict(variables), ensure_ascii=False) if variables else "",
     }
 
 

@@ -22,6 +22,7 @@ from mlxserve.text.codec import TextCodec
 from mlxserve.text.detokenizer import Detokenizer
 from mlxserve.text.grammar import ReplyShape
 
+_DEFAULT_MAX_TOKENS = 16
 # (token, its logprob, where it begins in the choice's text)
 _Scored = tuple[int, Logprob | None, int]
 
@@ -45,7 +46,7 @@ class CompletionOptions(GenerationOptions):
     }
 
     prompt: Annotated[list[str | list[int]], PlainValidator(_prompt_batch)]
-    max_tokens: Integer = Field(16, ge=0)
+    max_tokens: Integer | None = Field(None, ge=0)
     logprobs: TopLogprobs | None = None
     echo: bool = False
     add_special_tokens: bool = True
@@ -92,13 +93,16 @@ class CompletionCall:
             _echo(codec, prompt, tokens) if options.echo else _Echo()
             for prompt, tokens in zip(options.prompt, prompts, strict=True)
         ]
+        max_tokens = options.max_tokens
+        if max_tokens is None:
+            max_tokens = codec.defaults.max_tokens or _DEFAULT_MAX_TOKENS
         self.job = build_job(
             codec,
             options,
             prompts,
             max_model_len=max_model_len,
             # The engine scores a prompt on its way to a first token, which is dropped if none was wanted.
-            max_tokens=max(options.max_tokens, 1),
+            max_tokens=max(max_tokens, 1),
             logprobs=options.logprobs,
             prompt_logprobs=options.logprobs if options.echo else None,
             shape=ReplyShape(output=options.output()),
@@ -133,7 +137,7 @@ class CompletionCall:
         return self.whole_choice([event])
 
     def usage(self, usage: Usage) -> Json:
-        return usage_json(usage if self.options.max_tokens else replace(usage, completion_tokens=0))
+        return usage_json(replace(usage, completion_tokens=0) if self.options.max_tokens == 0 else usage)
 
     def _logprobs(self, scored: Sequence[_Scored]) -> Json:
         return {

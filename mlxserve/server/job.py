@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from mlxserve.checkpoint.sampling import SAMPLING_RANGES
 from mlxserve.core.request import Request, Sampling
 from mlxserve.server.errors import ApiError, PromptTooLongError
 from mlxserve.server.options import SamplingOptions
@@ -15,15 +16,6 @@ from mlxserve.text.template import Message
 
 MAX_JOB_TOKENS = 1 << 22
 """The engine holds a copy of the prompt for each choice."""
-_SAMPLING_FIELDS = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
 # Logits divided by less could overflow, and the choice is greedy by then anyway.
 _LOWEST_TEMPERATURE = 1e-5
 
@@ -77,6 +69,8 @@ def build_job(
             f"The prompts times n make {total_tokens:,} tokens. Ask for at most {MAX_JOB_TOKENS:,} at once."
         )
         raise ApiError(message, param="n")
+    max_tokens = reply_limit_tokens(codec, max_tokens, options.min_tokens)
+    options = _with_defaults(codec, options)
     sampling = _sampling(codec, options)
     stop_token_ids = _stop_token_ids(codec, options)
     grammar = _grammar(codec, options, shape)
@@ -108,9 +102,25 @@ def build_job(
     return Job(tuple(requests), options.n, reply_format)
 
 
+def reply_limit_tokens(codec: TextCodec, max_tokens: int | None, min_tokens: int) -> int | None:
+    """Return a request's `max_tokens` after the model's default and limit. None leaves it to the context."""
+    defaults = codec.defaults
+    if max_tokens is None and defaults.max_tokens:
+        max_tokens = max(defaults.max_tokens, min_tokens)
+    return min(filter(None, (max_tokens, defaults.max_new_tokens)), default=None)
+
+
+def _with_defaults(codec: TextCodec, options: SamplingOptions) -> SamplingOptions:
+    defaults = codec.defaults
+    # Ollama's stop strings are mostly the model's end tokens, which ignore_eos asks to go past.
+    stop = options.stop or ([] if options.ignore_eos else list(defaults.stop))
+    seed = defaults.sampling.seed if options.seed is None else options.seed
+    return options.model_copy(update={"stop": stop, "seed": seed})
+
+
 def _sampling(codec: TextCodec, options: SamplingOptions) -> Sampling:
-    given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(options, name)) is not None}
-    sampling = replace(codec.assets.sampling, logit_bias=_logit_bias(codec, options), **given)
+    given = {name: value for name in SAMPLING_RANGES if (value := getattr(options, name)) is not None}
+    sampling = replace(codec.defaults.sampling, logit_bias=_logit_bias(codec, options), **given)
     if not 0 <= sampling.top_k < codec.vocab_size:
         sampling = replace(sampling, top_k=0)
     if sampling.temperature < _LOWEST_TEMPERATURE or sampling.top_p == 0:

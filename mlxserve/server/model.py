@@ -12,13 +12,18 @@ from mlxserve.server.errors import ApiError
 from mlxserve.server.intake import Body
 from mlxserve.supervisor.client import EngineClient
 from mlxserve.text.codec import TextCodec
+from mlxserve.text.defaults import RequestDefaults
 
 _QUOTED_NAME_CHARS = 200
 
 
 class ServedModel:
-    def __init__(self, name: str, engine: EngineClient, make_codec: Callable[[], TextCodec]) -> None:
+    def __init__(
+        self, name: str, engine: EngineClient, make_codec: Callable[[], TextCodec], defaults: RequestDefaults
+    ) -> None:
         self.name = name
+        self.defaults = defaults
+        """Those of its codec, which need not be in memory for them to be reported."""
         self.engine = engine
         self.cache_misses = CacheMisses(name)
         self._make_codec = make_codec

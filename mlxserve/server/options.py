@@ -109,7 +109,7 @@ class SamplingOptions(Fields):
     ignore_eos: bool = False
     min_tokens: Integer = Field(0, ge=0)
 
-    # None leaves the choice to the model's generation_config.json.
+    # None leaves the choice to the model's defaults.
     temperature: float | None = Field(None, ge=0, le=100)
     top_k: Integer | None = Field(None, ge=-1)
     top_p: float | None = Field(None, ge=0, le=1)

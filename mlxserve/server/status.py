@@ -68,6 +68,7 @@ def model_status(model: ServedModel) -> dict[str, Any]:
         "weights_bytes": info.weights_bytes if info else 0,
         "ranks": [asdict(rank) for rank in info.ranks] if info else [],
         "max_model_len": model.max_model_len or 0,
+        "sampling_defaults": model.defaults.shown(),
         "kv_capacity_bytes": info.kv_capacity_bytes if info else 0,
         "kv_allocated_bytes": stats.kv_allocated_tokens * token_bytes,
         "kv_used_bytes": stats.kv_used_tokens * token_bytes,

@@ -5,9 +5,10 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from mlxserve.server.errors import ApiError
-from mlxserve.server.job import Job, build_job
+from mlxserve.server.job import Job, build_job, reply_limit_tokens
 from mlxserve.server.options import MAX_MESSAGES, MAX_TOOLS, SamplingOptions
 from mlxserve.server.prompts import all_tokens, check_countable, prompt_tokens, refuse_if_huge
+from mlxserve.text import fitting
 from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.grammar import OutputFormat, ReplyShape
@@ -30,10 +31,12 @@ class Turn:
     output: OutputFormat | None = None
     sampling: SamplingOptions = field(default_factory=lambda: SamplingOptions.model_validate({}))
     max_tokens: int | None = None
-    """Lowered to what the context leaves, which is also the default."""
+    """Lowered to what the context leaves. None takes the model's default, or else all that is left."""
     logprobs: int | None = None
     """Report each token's logprob, with this many of the likeliest tokens."""
     add_special_tokens: bool = False
+    instructions: str = ""
+    """Text of the server's own to add to the system prompt, be that the client's or the default one."""
 
 
 def turn_tokens(turn: Turn, codec: TextCodec) -> list[int]:
@@ -53,8 +56,9 @@ def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
     prompt = prompt_tokens(
         codec, text, add_special_tokens=turn.add_special_tokens, max_model_len=max_model_len, param="messages"
     )
-    room_tokens = min(turn.max_tokens or max_model_len, max_model_len - len(prompt))
-    budget_tokens = _reasoning(turn).limit_tokens(codec.knows_effort)
+    max_tokens = reply_limit_tokens(codec, turn.max_tokens, turn.sampling.min_tokens)
+    room_tokens = min(max_tokens or max_model_len, max_model_len - len(prompt))
+    budget_tokens = _reasoning(turn, codec).limit_tokens(codec.knows_effort)
     shape = ReplyShape(
         thinking=codec.thinking_after(conversation, text),
         budget_tokens=budget_tokens if budget_tokens is not None and budget_tokens < room_tokens else None,
@@ -114,14 +118,17 @@ def _check_tools(turn: Turn) -> None:
         raise ApiError(message, param="tool_choice")
 
 
-def _reasoning(turn: Turn) -> Reasoning:
-    """The template's own variable has the last word."""
-    enabled = turn.conversation.variables.get("enable_thinking")
+def _reasoning(turn: Turn, codec: TextCodec) -> Reasoning:
+    """The template's own variable has the last word. The server's counts if the request says nothing."""
+    variables = turn.conversation.variables
+    if turn.reasoning.wanted is None and "thinking" not in variables:
+        variables = {**codec.defaults.template_variables, **variables}
+    enabled = variables.get("enable_thinking")
     return replace(turn.reasoning, enabled=enabled) if isinstance(enabled, bool) else turn.reasoning
 
 
 def _conversation(turn: Turn, codec: TextCodec) -> Conversation:
-    reasoning = _reasoning(turn)
+    reasoning = _reasoning(turn, codec)
     if isinstance(codec.call_format, Harmony) and reasoning.effort:
         reasoning = replace(
             reasoning,
@@ -133,7 +140,13 @@ def _conversation(turn: Turn, codec: TextCodec) -> Conversation:
     # calls they stay, since the prefix cache has them.
     if turn.tool_choice.mode == "none" and not any("tool_calls" in m for m in conversation.messages):
         conversation = replace(conversation, tools=())
-    return replace(conversation, variables={**reasoning.variables(), **conversation.variables})
+    messages, defaults = conversation.messages, codec.defaults
+    if defaults.system_prompt and messages[0]["role"] not in fitting.SYSTEM_ROLES:
+        messages = fitting.with_instructions(messages, defaults.system_prompt)
+    if turn.instructions:
+        messages = fitting.with_instructions(messages, turn.instructions)
+    variables = {**defaults.template_variables, **reasoning.variables(), **conversation.variables}
+    return replace(conversation, messages=messages, variables=variables)
 
 
 def _prompt(conversation: Conversation, codec: TextCodec) -> str:

@@ -7,6 +7,7 @@ from mlxserve.checkpoint.text_assets import TextAssets
 from mlxserve.core.errors import UserError
 from mlxserve.text.calls.formats import call_format
 from mlxserve.text.calls.names import detect, parser_name
+from mlxserve.text.defaults import RequestDefaults
 from mlxserve.text.reasoning import CLOSE_TAG, OPEN_TAG, Thinking
 from mlxserve.text.template import ChatTemplate, Conversation
 from mlxserve.text.vocabulary import Vocabulary
@@ -25,6 +26,7 @@ class TextCodec:
         chat_template: str | None = None,
         reasoning_parser: str | None = None,
         tool_call_parser: str | None = None,
+        defaults: RequestDefaults | None = None,
     ) -> None:
         if reasoning_parser is not None and reasoning_parser not in _REASONING_PARSERS:
             raise UserError(
@@ -50,6 +52,7 @@ class TextCodec:
         self._thinking = _REASONING_PARSERS[reasoning_parser] if reasoning_parser else Thinking.OFF
         self.knows_effort = "reasoning_effort" in (source or "")
         self.assets = assets
+        self.defaults = defaults or RequestDefaults(assets.sampling)
         self.vocab_size = assets.vocab_size
         self.vocabulary = Vocabulary(assets.tokenizer)
         tags = {self.vocabulary.added.get(tag) for tag in (OPEN_TAG, CLOSE_TAG)}

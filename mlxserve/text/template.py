@@ -18,21 +18,9 @@ from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.fitting import Message as Message
 from mlxserve.text.habits import Habits, find_habits
 from mlxserve.text.tools import Tool
+from mlxserve.text.variables import check_variables
 from mlxserve.text.written import WrittenCalls
 
-_RESERVED_VARIABLES = frozenset(
-    {
-        "add_generation_prompt",
-        "chat_template",
-        "continue_final_message",
-        "conversations",
-        "documents",
-        "messages",
-        "return_assistant_tokens_mask",
-        "self",
-        "tools",
-    }
-)
 _QUOTED_ERROR_CHARS = 300
 _STAND_IN = re.compile(r'\{"[0-9a-f]{32}": 0\}')
 
@@ -82,8 +70,7 @@ class ChatTemplate:
         return replace(habits, shows_tools=False, shows_calls=False, shows_results=False)
 
     def render(self, conversation: Conversation) -> str:
-        if reserved := sorted(_RESERVED_VARIABLES & conversation.variables.keys()):
-            raise UserError(f"chat_template_kwargs cannot set {', '.join(reserved)}. Leave that out.")
+        check_variables(conversation.variables, "chat_template_kwargs")
         spellings: dict[str, str] = {}
         messages = self._fit_tools(self._fit_roles(conversation.messages), conversation.tools, spellings)
         tools = conversation.tools if self._habits.shows_tools else ()

@@ -6,9 +6,11 @@ import pytest
 from typer.testing import CliRunner
 
 from mlxserve.cli import serve
-from mlxserve.cli.flags import repeat_name_flag
+from mlxserve.cli.flags import as_words, repeat_name_flag
 from mlxserve.cli.main import app
+from mlxserve.cli.setting_values import from_keywords
 from mlxserve.core.errors import UserError
+from mlxserve.core.settings import MemorySettings
 from mlxserve.core.units import GIB, MIB
 from tests.support import ROOT
 
@@ -103,6 +105,19 @@ def test_paths_are_relative_to_the_file(lineup, tmp_path):
         ("[models.a]\nidle-timeout = 5", "never unloads"),
         ('[models.a]\nload = "on-demand"\nidle-timeout = 0', "greater than 0"),
         ("port = 1", "no model to serve"),
+        ("[models.a]\ntemperature = -1", "models.a.temperature: temperature is -1.0. Set it to a number"),
+        ("[models.a]\ntop-k = 1.5", "valid integer"),
+        ("[models.a]\nmax-tokens = 0", "a whole number from 1"),
+        ('[models.a]\nthinking = "false"', "Write it without quotes"),
+        ("override-generation-config = { num_beams = 4 }", "cannot set 'num_beams'"),
+        ("override-generation-config = { top_p = 2020-01-01 }", "top_p is '2020-01-01'"),
+        ("override-generation-config = '{temperature: 1}'", "not a JSON object"),
+        ("default-chat-template-kwargs = { messages = 1 }", "cannot set messages"),
+        ('default-chat-template-kwargs = { enable_thinking = "no" }', "true or false"),
+        ('max-model-len = "32kb"', "max-model-len: '32kb' is not a whole number"),
+        ("max-model-len = 1", "greater than or equal to 2"),
+        ("kv-cache-memory-bytes = 4096\npa-gpu-mem = 1", "--kv-cache-memory-bytes and --pa-gpu-mem set"),
+        ('[models.a]\nmodel = "ollama:a"\nrevision = "v1"', "--revision needs a Hugging Face id"),
     ],
 )
 def test_a_bad_file(lineup, tmp_path, text, words):
@@ -110,6 +125,88 @@ def test_a_bad_file(lineup, tmp_path, text, words):
     with pytest.raises(UserError) as refusal:
         lineup("--config", tmp_path / "bad.toml")
     assert words in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("words", "setting", "expected"),
+    [
+        ("--max-model-len 32k", "max_model_len", 32_000),
+        ("--max-model-len 32K", "max_model_len", 32_768),
+        ("--max-model-len 25.6k", "max_model_len", 25_600),
+        ("--max-model-len auto", "max_model_len", None),
+        ("--max-model-len -1", "max_model_len", None),
+        ("--max-num-batched-tokens 2K", "max_step_tokens", 2048),
+        ("--dtype half", "dtype", "float16"),
+        ("--dtype bf16", "dtype", "bfloat16"),
+        ("--dtype float", "dtype", "float32"),
+        ("--kv-cache-memory-bytes 2g", "memory", MemorySettings(kv_bytes=2 * 10**9)),
+        ("--kv-cache-memory-bytes 2G", "memory", MemorySettings(kv_bytes=2 * GIB)),
+    ],
+)
+def test_vllms_spellings_as_flags_keys_and_variables(lineup, tmp_path, words, setting, expected):
+    flag, value = words.removeprefix("--").split()
+    (tmp_path / "c.toml").write_text(f'{flag} = "{value}"')
+    for found in (
+        lineup("A", *words.split()),
+        lineup("A", "--config", tmp_path / "c.toml"),
+        lineup("A", **{f"MLXSERVE_{flag.upper().replace('-', '_')}": value}),
+    ):
+        assert getattr(engines(found)[0], setting) == expected
+
+
+@pytest.mark.parametrize("count", ["1", "1.5", "lots"])
+def test_a_bad_count_names_its_flag(count):
+    result = CliRunner().invoke(app, ["serve", "A", "--max-model-len", count])
+    assert (result.exit_code, "Invalid value for '--max-model-len'" in result.output) == (2, True)
+
+
+def test_flags_that_change_nothing_say_what_happens(lineup, tmp_path):
+    first, second = lineup("A", "--trust-remote-code", "--language-model-only").flags.notices()
+    assert first.startswith("--trust-remote-code changes nothing: a repository's code is never run")
+    assert second.startswith("--language-model-only changes nothing")
+    (tmp_path / "c.toml").write_text("trust-remote-code = false")
+    assert lineup("A", "--config", tmp_path / "c.toml").flags.notices() == []
+
+
+def test_a_revision_changes_the_model_and_not_its_name(lineup, tmp_path):
+    (choice,) = lineup("maker/model", "--revision", "v1").models
+    assert (choice.name, choice.model) == ("maker/model", "maker/model@v1")
+    (tmp_path / "c.toml").write_text('[models]\na = { model = "x/a", revision = "v2" }\nb.model = "x/b"')
+    assert [c.model for c in lineup("--config", tmp_path / "c.toml").models] == ["x/a@v2", "x/b"]
+
+
+def test_request_defaults_are_layered_key_by_key(lineup, tmp_path):
+    (tmp_path / "c.toml").write_text(
+        """
+        override-generation-config = { temperature = 0.1, min_p = 0.2 }
+        default-chat-template-kwargs = '{"style": "terse"}'
+        [models.a]
+        temperature = 1
+        top-p = 0.5
+        top-k = 7
+        max-tokens = 99
+        thinking = false
+        [models.b]
+        """
+    )
+    a, b = lineup("--config", tmp_path / "c.toml", "--override-generation-config", '{"top_k": 3}').models
+    common = {"min_p": 0.2, "top_k": 3}
+    assert a.flags.generation_overrides() == common | {"temperature": 1, "top_p": 0.5, "max_tokens": 99}
+    assert b.flags.generation_overrides() == common | {"temperature": 0.1}
+    assert a.flags.template_variables() == {"style": "terse", "enable_thinking": False}
+    assert b.flags.template_variables() == {"style": "terse"}
+
+
+def test_settings_survive_being_written_as_a_command_line(lineup):
+    """As `service install`, `bench` and the Python API write them."""
+    prompt = '--Say "hi",\n$HOME = é'
+    keywords = {"system_prompt": prompt, "max_model_len": "32K", "kv_cache_memory_bytes": "1g", "top_k": 5}
+    keywords |= {"override_generation_config": {"top_p": 0.5}, "thinking": False, "dtype": "half"}
+    given = from_keywords(keywords | {"revision": "v1", "trust_remote_code": True})
+    flags = lineup(*as_words(given), "--", "maker/model").flags
+    assert {name: getattr(flags, name) for name in given} == given
+    assert (flags.system_prompt, flags.generation_overrides()) == (prompt, {"top_p": 0.5, "top_k": 5})
+    assert lineup(*as_words({"system_prompt": ""}), "A").flags.system_prompt == ""
 
 
 def test_a_bad_variable_is_named(lineup):

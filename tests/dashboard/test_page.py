@@ -35,7 +35,7 @@ def codec():
 @pytest.fixture(scope="module")
 def served(codec):
     engine, thinking = ScriptedEngine(codec.assets), TextCodec(codec.assets, None, "qwen3")
-    with serve(codec, [ServedModel(THINKER, engine, lambda: thinking)]) as endpoint:
+    with serve(codec, [ServedModel(THINKER, engine, lambda: thinking, thinking.defaults)]) as endpoint:
         yield endpoint, engine
 
 

@@ -30,6 +30,13 @@ def test_the_summary_says_what_runs(server):
     assert [(card.id, card.max_model_len) for card in server.client.models.list()] == [(SMOLLM_135M, 8192)]
 
 
+def test_with_its_makers_sampling_it_names_the_capital_of_france(server):
+    assert "temperature 0.2, top-p 0.9, top-k 0 (from the maker's advice for SmolLM2)" in server.log
+    assert server.status()["sampling_defaults"] == {"temperature": 0.2, "top_p": 0.9, "top_k": 0}
+    choices = server.chat(QUESTION, n=20, seed=0, max_tokens=12, cache_salt="apart").choices
+    assert sum("Paris" in choice.message.content for choice in choices) >= 18
+
+
 def test_a_streamed_answer_equals_the_whole_one_and_hits_the_cache(server):
     whole = server.chat(QUESTION, temperature=0, max_completion_tokens=40)
     options = {"temperature": 0, "max_tokens": 40, "stream_options": {"include_usage": True}}

@@ -160,7 +160,9 @@ class Endpoint:
 @contextlib.contextmanager
 def serve(codec, others=(), **access):
     engine = ScriptedEngine(codec.assets)
-    app = create_app([ServedModel(MODEL, engine, lambda: codec), *others], lambda: MEMORY, Access(**access))
+    app = create_app(
+        [ServedModel(MODEL, engine, lambda: codec, codec.defaults), *others], lambda: MEMORY, Access(**access)
+    )
     server = uvicorn.Server(
         uvicorn.Config(app, port=0, http=Connection, log_config=None, timeout_graceful_shutdown=1)
     )

@@ -21,7 +21,8 @@ def both():
     assets = smollm_assets()
     engine = ScriptedEngine(assets)
     engine.say("From the other")
-    other = ServedModel("other", engine, lambda: TextCodec(assets, "{{ messages[0].content }}"))
+    codec = TextCodec(assets, "{{ messages[0].content }}")
+    other = ServedModel("other", engine, lambda: codec, codec.defaults)
     with serve(TextCodec(assets), [other]) as endpoint:
         yield endpoint, engine
 

@@ -122,7 +122,7 @@ def said(family, text):
     return f"<|channel|>final<|message|>{text}" if family == "gpt-oss" else text
 
 
-def _source(family):
+def source_of(family):
     if family == "granite":
         with open(hf_hub_download(GRANITE, "tokenizer_config.json"), encoding="utf-8") as config:
             return json.load(config)["chat_template"]
@@ -135,7 +135,7 @@ def _source(family):
 def codec_of(family):
     if family == "smollm":
         return TextCodec(smollm_assets())
-    source = _source(family)
+    source = source_of(family)
     tokenizer = Tokenizer.from_file(str(third_party_data("tokenizers/qwen3-4k/tokenizer.json")))
     tags = re.findall(r"<\|\w+\|>|\[[A-Z_]+\]", source)
     tokenizer.add_special_tokens(sorted({*tags, "<|python_tag|>", "<|constrain|>"}))

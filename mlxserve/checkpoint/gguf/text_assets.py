@@ -8,7 +8,8 @@ from mlxserve.checkpoint.gguf.byte_level import build_byte_level, read_pre_token
 from mlxserve.checkpoint.gguf.header import Header
 from mlxserve.checkpoint.gguf.sentencepiece import build_sentencepiece
 from mlxserve.checkpoint.gguf.vocabulary import END_MARKERS, Vocabulary, read_vocabulary
-from mlxserve.checkpoint.text_assets import TextAssets, parse_sampling
+from mlxserve.checkpoint.sampling import default_sampling, sampling_values
+from mlxserve.checkpoint.text_assets import TextAssets
 
 _TEMPLATE_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _STOP_ROLES = ("eos", "eot", "eom")
@@ -37,8 +38,14 @@ def read_text_assets(header: Header) -> TextAssets:
     roles = _read_roles(fields, vocabulary, _SENTENCEPIECE_IDS if model == "llama" else {})
     _add_tokens(tokenizer, vocabulary)
     _wrap_texts(tokenizer, fields, roles, add_bos)
-    sampling = {name: fields.get(f"general.sampling.{key}") for key, name in _SAMPLING_NAMES.items()}
+    given = {name: fields.get(f"general.sampling.{key}") for key, name in _SAMPLING_NAMES.items()}
     template = fields.text("tokenizer.chat_template", "").removeprefix("\ufeff").replace("\r\n", "\n")
+    sampling, source = default_sampling(
+        sampling_values(given, str(header.path)),
+        "the GGUF file",
+        fields.get("general.architecture"),
+        template,
+    )
     return TextAssets(
         tokenizer=tokenizer,
         chat_template=template or None,
@@ -48,7 +55,8 @@ def read_text_assets(header: Header) -> TextAssets:
             if role in roles
         },
         stop_token_ids=_stop_tokens(vocabulary, roles),
-        sampling=parse_sampling(sampling, header.path),
+        sampling=sampling,
+        sampling_source=source,
     )
 
 

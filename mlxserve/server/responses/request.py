@@ -139,7 +139,6 @@ class ResponseRequest(ReplyOptions, Input):
             raise ApiError(message, param="include", code="unsupported_parameter")
         history = History()
         history.say("system", self.instructions or "")
-        history.say("system", _VERBOSITY_INSTRUCTIONS[self.text.verbosity])
         for item in items:
             add_item(history, item)
         if self.reasoning.context == "current_turn":
@@ -155,6 +154,7 @@ class ResponseRequest(ReplyOptions, Input):
             output=self.text.format.output(),
             sampling=self,
             max_tokens=self.max_output_tokens,
+            instructions=_VERBOSITY_INSTRUCTIONS[self.text.verbosity],
         )
 
     def _tool_choice(self, offers: Mapping[str, Offer]) -> ToolChoice:
