@@ -4,6 +4,7 @@ import contextlib
 
 import mlx.core as mx
 
+from tests.emulator import tracing
 from tests.emulator.errors import CompileError, KernelError
 
 __all__ = ["CompileError", "KernelError", "metal_available", "metal_kernel"]
@@ -19,8 +20,7 @@ def metal_kernel(name, input_names, output_names, source, header="", reads=None)
     # Imported here, because a child process may install this function and never call it.
     from tests.emulator.custom_kernel import CustomKernel
 
-    # An emulated kernel runs at once, which it cannot do on the stand-ins of a trace.
-    mx.disable_compile()
+    mx.compile = tracing.compile_with_kernels
     mlx_kernel = _mlx_metal_kernel(name, input_names, output_names, source, header)
     return CustomKernel(mlx_kernel, input_names, output_names, reads)
 
@@ -36,4 +36,4 @@ def metal_available():
     finally:
         mx.fast.metal_kernel = previous
         if previous is _mlx_metal_kernel:
-            mx.enable_compile()
+            mx.compile = tracing.mlx_compile

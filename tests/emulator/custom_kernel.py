@@ -6,6 +6,7 @@ import re
 import mlx.core as mx
 import numpy as np
 
+from tests.emulator import tracing
 from tests.emulator.dispatch import Kernel
 from tests.emulator.errors import KernelError
 
@@ -16,7 +17,7 @@ _DEVICE_ELEMENTS = 8
 
 
 class CustomKernel:
-    """Unlike MLX's own, a call evaluates its inputs and runs at once."""
+    """Unlike MLX's own, a call evaluates its inputs and runs at once, or after the trace that it is in."""
 
     def __init__(self, mlx_kernel, input_names, output_names, reads):
         self._reads = reads
@@ -30,17 +31,19 @@ class CustomKernel:
             raise KernelError(
                 f"a GPU may refuse more than {MAX_THREADGROUP_THREADS} threads in a threadgroup"
             )
+        options = {
+            "output_shapes": output_shapes,
+            "output_dtypes": output_dtypes,
+            "grid": grid,
+            "threadgroup": threadgroup,
+            "template": template,
+        }
+        if tracing.is_tracing():
+            return tracing.defer(self, inputs, **options)
         passing = [(array.dtype, array.ndim == 0, array.size < _DEVICE_ELEMENTS) for array in inputs]
         variant = repr((template, passing, output_dtypes))
         if variant not in self._variants:
-            self._variants[variant] = self._compile(
-                inputs,
-                output_shapes=output_shapes,
-                output_dtypes=output_dtypes,
-                grid=grid,
-                threadgroup=threadgroup,
-                template=template,
-            )
+            self._variants[variant] = self._compile(inputs, **options)
 
         # Work in flight may hold the pool, and evaluating a write to it now would then copy it.
         mx.synchronize()

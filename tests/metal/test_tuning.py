@@ -45,7 +45,7 @@ def tuned(home, shape=SHAPE, chip="M0"):
 
 
 @pytest.mark.parametrize("int8_kv", [False, True])
-def test_both_sides_really_run_in_turns_and_the_best_round_counts(int8_kv, monkeypatch):
+def test_both_sides_really_run_in_turns_and_the_best_round_counts(int8_kv, monkeypatch, request):
     for name, value in {
         "DECODE_ROWS": (1,),
         "PREFILL_ROWS": 9,
@@ -63,6 +63,8 @@ def test_both_sides_really_run_in_turns_and_the_best_round_counts(int8_kv, monke
         return lambda **call: events.append("k") or kernel(**call)
 
     monkeypatch.setattr(mx.fast, "metal_kernel", recording)
+    mx.disable_compile()  # a replayed trace would launch its kernel without calling the recorder
+    request.addfinalizer(mx.enable_compile)
     shape = replace(SHAPE, int8_kv=int8_kv)
     timings = list(kernel_timing.time_kernels(shape, KERNELS, lambda: events.append("|") or next(readings)))
     assert {timing.kernel for timing in timings} == set(KERNELS)
