@@ -28,6 +28,8 @@ _MAX_KERNEL_SORTED_PAIRS = 1024
 # MLX 0.32 compiles its delta rule for these key and value heads, of 128 elements: all that Qwen has released.
 _FUSED_DELTA_HEADS = ((16, 16), (16, 32), (16, 48), (16, 64), (24, 24), (32, 32))
 _FUSED_DELTA_SIZE = 128
+# MLX closes a command buffer once its arrays hold this many Mi elements: 50 on a Max or Ultra, and else 40.
+_BUFFER_LIMIT_NAME, _DEFAULT_BUFFER_LIMIT = "MLX_MAX_MB_PER_BUFFER", 50
 
 
 def has_fused_delta_rule(shape: DeltaShape) -> bool:
@@ -68,6 +70,8 @@ class MetalOps(MlxOps):
         self._fused = FusedKernels()
         self._delta = DeltaKernels()
         self._sigmoid_gate = mx.compile(mlx_delta.sigmoid_gate, shapeless=True)
+        self._only_decodes = False
+        """Whether the last plan reads the pool through the paged kernel alone, and has no recurrent state."""
 
     def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> MetalPlan:
         decoded = self._decoded_spans(spec, spans)
@@ -77,7 +81,21 @@ class MetalOps(MlxOps):
             positions = [p for span in spans for p in range(span.start, span.start + span.count)]
             rotations = rotation_table(spec, np.array(positions, np.int32))
         decode = plan_decode(spec, decoded) if decoded else None
+        self._only_decodes = not (plain.gathers or plain.runs)
         return MetalPlan(**vars(plain), decode=decode, rotations=rotations)
+
+    def submit(self, outputs: Sequence[mx.array], caches: Sequence[Any]) -> None:
+        """Submits a step of decodes with a limit on command buffers that leaves the pool out.
+
+        MLX counts a layer's whole pool towards that limit, so a large pool would triple a step's command
+        buffers. Other steps keep the limit, since it bounds how much of their scratch is alive at once.
+        """
+        pool_elements = caches[0].slots.size if self._only_decodes and caches else 0
+        if not (added := pool_elements >> 20):
+            return super().submit(outputs, caches)
+        limit = mx.config.get(_BUFFER_LIMIT_NAME, _DEFAULT_BUFFER_LIMIT) + added
+        with mx.config.scoped_update(**{_BUFFER_LIMIT_NAME: limit}):
+            super().submit(outputs, caches)
 
     def _decoded_spans(self, spec: AttentionSpec, spans: Sequence[Span]) -> Sequence[Span]:
         count = next((i for i, span in enumerate(spans) if span.count > MAX_DECODED_SPAN_TOKENS), len(spans))
