@@ -5,14 +5,19 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Sequence
 
 import psutil
+
+from mlxserve.core.shutdown import exit_grace_seconds
+from mlxserve.system import total_memory_bytes
 
 COMMAND = (sys.executable, "-P", "-m", "mlxserve.cli.child")
 """`mlxserve`, until its standard input closes. The system closes that pipe even if the parent is killed."""
 LOG_LINES = 5
 _STOP_SECONDS = 20
+_EXIT_CHECK_SECONDS = 0.05
 
 
 def failure(log_lines: Sequence[str]) -> str:
@@ -22,6 +27,7 @@ def failure(log_lines: Sequence[str]) -> str:
 
 
 def stop(process: psutil.Popen) -> None:
+    """Ends a server and all that it started. Its engines get time to unwire their memory."""
     children = []
     with contextlib.suppress(psutil.NoSuchProcess):
         children = process.children(recursive=True)
@@ -30,11 +36,28 @@ def stop(process: psutil.Popen) -> None:
         with contextlib.suppress(psutil.TimeoutExpired):
             process.wait(_STOP_SECONDS)
     finally:
-        for member in (process, *children):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
+        _signal([process], signal.SIGKILL)
         if process.stdin:
             process.stdin.close()
+    _signal(children, signal.SIGTERM)
+    _signal(children, signal.SIGCONT)
+    deadline = time.monotonic() + exit_grace_seconds(total_memory_bytes())
+    while any(map(_is_alive, children)) and time.monotonic() < deadline:
+        time.sleep(_EXIT_CHECK_SECONDS)
+    _signal(children, signal.SIGKILL)
+
+
+def _signal(processes: Sequence[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def _end_with_input() -> None:

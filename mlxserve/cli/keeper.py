@@ -6,6 +6,7 @@ ssh runs `python -m mlxserve.cli.keeper`, with an invitation as its input.
 import contextlib
 import os
 import select
+import signal
 import subprocess
 import sys
 import time
@@ -15,8 +16,10 @@ from dataclasses import replace
 from mlxserve.cli.home import home_folder
 from mlxserve.core.errors import UserError
 from mlxserve.core.ranks import DISMISSED, GROUP_LOST, REFUSED, WORKER_MODULE, Invitation, explain_status
+from mlxserve.core.shutdown import exit_grace_seconds
+from mlxserve.power import StayAwake
 from mlxserve.supervisor.process import ENVIRONMENT
-from mlxserve.system import is_stopped
+from mlxserve.system import is_stopped, total_memory_bytes
 
 _CHECK_SECONDS = 0.2
 _SUSPENDED_SECONDS = 10
@@ -28,17 +31,30 @@ def keep_rank(
     """Returns the rank's exit status. What it says goes to our output; `on_lost` hears what it cannot say."""
     invitation = replace(invitation, home=str(home_folder()), server_pid=os.getpid())
     command = [sys.executable, "-P", "-m", WORKER_MODULE]
-    # Its own group keeps Ctrl-C from it.
-    with subprocess.Popen(
-        command, bufsize=0, stdin=subprocess.PIPE, env=ENVIRONMENT | dict(os.environ), process_group=0
-    ) as rank:
+    # No request could wake this Mac, so it stays awake throughout. Its own group keeps Ctrl-C from the rank.
+    with (
+        StayAwake(),
+        subprocess.Popen(
+            command, bufsize=0, stdin=subprocess.PIPE, env=ENVIRONMENT | dict(os.environ), process_group=0
+        ) as rank,
+    ):
         try:
             assert rank.stdin is not None
             with contextlib.suppress(BrokenPipeError):
                 rank.stdin.write(invitation.as_line())
             return _watch(rank, on_lost, is_wanted)
         finally:
-            rank.kill()
+            _end(rank)
+
+
+def _end(rank: subprocess.Popen[bytes]) -> None:
+    """Ends the rank, with time to unwire as much memory as this machine has."""
+    rank.terminate()
+    rank.send_signal(signal.SIGCONT)
+    try:
+        rank.wait(exit_grace_seconds(total_memory_bytes()))
+    except subprocess.TimeoutExpired:
+        rank.kill()
 
 
 def _watch(

@@ -47,7 +47,10 @@ class Surroundings:
     tenant: Tenancy
     sharing: SharingSettings = field(default_factory=SharingSettings)
     read_vitals: Callable[[], Vitals] = Vitals
-    clock: Callable[[], float] = time.time
+    clock: Callable[[], float] = time.monotonic
+    """Counts only time awake, and so serves every timeout."""
+    wall_clock: Callable[[], float] = time.time
+    """Orders the needs in the ledger, which other processes read."""
     disk: Disk | None = None
     release_freed_memory: Callable[[], None] = lambda: None
 
@@ -73,6 +76,7 @@ class ElasticEngine:
         self._oldest: Sequence | None = None
         self._hopeless_since: float | None = None
         self._is_blocked = self._has_announced_wait = self._is_at_rest = False
+        self._has_announced_pressure = False
         self.must_unload = False
         """Set once it should exit. It has then begun none of its open requests."""
 
@@ -93,11 +97,14 @@ class ElasticEngine:
     def _awaits_disk(self) -> bool:
         return self._tier is not None and self._tier.is_awaited
 
-    def add(self, request_id: int, request: Request, arrived_at: float | None = None) -> None:
+    def add(
+        self, request_id: int, request: Request, arrived_at: float | None = None, waited_seconds: float = 0
+    ) -> None:
         now = self._around.clock()
         if not self.busy:
             self._stepped_at = now
-        self._scheduler.add(request_id, request, now if arrived_at is None else arrived_at)
+        arrived_at = self._around.wall_clock() if arrived_at is None else arrived_at
+        self._scheduler.add(request_id, request, arrived_at, queued_at=now - waited_seconds)
         self._next_review_at = 0
 
     def cancel(self, request_id: int) -> None:
@@ -122,8 +129,7 @@ class ElasticEngine:
 
     def advance(self) -> list[Event]:
         now = self._around.clock()
-        # The second test allows for a clock that is set back.
-        is_due = not now < self._next_review_at <= now + _WORKING_SECONDS
+        is_due = now >= self._next_review_at
         events = self._review(now) if is_due or self.pause_seconds > POLL_SECONDS else []
         if self._tier and self._tier.work(is_idle=not self.busy or self._is_blocked):
             self._stepped_at = now
@@ -143,10 +149,10 @@ class ElasticEngine:
 
     def _review(self, now: float) -> list[Event]:
         self._next_review_at = now + _WORKING_SECONDS
-        if not now < self._next_vitals_at <= now + _VITALS_SECONDS:
+        if now >= self._next_vitals_at:
             self._next_vitals_at = now + _VITALS_SECONDS
             self._note_vitals(self._around.read_vitals(), now)
-        self._publish_needs(now)
+        self._publish_needs()
         share = self._tenant.share
         self._scheduler.admissible_tokens = 0 if share.must_unload else self._tokens(share.room_bytes)
         events = self._give_up(now) + self._shrink(now)
@@ -170,8 +176,16 @@ class ElasticEngine:
         is_busy = vitals.cores_busy or any(entry.demand_bytes for entry in others)
         self._guard.note_vitals(replace(vitals, cores_busy=is_busy), now)
         self._tenant.note_spare(spare_bytes(vitals))
+        if not vitals.under_pressure:
+            self._has_announced_pressure = False
+        elif self.stats().waiting and not self._has_announced_pressure:
+            self._has_announced_pressure = True
+            logger.warning(
+                "The system is short of memory, so the KV pool does not grow and requests may run one at a "
+                "time. Close other programs to run more at once."
+            )
 
-    def _publish_needs(self, now: float) -> None:
+    def _publish_needs(self) -> None:
         share = self._tenant.share
         sequences = [each for each in self._scheduler.sequences if each.has_begun or not share.must_unload]
         batch = sequences[: self._limits.max_num_seqs]
@@ -191,10 +205,10 @@ class ElasticEngine:
             floor_bytes=max(map(soon, leading), default=0) * self._page_bytes,
             demand_bytes=min(sum(map(soon, batch)), self._pool.capacity_pages) * self._page_bytes,
             promised_bytes=self._pages(max(map(promised, batch), default=0)) * self._page_bytes,
-            since=self._seniority(now),
+            since=self._seniority(),
         )
 
-    def _seniority(self, now: float) -> float:
+    def _seniority(self) -> float:
         """When its oldest request became the oldest, so that a long queue does not buy turn after turn."""
         oldest = next(iter(self._scheduler.sequences), None)
         if oldest is None:
@@ -203,7 +217,7 @@ class ElasticEngine:
             # A model that would have to load again keeps its place for all its older requests.
             since = oldest.arrived_at
         else:
-            since = self._tenant.entry.since if oldest is self._oldest else now
+            since = self._tenant.entry.since if oldest is self._oldest else self._around.wall_clock()
         self._oldest = oldest
         return since
 
@@ -249,7 +263,7 @@ class ElasticEngine:
         self._hopeless_since = (self._hopeless_since or now) if too_long else None
         reasons = {}
         for sequence in self._scheduler.sequences:
-            if now - (self._stepped_at if sequence.has_begun else sequence.arrived_at) > patience_seconds:
+            if now - (self._stepped_at if sequence.has_begun else sequence.queued_at) > patience_seconds:
                 running = self._scheduler.stats().running
                 reasons[sequence.id] = (
                     f"This request's turn did not come within {patience_seconds:g} s (--queue-timeout), "

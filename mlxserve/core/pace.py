@@ -11,6 +11,8 @@ _DECODE_FACTOR = 2
 _DECODE_WEIGHT = 0.25
 LEAST_CHUNK_TOKENS = 16
 """Shorter chunks are hardly quicker, since every step reads the weights."""
+UNMEASURED_STEP_TOKENS = 64
+"""What a step reads until one has been timed. Two are launched by then, and a GPU may read 30 a second."""
 
 
 class Pace:
@@ -31,6 +33,9 @@ class Pace:
         return math.sqrt(depth * depth + 2 * self._even_depth_tokens * max(work, 0)) - depth
 
     def allowed_work(self, is_streaming: bool) -> float:
+        """Returns how much of the prompts the next step may read."""
+        if self._step_seconds is not None and self._seconds_per_work is None:
+            return self.work(0, UNMEASURED_STEP_TOKENS)
         if not self._seconds_per_work:
             return math.inf
         return self._allowed_seconds(is_streaming) / self._seconds_per_work

@@ -58,13 +58,13 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._sequences)
 
-    def add(self, sequence_id: int, request: Request, arrived_at: float = 0) -> None:
+    def add(self, sequence_id: int, request: Request, arrived_at: float = 0, queued_at: float = 0) -> None:
         if not 0 < len(request.prompt) < self._limits.max_model_len or request.max_tokens < 1:
             raise ValueError(
                 f"a prompt of {len(request.prompt)} tokens with max_tokens {request.max_tokens} "
                 f"cannot run in a context of {self._limits.max_model_len}"
             )
-        sequence = Sequence(sequence_id, request, self._limits.max_model_len, arrived_at)
+        sequence = Sequence(sequence_id, request, self._limits.max_model_len, arrived_at, queued_at)
         self._sequences[sequence_id] = sequence
         self._waiting.append(sequence)
 

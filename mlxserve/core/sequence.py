@@ -10,8 +10,17 @@ class Sequence:
     "Computed" includes steps that are launched and not yet collected, since later steps run after them.
     """
 
-    def __init__(self, sequence_id: int, request: Request, max_model_len: int, arrived_at: float) -> None:
+    def __init__(
+        self,
+        sequence_id: int,
+        request: Request,
+        max_model_len: int,
+        arrived_at: float = 0,
+        queued_at: float = 0,
+    ) -> None:
         self.arrived_at = arrived_at
+        self.queued_at = queued_at
+        """On a clock that stops while the machine sleeps, unlike the other two."""
         self.admitted_at = 0.0
         self.id = sequence_id
         self.request = request

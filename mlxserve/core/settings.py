@@ -11,6 +11,8 @@ KvCacheDType = Literal["auto", "int8"]
 AttentionPath = Literal["auto", "kernel", "gather"]
 Speculation = Literal["off", "ngram"]
 PAGE_SIZES = (16, 32, 64, 128, 256)
+GPU_STEP_TOKENS = 2048
+"""The most tokens in a step on a GPU, unless the user says otherwise."""
 
 
 @dataclass(frozen=True)

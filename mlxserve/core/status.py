@@ -49,6 +49,7 @@ class EngineInfo:
     runner: tuple[str, ...] = ()
     """Which one serves the model and what that costs, as lines of the start-up summary."""
     disk_cache: str = ""
+    is_gpu: bool = False
 
     @property
     def kv_capacity_bytes(self) -> int:

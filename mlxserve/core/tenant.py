@@ -44,12 +44,19 @@ class Tenancy(Protocol):
 class Tenant:
     """With no ledger, or one that cannot be written, it has the budget to itself."""
 
-    def __init__(self, ledger: Ledger | None, entry: Entry, clock: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self,
+        ledger: Ledger | None,
+        entry: Entry,
+        clock: Callable[[], float] = time.monotonic,
+        wall_clock: Callable[[], float] = time.time,
+    ) -> None:
+        """`clock` counts only time awake, for timeouts. `wall_clock` dates a need for other processes."""
         self.membership = Membership(ledger) if ledger else None
         self.entry = replace(entry, id=self.membership.id if self.membership else "alone")
         self._affordable_bytes = UNLIMITED_BYTES
         self._ledger = ledger
-        self._clock = clock
+        self._clock, self._wall_clock = clock, wall_clock
         self._unreadable_since: dict[str, float] = {}
         self._is_unwritable = self._limit_binds_others = False
         self.snapshot = self._exchange()
@@ -66,7 +73,7 @@ class Tenant:
         """Ask for this much fixed memory, with room for a pool of `floor_bytes`. Repeat until it is True."""
         is_held = size_bytes <= self.entry.fixed_bytes
         if not is_held:
-            since = self.entry.since or self._clock()
+            since = self.entry.since or self._wall_clock()
             share = self.update(fixed_wanted_bytes=size_bytes, floor_bytes=floor_bytes, since=since)
             is_held = share.has_turn and self._claim(fixed_bytes=size_bytes)
         if is_held:

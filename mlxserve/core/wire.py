@@ -26,6 +26,8 @@ class Add:
     request: Request
     arrived_at: float
     """Seconds since 1970. It sets the engine's place in the line for memory."""
+    waited_seconds: float = 0
+    """The time awake that it has already spent in the queue."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +68,13 @@ class Stepping:
 
 
 @dataclass(frozen=True, slots=True)
+class Wiring:
+    """The engine is about to have this much memory wired, which takes time now and again at its exit."""
+
+    size_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class Fatal:
     """The engine's last words."""
 
@@ -78,7 +87,7 @@ class Unloading:
 
 
 ToEngine = EngineSettings | DescribeDevice | Add | Cancel | Ping
-FromEngine = DeviceInfo | Progress | Log | EngineInfo | Report | Stepping | Fatal | Unloading
+FromEngine = DeviceInfo | Progress | Log | EngineInfo | Report | Stepping | Wiring | Fatal | Unloading
 
 
 def encode(message: ToEngine | FromEngine) -> bytes:

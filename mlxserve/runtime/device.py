@@ -1,6 +1,7 @@
 """The seam between the engine and the machine. Every call that only works on a Mac is in MacDevice."""
 
 import platform
+from collections.abc import Callable
 from typing import Protocol
 
 import mlx.core as mx
@@ -26,9 +27,14 @@ class Device(Protocol):
     def wire(self) -> None:
         """Wire what is allocated now. Call it with only long-lived buffers alive."""
 
+    def unwire(self) -> None:
+        """Unwire everything for good, because the process is about to end. Any thread may call it."""
+
 
 class MacDevice:
-    def __init__(self) -> None:
+    def __init__(self, before_wiring: Callable[[int], None]) -> None:
+        """`before_wiring` is told each new wired limit, in bytes."""
+        self._before_wiring = before_wiring
         details = mx.device_info()
         self.info = DeviceInfo(
             name=str(details["device_name"]),
@@ -37,18 +43,31 @@ class MacDevice:
             max_buffer_bytes=int(details["max_buffer_length"]),
             memory_bytes=int(details["memory_size"]),
         )
+        self._wired_limit_bytes = 0
+        self._is_ending = False
 
     @property
     def cannot_wire(self) -> str | None:
         return None if (macos_version() or 0) >= _FIRST_MACOS_THAT_WIRES else "that needs macOS 15"
 
     def wire(self) -> None:
-        # Wiring short-lived buffers is tied to kernel panics, so the limit leaves them no room. MLX
-        # reconsiders which buffers are wired only when the limit changes, hence the trip through zero.
+        # Wiring short-lived buffers is tied to kernel panics, so the limit leaves them only the slack.
         mx.synchronize()
         mx.clear_cache()
-        mx.set_wired_limit(0)
-        mx.set_wired_limit(min(mx.get_active_memory() + _WIRING_SLACK_BYTES, self.info.limit_bytes))
+        limit_bytes = min(mx.get_active_memory() + _WIRING_SLACK_BYTES, self.info.limit_bytes)
+        # MLX looks for unwired buffers only when the limit changes. It keeps those that still fit.
+        if limit_bytes == self._wired_limit_bytes:
+            limit_bytes -= 1
+        self._before_wiring(limit_bytes)
+        if not self._is_ending:
+            self._wired_limit_bytes = limit_bytes
+            mx.set_wired_limit(limit_bytes)
+
+    def unwire(self) -> None:
+        self._is_ending = True
+        if self._wired_limit_bytes:
+            mx.set_wired_limit(0)
+            mx.clear_cache()
 
 
 class CpuDevice:
@@ -62,6 +81,9 @@ class CpuDevice:
     def wire(self) -> None:
         raise RuntimeError("only a GPU's memory can be wired")
 
+    def unwire(self) -> None:
+        """Nothing is ever wired here."""
 
-def detect_device() -> Device:
-    return MacDevice() if mx.metal.is_available() else CpuDevice()
+
+def detect_device(before_wiring: Callable[[int], None] = lambda size_bytes: None) -> Device:
+    return MacDevice(before_wiring) if mx.metal.is_available() else CpuDevice()

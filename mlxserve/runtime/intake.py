@@ -55,7 +55,7 @@ class Intake:
 
     def _add(self, message: wire.Add) -> list[Event]:
         try:
-            self._engine.add(message.request_id, message.request, message.arrived_at)
+            self._engine.add(message.request_id, message.request, message.arrived_at, message.waited_seconds)
         except ValueError as error:
             return [(message.request_id, Failure(str(error)))]
         return []

@@ -19,6 +19,7 @@ from mlxserve.runtime.device import detect_device
 from mlxserve.runtime.grammar import Grammars
 from mlxserve.runtime.intake import Intake
 from mlxserve.runtime.startup import start_engine
+from mlxserve.runtime.unwiring import unwire_at_exit
 
 _HANDOVER_SECONDS = 1.0
 _COMPILING_SECONDS = 0.005
@@ -61,10 +62,11 @@ def serve(engine: ElasticEngine, intake: Intake, channel: Channel) -> None:
 
 def run(channel: Channel) -> None:
     (order,) = channel.receive(None)
-    device = detect_device()
+    device = detect_device(lambda size_bytes: channel.send(wire.Wiring(size_bytes)))
     if not isinstance(order, EngineSettings):
         channel.send(device.info)
         return
+    unwire_at_exit(device)
     if order.ranks is None:
         _run_engine(channel, *start_engine(order, device, channel.send))
         return

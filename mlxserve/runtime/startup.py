@@ -89,6 +89,7 @@ def start_engine(
         pid=os.getpid(),
         backend=served.backend,
         device=device.info.name,
+        is_gpu=device.info.is_gpu,
         runner=served.runner,
         disk_cache=describe_disk(settings),
         notes=notes,

@@ -2,20 +2,21 @@
 
 import math
 import signal
-import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from mlxserve.core.ranks import GROUP_LOST, RankSettings
-from mlxserve.system import is_under_pressure
+from mlxserve.system import is_under_pressure, macos_version
 
 # The words of Python, NumPy and C++, of MLX's allocators, and of Metal.
 _OUT_OF_MEMORY = ("MemoryError", "bad_alloc", "malloc]", "Insufficient Memory", "ErrorOutOfMemory")
 _SENT_BY_OTHERS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 # Metal discards every program's work when one of them faults.
 _ANOTHERS_FAULT = "InnocentVictim"
+# macOS ends GPU work that holds up the display.
+_HELD_UP_DISPLAY = "Interactivity"
 _CAUSE_CHARS = 400
 # A large process takes seconds to give back its memory, and only then is seen to have ended.
 _RECENT_SECONDS = 15
@@ -30,6 +31,11 @@ class Death:
     lacked_memory: bool = False
     is_stall: bool = False
     names_rank: bool = False
+
+    @property
+    def step_was_too_long(self) -> bool:
+        """Whether macOS ended a step for its length, which is our choice and no request's fault."""
+        return _HELD_UP_DISPLAY in self.cause
 
     def in_group(self, ranks: RankSettings | None) -> Self:
         """The engine process is itself the first of the ranks."""
@@ -67,10 +73,11 @@ class MemoryWitness:
     def __init__(self) -> None:
         self._kills = _kills_for_memory()
         self._seen_at = -math.inf
+        self._is_mac = macos_version() is not None
 
     def look(self) -> None:
         before, self._kills = self._kills, _kills_for_memory()
-        if self._kills > before or (sys.platform == "darwin" and is_under_pressure()):
+        if self._kills > before or (self._is_mac and is_under_pressure()):
             self._seen_at = time.monotonic()
 
     def ran_short(self) -> bool:

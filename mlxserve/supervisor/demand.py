@@ -154,10 +154,13 @@ class Demand:
             self._fail(ticket, EngineUnavailableError(message))
             return
         # One that has had its turn must not be refused for having waited since it arrived.
-        since = time.time() if ticket.generated or ticket.crashes else ticket.arrived_at
+        if ticket.generated or ticket.crashes:
+            since, waited_seconds = time.time(), 0.0
+        else:
+            since, waited_seconds = ticket.arrived_at, time.monotonic() - ticket.queued_at
         ticket.sent_as = next(self._ids)
         self._sent[ticket.sent_as] = ticket
-        self._send(wire.Add(ticket.sent_as, ticket.remainder(), since))
+        self._send(wire.Add(ticket.sent_as, ticket.remainder(), since, waited_seconds))
 
     def _offer_all(self) -> None:
         if suspect := self._suspects.on_trial:

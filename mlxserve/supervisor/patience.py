@@ -9,7 +9,7 @@ class Patience:
     unhealthy_seconds: float = 10
     """This and the next two are the least times without a step. They grow for an engine with slow steps."""
     frozen_seconds: float = 20
-    """Until it is killed, if it leaves a free processor unused."""
+    """Until it is killed, if it runs on the CPU and leaves a free processor unused."""
     spinning_seconds: float = 60
     """Until it is killed otherwise."""
     dead_seconds: float = 300
@@ -29,4 +29,6 @@ class Patience:
     """How long a reply is kept for a client that does not read."""
     idle_seconds: float = math.inf
     """How long a model that loads on demand stays without a request."""
+    awake_seconds: float = 120
+    """How long after a request or a load the Mac is still kept awake, since agents pause between turns."""
     max_open_sequences: int = 4096

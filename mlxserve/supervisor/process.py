@@ -6,32 +6,44 @@ import os
 import signal
 import socket
 import sys
+import time
 from collections import deque
 from collections.abc import AsyncIterator
 from typing import Self
 
 from mlxserve.core import wire
 from mlxserve.core.errors import UserError
+from mlxserve.core.shutdown import exit_grace_seconds
 from mlxserve.core.status import DeviceInfo
-from mlxserve.core.units import KIB
+from mlxserve.core.units import KIB, MIB
 from mlxserve.supervisor.death import Death, MemoryWitness, diagnose
-from mlxserve.supervisor.reaper import start_reaper
+from mlxserve.supervisor.reaper import Reaper
 from mlxserve.supervisor.silence import Activity, activity_of
 
 _READ_BYTES = 256 * KIB
 _EXIT_SECONDS = 2
 _LAST_WRITES_SECONDS = 5
 _DESCRIBE_SECONDS = 120
-# OpenBLAS's idle threads spin, and would take the cores from our kernels.
-# On an M5, MLX would multiply float32 matrices as TF32, which has the precision of float16.
-ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "MLX_ENABLE_TF32": "0"}
+_EXIT_CHECK_SECONDS = 0.05
+# A busy engine reads one buffer a step, and macOS's default of 8 KiB holds under 3,000 tokens.
+_SOCKET_BUFFER_BYTES = MIB
+ENVIRONMENT = {
+    # OpenBLAS's idle threads spin, and would take the cores from our kernels.
+    "OPENBLAS_NUM_THREADS": "1",
+    # On an M5, MLX would multiply float32 matrices as TF32, which has the precision of float16.
+    "MLX_ENABLE_TF32": "0",
+    # Recent versions of macOS unwire an idle GPU's memory after a second, unless MLX keeps asking for it.
+    "MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS": "500",
+    # While the display is on, macOS kills GPU work that it cannot interrupt soon enough.
+    "AGX_RELAX_CDM_CTXSTORE_TIMEOUT": "1",
+}
 
 
 class EngineProcess:
     def __init__(
         self,
         process: asyncio.subprocess.Process,
-        reaper: asyncio.subprocess.Process,
+        reaper: Reaper,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
     ) -> None:
@@ -40,12 +52,17 @@ class EngineProcess:
         self._reader = reader
         self._writer = writer
         self._memory = MemoryWitness()
+        self._wired_bytes = 0
+        """The most that it may have wired so far."""
         self._last_output: deque[str] = deque(maxlen=40)
         self._output_task = asyncio.create_task(self._keep_output())
 
     @classmethod
     async def spawn(cls, order: wire.ToEngine) -> Self:
         ours, theirs = socket.socketpair()
+        for end in (ours, theirs):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SOCKET_BUFFER_BYTES)
         with theirs:
             # -P keeps the working folder off the import path. Its own group keeps Ctrl-C from it.
             process = await asyncio.create_subprocess_exec(
@@ -57,7 +74,8 @@ class EngineProcess:
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )
-        engine = cls(process, await start_reaper(process.pid), *await asyncio.open_unix_connection(sock=ours))
+        reaper = await Reaper.start(process.pid, exit_grace_seconds(0))
+        engine = cls(process, reaper, *await asyncio.open_unix_connection(sock=ours))
         engine.send(order)
         return engine
 
@@ -71,6 +89,9 @@ class EngineProcess:
         with contextlib.suppress(ConnectionError):
             while data := await self._reader.read(_READ_BYTES):
                 for message in decoder.feed(data):
+                    if isinstance(message, wire.Wiring):
+                        self._wired_bytes = max(self._wired_bytes, message.size_bytes)
+                        self._reaper.extend_grace(exit_grace_seconds(self._wired_bytes))
                     yield message
 
     async def explain_exit(self) -> Death:
@@ -90,20 +111,37 @@ class EngineProcess:
         return activity_of(self._process.pid)
 
     async def close(self, gently: bool = False) -> None:
-        """Ends it and its children. Closing the socket `gently` lets it finish writing its disk cache."""
+        """Ends the engine and its children, with time to unwire their memory.
+
+        Closing the socket `gently` first lets it finish writing its disk cache.
+        """
         self._writer.transport.abort()
         try:
             if gently:
                 await self._wait(_LAST_WRITES_SECONDS)
+            self._signal(signal.SIGTERM)
+            self._signal(signal.SIGCONT)
+            deadline = time.monotonic() + exit_grace_seconds(self._wired_bytes)
+            # Ranks on this machine are in its group, and unwire too.
+            while self._wired_bytes and self._signal(0) and time.monotonic() < deadline:
+                await asyncio.sleep(_EXIT_CHECK_SECONDS)
+        except asyncio.CancelledError:
+            self._reaper.take_over()
+            raise
         finally:
-            # Children may outlive it, and its number is not reused while they keep the group.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            with contextlib.suppress(ProcessLookupError):
-                self._reaper.kill()
-            await self._wait(_EXIT_SECONDS)
-            await self._reaper.wait()
             self._output_task.cancel()
+        self._signal(signal.SIGKILL)
+        await self._reaper.dismiss()
+        await self._wait(_EXIT_SECONDS)
+
+    def _signal(self, number: int) -> bool:
+        """Signals the engine's process group, and returns whether anything is left in it."""
+        # Children may outlive the engine, and its number is not reused while they keep the group.
+        try:
+            os.killpg(self._process.pid, number)
+        except (ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies
+            return False
+        return True
 
     async def _wait(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):

@@ -1,8 +1,8 @@
-"""The smaller budget of an engine whose predecessor ran out of memory."""
+"""The smaller settings of an engine whose predecessor ran out of memory, or took too long over a step."""
 
 from dataclasses import replace
 
-from mlxserve.core.settings import EngineSettings
+from mlxserve.core.settings import GPU_STEP_TOKENS, EngineSettings
 from mlxserve.core.status import EngineInfo
 from mlxserve.core.units import ceil_div
 
@@ -23,10 +23,24 @@ def smaller_budget(settings: EngineSettings, info: EngineInfo, held_tokens: int)
     else:
         tokens = max(tokens, info.max_model_len)
     pool_bytes = ceil_div(tokens, info.page_tokens) * info.page_tokens * info.kv_bytes_per_token
-    step_tokens = min(max(info.max_step_tokens // 2, _LEAST_STEP_TOKENS), info.max_step_tokens)
+    settings = replace(settings, memory=replace(settings.memory, kv_bytes=pool_bytes))
+    return _with_half_the_tokens(settings, info.max_step_tokens)
+
+
+def shorter_steps(settings: EngineSettings, info: EngineInfo | None) -> EngineSettings:
+    """Halves a step's tokens and its time, since either may be the bound that holds.
+
+    `info` is None if no engine has loaded yet.
+    """
+    step_tokens = settings.max_step_tokens or (info.max_step_tokens if info else GPU_STEP_TOKENS)
+    step_seconds = settings.step_seconds and settings.step_seconds / 2
+    return _with_half_the_tokens(replace(settings, step_seconds=step_seconds), step_tokens)
+
+
+def _with_half_the_tokens(settings: EngineSettings, step_tokens: int) -> EngineSettings:
+    step_tokens = min(max(step_tokens // 2, _LEAST_STEP_TOKENS), step_tokens)
     return replace(
         settings,
-        memory=replace(settings.memory, kv_bytes=pool_bytes),
         max_step_tokens=step_tokens or None,
         max_num_seqs=min(settings.max_num_seqs, step_tokens or settings.max_num_seqs),
     )

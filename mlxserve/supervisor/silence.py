@@ -14,6 +14,8 @@ _WORKING_SHARE = 0.01
 _CROWD_PER_CORE = 3
 # How many times its slowest step an engine may take before it is unhealthy, frozen and spinning.
 _UNHEALTHY_STEPS, _FROZEN_STEPS, _SPINNING_STEPS = 2, 4, 10
+# llama.cpp's users measured about this for wiring memory that macOS had unwired.
+_WIRED_BYTES_PER_SECOND = 50 * 10**9
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,16 @@ class Silence:
         self._slowest_seconds = slowest_seconds
         self._checked_at = self._heard_at = time.monotonic()
         self._first: tuple[float, Activity] | None = None
+        self.is_gpu = False
+        """An engine that waits for its GPU uses no processor time, so that says nothing about it."""
 
     @property
     def is_unhealthy(self) -> bool:
         return self.seconds > self._limit(self._patience.unhealthy_seconds, _UNHEALTHY_STEPS)
+
+    def allow_for_wiring(self, size_bytes: int) -> None:
+        """Counts the wiring of this much memory as a slow step, since any step may have to wait for it."""
+        self._slowest_seconds = max(self._slowest_seconds, size_bytes / _WIRED_BYTES_PER_SECOND)
 
     def end(self, was_step: bool = False) -> None:
         if was_step:
@@ -67,7 +75,7 @@ class Silence:
             return Death(f"it was suspended for {self.seconds:.0f} s", is_from_outside=True)
         if is_loading:  # it may be waiting for a child, or for a disk
             limit_seconds = patience.dead_seconds
-        elif works or activity.is_crowded:
+        elif works or activity.is_crowded or self.is_gpu:
             limit_seconds = self._limit(patience.spinning_seconds, _SPINNING_STEPS)
         else:
             limit_seconds = self._limit(patience.frozen_seconds, _FROZEN_STEPS)

@@ -12,18 +12,21 @@ from mlxserve.core.request import Output, Request
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import EngineInfo, EngineStats
 from mlxserve.core.units import format_size
+from mlxserve.power import StayAwake
 from mlxserve.supervisor.client import State
 from mlxserve.supervisor.death import Death
 from mlxserve.supervisor.demand import Demand
 from mlxserve.supervisor.patience import Patience
 from mlxserve.supervisor.process import EngineProcess
-from mlxserve.supervisor.retreat import smaller_budget
+from mlxserve.supervisor.retreat import shorter_steps, smaller_budget
 from mlxserve.supervisor.silence import CHECK_EVERY_SECONDS, Silence
 
 logger = logging.getLogger(__name__)
 
 _STOPPING = "The server is shutting down."
 _DRAIN_CHECK_SECONDS = 0.05
+# Each failed start may use up one of the few protection domains of an RDMA device, until a reboot.
+_MAX_JACCL_FAILURES = 3
 
 
 class Supervisor:
@@ -45,6 +48,9 @@ class Supervisor:
         """Until then, requests wait for an outage to end."""
         self._last_death: Death | None = None
         self._restarts = 0
+        self._failed_starts = 0
+        """In a row."""
+        self._awake = StayAwake()
         self._delay_seconds = self._load_seconds = self._ready_at = 0.0
 
     @property
@@ -54,21 +60,26 @@ class Supervisor:
         return replace(stats, waiting=stats.waiting + held_back, restarts_total=self._restarts)
 
     async def run(self, on_progress: Callable[[wire.Progress], None], on_ready: Callable[[], None]) -> None:
-        """Until cancelled. Raises UserError only if a pinned model cannot load for the first time."""
+        """Until cancelled. Raises UserError if a pinned model's first load fails, or JACCL keeps failing."""
         try:
             while True:
                 if self.on_demand:
+                    self._awake.release()
                     await self._demand.wait()
                 try:
-                    if await self._run_engine(on_progress, on_ready):
-                        await self._back_off()
+                    with self._awake:
+                        death = await self._run_engine(on_progress, on_ready)
+                    must_back_off = death is not None
                 except UserError as error:
                     if not self.on_demand and self.info is None:
                         raise UserError(f"{self.prefix}{error}") from None
                     self._note_failed_load(str(error))
-                    if not self.on_demand:
-                        await self._back_off()
+                    must_back_off = not self.on_demand
+                self._stop_if_jaccl_keeps_failing()
+                if must_back_off:
+                    await self._back_off()
         finally:
+            self._awake.release()
             self._is_stopping = True
             self._demand.fail_all(_STOPPING)
 
@@ -102,6 +113,7 @@ class Supervisor:
 
     async def generate(self, request: Request, arrived_at: float) -> AsyncGenerator[Output, None]:
         self.admit(1)
+        self._awake.hold()
         with self._demand.open(request, arrived_at) as ticket:
             while output := await self._demand.next(ticket):
                 if output.finish_reason:
@@ -122,6 +134,7 @@ class Supervisor:
         had_stalled = self._last_death and self._last_death.is_stall
         self._silence = Silence(self._patience, self._silence.seconds if had_stalled else 0)
         self.state, self._stats = "loading", EngineStats()
+        self._failed_starts += 1  # until it is ready
         sharing = replace(self._settings.sharing, needed_since=self._demand.oldest_arrival)
         process = await EngineProcess.spawn(replace(self._settings, sharing=sharing))
         reading = asyncio.create_task(self._read(process, on_progress, on_ready))
@@ -146,6 +159,8 @@ class Supervisor:
                 self._demand.fail_all(self._outage)
             if death := self._check_silence(process):
                 return death
+            if self.state == "ready" and self._demand.idle_seconds > self._patience.awake_seconds:
+                self._awake.release()
             if self.state == "ready" and self._demand.idle_seconds > self._patience.idle_seconds:
                 self._note_unloaded(f"after {self._patience.idle_seconds:g} s without a request")
                 return None
@@ -181,6 +196,8 @@ class Supervisor:
                     self._demand.deliver(events)
                 case wire.Stepping():
                     self._demand.note_stepping(message.request_ids)
+                case wire.Wiring():
+                    self._silence.allow_for_wiring(message.size_bytes)
                 case wire.Progress():
                     self._silence.end()
                     on_progress(replace(message, label=self.prefix + message.label))
@@ -201,6 +218,7 @@ class Supervisor:
             self._log(logging.INFO, f"The engine is back. Requests to resume: {len(self._demand)}.")
         self.info, self.state, self._outage = info, "ready", None
         self._load_seconds, self._ready_at = load_seconds, time.monotonic()
+        self._failed_starts, self._silence.is_gpu = 0, info.is_gpu
         self._silence.end()
 
     def _note_unloaded(self, reason: str) -> None:
@@ -224,22 +242,30 @@ class Supervisor:
 
     def _mourn(self, death: Death, last_output: str) -> None:
         death = death.in_group(self._settings.ranks)
-        if self.state == "loading" and not (death.is_from_outside and self.info):
+        is_mended = death.step_was_too_long and self._shorten_steps()
+        if self.state == "loading" and not (is_mended or (death.is_from_outside and self.info)):
             self._log(logging.DEBUG, f"The engine's last output:\n{last_output}")
+            advice = "Close other programs, or try --quantize 4 or a smaller model. " * death.lacked_memory
             raise UserError(
-                f"The engine failed to start: {death.cause}. If memory is short, try --quantize 4 or a "
-                "smaller model; MLXSERVE_DEBUG=1 shows the details."
+                f"The engine failed to start: {death.cause}. {advice}MLXSERVE_DEBUG=1 shows the details."
             )
         self._log(logging.ERROR, f"The engine stopped: {death.cause}.\n{last_output}")
-        has_culprit = not death.is_from_outside and self._demand.blame(death.cause)
+        has_culprit = not (death.is_from_outside or death.step_was_too_long) and self._demand.blame(
+            death.cause
+        )
         if has_culprit:
             self._log(logging.ERROR, "One request has now stopped the engine twice, and is refused.")
+        elif death.step_was_too_long and not is_mended:
+            self._demand.fail_all(
+                "macOS ended even the shortest steps, because they held up the display. Let the display "
+                "sleep, or close other programs that use the GPU, and try again."
+            )
         elif death.lacked_memory and self.info:
             self._retreat(self.info)
         is_stable = (
             self.state == "ready" and time.monotonic() - self._ready_at > self._patience.stable_seconds
         )
-        if has_culprit or is_stable:
+        if has_culprit or is_stable or is_mended:
             self._delay_seconds = 0
         self.state, self._last_death = "loading", death
         self._restarts += 1
@@ -253,6 +279,28 @@ class Supervisor:
             f"{format_size(smaller.memory.kv_bytes or 0)}, and a step has at most {smaller.max_step_tokens} "
             "tokens. Close other programs, or lower --memory-limit.",
         )
+
+    def _shorten_steps(self) -> bool:
+        """Halves the next engine's steps. Returns False if they were already as short as they can be."""
+        shorter = shorter_steps(self._settings, self.info)
+        if shorter.max_step_tokens == self._settings.max_step_tokens:
+            return False
+        self._settings = shorter
+        self._log(
+            logging.WARNING,
+            "macOS ended a step that held up the display, so until the server is restarted steps are half as "
+            f"long, with at most {shorter.max_step_tokens} tokens (--max-num-batched-tokens).",
+        )
+        return True
+
+    def _stop_if_jaccl_keeps_failing(self) -> None:
+        ranks = self._settings.ranks
+        if ranks and ranks.backend != "ring" and self._failed_starts >= _MAX_JACCL_FAILURES:
+            raise UserError(
+                f"{self.prefix}The ranks failed to start {self._failed_starts} times in a row. The server "
+                "stops, because failed starts of JACCL can use up an RDMA device until its Mac is rebooted. "
+                "Mend the cause in the log, and start it again."
+            )
 
     async def _back_off(self) -> None:
         patience, seconds = self._patience, self._delay_seconds

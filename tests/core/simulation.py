@@ -70,7 +70,9 @@ class Instance:
             since=since,
             unloadable=self.model.unloadable,
         )
-        self.tenant = Tenant(Ledger(machine.home, machine.stopped.__contains__), entry, machine.clock)
+        self.tenant = Tenant(
+            Ledger(machine.home, machine.stopped.__contains__), entry, machine.clock, machine.clock
+        )
         self.wake_at = machine.now
 
     def send(self, request):
@@ -116,10 +118,12 @@ class Instance:
         self.loads += 1
         self.runner = SimulatedRunner(model.limits.page_tokens, model.overlaps, self._spend)
         sharing = SharingSettings(queue_seconds=model.queue_seconds)
-        around = Surroundings(self.tenant, sharing, lambda: self.machine.vitals(), self.machine.clock)
+        around = Surroundings(
+            self.tenant, sharing, lambda: self.machine.vitals(), self.machine.clock, self.machine.clock
+        )
         self.engine = ElasticEngine(self.runner, model.limits, model.capacity_pages, model.page_bytes, around)
         for id_, call in self.open_calls.items():
-            self.engine.add(id_, call.request, call.arrived_at)
+            self.engine.add(id_, call.request, call.arrived_at, self.machine.now - call.arrived_at)
 
     def _spend(self, step):
         """Engines share one device, so a step's time passes for all."""

@@ -145,7 +145,7 @@ def test_a_waiting_load_does_not_end_an_admitted_request(machine):
 def test_a_newcomers_impossible_limit_does_not_end_an_admitted_request(machine):
     call = machine.add("first", SMALL).send(request(300, 600))
     machine.run(1)
-    newcomer = Tenant(Ledger(machine.home), Entry(limit_bytes=400 * MIB), machine.clock)
+    newcomer = Tenant(Ledger(machine.home), Entry(limit_bytes=400 * MIB), machine.clock, machine.clock)
     with pytest.raises(UserError, match="cannot give up"):
         newcomer.wait_for_fixed(200 * MIB, MIB, 60, lambda: machine.run(0.1))
     machine.finish()

@@ -38,7 +38,7 @@ def test_one_rank_is_named_whichever_was_lost():
 
 def test_only_a_new_kill_for_memory_counts(tmp_path, monkeypatch):
     monkeypatch.setattr(death, "_VMSTAT", path := tmp_path / "vmstat")
-    monkeypatch.setattr(death.sys, "platform", "linux")
+    monkeypatch.setattr(death, "macos_version", lambda: None)
     path.write_text("pgfault 9\noom_kill 3\n")
     witness = death.MemoryWitness()
     assert not witness.ran_short()

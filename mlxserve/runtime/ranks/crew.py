@@ -56,11 +56,11 @@ class Crew:
         if self._refusal:
             raise UserError(self._refusal)
 
-    def begin_serving(self) -> None:
+    def begin_serving(self, is_gpu: bool) -> None:
         self._is_serving = True
         for peer in self._peers.values():
             peer.silence_seconds = _SILENCE_SECONDS
-        threading.Thread(target=self._watch, name="stalls", daemon=True).start()
+        threading.Thread(target=self._watch, args=(StallWatch(is_gpu),), name="stalls", daemon=True).start()
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -113,8 +113,7 @@ class Crew:
         cause = (child and child.cause_of_end()) or cause
         end_process(f"{self.ranks.label(rank)} was lost: {cause}", GROUP_LOST)
 
-    def _watch(self) -> None:
-        watch = StallWatch()
+    def _watch(self, watch: StallWatch) -> None:
         while True:
             time.sleep(BEAT_SECONDS)
             own = Heartbeat(self._collectives(), time.process_time())

@@ -65,8 +65,10 @@ class Follower:
         self._pool = KvPool(held.ops, held.spec, len(held.layers), 1, after_resize)
         self._pages: dict[int, NDArray[np.int32]] = {}
 
+    def reserve(self, pages: int) -> None:
+        self._pool.reserve(pages)
+
     def run(self, step: Run) -> None:
-        self._pool.reserve(step.pool_pages)
         for sequence_id in step.ended:
             self._pages.pop(sequence_id, None)
         spans = []
@@ -88,7 +90,6 @@ class Follower:
 
     def transfer(self, order: Transfer) -> None:
         pool = self._pool
-        pool.reserve(order.pool_pages)
         if order.direction == "read":
             self._collective.gather(pool.read_rows(order.pages))
         else:

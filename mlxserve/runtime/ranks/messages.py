@@ -80,10 +80,16 @@ class Done:
 class Run:
     """A step. Like `Step` it carries only changes, so its size does not grow with depth."""
 
-    pool_pages: int
     ended: tuple[int, ...]
     spans: tuple[tuple[int, int, int, tuple[int, ...]], ...]
     """In row order: a sequence, its first position, its number of rows, and its new pages."""
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """Grow the pool to this size, and answer with `Done`."""
+
+    pages: int
 
 
 @dataclass(frozen=True)
@@ -97,7 +103,6 @@ class Transfer:
     """Pages go to or come from rank 0's disk cache, in one collective."""
 
     direction: Literal["read", "write"]
-    pool_pages: int
     pages: tuple[int, ...]
 
 
@@ -136,7 +141,7 @@ class Grown:
 
 Message = (
     Hello | Dismissal | Heartbeat | Orders | Offer | Connect | Progress | Log | Loaded | Begin | Done
-    | Run | Shrink | Transfer | Needs | Allowance | Grow | Grown
+    | Run | Reserve | Shrink | Transfer | Needs | Allowance | Grow | Grown
 )  # fmt: skip
 _ADAPTERS: dict[bytes, TypeAdapter[Any]] = {
     kind.__name__.encode(): TypeAdapter(kind) for kind in get_args(Message)

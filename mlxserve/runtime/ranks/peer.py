@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from mlxserve.runtime.ranks.link import Link
 from mlxserve.runtime.ranks.messages import Dismissal, Heartbeat, Message
+from mlxserve.runtime.unwiring import unwire_now
 
 BEAT_SECONDS = 0.5
 # Loading holds Python's lock for longer than serving ever does.
@@ -27,7 +28,10 @@ def end_process(words: str, status: int) -> NoReturn:
         os.dup2(nowhere, 1)  # MLX's threads complain of a lost rank too
         os.dup2(nowhere, 2)
         os.write(errors, f"\n{words}\n".encode(errors="replace"))
-    os._exit(status)
+    try:
+        unwire_now()
+    finally:
+        os._exit(status)
 
 
 class Peer:

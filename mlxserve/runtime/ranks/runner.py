@@ -9,14 +9,12 @@ from mlxserve.models.sharding import JoinedLayers
 from mlxserve.ops.collective import Collective
 from mlxserve.runtime.paged_runner import PagedRunner
 from mlxserve.runtime.ranks.crew import Crew
-from mlxserve.runtime.ranks.messages import Done, Run, Shrink, Transfer
+from mlxserve.runtime.ranks.messages import Done, Reserve, Run, Shrink, Transfer
 
 
 def run_of(step: Step) -> Run:
     chunks = sorted(step.chunks, key=lambda chunk: chunk.count)  # as the paged runner lays them out
-    return Run(
-        step.pool_pages, step.ended, tuple((c.sequence_id, c.start, c.count, c.new_pages) for c in chunks)
-    )
+    return Run(step.ended, tuple((c.sequence_id, c.start, c.count, c.new_pages) for c in chunks))
 
 
 class LeadingRunner:
@@ -32,6 +30,7 @@ class LeadingRunner:
         return self._runner.overlaps
 
     def launch(self, step: Step) -> None:
+        self.store.reserve(step.pool_pages)
         with self._crew.waiting():
             self._crew.tell(run_of(step))
             self._runner.launch(step)
@@ -45,6 +44,7 @@ class LeadingRunner:
         self._crew.tell(Shrink(pages, dict(moves)))
         self._runner.shrink(pages, moves)
         self._crew.answers(Done)
+        self.store.pool_pages = min(self.store.pool_pages, pages)
 
 
 class _GatheredStore:
@@ -54,23 +54,30 @@ class _GatheredStore:
         self._own = runner.store
         self._crew = crew
         self._collective = collective
-        self._pool_pages = 0
+        self.pool_pages = 0
 
     def reserve(self, pages: int) -> None:
-        """The others hear of it with the transfer that it is for."""
-        self._pool_pages = pages
+        """Grows every rank's pool, and waits for all.
+
+        A resize can take seconds, and macOS kills the GPU work of a rank that waits that long in a sum.
+        """
+        if pages <= self.pool_pages:
+            return
+        self._crew.tell(Reserve(pages))
         with self._crew.waiting():
             self._own.reserve(pages)
+        self._crew.answers(Done)
+        self.pool_pages = pages
 
     def read(self, pages: Sequence[int]) -> list[bytes]:
         with self._crew.waiting():
-            self._crew.tell(Transfer("read", self._take_reservation(), tuple(pages)))
+            self._crew.tell(Transfer("read", tuple(pages)))
             own = np.stack([np.frombuffer(page, np.uint8) for page in self._own.read(pages)])
             return [page.tobytes() for page in self._collective.gather(own).swapaxes(0, 1)]
 
     def write(self, contents: Mapping[int, bytes]) -> None:
         with self._crew.waiting():
-            self._crew.tell(Transfer("write", self._take_reservation(), tuple(contents)))
+            self._crew.tell(Transfer("write", tuple(contents)))
             rows = np.stack([np.frombuffer(page, np.uint8) for page in contents.values()])
             rows = rows.reshape(len(contents), self._crew.ranks.size, -1)
             self._own.write({page: row[0].tobytes() for page, row in zip(contents, rows, strict=True)})
@@ -81,7 +88,3 @@ class _GatheredStore:
 
     def vacate(self, sequence_id: int) -> None:
         """Its pages are in the pools already."""
-
-    def _take_reservation(self) -> int:
-        pages, self._pool_pages = self._pool_pages, 0
-        return pages

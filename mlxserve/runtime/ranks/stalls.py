@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from mlxserve.runtime.ranks.messages import Heartbeat
 
 _LEAST_SECONDS = 15
+# A GPU's steps can be slow before any has been timed. This is below the supervisor's limit, to name the rank.
+_LEAST_GPU_SECONDS = 45
 _SLOWEST_STEPS = 4
 # On a GPU, collectives count when they are built. But ranks poll while they wait, so the stuck one rests.
 _RESTING_SHARE = 0.05
 
 
 class StallWatch:
-    def __init__(self) -> None:
+    def __init__(self, is_gpu: bool = False) -> None:
+        self._least_seconds = _LEAST_GPU_SECONDS if is_gpu else _LEAST_SECONDS
         self.seconds = 0.0
         self._slowest_seconds = 0.0
         self._marks: object = None
@@ -25,7 +28,7 @@ class StallWatch:
             self.seconds, self._marks, self._first = 0, marks, beats
             return []
         self.seconds += seconds
-        if self.seconds < max(_LEAST_SECONDS, _SLOWEST_STEPS * self._slowest_seconds):
+        if self.seconds < max(self._least_seconds, _SLOWEST_STEPS * self._slowest_seconds):
             return []
         used = [now.cpu_seconds - first.cpu_seconds for now, first in zip(beats, self._first, strict=True)]
         most_collectives = max(beat.collectives for beat in beats)

@@ -36,6 +36,7 @@ from mlxserve.runtime.ranks.link import Link, StrangerError
 from mlxserve.runtime.ranks.peer import Peer, end_process
 from mlxserve.runtime.ranks.tenants import WorkerTenant, measured_footprint
 from mlxserve.runtime.startup import after_resize_for
+from mlxserve.runtime.unwiring import unwire_at_exit
 
 _CONNECT_SECONDS, _RETRY_SECONDS = 3, 0.25
 # Longer than rank 0's, so that it is rank 0 who tells which of them was lost.
@@ -67,6 +68,7 @@ class Worker(logging.Handler):
         assert ranks is not None
         os.environ.update(ranks.environment)
         device = detect_device()
+        unwire_at_exit(device)
         settings = take_cores(_own_settings(orders, self._invitation), rank, device.info)
         checkpoint = open_checkpoint(settings.model_path)
         limit_bytes = allowed_bytes(device.info.limit_bytes, settings.memory)
@@ -117,6 +119,9 @@ class Worker(logging.Handler):
                     self.leader.send(tenant.publish(message))
                 case messages.Grow():
                     self.leader.send(tenant.grow(message))
+                case messages.Reserve():
+                    follower.reserve(message.pages)
+                    self.leader.send(messages.Done())
                 case messages.Shrink():
                     follower.shrink(message)
                     self.leader.send(messages.Done())
