@@ -2,8 +2,12 @@
 
 import json
 import math
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
 from mlxserve.checkpoint.config import parse_config
@@ -14,6 +18,9 @@ from mlxserve.core.units import MIB
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+_NUMBERED_SHARD = re.compile(
+    r"(?P<stem>model[^/]*)-(?P<number>\d{1,6})-of-(?P<count>0*[1-9]\d{0,3})\.safetensors", re.A
+)
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100 * MIB
 _ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U32": 4, "F8_E4M3": 1}
@@ -35,14 +42,68 @@ def open_safetensors(folder: Path) -> Checkpoint:
 
 
 def shard_names(folder: Path) -> list[str]:
-    """The weight files that a folder should have."""
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+    """Returns the weight files that a folder should have. Some may be missing."""
+    try:
+        files = {path.name for path in folder.iterdir() if os.path.exists(path)}
+    except OSError as error:
+        raise UserError(f"Cannot read {folder}: {error.strerror}. Check its permissions.") from None
+    return choose_shards(files, lambda: read_json(folder / INDEX_FILE), str(folder))
+
+
+def has_shards(files: Collection[str]) -> bool:
+    """Tells whether any of these files holds a model's weights, going by their names."""
+    beside_index = (name for name in files if INDEX_FILE in files and "/" not in name)
+    return (
+        SINGLE_FILE in files
+        or any(map(_NUMBERED_SHARD.fullmatch, files))
+        or any(name.endswith(".safetensors") for name in beside_index)
+    )
+
+
+def choose_shards(
+    files: Collection[str], read_index: Callable[[], Mapping[str, Any]], origin: str
+) -> list[str]:
+    """Returns the weight files of the folder or repository that holds `files`. Some may be missing.
+
+    Converters often copy the original's index beside shards of their own, so an index counts only if one of
+    its files is there. Otherwise the shards' own numbers say which belong together.
+    """
+    if SINGLE_FILE in files:
         return [SINGLE_FILE]
-    weight_map = read_json(folder / INDEX_FILE).get("weight_map")
-    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
-    if not names or not all(isinstance(name, str) and name == Path(name).name for name in names):
-        raise UserError(f"{folder / INDEX_FILE} does not map tensors to files beside it. Download it again.")
-    return sorted(set(names))
+    indexed = _indexed_shards(read_index()) if INDEX_FILE in files else []
+    if any(name in files for name in indexed):
+        return indexed
+    numbered = _numbered_sets(files)
+    complete = [names for names in numbered if all(name in files for name in names)]
+    if len(complete) > 1:
+        raise UserError(
+            f"{origin} has several sets of weights ({complete[0][0]} and {complete[1][0]}), and no index "
+            "that names one. Use a copy with only one set."
+        )
+    if INDEX_FILE in files and not indexed and not numbered:
+        raise UserError(f"{origin}/{INDEX_FILE} does not map tensors to files beside it. Download it again.")
+    return next(iter(complete or numbered), indexed or [SINGLE_FILE])
+
+
+def _indexed_shards(index: Mapping[str, Any]) -> list[str]:
+    """Leaves out files in subfolders, as mlx-lm does. They hold extras such as a vision tower."""
+    weight_map = index.get("weight_map")
+    names = weight_map.values() if isinstance(weight_map, dict) else ()
+    paths = map(PurePosixPath, {name for name in names if isinstance(name, str)})
+    return sorted({path.name for path in paths if len(path.parts) == 1})
+
+
+def _numbered_sets(files: Collection[str]) -> list[list[str]]:
+    """Returns all the names of each set of which `files` has a shard."""
+    numbers_by_set: dict[tuple[str, str], list[str]] = {}
+    for match in filter(None, map(_NUMBERED_SHARD.fullmatch, sorted(files))):
+        numbers_by_set.setdefault((match["stem"], match["count"]), []).append(match["number"])
+    sets = []
+    for (stem, count), numbers in numbers_by_set.items():
+        # gpt-oss counts from 0, up to and including the count.
+        first, digits = min(1, *map(int, numbers)), min(map(len, numbers))
+        sets.append([f"{stem}-{n:0{digits}}-of-{count}.safetensors" for n in range(first, int(count) + 1)])
+    return sets
 
 
 def read_tensor_table(folder: Path) -> dict[str, TensorEntry]:
