@@ -3,18 +3,23 @@
 models--OWNER--NAME/
     blobs/DIGEST                a file's contents; DIGEST.incomplete while it downloads
     snapshots/COMMIT/PATH       a link to a blob
-    refs/main                   a commit
+    refs/REVISION               the commit of main, of another branch or of a tag
+    refs/COMMIT                 that commit itself, if it came as a revision other than main
+    .no_exist/COMMIT/NAME       an empty file: the repository has no such file or quantisation
 """
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import constants
 
+from mlxserve.catalog.hub_name import MAIN
 from mlxserve.catalog.local import LocalModel, entries, models_in
 
 _PREFIX = "models--"
+_COMMIT = re.compile(r"[0-9a-f]{7,64}")
 
 
 @dataclass(frozen=True)
@@ -45,32 +50,65 @@ class RepoCache:
         except OSError:  # exFAT and some network drives have no links
             self.blob(digest).replace(target)
 
-    def set_main(self, commit: str) -> None:
-        if self._refs().get("main") != commit:
-            draft = self.folder / "refs" / f".main.{os.getpid()}"
-            draft.parent.mkdir(exist_ok=True)
-            draft.write_text(commit)
-            draft.replace(draft.with_name("main"))
+    def begin(self, revision: str, commit: str) -> None:
+        """Records whose snapshot is about to be filled. A revision keeps its old one until `set_ref`."""
+        self.snapshot(commit).mkdir(parents=True, exist_ok=True)
+        if revision != MAIN:
+            # A snapshot that no ref names would pass for an earlier commit of main.
+            for folder in entries(self.folder / "snapshots"):
+                if folder.name in (commit, self._refs().get(revision)):
+                    self.set_ref(folder.name, folder.name)
+        if revision not in self._refs():
+            self.set_ref(revision, commit)
 
-    def models(self) -> list[LocalModel]:
-        """The newest complete copy of each, or else the newest incomplete one."""
-        found = [model for folder in self._snapshots() for model in models_in(folder, self.repo_id, "hf")]
+    def set_ref(self, revision: str, commit: str) -> None:
+        if self._refs().get(revision) != commit:
+            ref = self.folder / "refs" / revision
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            draft = ref.with_name(f".{ref.name}.{os.getpid()}")
+            draft.write_text(commit)
+            draft.replace(ref)
+
+    def record_absent(self, commit: str, tag: str) -> None:
+        """Remembers that the hub lacks a quantisation, so that its stand-in starts without the network."""
+        folder = self.folder / ".no_exist" / commit
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / tag.upper()).touch()
+
+    def is_absent(self, model: LocalModel, tag: str) -> bool:
+        """Tells whether the commit that `model` came from is known to lack this quantisation."""
+        commit = model.path.relative_to(self.folder / "snapshots").parts[0]
+        return (self.folder / ".no_exist" / commit / tag.upper()).exists()
+
+    def revisions(self) -> list[str]:
+        """Returns main, then one name for each other snapshot: a branch or a tag, or else its commit."""
+        refs = self._refs()
+        named = sorted(name for name, commit in refs.items() if name not in (MAIN, commit))
+        of_main = {folder.name for folder in self._snapshots(MAIN)} - refs.keys()
+        commits = {folder.name for folder in entries(self.folder / "snapshots")}
+        return [MAIN, *named, *sorted(commits - of_main - {refs[name] for name in named})]
+
+    def models(self, revision: str = MAIN) -> list[LocalModel]:
+        """Returns the newest complete copy of each model of a revision, or else an incomplete one."""
+        name = self.repo_id if revision == MAIN else f"{self.repo_id}@{revision}"
+        found = [model for folder in self._snapshots(revision) for model in models_in(folder, name, "hf")]
         best: dict[str | None, LocalModel] = {}
         for model in sorted(found, key=lambda model: model.problem is not None):
             best.setdefault(model.variant.stem if model.variant else None, model)
         return sorted(best.values(), key=lambda model: model.name)
 
-    def _snapshots(self) -> list[Path]:
-        # Earlier commits count, since pulling one quantisation moves main away from the others. Other
-        # branches do not: they are other models.
-        refs = self._refs()
-        main = refs.get("main")
-        folders = [
-            folder
-            for folder in entries(self.folder / "snapshots")
-            if folder.name == main or folder.name not in refs.values()
-        ]
-        return sorted(folders, key=lambda folder: (folder.name == main, folder.lstat().st_mtime))[::-1]
+    def _snapshots(self, revision: str) -> list[Path]:
+        refs, folders = self._refs(), entries(self.folder / "snapshots")
+        commit = refs.get(revision)
+        if commit is None:
+            matches = [each for each in folders if each.name.startswith(revision)]
+            return matches if _COMMIT.fullmatch(revision) and len(matches) == 1 else []
+        current = [folder for folder in folders if folder.name == commit]
+        if revision != MAIN:
+            return current
+        # Earlier commits of main count, since pulling one quantisation moves main away from the others.
+        earlier = [folder for folder in folders if folder.name not in refs.values()]
+        return current + sorted(earlier, key=lambda folder: folder.lstat().st_mtime, reverse=True)
 
     def _refs(self) -> dict[str, str]:
         refs = {}

@@ -1,181 +1,143 @@
 """Chooses what to download from a Hugging Face repository. Only data files are fetched, never code."""
 
+import contextlib
 import os
-import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-
-import httpx2
-import huggingface_hub as hf
-from huggingface_hub import errors
-from huggingface_hub.hf_api import RepoFile
+from typing import Any
 
 from mlxserve.catalog.cache import repo_cache
+from mlxserve.catalog.hub_name import MAIN, HubName
 from mlxserve.catalog.local import REQUIRED_FILES
+from mlxserve.catalog.remote import Listing, explained
 from mlxserve.catalog.snapshot import Snapshot
 from mlxserve.catalog.transfer import RemoteFile, fill
-from mlxserve.catalog.variants import choose_variant, find_variants
-from mlxserve.checkpoint.fields import Fields
+from mlxserve.catalog.variants import Variant, choose_variant, find_variants
 from mlxserve.checkpoint.files import read_json
-from mlxserve.checkpoint.foreign.config import parse_any_config
-from mlxserve.checkpoint.gguf.config import read_architecture
-from mlxserve.checkpoint.safetensors import INDEX_FILE, SINGLE_FILE, shard_names
+from mlxserve.checkpoint.gguf.header import read_header
+from mlxserve.checkpoint.headers import refuse_unrunnable
+from mlxserve.checkpoint.safetensors import INDEX_FILE, choose_shards, has_shards
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import MIB
 from mlxserve.core.wire import Progress
+from mlxserve.power import StayAwake
 
-_TIMEOUT_SECONDS = 20
-# The first header holds the vocabulary, about 8 MiB for Llama 3's. The others hold only tensor tables.
-_FIRST_PART_HEAD_BYTES = 16 * MIB
-_LATER_PART_HEAD_BYTES = MIB
-_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+# How much of a GGUF file is fetched in search of its header's end. The first part's header holds the
+# vocabulary, about 8 MiB for Llama 3's. The others hold only tensor tables.
+_FIRST_PART_HEAD_BYTES = (16 * MIB, 64 * MIB)
+_LATER_PART_HEAD_BYTES = (MIB, *_FIRST_PART_HEAD_BYTES)
 _OPTIONAL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "generation_config.json",
     "chat_template.jinja",
     "chat_template.json",
+    INDEX_FILE,
 )
 
 
-class UnreachableError(UserError):
-    """There is no network, or the user has switched it off."""
+def download(name: HubName, report: Callable[[Progress], None]) -> Path:
+    """Fetches what the cache lacks or holds damaged, and returns what `open_model` takes.
 
-
-class _Listing:
-    """A repository's files at its newest commit, which every later request names."""
-
-    def __init__(self, repo_id: str) -> None:
-        api = hf.HfApi()
-        # The library's own client would wait for ever on a listing.
-        hf.get_session().timeout = httpx2.Timeout(_TIMEOUT_SECONDS)
-        self.repo_id = repo_id
-        try:
-            self.info = api.model_info(repo_id, timeout=_TIMEOUT_SECONDS)
-            self.commit = str(self.info.sha)
-            tree = api.list_repo_tree(repo_id, revision=self.commit, recursive=True)
-            self._files = {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
-            self.sizes = {name: int(entry.size) for name, entry in self._files.items()}
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise self._malformed() from None
-        if not _HASH.fullmatch(self.commit):
-            raise self._malformed()
-
-    def file(self, name: str) -> RemoteFile:
-        if name not in self._files:
-            raise UserError(
-                f"{self.repo_id} has no {name}. Choose a repository with a complete GGUF model, or with "
-                "config.json, tokenizer.json and safetensors weights."
-            )
-        entry = self._files[name]
-        digest = str(entry.lfs.sha256 if entry.lfs else entry.blob_id)
-        # Both become paths in the cache.
-        if not _HASH.fullmatch(digest) or {"", ".", ".."} & set(name.split("/")):
-            # The hub masks the digests of a gated repository.
-            raise _gated(self.repo_id) if self.info.gated else self._malformed()
-        url = hf.hf_hub_url(self.repo_id, name, revision=self.commit)
-        return RemoteFile(name, url, self.sizes[name], digest)
-
-    def _malformed(self) -> UserError:
-        return UserError(
-            f"The answer about {self.repo_id} is not a Hugging Face listing. Sign in to this network, or "
-            "check the proxy and HF_ENDPOINT."
-        )
-
-
-def download(repo_id: str, tag: str | None, report: Callable[[Progress], None]) -> Path:
-    """Fetches what the cache lacks or holds damaged. Returns what `open_model` takes."""
-    with _explained(repo_id):
-        listing = _Listing(repo_id)
-        cache = repo_cache(repo_id)
+    A model that cannot run is refused first, and leaves nothing in the cache.
+    """
+    with StayAwake(), explained(name):
+        listing, cache = Listing(name), repo_cache(name.repo_id)
         snapshot = Snapshot(cache, listing.commit, report)
-        if (parts := _gguf_parts(listing, tag)) is None:
-            path = _fetch_safetensors(listing, snapshot)
-        else:
-            snapshot.fetch([listing.file(name) for name in parts])
-            path = snapshot.folder / parts[0]
-        cache.set_main(listing.commit)
+        variant = _gguf_variant(listing, name.tag)
+        with tempfile.TemporaryDirectory(prefix="mlxserve-") as scratch:
+            if variant is None:
+                small, weights = _checked_safetensors(listing, Path(scratch))
+            else:
+                small, weights = [], [listing.file(part) for part in variant.parts]
+                if not all(map(snapshot.holds, weights)):
+                    _fetch_gguf_headers(listing, variant, Path(scratch))
+        revision = name.revision or MAIN
+        cache.begin(revision, listing.commit)
+        # The weights come last, so a folder that has them all has everything else.
+        snapshot.fetch(small, weights)
+        cache.set_ref(revision, listing.commit)
+        if variant and name.tag and not variant.answers_to(name.tag):
+            cache.record_absent(listing.commit, name.tag)
+    return snapshot.folder / variant.parts[0] if variant else snapshot.folder
+
+
+def fetch_headers(name: HubName, folder: Path) -> Path:
+    """Fetches enough to size a model into `folder`: config.json, or GGUF files with holes for weights."""
+    with explained(name):
+        listing = Listing(name)
+        if variant := _gguf_variant(listing, name.tag):
+            return _fetch_gguf_headers(listing, variant, folder)
+        _fetch_config(listing, folder)
+        if not has_shards(listing.sizes):
+            _shards(listing, folder)  # names the file that is missing
+    return folder
+
+
+def _gguf_variant(listing: Listing, tag: str | None) -> Variant | None:
+    """Returns None if the safetensors model is the one meant."""
+    variants = find_variants(listing.sizes)
+    has_safetensors = "config.json" in listing.sizes and has_shards(listing.sizes)
+    if tag is None and (has_safetensors or not variants):
+        return None
+    return choose_variant(listing.repo_id, variants, tag)
+
+
+def _fetch_gguf_headers(listing: Listing, variant: Variant, folder: Path) -> Path:
+    """Returns the first part, or refuses a model that cannot run.
+
+    The architecture that the hub reports is no use: it may be that of a projector or a draft in the same
+    repository.
+    """
+    first, *later = map(listing.file, variant.parts)
+    path = _fetch_gguf_header(first, folder, _FIRST_PART_HEAD_BYTES)
+    for part in later:
+        _fetch_gguf_header(part, folder, _LATER_PART_HEAD_BYTES)
+    refuse_unrunnable(path, listing.repo_id)
     return path
 
 
-def fetch_headers(repo_id: str, tag: str | None, folder: Path) -> Path:
-    """Enough to size a model, outside the cache: its config.json, or GGUF files with holes for weights."""
-    with _explained(repo_id):
-        listing = _Listing(repo_id)
-        if (parts := _gguf_parts(listing, tag)) is None:
-            fill(folder / "config.json", listing.file("config.json"), lambda done_bytes: None)
-            parse_any_config(read_json(folder / "config.json"), f"{repo_id}/config.json")
-            return folder
-        for name in parts:
-            file, path = listing.file(name), folder / Path(name).name
-            head_bytes = _FIRST_PART_HEAD_BYTES if name == parts[0] else _LATER_PART_HEAD_BYTES
-            fill(path, replace(file, size_bytes=min(file.size_bytes, head_bytes)), lambda done_bytes: None)
-            os.truncate(path, file.size_bytes)
-    return folder / Path(parts[0]).name
+def _fetch_gguf_header(file: RemoteFile, folder: Path, head_sizes: Sequence[int]) -> Path:
+    path, fetched_bytes = folder / Path(file.name).name, 0
+    path.touch()
+    for head_bytes in head_sizes:
+        os.truncate(path, fetched_bytes)
+        fetched_bytes = min(file.size_bytes, head_bytes)
+        fill(path, replace(file, size_bytes=fetched_bytes))
+        os.truncate(path, file.size_bytes)
+        # A header that runs into the hole reads as damaged. One that is damaged is reported by the caller.
+        with contextlib.suppress(UserError):
+            if read_header(path).data_offset_bytes <= fetched_bytes:
+                break
+    return path
 
 
-def _gguf_parts(listing: _Listing, tag: str | None) -> tuple[str, ...] | None:
-    """None if the safetensors model is the one meant."""
-    variants = find_variants(listing.sizes)
-    has_safetensors = "config.json" in listing.sizes and listing.sizes.keys() & {SINGLE_FILE, INDEX_FILE}
-    if tag is None and (has_safetensors or not variants):
-        return None
-    _refuse_architecture(listing)
-    return choose_variant(listing.repo_id, variants, tag).parts
+def _checked_safetensors(listing: Listing, folder: Path) -> tuple[list[RemoteFile], list[RemoteFile]]:
+    """Returns the small files and the shards, or refuses a model that cannot run."""
+    _fetch_config(listing, folder)
+    small = (*REQUIRED_FILES, *sorted(listing.sizes.keys() & _OPTIONAL_FILES))
+    return list(map(listing.file, small)), _shards(listing, folder)
 
 
-def _refuse_architecture(listing: _Listing) -> None:
-    """Before the download, by what the hub read from one of the GGUF files, which may be a projector."""
-    if (architecture := (listing.info.gguf or {}).get("architecture")) not in (None, "clip"):
-        read_architecture(Fields({"general.architecture": architecture}, listing.repo_id))
-
-
-def _fetch_safetensors(listing: _Listing, snapshot: Snapshot) -> Path:
-    config, *small = map(listing.file, (*REQUIRED_FILES, *sorted(listing.sizes.keys() & _OPTIONAL_FILES)))
-    # An architecture that we cannot run is refused before its weights are fetched.
-    parse_any_config(read_json(snapshot.fetch_quietly(config)), f"{listing.repo_id}/config.json")
-    if INDEX_FILE in listing.sizes:
-        snapshot.fetch_quietly(listing.file(INDEX_FILE))
-    shards = [SINGLE_FILE] if SINGLE_FILE in listing.sizes else shard_names(snapshot.folder)
-    # The weights come last, so a folder that has them all has everything else.
-    snapshot.fetch([*small, *map(listing.file, shards)])
-    return snapshot.folder
-
-
-def _gated(repo_id: str) -> UserError:
-    return UserError(
-        f"{repo_id} is gated. Accept its terms at https://huggingface.co/{repo_id}, then set HF_TOKEN."
-    )
-
-
-@contextmanager
-def _explained(repo_id: str) -> Iterator[None]:
-    try:
-        yield
-    except errors.GatedRepoError:
-        raise _gated(repo_id) from None
-    except errors.RepositoryNotFoundError:
+def _fetch_config(listing: Listing, folder: Path) -> None:
+    """Refuses a model that its config or its want of a tokenizer keeps from running."""
+    fill(folder / "config.json", listing.file("config.json"))
+    refuse_unrunnable(folder, listing.repo_id, listing.sizes)
+    if "tokenizer.json" not in listing.sizes:
         raise UserError(
-            f"{repo_id} is neither a local path nor a model on Hugging Face. Check the spelling, or set "
-            "HF_TOKEN if it is private."
-        ) from None
-    except errors.OfflineModeIsEnabled:
-        raise UnreachableError(
-            f"{repo_id} cannot be downloaded while HF_HUB_OFFLINE is set. Unset it."
-        ) from None
-    except errors.HfHubHTTPError as error:
-        raise UserError(
-            f"Hugging Face answered {error.response.status_code} for {repo_id}. Check the spelling and "
-            "HF_TOKEN, or try again later."
-        ) from None
-    except httpx2.HTTPError as error:
-        raise UnreachableError(
-            f"Hugging Face cannot be reached to download {repo_id} ({type(error).__name__}). Check the "
-            "network, or choose a model from `mlxserve list`."
-        ) from None
-    except OSError as error:
-        raise UserError(
-            f"Downloading {repo_id} failed: {error}. Check the disk, then run the same command to resume."
-        ) from None
+            f"{listing.repo_id} has no tokenizer.json, and mlxserve reads no other tokenizer file and runs "
+            "no code from a repository. Choose a conversion that has one."
+        )
+
+
+def _shards(listing: Listing, folder: Path) -> list[RemoteFile]:
+    def read_index() -> dict[str, Any]:
+        fill(folder / INDEX_FILE, listing.file(INDEX_FILE))
+        try:
+            return read_json(folder / INDEX_FILE)
+        except UserError as error:
+            raise UserError(str(error).replace(str(folder), listing.repo_id)) from None
+
+    return list(map(listing.file, choose_shards(listing.sizes, read_index, listing.repo_id)))

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from mlxserve.catalog.aliases import aliases
+from mlxserve.catalog.aliases import alias_target
 from mlxserve.core.errors import UserError
 
 MAIN = "main"
@@ -43,10 +43,6 @@ class HubName:
                 f"{self.repo_id}@{MAIN}."
             )
 
-    @property
-    def repo_at_revision(self) -> str:
-        return self.repo_id if self.revision in (None, MAIN) else f"{self.repo_id}@{self.revision}"
-
     def __str__(self) -> str:
         revision = f"@{self.revision}" if self.revision else ""
         return self.repo_id + revision + (f":{self.tag}" if self.tag else "")
@@ -55,7 +51,7 @@ class HubName:
 def parse_hub_name(name: str) -> HubName | None:
     """Returns None if `name` cannot be on the hub. The network is not asked whether it is there."""
     alias, at, rest = name.partition("@")
-    name = aliases().get(alias.lower(), alias) + at + rest
+    name = (alias_target(alias) or alias) + at + rest
     match = next(filter(None, (form.fullmatch(name) for form in _FORMS)), None)
     if match is None or _INVALID_ID.search(match["id"]):
         return None

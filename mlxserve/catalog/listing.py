@@ -25,7 +25,7 @@ class ListedModel:
 
 
 def list_models() -> list[ListedModel]:
-    cached = [model for repo in cached_repos() for model in repo.models()]
+    cached = [model for repo in cached_repos() for each in repo.revisions() for model in repo.models(each)]
     # In `locate`'s order: a name that an earlier source answers to needs its prefix.
     taken: set[str] = set()
     listed = []

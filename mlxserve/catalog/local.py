@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from mlxserve.catalog.variants import Variant, choose_variant, find_variants
+from mlxserve.catalog.variants import Variant, choose_variant, find_variants, variants_named
 from mlxserve.checkpoint.safetensors import INDEX_FILE, shard_names
 from mlxserve.core.errors import UserError
 
@@ -25,6 +25,8 @@ class LocalModel:
     problem: str | None = None
     """Why it cannot run, as far as is known without opening its weights."""
     variant: Variant | None = None
+    is_other_format: bool = False
+    """True if it is sound, but its program keeps it in a form that we do not read."""
 
 
 def entries(folder: Path) -> list[Path]:
@@ -79,7 +81,8 @@ def _incomplete(folder: Path, missing: Sequence[str]) -> str | None:
 def select(models: Sequence[LocalModel], name: str, tag: str | None) -> LocalModel | None:
     """The one that `name:tag` means among the models of a repository, if it is there."""
     if tag is not None:
-        models = [model for model in models if model.variant and model.variant.answers_to(tag)]
+        named = variants_named([model.variant for model in models if model.variant], tag)
+        models = [model for model in models if model.variant in named]
     models = [model for model in models if model.problem is None] or models
     if not models or models[0].variant is None:
         return models[0] if models else None

@@ -13,9 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlxserve.catalog import lm_studio, ollama
-from mlxserve.catalog.aliases import aliases
+from mlxserve.catalog.aliases import alias_target, aliases
 from mlxserve.catalog.cache import repo_cache
-from mlxserve.catalog.hub_name import parse_hub_name
+from mlxserve.catalog.hub_name import MAIN, HubName, parse_hub_name
 from mlxserve.catalog.local import LocalModel, models_in, select
 from mlxserve.catalog.variants import choose_variant
 from mlxserve.core.errors import UserError
@@ -25,23 +25,20 @@ logger = logging.getLogger(__name__)
 
 _APPS = {"ollama": "Ollama", "lmstudio": "LM Studio"}
 _PREFIXED = re.compile(r"(?:(hf|ollama|lmstudio):(?!//))?(.*)", re.I | re.S)
-_HUB_NAME = re.compile(
-    r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(?P<id>\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::(?P<tag>.+))?", re.A
-)
 
 
 def locate(model: str, report: Callable[[Progress], None], refresh: bool = False) -> Path:
     """What `open_model` takes. A cached model needs no network, unless `refresh` asks the hub anyway."""
-    return _locate(model, lambda repo_id, tag, cached: _download(repo_id, tag, cached, report), refresh)
+    return _locate(model, lambda name, cached: _download(name, cached, report), refresh)
 
 
 def locate_headers(model: str, folder: Path) -> Path:
     """Like `locate`, but a model that is not on this disk comes to `folder` without its weights."""
 
-    def fetch(repo_id: str, tag: str | None, cached: LocalModel | None) -> Path:
+    def fetch(name: HubName, cached: LocalModel | None) -> Path:
         from mlxserve.catalog import hub
 
-        return hub.fetch_headers(repo_id, tag, folder)
+        return hub.fetch_headers(name, folder)
 
     return _locate(model, fetch, refresh=False)
 
@@ -71,26 +68,18 @@ def _split_source(model: str) -> tuple[str, str]:
     return prefix.lower(), name
 
 
-def _locate(model: str, fetch: Callable[[str, str | None, LocalModel | None], Path], refresh: bool) -> Path:
+def _locate(model: str, fetch: Callable[[HubName, LocalModel | None], Path], refresh: bool) -> Path:
     if path := _as_path(model):
         return path
     source, name = _split_source(model)
-    on_hub = None if source in _APPS else _hub_name(name)
-    if on_hub and (cached := _cached(*on_hub)):
-        return fetch(*on_hub, cached) if refresh else cached.path
+    on_hub = None if source in _APPS else parse_hub_name(name)
+    if on_hub and (cached := _cached(on_hub)):
+        return fetch(on_hub, cached) if refresh else cached.path
     if source != "hf" and (found := _in_apps(source, name)):
         return _borrow(found, f" To download it instead, use hf:{name}." if on_hub else "")
     if on_hub is None:
         raise _unknown(model, source, name)
-    return fetch(*on_hub, None)
-
-
-def _hub_name(name: str) -> tuple[str, str | None] | None:
-    """The repository and the quantisation that an id or an alias stands for."""
-    match = _HUB_NAME.fullmatch(aliases().get(name.lower(), name))
-    if match is None or re.search(r"\.\.|--|(\.gguf|\.git|[.-])$|[.-]/", match["id"]):
-        return None
-    return match["id"], match["tag"]
+    return fetch(on_hub, None)
 
 
 def _as_path(model: str) -> Path | None:
@@ -111,25 +100,31 @@ def _as_path(model: str) -> Path | None:
         folder = Path(stem).absolute()
         variants = [each.variant for each in models_in(folder, stem, "path") if each.variant]
         # A folder named qwen3 must not hide the alias qwen3:30b.
-        if variants and model.lower() not in aliases():
+        if variants and not alias_target(model.partition("@")[0]):
             return folder / choose_variant(stem, variants, tag).parts[0]
     return None
 
 
-def _cached(repo_id: str, tag: str | None) -> LocalModel | None:
-    return select([model for model in repo_cache(repo_id).models() if not model.problem], repo_id, tag)
+def _cached(name: HubName) -> LocalModel | None:
+    cache = repo_cache(name.repo_id)
+    complete = [model for model in cache.models(name.revision or MAIN) if not model.problem]
+    found = select(complete, name.repo_id, name.tag)
+    # A cached UD-Q4_K_M must not hide a Q4_K_M that is on the hub.
+    if found and found.variant and name.tag and not found.variant.answers_to(name.tag):
+        return found if cache.is_absent(found, name.tag) else None
+    return found
 
 
-def _download(
-    repo_id: str, tag: str | None, cached: LocalModel | None, report: Callable[[Progress], None]
-) -> Path:
-    from mlxserve.catalog import hub  # slow to import, and a cached model does not need it
+def _download(name: HubName, cached: LocalModel | None, report: Callable[[Progress], None]) -> Path:
+    # These are slow to import, and a cached model does not need them.
+    from mlxserve.catalog.hub import download
+    from mlxserve.catalog.remote import UnreachableError
 
     if cached and cached.variant:
-        tag = tag or cached.variant.tag
+        name = replace(name, tag=name.tag or cached.variant.tag)
     try:
-        return hub.download(repo_id, tag, report)
-    except hub.UnreachableError:
+        return download(name, report)
+    except UnreachableError:
         if cached is None:
             raise
         logger.warning("Hugging Face cannot be reached, so the cached %s stays as it is.", cached.name)
@@ -137,12 +132,29 @@ def _download(
 
 
 def _in_apps(source: str, name: str) -> LocalModel | None:
+    target = alias_target(name)
     if source != "lmstudio" and (found := ollama.find(name)):
-        return found
+        if source == "ollama" or target is None or not (lack := _unsupported_part(found)):
+            return found
+        logger.warning("Ollama's %s cannot run: %s is not supported. Taking %s.", found.name, lack, target)
     if source == "ollama":
         return None
-    repo_id, _, tag = aliases().get(name.lower(), name).partition(":")
+    repo_id, _, tag = (target or name).partition(":")
     return select(lm_studio.models(repo_id), repo_id, tag or None)
+
+
+def _unsupported_part(model: LocalModel) -> str | None:
+    """Returns what we lack to run a sound GGUF model. Damage does not count: pulling it again mends that."""
+    from mlxserve.checkpoint.fields import UnsupportedError
+    from mlxserve.checkpoint.headers import read_headers  # brings the gguf package and NumPy
+
+    if model.problem:
+        return "the form in which Ollama keeps it" if model.is_other_format else None
+    try:
+        read_headers(model.path)
+    except UserError as error:
+        return error.what if isinstance(error, UnsupportedError) else None
+    return None
 
 
 def _borrow(model: LocalModel, alternative: str) -> Path:
@@ -152,8 +164,6 @@ def _borrow(model: LocalModel, alternative: str) -> Path:
     if problem := examine(model).problem:
         raise UserError(f"{app}'s {model.name} cannot run. {problem}{alternative}")
     logger.info("Taking %s from %s's folder.%s", model.name, app, alternative)
-    if model.source == "ollama":
-        logger.info("The template, system prompt and parameters of its Modelfile do not apply.")
     return model.path
 
 
@@ -162,7 +172,7 @@ def _unknown(model: str, source: str, name: str) -> UserError:
         return UserError(f"{_APPS[source]} has no model {name!r}. `mlxserve list` shows the names.")
     if name.lower().endswith(".gguf"):
         return UserError(f"There is no file {model!r}. Check the path; on the hub, write OWNER/REPO:Q4_K_M.")
-    family = name.lower().partition(":")[0]
+    family = re.split("[:@]", name.lower())[0]
     similar = [alias for alias in aliases() if alias.startswith(f"{family}:")]
     similar = similar or difflib.get_close_matches(name.lower(), aliases())
     hint = f"Similar aliases: {', '.join(similar)}." if similar else "`mlxserve list` shows what is here."

@@ -2,16 +2,21 @@
 
 import logging
 import shutil
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import filelock
 
 from mlxserve.catalog.cache import RepoCache
+from mlxserve.catalog.disk_space import free_bytes
 from mlxserve.catalog.local import file_bytes
+from mlxserve.catalog.retries import CancelledError
 from mlxserve.catalog.transfer import RemoteFile, fill, is_intact
+from mlxserve.catalog.workers import run_side_by_side
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import MIB, format_size
 from mlxserve.core.wire import Progress
@@ -22,8 +27,40 @@ _EDITABLE_SUFFIXES = (".json", ".jinja")
 _SPARE_DISK_BYTES = 64 * MIB
 _SHOW_CHECK_FROM_BYTES = 256 * MIB
 _LOCK_POLL_SECONDS = 0.25
-# Longer than the other process needs to exhaust its retries, or to check a file.
-_LOCK_PATIENCE_SECONDS = 300
+# Longer than the other process needs to exhaust its retries, to wait out a rate limit, or to check a file.
+_LOCK_PATIENCE_SECONDS = 900
+# While files are at different stages, the first of these that applies is shown.
+_DOWNLOADING, _WAITING, _CHECKING = _STAGES = ("Downloading", "Waiting for another download", "Checking")
+
+
+class _Tally:
+    """Sums the progress of files that different threads work on."""
+
+    def __init__(self, files: Sequence[RemoteFile], kept_bytes: Callable[[RemoteFile], int]) -> None:
+        self._lock = threading.Lock()
+        self._stored_bytes = {file: kept_bytes(file) for file in files}
+        self._checked_bytes: dict[RemoteFile, int] = {}
+        self._stages: dict[RemoteFile, str] = {}
+
+    def advance(self, file: RemoteFile, stage: str, done_bytes: int) -> None:
+        with self._lock:
+            if stage != _CHECKING:
+                self._stages[file], self._stored_bytes[file] = stage, done_bytes
+            elif file.size_bytes >= _SHOW_CHECK_FROM_BYTES:
+                self._stages[file], self._checked_bytes[file] = stage, done_bytes
+
+    def finish(self, file: RemoteFile) -> None:
+        with self._lock:
+            self._stages.pop(file, None)
+            self._stored_bytes[file] = file.size_bytes
+
+    def progress(self) -> Progress:
+        with self._lock:
+            stage = min(self._stages.values(), key=_STAGES.index, default=_DOWNLOADING)
+            done = self._stored_bytes
+            if stage == _CHECKING:
+                done = {file: self._checked_bytes[file] for file in self._stages}
+            return Progress(stage, sum(done.values()), sum(file.size_bytes for file in done))
 
 
 class Snapshot:
@@ -31,85 +68,93 @@ class Snapshot:
         self.folder = cache.snapshot(commit)
         self._cache = cache
         self._report = report
+        self._cancelled = threading.Event()
 
-    def fetch_quietly(self, file: RemoteFile) -> Path:
-        if not self._has(file):
-            self._fetch(file, lambda done_bytes: None)
-        return self.folder / file.name
+    def holds(self, file: RemoteFile) -> bool:
+        """Tells whether the cache has a file of this size, under any commit. Its checksum is not read."""
+        places = (self.folder / file.name, self._cache.blob(file.digest))
+        return any(place.exists() and file_bytes(place) == file.size_bytes for place in places)
 
-    def fetch(self, files: Sequence[RemoteFile]) -> None:
-        """In the order given."""
-        if not (wanted := [file for file in files if not self._has(file)]):
+    def fetch(self, *batches: Sequence[RemoteFile]) -> None:
+        """Fetches the files of a batch side by side, and one batch after another."""
+        if not (wanted := [file for batch in batches for file in batch if not self._is_in_place(file)]):
             return
-        total_bytes = sum(file.size_bytes for file in wanted)
-        kept_bytes = sum(
-            min(file_bytes(self._cache.partial(file.digest)), file.size_bytes) for file in wanted
-        )
-        self._require_space(total_bytes - kept_bytes)
-        logger.info(
-            "Downloading %s of %s to %s%s",
-            format_size(total_bytes - kept_bytes),
-            self._cache.repo_id,
-            self._cache.folder.parent,
-            f", resuming after {format_size(kept_bytes)}" if kept_bytes else "",
-        )
-        earlier_bytes = 0
+        kept_bytes = sum(map(self._kept_bytes, wanted))
+        if needed_bytes := sum(file.size_bytes for file in wanted) - kept_bytes:
+            self._require_space(needed_bytes)
+            logger.info(
+                "Downloading %s of %s to %s%s",
+                format_size(needed_bytes),
+                self._cache.repo_id,
+                self._cache.folder.parent,
+                f", resuming after {format_size(kept_bytes)}" if kept_bytes else "",
+            )
+        tally = _Tally(wanted, self._kept_bytes)
+        for batch in batches:
+            jobs = [partial(self._fetch, file, tally) for file in batch if file in wanted]
+            run_side_by_side(jobs, self._cancelled, lambda: self._report(tally.progress()))
+        self._report(tally.progress())
 
-        def advance(done_bytes: int) -> None:
-            self._report(Progress("Downloading", earlier_bytes + done_bytes, total_bytes))
-
-        for file in wanted:
-            self._fetch(file, advance)
-            earlier_bytes += file.size_bytes
+    def _kept_bytes(self, file: RemoteFile) -> int:
+        """Returns how much of a file that is not in place need not be downloaded again."""
+        blob = self._cache.blob(file.digest)
+        # A file that exists here has failed its check, and so has the blob behind it.
+        if not (self.folder / file.name).exists() and file_bytes(blob) == file.size_bytes:
+            return file.size_bytes
+        return min(file_bytes(self._cache.partial(file.digest)), file.size_bytes)
 
     def _require_space(self, needed_bytes: int) -> None:
         self._cache.folder.mkdir(parents=True, exist_ok=True)
-        free_bytes = shutil.disk_usage(self._cache.folder).free
-        if needed_bytes + _SPARE_DISK_BYTES > free_bytes:
+        if needed_bytes + _SPARE_DISK_BYTES > (room_bytes := free_bytes(self._cache.folder)):
             raise UserError(
                 f"{self._cache.repo_id} needs {format_size(needed_bytes + _SPARE_DISK_BYTES)} of disk, and "
-                f"{self._cache.folder.parent} has {format_size(free_bytes)} free. Make room, or point "
+                f"{self._cache.folder.parent} has {format_size(room_bytes)} free. Make room, or point "
                 "HF_HOME at a larger disk."
             )
 
-    def _has(self, file: RemoteFile) -> bool:
+    def _is_in_place(self, file: RemoteFile) -> bool:
+        def advance(done_bytes: int) -> None:
+            if file.size_bytes >= _SHOW_CHECK_FROM_BYTES:
+                self._report(Progress(_CHECKING, done_bytes, file.size_bytes))
+
         target = self.folder / file.name
         if not target.exists():
             return False
-        if self._check(target, file):
+        if is_intact(target, file, advance):
             return True
         logger.warning("The cached %s differs from the hub's, and will be replaced.", file.name)
         if target.suffix in _EDITABLE_SUFFIXES:
             logger.warning("A copy is kept as %s.", shutil.copyfile(target, f"{target}.bak"))
         return False
 
-    def _check(self, path: Path, file: RemoteFile) -> bool:
-        def advance(done_bytes: int) -> None:
-            if file.size_bytes >= _SHOW_CHECK_FROM_BYTES:
-                self._report(Progress("Checking", done_bytes, file.size_bytes))
+    def _fetch(self, file: RemoteFile, tally: _Tally) -> None:
+        """Runs on a download thread, as do the methods below."""
 
-        return is_intact(path, file, advance)
+        def advance(stage: str, done_bytes: int) -> None:
+            if self._cancelled.is_set():
+                raise CancelledError
+            tally.advance(file, stage, done_bytes)
 
-    def _fetch(self, file: RemoteFile, advance: Callable[[int], None]) -> None:
         blob, target = self._cache.blob(file.digest), self.folder / file.name
         blob.parent.mkdir(parents=True, exist_ok=True)
-        with self._locked(file):
+        with self._locked(file, partial(advance, _WAITING)):
             # Another process may have finished it meanwhile.
-            if self._check(target, file):
-                return
-            if not self._check(blob, file):
-                self._download(file, advance).replace(blob)
-            self._cache.link(file.digest, target)
+            if not is_intact(target, file, partial(advance, _CHECKING)):
+                if not is_intact(blob, file, partial(advance, _CHECKING)):
+                    self._download(file, advance).replace(blob)
+                self._cache.link(file.digest, target)
+        tally.finish(file)
 
-    def _download(self, file: RemoteFile, advance: Callable[[int], None]) -> Path:
-        partial = self._cache.partial(file.digest)
+    def _download(self, file: RemoteFile, advance: Callable[[str, int], None]) -> Path:
+        path = self._cache.partial(file.digest)
         while True:
-            resumed = file_bytes(partial) > 0
-            fill(partial, file, advance)
-            if self._check(partial, file):
-                return partial
-            partial.unlink()
-            if not resumed:
+            kept_bytes = file_bytes(path)
+            advance(_DOWNLOADING, min(kept_bytes, file.size_bytes))
+            fill(path, file, partial(advance, _DOWNLOADING), self._cancelled)
+            if is_intact(path, file, partial(advance, _CHECKING)):
+                return path
+            path.unlink()
+            if not kept_bytes:
                 raise UserError(
                     f"{file.name} arrived damaged: its checksum is not the one that the hub lists. Check "
                     "for a proxy that alters downloads, and try again."
@@ -117,7 +162,7 @@ class Snapshot:
             logger.warning("The part of %s kept from before was damaged. Starting it again.", file.name)
 
     @contextmanager
-    def _locked(self, file: RemoteFile) -> Iterator[None]:
+    def _locked(self, file: RemoteFile, report: Callable[[int], None]) -> Iterator[None]:
         """The lock that huggingface_hub takes. Waits for as long as its holder's download grows."""
         path = self._cache.lock(file.digest)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -130,7 +175,7 @@ class Snapshot:
             except filelock.Timeout:
                 partials = self._cache.blob(file.digest).parent.glob(f"{file.digest}*.incomplete")
                 done_bytes = max(map(file_bytes, partials), default=0)
-            self._report(Progress("Waiting for another download", done_bytes, file.size_bytes))
+            report(done_bytes)
             if done_bytes != seen_bytes:
                 seen_bytes, deadline = done_bytes, time.monotonic() + _LOCK_PATIENCE_SECONDS
             elif time.monotonic() > deadline:

@@ -15,6 +15,8 @@ _FILE = re.compile(r"(?P<stem>.+?)(?:-\d{5}-of-(?P<count>\d{5}))?(?P<suffix>\.gg
 _QUANTIZATION = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|BF16|FP?16|FP?32|MXFP4(?:_MOE)?|NVFP4)(?![A-Z0-9])"
 )
+# Heads and small models for speculation, which are published beside the model, under these prefixes.
+_DRAFT = re.compile(r"(?:^|/)(?:mtp|dflash|dspark|eagle3)(?:/|-[^/]*$)", re.I)
 # Near 4 bits first, the usual trade of size for quality; then upwards.
 _DEFAULTS = (
     *("Q4_K_M", "Q4_K", "UD-Q4_K_XL", "Q4_K_S", "Q4_0", "Q4_1", "IQ4_XS"),
@@ -68,7 +70,13 @@ def _is_model(stem: str) -> bool:
     # "Model-Q4_K_M-imatrix" is a model made with an importance matrix; "Model-imatrix" is the matrix.
     is_matrix = "imatrix" in name and quantization_in(name) is None
     # macOS leaves a "._" file beside each real one on drives that it did not format.
-    return not (is_matrix or "mmproj" in stem.lower() or name.startswith("."))
+    return not (is_matrix or "mmproj" in stem.lower() or _DRAFT.search(stem) or name.startswith("."))
+
+
+def variants_named(variants: Sequence[Variant], tag: str) -> list[Variant]:
+    """Returns those that `tag` names, or else Unsloth's version of it: UD-Q4_K_M for Q4_K_M."""
+    exact = [variant for variant in variants if variant.answers_to(tag)]
+    return exact or [variant for variant in variants if quantization_in(variant.stem) == f"UD-{tag.upper()}"]
 
 
 def choose_variant(model: str, variants: Sequence[Variant], tag: str | None) -> Variant:
@@ -78,7 +86,7 @@ def choose_variant(model: str, variants: Sequence[Variant], tag: str | None) -> 
     if tag is None:
         matches = _defaults([variant for variant in variants if not variant.missing] or variants)
     else:
-        matches = [variant for variant in variants if variant.answers_to(tag)]
+        matches = variants_named(variants, tag)
     if len(matches) != 1:
         problem = f"has no {tag}" if tag and not matches else "holds several models"
         choices = ", ".join(f"{variant.tag} ({format_size(variant.size_bytes)})" for variant in variants)
@@ -87,11 +95,13 @@ def choose_variant(model: str, variants: Sequence[Variant], tag: str | None) -> 
         others = ", ".join(variant.tag for variant in variants if variant is not matches[0])
         hint = f" The others are {others}." if others else ""
         logger.info("No quantisation named: taking %s:%s.%s", model, matches[0].tag, hint)
+    elif not matches[0].answers_to(tag):
+        logger.info("Taking %s:%s for %s.", model, matches[0].tag, tag)
     return matches[0]
 
 
 def _defaults(variants: Sequence[Variant]) -> Sequence[Variant]:
     for tag in _DEFAULTS:
-        if matches := [variant for variant in variants if variant.answers_to(tag)]:
+        if matches := variants_named(variants, tag):
             return matches
     return variants

@@ -1,7 +1,8 @@
 import pytest
 from huggingface_hub import constants
 
-from mlxserve.catalog import ollama, transfer
+from mlxserve.catalog import hub as downloads
+from mlxserve.catalog import ollama, retries
 from tests import to_gguf
 from tests.mock_hub import mock_hub
 
@@ -20,7 +21,7 @@ def hub(tmp_path, monkeypatch):
         )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", hub.environment["HF_HUB_CACHE"])
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(transfer, "_PAUSES_SECONDS", (0, 0))
+        monkeypatch.setattr(retries, "_PAUSES_SECONDS", (0, 0))
         monkeypatch.setattr(ollama, "_LINUX_SERVICE_STORE", tmp_path / "service")
         monkeypatch.chdir(tmp_path)
         yield hub
@@ -29,3 +30,9 @@ def hub(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def gguf_bytes(tiny_qwen3, tmp_path_factory):
     return to_gguf.convert(tiny_qwen3, tmp_path_factory.mktemp("gguf") / "tiny.gguf", "Q8_0").read_bytes()
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Lets any bytes pass for a GGUF model, so that each file is requested once."""
+    monkeypatch.setattr(downloads, "_fetch_gguf_headers", lambda listing, variant, folder: None)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 
+from mlxserve.catalog.listing import list_models
 from mlxserve.catalog.locate import locate
 
 MODEL_LAYER = "application/vnd.ollama.image.model"
@@ -12,6 +13,15 @@ WEIGHTS = random.Random(0).randbytes(200_000)
 
 def find(model, **options):
     return locate(model, lambda progress: None, **options)
+
+
+def listed():
+    """Returns what `list` shows, having checked that each name leads to its own model."""
+    models = list_models()
+    for model in models:
+        if model.runnable:
+            assert {str(find(name)) for name in (model.name, *model.aliases)} == {model.path}
+    return {model.name: model for model in models}
 
 
 def write(path, data):

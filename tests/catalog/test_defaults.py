@@ -15,13 +15,14 @@ from mlxserve.core.units import GIB, parse_size
 from tests.support import ROOT, hub_model, third_party_data
 
 DEFAULTS = tomllib.loads((ROOT / "configs" / "defaults.toml").read_text())
+MACHINES = tomllib.loads((ROOT / "configs" / "machines.toml").read_text())
 # Qwen3-4B is Qwen3-8B with these changes.
 QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True}
 
 
 @pytest.mark.parametrize("ram_gb", [8, 16, 18, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512])
 def test_the_choice_on_each_mac(ram_gb):
-    working_set_bytes = int(ram_gb * GIB * (2 / 3 if ram_gb <= 32 else 3 / 4))
+    working_set_bytes = int(MACHINES["working_set"]["gib"][str(ram_gb)] * GIB)
     size = "4B" if ram_gb == 8 else "8B" if ram_gb < 32 else "30B-A3B"
     assert default_model(True, working_set_bytes) == f"mlx-community/Qwen3-{size}-4bit"
 

@@ -7,23 +7,13 @@ import shutil
 import pytest
 
 from mlxserve.catalog.aliases import aliases
-from mlxserve.catalog.listing import list_models
 from mlxserve.cli.models import print_models
 from mlxserve.core.errors import UserError
-from tests.catalog.support import add_repo, add_to_ollama, find, ollama_layer, write
+from tests.catalog.support import add_repo, add_to_ollama, find, listed, ollama_layer, write
 
 pytestmark = pytest.mark.usefixtures("hub")
 
 LIBRARY = "registry.ollama.ai/library"
-
-
-def listed():
-    """Having checked that each name leads to its own model."""
-    models = list_models()
-    for model in models:
-        if model.runnable:
-            assert {str(find(name)) for name in (model.name, *model.aliases)} == {model.path}
-    return {model.name: model for model in models}
 
 
 def test_paths(tmp_path, tiny_qwen3):
@@ -102,6 +92,29 @@ def test_a_damaged_copy_is_not_replaced_by_a_download_unasked(tmp_path, gguf_byt
     add_to_ollama(tmp_path / "ollama", f"{LIBRARY}/qwen3/30b", gguf_bytes[:-100])
     with pytest.raises(UserError, match=r"cut short.*use hf:qwen3:30b"):
         find("qwen3:30b")
+
+
+def test_an_alias_passes_over_an_ollama_copy_whose_architecture_we_lack(
+    hub, tmp_path, gguf_bytes, tiny_qwen3, caplog
+):
+    hub.repos[aliases()["gemma4"]] = tiny_qwen3
+    for name in ("gemma4", "pet"):
+        add_to_ollama(tmp_path / "ollama", f"{LIBRARY}/{name}/latest", gguf_bytes.replace(b"qwen3", b"other"))
+    for name in ("ollama:gemma4", "pet"):
+        with pytest.raises(UserError, match="'other' is not supported"):
+            find(name)
+    assert not hub.tokens
+    assert find("gemma4:latest") == find("hf:gemma4")
+    assert "Ollama's gemma4:latest cannot run: the architecture 'other'" in caplog.text
+
+
+def test_an_alias_passes_over_an_ollama_copy_of_separate_tensors(hub, tmp_path, tiny_qwen3):
+    hub.repos[aliases()["qwen3.5"]] = tiny_qwen3
+    layer = ollama_layer(tmp_path / "ollama", b"tensor", "application/vnd.ollama.image.tensor")
+    write(
+        tmp_path / "ollama/manifests" / LIBRARY / "qwen3.5/latest", json.dumps({"layers": [layer]}).encode()
+    )
+    assert find("qwen3.5") == find("hf:qwen3.5")
 
 
 def test_lm_studios_folders(hub, tmp_path, gguf_bytes, tiny_qwen3):

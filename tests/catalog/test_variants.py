@@ -2,6 +2,7 @@ import pytest
 
 from mlxserve.catalog.variants import choose_variant, find_variants
 from mlxserve.core.errors import UserError
+from tests.support import third_party_data
 
 FILES = [
     "README.md",
@@ -38,6 +39,7 @@ def choose(tag, files=FILES):
         ("Q4_K", ["Qwen3-30B-A3B-Q4_K.gguf"]),
         ("Q4_K_XL", ["Qwen3-30B-A3B-Q4_K_XL.gguf"]),
         ("ud-q4_k_xl", ["Qwen3-30B-A3B-UD-Q4_K_XL.gguf"]),
+        ("q2_k_xl", ["Qwen3-30B-A3B-UD-Q2_K_XL.gguf"]),
         ("IQ4_XS", ["Qwen3-30B-A3B.i1-IQ4_XS.gguf"]),
         ("Q5_K_M", ["qwen3_30b_q5_k_m_imatrix.GGUF"]),
         ("F16", ["Qwen3-30B-A3B-f16.gguf"]),
@@ -51,7 +53,9 @@ def test_a_tag_picks_exactly_its_files(tag, parts):
     assert list(choose(tag)) == parts
 
 
-@pytest.mark.parametrize("tag", ["Q2_K_XL", "Q4", "Q4_XS", "F32", "imatrix_unsloth", "mmproj-F16.gguf"])
+@pytest.mark.parametrize(
+    "tag", ["Q2_K", "UD-Q4_K_M", "Q4", "Q4_XS", "F32", "imatrix_unsloth", "mmproj-F16.gguf"]
+)
 def test_a_missing_tag_lists_the_choices_with_sizes(tag):
     with pytest.raises(UserError, match=rf"has no {tag}\..*UD-Q2_K_XL \(1 KiB\).*BF16 \(2 KiB\)"):
         choose(tag)
@@ -68,3 +72,22 @@ def test_two_models_of_one_quantisation_are_told_apart_by_name(tag):
 def test_the_default_is_complete_and_may_have_no_tag():
     assert choose(None, ["m-Q4_K_M-00001-of-00002.gguf", "m-Q8_0.gguf"]) == ("m-Q8_0.gguf",)
     assert choose(None, ["model.gguf", "mmproj-model-f16.gguf"]) == ("model.gguf",)
+
+
+@pytest.mark.parametrize("draft", ["mtp-m", "dflash-m", "DSpark-m", "eagle3-m", "Q4_0/mtp-m", "MTP/m"])
+def test_a_draft_is_not_a_model(draft):
+    assert choose(None, [f"{draft}-Q4_0.gguf", "m-Q8_0.gguf"]) == ("m-Q8_0.gguf",)
+
+
+@pytest.mark.parametrize("name", ["m-MTP-Q4_0.gguf", "smtp-helper-Q4_0.gguf", "mtp-builds/m-Q4_0.gguf"])
+def test_a_model_may_have_a_drafts_word_in_its_name(name):
+    assert choose("Q4_0", [name]) == (name,)
+
+
+@pytest.mark.parametrize(("model", "default"), [("Qwen3-8B", "Q8_0"), ("Qwen3.6-35B-A3B", "Q4_K_M")])
+def test_ggml_orgs_real_listings(model, default):
+    files = third_party_data(f"listings/ggml-org-{model}.txt").read_text().split()
+    assert choose(None, files) == (f"{model}-{default}.gguf",)
+    assert choose("Q8_0", files) == (f"{model}-Q8_0.gguf",)
+    with pytest.raises(UserError, match="has no Q4_0"):
+        choose("Q4_0", files)

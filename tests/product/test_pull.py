@@ -15,6 +15,8 @@ from tests.waiting import wait_for
 
 MODEL = "maker/tiny:Q8_0"
 PIECE_BYTES = 10_000
+# Nothing goes wrong with the request for the header, with which each pull begins.
+HEADER = Fault()
 
 
 @pytest.fixture
@@ -50,7 +52,7 @@ def wait_for_pieces(folder, count):
 
 def test_a_pull_survives_ctrl_c_and_kill_and_is_then_listed(tmp_path, hub, weights):
     for count, stop in enumerate((signal.SIGINT, signal.SIGKILL), 1):
-        hub.faults.append(Fault(cut_after_bytes=PIECE_BYTES, stall=True))
+        hub.faults += [HEADER, Fault(cut_after_bytes=PIECE_BYTES, stall=True)]
         with pulling(tmp_path / "log", hub) as process:
             wait_for_pieces(tmp_path, count)
             process.send_signal(stop)
@@ -59,7 +61,7 @@ def test_a_pull_survives_ctrl_c_and_kill_and_is_then_listed(tmp_path, hub, weigh
     result = run_command(tmp_path, "pull", MODEL, environment=hub.environment)
     assert "resuming after 20 KiB" in result.stderr
     assert f"mlxserve run {MODEL}" in result.stdout
-    assert [transfer.start for transfer in hub.transfers] == [0, PIECE_BYTES, 2 * PIECE_BYTES]
+    assert [transfer.start for transfer in hub.transfers[1::2]] == [0, PIECE_BYTES, 2 * PIECE_BYTES]
 
     (model,) = json.loads(run_command(tmp_path, "list", "--json", environment=hub.environment).stdout)[
         "models"
@@ -69,13 +71,14 @@ def test_a_pull_survives_ctrl_c_and_kill_and_is_then_listed(tmp_path, hub, weigh
 
 
 def test_two_pulls_at_once_download_once(tmp_path, hub, weights):
-    hub.faults.append(Fault(cut_after_bytes=PIECE_BYTES, stall=True))
-    with pulling(tmp_path / "first", hub) as first, pulling(tmp_path / "second", hub) as second:
-        logs = (tmp_path / "first", tmp_path / "second")
-        wait_for(lambda: any("Waiting for another" in log.read_text() for log in logs), "one to wait")
-        hub.release.set()
-        assert (first.wait(60), second.wait(60)) == (0, 0)
-    assert hub.downloads == [weights.name]
+    hub.faults += [HEADER, Fault(cut_after_bytes=PIECE_BYTES, stall=True)]
+    with pulling(tmp_path / "first", hub) as first:
+        wait_for_pieces(tmp_path, 1)
+        with pulling(tmp_path / "second", hub) as second:
+            wait_for(lambda: "Waiting for another" in (tmp_path / "second").read_text(), "it to wait")
+            hub.release.set()
+            assert (first.wait(60), second.wait(60)) == (0, 0)
+    assert hub.downloads == [weights.name] * 3  # two headers, and the file
 
 
 def test_a_model_of_ollamas_is_served_by_its_name(tmp_path, hub, weights):

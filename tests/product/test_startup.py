@@ -51,7 +51,7 @@ def test_a_download_is_announced_takes_no_code_and_then_starts_offline(tmp_path,
             assert "KiB of maker/tiny" in server.log
             assert "Downloading: " in server.log
             assert "Loading weights: " in server.log
-        assert sorted(hub.downloads) == sorted(path.name for path in tiny_qwen3.iterdir())
+        assert set(hub.downloads) == {path.name for path in tiny_qwen3.iterdir()}
     with running(tmp_path, "serve", "maker/tiny", environment=hub.environment) as server:
         assert server.complete([1], 1).usage.completion_tokens == 1
     assert "cannot be reached" in refusal(
