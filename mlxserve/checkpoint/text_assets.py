@@ -13,6 +13,13 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.request import Sampling
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+# The tokens with which each family hands the turn to the user or to a tool.
+_TURN_ENDS = (
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>"),  # Qwen and Llama 3
+    *("<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma
+    *("<|return|>", "<|call|>"),  # gpt-oss
+    *("<|user|>", "<|observation|>"),  # GLM
+)
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,9 @@ def read_text_assets(folder: Path) -> TextAssets:
         ids = source.get("eos_token_id") if isinstance(source, dict) else None
         stops += ids if isinstance(ids, list) else [ids]
     template = _chat_template(folder, tokenizer_config)
+    # A conversion without generation_config.json may name only the end of a document, which no chat reaches.
+    added = {token.content: index for index, token in tokenizer.get_added_tokens_decoder().items()}
+    stops += [added.get(end) for end in _TURN_ENDS if end in (template or "")]
     own_values = sampling_values(generation, str(folder / "generation_config.json"))
     sampling, source = default_sampling(
         own_values, "generation_config.json", config.get("model_type"), template

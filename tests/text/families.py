@@ -137,7 +137,7 @@ def codec_of(family):
         return TextCodec(smollm_assets())
     source = source_of(family)
     tokenizer = Tokenizer.from_file(str(third_party_data("tokenizers/qwen3-4k/tokenizer.json")))
-    tags = re.findall(r"<\|\w+\|>|\[[A-Z_]+\]", source)
+    tags = re.findall(r'<\|[\w"]+\|?>|<\w+\|>|\[/?[A-Z_]+\]', source)
     tokenizer.add_special_tokens(sorted({*tags, "<|python_tag|>", "<|constrain|>"}))
     stops = frozenset({tokenizer.token_to_id("<|im_end|>")})
     return TextCodec(

@@ -7,12 +7,14 @@ from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.gguf.byte_level import build_byte_level, read_pre_tokenizer
 from mlxserve.checkpoint.gguf.header import Header
 from mlxserve.checkpoint.gguf.sentencepiece import build_sentencepiece
-from mlxserve.checkpoint.gguf.vocabulary import END_MARKERS, Vocabulary, read_vocabulary
+from mlxserve.checkpoint.gguf.vocabulary import END_MARKERS, Vocabulary, read_list, read_vocabulary
 from mlxserve.checkpoint.sampling import default_sampling, sampling_values
 from mlxserve.checkpoint.text_assets import TextAssets
 
 _TEMPLATE_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _STOP_ROLES = ("eos", "eot", "eom")
+# Where Ollama's converter puts the list of generation_config.json.
+_OLLAMA_STOPS = "tokenizer.ggml.eos_token_ids"
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _SAMPLING_NAMES = {
     "temp": "temperature",
@@ -54,7 +56,7 @@ def read_text_assets(header: Header) -> TextAssets:
             for role, name in _TEMPLATE_VARIABLES.items()
             if role in roles
         },
-        stop_token_ids=_stop_tokens(vocabulary, roles),
+        stop_token_ids=_stop_tokens(fields, vocabulary, roles),
         sampling=sampling,
         sampling_source=source,
     )
@@ -74,10 +76,14 @@ def _read_roles(fields: Fields, vocabulary: Vocabulary, defaults: dict[str, int]
     return roles
 
 
-def _stop_tokens(vocabulary: Vocabulary, roles: dict[str, int]) -> frozenset[int]:
+def _stop_tokens(fields: Fields, vocabulary: Vocabulary, roles: dict[str, int]) -> frozenset[int]:
     # Qwen has </s> too, but as a piece of HTML.
     markers = [vocabulary.ids[marker] for marker in (*END_MARKERS, "</s>") if marker in vocabulary.ids]
     stops = {token for token in markers if vocabulary.types[token] == TokenType.CONTROL}
+    if fields.get(_OLLAMA_STOPS) is not None:
+        stops |= {
+            token for token in read_list(fields, _OLLAMA_STOPS, int) if 0 <= token < len(vocabulary.tokens)
+        }
     return frozenset(stops | {roles[role] for role in _STOP_ROLES if role in roles})
 
 
