@@ -5,12 +5,10 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from mlxserve.checkpoint.sampling import SAMPLING_RANGES, sampling_values
 from mlxserve.core.errors import UserError
 
 _COUNT = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)([kmgtKMGT]?)", re.A)
 _TOKEN_LIMITS = ("max_tokens", "max_new_tokens")
-_GENERATION_KEYS = (*SAMPLING_RANGES, "do_sample", *_TOKEN_LIMITS)
 
 
 def parse_count(text: str) -> int:
@@ -38,9 +36,11 @@ def parse_object(flag: str, text: str | None) -> dict[str, Any]:
 
 def parse_generation_config(flag: str, text: str | None) -> dict[str, Any]:
     """Return the checked values of a generation config, as RequestDefaults takes them."""
-    given = parse_object(flag, text)
-    if unknown := [key for key in given if key not in _GENERATION_KEYS]:
-        raise UserError(f"{flag} cannot set {unknown[0]!r:.60}. It takes {', '.join(_GENERATION_KEYS)}.")
+    from mlxserve.checkpoint.sampling import SAMPLING_RANGES, sampling_values  # not needed for --help
+
+    given, keys = parse_object(flag, text), (*SAMPLING_RANGES, "do_sample", *_TOKEN_LIMITS)
+    if unknown := [key for key in given if key not in keys]:
+        raise UserError(f"{flag} cannot set {unknown[0]!r:.60}. It takes {', '.join(keys)}.")
     if not isinstance(given.get("do_sample", True), bool):
         raise UserError(f"{flag}: do_sample is {given['do_sample']!r}. Set it to true or false.")
     values = sampling_values(given, flag)

@@ -25,6 +25,7 @@ from mlxserve.core.settings import (
 from mlxserve.core.units import MIB, parse_size
 from mlxserve.server.access import checked_key, read_origins
 from mlxserve.text.calls.names import parser_name
+from mlxserve.text.thinking_tags import parser_tags
 from mlxserve.text.variables import check_variables
 
 ALREADY_SO = {
@@ -118,7 +119,8 @@ class ServerFlags:
         Path | None, _option("A Jinja file to use in place of the model's template.", metavar="FILE")
     ] = None
     reasoning_parser: Annotated[
-        Literal["qwen3", "deepseek_r1"] | None, _option("Default: detected from the template.")
+        str | None,
+        _option("Such as qwen3, gemma4 or mistral. Default: detected from the template.", metavar="NAME"),
     ] = None
     tool_call_parser: Annotated[
         str | None,
@@ -238,6 +240,8 @@ class ServerFlags:
             raise UserError("--queue-timeout must be a number of seconds above 0, such as 300.")
         if not self.kv_idle_timeout >= 0:
             raise UserError("--kv-idle-timeout must be a number of seconds, such as 300.")
+        if self.reasoning_parser is not None:
+            parser_tags(self.reasoning_parser)
         if self.tool_call_parser is not None:
             parser_name(self.tool_call_parser)
         if self._swap_bytes() and self.no_enable_prefix_caching:

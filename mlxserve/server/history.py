@@ -18,6 +18,7 @@ _UNREAD_MEDIA = {
     "type": "text",
     "text": "[The tool returned an image or a file, which this model cannot read.]",
 }
+SEALED_SUMMARY = "[Earlier turns were summarised by another server, in a form that this model cannot read.]"
 _SEAL = "mlxserve:"
 _QUOTED_TYPE_CHARS = 60
 
@@ -119,12 +120,17 @@ def unseal(sealed: str) -> str:
 
 
 def leave_out_tool(kind: str) -> None:
-    _warn_once(kind[:_QUOTED_TYPE_CHARS])
+    _warn_once("Tools", kind[:_QUOTED_TYPE_CHARS])
+
+
+def leave_out_item(kind: str) -> None:
+    """Log a piece of history that is skipped. A refusal would end the conversation, which keeps the piece."""
+    _warn_once("A conversation's items", kind[:_QUOTED_TYPE_CHARS])
 
 
 @functools.lru_cache(maxsize=64)
-def _warn_once(kind: str) -> None:
-    """Agents send the same tools with every request."""
+def _warn_once(what: str, kind: str) -> None:
+    """Agents send the same tools and items with every request."""
     logger.warning(
-        "Tools of the type %r are left out of prompts, because this server does not have them.", kind
+        "%s of the type %r are left out of prompts, because this server does not have them.", what, kind
     )

@@ -13,13 +13,11 @@ from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.grammar import OutputFormat, ReplyShape
 from mlxserve.text.message_ends import message_ends
-from mlxserve.text.reasoning import CLOSE_TAG, OPEN_TAG, Effort, Reasoning
+from mlxserve.text.reasoning import Reasoning
 from mlxserve.text.template import Conversation
 from mlxserve.text.tools import ToolChoice
 
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
-# gpt-oss knows three efforts, and its template passes on any word.
-_HARMONY_EFFORTS: dict[Effort, Effort] = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 @dataclass(frozen=True)
@@ -35,8 +33,6 @@ class Turn:
     logprobs: int | None = None
     """Report each token's logprob, with this many of the likeliest tokens."""
     add_special_tokens: bool = False
-    instructions: str = ""
-    """Text of the server's own to add to the system prompt, be that the client's or the default one."""
 
 
 def turn_tokens(turn: Turn, codec: TextCodec) -> list[int]:
@@ -61,6 +57,7 @@ def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
     budget_tokens = _reasoning(turn, codec).limit_tokens(codec.knows_effort)
     shape = ReplyShape(
         thinking=codec.thinking_after(conversation, text),
+        tags=codec.thinking_tags,
         budget_tokens=budget_tokens if budget_tokens is not None and budget_tokens < room_tokens else None,
         output=turn.output,
         call_format=codec.call_format,
@@ -129,12 +126,6 @@ def _reasoning(turn: Turn, codec: TextCodec) -> Reasoning:
 
 def _conversation(turn: Turn, codec: TextCodec) -> Conversation:
     reasoning = _reasoning(turn, codec)
-    if isinstance(codec.call_format, Harmony) and reasoning.effort:
-        reasoning = replace(
-            reasoning,
-            enabled=reasoning.wanted,
-            effort=_HARMONY_EFFORTS.get(reasoning.effort, reasoning.effort),
-        )
     conversation = turn.conversation
     # A model that sees tools tries to call one and, barred from that, writes nonsense. Once it has made
     # calls they stay, since the prefix cache has them.
@@ -143,8 +134,6 @@ def _conversation(turn: Turn, codec: TextCodec) -> Conversation:
     messages, defaults = conversation.messages, codec.defaults
     if defaults.system_prompt and messages[0]["role"] not in fitting.SYSTEM_ROLES:
         messages = fitting.with_instructions(messages, defaults.system_prompt)
-    if turn.instructions:
-        messages = fitting.with_instructions(messages, turn.instructions)
     variables = {**defaults.template_variables, **reasoning.variables(), **conversation.variables}
     return replace(conversation, messages=messages, variables=variables)
 
@@ -152,5 +141,7 @@ def _conversation(turn: Turn, codec: TextCodec) -> Conversation:
 def _prompt(conversation: Conversation, codec: TextCodec) -> str:
     text = codec.render(conversation)
     unwanted = conversation.variables.get("enable_thinking") is False and conversation.add_generation_prompt
-    # Some templates open the block whatever they are told. Closing it here spares the reply a grammar.
-    return f"{text}\n{CLOSE_TAG}\n\n" if unwanted and text.rstrip().endswith(OPEN_TAG) else text
+    if unwanted and (tags := codec.thinking_tags) and tags.is_opened_by(text):
+        # Some templates open the block whatever they are told. Closing it here spares the reply a grammar.
+        return text + (tags.empty_end or tags.close)
+    return text

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from mlxserve.checkpoint.text_assets import TextAssets
 from mlxserve.core.errors import UserError
 from mlxserve.text.calls.formats import call_format
+from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.calls.names import detect, parser_name
 from mlxserve.text.defaults import RequestDefaults
-from mlxserve.text.reasoning import CLOSE_TAG, OPEN_TAG, Thinking
+from mlxserve.text.reasoning import Thinking
 from mlxserve.text.template import ChatTemplate, Conversation
+from mlxserve.text.thinking_tags import HARMONY_PARSER, OPEN_PARSER, THINK, detect_tags, parser_tags
 from mlxserve.text.vocabulary import Vocabulary
 from mlxserve.text.written import WrittenCalls
-
-# What each parser assumes of a reply when the prompt does not settle it.
-_REASONING_PARSERS = {"qwen3": Thinking.OPTIONAL, "deepseek_r1": Thinking.OPEN}
 
 
 class TextCodec:
@@ -28,11 +27,6 @@ class TextCodec:
         tool_call_parser: str | None = None,
         defaults: RequestDefaults | None = None,
     ) -> None:
-        if reasoning_parser is not None and reasoning_parser not in _REASONING_PARSERS:
-            raise UserError(
-                f"There is no reasoning parser {reasoning_parser!r}. Use {' or '.join(_REASONING_PARSERS)}, "
-                "or leave --reasoning-parser out to detect it."
-            )
         # Its thread pool would compete with the engine, and queue short prompts behind long ones.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         source = assets.chat_template if chat_template is None else chat_template
@@ -47,17 +41,22 @@ class TextCodec:
             self._template = ChatTemplate(
                 source, assets.special_tokens, self.call_format, is_native, self.written_calls
             )
-        if reasoning_parser is None and source and (OPEN_TAG in source or CLOSE_TAG in source):
-            reasoning_parser = "qwen3"
-        self._thinking = _REASONING_PARSERS[reasoning_parser] if reasoning_parser else Thinking.OFF
+        if reasoning_parser == HARMONY_PARSER and not isinstance(self.call_format, Harmony):
+            raise UserError(
+                f"--reasoning-parser {HARMONY_PARSER} reads gpt-oss's format, which this model's "
+                "template does not have. Leave the flag out, or add --tool-call-parser openai."
+            )
+        self.thinking_tags = parser_tags(reasoning_parser) if reasoning_parser else detect_tags(source or "")
+        """None for a model that does not think, or not between tags."""
+        self._assumed_thinking = Thinking.OPEN if reasoning_parser == OPEN_PARSER else Thinking.OPTIONAL
         self.knows_effort = "reasoning_effort" in (source or "")
         self.assets = assets
         self.defaults = defaults or RequestDefaults(assets.sampling)
         self.vocab_size = assets.vocab_size
         self.vocabulary = Vocabulary(assets.tokenizer)
-        tags = {self.vocabulary.added.get(tag) for tag in (OPEN_TAG, CLOSE_TAG)}
+        tags = {self.vocabulary.added.get(tag) for tag in (THINK.open, THINK.close)}
         self.control_tokens = frozenset(token for token in self.vocabulary.special if token not in tags)
-        """The special tokens that replies leave out. Thinking tags stay, so that they can be parsed."""
+        """The special tokens that replies leave out. <think> and </think> stay, to be read as text."""
         markup = (*self.call_format.openers, *self.call_format.tags)
         self.call_tokens = frozenset(
             token for tag, token in self.vocabulary.added.items() if any(tag in part for part in markup)
@@ -80,18 +79,17 @@ class TextCodec:
     def render(self, conversation: Conversation) -> str:
         if self._template is None:
             raise UserError(
-                "This model has no chat template. Use /v1/completions, "
-                "or start the server with --chat-template FILE."
+                "This model has no chat template. Start the server with --chat-template FILE, giving the "
+                "chat_template.jinja of its maker's repository on Hugging Face, or use /v1/completions."
             )
         return self._template.render(conversation)
 
     def thinking_after(self, conversation: Conversation, rendered: str) -> Thinking:
-        if self._thinking is Thinking.OFF:
+        if (tags := self.thinking_tags) is None:
             return Thinking.OFF
-        ending = rendered.rstrip()
-        if ending.endswith(OPEN_TAG):
+        if tags.is_opened_by(rendered):
             return Thinking.OPEN
         if conversation.continue_final_message:
             begun = conversation.messages[-1]["content"]
-            return Thinking.OPEN if OPEN_TAG in begun and CLOSE_TAG not in begun else Thinking.OFF
-        return Thinking.OFF if ending.endswith(CLOSE_TAG) else self._thinking
+            return Thinking.OPEN if tags.open in begun and tags.close not in begun else Thinking.OFF
+        return Thinking.OFF if rendered.rstrip().endswith(tags.close) else self._assumed_thinking

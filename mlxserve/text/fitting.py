@@ -175,6 +175,14 @@ def with_thinking_field(message: Message) -> Message:
     return {**message, "thinking": reasoning}
 
 
+def with_thinking_part(message: Message) -> Message:
+    """Put reasoning where Mistral's templates read it. The content becomes a list, so this comes last."""
+    if message["role"] != "assistant" or not (reasoning := message.get("reasoning_content")):
+        return message
+    parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
+    return {key: value for key, value in message.items() if key != "reasoning_content"} | {"content": parts}
+
+
 def with_short_ids(message: Message) -> Message:
     """Mistral's templates take only ids of nine letters and digits."""
 

@@ -11,7 +11,7 @@ from mlxserve.core.errors import UserError
 from mlxserve.text.calls.format import CallFormat
 from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.lark import Lark
-from mlxserve.text.reasoning import CLOSE_TAG, OPEN_TAG, Thinking
+from mlxserve.text.reasoning import Thinking
 from mlxserve.text.schema import (
     ANSWER_SPACING,
     Lenient,
@@ -21,6 +21,7 @@ from mlxserve.text.schema import (
     schema_fault,
     size_fault,
 )
+from mlxserve.text.thinking_tags import THINK, ThinkingTags
 from mlxserve.text.tools import Tool, ToolChoice
 from mlxserve.text.vocabulary import Vocabulary
 
@@ -51,6 +52,8 @@ class ReplyShape:
     """What a reply may hold, which decides both its grammar and how it is read."""
 
     thinking: Thinking = Thinking.OFF
+    tags: ThinkingTags | None = None
+    """The model's, even where `thinking` is off. None for a raw completion."""
     budget_tokens: int | None = None
     output: OutputFormat | None = None
     call_format: CallFormat | None = None
@@ -74,8 +77,11 @@ def reply_grammar(shape: ReplyShape, vocabulary: Vocabulary) -> str | None:
     has_budget = shape.budget_tokens is not None and (harmony or shape.thinking is not Thinking.OFF)
     if not (shape.output or shape.restricts_calls or has_budget):
         return None
-    lark = Lark(vocabulary, shape.thinking is not Thinking.OFF, shape.output is not None)
-    thinking = harmony.thinking_rule(lark, shape.budget_tokens) if harmony else _thinking_rule(lark, shape)
+    tags = shape.tags or THINK
+    lark = Lark(vocabulary, None if shape.thinking is Thinking.OFF else tags.open, shape.output is not None)
+    thinking = (
+        harmony.thinking_rule(lark, shape.budget_tokens) if harmony else _thinking_rule(lark, shape, tags)
+    )
     options = []
     call_format = shape.call_format if harmony or shape.output or shape.restricts_calls else None
     # The format is checked even where a required call leaves no room for it.
@@ -135,20 +141,21 @@ def _output_rule(lark: Lark, output: OutputFormat) -> str:
             return lark.terminal(" | ".join(map(json.dumps, choices)))
 
 
-def _thinking_rule(lark: Lark, shape: ReplyShape) -> str:
+def _thinking_rule(lark: Lark, shape: ReplyShape, tags: ThinkingTags) -> str:
     if shape.thinking is Thinking.OFF:
         return ""
-    budget, opening, closing = shape.budget_tokens, lark.literal(OPEN_TAG), lark.token(CLOSE_TAG)
-    if closing and lark.token(OPEN_TAG):
+    opening = lark.literal(f"{tags.open}{tags.label}\n" if tags.label else tags.open)
+    budget, closing = shape.budget_tokens, lark.token(tags.close)
+    if closing and lark.token(tags.open):
         # A closing tag spelled in pieces would end the thinking for the reader, but not for the grammar.
-        text = lark.terminal(f'ANY & ~(ANY "{CLOSE_TAG}" ANY)')
+        text = lark.terminal(f'ANY & ~(ANY "{tags.close}" ANY)')
         thought = closing if budget == 0 else f"{lark.limited(text, budget)} {closing}"
         # A model that is only assumed to be thinking may still write the opening tag itself.
         rest_of_block = f"{opening}? {thought}"
     else:
         # llguidance can count tokens only in text that no letters need to end.
         text = "ANY" if budget is None else f"/(?s:.{{0,{budget * _CHARS_PER_TOKEN}}})/"
-        rest_of_block = thought = lark.rule(f'{text} "{CLOSE_TAG}"', "lazy")
+        rest_of_block = thought = lark.rule(f'{text} "{tags.close}"', "lazy")
     gap = r"/\n{1,2}/?"
     return (
         f"({opening} {thought} {gap})?" if shape.thinking is Thinking.OPTIONAL else f"{rest_of_block} {gap}"

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from mlxserve.core.errors import UserError
-from mlxserve.text.fitting import Message
+from mlxserve.text.fitting import Message, with_thinking_part
+from mlxserve.text.thinking_tags import MISTRAL
 from mlxserve.text.tools import Tool
 
 _TOOLS = (Tool("probe", "TOOL-TEXT", {"type": "object", "properties": {"key": {"type": "string"}}}),)
@@ -22,6 +23,8 @@ class Habits:
     shows_parallel_calls: bool
     shows_results: bool
     writes_json_arguments: bool
+    takes_thinking_parts: bool
+    """Mistral's templates read earlier thinking from a part of the content, and not from a field."""
 
 
 def _said(role: str, content: str) -> Message:
@@ -56,6 +59,7 @@ def find_habits(render: Callable[[Sequence[Message], Sequence[Tool]], str]) -> H
     ask, again, answer = _said("user", "USER-0"), _said("user", "USER-1"), _said("assistant", "ANSWER")
     loop = [ask, *_calls(1)]
     shows_calls = shows(loop, "VALUE-0")
+    thought = with_thinking_part({**answer, "reasoning_content": "THOUGHT"})
     return Habits(
         shows_system=shows([first, ask], "SYSTEM-0", tools=()),
         shows_system_after_tools=not shows_calls or shows([first, *loop], "SYSTEM-0"),
@@ -66,4 +70,5 @@ def find_habits(render: Callable[[Sequence[Message], Sequence[Tool]], str]) -> H
         shows_parallel_calls=shows([ask, *_calls(2)], "VALUE-0", "VALUE-1"),
         shows_results=shows(loop, "RESULT-0"),
         writes_json_arguments=shows(loop, '{"key": "VALUE-0"}'),
+        takes_thinking_parts=shows([ask, thought, again], f"{MISTRAL.open}THOUGHT{MISTRAL.close}", tools=()),
     )

@@ -5,20 +5,23 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from mlxserve.text.reasoning import OPEN_TAG
 from mlxserve.text.schema import ARGUMENT_SPACING, json_rule
 from mlxserve.text.vocabulary import Vocabulary
 
-_TAG = re.compile(r"(<[^<>]+>|\[[A-Z_]+\])")
+_TAG = re.compile(r"(<[^<>]+>|\[/?[A-Z_]+\])")
 
 
 class Lark:
-    def __init__(self, vocabulary: Vocabulary, thinks: bool = False, has_output: bool = False) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, thinking_tag: str | None = None, has_output: bool = False
+    ) -> None:
+        """`thinking_tag` is the tag that opens thinking, if the reply may think."""
         self.has_output = has_output
         """The answer is held to a format."""
         self._vocabulary = vocabulary
         # Where the tag is only letters, thinking could otherwise pass for an answer.
-        self._not_first = [json.dumps(OPEN_TAG)] if thinks else []
+        self._not_first = [json.dumps(thinking_tag)] if thinking_tag else []
+        self._thinking_tag = thinking_tag
         self._names: dict[tuple[str, str, str], str] = {}
 
     def grammar(self, start: str, user_text: str) -> str:
@@ -71,6 +74,8 @@ class Lark:
         """Text, and every added token but the one that opens thinking."""
         text = self.text_without(())
         tokens = ",".join(
-            str(token) for tag, token in self._vocabulary.added.items() if tag != OPEN_TAG and tag.strip()
+            str(token)
+            for tag, token in self._vocabulary.added.items()
+            if tag != self._thinking_tag and tag.strip()
         )
         return f"{text}? (<[{tokens}]> {text}?)*" if tokens else f"{text}?"

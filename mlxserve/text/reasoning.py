@@ -1,17 +1,24 @@
 """Separates a model's thinking from its answer."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from mlxserve.text.stops import partial_match_start
-
-OPEN_TAG = "<think>"
-CLOSE_TAG = "</think>"
-
+from mlxserve.text.thinking_tags import THINK, ThinkingTags
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _EFFORT_TOKENS = {"minimal": 256, "low": 1024, "medium": 8192}
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
+
+
+def nearest_effort(effort: Effort, known: Collection[Effort]) -> Effort | None:
+    """Return the known level that is closest, or the higher of two. Some effort never becomes none."""
+    levels = [
+        level for level in reversed(EFFORTS) if level in known and (level != "none" or effort == "none")
+    ]
+    return min(levels, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)), default=None)
 
 
 @dataclass(frozen=True)
@@ -55,48 +62,81 @@ class Thinking(Enum):
 
 class _Phase(Enum):
     START = auto()
+    LABEL = auto()
     THOUGHT = auto()
     ANSWER = auto()
 
 
 class ReasoningSplitter:
-    """Only a block at the very start is thinking. The newlines around its tags belong to neither part."""
+    """Takes a block at the very start for thinking, and a later one only if it is told to expect it.
 
-    def __init__(self, thinking: Thinking) -> None:
+    The newlines around the tags belong to neither part.
+    """
+
+    def __init__(self, thinking: Thinking, tags: ThinkingTags = THINK) -> None:
+        self._tags = tags
         self._phase = _Phase.ANSWER if thinking is Thinking.OFF else _Phase.START
         self._already_open = thinking is Thinking.OPEN
+        self._expects_block = False
         self._after_tag = False
         self._held = ""
+
+    @property
+    def reads_tags(self) -> bool:
+        """Whether a tag that came now would be taken as one, and not passed on as part of the answer."""
+        if self._phase is _Phase.START and not self._already_open:
+            return self._expects_block
+        return self._phase is not _Phase.ANSWER or self._expects_block
+
+    def expect_block(self) -> None:
+        """Say that the model wrote the opening tag as a special token, which cannot be an answer's text."""
+        self._expects_block = self._phase in (_Phase.START, _Phase.ANSWER)
 
     def push(self, text: str, last: bool = False) -> tuple[str, str]:
         """The (reasoning, answer) text that is now certain. The `last` call holds nothing back."""
         text, self._held = self._held + text, ""
-        reasoning = ""
+        reasoning = earlier_answer = ""
         if self._phase is _Phase.START:
             text = self._read_start(text, last)
+        if self._phase is _Phase.ANSWER and self._expects_block and self._tags.open in text:
+            earlier_answer, _, text = text.partition(self._tags.open)
+            self._open_block()
+        if self._phase is _Phase.LABEL:
+            text = self._read_label(text, last)
         if self._phase is _Phase.THOUGHT:
             reasoning, text = self._read_thought(self._skip_newlines(text), last)
-        return reasoning, self._skip_newlines(text)
+        return reasoning, earlier_answer + self._skip_newlines(text)
+
+    def _open_block(self) -> None:
+        self._phase, self._after_tag, self._expects_block = _Phase.LABEL, True, False
 
     def _read_start(self, text: str, last: bool) -> str:
         visible = text.lstrip()
-        if visible.startswith(OPEN_TAG):
-            self._phase, self._after_tag = _Phase.THOUGHT, True
-            return visible.removeprefix(OPEN_TAG)
-        if OPEN_TAG.startswith(visible) and not last:
+        if visible.startswith(self._tags.open):
+            self._open_block()
+            return visible.removeprefix(self._tags.open)
+        if self._tags.open.startswith(visible) and not last:
             self._held = text
             return ""
         self._phase = _Phase.THOUGHT if self._already_open else _Phase.ANSWER
         self._after_tag = self._already_open
         return text
 
+    def _read_label(self, text: str, last: bool) -> str:
+        label = self._tags.label
+        if len(text) < len(label) and label.startswith(text):
+            self._held = "" if last else text
+            return ""
+        self._phase = _Phase.THOUGHT
+        return text.removeprefix(label)
+
     def _read_thought(self, text: str, last: bool) -> tuple[str, str]:
-        thought, closed, answer = text.partition(CLOSE_TAG)
+        thought, closed, answer = text.partition(self._tags.close)
         if closed:
             self._phase, self._after_tag = _Phase.ANSWER, True
             return thought.rstrip("\n"), answer
         if not last:
-            thought = text[: partial_match_start(text, CLOSE_TAG)].rstrip("\n")
+            thought = text[: partial_match_start(text, self._tags.close)].rstrip("\n")
             self._held = text[len(thought) :]
         return thought, ""
 

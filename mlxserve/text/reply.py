@@ -14,6 +14,7 @@ from mlxserve.text.grammar import ReplyShape
 from mlxserve.text.parts import AnswerText, Part, ReasoningText
 from mlxserve.text.reasoning import ReasoningSplitter
 from mlxserve.text.stops import StopStrings
+from mlxserve.text.thinking_tags import THINK
 
 Finish = Literal["stop", "length", "tool_calls"]
 # A stream cannot take a call back. About 16 tokens' wait lets a short one that is malformed be only text.
@@ -69,7 +70,14 @@ class ReplyReader:
             hidden -= codec.call_tokens
         self._detokenizer = Detokenizer(codec.vocabulary, hidden, request.prompt)
         self._stops = StopStrings(reply_format.stop, reply_format.keep_stop)
-        self._splitter = ReasoningSplitter(shape.thinking)
+        self._splitter = ReasoningSplitter(shape.thinking, shape.tags or THINK)
+        # Gemma's and Mistral's tags are special tokens, which only the splitter may see.
+        self._opening_token = self._closing_token = None
+        if shape.tags:
+            tokens = (codec.vocabulary.added.get(tag) for tag in (shape.tags.open, shape.tags.close))
+            self._opening_token, self._closing_token = (
+                t if t in codec.control_tokens else None for t in tokens
+            )
         self._keep_stop = reply_format.keep_stop
         self._min_tokens = request.min_tokens
         self._read_tokens = 0
@@ -81,7 +89,10 @@ class ReplyReader:
         shown = finish_reason != "stop" or self._keep_stop
         # Arguments must arrive whole, and some formats have special tokens inside a call.
         in_call = calls is not None and calls.transcript.in_call and finish_reason != "stop"
-        text = self._detokenizer.push(output.token, show_hidden=in_call) if shown else ""
+        if output.token == self._opening_token and not in_call:
+            self._splitter.expect_block()
+        is_tag = output.token in (self._opening_token, self._closing_token) and self._splitter.reads_tags
+        text = self._detokenizer.push(output.token, show_hidden=in_call or is_tag) if shown else ""
         self._read_tokens += 1
         self._read_chars += len(text)
         text = self._stops.push(text, armed=self._read_tokens > self._min_tokens)

@@ -17,11 +17,14 @@ from mlxserve.text.calls.format import CallFormat, as_json
 from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.fitting import Message as Message
 from mlxserve.text.habits import Habits, find_habits
+from mlxserve.text.reasoning import EFFORTS, Effort, nearest_effort
 from mlxserve.text.tools import Tool
 from mlxserve.text.variables import check_variables
 from mlxserve.text.written import WrittenCalls
 
 _QUOTED_ERROR_CHARS = 300
+# gpt-oss knows three efforts, and its template passes on any word.
+_HARMONY_EFFORTS: tuple[Effort, ...] = ("low", "medium", "high")
 _STAND_IN = re.compile(r'\{"[0-9a-f]{32}": 0\}')
 
 
@@ -69,13 +72,34 @@ class ChatTemplate:
             return habits
         return replace(habits, shows_tools=False, shows_calls=False, shows_results=False)
 
+    @functools.cached_property
+    def _efforts(self) -> Sequence[Effort]:
+        """The levels of `reasoning_effort` that the template takes, found by trying each."""
+        if isinstance(self._format, Harmony):
+            return _HARMONY_EFFORTS
+        known = []
+        for effort in EFFORTS:
+            variables = {"enable_thinking": True, "reasoning_effort": effort}
+            with contextlib.suppress(UserError):
+                self._render(Conversation([{"role": "user", "content": "Hello"}], variables))
+                known.append(effort)
+        return known
+
     def render(self, conversation: Conversation) -> str:
         check_variables(conversation.variables, "chat_template_kwargs")
         spellings: dict[str, str] = {}
         messages = self._fit_tools(self._fit_roles(conversation.messages), conversation.tools, spellings)
         tools = conversation.tools if self._habits.shows_tools else ()
-        text = self._render_any(replace(conversation, messages=self._fit_systems(messages), tools=tools))
+        messages, variables = self._fit_systems(messages), self._fit_effort(conversation.variables)
+        text = self._render_any(replace(conversation, messages=messages, variables=variables, tools=tools))
         return _STAND_IN.sub(lambda match: spellings.get(match[0], match[0]), text)
+
+    def _fit_effort(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
+        if (effort := variables.get("reasoning_effort")) not in EFFORTS:
+            return variables
+        others = {name: value for name, value in variables.items() if name != "reasoning_effort"}
+        nearest = nearest_effort(effort, self._efforts)
+        return others | {"reasoning_effort": nearest} if nearest else others
 
     def _fit_roles(self, messages: Sequence[Message]) -> Sequence[Message]:
         # Templates that know the developer role look for it at the top.
@@ -130,12 +154,19 @@ class ChatTemplate:
 
     def _render_any(self, conversation: Conversation) -> str:
         try:
-            return self._render(conversation)
+            return self._render_fitted(conversation)
         except UserError:
             for attempt in _concessions(conversation):
                 with contextlib.suppress(UserError):
-                    return self._render(attempt)
+                    return self._render_fitted(attempt)
             raise
+
+    def _render_fitted(self, conversation: Conversation) -> str:
+        if self._habits.takes_thinking_parts:
+            conversation = replace(
+                conversation, messages=[*map(fitting.with_thinking_part, conversation.messages)]
+            )
+        return self._render(conversation)
 
     def _render(self, conversation: Conversation) -> str:
         try:
@@ -162,8 +193,6 @@ def _concessions(conversation: Conversation) -> Iterator[Conversation]:
         lambda c: replace(c, messages=fitting.with_user_first(c.messages)),
         lambda c: replace(c, messages=fitting.alternating(c.messages)),
         lambda c: replace(c, tools=[fitting.without_defaults(tool) for tool in c.tools]),
-        # Some take only a few values of it.
-        lambda c: replace(c, variables={k: v for k, v in c.variables.items() if k != "reasoning_effort"}),
     ]
     combined, tried = conversation, [conversation]
     for change in changes:

@@ -27,6 +27,13 @@ def thinking_after(codec, conversation):
         ("qwen2.5", None, {}, Thinking.OFF),
         ("qwen2.5", "qwen3", {}, Thinking.OPTIONAL),
         ("qwen2.5", "deepseek_r1", {}, Thinking.OPEN),
+        ("glm-4.7-flash", "glm45", {}, Thinking.OPEN),
+        ("gpt-oss", "openai_gptoss", {}, Thinking.OFF),
+        ("gemma4", None, {}, Thinking.OFF),
+        ("gemma4", "gemma4", {"enable_thinking": True}, Thinking.OPTIONAL),
+        ("ministral-3-reasoning", None, {}, Thinking.OPTIONAL),
+        ("mistral-small-3.2", None, {}, Thinking.OFF),
+        ("mistral-small-3.2", "mistral", {}, Thinking.OPTIONAL),
         ("qwen3", "deepseek_r1", {"enable_thinking": False}, Thinking.OFF),
     ],
 )
@@ -54,8 +61,10 @@ def test_thinking_tags_are_not_hidden_even_when_they_are_special():
 def test_bad_settings_name_their_remedy():
     with pytest.raises(UserError, match=r"line 2.*--chat-template"):
         TextCodec(smollm_assets(), chat_template="fine\n{% if %}")
-    with pytest.raises(UserError, match="qwen3 or deepseek_r1"):
+    with pytest.raises(UserError, match=r"qwen3, deepseek_r1, .*gemma4, mistral"):
         TextCodec(smollm_assets(), reasoning_parser="granite")
+    with pytest.raises(UserError, match="gpt-oss's format"):
+        TextCodec(smollm_assets(), reasoning_parser="openai_gptoss")
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,10 @@
 import json
 import logging
 
+import httpx
 import pytest
 
+import mlxserve
 from mlxserve.catalog import ollama
 from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.checkpoint.text_assets import read_text_assets
@@ -15,6 +17,7 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.request import Sampling
 from tests import tiny
 from tests.catalog.support import add_to_ollama, ollama_layer
+from tests.server.support import HELLO
 from tests.support import third_party_data
 from tests.text.families import source_of
 from tests.text.support import qwen_assets, smollm_assets
@@ -96,12 +99,12 @@ def add_model(tmp_path, monkeypatch):
     """Adds a model to a store of Ollama's. All have the same weights, as after `ollama create`."""
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
 
-    def add(name, **parts):
+    def add(name, weights=b"weights", **parts):
         layers = [
             ollama_layer(tmp_path, text.encode(), f"application/vnd.ollama.image.{kind}")
             for kind, text in parts.items()
         ]
-        return add_to_ollama(tmp_path, f"registry.ollama.ai/library/{name}/latest", b"weights", layers)
+        return add_to_ollama(tmp_path, f"registry.ollama.ai/library/{name}/latest", weights, layers)
 
     return add
 
@@ -119,6 +122,22 @@ def test_ollamas_parameters_are_obeyed_or_named(add_model, caplog):
     assert "its messages, num_ctx 2048, mirostat 1, min_p 9." in caplog.text
     plain = request_defaults(qwen_assets(), ollama.modelfile("plain", blob), ServerFlags())
     assert (plain.sampling, plain.max_tokens, plain.system_prompt) == (QWEN3, None, "")
+
+
+def test_a_started_server_answers_by_the_modelfile_and_the_keywords(
+    add_model, tiny_qwen3, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MLXSERVE_HOME", str(tmp_path / "home"))
+    weights = convert(tiny_qwen3, tmp_path / "tiny.gguf").read_bytes()
+    add_model("pirate", weights, params='{"temperature": 5, "num_predict": 12}', system="Arr.")
+    with mlxserve.Server("pirate", top_k=1) as server:
+        (model,) = httpx.get(server.url.replace("/v1", "/status"), trust_env=False).json()["models"]
+        assert model["sampling_defaults"] == {"temperature": 5, "top_p": 0.95, "top_k": 1, "max_tokens": 12}
+        answers = [
+            server.generate([{"role": "system", "content": system}, *HELLO], temperature=0, max_tokens=12)
+            for system in ("Arr.", "Be plain.")
+        ]
+        assert server.generate(HELLO) == answers[0] != answers[1]
 
 
 def test_a_copy_from_elsewhere_does_not_take_ollamas_modelfile(add_model, tmp_path):

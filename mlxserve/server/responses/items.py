@@ -1,13 +1,15 @@
 """The items of a request's input, and their place in a conversation."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from mlxserve.server.body import Fields, by_type
-from mlxserve.server.history import History, unseal, without_media
+from mlxserve.server.custom_tools import CUSTOM_ARGUMENT
+from mlxserve.server.history import SEALED_SUMMARY, History, leave_out_item, unseal, without_media
 from mlxserve.server.messages import parse_arguments
-from mlxserve.server.responses.tools import CUSTOM_ARGUMENT, AnyTool, flat_name
+from mlxserve.server.responses.tools import AnyTool, flat_name
 
 
 class _Text(Fields):
@@ -72,6 +74,16 @@ class Reference(Fields):
     id: str
 
 
+class _Compaction(Fields):
+    """Another server's summary of earlier turns, which only that server can read."""
+
+
+class _Unknown(Fields):
+    """An item of a tool that OpenAI runs, or of a kind that is newer than this server."""
+
+    type: str
+
+
 _ITEMS: dict[str, type[Fields]] = {
     "message": _Message,
     "reasoning": _Reasoning,
@@ -81,12 +93,18 @@ _ITEMS: dict[str, type[Fields]] = {
     "custom_tool_call_output": _CallOutput,
     "additional_tools": AdditionalTools,
     "item_reference": Reference,
+    "compaction": _Compaction,
 }
-Item = Annotated[Fields, by_type(_ITEMS, default="message")]
+Item = Annotated[Fields, by_type(_ITEMS, default="message", otherwise=_Unknown)]
 
 
 def as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+def begins_with_system(items: Sequence[Item]) -> bool:
+    first = next((item for item in items if not isinstance(item, AdditionalTools)), None)
+    return isinstance(first, _Message) and first.role in ("system", "developer")
 
 
 def add_item(history: History, item: Item) -> None:
@@ -99,3 +117,7 @@ def add_item(history: History, item: Item) -> None:
             history.call(item.call_id, flat_name(item.namespace, item.name), item.arguments)
         case _CallOutput():
             history.result(item.call_id, _joined(item.output))
+        case _Compaction():
+            history.say("user", SEALED_SUMMARY)
+        case _Unknown():
+            leave_out_item(item.type)

@@ -4,8 +4,9 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+from mlxserve.server.custom_tools import custom_input
 from mlxserve.server.history import seal
-from mlxserve.server.responses.tools import Offer, custom_input
+from mlxserve.server.responses.tools import Offer
 from mlxserve.server.transport import Json
 
 # Parsing all of a long input at every token would take quadratic time, on the event loop.

@@ -9,7 +9,7 @@ from mlxserve.server.body import Fields, by_type
 from mlxserve.server.errors import ApiError
 from mlxserve.server.history import History, ReplyOptions
 from mlxserve.server.options import MAX_MESSAGES, MAX_TOOLS, Integer, StreamOptions
-from mlxserve.server.responses.items import Item, add_item, as_items
+from mlxserve.server.responses.items import Item, add_item, as_items, begins_with_system
 from mlxserve.server.responses.tools import AnyTool, BuiltInTool, Offer
 from mlxserve.server.transport import Json
 from mlxserve.server.turn import Turn
@@ -106,14 +106,13 @@ class ResponseRequest(ReplyOptions, Input):
         "conversation": (),
         "moderation": (),
         "prompt": (),
-        "service_tier": ("auto", "default"),
         "top_logprobs": (0,),
-        "truncation": ("disabled",),
     }
 
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
     tools: list[AnyTool] = Field([], fail_fast=True)
     tool_choice: _Choice = _Mode()
     parallel_tool_calls: bool = True
@@ -132,13 +131,17 @@ class ResponseRequest(ReplyOptions, Input):
     def summary(self) -> str | None:
         return self.reasoning.summary or self.reasoning.generate_summary
 
-    def turn(self, items: Sequence[Item], offers: Mapping[str, Offer]) -> Turn:
+    def turn(self, items: Sequence[Item], offers: Mapping[str, Offer], default_system_prompt: str) -> Turn:
         """`items` is the whole conversation, with what the store had of it."""
         if "message.output_text.logprobs" in self.include:
             message = "This server gives logprobs only in /v1/chat/completions. Remove them from include."
             raise ApiError(message, param="include", code="unsupported_parameter")
         history = History()
-        history.say("system", self.instructions or "")
+        # The default goes in here, or the sentence on verbosity would pass for the client's own prompt.
+        history.say(
+            "system", self.instructions or ("" if begins_with_system(items) else default_system_prompt)
+        )
+        history.say("system", _VERBOSITY_INSTRUCTIONS[self.text.verbosity])
         for item in items:
             add_item(history, item)
         if self.reasoning.context == "current_turn":
@@ -154,7 +157,6 @@ class ResponseRequest(ReplyOptions, Input):
             output=self.text.format.output(),
             sampling=self,
             max_tokens=self.max_output_tokens,
-            instructions=_VERBOSITY_INSTRUCTIONS[self.text.verbosity],
         )
 
     def _tool_choice(self, offers: Mapping[str, Offer]) -> ToolChoice:
@@ -178,7 +180,6 @@ class ResponseRequest(ReplyOptions, Input):
             "background": False,
             "service_tier": "default",
             "top_logprobs": 0,
-            "truncation": "disabled",
         }
 
 
@@ -192,6 +193,7 @@ _ECHOED = (
     "prompt_cache_key",
     "safety_identifier",
     "store",
+    "truncation",
 )
 
 

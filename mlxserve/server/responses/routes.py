@@ -14,6 +14,7 @@ from mlxserve.server.responses.items import AdditionalTools, Item, Reference, as
 from mlxserve.server.responses.request import Input, ResponseRequest
 from mlxserve.server.responses.store import MAX_STORED_BYTES, ResponseStore, Stored
 from mlxserve.server.responses.tools import offers
+from mlxserve.server.responses.truncation import truncated_job
 from mlxserve.server.responses.writer import ResponseWriter, response_id_of
 from mlxserve.server.transport import Json
 from mlxserve.server.turn import turn_job
@@ -33,7 +34,10 @@ class _Call:
         items = read_fields({"input": raw_items}, Input).input
         added = [tool for item in items if isinstance(item, AdditionalTools) for tool in item.tools]
         self.offers = offers([*fields.tools, *added])
-        self.job = turn_job(fields.turn(items, self.offers), codec, max_model_len)
+        make_job = truncated_job if fields.truncation == "auto" else turn_job
+        self.job = make_job(
+            fields.turn(items, self.offers, codec.defaults.system_prompt), codec, max_model_len
+        )
         self._input_items = to_json(raw_items, inf_nan_mode="null") if fields.store else b""
         sampling = self.job.requests[0].sampling
         settings = fields.echo() | {name: getattr(sampling, name) for name in _ECHOED_SAMPLING}

@@ -5,15 +5,12 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
-from pydantic_core import from_json
 
 from mlxserve.server.body import Fields, by_type
+from mlxserve.server.custom_tools import InputGrammar, custom_tool
 from mlxserve.server.errors import ApiError
 from mlxserve.server.history import leave_out_tool
 from mlxserve.text.tools import Tool
-
-CUSTOM_ARGUMENT = "input"
-"""Open models call only functions, so a custom tool is one with this single string for an argument."""
 
 
 class FunctionTool(Fields):
@@ -27,10 +24,8 @@ class FunctionTool(Fields):
         return Tool(name, preface + self.description, self.parameters, self.strict)
 
 
-class _InputFormat(Fields):
+class _InputFormat(InputGrammar):
     type: Literal["text", "grammar"] = "text"
-    syntax: Literal["lark", "regex"] | None = None
-    definition: str | None = None
 
 
 class CustomTool(Fields):
@@ -40,14 +35,7 @@ class CustomTool(Fields):
     format: _InputFormat = _InputFormat()
 
     def translated(self, name: str, preface: str) -> Tool:
-        text = {"type": "string", "description": "The tool's whole input, as plain text."}
-        is_regex = self.format.syntax == "regex" and bool(self.format.definition)
-        if is_regex:
-            text["pattern"] = f"^(?:{self.format.definition})$"
-        elif self.format.definition:
-            text["description"] += f" It must follow this Lark grammar:\n{self.format.definition}"
-        schema = {"type": "object", "properties": {CUSTOM_ARGUMENT: text}, "required": [CUSTOM_ARGUMENT]}
-        return Tool(name, preface + self.description, schema | {"additionalProperties": False}, is_regex)
+        return custom_tool(name, preface + self.description, self.format)
 
 
 _CALLABLE: dict[str, type[Fields]] = {"function": FunctionTool, "custom": CustomTool}
@@ -109,13 +97,3 @@ def _flattened(tools: Iterable[AnyTool], group: Namespace | None = None) -> Iter
             translated = tool.translated(flat_name(namespace, tool.name), preface)
             yield Offer(translated, tool.name, namespace, isinstance(tool, CustomTool))
             preface = ""
-
-
-def custom_input(arguments: str) -> str | None:
-    """As much of a custom tool's input as these arguments, or this start of them, hold."""
-    try:
-        parsed = from_json(arguments, allow_partial="trailing-strings")
-    except ValueError:
-        return None
-    text = parsed.get(CUSTOM_ARGUMENT) if isinstance(parsed, dict) else None
-    return text if isinstance(text, str) else None
