@@ -59,11 +59,19 @@ def by_type(
             raise ValueError('Input should have a string in "type"')
         if fields := kinds.get(kind, otherwise):
             return fields.model_validate(data)
-        is_media = any(word in kind for word in ("image", "audio", "video", "file", "base64", "url"))
-        fault = "This server reads only text" if is_media else f"This server takes {', '.join(kinds)} here"
-        raise ValueError(f"{fault}. Remove the {kind[:_QUOTED_TYPE_CHARS]!r} entry")
+        refuse_media(kind)
+        raise ValueError(
+            f"This server takes {', '.join(kinds)} here. Remove the {kind[:_QUOTED_TYPE_CHARS]!r} entry"
+        )
 
     return PlainValidator(read)
+
+
+def refuse_media(kind: str) -> str:
+    """Check that the `type` of a piece of content does not name an image, a sound or a file."""
+    if any(word in kind for word in ("image", "audio", "video", "file", "base64", "url")):
+        raise ValueError(f"This server reads only text. Remove the {kind[:_QUOTED_TYPE_CHARS]!r} entry")
+    return kind
 
 
 def parse_body(body: bytes, fields: type[_FieldsT]) -> _FieldsT:

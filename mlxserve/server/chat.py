@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mlxserve.server.body import parse_body
+from mlxserve.server.custom_tools import custom_input
 from mlxserve.server.errors import ApiError
 from mlxserve.server.events import Event, Usage
 from mlxserve.server.messages import ConversationFields
@@ -24,7 +25,10 @@ from mlxserve.text.tools import ToolChoice
 def _tool_choice(value: Any) -> ToolChoice:
     def name_in(named: Any) -> str:
         match named:
-            case {"type": "function", "function": {"name": str(name)}}:
+            case {"type": "function", "function": {"name": str(name)}} | {
+                "type": "custom",
+                "custom": {"name": str(name)},
+            }:
                 return name
         raise ValueError(
             'Input should be "none", "auto", "required" or {"type": "function", "function": {"name": "..."}}'
@@ -53,10 +57,6 @@ class ChatOptions(GenerationOptions, ConversationFields):
         "mm_processor_kwargs": ({},),
         "modalities": (["text"],),
         "moderation": (),
-        "prediction": (),
-        "service_tier": ("auto", "default"),
-        "store": (False,),
-        "verbosity": ("medium",),
         "web_search_options": (),
     }
 
@@ -78,6 +78,10 @@ class ChatCall:
         self._vocabulary = codec.vocabulary
         if options.top_logprobs and not options.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
+        self._custom_names = {t.custom.name for t in options.tools if t.type == "custom" and t.custom}
+        if self._custom_names and options.stream:
+            message = "A chunk has no place for a custom tool's call. Leave out stream, or use /v1/responses."
+            raise ApiError(message, param="tools")
         choice = options.tool_choice
         turn = Turn(
             options.conversation(),
@@ -101,7 +105,7 @@ class ChatCall:
             **_reasoning_fields(reasoning),
         }
         if calls := _calls([part for event in events for part in event.piece.parts]):
-            message |= {"content": content or None, "tool_calls": list(calls.values())}
+            message |= {"content": content or None, "tool_calls": list(map(self._as_offered, calls.values()))}
         return self._choice(events) | {"message": message}
 
     def chunk_choice(self, event: Event) -> Json | None:
@@ -118,6 +122,17 @@ class ChatCall:
 
     def usage(self, usage: Usage) -> Json:
         return usage_json(usage)
+
+    def _as_offered(self, call: Json) -> Json:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        if name not in self._custom_names:
+            return call
+        text = custom_input(arguments)
+        return {
+            "id": call["id"],
+            "type": "custom",
+            "custom": {"name": name, "input": arguments if text is None else text},
+        }
 
     def _choice(self, events: Sequence[Event]) -> Json:
         return {

@@ -7,6 +7,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, ValidationInfo
 from pydantic_core import from_json
 
 from mlxserve.server.body import Fields
+from mlxserve.server.custom_tools import CUSTOM_ARGUMENT, InputGrammar, custom_tool
 from mlxserve.server.errors import ApiError
 from mlxserve.server.history import leave_out_tool, without_media
 from mlxserve.server.options import MAX_MESSAGES, MAX_TOOLS, Integer
@@ -57,6 +58,16 @@ class ToolCall(Fields):
     function: FunctionCall
 
 
+def _as_function_call(call: Any) -> Any:
+    match call:
+        case {"type": "custom", "custom": {"name": name, "input": text}}:
+            return call | {
+                "type": "function",
+                "function": {"name": name, "arguments": {CUSTOM_ARGUMENT: text}},
+            }
+    return call
+
+
 class ChatMessage(Fields):
     unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {"audio": (), "function_call": ()}
 
@@ -66,7 +77,7 @@ class ChatMessage(Fields):
     reasoning_content: str | None = Field(
         None, validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
-    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_calls: list[Annotated[ToolCall, BeforeValidator(_as_function_call)]] = Field([], fail_fast=True)
     tool_call_id: str | None = None
 
     def for_template(self) -> Message:
@@ -81,9 +92,20 @@ class FunctionDefinition(Fields):
     strict: bool = False
 
 
+class CustomFormat(Fields):
+    grammar: InputGrammar = InputGrammar()
+
+
+class CustomDefinition(Fields):
+    name: str
+    description: str = ""
+    format: CustomFormat = CustomFormat()
+
+
 class ToolDefinition(Fields):
     type: str = "function"
     function: FunctionDefinition | None = None
+    custom: CustomDefinition | None = None
 
 
 class ConversationFields(Fields):
@@ -124,8 +146,12 @@ class ConversationFields(Fields):
         for position, tool in enumerate(self.tools):
             if tool.type == "function" and (function := tool.function):
                 tools.append(Tool(function.name, function.description, function.parameters, function.strict))
+            elif tool.type == "custom" and (custom := tool.custom):
+                tools.append(custom_tool(custom.name, custom.description, custom.format.grammar))
             elif tool.type in ("function", "custom"):
-                message = 'A tool should look like {"type": "function", "function": {"name": "..."}}.'
+                message = (
+                    f'A tool should look like {{"type": "{tool.type}", "{tool.type}": {{"name": "..."}}}}.'
+                )
                 raise ApiError(message, param=f"tools[{position}]")
             else:
                 leave_out_tool(tool.type)

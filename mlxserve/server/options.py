@@ -53,8 +53,6 @@ _Stops = Annotated[list[Annotated[str, Field(max_length=MAX_STOP_CHARS)]], Field
 
 
 class StreamOptions(Fields):
-    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {"include_obfuscation": (False,)}
-
     include_usage: bool = False
     continuous_usage_stats: bool = False
 

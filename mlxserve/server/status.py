@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
+from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
 
@@ -21,18 +22,25 @@ _LISTED_REQUESTS = 50
 
 
 def _model_card(request: Request, model: ServedModel) -> dict[str, Any]:
+    """Describe a model for OpenAI's and Anthropic's SDKs at once, since both ask at this address."""
     return {
         "id": model.name,
         "object": "model",
         "created": request.app.state.created,
         "owned_by": "mlxserve",
         "max_model_len": model.max_model_len,
+        "type": "model",
+        "display_name": model.name,
+        "created_at": f"{datetime.fromtimestamp(request.app.state.created, UTC):%Y-%m-%dT%H:%M:%SZ}",
+        "lifecycle": "active",
+        "max_input_tokens": model.max_model_len,
     }
 
 
 async def list_models(request: Request) -> Response:
     cards = [_model_card(request, model) for model in request.app.state.models]
-    return JSONResponse({"object": "list", "data": cards})
+    page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+    return JSONResponse({"object": "list", "data": cards} | page)
 
 
 async def retrieve_model(request: Request) -> Response:

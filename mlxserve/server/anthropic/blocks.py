@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from mlxserve.server.body import Fields, by_type
-from mlxserve.server.history import without_media
+from mlxserve.server.body import Fields, by_type, refuse_media
+from mlxserve.server.history import SEALED_SUMMARY, leave_out_item, without_media
 from mlxserve.text.reasoning import Effort
 
 
@@ -37,6 +37,33 @@ class Document(Fields):
         return "\n".join(filter(None, [self.title, self.context, self.source.data]))
 
 
+class SearchResult(Fields):
+    title: str = ""
+    source: str = ""
+    content: Annotated[list[Text], AS_BLOCKS] = Field([], fail_fast=True)
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, [self.title, self.source, *(block.text for block in self.content)]))
+
+
+class Compaction(Fields):
+    """Another server's summary of earlier turns. One that failed is empty."""
+
+    content: str = ""
+    encrypted_content: str = ""
+
+    @property
+    def text(self) -> str:
+        return self.content or (SEALED_SUMMARY if self.encrypted_content else "")
+
+
+class Unknown(Fields):
+    """A block of a tool that Anthropic runs, or of a kind that is newer than this server."""
+
+    type: Annotated[str, AfterValidator(refuse_media)]
+
+
 class Thinking(Fields):
     thinking: str = ""
     signature: str = ""
@@ -57,8 +84,11 @@ class ToolReference(Fields):
 
 
 _ResultBlock = Annotated[
-    Text | Document | ToolReference,
-    by_type({"text": Text, "document": Document, "tool_reference": ToolReference}),
+    Text | Document | SearchResult | ToolReference | Unknown,
+    by_type(
+        {"text": Text, "document": Document, "search_result": SearchResult, "tool_reference": ToolReference},
+        otherwise=Unknown,
+    ),
 ]
 
 
@@ -108,10 +138,13 @@ class ToolRemoval(Fields):
     tool: Annotated[NamedTool, by_type({"tool_reference": NamedTool})]
 
 
-Block = Text | Document | Thinking | ToolUse | ToolResult | ToolAddition | ToolRemoval
+_TextBlock = Text | Document | SearchResult | Compaction
+Block = _TextBlock | Thinking | ToolUse | ToolResult | ToolAddition | ToolRemoval | Unknown
 _BLOCKS: dict[str, type[Fields]] = {
     "text": Text,
     "document": Document,
+    "search_result": SearchResult,
+    "compaction": Compaction,
     "thinking": Thinking,
     "redacted_thinking": Thinking,
     "tool_use": ToolUse,
@@ -127,10 +160,18 @@ class EffortConfig(Fields):
 
 class InputMessage(Fields):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Annotated[Block, by_type(_BLOCKS)]], AS_BLOCKS] = Field([], fail_fast=True)
+    content: Annotated[list[Annotated[Block, by_type(_BLOCKS, otherwise=Unknown)]], AS_BLOCKS] = Field(
+        [], fail_fast=True
+    )
     clear_at: Literal["next_user_message", "never"] = "never"
     output_config: EffortConfig = EffortConfig()
 
 
 def joined_text(blocks: Iterable[Block | ToolReference]) -> str:
-    return "\n".join(block.text for block in blocks if isinstance(block, Text | Document | ToolReference))
+    texts = []
+    for block in blocks:
+        if isinstance(block, Unknown):
+            leave_out_item(block.type)
+        elif isinstance(block, _TextBlock | ToolReference) and (block.text or isinstance(block, Text)):
+            texts.append(block.text)
+    return "\n".join(texts)

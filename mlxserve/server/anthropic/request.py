@@ -2,17 +2,20 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from mlxserve.server.anthropic import blocks
+from mlxserve.server.anthropic.context_edits import ClearThinking, ClearToolUses, ContextManagement
 from mlxserve.server.body import Fields, by_type
 from mlxserve.server.errors import ApiError
 from mlxserve.server.history import History, ReplyOptions, leave_out_tool, unseal
 from mlxserve.server.options import MAX_MESSAGES, MAX_STOP_CHARS, MAX_STOPS, Integer
-from mlxserve.server.turn import Turn
+from mlxserve.server.turn import Turn, turn_tokens
+from mlxserve.text.codec import TextCodec
 from mlxserve.text.grammar import JsonOutput
 from mlxserve.text.reasoning import Reasoning
 from mlxserve.text.template import Conversation, Message
@@ -53,21 +56,6 @@ class _OutputConfig(blocks.EffortConfig):
     format: _Format | None = None
 
 
-class _Keep(Fields):
-    type: Literal["all", "thinking_turns"] = "thinking_turns"
-    value: Integer = Field(default=1, ge=1)
-
-
-class _ClearThinking(Fields):
-    keep: Annotated[_Keep, BeforeValidator(lambda v: {"type": v} if isinstance(v, str) else v)] = _Keep()
-
-
-class _ContextManagement(Fields):
-    edits: list[Annotated[_ClearThinking, by_type({"clear_thinking_20251015": _ClearThinking})]] = Field(
-        default=[], max_length=16
-    )
-
-
 class CountRequest(ReplyOptions):
     unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **ReplyOptions.unimplemented,
@@ -76,7 +64,6 @@ class CountRequest(ReplyOptions):
         "mcp_servers": ([],),
         "resumption": ({"type": "disabled"},),
         "server_timeout_minutes": (),
-        "speed": ("standard",),
         "thread": (),
     }
 
@@ -90,10 +77,23 @@ class CountRequest(ReplyOptions):
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None
     """The earlier name of output_config.format."""
-    context_management: _ContextManagement = _ContextManagement()
+    context_management: ContextManagement = ContextManagement()
     stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]] = Field(
         [], alias="stop_sequences", max_length=MAX_STOPS
     )
+
+    def edited_turn(self, codec: TextCodec, max_tokens: int | None = None) -> Turn:
+        """Return the turn after the edits of `context_management` that go by a count of its tokens."""
+        turn = self.turn(max_tokens)
+
+        def turn_of(messages: Sequence[Message]) -> Turn:
+            return replace(turn, conversation=replace(turn.conversation, messages=messages))
+
+        messages = turn.conversation.messages
+        for edit in self.context_management.edits:
+            if isinstance(edit, ClearToolUses):
+                messages = edit.applied(messages, lambda edited: len(turn_tokens(turn_of(edited), codec)))
+        return turn_of(messages)
 
     def turn(self, max_tokens: int | None = None) -> Turn:
         messages = self._messages()
@@ -126,7 +126,7 @@ class CountRequest(ReplyOptions):
             if message.clear_at == "never" or position >= last_user:
                 _add(history, message)
         for edit in self.context_management.edits:
-            if edit.keep.type != "all":
+            if isinstance(edit, ClearThinking) and edit.keep.type != "all":
                 history.forget_thinking(edit.keep.value)
         if not (messages := history.messages()):
             raise ApiError("The messages are all empty. Send some text.", param="messages")
@@ -168,7 +168,8 @@ class CountRequest(ReplyOptions):
 
 
 class MessageRequest(CountRequest):
-    max_tokens: Integer = Field(ge=1)
+    max_tokens: Integer = Field(ge=0)
+    """0 only reads the prompt into the prefix cache."""
 
 
 def _add(history: History, message: blocks.InputMessage) -> None:

@@ -15,13 +15,18 @@ from mlxserve.text.codec import TextCodec
 class _Call:
     def __init__(self, body: bytes, codec: TextCodec, max_model_len: int) -> None:
         self.fields = parse_body(body, MessageRequest)
-        self.job = turn_job(self.fields.turn(self.fields.max_tokens), codec, max_model_len)
+        # The engine reads a prompt on its way to a first token, which is dropped if none was wanted.
+        self.job = turn_job(
+            self.fields.edited_turn(codec, max(self.fields.max_tokens, 1)), codec, max_model_len
+        )
 
 
 async def create_message(request: Request) -> Response:
     call, model, generation = await begin(request, _Call)
     shows_thinking = call.fields.thinking.display != "omitted"
-    writer = MessageWriter(model.name, generation.usage, shows_thinking=shows_thinking)
+    writer = MessageWriter(
+        model.name, generation.usage, shows_thinking=shows_thinking, prefill_only=call.fields.max_tokens == 0
+    )
     return await reply(request, generation, writer, stream=call.fields.stream)
 
 
@@ -29,6 +34,6 @@ async def count_tokens(request: Request) -> Response:
     """Needs no engine, so it loads none."""
     async with received(request) as (model, body):
         tokens = await body.in_thread(
-            lambda data: turn_tokens(parse_body(data, CountRequest).turn(), model.codec())
+            lambda data: turn_tokens(parse_body(data, CountRequest).edited_turn(model.codec()), model.codec())
         )
     return JSONResponse({"input_tokens": len(tokens)})

@@ -10,16 +10,18 @@ from mlxserve.server.events import Event, Usage
 from mlxserve.server.history import seal
 from mlxserve.server.transport import Json
 from mlxserve.text.parts import AnswerText, CallArguments, CallStart, Part, ReasoningText
+from mlxserve.text.reply import Piece
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
 class MessageWriter:
-    def __init__(self, model_name: str, usage: Usage, *, shows_thinking: bool) -> None:
+    def __init__(self, model_name: str, usage: Usage, *, shows_thinking: bool, prefill_only: bool) -> None:
         self._id = f"msg_{uuid.uuid4().hex}"
         self._model_name = model_name
         self._usage = usage
         self._shows_thinking = shows_thinking
+        self._prefill_only = prefill_only
         self._thinking_tokens = 0
         self._content: list[Json] = []
         self._open: str | None = None
@@ -31,7 +33,7 @@ class MessageWriter:
         yield {"type": "message_start", "message": self.whole()}
 
     def read(self, event: Event) -> Iterator[Json]:
-        piece = event.piece
+        piece = Piece((), "length", 0) if self._prefill_only else event.piece
         self._thinking_tokens += bool(piece.reasoning)
         for part in piece.parts:
             yield from self._add(part)
@@ -110,7 +112,7 @@ class MessageWriter:
             "input_tokens": self._usage.prompt_tokens - self._usage.cached_tokens,
             "cache_read_input_tokens": self._usage.cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": self._usage.completion_tokens,
+            "output_tokens": 0 if self._prefill_only else self._usage.completion_tokens,
             "output_tokens_details": {"thinking_tokens": self._thinking_tokens},
             "server_tool_use": None,
         }

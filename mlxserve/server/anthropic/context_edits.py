@@ -1,0 +1,81 @@
+"""The edits of `context_management`, with which a client has the server shorten a long conversation."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from mlxserve.server.body import Fields, by_type
+from mlxserve.server.options import MAX_TOOLS, Integer
+from mlxserve.text.template import Message
+
+_CLEARED_RESULT = "[This result was cleared to save room.]"
+_Names = Annotated[list[str], Field(max_length=MAX_TOOLS, fail_fast=True)]
+
+
+class _KeptThinking(Fields):
+    type: Literal["all", "thinking_turns"] = "thinking_turns"
+    value: Integer = Field(default=1, ge=1)
+
+
+class ClearThinking(Fields):
+    keep: Annotated[_KeptThinking, BeforeValidator(lambda v: {"type": v} if isinstance(v, str) else v)] = (
+        _KeptThinking()
+    )
+
+
+class _Amount(Fields):
+    value: Integer = Field(ge=0)
+
+
+class _Trigger(_Amount):
+    type: Literal["input_tokens", "tool_uses"]
+
+
+class ClearToolUses(Fields):
+    trigger: _Trigger = _Trigger(type="input_tokens", value=100_000)
+    keep: _Amount = _Amount(value=3)
+    """In tool uses."""
+    clear_at_least: _Amount = _Amount(value=0)
+    """In tokens."""
+    exclude_tools: _Names = Field([])
+    clear_tool_inputs: bool | _Names = False
+
+    def applied(
+        self, messages: Sequence[Message], count_tokens: Callable[[Sequence[Message]], int]
+    ) -> Sequence[Message]:
+        """Return the messages without the results of their older calls, if the trigger has been passed."""
+        calls = [call for message in messages for call in message.get("tool_calls", ())]
+        older = calls[: max(len(calls) - self.keep.value, 0)]
+        ids = {call["id"] for call in older if call["function"]["name"] not in self.exclude_tools}
+        if not ids:
+            return messages
+        tokens = count_tokens(messages)
+        if (len(calls) if self.trigger.type == "tool_uses" else tokens) <= self.trigger.value:
+            return messages
+        cleared = [self._cleared(message, ids) for message in messages]
+        least_tokens = self.clear_at_least.value
+        return messages if least_tokens and tokens - count_tokens(cleared) < least_tokens else cleared
+
+    def _cleared(self, message: Message, ids: set[str]) -> Message:
+        if message.get("tool_call_id") in ids:
+            return {**message, "content": _CLEARED_RESULT}
+        if "tool_calls" not in message:
+            return message
+        calls = [self._without_input(call) if call["id"] in ids else call for call in message["tool_calls"]]
+        return {**message, "tool_calls": calls}
+
+    def _without_input(self, call: Message) -> Message:
+        name, wanted = call["function"]["name"], self.clear_tool_inputs
+        is_cleared = name in wanted if isinstance(wanted, list) else wanted
+        return {**call, "function": {"name": name, "arguments": {}}} if is_cleared else call
+
+
+_Edit = Annotated[
+    ClearThinking | ClearToolUses,
+    by_type({"clear_thinking_20251015": ClearThinking, "clear_tool_uses_20250919": ClearToolUses}),
+]
+
+
+class ContextManagement(Fields):
+    edits: list[_Edit] = Field(default=[], max_length=16)
