@@ -8,9 +8,11 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 import uvicorn
 
+from mlxserve import system
 from mlxserve.cli.quiet_server import QuietServer
 from mlxserve.cli.summary import log_activity
 from mlxserve.core.ledger import Snapshot
+from mlxserve.core.shutdown import exit_grace_seconds
 from mlxserve.core.wire import Progress
 from mlxserve.server.access import Access
 from mlxserve.server.app import create_app
@@ -63,7 +65,8 @@ class ServerThread:
     def stop(self) -> None:
         if not self._stop.done():
             self._stop.set_result(None)
-        wait([self._ended], timeout=4 * _SHUTDOWN_SECONDS)
+        # Engines unwire their weights before they exit, and together they hold no more than the machine has.
+        wait([self._ended], timeout=4 * _SHUTDOWN_SECONDS + exit_grace_seconds(system.total_memory_bytes()))
 
     def _run(self) -> None:
         try:
