@@ -27,6 +27,10 @@ _MAX_MANIFEST_BYTES = 16 * MIB
 _UNUSED_LAYERS = {"template": "its template (the GGUF file's own is used)", "messages": "its messages"}
 
 
+class _OtherFormatError(UserError):
+    """The model is sound, but Ollama does not hold it as one GGUF file."""
+
+
 @dataclass(frozen=True)
 class Modelfile:
     """What Ollama keeps beside a model's weights. Models that share their weights may differ in it."""
@@ -102,7 +106,8 @@ def _read_model(store: Path, manifest: Path, name: str) -> LocalModel:
     try:
         blob = _model_blob(store, manifest)
     except UserError as error:
-        return LocalModel(name, "ollama", "gguf", manifest, 0, str(error))
+        is_other_format = isinstance(error, _OtherFormatError)
+        return LocalModel(name, "ollama", "gguf", manifest, 0, str(error), is_other_format=is_other_format)
     problem = None if os.path.isfile(blob) else f"{blob} is missing. Pull the model again with Ollama."
     return LocalModel(name, "ollama", "gguf", blob, file_bytes(blob), problem)
 
@@ -117,9 +122,9 @@ def _model_blob(store: Path, manifest: Path) -> Path:
     if has_adapter:
         raise UserError("It has a LoRA adapter, which mlxserve does not apply. Use a merged model.")
     if not weights:
-        raise UserError("Ollama holds no GGUF file for it. Use the model's Hugging Face repository.")
+        raise _OtherFormatError("Ollama holds no GGUF file for it. Use the model's Hugging Face repository.")
     if len(weights) > 1:
-        raise UserError("Ollama holds it as several blobs. Use the model's Hugging Face repository.")
+        raise _OtherFormatError("Ollama holds it as several blobs. Use the model's Hugging Face repository.")
     return weights[0]
 
 
