@@ -142,7 +142,7 @@ def test_a_conversation_by_keyboard_alone_stays_text(page, served):
         page.press(Keys.SHIFT, Keys.TAB)
         order.append(page.browser.switch_to.active_element.accessible_name)
     assert order == ["Conversation", "Clear", "Model"]
-    page.press(Keys.ARROW_DOWN)
+    page.press(THINKER[0])  # on a Mac an arrow key would open the list, and not move the choice
     say(page, "second line")
     page.expect("#announcement", f"It is {MARKUP} 🦩", "tokens")
     assert page.texts(".question p, .reasoning, .answer") == [

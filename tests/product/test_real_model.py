@@ -62,7 +62,7 @@ def test_echoed_logprobs_as_lm_eval_asks_equal_transformers(server):
 
 
 def test_n_choices_differ_and_repeat_with_their_seed(server):
-    first, second = (server.complete("Once upon a time", 12, n=3, seed=5) for _ in range(2))
+    first, second = (server.complete("Once upon a time", 12, n=3, seed=5, temperature=1) for _ in range(2))
     texts = [choice.text for choice in first.choices]
     assert len(set(texts)) == 3
     assert [choice.text for choice in second.choices] == texts

@@ -3,7 +3,8 @@
 import json
 import queue
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
 
 WAIT_SECONDS = 30
 DONE = b"data: [DONE]\n\n"
@@ -29,11 +30,17 @@ def error(message, code=None):
     return {"error": {"message": message, "type": "invalid_request_error", "code": code}}
 
 
-class MockEndpoint(ThreadingHTTPServer):
-    """Each request takes the next reply: (status, body), or a list of events, bytes, gates and HANG."""
+class MockEndpoint(ThreadingTCPServer):
+    """Each request takes the next reply: (status, body), or a list of events, bytes, gates and HANG.
+
+    It is no HTTPServer, which looks up its own name as it starts. That can take half a minute on a Mac.
+    """
+
+    daemon_threads = True
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
+        self.server_port = self.server_address[1]
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.models = {"data": [{"id": "first", "max_model_len": 1000}, {"id": "second"}]}
         self.replies = []

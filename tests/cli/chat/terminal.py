@@ -50,7 +50,7 @@ class Terminal:
         while not condition(self.text()):
             assert time.monotonic() < deadline, f"gave up waiting; the screen shows:\n{self.text()}"
             try:
-                received = self.child.read_nonblocking(1 << 16, timeout=0.5)
+                received = self.child.read_nonblocking(1 << 16, timeout=0.05)
             except pexpect.TIMEOUT:
                 continue
             self.raw += received
@@ -68,6 +68,14 @@ class Terminal:
         self.child.send(keys)
         self.wait_until(lambda text: text.endswith("\n>>>") and text.rindex(">>>") > start)
         return self.text()[start:]
+
+    def ask(self, keys, endpoint):
+        """Waits for the request that the keys make.
+
+        It reads meanwhile, since a Mac's terminal holds about 1 KiB, and a full one blocks the chat.
+        """
+        self.child.send(keys)
+        self.wait_until(lambda _: not endpoint.requests.empty())
 
     def enter(self, line):
         return self.press(f"{line}\r")

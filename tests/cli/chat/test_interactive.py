@@ -60,7 +60,7 @@ def test_an_answer_taller_than_the_screen_shows_each_line_once(endpoint, open_ch
 def test_ctrl_c_stops_prefill_and_answers_and_clears_the_line(endpoint, open_chat):
     endpoint.replies = [[HANG], [delta(content="Once upon"), HANG], [HANG]]
     chat = open_chat()
-    chat.child.send("slow\r")
+    chat.ask("slow\r", endpoint)
     endpoint.next_request()
     chat.wait_for(">>> slow")
     assert "Stopped" in chat.press(CTRL_C)
@@ -73,7 +73,7 @@ def test_ctrl_c_stops_prefill_and_answers_and_clears_the_line(endpoint, open_cha
     assert endpoint.client_left.wait(WAIT_SECONDS)
     assert endpoint.next_messages() == [("user", "story")]
 
-    chat.child.send(f"never mind{CTRL_C}more\r")
+    chat.ask(f"never mind{CTRL_C}more\r", endpoint)
     assert endpoint.next_messages() == [("user", "story"), ("assistant", "Once upon"), ("user", "more")]
     chat.child.kill(signal.SIGINT)
     chat.wait_until(lambda text: text.count("Stopped") == 3)
@@ -88,7 +88,7 @@ def test_pastes_newlines_and_keys_typed_during_an_answer(endpoint, open_chat):
     chat.enter("\x1b[200~def f():\r\n\treturn 1\r\r/exit\x1b[201~")
     assert endpoint.next_messages() == [("user", "def f():\n\treturn 1\n\n/exit")]
 
-    chat.child.send("a\x1b\rb\r")
+    chat.ask("a\x1b\rb\r", endpoint)
     assert endpoint.next_messages()[-1] == ("user", "a\nb")
     chat.wait_for("Two")
     chat.child.send("early")

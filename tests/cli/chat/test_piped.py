@@ -24,10 +24,11 @@ def ask(endpoint, monkeypatch, capsys, tmp_path):
 
 
 @pytest.fixture
-def refusing_url():
+def refusing_url(endpoint):
+    """A port that was free after `endpoint` took its own. macOS does not refuse one that is still bound."""
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{closed.getsockname()[1]}"
+        return f"http://127.0.0.1:{closed.getsockname()[1]}"
 
 
 def test_a_pipe_gets_the_answer_alone_as_plain_text(endpoint, tmp_path):
