@@ -6,22 +6,27 @@ Flags that are not listed here go to `mlxserve serve`. docs/bench.md has the met
 import argparse
 import contextlib
 import dataclasses
+import importlib.util
 import json
 import os
+import re
 import sys
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn, get_args
 
-import owner_report
 from contenders import LLAMA, OURS, PEERS, line_up
 
 from mlxserve.cli.bench.plan import Plan
-from mlxserve.cli.bench.plot import check_matplotlib, check_plot, check_writable, save_plot
+from mlxserve.cli.bench.plot import check_plot, check_writable, save_plot
 from mlxserve.cli.bench.results import Json, document, has_failures, ratios
 from mlxserve.cli.bench.servers import Launch, OwnServer, asks_for_speculation, exit_on_signals
 from mlxserve.cli.bench.sweep import run_plan
 from mlxserve.cli.bench.tables import as_text
+from mlxserve.cli.inspection import doctor
+from mlxserve.cli.inspection.report_file import write_report
+from mlxserve.cli.inspection.report_machine import describe_machine, output_of, versions
 from mlxserve.cli.terminal import inert
 from mlxserve.core.errors import UserError
 
@@ -71,7 +76,36 @@ def compare(plan: Plan, launches: Launches, pairs: list[tuple[str, str]]) -> Jso
 
 
 def _command_line(launch: Launch) -> str:
-    return owner_report.shown([*map("=".join, launch.environment.items()), *launch.command])
+    return shown([*map("=".join, launch.environment.items()), *launch.command])
+
+
+def shown(words: Sequence[str]) -> str:
+    """A command line with each path cut to its last part. Here, unlike in prose, spaces do not end a path."""
+    parts, is_secret = [], False
+    for word in words:
+        name, value = re.fullmatch(r"([\w:-]+=)?(.*)", word, re.DOTALL).groups("")
+        if is_secret or "api-key" in name.lower().replace("_", "-"):
+            value = "HIDDEN"
+        elif value.startswith(("/", "~", ".")) or ("/" in value and os.path.exists(value)):
+            value = Path(value).name
+        parts.append(name + value)
+        is_secret = word == "--api-key"
+    return " ".join(parts)
+
+
+def llama_version(launch: Launch) -> str:
+    said = output_of([launch.command[0], "--version"], launch.environment, seconds=200)
+    return "; ".join(re.findall(r"^(?:version:|built with) .*", said, re.MULTILINE))
+
+
+def plot_as_svg(report: Json) -> str:
+    """Empty without matplotlib."""
+    if importlib.util.find_spec("matplotlib") is None:
+        return ""
+    with tempfile.TemporaryDirectory() as folder:
+        save_plot(report, picture := Path(folder, "plot.svg"))
+        svg = picture.read_text(encoding="utf-8")
+    return svg[svg.index("<svg") :]
 
 
 def publish(report: Json, arguments: argparse.Namespace) -> None:
@@ -110,7 +144,7 @@ def read_arguments(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
     )
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else None
     add("--threads", type=int, default=cores, help="For mlxserve and llama-server. On Linux: one a core.")
-    add("--report", type=Path, metavar="FILE", help="Also write an HTML report that can be sent to others.")
+    add("--report", type=Path, metavar="FILE", help="Also write a report that can be sent to others.")
     return parser.parse_known_args(words)
 
 
@@ -119,24 +153,23 @@ def main(words: list[str]) -> bool:
     plan = checked_plan(arguments)
     if arguments.report:
         check_writable(arguments.report)
-        check_matplotlib()
     lineup = line_up(arguments, our_flags, plan)
     for note in lineup.notes:
         print(inert(note), file=sys.stderr)
     llama = lineup.launches.get(LLAMA)
     about = {
         "notes": lineup.notes,
-        "machine": owner_report.describe_machine(),
-        "versions": owner_report.versions(llama and llama("decode")),
+        "machine": describe_machine(),
+        "versions": versions() | ({LLAMA: llama_version(llama("decode"))} if llama else {}),
     }
     ours = [name for name in lineup.launches if name not in PEERS]
     pairs = [(name, peer) for peer in lineup.launches if peer in PEERS for name in ours]
     report = compare(plan, lineup.launches, pairs + [(name, OURS) for name in ours[1:]]) | about
     if arguments.report:  # only now has a first start timed the kernels
-        report["doctor"] = owner_report.doctor()
+        report["doctor"] = doctor.checks_document(doctor.run_checks())
     publish(report, arguments)
     if arguments.report:
-        owner_report.write_report(owner_report.anonymous(report), arguments.report)
+        write_report(report, arguments.report, draw=plot_as_svg)
         print(f"Wrote {arguments.report}. It holds no names, folders or prompts; read it before you send it.")
     return has_failures(report)
 

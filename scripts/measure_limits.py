@@ -22,10 +22,11 @@ from typing import Any
 
 import httpx
 import psutil
-from compare_moe_to_dense import MOE, build, dense_twin
+from compare_moe_to_dense import MOE, dense_twin
 from tokenizers import Tokenizer
 
 import mlxserve
+from mlxserve.cli.bench.random_model import build
 from mlxserve.core.units import MIB
 
 Json = dict[str, Any]

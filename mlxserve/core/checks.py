@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+REFERENCE_SHAPE_NAME = "reference shape"
+"""Stands for a model in the timings that are made for a report."""
+
 
 @dataclass(frozen=True)
 class Check:

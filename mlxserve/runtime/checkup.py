@@ -1,11 +1,14 @@
-"""The checks of `doctor` that need MLX: `python -m mlxserve.runtime.checkup HOME` prints JSON lines."""
+"""The checks of `doctor` that need MLX.
+
+`python -m mlxserve.runtime.checkup HOME [--time-kernels]` prints them as JSON lines.
+"""
 
 import json
 import math
 import platform
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
@@ -14,7 +17,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxserve.core.budget import headroom_bytes, highest_gpu_limit_bytes
-from mlxserve.core.checks import Check
+from mlxserve.core.checks import REFERENCE_SHAPE_NAME, Check
 from mlxserve.core.engine import Engine
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Output, Request, Sampling
@@ -23,13 +26,14 @@ from mlxserve.core.units import MIB, format_size
 from mlxserve.ops import cpu
 from mlxserve.ops.base import Ops
 from mlxserve.ops.metal import MetalOps
-from mlxserve.ops.metal_choice import KERNELS, KernelChoice, Timing
+from mlxserve.ops.metal_choice import KERNELS, Kernel, KernelChoice, Timing
 from mlxserve.ops.mlx import MlxOps
 from mlxserve.runtime.device import Device, detect_device
 from mlxserve.runtime.kernel_shape import KernelShape
 from mlxserve.runtime.probe_model import CONFIG, SPEC, STEP_TOKENS, probe_engine
 from mlxserve.runtime.self_check import check_kernels
-from mlxserve.runtime.tuning import FOLDER, Tuning, stored_tunings
+from mlxserve.runtime.tuning import FOLDER, Tuning, stored_tunings, tuned
+from mlxserve.runtime.unwiring import unwire_at_exit
 
 # One layer of the large pool is enough to make Metal close a command buffer.
 _SMALL_POOL_TOKENS, _LARGE_POOL_TOKENS = 256, 32768
@@ -39,20 +43,46 @@ _SLOWER_RATIO, _SLOWER_SECONDS = 1.5, 0.001
 _LOGPROB_TOLERANCES = {None: 1e-3, 8: 0.1, 4: 0.1}
 _GREEDY = Sampling(temperature=0)
 _REPORT = "report this output"
+# So large that no command buffer is closed for the size of the buffers that it binds.
+_UNLIMITED_MB_PER_BUFFER = 1_000_000
+# Qwen3-30B-A3B's sizes, with a hybrid layer, so that every kernel is timed and reports can be compared.
+_TIMED_SHAPE = KernelShape(
+    dtype_name="bfloat16",
+    query_heads=32,
+    kv_heads=4,
+    head_size=128,
+    page_tokens=SPEC.page_tokens,
+    int8_kv=False,
+    qk_norm=True,
+    hidden_size=2048,
+    mlp_width=768,
+    vocab_size=151_936,
+    experts=128,
+    top_k=8,
+    delta_sizes="16 32 128 128 4",
+)
 
 
-def run_checks(device: Device, home: Path) -> Iterator[Check]:
+def run_checks(device: Device, home: Path, time_kernels: bool) -> Iterator[Check]:
     system = f"macOS {platform.mac_ver()[0]}" if device.info.is_gpu else platform.system()
     kind = "GPU" if device.info.is_gpu else "CPU"
     yield Check("device", "ok", f"{device.info.name} ({kind}), {system}, MLX {metadata.version('mlx')}")
     yield limits_check(device.info)
     wiring = wiring_check(device)
     yield wiring
-    kernels, ops = _metal_check() if device.info.is_gpu else _cpu_check()
-    yield kernels
-    if device.info.is_gpu:
-        yield choice_check(stored_tunings(device.info.name, home), home)
-    yield from pool_checks(ops, device.wire if device.info.is_gpu and wiring.status == "ok" else lambda: None)
+    if not device.info.is_gpu:
+        kernels, ops = _cpu_check()
+        yield kernels
+        yield from pool_checks(ops, lambda: None)
+        return
+    failures = _self_check()
+    yield _metal_check(failures)
+    sound = [kernel for kernel in KERNELS if kernel not in failures]
+    yield choice_check(stored_tunings(device.info.name, home), home)
+    if time_kernels and sound:
+        yield timing_check(tuned(_TIMED_SHAPE, sound, device.info.name, REFERENCE_SHAPE_NAME, home=None))
+    ops = MetalOps(mx.bfloat16, KernelChoice(frozenset(sound)))
+    yield from pool_checks(ops, device.wire if wiring.status == "ok" else lambda: None, is_gpu=True)
 
 
 def limits_check(info: DeviceInfo) -> Check:
@@ -82,35 +112,40 @@ def wiring_check(device: Device) -> Check:
     return Check("wiring", "ok", "MLX accepts a wired limit for weights and pool")
 
 
-def _metal_check() -> tuple[Check, Ops]:
-    """With the ops that the server would then use."""
+def _self_check() -> Mapping[Kernel, str]:
     # The probe model is dense and its vocabulary small, which would leave kernels out.
     shape = replace(KernelShape.of(CONFIG, SPEC, mx.bfloat16), experts=128, top_k=8, vocab_size=10_000)
-    shape = replace(shape, delta_sizes="2 4 128 128 4")
-    failures = check_kernels(shape)
-    ops = MetalOps(mx.bfloat16, KernelChoice(frozenset(KERNELS).difference(failures)))
+    return check_kernels(replace(shape, delta_sizes="2 4 128 128 4"))
+
+
+def _metal_check(failures: Mapping[Kernel, str]) -> Check:
     if failures:
         detail = "; ".join(f"{kernel}: {reason}" for kernel, reason in failures.items())
         remedy = f"The server runs plain MLX in their place, which is slower. Update macOS, or {_REPORT}."
-        return Check("kernels", "failed", detail, remedy), ops
-    return Check("kernels", "ok", "the Metal kernels agree with NumPy"), ops
+        return Check("kernels", "failed", detail, remedy)
+    return Check("kernels", "ok", "the Metal kernels agree with NumPy in the self-check")
 
 
 def choice_check(tunings: list[Tuning], home: Path) -> Check:
     detail = "; ".join(f"{tuning.model}: {_choices(tuning)}" for tuning in tunings)
-    measurements = [
-        {
-            "model": tuning.model,
-            "shape": tuning.shape,
-            "timings": [asdict(t) | {"choice": "plain" if t.twin_wins else "kernel"} for t in tuning.timings],
-        }
-        for tuning in tunings
-    ]
+    measurements = list(map(_measurements, tunings))
     if any(tuning.problem for tuning in tunings):
         remedy = f"Delete {home / FOLDER}, and the next start times them again."
         return Check("kernel choice", "warning", detail, remedy, measurements)
     detail = detail or "nothing timed yet: a model's first start times its kernels against plain MLX"
     return Check("kernel choice", "ok", detail, None, measurements)
+
+
+def timing_check(tuning: Tuning) -> Check:
+    if tuning.problem:
+        remedy = "Stop other heavy programs and try again, or send the report as it is."
+        return Check("kernel timings", "warning", _choices(tuning), remedy, [_measurements(tuning)])
+    return Check("kernel timings", "ok", _choices(tuning), None, [_measurements(tuning)])
+
+
+def _measurements(tuning: Tuning) -> dict[str, object]:
+    timings = [asdict(each) | {"choice": "plain" if each.twin_wins else "kernel"} for each in tuning.timings]
+    return {"model": tuning.model, "shape": tuning.shape, "timings": timings}
 
 
 def _choices(tuning: Tuning) -> str:
@@ -157,7 +192,7 @@ def _logprobs(ops: Ops, bits: int | None) -> list[float]:
     return values
 
 
-def pool_checks(ops: Ops, wire: Callable[[], None]) -> Iterator[Check]:
+def pool_checks(ops: Ops, wire: Callable[[], None], is_gpu: bool = False) -> Iterator[Check]:
     small, large = (_decoding(ops, tokens, wire) for tokens in (_SMALL_POOL_TOKENS, _LARGE_POOL_TOKENS))
     pool_bytes = _LARGE_POOL_TOKENS * CONFIG.kv_bytes_per_token(ops.kv_dtype.size)
     peak_bytes = ops.peak_bytes(lambda: [large.advance() for _ in range(_WARM_STEPS)])
@@ -167,7 +202,15 @@ def pool_checks(ops: Ops, wire: Callable[[], None]) -> Iterator[Check]:
     else:
         remedy = f"Keep the pool small with --kv-cache-memory, and {_REPORT}."
         yield Check("pool copies", "failed", f"the pool is copied: {detail}", remedy)
-    yield step_time_check(*_best_step_seconds(ops, [small, large]))
+    steps = [small.advance, large.advance]
+    if is_gpu:
+        steps.append(lambda: _advance_in_few_command_buffers(large))
+    yield step_time_check(*_best_step_seconds(ops, steps))
+
+
+def _advance_in_few_command_buffers(engine: Engine) -> None:
+    with mx.config.scoped_update(MLX_MAX_MB_PER_BUFFER=_UNLIMITED_MB_PER_BUFFER):
+        engine.advance()
 
 
 def _decoding(ops: Ops, pool_tokens: int, wire: Callable[[], None]) -> Engine:
@@ -178,23 +221,27 @@ def _decoding(ops: Ops, pool_tokens: int, wire: Callable[[], None]) -> Engine:
     return engine
 
 
-def _best_step_seconds(ops: Ops, engines: list[Engine]) -> list[float]:
+def _best_step_seconds(ops: Ops, steps: list[Callable[[], object]]) -> list[float]:
     """In turns, and the best of each, so that a busy machine does not tell them apart."""
-    best = [math.inf] * len(engines)
+    best = [math.inf] * len(steps)
     for _ in range(_MEASURED_STEPS):
-        for index, engine in enumerate(engines):
+        for index, step in enumerate(steps):
             started_at = time.perf_counter()
-            engine.advance()
+            step()
             ops.wait()
             best[index] = min(best[index], time.perf_counter() - started_at)
     return best
 
 
-def step_time_check(small_seconds: float, large_seconds: float) -> Check:
+def step_time_check(
+    small_seconds: float, large_seconds: float, unlimited_seconds: float | None = None
+) -> Check:
     detail = (
         f"{small_seconds * 1000:.2f} ms with a pool of {_SMALL_POOL_TOKENS:,} tokens, "
         f"{large_seconds * 1000:.2f} ms with one of {_LARGE_POOL_TOKENS:,}"
     )
+    if unlimited_seconds is not None:
+        detail += f", and {unlimited_seconds * 1000:.2f} ms for that with MLX_MAX_MB_PER_BUFFER lifted"
     if large_seconds > max(small_seconds * _SLOWER_RATIO, small_seconds + _SLOWER_SECONDS):
         remedy = (
             "A large pool slows steps here. Bound it with --kv-cache-memory; on a Mac, also try a higher "
@@ -204,5 +251,6 @@ def step_time_check(small_seconds: float, large_seconds: float) -> Check:
 
 
 if __name__ == "__main__":
-    for found in run_checks(detect_device(), Path(sys.argv[1])):
+    unwire_at_exit(own_device := detect_device())
+    for found in run_checks(own_device, Path(sys.argv[1]), "--time-kernels" in sys.argv[2:]):
         print(json.dumps(asdict(found)), flush=True)

@@ -57,8 +57,11 @@ def run_bench(
                 raise UserError("--model and --api-key are for a --url. Leave them out with a MODEL.")
             settings = {key: value for key, value in server_flags.items() if key != "config"}
             # This also refuses bad flags, before any download.
-            flags = read_lineup([model], settings, server_flags.get("config")).flags
-            path = str(find_model(model).absolute())
+            lineup = read_lineup([model], settings, server_flags.get("config"))
+            flags, wanted = lineup.flags, lineup.models[0].model
+            found = find_model(wanted).absolute()
+            # The server gets the flags too, and a path has no revisions.
+            path = wanted if flags.revision else str(found)
             key = {API_KEY_VARIABLE: flags.api_key} if flags.api_key else {}
             launch = Launch([*SERVE, path, *as_words(server_flags)], key, model=path)
             may_speculate = asks_for_speculation(launch) or flags.draft_model is not None

@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import IO
 
 import httpx
@@ -53,11 +54,15 @@ def exit_on_signals() -> None:
 
 
 @contextlib.contextmanager
-def started(launch: Launch) -> Iterator[str]:
-    """Gives the URL, on a free port, once /health is good."""
+def started(launch: Launch, log_path: Path | None = None) -> Iterator[str]:
+    """Gives the URL, on a free port, once /health is good. Its output is kept only in a `log_path`."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
+    with (
+        open(log_path, "w+", errors="replace")
+        if log_path
+        else tempfile.TemporaryFile("w+", errors="replace") as log
+    ):
         try:
             process = psutil.Popen(
                 [*launch.command, "--host", "127.0.0.1", "--port", str(port)],

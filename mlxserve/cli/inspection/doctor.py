@@ -8,8 +8,10 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from mlxserve.cli.home import home_folder
 from mlxserve.cli.inspection.ps import read_ledger, servers_in, usage
@@ -18,49 +20,66 @@ from mlxserve.core.checks import Check
 from mlxserve.core.guard import Vitals
 from mlxserve.core.ledger import Ledger, Snapshot
 from mlxserve.core.units import GIB, format_size
+from mlxserve.supervisor.process import ENVIRONMENT
 from mlxserve.system import VitalsReader
 
 TIME_LIMIT_SECONDS = 150.0
 CHECKUP_COMMAND = (sys.executable, "-P", "-m", "mlxserve.runtime.checkup")
 
+_TIMING_SECONDS = 60
 _LOW_MEMORY_BYTES = GIB
 _STATUS_COLUMNS, _NAME_COLUMNS = 9, 15
 
 
-def print_checks(as_json: bool) -> int:
-    """Returns the exit status."""
-    checks = [
-        *engine_checks(),
+def run_checks(time_kernels: bool = False) -> list[Check]:
+    """`time_kernels` also times every Metal kernel, which otherwise only a model's first start does."""
+    return [
+        *engine_checks(time_kernels),
         memory_check(VitalsReader()()),
         state_check(home_folder()),
         instances_check(read_ledger()),
     ]
+
+
+def print_checks(checks: Sequence[Check], as_json: bool) -> int:
+    """Returns the exit status."""
     failed = sum(check.status == "failed" for check in checks)
     if as_json:
-        print(json.dumps({"ok": not failed, "checks": list(map(asdict, checks))}, indent=2))
+        print(json.dumps(checks_document(checks), indent=2))
     else:
-        for check in checks:
-            print(f"{check.status:<{_STATUS_COLUMNS}}{check.name:<{_NAME_COLUMNS}}{inert(check.detail)}")
-            if check.remedy:
-                print(" " * (_STATUS_COLUMNS + _NAME_COLUMNS) + inert(check.remedy))
+        print(checks_text(checks))
         print(f"\n{failed} of {len(checks)} checks failed." if failed else "\nNo check failed.")
     return 1 if failed else 0
 
 
-def engine_checks() -> list[Check]:
+def checks_document(checks: Sequence[Check]) -> dict[str, Any]:
+    return {"ok": all(check.status != "failed" for check in checks), "checks": list(map(asdict, checks))}
+
+
+def checks_text(checks: Sequence[Check]) -> str:
+    lines = []
+    for check in checks:
+        lines.append(f"{check.status:<{_STATUS_COLUMNS}}{check.name:<{_NAME_COLUMNS}}{inert(check.detail)}")
+        if check.remedy:
+            lines.append(" " * (_STATUS_COLUMNS + _NAME_COLUMNS) + inert(check.remedy))
+    return "\n".join(lines)
+
+
+def engine_checks(time_kernels: bool = False) -> list[Check]:
     """Made by a child, since this process never imports MLX. What it found before a crash is kept."""
+    limit_seconds = TIME_LIMIT_SECONDS + (_TIMING_SECONDS if time_kernels else 0)
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         # A session of its own, so that its kernel check ends with it.
         child = subprocess.Popen(
-            [*CHECKUP_COMMAND, str(home_folder())],
+            [*CHECKUP_COMMAND, str(home_folder()), *(["--time-kernels"] if time_kernels else [])],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=errors,
-            env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+            env=ENVIRONMENT | dict(os.environ),
             start_new_session=True,
         )
         try:
-            status = child.wait(TIME_LIMIT_SECONDS)
+            status = child.wait(limit_seconds)
         except subprocess.TimeoutExpired:
             status = None
         finally:
@@ -74,12 +93,12 @@ def engine_checks() -> list[Check]:
             with contextlib.suppress(ValueError, TypeError):  # a library's own output
                 checks.append(Check(**json.loads(line)))
         last_words = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-    return checks if status == 0 else [*checks, _unfinished(status, last_words)]
+    return checks if status == 0 else [*checks, _unfinished(status, last_words, limit_seconds)]
 
 
-def _unfinished(status: int | None, last_words: str) -> Check:
+def _unfinished(status: int | None, last_words: str, limit_seconds: float) -> Check:
     if status is None:
-        detail = f"the checks of the device did not finish in {TIME_LIMIT_SECONDS:g} s"
+        detail = f"the checks of the device did not finish in {limit_seconds:g} s"
         return Check("engine", "failed", detail, "Stop other heavy programs, or restart the machine.")
     cause = signal.strsignal(-status) if status < 0 else last_words or f"exit status {status}"
     remedy = "Reinstall mlxserve. If that does not help, report this output."
@@ -87,14 +106,18 @@ def _unfinished(status: int | None, last_words: str) -> Check:
 
 
 def memory_check(vitals: Vitals) -> Check:
-    detail = (
-        f"{format_size(vitals.available_bytes)} available, {format_size(vitals.swap_bytes)} of swap in use"
-    )
+    available_bytes, swap_bytes = vitals.available_bytes, vitals.swap_bytes
+    available = "an unknown amount" if available_bytes is None else format_size(available_bytes)
+    swap = "an unknown amount" if swap_bytes is None else format_size(swap_bytes)
+    detail = f"{available} available, {swap} of swap in use"
     remedy = "Close other programs, or give the server a lower --memory-limit."
     if vitals.under_pressure:
         return Check("memory", "warning", f"{detail}, and the system reports memory pressure", remedy)
+    if available_bytes is None:
+        remedy = "The server runs without that figure, but cannot tell when other programs crowd it."
+        return Check("memory", "warning", detail, f"{remedy} Leave them room with --memory-limit.")
     # Swap alone proves nothing: pages stay there long after the shortage that put them there.
-    if vitals.available_bytes < max(_LOW_MEMORY_BYTES, vitals.swap_bytes):
+    if available_bytes < max(_LOW_MEMORY_BYTES, swap_bytes or 0):
         return Check("memory", "warning", f"only {detail}", remedy)
     return Check("memory", "ok", f"{detail}, no memory pressure")
 

@@ -4,16 +4,23 @@ import contextlib
 import itertools
 import json
 import operator
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
 
 WAIT_SECONDS = 30
 BOS_TOKENS = 1
 
 
-class MockServer(ThreadingHTTPServer):
+class MockServer(ThreadingTCPServer):
+    """Not an HTTPServer, whose look-up of its own name can take many seconds on a Mac."""
+
+    daemon_threads = True
+    # macOS resets the connections that overflow the queue, where Linux lets them try again.
+    request_queue_size = 128
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"http://127.0.0.1:{self.server_address[1]}"
         self.cards = [{"id": "mock"}]
         self.key = None
         self.chat_only = False

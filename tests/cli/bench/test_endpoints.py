@@ -131,10 +131,11 @@ def test_chunks_are_never_counted_as_tokens(mock):
 
 
 def test_a_dead_url():
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        with pytest.raises(UserError, match="Cannot reach"):
-            invoke("--url", f"127.0.0.1:{unused.getsockname()[1]}")
+    # macOS refuses a connection only once the port is closed. Until then it leaves the client waiting.
+    with socket.create_server(("127.0.0.1", 0)) as closing:
+        port = closing.getsockname()[1]
+    with pytest.raises(UserError, match="Cannot reach"):
+        invoke("--url", f"127.0.0.1:{port}")
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,21 @@
 """The command and the scripts, with servers that they start."""
 
 import contextlib
-import getpass
 import importlib
 import json
 import math
 import signal
-import socket
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
-from mlxserve.cli.bench import command, servers
+from mlxserve.cli.bench import command, random_model, servers
 from mlxserve.cli.bench.plan import Plan
 from mlxserve.cli.bench.servers import Launch, started
+from mlxserve.cli.inspection import doctor
+from mlxserve.core.checks import Check
 from mlxserve.core.errors import UserError
 from tests.product.support import run_command
 from tests.support import third_party_data
@@ -30,7 +30,7 @@ def moe_script(scripts):
 def small_moe(moe_script, tmp_path):
     small = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
     small |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "vocab_size": 320}
-    moe_script.build(tmp_path / "model", moe_script.MOE | small | {"max_position_embeddings": 8192})
+    random_model.build(tmp_path / "model", moe_script.MOE | small | {"max_position_embeddings": 8192})
     return tmp_path / "model"
 
 
@@ -76,6 +76,15 @@ def test_only_text_runs_with_the_default_speculation(launches, small_moe):
     assert [launch.environment for launch in launches] == [{"MLXSERVE_SPECULATIVE": "off"}, {}]
 
 
+def test_a_revision_reaches_the_server_with_the_repository_and_not_a_path(launches, small_moe, monkeypatch):
+    asked = []
+    monkeypatch.setattr(command, "find_model", lambda model: asked.append(model) or small_moe)
+    plan, unset = Plan(measures="decode", rounds=1), dict.fromkeys(("url", "name", "api_key", "plot"))
+    command.run_bench(plan, model="owner/repo", server_flags={"revision": "v1"}, as_json=True, **unset)
+    assert asked == ["owner/repo@v1"]
+    assert launches[0].command[-2:] == ["owner/repo@v1", "--revision=v1"]
+
+
 def test_a_server_that_cannot_start_says_why():
     launch = Launch([sys.executable, "-c", "raise SystemExit('error: It does not fit.')"])
     with pytest.raises(UserError, match="did not start: It does not fit"), started(launch):
@@ -85,8 +94,9 @@ def test_a_server_that_cannot_start_says_why():
 def test_the_report_has_results_and_nothing_personal(
     scripts, launches, mock, small_moe, tmp_path, monkeypatch
 ):
-    owner_report = importlib.import_module("owner_report")
-    monkeypatch.setattr(owner_report, "doctor", lambda: {"detail": f"{tmp_path}/state can be written"})
+    monkeypatch.setattr(
+        doctor, "run_checks", lambda: [Check("state", "ok", f"{tmp_path}/state can be written")]
+    )
     monkeypatch.chdir(tmp_path)
     flags = "--measures decode --decode-tokens 8 --rounds 2 --report report.html --json all.json --no-wire"
     words = [
@@ -109,23 +119,16 @@ def test_the_report_has_results_and_nothing_personal(
         ("mlxserve small", "mlxserve"),
     ]
     page = Path("report.html").read_text()
-    for wanted in ("<svg", "state can be written", "--block-size 16", "with --llama-server", "memory_bytes"):
+    for wanted in ("<svg", "PATH can be written", "--block-size 16", "with --llama-server", "memory_bytes"):
         assert wanted in page
     for private in (tmp_path.name, f"{Path.home()}/", sys.executable, mock.requests[-1]["prompt"]):
         assert private not in page
 
 
-def test_names_and_folders_are_removed(scripts, monkeypatch):
-    owner_report = importlib.import_module("owner_report")
-    monkeypatch.setenv("HOME", "/Users/Max Power")
-    monkeypatch.setattr(getpass, "getuser", lambda: "max")
-    monkeypatch.setattr(socket, "gethostname", lambda: "studio.local")
-    said = "max at studio.local: '/Users/Max Power/a/b.gguf', /Volumes/x/c, 5 tok/s, M4 Max --max-seqs"
-    assert owner_report.anonymous({"a": [said]}) == {
-        "a": ["NAME at NAME: 'b.gguf', c, 5 tok/s, M4 Max --max-seqs"]
-    }
+def test_commands_are_shown_without_folders_or_keys(scripts):
     words = ["A=/x/lib", "/my disk/run", "--config=/my disk/c.toml", "--api-key", "secret", "org/model"]
-    assert owner_report.shown(words) == "A=lib run --config=c.toml --api-key HIDDEN org/model"
+    shown = importlib.import_module("compare_servers").shown(words)
+    assert shown == "A=lib run --config=c.toml --api-key HIDDEN org/model"
 
 
 def test_llama_server_has_room_in_every_slot(scripts):
@@ -149,7 +152,9 @@ def test_the_twins_have_the_published_widths_and_equal_active_parameters(moe_scr
     assert changed == {"num_hidden_layers", "eos_token_id", "torch_dtype", "quantization"}
 
     def active(config):
-        shapes = [shape for name, shape in moe_script.shapes(config).items() if not name.endswith("mlp.gate")]
+        shapes = [
+            shape for name, shape in random_model.shapes(config).items() if not name.endswith("mlp.gate")
+        ]
         return sum(math.prod(shape[-2:]) * (8 if len(shape) == 3 else 1) for shape in shapes)
 
     assert active(moe) == active(moe_script.dense_twin(moe))

@@ -13,8 +13,8 @@ from mlxserve.core.units import GIB
 from mlxserve.ops.cpu import CpuOps
 from mlxserve.ops.mlx import MlxOps
 from mlxserve.runtime import checkup
+from tests.product.fake_mac import FakeMac
 from tests.product.support import run_command
-from tests.product.test_mac_branch import calls, fake_mac
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs the CPU kernels, or fakes a Mac")
 MAC = DeviceInfo("Mac", True, 12 * GIB, memory_bytes=16 * GIB)
@@ -48,21 +48,25 @@ def test_unusable_kernels_and_state_folder_fail(tmp_path):
 
 @on_linux
 @pytest.mark.metal
-def test_a_sound_mac_passes(tmp_path):
-    checks, failed = examined(tmp_path, fake_mac(tmp_path))
+def test_a_sound_mac_passes_even_if_its_memory_cannot_be_read(tmp_path):
+    mac = FakeMac(tmp_path, free_percent=None)
+    checks, failed = examined(tmp_path, mac.environment)
     assert not failed
     assert "Metal kernels agree" in checks["kernels"]["detail"]
     assert checks["wiring"]["status"] == "ok"
-    assert calls(tmp_path, "wire")
+    *wired, unwired = [call["limit"] for call in mac.calls("wire")]
+    assert (min(wired) > 0, unwired) == (True, 0)
+    assert "an unknown amount of swap" in checks["memory"]["detail"]
 
 
 @on_linux
 @pytest.mark.metal
 def test_an_old_mac_with_wrong_kernels(tmp_path):
-    checks, failed = examined(tmp_path, fake_mac(tmp_path, kernel_prefix="return;\n", macos="14.7"))
+    mac = FakeMac(tmp_path, kernel_prefix="return;\n", macos="14.7")
+    checks, failed = examined(tmp_path, mac.environment)
     assert failed == ["kernels"]
     assert checks["wiring"]["status"] == "warning"
-    assert not calls(tmp_path, "wire")
+    assert not mac.calls("wire")
 
 
 @on_linux
@@ -106,6 +110,7 @@ def test_warnings_come_only_with_cause():
         checkup.step_time_check(0.0002, 0.0005),
         checkup.step_time_check(0.010, 0.012),
         doctor.memory_check(Vitals(8 * GIB, swap_bytes=GIB)),
+        doctor.memory_check(Vitals(8 * GIB, swap_bytes=None)),
         doctor.instances_check(Snapshot((engine,))),
     ]
     assert {check.status for check in sound} == {"ok"}
@@ -114,6 +119,7 @@ def test_warnings_come_only_with_cause():
         (checkup.step_time_check(0.002, 0.010), "--kv-cache-memory"),
         (doctor.memory_check(Vitals(8 * GIB, under_pressure=True)), "Close other programs"),
         (doctor.memory_check(Vitals(2 * GIB, swap_bytes=9 * GIB)), "Close other programs"),
+        (doctor.memory_check(Vitals(None, swap_bytes=None)), "runs without that figure"),
         (doctor.instances_check(Snapshot((engine,), stopped=frozenset("a"))), "kill -CONT 7"),
         (doctor.instances_check(Snapshot(unreadable=frozenset("b"))), "restart"),
         (doctor.instances_check(Snapshot((engine,) * 3)), "Stop one"),
