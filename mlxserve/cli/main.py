@@ -30,6 +30,7 @@ _MEMORY_FLAGS = (
     *("dtype", "quantize", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size"),
     *("kv_cache_dtype", "draft_model", "tensor_parallel_size", "enable_expert_parallel", "hostfile"),
     *("memory_limit", "gpu_memory_utilization", "kv_cache_memory", "pa_gpu_mem", "attention", "threads"),
+    *("kv_cache_memory_bytes", "revision"),
 )
 # bench chooses the address and the name of its own server, and its --api-key is a client's.
 _BENCH_FLAGS = {field.name for field in dataclasses.fields(ServerFlags)} - {
@@ -174,10 +175,12 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help=_JSON_HELP)] = False,
 ) -> None:
     """Show what fits, without loading or downloading weights. Exit 1 if it does not."""
+    from mlxserve.catalog.locate import with_revision
     from mlxserve.cli.inspection.plan import print_plan
     from mlxserve.cli.lineup import read_lineup
 
     flags = read_lineup([], typed_flags(context, flags), None).flags
+    models = [with_revision(model, flags.revision) for model in models]
     raise typer.Exit(print_plan(models, machine, flags, as_json))
 
 
@@ -212,11 +215,33 @@ def bench(
 
 
 @app.command()
-def doctor(as_json: Annotated[bool, typer.Option("--json", help=_JSON_HELP)] = False) -> None:
+def doctor(
+    as_json: Annotated[bool, typer.Option("--json", help=_JSON_HELP)] = False,
+    report: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also run a short benchmark, and write a report to send to us."),
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            "--model",
+            metavar="MODEL",
+            help="For the report's benchmark. Default: the default model if it is here, else random weights.",
+        ),
+    ] = None,
+) -> None:
     """Check this machine, and say what to do about each problem. Exit 1 if a check fails."""
-    from mlxserve.cli.inspection.doctor import print_checks
+    if report is not None:
+        from mlxserve.cli.inspection.report import make_report
 
-    raise typer.Exit(print_checks(as_json))
+        raise typer.Exit(make_report(report, model, as_json))
+    if model is not None:
+        raise UserError(
+            "--model names the model of a report's benchmark. Add --report FILE, or leave it out."
+        )
+    from mlxserve.cli.inspection.doctor import print_checks, run_checks
+
+    raise typer.Exit(print_checks(run_checks(), as_json))
 
 
 @app.command()
@@ -254,26 +279,26 @@ def install(
     ] = None,
     config: _Config = None,
 ) -> None:
-    """Write a launchd agent that serves with these flags, and start it. It replaces an earlier one."""
-    from mlxserve.cli.launchd import install_agent
+    """Start a launchd agent that serves with these flags, in place of an earlier one, and wait for it."""
+    from mlxserve.cli.service import install_service
 
-    install_agent(models or [], typed_flags(context, flags), config)
+    install_service(models or [], typed_flags(context, flags), config)
 
 
 @service.command()
 def uninstall() -> None:
     """Stop the agent and remove it."""
-    from mlxserve.cli.launchd import uninstall_agent
+    from mlxserve.cli.service import uninstall_service
 
-    uninstall_agent()
+    uninstall_service()
 
 
 @service.command()
 def status() -> None:
     """Say whether the agent runs. Exit 1 if it does not."""
-    from mlxserve.cli.launchd import print_agent_status
+    from mlxserve.cli.service import print_service_status
 
-    raise typer.Exit(print_agent_status())
+    raise typer.Exit(print_service_status())
 
 
 def main() -> None:

@@ -1,82 +1,184 @@
-"""`service`, against a stand-in for launchctl that keeps its rules: a loaded agent cannot be loaded again."""
+"""`service`, against a stand-in for launchctl. It comes first on PATH, so a Mac's own is never run."""
 
+import json
 import os
+import platform
 import plistlib
+import re
+import shlex
 import stat
 import subprocess
+import sys
 from pathlib import Path
 
+import httpx
 import pytest
 
-from tests.product.support import refusal, run_command
-from tests.waiting import wait_for
+from mlxserve import system
+from mlxserve.cli import launchd, logs, service, service_start
+from mlxserve.core.errors import UserError
+from mlxserve.core.shutdown import exit_grace_seconds
+from mlxserve.core.units import GIB
+from tests.product.support import run_command
 
-LAUNCHCTL = """#!/bin/sh
-case "$1" in
-bootstrap) [ ! -e "$HOME/loaded" ] && [ -f "$3" ] && touch "$HOME/loaded" || exit 5 ;;
-bootout) rm "$HOME/loaded" ;;
-print) [ -e "$HOME/loaded" ] && printf '\\tstate = running\\n\\tpid = 4242\\n' ;;
-esac
+# It answers /health with the status that it is given, and announces itself as the server does.
+STAND_IN = """
+import http.server, sys
+class Health(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(int(sys.argv[1]))
+        self.end_headers()
+server = http.server.socketserver.TCPServer(("127.0.0.1", 0), Health)
+print(f"Endpoint  http://127.0.0.1:{server.server_address[1]}/v1", flush=True)
+server.serve_forever()
 """
 
 
-@pytest.fixture
-def mac(tmp_path):
-    (tmp_path / "launchctl").write_text(LAUNCHCTL)
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    fake = shlex.join([sys.executable, "-S", str(Path(__file__).with_name("fake_launchctl.py"))])
+    (tmp_path / "launchctl").write_text(f'#!/bin/sh\nexec {fake} "$@"\n')
     (tmp_path / "launchctl").chmod(0o755)
-    return {"HOME": str(tmp_path), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(logs, "log_to_terminal", lambda: None)
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path
+    for job in tmp_path.glob("jobs/*"):
+        subprocess.run([tmp_path / "launchctl", "bootout", f"{job.name}/0/{launchd.LABEL}"], check=True)
 
 
-def test_the_agent_serves_and_can_be_replaced_and_removed(tmp_path, tiny_qwen3, mac):
-    def service(*words):
-        return run_command(tmp_path, "service", *words, environment=mac)
+@pytest.fixture
+def install(monkeypatch):
+    """Installs an agent whose program is a few lines of Python, in place of the server."""
+    real_agent = service._agent
 
+    def install(code=STAND_IN, argument="200", **flags):
+        program = [sys.executable, "-S", "-c", code, argument]
+        monkeypatch.setattr(service, "_agent", lambda _, *others: real_agent(program, *others))
+        service.install_service([], flags, None)
+
+    return install
+
+
+def test_over_ssh_the_agent_serves_with_the_folders_of_the_shell(home, tiny_qwen3):
+    shell = {
+        "XDG_CACHE_HOME": str(home / "cache"),
+        **dict.fromkeys(("MLXSERVE_HOME", "OLLAMA_MODELS"), "relative"),
+        "MLX_MAX_MB_PER_BUFFER": "64",
+        "https_proxy": "http://me:pa55@127.0.0.1:1",
+    }
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     model = "a <model> & more"
-    (tmp_path / model).symlink_to(tiny_qwen3)
-    (tmp_path / "loaded").touch()
-    result = service("install", model, "--port", 0, "--api-key", "k3y", "--max-model-len", 64)
+    (home / model).symlink_to(tiny_qwen3)
+    words = [model, "--port=0", "--api-key=k3y", "--max-model-len=64"]
+    result = subprocess.run(
+        [sys.executable, "-P", "-m", "mlxserve", "service", "install", *words],
+        env=inherited | shell | {"UNRELATED_SECRET": "no"},
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
     assert result.returncode == 0, result.stderr
-    assert "process 4242" in service("status").stdout
+    url = re.search(r"answers at (\S+),", result.stdout)[1]
+    [card] = httpx.get(f"{url}/models", headers={"Authorization": "Bearer k3y"}, trust_env=False).json()[
+        "data"
+    ]
+    assert (card["id"], card["max_model_len"]) == (model, 64)
+    assert httpx.get(f"{url}/models", trust_env=False).status_code == 401
+    assert list((home / "relative" / "ledger").glob("*.json"))
 
-    path = tmp_path / "Library/LaunchAgents/mlxserve.server.plist"
-    agent = plistlib.loads(path.read_bytes())
-    assert stat.S_IMODE(path.stat().st_mode) == 0o600
-    assert "k3y" not in " ".join(agent["ProgramArguments"])
-    assert agent["EnvironmentVariables"]["MLXSERVE_API_KEY"] == "k3y"
+    agent = launchd.read_agent()
+    variables = agent["EnvironmentVariables"]
+    assert agent["LimitLoadToSessionType"] == "Background"
+    assert variables["HF_HUB_CACHE"] == str(home / "cache/huggingface/hub")
+    assert variables["MLXSERVE_HOME"] == str(home / "relative")
+    assert all(variables[name] == shell[name] for name in list(shell)[2:])
+    assert "UNRELATED_SECRET" not in variables
+    assert stat.S_IMODE(launchd.agent_path().stat().st_mode) == 0o600
+    assert not re.search("k3y|pa55", " ".join([*agent["ProgramArguments"], result.stdout, result.stderr]))
 
-    # As launchd starts it: with no shell, and none of the user's variables.
-    summary = Path(agent["StandardOutPath"])
-    with summary.open("w") as output:
-        process = subprocess.Popen(
-            agent["ProgramArguments"],
-            cwd=agent["WorkingDirectory"],
-            env={"HOME": str(tmp_path), "PATH": "/usr/bin:/bin"} | agent["EnvironmentVariables"],
-            stdout=output,
-            stderr=output,
-        )
-        try:
-            wait_for(lambda: process.poll() is not None or "Endpoint" in summary.read_text(), "the start")
-        finally:
-            process.terminate()
-        assert process.wait(30) == 0
-    assert model in summary.read_text()
-    assert "64 tokens for 1 client" in summary.read_text()
-    assert "Stopping" in summary.with_name("server.log").read_text()
-
-    assert service("uninstall").returncode == 0
-    assert not path.exists()
-    assert not (tmp_path / "loaded").exists()
-    assert service("status").returncode == 1
+    assert service.print_service_status() == 0
+    service.uninstall_service()
+    assert "Stopping" in (home / "Library/Logs/mlxserve/server.log").read_text()
+    assert not launchd.agent_path().exists()
+    assert service.print_service_status() == 1
 
 
-def test_a_mistake_installs_nothing(tmp_path, mac):
-    assert "missing.gguf" in refusal(tmp_path, "service", "install", "./missing.gguf", environment=mac)
-    assert not (tmp_path / "Library").exists()
+def test_an_agent_of_the_first_release_is_found_and_replaced_from_ssh(home, install, capsys):
+    (home / "desktop").touch()
+    launchd.agent_path().parent.mkdir(parents=True)
+    old = {"Label": launchd.LABEL, "ProgramArguments": ["/bin/sleep", "200"], "EnvironmentVariables": {}}
+    old |= {"WorkingDirectory": "/", "StandardOutPath": str(home / "old.log"), "ExitTimeOut": 30}
+    launchd.agent_path().write_bytes(plistlib.dumps(old))
+    subprocess.run(["launchctl", "bootstrap", f"gui/{os.getuid()}", launchd.agent_path()], check=True)
+    assert service.print_service_status() == 0
+    assert f"process {(home / 'jobs/gui/pid').read_text().strip()}" in capsys.readouterr().out
+
+    (home / "desktop").write_text("refuses")
+    install()
+    assert os.listdir(home / "jobs") == ["user"]
+    assert "background session" in capsys.readouterr().out
 
 
-def test_without_launchd_it_writes_nothing_and_says_that_the_key_is_needed(tmp_path, tiny_qwen3):
+def test_a_failed_start_names_its_cause_and_puts_the_earlier_service_back(home, install):
+    (home / "desktop").touch()
+    install()
+    earlier = launchd.read_agent()
+    assert launchd.SESSION_KEY not in earlier
+    with pytest.raises(UserError, match=r"did not start: Port 1 is in use\. Its output .* put back"):
+        install("raise SystemExit('error: Port 1 is in use.')")
+    assert launchd.read_agent() == earlier
+    assert launchd.find_job().pid
+
+
+@pytest.mark.parametrize(
+    "code", ["raise PermissionError(1, 'Operation not permitted')", "raise SystemExit(78)"]
+)
+def test_a_protected_folder_is_named(code, home, install, monkeypatch):
+    monkeypatch.setenv("MLXSERVE_HOME", "/Volumes/Fast disk/state")
+    with pytest.raises(UserError, match=r"out of .*/Volumes/Fast disk/state.*Full Disk Access.*Nothing was"):
+        install(code)
+    assert not launchd.agent_path().exists()
+    assert not os.listdir(home / "jobs")
+
+
+def test_protected_folders_are_found_through_links(home):
+    (home / "link").symlink_to(home / "Documents" / "model")
+    paths = [home / "link", home / "Documents2", home / ".cache"]
+    assert service_start.protected_paths(paths) == [home / "Documents" / "model"]
+
+
+def test_a_server_that_is_not_healthy_is_no_success(install, monkeypatch):
+    monkeypatch.setattr(service_start, "SILENCE_SECONDS", 1)
+    with pytest.raises(UserError, match="does not answer yet"):
+        install(argument="503")
+    assert launchd.find_job().pid
+
+
+@pytest.mark.parametrize(("backend", "keep_alive"), [("ring", True), ("jaccl", {"Crashed": True})])
+def test_the_agent_of_several_large_macs(backend, keep_alive, home, monkeypatch, capsys):
+    agents, devices = [], {"a": [None, "rdma_en2"], "b": ["rdma_en2", None]}
+    hosts = [{"ssh": name, "ips": ["127.0.0.1"], "rdma": rdma} for name, rdma in devices.items()]
+    (home / "hosts.json").write_text(json.dumps({"backend": backend, "hosts": hosts}))
+    monkeypatch.setattr(service, "_start", lambda agent, *_: agents.append(agent))
+    monkeypatch.setattr(system, "total_memory_bytes", lambda: 512 * GIB)
+    monkeypatch.setattr(platform, "mac_ver", lambda: ("26.2", (), "arm64"))
+    service.install_service([], {"hostfile": home / "hosts.json", "shutdown_timeout": 100}, None)
+    assert agents[0]["KeepAlive"] == keep_alive
+    assert agents[0]["ExitTimeOut"] > 100 + exit_grace_seconds(512 * GIB)
+    assert "Local Network" in capsys.readouterr().out
+
+
+def test_a_mistake_installs_nothing(home):
+    with pytest.raises(UserError, match=r"missing\.gguf"):
+        service.install_service(["./missing.gguf"], {}, None)
+    assert not (home / "Library").exists()
+
+
+def test_without_launchd_it_writes_nothing_and_says_that_the_key_is_needed(home, tiny_qwen3):
     words = ("service", "install", tiny_qwen3, "--api-key", "k3y")
-    said = run_command(tmp_path, *words, environment={"HOME": str(tmp_path), "PATH": str(tmp_path)}).stdout
+    said = run_command(home, *words, environment={"PATH": str(home / "empty")}).stdout
     assert "MLXSERVE_API_KEY" in said
     assert "k3y" not in said
-    assert not (tmp_path / "Library").exists()
+    assert not (home / "Library").exists()

@@ -1,0 +1,209 @@
+"""`service`: a launchd agent that runs the server from login, and again if it ends."""
+
+import contextlib
+import math
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from mlxserve import system
+from mlxserve.catalog.locate import locate
+from mlxserve.checkpoint.foreign.checkpoint import open_model
+from mlxserve.cli import launchd, logs
+from mlxserve.cli.chat.endpoint import API_KEY_VARIABLE
+from mlxserve.cli.flags import as_words
+from mlxserve.cli.home import home_folder
+from mlxserve.cli.lineup import Lineup, read_lineup
+from mlxserve.cli.progress import ProgressDisplay
+from mlxserve.cli.service_start import LogTail, protected_paths, protection_advice, wait_until_healthy
+from mlxserve.cli.setting_values import Settings
+from mlxserve.cli.terminal import inert
+from mlxserve.core.errors import UserError
+from mlxserve.core.ranks import FIRST_MACOS_WITH_LOCAL_NETWORK, LOCAL_NETWORK_REMEDY, RankSettings
+from mlxserve.core.shutdown import exit_grace_seconds
+
+_RETRY_SECONDS = 30
+# Beyond the drain and the unwiring: for the engines to write out their caches, and the server to close.
+_EXIT_SECONDS = 20
+_NO_LAUNCHD = "This system has no launchd"
+_PASSED_ON = re.compile(
+    r"(MLXSERVE|MLX|HF|HUGGINGFACE|HUGGING_FACE)_.+|OLLAMA_MODELS|SSL_CERT_(FILE|DIR)"
+    r"|(?i:(http|https|all|no)_proxy)"
+)
+
+
+def install_service(models: Sequence[str], given: Settings, config: Path | None) -> None:
+    """Installs and starts the agent. It finds every model first, so that a mistake shows here."""
+    logs.log_to_terminal()
+    lineup = read_lineup(models, given, config)
+    every_flags = [choice.flags for choice in lineup.models] or [lineup.flags]
+    groups = [ranks for flags in every_flags if (ranks := flags.ranks())]
+    model_paths = _find_models(lineup)
+    # An agent gets none of the shell's variables, and a command line is visible to every user.
+    variables = {name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)}
+    folders = _resolved_folders()
+    flags: Settings = given | {"config": config}
+    if key := flags.pop("api_key", None):
+        variables[API_KEY_VARIABLE] = key
+    program = [sys.executable, "-P", "-m", "mlxserve", "serve" if lineup.models else "run"]
+    if not launchd.is_available():
+        assignments = [f"{name}={shlex.quote(path)}" for name, path in folders.items()]
+        command = " ".join([*assignments, shlex.join([*program, *as_words(flags), "--", *models])])
+        _print_for_another_manager(command, sorted(variables.keys() - folders))
+        return
+
+    log_path = flags["log_file"] = lineup.flags.log_file or _log_folder() / "server.log"
+    command_words = [*program, *as_words(flags), "--", *models]
+    agent = _agent(command_words, variables | folders, lineup.flags.shutdown_timeout, groups)
+    files = [path for each in every_flags for path in (config, each.hostfile, each.chat_template) if path]
+    code = [Path(sys.prefix), Path(__file__).parents[1]]
+    protected = protected_paths([*model_paths, *files, *code, home_folder(), log_path, Path.cwd()])
+    if protected:
+        print(inert(f"Note: {protection_advice(protected)}"))
+    is_guarded = (system.macos_version() or 0) >= FIRST_MACOS_WITH_LOCAL_NETWORK
+    if is_guarded and any(len(ranks.beside(0)) < ranks.size for ranks in groups):
+        print(f"Note: {LOCAL_NETWORK_REMEDY}")
+    _start(agent, log_path, protected)
+
+
+def uninstall_service() -> None:
+    if launchd.is_available():
+        launchd.unload()
+    if _remove_agent():
+        print(inert(f"Stopped the service, and removed {launchd.agent_path()}"))
+    else:
+        print("No service is installed.")
+
+
+def print_service_status() -> int:
+    """Returns the exit status: 0 only if the server's process runs."""
+    if not launchd.agent_path().exists():
+        print("No service is installed. Install one with `mlxserve service install MODEL`.")
+        return 1
+    print(inert(f"Installed in {launchd.agent_path()}"))
+    if not launchd.is_available():
+        print(f"{_NO_LAUNCHD} to run it.")
+    elif (job := launchd.find_job()) is None:
+        print("Not loaded. Log in at the desktop, or run `mlxserve service install` again, as over ssh.")
+    elif job.pid:
+        print(f"Running as process {job.pid}. `mlxserve ps` shows its models and address.")
+        return 0
+    else:
+        ending = f" ({job.last_end})" if job.last_end else ""
+        print(inert(f"Not running{ending}. A failed start gives its reason in {_output_path()}"))
+    return 1
+
+
+def _log_folder() -> Path:
+    return Path.home() / "Library" / "Logs" / "mlxserve"
+
+
+def _output_path() -> Path:
+    return _log_folder() / "launchd.log"
+
+
+def _find_models(lineup: Lineup) -> list[Path]:
+    paths = []
+    with ProgressDisplay() as progress:
+        for choice in lineup.models:
+            paths.append(open_model(locate(choice.model, progress)).path)
+            if draft := choice.flags.draft_model:
+                paths.append(locate(draft, progress))
+    return paths
+
+
+def _resolved_folders() -> dict[str, str]:
+    """Returns the folders as this shell finds them, since their defaults depend on XDG_CACHE_HOME too."""
+    folders = {
+        "MLXSERVE_HOME": str(home_folder()),
+        "HF_HOME": constants.HF_HOME,
+        "HF_HUB_CACHE": constants.HF_HUB_CACHE,
+    }
+    return {name: os.path.abspath(path) for name, path in folders.items()}
+
+
+def _print_for_another_manager(command: str, unshown_variables: Sequence[str]) -> None:
+    print(inert(f"{_NO_LAUNCHD}, so nothing was installed. Have its service manager run, in {os.getcwd()}:"))
+    print(inert(f"  {command}"))
+    if unshown_variables:
+        print(inert(f"It must also set {', '.join(unshown_variables)}, which the command does not hold."))
+
+
+def _agent(
+    command: list[str], variables: dict[str, str], drain_seconds: float, groups: Sequence[RankSettings]
+) -> launchd.Agent:
+    unwiring_seconds = exit_grace_seconds(system.total_memory_bytes())
+    uses_rdma = any(ranks.backend != "ring" for ranks in groups)
+    return {
+        "Label": launchd.LABEL,
+        "ProgramArguments": command,
+        "EnvironmentVariables": variables,
+        "WorkingDirectory": os.getcwd(),
+        "RunAtLoad": True,
+        # Failed JACCL starts can use up the RDMA device, so a server that has given up must stay down.
+        "KeepAlive": {"Crashed": True} if uses_rdma else True,
+        "ThrottleInterval": _RETRY_SECONDS,
+        "ExitTimeOut": math.ceil(drain_seconds + unwiring_seconds + _EXIT_SECONDS),
+        # Otherwise launchd throttles a job's CPU and disk.
+        "ProcessType": "Interactive",
+        "StandardOutPath": str(_output_path()),
+        "StandardErrorPath": str(_output_path()),
+    }
+
+
+def _start(agent: launchd.Agent, log_path: Path, protected: Sequence[Path]) -> None:
+    """Puts the agent in place of any earlier one, which comes back if this one fails."""
+    launchd.check_agent(agent)
+    try:
+        _log_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot make {_log_folder()}: {error.strerror}. Check its permissions.") from None
+    earlier = launchd.read_agent()
+    launchd.unload()
+    output, log = LogTail(_output_path()), LogTail(log_path)
+    try:
+        has_desktop = launchd.load(agent)
+        print(inert(f"Wrote {launchd.agent_path()}. Waiting for the server to answer."), flush=True)
+        url = wait_until_healthy(output, log, protected)
+    except UserError as error:
+        raise UserError(f"{error} {_roll_back(earlier)}") from None
+    if url is None:
+        question = " macOS may be asking for permission on the Mac's screen." if protected else ""
+        raise UserError(
+            f"The service is installed, but its server does not answer yet.{question} Read {log_path}, or "
+            "remove it with `mlxserve service uninstall`."
+        )
+    print(inert(f"The server answers at {url}/v1, and starts at each login. Its log is {log_path}"))
+    if not has_desktop:
+        print("Nobody is logged in at the desktop, so it runs in the background session.")
+        print("After the Mac restarts, log in once, and check with `mlxserve service status`.")
+
+
+def _roll_back(earlier: launchd.Agent | None) -> str:
+    """Removes the agent, which launchd would start again and again. Returns a sentence on what is left."""
+    launchd.unload()
+    _remove_agent()
+    if earlier is None:
+        return "Nothing was installed."
+    with contextlib.suppress(UserError):
+        launchd.load(earlier)
+        return "The earlier service was put back."
+    return "The earlier service did not start again either."
+
+
+def _remove_agent() -> bool:
+    """Returns whether there was one."""
+    try:
+        launchd.agent_path().unlink()
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        raise UserError(
+            f"Cannot remove {launchd.agent_path()}: {error.strerror}. Remove it by hand."
+        ) from None
+    return True
