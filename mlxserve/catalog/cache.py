@@ -53,12 +53,15 @@ class RepoCache:
     def begin(self, revision: str, commit: str) -> None:
         """Records whose snapshot is about to be filled. A revision keeps its old one until `set_ref`."""
         self.snapshot(commit).mkdir(parents=True, exist_ok=True)
+        refs, present = self._refs(), {folder.name for folder in entries(self.folder / "snapshots")}
+        # Once main has a ref, a snapshot that no ref names passes for an earlier commit of main.
         if revision != MAIN:
-            # A snapshot that no ref names would pass for an earlier commit of main.
-            for folder in entries(self.folder / "snapshots"):
-                if folder.name in (commit, self._refs().get(revision)):
-                    self.set_ref(folder.name, folder.name)
-        if revision not in self._refs():
+            not_main = present & {commit, refs.get(revision)}
+        else:
+            not_main = set() if MAIN in refs else present - {commit, *refs.values()}
+        for each in not_main:
+            self.set_ref(each, each)
+        if revision not in refs:
             self.set_ref(revision, commit)
 
     def set_ref(self, revision: str, commit: str) -> None:

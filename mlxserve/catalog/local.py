@@ -69,6 +69,8 @@ def models_in(folder: Path, name: str, source: Source) -> list[LocalModel]:
             problem = _incomplete(folder, [file for file in needed if file not in sizes])
         except UserError as error:
             problem = str(error)
+        if INDEX_FILE in sizes and not weights:  # a stale index would name files that never come
+            problem = f"The weights are missing from {folder}. Finish the download."
         size_bytes = sum(map(file_bytes, weights))
         models.insert(0, LocalModel(name, source, "safetensors", folder, size_bytes, problem))
     return models

@@ -12,6 +12,7 @@ from mlxserve.checkpoint.safetensors import INDEX_FILE, choose_shards
 from mlxserve.core.errors import UserError
 from tests import tiny
 from tests.catalog.support import WEIGHTS, add_repo, find, listed, write
+from tests.mock_hub import Fault
 from tests.support import third_party_data
 
 
@@ -64,6 +65,14 @@ def test_a_missing_shard_is_named_by_all_three(hub, repo, layout):
     with pytest.raises(UserError, match=f"maker/m has no {name}"):
         find("maker/m")
     assert set(hub.downloads) <= {"config.json", INDEX_FILE}
+
+
+def test_an_interrupted_download_is_not_listed_by_a_stale_indexs_names(hub, repo):
+    stale_index(repo)
+    hub.faults += [Fault(status=404)] * 4
+    with pytest.raises(UserError, match="404"):
+        find("maker/m")
+    assert listed()["maker/m"].problem.startswith("The weights are missing")
 
 
 def shards(pattern, numbers):

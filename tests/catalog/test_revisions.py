@@ -114,6 +114,7 @@ def test_a_commit_that_another_tool_fetched_is_not_main(hub, branch):
     shutil.copytree(branch, repo_cache(REPO).snapshot(OLD))
     assert listed().keys() == {f"{REPO}@{OLD}"}
     assert not is_branch(find(REPO))
+    assert listed().keys() == {REPO, f"{REPO}@{OLD}"}
 
 
 def test_ollamas_copy_does_not_stand_in_for_a_revision(tmp_path, branch, gguf_bytes):
