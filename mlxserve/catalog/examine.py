@@ -11,10 +11,8 @@ from mlxserve.catalog.local import LocalModel
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.files import read_json
 from mlxserve.checkpoint.foreign.config import ForeignConfig, parse_any_config
-from mlxserve.checkpoint.gguf.byte_level import read_pre_tokenizer
-from mlxserve.checkpoint.gguf.config import read_architecture, read_config
+from mlxserve.checkpoint.gguf.model import describe_gguf
 from mlxserve.checkpoint.gguf.parts import read_parts
-from mlxserve.checkpoint.gguf.tensors import tensor_table
 from mlxserve.checkpoint.safetensors import read_tensor_table
 from mlxserve.core.errors import UserError
 
@@ -43,13 +41,8 @@ def examine(model: LocalModel) -> Findings:
 
 def _gguf_type(path: Path) -> str | None:
     headers = read_parts(path)
-    fields = headers[0].fields
-    architecture = read_architecture(fields)
-    tensors = tensor_table(headers)
-    read_config(fields, architecture, tensors)
-    if fields.text("tokenizer.ggml.model") == "gpt2":
-        read_pre_tokenizer(fields)
-    return _FILE_TYPES.get(fields.get("general.file_type")) or _main_type(tensors.values())
+    _, tensors = describe_gguf(headers)
+    return _FILE_TYPES.get(headers[0].fields.get("general.file_type")) or _main_type(tensors.values())
 
 
 def _safetensors_type(folder: Path) -> str | None:

@@ -6,6 +6,14 @@ from typing import Any, Literal
 
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.hybrid import HYBRID_TYPES, HybridConfig, parse_hybrid
+from mlxserve.checkpoint.quantization import (
+    AFFINE_BITS,
+    AFFINE_GROUP_SIZES,
+    REMEDY,
+    MlxScheme,
+    read_method,
+    read_mlx_scheme,
+)
 from mlxserve.checkpoint.shard import Shard
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe", *HYBRID_TYPES)
@@ -58,12 +66,6 @@ class Multipliers:
 
 
 @dataclass(frozen=True)
-class Affine:
-    bits: int
-    group_size: int
-
-
-@dataclass(frozen=True)
 class ModelConfig:
     model_type: str
     vocab_size: int
@@ -89,7 +91,7 @@ class ModelConfig:
     shard: Shard | None = None
     """With several ranks. The heads and widths above are then those of this one."""
     # These two only size a model whose tensors are not at hand. Loading goes by the tensors.
-    affine: Affine | None = field(default=None, compare=False)
+    affine: MlxScheme | None = field(default=None, compare=False)
     stores_float32: bool = field(default=False, compare=False)
 
     def cache_kind(self, layer: int) -> CacheKind:
@@ -157,9 +159,9 @@ def parse_config(values: Mapping[str, Any], origin: str) -> ModelConfig:
         mlp_bias=fields.flag("mlp_bias") and model_type == "llama",
         moe=moe,
         multipliers=_parse_multipliers(fields) if model_type == "granitemoe" else Multipliers(),
-        fp8_block=_parse_quantization(outer),
+        fp8_block=_parse_fp8_block(outer),
         hybrid=parse_hybrid(fields, layers, head_size, rotary_share) if is_hybrid else None,
-        affine=_parse_affine(outer.section("quantization")),
+        affine=_parse_affine(outer),
         stores_float32=fields.get("dtype", fields.get("torch_dtype")) == "float32",
     )
 
@@ -173,26 +175,30 @@ def _refuse_missing_features(fields: Fields) -> None:
         raise fields.unsupported("interleaved RoPE")
 
 
-def _parse_quantization(fields: Fields) -> tuple[int, int] | None:
-    """Refuses the schemes that we do not read, and gives the block size of FP8."""
-    remedy = "Use a GGUF file, an affine mlx-community conversion, or the unquantised model with --quantize."
-    if (mode := fields.section("quantization").get("mode", "affine")) != "affine":
-        raise fields.unsupported(f"{mode} quantisation", remedy)
-    scheme = fields.section("quantization_config")
-    if (method := scheme.get("quant_method")) is None:
+def _parse_fp8_block(fields: Fields) -> tuple[int, int] | None:
+    """Refuses the other methods, which we do not read."""
+    method, scheme = read_method(fields)
+    if method is None:
         return None
     if method != "fp8":
-        raise fields.unsupported(f"{method} quantisation", remedy)
+        raise fields.unsupported(f"{method} quantisation", REMEDY)
     if scheme.get("fmt", "e4m3") != "e4m3" or not scheme.get("weight_block_size"):
-        raise fields.unsupported("fp8 quantisation other than block-scaled e4m3", remedy)
+        raise fields.unsupported("fp8 quantisation other than block-scaled e4m3", REMEDY)
     block = scheme.whole_numbers("weight_block_size")
     if len(block) != 2 or min(block) < 1:
         raise scheme.invalid("weight_block_size", "two positive numbers")
     return block[0], block[1]
 
 
-def _parse_affine(scheme: Fields) -> Affine | None:
-    return Affine(scheme.count("bits"), scheme.count("group_size", 64)) if scheme.get("bits") else None
+def _parse_affine(fields: Fields) -> MlxScheme | None:
+    """Refuses MLX's other formats, even on a single module."""
+    scheme = read_mlx_scheme(fields)
+    for each in scheme.formats if scheme else ():
+        if each.mode != "affine":
+            raise fields.unsupported(f"{each.mode:.40} quantisation", REMEDY)
+        if each.bits not in AFFINE_BITS or each.group_size not in AFFINE_GROUP_SIZES:
+            raise fields.unsupported(f"{each.bits}-bit quantisation in groups of {each.group_size}", REMEDY)
+    return scheme
 
 
 def _parse_moe(fields: Fields, model_type: str) -> MoeConfig | None:

@@ -23,7 +23,7 @@ from mlxserve.checkpoint.state_sizes import with_state
 from mlxserve.core.budget import Budget, PoolShape, allowed_bytes
 from mlxserve.core.errors import UserError
 from mlxserve.core.limits import Limits
-from mlxserve.core.settings import EngineSettings
+from mlxserve.core.settings import GPU_STEP_TOKENS, EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import MIB
 
@@ -32,7 +32,7 @@ _ENGINE_BASE_BYTES, _ENGINE_BYTES_PER_TOKEN = 100 * MIB, 700
 _FRONT_BASE_BYTES, _FRONT_BYTES_PER_TOKEN = 58 * MIB, 1120
 
 # Long enough to keep the device busy, short enough that other streams do not stall behind one step.
-_GPU_STEP_TOKENS, _CPU_STEP_TOKENS, _STOCK_CPU_STEP_TOKENS = 2048, 256, 64
+_CPU_STEP_TOKENS, _STOCK_CPU_STEP_TOKENS = 256, 64
 _GPU_STEP_SCORED, _CPU_STEP_SCORED = 64, 16
 _CPU_HEAD_SIZE_UNIT = 16
 # Attention multiplies floats, and at a lower rate than the weights' products.
@@ -192,7 +192,7 @@ def step_limits(model_tokens: int, settings: EngineSettings, is_gpu: bool, on_st
             f"{model_tokens}. Lower it. If RoPE scaling lets this model go further, raise "
             "max_position_embeddings in its config too."
         )
-    step_tokens = _GPU_STEP_TOKENS if is_gpu else _STOCK_CPU_STEP_TOKENS if on_stock_cpu else _CPU_STEP_TOKENS
+    step_tokens = GPU_STEP_TOKENS if is_gpu else _STOCK_CPU_STEP_TOKENS if on_stock_cpu else _CPU_STEP_TOKENS
     return Limits(
         page_tokens=settings.page_tokens,
         max_model_len=settings.max_model_len or model_tokens,

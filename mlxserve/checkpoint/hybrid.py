@@ -58,6 +58,8 @@ class HybridConfig:
     shape: DeltaShape
     recurrent_layers: frozenset[int]
     rotary_size: int
+    has_tiled_values: bool = False
+    """Whether the file has the first value head of every key first, then the second, and so on."""
 
 
 def is_skipped(tensor: str, layers: int) -> bool:

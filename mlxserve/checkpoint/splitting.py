@@ -86,7 +86,7 @@ def _group_size(
         LOADED_FORMATS[e.dtype].group_size for e in (tensors or {}).values() if e.dtype in LOADED_FORMATS
     ]
     if config.affine:
-        sizes.append(config.affine.group_size)
+        sizes += [each.group_size for each in config.affine.formats]
     if settings.quantize_bits or config.fp8_block:
         sizes.append(group_size_for(config.hidden_size) or 1)
     return max(sizes, default=1)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.gguf.loaded_formats import LOADED_FORMATS
-from mlxserve.checkpoint.hybrid import is_skipped
+from mlxserve.checkpoint.hybrid import DeltaShape, is_skipped
 from mlxserve.core.errors import UserError
 
 FP8_LOADED_BITS = 8
@@ -24,6 +24,10 @@ _VOCABULARY = re.compile(rf"{_EMBEDDING.pattern}|^lm_head\.|^output\.")
 _KV = re.compile(r"\.([kv]_proj|attn_[kv])\.")
 # The small weights of a recurrent layer, which are always held in float32.
 _RECURRENT = re.compile(r"\.linear_attn\.(conv1d|norm|A_log|dt_bias)|\.ssm_(conv1d|norm|a$|dt)")
+
+_FP8_MODULES = re.compile(r"_proj(_qkvz?|_z)?$")
+
+_Modules = Iterator[tuple[str, tuple[int, ...]]]
 
 
 class Stored(NamedTuple):
@@ -68,7 +72,7 @@ def stored_tensors(config: ModelConfig, tensors: Mapping[str, TensorEntry] | Non
     return {
         name: Stored(entry.dtype, entry.shape)
         for name, entry in tensors.items()
-        if not is_redundant(name, config) and not name.endswith("_scale_inv")
+        if not is_redundant(name, config) and not name.endswith(("_scale_inv", ".scale"))
     }
 
 
@@ -131,53 +135,78 @@ def _described_tensors(config: ModelConfig) -> Iterator[tuple[str, Stored]]:
     floats = "F32" if config.stores_float32 else "BF16"
     for module, shape in _modules(config):
         name, is_matrix = f"{module}.weight", len(shape) > 1
-        if is_matrix and config.affine and shape[-1] % config.affine.group_size == 0:
+        affine = config.affine.format_of(module) if config.affine and is_matrix else None
+        if affine and shape[-1] % affine.group_size == 0:
             *rows, inputs = shape
-            yield name, Stored(_PACKED, (*rows, inputs * config.affine.bits // 32))
+            yield name, Stored(_PACKED, (*rows, inputs * affine.bits // 32))
             for part in ("scales", "biases"):
-                yield f"{module}.{part}", Stored(floats, (*rows, inputs // config.affine.group_size))
-        elif is_matrix and config.fp8_block and module.endswith("_proj"):
+                yield f"{module}.{part}", Stored(floats, (*rows, inputs // affine.group_size))
+        elif config.fp8_block and _FP8_MODULES.search(module):
             yield name, Stored(_FP8, shape)
         else:
             yield name, Stored(floats, shape)
 
 
-def _modules(config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """A layer's norms and biases are given as one vector, and fused projections as one matrix."""
-    hidden, moe = config.hidden_size, config.moe
-    query_size = config.query_heads * config.head_size
-    qkv_size = query_size + 2 * config.kv_heads * config.head_size
-    vector_size = (
-        2 * hidden
-        + config.qk_norm * 2 * config.head_size
-        + config.qkv_bias * qkv_size
-        + config.output_bias * hidden
-        + config.mlp_bias * (2 * config.intermediate_size + hidden)
-    )
+def _modules(config: ModelConfig) -> _Modules:
+    """Matrices have mlx-lm's names, by which a config gives them their own bits.
+
+    A layer's names begin with its number, and its norms and biases are given as one vector.
+    """
+    hidden = config.hidden_size
     yield "model.embed_tokens", (config.vocab_size, hidden)
     if not config.tie_word_embeddings:
         yield "lm_head", (config.vocab_size, hidden)
     yield "model.norm", (hidden,)
     for layer in range(config.layers):
+        mixing = _attention(config)
         if config.hybrid and config.cache_kind(layer) == "state":
-            delta = config.hybrid.shape
-            small_size = delta.taps * delta.channels + 2 * delta.value_heads + delta.value_size
-            yield f"{layer}.vectors", (2 * hidden,)
-            yield f"{layer}.linear_attn.conv1d", (small_size,)
-            yield f"{layer}.in_proj", (delta.mixed_width, hidden)
-            yield f"{layer}.out_proj", (hidden, delta.values)
-        else:
-            yield f"{layer}.vectors", (vector_size,)
-            yield f"{layer}.qkv_proj", (qkv_size + bool(config.hybrid) * query_size, hidden)
-            yield f"{layer}.o_proj", (hidden, query_size)
-        if moe and moe.is_sparse(layer):
-            if moe.shared_width:
-                yield f"{layer}.shared_expert_gate", (1, hidden)
-                yield f"{layer}.shared.gate_up_proj", (2 * moe.shared_width, hidden)
-                yield f"{layer}.shared.down_proj", (hidden, moe.shared_width)
-            yield f"{layer}.gate", (moe.experts, hidden)
-            yield f"{layer}.experts.gate_up_proj", (moe.experts, 2 * moe.width, hidden)
-            yield f"{layer}.experts.down_proj", (moe.experts, hidden, moe.width)
-        else:
-            yield f"{layer}.gate_up_proj", (2 * config.intermediate_size, hidden)
-            yield f"{layer}.down_proj", (hidden, config.intermediate_size)
+            mixing = _recurrence(config, config.hybrid.shape)
+        for name, shape in (*mixing, *_feed_forward(config, layer)):
+            yield f"{layer}.{name}", shape
+
+
+def _attention(config: ModelConfig) -> _Modules:
+    hidden = config.hidden_size
+    query_size, kv_size = config.query_heads * config.head_size, config.kv_heads * config.head_size
+    vector_size = (
+        2 * hidden
+        + config.qk_norm * 2 * config.head_size
+        + config.qkv_bias * (query_size + 2 * kv_size)
+        + config.output_bias * hidden
+        + config.mlp_bias * (2 * config.intermediate_size + hidden)
+    )
+    yield "vectors", (vector_size,)
+    yield "self_attn.q_proj", (2 * query_size if config.hybrid else query_size, hidden)
+    yield "self_attn.k_proj", (kv_size, hidden)
+    yield "self_attn.v_proj", (kv_size, hidden)
+    yield "self_attn.o_proj", (hidden, query_size)
+
+
+def _recurrence(config: ModelConfig, delta: DeltaShape) -> _Modules:
+    hidden = config.hidden_size
+    yield "vectors", (2 * hidden,)
+    yield "linear_attn.conv1d", (delta.taps * delta.channels + 2 * delta.value_heads + delta.value_size,)
+    outputs = {"qkv": delta.channels, "z": delta.values, "b": delta.value_heads, "a": delta.value_heads}
+    if config.model_type == "qwen3_next":
+        outputs = {"qkvz": delta.channels + delta.values, "ba": 2 * delta.value_heads}
+    for part, size in outputs.items():
+        yield f"linear_attn.in_proj_{part}", (size, hidden)
+    yield "linear_attn.out_proj", (hidden, delta.values)
+
+
+def _feed_forward(config: ModelConfig, layer: int) -> _Modules:
+    hidden, moe = config.hidden_size, config.moe
+
+    def mlp(name: str, width: int, *experts: int) -> _Modules:
+        yield f"{name}.gate_proj", (*experts, width, hidden)
+        yield f"{name}.up_proj", (*experts, width, hidden)
+        yield f"{name}.down_proj", (*experts, hidden, width)
+
+    if moe is None or not moe.is_sparse(layer):
+        yield from mlp("mlp", config.intermediate_size)
+        return
+    if moe.shared_width:
+        yield "mlp.shared_expert_gate", (1, hidden)
+        yield from mlp("mlp.shared_expert", moe.shared_width)
+    yield "mlp.gate", (moe.experts, hidden)
+    yield from mlp("mlp.switch_mlp", moe.width, moe.experts)

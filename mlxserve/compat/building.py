@@ -4,14 +4,18 @@ import contextlib
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
+from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.foreign.asking import Recipe
+from mlxserve.checkpoint.foreign.config import ForeignConfig
+from mlxserve.checkpoint.foreign.quantization import converted_format
+from mlxserve.checkpoint.quantization import read_mlx_scheme
 from mlxserve.checkpoint.weight_sizes import group_size_for, quantised_twice
 from mlxserve.compat import library
 from mlxserve.compat.cpu_layers import is_packable
@@ -35,7 +39,7 @@ def build_stored(recipe: Recipe) -> Any:
         def new_model(arguments: Any) -> Any:
             model = architecture.Model(arguments)
             sanitize = getattr(model, "sanitize", dict)
-            model.sanitize = lambda weights: weights and sanitize(mended_weights(config.module, weights))
+            model.sanitize = lambda weights: weights and sanitize(mended_weights(config.decoder, weights))
             return model
 
         if not recipe.shards:
@@ -52,7 +56,7 @@ def build_stored(recipe: Recipe) -> Any:
         del model.__dict__["sanitize"]  # the cycle would keep weights alive that have been packed
         mend_rope(model, config)
         if not recipe.shards:
-            _assume_storage(model, config.text_values)
+            _assume_storage(model, config)
     return model
 
 
@@ -115,7 +119,9 @@ def _quantize(model: Any, bits: int, origin: Path) -> None:
             replace_module(model, path, each.to_quantized(group_size=group_size, bits=own_bits))
 
 
-def _assume_storage(model: Any, values: Mapping[str, Any]) -> None:
+def _assume_storage(model: Any, config: ForeignConfig) -> None:
+    """Gives a model without weights the types and formats that its config says its files have."""
+    values = config.text_values
     if values.get("tie_word_embeddings", True):
         # Some classes drop their output head only on finding no weights for it. Others expect real ones.
         for each in (each for each in model.modules() if hasattr(each, "sanitize")):
@@ -123,14 +129,9 @@ def _assume_storage(model: Any, values: Mapping[str, Any]) -> None:
                 each.sanitize({})
     name = values.get("dtype") or values.get("torch_dtype")
     cast(model, getattr(mx, name if name in _FLOAT_NAMES else "float32"), set())
-    scheme = values.get("quantization") or values.get("quantization_config") or {}
-    is_mxfp4 = scheme.get("quant_method") == "mxfp4"
-    if is_mxfp4:
-        scheme = {"bits": 4, "group_size": 32, "mode": "mxfp4"}
+    fields = Fields(config.values, config.origin)
+    scheme = read_mlx_scheme(fields)
     for path, each in _quantizable(model):
-        own = scheme.get(path, scheme)
-        if not isinstance(own, dict) or not own.get("bits") or (is_mxfp4 and not is_experts(each)):
-            continue
-        if each.weight.shape[-1] % (group_size := own.get("group_size", 64)) == 0:
-            quantized = each.to_quantized(group_size, own["bits"], mode=own.get("mode", "affine"))
-            replace_module(model, path, quantized)
+        stored = scheme.format_of(path) if scheme else converted_format(fields, path, is_experts(each))
+        if stored and each.weight.shape[-1] % stored.group_size == 0:
+            replace_module(model, path, each.to_quantized(stored.group_size, stored.bits, mode=stored.mode))

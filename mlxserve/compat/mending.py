@@ -10,6 +10,16 @@ from mlxserve.models.rope import inverse_frequencies
 
 
 def mended_weights(module: str, weights: dict[str, mx.array]) -> dict[str, mx.array]:
+    if module == "ministral3":
+        # MLX reads FP8 as bytes, which this class would multiply by their scale without decoding them.
+        for name in [name for name in weights if f"{name}_scale_inv" in weights]:
+            weights[name] = mx.from_fp8(weights[name], weights[f"{name}_scale_inv"].dtype)
+    if module == "qwen3_vl_moe":
+        # The class expects Qwen's [experts, inputs, outputs], and transformers 5 saves the transpose.
+        for name in [name for name in weights if name.endswith("experts.gate_up_proj")]:
+            down = name.replace("gate_up_proj", "down_proj")
+            if weights[name].shape[-1] != 2 * weights[down].shape[1]:
+                weights |= {each: weights[each].swapaxes(-1, -2) for each in (name, down)}
     if module == "gpt2":
         kept = (name for name in weights if not name.endswith(("masked_bias", "lm_head.weight")))
         return {name.removeprefix("transformer."): weights[name] for name in kept}

@@ -40,8 +40,7 @@ class HybridReader:
             name.endswith("conv1d.weight") and entry.shape[-1:] != (1,)
             for name, entry in checkpoint.tensors.items()
         )
-        # llama.cpp's converter puts the first value head of every key first, then the second, and so on.
-        self._is_tiled = self._is_gguf and checkpoint.config.model_type != "qwen3_next"
+        self._is_tiled = hybrid.has_tiled_values
         self._split_off: dict[str, Matrix] = {}
 
     @property

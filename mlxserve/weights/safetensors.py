@@ -8,6 +8,7 @@ from typing import cast
 import mlx.core as mx
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
+from mlxserve.checkpoint.quantization import AFFINE_BITS, AFFINE_GROUP_SIZES
 from mlxserve.checkpoint.weight_sizes import FP8_LOADED_BITS
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import format_size
@@ -17,8 +18,6 @@ from mlxserve.weights.cuts import WHOLE, Cut, read_cut
 from mlxserve.weights.matrices import rearranged
 from mlxserve.weights.reader import FLOAT_TYPES
 
-_AFFINE_BITS = (2, 3, 4, 5, 6, 8)
-_GROUP_SIZES = (32, 64, 128)
 _MATRIX_PARTS = ("weight", "scales", "biases", "weight_scale_inv")
 # The tensors that hold gate and up together, and down, in transformers' layout and in Granite's.
 _FUSED_EXPERTS = (
@@ -119,8 +118,8 @@ class SafetensorsReader:
         # Width and group size follow from the shapes, so mixed-precision checkpoints need no more.
         *rows, inputs = shape
         entry, groups = self._entry(f"{module}.weight"), (self._table[f"{module}.scales"].shape or (0,))[-1]
-        bits = next((b for b in _AFFINE_BITS if entry.shape == (*rows, inputs * b / 32)), None)
-        group_size = next((size for size in _GROUP_SIZES if size * groups == inputs), None)
+        bits = next((b for b in AFFINE_BITS if entry.shape == (*rows, inputs * b / 32)), None)
+        group_size = next((size for size in AFFINE_GROUP_SIZES if size * groups == inputs), None)
         if entry.dtype != "U32" or bits is None or group_size is None:
             raise self._wrong_shape(f"{module}.weight", shape)
         of_words, of_groups = cut.packed(bits, group_size)

@@ -43,7 +43,22 @@ def models(tmp_path_factory):
     paths["gguf"] = to_gguf.convert(paths["granite"], work / "model.gguf", "Q4_0")
     llama = tiny.write_model(work / "llama", "llama")
     mlx_lm.convert(str(llama), str(work / "affine"), quantize=True, q_bits=3, q_group_size=32)
+    # mlx-lm reads the names that transformers 4 wrote.
+    source = tiny.write_model(work / "next", **tiny.NEXT)
+    old_style = {"rope_theta": 1e4, "partial_rotary_factor": 0.25, "full_attention_interval": 2}
+    tiny.edit_json(source / "config.json", **old_style)
+    for name, folder in (("mixed", llama), ("mixed hybrid", source)):
+        paths[name] = work / name
+        mlx_lm.convert(
+            str(folder), str(paths[name]), quantize=True, q_group_size=32, quant_predicate=mixed_bits
+        )
     return paths | {"affine": work / "affine"}
+
+
+def mixed_bits(path, module):
+    if path.endswith(("v_proj", "down_proj", "in_proj_ba", "lm_head")):
+        return {"bits": 8, "group_size": 32}
+    return {"bits": 2, "group_size": 64} if ".1." in path else True
 
 
 def load(checkpoint, ops, bits=None):
@@ -63,6 +78,8 @@ def load(checkpoint, ops, bits=None):
         ("hybrid", 4),
         ("gguf", None),
         ("affine", None),
+        ("mixed", None),
+        ("mixed hybrid", None),
     ],
 )
 def test_weights_are_those_that_loading_gives(models, name, bits, dtype, device):
@@ -95,6 +112,24 @@ def test_a_real_config_has_the_parameters_that_transformers_counts():
     table = model.get_input_embeddings().weight.numel()
     assert footprint.active_weights_bytes / 2 + table == pytest.approx(3.3e9, rel=0.02)
     assert 8.5 / 16 < qwen("Qwen3-30B-A3B-FP8")[1].weights_bytes / footprint.weights_bytes < 0.55
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_a_real_config_with_bits_for_single_modules(prefix):
+    values = json.loads(third_party_data("configs/Qwen3.5-27B.json").read_text())
+    text = values["text_config"]
+
+    def weights_bytes(modules):
+        config = parse_config(values | {"quantization": {"bits": 4, "group_size": 64} | modules}, "config")
+        return estimate_footprint(config, None, EngineSettings(ROOT), GPU).weights_bytes
+
+    layers = range(text["num_hidden_layers"])
+    mlps = [f"{prefix}layers.{layer}.mlp.{part}_proj" for layer in layers for part in ("gate", "up", "down")]
+    weights = len(mlps) * text["hidden_size"] * text["intermediate_size"]
+    plain_bytes = weights_bytes({})
+    assert weights_bytes(dict.fromkeys(mlps, True)) == plain_bytes
+    assert weights_bytes({name: {"bits": 8} for name in mlps}) - plain_bytes == weights * 4 / 8
+    assert weights_bytes(dict.fromkeys(mlps, False)) - plain_bytes == weights * (16 - 4.5) / 8
 
 
 def test_a_real_hybrid_config_is_charged_its_text_weights_and_its_states():

@@ -47,11 +47,12 @@ def ask_footprint(
 ) -> tuple[int, Footprint]:
     """And the context that the model was made for."""
     refuse_settings(config, settings)
-    survey = _ask_survey(Recipe.of(config, tensors, settings, device))
+    survey = ask_survey(Recipe.of(config, tensors, settings, device))
     return survey.model_tokens, estimate_foreign(survey, settings, device).footprint
 
 
-def _ask_survey(recipe: Recipe) -> Survey:
+def ask_survey(recipe: Recipe) -> Survey:
+    """Builds the model in a child process, and raises UserError if mlx-lm cannot build or run it."""
     failure = f"{recipe.config.origin}: mlx-lm could not size this model"
     try:
         child = subprocess.run(

@@ -11,9 +11,11 @@ from mlxserve.checkpoint.config import MODEL_TYPES, ModelConfig, parse_config
 from mlxserve.checkpoint.fields import Fields, UnsupportedError
 from mlxserve.checkpoint.foreign.architectures import module_for
 from mlxserve.checkpoint.foreign.ignored import ignored_option
+from mlxserve.checkpoint.foreign.quantization import refuse_unreadable
 from mlxserve.checkpoint.hybrid import HYBRID_TYPES
 
-_QUANTISATIONS = ("awq", "bitnet", "compressed-tensors", "fp8", "modelopt", "mxfp4", "mxfp8")
+# These describe the whole model, and mean nothing to its language model or something else.
+_OUTER_KEYS = ("model_type", "architectures", "quantization")
 _ROPE, _WINDOW = ("rope_scaling", "rope_parameters"), ("use_sliding_window", "layer_types")
 # For our own architectures: the options that we refuse and mlx-lm's class serves. Where a class has no
 # window, the context ends at the window, within which it changes nothing.
@@ -41,6 +43,14 @@ class ForeignConfig:
         """A model that also sees or hears keeps its language model's settings apart."""
         return {**self.values, **(self.values.get("text_config") or {})}
 
+    @property
+    def decoder(self) -> str:
+        """The module that holds the language model. Mistral's class for images wraps one of several."""
+        inner = self.text_values.get("model_type")
+        return (
+            str(inner) if self.module == "mistral3" and inner in ("ministral3", "mistral4") else self.module
+        )
+
 
 def parse_any_config(values: Mapping[str, Any], origin: str) -> ModelConfig | ForeignConfig:
     fields = Fields(values, origin)
@@ -60,24 +70,18 @@ def _foreign(fields: Fields, values: Mapping[str, Any], reason: str) -> ForeignC
         raise fields.unsupported(
             reason, "Neither mlxserve nor mlx-lm has it: choose a model of a type in docs/models.md."
         )
-    method = fields.section("quantization_config").get("quant_method")
-    if method not in (None, *_QUANTISATIONS) and not fields.get("quantization"):
-        raise fields.unsupported(
-            f"{method} quantisation",
-            "Use a GGUF file, an mlx-community conversion, or the unquantised model with --quantize.",
-        )
     config = ForeignConfig(module, _translated(fields, values, module), fields.origin, reason)
+    refuse_unreadable(fields, config.decoder)
     if model_type in MODEL_TYPES:
-        _refuse_ignored_options(config, model_type, keeps_scheme=method == "fp8")
+        _refuse_ignored_options(config, model_type)
     if option := ignored_option(module, config.text_values):
         raise fields.unsupported(option, f"mlx-lm's {module} would ignore it. Choose another model.")
     return config
 
 
-def _refuse_ignored_options(config: ForeignConfig, model_type: str, keeps_scheme: bool) -> None:
+def _refuse_ignored_options(config: ForeignConfig, model_type: str) -> None:
     """Whatever our decoder still refuses once the served options are gone, mlx-lm's class would ignore."""
-    served = {*_SERVED_OPTIONS[model_type], "text_config", "quantization"}
-    served |= set() if keeps_scheme else {"quantization_config"}
+    served = {*_SERVED_OPTIONS[model_type], "text_config", "quantization", "quantization_config"}
     rest = {key: value for key, value in config.text_values.items() if key not in served}
     ours = parse_config(rest | {"model_type": model_type}, config.origin)
     if model_type == "qwen3_moe" and ours.rope.kind != "default":
@@ -94,14 +98,26 @@ def _translated(fields: Fields, values: Mapping[str, Any], module: str) -> dict[
         rope = rope.section("full_attention")
     if module == "gpt2":
         added["n_ctx"] = fields.get("n_positions")
+    if module in ("qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_vl_moe"):
+        added["num_experts"] = fields.get("num_local_experts")
+    if module == "qwen3_vl_moe":
+        added["norm_topk_prob"] = True  # transformers always normalises, and no longer saves the key
     added |= {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     if rope.get("rope_type", rope.get("type", "default")) != "default":
         scaling = values["rope_parameters"]
         scaling = scaling.get("full_attention", scaling)
         added["rope_scaling"] = {"type": rope.get("rope_type"), **scaling}
+    elif rope.get("rope_theta"):
+        values = {"rope_scaling": None, **values}  # some classes require the key
     if fields.get("text_config"):
         inner = fields.section("text_config")
-        values = {**values, "text_config": _translated(inner, values["text_config"], module)}
+        # A class hands its language model only `text_config`, yet makers leave some of its keys at the top.
+        shared = {
+            key: value
+            for key, value in values.items()
+            if key not in _OUTER_KEYS and not key.endswith("_config") and value is not None
+        }
+        values = {**values, "text_config": shared | _translated(inner, values["text_config"], module)}
         added["vocab_size"] = inner.get("vocab_size")
     return {**values, **{k: v for k, v in added.items() if v is not None and values.get(k) is None}}
 

@@ -58,15 +58,13 @@ PRE_TOKENIZERS = {
     )
     for name in names.split()
 }
+# A special token at its own id marks the vocabulary that a pre-tokenizer was made for.
+_IDENTIFYING_TOKENS = {"llama-bpe": (128009, "<|eot_id|>"), "qwen2": (151643, "<|endoftext|>")}
 
 
 def read_pre_tokenizer(fields: Fields) -> PreTokenizer:
-    if (name := fields.text("tokenizer.ggml.pre", "default")) == "default":
-        # llama.cpp guesses here, and warns that the replies will be worse.
-        raise fields.unsupported(
-            "a BPE vocabulary that does not name its pre-tokenizer",
-            "Download a newer conversion of the model.",
-        )
+    if (name := fields.text("tokenizer.ggml.pre", "default")) in ("default", ""):
+        name = _recognised_pre_tokenizer(fields)
     if name not in PRE_TOKENIZERS:
         raise fields.unsupported(
             f"the pre-tokenizer {name!r:.100}",
@@ -76,6 +74,18 @@ def read_pre_tokenizer(fields: Fields) -> PreTokenizer:
         # The converter cannot tell Granite 3.1's tokenizer from Refact's, but it does not split digits first.
         return PRE_TOKENIZERS["gpt-2"]
     return PRE_TOKENIZERS[name]
+
+
+def _recognised_pre_tokenizer(fields: Fields) -> str:
+    """Names the pre-tokenizer of a file that does not, as early conversions and some of Ollama's do not."""
+    tokens = read_list(fields, "tokenizer.ggml.tokens", str)
+    for name, (token_id, token) in _IDENTIFYING_TOKENS.items():
+        if tokens[token_id : token_id + 1] == [token]:
+            return name
+    # llama.cpp guesses here, and warns that the replies will be worse.
+    raise fields.unsupported(
+        "a BPE vocabulary that does not name its pre-tokenizer", "Download a newer conversion of the model."
+    )
 
 
 def build_byte_level(fields: Fields, vocabulary: Vocabulary, pre: PreTokenizer) -> Tokenizer:

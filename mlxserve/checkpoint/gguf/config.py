@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig, MoeConfig, Multipliers, RopeConfig
 from mlxserve.checkpoint.fields import Fields
-from mlxserve.checkpoint.gguf.header import damaged
+from mlxserve.checkpoint.gguf.header import Array, damaged
 from mlxserve.checkpoint.gguf.hybrid import read_hybrid
-from mlxserve.checkpoint.hybrid import HYBRID_TYPES
+from mlxserve.checkpoint.gguf.names import is_known_tensor
+from mlxserve.checkpoint.gguf.vocabulary import read_list
+from mlxserve.checkpoint.hybrid import HYBRID_TYPES, is_skipped
 from mlxserve.core.errors import UserError
 
 _MODEL_TYPES = {
@@ -36,13 +39,19 @@ _NOT_MODELS = {
 }
 _OTHER_POOLING = (1, 2, 4)  # mean, first token, rank. 3 is the last token, as in /v1/embeddings.
 # Part of a tensor's name: what a model that has it needs.
-_HYBRID_TENSORS = {"_shexp.": "a shared expert", "attn_qkv.": "a fused query, key and value tensor"}
+_HYBRID_TENSORS = {"_shexp.": "a shared expert"}
 _UNSUPPORTED_TENSORS = {
     "rope_factors_": "RoPE scaling of type 'longrope'",
     "cls.output.": "a reranking or classifying head",
 }
 
 Tensors = Mapping[str, TensorEntry]
+
+
+class Heads(NamedTuple):
+    query: int
+    kv: int
+    size: int
 
 
 def read_architecture(fields: Fields) -> str:
@@ -60,17 +69,39 @@ def read_architecture(fields: Fields) -> str:
     return architecture
 
 
-def read_config(fields: Fields, arch: str, tensors: Tensors) -> ModelConfig:
-    hidden_size = fields.count(f"{arch}.embedding_length")
+def read_heads(fields: Fields, arch: str) -> Heads:
     query_heads = fields.count(f"{arch}.attention.head_count")
-    kv_heads = fields.count(f"{arch}.attention.head_count_kv", query_heads)
+    kv_heads = _read_kv_heads(fields, key := f"{arch}.attention.head_count_kv", query_heads)
     if query_heads % kv_heads:
-        raise fields.invalid(
-            f"{arch}.attention.head_count_kv", f"a divisor of the {query_heads} attention heads"
-        )
-    head_size = fields.count(f"{arch}.attention.key_length", hidden_size // query_heads)
+        raise fields.invalid(key, f"a divisor of the {query_heads} attention heads")
+    usual_size = fields.count(f"{arch}.embedding_length") // query_heads
+    head_size = _size(fields, key := f"{arch}.attention.key_length", usual_size)
     if head_size % 2:
-        raise fields.invalid(f"{arch}.attention.key_length", "even")
+        raise fields.invalid(key, "even")
+    return Heads(query_heads, kv_heads, head_size)
+
+
+def _read_kv_heads(fields: Fields, key: str, query_heads: int) -> int:
+    """Ollama gives a count for each layer, which is zero where the layer is recurrent."""
+    if not isinstance(fields.get(key), Array):
+        return _size(fields, key, query_heads)
+    counts = set(read_list(fields, key, int)) - {0}
+    if len(counts) > 1:
+        raise fields.unsupported("a model whose layers have different numbers of KV heads")
+    if min(counts, default=0) < 1:
+        raise fields.invalid(key, "positive for the layers that attend")
+    return int(counts.pop())
+
+
+def _size(fields: Fields, key: str, default: int | None) -> int:
+    """Ollama's converter writes zero for a size that the model's config leaves out."""
+    return default if default and fields.get(key) == 0 else fields.count(key, default)
+
+
+def read_config(fields: Fields, arch: str, tensors: Tensors) -> ModelConfig:
+    """`tensors` are in the standard layout."""
+    hidden_size = fields.count(f"{arch}.embedding_length")
+    query_heads, kv_heads, head_size = read_heads(fields, arch)
     context_tokens = fields.count(f"{arch}.context_length")
     _refuse_missing_features(fields, arch, tensors, head_size, context_tokens)
     moe, layers = _read_moe(fields, arch, tensors), _count_layers(fields, arch, tensors)
@@ -78,14 +109,14 @@ def read_config(fields: Fields, arch: str, tensors: Tensors) -> ModelConfig:
         model_type=_MODEL_TYPES[arch],
         vocab_size=_tensor(fields, tensors, _EMBEDDING).shape[0],
         hidden_size=hidden_size,
-        intermediate_size=fields.count(f"{arch}.feed_forward_length", moe.width if moe else None),
+        intermediate_size=_size(fields, f"{arch}.feed_forward_length", moe.width if moe else None),
         layers=layers,
         query_heads=query_heads,
         kv_heads=kv_heads,
         head_size=head_size,
         max_position_embeddings=context_tokens,
         rms_norm_eps=fields.number(f"{arch}.attention.layer_norm_rms_epsilon"),
-        rope=_read_rope(fields, arch, context_tokens, _read_divisors(tensors, head_size)),
+        rope=_read_rope(fields, arch, context_tokens),
         tie_word_embeddings="output.weight" not in tensors,
         qk_norm=arch.startswith("qwen3"),
         qkv_bias="blk.0.attn_q.bias" in tensors,
@@ -96,6 +127,7 @@ def read_config(fields: Fields, arch: str, tensors: Tensors) -> ModelConfig:
         hybrid=read_hybrid(fields, arch, tensors, layers, head_size) if _is_hybrid(arch) else None,
     )
     _check_sizes(fields, config, tensors)
+    _refuse_unknown_tensors(fields, config, tensors)
     return config
 
 
@@ -115,7 +147,7 @@ def _refuse_missing_features(
         "sliding-window attention": fields.get(window) and fields.count(window) < context_tokens,
         "partial rotary embedding": not _is_hybrid(arch)
         and setting("rope.dimension_count", head_size) != head_size,
-        "a value size other than the key size": setting("attention.value_length", head_size) != head_size,
+        "a value size other than the key size": setting("attention.value_length", 0) not in (0, head_size),
         "an embedding model that is not a causal one with last-token pooling": setting("pooling_type")
         in _OTHER_POOLING
         or setting("attention.causal") is False,
@@ -135,12 +167,31 @@ def _tensor(fields: Fields, tensors: Tensors, name: str) -> TensorEntry:
 
 
 def _count_layers(fields: Fields, arch: str, tensors: Tensors) -> int:
-    present = len({name.split(".")[1] for name in tensors if name.startswith("blk.")})
-    if (layers := fields.count(f"{arch}.block_count")) != present:
-        raise fields.invalid(f"{arch}.block_count", f"the {present} layers that have tensors")
-    # The layers that predict further tokens come last.
-    predictors = f"{arch}.nextn_predict_layers"
-    return layers - fields.count(predictors) if _is_hybrid(arch) and fields.get(predictors) else layers
+    """Counts the decoder's layers, without those that predict further tokens.
+
+    Converters disagree on whether `block_count` includes the latter, and may count them but leave them out.
+    """
+    present = {name.split(".")[1] for name in tensors if name.startswith("blk.")}
+    predictors, key = 0, f"{arch}.nextn_predict_layers"
+    if _is_hybrid(arch) and fields.get(key):
+        predictors = fields.count(key)
+        present -= {name.split(".")[1] for name in tensors if ".nextn." in name}
+    if fields.count(f"{arch}.block_count") not in (len(present), len(present) + predictors) or not present:
+        raise fields.invalid(f"{arch}.block_count", f"the {len(present)} layers that have tensors")
+    return len(present)
+
+
+def _refuse_unknown_tensors(fields: Fields, config: ModelConfig, tensors: Tensors) -> None:
+    """The loader would refuse them too, but only after a download."""
+    is_hybrid = config.hybrid is not None
+    for name in tensors:
+        module, _, part = name.rpartition(".")
+        if name == ROPE_DIVISORS or (is_hybrid and is_skipped(name, config.layers)):
+            continue
+        if part == "scale" and (weight := tensors.get(f"{module}.weight")) and weight.dtype == "NVFP4":
+            continue
+        if not is_known_tensor(name, is_hybrid):
+            raise fields.unsupported(f"a {config.model_type} model with the tensor {name:.100}")
 
 
 def _check_sizes(fields: Fields, config: ModelConfig, tensors: Tensors) -> None:
@@ -177,10 +228,11 @@ def _read_moe(fields: Fields, arch: str, tensors: Tensors) -> MoeConfig | None:
     elif fields.get(f"{arch}.expert_feed_forward_length"):
         width = fields.count(f"{arch}.expert_feed_forward_length")
     else:
-        width = fields.count(f"{arch}.feed_forward_length") // top_k
+        width = _tensor(fields, tensors, "blk.0.ffn_down_exps.weight").shape[-1]
     shared_width = _tensor(fields, tensors, "blk.0.ffn_up_shexp.weight").shape[0] if _is_hybrid(arch) else 0
-    # The file does not say whether to normalise: llama.cpp always does, for these architectures.
-    return MoeConfig(experts, top_k, width, normalize=True, shared_width=shared_width)
+    # Only Ollama's converter records this choice of Qwen3's. llama.cpp always normalises.
+    normalize = fields.flag("qwen3moe.norm_top_k_prob", True)
+    return MoeConfig(experts, top_k, width, normalize, shared_width=shared_width)
 
 
 def _read_multipliers(fields: Fields) -> Multipliers:
@@ -196,7 +248,7 @@ def _read_multipliers(fields: Fields) -> Multipliers:
     )
 
 
-def _read_rope(fields: Fields, arch: str, context_tokens: int, divisors: tuple[float, ...]) -> RopeConfig:
+def _read_rope(fields: Fields, arch: str, context_tokens: int) -> RopeConfig:
     theta = fields.number(f"{arch}.rope.freq_base", 10000.0)
     if theta <= 1:
         raise fields.invalid(f"{arch}.rope.freq_base", "more than 1")
@@ -217,17 +269,15 @@ def _read_rope(fields: Fields, arch: str, context_tokens: int, divisors: tuple[f
             ),
             "attention_factor": gain * (1 + 0.1 * math.log(max(factor, 1))),
         }
-        return RopeConfig(theta, kind, parameters, divisors)
+        return RopeConfig(theta, kind, parameters)
     if gain != 1:
         raise fields.unsupported(f"{scaling}.attn_factor without YaRN")
     if kind == "none" or factor == 1:
-        return RopeConfig(theta, divisors=divisors)
-    return RopeConfig(theta, kind, {"factor": factor}, divisors)
+        return RopeConfig(theta)
+    return RopeConfig(theta, kind, {"factor": factor})
 
 
-def _read_divisors(tensors: Tensors, head_size: int) -> tuple[float, ...]:
-    if (entry := tensors.get(ROPE_DIVISORS)) is None:
-        return ()
+def read_divisors(entry: TensorEntry, head_size: int) -> tuple[float, ...]:
     pairs = head_size // 2
     if (entry.dtype, entry.shape) == ("F32", (pairs,)):
         divisors = np.fromfile(entry.path, "<f4", pairs, offset=entry.offset_bytes).tolist()

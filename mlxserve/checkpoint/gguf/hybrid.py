@@ -24,4 +24,7 @@ def read_hybrid(
     # The metadata has said which layers these are in several ways, and the first files not at all.
     recurrent = frozenset(layer for layer in range(layers) if f"blk.{layer}.ssm_conv1d.weight" in tensors)
     rotary_size = fields.count(f"{arch}.rope.dimension_count", head_size)
-    return checked(fields, HybridConfig(shape, recurrent, rotary_size), layers, head_size)
+    # Ollama labels a Qwen3-Next that it imports as Qwen3.5, but leaves its tensors as they were.
+    is_next = arch == "qwen3next" or any(name.endswith(".ssm_ba.weight") for name in tensors)
+    is_tiled = fields.flag(f"{arch}.ssm.v_head_reordered", not is_next)
+    return checked(fields, HybridConfig(shape, recurrent, rotary_size, is_tiled), layers, head_size)

@@ -1,6 +1,6 @@
 """The affine format that each quantised GGML type is loaded as."""
 
-from mlxserve.checkpoint.config import Affine
+from mlxserve.checkpoint.quantization import Affine
 
 # Of the types whose runs of weights are merged into larger groups.
 MERGED_GROUP_SIZE = 64

@@ -1,23 +1,17 @@
 """What fits on a machine, by the arithmetic with which the server starts."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlxserve.catalog.locate import locate_headers
-from mlxserve.checkpoint.checkpoint import TensorEntry
-from mlxserve.checkpoint.config import ModelConfig
-from mlxserve.checkpoint.files import read_json
 from mlxserve.checkpoint.footprint import Footprint, Headers, estimate_footprint, shared_budget
 from mlxserve.checkpoint.foreign.asking import ask_footprint
 from mlxserve.checkpoint.foreign.checkpoint import needs_own_decoder
-from mlxserve.checkpoint.foreign.config import ForeignConfig, parse_any_config
-from mlxserve.checkpoint.gguf.config import ROPE_DIVISORS, read_architecture, read_config
-from mlxserve.checkpoint.gguf.parts import read_parts
-from mlxserve.checkpoint.gguf.tensors import tensor_table
+from mlxserve.checkpoint.foreign.config import ForeignConfig
+from mlxserve.checkpoint.headers import AnyHeaders, read_headers
 from mlxserve.checkpoint.rank_budget import RankMemory, machine_budget, rank_footprint, tightest_pages
-from mlxserve.checkpoint.safetensors import read_tensor_table, shard_names
 from mlxserve.checkpoint.splitting import cannot_split_foreign
 from mlxserve.checkpoint.state_sizes import served_context
 from mlxserve.cli.flags import ServerFlags
@@ -39,8 +33,6 @@ from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import ceil_div
 
 _CLIENT_COUNTS = (1, 2, 4, 8, 16, 32, 64)
-
-_AnyHeaders = tuple[ModelConfig | ForeignConfig, Mapping[str, TensorEntry] | None]
 
 
 @dataclass(frozen=True)
@@ -150,22 +142,9 @@ def _fetch_draft(model: str) -> Headers:
     return config, tensors
 
 
-def _fetch_headers(model: str) -> _AnyHeaders:
+def _fetch_headers(model: str) -> AnyHeaders:
     with tempfile.TemporaryDirectory(prefix="mlxserve-plan-") as folder:
-        return _read_headers(locate_headers(model, Path(folder)))
-
-
-def _read_headers(path: Path) -> _AnyHeaders:
-    if path.is_dir():
-        config = parse_any_config(read_json(path / "config.json"), str(path / "config.json"))
-        is_whole = all((path / name).exists() for name in shard_names(path))
-        return config, read_tensor_table(path) if is_whole else None
-    headers = read_parts(path)
-    architecture = read_architecture(headers[0].fields)
-    tensors = tensor_table(headers)
-    # It has no bearing on size, and its data may not have been fetched.
-    tensors.pop(ROPE_DIVISORS, None)
-    return read_config(headers[0].fields, architecture, tensors), tensors
+        return read_headers(locate_headers(model, Path(folder)))
 
 
 def _plan_model(model: _Sized, members: list[RankMemory], budget: Budget, machine: Machine) -> ModelPlan:

@@ -34,7 +34,8 @@ def read_floats(rows: Rows) -> mx.array:
     return buffer.array
 
 
-def read_affine(rows: Rows, target: Target, ops: Ops) -> Matrix:
+def read_affine(rows: Rows, target: Target, ops: Ops, row_scales: Floats | None = None) -> Matrix:
+    """`row_scales` is [rows, 1], and is only for a type that is decoded to floats."""
     dtype = ops.kv_dtype
     scale_row_bytes = rows.width // target.group_size * dtype.size
     weight = _Buffer(len(rows), rows.width * target.bits // 8, mx.uint32)
@@ -59,6 +60,8 @@ def read_affine(rows: Rows, target: Target, ops: Ops) -> Matrix:
         rows.for_each(repack)
     else:
         for band, values in rows.map(lambda band, data: (band, gguf.quants.dequantize(data, rows.kind))):
+            if row_scales is not None:
+                values *= row_scales[band]
             _require_finite(values, rows)
             piece = ops.quantize(Matrix(mx.array(values)), target.bits, target.group_size)
             store(band, *map(np.asarray, (piece.weight, piece.scales, piece.biases)))

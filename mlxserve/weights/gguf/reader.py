@@ -10,12 +10,13 @@ import mlx.core as mx
 import numpy as np
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
+from mlxserve.checkpoint.gguf.names import FUSED_EXPERTS, gguf_name
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import format_size
 from mlxserve.ops.base import Matrix, Ops
 from mlxserve.weights.cuts import WHOLE, Cut, with_inputs
+from mlxserve.weights.gguf.bits import Floats
 from mlxserve.weights.gguf.convert import read_affine, read_floats
-from mlxserve.weights.gguf.names import gguf_name
 from mlxserve.weights.gguf.rows import Rows
 from mlxserve.weights.gguf.targets import TARGETS
 from mlxserve.weights.matrices import rearranged
@@ -24,8 +25,6 @@ from mlxserve.weights.reader import FLOAT_TYPES
 # ggml's RoPE turns rows 2i and 2i + 1 of a head in these, where ours turns i and i + head_size / 2.
 _INTERLEAVED_MODEL_TYPES = ("llama", "granitemoe")
 _ROTATED = (".attn_q.", ".attn_k.")
-# llama.cpp's converter can store these as the halves of one tensor.
-_FUSED_EXPERTS = ".ffn_gate_up_exps."
 _HALVES = (".ffn_gate_exps.", ".ffn_up_exps.")
 _REMEDY = "The file was converted wrongly or is damaged; download it again, or choose another."
 
@@ -93,15 +92,27 @@ class GgufReader:
         if kind in FLOAT_TYPES:
             matrix = Matrix(read_floats(rows))
         else:
-            matrix = read_affine(rows, TARGETS[kind], self._ops)
+            matrix = read_affine(rows, TARGETS[kind], self._ops, self._row_scales(rows))
             self._loaded_bytes[kind] += matrix.nbytes
         self._file_bytes[kind] += len(rows) * rows.row_bytes
         self.read_bytes = self._file_bytes.total() + self._skipped_bytes
         return matrix
 
+    def _row_scales(self, rows: Rows) -> Floats | None:
+        """Returns what multiplies each row. NVFP4 has a scale for each matrix, apart from its blocks."""
+        name = rows.name.removesuffix("weight") + "scale"
+        if name not in self._table:
+            return None
+        *experts, outputs, _ = rows.entry.shape
+        scales = self._rows(name, (math.prod(experts),))
+        if scales.entry.dtype != "F32":
+            raise UserError(f"{self._origin}: {name} is of type {scales.entry.dtype}, not F32. {_REMEDY}")
+        by_matrix: Floats = np.array(self._matrix(scales).weight)
+        return by_matrix[rows.indices // outputs]
+
     def _expert_rows(self, name: str, count: int, outputs: int, inputs: int) -> Rows:
         for index, half in enumerate(_HALVES):
-            fused = name.replace(half, _FUSED_EXPERTS)
+            fused = name.replace(half, f".{FUSED_EXPERTS}.")
             if name not in self._table and fused in self._table:
                 entry = self._entry(fused, (count, 2 * outputs, inputs))
                 indices = np.arange(count * 2 * outputs).reshape(count, 2, outputs)[:, index]

@@ -69,6 +69,14 @@ def test_settings_that_change_nothing_are_accepted(tmp_path):
     assert config_with(tmp_path, idle) == config_with(tmp_path, {})
 
 
+def test_what_ollamas_converter_leaves_out_or_adds(tmp_path):
+    zeros = {"attention.key_length": 0, "attention.value_length": 0, "attention.head_count_kv": [1]}
+    assert config_with(tmp_path, zeros, "qwen3") == config_with(tmp_path, {}, "qwen3")
+    settings = {"expert_feed_forward_length": None, "feed_forward_length": 99, "norm_top_k_prob": False}
+    moe = config_with(tmp_path, settings, "qwen3moe").moe
+    assert (moe.width, moe.normalize) == (WIDTH, False)
+
+
 def test_moe_defaults_are_llama_cpps(tmp_path):
     settings = {"expert_feed_forward_length": None, "feed_forward_length": 2 * WIDTH}
     assert config_with(tmp_path, settings, "qwen3moe").moe.width == WIDTH
@@ -98,6 +106,8 @@ def test_moe_defaults_are_llama_cpps(tmp_path):
         ({"llama.attention.head_count": 0}, "head_count is 0"),
         ({"llama.attention.head_count": [4, 4]}, "head_count is a list of 2 numbers"),
         ({"llama.attention.head_count_kv": 3}, "a divisor of the 4 attention heads"),
+        ({"llama.attention.head_count_kv": [1, 2]}, "different numbers of KV heads is not supported"),
+        ({"llama.attention.head_count_kv": [0]}, "should be positive for the layers that attend"),
         ({"llama.attention.key_length": 7}, "key_length is 7, and should be even"),
         ({"llama.attention.key_length": 2**30}, "blk.0.attn_q.weight has the shape (32, 32)"),
         ({"llama.feed_forward_length": 2**30}, "blk.0.ffn_down.weight has the shape (32, 4)"),
@@ -113,7 +123,9 @@ def test_settings_that_are_refused(tmp_path, metadata, cause):
         ({"granitemoe.expert_used_count": 4}, {}, "at most the 3 experts"),
         ({"granitemoe.expert_count": 2**30}, {}, "blk.0.ffn_down_exps.weight has the shape"),
         ({}, {"blk.0.ffn_up_shexp.weight": VECTOR}, "a shared expert is not supported"),
-        ({}, {"blk.0.attn_qkv.weight": VECTOR}, "a fused query, key and value tensor"),
+        ({}, {"blk.0.attn_qkv.weight": VECTOR}, "has 4 rows, too few for queries, keys and values"),
+        ({}, {"blk.0.attn_sinks.weight": VECTOR}, "with the tensor blk.0.attn_sinks.weight is not supported"),
+        ({}, {"blk.0.attn_q.scale": VECTOR[:1]}, "with the tensor blk.0.attn_q.scale is not supported"),
         ({}, {"token_embd.weight": None}, "has no tensor token_embd.weight"),
         ({}, {"token_embd.weight": VECTOR}, "token_embd.weight has the shape (4,)"),
         ({}, {"token_embd.weight": np.ones((9, 32), np.float32)}, "264 tokens and the model only 9"),

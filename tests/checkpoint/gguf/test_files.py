@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType, GGUFValueType
 from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.checkpoint.gguf import part_paths, read_header
 from mlxserve.checkpoint.gguf.header import Array
+from mlxserve.checkpoint.gguf.tensors import tensor_table
 from tests.checkpoint.gguf.support import base_tensors, refusal, write
 
 NUMBERS = {
@@ -60,7 +61,7 @@ def test_header_equals_the_gguf_packages(tmp_path, alignment):
         assert (value.unpack() if isinstance(value, Array) else value) == field.contents(), key
     assert {
         name: (entry.dtype, entry.shape, entry.offset_bytes, entry.size_bytes)
-        for name, entry in open_checkpoint(path).tensors.items()
+        for name, entry in tensor_table([read_header(path)]).items()
     } == {
         tensor.name: (tensor.tensor_type.name, tuple(tensor.shape[::-1]), tensor.data_offset, tensor.n_bytes)
         for tensor in reference.tensors

@@ -3,6 +3,7 @@
 import io
 import json
 import random
+import struct
 from pathlib import Path
 
 import gguf
@@ -13,9 +14,13 @@ from huggingface_hub import snapshot_download
 from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
+from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.checkpoint.gguf import read_header
+from mlxserve.checkpoint.gguf.byte_level import PRE_TOKENIZERS, read_pre_tokenizer
+from mlxserve.checkpoint.gguf.header import Array
 from mlxserve.checkpoint.gguf.text_assets import read_text_assets
+from mlxserve.core.errors import UserError
 from mlxserve.core.request import Sampling
 from mlxserve.runtime.grammar import Grammars
 from mlxserve.text.codec import TextCodec
@@ -110,6 +115,21 @@ def test_llama_3_takes_whole_words_and_adds_bos(tmp_path):
     assert assets_with(tmp_path, llama).tokenizer.encode("abc").tokens == ["<|endoftext|>", "abc"]
     settings = llama | {"add_bos_token": False, "add_eos_token": True}
     assert assets_with(tmp_path, settings).tokenizer.encode("abc").tokens == ["abc", "<|im_end|>"]
+
+
+@pytest.mark.parametrize("pre", [None, "default"])
+@pytest.mark.parametrize(
+    ("token_id", "token", "named"), [(128009, "<|eot_id|>", "llama-bpe"), (151643, "<|endoftext|>", "qwen2")]
+)
+def test_a_file_that_names_no_pre_tokenizer_is_known_by_its_vocabulary(pre, token_id, token, named):
+    def fields(tokens):
+        data = b"".join(struct.pack("<Q", len(each)) + each.encode() for each in tokens)
+        listed = Array(gguf.GGUFValueType.STRING, len(tokens), data)
+        return Fields({"tokenizer.ggml.pre": pre, "tokenizer.ggml.tokens": listed}, "blob")
+
+    assert read_pre_tokenizer(fields(["a"] * token_id + [token])) == PRE_TOKENIZERS[named]
+    with pytest.raises(UserError, match="does not name its pre-tokenizer"):
+        read_pre_tokenizer(fields(["a", token]))
 
 
 def train_sentencepiece(space_prefix):

@@ -41,7 +41,9 @@ def load(path, ops, bits=None):
 
 def floats_of(matrix):
     scales, biases = matrix.scales.astype(mx.float32), matrix.biases.astype(mx.float32)
-    return np.array(mx.dequantize(matrix.weight, scales, biases, matrix.group_size, matrix.bits))
+    # On the CPU, so that comparing bit for bit with NumPy does not depend on a GPU's rounding.
+    with mx.stream(mx.cpu):
+        return np.array(mx.dequantize(matrix.weight, scales, biases, matrix.group_size, matrix.bits))
 
 
 def decoded_tensors(path):
@@ -49,19 +51,26 @@ def decoded_tensors(path):
     return {t.name: gguf.quants.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
 
 
-def rewrite(source, out, change, settings=None):
-    """A copy whose tensors are `change(tensors)`. A quantised tensor is its bytes, and keeps its type."""
-    reader = gguf.GGUFReader(source)
-    writer = gguf.GGUFWriter(out, reader.fields["general.architecture"].contents())
+def rewrite(source, out, change, settings=None, architecture=None):
+    """A copy whose tensors are `change(tensors)`, with `settings` for keys; None removes one.
+
+    A quantised tensor is its bytes, and keeps its type, or is (bytes, type).
+    """
+    reader, settings = gguf.GGUFReader(source), settings or {}
+    old = reader.fields["general.architecture"].contents()
+    writer = gguf.GGUFWriter(out, architecture := architecture or old)
     for key, field in reader.fields.items():
-        if not key.startswith("GGUF.") and key != "general.architecture":
-            writer.add_key_value(
-                key, (settings or {}).get(key, field.contents()), field.types[0], field.types[-1]
-            )
-    for key in (settings or {}).keys() - reader.fields.keys():
-        writer.add_uint32(key, settings[key])
+        key = key.replace(f"{old}.", f"{architecture}.")
+        if not key.startswith("GGUF.") and key != "general.architecture" and key not in settings:
+            writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
+    for key, value in settings.items():
+        if type(value) is int:
+            writer.add_uint32(key, value)
+        elif value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     kinds = {tensor.name: tensor.tensor_type for tensor in reader.tensors}
-    for name, values in change({tensor.name: tensor.data for tensor in reader.tensors}).items():
-        writer.add_tensor(name, values, raw_dtype=kinds[name] if values.dtype == np.uint8 else None)
+    for name, tensor in change({tensor.name: tensor.data for tensor in reader.tensors}).items():
+        values, kind = tensor if type(tensor) is tuple else (tensor, kinds.get(name))
+        writer.add_tensor(name, values, raw_dtype=kind if values.dtype == np.uint8 else None)
     save(writer)
     return out

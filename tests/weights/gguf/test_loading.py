@@ -123,7 +123,8 @@ UP = "blk.1.ffn_up_exps.weight"
     [
         (lambda t: t | {UP: t[UP][:7]}, rf"{UP} has the shape \[7, 96, 128\].*\[8, 96, 128\]"),
         (lambda t: {name: t[name] for name in t if name != UP}, f"{UP} is missing"),
-        (lambda t: t | {"blk.0.extra.weight": t[UP]}, "no place for 1 of the tensors, such as blk.0.extra"),
+        (lambda t: t | {"blk.0.extra.weight": t[UP]}, "with the tensor blk.0.extra.weight is not supported"),
+        (lambda t: t | {"blk.0.ffn_up.weight": t[UP]}, "no place for 1 of the tensors, such as blk.0.ffn_up"),
     ],
 )
 def test_wrong_tensors_are_named(moe_floats, tmp_path, change, words):

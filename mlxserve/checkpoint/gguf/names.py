@@ -1,5 +1,7 @@
 """What a GGUF file calls the modules that the decoder asks for."""
 
+import re
+
 _TOP_LEVEL = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
 _IN_A_LAYER = {
     "input_layernorm": "attn_norm",
@@ -35,6 +37,18 @@ _IN_A_HYBRID_LAYER = _IN_A_LAYER | {
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
 }
 _WITHOUT_A_MODULE = {"A_log": "ssm_a", "dt_bias": "ssm_dt.bias"}
+FUSED_EXPERTS = "ffn_gate_up_exps"
+"""llama.cpp's converter can store the experts' gate and up matrices as the halves of one tensor."""
+
+
+def is_known_tensor(name: str, is_hybrid: bool) -> bool:
+    """Whether the decoder has a place for a tensor of this kind, in some layer."""
+    inner = re.sub(r"^blk\.\d+\.", "", name)
+    if inner in _WITHOUT_A_MODULE.values():
+        return is_hybrid
+    module, _, part = inner.rpartition(".")
+    in_a_layer = (*(_IN_A_HYBRID_LAYER if is_hybrid else _IN_A_LAYER).values(), FUSED_EXPERTS)
+    return part in ("weight", "bias") and module in (_TOP_LEVEL.values() if inner == name else in_a_layer)
 
 
 def gguf_name(name: str, is_hybrid: bool) -> str:
