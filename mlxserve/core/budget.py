@@ -10,10 +10,11 @@ from mlxserve.core.units import GIB, MIB, ceil_div, format_size
 
 logger = logging.getLogger(__name__)
 
-# Headroom covers what measurements miss, and processes that have started but have no share yet.
+# Headroom covers what measurements miss, and processes that have started but have no share yet. It has
+# no upper bound because, past 95% of the GPU's working set, MLX frees its cached buffers whenever it
+# allocates, and every step would then ask Metal for new ones.
 _HEADROOM_SHARE = 0.05
 _MIN_HEADROOM_BYTES = 64 * MIB
-_MAX_HEADROOM_BYTES = 4 * GIB
 # What a raised GPU limit must leave to macOS and other programs.
 _SYSTEM_SHARE = 0.125
 _MIN_SYSTEM_BYTES = 2 * GIB
@@ -23,7 +24,7 @@ _USEFUL_KV_BYTES = 512 * MIB
 
 
 def headroom_bytes(limit_bytes: int) -> int:
-    return min(max(int(limit_bytes * _HEADROOM_SHARE), _MIN_HEADROOM_BYTES), _MAX_HEADROOM_BYTES)
+    return max(int(limit_bytes * _HEADROOM_SHARE), _MIN_HEADROOM_BYTES)
 
 
 def allowed_bytes(device_bytes: int, settings: MemorySettings) -> int:

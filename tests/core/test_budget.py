@@ -47,6 +47,13 @@ def test_a_full_pool_fits_even_during_its_last_resize():
     assert 15.9 * GIB < peak_bytes <= 16 * GIB
 
 
+@pytest.mark.parametrize("limit_gib", [11.84, 107.52, 464])
+def test_a_full_pool_stays_below_where_mlx_starts_to_free_its_cached_buffers(limit_gib):
+    budget = Budget(int(limit_gib * GIB), weights_bytes=GIB, scratch_bytes=GIB)
+    pool_bytes = budget.capacity_pages(QWEN3_SMALL) * QWEN3_SMALL.charged_page_bytes
+    assert 0.949 < (budget.fixed_bytes + pool_bytes) / budget.limit_bytes <= 0.95
+
+
 def test_a_requested_pool_is_kept_or_lowered_with_both_figures(caplog):
     assert Budget(384 * GIB, GIB).capacity_pages(QWEN3_SMALL, 50_000 * MIB) * 32 == 457_120
     assert not caplog.text

@@ -40,7 +40,7 @@ def clients(instance, count, prompt_tokens, max_tokens):
 )
 @pytest.mark.slow
 def test_64_clients_at_32k_on_512_gb(name, bits, all_fit):
-    limit_bytes = 384 * GIB
+    limit_bytes = 464 * GIB
     with simulated_machine(limit_bytes) as machine:
         model = sized(name, bits, limit_bytes)
         instance, most_running = machine.add(name, model), 0

@@ -16,8 +16,9 @@ class _Medium(NamedTuple):
 _LOOPBACK = _Medium("TCP on one machine", 80e-6, 1e9)
 _TCP = _Medium("TCP over Thunderbolt", 200e-6, 2e9)
 _RDMA = _Medium("RDMA over Thunderbolt", 20e-6, 3.5e9)
-# Collectives run on the CPU, so the GPU stops for each and starts again.
-_GPU_PAUSE_SECONDS = 100e-6
+# Collectives run on the CPU, so the GPU stops for each and starts again. The figure is what a user
+# of MLX measured with its default fence (ml-explore/mlx#4438).
+_GPU_PAUSE_SECONDS = 180e-6
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,19 @@
 import json
 import re
 import shutil
+import sys
+import tomllib
 
 import pytest
 
 from mlxserve.cli.inspection.machines import known_bandwidth, machine_profile
 from mlxserve.core.errors import UserError
 from mlxserve.core.status import DeviceInfo
-from mlxserve.core.units import GIB, MIB
+from mlxserve.core.units import GIB, MIB, parse_size
 from tests import tiny, to_gguf
 from tests.mock_hub import mock_hub
 from tests.product.support import run_command, running
-from tests.support import third_party_data
+from tests.support import ROOT, third_party_data
 from tests.waiting import wait_for
 
 
@@ -45,7 +47,7 @@ def test_a_large_pool_on_a_large_mac(command, config_only):
     )
     report = planned(command, *words)
     (model,) = report["models"]
-    assert report["limit_bytes"] == 384 * GIB
+    assert report["limit_bytes"] == 464 * GIB
     assert model["kv_bytes_per_token"] == 114_688
     assert model["kv_capacity_tokens"] == 457_120
     assert model["max_model_len"] == model["context_by_concurrency"]["8"] == 40_960
@@ -53,7 +55,7 @@ def test_a_large_pool_on_a_large_mac(command, config_only):
     assert model["calculated_decode_ceiling"]["0"] == pytest.approx(819e9 / 1.192e9, rel=0.01)
 
     text = command("plan", *words).stdout
-    for expected in ("114,688", "457,120", "40,960", "assumed to be 3/4", "calculated from 819 GB/s"):
+    for expected in ("114,688", "457,120", "40,960", "macOS 26's for 512 GB", "calculated from 819 GB/s"):
         assert expected in text
     assert re.search(r"\[█+▓+▒+░+ +·+\]", text)
 
@@ -63,12 +65,12 @@ def test_what_does_not_fit_fails_with_the_remedy(command, config_only):
     assert "iogpu.wired_limit_mb=" in planned(command, *words, status=1)["models"][0]["problem"]
     result = command("plan", *words)
     assert result.exit_code == 1
-    assert re.search(r"\]█.* GiB over", result.stdout)
+    assert re.search(r"\[█+▓*\]▓+▒+·+ [\d.]+ GiB over", result.stdout)
 
     words = (config_only("Qwen3-8B"), "--machine", "m2-16", "--quantize", 8)
-    assert planned(command, *words)["models"][0]["max_model_len"] < 8192
-    assert "shorter context" in command("plan", *words, "--max-model-len", 8192).stdout
-    planned(command, *words, "--max-model-len", 8192, status=1)
+    assert planned(command, *words)["models"][0]["max_model_len"] < 12288
+    assert "shorter context" in command("plan", *words, "--max-model-len", 12288).stdout
+    planned(command, *words, "--max-model-len", 12288, status=1)
 
 
 def test_several_models_share_the_room(command, config_only):
@@ -87,13 +89,43 @@ def test_only_flags_that_bear_on_memory_are_taken(command, tiny_qwen3):
 
 
 def test_machines():
-    assert machine_profile("M2-16").device.limit_bytes == int(16 * GIB * 2 / 3)
-    assert machine_profile("m4-max-36").device.limit_bytes == 27 * GIB
+    # As llama.cpp logs them on macOS 26.
+    logged_mb = {"M2-16": 12713.12, "m4-24": 19069.67, "m4-32": 26800.60, "m4-max-36": 30150.67}
+    logged_mb |= {"m4-pro-48": 40200.90, "m4-pro-64": 55662.79, "m3-max-96": 83494.17}
+    for name, megabytes in logged_mb.items():
+        assert machine_profile(name).device.limit_bytes / 1e6 == pytest.approx(megabytes, abs=0.03)
     assert known_bandwidth(DeviceInfo("Apple M4 Max", True, 1, memory_bytes=36 * GIB)) == 410e9
     assert known_bandwidth(DeviceInfo("AMD EPYC", False, 1)) is None
     for name in ("m2-17", "m2", ""):
         with pytest.raises(UserError, match="m2-8/16/24; m2-pro"):
             machine_profile(name)
+
+
+def configs_file(name):
+    return tomllib.loads((ROOT / "configs" / name).read_text())
+
+
+def test_every_profile_has_a_working_set_and_a_default_model():
+    for chip, options in configs_file("machines.toml")["bandwidth"].items():
+        for ram in options:
+            limit_bytes = machine_profile(f"{chip}-{ram}").device.limit_bytes
+            fitting = (
+                e for e in configs_file("defaults.toml")["gpu"] if parse_size(e["needs"]) <= limit_bytes
+            )
+            expected = "30B-A3B" if int(ram) >= 32 else "8B" if int(ram) >= 16 else "4B"
+            assert f"Qwen3-{expected}-" in next(fitting)["model"]
+
+
+@pytest.mark.parametrize("name", ["Qwen3-30B-A3B", "Qwen3-8B"])
+def test_a_default_model_has_a_useful_context_in_what_it_is_said_to_need(command, config_only, name):
+    (entry,) = (each for each in configs_file("defaults.toml")["gpu"] if f"{name}-4bit" in each["model"])
+    words = (config_only(name), "--machine", "m4-max-128", "--quantize", 4, "--memory-limit", entry["needs"])
+    assert planned(command, *words)["models"][0]["max_model_len"] >= 8192
+
+
+def test_the_largest_4_bit_hybrid_for_32_gb_fits_there(command, config_only):
+    (model,) = planned(command, config_only("Qwen3.6-35B-A3B-4bit"), "--machine", "m4-32")["models"]
+    assert model["max_model_len"] > 65_536
 
 
 def test_a_hub_model_is_sized_without_its_weights(command, tmp_path):
@@ -118,8 +150,12 @@ def test_the_server_starts_with_the_planned_figures_and_is_then_listed(command, 
     (model,) = planned(command, *flags)["models"]
     with running(tmp_path, "serve", *flags) as server:
         status = server.status()
-        for key in ("weights_bytes", "kv_capacity_bytes", "max_model_len"):
+        for key in ("weights_bytes", "max_model_len"):
             assert status[key] == model[key]
+        # Start-up raises the size of the process and the scratch to what it measures. The estimates were
+        # fitted on Linux, where they hold, and on a Mac the difference comes out of the pool.
+        assert 0 < status["kv_capacity_bytes"] <= model["kv_capacity_bytes"]
+        assert status["kv_capacity_bytes"] == model["kv_capacity_bytes"] or sys.platform == "darwin"
         wait_for(lambda: "idle" in command("ps").stdout, "the engine to settle")
         (listed,) = json.loads(command("ps", "--json").stdout)["servers"]
         assert (listed["url"], listed["pid"]) == (server.url, server.process.pid)
@@ -150,7 +186,7 @@ def test_it_says_when_one_mac_is_faster(command, config_only, tmp_path):
     (model,) = planned(command, *words)["models"]
     one, link = model["one_rank"], model["link"]
     assert one["is_faster"] is False
-    assert link["calculated_collective_seconds"] < one["break_even_collective_seconds"]
+    assert 180e-6 < link["calculated_collective_seconds"] < one["break_even_collective_seconds"]
     assert 1 < model["calculated_decode_ceiling"]["0"] / one["calculated_decode_ceiling"] < 2
 
 
