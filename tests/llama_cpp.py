@@ -32,7 +32,9 @@ def split(source, prefix, tensors_per_part):
 
 def next_logprobs(path, text, folder):
     """The text's tokens, and the distribution of the one after them."""
-    run("llama-debug", "-m", path, "-p", text, "-t", 1, "--save-logits", "--logits-output-dir", folder)
+    # On a Mac it would take the GPU, whose matrix products round their operands to float16.
+    on_cpu = ("--device", "none", "-t", 1)
+    run("llama-debug", "-m", path, "-p", text, *on_cpu, "--save-logits", "--logits-output-dir", folder)
     stem = folder / f"llamacpp-{path.stem}"
     logits = np.fromfile(f"{stem}.bin", np.float32)
     return tuple(np.fromfile(f"{stem}-tokens.bin", np.int32).tolist()), logits - np.logaddexp.reduce(logits)

@@ -29,7 +29,8 @@ def test_gpt2_completes_as_transformers_does(tmp_path):
     prompt = "Alan Turing was an English mathematician who"
     tokens = tokenizer(prompt, return_tensors="pt")
     expected = reference.generate(**tokens, max_new_tokens=12, do_sample=False)[0, -12:]
-    with running(tmp_path, "serve", folder) as server:
+    # A GPU would run it in bfloat16, where logits near -100 lie half a unit apart and the likeliest tie.
+    with running(tmp_path, "serve", folder, "--dtype", "float32") as server:
         assert server.complete(prompt, 12, temperature=0).choices[0].text == tokenizer.decode(expected)
         assert "Runner    compat, on mlx-lm" in server.log
 

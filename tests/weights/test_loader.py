@@ -76,8 +76,19 @@ def load(folder, bits=None):
     return loader.loaded_bytes
 
 
+@pytest.fixture
+def no_buffer_cache():
+    """Metal would otherwise reuse, and count, a freed buffer up to two pages larger than was asked for."""
+    previous = mx.set_cache_limit(0)
+    mx.clear_cache()
+    yield
+    mx.set_cache_limit(previous)
+
+
+@pytest.mark.usefixtures("no_buffer_cache")
 def test_quantising_never_holds_the_whole_unquantised_model(tmp_path):
-    folder = tiny.write_model(tmp_path, num_hidden_layers=24)
+    # Every layer's matrices fill whole pages of 16 KiB, to which Metal rounds a buffer up.
+    folder = tiny.write_model(tmp_path, num_hidden_layers=24, intermediate_size=256)
     quantised_bytes = load(folder, 4)
     assert quantised_bytes < 0.3 * load(folder)
     assert MlxOps(mx.bfloat16).peak_bytes(lambda: load(folder, 4)) < 1.3 * quantised_bytes
