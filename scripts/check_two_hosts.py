@@ -89,6 +89,11 @@ def lay_cables(namespaces: list[str]) -> None:
             must("ip", "-n", end, "link", "set", device, "up")
 
 
+def set_cables(namespace: str, state: str) -> None:
+    for device in (DEVICE, ONWARD_DEVICE):
+        must("ip", "-n", namespace, "link", "set", device, state)
+
+
 def ends_towards(host: int) -> tuple[str, str]:
     """The first host's address on its cable to one of its two neighbours, and that neighbour's."""
     return cable_ends(1) if host == 1 else cable_ends(0)[::-1]
@@ -153,14 +158,14 @@ def survives(fault: str, client: httpx.Client, far: str, log: Path) -> bool:
 
     def cause() -> None:
         if fault == "cut":
-            must("ip", "-n", far, "link", "set", DEVICE, "down")
+            set_cables(far, "down")
         else:
             os.kill(old[rank], signal.SIGKILL if fault.startswith("kill") else signal.SIGSTOP)
 
     seconds, error = answer(client, cause)
     # Before the link is back, since each host must clear up without the other.
     have_ended = wait_for(lambda: not any(map(psutil.pid_exists, old)), LIMIT_SECONDS)
-    must("ip", "-n", far, "link", "set", DEVICE, "up")
+    set_cables(far, "up")
     is_back = wait_for(lambda: rank_pids(client), START_SECONDS) and answer(client, lambda: None)[1] is None
     said = error or next((s for s in log.read_text()[logged:].splitlines() if "engine stopped" in s), "")
     checks = {

@@ -62,7 +62,7 @@ python_candidates() {
     done
     if command -v uv >/dev/null; then
         for version in $python_versions; do
-            uv python find --quiet --system --no-project "$version" 2>/dev/null </dev/null || true
+            uv python find --system --no-project "$version" 2>/dev/null </dev/null || true
         done
     fi
     if $is_mac; then

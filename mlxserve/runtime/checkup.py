@@ -202,7 +202,7 @@ def pool_checks(ops: Ops, wire: Callable[[], None], is_gpu: bool = False) -> Ite
     else:
         remedy = f"Keep the pool small with --kv-cache-memory, and {_REPORT}."
         yield Check("pool copies", "failed", f"the pool is copied: {detail}", remedy)
-    steps = [small.advance, large.advance]
+    steps: list[Callable[[], object]] = [small.advance, large.advance]
     if is_gpu:
         steps.append(lambda: _advance_in_few_command_buffers(large))
     yield step_time_check(*_best_step_seconds(ops, steps))

@@ -121,7 +121,7 @@ def test_a_python_of_uv_is_found_and_uv_is_the_remedy_for_none(mac):
     mac.tool("uv", '[ "$1" = pip ]')
     assert "uv python install 3.13" in mac.refusal()
     path = mac.python("Application Support/uv/python", "3.12")
-    mac.tool("uv", f'case "$*" in "python find"*3.12) echo "{path}" ;; python*) exit 2 ;; esac')
+    mac.tool("uv", f'case "$*" in *--quiet*) ;; "python find"*3.12) echo "{path}" ;; python*) exit 2 ;; esac')
     assert mac.chosen_version() == "3.12"
 
 
