@@ -7,6 +7,8 @@ import pytest
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Likewise: on an M5, float32 would be TF32, and miss the references.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
+# On a Mac, clients would send even these through the proxy of the system's settings.
+os.environ.setdefault("no_proxy", "127.0.0.1,localhost")
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

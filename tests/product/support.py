@@ -56,7 +56,8 @@ class Server:
         return self._log_path.read_text()
 
     def get(self, path):
-        return httpx.get(self.url + path, timeout=60, trust_env=False)
+        # It is plain HTTP, and loading certificates would take most of the time.
+        return httpx.get(self.url + path, timeout=60, trust_env=False, verify=False)
 
     def status(self):
         return self.get("/status").json()["models"][0]

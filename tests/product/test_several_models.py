@@ -1,5 +1,6 @@
 """Several models in one real server."""
 
+import contextlib
 import shutil
 import sys
 
@@ -17,6 +18,13 @@ load = "on-demand"
 idle-timeout = 1
 max-model-len = 100
 """
+
+
+def children_of(front):
+    """Leaves out the power assertions of a Mac."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return [each for each in front.children() if any("mlxserve" in word for word in each.cmdline())]
+    return []
 
 
 def test_a_pinned_model_and_one_on_demand(tmp_path, tiny_qwen3):
@@ -45,7 +53,7 @@ def test_a_pinned_model_and_one_on_demand(tmp_path, tiny_qwen3):
         assert [card.max_model_len for card in server.client.models.list()] == [2048, 100]
         front = psutil.Process(server.process.pid)
         # One engine is left, with its reaper.
-        wait_for(lambda: states() == ["ready", "unloaded"] and len(front.children()) == 2, "the unload")
+        wait_for(lambda: states() == ["ready", "unloaded"] and len(children_of(front)) == 2, "the unload")
         assert answer("lazy") == answer("pinned")
 
         memory = server.get("/status").json()["memory"]
