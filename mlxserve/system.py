@@ -114,7 +114,8 @@ def available_memory_bytes() -> int | None:
     # On a Mac psutil counts only free and inactive pages, and so leaves out what macOS would compress.
     if percent := sysctl("kern.memorystatus_level"):
         return total_memory_bytes() * percent // 100
-    figures = [limit_bytes - used_bytes for limit_bytes, used_bytes in cgroup_memory()]
+    # A group of version 1 without a limit has a huge one.
+    figures = [limit - used for limit, used in cgroup_memory() if limit <= total_memory_bytes()]
     if memory := _reading(psutil.virtual_memory):
         figures.append(memory.available)
     return min(figures, default=None)

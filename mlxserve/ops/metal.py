@@ -28,7 +28,8 @@ _MAX_KERNEL_SORTED_PAIRS = 1024
 # MLX 0.32 compiles its delta rule for these key and value heads, of 128 elements: all that Qwen has released.
 _FUSED_DELTA_HEADS = ((16, 16), (16, 32), (16, 48), (16, 64), (24, 24), (32, 32))
 _FUSED_DELTA_SIZE = 128
-# MLX closes a command buffer once its arrays hold this many Mi elements: 50 on a Max or Ultra, and else 40.
+# MLX closes a command buffer once its arrays hold this many Mi elements. It remembers the first default that
+# it was asked with, which on a Mac is its own for the chip.
 _BUFFER_LIMIT_NAME, _DEFAULT_BUFFER_LIMIT = "MLX_MAX_MB_PER_BUFFER", 50
 
 

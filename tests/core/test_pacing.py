@@ -119,3 +119,14 @@ def test_short_prompts_with_logprobs_do_not_starve_a_long_one(overlaps):
         engine.add(request_id, Request(prompt(20, salt=request_id), 1, prompt_logprobs=0))
         engine.advance()
     assert all(any(chunk.sequence_id == 0 for chunk in step.chunks) for step in runner.steps)
+
+
+@both_modes
+@pytest.mark.parametrize("tokens_per_second", [30, 180, 5000])
+def test_the_first_steps_are_paced_too(overlaps, tokens_per_second):
+    limits = {"max_step_tokens": 2048, "max_model_len": 8000, "even_depth_tokens": 10**6}
+    engine, runner = paced(overlaps, token_seconds=1 / tokens_per_second, true_even_depth=10**6, **limits)
+    engine.add(0, Request(prompt(7000), 1))
+    drain(engine)
+    assert max(map(runner.step_seconds, runner.steps)) < 2.2
+    assert runner.seconds < 1.05 * 7000 / tokens_per_second

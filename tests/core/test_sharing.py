@@ -244,6 +244,22 @@ def test_the_pool_gives_way_to_other_programs_but_requests_still_finish(machine)
     assert all_complete(calls)
 
 
+def test_pressure_that_holds_the_pool_is_said_once(machine, caplog):
+    machine.vitals = lambda: Vitals(100 * GIB, under_pressure=True)
+    calls = saturate(machine.add("first", SMALL))
+    machine.finish()
+    assert all_complete(calls)
+    assert caplog.text.count("short of memory") == 1
+
+
+def test_a_machine_whose_memory_cannot_be_read_keeps_its_whole_budget(machine):
+    machine.vitals = Vitals
+    first = machine.add("first", SMALL)
+    saturate(first)
+    machine.run(3)
+    assert pool_pages(first) == SMALL.capacity_pages
+
+
 @pytest.mark.parametrize("evidence", ["swap", "pressure", "none"])
 def test_the_guard_shrinks_a_pool_that_has_made_steps_collapse(machine, caplog, evidence):
     first = machine.add("first", SMALL)

@@ -8,7 +8,7 @@ from mlxserve.ops.base import HeadNorms, Matrix, Span
 from mlxserve.ops.metal import MetalOps, unsupported_reason
 from mlxserve.ops.metal_choice import KernelChoice
 from mlxserve.ops.mlx import MlxOps
-from tests.metal.cases import make_spec, shuffled_tables, to_numpy
+from tests.metal.cases import SHAPE, make_spec, shuffled_tables, to_numpy
 
 pytestmark = pytest.mark.metal
 
@@ -142,3 +142,17 @@ def test_an_unsupported_shape_takes_the_twins(dispatched):
     spec = make_spec(head_size=32)
     np.testing.assert_array_equal(run_steps(MetalOps(mx.float32), spec), run_steps(MlxOps(mx.float32), spec))
     assert not dispatched
+
+
+@pytest.mark.parametrize(("count", "added"), [(1, [0, 8]), (20, [0, 0])], ids=["decode", "prefill"])
+def test_a_larger_pool_closes_no_more_command_buffers_in_a_decode_step(monkeypatch, count, added):
+    ops, spec, limits = MetalOps(mx.float16), SHAPE.spec, []
+    monkeypatch.setattr(
+        mx, "async_eval", lambda *_: limits.append(mx.config.get("MLX_MAX_MB_PER_BUFFER", 50))
+    )
+    page_elements = spec.page_tokens * 2 * spec.kv_heads * spec.head_size
+    for pages in (4, -(-8 * 2**20 // page_elements)):
+        ops.plan(spec, [Span(0, count, np.arange(4, dtype=np.int32))])
+        ops.submit([], [ops.new_cache(spec, pages)])
+    afterwards = mx.config.get("MLX_MAX_MB_PER_BUFFER", 50)
+    assert [limit - afterwards for limit in limits] == added

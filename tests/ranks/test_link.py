@@ -113,3 +113,9 @@ def test_idle_ranks_and_slow_steps_are_no_stall():
     assert not any(watch.check(1, False, 0, [Heartbeat(0, 0)] * 2) for _ in range(100))
     assert not any(watch.check(1, True, 0, [Heartbeat(second // 10, 0)] * 2) for second in range(100))
     assert not any(watch.check(1, True, 1, [Heartbeat(0, 0)] * 2) for _ in range(30))
+
+
+def test_a_gpu_gets_longer_for_a_step():
+    watch = StallWatch(is_gpu=True)
+    verdicts = [watch.check(1, True, 0, [Heartbeat(0, 0)] * 2) for _ in range(50)]
+    assert (verdicts[40], verdicts[-1]) == ([], [0, 1])

@@ -56,6 +56,7 @@ def test_measured_scratch_covers_the_largest_step(tiny_qwen3, on_gpu):
         Request(tiny.random_tokens(n, 1000 if n == 7 else 3), 8, Sampling(top_p=0.9)) for n in range(8)
     ]
     with engine_on("mlx", tiny_qwen3, max_step_tokens=256) as engine:
+        generate(engine, [Request((0,), 1)])  # the pool takes its resting size, which is not scratch
         assert promised / 10 < PEAK(lambda: generate(engine, requests)) <= promised
 
 

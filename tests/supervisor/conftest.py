@@ -20,13 +20,14 @@ def stage(monkeypatch):
         return engines[-1]
 
     async def supervise(scenario, patience=None, **settings):
+        engines.clear()
         supervisor = module.Supervisor(
             EngineSettings(Path(), **settings), Patience(**{"first_delay_seconds": 0} | (patience or {}))
         )
         running = asyncio.create_task(supervisor.run(lambda progress: None, lambda: None))
         await settle()
         await asyncio.wait_for(scenario(supervisor, engines), 30)
-        assert not running.done(), running.exception()
+        assert not running.done(), running.result()  # which raises what ended it
 
     monkeypatch.setattr(EngineProcess, "spawn", spawn)
     monkeypatch.setattr(module, "CHECK_EVERY_SECONDS", 0.005)

@@ -67,3 +67,19 @@ def test_an_engine_that_is_kept_from_the_processor_is_not_frozen():
     watch.seconds = 30
     assert watch.check(silence.Activity(is_crowded=True), is_loading=False) is None
     assert watch.check(silence.Activity(), is_loading=False).is_stall
+
+
+def test_an_engine_that_waits_for_its_gpu_is_not_frozen():
+    watch = silence.Silence(Patience())
+    watch.seconds, watch.is_gpu = 59, True
+    assert watch.check(silence.Activity(), is_loading=False) is None
+    watch.seconds = 61
+    assert watch.check(silence.Activity(), is_loading=False).is_stall
+
+
+def test_a_huge_model_may_take_longer_to_wire_and_stay_healthy():
+    watch = silence.Silence(Patience())
+    watch.seconds = 12
+    assert watch.is_unhealthy
+    watch.allow_for_wiring(400 * 10**9)
+    assert not watch.is_unhealthy

@@ -9,7 +9,8 @@ from dataclasses import replace
 import pytest
 
 from mlxserve.core import wire
-from mlxserve.core.errors import EngineUnavailableError, RequestFailedError
+from mlxserve.core.errors import EngineUnavailableError, RequestFailedError, UserError
+from mlxserve.core.ranks import Host, RankSettings
 from mlxserve.core.request import Output, Request
 from mlxserve.core.status import EngineStats
 from mlxserve.supervisor.death import Death
@@ -214,3 +215,50 @@ def test_a_reply_that_is_not_read_leaves_the_engine_until_it_is(stage):
             [output async for output in outputs]
 
     stage(scenario, {"unread_seconds": 0.5})
+
+
+HELD_UP_DISPLAY = Death("[METAL] Command buffer execution failed: Impacting Interactivity (0000000e)")
+
+
+def test_holding_up_the_display_halves_the_step_until_it_is_the_shortest(stage):
+    async def scenario(supervisor, engines):
+        await engines[0].say(HELD_UP_DISPLAY)  # in the probe at its first start
+        await engines[1].say(INFO)
+        replies = [await ask(supervisor, mark) for mark in (1, 2)]
+        for _ in range(4):
+            await engines[-1].emit()
+            await engines[-1].say(HELD_UP_DISPLAY)
+            await engines[-1].say(INFO)
+            assert engines[-1].prompts == [1, 2]  # neither runs alone, as a suspect would
+        steps = [(each.settings.max_step_tokens, each.settings.step_seconds) for each in engines[1:]]
+        assert steps == [(1024, 0.1), (512, 0.05), (256, 0.025), (128, 0.0125), (64, 0.00625)]
+        await engines[-1].say(HELD_UP_DISPLAY)
+        for reply in replies:
+            with pytest.raises(EngineUnavailableError, match="Let the display sleep"):
+                await reply
+
+    stage(scenario)
+
+
+@pytest.mark.parametrize(
+    ("death", "has_advice"), [(CRASH, False), (Death("no memory", lacked_memory=True), True)]
+)
+def test_only_a_start_that_lacked_memory_gets_advice_on_memory(stage, death, has_advice):
+    async def scenario(supervisor, engines):
+        await engines[0].say(death)
+
+    with pytest.raises(UserError, match="failed to start") as failure:
+        stage(scenario)
+    assert ("--quantize 4" in str(failure.value)) == has_advice
+
+
+def test_jaccl_is_not_started_again_and_again(stage):
+    async def scenario(supervisor, engines):
+        for message in (INFO, KILL, wire.Fatal("no link"), KILL, INFO, KILL, KILL, wire.Fatal("no link")):
+            await engines[-1].say(message)
+        assert len(engines) == 7
+        await engines[-1].say(wire.Fatal("no link"))
+
+    stage(scenario, ranks=RankSettings((Host("a"), Host("b")), backend="ring"))
+    with pytest.raises(UserError, match="failed to start 3 times in a row"):
+        stage(scenario, ranks=RankSettings((Host("a"), Host("b")), backend="jaccl"))

@@ -28,6 +28,7 @@ from mlxserve.ops.collective import Collective
 from mlxserve.runtime.admission import Admission, warn_if_crowded
 from mlxserve.runtime.device import detect_device
 from mlxserve.runtime.ranks import messages
+from mlxserve.runtime.ranks.addresses import local_network_advice
 from mlxserve.runtime.ranks.cores import take_cores
 from mlxserve.runtime.ranks.follower import Follower, Layers
 from mlxserve.runtime.ranks.forming import form, free_addresses
@@ -152,6 +153,7 @@ def _connect(invitation: Invitation) -> Link:
                 raise UserError(
                     f"Rank 0 did not answer at {where} in {invitation.patience_seconds:g} s "
                     f"({error.strerror or error}). Check its --rank-address, and the firewall."
+                    + local_network_advice(str(error))
                 ) from None
         time.sleep(_RETRY_SECONDS)
 

@@ -1,0 +1,51 @@
+"""Readings of the machine that fail, and the power assertion."""
+
+import os
+
+import psutil
+import pytest
+
+from mlxserve import power, system
+from mlxserve.core.guard import Vitals
+from tests.waiting import wait_for
+
+
+@pytest.mark.parametrize("error", [RuntimeError("array not large enough"), OSError(), psutil.AccessDenied()])
+def test_a_failed_reading_is_left_out(monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    for name in ("virtual_memory", "swap_memory", "cpu_percent"):
+        monkeypatch.setattr(psutil, name, fail)
+    for name in ("memory_info", "cpu_times", "status"):
+        monkeypatch.setattr(psutil.Process, name, fail)
+    monkeypatch.setattr(system, "cgroup_memory", lambda: [(2**63 - 4096, 0)])
+    monkeypatch.setattr(system, "sysctl", {"kern.memorystatus_vm_pressure_level": 1}.get)
+    assert system.VitalsReader()() == Vitals(available_bytes=None, swap_bytes=None)
+    assert (system.resident_bytes(), system.cpu_seconds(os.getpid())) == (0, 0)
+    assert not system.is_stopped(os.getpid())
+
+
+def test_a_macs_available_memory_is_the_kernels_own_level(monkeypatch):
+    values = {"kern.memorystatus_level": 75, "kern.memorystatus_vm_pressure_level": 2}
+    monkeypatch.setattr(system, "sysctl", values.get)
+    vitals = system.VitalsReader()()
+    assert (vitals.available_bytes, vitals.under_pressure) == (system.total_memory_bytes() * 3 // 4, True)
+
+
+def test_the_power_assertion_is_one_caffeinate_that_watches_this_process(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(power, "macos_version", lambda: 26)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with power.StayAwake():
+        assert "may sleep" in caplog.text
+    (tmp_path / "caffeinate").write_text(
+        f'#!/bin/sh\necho $$ "$@" >>"{tmp_path}/calls"\nexec /bin/sleep 600\n'
+    )
+    (tmp_path / "caffeinate").chmod(0o755)
+    (tmp_path / "calls").touch()
+    with power.StayAwake() as awake:
+        awake.hold()
+        pid, *arguments = wait_for((tmp_path / "calls").read_text).split()
+        assert arguments == ["-i", "-w", str(os.getpid())]
+        assert psutil.pid_exists(int(pid))
+    assert not psutil.pid_exists(int(pid))
