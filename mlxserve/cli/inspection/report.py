@@ -75,7 +75,7 @@ def make_report(path: Path, model: str | None, as_json: bool) -> int:
                 add()
                 del failures[name]
             except Exception as error:  # the report is wanted most when something is wrong
-                failures[name] = str(error) if isinstance(error, UserError) else repr(error)
+                failures[name] = _reason(error)
     write_report(report, path)
     if failures:
         print(f"Not complete: {', '.join(failures)}. The report says why.", file=sys.stderr)
@@ -84,6 +84,10 @@ def make_report(path: Path, model: str | None, as_json: bool) -> int:
         file=sys.stderr if as_json else sys.stdout,
     )
     return int(bool(failures) or not report["doctor"]["ok"])
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
 
 
 def _add_checks(report: Json, as_json: bool) -> None:
@@ -114,9 +118,9 @@ def _add_benchmark(report: Json, model: str | None) -> None:
                 with contextlib.suppress(FileNotFoundError):
                     lines = Redactor(private)(log_path.read_text(errors="replace").splitlines())
                     report["server_log"] = lines[:_LOG_LINES] + lines[_LOG_LINES:][-_LOG_LINES:]
-    except UserError as error:
-        print(inert(f"The benchmark failed. {error}"), file=sys.stderr)
-        raise UserError(Redactor(private)(str(error))) from None
+    except Exception as error:
+        print(inert(f"The benchmark failed. {_reason(error)}"), file=sys.stderr)
+        raise UserError(Redactor(private)(_reason(error))) from None
 
 
 def _model_without_download(folder: Path) -> tuple[str, Path]:
