@@ -1,5 +1,6 @@
 import os
 import signal
+import tempfile
 
 import pytest
 
@@ -11,6 +12,22 @@ os.environ.setdefault("MLX_ENABLE_TF32", "0")
 os.environ.setdefault("no_proxy", "127.0.0.1,localhost")
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fake-mac", action="store_true", help="start every server and command on the fake Mac")
+
+
+def pytest_configure(config):
+    if config.getoption("fake_mac"):
+        from tests.product.fake_mac import FakeMac
+
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        # Tests that know nothing of its clocks must not see them skip.
+        mac = FakeMac(folder.name, prefill_tokens_per_second=10**6, wired_bytes_per_second=50 * 10**9)
+        mac.keep_awake()  # some tests supervise an engine from this process, which is not on that Mac
+        os.environ.update(mac.environment)
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ from huggingface_hub import snapshot_download
 
 ROOT = Path(__file__).resolve().parent.parent
 SMOLLM_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ON_MAC = sys.platform == "darwin" or "FAKE_MAC_FOLDER" in os.environ
+"""Whether the commands that tests start find themselves on a Mac, which with --fake-mac is the fake one."""
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """`mlxserve run` down the Mac's branch, on the fake Mac and the emulator."""
 
 import json
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx_lm
@@ -12,12 +11,12 @@ from tests import tiny
 from tests.mock_hub import mock_hub
 from tests.product.fake_mac import FakeMac
 from tests.product.support import refusal, run_command, running
-from tests.support import third_party_data
+from tests.support import ON_MAC, third_party_data
 from tests.waiting import wait_for
 
 pytestmark = [
     pytest.mark.metal,
-    pytest.mark.skipif(sys.platform == "darwin", reason="on a Mac, every product test takes this branch"),
+    pytest.mark.skipif(ON_MAC, reason="on a Mac, every product test takes this branch"),
 ]
 
 DEFAULT_MODEL = "mlx-community/Qwen3-30B-A3B-4bit"

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,10 +14,10 @@ from mlxserve.core.ledger import Ledger
 from mlxserve.core.units import MIB
 from tests import tiny
 from tests.product.support import refusal, run_command, running
-from tests.support import SMOLLM_135M, hub_model
+from tests.support import ON_MAC, SMOLLM_135M, hub_model
 from tests.waiting import wait_for
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sized for the CPU kernels, and reads PSS")
+pytestmark = pytest.mark.skipif(ON_MAC, reason="sized for the CPU kernels, and reads PSS")
 
 
 def folders(tmp_path):

@@ -70,6 +70,10 @@ class Machine:
         """Sleeps and wakes: the date moves on, and the monotonic clock does not."""
         self.state.asleep_seconds += seconds
 
+    def keep_awake(self):
+        """Holds a power assertion for as long as this process lives."""
+        (self._folder / "assertions" / str(os.getpid())).touch()
+
     @property
     def is_kept_awake(self):
         return any(_is_alive(file.name) for file in (self._folder / "assertions").iterdir())

@@ -26,5 +26,7 @@ def install():
     SamplerState.draw = faulty_draw
 
 
+if __name__ == "sitecustomize" and "FAKE_MAC_FOLDER" in os.environ:
+    import tests.product.fake_mac.sitecustomize  # noqa: F401 (Python runs only the first of that name)
 if "mlxserve.runtime.process" in sys.orig_argv:
     install()
