@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -16,10 +17,10 @@ MAX_CONTAINERS = 1 << 18
 MAX_NESTING = 200
 """The parser's own limit."""
 _QUOTED_TYPE_CHARS = 40
-_HINTS = {
-    "hex escape": " Text must not hold half of a surrogate pair.",
-    "recursion": f" It may nest {MAX_NESTING} levels deep.",
-}
+# Escaped backslashes and whole pairs are matched only so that the search steps over them.
+_SURROGATE_ESCAPE = re.compile(
+    rb"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(?P<lone>u[dD][89a-fA-F][0-9a-fA-F]{2}))"
+)
 
 
 class Fields(BaseModel):
@@ -87,11 +88,24 @@ def parse_json(body: bytes) -> Any:
         )
         raise ApiError(message, code="request_too_large", status=413)
     try:
-        # Unlike the standard parser, this one refuses lone surrogates and limits nesting.
-        return from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        # Unlike the standard parser, this one limits nesting.
+        return from_json(without_lone_surrogates(body.removeprefix(codecs.BOM_UTF8)), allow_inf_nan=False)
     except ValueError as error:
-        hint = "".join(text for words, text in _HINTS.items() if words in str(error))
+        hint = f" It may nest {MAX_NESTING} levels deep." if "recursion" in str(error) else ""
         raise ApiError(f"The request body is not valid JSON in UTF-8: {error}.{hint}") from None
+
+
+def without_lone_surrogates(json_text: bytes) -> bytearray:
+    """Return JSON text in which each escape for half of a surrogate pair stands for U+FFFD.
+
+    JavaScript's `slice` leaves such a half when it cuts an emoji, and the client then sends it with
+    every later turn. No tokenizer can take it.
+    """
+    mended = bytearray(json_text)
+    for match in _SURROGATE_ESCAPE.finditer(json_text):
+        if match["lone"]:
+            mended[match.start() : match.end()] = rb"\ufffd"
+    return mended
 
 
 def read_fields(data: Any, fields: type[_FieldsT]) -> _FieldsT:

@@ -99,6 +99,8 @@ async def error_response(request: Request, error: Exception) -> JSONResponse:
         headers = {"Retry-After": str(RETRY_AFTER_SECONDS)}
     elif failure.status == 401:
         headers = {"WWW-Authenticate": "Bearer"}
+    elif failure.status == 415:
+        headers = {"Accept-Encoding": "gzip"}
     is_anthropic = (
         f"{request.scope['path']}/".startswith("/v1/messages/") or "anthropic-version" in request.headers
     )

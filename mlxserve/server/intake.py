@@ -2,6 +2,9 @@
 
 import asyncio
 import contextlib
+import gzip
+import io
+import zlib
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -18,6 +21,8 @@ MAX_HELD_BYTES = 256 * MIB
 """Of all large bodies together."""
 # How many bodies above each size are worked on at once. asyncio has at least five threads, so some stay free.
 _TURNS = {LARGE_BYTES: 1, 32 << 10: 2}
+
+_QUOTED_ENCODING_CHARS = 40
 
 _T = TypeVar("_T")
 
@@ -49,12 +54,42 @@ class Intake:
                 if self._held_bytes > MAX_HELD_BYTES:
                     raise ApiError("Too many large requests are waiting. Try again shortly.", status=503)
 
+        is_gzip = _is_gzip(request)
         try:
-            data = await _receive(request, hold)
-            turns = (turn for size_bytes, turn in self._turns.items() if len(data) > size_bytes)
-            yield Body(data, next(turns, contextlib.nullcontext()))
+            body = self._body(await _receive(request, hold))
+            if is_gzip:
+                body = self._body(await body.in_thread(_decompressed))
+                hold(len(body.data))
+            yield body
         finally:
             self._held_bytes -= held_bytes
+
+    def _body(self, data: bytes) -> Body:
+        turns = (turn for size_bytes, turn in self._turns.items() if len(data) > size_bytes)
+        return Body(data, next(turns, contextlib.nullcontext()))
+
+
+def _is_gzip(request: Request) -> bool:
+    """Return whether the body is compressed with gzip, and refuse any other encoding."""
+    encoding = ", ".join(request.headers.getlist("Content-Encoding")).lower()
+    if encoding not in ("", "identity", "gzip", "x-gzip"):
+        message = (
+            f"This server does not read the Content-Encoding {encoding[:_QUOTED_ENCODING_CHARS]!r}. "
+            "Send the body uncompressed, or with gzip."
+        )
+        raise ApiError(message, code="unsupported_encoding", status=415)
+    return encoding.endswith("gzip")
+
+
+def _decompressed(data: bytes) -> bytes:
+    try:
+        with gzip.open(io.BytesIO(data)) as file:
+            data = file.read(MAX_BODY_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        message = f"The request body is not valid gzip: {error}. Compress it, or leave out Content-Encoding."
+        raise ApiError(message) from None
+    _check_size(len(data))
+    return data
 
 
 async def _receive(request: Request, hold: Callable[[int], None]) -> bytes:

@@ -90,8 +90,6 @@ def test_a_bad_field_is_named_and_never_reaches_the_engine(api, path, field, val
         (b"", "not valid JSON"),
         (b"[]", "JSON object"),
         (b'{"prompt": "\xff"}', "UTF-8"),
-        (b'{"prompt": "a\\ud83d"}', "surrogate"),
-        (b'{"prompt": "a\\udc00b"}', "surrogate"),
         (b'{"prompt": "a", "temperature": NaN}', "not valid JSON"),
         (b'{"prompt": "a", "temperature": 1e999}', "temperature"),
         (b'{"prompt": "a", "seed": 1e999}', "seed"),
