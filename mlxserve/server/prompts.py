@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from mlxserve.server.errors import ApiError, PromptTooLongError
 from mlxserve.text.codec import TextCodec
+from mlxserve.text.escaping import Prompt
 
 # Tokenising takes about a hundred times a text's size in memory, so a huge one is first counted in pieces.
 MAX_COUNTED_CHARS = 1 << 22
@@ -21,9 +22,9 @@ def check_token_ids(codec: TextCodec, tokens: Iterable[int], param: str) -> None
             raise ApiError(message, param=param)
 
 
-def all_tokens(codec: TextCodec, text: str, add_special_tokens: bool, param: str) -> list[int]:
+def all_tokens(codec: TextCodec, text: str | Prompt, add_special_tokens: bool, param: str) -> list[int]:
     """Of a text that need not fit the context."""
-    check_countable(len(text), param)
+    check_countable(len(text if isinstance(text, str) else text.text), param)
     return codec.encode(text, add_special_tokens)
 
 
@@ -45,11 +46,16 @@ def refuse_if_huge(codec: TextCodec, text: str, max_model_len: int, param: str) 
 
 
 def prompt_tokens(
-    codec: TextCodec, prompt: str | list[int], *, add_special_tokens: bool, max_model_len: int, param: str
+    codec: TextCodec,
+    prompt: str | Prompt | list[int],
+    *,
+    add_special_tokens: bool,
+    max_model_len: int,
+    param: str,
 ) -> tuple[int, ...]:
     """The tokens of a prompt that leaves room for a reply."""
-    if isinstance(prompt, str):
-        refuse_if_huge(codec, prompt, max_model_len, param)
+    if isinstance(prompt, str | Prompt):
+        refuse_if_huge(codec, prompt if isinstance(prompt, str) else prompt.text, max_model_len, param)
         prompt = codec.encode(prompt, add_special_tokens)
     else:
         check_token_ids(codec, prompt[:max_model_len], param)

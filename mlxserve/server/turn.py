@@ -9,9 +9,11 @@ from mlxserve.server.job import Job, build_job, reply_limit_tokens
 from mlxserve.server.options import MAX_MESSAGES, MAX_TOOLS, SamplingOptions
 from mlxserve.server.prompts import all_tokens, check_countable, prompt_tokens, refuse_if_huge
 from mlxserve.text import fitting
+from mlxserve.text.calls.format import as_json
 from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.codec import TextCodec
-from mlxserve.text.grammar import OutputFormat, ReplyShape
+from mlxserve.text.escaping import Prompt
+from mlxserve.text.grammar import JsonOutput, OutputFormat, ReplyShape
 from mlxserve.text.message_ends import message_ends
 from mlxserve.text.reasoning import Reasoning
 from mlxserve.text.template import Conversation
@@ -48,15 +50,19 @@ def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
     _check_tools(turn)
     refuse_if_huge(codec, _certain_text(turn.conversation), max_model_len, "messages")
     conversation = _conversation(turn, codec)
-    text = _prompt(conversation, codec)
+    rendered = _prompt(conversation, codec)
     prompt = prompt_tokens(
-        codec, text, add_special_tokens=turn.add_special_tokens, max_model_len=max_model_len, param="messages"
+        codec,
+        rendered,
+        add_special_tokens=turn.add_special_tokens,
+        max_model_len=max_model_len,
+        param="messages",
     )
     max_tokens = reply_limit_tokens(codec, turn.max_tokens, turn.sampling.min_tokens)
     room_tokens = min(max_tokens or max_model_len, max_model_len - len(prompt))
     budget_tokens = _reasoning(turn, codec).limit_tokens(codec.knows_effort)
     shape = ReplyShape(
-        thinking=codec.thinking_after(conversation, text),
+        thinking=codec.thinking_after(conversation, rendered.text),
         tags=codec.thinking_tags,
         budget_tokens=budget_tokens if budget_tokens is not None and budget_tokens < room_tokens else None,
         output=turn.output,
@@ -79,7 +85,14 @@ def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
         max_tokens=turn.max_tokens,
         logprobs=turn.logprobs,
         shape=shape,
-        message_ends=message_ends(conversation, lambda c: _prompt(c, codec), text, prompt, codec.vocabulary),
+        message_ends=message_ends(
+            conversation,
+            lambda c: _prompt(c, codec).text,
+            rendered.text,
+            prompt,
+            codec.vocabulary,
+            _output_instructions(turn),
+        ),
     )
     return replace(job, messages=conversation.messages)
 
@@ -134,14 +147,26 @@ def _conversation(turn: Turn, codec: TextCodec) -> Conversation:
     messages, defaults = conversation.messages, codec.defaults
     if defaults.system_prompt and messages[0]["role"] not in fitting.SYSTEM_ROLES:
         messages = fitting.with_instructions(messages, defaults.system_prompt)
+    if instructions := _output_instructions(turn):
+        messages = fitting.with_last_request_extended(messages, instructions)
     variables = {**defaults.template_variables, **reasoning.variables(), **conversation.variables}
     return replace(conversation, messages=messages, variables=variables)
 
 
-def _prompt(conversation: Conversation, codec: TextCodec) -> str:
-    text = codec.render(conversation)
+def _output_instructions(turn: Turn) -> str:
+    """Return the words that show the model its output schema. A grammar alone tells it nothing beforehand."""
+    if not isinstance(turn.output, JsonOutput) or turn.output.schema in ({}, {"type": "object"}):
+        return ""
+    schema = as_json(turn.output.schema)
+    if turn.conversation.tools and turn.tool_choice.mode != "none":
+        return f"Call tools first if you need them. Give the final answer in JSON with this schema:\n{schema}"
+    return f"Answer in JSON with this schema:\n{schema}"
+
+
+def _prompt(conversation: Conversation, codec: TextCodec) -> Prompt:
+    prompt = codec.prompt(conversation)
     unwanted = conversation.variables.get("enable_thinking") is False and conversation.add_generation_prompt
-    if unwanted and (tags := codec.thinking_tags) and tags.is_opened_by(text):
+    if unwanted and (tags := codec.thinking_tags) and tags.is_opened_by(prompt.text):
         # Some templates open the block whatever they are told. Closing it here spares the reply a grammar.
-        return text + (tags.empty_end or tags.close)
-    return text
+        return replace(prompt, text=prompt.text + (tags.empty_end or tags.close))
+    return prompt

@@ -9,7 +9,9 @@ from mlxserve.text.calls.formats import call_format
 from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.calls.names import detect, parser_name
 from mlxserve.text.defaults import RequestDefaults
+from mlxserve.text.escaping import Prompt
 from mlxserve.text.reasoning import Thinking
+from mlxserve.text.reserved import ReservedTokens
 from mlxserve.text.template import ChatTemplate, Conversation
 from mlxserve.text.thinking_tags import HARMONY_PARSER, OPEN_PARSER, THINK, detect_tags, parser_tags
 from mlxserve.text.vocabulary import Vocabulary
@@ -34,13 +36,6 @@ class TextCodec:
         name = parser_name(tool_call_parser) if tool_call_parser else detected or "hermes"
         self.call_format = call_format(name, source or "")
         self.written_calls = WrittenCalls()
-        self._template = None
-        if source is not None:
-            # Naming a parser vouches for a template whose marks are not known.
-            is_native = name == detected if detected else tool_call_parser is not None
-            self._template = ChatTemplate(
-                source, assets.special_tokens, self.call_format, is_native, self.written_calls
-            )
         if reasoning_parser == HARMONY_PARSER and not isinstance(self.call_format, Harmony):
             raise UserError(
                 f"--reasoning-parser {HARMONY_PARSER} reads gpt-oss's format, which this model's "
@@ -48,9 +43,20 @@ class TextCodec:
             )
         self.thinking_tags = parser_tags(reasoning_parser) if reasoning_parser else detect_tags(source or "")
         """None for a model that does not think, or not between tags."""
+        self._reserved = ReservedTokens(assets, source or "", self.call_format, self.thinking_tags)
+        self._template = None
+        if source is not None:
+            # Naming a parser vouches for a template whose marks are not known.
+            is_native = name == detected if detected else tool_call_parser is not None
+            self._template = ChatTemplate(
+                source, assets.special_tokens, self.call_format, is_native, self.written_calls, self._reserved
+            )
         self._assumed_thinking = Thinking.OPEN if reasoning_parser == OPEN_PARSER else Thinking.OPTIONAL
         self.knows_effort = "reasoning_effort" in (source or "")
         self.assets = assets
+        # A GGUF file's template may leave the BOS to the tokenizer, as llama.cpp lets it.
+        bos = assets.special_tokens.get("bos_token", "")
+        self._chat_bos: int | None = assets.tokenizer.token_to_id(bos) if assets.add_bos_token else None
         self.defaults = defaults or RequestDefaults(assets.sampling)
         self.vocab_size = assets.vocab_size
         self.vocabulary = Vocabulary(assets.tokenizer)
@@ -64,19 +70,30 @@ class TextCodec:
         ends = (self.vocabulary.added.get(tag) for tag in self.call_format.end_tags)
         self.end_tokens = assets.stop_token_ids.union(token for token in ends if token is not None)
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # The batch calls release the GIL; `encode` and `decode` hold it throughout.
-        (encoding,) = self.assets.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        tokens: list[int] = encoding.ids
+    def encode(self, text: str | Prompt, add_special_tokens: bool) -> list[int]:
+        """Tokenise a raw text, whose special tokens all count, or a prompt, where the template's do."""
+        if isinstance(text, Prompt):
+            tokens = self._reserved.encode(text, add_special_tokens)
+        else:
+            # The batch calls release the GIL; `encode` and `decode` hold it throughout.
+            tokens = self.assets.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
+                0
+            ].ids
         bos = self.vocabulary.added.get(self.assets.special_tokens.get("bos_token", ""))
-        if add_special_tokens and tokens[:2] == [bos, bos] and encoding.sequence_ids[0] is None:
+        if add_special_tokens and tokens[:2] == [bos, bos] and self.encode("", True)[:1] == [bos]:
             return tokens[1:]  # the text brought its own
+        if isinstance(text, Prompt) and self._chat_bos is not None and tokens[:1] != [self._chat_bos]:
+            return [self._chat_bos, *tokens]
         return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.assets.tokenizer.decode_batch([list(tokens)], skip_special_tokens=False)[0])
 
     def render(self, conversation: Conversation) -> str:
+        """Return a conversation's prompt as text, to be read. Only `prompt` keeps what tokenising needs."""
+        return self.prompt(conversation).text
+
+    def prompt(self, conversation: Conversation) -> Prompt:
         if self._template is None:
             raise UserError(
                 "This model has no chat template. Start the server with --chat-template FILE, giving the "

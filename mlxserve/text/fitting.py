@@ -5,35 +5,42 @@ Each change depends only on a message and its neighbours, so a longer conversati
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
 from mlxserve.text.calls.format import CallFormat, as_json
 from mlxserve.text.tools import Tool
-from mlxserve.text.written import WrittenCalls
 
 Message = Mapping[str, Any]
 """`role` and a string `content`. An assistant's may have `reasoning_content` and `tool_calls`, each
 `{"id", "type": "function", "function": {"name", "arguments": a mapping}}`. A tool's has `tool_call_id`."""
 
 SYSTEM_ROLES = ("system", "developer")
-_NO_RESULT = "The call was not carried out."
-_STRICT_ID_CHARS = 9
-_STRICT_ID_END = re.compile(rf"[A-Za-z0-9]{{{_STRICT_ID_CHARS}}}\Z")
+RESULT_TAGS = ("<tool_response>", "</tool_response>")
+NO_RESULT: Message = {"role": "tool", "content": "The call was not carried out."}
+STRICT_ID_CHARS = 9
+_STRICT_ID_END = re.compile(rf"[A-Za-z0-9]{{{STRICT_ID_CHARS}}}\Z")
 
 
 def _joined(*texts: str, between: str = "\n\n") -> str:
     return between.join(filter(None, texts))
 
 
-def _appended(message: Message, text: str, between: str = "\n\n") -> Message:
+def appended(message: Message, text: str, between: str = "\n\n") -> Message:
     return {**message, "content": _joined(message["content"], text, between=between)}
 
 
-def _prepended(message: Message, text: str) -> Message:
+def prepended(message: Message, text: str) -> Message:
     return {**message, "content": _joined(text, message["content"])}
+
+
+def joined_answers(answers: Sequence[Message]) -> Message:
+    """Return one message with the text and the reasoning of neighbouring messages of the assistant's."""
+    reasoning = _joined(*(answer.get("reasoning_content", "") for answer in answers))
+    message = {**answers[0], "content": _joined(*(answer["content"] for answer in answers))}
+    return message | {"reasoning_content": reasoning} if reasoning else message
 
 
 def without_late_systems(messages: Sequence[Message]) -> list[Message]:
@@ -46,12 +53,12 @@ def without_late_systems(messages: Sequence[Message]) -> list[Message]:
             if result[-1]["role"] == "assistant":
                 waiting = _joined(waiting, message["content"])
             else:
-                result[-1] = _appended(result[-1], message["content"])
+                result[-1] = appended(result[-1], message["content"])
             continue
         if waiting and message["role"] == "assistant":
             result.append({"role": "user", "content": waiting})
         elif waiting:
-            message = _prepended(message, waiting)
+            message = prepended(message, waiting)
         result.append(message)
         waiting = ""
     return [*result, {"role": "user", "content": waiting}] if waiting else result
@@ -64,14 +71,22 @@ def without_system(messages: Sequence[Message], in_last_user: bool) -> list[Mess
     if not (users := [i for i, message in enumerate(rest) if message["role"] == "user"]):
         return [{**first, "role": "user"}, *rest]
     place = users[-1 if in_last_user else 0]
-    rest[place] = _prepended(rest[place], first["content"])
+    rest[place] = prepended(rest[place], first["content"])
     return rest
 
 
 def with_instructions(messages: Sequence[Message], text: str) -> list[Message]:
     if messages[0]["role"] in SYSTEM_ROLES:
-        return [_appended(messages[0], text), *messages[1:]]
+        return [appended(messages[0], text), *messages[1:]]
     return [{"role": "system", "content": text}, *messages]
+
+
+def with_last_request_extended(messages: Sequence[Message], text: str) -> list[Message]:
+    """Add text to the user's last message, so that all before it is the same with and without."""
+    users = [position for position, message in enumerate(messages) if message["role"] == "user"]
+    if not users:
+        return with_instructions(messages, text)
+    return [*messages[: users[-1]], appended(messages[users[-1]], text), *messages[users[-1] + 1 :]]
 
 
 def how_to_call(call_format: CallFormat) -> str:
@@ -83,14 +98,26 @@ def tool_list(tools: Iterable[Tool]) -> str:
     return "\n".join(["You have these tools:", *(as_json(tool.for_template()["function"]) for tool in tools)])
 
 
-def with_calls_as_text(message: Message, call_format: CallFormat, written: WrittenCalls) -> Message:
+def with_calls_as_text(message: Message, call_format: CallFormat, text: str | None = None) -> Message:
+    """Write a message's calls into its content. `text` is the whole answer, if it is known."""
     if not (calls := message.get("tool_calls")):
         return message
-    if (text := written.recall_answer(calls, message["content"])) is None:
+    if text is None:
         spelled = [(call["function"]["name"], as_json(call["function"]["arguments"])) for call in calls]
         gap = "\n" if call_format.gap is None else call_format.gap
         text = _joined(message["content"], call_format.write(spelled), between=gap)
     return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
+
+
+def with_text_before_calls(messages: Sequence[Message]) -> list[Message]:
+    """Give text that comes with calls a message of its own. Llama's template would show only the calls."""
+    result: list[Message] = []
+    for message in messages:
+        if message.get("tool_calls") and message["content"].strip():
+            result.append({"role": "assistant", "content": message["content"]})
+            message = {**message, "content": ""}
+        result.append(message)
+    return result
 
 
 def without_defaults(tool: Tool) -> Tool:
@@ -104,8 +131,9 @@ def without_defaults(tool: Tool) -> Tool:
     return replace(tool, parameters={**tool.parameters, "properties": properties})
 
 
-def _result_text(message: Message) -> str:
-    return f"<tool_response>\n{message['content']}\n</tool_response>"
+def result_as_text(message: Message) -> Message:
+    opening, closing = RESULT_TAGS
+    return {"role": "user", "content": f"{opening}\n{message['content']}\n{closing}"}
 
 
 def with_results_as_text(messages: Sequence[Message]) -> list[Message]:
@@ -114,9 +142,9 @@ def with_results_as_text(messages: Sequence[Message]) -> list[Message]:
         if message["role"] != "tool":
             result.append(message)
             continue
-        text = _result_text(message)
+        text = result_as_text(message)["content"]
         if position and messages[position - 1]["role"] == "tool":
-            result[-1] = _appended(result[-1], text, "\n")
+            result[-1] = appended(result[-1], text, "\n")
         else:
             result.append({"role": "user", "content": text})
     return result
@@ -128,10 +156,10 @@ def with_paired_results(messages: Sequence[Message]) -> list[Message]:
     after_calls = False
     for message in messages:
         if message["role"] == "tool" and not after_calls:
-            message = {"role": "user", "content": _result_text(message)}
+            message = result_as_text(message)
         elif message["role"] != "tool":
             unanswered = result[-1].get("tool_calls", ()) if result else ()
-            result += [{"role": "tool", "content": _NO_RESULT, "tool_call_id": c["id"]} for c in unanswered]
+            result += [{**NO_RESULT, "tool_call_id": call["id"]} for call in unanswered]
             after_calls = "tool_calls" in message
         result.append(message)
     return result
@@ -183,12 +211,24 @@ def with_thinking_part(message: Message) -> Message:
     return {key: value for key, value in message.items() if key != "reasoning_content"} | {"content": parts}
 
 
+def with_parts(message: Message, roles: Collection[str]) -> Message:
+    """Make a list of parts of the content, for the roles of which a template reads nothing else."""
+    if message["role"] not in roles or not isinstance(message["content"], str):
+        return message
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
+def without_empty_answers(messages: Sequence[Message]) -> list[Message]:
+    """Leave out the replies that were cut off before their first word, which Mistral's templates refuse."""
+    return [m for m in messages if m["role"] != "assistant" or m["content"] or m.get("tool_calls")]
+
+
 def with_short_ids(message: Message) -> Message:
     """Mistral's templates take only ids of nine letters and digits."""
 
     def short(call_id: str) -> str:
-        end = _STRICT_ID_END.search(call_id[-_STRICT_ID_CHARS:])
-        return end[0] if end else hashlib.sha256(call_id.encode()).hexdigest()[:_STRICT_ID_CHARS]
+        end = _STRICT_ID_END.search(call_id[-STRICT_ID_CHARS:])
+        return end[0] if end else hashlib.sha256(call_id.encode()).hexdigest()[:STRICT_ID_CHARS]
 
     changed = dict(message)
     if message["role"] == "tool":
@@ -204,9 +244,9 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
     for message in messages:
         before = result[-1] if result else {"role": ""}
         if message["role"] == "user" and before["role"] in ("user", "tool"):
-            result[-1] = _appended(before, message["content"])
+            result[-1] = appended(before, message["content"])
         elif message["role"] == before["role"] == "assistant" and not before.get("tool_calls"):
-            result[-1] = _prepended(message, before["content"])
+            result[-1] = prepended(message, before["content"])
         else:
             result.append(message)
     return result

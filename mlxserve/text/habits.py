@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from mlxserve.core.errors import UserError
-from mlxserve.text.fitting import Message, with_thinking_part
+from mlxserve.text.fitting import Message, with_parts, with_text_before_calls, with_thinking_part
 from mlxserve.text.thinking_tags import MISTRAL
 from mlxserve.text.tools import Tool
 
@@ -14,6 +14,9 @@ _TOOLS = (Tool("probe", "TOOL-TEXT", {"type": "object", "properties": {"key": {"
 
 @dataclass(frozen=True)
 class Habits:
+    roles_in_parts: frozenset[str]
+    """The roles whose content it reads only as a list of parts, as templates of vision models may."""
+    shows_developer: bool
     shows_system: bool
     shows_system_after_tools: bool
     """Mistral Nemo's template drops it unless the last message is a user's."""
@@ -21,7 +24,12 @@ class Habits:
     shows_tools: bool
     shows_calls: bool
     shows_parallel_calls: bool
+    shows_text_with_calls: bool
+    shows_text_before_calls: bool
+    """Whether that text can be a message of its own."""
     shows_results: bool
+    shows_lone_results: bool
+    """Gemma 4's template drops a result that follows no call."""
     writes_json_arguments: bool
     takes_thinking_parts: bool
     """Mistral's templates read earlier thinking from a part of the content, and not from a field."""
@@ -42,10 +50,12 @@ def _calls(count: int) -> list[Message]:
 
 
 def find_habits(render: Callable[[Sequence[Message], Sequence[Tool]], str]) -> Habits:
+    in_parts: set[str] = set()
+
     def shows(messages: Sequence[Message], *texts: str, tools: Sequence[Tool] = _TOOLS) -> bool:
         """Whether each text is in the prompt once, and in this order."""
         try:
-            prompt = render(messages, tools)
+            prompt = render([with_parts(message, in_parts) for message in messages], tools)
         except UserError:
             return False
         in_order = all(a < b for a, b in pairwise(map(prompt.find, texts)))
@@ -58,9 +68,22 @@ def find_habits(render: Callable[[Sequence[Message], Sequence[Tool]], str]) -> H
     first, late, last = (_said("system", f"SYSTEM-{i}") for i in range(3))
     ask, again, answer = _said("user", "USER-0"), _said("user", "USER-1"), _said("assistant", "ANSWER")
     loop = [ask, *_calls(1)]
+    for role, messages, text, tools in (
+        ("user", [ask], "USER-0", ()),
+        ("assistant", [ask, answer, again], "ANSWER", ()),
+        ("system", [first, ask], "SYSTEM-0", ()),
+        ("tool", loop, "RESULT-0", _TOOLS),
+    ):
+        if not shows(messages, text, tools=tools):
+            in_parts.add(role)
+            if not shows(messages, text, tools=tools):
+                in_parts.remove(role)
+    explained = [ask, {**loop[1], "content": "ANSWER"}, loop[2]]
     shows_calls = shows(loop, "VALUE-0")
     thought = with_thinking_part({**answer, "reasoning_content": "THOUGHT"})
     return Habits(
+        roles_in_parts=frozenset(in_parts),
+        shows_developer=shows([_said("developer", "SYSTEM-0"), ask], "SYSTEM-0", tools=()),
         shows_system=shows([first, ask], "SYSTEM-0", tools=()),
         shows_system_after_tools=not shows_calls or shows([first, *loop], "SYSTEM-0"),
         keeps_late_systems=shows_in_place(first, late, ask, answer, last, again)
@@ -68,7 +91,10 @@ def find_habits(render: Callable[[Sequence[Message], Sequence[Tool]], str]) -> H
         shows_tools=shows([ask], "TOOL-TEXT"),
         shows_calls=shows_calls,
         shows_parallel_calls=shows([ask, *_calls(2)], "VALUE-0", "VALUE-1"),
+        shows_text_with_calls=shows(explained, "ANSWER"),
+        shows_text_before_calls=shows(with_text_before_calls([*explained, _said("assistant", "")]), "ANSWER"),
         shows_results=shows(loop, "RESULT-0"),
+        shows_lone_results=shows([ask, answer, loop[2]], "RESULT-0"),
         writes_json_arguments=shows(loop, '{"key": "VALUE-0"}'),
         takes_thinking_parts=shows([ask, thought, again], f"{MISTRAL.open}THOUGHT{MISTRAL.close}", tools=()),
     )

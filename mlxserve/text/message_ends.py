@@ -20,10 +20,12 @@ def message_ends(
     text: str,
     prompt: Sequence[int],
     vocabulary: Vocabulary,
+    addition: str = "",
 ) -> tuple[int, ...]:
     """In tokens: the end of the system messages and tools, and the end of the last message.
 
     `text` is the rendered conversation, and `prompt` its tokens. Nothing is tokenised again.
+    `addition` is text of ours that later prompts will have in another place, so an end goes before it too.
     """
     systems = [*itertools.takewhile(lambda m: m["role"] in ("system", "developer"), conversation.messages)]
     opening = replace(conversation, messages=[*systems, _STAND_IN], continue_final_message=False)
@@ -36,6 +38,11 @@ def message_ends(
     tail_tokens = _tokens_covering(generation_prompt, prompt[::-1], vocabulary)
     # The very same prompt may come again, and its last token is always read.
     ends = {len(prompt) - max(tail_tokens, 1)}
+    if addition and (start := text.rfind(addition)) >= 0:
+        # The token before it may have taken in the line breaks between them.
+        ends.add(
+            len(prompt) - _tokens_covering(text[len(text[:start].rstrip()) :], prompt[::-1], vocabulary) - 1
+        )
     if systems or conversation.tools:
         # A tokenizer may compose characters, and an end that is too early is still of use.
         shared = unicodedata.normalize("NFC", _shared_start(bare, text))

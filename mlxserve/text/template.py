@@ -15,9 +15,12 @@ from mlxserve.core.errors import UserError
 from mlxserve.text import fitting
 from mlxserve.text.calls.format import CallFormat, as_json
 from mlxserve.text.calls.harmony import Harmony
+from mlxserve.text.escaping import Prompt, unescaped
 from mlxserve.text.fitting import Message as Message
 from mlxserve.text.habits import Habits, find_habits
+from mlxserve.text.pairing import with_results_in_order
 from mlxserve.text.reasoning import EFFORTS, Effort, nearest_effort
+from mlxserve.text.reserved import ReservedTokens
 from mlxserve.text.tools import Tool
 from mlxserve.text.variables import check_variables
 from mlxserve.text.written import WrittenCalls
@@ -25,7 +28,8 @@ from mlxserve.text.written import WrittenCalls
 _QUOTED_ERROR_CHARS = 300
 # gpt-oss knows three efforts, and its template passes on any word.
 _HARMONY_EFFORTS: tuple[Effort, ...] = ("low", "medium", "high")
-_STAND_IN = re.compile(r'\{"[0-9a-f]{32}": 0\}')
+_ARGUMENTS_STAND_IN = re.compile(r'\{"[0-9a-f]{32}": 0\}')
+_TEXT_STAND_IN = re.compile(r"(#[0-9a-f]{32}#)")
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,44 @@ class Conversation:
     tools: Sequence[Tool] = ()
 
 
+class _Insertions:
+    """Text that a template would respell or drop. It gets a random stand-in, which is replaced afterwards."""
+
+    def __init__(self) -> None:
+        self._arguments: dict[str, str] = {}
+        self._texts: dict[str, str] = {}
+
+    def stand_in_for(self, json_text: str) -> Mapping[str, Any]:
+        """Return the arguments to give to the template in place of these."""
+        arguments = {secrets.token_hex(16): 0}
+        self._arguments[as_json(arguments)] = json_text
+        return arguments
+
+    def with_text_set_aside(self, message: Message) -> Message:
+        """Mistral Nemo's template has no place for text with calls. The first call's name carries it."""
+        if not message.get("tool_calls") or not message["content"]:
+            return message
+        stand_in = f"#{secrets.token_hex(16)}#"
+        self._texts[stand_in] = message["content"]
+        first, *others = message["tool_calls"]
+        first = {**first, "function": {**first["function"], "name": stand_in + first["function"]["name"]}}
+        return {**message, "content": "", "tool_calls": [first, *others]}
+
+    def applied(self, text: str, call_format: CallFormat) -> str:
+        pieces = _TEXT_STAND_IN.split(text) if self._texts else [text]
+        waiting = dict(self._texts)
+        for position, piece in enumerate(pieces):
+            if piece in self._texts:
+                before = pieces[position - 1]
+                # The text goes where the model wrote it, before the tag that opens the calls.
+                start = max(max(map(before.rfind, call_format.openers), default=0), 0)
+                pieces[position - 1 : position + 1] = (
+                    before[:start] + waiting.pop(piece, "") + before[start:],
+                    "",
+                )
+        return _ARGUMENTS_STAND_IN.sub(lambda match: self._arguments.get(match[0], match[0]), "".join(pieces))
+
+
 class ChatTemplate:
     def __init__(
         self,
@@ -45,9 +87,11 @@ class ChatTemplate:
         call_format: CallFormat,
         is_native: bool,
         written: WrittenCalls,
+        reserved: ReservedTokens,
     ) -> None:
         """The template's own handling of tools is used only if the call format `is_native` to it."""
         self._written = written
+        self._reserved = reserved
         self._format = call_format
         self._is_native = is_native
         # Imported late because it takes a second. Without torch it would advise the user to install it.
@@ -85,14 +129,38 @@ class ChatTemplate:
                 known.append(effort)
         return known
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation) -> Prompt:
         check_variables(conversation.variables, "chat_template_kwargs")
-        spellings: dict[str, str] = {}
-        messages = self._fit_tools(self._fit_roles(conversation.messages), conversation.tools, spellings)
-        tools = conversation.tools if self._habits.shows_tools else ()
+        conversation = self._escaped(conversation)
+        try:
+            return self._render_escaped(conversation, self._habits)
+        except UserError:
+            # A template that takes no arrangement of these calls and results may still take them as text.
+            with contextlib.suppress(UserError):
+                if any(m["role"] == "tool" or "tool_calls" in m for m in conversation.messages):
+                    habits = replace(self._habits, shows_calls=False, shows_results=False)
+                    return self._render_escaped(conversation, habits)
+            raise
+
+    def _escaped(self, conversation: Conversation) -> Conversation:
+        escape = self._reserved.escaper.value
+        return replace(
+            conversation,
+            messages=self._reserved.escaped(conversation.messages),
+            variables={name: escape(value) for name, value in conversation.variables.items()},
+            tools=[Tool(*escape([t.name, t.description, t.parameters])) for t in conversation.tools],
+        )
+
+    def _render_escaped(self, conversation: Conversation, habits: Habits) -> Prompt:
+        insertions = _Insertions()
+        messages = with_results_in_order(
+            conversation.messages, habits.shows_lone_results or not habits.shows_results
+        )
+        messages = self._fit_tools(self._fit_roles(messages), conversation.tools, habits, insertions)
+        tools = conversation.tools if habits.shows_tools else ()
         messages, variables = self._fit_systems(messages), self._fit_effort(conversation.variables)
         text = self._render_any(replace(conversation, messages=messages, variables=variables, tools=tools))
-        return _STAND_IN.sub(lambda match: spellings.get(match[0], match[0]), text)
+        return Prompt.from_escaped(insertions.applied(text, self._format))
 
     def _fit_effort(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
         if (effort := variables.get("reasoning_effort")) not in EFFORTS:
@@ -103,7 +171,7 @@ class ChatTemplate:
 
     def _fit_roles(self, messages: Sequence[Message]) -> Sequence[Message]:
         # Templates that know the developer role look for it at the top.
-        start = 1 if "developer" in self.source else 0
+        start = 1 if "developer" in self.source and self._habits.shows_developer else 0
         messages = [
             {**message, "role": "system"} if position >= start and message["role"] == "developer" else message
             for position, message in enumerate(messages)
@@ -111,9 +179,8 @@ class ChatTemplate:
         return messages if self._habits.keeps_late_systems else fitting.without_late_systems(messages)
 
     def _fit_tools(
-        self, messages: Sequence[Message], tools: Sequence[Tool], spellings: dict[str, str]
+        self, messages: Sequence[Message], tools: Sequence[Tool], habits: Habits, insertions: _Insertions
     ) -> Sequence[Message]:
-        habits = self._habits
         if tools and all(message["role"] != "user" for message in messages):
             # Mistral's templates list the tools beside a user's message.
             messages = fitting.with_user_first(messages)
@@ -121,19 +188,24 @@ class ChatTemplate:
             text = f"{fitting.tool_list(tools)}\n\n{fitting.how_to_call(self._format)}"
             messages = fitting.with_instructions(messages, text)
         if not habits.shows_calls:
-            messages = [fitting.with_calls_as_text(m, self._format, self._written) for m in messages]
+            messages = [fitting.with_calls_as_text(m, self._format, self._whole_answer(m)) for m in messages]
         elif not habits.shows_parallel_calls:
             messages = fitting.with_single_calls(messages)
         if not habits.shows_results:
             messages = fitting.with_results_as_text(messages)
         if isinstance(self._format, Harmony):
             messages = [fitting.with_thinking_field(message) for message in messages]
-        return [
-            {**m, "tool_calls": [self._as_written(call, spellings) for call in m["tool_calls"]]}
+        messages = [
+            {**m, "tool_calls": [self._as_written(call, insertions) for call in m["tool_calls"]]}
             if "tool_calls" in m
             else m
             for m in messages
         ]
+        if habits.shows_text_with_calls:
+            return messages
+        if habits.shows_text_before_calls:
+            return fitting.with_text_before_calls(messages)
+        return [insertions.with_text_set_aside(message) for message in messages]
 
     def _fit_systems(self, messages: Sequence[Message]) -> Sequence[Message]:
         if not self._habits.shows_system:
@@ -142,14 +214,26 @@ class ChatTemplate:
             return fitting.without_system(messages, in_last_user=True)
         return messages
 
-    def _as_written(self, call: Message, spellings: dict[str, str]) -> Message:
-        """The template gets a stand-in for JSON arguments, and `spellings` the text to put in its place."""
-        if not (spelling := self._written.recall(call["id"], call["function"]["arguments"])):
+    def _whole_answer(self, message: Message) -> str | None:
+        """Return all that the model wrote for a message with calls, if that is remembered."""
+        if not (calls := unescaped(message.get("tool_calls"))):
+            return None
+        # In the whole text, a tag within an argument could not be told from those around the call.
+        arguments = as_json(calls)
+        if self._reserved.escaped_answer(arguments) != self._reserved.escaper.text(arguments):
+            return None
+        text = self._written.recall_answer(calls, unescaped(message["content"]))
+        return None if text is None else self._reserved.escaped_answer(text)
+
+    def _as_written(self, call: Message, insertions: _Insertions) -> Message:
+        """Return the call with its arguments as the model spelled them, if that is remembered."""
+        if not (spelling := self._written.recall(call["id"], unescaped(call["function"]["arguments"]))):
             return call
-        arguments: Mapping[str, Any] | None = spelling.values
+        escape = self._reserved.escaper.value
         if self._habits.writes_json_arguments:
-            arguments = {secrets.token_hex(16): 0}
-            spellings[as_json(arguments)] = spelling.json_text
+            arguments = insertions.stand_in_for(escape(spelling.json_text))
+        else:
+            arguments = escape(spelling.values)
         return {**call, "function": {**call["function"], "arguments": arguments}} if arguments else call
 
     def _render_any(self, conversation: Conversation) -> str:
@@ -162,11 +246,12 @@ class ChatTemplate:
             raise
 
     def _render_fitted(self, conversation: Conversation) -> str:
+        messages = conversation.messages
         if self._habits.takes_thinking_parts:
-            conversation = replace(
-                conversation, messages=[*map(fitting.with_thinking_part, conversation.messages)]
-            )
-        return self._render(conversation)
+            messages = [*map(fitting.with_thinking_part, messages)]
+        if roles := self._habits.roles_in_parts:
+            messages = [fitting.with_parts(message, roles) for message in messages]
+        return self._render(replace(conversation, messages=messages))
 
     def _render(self, conversation: Conversation) -> str:
         try:
@@ -179,7 +264,7 @@ class ChatTemplate:
                 **{**self._special_tokens, **conversation.variables},
             )
         except Exception as error:  # a template is a program, and may raise anything
-            reason = str(error)[:_QUOTED_ERROR_CHARS]
+            reason = unescaped(str(error))[:_QUOTED_ERROR_CHARS]
             raise UserError(f"The model's chat template refuses these messages: {reason}") from None
         texts, _ = rendered
         return str(texts[0])
@@ -189,6 +274,7 @@ def _concessions(conversation: Conversation) -> Iterator[Conversation]:
     """What to try when a template refuses: each change alone, and then with all before it."""
     changes: list[Callable[[Conversation], Conversation]] = [
         lambda c: replace(c, messages=[fitting.with_short_ids(message) for message in c.messages]),
+        lambda c: replace(c, messages=fitting.without_empty_answers(c.messages)),
         lambda c: replace(c, messages=fitting.with_paired_results(c.messages)),
         lambda c: replace(c, messages=fitting.with_user_first(c.messages)),
         lambda c: replace(c, messages=fitting.alternating(c.messages)),

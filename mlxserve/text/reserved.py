@@ -1,0 +1,161 @@
+"""The tokens that only a chat template may write: which they are, and how a prompt is tokenised with them."""
+
+import bisect
+import functools
+import re
+from collections.abc import Sequence
+
+from tokenizers import AddedToken, Tokenizer
+
+from mlxserve.checkpoint.text_assets import TextAssets
+from mlxserve.text.calls.format import CallFormat
+from mlxserve.text.calls.harmony import Harmony
+from mlxserve.text.escaping import MARK, Escaper, Prompt
+from mlxserve.text.fitting import RESULT_TAGS, SYSTEM_ROLES, Message
+from mlxserve.text.thinking_tags import THINK, ThinkingTags
+
+_TAG = re.compile(r"<.+>|\[.+\]")
+# Some templates put these together from a message's role, so their source does not hold them.
+_ROLE_TAGS = tuple(f"<|{role}|>" for role in (*SYSTEM_ROLES, "user", "assistant", "tool"))
+# Gemma 4's makers tell users to turn thinking on with this token, in the system prompt.
+_THINKING_SWITCH = "<|think|>"
+# What GLM and Gemma 4 write within a call.
+_ARGUMENT_TAGS = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", '<|"|>')
+# After one of these, a closing tag is the subject of a sentence and does not end any thinking.
+_BEFORE_A_MENTION = (" ", "`", "'", '"')
+
+
+class ReservedTokens:
+    """A tokenizer's special tokens, and the other added tokens that the template writes as tags.
+
+    The flag alone would not do: Qwen's `</tool_response>` and DeepSeek's turn markers are not special.
+    """
+
+    def __init__(
+        self, assets: TextAssets, source: str, call_format: CallFormat, thinking: ThinkingTags | None
+    ) -> None:
+        self._tokenizer = assets.tokenizer
+        self._added: dict[int, AddedToken] = assets.tokenizer.get_added_tokens_decoder()
+        self._unknown = getattr(assets.tokenizer.model, "unk_token", None)
+        self._openers = call_format.openers
+        self._thinking = thinking = thinking or THINK
+        # gpt-oss's calls are messages, so their tags are its turn markers.
+        call_tags = () if isinstance(call_format, Harmony) else (*call_format.openers, *call_format.tags)
+        known = {*call_tags, thinking.open, thinking.close, *RESULT_TAGS, *_ROLE_TAGS}
+        known.update(assets.special_tokens.values())
+        self._tokens = {
+            token: entry.content
+            for token, entry in self._added.items()
+            if entry.special
+            or token in assets.stop_token_ids
+            or entry.content in known
+            or (entry.content in source and _TAG.fullmatch(entry.content))
+        }
+        self.escaper = Escaper(set(self._tokens.values()), source)
+        special = {entry.content for entry in self._added.values() if entry.special}
+        # The tags of the model's own replies. Outside those replies they begin and end nothing.
+        self._call_tags = {*call_tags, *_ARGUMENT_TAGS}
+        reply_tags = {*self._call_tags, thinking.open, thinking.close}
+        self._user_tags = reply_tags - special
+        self._system_tags = {*reply_tags, *RESULT_TAGS, _THINKING_SWITCH}
+        self._can_normalise_to_tokens = assets.tokenizer.normalizer is not None and any(
+            self._added[token].normalized for token in self._tokens
+        )
+
+    def escaped(self, messages: Sequence[Message]) -> list[Message]:
+        """Escape all text in the messages, but for the tags that their authors have a use for."""
+        result: list[Message] = []
+        awaits_results = False
+        for message in messages:
+            role, content = message["role"], message["content"]
+            fields = {k: v if k in ("role", "content") else self.escaper.value(v) for k, v in message.items()}
+            if role == "assistant":
+                reasoning = message.get("reasoning_content")
+                fields["content"] = (
+                    self.escaped_answer(content) if reasoning else self._with_thinking(content)
+                )
+                if reasoning:
+                    fields["reasoning_content"] = self.escaper.text(reasoning, self._call_tags)
+                # A client that reads calls from the text itself sends their results as the user's text.
+                awaits_results = "tool_calls" not in message and any(tag in content for tag in self._openers)
+            elif role == "user":
+                kept = self._user_tags.union(RESULT_TAGS if awaits_results else ())
+                fields["content"] = self.escaper.text(content, kept)
+            else:
+                fields["content"] = self.escaper.text(content, () if role == "tool" else self._system_tags)
+            result.append(fields)
+        return result
+
+    def escaped_answer(self, text: str) -> str:
+        """Escape what the model wrote after its thinking, which may hold calls."""
+        return self.escaper.text(text, self._call_tags)
+
+    def _with_thinking(self, content: str) -> str:
+        """Keep the tags of thinking that begins a message. At a later one, templates would cut the text."""
+        tags = self._thinking
+        thought, close, answer = content.partition(tags.close)
+        space, opening, rest = thought.partition(tags.open)
+        if opening and not space.strip():
+            return space + opening + self.escaped_answer(rest) + close + self.escaped_answer(answer)
+        # Where the template opens the block, a reply has only the closing tag.
+        if close and not opening and not thought.endswith(_BEFORE_A_MENTION):
+            return self.escaped_answer(thought) + close + self.escaped_answer(answer)
+        return self.escaped_answer(content)
+
+    def encode(self, prompt: Prompt, add_special_tokens: bool) -> list[int]:
+        """Tokenise a prompt, in which a reserved token that holds a marked character is ordinary text."""
+
+        def is_genuine(match: re.Match[str]) -> bool:
+            return bisect.bisect_left(prompt.marked, match.start()) == bisect.bisect_left(
+                prompt.marked, match.end()
+            )
+
+        pattern = self.escaper.pattern
+        if not prompt.marked or all(map(is_genuine, pattern.finditer(prompt.text))):
+            (encoding,) = self._tokenizer.encode_batch_fast(
+                [prompt.text], add_special_tokens=add_special_tokens
+            )
+            tokens: list[int] = encoding.ids
+            if not self._was_forged_by_normalising(prompt.text, tokens, encoding.special_tokens_mask):
+                return tokens
+        tokenizer, real_tokens = self._renamed
+        text = pattern.sub(lambda match: MARK + match[0] if is_genuine(match) else match[0], prompt.text)
+        (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        tokens = []
+        for token, is_wrapping in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
+            tokens += [token] if is_wrapping else real_tokens.get(token) or self._as_text(token)
+        return tokens
+
+    def _was_forged_by_normalising(self, text: str, tokens: Sequence[int], wrapping: Sequence[int]) -> bool:
+        """NFKC makes a token of its full-width look-alike, in a tokenizer that normalises first."""
+        if not self._can_normalise_to_tokens:
+            return False
+        count = sum(token in self._tokens for token in tokens) - sum(wrapping)
+        return count > len(self.escaper.pattern.findall(text))
+
+    def _as_text(self, token: int) -> list[int]:
+        """A vocabulary may hold a reserved token as an ordinary piece too. That one is spelled out."""
+        if (content := self._tokens.get(token, self._unknown)) == self._unknown:
+            return [token]
+        return [piece.id for character in content for piece in self._tokenizer.model.tokenize(character)]
+
+    @functools.cached_property
+    def _renamed(self) -> tuple[Tokenizer, dict[int, list[int]]]:
+        """A tokenizer that knows a reserved token only behind a mark, and the real ids of its added tokens.
+
+        With it the whole prompt is still tokenised in one go, so the text around a token splits as it always
+        does. It shares the vocabulary, and so takes next to no memory.
+        """
+        tokenizer = Tokenizer(self._tokenizer.model)
+        for stage in ("normalizer", "pre_tokenizer", "post_processor"):
+            setattr(tokenizer, stage, getattr(self._tokenizer, stage))
+        renamed = {
+            token: AddedToken(
+                MARK + entry.content, lstrip=entry.lstrip, rstrip=entry.rstrip, normalized=False
+            )
+            if token in self._tokens
+            else entry
+            for token, entry in self._added.items()
+        }
+        tokenizer.add_tokens(list(renamed.values()))
+        return tokenizer, {tokenizer.token_to_id(entry.content): [token] for token, entry in renamed.items()}
