@@ -5,33 +5,15 @@ import functools
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
-from pydantic import Field
-
-from mlxserve.server.options import SamplingOptions
 from mlxserve.text.template import Message
 
 logger = logging.getLogger(__name__)
 
-_UNREAD_MEDIA = {
-    "type": "text",
-    "text": "[The tool returned an image or a file, which this model cannot read.]",
-}
 SEALED_SUMMARY = "[Earlier turns were summarised by another server, in a form that this model cannot read.]"
 _SEAL = "mlxserve:"
 _QUOTED_TYPE_CHARS = 60
-
-
-class ReplyOptions(SamplingOptions):
-    """These APIs have one reply to a request, and take chat's extensions."""
-
-    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "n": (1,),
-        "priority": (0,),
-    }
-
-    chat_template_kwargs: dict[str, Any] = Field({})
 
 
 @dataclass
@@ -88,22 +70,6 @@ class History:
         if not self._drafts or self._drafts[-1].role != role:
             self._drafts.append(_Draft(role))
         return self._drafts[-1]
-
-
-def without_media(result: Any) -> Any:
-    """Of a tool's result, in any API. A refusal would end an agent's work, as each later request holds it."""
-
-    def is_media(part: Any) -> bool:
-        match part:
-            case {"type": "image" | "image_url" | "input_image" | "input_file" | "file"}:
-                return True
-            case {"type": "document", "source": {"type": "base64" | "url" | "file"}}:
-                return True
-        return False
-
-    return (
-        [_UNREAD_MEDIA if is_media(part) else part for part in result] if isinstance(result, list) else result
-    )
 
 
 def seal(thinking: str) -> str:

@@ -1,47 +1,48 @@
 """OpenAI's chat messages, and their translation to what templates expect."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, Field, ValidationInfo
 from pydantic_core import from_json
 
-from mlxserve.server.body import Fields
+from mlxserve.server.body import Fields, by_type, without_lone_surrogates
+from mlxserve.server.content import (
+    OtherPart,
+    Part,
+    TextPart,
+    as_parts,
+    as_result_parts,
+    joined_text,
+    refuse_new_media,
+    spoken,
+)
 from mlxserve.server.custom_tools import CUSTOM_ARGUMENT, InputGrammar, custom_tool
 from mlxserve.server.errors import ApiError
-from mlxserve.server.history import leave_out_tool, without_media
-from mlxserve.server.options import MAX_MESSAGES, MAX_TOOLS, Integer
-from mlxserve.text.reasoning import Effort, Reasoning
+from mlxserve.server.history import leave_out_item, leave_out_tool
+from mlxserve.server.options import MAX_MESSAGES, MAX_TOOLS
 from mlxserve.text.template import Conversation, Message
 from mlxserve.text.tools import Tool
 
-_QUOTED_TYPE_CHARS = 40
+# The second is from OpenAI's first API for tools, and the third is Llama's.
+_RESULT_ROLES = ("tool", "function", "ipython")
 
 
-def _part_text(part: Any) -> str:
-    if isinstance(part, str):
-        return part
-    if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
-        raise ValueError('A content part should look like {"type": "text", "text": "..."}')
-    if kind not in ("text", "refusal"):
-        raise ValueError(f"This server reads only text. Remove the {kind[:_QUOTED_TYPE_CHARS]!r} part")
-    if not isinstance(text := part.get(kind), str):
-        raise ValueError(f'A {kind} part needs a string in "{kind}"')
-    return text
+class _Refusal(TextPart):
+    text: str = Field(alias="refusal")
 
 
-def _join_parts(content: Any, message: ValidationInfo) -> Any:
-    if (message.data or {}).get("role") == "tool":
-        content = without_media(content)
-    return "\n".join(_part_text(part) for part in content) if isinstance(content, list) else content
+def _as_parts(content: Any, message: ValidationInfo) -> Any:
+    is_result = (message.data or {}).get("role") in _RESULT_ROLES
+    return as_result_parts(content) if is_result else as_parts(content)
 
 
 def parse_arguments(arguments: Any) -> Any:
     """Templates iterate over arguments, so even those that a model left empty or cut off become a mapping."""
     if not isinstance(arguments, str):
-        return arguments
+        return arguments if isinstance(arguments, dict) else {"arguments": arguments}
     try:
-        parsed = from_json(arguments.strip() or "{}", allow_partial="trailing-strings")
+        text = without_lone_surrogates(arguments.strip().encode() or b"{}")
+        parsed = from_json(text, allow_partial="trailing-strings")
     except ValueError:
         parsed = None
     return parsed if isinstance(parsed, dict) else {"arguments": arguments}
@@ -54,8 +55,9 @@ class FunctionCall(Fields):
 
 class ToolCall(Fields):
     id: str = ""
-    type: Literal["function"] = "function"
-    function: FunctionCall
+    type: str = "function"
+    function: FunctionCall | None = None
+    """None in the call of a tool that another server ran."""
 
 
 def _as_function_call(call: Any) -> Any:
@@ -69,20 +71,57 @@ def _as_function_call(call: Any) -> Any:
 
 
 class ChatMessage(Fields):
-    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {"audio": (), "function_call": ()}
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_join_parts)] = ""
+    role: str
+    content: Annotated[
+        list[Annotated[Part, by_type({"text": TextPart, "refusal": _Refusal}, otherwise=OtherPart)]],
+        BeforeValidator(_as_parts),
+    ] = Field([], fail_fast=True)
     name: str | None = None
     reasoning_content: str | None = Field(
-        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
     )
+    refusal: str = ""
     tool_calls: list[Annotated[ToolCall, BeforeValidator(_as_function_call)]] = Field([], fail_fast=True)
+    function_call: FunctionCall | None = None
     tool_call_id: str | None = None
+    audio: dict[str, Any] | None = None
+    images: list[Any] = Field([])
+    """Ollama's place for them."""
+    prefix: bool = Field(False, validation_alias=AliasChoices("prefix", "partial"))
+    """On a last message of the assistant's, DeepSeek's and Moonshot's way to have it continued."""
+
+    def parts(self) -> list[Part]:
+        media = {"image": self.images, "audio": self.audio}
+        return [*self.content, *(OtherPart(type=kind) for kind, given in media.items() if given)]
 
     def for_template(self) -> Message:
-        # Templates ask whether a key is present, so an empty list would read as a turn of tool calls.
-        return self.model_dump(exclude_none=True, exclude=None if self.tool_calls else {"tool_calls"})
+        is_result = self.role in _RESULT_ROLES
+        text = joined_text(self.parts(), is_result=is_result) or self.refusal
+        role = "tool" if is_result else self.role
+        if role not in ("tool", "developer"):
+            role, text = spoken(role, text)
+        optional: dict[str, Any] = {
+            "name": self.name,
+            "reasoning_content": self.reasoning_content,
+            "tool_call_id": self.tool_call_id,
+        }
+        if role == "assistant":
+            # Templates ask whether a key is present, so an empty list would read as a turn of tool calls.
+            optional["tool_calls"] = self._calls() or None
+        return {"role": role, "content": text} | {
+            key: value for key, value in optional.items() if value is not None
+        }
+
+    def _calls(self) -> list[Message]:
+        calls = []
+        for call in self.tool_calls or (
+            [ToolCall(function=self.function_call)] if self.function_call else []
+        ):
+            if call.function:
+                calls.append({"id": call.id, "type": "function", "function": call.function.model_dump()})
+            else:
+                leave_out_item(call.type)
+        return calls
 
 
 class FunctionDefinition(Fields):
@@ -109,17 +148,8 @@ class ToolDefinition(Fields):
 
 
 class ConversationFields(Fields):
-    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "chat_template": (),
-        "documents": ([],),
-    }
-
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[ToolDefinition] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    reasoning_effort: Effort | None = None
-    thinking_token_budget: Integer | None = Field(
-        None, ge=0, validation_alias=AliasChoices("thinking_token_budget", "thinking_budget")
-    )
     chat_template_kwargs: dict[str, Any] = Field({})
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -127,19 +157,19 @@ class ConversationFields(Fields):
     """Off, because a template writes the special tokens that the model needs."""
 
     def conversation(self) -> Conversation:
-        if self.add_generation_prompt and self.continue_final_message:
+        refuse_new_media([(message.role, message.parts()) for message in self.messages], "messages")
+        last = self.messages[-1]
+        is_continued = self.continue_final_message or (last.prefix and last.role == "assistant")
+        if self.add_generation_prompt and is_continued:
             message = "add_generation_prompt and continue_final_message cannot both be true. Choose one."
             raise ApiError(message, param="continue_final_message")
         return Conversation(
             messages=[message.for_template() for message in self.messages],
             variables=self.chat_template_kwargs,
-            add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
-            continue_final_message=self.continue_final_message,
+            add_generation_prompt=self.add_generation_prompt is not False and not is_continued,
+            continue_final_message=is_continued,
             tools=self._offered_tools(),
         )
-
-    def reasoning(self) -> Reasoning:
-        return Reasoning(effort=self.reasoning_effort, budget_tokens=self.thinking_token_budget)
 
     def _offered_tools(self) -> list[Tool]:
         tools = []

@@ -6,12 +6,12 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from mlxserve.server.body import Fields, parse_body
+from mlxserve.server.chat import ChatOptions
 from mlxserve.server.errors import ApiError
-from mlxserve.server.messages import ConversationFields
 from mlxserve.server.model import received
 from mlxserve.server.options import TokenIds
 from mlxserve.server.prompts import all_tokens, check_token_ids
-from mlxserve.server.turn import Turn, turn_tokens
+from mlxserve.server.turn import turn_tokens
 from mlxserve.text.codec import TextCodec
 
 
@@ -33,11 +33,7 @@ def _tokenize(body: bytes, codec: TextCodec, max_model_len: int | None) -> Respo
     if fields.prompt is not None:
         tokens = all_tokens(codec, fields.prompt, fields.add_special_tokens is not False, "prompt")
     else:
-        chat = parse_body(body, ConversationFields)
-        tokens = turn_tokens(
-            Turn(chat.conversation(), reasoning=chat.reasoning(), add_special_tokens=chat.add_special_tokens),
-            codec,
-        )
+        tokens = turn_tokens(parse_body(body, ChatOptions).turn(), codec)
     result = {"tokens": tokens, "count": len(tokens), "max_model_len": max_model_len}
     if fields.return_token_strs:
         result["token_strs"] = [codec.assets.tokenizer.id_to_token(token) for token in tokens]

@@ -1,102 +1,99 @@
 """The messages of a request, their content blocks, and its tools."""
 
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
-from mlxserve.server.body import Fields, by_type, refuse_media
-from mlxserve.server.history import SEALED_SUMMARY, leave_out_item, without_media
+from mlxserve.server.body import Fields, by_type
+from mlxserve.server.content import OtherPart, Part, TextPart, as_parts, as_result_parts, joined_text, spoken
+from mlxserve.server.history import SEALED_SUMMARY, History, unseal
 from mlxserve.text.reasoning import Effort
 
-
-def _as_blocks(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-AS_BLOCKS = BeforeValidator(_as_blocks)
+AS_BLOCKS = BeforeValidator(as_parts)
+Text = TextPart
+_Nested = Annotated[list[Annotated[Part, by_type({"text": Text}, otherwise=OtherPart)]], AS_BLOCKS]
+_UNREAD_DOCUMENT = OtherPart(type="document")
 
 
-class Text(Fields):
-    text: str
+class _Source(Fields):
+    type: str
+    data: str = ""
+    content: _Nested = Field([], fail_fast=True)
 
 
-class _PlainSource(Fields):
-    data: str
+class _Citations(Fields):
+    enabled: bool = False
 
 
-class Document(Fields):
-    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {"citations": ({"enabled": False}, {})}
-
-    source: Annotated[_PlainSource, by_type({"text": _PlainSource})]
+class Document(Part):
+    source: _Source
     title: str = ""
     context: str = ""
+    citations: _Citations = _Citations()
 
-    @property
-    def text(self) -> str:
-        return "\n".join(filter(None, [self.title, self.context, self.source.data]))
+    def as_text(self) -> str:
+        return "\n".join(filter(None, [self.title, self.context, joined_text(self._parts())]))
+
+    def refusal(self) -> str | None:
+        if self.citations.enabled:
+            return "This server does not implement citations. Leave them out"
+        return next(filter(None, (part.refusal() for part in self._parts())), None)
+
+    def _parts(self) -> list[Part]:
+        if self.source.type == "content":
+            return self.source.content
+        return [Text(text=self.source.data) if self.source.type == "text" else _UNREAD_DOCUMENT]
 
 
-class SearchResult(Fields):
+class SearchResult(Part):
     title: str = ""
     source: str = ""
-    content: Annotated[list[Text], AS_BLOCKS] = Field([], fail_fast=True)
+    content: _Nested = Field([], fail_fast=True)
 
-    @property
-    def text(self) -> str:
-        return "\n".join(filter(None, [self.title, self.source, *(block.text for block in self.content)]))
+    def as_text(self) -> str | None:
+        return "\n".join(filter(None, [self.title, self.source, joined_text(self.content)])) or None
 
 
-class Compaction(Fields):
+class Compaction(Part):
     """Another server's summary of earlier turns. One that failed is empty."""
 
     content: str = ""
     encrypted_content: str = ""
 
-    @property
-    def text(self) -> str:
-        return self.content or (SEALED_SUMMARY if self.encrypted_content else "")
+    def as_text(self) -> str | None:
+        return self.content or (SEALED_SUMMARY if self.encrypted_content else None)
 
 
-class Unknown(Fields):
-    """A block of a tool that Anthropic runs, or of a kind that is newer than this server."""
-
-    type: Annotated[str, AfterValidator(refuse_media)]
-
-
-class Thinking(Fields):
+class Thinking(Part):
     thinking: str = ""
     signature: str = ""
 
 
-class ToolUse(Fields):
+class ToolUse(Part):
     id: str
     name: str
     input: dict[str, Any] = Field({})
 
 
-class ToolReference(Fields):
+class ToolReference(Part):
     tool_name: str
 
-    @property
-    def text(self) -> str:
+    def as_text(self) -> str:
         return f"The tool {self.tool_name} is now available."
 
 
 _ResultBlock = Annotated[
-    Text | Document | SearchResult | ToolReference | Unknown,
+    Part,
     by_type(
         {"text": Text, "document": Document, "search_result": SearchResult, "tool_reference": ToolReference},
-        otherwise=Unknown,
+        otherwise=OtherPart,
     ),
 ]
 
 
-class ToolResult(Fields):
-    tool_use_id: str
-    content: Annotated[list[_ResultBlock], AS_BLOCKS, BeforeValidator(without_media)] = Field(
-        [], fail_fast=True
-    )
+class ToolResult(Part):
+    tool_use_id: str = ""
+    content: Annotated[list[_ResultBlock], BeforeValidator(as_result_parts)] = Field([], fail_fast=True)
     is_error: bool = False
 
 
@@ -128,18 +125,17 @@ class DefinedTool(Fields):
     definition: AnyTool
 
 
-class ToolAddition(Fields):
+class ToolAddition(Part):
     tool: Annotated[
-        NamedTool | DefinedTool, by_type({"tool_reference": NamedTool, "tool_definition": DefinedTool})
+        NamedTool | DefinedTool | BuiltInTool,
+        by_type({"tool_reference": NamedTool, "tool_definition": DefinedTool}, otherwise=BuiltInTool),
     ]
 
 
-class ToolRemoval(Fields):
-    tool: Annotated[NamedTool, by_type({"tool_reference": NamedTool})]
+class ToolRemoval(Part):
+    tool: Annotated[NamedTool | BuiltInTool, by_type({"tool_reference": NamedTool}, otherwise=BuiltInTool)]
 
 
-_TextBlock = Text | Document | SearchResult | Compaction
-Block = _TextBlock | Thinking | ToolUse | ToolResult | ToolAddition | ToolRemoval | Unknown
 _BLOCKS: dict[str, type[Fields]] = {
     "text": Text,
     "document": Document,
@@ -159,19 +155,29 @@ class EffortConfig(Fields):
 
 
 class InputMessage(Fields):
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Annotated[Block, by_type(_BLOCKS, otherwise=Unknown)]], AS_BLOCKS] = Field(
+    role: str
+    content: Annotated[list[Annotated[Part, by_type(_BLOCKS, otherwise=OtherPart)]], AS_BLOCKS] = Field(
         [], fail_fast=True
     )
     clear_at: Literal["next_user_message", "never"] = "never"
     output_config: EffortConfig = EffortConfig()
 
+    @property
+    def author(self) -> str:
+        """The role, or "tool" for results. Agents put the files that a tool read beside its result."""
+        return "tool" if any(isinstance(block, ToolResult) for block in self.content) else self.role
 
-def joined_text(blocks: Iterable[Block | ToolReference]) -> str:
-    texts = []
-    for block in blocks:
-        if isinstance(block, Unknown):
-            leave_out_item(block.type)
-        elif isinstance(block, _TextBlock | ToolReference) and (block.text or isinstance(block, Text)):
-            texts.append(block.text)
-    return "\n".join(texts)
+
+def add_message(history: History, message: InputMessage) -> None:
+    for block in message.content:
+        match block:
+            case Thinking():
+                history.think(block.thinking or unseal(block.signature))
+            case ToolUse():
+                history.call(block.id, block.name, block.input)
+            case ToolResult():
+                # Templates have no mark for a failed call.
+                text = ("Error: " if block.is_error else "") + joined_text(block.content, is_result=True)
+                history.result(block.tool_use_id, text)
+    if (text := joined_text(message.content)) or message.author != "tool":
+        history.say(*spoken(message.role, text))

@@ -1,6 +1,6 @@
 """The edits of `context_management`, with which a client has the server shorten a long conversation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
@@ -47,23 +47,30 @@ class ClearToolUses(Fields):
         """Return the messages without the results of their older calls, if the trigger has been passed."""
         calls = [call for message in messages for call in message.get("tool_calls", ())]
         older = calls[: max(len(calls) - self.keep.value, 0)]
-        ids = {call["id"] for call in older if call["function"]["name"] not in self.exclude_tools}
-        if not ids:
+        # By identity, since some clients use the same ids in every turn.
+        old = {id(call) for call in older if call["function"]["name"] not in self.exclude_tools}
+        if not old:
             return messages
         tokens = count_tokens(messages)
         if (len(calls) if self.trigger.type == "tool_uses" else tokens) <= self.trigger.value:
             return messages
-        cleared = [self._cleared(message, ids) for message in messages]
+        cleared = [*self._cleared(messages, old)]
         least_tokens = self.clear_at_least.value
         return messages if least_tokens and tokens - count_tokens(cleared) < least_tokens else cleared
 
-    def _cleared(self, message: Message, ids: set[str]) -> Message:
-        if message.get("tool_call_id") in ids:
-            return {**message, "content": _CLEARED_RESULT}
-        if "tool_calls" not in message:
-            return message
-        calls = [self._without_input(call) if call["id"] in ids else call for call in message["tool_calls"]]
-        return {**message, "tool_calls": calls}
+    def _cleared(self, messages: Sequence[Message], old: set[int]) -> Iterator[Message]:
+        is_old: dict[str, bool] = {}
+        for message in messages:
+            if calls := message.get("tool_calls"):
+                is_old |= {call["id"]: id(call) in old for call in calls}
+                yield {
+                    **message,
+                    "tool_calls": [self._without_input(c) if id(c) in old else c for c in calls],
+                }
+            elif message["role"] == "tool" and is_old.get(message["tool_call_id"]):
+                yield {**message, "content": _CLEARED_RESULT}
+            else:
+                yield message
 
     def _without_input(self, call: Message) -> Message:
         name, wanted = call["function"]["name"], self.clear_tool_inputs
