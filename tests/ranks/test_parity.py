@@ -1,7 +1,6 @@
 """Several ranks against transformers, in float32. With four, each KV head is on two of them."""
 
 import asyncio
-import sys
 
 import pytest
 
@@ -9,6 +8,7 @@ from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.core.settings import MemorySettings
 from tests import tiny
 from tests.ranks.support import PAGE_TOKENS, like_transformers, local, request, settings_for, supervised
+from tests.support import ON_MAC
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def test_cached_batched_and_preempted(model, size, expert_parallel, attention, r
 
 async def _scenario(folder, settings):
     async with supervised(settings) as group:
-        kernels = "metal" if sys.platform == "darwin" else "cpu"
+        kernels = "metal" if ON_MAC else "cpu"
         assert group.info.backend.startswith(kernels if settings.attention == "kernel" else "mlx")
         assert len({rank.pid for rank in group.info.ranks}) == settings.ranks.size
         assert group.info.kv_capacity_tokens == 6 * PAGE_TOKENS

@@ -1,5 +1,4 @@
 import json
-import sys
 from dataclasses import replace
 
 import mlx.core as mx
@@ -15,8 +14,9 @@ from mlxserve.ops.mlx import MlxOps
 from mlxserve.runtime import checkup
 from tests.product.fake_mac import FakeMac
 from tests.product.support import run_command
+from tests.support import ON_MAC
 
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs the CPU kernels, or fakes a Mac")
+on_linux = pytest.mark.skipif(ON_MAC, reason="needs the CPU kernels, or fakes a Mac")
 MAC = DeviceInfo("Mac", True, 12 * GIB, memory_bytes=16 * GIB)
 
 

@@ -1,7 +1,6 @@
 import json
 import re
 import shutil
-import sys
 import tomllib
 
 import pytest
@@ -13,7 +12,7 @@ from mlxserve.core.units import GIB, MIB, parse_size
 from tests import tiny, to_gguf
 from tests.mock_hub import mock_hub
 from tests.product.support import run_command, running
-from tests.support import ROOT, third_party_data
+from tests.support import ON_MAC, ROOT, third_party_data
 from tests.waiting import wait_for
 
 
@@ -155,7 +154,7 @@ def test_the_server_starts_with_the_planned_figures_and_is_then_listed(command, 
         # Start-up raises the size of the process and the scratch to what it measures. The estimates were
         # fitted on Linux, where they hold, and on a Mac the difference comes out of the pool.
         assert 0 < status["kv_capacity_bytes"] <= model["kv_capacity_bytes"]
-        assert status["kv_capacity_bytes"] == model["kv_capacity_bytes"] or sys.platform == "darwin"
+        assert status["kv_capacity_bytes"] == model["kv_capacity_bytes"] or ON_MAC
         wait_for(lambda: "idle" in command("ps").stdout, "the engine to settle")
         (listed,) = json.loads(command("ps", "--json").stdout)["servers"]
         assert (listed["url"], listed["pid"]) == (server.url, server.process.pid)
