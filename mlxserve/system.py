@@ -109,15 +109,22 @@ def is_under_pressure() -> bool:
         return False
 
 
-def available_memory_bytes() -> int | None:
-    """Returns the memory that the system could give us, or None if it does not say."""
-    # On a Mac psutil counts only free and inactive pages, and so leaves out what macOS would compress.
+def reclaimable_memory_bytes() -> int | None:
+    """Returns the available memory, which on a Mac here includes what it would compress to make room."""
     if percent := sysctl("kern.memorystatus_level"):
         return total_memory_bytes() * percent // 100
+    return available_memory_bytes()
+
+
+def available_memory_bytes() -> int | None:
+    """Returns the memory that other programs are not using, or None if the system does not say."""
     # A group of version 1 without a limit has a huge one.
     figures = [limit - used for limit, used in cgroup_memory() if limit <= total_memory_bytes()]
     if memory := _reading(psutil.virtual_memory):
         figures.append(memory.available)
+    elif percent := sysctl("kern.memorystatus_level"):
+        # This level counts active pages too, and macOS keeps about as many inactive as active.
+        figures.append(total_memory_bytes() * percent // 200)
     return min(figures, default=None)
 
 

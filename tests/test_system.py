@@ -1,6 +1,7 @@
 """Readings of the machine that fail, and the power assertion."""
 
 import os
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -26,11 +27,17 @@ def test_a_failed_reading_is_left_out(monkeypatch, error):
     assert not system.is_stopped(os.getpid())
 
 
-def test_a_macs_available_memory_is_the_kernels_own_level(monkeypatch):
+def test_other_programs_active_memory_is_reclaimable_on_a_mac_but_not_available(monkeypatch):
     values = {"kern.memorystatus_level": 75, "kern.memorystatus_vm_pressure_level": 2}
     monkeypatch.setattr(system, "sysctl", values.get)
+    monkeypatch.setattr(system, "cgroup_memory", list)
+    memory = psutil.virtual_memory()._replace(available=1000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     vitals = system.VitalsReader()()
-    assert (vitals.available_bytes, vitals.under_pressure) == (system.total_memory_bytes() * 3 // 4, True)
+    assert (vitals.available_bytes, vitals.under_pressure) == (1000, True)
+    assert system.reclaimable_memory_bytes() == system.total_memory_bytes() * 3 // 4
+    monkeypatch.setattr(psutil, "virtual_memory", Mock(side_effect=RuntimeError))
+    assert system.available_memory_bytes() == system.total_memory_bytes() * 3 // 8
 
 
 def test_the_power_assertion_is_one_caffeinate_that_watches_this_process(tmp_path, monkeypatch, caplog):

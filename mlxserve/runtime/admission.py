@@ -60,7 +60,7 @@ class Admission:
 
 def warn_if_crowded(weights_bytes: int) -> None:
     """Not a refusal: the system can usually compress or swap what other programs are not using."""
-    available_bytes = system.available_memory_bytes()
+    available_bytes = system.reclaimable_memory_bytes()
     if available_bytes is not None and available_bytes < weights_bytes:
         logger.warning(
             "Other programs leave %s free, and the weights take %s. Close some if loading is slow.",
