@@ -1,4 +1,5 @@
 import json
+import sys
 from dataclasses import replace
 
 import mlx.core as mx
