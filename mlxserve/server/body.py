@@ -1,7 +1,6 @@
 """Reads a request's JSON body into checked fields."""
 
 import codecs
-import json
 import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
@@ -10,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError, mod
 from pydantic_core import from_json
 
 from mlxserve.server.errors import ApiError
+from mlxserve.server.known_fields import FieldTable, Refused
+from mlxserve.server.respelling import refuse_unless_neutral, respell
 
 # Parsing holds Python's lock, and takes some 70 bytes for each "[]".
 MAX_VALUES = 1 << 21
@@ -28,8 +29,10 @@ class Fields(BaseModel):
 
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
 
+    known: ClassVar[FieldTable] = {}
+    """For a whole request: what becomes of the fields that the class does not declare."""
     unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {}
-    """Fields of the API or of vLLM's that this server lacks, each with the values that ask for nothing."""
+    """Fields that this one object refuses, each with the values that ask for nothing."""
 
     @model_validator(mode="before")
     @classmethod
@@ -37,11 +40,9 @@ class Fields(BaseModel):
         if not isinstance(data, dict):
             raise ValueError("Input should be a JSON object")
         data = {name: value for name, value in data.items() if value is not None}
-        for name, harmless in cls.unimplemented.items():
-            if name in data and data[name] not in harmless:
-                other = f", or set it to {json.dumps(harmless[0])}" if harmless else ""
-                message = f"This server does not implement {name}. Leave it out{other}."
-                raise ApiError(message, param=name, code="unsupported_parameter")
+        for name, neutral in cls.unimplemented.items():
+            if name in data:
+                refuse_unless_neutral(name, data[name], Refused(neutral))
         return data
 
 
@@ -60,19 +61,11 @@ def by_type(
             raise ValueError('Input should have a string in "type"')
         if fields := kinds.get(kind, otherwise):
             return fields.model_validate(data)
-        refuse_media(kind)
         raise ValueError(
             f"This server takes {', '.join(kinds)} here. Remove the {kind[:_QUOTED_TYPE_CHARS]!r} entry"
         )
 
     return PlainValidator(read)
-
-
-def refuse_media(kind: str) -> str:
-    """Check that the `type` of a piece of content does not name an image, a sound or a file."""
-    if any(word in kind for word in ("image", "audio", "video", "file", "base64", "url")):
-        raise ValueError(f"This server reads only text. Remove the {kind[:_QUOTED_TYPE_CHARS]!r} entry")
-    return kind
 
 
 def parse_body(body: bytes, fields: type[_FieldsT]) -> _FieldsT:
@@ -109,11 +102,16 @@ def without_lone_surrogates(json_text: bytes) -> bytearray:
 
 
 def read_fields(data: Any, fields: type[_FieldsT]) -> _FieldsT:
+    sent_as: Mapping[str, str] = {}
+    if fields.known and isinstance(data, dict):
+        respelled = respell(data, fields.known, fields.model_fields)
+        data, sent_as = respelled.values, respelled.sent_as
     try:
         return fields.model_validate(data)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
-        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
+        location = [*(sent_as.get(str(name), name) for name in first["loc"][:1]), *first["loc"][1:]]
+        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
         param = path.removeprefix(".") or None
         reason = first["msg"].removeprefix("Value error, ")
         raise ApiError(f"Invalid {param or 'request body'}: {reason}.", param=param) from None

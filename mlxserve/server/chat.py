@@ -1,8 +1,8 @@
 """POST /v1/chat/completions"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 from starlette.requests import Request
@@ -12,14 +12,19 @@ from mlxserve.server.body import parse_body
 from mlxserve.server.custom_tools import custom_input
 from mlxserve.server.errors import ApiError
 from mlxserve.server.events import Event, Usage
+from mlxserve.server.hosted_tools import forced_hosted_tool, refuse_if_only_hosted
 from mlxserve.server.messages import ConversationFields
 from mlxserve.server.openai_api import answer, finite, usage_json
-from mlxserve.server.options import GenerationOptions, Integer, TopLogprobs
+from mlxserve.server.options import GenerationOptions, ThinkingOptions, TokenLimit, TopLogprobs
 from mlxserve.server.transport import Json
 from mlxserve.server.turn import Turn, turn_job
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.parts import CallArguments, CallStart, Part, merged
 from mlxserve.text.tools import ToolChoice
+
+_CLIENT_TOOL_TYPES = ("function", "custom")
+# The types that a tool_choice has in any API, other than those of hosted tools.
+_CHOICE_TYPES = (*_CLIENT_TOOL_TYPES, "allowed_tools", "any", "auto", "none", "required", "tool")
 
 
 def _tool_choice(value: Any) -> ToolChoice:
@@ -30,6 +35,8 @@ def _tool_choice(value: Any) -> ToolChoice:
                 "custom": {"name": str(name)},
             }:
                 return name
+            case {"type": str(kind)} if kind not in _CHOICE_TYPES:
+                raise forced_hosted_tool(kind)
         raise ValueError(
             'Input should be "none", "auto", "required" or {"type": "function", "function": {"name": "..."}}'
         )
@@ -45,27 +52,28 @@ def _tool_choice(value: Any) -> ToolChoice:
     return ToolChoice("required", (name_in(value),), parallel=False)
 
 
-class ChatOptions(GenerationOptions, ConversationFields):
-    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **GenerationOptions.unimplemented,
-        **ConversationFields.unimplemented,
-        "audio": (),
-        "echo": (False,),
-        "function_call": ("none", "auto"),
-        "functions": ([],),
-        "include_reasoning": (True,),
-        "mm_processor_kwargs": ({},),
-        "modalities": (["text"],),
-        "moderation": (),
-        "web_search_options": (),
-    }
-
-    max_tokens: Integer | None = Field(None, ge=1)
-    max_completion_tokens: Integer | None = Field(None, ge=1)
+class ChatOptions(GenerationOptions, ThinkingOptions, ConversationFields):
+    max_tokens: TokenLimit | None = Field(None, ge=1)
+    include_reasoning: bool = True
     tool_choice: Annotated[ToolChoice, PlainValidator(_tool_choice)] = ToolChoice()
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+
+    def turn(self) -> Turn:
+        choice = self.tool_choice
+        hosted = [tool.type for tool in self.tools if tool.type not in _CLIENT_TOOL_TYPES]
+        refuse_if_only_hosted(hosted, choice, has_other_tools=len(hosted) < len(self.tools))
+        return Turn(
+            self.conversation(),
+            tool_choice=replace(choice, parallel=choice.parallel and self.parallel_tool_calls),
+            reasoning=self.requested_reasoning(),
+            output=self.output(),
+            sampling=self,
+            max_tokens=self.max_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+            add_special_tokens=self.add_special_tokens,
+        )
 
 
 class ChatCall:
@@ -82,18 +90,7 @@ class ChatCall:
         if self._custom_names and options.stream:
             message = "A chunk has no place for a custom tool's call. Leave out stream, or use /v1/responses."
             raise ApiError(message, param="tools")
-        choice = options.tool_choice
-        turn = Turn(
-            options.conversation(),
-            tool_choice=replace(choice, parallel=choice.parallel and options.parallel_tool_calls),
-            reasoning=options.reasoning(),
-            output=options.output(),
-            sampling=options,
-            max_tokens=options.max_completion_tokens or options.max_tokens,
-            logprobs=options.top_logprobs if options.logprobs else None,
-            add_special_tokens=options.add_special_tokens,
-        )
-        self.job = turn_job(turn, codec, max_model_len)
+        self.job = turn_job(options.turn(), codec, max_model_len)
 
     def whole_choice(self, events: Sequence[Event]) -> Json:
         content = "".join(event.piece.content for event in events)
@@ -102,7 +99,7 @@ class ChatCall:
             "role": "assistant",
             "content": content,
             "refusal": None,
-            **_reasoning_fields(reasoning),
+            **self._reasoning_fields(reasoning),
         }
         if calls := _calls([part for event in events for part in event.piece.parts]):
             message |= {"content": content or None, "tool_calls": list(map(self._as_offered, calls.values()))}
@@ -111,7 +108,7 @@ class ChatCall:
     def chunk_choice(self, event: Event) -> Json | None:
         # Load tools time the first chunk, so the role waits for the first token.
         delta: Json = {"role": "assistant", "content": ""} if event.first else {}
-        delta |= _reasoning_fields(event.piece.reasoning)
+        delta |= self._reasoning_fields(event.piece.reasoning)
         if event.piece.content:
             delta["content"] = event.piece.content
         if calls := _calls(event.piece.parts):
@@ -122,6 +119,11 @@ class ChatCall:
 
     def usage(self, usage: Usage) -> Json:
         return usage_json(usage)
+
+    def _reasoning_fields(self, reasoning: str) -> dict[str, str]:
+        """Clients disagree about the name, so both are sent."""
+        is_shown = reasoning and self.options.include_reasoning
+        return {"reasoning_content": reasoning, "reasoning": reasoning} if is_shown else {}
 
     def _as_offered(self, call: Json) -> Json:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
@@ -168,11 +170,6 @@ def _calls(parts: Sequence[Part]) -> dict[int, Json]:
         elif isinstance(part, CallArguments):
             calls.setdefault(part.index, {"function": {}})["function"]["arguments"] = part.text
     return calls
-
-
-def _reasoning_fields(reasoning: str) -> dict[str, str]:
-    """Clients disagree about the name."""
-    return {"reasoning_content": reasoning, "reasoning": reasoning} if reasoning else {}
 
 
 async def chat_completions(request: Request) -> Response:

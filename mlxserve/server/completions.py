@@ -1,9 +1,9 @@
 """POST /v1/completions"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 from starlette.requests import Request
@@ -15,7 +15,7 @@ from mlxserve.server.errors import ApiError
 from mlxserve.server.events import Event, Usage
 from mlxserve.server.job import build_job
 from mlxserve.server.openai_api import answer, finite, usage_json
-from mlxserve.server.options import MAX_SEQUENCES, GenerationOptions, Integer, TopLogprobs
+from mlxserve.server.options import MAX_SEQUENCES, GenerationOptions, TokenLimit, TopLogprobs
 from mlxserve.server.prompts import prompt_tokens
 from mlxserve.server.transport import Json
 from mlxserve.text.codec import TextCodec
@@ -39,14 +39,8 @@ def _prompt_batch(value: Any) -> Any:
 
 
 class CompletionOptions(GenerationOptions):
-    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **GenerationOptions.unimplemented,
-        "max_completion_tokens": (),
-        "suffix": ("",),
-    }
-
     prompt: Annotated[list[str | list[int]], PlainValidator(_prompt_batch)]
-    max_tokens: Integer | None = Field(None, ge=0)
+    max_tokens: TokenLimit | None = Field(None, ge=0)
     logprobs: TopLogprobs | None = None
     echo: bool = False
     add_special_tokens: bool = True

@@ -5,8 +5,9 @@ import base64
 import math
 import time
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -18,15 +19,19 @@ from mlxserve.core.errors import RequestFailedError
 from mlxserve.core.status import EngineInfo
 from mlxserve.server.activity import Activity
 from mlxserve.server.body import Fields, parse_body
-from mlxserve.server.errors import ApiError
+from mlxserve.server.errors import ApiError, PromptTooLongError
+from mlxserve.server.known_fields import EMBEDDING_FIELDS, FieldTable
 from mlxserve.server.model import ServedModel, received
 from mlxserve.server.options import CacheSalt, Integer
-from mlxserve.server.prompts import prompt_tokens
+from mlxserve.server.prompts import MAX_COUNTED_CHARS, check_token_ids, refuse_if_huge
 from mlxserve.server.transport import until_disconnect
+from mlxserve.text.codec import TextCodec
 
 MAX_INPUTS = 2048
 # A large batch joins the queue a little at a time, so that it neither fills it nor times out in it.
 _INPUTS_AT_ONCE = 32
+# Of a text that is to be truncated, only so many characters for each token that stays are tokenised.
+_LONGEST_TOKEN_CHARS = 256
 
 
 def _inputs(value: Any) -> Any:
@@ -40,52 +45,119 @@ def _inputs(value: Any) -> Any:
 
 
 class EmbeddingOptions(Fields):
-    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "embed_dtype": ("float32",),
-        "endianness": ("native", "little"),
-        "messages": (),
-        "normalize": (True,),
-        "priority": (0,),
-        "truncate_prompt_tokens": (),
-    }
+    known: ClassVar[FieldTable] = EMBEDDING_FIELDS
 
     input: Annotated[list[Any], Field(min_length=1, max_length=MAX_INPUTS), BeforeValidator(_inputs)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Integer | None = Field(None, ge=1)
     add_special_tokens: bool = True
     cache_salt: CacheSalt = ""
+    normalize: bool | None = None
+    """None leaves it to the model's files."""
+    truncate_prompt_tokens: Integer | None = Field(None, ge=-1)
+    """The most tokens of an input that are kept. -1 keeps as many as the model takes."""
+    truncation_side: Literal["left", "right"] = "right"
+    """The end that is cut off."""
 
 
-def _prepare(
-    body: bytes, model: ServedModel, info: EngineInfo
-) -> tuple[EmbeddingOptions, list[tuple[int, ...]]]:
-    options = parse_body(body, EmbeddingOptions)
+@dataclass(frozen=True)
+class _Batch:
+    options: EmbeddingOptions
+    requests: Sequence[engine.Request]
+    normalizes: bool
+
+
+def _prepare(body: bytes, codec: TextCodec, info: EngineInfo) -> _Batch:
+    options, embedding = parse_body(body, EmbeddingOptions), codec.assets.embedding
     if not info.embedding_size:
         message = "The compat runner, which serves this model, gives no embeddings. Use an embedding model."
         raise ApiError(message, param="model")
     if (options.dimensions or 0) > info.embedding_size:
         message = f"dimensions is {options.dimensions}, and this model has {info.embedding_size}. Lower it."
         raise ApiError(message, param="dimensions")
-    return options, [
-        prompt_tokens(
-            model.codec(),
-            each,
-            add_special_tokens=options.add_special_tokens,
-            max_model_len=info.max_model_len,
-            param=f"input[{index}]",
+    # The engine needs one more position than the input has.
+    limit_tokens = min(info.max_model_len - 1, embedding.max_tokens or info.max_model_len)
+    requests = [
+        engine.Request(
+            _input_tokens(codec, options, index, limit_tokens),
+            max_tokens=1,
+            embeds=True,
+            pools_prompt=embedding.pools_prompt,
+            cache_salt=options.cache_salt,
         )
-        for index, each in enumerate(options.input)
+        for index in range(len(options.input))
     ]
+    return _Batch(options, requests, embedding.normalizes if options.normalize is None else options.normalize)
+
+
+def _input_tokens(codec: TextCodec, options: EmbeddingOptions, index: int, limit: int) -> tuple[int, ...]:
+    given, param = options.input[index], f"input[{index}]"
+    if (kept := options.truncate_prompt_tokens) is not None:
+        tokens = _truncated(codec, options, given, limit if kept == -1 else min(kept, limit))
+    elif isinstance(given, str):
+        try:
+            refuse_if_huge(codec, given, limit, param)
+        except PromptTooLongError:
+            raise _too_long(param, f"over {limit}", limit) from None
+        tokens = codec.encode(codec.assets.embedding.prompt + given, options.add_special_tokens)
+    else:
+        tokens = given
+    if not tokens:
+        raise ApiError(f"{param} is empty. Remove it, or give it some text.", param=param)
+    if len(tokens) > limit:
+        raise _too_long(param, str(len(tokens)), limit)
+    if not isinstance(given, str):
+        check_token_ids(codec, tokens, param)
+    return tuple(tokens)
+
+
+def _too_long(param: str, size: str, limit_tokens: int) -> ApiError:
+    """Clients recognise an overflow by OpenAI's first words."""
+    message = (
+        f"This model's maximum context length is {limit_tokens} tokens, but {param} has {size} tokens. "
+        "Split it, or set truncate to true to embed only its beginning."
+    )
+    return ApiError(message, param=param, code="context_length_exceeded")
+
+
+def _truncated(codec: TextCodec, options: EmbeddingOptions, given: str | list[int], count: int) -> list[int]:
+    """Return at most `count` tokens of an input.
+
+    What the model puts around a text stays, since its vector may be read from the closing token.
+    """
+    cuts_end = options.truncation_side == "right"
+    if isinstance(given, str):
+        read_chars = min(count * _LONGEST_TOKEN_CHARS, MAX_COUNTED_CHARS)
+        text = given[:read_chars] if cuts_end else given[max(len(given) - read_chars, 0) :]
+        tokens = codec.encode(codec.assets.embedding.prompt + text, options.add_special_tokens)
+        head, tail = _added_counts(codec, options.add_special_tokens)
+    else:
+        tokens, head, tail = given, 0, 0
+    if count <= head + tail:
+        message = (
+            f"truncate_prompt_tokens leaves no room for the input. Set it above {head + tail}, or to -1."
+        )
+        raise ApiError(message, param="truncate_prompt_tokens")
+    excess = max(len(tokens) - count, 0)
+    start = len(tokens) - tail - excess if cuts_end else head
+    return tokens[:start] + tokens[start + excess :]
+
+
+def _added_counts(codec: TextCodec, add_special_tokens: bool) -> tuple[int, int]:
+    """Return how many tokens go before every text, with the model's default prompt, and how many after."""
+    bare, wrapped = codec.encode("a", False), codec.encode("a", add_special_tokens)
+    before = wrapped.index(bare[0])
+    prompt_tokens = len(codec.encode(codec.assets.embedding.prompt, False))
+    return before + prompt_tokens, len(wrapped) - before - len(bare)
 
 
 async def _embed_all(
-    model: ServedModel, prompts: Sequence[tuple[int, ...]], cache_salt: str, activity: Activity
+    model: ServedModel, requests: Sequence[engine.Request], activity: Activity
 ) -> list[bytes]:
-    states, unclaimed = [b""] * len(prompts), enumerate(prompts)
+    states, unclaimed = [b""] * len(requests), enumerate(requests)
 
     async def work() -> None:
-        for index, prompt in unclaimed:
-            request = engine.Request(prompt, max_tokens=1, embeds=True, cache_salt=cache_salt)
+        for index, request in unclaimed:
             with activity.follow(model.name, request, time.time()) as trace:
                 async with aclosing(model.engine.generate(request, trace.arrived_at)) as outputs:
                     async for output in outputs:
@@ -94,37 +166,39 @@ async def _embed_all(
 
     try:
         async with asyncio.TaskGroup() as tasks:
-            for _ in prompts[:_INPUTS_AT_ONCE]:
+            for _ in requests[:_INPUTS_AT_ONCE]:
                 tasks.create_task(work())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
     return states
 
 
-def _vector(state: bytes, options: EmbeddingOptions) -> list[float] | str:
-    """Cut and then scaled to length 1, as for a model trained to be cut."""
-    values = array("f", state)[: options.dimensions]
+def _vector(state: bytes, batch: _Batch) -> list[float] | str:
+    """Return a state as the reply has it. It is cut before it is scaled, as for a model trained to be cut."""
+    values = array("f", state)[: batch.options.dimensions]
     length = math.hypot(*values)
     if not values or not math.isfinite(length):
         raise RequestFailedError("The model gave no finite embedding. Try --dtype bfloat16.")
-    unit = array("f", (value / (length or 1) for value in values))
-    return base64.b64encode(unit).decode() if options.encoding_format == "base64" else unit.tolist()
+    if batch.normalizes:
+        values = array("f", (value / (length or 1) for value in values))
+    return base64.b64encode(values).decode() if batch.options.encoding_format == "base64" else values.tolist()
 
 
 async def embeddings(request: Request) -> Response:
     arrived_at = time.time()
-    async with received(request) as (model, body):
+    async with received(request, exact_name=True) as (model, body):
         info = await until_disconnect(request.receive, model.engine.describe(arrived_at))
-        options, prompts = await body.in_thread(lambda data: _prepare(data, model, info))
-    embedding = _embed_all(model, prompts, options.cache_salt, request.app.state.metrics.activity)
+        batch = await body.in_thread(lambda data: _prepare(data, model.codec(), info))
+    embedding = _embed_all(model, batch.requests, request.app.state.metrics.activity)
     states = await until_disconnect(request.receive, embedding)
 
     def write() -> Response:
         data = [
-            {"object": "embedding", "index": index, "embedding": _vector(state, options)}
+            {"object": "embedding", "index": index, "embedding": _vector(state, batch)}
             for index, state in enumerate(states)
         ]
-        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, prompts)))
+        total_tokens = sum(len(each.prompt) for each in batch.requests)
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), total_tokens)
         return JSONResponse({"object": "list", "data": data, "model": model.name, "usage": usage})
 
     return await asyncio.to_thread(write)

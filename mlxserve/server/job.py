@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from mlxserve.checkpoint.sampling import SAMPLING_RANGES
 from mlxserve.core.request import Request, Sampling
 from mlxserve.server.errors import ApiError, PromptTooLongError
-from mlxserve.server.options import SamplingOptions
+from mlxserve.server.options import RANDOM_SEED, SamplingOptions
 from mlxserve.server.prompts import check_token_ids
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.grammar import ReplyShape, reply_grammar
@@ -119,7 +119,12 @@ def _with_defaults(codec: TextCodec, options: SamplingOptions) -> SamplingOption
 
 
 def _sampling(codec: TextCodec, options: SamplingOptions) -> Sampling:
-    given = {name: value for name in SAMPLING_RANGES if (value := getattr(options, name)) is not None}
+    names = (*SAMPLING_RANGES, "typical_p")
+    given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    if options.repeat_last_n == 0:
+        given["repetition_penalty"] = 1.0
+    elif options.repeat_last_n is not None:
+        given["repetition_window"] = max(options.repeat_last_n, 0)
     sampling = replace(codec.defaults.sampling, logit_bias=_logit_bias(codec, options), **given)
     if not 0 <= sampling.top_k < codec.vocab_size:
         sampling = replace(sampling, top_k=0)
@@ -140,7 +145,7 @@ def _logit_bias(codec: TextCodec, options: SamplingOptions) -> tuple[tuple[int, 
 
 def _choice_seed(seed: int | None, choice: int) -> int | None:
     """Any integer becomes 63 bits. With seed + choice, neighbouring seeds would share their choices."""
-    if seed is None:
+    if seed is None or seed == RANDOM_SEED:
         return None
     return int.from_bytes(hashlib.blake2b(f"{seed:x}/{choice}".encode(), digest_size=8).digest()) >> 1
 

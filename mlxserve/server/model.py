@@ -61,12 +61,15 @@ def model_named(models: Sequence[ServedModel], name: str | None) -> ServedModel:
 
 
 @contextlib.asynccontextmanager
-async def received(request: Request) -> AsyncIterator[tuple[ServedModel, Body]]:
-    """The model that a request means, and its body. A lone model answers to any name."""
+async def received(request: Request, *, exact_name: bool = False) -> AsyncIterator[tuple[ServedModel, Body]]:
+    """Yield the model that a request means, and its body.
+
+    A lone model answers to any name, unless `exact_name` is set. A vector does not show which model made it,
+    so one from another model than was named would spoil an index unnoticed.
+    """
     models: Sequence[ServedModel] = request.app.state.models
     async with request.app.state.intake.read(request) as body:
-        if len(models) == 1:
-            yield models[0], body
-        else:
-            name = await body.in_thread(lambda data: parse_body(data, _Addressed).model)
-            yield model_named(models, name), body
+        name = None
+        if exact_name or len(models) > 1:
+            name = await body.in_thread(lambda data: parse_body(data, _Addressed).model or None)
+        yield models[0] if name is None and len(models) == 1 else model_named(models, name), body

@@ -1,14 +1,15 @@
-"""The request fields that chat and text completions share."""
+"""The request fields that the APIs share, under our own names. known_fields.py has their other names."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field, model_validator
-from pydantic_core import from_json
+from pydantic import BeforeValidator, Field
 
 from mlxserve.server.body import Fields
 from mlxserve.server.errors import ApiError
-from mlxserve.text.grammar import ChoiceOutput, JsonOutput, OutputFormat, RegexOutput
+from mlxserve.server.formats import FormatOptions
+from mlxserve.server.known_fields import GENERATION_FIELDS, FieldTable
+from mlxserve.text.reasoning import Effort, Reasoning
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
@@ -18,6 +19,10 @@ MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 MAX_SALT_CHARS = 1024
+RANDOM_SEED = -1
+UNLIMITED_TOKENS = 1 << 30
+"""What a limit of -1 is read as. Unlike an absent limit, it does not take the server's default."""
+_LOWEST_BIAS = -100
 
 
 def _whole_number(value: Any) -> Any:
@@ -31,21 +36,26 @@ def _stop_list(value: Any) -> Any:
     return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
 
-def _few_biases(value: Any) -> Any:
-    """Pydantic would count them only after it had checked them all."""
-    if isinstance(value, dict) and len(value) > MAX_BIASES:
+def _token_limit(value: Any) -> Any:
+    return UNLIMITED_TOKENS if value == -1 else _whole_number(value)
+
+
+def _biases(value: Any) -> Any:
+    """llama.cpp also takes a list of pairs, and false to ban a token."""
+    # Pydantic would count them only after it had checked them all.
+    if isinstance(value, dict | list) and len(value) > MAX_BIASES:
         raise ValueError(f"It should have at most {MAX_BIASES} entries")
-    return value
+    if isinstance(value, list):
+        if not all(isinstance(pair, list) and len(pair) == 2 and type(pair[0]) is int for pair in value):
+            raise ValueError("Input should be an object, or a list of pairs of a token id and a bias")
+        value = {str(token): bias for token, bias in value}
+    if not isinstance(value, dict):
+        return value
+    return {token: _LOWEST_BIAS if bias is False else bias for token, bias in value.items()}
 
 
-def _parsed(value: Any) -> Any:
-    """vLLM takes a schema as an object or as JSON text."""
-    return from_json(value, allow_inf_nan=False) if isinstance(value, str) else value
-
-
-_Schema = Annotated[dict[str, Any], BeforeValidator(_parsed)]
-_Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 Integer = Annotated[int, BeforeValidator(_whole_number)]
+TokenLimit = Annotated[int, BeforeValidator(_token_limit)]
 CacheSalt = Annotated[str, Field(max_length=MAX_SALT_CHARS)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 TopLogprobs = Annotated[Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -57,44 +67,10 @@ class StreamOptions(Fields):
     continuous_usage_stats: bool = False
 
 
-class JsonSchema(Fields):
-    definition: dict[str, Any] = Field(alias="schema")
-
-
-class ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: JsonSchema | None = None
-
-    @model_validator(mode="after")
-    def _check_schema(self) -> Self:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError('The type "json_schema" and the field json_schema must be given together')
-        return self
-
-    @property
-    def required_schema(self) -> Mapping[str, Any] | None:
-        if self.json_schema:
-            return self.json_schema.definition
-        return {"type": "object"} if self.type == "json_object" else None
-
-
-class StructuredOutputs(Fields):
-    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "disable_additional_properties": (False,),
-        "disable_any_whitespace": (False,),
-        "grammar": (),
-        "structural_tag": (),
-        "whitespace_pattern": (),
-    }
-
-    json_schema: _Schema | None = Field(None, alias="json")
-    json_object: bool = False
-    regex: str | None = None
-    choice: _Choices | None = None
-
-
 class SamplingOptions(Fields):
     """How tokens are chosen, and where a reply stops and how it is sent, in any API."""
+
+    known: ClassVar[FieldTable] = GENERATION_FIELDS
 
     n: Integer = Field(1, ge=1, le=MAX_SEQUENCES)
     skip_special_tokens: bool = True
@@ -112,53 +88,55 @@ class SamplingOptions(Fields):
     top_k: Integer | None = Field(None, ge=-1)
     top_p: float | None = Field(None, ge=0, le=1)
     min_p: float | None = Field(None, ge=0, le=1)
+    typical_p: float | None = Field(None, gt=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    repeat_last_n: Integer | None = Field(None, ge=-1, le=UNLIMITED_TOKENS)
+    """How many of the latest tokens the repetition penalty counts. -1 is all of them."""
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     logit_bias: Annotated[
-        dict[str, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)
+        dict[str, Annotated[float, Field(ge=_LOWEST_BIAS, le=100)]], BeforeValidator(_biases)
     ] = Field({})
     seed: Integer | None = None
 
 
-class GenerationOptions(SamplingOptions):
-    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "allowed_token_ids": (),
-        "bad_words": ([],),
-        "best_of": (1,),
-        "guided_grammar": (),
-        "guided_whitespace_pattern": (),
-        "kv_transfer_params": ({},),
-        "length_penalty": (1,),
-        "logits_processors": ([],),
-        "priority": (0,),
-        "prompt_embeds": (),
-        "prompt_logprobs": (),
-        "return_token_ids": (False,),
-        "return_tokens_as_token_ids": (False,),
-        "spaces_between_special_tokens": (False,),
-        "structural_tag": (),
-        "truncate_prompt_tokens": (),
-        "use_beam_search": (False,),
-    }
+class ThinkingOptions(Fields):
+    """What a conversation asks of its template and of the model's thinking, in any API."""
+
+    enable_thinking: bool | None = None
+    reasoning_effort: Effort | None = None
+    thinking_token_budget: Integer | None = Field(None, ge=-1)
+    """-1 is no budget."""
+    chat_template_kwargs: dict[str, Any] = Field({})
+
+    @property
+    def budget_tokens(self) -> int | None:
+        return None if self.thinking_token_budget == -1 else self.thinking_token_budget
+
+    def requested_reasoning(self) -> Reasoning:
+        """Return what the fields ask for, and refuse them if one turns thinking on and another off."""
+        enabled, effort = self.enable_thinking, self.reasoning_effort
+        for other, wanted in (
+            ("chat_template_kwargs.enable_thinking", self.chat_template_kwargs.get("enable_thinking")),
+            ("chat_template_kwargs.thinking", self.chat_template_kwargs.get("thinking")),
+            (f"the effort {effort!r}", effort and effort != "none"),
+        ):
+            if enabled is not None and wanted is (not enabled):
+                message = (
+                    f"The request turns thinking {'on' if enabled else 'off'}, but {other} disagrees. "
+                    "Send one of them."
+                )
+                raise ApiError(message, param="enable_thinking")
+        return Reasoning(enabled, effort, self.budget_tokens)
+
+
+class GenerationOptions(SamplingOptions, FormatOptions):
+    """The fields of OpenAI's two completion APIs."""
 
     stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat = ResponseFormat()
-    structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
-    guided_json: _Schema | None = None
-    guided_regex: str | None = None
-    guided_choice: _Choices | None = None
 
-    def output(self) -> OutputFormat | None:
-        nested = self.structured_outputs
-        any_object = {"type": "object"} if nested.json_object else None
-        schemas = (self.response_format.required_schema, self.guided_json, nested.json_schema, any_object)
-        formats: list[OutputFormat] = [
-            *(JsonOutput(schema) for schema in schemas if schema is not None),
-            *(RegexOutput(regex) for regex in (self.guided_regex, nested.regex) if regex is not None),
-            *(ChoiceOutput(tuple(choices)) for choices in (self.guided_choice, nested.choice) if choices),
-        ]
-        if len(formats) > 1:
-            message = "Give only one format, in response_format, structured_outputs or a guided_* field."
-            raise ApiError(message, param="structured_outputs")
-        return formats[0] if formats else None
+
+class SingleReplyOptions(SamplingOptions, FormatOptions, ThinkingOptions):
+    """The fields of Responses and Messages, which have one reply to a request."""
+
+    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {"n": (1,)}

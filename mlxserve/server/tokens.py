@@ -1,13 +1,15 @@
 """POST /tokenize and /detokenize, as in vLLM. Neither needs the engine, so neither loads it."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import ClassVar
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from mlxserve.server.body import Fields, parse_body
+from mlxserve.server.body import Fields, parse_body, parse_json, read_fields
 from mlxserve.server.chat import ChatOptions
 from mlxserve.server.errors import ApiError
+from mlxserve.server.known_fields import TOKENIZE_FIELDS, FieldTable
 from mlxserve.server.model import received
 from mlxserve.server.options import TokenIds
 from mlxserve.server.prompts import all_tokens, check_token_ids
@@ -15,11 +17,26 @@ from mlxserve.server.turn import turn_tokens
 from mlxserve.text.codec import TextCodec
 
 
-class TokenizeFields(Fields):
+class _TokenOptions(Fields):
+    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "parse_special": (True,),
+        "with_pieces": (False,),
+    }
+
     prompt: str | None = None
-    messages: list[Any] | None = None
-    add_special_tokens: bool | None = None
+    content: str | None = None
+    """llama.cpp's name for the prompt. As there, it gets special tokens only on request."""
     return_token_strs: bool = False
+
+
+class TokenizeText(_TokenOptions):
+    known: ClassVar[FieldTable] = TOKENIZE_FIELDS
+
+    add_special_tokens: bool | None = None
+
+
+class TokenizeChat(_TokenOptions, ChatOptions):
+    """A chat's whole body, since its tools, its format and its thinking all change the prompt."""
 
 
 class DetokenizeFields(Fields):
@@ -27,13 +44,17 @@ class DetokenizeFields(Fields):
 
 
 def _tokenize(body: bytes, codec: TextCodec, max_model_len: int | None) -> Response:
-    fields = parse_body(body, TokenizeFields)
-    if (fields.prompt is None) == (fields.messages is None):
-        raise ApiError("Send either prompt or messages.", param="prompt")
-    if fields.prompt is not None:
-        tokens = all_tokens(codec, fields.prompt, fields.add_special_tokens is not False, "prompt")
+    data = parse_json(body)
+    is_chat = isinstance(data, dict) and data.get("messages") is not None
+    fields = read_fields(data, TokenizeChat) if is_chat else read_fields(data, TokenizeText)
+    texts = {text for text in (fields.prompt, fields.content) if text is not None}
+    if len(texts) + is_chat != 1:
+        raise ApiError("Send one of prompt, content and messages.", param="prompt")
+    if isinstance(fields, TokenizeChat):
+        tokens = turn_tokens(fields.turn(), codec)
     else:
-        tokens = turn_tokens(parse_body(body, ChatOptions).turn(), codec)
+        adds = fields.prompt is not None if fields.add_special_tokens is None else fields.add_special_tokens
+        tokens = all_tokens(codec, texts.pop(), adds, "prompt")
     result = {"tokens": tokens, "count": len(tokens), "max_model_len": max_model_len}
     if fields.return_token_strs:
         result["token_strs"] = [codec.assets.tokenizer.id_to_token(token) for token in tokens]

@@ -68,7 +68,7 @@ def test_a_large_batch_of_token_ids_keeps_its_order(server):
     ("fields", "cause"),
     [
         ({"input": []}, "at least 1"),
-        ({"input": ["a", []]}, "empty"),
+        ({"input": ["a", []]}, r"input\[1\] is empty"),
         ({"input": [1, "a"]}, "list of token ids"),
         ({"input": [[9999]]}, "token id 9999"),
         ({"input": "a" * 3000}, "maximum context length"),

@@ -10,9 +10,8 @@ from mlxserve.server.access import Access
 from mlxserve.server.anthropic.request import CountRequest, MessageRequest
 from mlxserve.server.app import create_app
 from mlxserve.server.embeddings import EmbeddingOptions
-from mlxserve.server.messages import ConversationFields
 from mlxserve.server.responses.request import ResponseRequest
-from mlxserve.server.tokens import DetokenizeFields, TokenizeFields
+from mlxserve.server.tokens import DetokenizeFields, TokenizeChat, TokenizeText
 
 _BODIES = {
     "/v1/chat/completions": [chat.ChatOptions],
@@ -21,7 +20,7 @@ _BODIES = {
     "/v1/messages": [MessageRequest],
     "/v1/messages/count_tokens": [CountRequest],
     "/v1/embeddings": [EmbeddingOptions],
-    "/tokenize": [TokenizeFields, ConversationFields],
+    "/tokenize": [TokenizeText, TokenizeChat],
     "/detokenize": [DetokenizeFields],
 }
 

@@ -66,6 +66,7 @@ class ScriptedEngine:
     def reset(self):
         self.info, self.stats, self.trouble, self.state = INFO, EngineStats(), None, "ready"
         self.requests, self.running, self.cached_tokens, self.queue_limit = [], 0, 0, 1000
+        self.forgotten = []
         self.score = lambda token: -token / 1000
         self.say("Hi there")
 
@@ -86,6 +87,9 @@ class ScriptedEngine:
         while self.info is None:
             await asyncio.sleep(0.001)
         return self.info
+
+    async def forget(self, keys):
+        self.forgotten.append(keys)
 
     def _logprob(self, token, top):
         return Logprob(self.score(token), tuple((t, self.score(t)) for t in range(100, 100 + top)))

@@ -100,7 +100,7 @@ def test_stop_tokens(api):
 
 
 def test_choices_have_distinct_reproducible_seeds(api):
-    for seed in (1, 2, -1, 10**40, 1):
+    for seed in (1, 2, -2, 10**40, 1):
         api.chat(n=3, seed=seed)
     seeds = [request.sampling.seed for request in api.engine.requests]
     assert seeds[:3] == seeds[-3:]

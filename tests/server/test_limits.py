@@ -41,7 +41,7 @@ EXCESSES = {
         "at most 1,024",
     ),
     "biases": (CHAT, lambda: {"logit_bias": dict.fromkeys(range(MAX_BIASES + 1), 1)}, "at most 65536"),
-    "schema": (CHAT, lambda: {"guided_json": {"const": LONG}}, "131,072"),
+    "schema": ("/v1/completions", lambda: {"prompt": "a", "guided_json": {"const": LONG}}, "131,072"),
     "regex": (CHAT, lambda: {"guided_regex": f"{LONG}+"}, "131,072"),
     "choices": (CHAT, lambda: {"guided_choice": [LONG, "b"]}, "131,072"),
     "copies": ("/v1/completions", lambda: {"prompt": [5] * 20_000, "n": 256}, "4,194,304"),
@@ -82,7 +82,7 @@ def test_only_the_start_of_a_huge_prompt_is_tokenised(api, monkeypatch):
 
 
 def test_large_requests_take_turns_in_bounded_memory_while_small_ones_pass(api, monkeypatch):
-    begun, release, render = [], threading.Event(), TextCodec.render
+    begun, release, render = [], threading.Event(), TextCodec.prompt
 
     def slow_render(codec, conversation):
         if conversation.variables:
@@ -90,7 +90,7 @@ def test_large_requests_take_turns_in_bounded_memory_while_small_ones_pass(api, 
             release.wait(30)
         return render(codec, conversation)
 
-    monkeypatch.setattr(TextCodec, "render", slow_render)
+    monkeypatch.setattr(TextCodec, "prompt", slow_render)
     monkeypatch.setattr(intake, "MAX_HELD_BYTES", 41 * intake.LARGE_BYTES)
     with contextlib.ExitStack() as stack:
         stack.callback(release.set)

@@ -4,19 +4,20 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from mlxserve.server.anthropic import blocks
 from mlxserve.server.anthropic.context_edits import ClearThinking, ClearToolUses, ContextManagement
 from mlxserve.server.body import Fields, by_type
+from mlxserve.server.content import refuse_new_media
 from mlxserve.server.errors import ApiError
-from mlxserve.server.history import History, ReplyOptions, leave_out_tool, unseal
-from mlxserve.server.options import MAX_MESSAGES, MAX_STOP_CHARS, MAX_STOPS, Integer
+from mlxserve.server.history import History, leave_out_tool
+from mlxserve.server.hosted_tools import forced_hosted_tool, refuse_if_only_hosted
+from mlxserve.server.options import MAX_MESSAGES, Integer, SingleReplyOptions, TokenLimit
 from mlxserve.server.turn import Turn, turn_tokens
 from mlxserve.text.codec import TextCodec
-from mlxserve.text.grammar import JsonOutput
 from mlxserve.text.reasoning import Reasoning
 from mlxserve.text.template import Conversation, Message
 from mlxserve.text.tools import Tool, ToolChoice
@@ -45,42 +46,21 @@ class _Choice(Fields):
         return ToolChoice("required", (self.name,), parallel=False)
 
 
-class _Format(Fields):
-    type: Literal["json_schema"]
-    definition: dict[str, Any] = Field(alias="schema")
-
-
 class _OutputConfig(blocks.EffortConfig):
     unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {"task_budget": ()}
 
-    format: _Format | None = None
 
-
-class CountRequest(ReplyOptions):
-    unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **ReplyOptions.unimplemented,
-        "compaction": (),
-        "container": (),
-        "mcp_servers": ([],),
-        "resumption": ({"type": "disabled"},),
-        "server_timeout_minutes": (),
-        "thread": (),
-    }
-
+class CountRequest(SingleReplyOptions):
     messages: list[blocks.InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Annotated[list[Annotated[blocks.Text, by_type({"text": blocks.Text})]], blocks.AS_BLOCKS] = Field(
         [], fail_fast=True
     )
     tools: list[blocks.AnyTool] = Field([], fail_fast=True)
     tool_choice: _Choice = _Choice()
+    parallel_tool_calls: bool = True
     thinking: _ThinkingConfig = _ThinkingConfig(type="disabled")
     output_config: _OutputConfig = _OutputConfig()
-    output_format: _Format | None = None
-    """The earlier name of output_config.format."""
     context_management: ContextManagement = ContextManagement()
-    stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]] = Field(
-        [], alias="stop_sequences", max_length=MAX_STOPS
-    )
 
     def edited_turn(self, codec: TextCodec, max_tokens: int | None = None) -> Turn:
         """Return the turn after the edits of `context_management` that go by a count of its tokens."""
@@ -108,23 +88,24 @@ class CountRequest(ReplyOptions):
             continue_final_message=is_prefill,
             tools=self._tools(),
         )
-        output_format = self.output_config.format or self.output_format
         return Turn(
             conversation,
-            self.tool_choice.translated(),
+            self._tool_choice(conversation.tools),
             self._reasoning(),
-            output=JsonOutput(output_format.definition) if output_format else None,
-            sampling=self,
+            output=self.output(),
+            # Anthropic's SDKs make an input of half a call's JSON, so a call is sent only once it is whole.
+            sampling=self.model_copy(update={"stream": False}),
             max_tokens=max_tokens,
         )
 
     def _messages(self) -> list[Message]:
+        refuse_new_media([(message.author, message.content) for message in self.messages], "messages")
         history = History()
         history.say("system", "\n".join(filter(None, (_BILLING_LINE.sub("", b.text) for b in self.system))))
         last_user = max((i for i, message in enumerate(self.messages) if message.role == "user"), default=-1)
         for position, message in enumerate(self.messages):
             if message.clear_at == "never" or position >= last_user:
-                _add(history, message)
+                blocks.add_message(history, message)
         for edit in self.context_management.edits:
             if isinstance(edit, ClearThinking) and edit.keep.type != "all":
                 history.forget_thinking(edit.keep.value)
@@ -133,11 +114,25 @@ class CountRequest(ReplyOptions):
         return messages
 
     def _reasoning(self) -> Reasoning:
-        effort = self.output_config.effort
+        """Thinking is off unless it is asked for. Chat's effort asks for it, but Anthropic's does not."""
+        if self.output_config.effort is None and "thinking" not in self.model_fields_set:
+            enabled = self.requested_reasoning().wanted
+        else:
+            enabled = self.enable_thinking
+        effort = self.reasoning_effort
         for message in self.messages:
             effort = message.output_config.effort or effort
-        enabled = self.thinking.type != "disabled"
-        return Reasoning(enabled, effort, self.thinking.budget_tokens if enabled else None)
+        return Reasoning(bool(enabled), effort, self.budget_tokens if enabled else None)
+
+    def _tool_choice(self, offered: Sequence[Tool]) -> ToolChoice:
+        choice = self.tool_choice.translated()
+        hosted = [tool.type for tool in self.tools if isinstance(tool, blocks.BuiltInTool)]
+        own_names = {tool.name for tool in self.tools if isinstance(tool, blocks.ClientTool)}
+        own_names.update(tool.name for tool in offered)
+        refuse_if_only_hosted(hosted, choice, has_other_tools=bool(own_names))
+        if hosted and choice.names and choice.names[0] not in own_names:
+            raise forced_hosted_tool(choice.names[0])
+        return replace(choice, parallel=choice.parallel and self.parallel_tool_calls)
 
     def _tools(self) -> list[Tool]:
         """A deferred tool is offered once the conversation has named it."""
@@ -156,8 +151,8 @@ class CountRequest(ReplyOptions):
                     tools.append(definition)
                     if isinstance(definition, blocks.ClientTool):
                         deferred.discard(definition.name)
-                case blocks.ToolRemoval():
-                    deferred.add(block.tool.name)
+                case blocks.ToolRemoval(tool=blocks.NamedTool(name=name)):
+                    deferred.add(name)
         offered = {}
         for tool in tools:
             if isinstance(tool, blocks.BuiltInTool):
@@ -168,25 +163,8 @@ class CountRequest(ReplyOptions):
 
 
 class MessageRequest(CountRequest):
-    max_tokens: Integer = Field(ge=0)
+    max_tokens: TokenLimit = Field(ge=0)
     """0 only reads the prompt into the prefix cache."""
-
-
-def _add(history: History, message: blocks.InputMessage) -> None:
-    has_results = False
-    for block in message.content:
-        match block:
-            case blocks.Thinking():
-                history.think(block.thinking or unseal(block.signature))
-            case blocks.ToolUse():
-                history.call(block.id, block.name, block.input)
-            case blocks.ToolResult():
-                # Templates have no mark for a failed call.
-                text = ("Error: " if block.is_error else "") + blocks.joined_text(block.content)
-                history.result(block.tool_use_id, text)
-                has_results = True
-    if (text := blocks.joined_text(message.content)) or not has_results:
-        history.say(message.role, text)
 
 
 def _translated(tool: blocks.ClientTool) -> Tool:

@@ -3,18 +3,31 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from mlxserve.server.body import Fields, by_type
 from mlxserve.server.errors import ApiError
-from mlxserve.server.history import History, ReplyOptions
-from mlxserve.server.options import MAX_MESSAGES, MAX_TOOLS, Integer, StreamOptions
-from mlxserve.server.responses.items import Item, add_item, as_items, begins_with_system
+from mlxserve.server.history import History
+from mlxserve.server.hosted_tools import forced_hosted_tool, refuse_if_only_hosted
+from mlxserve.server.options import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    UNLIMITED_TOKENS,
+    Integer,
+    SingleReplyOptions,
+    StreamOptions,
+    TokenLimit,
+)
+from mlxserve.server.responses.items import (
+    Item,
+    add_item,
+    as_items,
+    begins_with_system,
+    refuse_media_just_sent,
+)
 from mlxserve.server.responses.tools import AnyTool, BuiltInTool, Offer
 from mlxserve.server.transport import Json
 from mlxserve.server.turn import Turn
-from mlxserve.text.grammar import JsonOutput
-from mlxserve.text.reasoning import Effort, Reasoning
 from mlxserve.text.template import Conversation
 from mlxserve.text.tools import ToolChoice
 
@@ -27,35 +40,12 @@ _VERBOSITY_INSTRUCTIONS = {"low": "Keep your answers brief.", "medium": "", "hig
 class _ReasoningConfig(Fields):
     unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {"mode": ("standard",), "experimental": ({},)}
 
-    effort: Effort | None = None
     summary: Literal["auto", "concise", "detailed"] | None = None
     generate_summary: Literal["auto", "concise", "detailed"] | None = None
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
 
 
-class _FreeFormat(Fields):
-    type: Literal["text", "json_object"] = "text"
-
-    def output(self) -> JsonOutput | None:
-        return JsonOutput({"type": "object"}) if self.type == "json_object" else None
-
-
-class _SchemaFormat(Fields):
-    type: Literal["json_schema"]
-    name: str = "response"
-    description: str | None = None
-    definition: dict[str, Any] = Field(alias="schema")
-    strict: bool = True
-
-    def output(self) -> JsonOutput:
-        return JsonOutput(self.definition)
-
-
 class _TextConfig(Fields):
-    format: Annotated[
-        _FreeFormat | _SchemaFormat,
-        by_type({"text": _FreeFormat, "json_object": _FreeFormat, "json_schema": _SchemaFormat}),
-    ] = _FreeFormat()
     verbosity: Literal["low", "medium", "high"] = "medium"
 
 
@@ -84,12 +74,17 @@ _NAMED: dict[str, type[Fields]] = {"function": _Named, "custom": _Named}
 class _Allowed(Fields):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Annotated[_Named, by_type(_NAMED)]] = Field(min_length=1, max_length=MAX_TOOLS)
+    tools: list[Annotated[_Named | BuiltInTool, by_type(_NAMED, otherwise=BuiltInTool)]] = Field(
+        min_length=1, max_length=MAX_TOOLS
+    )
 
 
 _Choice = Annotated[
-    _Mode | _Named | _Allowed,
-    by_type(dict.fromkeys(("none", "auto", "required"), _Mode) | _NAMED | {"allowed_tools": _Allowed}),
+    _Mode | _Named | _Allowed | BuiltInTool,
+    by_type(
+        dict.fromkeys(("none", "auto", "required"), _Mode) | _NAMED | {"allowed_tools": _Allowed},
+        otherwise=BuiltInTool,
+    ),
     BeforeValidator(lambda choice: {"type": choice} if isinstance(choice, str) else choice),
 ]
 
@@ -98,15 +93,10 @@ class Input(Fields):
     input: Annotated[list[Item], BeforeValidator(as_items)] = Field([], max_length=_MAX_ITEMS, fail_fast=True)
 
 
-class ResponseRequest(ReplyOptions, Input):
+class ResponseRequest(SingleReplyOptions, Input):
     unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **ReplyOptions.unimplemented,
-        "background": (False,),
-        "context_management": ([],),
-        "conversation": (),
-        "moderation": (),
+        **SingleReplyOptions.unimplemented,
         "prompt": (),
-        "top_logprobs": (0,),
     }
 
     instructions: str | None = None
@@ -121,11 +111,19 @@ class ResponseRequest(ReplyOptions, Input):
     reasoning: _ReasoningConfig = _ReasoningConfig()
     text: _TextConfig = _TextConfig()
     include: list[str] = Field([], fail_fast=True)
-    max_output_tokens: Integer | None = Field(None, ge=1)
+    max_tokens: TokenLimit | None = Field(None, ge=1)
     stream_options: StreamOptions = StreamOptions()
     metadata: dict[str, Any] = Field({})
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_input(cls, data: Any) -> Any:
+        """With `previous_response_id`, a request would otherwise be answered without its new messages."""
+        if isinstance(data, dict) and data.get("messages") and not data.get("input"):
+            raise ApiError("This API takes the conversation in input. Rename messages.", param="messages")
+        return data
 
     @property
     def summary(self) -> str | None:
@@ -136,6 +134,7 @@ class ResponseRequest(ReplyOptions, Input):
         if "message.output_text.logprobs" in self.include:
             message = "This server gives logprobs only in /v1/chat/completions. Remove them from include."
             raise ApiError(message, param="include", code="unsupported_parameter")
+        refuse_media_just_sent(self.input)
         history = History()
         # The default goes in here, or the sentence on verbosity would pass for the client's own prompt.
         history.say(
@@ -153,20 +152,32 @@ class ResponseRequest(ReplyOptions, Input):
                 messages, self.chat_template_kwargs, tools=[offer.tool for offer in offers.values()]
             ),
             self._tool_choice(offers),
-            Reasoning(effort=self.reasoning.effort),
-            output=self.text.format.output(),
+            self.requested_reasoning(),
+            output=self.output(),
             sampling=self,
-            max_tokens=self.max_output_tokens,
+            max_tokens=self.max_tokens,
         )
 
     def _tool_choice(self, offers: Mapping[str, Offer]) -> ToolChoice:
         choice = self.tool_choice
+        if isinstance(choice, BuiltInTool):
+            raise forced_hosted_tool(choice.type)
         if isinstance(choice, _Named):
             return ToolChoice("required", (choice.among(offers),), parallel=False)
         if isinstance(choice, _Allowed):
-            names = tuple(tool.among(offers) for tool in choice.tools)
-            return ToolChoice(choice.mode, names, self.parallel_tool_calls)
-        return ToolChoice(choice.type, parallel=self.parallel_tool_calls)
+            names = tuple(tool.among(offers) for tool in choice.tools if isinstance(tool, _Named))
+            translated = ToolChoice(choice.mode, names, self.parallel_tool_calls)
+            refuse_if_only_hosted(_hosted_types(choice.tools), translated, has_other_tools=bool(names))
+        else:
+            translated = ToolChoice(choice.type, parallel=self.parallel_tool_calls)
+            refuse_if_only_hosted(_hosted_types(self.tools), translated, has_other_tools=bool(offers))
+        return translated
+
+    def _echoed_format(self) -> Json:
+        schema = self.response_format.schema_fields
+        if schema.definition is None:
+            return {"type": self.response_format.type}
+        return schema.model_dump(by_alias=True, exclude={"json_schema"}) | {"type": "json_schema"}
 
     def echo(self) -> Json:
         """The settings that a response repeats."""
@@ -175,8 +186,9 @@ class ResponseRequest(ReplyOptions, Input):
         return {name: getattr(self, name) for name in _ECHOED} | {
             "tools": [_dump(tool) for tool in tools],
             "tool_choice": choice.type if isinstance(choice, _Mode) else _dump(choice),
-            "reasoning": {"effort": self.reasoning.effort, "summary": self.summary},
-            "text": self.text.model_dump(by_alias=True, serialize_as_any=True),
+            "reasoning": {"effort": self.reasoning_effort, "summary": self.summary},
+            "text": {"format": self._echoed_format(), "verbosity": self.text.verbosity},
+            "max_output_tokens": None if self.max_tokens == UNLIMITED_TOKENS else self.max_tokens,
             "background": False,
             "service_tier": "default",
             "top_logprobs": 0,
@@ -185,7 +197,6 @@ class ResponseRequest(ReplyOptions, Input):
 
 _ECHOED = (
     "instructions",
-    "max_output_tokens",
     "max_tool_calls",
     "metadata",
     "parallel_tool_calls",
@@ -195,6 +206,10 @@ _ECHOED = (
     "store",
     "truncation",
 )
+
+
+def _hosted_types(tools: Sequence[Fields]) -> list[str]:
+    return [tool.type for tool in tools if isinstance(tool, BuiltInTool)]
 
 
 def _dump(fields: Fields) -> Json:
