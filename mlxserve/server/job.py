@@ -70,7 +70,7 @@ def build_job(
         )
         raise ApiError(message, param="n")
     max_tokens = reply_limit_tokens(codec, max_tokens, options.min_tokens)
-    options = _with_defaults(codec, options)
+    options = _with_defaults(codec, options, shape)
     sampling = _sampling(codec, options)
     stop_token_ids = _stop_token_ids(codec, options)
     grammar = _grammar(codec, options, shape)
@@ -110,10 +110,11 @@ def reply_limit_tokens(codec: TextCodec, max_tokens: int | None, min_tokens: int
     return min(filter(None, (max_tokens, defaults.max_new_tokens)), default=None)
 
 
-def _with_defaults(codec: TextCodec, options: SamplingOptions) -> SamplingOptions:
+def _with_defaults(codec: TextCodec, options: SamplingOptions, shape: ReplyShape) -> SamplingOptions:
     defaults = codec.defaults
-    # Ollama's stop strings are mostly the model's end tokens, which ignore_eos asks to go past.
-    stop = options.stop or ([] if options.ignore_eos else list(defaults.stop))
+    # Ollama's stop strings are mostly the model's end tokens, which ignore_eos asks to go past. In a format,
+    # one that the client never named would cut the answer short and still pass for its end.
+    stop = options.stop or ([] if options.ignore_eos or shape.output else list(defaults.stop))
     seed = defaults.sampling.seed if options.seed is None else options.seed
     return options.model_copy(update={"stop": stop, "seed": seed})
 

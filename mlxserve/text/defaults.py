@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mlxserve.checkpoint.sampling import SAMPLING_RANGES
+from mlxserve.checkpoint.sampling import CUTOFF_RANGES, SAMPLING_RANGES
 from mlxserve.core.request import Sampling
 
 _ALWAYS_SHOWN = ("temperature", "top_p", "top_k")
@@ -36,7 +36,7 @@ class RequestDefaults:
         neutral = Sampling()
         values = {
             name: value
-            for name in (*SAMPLING_RANGES, "seed")
+            for name in (*SAMPLING_RANGES, *CUTOFF_RANGES, "repetition_window", "seed")
             if (value := getattr(self.sampling, name)) != getattr(neutral, name) or name in _ALWAYS_SHOWN
         }
         return values | {name: value for name in _OWN_FIELDS if (value := getattr(self, name))}

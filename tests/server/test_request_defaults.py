@@ -75,6 +75,16 @@ def test_ignore_eos_also_ignores_the_default_stop_strings(endpoint):
     assert "and more" in sent(endpoint, "completions", ignore_eos=True, max_tokens=6)[2]
 
 
+@pytest.mark.parametrize("route", BODIES)
+def test_a_default_stop_string_does_not_cut_a_formatted_answer(endpoint, route):
+    assert '"Ahoy User: and more"' in sent(endpoint, route, guided_regex=".*")[2]
+
+
+def test_every_default_that_has_an_effect_is_reported():
+    values = {"typical_p": 0.9, "eta_cutoff": 0.1, "repetition_penalty": 1.1, "repetition_window": 64}
+    assert RequestDefaults(Sampling(**values)).shown() == {"temperature": 1, "top_p": 1, "top_k": 0, **values}
+
+
 @pytest.mark.parametrize("route", OWN_SYSTEM_PROMPTS)
 def test_the_system_prompt_is_for_conversations_that_bring_none(endpoint, route):
     assert sent(endpoint, route)[1].startswith("<|im_start|>system\nTalk like a pirate.<|im_end|>")
