@@ -67,6 +67,12 @@ class Generation:
                     if first := trace.generated_tokens == 1:
                         self._note_prompt(choice, output.cached_tokens)
                     event = Event(choice, first, output, reader.read(output))
+                    if name := event.piece.broken_call:
+                        # Nothing but an error keeps every client from running the part that it has.
+                        raise RequestFailedError(
+                            f"The model's call of {name!r} broke off or is malformed, so it must not be run. "
+                            "Send the request again, or set strict on the tool to keep its calls valid."
+                        )
                     if event.piece.finish_reason:
                         trace.outcome = event.piece.finish_reason
                         break

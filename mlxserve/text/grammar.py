@@ -1,20 +1,22 @@
 """The llguidance grammar of a whole reply: its thinking, then an answer or calls."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from mlxserve.core.errors import UserError
 from mlxserve.text.calls.format import CallFormat
 from mlxserve.text.calls.harmony import Harmony
+from mlxserve.text.enforceable import loosened, with_int64_bounds
 from mlxserve.text.lark import Lark
 from mlxserve.text.reasoning import Thinking
 from mlxserve.text.schema import (
     ANSWER_SPACING,
-    Lenient,
     can_begin,
     grammar_fault,
     json_rule,
@@ -26,12 +28,23 @@ from mlxserve.text.tools import Tool, ToolChoice
 from mlxserve.text.vocabulary import Vocabulary
 
 _ANY_OBJECT = {"type": "object"}
+_ADDS_PROPERTIES = {"$ref", "allOf", "anyOf", "dependentSchemas", "if", "oneOf", "unevaluatedProperties"}
 _CHARS_PER_TOKEN = 4
+_QUOTED_ERROR_CHARS = 300
 
 
 @dataclass(frozen=True)
 class JsonOutput:
     schema: Mapping[str, Any]
+    strict: bool = False
+    """A keyword that no grammar can hold is an error. Otherwise it is left unenforced."""
+
+
+@dataclass(frozen=True)
+class GrammarOutput:
+    """A grammar in llama.cpp's GBNF, or in llguidance's dialect of Lark."""
+
+    definition: str
 
 
 @dataclass(frozen=True)
@@ -44,7 +57,7 @@ class ChoiceOutput:
     choices: tuple[str, ...]
 
 
-OutputFormat = JsonOutput | RegexOutput | ChoiceOutput
+OutputFormat = JsonOutput | GrammarOutput | RegexOutput | ChoiceOutput
 
 
 @dataclass(frozen=True)
@@ -105,6 +118,7 @@ def _as_enforced(tool: Tool, choice: ToolChoice) -> Tool:
     """With the schema that the grammar is to hold its arguments to."""
     schema = {**tool.parameters, **_ANY_OBJECT}
     if tool.strict:
+        schema = with_int64_bounds(schema)
         if fault := schema_fault(schema):
             raise UserError(
                 f"The schema of the tool {tool.name!r} cannot be enforced: {fault}. "
@@ -113,8 +127,8 @@ def _as_enforced(tool: Tool, choice: ToolChoice) -> Tool:
         return replace(tool, parameters=schema)
     # A model that is forced to call needs guidance. One that chose to may order its arguments as it likes.
     if choice.mode == "required":
-        closed = "properties" in schema and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
-        lenient = Lenient({"additionalProperties": not closed, **schema})
+        closed = "properties" in schema and not schema.keys() & _ADDS_PROPERTIES
+        lenient = loosened({"additionalProperties": not closed, **schema})
         if not schema_fault(lenient):
             return replace(tool, parameters=lenient)
     return replace(tool, parameters=_ANY_OBJECT)
@@ -122,10 +136,16 @@ def _as_enforced(tool: Tool, choice: ToolChoice) -> Tool:
 
 def _output_rule(lark: Lark, output: OutputFormat) -> str:
     match output:
-        case JsonOutput(schema):
-            if fault := schema_fault(schema):
-                raise UserError(f"The JSON schema cannot be enforced: {fault}. Change or remove that part.")
+        case JsonOutput(schema, strict):
+            schema = with_int64_bounds(schema)
+            if (fault := schema_fault(schema)) and not strict:
+                fault = schema_fault(schema := loosened(schema))
+            if fault:
+                remedy = "Change or remove that part" + (", or turn strict off" if strict else "")
+                raise UserError(f"The JSON schema cannot be enforced: {fault}. {remedy}.")
             return lark.rule(json_rule(schema, ANSWER_SPACING))
+        case GrammarOutput(definition):
+            return lark.rule(f"%lark {{\n{_as_lark(definition)}\n}}")
         case RegexOutput(pattern):
             if fault := size_fault(len(pattern)):
                 raise UserError(f"The regex cannot be enforced: {fault}. Shorten it.")
@@ -141,6 +161,25 @@ def _output_rule(lark: Lark, output: OutputFormat) -> str:
             return lark.terminal(" | ".join(map(json.dumps, choices)))
 
 
+def _as_lark(definition: str) -> str:
+    """Return a client's grammar in llguidance's dialect, or raise UserError."""
+    fault = size_fault(len(definition))
+    if not fault and not is_lark_syntax(definition):
+        try:
+            definition = gbnf_to_lark(definition)
+        except Exception as error:  # the converter raises plain Exceptions
+            fault = f"it is not valid GBNF ({str(error)[:_QUOTED_ERROR_CHARS]})"
+        else:
+            # llguidance's lexer is greedy, so that `[a-z]+ "x"` never ends. One terminal has no such trap,
+            # and any grammar without recursion can be one.
+            whole = re.sub(r"(?m)^start:", "start: WHOLE_REPLY\nWHOLE_REPLY:", definition, count=1)
+            definition = definition if grammar_fault(whole) else whole
+    fault = fault or grammar_fault(definition) or (None if can_begin(definition) else "no text matches it")
+    if fault:
+        raise UserError(f"The grammar cannot be enforced: {fault}. Change or remove that part.")
+    return definition
+
+
 def _thinking_rule(lark: Lark, shape: ReplyShape, tags: ThinkingTags) -> str:
     if shape.thinking is Thinking.OFF:
         return ""
@@ -148,7 +187,11 @@ def _thinking_rule(lark: Lark, shape: ReplyShape, tags: ThinkingTags) -> str:
     budget, closing = shape.budget_tokens, lark.token(tags.close)
     if closing and lark.token(tags.open):
         # A closing tag spelled in pieces would end the thinking for the reader, but not for the grammar.
-        text = lark.terminal(f'ANY & ~(ANY "{tags.close}" ANY)')
+        barred = [tags.close]
+        if shape.call_format and shape.tools:
+            # A model that is about to call must close its thinking first, or its call would go unchecked.
+            barred += filter(lark.token, shape.call_format.openers)
+        text = lark.terminal(f"ANY & ~(ANY ({' | '.join(map(json.dumps, barred))}) ANY)")
         thought = closing if budget == 0 else f"{lark.limited(text, budget)} {closing}"
         # A model that is only assumed to be thinking may still write the opening tag itself.
         rest_of_block = f"{opening}? {thought}"

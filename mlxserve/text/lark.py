@@ -56,7 +56,10 @@ class Lark:
 
     def text_without(self, markers: Sequence[str], not_first: str | None = None) -> str:
         """Some text in which no marker is spelled out. A reader could not tell that from the token."""
-        barred = [f"ANY {json.dumps(marker)} ANY" for marker in markers]
+        if self._thinking_tag and self.token(self._thinking_tag):
+            markers = [*markers, self._thinking_tag]  # it could begin more thinking, beyond any budget
+        # One alternation costs llguidance's lexer far less than a negation for each marker.
+        barred = [f"ANY ({' | '.join(map(json.dumps, markers))}) ANY"] if markers else []
         barred += [rf"/\s*/ {first} ANY" for first in (*self._not_first, not_first) if first]
         return self.terminal(" & ".join(["/(?s:.+)/", *(f"~({part})" for part in barred)]))
 

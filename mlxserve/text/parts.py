@@ -27,7 +27,7 @@ class CallStart:
 class CallArguments:
     """More of the latest call's arguments. No other part comes between a call's start and these.
 
-    They add up to a JSON object, unless the call was cut off or broke off: then to the start of one.
+    They add up to a JSON object, unless the call was streamed and then cut off: then to invalid JSON.
     """
 
     index: int

@@ -82,6 +82,15 @@ class ReasoningSplitter:
         self._held = ""
 
     @property
+    def is_thinking(self) -> bool:
+        """Whether text that came now would be thinking."""
+        return self._already_open if self._phase is _Phase.START else self._phase is not _Phase.ANSWER
+
+    @property
+    def closing_tag(self) -> str:
+        return self._tags.close
+
+    @property
     def reads_tags(self) -> bool:
         """Whether a tag that came now would be taken as one, and not passed on as part of the answer."""
         if self._phase is _Phase.START and not self._already_open:

@@ -32,7 +32,8 @@ class Lenient(dict[str, Any]):
 
 
 def json_rule(schema: Mapping[str, Any], spacing: Mapping[str, Any]) -> str:
-    options = {**spacing, "lenient": isinstance(schema, Lenient)}
+    # Without general escapes, a model that begins \u00fc is forced on to a control character.
+    options = {**spacing, "lenient": isinstance(schema, Lenient), "json_allow_general_unicode_escapes": True}
     return f"%json {json.dumps({**schema, 'x-guidance': options})}"
 
 
@@ -42,6 +43,14 @@ def grammar_fault(grammar: str) -> str | None:
     if not is_error:
         return None
     return _QUOTED_GRAMMAR.sub("", _ERROR_PREFIX.sub("", messages[0]))[:_QUOTED_ERROR_CHARS].strip()
+
+
+def skipped_keywords(schema: Lenient) -> set[str]:
+    """Return what llguidance leaves unenforced in a schema that it can compile."""
+    if _reference_levels(schema) > _MAX_REFERENCE_LEVELS:
+        return set()
+    is_error, warnings = LLMatcher.validate_grammar_with_warnings(f"start: {json_rule(schema, {})}")
+    return set() if is_error else {warning.partition(", falling back")[0] for warning in warnings}
 
 
 def can_begin(grammar: str) -> bool:

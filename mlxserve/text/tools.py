@@ -1,8 +1,11 @@
 """The tools that a model is offered, and how it may use them."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,7 @@ def test_the_sdks_tool_runner_completes_a_loop(server, sdk):
         ("One two three", {"max_tokens": 2}, ["text"], "max_tokens"),
         ("One two three", {"stop_sequences": ["x", "wo t"]}, ["text"], "stop_sequence"),
         (thought("Hm.") + "Wait.\n" + call(city='"é"'), {}, ["thinking", "text", "tool_use"], "tool_use"),
-        (call(city="Oslo"), {"max_tokens": 16}, ["tool_use"], "max_tokens"),
+        (call(city="Oslo"), {"max_tokens": 16}, ["text"], "max_tokens"),
     ],
 )
 def test_a_stream_adds_up_to_the_whole_message(server, sdk, reply, fields, kinds, stop_reason):

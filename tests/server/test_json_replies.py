@@ -134,9 +134,13 @@ def test_a_chain_of_references_cannot_overflow_the_stack(api):
         link = {str(i): {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(links)}
         return schema_format({"$ref": "#/$defs/0", "$defs": link | {str(links): {"$ref": "#"}}})
 
-    assert allows(grammar_for(api, chain(300)), "[[[]]]", load=smollm_assets)
-    with pytest.raises(openai.BadRequestError, match="too many definitions"):
-        api.chat(response_format=chain(2100))
+    api.complete(response_format=chain(300))
+    assert allows(api.engine.requests[-1].grammar, "[[[]]]", load=smollm_assets)
+    for strict in (True, False):
+        too_long = chain(2100)
+        too_long["json_schema"]["strict"] = strict
+        with pytest.raises(openai.BadRequestError, match="too many definitions"):
+            api.complete(response_format=too_long)
 
 
 @pytest.mark.parametrize(

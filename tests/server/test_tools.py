@@ -60,24 +60,6 @@ def test_the_stream_helper_completes_a_loop_on_one_growing_prompt(qwen):
     assert after[: len(before) + len(tokens)] == (*before, *tokens)
 
 
-def test_a_call_that_runs_out_of_tokens_finishes_with_length(qwen):
-    qwen.engine.say(written("qwen3", ("weather", {"city": "a b c d e f g h i j k l"})))
-    (choice,) = qwen.chat(tools=TOOLS, max_tokens=18).choices
-    assert (choice.finish_reason, choice.message.content) == ("length", None)
-    assert choice.message.tool_calls[0].function.arguments.startswith('{"city": "a b')
-
-
-def test_a_long_call_that_breaks_leaves_nothing_to_run_in_a_whole_reply(qwen):
-    text = written("qwen3", CALLS[1]).replace('"}}', '" and "more"}}')
-    qwen.engine.say(text)
-    (choice,) = qwen.chat(tools=TOOLS).choices
-    assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (text, None, "stop")
-    assert streamed(qwen.chat(tools=TOOLS, stream=True)) == text
-    body = {"max_tokens": 99, "messages": HELLO, "tools": [{"name": "weather", "input_schema": {}}]}
-    blocks = qwen.http.post("/v1/messages", json=body).json()["content"]
-    assert [block.get("text") for block in blocks] == [text]
-
-
 def test_tokenize_counts_tools_and_hosted_ones_are_left_out(qwen):
     qwen.chat(tools=[*TOOLS, {"type": "web_search"}], reasoning_effort="none")
     body = {"messages": HELLO, "tools": TOOLS, "reasoning_effort": "none"}

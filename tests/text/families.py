@@ -5,11 +5,11 @@ import json
 import re
 
 from huggingface_hub import hf_hub_download
-from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
 from mlxserve.checkpoint.text_assets import TextAssets
 from mlxserve.core.request import Output, Sampling
+from mlxserve.runtime.grammar import Grammars
 from mlxserve.server.chat import ChatCall
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.parts import AnswerText, CallArguments, CallStart, merged
@@ -146,11 +146,19 @@ def codec_of(family):
 
 
 @functools.cache
-def _engine_tokenizer(family):
-    assets = codec_of(family).assets
-    return LLTokenizer(
-        assets.tokenizer.to_str(), n_vocab=assets.vocab_size, eos_token=[*assets.stop_token_ids]
-    )
+def _grammars(family):
+    return Grammars(codec_of(family).assets)
+
+
+def allows(family, grammar, text):
+    """Whether the engine's masks let a model write the text and end its turn."""
+    assets, matcher = codec_of(family).assets, _grammars(family).matcher(grammar, ())
+    for token in [*ids(assets, text), max(assets.stop_token_ids)]:
+        if not matcher.allowed()[token]:
+            return False
+        matcher.consume(token)
+        assert not matcher.failure
+    return True
 
 
 class Exchange:
@@ -167,19 +175,28 @@ class Exchange:
     def pieces(self, tokens, cut_off=False):
         reader = ReplyReader(self.codec, self.request, self.job.reply_format)
         last = Output(tokens[-1], "length") if cut_off else Output(self.end_token, "stop")
-        return [reader.read(output) for output in (*map(Output, tokens[:-1] if cut_off else tokens), last)]
+        pieces = []
+        for output in (*map(Output, tokens[:-1] if cut_off else tokens), last):
+            pieces.append(reader.read(output))
+            if pieces[-1].finish_reason or pieces[-1].broken_call:
+                break
+        return pieces
 
     def read(self, text, cut_off=False):
         return Reply(self.pieces(ids(self.codec.assets, text), cut_off))
 
-    def matcher(self):
-        matcher = LLMatcher(_engine_tokenizer(self.family), self.request.grammar, log_level=0)
-        assert not matcher.is_error(), matcher.get_error()
-        return matcher
-
     def allows(self, text):
-        matcher, tokens = self.matcher(), [*ids(self.codec.assets, text), self.end_token]
-        return all(matcher.compute_logit_bias()[token] and matcher.consume_token(token) for token in tokens)
+        return allows(self.family, self.request.grammar, text)
+
+    def sampled(self, choose):
+        """The tokens of a reply for which `choose` picks among those that the grammar allows."""
+        matcher, tokens = _grammars(self.family).matcher(self.request.grammar, ()), []
+        while (token := int(choose(matcher.allowed().nonzero()[0]))) not in self.codec.assets.stop_token_ids:
+            tokens.append(token)
+            matcher.consume(token)
+            assert not matcher.failure
+            assert len(tokens) < 400
+        return tokens
 
 
 class Reply:
@@ -187,6 +204,7 @@ class Reply:
         self.pieces = pieces
         self.parts = merged(part for piece in pieces for part in piece.parts)
         self.finish_reason = pieces[-1].finish_reason
+        self.broken_call = pieces[-1].broken_call
         self.reasoning = "".join(piece.reasoning for piece in pieces)
         self.content = "".join(part.text for part in self.parts if isinstance(part, AnswerText))
         self.starts = [part for part in self.parts if isinstance(part, CallStart)]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
+from pydantic_core import from_json
 
 from mlxserve.text.calls.formats import call_format
 from mlxserve.text.calls.names import PARSER_NAMES
@@ -18,6 +19,7 @@ from mlxserve.text.written import WrittenCalls
 from tests.text.families import (
     ONE_CALL_A_REPLY,
     ONE_OF_EACH,
+    TOOLS,
     Exchange,
     Reply,
     codec_of,
@@ -26,7 +28,7 @@ from tests.text.families import (
     written,
     xml,
 )
-from tests.text.support import ids, random_split
+from tests.text.support import random_split
 
 OSLO = ("weather", {"city": "Oslo 🦩", "days": 2})
 FILE = (
@@ -55,26 +57,29 @@ def test_text_and_long_calls_stream_as_they_are_written(family):
 
 
 @pytest.mark.parametrize("family", ONE_OF_EACH)
-def test_a_call_that_is_cut_off_anywhere_ends_with_length_and_loses_nothing(family):
-    exchange, text = Exchange(family), written(family, ("weather", {"city": "Xanadu", "days": 789}))
-    whole = exchange.read(text).arguments[0]
-    for chars in range(text.index("weather"), len(text)):
-        reply = exchange.read(text[:chars], cut_off=True)
+def test_a_call_that_is_cut_off_anywhere_is_text_or_beyond_repair(family):
+    call = ("write", {"text": 'a "é"\n', "modes": [{"a": [789]}, "b"]})
+    text = written(family, call)
+    held, streamed = Exchange(family), Exchange(family, stream=True, tool_choice="required")
+    for chars in range(text.index("write"), len(text)):
+        reply = held.read(text[:chars], cut_off=True)
         assert reply.finish_reason == "length"
-        if not reply.starts:
-            assert text[:chars].startswith(reply.content)
-            assert reply.content == text[:chars] or family == "gpt-oss"
-        else:
-            assert reply.starts[0].name == "weather"
-            for value in ("Xanadu", "789"):
-                assert value[: max(chars - text.index(value), 0)] in reply.arguments[0]
-            assert whole.startswith(reply.arguments[0]) or family == "qwen3-coder"
+        if reply.starts:
+            assert reply.calls == [call]
+            continue
+        assert reply.content == text[:chars] or family == "gpt-oss"
+        reply = streamed.read(text[:chars], cut_off=True)
+        assert (reply.finish_reason, reply.broken_call) == ("length", None)
+        for arguments in reply.arguments:
+            with pytest.raises(ValueError, match="at line 1"):
+                from_json(arguments, allow_partial="trailing-strings")
 
 
 @pytest.mark.parametrize(
     ("family", "text"),
     [
         ("qwen3", "Use <tool_call> to call a tool."),
+        ("qwen3", '<tool_call>{"name": "write", "arguments": {"text": "\\x"}}</tool_call>'),
         ("qwen3", "<tool_call>\n{'name': 'weather', 'arguments': {}}\n</tool_call>"),
         ("qwen3", '<tool_call>\n{"name": "weather", "arguments": {"city": Oslo}}\n</tool_call>'),
         ("qwen3", '<tool_call>\n{"name": "weather", "arguments": [1]}\n</tool_call>'),
@@ -86,13 +91,15 @@ def test_a_call_that_is_cut_off_anywhere_ends_with_length_and_loses_nothing(fami
         ("qwen3", '<tool_call>\n{"name": "weather", "arguments": {"city": "Os'),
         ("qwen3", '<tool_call>\n{"name": "weather", "city": "Oslo"}\n</tool_call>'),
         ("qwen3", '<tool_call>\n{"name": "weather", "args": {"city": "Oslo"}}\n</tool_call>'),
-        *((family, written(family, ("unknown", {"city": "Oslo"}))) for family in ONE_OF_EACH),
+        *((family, written(family, ("what?!", {"city": "Oslo"}))) for family in ONE_OF_EACH),
+        ("qwen3", '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}, "days": 2}'),
+        ("qwen3-coder", xml("weather", city="Oslo", days=2).replace("</parameter>\n", "", 1)),
+        ("qwen3-coder", xml("write", text="a\n</parameter>\n<parameter=text>\nb")),
         ("qwen3-coder", "<tool_call>\n<function=weather>\n<parameter=city>\nOs"),
         ("qwen3-coder", "Write <function=weather>"),
         ("qwen3-coder", "Write <function=main> like this."),
         ("granite", "<|tool_call|>[weather]"),
         ("mistral-small-3.2", "[TOOL_CALLS]weather[ARGS]Oslo"),
-        ("llama", '{"name": "Ada", "parameters": {"a": 1}}'),
         ("llama", '{"name": "weather", "born": 1815}'),
         ("gpt-oss", "<|channel|>commentary to=functions.weather<|message|>Oslo"),
         ("kimi", "<|tool_calls_section_begin|>weather<|tool_call_end|><|tool_calls_section_end|>"),
@@ -105,29 +112,103 @@ def test_a_malformed_call_is_text(family, text):
         assert (reply.parts, reply.finish_reason) == ([AnswerText(text)], "stop")
 
 
-def test_a_long_call_that_breaks_is_text_and_only_a_stream_keeps_its_start():
-    start = f'{{"text": "{"word " * 20}"'
-    text = f'So.\n<tool_call>\n{{"name": "write", "arguments": {start}quoted"}}}}\n</tool_call>'
-    assert Exchange("qwen3").read(text).parts == [AnswerText(text)]
-    reply = Exchange("qwen3", stream=True).read(text)
-    assert (reply.content, reply.arguments, reply.finish_reason) == (text, [start], "stop")
-    mixed = Exchange("qwen3").read(text + written("qwen3", OSLO))
-    assert (mixed.content, mixed.calls, mixed.finish_reason) == (text, [OSLO], "tool_calls")
+@pytest.mark.parametrize("family", [family for family in ONE_OF_EACH if family != "qwen3-coder"])
+@pytest.mark.parametrize("fault", ['say "hi" now', 'print("}")', 'x = "}}" + y', 'a"}\\nb'])
+def test_a_long_call_that_breaks_is_text_or_fails_its_stream(family, fault):
+    text = written(family, ("write", {"text": "word " * 20 + "FAULT"})).replace("FAULT", fault)
+    assert Exchange(family).read(text).parts == [AnswerText(text)]
+    reply = Exchange(family, stream=True).read(text)
+    assert not any(map(is_json, reply.arguments))
+    assert reply.broken_call == (None if family == "kimi" else "write")
 
 
-@pytest.mark.parametrize("junk", ["}", ', "days": 2}', " Done."])
+def test_a_whole_call_survives_a_broken_one():
+    broken = '<tool_call>\n{"name": "write", "arguments": {"text": "a "b""}}\n</tool_call>'
+    mixed = Exchange("qwen3").read(broken + written("qwen3", OSLO))
+    assert (mixed.content, mixed.calls, mixed.finish_reason) == (broken, [OSLO], "tool_calls")
+
+
+@pytest.mark.parametrize("family", ONE_OF_EACH)
+def test_a_tool_that_was_not_offered_is_still_called(family):
+    call = ("dance", {"style": "tango"})
+    reply = Exchange(family).read(written(family, call))
+    assert (reply.calls, reply.content, reply.finish_reason) == ([call], "", "tool_calls")
+
+
+def test_half_an_emoji_in_an_argument_is_replaced():
+    text = written("qwen3", ("write", {"text": "X"})).replace("X", r"\ud83d \ud83e\udda9\udda9\ud83d\u0041")
+    assert Exchange("qwen3").read(text).calls == [("write", {"text": "\ufffd 🦩\ufffd\ufffdA"})]
+
+
+@pytest.mark.parametrize("junk", ["}", ' I asked for "Oslo", as you wished.'])
 def test_junk_after_a_whole_call_is_text(junk):
-    call = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}' + "}" * ("days" not in junk)
+    call = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}'
     reply = Exchange("qwen3", stream=True).read(call + junk)
     assert (reply.calls, reply.content) == ([("weather", {"city": "Oslo"})], junk.strip())
 
 
-def test_a_stop_string_does_not_pass_for_the_end_of_a_call():
-    exchange = Exchange("qwen3-coder", stop="<parameter=days")
-    tokens = ids(exchange.codec.assets, xml("weather", city="Oslo", days=2))
-    pieces = exchange.pieces(tokens)
-    reply = Reply(pieces[: 1 + [piece.finish_reason for piece in pieces].index("stop")])
-    assert (reply.calls, "Oslo" in reply.content) == ([], True)
+@pytest.mark.parametrize("family", ONE_OF_EACH)
+def test_stop_strings_leave_calls_alone(family):
+    exchange = Exchange(family, stop=[",", "\n", "Oslo"])
+    assert exchange.read(written(family, OSLO)).calls == [OSLO]
+    reply = exchange.read(said(family, "Yes, it is."))
+    assert (reply.content, reply.finish_reason) == ("Yes", "stop")
+
+
+@pytest.mark.parametrize(
+    ("family", "thinking"),
+    [
+        ("qwen3", "<think>\nWell, so.\n</think>\n\n"),
+        ("qwen3.6", "Well, so.\n</think>\n\n"),
+        ("gemma4", "<|channel>thought\nWell, so.<channel|>"),
+        ("gpt-oss", "<|channel|>analysis<|message|>Well, so.<|end|><|start|>assistant"),
+    ],
+)
+@pytest.mark.parametrize("tools", [[], TOOLS], ids=["no tools", "tools"])
+def test_stop_strings_leave_thinking_alone(family, thinking, tools):
+    reply = Exchange(family, tools=tools, stop=[",", "\n"]).read(thinking + said(family, "Yes, it is."))
+    assert (reply.reasoning, reply.content, reply.finish_reason) == ("Well, so.", "Yes", "stop")
+
+
+def test_a_stop_string_ends_the_reply_between_calls():
+    call = written("qwen3", OSLO)
+    reply = Exchange("qwen3", stop="END").read(f"So E{call}ND or END{call}")
+    assert (reply.content, reply.calls, reply.finish_reason) == ("So END or ", [OSLO], "tool_calls")
+
+
+def test_a_stop_token_does_not_pass_for_the_end_of_a_call():
+    exchange = Exchange("qwen3-coder")
+    text = xml("weather", city="Oslo").partition("</function>")[0]
+    exchange.end_token = 100
+    assert exchange.read(text).parts == [AnswerText(text)]
+
+
+@pytest.mark.parametrize(
+    ("family", "opening", "call"),
+    [
+        ("qwen3.5-think", "", xml("write", text="a</think>b")),
+        ("qwen3", "<think>\n", written("qwen3", ("write", {"text": "a</think>b"}))),
+        (
+            "glm-4.7-flash",
+            "",
+            "<tool_call>write<arg_key>text</arg_key><arg_value>a</think>b</arg_value></tool_call>",
+        ),
+        ("gemma4", "<|channel>thought\n", '<|tool_call>call:write{text:<|"|>a</think>b<|"|>}<tool_call|>'),
+        ("ministral-3-reasoning", "[THINK]", '[TOOL_CALLS]write[ARGS]{"text": "a</think>b"}'),
+    ],
+)
+def test_whole_calls_end_thinking_that_was_never_closed(family, opening, call):
+    exchange, thought = Exchange(family, stream=True), "I need <tool_call> for this."
+    reply = exchange.read(f"{opening}{thought}\n{call}\n{call}")
+    assert (reply.reasoning, reply.content, reply.finish_reason) == (thought, "", "tool_calls")
+    assert reply.calls == [("write", {"text": "a</think>b"})] * 2
+    call = call.replace("</think>", "")
+    reply = exchange.read(f"{opening}Not {call}{call}, but\n{call}")
+    assert (reply.reasoning, len(reply.calls)) == (f"Not {call}{call}, but", 1)
+    for mention, cut_off in ((f"{call} would do.", False), (call[:-40], False), (call, True)):
+        reply = exchange.read(f"{opening}So {mention}", cut_off)
+        assert (reply.starts, reply.content, reply.reasoning[:3]) == ([], "", "So ")
+        assert reply.reasoning == f"So {mention}" or family == "gemma4"
 
 
 def test_an_enforced_call_streams_from_its_first_brace():
@@ -253,7 +334,7 @@ def test_every_split_gives_the_same_parts(family):
         way = rng.choice(list(Ending)), rng.choice([0, 20, math.inf])
         parts, whole_calls = expected = read([text], *way)
         assert read(random_split(rng, text), *way) == read(text, *way) == expected, text
-        assert runnable(parts) == runnable(read([text], way[0], math.inf)[0]), text
+        assert whole(parts) == whole(read([text], way[0], math.inf)[0]), text
         assert sum(is_json(part.text) for part in parts if isinstance(part, CallArguments)) == whole_calls, (
             text
         )
@@ -261,10 +342,8 @@ def test_every_split_gives_the_same_parts(family):
     assert seen_calls > 20
 
 
-def runnable(parts):
-    """The text, and the calls that are whole."""
-    calls = [(a.name, b.text) for a, b in pairwise(parts) if isinstance(a, CallStart) and is_json(b.text)]
-    return "".join(part.text for part in parts if isinstance(part, AnswerText)), calls
+def whole(parts):
+    return [(a.name, b.text) for a, b in pairwise(parts) if isinstance(a, CallStart) and is_json(b.text)]
 
 
 def is_json(text):

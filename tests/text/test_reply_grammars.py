@@ -2,7 +2,6 @@
 
 import random
 
-import numpy as np
 import pytest
 from jsonschema import Draft202012Validator
 
@@ -114,14 +113,7 @@ def test_even_a_random_model_makes_a_valid_strict_call(family):
     )
     rng = random.Random(family)
     for _ in range(3):
-        matcher, tokens = exchange.matcher(), []
-        while not matcher.is_stopped():
-            tokens.append(
-                int(rng.choice(np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))))
-            )
-            assert matcher.consume_token(tokens[-1])
-            assert len(tokens) < 400
-        reply = Reply(exchange.pieces(tokens))
+        reply = Reply(exchange.pieces(exchange.sampled(rng.choice)))
         ((name, arguments),) = reply.calls
         validator.validate(arguments)
         assert (name, reply.content, reply.finish_reason) == ("book", "", "tool_calls")
@@ -220,8 +212,4 @@ def test_a_model_that_always_thinks_can_be_kept_from_it():
 )
 def test_a_format_may_spell_out_one_of_the_models_tags(fields):
     exchange = Exchange("qwen2.5", tools=[], **fields)
-    matcher, tokens = exchange.matcher(), []
-    while not matcher.is_stopped():
-        tokens.append(int(np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))[-1]))
-        assert matcher.consume_token(tokens[-1])
-    assert Reply(exchange.pieces(tokens)).content in ("a <tool_call>", "a <|im_end|>")
+    assert Reply(exchange.pieces(exchange.sampled(max))).content in ("a <tool_call>", "a <|im_end|>")

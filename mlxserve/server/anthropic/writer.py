@@ -13,6 +13,8 @@ from mlxserve.text.parts import AnswerText, CallArguments, CallStart, Part, Reas
 from mlxserve.text.reply import Piece
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+# Two minutes, at the usual pace of keep-alives.
+_PINGS_BEFORE_EMPTY_BLOCK = 12
 
 
 class MessageWriter:
@@ -23,6 +25,9 @@ class MessageWriter:
         self._shows_thinking = shows_thinking
         self._prefill_only = prefill_only
         self._thinking_tokens = 0
+        self._is_holding = False
+        """The latest token released nothing, as within a call, which is sent only once it is whole."""
+        self._pings_while_holding = 0
         self._content: list[Json] = []
         self._open: str | None = None
         """The type of the last block, while it may grow."""
@@ -35,7 +40,9 @@ class MessageWriter:
     def read(self, event: Event) -> Iterator[Json]:
         piece = Piece((), "length", 0) if self._prefill_only else event.piece
         self._thinking_tokens += bool(piece.reasoning)
+        self._is_holding = not piece.parts
         for part in piece.parts:
+            self._pings_while_holding = 0
             yield from self._add(part)
         if piece.finish_reason:
             yield from self._close_block()
@@ -46,10 +53,13 @@ class MessageWriter:
             yield {"type": "message_stop"}
 
     def keep_alive(self) -> Iterator[Json]:
+        """Claude Code gives up after ten minutes or so of only pings, so long work sends empty deltas too."""
         yield {"type": "ping"}
+        self._pings_while_holding += self._is_holding
         if self._open == "thinking":
-            # Claude Code gives up after ten minutes or so of only pings. Omitted thinking can take longer.
             yield self._delta("thinking_delta", thinking="")
+        elif self._pings_while_holding > _PINGS_BEFORE_EMPTY_BLOCK:
+            yield from self._add(AnswerText(""))
 
     def failure(self, error: ApiError) -> Iterator[Json]:
         yield error.anthropic_body()
@@ -91,7 +101,7 @@ class MessageWriter:
         if self._open == "text":
             block["text"] = text
         elif self._open == "tool_use":
-            block["input"] = _call_input(text)
+            block["input"] = from_json(text)
         else:
             # Thinking that is not shown travels in the signature, so that the next prompt has it.
             block["thinking"], hidden = (text, "") if self._shows_thinking else ("", text)
@@ -116,11 +126,3 @@ class MessageWriter:
             "output_tokens_details": {"thinking_tokens": self._thinking_tokens},
             "server_tool_use": None,
         }
-
-
-def _call_input(arguments: str) -> Json:
-    """Of a call that was cut off, the values that are whole, as the SDKs make of the same stream."""
-    try:
-        return dict(from_json(arguments or "{}", allow_partial=True))
-    except ValueError:  # such as half of a surrogate pair
-        return {"arguments": arguments}

@@ -22,10 +22,6 @@ class OutputItem(ABC):
         self.json = fields | {"status": "in_progress"}
         self._texts: list[str] = []
 
-    @property
-    def broke_off(self) -> bool:
-        return False
-
     def opening(self) -> Iterator[Json]:
         return iter(())
 
@@ -96,29 +92,30 @@ class ReasoningItem(_TextItem):
         return super()._done(text)
 
 
-def _call_fields(call_id: str, offer: Offer) -> Json:
-    return {"call_id": call_id, "name": offer.name} | (
-        {"namespace": offer.namespace} if offer.namespace else {}
-    )
+class CallItem(OutputItem):
+    def __init__(self, fields: Json, call_id: str, offer: Offer) -> None:
+        namespace = {"namespace": offer.namespace} if offer.namespace else {}
+        super().__init__(fields | {"call_id": call_id, "name": offer.name} | namespace)
+        self._arguments: list[str] = []
+
+    @property
+    def is_whole(self) -> bool:
+        try:
+            json.loads("".join(self._arguments), parse_int=str)
+        except ValueError:
+            return False
+        return True
 
 
-def _is_json(pieces: list[str]) -> bool:
-    try:
-        json.loads("".join(pieces), parse_int=str)
-    except ValueError:
-        return False
-    return True
-
-
-class FunctionCallItem(OutputItem):
+class FunctionCallItem(CallItem):
     id_prefix = "fc"
 
     def __init__(self, call_id: str, offer: Offer) -> None:
-        super().__init__({"type": "function_call", **_call_fields(call_id, offer), "arguments": ""})
+        super().__init__({"type": "function_call", "arguments": ""}, call_id, offer)
 
-    @property
-    def broke_off(self) -> bool:
-        return not _is_json(self._texts)
+    def add(self, text: str) -> Iterator[Json]:
+        self._arguments.append(text)
+        return super().add(text)
 
     def _delta(self, text: str) -> Json:
         return {"type": "response.function_call_arguments.delta", "delta": text}
@@ -128,19 +125,14 @@ class FunctionCallItem(OutputItem):
         yield {"type": "response.function_call_arguments.done", "name": self.json["name"], "arguments": text}
 
 
-class CustomCallItem(OutputItem):
+class CustomCallItem(CallItem):
     """Streams the one string in the model's arguments."""
 
     id_prefix = "ctc"
 
     def __init__(self, call_id: str, offer: Offer) -> None:
-        super().__init__({"type": "custom_tool_call", **_call_fields(call_id, offer), "input": ""})
-        self._arguments: list[str] = []
+        super().__init__({"type": "custom_tool_call", "input": ""}, call_id, offer)
         self._chars = self._parsed_chars = self._sent_chars = 0
-
-    @property
-    def broke_off(self) -> bool:
-        return not _is_json(self._arguments)
 
     def add(self, text: str) -> Iterator[Json]:
         self._arguments.append(text)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from mlxserve.server.errors import ApiError
 from mlxserve.server.events import Event, Usage
 from mlxserve.server.responses.output import (
+    CallItem,
     CustomCallItem,
     FunctionCallItem,
     MessageItem,
@@ -18,6 +19,7 @@ from mlxserve.server.responses.request import ResponseRequest
 from mlxserve.server.responses.tools import Offer
 from mlxserve.server.transport import Json
 from mlxserve.text.parts import AnswerText, CallStart, Part, ReasoningText
+from mlxserve.text.tools import Tool
 
 _KEY_CHARS = 32
 
@@ -72,6 +74,7 @@ class ResponseWriter:
         yield self._event("response.in_progress", response=self._response)
 
     def failure(self, error: ApiError) -> Iterator[Json]:
+        self._drop_unfinished_call()
         # OpenAI's SDKs raise only at an event with the key "error", and Codex reads only response.failed.
         yield self._event("error", code=error.code, message=str(error), param=error.param, **error.body())
         self._response |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
@@ -82,7 +85,7 @@ class ResponseWriter:
 
     def _add(self, part: Part) -> Iterator[Json]:
         if isinstance(part, CallStart):
-            offer = self._offers[part.name]
+            offer = self._offers.get(part.name) or Offer(Tool(part.name), part.name)
             yield from self._open_item(
                 (CustomCallItem if offer.is_custom else FunctionCallItem)(part.id, offer)
             )
@@ -109,12 +112,19 @@ class ResponseWriter:
     def _close_item(self, status: str) -> Iterator[Json]:
         if item := self._open:
             yield from self._placed(item.closing())
-            item.json["status"] = "incomplete" if item.broke_off else status
+            item.json["status"] = "completed" if isinstance(item, CallItem) else status
             yield self._event("response.output_item.done", output_index=len(self._output) - 1, item=item.json)
+
+    def _drop_unfinished_call(self) -> None:
+        """Clients run any call that is reported done or is in the output, whatever its status."""
+        if isinstance(self._open, CallItem) and not self._open.is_whole:
+            self._open = None
+            self._output.pop()
 
     def _finish(self, status: str) -> Iterator[Json]:
         if not self._output:
             yield from self._open_item(MessageItem())
+        self._drop_unfinished_call()
         yield from self._close_item(status)
         self._response |= {"status": status, "usage": self._usage_json()}
         if status == "completed":

@@ -25,7 +25,10 @@ class CallFormat:
     """What templates put between text and a call, if they do not trim the text."""
 
     def read_reply(self, reply: Transcript) -> Reading[None]:
-        while opener := (yield from reply.scanner.until(self.openers if reply.tools else (), reply.text)):
+        openers = self.openers if reply.tools else ()
+        if reply.has_output and not (yield from reply.scanner.sees_any(openers)):
+            openers = ()
+        while opener := (yield from reply.scanner.until(openers, reply.text)):
             yield from reply.attempt(self._read_from(opener, reply))
 
     def _read_from(self, opener: str, reply: Transcript) -> Reading[None]:

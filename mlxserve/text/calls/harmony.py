@@ -51,9 +51,12 @@ class Harmony(CallFormat):
             reply.name(recipient[1].removeprefix("functions."))
             yield from scanner.space()
             yield from reply.json_arguments()
+            yield from reply.check_arguments_ended()
             reply.finish_call()
         elif "<|channel|>analysis" in header:
             yield from scanner.until((*_HEADER_STARTS, *_ENDS), reply.reasoning)
+        elif reply.has_output:
+            yield from scanner.until((), reply.text)
 
     def write(self, calls: Sequence[Call]) -> str:
         return _NEXT.join(

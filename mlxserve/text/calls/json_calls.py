@@ -14,6 +14,7 @@ from mlxserve.text.tools import Tool
 _ARGUMENT_KEYS = ("arguments", "parameters")
 # Any other key may be a misplaced argument, which must not vanish.
 _LABEL_KEYS = ("id", "type")
+_AFTER_OBJECT = ("]", ",", ";", "{")
 _MISTRAL_NAME = re.compile(r"[^\s\[\]{}]*")
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]*")
 _MISTRAL_ID_RULE = "/[A-Za-z0-9]{9}/"
@@ -43,12 +44,12 @@ def read_call_object(reply: Transcript, tagged: bool = True) -> Reading[None]:
                 raise MalformedError
             reply.arguments("{}")
             break
-    reply.finish_call()
     while (yield from scanner.accept_after_space(",")):
         yield from _skip_label(scanner, (yield from _read_key(scanner)))
-    # The call is whole, so a forgotten brace does no harm.
-    yield from scanner.accept_after_space("}")
-    scanner.mark()
+    # A forgotten brace does no harm, if what follows shows that the call is over.
+    if not ((yield from scanner.accept_after_space("}")) and (yield from scanner.sees_any(_AFTER_OBJECT))):
+        yield from reply.check_arguments_ended()
+    reply.finish_call()
 
 
 def _read_key(scanner: Scanner) -> Reading[str]:
@@ -166,6 +167,7 @@ class Mistral(CallFormat):
         yield from scanner.space()
         reply.name(name, own_id)
         yield from reply.json_arguments()
+        yield from reply.check_arguments_ended()
         reply.finish_call()
 
     def write(self, calls: Sequence[Call]) -> str:
@@ -191,7 +193,7 @@ class Llama(CallFormat):
 
     def read_reply(self, reply: Transcript) -> Reading[None]:
         reply.text((yield from reply.scanner.space()))
-        if reply.tools and (yield from reply.scanner.sees("{")):
+        if reply.tools and not reply.has_output and (yield from reply.scanner.sees("{")):
             yield from reply.attempt(self.read_calls("", reply))
         yield from super().read_reply(reply)
 

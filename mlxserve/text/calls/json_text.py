@@ -8,8 +8,11 @@ from mlxserve.text.calls.scanner import Emit, MalformedError, Reading, Scanner
 _PLAIN = re.compile(r'[^"\\\x00-\x1f]*')
 _WORD = re.compile(r"[\w.+-]*")
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_ESCAPES = frozenset('"\\/bfnrtu')
+_ESCAPES = frozenset('"\\/bfnrt')
 _HEX_DIGITS = frozenset("0123456789abcdefABCDEF")
+_HIGH_SURROGATES, _LOW_SURROGATES = range(0xD800, 0xDC00), range(0xDC00, 0xE000)
+_REPLACEMENT = "\\ufffd"
+_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 _MAX_DEPTH = 100
 
 
@@ -21,6 +24,22 @@ def escaped(text: str) -> str:
 def sendable(value: object) -> str:
     """As JSON. Raises ValueError for what a client could not read: NaN, or half of a surrogate pair."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
+
+
+def invalid_ending(start: str) -> str:
+    """Return text after which the `start` of an object can no longer be completed to JSON.
+
+    Some clients complete cut-off arguments and run the call. LangChain gives up at a bracket of the wrong
+    kind, and the parser of Pydantic and the official SDKs at a comma that no value follows.
+    """
+    outside, quote, _ = _STRING.sub("", start).partition('"')
+    brackets = []
+    for letter in outside:
+        if letter in "[{":
+            brackets.append(letter)
+        elif letter in "]}":
+            brackets.pop()
+    return quote + (",}" if brackets[-1] == "[" else ",]")
 
 
 class JsonText:
@@ -37,8 +56,6 @@ class JsonText:
         else:
             word = yield from self._scanner.run(_WORD)
             if not _SCALAR.fullmatch(word):
-                if self._scanner.exhausted:
-                    self._emit(word)
                 raise MalformedError
             self._emit(word)
 
@@ -47,21 +64,42 @@ class JsonText:
         self._emit((yield from scanner.expect('"')))
         while True:
             yield from scanner.run(_PLAIN, self._emit)
-            if not (letter := scanner.take(1)):
+            if not (letter := (yield from scanner.peek())):
                 raise MalformedError
+            if letter == "\\":
+                self._emit((yield from self._escape()))
+                continue
+            scanner.take(1)
             # Models often put a real newline or tab in a string, and there is one way to read that.
-            self._emit(letter if letter in '"\\' else escaped(letter))
+            self._emit(letter if letter == '"' else escaped(letter))
             if letter == '"':
                 return
-            if letter == "\\" and (yield from self._one_of(_ESCAPES)) == "u":
-                for _ in range(4):
-                    yield from self._one_of(_HEX_DIGITS)
+
+    def _escape(self) -> Reading[str]:
+        """Half of a surrogate pair becomes U+FFFD, since most clients' parsers refuse it."""
+        scanner = self._scanner
+        if not (yield from scanner.sees("\\u")):
+            return scanner.take(1) + (yield from self._one_of(_ESCAPES))
+        first = yield from self._unicode_escape()
+        if (code := int(first[2:], 16)) not in _HIGH_SURROGATES:
+            return _REPLACEMENT if code in _LOW_SURROGATES else first
+        if (yield from scanner.sees("\\u")):
+            second = yield from self._unicode_escape()
+            if int(second[2:], 16) in _LOW_SURROGATES:
+                return first + second
+            scanner.put_back(second)
+        return _REPLACEMENT
+
+    def _unicode_escape(self) -> Reading[str]:
+        text = self._scanner.take(2)
+        for _ in range(4):
+            text += yield from self._one_of(_HEX_DIGITS)
+        return text
 
     def _one_of(self, letters: frozenset[str]) -> Reading[str]:
-        if (letter := (yield from self._scanner.peek())) not in letters:
+        if (yield from self._scanner.peek()) not in letters:
             raise MalformedError
-        self._emit(self._scanner.take(1))
-        return letter
+        return self._scanner.take(1)
 
     def _container(self, opening: str, depth: int) -> Reading[None]:
         if depth > _MAX_DEPTH:
@@ -88,5 +126,4 @@ class JsonText:
 def read_string(scanner: Scanner) -> Reading[str]:
     pieces: list[str] = []
     yield from JsonText(scanner, pieces.append).string()
-    # Half of a surrogate pair could not be sent on.
-    return str(json.loads("".join(pieces))).encode(errors="replace").decode()
+    return str(json.loads("".join(pieces)))

@@ -11,9 +11,22 @@ from mlxserve.text.written import WrittenCalls
 
 class CallReader:
     def __init__(
-        self, call_format: CallFormat, tools: Sequence[Tool], written: WrittenCalls, held_chars: float
+        self,
+        call_format: CallFormat,
+        tools: Sequence[Tool],
+        written: WrittenCalls,
+        held_chars: float,
+        has_output: bool = False,
     ) -> None:
-        self.transcript = Transcript(tools, written, call_format.gap, held_chars)
+        self.transcript = Transcript(
+            tools,
+            written,
+            held_chars,
+            openers=call_format.openers,
+            tags=call_format.tags,
+            gap=call_format.gap,
+            has_output=has_output,
+        )
         self._reading = call_format.read_reply(self.transcript)
         self._written = written
         self._texts: list[str] = []

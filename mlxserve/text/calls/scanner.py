@@ -5,7 +5,8 @@ was split, so neither does a parser's result.
 """
 
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 from mlxserve.text.stops import partial_match_start
@@ -25,11 +26,17 @@ class Scanner:
     def __init__(self) -> None:
         self._unread = ""
         self._taken: list[str] = []
+        self._fed_chars = 0
         self._ended = False
 
     def feed(self, text: str, last: bool) -> None:
         self._unread += text
+        self._fed_chars += len(text)
         self._ended = last
+
+    @property
+    def position_chars(self) -> int:
+        return self._fed_chars - len(self._unread)
 
     @property
     def exhausted(self) -> bool:
@@ -47,6 +54,16 @@ class Scanner:
         while chars > 0:
             chars -= len(self._taken.pop())
 
+    @contextmanager
+    def looking_ahead(self) -> Iterator[None]:
+        """Whatever is taken within this is unread again afterwards."""
+        takes = len(self._taken)
+        try:
+            yield
+        finally:
+            self._unread = "".join(self._taken[takes:]) + self._unread
+            del self._taken[takes:]
+
     def take(self, chars: int) -> str:
         text, self._unread = self._unread[:chars], self._unread[chars:]
         if text:
@@ -63,6 +80,15 @@ class Scanner:
         while len(self._unread) < len(literal) and literal.startswith(self._unread) and not self._ended:
             yield
         return self._unread.startswith(literal)
+
+    def sees_any(self, literals: Sequence[str]) -> Reading[bool]:
+        """Whether one of them comes next, after any whitespace."""
+        with self.looking_ahead():
+            yield from self.space()
+            for literal in literals:
+                if (yield from self.sees(literal)):
+                    return True
+        return False
 
     def ends_within(self, literal: str) -> bool:
         return self._ended and literal.startswith(self._unread)

@@ -1,20 +1,25 @@
 """Where a call format writes down what it reads."""
 
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 
-from mlxserve.text.calls.json_text import JsonText
+from mlxserve.text.calls.json_text import JsonText, invalid_ending
 from mlxserve.text.calls.scanner import MalformedError, Reading, Scanner
+from mlxserve.text.calls.xml_values import argument_type
 from mlxserve.text.parts import AnswerText, CallArguments, CallStart, Part, ReasoningText
-from mlxserve.text.tools import Tool
+from mlxserve.text.tools import TOOL_NAME, Tool
 from mlxserve.text.written import WrittenCalls
+
+_STRING_END = re.compile(r'"\s*(}|,\s*")')
 
 
 class Ending(Enum):
     TURN = auto()
     """The model itself ended the reply."""
-    STOP_STRING = auto()
+    STOP_TOKEN = auto()
+    """A token at which the client asked to stop."""
     LENGTH = auto()
 
 
@@ -22,15 +27,31 @@ class Transcript:
     """A call is held back until it is announced. One that fails before that leaves no trace but its text."""
 
     def __init__(
-        self, tools: Sequence[Tool], written: WrittenCalls, gap: str | None, held_chars: float
+        self,
+        tools: Sequence[Tool],
+        written: WrittenCalls,
+        held_chars: float,
+        *,
+        openers: Sequence[str],
+        tags: Sequence[str],
+        gap: str | None,
+        has_output: bool,
     ) -> None:
         """A call is announced once it is whole, or its arguments are longer than `held_chars`."""
         self.scanner = Scanner()
         self.tools = {tool.name: tool for tool in tools}
+        self.openers = openers
+        self.has_output = has_output
+        """The answer is held to a format, so any markup in it is its own text."""
         self.ending: Ending | None = None
+        self.broken_call: str | None = None
+        """The tool's name, if a call was announced and then turned out not to be one."""
         self.whole_calls = 0
+        self.leading_calls_chars = 0
+        """Where the calls end that came before any text."""
         self.in_call = False
         self._written = written
+        self._markup = (*openers, *tags)
         self._gap = gap
         self._held_chars = held_chars
         self._parts: list[Part] = []
@@ -44,8 +65,7 @@ class Transcript:
         self._announced = False
         self._arguments: list[str] = []
         self._argument_chars = 0
-        self._layout: tuple[str, bool] | None = None
-        """`_space` and `_after_call` as they were before the call was announced."""
+        self._unsent = ""
 
     def drain(self) -> list[Part]:
         parts, self._parts = self._parts, []
@@ -70,10 +90,20 @@ class Transcript:
         if self._space and not self._after_call:
             self._parts.append(AnswerText(self._space))
 
+    def tool(self, name: str) -> Tool:
+        """A call of a tool that was not offered is still a call, so that the agent can correct the model."""
+        if not self.tools or not TOOL_NAME.fullmatch(name):
+            raise MalformedError
+        return self.tools.get(name) or Tool(name)
+
+    def is_parameter(self, key: str) -> bool:
+        """Whether the tool that is being called has this argument; any tool, if its name is yet unknown."""
+        tools = [self.tool(self._call.name)] if self._call else self.tools.values()
+        return any(argument_type(tool.parameters, key, {}).types for tool in tools)
+
     def name(self, name: str, own_id: str = "") -> None:
         """The id ends in the model's `own_id`, so that a template can be given that back."""
-        if name not in self.tools:
-            raise MalformedError
+        self.tool(name)
         self._call = CallStart(self._started_calls, f"call_{secrets.token_hex(12)}{own_id}", name)
 
     def arguments(self, text: str) -> None:
@@ -81,52 +111,68 @@ class Transcript:
             return
         self._arguments.append(text)
         self._argument_chars += len(text)
-        if self._call and self._announced:
-            self._parts.append(CallArguments(self._call.index, text))
-        elif self._argument_chars > self._held_chars:
-            self._announce()
+        self._unsent += text
+        if self._call and self._argument_chars > self._held_chars:
+            # A brace may be the last one, and must wait until the call is known to be whole.
+            self._send(self._call, self._unsent.removesuffix("}"))
 
     def json_arguments(self) -> Reading[None]:
         if not (yield from self.scanner.sees("{")):
             raise MalformedError
         yield from JsonText(self.scanner, self.arguments).value()
 
-    def _announce(self) -> None:
-        """From here on the call streams, and cannot be taken back. Does nothing while it has no name."""
-        if self._announced or not self._call:
-            return
-        # What the template will not write again stays in the text, so that the prefix cache holds.
-        kept = "" if self._gap is None else self._space.removesuffix(self._gap)
-        if kept and self._has_text and not self._after_call:
-            self._parts.append(AnswerText(kept))
-            self._space = self._space.removeprefix(kept)
-        self._layout = self._space, self._after_call
-        self._space, self._after_call, self._announced = "", True, True
-        self._started_calls += 1
-        self._parts += [self._call, CallArguments(self._call.index, "".join(self._arguments))]
+    def check_arguments_ended(self) -> Reading[None]:
+        """Raise MalformedError if the JSON only seemed to end, at a quote and a brace within a string.
+
+        The string's real end then comes before the format's next tag.
+        """
+        pieces: list[str] = []
+        with self.scanner.looking_ahead():
+            tag = yield from self.scanner.until(self._markup, pieces.append)
+        if _STRING_END.search("".join(pieces)) or not (tag or self.ending is Ending.TURN):
+            if not tag and self.ending is Ending.LENGTH:
+                yield from self.scanner.until((), len)
+            raise MalformedError
+
+    def _send(self, call: CallStart, text: str) -> None:
+        """From here on the call streams, and cannot be taken back."""
+        if not self._announced:
+            # What the template will not write again stays in the text, so that the prefix cache holds.
+            kept = "" if self._gap is None else self._space.removesuffix(self._gap)
+            if kept and self._has_text and not self._after_call:
+                self._parts.append(AnswerText(kept))
+            self._space, self._after_call, self._announced = "", True, True
+            self._started_calls += 1
+            self._parts.append(call)
+        if text:
+            self._parts.append(CallArguments(call.index, text))
+            self._unsent = self._unsent[len(text) :]
 
     def finish_call(self, values: Mapping[str, str] | None = None) -> None:
         """`values` are the arguments as the model spelled them, where that was not JSON."""
         if not self._call:
             raise MalformedError
-        self._announce()
+        self._send(self._call, self._unsent)
         self._written.remember(self._call.id, "".join(self._arguments), values)
         self.whole_calls += 1
+        if not self._has_text:
+            self.leading_calls_chars = self.scanner.position_chars
         self._forget_call()
         self.scanner.mark()
 
     def attempt(self, calls: Reading[None]) -> Reading[None]:
-        """Whatever `calls` takes and cannot read as a call is text."""
+        """Whatever `calls` takes and cannot read as a call is text, unless it was announced as a call."""
         self.scanner.mark()
         self.in_call = True
         try:
             yield from calls
         except MalformedError:
-            if self._call and self._arguments and self.ending is Ending.LENGTH and self.scanner.exhausted:
-                self._announce()
-            else:
-                # The text is the same whether or not the call was announced.
-                self._space, self._after_call = self._layout or (self._space, self._after_call)
+            if not (self._call and self._announced):
                 self.text(self.scanner.mark())
+            elif self.ending is Ending.LENGTH and self.scanner.exhausted:
+                sent = "".join(self._arguments).removesuffix(self._unsent)
+                self._parts.append(CallArguments(self._call.index, invalid_ending(sent)))
+            else:
+                self.broken_call = self._call.name
             self._forget_call()
         self.in_call = False

@@ -19,8 +19,16 @@ from mlxserve.text.calls.format import Call, CallFormat, as_json
 from mlxserve.text.calls.json_calls import read_call_objects
 from mlxserve.text.calls.json_text import escaped
 from mlxserve.text.calls.scanner import MalformedError, Reading, Scanner
-from mlxserve.text.calls.transcript import Ending, Transcript
-from mlxserve.text.calls.xml_values import ANNOTATIONS, bare_strings, properties_of, types_of, value_json
+from mlxserve.text.calls.transcript import Transcript
+from mlxserve.text.calls.xml_text import ValueTags, read_value, turn_ends
+from mlxserve.text.calls.xml_values import (
+    ANNOTATIONS,
+    ValueType,
+    argument_type,
+    bare_strings,
+    properties_of,
+    value_type,
+)
 from mlxserve.text.lark import Lark
 from mlxserve.text.schema import part_of
 from mlxserve.text.tools import Tool
@@ -28,7 +36,8 @@ from mlxserve.text.tools import Tool
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
-_VALUE_ENDS = (f"\n{_PARAMETER_END}", _PARAMETER_END, f"\n{_FUNCTION_END}")
+_OPENING = re.compile(r"<parameter=([^<>\n]+)>\n")
+_TAGS = ValueTags(_PARAMETER, _OPENING, _PARAMETER_END, (_FUNCTION_END, _CLOSE), padding="\n")
 _NAME = re.compile(r"[^<>\n]*")
 _OBJECT_KEYWORDS = ANNOTATIONS | {
     "type",
@@ -65,9 +74,9 @@ class QwenXml(CallFormat):
 
     def calls_rule(self, lark: Lark, opener: str, tools: Sequence[Tool], parallel: bool) -> str:
         named = lark.either(
-            lark.literal(f"{tool.name}>\n") + " " + _parameters_rule(lark, tool) for tool in tools
+            lark.literal(f"{tool.name}>\n<") + " " + _parameters_rule(lark, tool) for tool in tools
         )
-        function = lark.rule(named + " " + lark.literal(f"{_FUNCTION_END}\n{_CLOSE}"))
+        function = lark.rule(named + " " + lark.literal(f"{_FUNCTION_END[1:]}\n{_CLOSE}"))
         first = function if opener == _FUNCTION else lark.literal(f"\n{_FUNCTION}") + " " + function
         between = lark.literal(f"\n{_OPEN}\n{_FUNCTION}")
         return f"{first} ({between} {function})*" if parallel else first
@@ -79,88 +88,85 @@ def _read_name(scanner: Scanner) -> Reading[str]:
     return name.strip()
 
 
-def _turn_ends(reply: Transcript) -> Reading[bool]:
-    """Whether the model writes no more than a call's last tags, so that one which it forgot does no harm."""
-    scanner = reply.scanner
-    taken = yield from scanner.space()
-    for tag in (_FUNCTION_END, _CLOSE):
-        if (yield from scanner.accept(tag)):
-            taken += tag + (yield from scanner.space())
-    more = yield from scanner.peek()
-    scanner.put_back(taken)
-    return not more and reply.ending is Ending.TURN
-
-
 def _read_function(reply: Transcript, name: str) -> Reading[None]:
     scanner = reply.scanner
     reply.name(name)
-    reply.arguments("{")
-    values: dict[str, str] = {}
+    arguments = _Arguments(reply, reply.tool(name))
     while (yield from scanner.accept_after_space(_PARAMETER)):
-        key = yield from _read_name(scanner)
-        reply.arguments(f"{', ' if values else ''}{as_json(key)}: ")
-        values[key] = yield from _Value(reply, reply.tools[name], key).read()
+        yield from arguments.read((yield from _read_name(scanner)))
     if not (
-        (yield from scanner.accept_after_space(_FUNCTION_END)) or (values and (yield from _turn_ends(reply)))
+        (yield from scanner.accept_after_space(_FUNCTION_END))
+        or (arguments.texts and (yield from turn_ends(reply, _TAGS)))
     ):
         yield from scanner.space()
         if scanner.ends_within(_PARAMETER) or scanner.ends_within(_FUNCTION_END):
             yield from scanner.until((), len)
         raise MalformedError
-    reply.arguments("}")
-    reply.finish_call(values)
+    arguments.close()
+    reply.finish_call(arguments.texts)
 
 
-class _Value:
-    """A string streams. Any other value waits for its end, since it may turn out not to be JSON."""
+class _Arguments:
+    """Writes a call's arguments as JSON.
 
-    def __init__(self, reply: Transcript, tool: Tool, key: str) -> None:
+    A string streams. Any other value waits for its end, since it may turn out not to be JSON. One that may
+    or may not be a string waits for the call's end, since a later argument can choose the schema's branch.
+    """
+
+    def __init__(self, reply: Transcript, tool: Tool) -> None:
+        self.texts: dict[str, str] = {}
         self._reply = reply
-        schema = properties_of(tool.parameters).get(key)
-        self._types = types_of(schema, tool.parameters)
-        self._quoted = _is_quoted(tool, schema)
-        self._is_string = not self._quoted and self._types - {"null"} == {"string"}
-        self._pieces: list[str] = []
-        self._streams = False
+        self._tool = tool
+        self._waiting: list[str] = []
+        self._separator = ""
+        reply.arguments("{")
 
-    def read(self) -> Reading[str]:
-        scanner = self._reply.scanner
-        yield from scanner.accept("\n")
-        while end := (yield from scanner.until(_VALUE_ENDS, self._add)):
-            if (yield from self._ends_at(end)):
-                text = "".join(self._pieces)
-                self._reply.arguments('"' if self._streams else value_json(text, self._types, self._quoted))
-                return text
-            self._add(scanner.take(len(end)))
-        if not self._streams:
-            text = "".join(self._pieces)
-            self._reply.arguments(f'"{escaped(text)}' if self._is_string else text)
-        raise MalformedError
+    def read(self, key: str) -> Reading[None]:
+        kind = argument_type(self._tool.parameters, key, {})
+        is_quoted = self._is_quoted(key)
+        waits = bool(self._waiting) or ("string" in kind.types and not kind.is_string and not is_quoted)
+        pieces: list[str] = []
+        streams = False
 
-    def _ends_at(self, end: str) -> Reading[bool]:
-        """Only what follows tells a closing tag from the same letters in a file, which stay unread."""
-        scanner = self._reply.scanner
-        if end.endswith(_FUNCTION_END):
-            return (yield from _turn_ends(self._reply))
-        taken = scanner.take(len(end)) + (yield from scanner.space())
-        for tag in (_PARAMETER, _FUNCTION_END):
-            if (yield from scanner.sees(tag)) or scanner.ends_within(tag):
-                return True
-        if not (ends := (yield from _turn_ends(self._reply))):
-            scanner.put_back(taken)
-        return ends
+        def add(text: str) -> None:
+            nonlocal streams
+            pieces.append(text)
+            if streams:
+                self._reply.arguments(escaped(text))
+            elif kind.is_string and not (is_quoted or waits) and _is_not_null(begun := "".join(pieces), kind):
+                streams = True
+                self._write(key, f'"{escaped(begun)}')
 
-    def _add(self, text: str) -> None:
-        if not text:
-            return
-        self._pieces.append(text)
-        if self._streams:
-            self._reply.arguments(escaped(text))
-        elif self._is_string:
-            begun = "".join(self._pieces)
-            if "null" not in self._types or not ("null".startswith(begun) or "None".startswith(begun)):
-                self._streams = True
-                self._reply.arguments(f'"{escaped(begun)}')
+        yield from self._reply.scanner.accept("\n")
+        yield from read_value(self._reply, _TAGS, add, gap="\n" if self._tool.strict else None)
+        text = "".join(pieces)
+        if self.texts.setdefault(key, text) != text:
+            raise MalformedError  # a client would keep one of the two, which may be half of a file
+        if streams:
+            self._reply.arguments('"')
+        elif waits:
+            self._waiting.append(key)
+        else:
+            self._write(key, kind.json_of(text, is_quoted))
+
+    def close(self) -> None:
+        for key in self._waiting:
+            kind = argument_type(self._tool.parameters, key, self.texts)
+            self._write(key, kind.json_of(self.texts[key], self._is_quoted(key)))
+        self._reply.arguments("}")
+
+    def _is_quoted(self, key: str) -> bool:
+        return _is_quoted(self._tool, properties_of(self._tool.parameters).get(key))
+
+    def _write(self, key: str, value: str) -> None:
+        self._reply.arguments(f"{self._separator}{as_json(key)}: ")
+        self._reply.arguments(value)
+        self._separator = ", "
+
+
+def _is_not_null(begun: str, kind: ValueType) -> bool:
+    may_be_null = "null" in kind.types and ("null".startswith(begun) or "None".startswith(begun))
+    return bool(begun) and not may_be_null
 
 
 def _is_quoted(tool: Tool, schema: Any) -> bool:
@@ -169,6 +175,7 @@ def _is_quoted(tool: Tool, schema: Any) -> bool:
 
 
 def _parameters_rule(lark: Lark, tool: Tool) -> str:
+    """Each tag's "<" belongs to the rule before it, since only that tells a value's end from its text."""
     root = tool.parameters
     properties, required = properties_of(root), root.get("required", [])
     unplaced = [key for key in root if key not in _OBJECT_KEYWORDS]
@@ -181,22 +188,26 @@ def _parameters_rule(lark: Lark, tool: Tool) -> str:
             f"The tool {tool.name!r} is strict, but this model writes calls as XML, where "
             f"{unplaced[0]} cannot be enforced. List every argument under properties, or turn strict off."
         )
-    if "properties" not in root and not tool.strict:
-        return lark.rule(f'({lark.literal(_PARAMETER)} /[^<>\\n]+/ ">\\n" {_any_text_rule(lark)})*')
+    if not tool.strict and (unplaced or root.get("additionalProperties", True) is not False):
+        return lark.rule(f'("{_PARAMETER[1:]}" /[^<>\\n]+/ ">\\n" {_any_text_rule(lark)})*')
     rules = []
     for key, schema in properties.items():
-        value = _value_rule(lark, tool, schema)
-        rules.append(f'({lark.literal(f"{_PARAMETER}{key}>")} "\\n" {value}){"" if key in required else "?"}')
+        opening = json.dumps(f"{_PARAMETER[1:]}{key}>\n")
+        rules.append(f"({opening} {_value_rule(lark, tool, schema)}){'' if key in required else '?'}")
     return lark.rule(" ".join(rules)) if rules else ""
 
 
 def _any_text_rule(lark: Lark) -> str:
-    return lark.rule(f'ANY "{_PARAMETER_END}"', "lazy") + ' "\\n"'
+    """Any text, up to a closing tag that another tag follows and that no argument within the text opened."""
+    opening, closing = f"/{_OPENING.pattern}/", json.dumps(_PARAMETER_END)
+    plain = lark.terminal(f"ANY & ~(ANY {opening} ANY)")
+    inner = lark.terminal(f"{opening} (ANY & ~(ANY {closing} ANY)) {closing}")
+    return lark.rule(f'({plain} {inner})* {plain} {closing} "\\n<"', "lazy")
 
 
 def _value_rule(lark: Lark, tool: Tool, schema: Mapping[str, Any]) -> str:
-    types, bare = types_of(schema, tool.parameters), bare_strings(schema, tool.parameters)
-    end = lark.literal(f"\n{_PARAMETER_END}\n")
+    types, bare = value_type(schema, tool.parameters).types, bare_strings(schema, tool.parameters)
+    end = json.dumps(f"\n{_PARAMETER_END}\n<")
     if isinstance(bare, list):
         return f"{lark.either(map(json.dumps, bare + ['null'] * ('null' in types)))} {end}"
     if _is_quoted(tool, schema) or (types and "string" not in types):

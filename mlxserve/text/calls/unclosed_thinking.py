@@ -1,0 +1,68 @@
+"""Finds the calls that a model makes without closing its thinking, as Qwen3.5 sometimes does."""
+
+from collections.abc import Callable, Sequence
+
+from mlxserve.text.calls.reader import CallReader
+from mlxserve.text.calls.transcript import Ending
+from mlxserve.text.parts import AnswerText
+from mlxserve.text.reasoning import ReasoningSplitter
+from mlxserve.text.stops import partial_match_start
+
+
+class UnclosedThinking:
+    """Stands before a splitter, and holds thinking back from each opener on.
+
+    If nothing but whole calls follows until the model ends its turn, the thinking ended at that opener.
+    Anything else makes it a mention, which stays thinking.
+    """
+
+    def __init__(
+        self, splitter: ReasoningSplitter, openers: Sequence[str], new_reader: Callable[[], CallReader]
+    ) -> None:
+        self._splitter = splitter
+        self._openers = openers
+        self._new_reader = new_reader
+        self._trial: CallReader | None = None
+        self._tried: list[str] = []
+        self._partial_opener = ""
+
+    @property
+    def in_call(self) -> bool:
+        return self._trial is not None and self._trial.transcript.in_call
+
+    def push(self, text: str, ending: Ending | None) -> tuple[str, str]:
+        """Return the (reasoning, answer) text that is now certain."""
+        text, self._partial_opener = self._partial_opener + text, ""
+        splits = []
+        while True:
+            if self._trial is None:
+                start = self._opener_start(text, is_last=ending is not None)
+                splits.append(self._splitter.push(text[:start]))
+                text = text[start:]
+                if not text or not self._splitter.is_thinking:
+                    break
+                if not text.startswith(tuple(self._openers)):
+                    text, self._partial_opener = "", text
+                    break
+                self._trial, self._tried = self._new_reader(), []
+            self._tried.append(text)
+            parts = self._trial.push(text, ending)
+            is_mention = any(isinstance(part, AnswerText) for part in parts)
+            if not is_mention and ending is None:
+                text = ""
+                break
+            mention_chars = max(self._trial.transcript.leading_calls_chars, 1)
+            self._trial, text = None, "".join(self._tried)
+            if not is_mention and ending is Ending.TURN:
+                text = self._splitter.closing_tag + text
+                break
+            splits.append(self._splitter.push(text[:mention_chars]))
+            text = text[mention_chars:]
+        splits.append(self._splitter.push(text, last=ending is not None))
+        return "".join(reasoning for reasoning, _ in splits), "".join(answer for _, answer in splits)
+
+    def _opener_start(self, text: str, is_last: bool) -> int:
+        starts = [start for opener in self._openers if (start := text.find(opener)) >= 0]
+        if not is_last:
+            starts += [partial_match_start(text, opener) for opener in self._openers]
+        return min(starts, default=len(text))

@@ -1,0 +1,103 @@
+"""Finds where a value ends in an XML call.
+
+Nothing in such a value is escaped, so a file may hold the very tag that closes it, or a whole example of a
+call. Only what comes before and after a closing tag tells whether it is the value's own.
+"""
+
+import re
+from dataclasses import dataclass
+
+from mlxserve.text.calls.scanner import Emit, MalformedError, Reading
+from mlxserve.text.calls.transcript import Ending, Transcript
+
+
+@dataclass(frozen=True)
+class ValueTags:
+    """The markup around one argument."""
+
+    start: str
+    """What an argument begins with."""
+    opening: re.Pattern[str]
+    """All that comes before its value. The first group is its key."""
+    closing: str
+    call_ends: tuple[str, ...]
+    """The tags that follow the last argument, in order."""
+    padding: str = ""
+    """What stands between a value and its closing tag, and belongs to neither."""
+
+
+def turn_ends(reply: Transcript, tags: ValueTags) -> Reading[bool]:
+    """Whether the model writes no more than a call's last tags, so that one which it forgot does no harm."""
+    scanner = reply.scanner
+    with scanner.looking_ahead():
+        for tag in tags.call_ends:
+            yield from scanner.accept_after_space(tag)
+        yield from scanner.space()
+        return not (yield from scanner.peek()) and reply.ending is Ending.TURN
+
+
+def read_value(reply: Transcript, tags: ValueTags, emit: Emit, gap: str | None = None) -> Reading[None]:
+    """Emit a value's text, and take its closing tag. With a `gap`, only that may come before the next tag."""
+    scanner = reply.scanner
+    unclosed_end = tags.padding + tags.call_ends[0]
+    recent: list[str] = []  # the text since the last closing tag
+    inner_closings = 0  # how many of the next closing tags are known to be text
+
+    def add(text: str) -> None:
+        recent.append(text)
+        emit(text)
+
+    while end := (yield from scanner.until((tags.padding + tags.closing, tags.closing, unclosed_end), add)):
+        if end == unclosed_end:
+            if (yield from turn_ends(reply, tags)):
+                _check_closed(reply, tags.opening.findall("".join(recent)))
+                return
+            add(scanner.take(len(end)))
+            continue
+        scanner.take(len(end))
+        inner_keys = tags.opening.findall("".join(recent) + end)
+        if not inner_closings and (yield from _tag_follows(reply, tags, gap)):
+            inner_closings = yield from _closings_to_end(reply, tags, gap, is_inner=bool(inner_keys))
+            if not inner_closings:
+                _check_closed(reply, inner_keys)
+                return
+        inner_closings = max(inner_closings - 1, 0)
+        emit(end)
+        recent.clear()
+    raise MalformedError
+
+
+def _check_closed(reply: Transcript, inner_keys: list[str]) -> None:
+    """A value in which a real argument opens has lost its closing tag, and has swallowed that argument."""
+    if inner_keys and (reply.ending is not Ending.TURN or reply.is_parameter(inner_keys[-1])):
+        raise MalformedError
+
+
+def _tag_follows(reply: Transcript, tags: ValueTags, gap: str | None) -> Reading[bool]:
+    scanner = reply.scanner
+    with scanner.looking_ahead():
+        space = yield from scanner.space()
+        for tag in (tags.start, tags.call_ends[0]):
+            if (gap in (None, space) and (yield from scanner.sees(tag))) or scanner.ends_within(tag):
+                return True
+        return (yield from turn_ends(reply, tags))
+
+
+def _closings_to_end(reply: Transcript, tags: ValueTags, gap: str | None, is_inner: bool) -> Reading[int]:
+    """Look for a closing tag that no later argument accounts for, which shows that the value goes on.
+
+    Return its place among the closing tags that are to come, or 0 if there is none. Unless an argument has
+    opened inside the value, the search ends at the next argument or call.
+    """
+    scanner = reply.scanner
+    markers = (tags.closing,) if is_inner else (tags.closing, tags.start, *reply.openers)
+    closings = 0
+    with scanner.looking_ahead():
+        pieces: list[str] = []
+        while (yield from scanner.until(markers, pieces.append)) == tags.closing:
+            scanner.take(len(tags.closing))
+            closings += 1
+            if not tags.opening.search("".join(pieces)) and (yield from _tag_follows(reply, tags, gap)):
+                return closings
+            pieces.clear()
+    return 0
