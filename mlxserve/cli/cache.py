@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mlxserve.cli.home import home_folder
 from mlxserve.cli.logs import printable
+from mlxserve.cli.retention import sweep
 from mlxserve.cli.terminal import table
 from mlxserve.core.disk.files import LABEL_NAME, cache_folder
 from mlxserve.core.disk.space import bound_bytes, files_of, model_folders
@@ -25,6 +26,7 @@ class CachedModel:
 
 
 def print_cache(as_json: bool) -> None:
+    sweep(home_folder())
     folder = cache_folder(home_folder())
     models = [model for each in model_folders(folder) if (model := _describe(each))]
     models.sort(key=lambda model: -model.size_bytes)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 from mlxserve.core.disk.disk import Disk
@@ -12,6 +12,7 @@ from mlxserve.core.guard import Guard, Vitals, size_class
 from mlxserve.core.limits import Limits
 from mlxserve.core.pages import PagePool
 from mlxserve.core.request import Request
+from mlxserve.core.reuse import forget
 from mlxserve.core.scheduler import Event, Scheduler
 from mlxserve.core.sequence import Sequence
 from mlxserve.core.settings import SharingSettings
@@ -109,6 +110,10 @@ class ElasticEngine:
 
     def cancel(self, request_id: int) -> None:
         self._engine.cancel(request_id)
+
+    def forget(self, keys: Collection[bytes]) -> None:
+        """Takes these pages and snapshots out of the prefix cache, but for those that are in use."""
+        forget(keys, self._limits, self._pool, self._tier)
 
     def watch(self, before_launch: Callable[[list[Step]], None]) -> None:
         self._engine.before_launch = before_launch

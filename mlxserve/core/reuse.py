@@ -17,6 +17,18 @@ from mlxserve.core.units import ceil_div
 Obstacle = Literal["no room", "reading the disk"]
 
 
+def forget(keys: Collection[bytes], limits: Limits, pool: PagePool, tier: DiskTier | None) -> None:
+    """Takes pages and snapshots out of the pool, and off the disk if they were in it or on their way there.
+
+    What a running sequence holds stays. Files whose pages have left the pool are the caller's to remove.
+    """
+    pages = {key: page for key in keys if (page := pool.find(key)) is not None}
+    unused = [key for key, page in pages.items() if not pool.is_held(page)]
+    pool.withdraw([part for key in unused for part in part_keys(key, limits.snapshot_pages)])
+    if tier:
+        tier.spill.discard(unused + [key for key in keys if key not in pages and tier.disk.is_unwritten(key)])
+
+
 class Reuse:
     def __init__(self, limits: Limits, pool: PagePool, store: PageStore, tier: DiskTier | None) -> None:
         self._limits = limits

@@ -36,6 +36,13 @@ class Cancel:
 
 
 @dataclass(frozen=True, slots=True)
+class Forget:
+    """Takes the pages and snapshots with these keys out of the prefix cache."""
+
+    keys: frozenset[bytes]
+
+
+@dataclass(frozen=True, slots=True)
 class Progress:
     label: str
     done_bytes: int = 0
@@ -86,7 +93,7 @@ class Unloading:
     """The engine exits to make room for another. It has begun none of its open requests."""
 
 
-ToEngine = EngineSettings | DescribeDevice | Add | Cancel | Ping
+ToEngine = EngineSettings | DescribeDevice | Add | Cancel | Forget | Ping
 FromEngine = DeviceInfo | Progress | Log | EngineInfo | Report | Stepping | Wiring | Fatal | Unloading
 
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from mlxserve.backups import exclude_from_time_machine
 from mlxserve.core.budget import headroom_bytes
 from mlxserve.core.disk.disk import Disk
 from mlxserve.core.disk.files import PageFiles, cache_folder
@@ -43,7 +44,7 @@ def open_disk(
     fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
     buffer_bytes = min(int(headroom_bytes(limit_bytes) * _BUFFER_SHARE), _MOST_BUFFER_BYTES)
     return Disk(
-        PageFiles(folder, fingerprint, settings.sharing.name),
+        PageFiles(folder, fingerprint, settings.sharing.name, exclude_from_time_machine),
         Space(folder, settings.swap_bytes),
         page_bytes,
         max(buffer_bytes // page_bytes, 1),

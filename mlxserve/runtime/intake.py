@@ -31,6 +31,8 @@ class Intake:
         for message in messages:
             if isinstance(message, wire.Cancel):
                 self._cancel(message.request_id)
+            elif isinstance(message, wire.Forget):
+                self._engine.forget(message.keys)
             elif isinstance(message, wire.Add):
                 if (grammar := message.request.grammar) is None:
                     events += self._add(message)

@@ -32,6 +32,9 @@ class EngineClient(Protocol):
     async def describe(self, arrived_at: float) -> EngineInfo:
         """Admits one sequence, and loads the model if it never was. `arrived_at` is seconds since 1970."""
 
+    async def forget(self, keys: frozenset[bytes]) -> None:
+        """Removes the pages and snapshots with these keys from memory and disk. It loads no model."""
+
     def generate(self, request: Request, arrived_at: float) -> AsyncGenerator[Output, None]:
         """Yield outputs up to the one with a finish reason. Closing the generator cancels the request.
 

@@ -30,7 +30,7 @@ class Demand:
         self._stepping: list[Ticket] = []
         self._suspects = Suspects()
         self._culprits = Culprits()
-        self._send: Callable[[wire.Add | wire.Cancel], None] | None = None
+        self._send: Callable[[wire.ToEngine], None] | None = None
         self._max_model_len = 0
         self._opened = asyncio.Event()
         self._active_at = time.monotonic()
@@ -76,7 +76,7 @@ class Demand:
             self._offer(ticket)
         return await ticket.next()
 
-    def attach(self, send: Callable[[wire.Add | wire.Cancel], None], max_model_len: int) -> None:
+    def attach(self, send: Callable[[wire.ToEngine], None], max_model_len: int) -> None:
         """For an engine that has just loaded: wakes those who waited for that, and gives it its work."""
         self._send, self._max_model_len, self._active_at = send, max_model_len, time.monotonic()
         for ticket in list(self._tickets):
@@ -88,6 +88,11 @@ class Demand:
         self._send, self._stepping = None, []
         for ticket in list(self._sent.values()):
             self._withdraw(ticket)
+
+    def forget(self, keys: frozenset[bytes]) -> None:
+        """Tells the engine, if there is one. The next one starts with an empty pool anyway."""
+        if self._send:
+            self._send(wire.Forget(keys))
 
     def note_stepping(self, request_ids: frozenset[int]) -> None:
         self._stepping = [self._sent[each] for each in sorted(request_ids) if each in self._sent]

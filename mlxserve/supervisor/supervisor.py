@@ -7,6 +7,8 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 
 from mlxserve.core import wire
+from mlxserve.core.disk.files import cache_folder
+from mlxserve.core.disk.space import remove_everywhere
 from mlxserve.core.errors import EngineUnavailableError, UserError
 from mlxserve.core.request import Output, Request
 from mlxserve.core.settings import EngineSettings
@@ -121,6 +123,11 @@ class Supervisor:
                 yield output
                 if output.finish_reason:
                     return
+
+    async def forget(self, keys: frozenset[bytes]) -> None:
+        self._demand.forget(keys)
+        if home := self._settings.sharing.home:
+            await asyncio.to_thread(remove_everywhere, cache_folder(home), keys)
 
     @property
     def _is_out(self) -> bool:

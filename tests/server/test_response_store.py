@@ -1,6 +1,7 @@
 import openai
 import pytest
 
+from mlxserve.core.sequence import Sequence
 from mlxserve.server.responses import store
 from tests.server.agents import prompt
 
@@ -54,3 +55,15 @@ def test_the_bytes_are_bounded(qwen, monkeypatch):
     responses = [create(qwen, metadata={"pad": "x" * size}) for size in (10_000, 10_000, 10_000, 30_000)]
     assert kept(qwen, responses) == [False, True, True, False]
     assert [response.store for response in responses] == [True, True, True, False]
+
+
+def test_deleting_asks_the_engine_to_forget_what_no_other_response_holds(qwen):
+    first = create(qwen, "One " * 40, extra_body={"cache_salt": "mine"})
+    qwen.engine.cached_tokens = 48
+    second = create(qwen, "Two " * 40, previous_response_id=first.id, extra_body={"cache_salt": "mine"})
+    sequence = Sequence(0, qwen.engine.requests[-1], 256)
+    keys = [sequence.key(index, 16) for index in range(len(sequence.tokens) // 16)]
+    for response in (first, second):
+        qwen.sdk.responses.delete(response.id)
+    assert len(keys) > 4
+    assert [len(forgotten.intersection(keys)) for forgotten in qwen.engine.forgotten] == [0, len(keys)]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from prompt_toolkit.history import FileHistory
 
+from mlxserve.cli.chat.history_file import expire_history, history_path, opened
 from mlxserve.cli.chat.safe_text import encodable
 
 
@@ -14,7 +15,8 @@ class PrivateHistory(FileHistory):
     """Only its owner can read the file. Where it cannot be written, history lasts as long as the chat."""
 
     def __init__(self, home: Path) -> None:
-        self._path = home / "chat_history"
+        expire_history(home)
+        self._path = history_path(home)
         super().__init__(self._path)
 
     def load_history_strings(self) -> Iterable[str]:
@@ -26,6 +28,5 @@ class PrivateHistory(FileHistory):
     def store_string(self, string: str) -> None:
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                os.fchmod(file.fileno(), 0o600)
-            super().store_string(encodable(string))
+            with opened(self._path, os.O_CREAT):
+                super().store_string(encodable(string))

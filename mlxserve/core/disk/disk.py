@@ -80,6 +80,9 @@ class Disk:
             return True
         return key not in self._unreadable and self.clock() >= self._reads_from and self._files.has(key)
 
+    def is_unwritten(self, key: bytes) -> bool:
+        return key in self._unwritten
+
     def read(self, key: bytes, count: int) -> Future[list[bytes] | None]:
         if (pages := self._unwritten.get(key)) is None:
             return self._readers.submit(self._files.read, key, count, self._page_bytes)

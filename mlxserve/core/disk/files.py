@@ -12,7 +12,7 @@ import os
 import struct
 import tempfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 VERSION_FOLDER = "v1"
@@ -21,10 +21,20 @@ UNFINISHED_SUFFIX = ".tmp"
 _MAGIC = b"MLXSKV01"
 _NUMBER = struct.Struct("<I")
 _PRIVATE = 0o700
+# The first line is fixed by the Cache Directory Tagging Specification, which tar, borg and restic follow.
+_CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# mlxserve's disk cache. It holds prompts.\n"
 
 
 def cache_folder(home: Path) -> Path:
     return home / "kv"
+
+
+def tag_as_cache(folder: Path) -> None:
+    """Asks backup programs to skip the folder."""
+    tag = folder / "CACHEDIR.TAG"
+    if not tag.exists() or not tag.stat().st_size:
+        tag.touch(0o600)
+        tag.write_text(_CACHE_TAG, encoding="ascii")
 
 
 def file_bytes(pages: int, content_bytes: int) -> int:
@@ -34,7 +44,15 @@ def file_bytes(pages: int, content_bytes: int) -> int:
 class PageFiles:
     """One model's files. Any number of threads and processes may use them at once."""
 
-    def __init__(self, folder: Path, fingerprint: str, label: str) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        fingerprint: str,
+        label: str,
+        on_create: Callable[[Path], None] = lambda folder: None,
+    ) -> None:
+        """`on_create` is given `folder` before the model's first file is written there."""
+        self._on_create = on_create
         self.folder = folder
         self._fingerprint = fingerprint
         self._label = label
@@ -101,6 +119,8 @@ class PageFiles:
         for folder in (self.folder, self._own.parent, self._own):
             folder.mkdir(_PRIVATE, parents=True, exist_ok=True)
             folder.chmod(_PRIVATE)
+        tag_as_cache(self.folder)
+        self._on_create(self.folder)
         with open(
             os.open(self._own / LABEL_NAME, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb"
         ) as file:

@@ -1,11 +1,11 @@
-"""How much of the disk the cache has, over all models, and how much it may have."""
+"""How much of the disk the cache has, over all models, how much it may have, and for how long."""
 
 import contextlib
 import errno
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,8 @@ from mlxserve.core.disk.files import LABEL_NAME, UNFINISHED_SUFFIX, VERSION_FOLD
 from mlxserve.core.units import GIB
 
 DEFAULT_MOST_BYTES = 32 * GIB
+KEPT_SECONDS = 14 * 24 * 3600
+"""How long a prompt stays without being used."""
 _DEFAULT_SHARE = 1 / 4
 _RESERVE_SHARE, _MOST_RESERVE_BYTES = 0.05, 8 * GIB
 # A survey frees two portions, and its writer fills one before the next. So two writers stay in bounds.
@@ -37,6 +39,23 @@ def files_of(model_folder: Path) -> Iterator[CachedFile]:
             if entry.name != LABEL_NAME and entry.is_file():
                 status = entry.stat(follow_symlinks=False)
                 yield CachedFile(status.st_mtime_ns, entry.path, status.st_size)
+
+
+def expire(folder: Path) -> None:
+    """Removes the files, of any model, that have not been used for too long."""
+    for model_folder in model_folders(folder):
+        for _ in _pruned(model_folder):
+            pass
+
+
+def remove_everywhere(folder: Path, keys: Collection[bytes]) -> None:
+    """Removes the files of these keys for every model, since only a loaded engine knows its own folder."""
+    names = {key.hex() for key in keys}
+    for model_folder in model_folders(folder):
+        for entry in _entries(model_folder):
+            if entry.name in names:
+                with contextlib.suppress(OSError):
+                    os.unlink(entry.path)
 
 
 def bound_bytes(folder: Path, asked_bytes: int | None, used_bytes: int) -> int:
@@ -87,23 +106,25 @@ class Space:
 
 
 def _pruned(model_folder: Path) -> Iterator[CachedFile]:
-    """Removes what killed writers have left, and the folder of a model that has nothing left."""
-    abandoned_ns = time.time_ns() - _ABANDONED_SECONDS * 10**9
-    files = list(files_of(model_folder))
-    for file in files:
-        if not file.path.endswith(UNFINISHED_SUFFIX) or file.wanted_ns > abandoned_ns:
+    """Yields a model's files, but removes those that have expired or that killed writers have left.
+
+    The folder goes too once it has been empty for a while.
+    """
+    now_ns, is_empty = time.time_ns(), True
+    for file in files_of(model_folder):
+        is_empty = False
+        most_seconds = _ABANDONED_SECONDS if file.path.endswith(UNFINISHED_SUFFIX) else KEPT_SECONDS
+        # A date far ahead comes from a clock that was wrong, and would otherwise never pass.
+        if abs(now_ns - file.wanted_ns) < most_seconds * 10**9:
             yield file
             continue
         with contextlib.suppress(OSError):
             os.unlink(file.path)
     with contextlib.suppress(OSError):
-        if not files and model_folder.stat().st_mtime_ns < abandoned_ns:
+        if is_empty and now_ns - model_folder.stat().st_mtime_ns > _ABANDONED_SECONDS * 10**9:
             shutil.rmtree(model_folder)
 
 
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            return [entry for entry in entries if not entry.is_symlink()]
-    except OSError:
-        return []
+def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        yield from (entry for entry in entries if not entry.is_symlink())

@@ -1,6 +1,8 @@
 """POST /v1/responses, and GET and DELETE of a stored one"""
 
+import asyncio
 import functools
+from array import array
 from collections.abc import Iterator, Sequence
 
 from pydantic_core import from_json, to_json
@@ -10,6 +12,9 @@ from starlette.responses import JSONResponse, Response
 from mlxserve.server.body import parse_json, read_fields
 from mlxserve.server.course import begin, reply
 from mlxserve.server.errors import ApiError
+from mlxserve.server.events import Event, Usage
+from mlxserve.server.model import model_named
+from mlxserve.server.responses.cached_pages import CachedTokens
 from mlxserve.server.responses.items import AdditionalTools, Item, Reference, as_items
 from mlxserve.server.responses.request import Input, ResponseRequest
 from mlxserve.server.responses.store import MAX_STORED_BYTES, ResponseStore, Stored
@@ -39,13 +44,21 @@ class _Call:
             fields.turn(items, self.offers, codec.defaults.system_prompt), codec, max_model_len
         )
         self._input_items = to_json(raw_items, inf_nan_mode="null") if fields.store else b""
+        self._tokens, self._cached_tokens = array("i", self.job.requests[0].prompt), 0
         sampling = self.job.requests[0].sampling
         settings = fields.echo() | {name: getattr(sampling, name) for name in _ECHOED_SAMPLING}
         # A number such as 1e999 in a schema has been read as infinity, which an event could not hold.
         self.settings: Json = from_json(to_json(settings, inf_nan_mode="null"))
 
+    def note(self, event: Event) -> None:
+        if event.first:
+            self._cached_tokens = event.output.cached_tokens
+        self._tokens.append(event.output.token)
+
     def keep(self, response: Json) -> bool:
-        return self._store.put(response["id"], Stored(to_json(response), self._input_items))
+        salt = self.job.requests[0].cache_salt
+        cached = CachedTokens(response["model"], salt, self._tokens, self._cached_tokens)
+        return self._store.put(response["id"], Stored(to_json(response), self._input_items, cached))
 
     def _earlier_items(self) -> list[Json]:
         if not (response_id := self.fields.previous_response_id):
@@ -70,6 +83,18 @@ class _Call:
             yield from found
 
 
+class _NotingWriter(ResponseWriter):
+    """Shows each token to the call first, since a stored response must know the pages that it has left."""
+
+    def __init__(self, call: _Call, settings: Json, usage: Usage) -> None:
+        super().__init__(call.fields, call.offers, settings, usage, call.keep)
+        self._call = call
+
+    def read(self, event: Event) -> Iterator[Json]:
+        self._call.note(event)
+        return super().read(event)
+
+
 def _missing(name: str, *, param: str | None = None, code: str | None = None, status: int = 400) -> ApiError:
     message = (
         f"{name[:_QUOTED_ID_CHARS]!r} was not found. This server keeps only its latest responses, "
@@ -81,7 +106,7 @@ def _missing(name: str, *, param: str | None = None, code: str | None = None, st
 async def create_response(request: Request) -> Response:
     call, model, generation = await begin(request, functools.partial(_Call, request.app.state.responses))
     settings = call.settings | {"model": model.name}
-    writer = ResponseWriter(call.fields, call.offers, settings, generation.usage, call.keep)
+    writer = _NotingWriter(call, settings, generation.usage)
     return await reply(request, generation, writer, stream=call.fields.stream)
 
 
@@ -91,9 +116,20 @@ async def stored_response(request: Request) -> Response:
     if request.query_params.get("stream", "false") != "false":
         message = "This server does not stream a stored response again. Leave out stream."
         raise ApiError(message, param="stream", code="unsupported_parameter")
-    is_delete = request.method == "DELETE"
-    if not (stored := store.pop(response_id) if is_delete else store.get(response_id)):
+    if request.method == "DELETE":
+        return await _delete(request, response_id)
+    if not (stored := store.get(response_id)):
         raise _missing(response_id, status=404)
-    if is_delete:
-        return JSONResponse({"id": response_id, "object": "response.deleted", "deleted": True})
     return Response(stored.response, media_type="application/json")
+
+
+async def _delete(request: Request, response_id: str) -> Response:
+    """Also removes the response's own pages, from which its text could be recovered."""
+    store: ResponseStore = request.app.state.responses
+    if not (deleted := await asyncio.to_thread(store.pop, response_id)):
+        raise _missing(response_id, status=404)
+    cached, kept_tokens = deleted
+    engine = model_named(request.app.state.models, cached.model).engine
+    if engine.info:  # it stays once the model has loaded, as it did for this response
+        await engine.forget(await asyncio.to_thread(cached.keys_after, kept_tokens, engine.info.page_tokens))
+    return JSONResponse({"id": response_id, "object": "response.deleted", "deleted": True})

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from mlxserve.core.units import MIB
+from mlxserve.server.responses.cached_pages import CachedTokens
 
 MAX_STORED_BYTES = 64 * MIB
 MAX_STORED_RESPONSES = 1024
@@ -17,10 +18,12 @@ class Stored:
     response: bytes
     input_items: bytes
     """Those of all earlier responses too, so that losing one of them does not break the chain."""
+    cached: CachedTokens
 
     @property
     def size_bytes(self) -> int:
-        return len(self.response) + len(self.input_items)
+        tokens = self.cached.tokens
+        return len(self.response) + len(self.input_items) + len(tokens) * tokens.itemsize
 
 
 class ResponseStore:
@@ -30,6 +33,8 @@ class ResponseStore:
         self._entries: OrderedDict[str, Stored] = OrderedDict()
         self._size_bytes = 0
         self._lock = threading.Lock()
+        self._deleting = threading.Lock()
+        """Held for longer than `_lock`, which the event loop takes too."""
 
     def put(self, response_id: str, entry: Stored) -> bool:
         """False for an entry that is larger than the whole store."""
@@ -48,8 +53,15 @@ class ResponseStore:
                 self._entries.move_to_end(response_id)
             return entry
 
-    def pop(self, response_id: str) -> Stored | None:
-        with self._lock:
-            if entry := self._entries.pop(response_id, None):
+    def pop(self, response_id: str) -> tuple[CachedTokens, int] | None:
+        """Removes a response. Returns its tokens, and how many of the first must stay cached for others.
+
+        It compares the tokens of all responses, so it belongs in a thread.
+        """
+        with self._deleting:
+            with self._lock:
+                if (entry := self._entries.pop(response_id, None)) is None:
+                    return None
                 self._size_bytes -= entry.size_bytes
-            return entry
+                others = [other.cached for other in self._entries.values()]
+            return entry.cached, entry.cached.hand_over(others)

@@ -1,0 +1,85 @@
+"""Deleting a stored response, against the real scheduler, pool and files."""
+
+import itertools
+from array import array
+
+import pytest
+
+from mlxserve.core.disk.space import remove_everywhere
+from mlxserve.core.request import Request
+from mlxserve.core.reuse import forget
+from mlxserve.server.responses.cached_pages import CachedTokens
+from tests.core.test_engine import PAGE, prompt
+from tests.core.test_reuse import Rig, every_kind, folder, paths  # noqa: F401
+
+
+@pytest.fixture
+def rig(folder, kind):  # noqa: F811
+    return Rig(folder, kind, pages=200)
+
+
+def respond(rig, tokens):
+    cached_tokens = rig.ask(tuple(tokens))
+    reply = [output.token for output in rig.outputs[len(rig.requests) - 1]]
+    return CachedTokens("m", "", array("i", [*tokens, *reply]), cached_tokens)
+
+
+def delete(rig, response, others=()):
+    keys = response.keys_after(response.hand_over(others), PAGE)
+    forget(keys, rig.limits, rig.pool, rig.tier)
+    remove_everywhere(rig.files.folder, keys)
+
+
+@every_kind
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_a_conversation_goes_with_its_last_response_in_any_order(rig, order):
+    chain = [respond(rig, prompt(30))]
+    for salt in (1, 2):
+        chain.append(respond(rig, [*chain[-1].tokens, *prompt(21, salt=salt)]))
+    assert rig.pool.cached_pages > 0
+    for step, index in enumerate(order):
+        remaining = [chain[each] for each in order[step + 1 :]]
+        delete(rig, chain[index], remaining)
+        rig.drain()
+        assert bool(paths(rig.files.folder)) == bool(rig.pool.cached_pages) == bool(remaining)
+    assert rig.ask(prompt(30)) == 0
+
+
+@every_kind
+def test_what_others_share_stays(rig):
+    system = prompt(10 * PAGE + 1)
+    rig.ask(system)
+    before = paths(rig.files.folder)
+    delete(rig, respond(rig, [*system, *prompt(30, salt=1)]))
+    rig.drain()
+    assert paths(rig.files.folder) == before
+
+    parent = respond(rig, prompt(41, salt=2))
+    child = respond(rig, [*parent.tokens, *prompt(20, salt=1)])
+    delete(rig, parent, [child])
+    assert rig.ask((*child.tokens, 9, 9)) >= len(child.tokens) - PAGE
+
+
+@every_kind
+def test_pages_on_their_way_to_the_disk_do_not_arrive(rig):
+    id_ = rig.add(Request(prompt(50), 3))
+    while rig.engine.busy:
+        rig.tick(jobs=0)
+    assert rig.disk.unwritten_pages > 0
+    tokens = [*prompt(50), *(output.token for output in rig.outputs[id_])]
+    delete(rig, CachedTokens("m", "", array("i", tokens), 0))
+    rig.drain()
+    assert (paths(rig.files.folder), rig.pool.cached_pages, rig.disk.unwritten_pages) == ([], 0, 0)
+
+
+@every_kind
+def test_requests_that_run_or_wait_on_the_pages_still_get_the_right_tokens(rig):
+    response = respond(rig, prompt(41))
+    running = rig.add(Request(prompt(41), 20))
+    rig.tick()
+    waiting = rig.add(Request((*response.tokens, 9), 5))
+    delete(rig, response)
+    rig.drain()
+    assert rig.check(running) >= 40
+    rig.check(waiting)
+    assert rig.pool.used_pages == 0
