@@ -16,20 +16,32 @@ import httpx
 import psutil
 
 from mlxserve.cli import child
-from mlxserve.cli.chat.endpoint import API_KEY_VARIABLE
-from mlxserve.cli.chat.wire import Chunk, ModelList, explain_error
+from mlxserve.cli.chat.wire import WHOLE_ENDINGS, Chunk, EventReader, ModelList, explain_error
 from mlxserve.cli.flags import as_words
+from mlxserve.cli.keys import as_variables, keys_in_environment
 from mlxserve.cli.lineup import read_lineup
 from mlxserve.cli.setting_values import from_keywords
 from mlxserve.core.errors import UserError
 
 logger = logging.getLogger("mlxserve.server")
 
+_LIMIT_FIELDS = (
+    "max_tokens",
+    "max_completion_tokens",
+    "max_output_tokens",
+    "max_new_tokens",
+    "n_predict",
+    "num_predict",
+)
+
 Messages = str | Sequence[Mapping[str, Any]]
 
 
 class ServerError(Exception):
-    """The server did not start, or refused or failed a request. The text names the cause."""
+    """The server did not start, or refused, failed or cut an answer. The text names the cause."""
+
+    partial_text: str = ""
+    """The part of the answer that had come."""
 
 
 class Server:
@@ -63,8 +75,8 @@ class Server:
             start_new_session=True,
         )
         self._stop = weakref.finalize(self, child.stop, process)
-        key = environment.get(API_KEY_VARIABLE)
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        keys = keys_in_environment(environment)
+        headers = {"Authorization": f"Bearer {keys[0]}"} if keys else {}
         self._client = httpx.Client(headers=headers, timeout=timeout, trust_env=False)
         announced: Future[str] = Future()
         threading.Thread(target=_follow_log, args=(process.stdout, announced), daemon=True).start()
@@ -79,7 +91,10 @@ class Server:
             raise
 
     def generate(self, messages: Messages, **fields: Any) -> str:
-        """The answer to one user's message, or to a list of messages. Keywords are a chat completion's."""
+        """The answer to one user's message, or to a list of messages. Keywords are a chat completion's.
+
+        Raises ServerError if the answer is cut by anything but the `max_tokens` of this call.
+        """
         return "".join(self.stream(messages, **fields))
 
     def stream(self, messages: Messages, **fields: Any) -> Iterator[str]:
@@ -87,7 +102,8 @@ class Server:
         if beyond := sorted(fields.keys() & {"n", "tools", "logprobs", "top_logprobs", "stream"}):
             raise ServerError(f"This gives only text. For {beyond[0]}, point an OpenAI client at `url`.")
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
-        return self._pieces({"model": self.models[0], "messages": turns, "stream": True} | fields)
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        return self._pieces({"model": self.models[0], "messages": turns} | fields | streaming)
 
     def close(self) -> None:
         self._client.close()
@@ -100,17 +116,21 @@ class Server:
         self.close()
 
     def _pieces(self, body: dict[str, Any]) -> Iterator[str]:
-        with self._response("POST", "chat/completions", body) as response:
-            for line in response.iter_lines():
-                if not line.startswith("data: {"):
-                    continue
-                data = line.removeprefix("data: ").encode()
-                chunk = Chunk.model_validate_json(data)
-                if chunk.error:
-                    raise ServerError(explain_error(data, None))
-                for choice in chunk.choices or ():
-                    if choice.delta and choice.delta.content:
-                        yield choice.delta.content
+        pieces: list[str] = []
+        finish_reason, answer_tokens = None, 0
+        try:
+            with self._response("POST", "chat/completions", body) as response:
+                for chunk in _chunks(response):
+                    answer_tokens = chunk.usage.completion_tokens if chunk.usage else answer_tokens
+                    for choice in chunk.choices or ():
+                        finish_reason = choice.finish_reason or finish_reason
+                        if choice.delta and choice.delta.content:
+                            pieces.append(choice.delta.content)
+                            yield choice.delta.content
+            _check_whole(finish_reason, answer_tokens, body)
+        except ServerError as error:
+            error.partial_text = "".join(pieces)
+            raise
 
     @contextlib.contextmanager
     def _response(self, method: str, path: str, body: object = None) -> Iterator[httpx.Response]:
@@ -125,6 +145,28 @@ class Server:
             raise ServerError(f"The server does not answer ({error}). See the {logger.name} log.") from None
 
 
+def _chunks(response: httpx.Response) -> Iterator[Chunk]:
+    reader = EventReader()
+    for received in response.iter_bytes():
+        for data in reader.feed(received):
+            if data != b"[DONE]":
+                if (chunk := Chunk.model_validate_json(data)).error:
+                    raise ServerError(explain_error(data, None))
+                yield chunk
+
+
+def _check_whole(finish_reason: str | None, answer_tokens: int, body: Mapping[str, Any]) -> None:
+    if finish_reason is None:
+        raise ServerError(f"The answer broke off before its end. See the {logger.name} log, and try again.")
+    limits = (limit for name in _LIMIT_FIELDS if isinstance(limit := body.get(name), int | float))
+    if finish_reason not in WHOLE_ENDINGS and not any(0 <= limit <= answer_tokens for limit in limits):
+        raise ServerError(
+            f"The answer was cut after {answer_tokens:,} tokens, by the end of the context or the server's "
+            "own limit. Shorten the prompt, raise the server's max_model_len or limit, or pass a max_tokens "
+            "that fits. The error's partial_text holds what had come."
+        )
+
+
 def _launch(
     models: list[str], config: str | os.PathLike[str] | None, keywords: dict[str, Any]
 ) -> tuple[list[str], dict[str, str]]:
@@ -137,10 +179,7 @@ def _launch(
     given["port"] = lineup.flags.port
     given.pop("api_key", None)
     words = as_words(given | {"config": config})
-    key = lineup.flags.api_key
-    return ["serve" if lineup.models else "run", *words, "--", *models], {
-        API_KEY_VARIABLE: key
-    } if key else {}
+    return ["serve" if lineup.models else "run", *words, "--", *models], as_variables(lineup.flags.api_key)
 
 
 def _follow_log(output: IO[str], announced: Future[str]) -> None:

@@ -17,6 +17,7 @@ from mlxserve.core.errors import UserError
 FORMAT_VERSION = 1
 _DEFAULT_IDLE_SECONDS = 900
 _QUOTED_CHARS = 80
+_KEY_SETTING = re.compile(r"(?i)(api.?key|\bkeys?\b).*")
 _SERVER_WIDE = {
     *("host", "port", "api_key", "allowed_origins"),
     *("memory_limit", "gpu_memory_utilization", "shutdown_timeout", "log_file"),
@@ -55,7 +56,12 @@ def _quote_line(text: str, fault: str) -> str:
     """Escaped, so that curly quotes and invisible characters show."""
     match = re.search(r"\(at line (\d+),", fault)
     line = text.split("\n")[int(match[1]) - 1] if match else text.rstrip().rpartition("\n")[2]
-    line = re.sub(r"(?i)(api.?key).*", r"\1 ...", line)
+    # A key may stand on a line of its own, in a list. Only what is plainly something else is shown.
+    name = re.match(r"\s*(\[models\b|[\w-]*)", line)
+    is_known = name and (name[1] == "[models" or name[1].replace("-", "_") in _TOP_KEYS | _MODEL_KEYS)
+    if _KEY_SETTING.search(text) and not is_known:
+        return " The line is not shown, as it may hold an API key."
+    line = _KEY_SETTING.sub(r"\1 ...", line)
     return f' It reads {line[:_QUOTED_CHARS]!a}. Settings look like port = 8000 or host = "localhost".'
 
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from mlxserve.cli.flag_values import parse_count, parse_generation_config, parse_object
+from mlxserve.cli.keys import checked_keys
 from mlxserve.core.errors import UserError
 from mlxserve.core.ranks import RankSettings
 from mlxserve.core.settings import (
@@ -23,7 +24,7 @@ from mlxserve.core.settings import (
     Speculation,
 )
 from mlxserve.core.units import MIB, parse_size
-from mlxserve.server.access import checked_key, read_origins
+from mlxserve.server.origins import read_origins
 from mlxserve.text.calls.names import parser_name
 from mlxserve.text.thinking_tags import parser_tags
 from mlxserve.text.variables import check_variables
@@ -84,10 +85,11 @@ class ServerFlags:
     host: Annotated[str, _option("Address to listen on.")] = "127.0.0.1"
     port: Annotated[int, _option("Port to listen on; 0 takes a free one.", min=0, max=65535)] = 8000
     api_key: Annotated[
-        str | None, _option("The key that clients must send. Default: $MLXSERVE_API_KEY.", metavar="KEY")
+        list[str] | None,
+        _option("The keys that let a client in. Default: $MLXSERVE_API_KEY.", metavar="KEY..."),
     ] = field(default=None, repr=False)
     allowed_origins: Annotated[
-        list[str] | None, _option("Web pages that may call it, such as http://localhost:3000.", metavar="URL")
+        list[str] | None, _option("Web pages that may call it, such as 'http://localhost:*'.", metavar="URL")
     ] = None
     served_model_name: Annotated[
         list[str] | None,
@@ -210,7 +212,10 @@ class ServerFlags:
     ] = False
     rank_address: Annotated[
         str | None,
-        _option("Where the ranks join. Default: the first host's first address.", metavar="HOST[:PORT]"),
+        _option(
+            "Where the ranks join. Default: an address of the first host that each can reach.",
+            metavar="HOST[:PORT]",
+        ),
     ] = None
 
     enable_prefix_caching: Annotated[bool, _already_so("--enable-prefix-caching")] = False
@@ -225,7 +230,7 @@ class ServerFlags:
     def check(self) -> None:
         """Everything that can be refused before a download starts."""
         if self.api_key is not None:
-            checked_key(self.api_key)
+            checked_keys(self.api_key)
         read_origins(self.allowed_origins or ())
         if self.block_size not in PAGE_SIZES:
             raise UserError(f"--block-size must be one of {', '.join(map(str, PAGE_SIZES))}.")

@@ -16,6 +16,8 @@ from xml.parsers.expat import ExpatError
 from mlxserve.core.errors import UserError
 
 LABEL = "mlxserve.server"
+AGENT_VARIABLE = "MLXSERVE_UNDER_LAUNCHD"
+"""Set for the agent's server, whose exit status tells launchd whether to start it again."""
 SESSION_KEY = "LimitLoadToSessionType"
 _LAUNCHCTL_SECONDS = 120
 _POLL_SECONDS = 0.2

@@ -9,6 +9,7 @@ from pathlib import Path
 from mlxserve.catalog.locate import with_revision
 from mlxserve.cli.config_file import ConfigFile, read_config
 from mlxserve.cli.flags import ServerFlags
+from mlxserve.cli.keys import VLLM_KEY_VARIABLE, keys_in_variable
 from mlxserve.cli.setting_values import Settings, from_environment, layered
 from mlxserve.core.errors import UserError
 
@@ -36,6 +37,9 @@ def read_lineup(
     """`given` holds the flags that were typed. With no MODEL and no table, the lineup has no models."""
     config = read_config(config_path) if config_path else ConfigFile({}, ())
     environment = from_environment(os.environ)
+    # As in vLLM, its variable applies only if nothing else gives a key.
+    if not any("api_key" in layer for layer in (config.settings, environment, given)):
+        environment["api_key"] = keys_in_variable(os.environ, VLLM_KEY_VARIABLE) or None
 
     def flags_with(overrides: Settings) -> ServerFlags:
         flags = ServerFlags(**layered(defaults or {}, config.settings, overrides, environment, given))

@@ -8,9 +8,11 @@ import resource
 import socket
 
 from mlxserve.cli.flags import ServerFlags
+from mlxserve.cli.keys import checked_keys
 from mlxserve.core.errors import UserError
 from mlxserve.core.ports import open_listener
-from mlxserve.server.access import ANY_ORIGIN, Access, checked_key, read_origins
+from mlxserve.server.access import Access
+from mlxserve.server.origins import admits_any_site, read_origins
 
 logger = logging.getLogger(__name__)
 
@@ -46,18 +48,20 @@ def listen(host: str, port: int) -> socket.socket:
 
 def access_to(listener: socket.socket, flags: ServerFlags) -> Access:
     """Warns if it lets strangers in."""
-    key = None if flags.api_key is None else checked_key(flags.api_key)
+    keys = () if flags.api_key is None else tuple(checked_keys(flags.api_key))
     origins = read_origins(flags.allowed_origins or ())
     address = listener.getsockname()[0]
     is_loopback = ipaddress.ip_address(address).is_loopback
     remedy = "Set MLXSERVE_API_KEY or --api-key."
-    if key is None and not is_loopback:
+    if not keys and not is_loopback:
         logger.warning(
             "Listening on %s without a key: anyone who can reach it can use it. %s", address, remedy
         )
-    elif key is None and ANY_ORIGIN in origins:
+    elif not keys and admits_any_site(origins):
         logger.warning("Every web page that you open can use this server. %s", remedy)
-    return Access(key, origins, flags.host if is_loopback else None)
+    if len(keys) > 1:
+        logger.info("Clients may send any of %d API keys.", len(keys))
+    return Access(keys, origins, flags.host if is_loopback else None)
 
 
 def local_url(listener: socket.socket) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -12,8 +13,9 @@ import typer
 from mlxserve import __version__
 from mlxserve.cli.bench.plan import Plan
 from mlxserve.cli.flags import ServerFlags, repeat_name_flag
+from mlxserve.cli.keys import repeat_key_flag
 from mlxserve.cli.options import typed_flags, with_plan_flags, with_server_flags
-from mlxserve.core.errors import UserError
+from mlxserve.core.errors import GaveUpError, UserError
 
 # Typer would import pydantic to convert its own flags' None, which doubles the time of `COMMAND --help`.
 _UNSET = {"default_map": dict.fromkeys(("help", "install_completion", "show_completion"), False)}
@@ -26,6 +28,7 @@ app.add_typer(service, name="service", help="Run the server from login on, under
 
 _MODEL_HELP = "A Hugging Face id (ID:Q4_K_M for GGUF), an alias, a folder, a GGUF file or a name from `list`."
 _JSON_HELP = "Print JSON in place of the text."
+_Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace FILE if it exists.")]
 _MEMORY_FLAGS = (
     *("dtype", "quantize", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size"),
     *("kv_cache_dtype", "draft_model", "tensor_parallel_size", "enable_expert_parallel", "hostfile"),
@@ -201,15 +204,26 @@ def bench(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help=_JSON_HELP)] = False,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a PNG or SVG.")] = None,
+    overwrite: _Overwrite = False,
     config: _Config = None,
 ) -> None:
     """Measure the speed of a model, or of any OpenAI-compatible endpoint."""
     from mlxserve.cli.bench.command import run_bench
 
+    if overwrite and plot is None:
+        raise UserError("--overwrite is for the file of --plot. Add --plot FILE, or leave it out.")
     given = typed_flags(context, flags) | ({"config": config} if config else {})
     raise typer.Exit(
         run_bench(
-            plan, model=model, server_flags=given, url=url, name=name, api_key=key, as_json=as_json, plot=plot
+            plan,
+            model=model,
+            server_flags=given,
+            url=url,
+            name=name,
+            api_key=key,
+            as_json=as_json,
+            plot=plot,
+            overwrite=overwrite,
         )
     )
 
@@ -229,12 +243,15 @@ def doctor(
             help="For the report's benchmark. Default: the default model if it is here, else random weights.",
         ),
     ] = None,
+    overwrite: _Overwrite = False,
 ) -> None:
     """Check this machine, and say what to do about each problem. Exit 1 if a check fails."""
     if report is not None:
         from mlxserve.cli.inspection.report import make_report
 
-        raise typer.Exit(make_report(report, model, as_json))
+        raise typer.Exit(make_report(report, model, as_json, overwrite))
+    if overwrite:
+        raise UserError("--overwrite is for the file of --report. Add --report FILE, or leave it out.")
     if model is not None:
         raise UserError(
             "--model names the model of a report's benchmark. Add --report FILE, or leave it out."
@@ -304,9 +321,11 @@ def status() -> None:
 def main() -> None:
     gc.freeze()  # or the collections at exit walk all that was imported, a tenth of the time of --help
     try:
-        app(repeat_name_flag(sys.argv[1:]), prog_name="mlxserve")
+        app(repeat_name_flag(repeat_key_flag(sys.argv[1:])), prog_name="mlxserve")
     except UserError as error:
+        from mlxserve.cli.launchd import AGENT_VARIABLE
         from mlxserve.cli.logs import printable
 
         print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(1)
+        # launchd starts the server again after any other status than 0.
+        sys.exit(0 if isinstance(error, GaveUpError) and os.environ.get(AGENT_VARIABLE) else 1)

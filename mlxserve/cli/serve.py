@@ -27,10 +27,12 @@ from mlxserve.cli.defaults import default_model
 from mlxserve.cli.flags import ServerFlags
 from mlxserve.cli.front_share import FrontShare
 from mlxserve.cli.home import home_folder
+from mlxserve.cli.keys import refuse_empty_variable
 from mlxserve.cli.lineup import Lineup, ModelChoice, named_models
 from mlxserve.cli.listener import access_to, listen, local_url, raise_open_file_limit
 from mlxserve.cli.progress import ProgressDisplay
 from mlxserve.cli.request_defaults import request_defaults
+from mlxserve.cli.retention import sweeping
 from mlxserve.cli.server_thread import ServerThread
 from mlxserve.cli.summary import startup_summary
 from mlxserve.core.budget import memory_limit_bytes
@@ -50,8 +52,11 @@ def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
     """Returns the exit status. A lineup without models gets the default one."""
     logs.log_to_terminal()
     flags = lineup.flags
-    if flags.log_file and not logs.log_to_file(flags.log_file):
-        raise UserError(f"Cannot write {flags.log_file}. Give --log-file another path.")
+    refuse_empty_variable(flags.api_key)
+    if flags.log_file:
+        logs.check_log_file(flags.log_file)
+        if not logs.log_to_file(flags.log_file):
+            raise UserError(f"Cannot write {flags.log_file}. Give --log-file another path.")
     all_flags = [flags, *(choice.flags for choice in lineup.models)]
     for notice in dict.fromkeys(notice for each in all_flags for notice in each.notices()):
         logger.info("%s", notice)
@@ -61,6 +66,7 @@ def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     with contextlib.ExitStack() as cleanup:
         listener = cleanup.enter_context(listen(flags.host, flags.port))
+        cleanup.enter_context(sweeping(home_folder()))
         url, access = local_url(listener), access_to(listener, flags)
         share = cleanup.enter_context(FrontShare(home_folder(), url, flags.memory().limit_bytes))
         with ProgressDisplay() as progress:
@@ -77,9 +83,8 @@ def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
             }
             print(logs.printable(startup_summary(infos, url)), flush=True)
             if with_chat:
-                return _chat(
-                    url, choices[0].name, access.api_key, flags.log_file or home_folder() / "server.log"
-                )
+                key = next(iter(access.api_keys), None)
+                return _chat(url, choices[0].name, key, flags.log_file or home_folder() / "server.log")
             server.wait_for_failure()
     return 0
 

@@ -1,7 +1,6 @@
-"""`service`: a launchd agent that runs the server from login, and again if it ends."""
+"""`service`: a launchd agent that runs the server from login, and again if it fails."""
 
 import contextlib
-import math
 import os
 import re
 import shlex
@@ -15,24 +14,26 @@ from mlxserve import system
 from mlxserve.catalog.locate import locate
 from mlxserve.checkpoint.foreign.checkpoint import open_model
 from mlxserve.cli import launchd, logs
-from mlxserve.cli.chat.endpoint import API_KEY_VARIABLE
+from mlxserve.cli.config_file import read_config
 from mlxserve.cli.flags import as_words
 from mlxserve.cli.home import home_folder
+from mlxserve.cli.keys import as_variables, keys_in_environment, refuse_empty_variable
 from mlxserve.cli.lineup import Lineup, read_lineup
 from mlxserve.cli.progress import ProgressDisplay
 from mlxserve.cli.service_start import LogTail, protected_paths, protection_advice, wait_until_healthy
 from mlxserve.cli.setting_values import Settings
 from mlxserve.cli.terminal import inert
 from mlxserve.core.errors import UserError
-from mlxserve.core.ranks import FIRST_MACOS_WITH_LOCAL_NETWORK, LOCAL_NETWORK_REMEDY, RankSettings
-from mlxserve.core.shutdown import exit_grace_seconds
+from mlxserve.core.ranks import FIRST_MACOS_WITH_LOCAL_NETWORK, LOCAL_NETWORK_REMEDY
 
 _RETRY_SECONDS = 30
-# Beyond the drain and the unwiring: for the engines to write out their caches, and the server to close.
-_EXIT_SECONDS = 20
+# launchd gives a user's agent no longer than this to end, whatever its file asks for.
+_EXIT_SECONDS = 60
+# Of that time, this is for the engines to write out their caches, and the server to close.
+_CLOSING_SECONDS = 20
 _NO_LAUNCHD = "This system has no launchd"
 _PASSED_ON = re.compile(
-    r"(MLXSERVE|MLX|HF|HUGGINGFACE|HUGGING_FACE)_.+|OLLAMA_MODELS|SSL_CERT_(FILE|DIR)"
+    r"(MLXSERVE|MLX|HF|HUGGINGFACE|HUGGING_FACE)_.+|VLLM_API_KEY|OLLAMA_MODELS|SSL_CERT_(FILE|DIR)"
     r"|(?i:(http|https|all|no)_proxy)"
 )
 
@@ -41,6 +42,8 @@ def install_service(models: Sequence[str], given: Settings, config: Path | None)
     """Installs and starts the agent. It finds every model first, so that a mistake shows here."""
     logs.log_to_terminal()
     lineup = read_lineup(models, given, config)
+    refuse_empty_variable(lineup.flags.api_key)
+    kept_keys = [] if lineup.flags.api_key else _installed_keys()
     every_flags = [choice.flags for choice in lineup.models] or [lineup.flags]
     groups = [ranks for flags in every_flags if (ranks := flags.ranks())]
     model_paths = _find_models(lineup)
@@ -48,8 +51,7 @@ def install_service(models: Sequence[str], given: Settings, config: Path | None)
     variables = {name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)}
     folders = _resolved_folders()
     flags: Settings = given | {"config": config}
-    if key := flags.pop("api_key", None):
-        variables[API_KEY_VARIABLE] = key
+    variables |= as_variables(flags.pop("api_key", None) or kept_keys)
     program = [sys.executable, "-P", "-m", "mlxserve", "serve" if lineup.models else "run"]
     if not launchd.is_available():
         assignments = [f"{name}={shlex.quote(path)}" for name, path in folders.items()]
@@ -59,10 +61,17 @@ def install_service(models: Sequence[str], given: Settings, config: Path | None)
 
     log_path = flags["log_file"] = lineup.flags.log_file or _log_folder() / "server.log"
     command_words = [*program, *as_words(flags), "--", *models]
-    agent = _agent(command_words, variables | folders, lineup.flags.shutdown_timeout, groups)
+    agent = _agent(command_words, variables | folders)
     files = [path for each in every_flags for path in (config, each.hostfile, each.chat_template) if path]
     code = [Path(sys.prefix), Path(__file__).parents[1]]
     protected = protected_paths([*model_paths, *files, *code, home_folder(), log_path, Path.cwd()])
+    if lineup.flags.shutdown_timeout > _EXIT_SECONDS - _CLOSING_SECONDS:
+        print(
+            f"Note: launchd kills a server {_EXIT_SECONDS} s after asking it to stop, so open requests may "
+            f"not get all of --shutdown-timeout. Up to {_EXIT_SECONDS - _CLOSING_SECONDS} s fits."
+        )
+    if kept_keys:
+        print("Note: The service keeps its API key. To serve without one, uninstall the service first.")
     if protected:
         print(inert(f"Note: {protection_advice(protected)}"))
     is_guarded = (system.macos_version() or 0) >= FIRST_MACOS_WITH_LOCAL_NETWORK
@@ -97,6 +106,27 @@ def print_service_status() -> int:
         ending = f" ({job.last_end})" if job.last_end else ""
         print(inert(f"Not running{ending}. A failed start gives its reason in {_output_path()}"))
     return 1
+
+
+def _installed_keys() -> list[str]:
+    """Returns the keys of the installed agent, so that a shell that lacks them does not open the server."""
+    if not launchd.agent_path().exists():
+        return []
+    try:
+        if (agent := launchd.read_agent()) is None:
+            raise UserError(f"{launchd.agent_path()} cannot be read.")
+        if keys := keys_in_environment(agent.get("EnvironmentVariables", {})):
+            return keys
+        for word in agent.get("ProgramArguments", ()):
+            if word.startswith("--config="):
+                config = Path(agent.get("WorkingDirectory", "/"), word.removeprefix("--config="))
+                return list(read_config(config).settings.get("api_key", ()))
+    except UserError as error:
+        raise UserError(
+            "The installed service may have an API key, and this one would have none. Give a key, or run "
+            f"`mlxserve service uninstall` first. Its key was sought in vain: {error}"
+        ) from None
+    return []
 
 
 def _log_folder() -> Path:
@@ -134,21 +164,17 @@ def _print_for_another_manager(command: str, unshown_variables: Sequence[str]) -
         print(inert(f"It must also set {', '.join(unshown_variables)}, which the command does not hold."))
 
 
-def _agent(
-    command: list[str], variables: dict[str, str], drain_seconds: float, groups: Sequence[RankSettings]
-) -> launchd.Agent:
-    unwiring_seconds = exit_grace_seconds(system.total_memory_bytes())
-    uses_rdma = any(ranks.backend != "ring" for ranks in groups)
+def _agent(command: list[str], variables: dict[str, str]) -> launchd.Agent:
     return {
         "Label": launchd.LABEL,
         "ProgramArguments": command,
-        "EnvironmentVariables": variables,
+        "EnvironmentVariables": variables | {launchd.AGENT_VARIABLE: "1"},
         "WorkingDirectory": os.getcwd(),
         "RunAtLoad": True,
-        # Failed JACCL starts can use up the RDMA device, so a server that has given up must stay down.
-        "KeepAlive": {"Crashed": True} if uses_rdma else True,
+        # A server that was stopped, or has given up because a restart would do harm, exits with 0.
+        "KeepAlive": {"SuccessfulExit": False},
         "ThrottleInterval": _RETRY_SECONDS,
-        "ExitTimeOut": math.ceil(drain_seconds + unwiring_seconds + _EXIT_SECONDS),
+        "ExitTimeOut": _EXIT_SECONDS,
         # Otherwise launchd throttles a job's CPU and disk.
         "ProcessType": "Interactive",
         "StandardOutPath": str(_output_path()),

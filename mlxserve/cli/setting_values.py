@@ -12,6 +12,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from mlxserve.cli.flag_values import parse_generation_config, parse_object
 from mlxserve.cli.flags import ALREADY_SO, KV_LIMITS, ServerFlags
+from mlxserve.cli.keys import API_KEY_VARIABLE, checked_keys, keys_in_variable
 from mlxserve.core.errors import UserError
 
 Settings = dict[str, Any]
@@ -72,8 +73,8 @@ def read_setting(name: str, value: object, where: str, folder: Path | None = Non
             raise UserError(f"{where}: {error.message}") from None
     if name in ("quantize", "swap_space") and type(value) in (int, float):
         value = str(value)
-    if name == "api_key" and not isinstance(value, str):
-        raise UserError(f"{where} must be text. Put it in quotes.")
+    if name == "api_key":
+        return {name: checked_keys(value, where)}
     if name == "allowed_origins" and isinstance(value, str):
         value = [value]
     if name in ("chat_template", "hostfile", "log_file"):
@@ -95,7 +96,8 @@ def from_environment(environment: Mapping[str, str]) -> Settings:
     for name in SETTING_NAMES:
         variable = f"MLXSERVE_{name.upper()}"
         if text := environment.get(variable):
-            settings = merged(settings, read_setting(name, text, variable))
+            value = keys_in_variable(environment, variable) if variable == API_KEY_VARIABLE else text
+            settings = merged(settings, read_setting(name, value, variable))
     return settings
 
 

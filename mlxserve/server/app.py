@@ -52,6 +52,7 @@ def create_app(models: Sequence[ServedModel], memory: Callable[[], Snapshot], ac
         exception_handlers=dict.fromkeys((*EXPECTED_ERRORS, HTTPException, Exception), error_response),
     )
     app.state.models = models
+    app.state.access = access
     app.state.memory = memory
     app.state.metrics = app_metrics
     app.state.intake = Intake()

@@ -10,8 +10,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mlxserve.server.access import Access
 from mlxserve.server.errors import ApiError, error_response
+from mlxserve.server.origins import SANDBOXED_ORIGIN, is_nameable, origin_regex
 
-_QUOTED_HEADER_CHARS = 100
+_QUOTED_HEADER_CHARS = 300
 
 
 def guards(access: Access) -> list[Middleware]:
@@ -19,6 +20,7 @@ def guards(access: Access) -> list[Middleware]:
     cors = Middleware(
         CORSMiddleware,
         allow_origins=access.origins,
+        allow_origin_regex=origin_regex(access.origins),
         allow_methods=("GET", "POST", "DELETE"),
         allow_headers=("*",),
         allow_private_network=True,
@@ -27,7 +29,7 @@ def guards(access: Access) -> list[Middleware]:
     return [
         Middleware(_Guard, partial(_foreign_page, access)),
         *([cors] if access.origins else []),
-        *([Middleware(_Guard, partial(_wrong_key, access))] if access.api_key else []),
+        *([Middleware(_Guard, partial(_wrong_key, access))] if access.api_keys else []),
     ]
 
 
@@ -47,30 +49,48 @@ def _foreign_page(access: Access, request: Request) -> ApiError | None:
     # Only HTTP/1.0 may leave it out, and no browser does.
     host = request.headers.get("Host", "localhost")
     if not access.takes_host(host):
-        message = (
-            f"The Host {host[:_QUOTED_HEADER_CHARS]!r} is not this machine. Use localhost or, behind a "
-            "proxy, start the server with the proxy's address in --allowed-origins."
-        )
+        message = f"The Host {host[:_QUOTED_HEADER_CHARS]!r} is not this machine. Use localhost."
+        if flag := _flag_allowing(f"https://{host}"):
+            message += f" Behind a proxy, start the server with {flag}."
         return ApiError(message, code="host_not_allowed", status=403)
     origin = request.headers.get("Origin")
     if origin is not None and not access.takes_origin(origin, host):
-        message = (
-            f"Pages from {origin[:_QUOTED_HEADER_CHARS]!r} may not use this server. "
-            "Start it with that origin in --allowed-origins."
-        )
+        message = f"Pages from {origin[:_QUOTED_HEADER_CHARS]!r} may not use this server."
+        if origin == SANDBOXED_ORIGIN:
+            message += (
+                " A local file has that origin, but any site can take it too. Serve the page from localhost, "
+                f"or start the server with a key and --allowed-origins '{origin}'."
+            )
+        elif flag := _flag_allowing(origin):
+            message += f" Start it with {flag}."
         return ApiError(message, code="origin_not_allowed", status=403)
     return None
+
+
+def _flag_allowing(origin: str) -> str | None:
+    is_sound = len(origin) <= _QUOTED_HEADER_CHARS and is_nameable(origin)
+    return f"--allowed-origins '{origin}'" if is_sound else None
+
+
+def is_let_in(access: Access, request: Request) -> bool:
+    """Returns whether the request has a valid key, or the server asks for none."""
+    return not access.api_keys or any(
+        access.takes_key(key.strip().encode()) for key in _offered_keys(request)
+    )
+
+
+def _offered_keys(request: Request) -> list[str]:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    # Claude Code may send both, with a stand-in for one.
+    return [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
 
 
 def _wrong_key(access: Access, request: Request) -> ApiError | None:
     path = request.scope["path"]
     if request.method in ("GET", "HEAD") and (path in ("/", "/health") or path.startswith("/dashboard/")):
         return None
-    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    # Claude Code may send both, with a stand-in for one.
-    offered = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
-    if any(access.takes_key(key.strip().encode()) for key in offered):
+    if is_let_in(access, request):
         return None
-    fault = "The API key is wrong." if any(offered) else "This server needs an API key."
-    message = f"{fault} Send the one that it was started with, as Authorization: Bearer KEY or in x-api-key."
+    fault = "The API key is wrong." if any(_offered_keys(request)) else "This server needs an API key."
+    message = f"{fault} Send one that it was started with, as Authorization: Bearer KEY or in x-api-key."
     return ApiError(message, code="invalid_api_key", status=401)

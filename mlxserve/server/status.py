@@ -15,6 +15,7 @@ from mlxserve.core.errors import EngineUnavailableError
 from mlxserve.core.ledger import Snapshot
 from mlxserve.core.version import __version__
 from mlxserve.server.activity import Activity
+from mlxserve.server.guards import is_let_in
 from mlxserve.server.model import ServedModel, model_named
 from mlxserve.server.trace import Trace
 
@@ -58,6 +59,9 @@ def problems(models: Sequence[ServedModel]) -> list[str]:
 
 async def health(request: Request) -> Response:
     if found := problems(request.app.state.models):
+        # The reason names models and may hold paths, and this route needs no key.
+        if not is_let_in(request.app.state.access, request):
+            raise EngineUnavailableError("The server is not ready. Send a key to learn why.")
         raise EngineUnavailableError(" ".join(found))
     return JSONResponse({"status": "ok"})
 

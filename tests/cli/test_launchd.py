@@ -15,9 +15,8 @@ import httpx
 import pytest
 
 from mlxserve import system
-from mlxserve.cli import launchd, logs, service, service_start
-from mlxserve.core.errors import UserError
-from mlxserve.core.shutdown import exit_grace_seconds
+from mlxserve.cli import launchd, logs, main, service, service_start
+from mlxserve.core.errors import GaveUpError, UserError
 from mlxserve.core.units import GIB
 from tests.product.support import run_command
 
@@ -156,8 +155,8 @@ def test_a_server_that_is_not_healthy_is_no_success(install, monkeypatch):
     assert launchd.find_job().pid
 
 
-@pytest.mark.parametrize(("backend", "keep_alive"), [("ring", True), ("jaccl", {"Crashed": True})])
-def test_the_agent_of_several_large_macs(backend, keep_alive, home, monkeypatch, capsys):
+@pytest.mark.parametrize("backend", ["ring", "jaccl"])
+def test_the_agent_of_several_large_macs(backend, home, monkeypatch, capsys):
     agents, devices = [], {"a": [None, "rdma_en2"], "b": ["rdma_en2", None]}
     hosts = [{"ssh": name, "ips": ["127.0.0.1"], "rdma": rdma} for name, rdma in devices.items()]
     (home / "hosts.json").write_text(json.dumps({"backend": backend, "hosts": hosts}))
@@ -165,9 +164,68 @@ def test_the_agent_of_several_large_macs(backend, keep_alive, home, monkeypatch,
     monkeypatch.setattr(system, "total_memory_bytes", lambda: 512 * GIB)
     monkeypatch.setattr(platform, "mac_ver", lambda: ("26.2", (), "arm64"))
     service.install_service([], {"hostfile": home / "hosts.json", "shutdown_timeout": 100}, None)
-    assert agents[0]["KeepAlive"] == keep_alive
-    assert agents[0]["ExitTimeOut"] > 100 + exit_grace_seconds(512 * GIB)
-    assert "Local Network" in capsys.readouterr().out
+    assert agents[0]["KeepAlive"] == {"SuccessfulExit": False}
+    assert agents[0]["ExitTimeOut"] == 60
+    said = capsys.readouterr().out
+    assert "Local Network" in said
+    assert "may not get all of --shutdown-timeout" in said
+
+
+@pytest.fixture
+def write_agent(monkeypatch):
+    """Installs an agent without starting it, and returns its variables."""
+    monkeypatch.setattr(service, "_start", lambda agent, *_: launchd._write(agent))
+
+    def write(config=None, **flags):
+        service.install_service([], flags, config)
+        return launchd.read_agent()["EnvironmentVariables"]
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("error", "is_agent", "status"), [(GaveUpError, True, 0), (GaveUpError, False, 1), (UserError, True, 1)]
+)
+def test_only_a_server_that_gave_up_is_left_down(error, is_agent, status, write_agent, monkeypatch):
+    def fail(*words, **options):
+        raise error("No more.")
+
+    for name, value in write_agent().items() if is_agent else ():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(main, "app", fail)
+    monkeypatch.setattr(main.gc, "freeze", lambda: None)
+    with pytest.raises(SystemExit) as end:
+        main.main()
+    assert end.value.code == status
+
+
+@pytest.mark.parametrize("source", ["flag", "config", "MLXSERVE_API_KEY", "VLLM_API_KEY"])
+def test_installing_again_without_the_key_keeps_it(source, home, write_agent, monkeypatch, capsys):
+    (config := home / "server.toml").write_text('api-key = "k3y"')
+    with monkeypatch.context() as first_shell:
+        first_shell.setenv(source, "k3y")
+        given = {"flag": {"api_key": ["k3y"]}, "config": {"config": config}}.get(source, {})
+        write_agent(host="0.0.0.0", **given)
+    for _ in range(2):
+        assert write_agent(host="0.0.0.0")["MLXSERVE_API_KEY"] == "k3y"
+    said = capsys.readouterr().out
+    assert ("keeps its API key" in said, "k3y" in said) == (True, False)
+    assert write_agent(api_key=["a", "b"])["MLXSERVE_API_KEY"] == '["a", "b"]'
+    service.uninstall_service()
+    assert "MLXSERVE_API_KEY" not in write_agent()
+
+
+def test_installing_is_refused_where_a_key_may_get_lost(home, write_agent, monkeypatch):
+    (config := home / "server.toml").write_text('api-key = "k3y"')
+    write_agent(config)
+    earlier = launchd.read_agent()
+    config.unlink()
+    with pytest.raises(UserError, match="may have an API key"):
+        write_agent(host="0.0.0.0")
+    monkeypatch.setenv("MLXSERVE_API_KEY", "")
+    with pytest.raises(UserError, match="set but empty"):
+        write_agent()
+    assert launchd.read_agent() == earlier
 
 
 def test_a_mistake_installs_nothing(home):

@@ -189,6 +189,13 @@ def test_errors_are_shown_and_lose_no_text(page, engine):
     assert page.texts(".question p, .reply") == ["Keep me", f"{MODEL} Half a Failed"]
 
 
+def test_a_reply_that_fills_the_context_says_that_it_was_cut(page, engine):
+    word = engine.say(" more")[0]
+    engine.script = lambda request: [word] * request.max_tokens
+    say(page, "Go on")
+    page.expect(".reply", "more more", "Cut off at the length limit")
+
+
 def test_it_says_when_the_server_is_unreachable_and_recovers(page):
     page.browser.set_network_conditions(offline=True, latency=0, throughput=-1)
     try:
@@ -217,7 +224,7 @@ def test_it_does_not_poll_unseen(page, reason):
 
 
 def test_it_asks_for_the_key_and_keeps_it_for_the_tab(browser, codec):
-    with serve(codec, api_key="open sesame") as endpoint:
+    with serve(codec, api_keys=("open sesame",)) as endpoint:
         page = Page(browser, endpoint.port)
         page.wait(lambda: page.focus == "key")
         assert page.texts("#panels") == []

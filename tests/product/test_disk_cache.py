@@ -29,3 +29,22 @@ def test_a_killed_server_resumes_from_the_disk_until_the_cache_is_cleared(tiny_q
         assert run_command(tmp_path, "cache").stdout.startswith("0 B in ")
         assert ask(server, cache_salt="another client") == (0, text)
         wait_for(lambda: len(list(tmp_path.glob("home/kv/v1/*/" + "?" * 32))) == 9, "the salted pages")
+
+
+def test_deleting_a_response_removes_its_pages_from_memory_and_disk(tiny_qwen3, tmp_path):
+    def ask(server):
+        return server.client.responses.create(model="m", input="secret " * 60, max_output_tokens=2)
+
+    def files():
+        return list(tmp_path.glob("home/kv/v1/*/" + "?" * 32))
+
+    with running(tmp_path, "serve", tiny_qwen3, "--threads", "1") as server:
+        first, second = ask(server), ask(server)
+        pages = first.usage.input_tokens // 32
+        wait_for(lambda: len(files()) >= pages > 0, "the pages")
+        server.client.responses.delete(first.id)
+        assert len(files()) >= pages
+        server.client.responses.delete(second.id)
+        assert files() == []
+        assert ask(server).usage.input_tokens_details.cached_tokens == 0
+    assert (tmp_path / "home/kv/CACHEDIR.TAG").exists()

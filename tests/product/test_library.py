@@ -22,7 +22,9 @@ def own_home(tmp_path, monkeypatch):
 
 def test_it_generates_what_the_sdk_gets_and_leaves_nothing_behind(tiny_qwen3):
     before = set(psutil.Process().children(recursive=True))
-    with mlxserve.Server(tiny_qwen3, served_model_name="tiny", max_model_len=128, api_key="k3y") as server:
+    with mlxserve.Server(
+        tiny_qwen3, served_model_name="tiny", max_model_len=128, api_key=["k3y", "other"]
+    ) as server:
         started = set(psutil.Process().children(recursive=True)) - before
         assert server.models == ("tiny",)
         assert len(started) >= 2
@@ -31,12 +33,15 @@ def test_it_generates_what_the_sdk_gets_and_leaves_nothing_behind(tiny_qwen3):
 
         fields = {"max_tokens": 12, "temperature": 0}
         messages = [{"role": "user", "content": "Hello"}]
-        client = openai.OpenAI(base_url=server.url, api_key="k3y")
+        client = openai.OpenAI(base_url=server.url, api_key="other")
         expected = client.chat.completions.create(model="tiny", messages=messages, **fields)
         pieces = list(server.stream(messages, **fields))
         assert len(pieces) > 1
         assert server.generate("Hello", **fields) == "".join(pieces) == expected.choices[0].message.content
 
+        with pytest.raises(mlxserve.ServerError, match="was cut") as cut:
+            server.generate("Hello", temperature=0, ignore_eos=True)
+        assert cut.value.partial_text.startswith("".join(pieces[:-1]))
         with pytest.raises(mlxserve.ServerError, match="128"):
             server.generate("many words " * 200)
         with pytest.raises(mlxserve.ServerError, match="For tools, point an OpenAI client"):

@@ -1,4 +1,5 @@
 import logging
+import re
 import socket
 from dataclasses import replace
 
@@ -10,8 +11,9 @@ from mlxserve.cli.flags import ServerFlags
 from mlxserve.cli.lineup import read_lineup
 from mlxserve.cli.listener import access_to
 from mlxserve.core.errors import UserError
-from mlxserve.server.access import Access, read_origins
+from mlxserve.server.access import Access
 from mlxserve.server.app import create_app
+from mlxserve.server.origins import admits_any_site, read_origins
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.template import Conversation
 from tests.server.support import HELLO, MEMORY, serve
@@ -24,7 +26,7 @@ CHAT = "/v1/chat/completions"
 
 @pytest.fixture(scope="module")
 def guarded():
-    with serve(TextCodec(smollm_assets()), api_key=KEY, origins=(PAGE,)) as endpoint:
+    with serve(TextCodec(smollm_assets()), api_keys=("another", KEY), origins=(PAGE,)) as endpoint:
         yield endpoint
 
 
@@ -45,6 +47,7 @@ def test_every_route_needs_the_key_but_health_and_the_page(guarded):
     [
         ({"Authorization": f"Bearer {KEY}"}, 200),
         ({"Authorization": f"bearer  {KEY}"}, 200),
+        ({"x-api-key": "another"}, 200),
         ({"x-api-key": KEY, "Authorization": "Bearer none"}, 200),
         ({"Authorization": f"Basic {KEY}"}, 401),
         ({"Authorization": f"Bearer {KEY[:-1]}"}, 401),
@@ -56,6 +59,14 @@ def test_every_route_needs_the_key_but_health_and_the_page(guarded):
 def test_ways_to_send_the_key(guarded, headers, status):
     response = guarded.http.get("/status", headers=headers)
     assert (response.status_code, "sesame" in response.text) == (status, False)
+
+
+def test_health_gives_its_reason_only_for_a_key(guarded, monkeypatch):
+    monkeypatch.setattr(guarded.engine, "trouble", "Cannot read /models/private.")
+    answers = [guarded.http.get("/health", headers={"x-api-key": key}) for key in ("", "wrong", KEY)]
+    assert [(each.status_code, "private" in each.text) for each in answers] == [(503, False)] * 2 + [
+        (503, True)
+    ]
 
 
 def test_the_sdks_take_the_key_and_recognise_a_refusal(guarded):
@@ -124,6 +135,13 @@ def test_origins_are_read_as_browsers_write_them(typed, origins):
         ('api-key = "sésame 4242"', "ASCII"),
         ("api-key = 4242", "quotes"),
         ("api-key = sk4242", "not valid TOML"),
+        ("api-key = []", "empty"),
+        ('api-key = ["a", 4242]', "quotes"),
+        ('api-key = [\n"a"\n"sk4242"\n]', "not shown"),
+        ("key = sk4242", "not valid TOML"),
+        ('allowed-origins = "http://local*"', "not an origin"),
+        ('allowed-origins = "*://localhost"', "not an origin"),
+        ('allowed-origins = "http://"', "not an origin"),
         ('allowed-origins = "localhost:3000"', "not an origin"),
         ('allowed-origins = ["http://a/chat"]', "not an origin"),
     ],
@@ -141,7 +159,7 @@ def test_a_bad_setting_is_refused_without_showing_the_key(tmp_path, line, words)
 def test_listening_wider_takes_any_host_and_warns_without_a_key(caplog, host, key, warns):
     with socket.socket() as bound, caplog.at_level(logging.WARNING):
         bound.bind((host, 0))
-        access = access_to(bound, ServerFlags(host=host, api_key=key))
+        access = access_to(bound, ServerFlags(host=host, api_key=key and [key]))
     assert ("without a key" in caplog.text) == warns
     assert access.takes_host("studio.local:8000") == (host == "0.0.0.0")
     assert not access.takes_origin("https://page.example", "studio.local:8000")
@@ -168,3 +186,57 @@ def test_a_request_can_name_no_file_and_no_address(api, tmp_path):
         site.setblocking(False)
         with pytest.raises(BlockingIOError):
             site.accept()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "taken", "refused"),
+    [
+        ("moz-extension://*", ["moz-extension://0a-1b"], ["https://a.b", "chrome-extension://a", "null"]),
+        (
+            "http://localhost:*",
+            ["http://localhost:5173", "http://localhost"],
+            ["http://localhost.a.b", "http://localhost:1.a.b", "https://localhost:1", "http://a.localhost:1"],
+        ),
+        (
+            "https://*.a.b",
+            ["https://x.y.a.b"],
+            ["https://a.b", "https://xa.b", "https://x.a.b:1", "https://x.a.bc"],
+        ),
+        ("file://", ["file://"], ["null", "file://a"]),
+        ("file://*", ["file://"], ["null"]),
+        ("http://[::1]:*", ["http://[::1]:3"], ["http://1:3"]),
+        ("https://a.b", ["https://a.b:443"], ["https://axb", "https://a.b:444"]),
+    ],
+)
+def test_a_pattern_lets_in_what_it_names_and_no_more(pattern, taken, refused):
+    access = Access(origins=read_origins([pattern]))
+    assert [each for each in taken + refused if access.takes_origin(each, "127.0.0.1:1")] == taken
+    assert not admits_any_site(access.origins)
+
+
+def test_only_a_web_origins_own_name_becomes_a_host():
+    access = Access(origins=read_origins(["moz-extension://*,https://*,app://c.md,https://*.a.b,*"]))
+    assert [host for host in ("page.example", "c.md", "a.b", "x.a.b") if access.takes_host(host)] == ["x.a.b"]
+    assert all(admits_any_site(read_origins([each])) for each in ("*", "null", "https://*", "http://*:*"))
+
+
+def test_what_a_refusal_advises_works(api):
+    origins = [
+        "file://",
+        "null",
+        "app://.",
+        "safari-web-extension://0A-FF",
+        "http://[::1]:3",
+        "http://a_b:80",
+    ]
+    sent = [*({"Origin": origin} for origin in origins), {"Host": "mac.example.net:8443"}]
+    messages = [api.http.get("/status", headers=headers).json()["error"]["message"] for headers in sent]
+    advised = [re.search(r"--allowed-origins '(.+)'", message)[1] for message in messages]
+    assert "any site" in messages[1]
+    assert "--allowed-origins" not in api.http.get("/status", headers={"Origin": "https://*"}).text
+    with serve(api.app.state.models[0].codec(), origins=read_origins(advised)) as opened:
+        for headers in sent:
+            response = opened.http.get("/status", headers=headers)
+            allowed = response.headers.get("Access-Control-Allow-Origin")
+            assert (response.status_code, allowed) == (200, headers.get("Origin"))
+        assert opened.http.get("/status", headers={"Origin": PAGE}).status_code == 403

@@ -14,17 +14,23 @@ from http import HTTPStatus
 from typing import Any
 
 from mlxserve.cli.bench.reply import Progress, Reply, TimedLine, error_message, read_reply
-from mlxserve.cli.chat.endpoint import API_KEY_VARIABLE, api_root, authorization
+from mlxserve.cli.chat.endpoint import api_root
+from mlxserve.cli.keys import API_KEY_VARIABLE, ClientKey
 from mlxserve.core.errors import UserError
 
 _CONNECT_SECONDS = 10
 _POLL_SECONDS = 0.02
 _ERROR_BYTES = 2**16
+_JSON_HEADERS = {"Content-Type": "application/json"}
 clock: Callable[[], float] = time.perf_counter
 
 
 class RefusedError(UserError):
     """The server will not take this request, though it may take another."""
+
+
+class _KeyWantedError(Exception):
+    """The request went without the key, which the server has now asked for. It is to be sent again."""
 
 
 class Endpoint:
@@ -34,11 +40,14 @@ class Endpoint:
         self._root = api_root(typed_url)
         self.url = str(self._root.copy_with(userinfo=b""))
         self.timeout_seconds = timeout_seconds
-        self._headers = {"Content-Type": "application/json"} | authorization(api_key)
+        self._key = ClientKey(api_key, self._root.host)
 
     def get(self, path: str) -> bytes:
-        with self.explained(), contextlib.closing(self.connect()) as connection:
-            return self.send(connection, path, None).read()
+        try:
+            with self.explained(), contextlib.closing(self.connect()) as connection:
+                return self.send(connection, path, None).read()
+        except _KeyWantedError:
+            return self.get(path)
 
     def connect(self) -> http.client.HTTPConnection:
         kind = http.client.HTTPSConnection if self._root.scheme == "https" else http.client.HTTPConnection
@@ -53,16 +62,21 @@ class Endpoint:
         self, connection: http.client.HTTPConnection, path: str, body: bytes | None
     ) -> http.client.HTTPResponse:
         target = f"{self._root.raw_path.decode()}/{path}"
-        connection.request("GET" if body is None else "POST", target, body, self._headers)
+        sent = self._key.headers()
+        connection.request("GET" if body is None else "POST", target, body, _JSON_HEADERS | sent)
         response = connection.getresponse()
+        if response.status == HTTPStatus.UNAUTHORIZED and not sent and self._key.note_asked():
+            raise _KeyWantedError
         if response.status == HTTPStatus.OK:
             return response
         said: Any = response.read(_ERROR_BYTES).decode(errors="replace")
         with contextlib.suppress(ValueError):
             said = json.loads(said)
         message = f"{self.url}/{path} answered {response.status}: {error_message(said)}."
-        if response.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        if response.status == HTTPStatus.UNAUTHORIZED:
             raise UserError(f"{message} Give its key with --api-key or {API_KEY_VARIABLE}.")
+        if response.status == HTTPStatus.FORBIDDEN:
+            raise UserError(f"{message} If it needs a key, give it with --api-key.")
         if response.status == HTTPStatus.TOO_MANY_REQUESTS or response.status >= 500:
             raise UserError(f"{message} Look at the server's log.")
         raise RefusedError(message)
@@ -88,10 +102,7 @@ class Stream:
         self._error: UserError | None = None
         self._sent_at = 0.0
         self._deadline = time.monotonic() + endpoint.timeout_seconds
-        self._connection = endpoint.connect()
-        # The connection forgets its socket when the server says that it will close it.
-        self._socket: socket.socket = self._connection.sock
-        self._socket.settimeout(None)
+        self._connect()
         self._thread = threading.Thread(
             target=self._read, args=(path, json.dumps(fields).encode()), daemon=True
         )
@@ -104,18 +115,31 @@ class Stream:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
+    def _connect(self) -> None:
+        self._connection = self._endpoint.connect()
+        # The connection forgets its socket when the server says that it will close it.
+        self._socket: socket.socket = self._connection.sock
+        self._socket.settimeout(None)
+
     def _read(self, path: str, body: bytes) -> None:
         try:
-            with self._endpoint.explained(), contextlib.closing(self._connection):
-                self._sent_at = clock()
-                with self._endpoint.send(self._connection, path, body) as response:
-                    for line in response:
-                        if line.startswith(b"data:"):
-                            self._lines.append((clock(), line[5:]))
-                            if line[5:].strip() == b"[DONE]":
-                                break
+            try:
+                self._exchange(path, body)
+            except _KeyWantedError:
+                self._connect()
+                self._exchange(path, body)
         except UserError as error:
             self._error = error
+
+    def _exchange(self, path: str, body: bytes) -> None:
+        with self._endpoint.explained(), contextlib.closing(self._connection):
+            self._sent_at = clock()
+            with self._endpoint.send(self._connection, path, body) as response:
+                for line in response:
+                    if line.startswith(b"data:"):
+                        self._lines.append((clock(), line[5:]))
+                        if line[5:].strip() == b"[DONE]":
+                            break
 
     def _has_ended(self, wait_seconds: float) -> bool:
         self._thread.join(wait_seconds)

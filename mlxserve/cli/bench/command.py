@@ -22,8 +22,8 @@ from mlxserve.cli.bench.servers import (
 from mlxserve.cli.bench.sweep import Contender, run_plan
 from mlxserve.cli.bench.tables import as_text
 from mlxserve.cli.bench.target import probe
-from mlxserve.cli.chat.endpoint import API_KEY_VARIABLE
 from mlxserve.cli.flags import as_words
+from mlxserve.cli.keys import as_variables
 from mlxserve.cli.lineup import read_lineup
 from mlxserve.cli.terminal import inert
 from mlxserve.core.errors import UserError
@@ -39,11 +39,12 @@ def run_bench(
     api_key: str | None,
     as_json: bool,
     plot: Path | None,
+    overwrite: bool = False,
 ) -> int:
     """Returns the exit status. `server_flags` holds those that were typed."""
     first_measure = next(iter(plan.cases()))
     if plot:
-        check_plot(plot)
+        check_plot(plot, overwrite)
     with contextlib.ExitStack() as cleanup:
         contender: Contender
         if url is not None and model is None:
@@ -62,7 +63,7 @@ def run_bench(
             found = find_model(wanted).absolute()
             # The server gets the flags too, and a path has no revisions.
             path = wanted if flags.revision else str(found)
-            key = {API_KEY_VARIABLE: flags.api_key} if flags.api_key else {}
+            key = as_variables(flags.api_key)
             launch = Launch([*SERVE, path, *as_words(server_flags)], key, model=path)
             may_speculate = asks_for_speculation(launch) or flags.draft_model is not None
             # Answers to random words loop, and speculation would guess them all.
@@ -77,6 +78,7 @@ def run_bench(
         report = document(plan, run_plan(plan, {label: contender}), [] if may_speculate else [label])
     print(json.dumps(report, indent=2) if as_json else as_text(report), flush=True)
     if plot:
+        check_plot(plot, overwrite)  # the name may have been taken meanwhile
         save_plot(report, plot)
     return int(has_failures(report))
 

@@ -26,20 +26,23 @@ _LABELS = {
 _FREEZE_BARS = {"longest pause": "longest_pause_ms", "short prompt's first token": "short_first_token_ms"}
 
 
-def check_writable(path: Path) -> None:
+def check_writable(path: Path, overwrite: bool = False) -> None:
+    """Refuses a path for results that cannot be written or, unless `overwrite`, that holds something."""
     if (
         path.is_dir()
         or not path.parent.is_dir()
         or not os.access(path if path.exists() else path.parent, os.W_OK)
     ):
         raise UserError(f"Cannot write {path}. Name a file in a folder that exists and is yours.")
+    if not overwrite and path.is_file() and path.stat().st_size:
+        raise UserError(f"{path} exists, so it was left alone. Name another file, or add --overwrite.")
 
 
-def check_plot(path: Path) -> None:
+def check_plot(path: Path, overwrite: bool = False) -> None:
     """Everything that can be refused before minutes of measuring."""
     if path.suffix.lower() not in (".png", ".svg"):
         raise UserError(f"--plot {path} must end in .png or .svg.")
-    check_writable(path)
+    check_writable(path, overwrite)
     check_matplotlib()
 
 

@@ -20,7 +20,7 @@ import psutil
 from mlxserve.cli import child
 from mlxserve.cli.bench.client import Endpoint
 from mlxserve.cli.bench.target import Target, probe
-from mlxserve.cli.chat.endpoint import API_KEY_VARIABLE
+from mlxserve.cli.keys import keys_in_environment
 from mlxserve.core.errors import UserError
 
 SERVE = (*child.COMMAND, "serve")
@@ -110,7 +110,7 @@ class OwnServer(contextlib.ExitStack):
             self._launch, self._target = launch, None
             self.close()
             url = self.enter_context(started(launch))
-            key = launch.environment.get(API_KEY_VARIABLE)
+            key = next(iter(keys_in_environment(launch.environment)), None)
             self._target = probe(Endpoint(url, key, self._timeout_seconds), launch.model)
         if self._target is None:
             raise UserError("The server failed for an earlier measure.")

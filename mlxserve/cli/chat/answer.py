@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mlxserve.cli.chat.wire import Chunk, Usage
+from mlxserve.cli.chat.wire import WHOLE_ENDINGS, Chunk, Usage
 
 
 @dataclass(slots=True)
@@ -55,10 +55,15 @@ class Answer:
             return (generated_tokens - 1) / (self.last_text_at - self.first_text_at)
         return generated_tokens / (self.last_text_at - self.asked_at)
 
-    def why_cut(self, context_tokens: int | None) -> str | None:
-        if self.finish_reason != "length":
-            return None
+    def fills(self, context_tokens: int | None) -> bool:
         used_tokens = self.usage.prompt_tokens + self.usage.completion_tokens if self.usage else 0
-        if context_tokens and used_tokens >= context_tokens:
+        return context_tokens is not None and 0 < context_tokens <= used_tokens
+
+    def why_cut(self, context_tokens: int | None) -> str | None:
+        if self.finish_reason in WHOLE_ENDINGS:
+            return None
+        if self.finish_reason != "length":
+            return f"The answer was cut short by the endpoint ({self.finish_reason})."
+        if self.fills(context_tokens):
             return "The answer was cut short: the context is full. /clear makes room."
         return "The answer was cut short by the token limit. /set max_tokens changes it."

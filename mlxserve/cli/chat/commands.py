@@ -1,5 +1,6 @@
 """The slash commands. One that fails raises UserError and changes nothing."""
 
+import copy
 import difflib
 import os
 import re
@@ -16,6 +17,7 @@ from mlxserve.cli.chat.view import AnswerView
 from mlxserve.core.errors import UserError
 
 RESET = "reset"
+_OVERWRITE = "--overwrite"
 _THINKING = {"on": True, "off": False, RESET: None}
 _COMMAND = re.compile(r"/([A-Za-z]+|\?|$)(?:\s+(.*))?", re.DOTALL)
 _ALIASES = {"": "help", "?": "help", "quit": "exit", "bye": "exit"}
@@ -79,7 +81,7 @@ def _help(session: Session, argument: str) -> None:
 
 def _clear(session: Session, argument: str) -> None:
     session.conversation.messages.clear()
-    session.path = None
+    session.path, session.copies = None, []
     session.say("Cleared the conversation. The system prompt and settings stay.")
 
 
@@ -124,18 +126,25 @@ def _think(session: Session, argument: str) -> None:
 
 
 def _save(session: Session, argument: str) -> None:
+    argument, overwrites = re.subn(rf"^{_OVERWRITE}(\s+|$)|\s+{_OVERWRITE}$", "", argument)
     path = (
         typed_path(argument) if argument else session.path or Path(time.strftime("chat-%Y%m%d-%H%M%S.json"))
     )
+    if not overwrites and (earlier := saved.occupant(path)) and earlier not in session.copies:
+        raise UserError(
+            f"{path} holds another chat, so it was left alone. Choose another name, or replace it with "
+            f"/save {_OVERWRITE} {path}"
+        )
     saved.save(path, session.conversation, session.model.name)
     session.path = path
+    session.copies.append(saved.load(path))
     session.say(f"Saved {len(session.conversation.messages)} messages to {path}")
 
 
 def _load(session: Session, argument: str) -> None:
     path = typed_path(argument)
     session.conversation = conversation = saved.load(path)
-    session.path = path
+    session.path, session.copies = path, [copy.deepcopy(conversation)]
     if conversation.system:
         _system(session, "")
     for message in conversation.messages:
@@ -158,7 +167,7 @@ COMMANDS = {
     "system": Command(_system, "[TEXT|reset]", "Show, set or remove the system prompt.", (RESET,)),
     "set": Command(_set, "[NAME] [VALUE|reset]", "Show, change or reset the settings.", (*ALLOWED, RESET)),
     "think": Command(_think, "[on|off|reset]", "Switch the model's thinking.", tuple(_THINKING)),
-    "save": Command(_save, "[FILE]", "Save the conversation and its settings."),
+    "save": Command(_save, f"[{_OVERWRITE}] [FILE]", "Save the conversation and its settings."),
     "load": Command(_load, "FILE", "Go on with a saved conversation."),
     "exit": Command(_exit, "", "Leave."),
 }

@@ -1,19 +1,18 @@
 """A client of any OpenAI-compatible endpoint."""
 
 import contextlib
-import os
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
 from pydantic import ValidationError
 
-from mlxserve.cli.chat.wire import Chunk, ModelList, explain_error
+from mlxserve.cli.chat.wire import Chunk, EventReader, ModelList, explain_error
+from mlxserve.cli.keys import API_KEY_VARIABLE, ClientKey
 from mlxserve.core.errors import UserError
-from mlxserve.server.access import checked_key, is_this_machine
+from mlxserve.server.access import is_this_machine
 
-API_KEY_VARIABLE = "MLXSERVE_API_KEY"
 _CONNECT_SECONDS = 10
 # A long prompt on a slow machine is silent for many minutes before its first token.
 _SILENCE_SECONDS = 1800
@@ -39,12 +38,19 @@ def api_root(typed: str) -> httpx.URL:
     return url.copy_with(path=f"{path}/v1", query=None, fragment=None)
 
 
-def authorization(api_key: str | None) -> dict[str, str]:
-    """The header for this key, or else for the variable's."""
-    if api_key is not None:
-        return {"Authorization": f"Bearer {checked_key(api_key)}"}
-    key = os.environ.get(API_KEY_VARIABLE, "").strip()
-    return {"Authorization": f"Bearer {checked_key(key, API_KEY_VARIABLE)}"} if key else {}
+class _KeyAuth(httpx.Auth):
+    """Sends a request again with the key, if it went without and the endpoint asks for one."""
+
+    def __init__(self, key: ClientKey) -> None:
+        self._key = key
+
+    def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:
+        request.headers.update(sent := self._key.headers())
+        response = yield request
+        is_asked = response.status_code == httpx.codes.UNAUTHORIZED and not sent
+        if is_asked and (headers := self._key.note_asked()):
+            request.headers.update(headers)
+            yield request
 
 
 class Endpoint:
@@ -53,10 +59,13 @@ class Endpoint:
     def __init__(self, typed_url: str, api_key: str | None) -> None:
         root = api_root(typed_url)
         self.url = str(root.copy_with(userinfo=b""))
+        key = ClientKey(api_key, root.host)
         try:
             self._client = httpx.AsyncClient(
                 base_url=root,
-                headers=authorization(api_key),
+                # A user and password in the URL take the place of a key.
+                auth=None if root.userinfo else _KeyAuth(key),
+                follow_redirects=False,
                 timeout=httpx.Timeout(_SILENCE_SECONDS, connect=_CONNECT_SECONDS),
                 # A kept connection would go stale while the user types.
                 limits=httpx.Limits(max_keepalive_connections=0),
@@ -90,7 +99,7 @@ class Endpoint:
                 await self._check(response)
                 async for data in _event_data(response):
                     if data == b"[DONE]":
-                        return
+                        break
                     chunk = Chunk.model_validate_json(data)
                     if chunk.error:
                         raise UserError(explain_error(data, None))
@@ -102,8 +111,12 @@ class Endpoint:
     async def _check(self, response: httpx.Response) -> None:
         if not response.is_success:
             explanation = explain_error(await response.aread(), response.status_code)
-            if response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+            if response.status_code == httpx.codes.UNAUTHORIZED:
                 explanation += f" Give the endpoint's key with --api-key or {API_KEY_VARIABLE}."
+            elif response.status_code == httpx.codes.FORBIDDEN:
+                explanation += " If the endpoint needs a key, give it with --api-key."
+            elif response.has_redirect_location:
+                explanation = f"it redirects to {response.headers['Location']}. Give that address as --url."
             raise UserError(f"{self.url} answered {response.status_code}: {explanation}")
 
     @contextlib.contextmanager
@@ -124,10 +137,7 @@ class Endpoint:
 
 
 async def _event_data(response: httpx.Response) -> AsyncIterator[bytes]:
-    # httpx's own line reader also splits at U+2028 and U+0085, which JSON strings may hold unescaped.
-    unfinished = b""
+    reader = EventReader()
     async for received in response.aiter_bytes():
-        *lines, unfinished = (unfinished + received).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()):
-                yield data
+        for data in reader.feed(received):
+            yield data

@@ -1,13 +1,20 @@
-"""Draws Markdown as a model writes it: every word shows, and code can be copied off the screen."""
+"""Draws Markdown as a model writes it: every word shows, and code can be copied off the screen.
 
+A mark is hidden only where it plainly is markup. Where drawing would lose any other character, the block is
+shown as it was written.
+"""
+
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from typing import ClassVar
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from rich import markdown
+from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.segment import Segment
 from rich.syntax import Syntax
@@ -17,9 +24,30 @@ from rich.text import Text
 Line = list[Segment]
 _CODE_INDENT = " " * 4
 
-# These rules would hide tags and addresses, or decode "&#13;" and "%1B" into control characters.
-_HIDING_RULES = ["html_block", "html_inline", "reference", "link", "image", "autolink", "entity"]
-PARSER = MarkdownIt().enable(["table", "strikethrough"]).disable(_HIDING_RULES)
+# These rules would hide tags, addresses, indentation or a line of "=", or decode "&#13;" and "%1B".
+_HIDING_RULES = [
+    *("html_block", "html_inline", "reference", "link", "image", "autolink", "entity", "newline", "lheading")
+]
+_ESCAPE = re.compile(r"\\[!-/:-@\[-`{-~]?")
+# What may stand around the stars of emphasis, and first between them.
+_BEFORE_EMPHASIS = re.compile(r"""(^|[\s—])[("'\[“‘]*$""")
+_AFTER_EMPHASIS = re.compile(r"""[)"'\]”’.,:;!?]*($|[\s—])|['’-]\w""")
+_EMPHASISED = re.compile(r"""[\w("'`$\[]|[^\x00-\x7f]""")
+_QUOTE_MARKS = re.compile(r"[\s\d.)*+-]*((?:>(?: |$))*)")
+
+
+def _keep_backslash(state: StateInline, silent: bool) -> bool:
+    """An escape still stops the mark after it from being markup, but the backslash shows."""
+    if not (escape := _ESCAPE.match(state.src, state.pos, state.posMax)):
+        return False
+    if not silent:
+        state.pending += escape[0]
+    state.pos = escape.end()
+    return True
+
+
+PARSER = MarkdownIt().enable("table").disable(_HIDING_RULES)
+PARSER.inline.ruler.at("escape", _keep_backslash)
 
 
 def draw_plain(console: Console, text: str, style: str = "") -> list[Line]:
@@ -27,10 +55,11 @@ def draw_plain(console: Console, text: str, style: str = "") -> list[Line]:
 
 
 def draw_markdown(console: Console, source: str) -> list[Line]:
-    lines = _lines(console, _Document(_parse(source)))
-    # Markdown drops a table's surplus cells, and deep nesting leaves no room for text.
+    tokens = _parse(source)
+    lines = _lines(console, _Document(tokens))
+    # Markdown drops a table's surplus cells and a heading's last "#", and deep nesting leaves no room.
     drawn = "".join(segment.text for line in lines for segment in line)
-    if Counter(filter(str.isalnum, source)) - Counter(drawn):
+    if Counter("".join(source.split())) - Counter(drawn) - Counter("".join(_markup(tokens, source))):
         return draw_plain(console, source)
     return lines
 
@@ -60,31 +89,69 @@ def _without_padding(line: Line) -> Line:
 
 def _parse(source: str) -> list[Token]:
     tokens = PARSER.parse(source)
-    for token in tokens:
+    for index, token in enumerate(tokens):
         # Small models write code without a fence, and Markdown would drop its indentation.
         if token.type == "code_block":
             token.content = textwrap.indent(token.content, _CODE_INDENT)
-        elif token.children and f"\n{_CODE_INDENT}" in token.content:
-            token.children = [Token("text", "", 0, content=token.content)]
+        elif token.type == "list_item_open":
+            has_text = tokens[index + 1].type != "list_item_close"
+            token.meta["is_bullet"] = has_text and token.markup in ("-", "*")
         elif token.children:
-            token.children = list(_as_meant(token.children))
+            token.children = _as_meant(token.children)
     return tokens
 
 
-def _as_meant(inline: list[Token]) -> Iterator[Token]:
-    """Keeps the line breaks of a poem, and the marks of `2*3*4` and `__init__`."""
-    is_literal: list[bool] = []
-    before = ""
-    for token in inline:
-        if token.type == "softbreak":
-            token = Token("hardbreak", "br", 0)
-        elif token.tag in ("em", "strong"):
-            if token.nesting > 0:
-                is_literal.append(token.markup == "__" or (before.isascii() and before.isalnum()))
-            if is_literal[-1] if token.nesting > 0 else is_literal.pop():
-                token = Token("text", "", 0, content=token.markup)
-        before = token.content[-1:]
-        yield token
+def _as_meant(inline: list[Token]) -> list[Token]:
+    """Turns emphasis back into its marks unless it is around words: `(a)*(b)*c`, `__init__`, `**/*.py`."""
+    opened: list[int] = []
+    literal: set[int] = set()
+    for index, token in enumerate(inline):
+        if token.nesting > 0:
+            opened.append(index)
+        elif token.nesting < 0 and not _is_emphasis(inline, start := opened.pop(), index):
+            literal |= {start, index}
+    return [
+        Token("text", "", 0, content=token.markup) if index in literal else token
+        for index, token in enumerate(inline)
+    ]
+
+
+def _is_emphasis(inline: list[Token], start: int, end: int) -> bool:
+    before, inside, after = map(_text_of, (inline[:start], inline[start:end], inline[end:]))
+    # Chinese and Japanese put no space around a word.
+    opens = _BEFORE_EMPHASIS.search(before) or cell_len(before[-1]) > 1
+    closes = _AFTER_EMPHASIS.match(after) or cell_len(after[0]) > 1
+    return bool(inline[start].markup.startswith("*") and opens and closes and _EMPHASISED.match(inside))
+
+
+def _text_of(inline: list[Token]) -> str:
+    return "".join(f"`{token.content}`" if token.type == "code_inline" else token.content for token in inline)
+
+
+def _markup(tokens: list[Token], source: str) -> Iterator[str]:
+    """Yields the characters of the source that drawing may hide, because a style or a shape shows them."""
+    lines, quoted_until = source.split("\n"), 0
+    for index, token in enumerate(tokens):
+        start, end = token.map or (0, 0)
+        match token.type:
+            case "inline":
+                for child in token.children or ():
+                    yield child.markup * (2 if child.type == "code_inline" else abs(child.nesting))
+            case "fence" if token.markup[0] == "`" or re.fullmatch(r"\s*\w*\s*", token.info):
+                yield 2 * token.markup
+            case "heading_open" if tokens[index + 1].content:
+                yield token.markup
+            case "list_item_open" if token.meta["is_bullet"]:
+                yield token.markup
+            case "hr":
+                yield token.markup[0] * lines[start].count(token.markup[0])
+            case "blockquote_open" if start >= quoted_until:
+                quoted_until = end
+                yield from (match[1] for line in lines[start:end] if (match := _QUOTE_MARKS.match(line)))
+            case "table_open":
+                yield re.sub(r"[^|:-]", "", lines[start + 1])
+            case "tr_open" | "th_open" | "td_open":
+                yield "|"
 
 
 class _Code(markdown.CodeBlock):
@@ -113,7 +180,10 @@ class _Item(markdown.ListItem):
     @classmethod
     def create(cls, markdown: markdown.Markdown, token: Token) -> "_Item":
         item = cls()
-        item.marker = f"{token.info:>2}{token.markup} " if token.info else " • "
+        if token.info:
+            item.marker = f"{token.info:>2}{token.markup} "
+        else:
+            item.marker = " • " if token.meta["is_bullet"] else f" {token.markup} "
         return item
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:

@@ -7,8 +7,8 @@ import time
 from mlxserve.cli.chat.answer import Answer
 from mlxserve.cli.chat.conversation import Conversation
 from mlxserve.cli.chat.endpoint import Endpoint, Model
-from mlxserve.cli.chat.safe_text import inert
-from mlxserve.cli.chat.wire import Chunk
+from mlxserve.cli.chat.safe_text import encodable, inert
+from mlxserve.cli.chat.wire import WHOLE_ENDINGS, Chunk
 from mlxserve.core.errors import UserError
 
 
@@ -25,16 +25,33 @@ def read_question() -> str:
 
 
 async def answer_once(endpoint: Endpoint, model: Model, question: str) -> None:
+    """Raises UserError, after writing what has come, if the answer is not whole."""
     answer = Answer(time.perf_counter())
 
     def write(chunk: Chunk) -> None:
-        _, content = answer.add(chunk, time.perf_counter())
-        print(inert(content), end="", flush=True)
+        _write(answer.add(chunk, time.perf_counter())[1])
 
     try:
         await endpoint.stream(model, Conversation().request(question), write)
     finally:
         if answer.content and not answer.content.endswith("\n"):
-            print(flush=True)
-    if answer.finish_reason == "length":
-        print("The answer was cut short by the endpoint's token limit.", file=sys.stderr)
+            _write("\n")
+    if answer.finish_reason in WHOLE_ENDINGS:
+        return
+    if answer.finish_reason != "length":
+        raise UserError(f"The answer was cut short by the endpoint ({answer.finish_reason}). See its log.")
+    if answer.fills(model.context_tokens):
+        raise UserError(
+            "The answer was cut short: the context is full. Send less text, or start the server with a "
+            "larger --max-model-len."
+        )
+    raise UserError("The answer was cut short by the endpoint's token limit. Raise that, or ask for less.")
+
+
+def _write(text: str) -> None:
+    """A file or a pipe gets the model's own bytes, as UTF-8 in any locale. A terminal would obey them."""
+    if sys.stdout is None or sys.stdout.isatty():
+        print(inert(text), end="", flush=True)
+    else:
+        sys.stdout.buffer.write(encodable(text).encode())
+        sys.stdout.buffer.flush()

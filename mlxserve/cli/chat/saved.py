@@ -36,6 +36,14 @@ def load(path: Path) -> Conversation:
     return Conversation(saved.system or "", saved.settings, saved.thinking, saved.messages)
 
 
+def occupant(path: Path) -> Conversation | None:
+    """Returns the chat that saving to this path would replace. `save` itself refuses any other content."""
+    try:
+        return load(path)
+    except UserError:
+        return None
+
+
 def save(path: Path, conversation: Conversation, model: str) -> None:
     document = {
         "format": FORMAT,

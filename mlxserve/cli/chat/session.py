@@ -18,6 +18,8 @@ class Session:
     conversation: Conversation = field(default_factory=Conversation)
     path: Path | None = None
     """Where this conversation was last saved or loaded."""
+    copies: list[Conversation] = field(default_factory=list)
+    """This conversation as it was each time that it was saved or loaded. /save may replace any of them."""
 
     def say(self, text: str, style: str = "") -> None:
         # The terminal does the wrapping, so that a long path can be copied whole.

@@ -7,6 +7,8 @@ from typing import Any
 from pydantic import BaseModel
 
 _MESSAGE_CHARACTERS = 500
+WHOLE_ENDINGS = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence")
+"""The finish reasons with which servers mark an answer that the model itself ended."""
 
 
 class ModelCard(BaseModel):
@@ -38,6 +40,21 @@ class Chunk(BaseModel):
     choices: list[Choice] | None = None
     usage: Usage | None = None
     error: Any = None
+
+
+class EventReader:
+    """Finds the data of server-sent events in a stream of bytes that is cut anywhere.
+
+    httpx's own line reader also splits at U+2028 and U+0085, which JSON strings may hold unescaped.
+    """
+
+    def __init__(self) -> None:
+        self._unfinished = b""
+
+    def feed(self, received: bytes) -> list[bytes]:
+        *lines, self._unfinished = (self._unfinished + received).split(b"\n")
+        found = (line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:"))
+        return [data for data in found if data]
 
 
 def explain_error(body: bytes, status: int | None) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import secrets
 import signal
 import sys
 import tempfile
@@ -22,9 +23,11 @@ from mlxserve.cli.bench.sweep import run_plan
 from mlxserve.cli.bench.target import probe
 from mlxserve.cli.defaults import default_model
 from mlxserve.cli.inspection import doctor
+from mlxserve.cli.inspection.ps import read_ledger
 from mlxserve.cli.inspection.redaction import Redactor
 from mlxserve.cli.inspection.report_file import RANDOM_MODEL_NAME, is_public, write_report
 from mlxserve.cli.inspection.report_machine import describe_machine, versions, wired_bytes
+from mlxserve.cli.keys import as_variables
 from mlxserve.cli.lineup import read_lineup
 from mlxserve.cli.setting_values import SETTING_NAMES
 from mlxserve.cli.terminal import inert
@@ -54,9 +57,9 @@ _OWN_MODEL_NAME = "the benchmark's model"
 _LOG_LINES = 60
 
 
-def make_report(path: Path, model: str | None, as_json: bool) -> int:
+def make_report(path: Path, model: str | None, as_json: bool, overwrite: bool = False) -> int:
     """Returns the exit status. The file is written again after each part, in case the Mac itself fails."""
-    check_writable(path)
+    check_writable(path, overwrite)
     logs.log_to_terminal()
     exit_on_signals()
     report: Json = {}
@@ -99,7 +102,7 @@ def _add_checks(report: Json, as_json: bool) -> None:
 
 def _add_benchmark(report: Json, model: str | None) -> None:
     """Only a model that the user names is downloaded. Unless it is public, the report hides its name."""
-    private: dict[str, str] = {}
+    private = _neighbours()
     chosen = None
     try:
         if model is not None:
@@ -108,19 +111,31 @@ def _add_benchmark(report: Json, model: str | None) -> None:
             if name != model and (on_hub := parse_hub_name(model)):
                 private[on_hub.repo_id] = name
             path = find_model(model).absolute()
-            private[str(path)] = "PATH"
+            private |= dict.fromkeys((str(path), str(path.resolve())), "PATH")
             chosen = name, path
         with tempfile.TemporaryDirectory(prefix="mlxserve-report-") as folder, _time_limit(BENCHMARK_SECONDS):
             log_path = Path(folder, "server.log")
             try:
                 _measure(report, *(chosen or _model_without_download(Path(folder))), log_path)
             finally:
+                private = _neighbours() | private
+                if "servers" in report:  # a failed case quotes the server
+                    report["servers"] = Redactor(private)(report["servers"])
                 with contextlib.suppress(FileNotFoundError):
                     lines = Redactor(private)(log_path.read_text(errors="replace").splitlines())
                     report["server_log"] = lines[:_LOG_LINES] + lines[_LOG_LINES:][-_LOG_LINES:]
     except Exception as error:
         print(inert(f"The benchmark failed. {_reason(error)}"), file=sys.stderr)
         raise UserError(Redactor(private)(_reason(error))) from None
+
+
+def _neighbours() -> dict[str, str]:
+    """Returns a replacement for each running model's and server's name, which messages on memory list."""
+    return {
+        entry.name: "another model" if entry.is_engine else "another server"
+        for entry in read_ledger().entries
+        if not is_public(entry.name)
+    }
 
 
 def _model_without_download(folder: Path) -> tuple[str, Path]:
@@ -139,7 +154,9 @@ def _model_without_download(folder: Path) -> tuple[str, Path]:
 def _measure(report: Json, model: str, path: Path, log_path: Path) -> None:
     print(inert(f"Measuring {model}"), file=sys.stderr)
     unset = {f"MLXSERVE_{name.upper()}": "" for name in SETTING_NAMES if name not in _OBEYED_SETTINGS}
-    launch = Launch([*SERVE, str(path), f"--served-model-name={model}", *_SERVER_FLAGS], unset)
+    key = secrets.token_hex()
+    command = [*SERVE, str(path), f"--served-model-name={model}", *_SERVER_FLAGS]
+    launch = Launch(command, unset | as_variables([key]))
     wired = report["wired_bytes"] = {}
 
     def note_wired(when: str) -> None:
@@ -148,7 +165,7 @@ def _measure(report: Json, model: str, path: Path, log_path: Path) -> None:
 
     note_wired("before the start")
     with started(launch, log_path) as url:
-        target = probe(Endpoint(url, None, PLAN.timeout), model)
+        target = probe(Endpoint(url, key, PLAN.timeout), model)
         note_wired("with the model loaded")
         report |= document(PLAN, run_plan(PLAN, {model: lambda measure: target}), [model])
         note_wired("after the benchmark")

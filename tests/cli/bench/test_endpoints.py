@@ -168,3 +168,13 @@ def test_table_and_plot(mock, tmp_path):
     assert "\x1b" not in text
     groups = [group.get("id") for group in ElementTree.parse(tmp_path / "plot.svg").iter()]
     assert {"axes_1", "axes_2"} <= set(groups)
+
+
+def test_a_plot_replaces_a_file_only_when_told_to(mock, tmp_path):
+    pytest.importorskip("matplotlib")
+    (plot := tmp_path / "plot.svg").write_text("my drawing")
+    with pytest.raises(UserError, match=r"left alone.*--overwrite"):
+        bench(mock, f"--measures decode --plot {plot}")
+    assert (plot.read_text(), mock.requests) == ("my drawing", [])
+    bench(mock, f"--measures decode --plot {plot} --overwrite")
+    assert "<svg" in plot.read_text()

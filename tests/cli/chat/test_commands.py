@@ -111,3 +111,32 @@ def test_completion(typed, offered, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("my chat").touch()
     assert [c.text for c in CommandCompleter().get_completions(Document(typed), CompleteEvent())] == offered
+
+
+def test_save_replaces_only_this_conversation_unless_told_to(session, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    other, notes = Conversation(messages=[Message("user", "theirs")]), Path("notes.json")
+    saved.save(notes, other, "m")
+    Path("link.json").symlink_to(notes)
+    for name in ("notes.json", "link.json"):
+        with pytest.raises(UserError, match=f"another chat.*/save --overwrite {name}"):
+            run(session, f"/save {name}")
+    assert (saved.load(notes), session.path) == (other, None)
+
+    for line in ("/save a.json", "/save b.json", "/save ./a.json", "/save", "/save --overwrite notes.json"):
+        session.conversation.messages.append(Message("user", f"{line} \ud83d"))
+        run(session, line)
+    assert [len(saved.load(Path(name)).messages) for name in ("a.json", "b.json", notes)] == [4, 2, 5]
+    run(session, "/load a.json", "/system Be brief.", "/save", "/clear")
+    with pytest.raises(UserError, match="another chat"):
+        run(session, "/save a.json")
+    assert saved.load(Path("a.json")).system == "Be brief."
+
+
+def test_save_spares_what_another_window_has_saved_since(session, tmp_path):
+    path, other = tmp_path / "chat.json", Conversation(messages=[Message("user", "theirs")])
+    run(session, f"/save {path}")
+    saved.save(path, other, "m")
+    with pytest.raises(UserError, match="another chat"):
+        run(session, "/save")
+    assert saved.load(path) == other

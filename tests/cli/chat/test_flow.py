@@ -47,6 +47,14 @@ def test_the_result_does_not_depend_on_how_the_text_arrives(flow_class, seed):
         "[bold]x[/bold] :smile: [/]",
         "[1]: https://example.org",
         "handlers[i](event) ![a](b.png)",
+        r"^\d+\.\d+$",
+        "ls \\\n  -l",
+        ">>> print(1)",
+        "# C #",
+        "Title\n=====",
+        "a:\n  b: 1",
+        "~~~~^^^",
+        "| a |\n|---|\n| x \\| y |",
         "2*3*4 and __init__",
         "&lt; &#13;",
         "def f(x):\n    if x:\n        x += 1\n\n    return x",
@@ -75,3 +83,71 @@ def test_only_the_end_of_a_long_answer_is_drawn_again(block):
     flow.pending = block * 100
     flow.take_final()
     assert flow.pending == block
+
+
+WORDS = [
+    *(r"^\d+\.\d+$", r"C:\Users\_a\*.txt", r"\\host\share", r"\(x\)", r"\[y\]", r"\*a\*", r"\#", "end\\"),
+    *("&amp;", "&#42;", "&nbsp;", "%1B", "<b>", "</b>", "<br>", "<!--x-->", "<https://a.b>", "Vec<T>"),
+    *(
+        "__init__",
+        "_private_",
+        "a_b_c",
+        "a*b*c",
+        "(a)*(b)*(c)",
+        "2**3**4",
+        "**/*.py",
+        "/*c*/",
+        ".*x.*",
+        "é*b*c",
+    ),
+    *(
+        "*.log",
+        "*args",
+        "x[i]*y[j]*z",
+        "a~~b~~c",
+        "[a](http://b/c_d_)",
+        "![a](b.png)",
+        "[1]:",
+        "[red]",
+        ":cat:",
+    ),
+    *("#1", ">=3", ">>>", "-5", "+1", "1.5", "$x$", "日本語", "a|b", r"a\|b"),
+]
+# Each shape with what is left of it when its own markup is hidden.
+SHAPES = [
+    ("{}", "{}"),
+    ("{}\n{}", "{}{}"),
+    ("## x {} x", "x{}x"),
+    ("- x {}\n- y {}", "•x{}•y{}"),
+    ("* {}", "•{}"),
+    ("+ {}", "+{}"),
+    ("7. {}\n7. {}\n003. {}", "7.{}7.{}003.{}"),
+    ("2) {}", "2){}"),
+    ("> x {}", "▌x{}"),
+    ("**bold** and `code`, {}", "boldandcode,{}"),
+    ("```\n{}\n```", "{}"),
+    ("| h | i |\n|---|---|\n| {} | {} |", "hi{}{}"),
+]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_drawing_changes_no_text(seed):
+    """All but the markup of the shape is on the screen, in order, or else the source is as it was written."""
+    rng, styled = random.Random(seed), 0
+    for _ in range(40):
+        shape, left = rng.choice(SHAPES)
+        words = [word for word in WORDS if not (shape.startswith("|") and word == "a|b")]
+        texts = [" ".join(rng.sample(words, rng.randint(1, 4))) for _ in range(shape.count("{}"))]
+        source = shape.format(*texts)
+        flow = MarkdownFlow(Console(width=200))
+        flow.pending = source
+        shown = "".join("".join(part.text for line in flow.take_all() for part in line).split())
+        shown, expected = shown.replace("─", ""), "".join(left.format(*texts).split())
+        assert shown in (expected, "".join(source.split())), source
+        styled += shown == expected
+    assert styled > 30
+
+
+def test_emphasis_around_words_is_drawn():
+    text = """**A:** (*b*), "***c***". **`d`**'s 这是**重点**内容"""
+    assert drawn(text) == ['A: (b), "c". d\'s 这是重点内容']

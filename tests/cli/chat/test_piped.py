@@ -1,6 +1,7 @@
 """run_chat with piped input, which also covers the HTTP client."""
 
 import io
+import os
 import socket
 import subprocess
 
@@ -8,7 +9,7 @@ import pytest
 
 from mlxserve.cli.chat.app import run_chat
 from mlxserve.core.errors import UserError
-from tests.cli.chat.mock_endpoint import WAIT_SECONDS, delta, error, says
+from tests.cli.chat.mock_endpoint import DONE, WAIT_SECONDS, delta, ending, error, says
 from tests.cli.chat.terminal import chat_command
 from tests.support import ROOT
 
@@ -31,11 +32,12 @@ def refusing_url(endpoint):
         return f"http://127.0.0.1:{closed.getsockname()[1]}"
 
 
-def test_a_pipe_gets_the_answer_alone_as_plain_text(endpoint, tmp_path):
-    endpoint.replies = [[b": ping\r\n\r\n", delta(reasoning="hm"), *says("**é**\u2028\x1b[2J")]]
+def test_a_pipe_gets_the_answer_alone_and_byte_for_byte(endpoint, tmp_path):
+    endpoint.replies = [[b": ping\r\n\r\n", delta(reasoning="hm"), *says("**é**\u2028\x1b[2J\r\n\0\r\n")]]
     command = chat_command(endpoint.url, tmp_path / "home")
-    done = subprocess.run(command, input=b"/help\nme\n", capture_output=True, cwd=ROOT, timeout=WAIT_SECONDS)
-    assert (done.returncode, done.stdout.decode(), done.stderr) == (0, "**é**\u2028␛[2J\n", b"")
+    options = {"cwd": ROOT, "timeout": WAIT_SECONDS, "env": os.environ | {"PYTHONIOENCODING": "ascii"}}
+    done = subprocess.run(command, input=b"/help\nme\n", capture_output=True, **options)
+    assert (done.returncode, done.stdout.decode(), done.stderr) == (0, "**é**\u2028\x1b[2J\r\n\0\r\n", b"")
     assert endpoint.next_messages() == [("user", "/help\nme")]
     assert not (tmp_path / "home").exists()
 
@@ -91,6 +93,7 @@ def test_an_endpoint_without_models(ask, endpoint, models, message):
         ((502, b"Bad \x1b[2J gateway"), r"502: Bad ␛\[2J gateway"),
         ([delta(content="a"), {"error": "Out of memory"}], "Out of memory"),
         ([delta(content="a")], "ended the answer early"),
+        ([delta(content="a"), DONE], "ended the answer early"),
         ([b"data: {broken\n\n"], "does not answer as an OpenAI endpoint"),
     ],
 )
@@ -98,3 +101,22 @@ def test_failures_end_the_command(ask, endpoint, reply, message):
     endpoint.replies = [reply]
     with pytest.raises(UserError, match=message):
         ask()
+
+
+def test_a_terminal_gets_an_answer_that_cannot_drive_it(ask, endpoint, monkeypatch):
+    endpoint.replies = [says("a\r\n\x1b[2J")]
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert ask() == "a\n␛[2J\n"
+
+
+@pytest.mark.parametrize("text", ["", "So far\n"])
+@pytest.mark.parametrize(
+    ("reason", "context_tokens", "message"),
+    [("length", 100, "context is full"), ("length", 999, "token limit"), ("abort", 999, "cut short.*abort")],
+)
+def test_a_cut_answer_fails_after_its_text(ask, endpoint, capsys, text, reason, context_tokens, message):
+    endpoint.models = {"data": [{"id": "m", "max_model_len": context_tokens}]}
+    endpoint.replies = [[delta(reasoning="hm"), delta(content=text), *ending(reason)]]
+    with pytest.raises(UserError, match=message):
+        ask()
+    assert capsys.readouterr().out == text

@@ -18,6 +18,7 @@ from mlxserve.cli.inspection.redaction import Redactor
 from mlxserve.cli.inspection.report_file import write_report
 from mlxserve.core.checks import Check
 from mlxserve.core.errors import UserError
+from mlxserve.core.ledger import Entry, Snapshot
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import GIB
 from mlxserve.ops.metal_choice import KERNELS, Timing
@@ -75,7 +76,10 @@ def test_the_default_model_is_measured_only_if_it_is_here(quick, served, tmp_pat
 
     random_model.build(Listed.path, report.RANDOM_CONFIG)
     monkeypatch.setattr(report, "list_models", lambda: [Listed])
-    assert quick()[1]["servers"][0]["name"] == Listed.name
+    with pytest.raises(UserError, match="left alone"):
+        quick()
+    assert json.loads((tmp_path / "report.json").read_text()) == written
+    assert quick("--overwrite")[1]["servers"][0]["name"] == Listed.name
     assert served[1].path == Listed.path
 
 
@@ -140,6 +144,9 @@ def test_timings_are_kept_but_not_the_names_of_private_models(suffix, tmp_path):
         ("'/Volumes/My Disk/b c' and ~/x, ./y.", "'PATH' and PATH, PATH."),
         ("Delete /Volumes/Fast disk/state/timings, then", "Delete PATH, then"),
         ('File "/Users/Max Power/code/engine.py", line 3', 'File "engine.py", line 3'),
+        ("Cannot read /Volumes/Acme Secret Project/models/x/config.json: gone.", "Cannot read PATH: gone."),
+        ("/mnt/Bob's new model/a is empty. Try 5 tok/s.", "PATH is empty. Try 5 tok/s."),
+        ("at file:///Users/bob/x and no more", "at PATH and no more"),
         ("401 for hf_abc123 at http://me:pw@proxy:3128", "401 for HIDDEN at HIDDEN"),
         ("5 tok/s, M4 Max --max-seqs, Qwen/Qwen3-4B, http://127.0.0.1:80/v1", None),
     ],
@@ -153,6 +160,27 @@ def test_names_keys_and_paths_are_removed(said, left, monkeypatch):
     monkeypatch.setattr(getpass, "getuser", lambda: "max")
     monkeypatch.setattr(socket, "gethostname", lambda: "studio.local")
     assert Redactor()({"a": [said]}) == {"a": [left or said]}
+
+
+def test_a_path_that_ends_in_several_words_is_removed(tmp_path):
+    (folder := tmp_path / "Acme Secret Project").mkdir()
+    assert Redactor()(f"{folder} holds no model.") == "PATH holds no model."
+
+
+def test_the_names_of_other_servers_and_their_models_are_hidden(quick, monkeypatch):
+    entries = [Entry(name="acme-legal", is_engine=True), Entry(name="http://10.1.2.3:81")]
+    said = "acme-legal (pid 1) holds 1 GiB, http://10.1.2.3:81 holds 1 MiB, latecomer too, qwen3:8b too."
+
+    def refuse(launch, log_path):
+        entries[:] = [Entry(name=name, is_engine=True) for name in ("latecomer", "qwen3:8b")]
+        log_path.write_text(said)
+        raise UserError(said)
+
+    monkeypatch.setattr(report, "read_ledger", lambda: Snapshot(tuple(entries)))
+    monkeypatch.setattr(report, "started", refuse)
+    written = quick()[1]
+    left = "another model (pid 1) holds 1 GiB, another server holds 1 MiB, another model too, qwen3:8b too."
+    assert (written["failures"]["benchmark"], written["server_log"]) == (left, [left])
 
 
 def test_what_the_tools_of_macos_print_is_read(monkeypatch):

@@ -1,0 +1,116 @@
+"""Where API keys come from, for a server and for its clients. No message here quotes a key."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from mlxserve.core.errors import UserError
+from mlxserve.server.access import checked_key, is_this_machine
+
+API_KEY_VARIABLE = "MLXSERVE_API_KEY"
+VLLM_KEY_VARIABLE = "VLLM_API_KEY"
+KEY_VARIABLES = (API_KEY_VARIABLE, VLLM_KEY_VARIABLE)
+_FLAG = "--api-key"
+_CLIENT_COMMANDS = ("chat", "bench")
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{20,}={0,2}")
+
+
+def checked_keys(value: object, source: str = "The API key") -> list[str]:
+    """Returns the keys of a setting that holds one, or a list of them."""
+    keys = [value] if isinstance(value, str) else value
+    if not isinstance(keys, list | tuple) or not all(isinstance(key, str) for key in keys):
+        raise UserError(f"{source} must be text, or a list of texts. Put each key in quotes.")
+    return [checked_key(key, source) for key in keys or [""]]
+
+
+def keys_in_variable(environment: Mapping[str, str], name: str) -> list[str]:
+    """Returns the variable's one key, or those of its JSON list, since a key may hold any separator."""
+    if not (text := environment.get(name)):
+        return []
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(listed := json.loads(text), list):
+            return checked_keys(listed, name)
+    return checked_keys(text, name)
+
+
+def keys_in_environment(environment: Mapping[str, str]) -> list[str]:
+    return keys_in_variable(environment, API_KEY_VARIABLE) or keys_in_variable(environment, VLLM_KEY_VARIABLE)
+
+
+def as_variables(keys: Sequence[str] | None) -> dict[str, str]:
+    """Returns the environment that hands keys to a server, whose command line any user could read."""
+    if not keys:
+        return {}
+    is_plain = len(keys) == 1 and not keys[0].lstrip().startswith("[")
+    return {API_KEY_VARIABLE: keys[0] if is_plain else json.dumps(list(keys))}
+
+
+def refuse_empty_variable(keys: Sequence[str] | None) -> None:
+    """Stops a server that would have no key because `MLXSERVE_API_KEY=$SECRET` came out empty."""
+    for name in KEY_VARIABLES:
+        if not keys and os.environ.get(name) == "":
+            raise UserError(
+                f"{name} is set but empty, which would leave the server open. Put a key in it, or run "
+                f"`unset {name}` to serve without one."
+            )
+
+
+class ClientKey:
+    """The key of a client for one host.
+
+    An exported key is meant for the user's own server, so another machine gets it only after it has asked.
+    """
+
+    def __init__(self, given: str | None, host: str) -> None:
+        keys = keys_in_environment(os.environ) if given is None else checked_keys(given)
+        self._key = keys[0] if keys else None
+        self._is_withheld = given is None and not is_this_machine(host)
+
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self._key}"} if self._key and not self._is_withheld else {}
+
+    def note_asked(self) -> dict[str, str]:
+        """Notes that the host has answered 401, and returns the headers to send from now on."""
+        self._is_withheld = False
+        return self.headers()
+
+
+def repeat_key_flag(words: list[str]) -> list[str]:
+    """Rewrites vLLM's `--api-key a b` with a flag for each key.
+
+    The keys end at the next flag or MODEL. One that stayed a word of its own would be quoted in an error.
+    """
+    rewritten, rest = [], list(words)
+    while rest and rest[0] != "--":
+        word = rest.pop(0)
+        if word == _FLAG and rest:
+            if rest[0].startswith("--"):
+                raise UserError(f"{_FLAG} has no key after it. If the key starts with --, write {_FLAG}=KEY.")
+            word = f"{_FLAG}={rest.pop(0)}"
+        rewritten.append(word)
+        if word.startswith(f"{_FLAG}="):
+            more = list(itertools.takewhile(_is_key, rest))
+            rewritten += (f"{_FLAG}={key}" for key in more)
+            del rest[: len(more)]
+    if sum(word.startswith(f"{_FLAG}=") for word in rewritten) > 1 and words[0] in _CLIENT_COMMANDS:
+        raise UserError(f"`{words[0]}` sends one key. Give {_FLAG} only one.")
+    return rewritten + rest
+
+
+def _is_key(word: str) -> bool:
+    return not word.startswith("-") and not _names_model(word)
+
+
+def _names_model(word: str) -> bool:
+    """Decides from this disk alone, because asking the hub would send it a key."""
+    from mlxserve.catalog import ollama  # not needed for --help
+    from mlxserve.catalog.aliases import aliases
+
+    if os.path.exists(word) or word.endswith(".gguf") or ("/" in word and not _BASE64.fullmatch(word)):
+        return True
+    families = {"hf", "ollama", "lmstudio", *(alias.partition(":")[0] for alias in aliases())}
+    stem = re.split("[:@]", word)[0]
+    return stem.lower() in families or os.path.isdir(stem) or ollama.find(word) is not None

@@ -1,0 +1,110 @@
+"""What is kept in the state folder and in logs, and for how long."""
+
+import logging
+import os
+import plistlib
+import stat
+import time
+from datetime import datetime, timedelta
+from types import SimpleNamespace
+
+import pytest
+
+from mlxserve import backups, system
+from mlxserve.cli import logs, retention
+from mlxserve.cli.chat.history import PrivateHistory
+from mlxserve.core.disk.files import PageFiles
+from mlxserve.core.disk.space import Space
+from mlxserve.core.errors import UserError
+from mlxserve.core.units import MIB
+from tests.waiting import wait_for
+
+DAY_NS = 24 * 3600 * 10**9
+SIGNATURE = "Signature: 8a477f597d28d172789f06886806bc55"
+
+
+def cached(home, model, **days_unused):
+    files = PageFiles(home / "kv", model, model)
+    for name, days in days_unused.items():
+        files.write(name.encode(), [b"page"], time.time_ns() - int(days * DAY_NS))
+    return files
+
+
+@pytest.mark.parametrize("sweep", [retention.sweep, lambda home: Space(home / "kv", MIB).make_room(1)])
+def test_prompts_of_any_model_expire_after_fourteen_unused_days(tmp_path, sweep):
+    served = cached(tmp_path, "served", old=14.1, recent=13.9, used=30, misdated=-400)
+    gone = cached(tmp_path, "gone", old=15)
+    served.touch(b"used", time.time_ns())
+    sweep(tmp_path)
+    assert [key for key in (b"old", b"recent", b"used", b"misdated") if served.has(key)] == [
+        b"recent",
+        b"used",
+    ]
+    assert not gone.has(b"old")
+
+
+def test_a_server_goes_on_sweeping(tmp_path, monkeypatch):
+    monkeypatch.setattr(retention, "_SWEEP_SECONDS", 0.01)
+    with retention.sweeping(tmp_path):
+        for _ in range(2):
+            files = cached(tmp_path, "m", old=15)
+            wait_for(lambda files=files: not files.has(b"old"), "the sweep")
+
+
+@pytest.mark.parametrize("macos", [None, 26])
+def test_backups_skip_a_new_cache_and_one_of_the_first_release(tmp_path, monkeypatch, macos):
+    marks = {}
+
+    def setxattr(path, name, value, size, position, options):
+        marks[os.fsdecode(path)] = (name.decode(), plistlib.loads(value[: size.value]))
+
+    monkeypatch.setattr(system, "macos_version", lambda: macos)
+    monkeypatch.setattr(backups.ctypes, "CDLL", lambda name: SimpleNamespace(setxattr=setxattr))
+    cached(tmp_path, "m", page=0)
+    tag = tmp_path / "kv/CACHEDIR.TAG"
+    assert tag.read_text().startswith(SIGNATURE)
+    tag.unlink()
+    retention.sweep(tmp_path)
+    assert tag.read_text().startswith(SIGNATURE)
+    PrivateHistory(tmp_path).store_string("hi")
+    mark = ("com.apple.metadata:com_apple_backup_excludeItem", "com.apple.backupd")
+    assert marks == {str(tmp_path / name): mark for name in ("kv", "chat_history") if macos}
+
+
+@pytest.mark.parametrize("sweep", [retention.sweep, PrivateHistory])
+def test_what_was_typed_long_ago_leaves_the_history(tmp_path, sweep):
+    history, path = PrivateHistory(tmp_path), tmp_path / "chat_history"
+    path.write_text(f"\n# {datetime.now() - timedelta(15)}\n+old secret\n+\n+# its end\n")
+    history.store_string(recent := "new\n# 2001-01-01 00:00:00\nlines")
+    sweep(tmp_path)
+    assert "secret" not in path.read_text()
+    assert list(history.load_history_strings()) == [recent]
+
+
+@pytest.mark.parametrize("name", ["notes", "notes.1"])
+def test_a_log_is_refused_where_rotation_would_delete_another_file(tmp_path, name):
+    (tmp_path / name).write_text("My notes")
+    with pytest.raises(UserError, match=f"{name} exists and is not a log"):
+        logs.check_log_file(tmp_path / "notes")
+
+
+def test_a_log_is_private_and_bounded_and_spares_a_file_that_appears_later(tmp_path, monkeypatch):
+    def write(count):
+        for _ in range(count):
+            handlers[0].emit(logging.makeLogRecord({"msg": "A line.", "levelno": logging.INFO}))
+
+    handlers, path, old = [], tmp_path / "log", tmp_path / "log.1"
+    monkeypatch.setattr(logs, "_LOG_FILE_BYTES", 100)
+    monkeypatch.setattr(logs, "_install", handlers.append)
+    monkeypatch.setattr(logging, "raiseExceptions", True)
+    assert logs.log_to_file(path)
+    handlers[0].setFormatter(logs._Formatter())
+    write(20)
+    logs.check_log_file(path)
+    assert {stat.S_IMODE(each.stat().st_mode) for each in (path, old)} == {0o600}
+    old.write_text("My notes")
+    write(20)
+    handlers[0].close()
+    assert old.read_text() == "My notes"
+    assert 0 < path.stat().st_size <= 100
+    assert path.read_text().count("A line.") > 1
