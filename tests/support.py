@@ -17,6 +17,8 @@ ON_MAC = sys.platform == "darwin" or "FAKE_MAC_FOLDER" in os.environ
 @functools.cache
 def hub_model(repo_id):
     """The folder of a real model, downloaded on first use."""
+    if "FAKE_MAC_FOLDER" in os.environ:
+        pytest.skip("a trained model is too slow for the fake Mac, whose GPU is emulated")
     return Path(snapshot_download(repo_id, allow_patterns=["*.json", "*.safetensors", "*.jinja"]))
 
 

@@ -107,7 +107,8 @@ def test_the_weights_are_wired_once_and_stay_so_until_the_exit(tmp_path, tiny_qw
 def test_a_slow_gpu_reads_a_long_first_prompt_and_a_request_waits_behind_it_through_sleep(tmp_path):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     model = tiny.write_model(tmp_path / "model", max_position_embeddings=16384, **sizes)
-    mac = FakeMac(tmp_path, prefill_tokens_per_second=30)
+    # Attention is left to MLX: its shortest chunks would take the emulator minutes at this depth.
+    mac = FakeMac(tmp_path, prefill_tokens_per_second=30, slow_kernels=["attention"])
     flags = ("--max-num-seqs", "1", "--queue-timeout", "3000", "--dtype", "float32")
     with (
         running(tmp_path, "run", model, *flags, environment=mac.environment) as server,

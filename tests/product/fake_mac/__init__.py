@@ -6,6 +6,7 @@ every process sees, and `gpu.py` what those that use MLX see.
 
 import json
 import os
+import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -24,6 +25,7 @@ class FakeMac(Machine):
         super().__init__(folder)
         self.environment = {
             "FAKE_MAC_FOLDER": str(folder),
+            "FAKE_MAC_PYTHON": sys.executable,
             "PATH": os.pathsep.join([str(_HERE / "bin"), os.environ["PATH"]]),
             "PYTHONPATH": os.pathsep.join([str(_HERE.parents[2]), str(_HERE)]),
         }

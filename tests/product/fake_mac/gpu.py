@@ -6,6 +6,7 @@ import time
 
 import mlx.core as mx
 
+from mlxserve.ops import mlx_experts
 from mlxserve.ops.mlx import MlxOps
 from tests.emulator import metal_kernel
 from tests.product.fake_mac.machine import real_monotonic
@@ -101,6 +102,11 @@ def install(machine):
         kernel = metal_kernel(name=name, source=model.kernel_prefix + source, **options)
         return lambda **call: machine.record("launch", name=name) or kernel(**call)
 
+    # Metal has this product for every type, and MLX's CPU back end only for float32.
+    gather_mm, mlx_experts.check_supported = mx.gather_mm, lambda parts, dtype: None
+    mx.gather_mm = lambda x, weight, *indices, **options: gather_mm(
+        x.astype(mx.float32), weight.astype(mx.float32), *indices, **options
+    ).astype(x.dtype)
     mx.metal.is_available = lambda: True
     mx.device_info = lambda: details
     mx.set_wired_limit = gpu.set_wired_limit
