@@ -102,7 +102,7 @@ class Clients:
 
     async def _post(self, path: str, body: Json) -> list[Json]:
         """The reply, or the events of a stream."""
-        response = await self._http.post(path, json={"model": "any", **body})
+        response = await self._http.post(path, json=body)
         if response.status_code == httpx.codes.SERVICE_UNAVAILABLE:
             raise UnavailableError
         if not response.is_success:
