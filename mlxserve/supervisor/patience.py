@@ -19,7 +19,7 @@ class Patience:
     resume_seconds: float = 20
     """How long requests wait for a restart, beyond twice the time that the last load took."""
     rank_loss_seconds: float = 25
-    """With several ranks, the most that they wait from the last step on."""
+    """With several ranks, the most that they wait from the last step on, or on a GPU from the loss on."""
     first_delay_seconds: float = 1
     """Before the second restart in a row. It then doubles."""
     longest_delay_seconds: float = 60

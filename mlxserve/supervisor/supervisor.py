@@ -9,7 +9,8 @@ from dataclasses import replace
 from mlxserve.core import wire
 from mlxserve.core.disk.files import cache_folder
 from mlxserve.core.disk.space import remove_everywhere
-from mlxserve.core.errors import EngineUnavailableError, UserError
+from mlxserve.core.errors import EngineUnavailableError, GaveUpError, UserError
+from mlxserve.core.ranks import CONNECTING
 from mlxserve.core.request import Output, Request
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import EngineInfo, EngineStats
@@ -50,8 +51,8 @@ class Supervisor:
         """Until then, requests wait for an outage to end."""
         self._last_death: Death | None = None
         self._restarts = 0
-        self._failed_starts = 0
-        """In a row."""
+        self._failed_connections = 0
+        """The starts in a row that ended while the ranks were connecting, and one that is doing so now."""
         self._awake = StayAwake()
         self._delay_seconds = self._load_seconds = self._ready_at = 0.0
 
@@ -141,7 +142,6 @@ class Supervisor:
         had_stalled = self._last_death and self._last_death.is_stall
         self._silence = Silence(self._patience, self._silence.seconds if had_stalled else 0)
         self.state, self._stats = "loading", EngineStats()
-        self._failed_starts += 1  # until it is ready
         sharing = replace(self._settings.sharing, needed_since=self._demand.oldest_arrival)
         process = await EngineProcess.spawn(replace(self._settings, sharing=sharing))
         reading = asyncio.create_task(self._read(process, on_progress, on_ready))
@@ -192,7 +192,7 @@ class Supervisor:
         on_progress: Callable[[wire.Progress], None],
         on_ready: Callable[[], None],
     ) -> None:
-        began_at = time.monotonic()
+        began_at, stage = time.monotonic(), ""
         async for message in process.messages():
             match message:
                 case wire.Report(events, stats):
@@ -207,6 +207,11 @@ class Supervisor:
                     self._silence.allow_for_wiring(message.size_bytes)
                 case wire.Progress():
                     self._silence.end()
+                    if message.label == CONNECTING:
+                        self._failed_connections += 1
+                    elif stage == CONNECTING:
+                        self._failed_connections = 0
+                    stage = message.label
                     on_progress(replace(message, label=self.prefix + message.label))
                 case wire.Log():
                     self._log(message.level, message.text)
@@ -225,7 +230,7 @@ class Supervisor:
             self._log(logging.INFO, f"The engine is back. Requests to resume: {len(self._demand)}.")
         self.info, self.state, self._outage = info, "ready", None
         self._load_seconds, self._ready_at = load_seconds, time.monotonic()
-        self._failed_starts, self._silence.is_gpu = 0, info.is_gpu
+        self._silence.is_gpu = info.is_gpu
         self._silence.end()
 
     def _note_unloaded(self, reason: str) -> None:
@@ -236,7 +241,9 @@ class Supervisor:
         self._outage = reason
         seconds = self._patience.resume_seconds + 2 * self._load_seconds
         if self._settings.ranks:  # a machine that is gone may never be back
-            seconds = min(seconds, self._patience.rank_loss_seconds - self._silence.seconds)
+            # A GPU's stall takes longer to notice than requests would wait.
+            waited_seconds = 0 if self._silence.is_gpu else self._silence.seconds
+            seconds = min(seconds, self._patience.rank_loss_seconds - waited_seconds)
         self._holds_until = time.monotonic() + seconds
 
     def _note_failed_load(self, reason: str) -> None:
@@ -302,9 +309,9 @@ class Supervisor:
 
     def _stop_if_jaccl_keeps_failing(self) -> None:
         ranks = self._settings.ranks
-        if ranks and ranks.backend != "ring" and self._failed_starts >= _MAX_JACCL_FAILURES:
-            raise UserError(
-                f"{self.prefix}The ranks failed to start {self._failed_starts} times in a row. The server "
+        if ranks and ranks.backend != "ring" and self._failed_connections >= _MAX_JACCL_FAILURES:
+            raise GaveUpError(
+                f"{self.prefix}The ranks failed to connect {_MAX_JACCL_FAILURES} times in a row. The server "
                 "stops, because failed starts of JACCL can use up an RDMA device until its Mac is rebooted. "
                 "Mend the cause in the log, and start it again."
             )

@@ -9,8 +9,8 @@ from dataclasses import replace
 import pytest
 
 from mlxserve.core import wire
-from mlxserve.core.errors import EngineUnavailableError, RequestFailedError, UserError
-from mlxserve.core.ranks import Host, RankSettings
+from mlxserve.core.errors import EngineUnavailableError, GaveUpError, RequestFailedError, UserError
+from mlxserve.core.ranks import CONNECTING, Host, RankSettings
 from mlxserve.core.request import Output, Request
 from mlxserve.core.status import EngineStats
 from mlxserve.supervisor.death import Death
@@ -252,13 +252,18 @@ def test_only_a_start_that_lacked_memory_gets_advice_on_memory(stage, death, has
     assert ("--quantize 4" in str(failure.value)) == has_advice
 
 
-def test_jaccl_is_not_started_again_and_again(stage):
+def test_only_failures_to_connect_jaccl_end_the_server(stage):
+    connecting, connected = wire.Progress(CONNECTING), wire.Progress("Opening the model")
+    no_link = (connecting, wire.Fatal("no link"))
+
     async def scenario(supervisor, engines):
-        for message in (INFO, KILL, wire.Fatal("no link"), KILL, INFO, KILL, KILL, wire.Fatal("no link")):
-            await engines[-1].say(message)
-        assert len(engines) == 7
-        await engines[-1].say(wire.Fatal("no link"))
+        await engines[-1].say(INFO, KILL)
+        host_is_down, memory_is_short = [wire.Fatal("no ssh")], (connecting, connected, wire.Fatal("no room"))
+        for start in (*[host_is_down] * 4, no_link, no_link, *[memory_is_short] * 4, no_link, no_link):
+            await engines[-1].say(*start)
+        assert len(engines) == 14
+        await engines[-1].say(*no_link)
 
     stage(scenario, ranks=RankSettings((Host("a"), Host("b")), backend="ring"))
-    with pytest.raises(UserError, match="failed to start 3 times in a row"):
+    with pytest.raises(GaveUpError, match="failed to connect 3 times in a row"):
         stage(scenario, ranks=RankSettings((Host("a"), Host("b")), backend="jaccl"))

@@ -14,7 +14,7 @@ from mlxserve.checkpoint.rank_budget import RankMemory, rank_footprint, tightest
 from mlxserve.checkpoint.splitting import cannot_split_foreign, rank_config
 from mlxserve.core.budget import allowed_bytes
 from mlxserve.core.errors import UserError
-from mlxserve.core.ranks import RankSettings
+from mlxserve.core.ranks import CONNECTING, RankSettings
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo, RankInfo
 from mlxserve.core.step import Runner
@@ -73,8 +73,10 @@ class Group:
         order = Connect(
             (addresses, *(offer.addresses for offer in self._offers.values())), secrets.randbits(62)
         )
+        report(Progress(CONNECTING))
         self._crew.tell(order)
         self._collective = self._crew.collective = form(ranks, 0, order, device.is_gpu)
+        report(Progress("Opening the model"))
         self.members: tuple[RankInfo, ...] = ()
         """Once loaded."""
 
