@@ -87,6 +87,8 @@ async def log_activity(engine: EngineClient, prefix: str) -> None:
         if (
             engine.state == "ready"
             and engine.info
+            and now.prefill_tokens_total >= before.prefill_tokens_total
+            and now.generated_tokens_total >= before.generated_tokens_total
             and now.steps_total >= before.steps_total + (not now.running)
         ):
             logger.info(
