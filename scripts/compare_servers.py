@@ -48,6 +48,7 @@ def parser_for(description: str, defaults: Plan) -> argparse.ArgumentParser:
         )
     parser.add_argument("--json", type=Path, metavar="FILE", help="Also write the results as JSON.")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="Also draw a PNG or SVG.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace files of results that exist.")
     return parser
 
 
@@ -55,9 +56,9 @@ def checked_plan(arguments: argparse.Namespace) -> Plan:
     plan = Plan(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Plan)})
     plan.cases()
     if arguments.json:
-        check_writable(arguments.json)
+        check_writable(arguments.json, arguments.overwrite)
     if arguments.plot:
-        check_plot(arguments.plot)
+        check_plot(arguments.plot, arguments.overwrite)
     return plan
 
 
@@ -84,12 +85,13 @@ def shown(words: Sequence[str]) -> str:
     parts, is_secret = [], False
     for word in words:
         name, value = re.fullmatch(r"([\w:-]+=)?(.*)", word, re.DOTALL).groups("")
+        is_secret = is_secret and not word.startswith("--")
         if is_secret or "api-key" in name.lower().replace("_", "-"):
             value = "HIDDEN"
         elif value.startswith(("/", "~", ".")) or ("/" in value and os.path.exists(value)):
             value = Path(value).name
         parts.append(name + value)
-        is_secret = word == "--api-key"
+        is_secret = is_secret or word == "--api-key"
     return " ".join(parts)
 
 
@@ -152,7 +154,7 @@ def main(words: list[str]) -> bool:
     arguments, our_flags = read_arguments(words)
     plan = checked_plan(arguments)
     if arguments.report:
-        check_writable(arguments.report)
+        check_writable(arguments.report, arguments.overwrite)
     lineup = line_up(arguments, our_flags, plan)
     for note in lineup.notes:
         print(inert(note), file=sys.stderr)

@@ -10,6 +10,9 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
 # On a Mac, clients would send even these through the proxy of the system's settings.
 os.environ.setdefault("no_proxy", "127.0.0.1,localhost")
+# A developer's own key would close the tests' servers.
+for name in ("MLXSERVE_API_KEY", "VLLM_API_KEY"):
+    os.environ.pop(name, None)
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

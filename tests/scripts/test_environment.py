@@ -174,4 +174,5 @@ def test_the_report_script_calls_doctor(mac):
     call = "mlxserve doctor --report mlxserve-report.html"
     assert mac.run("report").stdout.endswith(f"{call}\n")
     assert mac.run("report", "qwen3:8b").stdout.endswith(f"{call} --model qwen3:8b\n")
+    assert mac.run("report", "a/b", "--overwrite").stdout.endswith(f"{call} --model a/b --overwrite\n")
     assert "compare_servers.py" in mac.run("report", "qwen3:8b", "--gguf", "a.gguf").stderr
