@@ -25,8 +25,8 @@ class Part(Fields):
         """Return what the model is shown of it, or None for nothing."""
         return None
 
-    def refusal(self) -> str | None:
-        """Return why the part cannot be served, if the user has only just sent it."""
+    def refusal(self, path: str) -> str | None:
+        """Return the error for the part at this path of a request, if the user has only just sent it."""
         return None
 
 
@@ -57,10 +57,15 @@ class OtherPart(Part):
         leave_out_item(self.type)
         return None
 
-    def refusal(self) -> str | None:
+    def refusal(self, path: str) -> str | None:
         if not self.is_media:
             return None
-        return f"This server reads only text. Remove the {self.type[:_QUOTED_TYPE_CHARS]!r} entry"
+        # Claude Code would send the part again in its next message. At these words it takes the part out.
+        subject = "image" if "image" in self.type else "PDF" if self.type == "document" else "media"
+        return (
+            f"Could not process {subject} in {path}: this server reads only text. "
+            f"Remove the {self.type[:_QUOTED_TYPE_CHARS]!r} entry."
+        )
 
 
 def as_parts(content: Any) -> Any:
@@ -102,9 +107,9 @@ def refuse_new_media(messages: Sequence[tuple[str, Sequence[Part]]], param: str)
     if (newest := next(positions, None)) is None or messages[newest][0] != "user":
         return
     for position, part in enumerate(messages[newest][1]):
-        if reason := part.refusal():
-            path = f"{param}[{newest}].content[{position}]"
-            raise ApiError(f"Invalid {path}: {reason}.", param=path)
+        path = f"{param}[{newest}].content[{position}]"
+        if refusal := part.refusal(path):
+            raise ApiError(refusal, param=path)
 
 
 def spoken(role: str, text: str) -> tuple[Literal["system", "user", "assistant"], str]:

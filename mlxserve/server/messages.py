@@ -113,7 +113,7 @@ class ChatMessage(Fields):
         }
 
     def _calls(self) -> list[Message]:
-        calls = []
+        calls: list[Message] = []
         for call in self.tool_calls or (
             [ToolCall(function=self.function_call)] if self.function_call else []
         ):

@@ -20,6 +20,8 @@ from mlxserve.text.template import Conversation
 from mlxserve.text.tools import ToolChoice
 
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
+# After a result, a small model wants to answer in prose. Barred from that, it would call the tool again.
+_OUTPUT_REMINDER = "Give the final answer in JSON, unless you need another tool."
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,7 @@ def _conversation(turn: Turn, codec: TextCodec) -> Conversation:
     if defaults.system_prompt and messages[0]["role"] not in fitting.SYSTEM_ROLES:
         messages = fitting.with_instructions(messages, defaults.system_prompt)
     if instructions := _output_instructions(turn):
-        messages = fitting.with_last_request_extended(messages, instructions)
+        messages = fitting.with_request_extended(messages, instructions, _OUTPUT_REMINDER)
     variables = {**defaults.template_variables, **reasoning.variables(), **conversation.variables}
     return replace(conversation, messages=messages, variables=variables)
 

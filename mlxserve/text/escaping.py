@@ -51,10 +51,13 @@ class Escaper:
         self._endings = {token[start:] for token in tokens for start in range(1, len(token))}
         self._first_characters = _one_of(token[0] for token in tokens)
         self._last_characters = _one_of(token[-1] for token in tokens)
+        self._end_characters = {token[end] for token in tokens for end in (0, -1)}
         self._middles = set(_middles(tokens, template_source))
 
     def text(self, text: str, kept: Collection[str] = ()) -> str:
         """Return the text with its marks. The `kept` tokens get none, and so stay tokens."""
+        if not any(map(text.__contains__, self._end_characters)) and text.strip() not in self._middles:
+            return text
         pieces, start = [], 0
         for match in self.pattern.finditer(text):
             # Templates cut a message at such a tag, which gives the text beside it new neighbours.

@@ -7,7 +7,7 @@ import hashlib
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 from mlxserve.text.calls.format import CallFormat, as_json
@@ -81,12 +81,22 @@ def with_instructions(messages: Sequence[Message], text: str) -> list[Message]:
     return [{"role": "system", "content": text}, *messages]
 
 
-def with_last_request_extended(messages: Sequence[Message], text: str) -> list[Message]:
-    """Add text to the user's last message, so that all before it is the same with and without."""
+def with_request_extended(messages: Sequence[Message], text: str, reminder: str) -> list[Message]:
+    """Add text to the user's last message, and a reminder after each row of results that follows it.
+
+    All before that message is the same with and without, and each step of a tool loop extends the last.
+    """
     users = [position for position, message in enumerate(messages) if message["role"] == "user"]
-    if not users:
-        return with_instructions(messages, text)
-    return [*messages[: users[-1]], appended(messages[users[-1]], text), *messages[users[-1] + 1 :]]
+    if users:
+        start = users[-1] + 1
+        result = [*messages[: start - 1], appended(messages[start - 1], text)]
+    else:
+        start, result, messages = 0, [], with_instructions(messages, text)
+    for is_result, row in groupby(messages[start:], key=lambda message: message["role"] == "tool"):
+        result += row
+        if is_result:
+            result.append({"role": "system", "content": reminder})
+    return result
 
 
 def how_to_call(call_format: CallFormat) -> str:
@@ -220,7 +230,8 @@ def with_parts(message: Message, roles: Collection[str]) -> Message:
 
 def without_empty_answers(messages: Sequence[Message]) -> list[Message]:
     """Leave out the replies that were cut off before their first word, which Mistral's templates refuse."""
-    return [m for m in messages if m["role"] != "assistant" or m["content"] or m.get("tool_calls")]
+    kept = [m for m in messages if m["role"] != "assistant" or m["content"] or m.get("tool_calls")]
+    return kept or list(messages)
 
 
 def with_short_ids(message: Message) -> Message:

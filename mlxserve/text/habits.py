@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from mlxserve.core.errors import UserError
-from mlxserve.text.fitting import Message, with_parts, with_text_before_calls, with_thinking_part
+from mlxserve.text.fitting import Message, with_parts, with_thinking_part
 from mlxserve.text.thinking_tags import MISTRAL
 from mlxserve.text.tools import Tool
 
@@ -25,8 +25,7 @@ class Habits:
     shows_calls: bool
     shows_parallel_calls: bool
     shows_text_with_calls: bool
-    shows_text_before_calls: bool
-    """Whether that text can be a message of its own."""
+    opens_calls_with_a_tag: bool
     shows_results: bool
     shows_lone_results: bool
     """Gemma 4's template drops a result that follows no call."""
@@ -49,7 +48,7 @@ def _calls(count: int) -> list[Message]:
     return [{**_said("assistant", ""), "tool_calls": calls}, *results]
 
 
-def find_habits(render: Callable[[Sequence[Message], Sequence[Tool]], str]) -> Habits:
+def find_habits(render: Callable[[Sequence[Message], Sequence[Tool]], str], openers: Sequence[str]) -> Habits:
     in_parts: set[str] = set()
 
     def shows(messages: Sequence[Message], *texts: str, tools: Sequence[Tool] = _TOOLS) -> bool:
@@ -92,7 +91,7 @@ def find_habits(render: Callable[[Sequence[Message], Sequence[Tool]], str]) -> H
         shows_calls=shows_calls,
         shows_parallel_calls=shows([ask, *_calls(2)], "VALUE-0", "VALUE-1"),
         shows_text_with_calls=shows(explained, "ANSWER"),
-        shows_text_before_calls=shows(with_text_before_calls([*explained, _said("assistant", "")]), "ANSWER"),
+        opens_calls_with_a_tag=any(shows(loop, "USER-0", tag, "VALUE-0", tools=()) for tag in openers),
         shows_results=shows(loop, "RESULT-0"),
         shows_lone_results=shows([ask, answer, loop[2]], "RESULT-0"),
         writes_json_arguments=shows(loop, '{"key": "VALUE-0"}'),

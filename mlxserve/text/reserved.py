@@ -135,12 +135,12 @@ class ReservedTokens:
 
     def _as_text(self, token: int) -> list[int]:
         """A vocabulary may hold a reserved token as an ordinary piece too. That one is spelled out."""
-        if (content := self._tokens.get(token, self._unknown)) == self._unknown:
+        if (content := self._tokens.get(token)) is None or content == self._unknown:
             return [token]
         return [piece.id for character in content for piece in self._tokenizer.model.tokenize(character)]
 
     @functools.cached_property
-    def _renamed(self) -> tuple[Tokenizer, dict[int, list[int]]]:
+    def _renamed(self) -> tuple[Tokenizer, dict[int | None, list[int]]]:
         """A tokenizer that knows a reserved token only behind a mark, and the real ids of its added tokens.
 
         With it the whole prompt is still tokenised in one go, so the text around a token splits as it always

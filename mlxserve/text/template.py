@@ -41,44 +41,6 @@ class Conversation:
     tools: Sequence[Tool] = ()
 
 
-class _Insertions:
-    """Text that a template would respell or drop. It gets a random stand-in, which is replaced afterwards."""
-
-    def __init__(self) -> None:
-        self._arguments: dict[str, str] = {}
-        self._texts: dict[str, str] = {}
-
-    def stand_in_for(self, json_text: str) -> Mapping[str, Any]:
-        """Return the arguments to give to the template in place of these."""
-        arguments = {secrets.token_hex(16): 0}
-        self._arguments[as_json(arguments)] = json_text
-        return arguments
-
-    def with_text_set_aside(self, message: Message) -> Message:
-        """Mistral Nemo's template has no place for text with calls. The first call's name carries it."""
-        if not message.get("tool_calls") or not message["content"]:
-            return message
-        stand_in = f"#{secrets.token_hex(16)}#"
-        self._texts[stand_in] = message["content"]
-        first, *others = message["tool_calls"]
-        first = {**first, "function": {**first["function"], "name": stand_in + first["function"]["name"]}}
-        return {**message, "content": "", "tool_calls": [first, *others]}
-
-    def applied(self, text: str, call_format: CallFormat) -> str:
-        pieces = _TEXT_STAND_IN.split(text) if self._texts else [text]
-        waiting = dict(self._texts)
-        for position, piece in enumerate(pieces):
-            if piece in self._texts:
-                before = pieces[position - 1]
-                # The text goes where the model wrote it, before the tag that opens the calls.
-                start = max(max(map(before.rfind, call_format.openers), default=0), 0)
-                pieces[position - 1 : position + 1] = (
-                    before[:start] + waiting.pop(piece, "") + before[start:],
-                    "",
-                )
-        return _ARGUMENTS_STAND_IN.sub(lambda match: self._arguments.get(match[0], match[0]), "".join(pieces))
-
-
 class ChatTemplate:
     def __init__(
         self,
@@ -111,7 +73,9 @@ class ChatTemplate:
 
     @functools.cached_property
     def _habits(self) -> Habits:
-        habits = find_habits(lambda messages, tools: self._render(Conversation(messages, tools=tools)))
+        habits = find_habits(
+            lambda messages, tools: self._render(Conversation(messages, tools=tools)), self._format.openers
+        )
         if self._is_native:
             return habits
         return replace(habits, shows_tools=False, shows_calls=False, shows_results=False)
@@ -152,15 +116,17 @@ class ChatTemplate:
         )
 
     def _render_escaped(self, conversation: Conversation, habits: Habits) -> Prompt:
-        insertions = _Insertions()
-        messages = with_results_in_order(
+        spellings: dict[str, str] = {}
+        messages: Sequence[Message] = with_results_in_order(
             conversation.messages, habits.shows_lone_results or not habits.shows_results
         )
-        messages = self._fit_tools(self._fit_roles(messages), conversation.tools, habits, insertions)
+        messages = self._fit_tools(self._fit_roles(messages), conversation.tools, habits, spellings)
         tools = conversation.tools if habits.shows_tools else ()
         messages, variables = self._fit_systems(messages), self._fit_effort(conversation.variables)
         text = self._render_any(replace(conversation, messages=messages, variables=variables, tools=tools))
-        return Prompt.from_escaped(insertions.applied(text, self._format))
+        return Prompt.from_escaped(
+            _ARGUMENTS_STAND_IN.sub(lambda match: spellings.get(match[0], match[0]), text)
+        )
 
     def _fit_effort(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
         if (effort := variables.get("reasoning_effort")) not in EFFORTS:
@@ -179,7 +145,7 @@ class ChatTemplate:
         return messages if self._habits.keeps_late_systems else fitting.without_late_systems(messages)
 
     def _fit_tools(
-        self, messages: Sequence[Message], tools: Sequence[Tool], habits: Habits, insertions: _Insertions
+        self, messages: Sequence[Message], tools: Sequence[Tool], habits: Habits, spellings: dict[str, str]
     ) -> Sequence[Message]:
         if tools and all(message["role"] != "user" for message in messages):
             # Mistral's templates list the tools beside a user's message.
@@ -195,17 +161,12 @@ class ChatTemplate:
             messages = fitting.with_results_as_text(messages)
         if isinstance(self._format, Harmony):
             messages = [fitting.with_thinking_field(message) for message in messages]
-        messages = [
-            {**m, "tool_calls": [self._as_written(call, insertions) for call in m["tool_calls"]]}
+        return [
+            {**m, "tool_calls": [self._as_written(call, spellings) for call in m["tool_calls"]]}
             if "tool_calls" in m
             else m
             for m in messages
         ]
-        if habits.shows_text_with_calls:
-            return messages
-        if habits.shows_text_before_calls:
-            return fitting.with_text_before_calls(messages)
-        return [insertions.with_text_set_aside(message) for message in messages]
 
     def _fit_systems(self, messages: Sequence[Message]) -> Sequence[Message]:
         if not self._habits.shows_system:
@@ -225,13 +186,17 @@ class ChatTemplate:
         text = self._written.recall_answer(calls, unescaped(message["content"]))
         return None if text is None else self._reserved.escaped_answer(text)
 
-    def _as_written(self, call: Message, insertions: _Insertions) -> Message:
-        """Return the call with its arguments as the model spelled them, if that is remembered."""
+    def _as_written(self, call: Message, spellings: dict[str, str]) -> Message:
+        """Return the call with its arguments as the model spelled them, if that is remembered.
+
+        The template gets a stand-in for JSON arguments, and `spellings` the text to put in its place.
+        """
         if not (spelling := self._written.recall(call["id"], unescaped(call["function"]["arguments"]))):
             return call
         escape = self._reserved.escaper.value
         if self._habits.writes_json_arguments:
-            arguments = insertions.stand_in_for(escape(spelling.json_text))
+            arguments = {secrets.token_hex(16): 0}
+            spellings[as_json(arguments)] = escape(spelling.json_text)
         else:
             arguments = escape(spelling.values)
         return {**call, "function": {**call["function"], "arguments": arguments}} if arguments else call
@@ -246,12 +211,20 @@ class ChatTemplate:
             raise
 
     def _render_fitted(self, conversation: Conversation) -> str:
-        messages = conversation.messages
-        if self._habits.takes_thinking_parts:
+        """Render after the changes that must come last, since joining messages could undo them."""
+        habits, messages = self._habits, self._fit_systems(conversation.messages)
+        set_aside: dict[str, str] = {}
+        if not habits.shows_text_with_calls:
+            # Where no tag opens a call, text before it in the same message would make it no call.
+            if habits.opens_calls_with_a_tag:
+                messages = [_with_text_set_aside(message, set_aside) for message in messages]
+            else:
+                messages = fitting.with_text_before_calls(messages)
+        if habits.takes_thinking_parts:
             messages = [*map(fitting.with_thinking_part, messages)]
-        if roles := self._habits.roles_in_parts:
-            messages = [fitting.with_parts(message, roles) for message in messages]
-        return self._render(replace(conversation, messages=messages))
+        messages = [fitting.with_parts(message, habits.roles_in_parts) for message in messages]
+        text = self._render(replace(conversation, messages=messages))
+        return _with_text_put_back(text, set_aside, self._format.openers) if set_aside else text
 
     def _render(self, conversation: Conversation) -> str:
         try:
@@ -270,13 +243,40 @@ class ChatTemplate:
         return str(texts[0])
 
 
+def _with_text_set_aside(message: Message, texts: dict[str, str]) -> Message:
+    """Mistral's templates drop text that comes with calls. A stand-in for it goes in the first one's name."""
+    if not message.get("tool_calls") or not message["content"]:
+        return message
+    stand_in = f"#{secrets.token_hex(16)}#"
+    texts[stand_in] = message["content"]
+    first, *others = message["tool_calls"]
+    first = {**first, "function": {**first["function"], "name": stand_in + first["function"]["name"]}}
+    return {**message, "content": "", "tool_calls": [first, *others]}
+
+
+def _with_text_put_back(prompt: str, texts: Mapping[str, str], openers: Sequence[str]) -> str:
+    """Put each text where the model wrote it, before the tag that opens its calls."""
+    pieces, waiting = _TEXT_STAND_IN.split(prompt), dict(texts)
+    for position, piece in enumerate(pieces):
+        if piece in texts:
+            before = pieces[position - 1]
+            start = max(0, *map(before.rfind, openers))
+            pieces[position - 1], pieces[position] = (
+                before[:start] + waiting.pop(piece, "") + before[start:],
+                "",
+            )
+    return "".join(pieces)
+
+
 def _concessions(conversation: Conversation) -> Iterator[Conversation]:
     """What to try when a template refuses: each change alone, and then with all before it."""
     changes: list[Callable[[Conversation], Conversation]] = [
         lambda c: replace(c, messages=[fitting.with_short_ids(message) for message in c.messages]),
-        lambda c: replace(c, messages=fitting.without_empty_answers(c.messages)),
         lambda c: replace(c, messages=fitting.with_paired_results(c.messages)),
         lambda c: replace(c, messages=fitting.with_user_first(c.messages)),
+        lambda c: (
+            c if c.continue_final_message else replace(c, messages=fitting.without_empty_answers(c.messages))
+        ),
         lambda c: replace(c, messages=fitting.alternating(c.messages)),
         lambda c: replace(c, tools=[fitting.without_defaults(tool) for tool in c.tools]),
     ]

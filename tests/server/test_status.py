@@ -92,9 +92,11 @@ def test_the_front_process_is_quiet_without_torch_and_never_loads_mlx():
     program = (
         "import sys; sys.modules['torch'] = None\n"
         "import mlxserve.server.app\n"
-        "from mlxserve.text.calls.formats import call_format\n"
-        "from mlxserve.text.template import ChatTemplate, WrittenCalls\n"
-        "ChatTemplate('{{ messages }}', {}, call_format('minicpm5', ''), True, WrittenCalls())\n"
+        "from tokenizers import Tokenizer, models\n"
+        "from mlxserve.core.request import Sampling\n"
+        "from mlxserve.text.codec import TextAssets, TextCodec\n"
+        "assets = TextAssets(Tokenizer(models.BPE()), '{{ messages }}', {}, frozenset(), Sampling())\n"
+        "TextCodec(assets, tool_call_parser='minicpm5')\n"
         "print([name for name in sys.modules if name.split('.')[0] in ('mlx', 'mlx_lm')])"
     )
     result = subprocess.run(

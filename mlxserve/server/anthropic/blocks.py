@@ -34,10 +34,10 @@ class Document(Part):
     def as_text(self) -> str:
         return "\n".join(filter(None, [self.title, self.context, joined_text(self._parts())]))
 
-    def refusal(self) -> str | None:
+    def refusal(self, path: str) -> str | None:
         if self.citations.enabled:
-            return "This server does not implement citations. Leave them out"
-        return next(filter(None, (part.refusal() for part in self._parts())), None)
+            return f"This server does not implement citations. Leave them out of {path}."
+        return next(filter(None, (part.refusal(path) for part in self._parts())), None)
 
     def _parts(self) -> list[Part]:
         if self.source.type == "content":

@@ -23,7 +23,7 @@ from mlxserve.server.responses.tools import AnyTool, flat_name
 
 # How OpenAI's ciphertexts begin, which are Fernet tokens.
 _CIPHERTEXT_START = "gAAAAA"
-_SEALED_MESSAGE = "[This was encrypted by another server, in a form that this model cannot read.]"
+_SEALED_MESSAGE = "[Another server encrypted this text, which this model cannot read.]"
 
 
 class _Text(TextPart):
