@@ -28,8 +28,9 @@ def test_an_item_can_be_named_by_its_id(qwen):
     reference = {"type": "item_reference", "id": create(qwen).output[0].id}
     create(qwen, [reference, {"role": "user", "content": "More"}])
     assert "assistant\nHi there" in prompt(qwen)
-    with pytest.raises(openai.BadRequestError, match="not found"):
-        create(qwen, [reference | {"id": reference["id"] + "0"}])
+    for lost in (reference["id"] + "0", "msg_from_before_a_restart"):
+        create(qwen, [reference | {"id": lost}, {"role": "user", "content": "More"}])
+        assert "assistant\n[A part of an earlier answer stood here" in prompt(qwen)
 
 
 def test_what_was_deleted_or_never_stored_is_not_found(qwen):

@@ -13,6 +13,7 @@ from mlxserve.server.body import parse_json, read_fields
 from mlxserve.server.course import begin, reply
 from mlxserve.server.errors import ApiError
 from mlxserve.server.events import Event, Usage
+from mlxserve.server.history import leave_out_item
 from mlxserve.server.model import model_named
 from mlxserve.server.responses.cached_pages import CachedTokens
 from mlxserve.server.responses.items import AdditionalTools, Item, Reference, as_items
@@ -27,6 +28,7 @@ from mlxserve.text.codec import TextCodec
 
 _ECHOED_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 _QUOTED_ID_CHARS = 80
+_LOST_ITEM = "[A part of an earlier answer stood here, which the server no longer has.]"
 
 
 class _Call:
@@ -73,14 +75,15 @@ class _Call:
             if not isinstance(item, Reference):
                 yield raw
                 continue
-            if not (stored := self._store.get(response_id_of(item.id))):
-                raise _missing(item.id, param="input")
-            # A short request could otherwise name a long item without end.
-            if (referred_bytes := referred_bytes + len(stored.response)) > MAX_STORED_BYTES:
-                raise ApiError("The input refers to too many stored items. Shorten it.", param="input")
-            if not (found := [i for i in from_json(stored.response)["output"] if i["id"] == item.id]):
-                raise _missing(item.id, param="input")
-            yield from found
+            found = []
+            if stored := self._store.get(response_id_of(item.id)):
+                # A short request could otherwise name a long item without end.
+                if (referred_bytes := referred_bytes + len(stored.response)) > MAX_STORED_BYTES:
+                    raise ApiError("The input refers to too many stored items. Shorten it.", param="input")
+                found = [each for each in from_json(stored.response)["output"] if each["id"] == item.id]
+            if not found:  # as after a restart; the client will name it in every later request
+                leave_out_item("item_reference")
+            yield from found or [{"role": "assistant", "content": _LOST_ITEM}]
 
 
 class _NotingWriter(ResponseWriter):
