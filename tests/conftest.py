@@ -1,8 +1,11 @@
 import os
 import signal
+import sys
 import tempfile
 
 import pytest
+
+from tests.product.fake_mac import FakeMac
 
 # As in the engine process: OpenBLAS's spinning threads would fight the kernels' for the cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -16,21 +19,17 @@ for name in ("MLXSERVE_API_KEY", "VLLM_API_KEY"):
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# This cannot wait for pytest's hooks: by then other conftest files have asked which machine this is.
+if "--fake-mac" in sys.argv and "FAKE_MAC_FOLDER" not in os.environ:
+    _folder = tempfile.TemporaryDirectory()
+    # Tests that know nothing of its clocks must not see them skip.
+    _mac = FakeMac(_folder.name, prefill_tokens_per_second=10**6, wired_bytes_per_second=50 * 10**9)
+    _mac.keep_awake()  # some tests supervise an engine from this process, which is not on that Mac
+    os.environ.update(_mac.environment)
+
 
 def pytest_addoption(parser):
     parser.addoption("--fake-mac", action="store_true", help="start every server and command on the fake Mac")
-
-
-def pytest_configure(config):
-    if config.getoption("fake_mac"):
-        from tests.product.fake_mac import FakeMac
-
-        folder = tempfile.TemporaryDirectory()
-        config.add_cleanup(folder.cleanup)
-        # Tests that know nothing of its clocks must not see them skip.
-        mac = FakeMac(folder.name, prefill_tokens_per_second=10**6, wired_bytes_per_second=50 * 10**9)
-        mac.keep_awake()  # some tests supervise an engine from this process, which is not on that Mac
-        os.environ.update(mac.environment)
 
 
 @pytest.fixture(scope="session")

@@ -26,8 +26,11 @@ def test_bash_is_offered_commands_flags_values_and_aliases(tmp_path, line, expec
 
 @pytest.mark.parametrize("words", ["--version", "--help", "serve --help", "service install --help"])
 def test_help_imports_no_large_library(words):
-    command = [sys.executable, "-X", "importtime", "-m", "mlxserve", *words.split()]
-    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    def imports_of(*arguments):
+        command = [sys.executable, "-X", "importtime", *arguments]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        return {line.rpartition("|")[2].strip() for line in report.splitlines()}
+
+    imported = imports_of("-m", "mlxserve", *words.split()) - imports_of("-c", "")
     assert "typer" in imported
     assert not imported & {"mlx", "numpy", "pydantic", "httpx", "transformers", "rich", "asyncio", "psutil"}

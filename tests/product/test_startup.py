@@ -107,7 +107,8 @@ def test_run_with_its_input_closed_serves_without_a_chat(tmp_path, tiny_qwen3):
 def test_generation_config_gives_the_defaults(tmp_path, tiny_qwen3):
     model = shutil.copytree(tiny_qwen3, tmp_path / "model")
     tiny.edit_json(model / "generation_config.json", top_k=1)
-    with running(tmp_path, "serve", model) as server:
+    # In a GPU's bfloat16, copies of a prompt round differently as they join the batch.
+    with running(tmp_path, "serve", model, "--dtype", "float32") as server:
 
         def distinct_texts(**fields):
             return len({choice.text for choice in server.complete([1], 20, n=3, seed=0, **fields).choices})
