@@ -1,39 +1,44 @@
 """Serves each of mlx-lm's architectures with tiny random weights, and prints the table in docs/models.md.
 
-    python scripts/sweep_architectures.py [NAME ...]
+    python scripts/sweep_architectures.py [--options] [NAME ...]
 
 Each model answers three requests at once and then a second turn, past its windows, on plain MLX and on the
 CPU kernels. Every logprob must be within 0.02 of what mlx-lm gives for the whole sequence in one call.
+
+With --options it takes the types that transformers has too, and changes each option of their configs in turn.
+Every change that moves transformers' logprobs must be obeyed or refused.
 """
 
+import argparse
 import contextlib
 import importlib
 import json
 import logging
 import sys
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from compare_options import TOLERANCE, compare_options, has_reference
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
-from tiny_architectures import tiny_config
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tiny_architectures import tiny_config, write_tokenizer
 
 from mlxserve.checkpoint.foreign.architectures import architectures
+from mlxserve.checkpoint.foreign.config import ForeignConfig
 from mlxserve.compat.library import brief
+from mlxserve.compat.mending import mend_model
 from mlxserve.core.elastic import ElasticEngine
 from mlxserve.core.request import Output, Request, Sampling
 from mlxserve.core.settings import EngineSettings
 from mlxserve.runtime.device import detect_device
 from mlxserve.runtime.startup import start_engine
 
-TOLERANCE = 0.02
 # Of the prompts, and of their answers.
 LENGTHS = ((45, 6), (5, 20), (21, 12))
 
@@ -46,7 +51,7 @@ class Verdict:
 
 
 def write_model(name: str, folder: Path) -> Any:
-    """Returns it as mlx-lm itself loads it."""
+    """Returns it as mlx-lm itself loads it, with the corrections that --options checks."""
     (folder / "config.json").write_text(json.dumps(config := tiny_config(name)))
     mx.random.seed(0)
     module = importlib.import_module(f"mlx_lm.models.{name}")
@@ -57,11 +62,10 @@ def write_model(name: str, folder: Path) -> Any:
         for key, array in tree_flatten(model.parameters())
     }
     mx.save_safetensors(str(folder / "model.safetensors"), weights)
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
+    write_tokenizer(folder)
     model, _ = load_model(folder)
+    if name in ("glm", "jamba"):
+        mend_model(model, ForeignConfig(name, config, name, ""))
     mx.eval(model(mx.array([[1, 2]]), cache=make_prompt_cache(model)))
     return model
 
@@ -123,12 +127,40 @@ def judge(name: str) -> Verdict:
     return min(verdicts)
 
 
-def main() -> None:
-    logging.disable(logging.WARNING)
-    if not mx.metal.is_available():
-        mx.disable_compile()
+def sweep_options(names: list[str]) -> bool:
+    """Prints a line for each type, and tells whether no logprob was wrong."""
+    totals: Counter[str] = Counter()
+    for name in names or sorted(filter(has_reference, architectures())):
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                outcomes = compare_options(name)
+        except (Exception, SystemExit) as error:
+            print(f"{name}: not tried: {brief(error):.150}", flush=True)
+            totals["types not tried"] += 1
+            continue
+        if (unchanged := outcomes.pop("")) != "obeyed":
+            print(f"{name}: {unchanged} with transformers' defaults", flush=True)
+            totals[f"types {unchanged}"] += 1
+            continue
+        totals.update(["types compared", *outcomes.values()])
+        listed = {
+            kind: [label for label in outcomes if outcomes[label] == kind] for kind in ("refused", "wrong")
+        }
+        obeyed = sum(outcome == "obeyed" for outcome in outcomes.values())
+        print(
+            f"{name}: {obeyed} obeyed",
+            *(f"{k}: {' '.join(v)}" for k, v in listed.items() if v),
+            sep="; ",
+            flush=True,
+        )
+    print(", ".join(f"{count} {what}" for what, count in sorted(totals.items())))
+    return not totals["wrong"] and not totals["types wrong"]
+
+
+def sweep_classes(names: list[str]) -> bool:
+    """Prints the table, and tells whether no class failed."""
     names_by_verdict = defaultdict(list)
-    for name in sys.argv[1:] or sorted(set(architectures().values()), key=str.lower):
+    for name in names or sorted(set(architectures().values()), key=str.lower):
         with contextlib.redirect_stdout(sys.stderr):  # some classes print
             names_by_verdict[judge(name)].append(name)
     print("| Runner | Batches | Prefix cache | Count | Architectures |\n|---|---|---|---|---|")
@@ -137,7 +169,20 @@ def main() -> None:
         print(f"| {verdict.runner} | {verdict.batches} | {verdict.reuses} | {len(names)} | {listed} |")
     aliases = (f"`{kind}` (`{name}`)" for kind, name in sorted(architectures().items()) if kind != name)
     print(f"\nThese run on the class in brackets, through the compat runner: {', '.join(aliases)}.")
-    sys.exit(Verdict("fails") in names_by_verdict)
+    return Verdict("fails") not in names_by_verdict
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--options", action="store_true", help="compare each option with transformers")
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    arguments = parser.parse_args()
+    logging.disable(logging.WARNING)
+    if not mx.metal.is_available():
+        mx.disable_compile()
+    sys.exit(not (sweep_options if arguments.options else sweep_classes)(arguments.names))
 
 
 if __name__ == "__main__":

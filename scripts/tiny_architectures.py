@@ -2,7 +2,11 @@
 
 import dataclasses
 import importlib
+from pathlib import Path
 from typing import Any
+
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 _WINDOW, _LAYERS = 16, 4
 _SIZES = [
@@ -82,7 +86,7 @@ _OWN: dict[str, dict[str, Any]] = {
         "attn_config": {"kv_n_heads": 2, "clip_qkv": 8, "rope_theta": 1e4},
         "ffn_config": {"ffn_hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 2},
     },
-    "deepseek_v2": {"rope_scaling": {"type": "yarn", "factor": 2}},
+    "deepseek_v2": {"rope_scaling": {"type": "yarn", "factor": 2, "original_max_position_embeddings": 256}},
     "deepseek_v41": {
         "head_dim": 32,
         "index_head_dim": 32,
@@ -144,6 +148,22 @@ _OWN: dict[str, dict[str, Any]] = {
     "smollm3": {"sliding_window": None},
     "spark2_5": _ROPE_BY_KIND,
 }
+_DERIVED = ("qk_head_dim", "per_layer_config", "rope_scaling", "layer_types", "partial_rotary_factor")
+# What transformers' defaults need beyond tiny sizes.
+_OWN_REFERENCE: dict[str, dict[str, Any]] = {
+    "deepseek_v2": {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}},
+    "gemma3": _WINDOWED,
+    "gemma3_text": _WINDOWED,
+    "exaone4": {"sliding_window_pattern": "LG", **_WINDOWED},
+    **{name: {"global_head_dim": 512} for name in ("gemma4", "gemma4_text", "gemma4_unified")},
+    "gpt2": {"n_inner": None},
+    "gptj": {"n_inner": None},
+    "lfm2": _LFM2,
+    "lfm2_moe": _LFM2,
+    "longcat_flash": {"norm_topk_prob": False},
+    "mamba2": {"num_heads": 8},
+    "phimoe": {"attention_bias": True, "lm_head_bias": True},
+}
 # The language model inside each class that also takes images or sound.
 _INNER = {
     "gemma3": "gemma3_text",
@@ -170,6 +190,39 @@ def tiny_config(name: str) -> dict[str, Any]:
     ]
     values = _values(inner[0] if inner else module.ModelArgs) | {"model_type": name} | _OWN.get(name, {})
     return {"model_type": name, "text_config": values} if inner else values
+
+
+def shrunk_config(model_type: str, module: str) -> dict[str, Any]:
+    """Returns transformers' defaults for the type, with tiny sizes and other keys that `module` needs."""
+    usual = transformers.CONFIG_MAPPING[model_type]().get_text_config().to_dict()
+    sizes = {key: value for value, keys in _SIZES if type(value) is int for key in keys.split()}
+    # transformers works out the lists with an entry for each layer.
+    layers = usual.get("num_hidden_layers")
+    values = {
+        key: sizes.get(key, value)
+        for key, value in usual.items()
+        if not (isinstance(value, list) and len(value) == layers) and key not in _DERIVED
+    }
+    needed = tiny_config(module)
+    needed = needed.get("text_config", needed)
+    values |= {key: value for key, value in needed.items() if key not in usual and key not in _DERIVED}
+    if values.get("kv_lora_rank"):
+        values |= {
+            "num_key_value_heads": values["num_attention_heads"],
+            "head_dim": values["qk_rope_head_dim"],
+        }
+    return (
+        values
+        | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+        | _OWN_REFERENCE.get(model_type, {})
+    )
+
+
+def write_tokenizer(folder: Path) -> None:
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
 
 
 def _values(arguments: Any) -> dict[str, Any]:

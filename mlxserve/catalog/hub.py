@@ -15,10 +15,12 @@ from mlxserve.catalog.remote import Listing, explained
 from mlxserve.catalog.snapshot import Snapshot
 from mlxserve.catalog.transfer import RemoteFile, fill
 from mlxserve.catalog.variants import Variant, choose_variant, find_variants
+from mlxserve.checkpoint.embedding import embedding_files
 from mlxserve.checkpoint.files import read_json
 from mlxserve.checkpoint.gguf.header import read_header
 from mlxserve.checkpoint.headers import refuse_unrunnable
 from mlxserve.checkpoint.safetensors import INDEX_FILE, choose_shards, has_shards
+from mlxserve.checkpoint.text_assets import TOOL_TEMPLATE_FILE
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import MIB
 from mlxserve.core.wire import Progress
@@ -31,9 +33,11 @@ _LATER_PART_HEAD_BYTES = (MIB, *_FIRST_PART_HEAD_BYTES)
 _OPTIONAL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "generation_config.json",
     "chat_template.jinja",
     "chat_template.json",
+    TOOL_TEMPLATE_FILE,
     INDEX_FILE,
 )
 
@@ -117,13 +121,19 @@ def _fetch_gguf_header(file: RemoteFile, folder: Path, head_sizes: Sequence[int]
 def _checked_safetensors(listing: Listing, folder: Path) -> tuple[list[RemoteFile], list[RemoteFile]]:
     """Returns the small files and the shards, or refuses a model that cannot run."""
     _fetch_config(listing, folder)
-    small = (*REQUIRED_FILES, *sorted(listing.sizes.keys() & _OPTIONAL_FILES))
+    small = (
+        *REQUIRED_FILES,
+        *sorted(listing.sizes.keys() & _OPTIONAL_FILES),
+        *embedding_files(listing.sizes),
+    )
     return list(map(listing.file, small)), _shards(listing, folder)
 
 
 def _fetch_config(listing: Listing, folder: Path) -> None:
     """Refuses a model that its config or its want of a tokenizer keeps from running."""
-    fill(folder / "config.json", listing.file("config.json"))
+    for name in ("config.json", *embedding_files(listing.sizes)):
+        (folder / name).parent.mkdir(exist_ok=True)
+        fill(folder / name, listing.file(name))
     refuse_unrunnable(folder, listing.repo_id, listing.sizes)
     if "tokenizer.json" not in listing.sizes:
         raise UserError(

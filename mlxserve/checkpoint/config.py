@@ -125,6 +125,7 @@ def parse_config(values: Mapping[str, Any], origin: str) -> ModelConfig:
         )
     if (is_hybrid := model_type in HYBRID_TYPES) and fields.get("text_config"):
         fields = outer.section("text_config")
+    refuse_on_any_runner(outer)
     _refuse_missing_features(fields)
     hidden_size, query_heads = fields.count("hidden_size"), fields.count("num_attention_heads")
     kv_heads = fields.count("num_key_value_heads", query_heads)
@@ -151,7 +152,7 @@ def parse_config(values: Mapping[str, Any], origin: str) -> ModelConfig:
         head_size=head_size,
         max_position_embeddings=max_positions,
         rms_norm_eps=fields.number("rms_norm_eps", 1e-6),
-        rope=_parse_rope(fields, max_positions),
+        rope=parse_rope(fields, max_positions),
         tie_word_embeddings=outer.flag("tie_word_embeddings", fields.flag("tie_word_embeddings")),
         qk_norm=is_hybrid or model_type in ("qwen3", "qwen3_moe"),
         qkv_bias=attention_bias or model_type == "qwen2",
@@ -166,7 +167,20 @@ def parse_config(values: Mapping[str, Any], origin: str) -> ModelConfig:
     )
 
 
+def refuse_on_any_runner(config: Fields) -> None:
+    """Refuses the options that transformers obeys for every architecture, and neither runner does."""
+    for fields in (config, config.section("text_config")):
+        # Gemma 4's value "vision" concerns only images.
+        for key, values in (("is_causal", (False,)), ("use_bidirectional_attention", (True, "all"))):
+            if fields.get(key) in values:
+                raise fields.unsupported(f"attention that is not causal ({key} = {fields.get(key)!r})")
+    if config.get("transformers_weights") not in (None, "model.safetensors", "model.safetensors.index.json"):
+        raise config.unsupported("naming another file of weights (transformers_weights)")
+
+
 def _refuse_missing_features(fields: Fields) -> None:
+    if fields.get("per_layer_config"):
+        raise fields.unsupported("per_layer_config")
     if (activation := fields.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise fields.unsupported(f"the activation {activation!r}")
     if fields.get("use_sliding_window") or "sliding_attention" in str(fields.get("layer_types")):
@@ -215,7 +229,7 @@ def _parse_moe(fields: Fields, model_type: str) -> MoeConfig | None:
         experts,
         top_k,
         width=fields.count("moe_intermediate_size"),
-        normalize=fields.flag("norm_topk_prob", is_hybrid),
+        normalize=fields.flag("norm_topk_prob", is_hybrid) or model_type == "qwen3_5_moe",
         dense_layers=frozenset(fields.whole_numbers("mlp_only_layers")),
         layer_step=fields.count("decoder_sparse_step", 1),
         shared_width=fields.count("shared_expert_intermediate_size") if is_hybrid else 0,
@@ -242,7 +256,7 @@ def _rotary_share(fields: Fields, default: float) -> float:
     return next(shares, default)
 
 
-def _parse_rope(fields: Fields, max_positions: int) -> RopeConfig:
+def parse_rope(fields: Fields, max_positions: int) -> RopeConfig:
     # transformers 5 writes rope_parameters, but model cards still tell people to add rope_scaling.
     modern = fields.section("rope_parameters")
     rope = fields.section("rope_scaling") if fields.get("rope_scaling") else modern
@@ -251,6 +265,8 @@ def _parse_rope(fields: Fields, max_positions: int) -> RopeConfig:
         raise fields.unsupported(f"RoPE scaling of type {kind!r}")
     defaults = {"original_max_position_embeddings": max_positions}
     parameters = {key: rope.number(key, defaults.get(key)) for key in _ROPE_FIELDS[kind]}
+    if (key := "original_max_position_embeddings") in parameters:  # transformers prefers the outer one
+        parameters[key] = fields.number(key, parameters[key])
     if kind == "yarn":
         parameters |= {key: rope.number(key) for key in _OPTIONAL_YARN_FIELDS if rope.get(key)}
         parameters["truncate"] = rope.flag("truncate", True)

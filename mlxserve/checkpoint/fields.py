@@ -24,6 +24,10 @@ class Fields:
         self._values = {key: value for key, value in values.items() if value is not None}
         self.origin = origin
 
+    @property
+    def values(self) -> Mapping[str, Any]:
+        return self._values
+
     def get(self, key: str, default: Any = None) -> Any:
         return self._values.get(key, default)
 

@@ -45,18 +45,27 @@ def read_text(path: Path) -> str:
     return _decode(path, _read_bytes(path))
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def _parse_json(path: Path) -> Any:
     data = _read_bytes(path)
     if impostor := explain_impostor(data):
         raise UserError(f"{path} {impostor}")
     try:
-        value = json.loads(_decode(path, data))
+        return json.loads(_decode(path, data))
     except json.JSONDecodeError as error:
         raise UserError(
             f"{path} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}. "
             "Mend it or download it again."
         ) from None
-    if not isinstance(value, dict):
+
+
+def read_json_list(path: Path) -> list[Any]:
+    if not isinstance(value := _parse_json(path), list):
+        raise UserError(f"{path} should hold a JSON list. Mend it or download it again.")
+    return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(value := _parse_json(path), dict):
         raise UserError(f"{path} should hold a JSON object. Mend it or download it again.")
     return value
 

@@ -9,12 +9,14 @@ from pathlib import Path
 
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.embedding import read_embedding
 from mlxserve.checkpoint.files import read_json
 from mlxserve.checkpoint.foreign.asking import Recipe, ask_survey
 from mlxserve.checkpoint.foreign.config import ForeignConfig, parse_any_config
 from mlxserve.checkpoint.gguf.config import ROPE_DIVISORS
 from mlxserve.checkpoint.gguf.model import describe_gguf
 from mlxserve.checkpoint.gguf.parts import read_parts
+from mlxserve.checkpoint.output_head import has_own_head, with_own_head
 from mlxserve.checkpoint.safetensors import read_tensor_table, shard_names
 from mlxserve.core.errors import UserError
 
@@ -35,7 +37,10 @@ def read_headers(path: Path) -> AnyHeaders:
         return any_config, None
     if not (path / "tokenizer.json").exists():
         raise UserError(f"{path / 'tokenizer.json'} is missing. Download it, or choose a model that has one.")
-    return any_config, read_tensor_table(path)
+    tensors = read_tensor_table(path)
+    if isinstance(any_config, ModelConfig):
+        return with_own_head(any_config, tensors), tensors
+    return any_config.untied() if has_own_head(tensors) else any_config, tensors
 
 
 def refuse_unrunnable(path: Path, name: str, files: Collection[str] = ()) -> None:
@@ -56,7 +61,10 @@ def _read_config(folder: Path, has_modelopt_file: bool) -> ModelConfig | Foreign
     values = read_json(folder / "config.json")
     if has_modelopt_file and not values.get("quantization") and not values.get("quantization_config"):
         values["quantization_config"] = {"quant_method": "modelopt"}
-    return parse_any_config(values, str(folder / "config.json"))
+    config = parse_any_config(values, str(folder / "config.json"))
+    if isinstance(config, ModelConfig):  # the compat runner gives no embeddings
+        read_embedding(folder)
+    return config
 
 
 @contextmanager

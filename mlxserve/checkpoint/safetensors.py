@@ -11,7 +11,9 @@ from typing import Any
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
 from mlxserve.checkpoint.config import parse_config
+from mlxserve.checkpoint.embedding import MODULES_FILE, read_embedding
 from mlxserve.checkpoint.files import explain_impostor, read_json
+from mlxserve.checkpoint.output_head import with_own_head
 from mlxserve.checkpoint.text_assets import read_text_assets
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import MIB
@@ -28,17 +30,20 @@ _ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U32": 4, "F8_E4M3": 1}
 
 def open_safetensors(folder: Path) -> Checkpoint:
     config = parse_config(read_json(folder / "config.json"), str(folder / "config.json"))
-    tensors, text = read_tensor_table(folder), read_text_assets(folder)
+    tensors, text = (
+        read_tensor_table(folder),
+        replace(read_text_assets(folder), embedding=read_embedding(folder)),
+    )
     # Embedding models are saved as the decoder alone, whose tensors have shorter names.
     if is_bare := "embed_tokens.weight" in tensors:
         tensors = {
             name if name.startswith("lm_head.") else f"model.{name}": entry for name, entry in tensors.items()
         }
     # Their conversions to MLX have the usual names. In any other model a missing head is damage.
-    embeds = is_bare or (folder / "modules.json").exists() or "embedding" in str(folder).lower()
+    embeds = is_bare or (folder / MODULES_FILE).exists() or "embedding" in str(folder).lower()
     if embeds and not config.tie_word_embeddings and not any(name.startswith("lm_head.") for name in tensors):
         config, text = replace(config, tie_word_embeddings=True), replace(text, generates=False)
-    return Checkpoint(folder, "safetensors", config, tensors, text)
+    return Checkpoint(folder, "safetensors", with_own_head(config, tensors), tensors, text)
 
 
 def shard_names(folder: Path) -> list[str]:

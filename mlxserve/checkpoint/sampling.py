@@ -9,7 +9,8 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.request import Sampling
 
 # name: (type, lowest, highest)
-SAMPLING_RANGES: dict[str, tuple[type, float, float]] = {
+Ranges = Mapping[str, tuple[type, float, float]]
+SAMPLING_RANGES: Ranges = {
     "temperature": (float, 0, 100),
     "top_p": (float, 0, 1),
     "top_k": (int, -1, 2**31),
@@ -18,16 +19,24 @@ SAMPLING_RANGES: dict[str, tuple[type, float, float]] = {
     "presence_penalty": (float, -2, 2),
     "frequency_penalty": (float, -2, 2),
 }
+CUTOFF_RANGES: Ranges = dict.fromkeys(("typical_p", "epsilon_cutoff", "eta_cutoff"), (float, 0, 1))
+"""The rarer ways to cut off unlikely tokens, which a model's generation config may ask for."""
+LLAMA_CPP_PENALTY_WINDOW = 64
+"""The latest tokens that the repetition penalty looks at in llama.cpp and Ollama, unless told otherwise."""
 
 
-def sampling_values(generation: Mapping[str, Any], origin: str) -> dict[str, Any]:
+def sampling_values(
+    generation: Mapping[str, Any], origin: str, ranges: Ranges = SAMPLING_RANGES
+) -> dict[str, Any]:
     """Check the sampling values in a generation config, and return them by the names of Sampling's fields."""
     values = {}
-    for name, (kind, lowest, highest) in SAMPLING_RANGES.items():
+    for name, (kind, lowest, highest) in ranges.items():
         if (value := generation.get(name)) is None:
             continue
         if isinstance(value, bool) or not isinstance(value, int | float) or not lowest <= value <= highest:
             raise UserError(f"{origin}: {name} is {value!r}. Set it to a number from {lowest} to {highest}.")
+        if name in CUTOFF_RANGES and value in (0, 1):  # transformers leaves it off at either end
+            continue
         # GGUF stores float32, in which 0.6 is 0.6000000238.
         values[name] = max(int(value), 0) if kind is int else float(f"{value:.7g}")
     if generation.get("do_sample") is False:

@@ -6,7 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from mlxserve.catalog.ollama import Modelfile
-from mlxserve.checkpoint.sampling import SAMPLING_RANGES, sampling_values
+from mlxserve.checkpoint.sampling import (
+    CUTOFF_RANGES,
+    LLAMA_CPP_PENALTY_WINDOW,
+    SAMPLING_RANGES,
+    sampling_values,
+)
 from mlxserve.checkpoint.text_assets import TextAssets
 from mlxserve.cli.flags import ServerFlags
 from mlxserve.core.errors import UserError
@@ -16,7 +21,8 @@ logger = logging.getLogger(__name__)
 
 
 def request_defaults(assets: TextAssets, modelfile: Modelfile | None, flags: ServerFlags) -> RequestDefaults:
-    defaults = RequestDefaults(assets.sampling, sources=tuple(filter(None, [assets.sampling_source])))
+    sources = tuple(filter(None, [assets.sampling_source]))
+    defaults = RequestDefaults(assets.sampling, sources=sources, **assets.reply_defaults)
     if modelfile:
         defaults = _with_modelfile(defaults, modelfile)
     return replace(
@@ -34,6 +40,10 @@ def _with_modelfile(defaults: RequestDefaults, modelfile: Modelfile) -> RequestD
             unused.append(f"{name} {value!r:.40}")
         else:
             values |= translated
+    if modelfile.parameters.get("repeat_last_n") == 0:
+        values["repetition_penalty"] = 1.0
+    elif values.get("repetition_penalty", 1) != 1:
+        values.setdefault("repetition_window", LLAMA_CPP_PENALTY_WINDOW)
     if unused:
         logger.info("These parts of %s's Modelfile do not apply: %s.", modelfile.name, ", ".join(unused))
     return replace(defaults.overridden(values, "Ollama's Modelfile"), system_prompt=modelfile.system_prompt)
@@ -49,7 +59,9 @@ def _ollama_parameter(name: str, value: Any) -> dict[str, Any] | None:
             return {"max_tokens": value if value > 0 else None}
         case "seed", int():
             return {"seed": value if value >= 0 else None}
-        case _ if name in SAMPLING_RANGES:
+        case "repeat_last_n", int() if value >= -1:
+            return {"repetition_window": max(value, 0)}
+        case _ if name in SAMPLING_RANGES or name in CUTOFF_RANGES:
             with contextlib.suppress(UserError):
-                return sampling_values({name: value}, "Ollama")
+                return sampling_values({name: value}, "Ollama", {**SAMPLING_RANGES, **CUTOFF_RANGES})
     return None

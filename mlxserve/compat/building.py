@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
-from mlxserve.checkpoint.fields import Fields
+from mlxserve.checkpoint.fields import Fields, UnsupportedError
 from mlxserve.checkpoint.foreign.asking import Recipe
 from mlxserve.checkpoint.foreign.config import ForeignConfig
 from mlxserve.checkpoint.foreign.quantization import converted_format
@@ -19,11 +19,13 @@ from mlxserve.checkpoint.quantization import read_mlx_scheme
 from mlxserve.checkpoint.weight_sizes import group_size_for, quantised_twice
 from mlxserve.compat import library
 from mlxserve.compat.cpu_layers import is_packable
-from mlxserve.compat.mending import mend_rope, mended_weights
-from mlxserve.compat.modules import is_experts, replace_module
+from mlxserve.compat.mending import mend_model, mended_weights
+from mlxserve.compat.modules import find_heads, is_embedding, is_experts, module_at, replace_module
 from mlxserve.ops.base import dtype_name
 
 _FLOAT_NAMES = ("bfloat16", "float16", "float32")
+# With 4 bits in the embedding that is also its output head, GPT-2 writes nonsense.
+_TIED_HEAD_BITS = 8
 
 
 def build_stored(recipe: Recipe) -> Any:
@@ -38,6 +40,7 @@ def build_stored(recipe: Recipe) -> Any:
 
         def new_model(arguments: Any) -> Any:
             model = architecture.Model(arguments)
+            mend_model(model, config)
             sanitize = getattr(model, "sanitize", dict)
             model.sanitize = lambda weights: weights and sanitize(mended_weights(config.decoder, weights))
             return model
@@ -54,7 +57,16 @@ def build_stored(recipe: Recipe) -> Any:
             get_model_classes=lambda config: (new_model, architecture.ModelArgs),
         )
         del model.__dict__["sanitize"]  # the cycle would keep weights alive that have been packed
-        mend_rope(model, config)
+        if (
+            config.has_own_head
+            and _tied_heads(model)
+            and not any("lm_head" in name for name in parameters(model))
+        ):
+            raise UnsupportedError(
+                config.origin,
+                "an output head that differs from the embedding",
+                f"mlx-lm's {config.module} always ties them. Choose another model.",
+            )
         if not recipe.shards:
             _assume_storage(model, config)
     return model
@@ -104,6 +116,12 @@ def _main_float_type(model: Any) -> mx.Dtype:
     return dtype
 
 
+def _tied_heads(model: Any) -> list[str]:
+    """Returns the paths of the embeddings that also serve as the output head."""
+    heads = find_heads(model)
+    return heads if all(is_embedding(module_at(model, path)) for path in heads) else []
+
+
 def _quantizable(model: Any) -> Iterator[tuple[str, Any]]:
     return ((path, each) for path, each in model.named_modules() if hasattr(each, "to_quantized"))
 
@@ -113,9 +131,11 @@ def _quantize(model: Any, bits: int, origin: Path) -> None:
         raise quantised_twice(origin)
     # A class may keep its routers and the like at a higher precision.
     advise = getattr(model, "quant_predicate", None) or (lambda path, module: True)
+    tied_heads = _tied_heads(model)
     for path, each in _quantizable(model):
         if (group_size := group_size_for(each.weight.shape[-1])) and (advice := advise(path, each)):
             own_bits = advice.get("bits", bits) if isinstance(advice, dict) else bits
+            own_bits = _TIED_HEAD_BITS if path in tied_heads else own_bits
             replace_module(model, path, each.to_quantized(group_size=group_size, bits=own_bits))
 
 

@@ -4,9 +4,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxserve.checkpoint.config import RopeConfig
 from mlxserve.checkpoint.foreign.config import ForeignConfig
-from mlxserve.models.rope import inverse_frequencies
+from mlxserve.compat.rope import mend_rope
+from mlxserve.compat.routing import mend_routing, with_ernie_offsets
+
+_LATENT_NORM_EPS = 1e-6  # transformers keeps this whatever the config says
 
 
 def mended_weights(module: str, weights: dict[str, mx.array]) -> dict[str, mx.array]:
@@ -20,6 +22,8 @@ def mended_weights(module: str, weights: dict[str, mx.array]) -> dict[str, mx.ar
             down = name.replace("gate_up_proj", "down_proj")
             if weights[name].shape[-1] != 2 * weights[down].shape[1]:
                 weights |= {each: weights[each].swapaxes(-1, -2) for each in (name, down)}
+    if module == "ernie4_5_moe":
+        return with_ernie_offsets(weights)
     if module == "gpt2":
         kept = (name for name in weights if not name.endswith(("masked_bias", "lm_head.weight")))
         return {name.removeprefix("transformer."): weights[name] for name in kept}
@@ -32,12 +36,15 @@ def mended_weights(module: str, weights: dict[str, mx.array]) -> dict[str, mx.ar
     return weights
 
 
-def mend_rope(model: Any, config: ForeignConfig) -> None:
-    """mlx-lm's YaRN ignores `attention_factor`, and `"truncate": false`, which gpt-oss sets."""
-    values = config.text_values
-    scaling = values.get("rope_scaling") or {}
-    for rope in (each for each in model.modules() if type(each).__name__ == "YarnRoPE"):
-        rope.mscale = scaling.get("attention_factor") or rope.mscale
-        if scaling.get("truncate") is False:
-            yarn = RopeConfig(values["rope_theta"], "yarn", scaling)
-            rope._freqs = 1 / mx.array(inverse_frequencies(yarn, rope.dims))
+def mend_model(model: Any, config: ForeignConfig) -> None:
+    """Call this on a model that has been built, before its weights are loaded."""
+    mend_rope(model, config)
+    mend_routing(model, config.module)
+    for path, norm in model.named_modules():
+        if config.module == "mamba" and hasattr(norm, "eps"):
+            norm.eps = config.values.get("layer_norm_epsilon", norm.eps)
+        elif config.module == "glm4_moe_lite" and path.endswith("_a_layernorm"):
+            norm.eps = _LATENT_NORM_EPS
+    if config.module == "plamo3":
+        # Its mask takes in a window and the token itself, and its cache, sized by this, would be one short.
+        model.config.window_size += 1

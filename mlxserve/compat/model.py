@@ -9,7 +9,7 @@ from mlxserve.checkpoint.foreign.asking import Recipe
 from mlxserve.compat import library
 from mlxserve.compat.building import build, build_stored, parameters
 from mlxserve.compat.cpu_layers import is_packable, pack
-from mlxserve.compat.modules import StandIn, is_embedding, is_matrix, module_at, replace_module
+from mlxserve.compat.modules import StandIn, find_heads, is_matrix, module_at, replace_module
 from mlxserve.core.wire import Progress
 from mlxserve.ops.cpu import CpuOps
 
@@ -48,17 +48,6 @@ class Model:
         """[batch * rows, vocabulary]."""
         logits: mx.array = self.raw_logits(tokens, caches, rows)[:, -rows:]
         return logits.reshape(-1, logits.shape[-1])
-
-
-def find_heads(module: Any) -> list[str]:
-    """The paths of those that may be the output head: outside any layer, and as tall as the embedding."""
-    outer = {
-        path: each
-        for path, each in module.named_modules()
-        if is_matrix(each) and not any(part.isdigit() for part in path.split("."))
-    }
-    heights = {each.weight.shape[0] for each in outer.values() if is_embedding(each)}
-    return [path for path, each in outer.items() if each.weight.shape[0] == max(heights, default=0)]
 
 
 def load_model(recipe: Recipe, ops: CpuOps | None, report: Callable[[Progress], None]) -> tuple[Model, int]:

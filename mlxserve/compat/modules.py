@@ -1,4 +1,4 @@
-"""Puts things of ours in the place of a model's modules."""
+"""Tells a model's modules apart, and puts things of ours in their place."""
 
 from typing import Any
 
@@ -41,3 +41,14 @@ def is_embedding(module: Any) -> bool:
 
 def is_matrix(module: Any) -> bool:
     return getattr(module.get("weight"), "ndim", 0) > 1
+
+
+def find_heads(module: Any) -> list[str]:
+    """The paths of those that may be the output head: outside any layer, and as tall as the embedding."""
+    outer = {
+        path: each
+        for path, each in module.named_modules()
+        if is_matrix(each) and not any(part.isdigit() for part in path.split("."))
+    }
+    heights = {each.weight.shape[0] for each in outer.values() if is_embedding(each)}
+    return [path for path, each in outer.items() if each.weight.shape[0] == max(heights, default=0)]

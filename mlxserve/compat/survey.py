@@ -15,8 +15,9 @@ from mlxserve.checkpoint.foreign.footprint import Survey
 from mlxserve.compat import library
 from mlxserve.compat.building import build, cast, parameters
 from mlxserve.compat.layout import probe_layout
-from mlxserve.compat.model import Model, find_heads
-from mlxserve.compat.modules import is_embedding, is_experts, is_matrix
+from mlxserve.compat.model import Model
+from mlxserve.compat.modules import find_heads, is_embedding, is_experts, is_matrix
+from mlxserve.compat.options import refuse_ignored_options
 from mlxserve.core.errors import UserError
 
 _CONTEXT_KEYS = (
@@ -54,7 +55,10 @@ def survey(recipe: Recipe) -> Survey:
         model = Model(module, heads, dtype)
         layout, layers = probe_layout(model), len(caches := model.new_caches())
         _, rows, vocab_size = model.raw_logits(mx.zeros((1, 2), mx.int32), caches, 1).shape
+    refuse_ignored_options(recipe.config)
     model_tokens = _first(values, _CONTEXT_KEYS) or _USUAL_CONTEXT_TOKENS
+    if not recipe.config.is_long_context:
+        model_tokens = min(model_tokens, recipe.config.short_context_tokens or model_tokens)
     window = None if layout.has_window else _window_tokens(values)
     query_heads = _first(values, _HEADS_KEYS) or _USUAL_HEADS
     head_values = sum(_first(values, (key,)) or 0 for key in ("qk_nope_head_dim", "v_head_dim"))

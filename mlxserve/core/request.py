@@ -19,6 +19,11 @@ class Sampling:
     frequency_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int | None = None
+    typical_p: float = 1.0
+    epsilon_cutoff: float = 0.0
+    eta_cutoff: float = 0.0
+    repetition_window: int = 0
+    """The repetition penalty looks at this many of the latest tokens, or with 0 at all of them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +74,7 @@ class Output:
     prompt_logprobs: tuple[Logprob, ...] = ()
     """For prompt[1:], on a request's first output only."""
     embedding: bytes = b""
-    """The last token's final hidden state, in float32."""
+    """The final hidden states, pooled as the model's files say, in float32."""
     admitted_at: float = field(default=0, compare=False)
     """When its sequence first joined the batch, in seconds since 1970."""
 

@@ -38,7 +38,8 @@ _CHECKED_TEXT = (
     "The river runs past the old mill and under the stone bridge. In the morning the children walk along it "
     "to school, and in the evening they come home the same way."
 )
-_CPU_PROBE_TOKENS = 32
+# A whole step in one evaluation could hold a large model's GPU long enough for macOS to end the process.
+_CPU_PROBE_TOKENS, _GPU_PROBE_TOKENS = 32, 256
 
 
 class CompatCandidate:
@@ -78,6 +79,7 @@ class CompatCandidate:
                 "it has no window.",
                 f"{self._survey.model_tokens:,}",
             )
+        self._warn_of_longrope()
         ops: Ops = kernels or MlxOps(model.dtype)
         limits = footprint.limits
         limits = replace(limits, prefix_caching=limits.prefix_caching and not findings.cannot_reuse)
@@ -107,8 +109,28 @@ class CompatCandidate:
             runner=self._describe(findings),
             notes=("vector kernels for matrices" if kernels else "stock MLX ops", f"{type_name} KV"),
             conversions=(),
-            layout=("compat", library.VERSION, ops.backend, type_name, limits.snapshot_pages),
+            layout=(
+                *("compat", library.VERSION, ops.backend, type_name, limits.snapshot_pages),
+                recipe.config.is_long_context,
+            ),
         )
+
+    def _warn_of_longrope(self) -> None:
+        config = self._recipe.config
+        if (tokens := config.short_context_tokens) is None:
+            return
+        if config.is_long_context:
+            logger.warning(
+                "Every request gets LongRoPE's long factors, as in vLLM and llama.cpp, so those of up to %s "
+                "tokens differ from transformers. Leave out --max-model-len to serve them exactly.",
+                f"{tokens:,}",
+            )
+        else:
+            logger.warning(
+                "The context is at most %s tokens, for which the model has LongRoPE's short factors. A "
+                "larger --max-model-len switches to its long ones.",
+                f"{tokens:,}",
+            )
 
     def _is_exact(self, model: Model) -> bool:
         """The CPU kernels round the inputs of a quantised matrix."""
@@ -118,10 +140,10 @@ class CompatCandidate:
         return model.dtype == mx.float32 and not is_quantised
 
     def _unforeseen_scratch_bytes(self, model: Model) -> int:
-        """What a chunk takes beyond the estimate. On a CPU a short one is scaled up."""
+        """What a chunk takes beyond the estimate. A short one is scaled up, which errs high."""
         limits = self.footprint.limits
         step_tokens = min(limits.max_step_tokens, limits.max_model_len)
-        tokens = step_tokens if self._device.is_gpu else min(step_tokens, _CPU_PROBE_TOKENS)
+        tokens = min(step_tokens, _GPU_PROBE_TOKENS if self._device.is_gpu else _CPU_PROBE_TOKENS)
         caches = model.new_caches()
         mx.synchronize()
         mx.reset_peak_memory()

@@ -20,6 +20,7 @@ from mlxserve.runtime.grammar import Grammars
 from mlxserve.runtime.launch import Launch
 from mlxserve.runtime.logprobs import PendingLogprobs
 from mlxserve.runtime.sampler import Rows, SamplerState, sample
+from mlxserve.runtime.token_rules import RuleMasks
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class CompatRunner:
         self._ops = ops
         self._batching = batching
         self._vocab_size = text.vocab_size
+        self._masks = RuleMasks(ops.xp, self._vocab_size, text.token_rules)
         self._samplers: dict[int, SamplerState] = {}
         self._launches: deque[Launch] = deque()
         self._ended_at = 0.0
@@ -102,7 +104,7 @@ class CompatRunner:
     def _admit(self, start: Start, chunk: Chunk) -> None:
         request = start.request
         matcher = None if request.grammar is None else self.grammars.matcher(request.grammar, start.generated)
-        sampler = SamplerState(self._ops.xp, self._vocab_size, request, start.generated, matcher)
+        sampler = SamplerState(self._ops.xp, self._vocab_size, request, start.generated, matcher, self._masks)
         self._samplers[start.sequence_id] = sampler
         self.store.admit(start.sequence_id, chunk.start, chunk.new_pages, start.snapshot)
 

@@ -26,6 +26,8 @@ from mlxserve.runtime.scratch import measure_scratch_bytes
 
 class DecoderCandidate:
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, device: DeviceInfo) -> None:
+        if checkpoint.text.embedding.pools_prompt:
+            settings = replace(settings, prefix_caching=False)
         config = rank_config(checkpoint.config, checkpoint.tensors, settings, 0)
         self._checkpoint = replace(checkpoint, config=config)
         self._draft = open_draft(settings.draft_model_path) if settings.draft_model_path else None

@@ -1,4 +1,4 @@
-"""Picks each row's token from its scores: temperature, top-k, top-p and min-p, in that order.
+"""Picks each row's token from its scores: temperature, top-k, top-p, min-p and the rarer cut-offs, in order.
 
 Written once over `ops.xp`: with MLX it stays on the device and never waits for it.
 """
@@ -18,6 +18,7 @@ CANDIDATES = 64
 """A top-k up to this looks at this many tokens alone, so a tie for its last place ends there too."""
 
 _GREEDY_BELOW = 1e-5
+_SMALLEST_SHARE = 1e-37
 # Enough that the best tokens seldom share one.
 _STRIPES = 1024
 
@@ -56,7 +57,7 @@ def _draw_from_best(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: 
     columns = _columns(xp, rules, draws, count)
     weights = xp.exp((best - best[:, :1]) / columns.temperature)
     threshold = xp.maximum(_lowest_kept(xp, weights, columns), columns.min_p)
-    places = _drawn(xp, xp.where(weights >= threshold, weights, 0), columns)
+    places = _drawn(xp, _cut_further(xp, xp.where(weights >= threshold, weights, 0), rules), columns)
     return xp.take_along_axis(tokens, places[:, None], axis=-1)[:, 0]
 
 
@@ -90,7 +91,7 @@ def _draw_from_all(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: S
         threshold = xp.maximum(xp.where(xp.array(ranked)[:, None], lowest, 0), threshold)
     if any(ranked) or any(rule.min_p for rule in rules):
         weights = xp.where(weights >= threshold, weights, 0)
-    return _drawn(xp, weights, columns).astype(xp.int32)
+    return _drawn(xp, _cut_further(xp, weights, rules), columns).astype(xp.int32)
 
 
 def _columns(xp: ModuleType, rules: Sequence[Sampling], draws: Sequence[float], width: int) -> _Columns:
@@ -110,6 +111,45 @@ def _lowest_kept(xp: ModuleType, best: Tensor, columns: _Columns) -> Tensor:
     running = xp.cumsum(xp.where(in_top_k, best, 0), axis=-1)
     kept = in_top_k & (running - best < columns.top_p * running[:, -1:])
     return xp.where(kept, best, 1).min(axis=-1, keepdims=True)
+
+
+def _cut_further(xp: ModuleType, weights: Tensor, rules: Sequence[Sampling]) -> Tensor:
+    """Applies typical-p, then the epsilon and eta cut-offs, to the few rows that ask for them."""
+    if all((rule.typical_p, rule.epsilon_cutoff, rule.eta_cutoff) == (1, 0, 0) for rule in rules):
+        return weights
+    rows = []
+    for index, rule in enumerate(rules):
+        row = weights[index]
+        if rule.typical_p < 1:
+            row = _typical(xp, row, rule.typical_p)
+        if rule.epsilon_cutoff:
+            row = _at_least(xp, row, rule.epsilon_cutoff)
+        if eta := rule.eta_cutoff:
+            entropy = _surprises(xp, row)[1]
+            row = _at_least(xp, row, xp.minimum(eta, eta**0.5 * xp.exp(-entropy)))
+        rows.append(row)
+    return xp.stack(rows)
+
+
+def _surprises(xp: ModuleType, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each token's negative logprob, and their expectation, which is the entropy."""
+    shares = weights / weights.sum()
+    surprises = -xp.log(xp.maximum(shares, _SMALLEST_SHARE))
+    return surprises, (shares * surprises).sum()
+
+
+def _typical(xp: ModuleType, weights: Tensor, mass: float) -> Tensor:
+    """Keeps the tokens whose surprise is nearest the entropy, until they have `mass` of the probability."""
+    surprises, entropy = _surprises(xp, weights)
+    distances = xp.abs(surprises - entropy)
+    order = xp.argsort(distances)
+    is_kept = xp.cumsum(weights[order]) - weights[order] <= mass * weights.sum()
+    return xp.where(distances <= xp.where(is_kept, distances[order], 0).max(), weights, 0)
+
+
+def _at_least(xp: ModuleType, weights: Tensor, share: Tensor) -> Tensor:
+    """Keeps the tokens with that share of the probability, and always the likeliest."""
+    return xp.where(weights >= xp.minimum(share * weights.sum(), weights.max()), weights, 0)
 
 
 def _drawn(xp: ModuleType, weights: Tensor, columns: _Columns) -> Tensor:

@@ -30,6 +30,8 @@ class Launch:
     prompt_logprob_owners: list[int] = field(default_factory=list)
     embeddings: Tensor | None = None
     embedding_owners: list[int] = field(default_factory=list)
+    partial_embeddings: list[Tensor] = field(default_factory=list)
+    """These are computed with the step, or they would keep its hidden states alive."""
     failures: dict[int, str] = field(default_factory=dict)
 
     @property
@@ -37,7 +39,7 @@ class Launch:
         tensors = [tensor for tensor in (self.tokens, self._peaks, self.embeddings) if tensor is not None]
         for pending in (self.logprobs, self.prompt_logprobs):
             tensors += pending.tensors if pending else []
-        return tensors
+        return tensors + self.partial_embeddings
 
     @property
     def _peaks(self) -> Tensor | None:

@@ -18,14 +18,17 @@ from mlxserve.runtime.kv_pool import KvPool
 from mlxserve.runtime.launch import Launch
 from mlxserve.runtime.logprobs import PendingLogprobs
 from mlxserve.runtime.paged_store import PagedStore
+from mlxserve.runtime.pooling import PooledStates
 from mlxserve.runtime.sampler import Rows, SamplerState, sample
 from mlxserve.runtime.state_pool import StatePool
+from mlxserve.runtime.token_rules import RuleMasks
 
 
 class _Member:
     """A sequence in the batch."""
 
-    def __init__(self, sampler: SamplerState) -> None:
+    def __init__(self, sampler: SamplerState, pooled: PooledStates | None) -> None:
+        self.pooled = pooled
         self.sampler = sampler
         self.request = sampler.request
         self.pages = np.empty(0, np.int32)
@@ -51,6 +54,8 @@ class PagedRunner:
         self._caches = [next(of_kind[layer.cache_kind]) for layer in model.layers]
         self.store = PagedStore(self._pools, self._states, self._unfinished_page)
         self._vocab_size = text.vocab_size
+        self._masks = RuleMasks(self._xp, self._vocab_size, text.token_rules)
+        self._pooling = text.embedding.pooling
         self.grammars = Grammars(text)
         self._members: dict[int, _Member] = {}
         self._launches: deque[Launch] = deque()
@@ -131,9 +136,12 @@ class PagedRunner:
         ]
 
     def _join(self, start: Start) -> _Member:
-        grammar = start.request.grammar
-        matcher = None if grammar is None else self.grammars.matcher(grammar, start.generated)
-        return _Member(SamplerState(self._xp, self._vocab_size, start.request, start.generated, matcher))
+        request = start.request
+        matcher = None if request.grammar is None else self.grammars.matcher(request.grammar, start.generated)
+        return _Member(
+            SamplerState(self._xp, self._vocab_size, request, start.generated, matcher, self._masks),
+            PooledStates(self._xp, self._pooling, len(request.prompt)) if request.embeds else None,
+        )
 
     def _build(self, launch: Launch, chunks: Sequence[Chunk]) -> None:
         members, slots = self._members, self._states.slots
@@ -145,17 +153,26 @@ class PagedRunner:
         hidden = self._model.hidden_states(self._input_tokens(chunks), self._caches, plan)
         placed = list(zip(chunks, accumulate(chunk.count for chunk in chunks), strict=True))
         self._score_prompts(launch, hidden, [(chunk, end) for chunk, end in placed if chunk.scored])
-        sampled, embedded_rows = [], []
-        for chunk, end_row in placed:
-            if chunk.samples and self._members[chunk.sequence_id].request.embeds:
-                launch.embedding_owners.append(chunk.sequence_id)
-                embedded_rows.append(end_row - 1)
-            elif chunk.samples:
-                sampled.append((chunk, end_row))
-        if embedded_rows:
-            states = self._model.final_states(self._take(hidden, embedded_rows))
-            launch.embeddings = states.astype(self._xp.float32)
+        self._embed(launch, hidden, placed)
+        sampled = [
+            (chunk, end) for chunk, end in placed if chunk.samples and not members[chunk.sequence_id].pooled
+        ]
         self._sample(launch, hidden, sampled)
+
+    def _embed(self, launch: Launch, hidden: Tensor, placed: list[tuple[Chunk, int]]) -> None:
+        finished = []
+        for chunk, end_row in placed:
+            if (pooled := self._members[chunk.sequence_id].pooled) is None:
+                continue
+            if positions := pooled.positions_within(chunk.start, chunk.count):
+                rows = [end_row - chunk.count + position - chunk.start for position in positions]
+                pooled.add(positions, self._model.final_states(self._take(hidden, rows)))
+                launch.partial_embeddings.append(pooled.total)
+            if chunk.samples:
+                launch.embedding_owners.append(chunk.sequence_id)
+                finished.append(pooled.total)
+        if finished:
+            launch.embeddings = self._xp.stack(finished)
 
     def _input_tokens(self, chunks: Sequence[Chunk]) -> Tensor:
         """Tokens that the step before is still sampling are picked from its output, on the device."""

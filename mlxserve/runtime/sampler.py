@@ -1,13 +1,15 @@
 """Chooses each row's next token by its own request's rules.
 
 Written once over `xp`: with MLX it stays on the device and never waits for it, and with NumPy it runs on
-the CPU kernels' output. The order is bias, penalties, masks, temperature, top-k, top-p, min-p.
+the CPU kernels' output. The order is bias, penalties, masks, temperature, top-k, top-p, min-p, and
+the rarer cut-offs.
 """
 
 import copy
 import hashlib
 import math
 import secrets
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
@@ -19,6 +21,7 @@ from mlxserve.core.request import Request
 from mlxserve.ops.base import Ops, Tensor
 from mlxserve.runtime.draw import pick
 from mlxserve.runtime.grammar import Matcher
+from mlxserve.runtime.token_rules import RuleMasks
 
 # One bit short of float32's, so that a draw times the total still rounds to less than the total.
 _DRAW_BITS = 23
@@ -34,6 +37,7 @@ class SamplerState:
         request: Request,
         generated: Sequence[int],
         matcher: Matcher | None,
+        masks: RuleMasks,
     ) -> None:
         self.request = request
         self.sampling = sampling = request.sampling
@@ -42,44 +46,58 @@ class SamplerState:
         self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         self._sampled = len(generated)
         self._unmatched: tuple[Tensor, int] | None = None
-
-        def dense(values: dict[int, float]) -> Tensor:
-            vector = np.zeros(vocab_size, np.float32)
-            vector[list(values)] = list(values.values())
-            return xp.array(vector)
-
-        self._bias = dense(dict(sampling.logit_bias)) if sampling.logit_bias else None
+        self._masks = masks
+        self._bias = masks.vector(dict(sampling.logit_bias))
         self._stop_mask = self._in_prompt = self._counts = None
-        if request.min_tokens > len(generated):
+        self._min_tokens = request.min_tokens
+        if matcher is None:  # a grammar decides for itself where the reply ends
+            rules = masks.rules
+            self._min_tokens = max(
+                request.min_tokens, rules.min_new_tokens, rules.min_length - len(request.prompt)
+            )
+        if self._min_tokens > len(generated):
             stops = (token for token in request.stop_token_ids if token < vocab_size)
-            self._stop_mask = dense(dict.fromkeys(stops, -math.inf))
-        if sampling.repetition_penalty != 1:
-            self._in_prompt = dense(dict.fromkeys(request.prompt, 1))
-        if sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty:
+            self._stop_mask = masks.vector(dict.fromkeys(stops, -math.inf))
+        self._window = sampling.repetition_window if sampling.repetition_penalty != 1 else 0
+        self._keeps_history = masks.needs_history or self._window > 0
+        self._history = array("i", (*request.prompt, *generated) if self._keeps_history else ())
+        if sampling.repetition_penalty != 1 and not self._window:
+            self._in_prompt = masks.vector(dict.fromkeys(request.prompt, 1))
+        if self._in_prompt is not None or sampling.presence_penalty or sampling.frequency_penalty:
             counts = np.bincount(np.array(generated, np.int64), minlength=vocab_size)
             self._counts = xp.array(counts.astype(np.float32))
 
     @property
     def adjusts(self) -> bool:
-        return any(part is not None for part in (self._bias, self._stop_mask, self._counts, self.matcher))
+        parts = (self._bias, self._stop_mask, self._counts, self.matcher)
+        return self._masks.adjusts or self._keeps_history or any(part is not None for part in parts)
 
     def adjust(self, scores: Tensor) -> Tensor:
-        xp, sampling = self._xp, self.sampling
+        xp, sampling, masks = self._xp, self.sampling, self._masks
+        self._match()
         if self._bias is not None:
             scores = scores + self._bias
-        if self._in_prompt is not None:
+        if masks.adjusts:
+            scores = masks.add_biases(scores, self._history)
+        if (seen := self._seen_tokens()) is not None:
             penalty = sampling.repetition_penalty
-            penalised = xp.where(scores > 0, scores / penalty, scores * penalty)
-            scores = xp.where(self._in_prompt + self._counts > 0, penalised, scores)
+            scores = xp.where(seen > 0, xp.where(scores > 0, scores / penalty, scores * penalty), scores)
         if self._counts is not None and (sampling.presence_penalty or sampling.frequency_penalty):
             scores = scores - sampling.frequency_penalty * self._counts
             scores = scores - sampling.presence_penalty * xp.minimum(self._counts, 1)
         if self._stop_mask is not None:
             scores = scores + self._stop_mask
+        if masks.adjusts:
+            scores = masks.add_bans(scores, self._history, len(self.request.prompt), self._sampled)
         if self.matcher is not None:
-            self._match()
             scores = xp.where(xp.array(self.matcher.allowed()), scores, -math.inf)
         return scores
+
+    def _seen_tokens(self) -> Tensor | None:
+        """Returns a vector that is positive for the tokens that the repetition penalty applies to."""
+        if self._window:
+            return self._masks.vector(dict.fromkeys(self._history[-self._window :], 1))
+        return None if self._in_prompt is None else self._in_prompt + self._counts
 
     def draw(self) -> float:
         """Uniform in [0, 1), from the seed and the position alone: the batch and preemption play no part."""
@@ -93,31 +111,37 @@ class SamplerState:
     def record(self, tokens: Tensor, row: int) -> None:
         """Takes a token that the device may not have computed yet."""
         self._sampled += 1
-        if self._sampled >= self.request.min_tokens:
+        if self._sampled >= self._min_tokens:
             self._stop_mask = None
         if self._counts is not None:
             self._counts[tokens[row : row + 1]] += 1
-        if self.matcher:
+        if self.matcher or self._keeps_history:
             self._unmatched = (tokens, row)
 
     def record_known(self, token: int) -> None:
         self.record(None if self._counts is None else self._xp.array([token]), 0)
-        if self.matcher:
-            self._unmatched = None
-            self.matcher.consume(token)
+        self._consume(token)
 
     def fork(self) -> "SamplerState":
         self._match()
         fork = copy.copy(self)
         fork.matcher = self.matcher and self.matcher.fork()
         fork._counts = None if self._counts is None else self._xp.array(self._counts)
+        fork._history = self._history[:]
         return fork
 
     def _match(self) -> None:
-        if self.matcher and self._unmatched:
+        if self._unmatched:
             # This waits for the step before, but only now that the model's graph is built.
-            (tokens, row), self._unmatched = self._unmatched, None
-            self.matcher.consume(tokens.tolist()[row])
+            tokens, row = self._unmatched
+            self._consume(tokens.tolist()[row])
+
+    def _consume(self, token: int) -> None:
+        self._unmatched = None
+        if self._keeps_history:
+            self._history.append(token)
+        if self.matcher:
+            self.matcher.consume(token)
 
 
 @dataclass(slots=True)

@@ -82,7 +82,6 @@ def _prepare(body: bytes, codec: TextCodec, info: EngineInfo) -> _Batch:
             _input_tokens(codec, options, index, limit_tokens),
             max_tokens=1,
             embeds=True,
-            pools_prompt=embedding.pools_prompt,
             cache_salt=options.cache_salt,
         )
         for index in range(len(options.input))

@@ -114,7 +114,7 @@ def test_the_default_models_real_listing(hub, tmp_path, tiny_qwen3):
     listing = third_party_data("listings/mlx-community-Qwen3-30B-A3B-4bit.json")
     hub.add_listing("mlx-community/Qwen3-30B-A3B-4bit", listing, tiny_qwen3, tmp_path / "repo")
     folder, real = find("qwen3:30b"), json.loads(listing.read_text())
-    unused = {".gitattributes", "README.md", "added_tokens.json", "merges.txt", "vocab.json"}
+    unused = {".gitattributes", "README.md", "merges.txt", "vocab.json"}
     assert folder.name == real["revision"]
     assert {path.name for path in folder.iterdir()} == real["files"].keys() - unused
     served, original = open_model(folder), open_model(tiny_qwen3)
@@ -177,3 +177,15 @@ def test_a_draft_is_not_fetched_and_does_not_decide_the_architecture(hub, tmp_pa
     add_repo(hub, tmp_path, dict.fromkeys(names, WEIGHTS) | {"Qwen3-8B-Q8_0.gguf": gguf_bytes})
     hub.info = {"gguf": {"architecture": "dflash"}}
     assert {find("maker/m").name} == set(hub.downloads) == {"Qwen3-8B-Q8_0.gguf"}
+
+
+def test_an_embedding_models_files_are_fetched_and_checked_before_its_weights(hub, repo):
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
+    write(repo / "modules.json", json.dumps(modules).encode())
+    write(repo / "1_Pooling/config.json", b'{"pooling_mode": "max"}')
+    with pytest.raises(UserError, match=r"maker/m/1_Pooling/config\.json: the pooling 'max'"):
+        find("maker/m")
+    assert not any(name.endswith(".safetensors") for name in hub.downloads)
+    write(repo / "1_Pooling/config.json", b'{"pooling_mode": "mean"}')
+    assert open_model(find("maker/m")).text.embedding.pooling == "mean"

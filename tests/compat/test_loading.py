@@ -7,17 +7,18 @@ import mlx.core as mx
 import pytest
 from mlx_lm.convert import convert
 from mlx_lm.utils import load_model
-from transformers import CONFIG_MAPPING
 
-from mlxserve.checkpoint.foreign.architectures import architectures
+from mlxserve.checkpoint.foreign.asking import Recipe
 from mlxserve.checkpoint.foreign.checkpoint import open_model
-from mlxserve.checkpoint.foreign.ignored import ignored_option
 from mlxserve.compat import library
+from mlxserve.compat.building import build
+from mlxserve.compat.model import Model
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request, Sampling
+from mlxserve.core.settings import EngineSettings
 from tests import tiny
 from tests.compat.support import IMPLEMENTATIONS, MODELS, start
-from tests.runtime.support import generate, logprob_errors
+from tests.runtime.support import UnwiredGpu, generate, logprob_errors
 
 REQUEST = Request(tiny.random_tokens(0, 30), 4, Sampling(temperature=0), logprobs=2, prompt_logprobs=0)
 
@@ -62,10 +63,6 @@ def test_a_window_that_the_class_lacks_bounds_the_context(tmp_path):
         ({"model_type": "cache"}, "Neither mlxserve nor mlx-lm"),
         ({"model_type": "gemma", "model_file": "code.py"}, "its own Python code"),
         ({"hidden_act": "gelu"}, "the activation 'gelu' is not supported"),
-        ({"model_type": "mistral", "hidden_act": "gelu"}, "the activation 'gelu' is not supported"),
-        ({"model_type": "gpt2", "hidden_act": None, "activation_function": "relu"}, "'relu' is not"),
-        ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx = True is not"),
-        ({"model_type": "gemma", "rope_scaling": {"type": "linear"}}, "RoPE scaling of the type 'linear'"),
         ({"use_sliding_window": True, "partial_rotary_factor": 0.5}, "partial_rotary_factor is not"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes quantisation"),
     ],
@@ -150,12 +147,20 @@ def test_a_class_that_rules_tokens_out_is_not_taken_for_damaged(foreign, monkeyp
     assert len(generate(engine, [Request(REQUEST.prompt, 3)])[0]) == 3
 
 
-def test_no_usual_config_of_transformers_is_taken_for_ignored():
-    shared = {kind: module for kind, module in architectures().items() if kind in CONFIG_MAPPING}
-    del shared["pixtral"]  # in transformers, only the vision tower
-    assert len(shared) > 60
-    found = {
-        kind: ignored_option(module, CONFIG_MAPPING[kind]().get_text_config().to_dict())
-        for kind, module in shared.items()
-    }
-    assert {kind: option for kind, option in found.items() if option} == {}
+def test_start_up_never_reads_a_whole_step_in_one_go_on_a_gpu(foreign, monkeypatch):
+    lengths, raw_logits = [], Model.raw_logits
+
+    def noting(model, tokens, *others):
+        lengths.append(tokens.shape[1])
+        return raw_logits(model, tokens, *others)
+
+    monkeypatch.setattr(Model, "raw_logits", noting)
+    start("mlx", foreign("gemma3"), max_step_tokens=2048)
+    assert max(lengths) == 256
+
+
+def test_quantising_keeps_8_bits_in_an_embedding_that_is_the_head_too(foreign):
+    checkpoint = open_model(foreign("gemma3"))
+    settings = EngineSettings(checkpoint.path, quantize_bits=4)
+    model, _ = build(Recipe.of(checkpoint.config, checkpoint.tensors, settings, UnwiredGpu.info))
+    assert (model.model.embed_tokens.bits, model.layers[0].mlp.up_proj.bits) == (8, 4)

@@ -9,9 +9,11 @@ import pytest
 import torch
 import transformers
 
+from mlxserve.checkpoint.generation import TokenRules
 from mlxserve.core.request import Request, Sampling
 from mlxserve.ops.mlx import MlxOps
 from mlxserve.runtime.sampler import Rows, SamplerState, sample
+from mlxserve.runtime.token_rules import RuleMasks
 
 VOCAB_SIZE = 40
 PROMPT = (1, 2, 3, 3)
@@ -21,7 +23,8 @@ pytestmark = pytest.mark.parametrize("xp", [np, mx], ids=["numpy", "mlx"])
 
 
 def state(xp, sampling, generated=(), **options):
-    return SamplerState(xp, VOCAB_SIZE, Request(PROMPT, 100, sampling, **options), generated, None)
+    masks = RuleMasks(xp, VOCAB_SIZE, TokenRules())
+    return SamplerState(xp, VOCAB_SIZE, Request(PROMPT, 100, sampling, **options), generated, None, masks)
 
 
 def step(xp, states):
@@ -34,7 +37,9 @@ def expected_distribution(rules, generated):
     history = torch.tensor([PROMPT + generated])
     for token, bias in rules.logit_bias:
         scores[0, token] += bias
-    scores = transformers.RepetitionPenaltyLogitsProcessor(rules.repetition_penalty)(history, scores)
+    scores = transformers.RepetitionPenaltyLogitsProcessor(rules.repetition_penalty)(
+        history[:, -rules.repetition_window :], scores
+    )
     for token in set(generated):  # OpenAI's formula, which transformers lacks
         scores[0, token] -= generated.count(token) * rules.frequency_penalty + rules.presence_penalty
     for warper in (
@@ -42,6 +47,9 @@ def expected_distribution(rules, generated):
         transformers.TopKLogitsWarper(rules.top_k or VOCAB_SIZE),
         transformers.TopPLogitsWarper(rules.top_p),
         transformers.MinPLogitsWarper(rules.min_p),
+        *([transformers.TypicalLogitsWarper(rules.typical_p)] if rules.typical_p < 1 else []),
+        *([transformers.EpsilonLogitsWarper(rules.epsilon_cutoff)] if rules.epsilon_cutoff else []),
+        *([transformers.EtaLogitsWarper(rules.eta_cutoff)] if rules.eta_cutoff else []),
     ):
         scores = warper(history, scores)
     return scores.softmax(-1)[0].numpy()
@@ -58,6 +66,11 @@ RULES = [
     Sampling(min_p=0.2),
     Sampling(temperature=1.7, top_k=12, top_p=0.8, min_p=0.1),
     Sampling(repetition_penalty=2.5),
+    Sampling(repetition_penalty=2.5, repetition_window=2),
+    Sampling(typical_p=0.4),
+    Sampling(top_k=15, typical_p=0.7, epsilon_cutoff=0.08),
+    Sampling(epsilon_cutoff=0.9),
+    Sampling(eta_cutoff=0.2),
     Sampling(presence_penalty=1.5),
     Sampling(frequency_penalty=0.7),
     Sampling(logit_bias=((BEST, -100.0), (7, 3.0))),

@@ -113,7 +113,7 @@ def test_the_models_own_files_are_obeyed():
     with serve(TextCodec(assets)) as endpoint:
         requests = endpoint.engine.requests
         assert embed(endpoint, input=" one").json()["data"][0]["embedding"] == [3, 4]
-        assert (list(requests[-1].prompt), requests[-1].pools_prompt) == (ids(assets, "query: one"), True)
+        assert list(requests[-1].prompt) == ids(assets, "query: one")
         scaled = embed(endpoint, input=[5], normalize=True).json()["data"][0]["embedding"]
         assert (scaled, requests[-1].prompt) == (pytest.approx([0.6, 0.8]), (5,))
         assert "is 4 tokens, but input[0] has 5" in embed(endpoint, input=" one two three").text

@@ -116,7 +116,7 @@ def test_ollamas_parameters_are_obeyed_or_named(add_model, caplog):
     add_model("plain", params='{"num_predict": -1, "seed": -1}')
     with caplog.at_level(logging.INFO):
         defaults = request_defaults(qwen_assets(), ollama.modelfile("ollama:pirate", blob), ServerFlags())
-    assert defaults.sampling == Sampling(0.3, 20, 0.95, 0, 1.1, 1.5, seed=4)
+    assert defaults.sampling == Sampling(0.3, 20, 0.95, 0, 1.1, 1.5, seed=4, repetition_window=64)
     assert (defaults.stop, defaults.max_tokens) == (("User:",), 77)
     assert defaults.system_prompt == "Talk like a pirate."
     assert "its messages, num_ctx 2048, mirostat 1, min_p 9." in caplog.text

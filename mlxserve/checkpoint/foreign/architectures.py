@@ -24,14 +24,6 @@ def architectures() -> dict[str, str]:
     return modules | _table("MODEL_REMAPPING")
 
 
-def source_of(module: str) -> str:
-    """With that of the architectures on which it builds."""
-    text = (mlx_lm_folder() / "models" / f"{module}.py").read_text("utf-8")
-    imports = " ".join(re.findall(r"^from \.(\w+| import .*)", text, re.M))
-    used = set(re.findall(r"\w+", imports)) & set(architectures().values()) - {module}
-    return "\n".join([text, *map(source_of, used)])
-
-
 def module_for(model_type: str, class_names: list[Any]) -> str | None:
     """`class_names` is the config's `architectures`, which tells apart models that share a type."""
     for (kind, class_name), module in _table("MODEL_ARCHITECTURE_REMAPPING").items():

@@ -39,6 +39,7 @@ class Recipe:
             sorted(str(path.absolute()) for path in {entry.path for entry in (tensors or {}).values()})
         )
         on_cpu_kernels = not device.is_gpu and settings.attention != "gather"
+        config = config.for_context(settings.max_model_len)
         return cls(config, paths, settings.dtype, settings.quantize_bits, device.is_gpu, on_cpu_kernels)
 
 

@@ -8,6 +8,7 @@ from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
 from mlxserve.checkpoint.files import read_json
 from mlxserve.checkpoint.foreign.config import ForeignConfig, parse_any_config
 from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.output_head import has_own_head
 from mlxserve.checkpoint.safetensors import read_tensor_table
 from mlxserve.checkpoint.text_assets import TextAssets, read_text_assets
 from mlxserve.core.errors import UserError
@@ -32,7 +33,9 @@ def read_foreign_config(path: Path) -> ForeignConfig | None:
 def open_model(path: Path) -> Checkpoint | ForeignCheckpoint:
     if (config := read_foreign_config(path)) is None:
         return open_checkpoint(path)
-    return ForeignCheckpoint(path, config, read_tensor_table(path), read_text_assets(path))
+    tensors = read_tensor_table(path)
+    config = config.untied() if has_own_head(tensors) else config
+    return ForeignCheckpoint(path, config, tensors, read_text_assets(path))
 
 
 def open_draft(path: Path) -> Checkpoint:

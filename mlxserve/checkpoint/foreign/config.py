@@ -4,26 +4,26 @@ Those classes pass over keys that they do not know, so a newer spelling would gi
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from mlxserve.checkpoint.config import MODEL_TYPES, ModelConfig, parse_config
+from mlxserve.checkpoint.config import MODEL_TYPES, ModelConfig, parse_config, refuse_on_any_runner
 from mlxserve.checkpoint.fields import Fields, UnsupportedError
 from mlxserve.checkpoint.foreign.architectures import module_for
-from mlxserve.checkpoint.foreign.ignored import ignored_option
 from mlxserve.checkpoint.foreign.quantization import refuse_unreadable
 from mlxserve.checkpoint.hybrid import HYBRID_TYPES
 
 # These describe the whole model, and mean nothing to its language model or something else.
 _OUTER_KEYS = ("model_type", "architectures", "quantization")
 _ROPE, _WINDOW = ("rope_scaling", "rope_parameters"), ("use_sliding_window", "layer_types")
+_TRAINED_KINDS = ("yarn", "llama3", "longrope")
 # For our own architectures: the options that we refuse and mlx-lm's class serves. Where a class has no
 # window, the context ends at the window, within which it changes nothing.
 _SERVED_OPTIONS = {
     "llama": (*_ROPE, *_WINDOW, "rope_traditional"),
     "qwen2": (*_ROPE, *_WINDOW, "rope_traditional"),
     "qwen3": (*_ROPE, *_WINDOW),
-    "qwen3_moe": _WINDOW,
+    "qwen3_moe": (*_ROPE, *_WINDOW),
     "granitemoe": _ROPE,
     **dict.fromkeys(HYBRID_TYPES, ("attention_bias",)),
 }
@@ -37,11 +37,40 @@ class ForeignConfig:
     origin: str
     reason: str
     """What our own decoder lacks."""
+    has_own_head: bool = False
+    """Whether its files hold an output head that differs from the embedding."""
+    is_long_context: bool = False
+    """Whether it is served past `short_context_tokens`, and so with LongRoPE's long factors."""
+
+    def untied(self) -> "ForeignConfig":
+        """Returns the config for files with a head of their own, which a class would drop if told to tie."""
+        change = {"tie_word_embeddings": False}
+        values = {**self.values, **change}
+        if inner := self.values.get("text_config"):
+            values["text_config"] = inner | change
+        return replace(self, values=values, has_own_head=True)
 
     @property
     def text_values(self) -> Mapping[str, Any]:
         """A model that also sees or hears keeps its language model's settings apart."""
         return {**self.values, **(self.values.get("text_config") or {})}
+
+    @property
+    def short_context_tokens(self) -> int | None:
+        """The length up to which LongRoPE takes its short factors. None if no length changes the factors."""
+        values = self.text_values
+        scaling = values.get("rope_scaling")
+        if not isinstance(scaling, dict) or all(
+            scaling.get(f"short_{name}") == scaling.get(f"long_{name}") for name in ("factor", "mscale")
+        ):
+            return None
+        key = "original_max_position_embeddings"
+        return Fields({key: values.get(key) or scaling.get(key)}, self.origin).count(key)
+
+    def for_context(self, tokens: int | None) -> "ForeignConfig":
+        """Cached keys cannot change their rotation, so one set of LongRoPE's factors serves all requests."""
+        short_tokens = self.short_context_tokens
+        return replace(self, is_long_context=bool(tokens and short_tokens and tokens > short_tokens))
 
     @property
     def decoder(self) -> str:
@@ -54,6 +83,7 @@ class ForeignConfig:
 
 def parse_any_config(values: Mapping[str, Any], origin: str) -> ModelConfig | ForeignConfig:
     fields = Fields(values, origin)
+    refuse_on_any_runner(fields)
     try:
         # A file that brings its own classes may mean something else by a name that we know.
         if not fields.get("model_file"):
@@ -74,8 +104,6 @@ def _foreign(fields: Fields, values: Mapping[str, Any], reason: str) -> ForeignC
     refuse_unreadable(fields, config.decoder)
     if model_type in MODEL_TYPES:
         _refuse_ignored_options(config, model_type)
-    if option := ignored_option(module, config.text_values):
-        raise fields.unsupported(option, f"mlx-lm's {module} would ignore it. Choose another model.")
     return config
 
 
@@ -83,9 +111,7 @@ def _refuse_ignored_options(config: ForeignConfig, model_type: str) -> None:
     """Whatever our decoder still refuses once the served options are gone, mlx-lm's class would ignore."""
     served = {*_SERVED_OPTIONS[model_type], "text_config", "quantization", "quantization_config"}
     rest = {key: value for key, value in config.text_values.items() if key not in served}
-    ours = parse_config(rest | {"model_type": model_type}, config.origin)
-    if model_type == "qwen3_moe" and ours.rope.kind != "default":
-        raise UnsupportedError(config.origin, f"RoPE scaling with {config.reason}", "Remove rope_scaling.")
+    parse_config(rest | {"model_type": model_type}, config.origin)
 
 
 def _translated(fields: Fields, values: Mapping[str, Any], module: str) -> dict[str, Any]:
@@ -96,6 +122,8 @@ def _translated(fields: Fields, values: Mapping[str, Any], module: str) -> dict[
         added["sliding_window_pattern"] = _window_pattern(fields)
         added["max_position_embeddings"] = 131072  # Google's configs leave out transformers' default
         rope = rope.section("full_attention")
+    if module == "cohere2":
+        added["sliding_window_pattern"] = _window_pattern(fields)
     if module == "gpt2":
         added["n_ctx"] = fields.get("n_positions")
     if module in ("qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_vl_moe"):
@@ -119,11 +147,22 @@ def _translated(fields: Fields, values: Mapping[str, Any], module: str) -> dict[
         }
         values = {**values, "text_config": shared | _translated(inner, values["text_config"], module)}
         added["vocab_size"] = inner.get("vocab_size")
-    return {**values, **{k: v for k, v in added.items() if v is not None and values.get(k) is None}}
+    values = {**values, **{k: v for k, v in added.items() if v is not None and values.get(k) is None}}
+    return _with_trained_context(values)
+
+
+def _with_trained_context(values: dict[str, Any]) -> dict[str, Any]:
+    """Gives RoPE scaling the trained length that transformers takes. mlx-lm would assume 4,096 or 8,192."""
+    scaling, key = values.get("rope_scaling"), "original_max_position_embeddings"
+    if not isinstance(scaling, dict) or scaling.get("rope_type", scaling.get("type")) not in _TRAINED_KINDS:
+        return values
+    if tokens := values.get(key) or scaling.get(key) or values.get("max_position_embeddings"):
+        return values | {key: tokens, "rope_scaling": scaling | {key: tokens}}
+    return values
 
 
 def _window_pattern(fields: Fields) -> int | None:
-    """Gemma 3's class knows only that every nth layer sees the whole context."""
+    """The classes of Gemma 3 and Cohere 2 know only that every nth layer sees the whole context."""
     if not isinstance(kinds := fields.get("layer_types"), list):
         return None
     full = [index for index, kind in enumerate(kinds) if kind == "full_attention"]

@@ -37,7 +37,6 @@ _NOT_MODELS = {
     "imatrix": "an importance matrix",
     "controlvector": "a control vector",
 }
-_OTHER_POOLING = (1, 2, 4)  # mean, first token, rank. 3 is the last token, as in /v1/embeddings.
 # Part of a tensor's name: what a model that has it needs.
 _HYBRID_TENSORS = {"_shexp.": "a shared expert"}
 _UNSUPPORTED_TENSORS = {
@@ -148,9 +147,9 @@ def _refuse_missing_features(
         "partial rotary embedding": not _is_hybrid(arch)
         and setting("rope.dimension_count", head_size) != head_size,
         "a value size other than the key size": setting("attention.value_length", 0) not in (0, head_size),
-        "an embedding model that is not a causal one with last-token pooling": setting("pooling_type")
-        in _OTHER_POOLING
-        or setting("attention.causal") is False,
+        "an embedding model whose attention is not causal": setting("attention.causal") is False,
+        # llama.cpp reads this key as Granite's switch for RoPE.
+        "a Granite model without RoPE": arch == "granitemoe" and setting("rope.scaling.finetuned") is False,
         "scaling the experts' weights": setting("expert_weights_scale", 0) not in (0, 1),
     }
     unsupported = _UNSUPPORTED_TENSORS if _is_hybrid(arch) else _HYBRID_TENSORS | _UNSUPPORTED_TENSORS

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.embedding import read_gguf_embedding
 from mlxserve.checkpoint.gguf.byte_level import read_pre_tokenizer
 from mlxserve.checkpoint.gguf.config import (
     ROPE_DIVISORS,
@@ -17,7 +18,7 @@ from mlxserve.checkpoint.gguf.header import Header
 from mlxserve.checkpoint.gguf.layouts import standard_layout
 from mlxserve.checkpoint.gguf.parts import read_parts
 from mlxserve.checkpoint.gguf.tensors import tensor_table
-from mlxserve.checkpoint.gguf.text_assets import read_text_assets
+from mlxserve.checkpoint.gguf.text_assets import read_text_assets, refuse_other_samplers
 
 
 def describe_gguf(headers: list[Header]) -> tuple[ModelConfig, dict[str, TensorEntry]]:
@@ -32,6 +33,8 @@ def describe_gguf(headers: list[Header]) -> tuple[ModelConfig, dict[str, TensorE
     heads = read_heads(fields, architecture)
     tensors = standard_layout(stored, heads.kv * heads.size)
     config = read_config(fields, architecture, tensors)
+    read_gguf_embedding(fields, architecture)
+    refuse_other_samplers(fields)
     if (tokenizer := fields.text("tokenizer.ggml.model")) == "gpt2":
         read_pre_tokenizer(fields)
     elif tokenizer != "llama":

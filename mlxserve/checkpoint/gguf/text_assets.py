@@ -1,15 +1,20 @@
 """The tokenizer, chat template, stop tokens and sampling defaults in a GGUF file's metadata."""
 
+from typing import Any
+
 from gguf import TokenType
 from tokenizers import AddedToken, Tokenizer, processors
 
+from mlxserve.checkpoint.embedding import read_gguf_embedding
 from mlxserve.checkpoint.fields import Fields
+from mlxserve.checkpoint.generation import TokenRules
 from mlxserve.checkpoint.gguf.byte_level import build_byte_level, read_pre_tokenizer
 from mlxserve.checkpoint.gguf.header import Header
 from mlxserve.checkpoint.gguf.sentencepiece import build_sentencepiece
 from mlxserve.checkpoint.gguf.vocabulary import END_MARKERS, Vocabulary, read_list, read_vocabulary
-from mlxserve.checkpoint.sampling import default_sampling, sampling_values
-from mlxserve.checkpoint.text_assets import TextAssets
+from mlxserve.checkpoint.sampling import LLAMA_CPP_PENALTY_WINDOW, default_sampling, sampling_values
+from mlxserve.checkpoint.text_assets import TextAssets, join_templates
+from mlxserve.checkpoint.turn_ends import turn_ends
 
 _TEMPLATE_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _STOP_ROLES = ("eos", "eot", "eom")
@@ -23,6 +28,9 @@ _SAMPLING_NAMES = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
+# llama.cpp's samplers that we lack. Each is off at zero.
+_OTHER_SAMPLERS = ("mirostat", "xtc_probability", "sequence")
+_SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 # What converters write for a token that the model does not have.
 _NO_TOKEN = (None, -1, 2**32 - 1)
 
@@ -39,27 +47,49 @@ def read_text_assets(header: Header) -> TextAssets:
         tokenizer, add_bos = build_sentencepiece(fields, vocabulary), True
     roles = _read_roles(fields, vocabulary, _SENTENCEPIECE_IDS if model == "llama" else {})
     _add_tokens(tokenizer, vocabulary)
-    _wrap_texts(tokenizer, fields, roles, add_bos)
-    given = {name: fields.get(f"general.sampling.{key}") for key, name in _SAMPLING_NAMES.items()}
-    template = fields.text("tokenizer.chat_template", "").removeprefix("\ufeff").replace("\r\n", "\n")
-    sampling, source = default_sampling(
-        sampling_values(given, str(header.path)),
-        "the GGUF file",
-        fields.get("general.architecture"),
-        template,
+    add_bos = _wrap_texts(tokenizer, fields, roles, add_bos)
+    default, for_tools = (
+        fields.text(f"tokenizer.chat_template{name}", "").removeprefix("\ufeff").replace("\r\n", "\n")
+        for name in ("", ".tool_use")
     )
+    template, architecture = join_templates(default, for_tools) or None, fields.text("general.architecture")
+    sampling, source = default_sampling(_own_sampling(fields), "the GGUF file", architecture, template)
+    special = {
+        name: vocabulary.tokens[roles[role]] for role, name in _TEMPLATE_VARIABLES.items() if role in roles
+    }
+    suppressed = [] if fields.get(_SUPPRESSED) is None else read_list(fields, _SUPPRESSED, int)
     return TextAssets(
         tokenizer=tokenizer,
-        chat_template=template or None,
-        special_tokens={
-            name: vocabulary.tokens[roles[role]]
-            for role, name in _TEMPLATE_VARIABLES.items()
-            if role in roles
-        },
-        stop_token_ids=_stop_tokens(fields, vocabulary, roles),
+        chat_template=template,
+        special_tokens=special,
+        stop_token_ids=_stop_tokens(fields, vocabulary, roles).union(turn_ends(template, tokenizer, special)),
         sampling=sampling,
         sampling_source=source,
+        add_bos_token=add_bos,
+        embedding=read_gguf_embedding(fields, architecture),
+        token_rules=TokenRules(
+            tuple((token,) for token in suppressed if 0 <= token < len(vocabulary.tokens))
+        ),
     )
+
+
+def refuse_other_samplers(fields: Fields) -> None:
+    for key in (f"general.sampling.{name}" for name in _OTHER_SAMPLERS):
+        if value := fields.get(key):
+            raise fields.unsupported(
+                f"{key} = {value!r:.80}", f"Use a copy without it: gguf-new-metadata --remove-metadata {key}."
+            )
+
+
+def _own_sampling(fields: Fields) -> dict[str, Any]:
+    given = {name: fields.get(f"general.sampling.{key}") for key, name in _SAMPLING_NAMES.items()}
+    values = sampling_values(given, fields.origin)
+    if values.get("repetition_penalty", 1) != 1:
+        window = fields.get(key := "general.sampling.penalty_last_n", LLAMA_CPP_PENALTY_WINDOW)
+        if type(window) is not int or window < -1:
+            raise fields.invalid(key, "a number of tokens, or -1 for all")
+        values |= {"repetition_window": max(window, 0)} if window else {"repetition_penalty": 1.0}
+    return values
 
 
 def _read_roles(fields: Fields, vocabulary: Vocabulary, defaults: dict[str, int]) -> dict[str, int]:
@@ -103,7 +133,9 @@ def _add_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
     )
 
 
-def _wrap_texts(tokenizer: Tokenizer, fields: Fields, roles: dict[str, int], add_bos: bool) -> None:
+def _wrap_texts(tokenizer: Tokenizer, fields: Fields, roles: dict[str, int], add_bos: bool) -> bool:
+    """Makes the tokenizer add what the file asks for around a text, and tells whether that includes BOS."""
+
     def wanted(role: str, default: bool) -> list[str]:
         if not fields.flag(f"tokenizer.ggml.add_{role}_token", default and role in roles):
             return []
@@ -123,3 +155,4 @@ def _wrap_texts(tokenizer: Tokenizer, fields: Fields, roles: dict[str, int], add
         tokenizer.post_processor = processors.TemplateProcessing(
             [*before, "$A", *after], special_tokens=tokens
         )
+    return bool(before)

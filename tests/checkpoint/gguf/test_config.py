@@ -93,7 +93,7 @@ def test_moe_defaults_are_llama_cpps(tmp_path):
         ({"llama.attention.sliding_window": 128}, "sliding-window attention is not supported"),
         ({"llama.rope.dimension_count": 4}, "partial rotary embedding is not supported"),
         ({"llama.attention.value_length": 16}, "a value size other than the key size"),
-        ({"llama.pooling_type": 1}, "an embedding model"),
+        ({"llama.pooling_type": 4}, "an embedding model"),
         ({"llama.attention.causal": False}, "an embedding model"),
         ({"llama.expert_weights_scale": 2.5}, "scaling the experts' weights"),
         ({"llama.rope.scaling.type": "longrope"}, "'longrope' is not supported"),

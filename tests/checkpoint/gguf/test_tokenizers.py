@@ -230,7 +230,8 @@ def test_sampling_defaults_and_template(tmp_path):
     values = {"temp": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05, "penalty_repeat": 1.1}
     metadata = {f"general.sampling.{key}": value for key, value in values.items()}
     assets = assets_with(tmp_path, {}, metadata | {"tokenizer.chat_template": "\ufeffa\r\nb"})
-    assert (assets.sampling, assets.chat_template) == (Sampling(0.6, 20, 0.95, 0.05, 1.1), "a\nb")
+    assert assets.sampling == Sampling(0.6, 20, 0.95, 0.05, 1.1, repetition_window=64)
+    assert assets.chat_template == "a\nb"
 
 
 @pytest.mark.parametrize(
