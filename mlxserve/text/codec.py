@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 
 from mlxserve.checkpoint.text_assets import TextAssets
+from mlxserve.checkpoint.turn_ends import turn_ends
 from mlxserve.core.errors import UserError
 from mlxserve.text.calls.formats import call_format
 from mlxserve.text.calls.harmony import Harmony
@@ -69,6 +70,8 @@ class TextCodec:
         )
         ends = (self.vocabulary.added.get(tag) for tag in self.call_format.end_tags)
         self.end_tokens = assets.stop_token_ids.union(token for token in ends if token is not None)
+        if chat_template is not None:
+            self.end_tokens |= turn_ends(chat_template, assets.tokenizer, dict(assets.special_tokens))
 
     def encode(self, text: str | Prompt, add_special_tokens: bool) -> list[int]:
         """Tokenise a raw text, whose special tokens all count, or a prompt, where the template's do."""

@@ -74,3 +74,11 @@ def test_bad_settings_name_their_remedy():
 def test_a_template_that_fails_gives_its_reason(source, words):
     with pytest.raises(UserError, match=words):
         TextCodec(smollm_assets(), source).render(Conversation([QUESTION]))
+
+
+def test_a_template_given_by_flag_stops_a_reply_where_it_ends_a_turn():
+    assets = smollm_assets()
+    source = "{% for m in messages %}{{ m.role }}: {{ m.content }}<file_sep>{% endfor %}"
+    marker = assets.tokenizer.token_to_id("<file_sep>")
+    assert TextCodec(assets, source).end_tokens == TextCodec(assets).end_tokens | {marker}
+    assert marker not in TextCodec(assets).end_tokens

@@ -137,7 +137,9 @@ def test_a_started_server_answers_by_the_modelfile_and_the_keywords(
             server.generate([{"role": "system", "content": system}, *HELLO], temperature=0, max_tokens=12)
             for system in ("Arr.", "Be plain.")
         ]
-        assert server.generate(HELLO) == answers[0] != answers[1]
+        with pytest.raises(mlxserve.ServerError, match="cut after 12 tokens") as cut:
+            server.generate(HELLO)
+        assert cut.value.partial_text == answers[0] != answers[1]
 
 
 def test_a_copy_from_elsewhere_does_not_take_ollamas_modelfile(add_model, tmp_path):
