@@ -18,9 +18,8 @@ def sweep(home: Path) -> None:
     expire_history(home)
     if (folder := cache_folder(home)).is_dir():
         expire(folder)
-        exclude_from_time_machine(folder)
         with contextlib.suppress(OSError):
-            tag_as_cache(folder)
+            exclude_from_time_machine(tag_as_cache(folder))
 
 
 @contextlib.contextmanager

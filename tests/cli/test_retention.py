@@ -23,10 +23,14 @@ DAY_NS = 24 * 3600 * 10**9
 SIGNATURE = "Signature: 8a477f597d28d172789f06886806bc55"
 
 
+def key(name):
+    return name.encode().ljust(16)
+
+
 def cached(home, model, **days_unused):
-    files = PageFiles(home / "kv", model, model)
+    files = PageFiles(home / "kv", key(model).hex(), model)
     for name, days in days_unused.items():
-        files.write(name.encode(), [b"page"], time.time_ns() - int(days * DAY_NS))
+        files.write(key(name), [b"page"], time.time_ns() - int(days * DAY_NS))
     return files
 
 
@@ -34,13 +38,38 @@ def cached(home, model, **days_unused):
 def test_prompts_of_any_model_expire_after_fourteen_unused_days(tmp_path, sweep):
     served = cached(tmp_path, "served", old=14.1, recent=13.9, used=30, misdated=-400)
     gone = cached(tmp_path, "gone", old=15)
-    served.touch(b"used", time.time_ns())
+    served.touch(key("used"), time.time_ns())
     sweep(tmp_path)
-    assert [key for key in (b"old", b"recent", b"used", b"misdated") if served.has(key)] == [
-        b"recent",
-        b"used",
+    assert [name for name in ("old", "recent", "used", "misdated") if served.has(key(name))] == [
+        "recent",
+        "used",
     ]
-    assert not gone.has(b"old")
+    assert not gone.has(key("old"))
+
+
+def test_a_cache_that_is_linked_beside_other_files_touches_none_of_them(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    (tmp_path / "kv").symlink_to(disk)
+    files, own = cached(tmp_path, "m", old=15), f"v1/{key('m').hex()}"
+    names = [
+        "a.jpg",
+        "v1/photos/a.jpg",
+        "v1/work/src/main.py",
+        f"{own}/notes.txt",
+        f"linked/{key('k').hex()}",
+    ]
+    for path in (disk / name for name in names):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    (disk / "v1" / key("link").hex()).symlink_to(disk / "linked")
+    (disk / "CACHEDIR.TAG").unlink()
+    for _ in range(2):
+        for path in disk.rglob("*"):
+            os.utime(path, (0, 0))
+        retention.sweep(tmp_path)
+    assert not files.has(key("old"))
+    assert [(disk / name).read_text() for name in names] == ["mine"] * len(names)
+    assert list(disk.rglob("CACHEDIR.TAG")) == [disk / "v1" / "CACHEDIR.TAG"]
 
 
 def test_a_server_goes_on_sweeping(tmp_path, monkeypatch):
@@ -48,7 +77,7 @@ def test_a_server_goes_on_sweeping(tmp_path, monkeypatch):
     with retention.sweeping(tmp_path):
         for _ in range(2):
             files = cached(tmp_path, "m", old=15)
-            wait_for(lambda files=files: not files.has(b"old"), "the sweep")
+            wait_for(lambda files=files: not files.has(key("old")), "the sweep")
 
 
 @pytest.mark.parametrize("macos", [None, 26])

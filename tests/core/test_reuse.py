@@ -46,6 +46,10 @@ def folder():
         yield Path(home) / "kv"
 
 
+def fingerprint(model):
+    return model.encode().ljust(16).hex()
+
+
 class Rig:
     """One engine. Its disk does a job only when the test lets it."""
 
@@ -56,7 +60,7 @@ class Rig:
         self.limits = Limits(PAGE, **defaults | KINDS[kind] | limits)
         self.runner, self.pool = StatefulRunner(self.limits, overlaps), PagePool(pages, 2)
         self.jobs, self.now, self.requests, self.outputs = deque(), 0.0, [], defaultdict(list)
-        self.files = PageFiles(folder, model, model)
+        self.files = PageFiles(folder, fingerprint(model), model)
         self.disk = Disk(
             self.files, Space(folder, swap), PAGE_BYTES, buffer, lambda _: self, lambda: self.now
         )
@@ -267,7 +271,7 @@ def test_others_go_on_while_the_disk_is_slow_and_a_stalled_disk_is_given_up(fold
 def test_a_damaged_file_costs_what_follows_it_and_is_written_again(folder, seed):
     Rig(folder).ask(prompt(101))
     key = Sequence(0, Request(prompt(101), 1), 999, 0).key(10, PAGE)
-    damage(folder / "v1" / "m" / key.hex(), random.Random(seed))
+    damage(folder / "v1" / fingerprint("m") / key.hex(), random.Random(seed))
     assert [Rig(folder).ask(prompt(101)) for _ in range(2)] == [10 * PAGE, 100]
 
 
@@ -280,7 +284,7 @@ def test_one_recomputation_mends_every_damaged_file(folder):
 
 def test_files_of_another_model_or_salt_never_hit_even_when_copied(folder):
     Rig(folder).ask(prompt(101), cache_salt="a")
-    shutil.copytree(folder / "v1" / "m", folder / "v1" / "other")
+    shutil.copytree(folder / "v1" / fingerprint("m"), folder / "v1" / fingerprint("other"))
     assert Rig(folder, model="other").ask(prompt(101), cache_salt="a") == 0
     rig = Rig(folder)
     assert [rig.ask(prompt(101), cache_salt=salt) for salt in ("a", "b", "", "b")] == [100, 0, 0, 100]
@@ -332,7 +336,7 @@ def test_writes_that_wait_behind_a_failed_one_are_not_tried(folder):
 
 def test_a_start_brings_the_folder_within_its_bound_and_passes_over_a_stray_folder(folder):
     Rig(folder).ask(prompt(101))
-    (stray := folder / "v1" / "m" / "stray").mkdir()
+    (stray := folder / "v1" / fingerprint("m") / ("0" * 32)).mkdir()
     os.utime(stray, (0, 0))
     Rig(folder, swap=400).tick()
     assert 0 < sum(path.stat().st_size for path in paths(folder)) <= 400
@@ -383,7 +387,7 @@ def test_freed_memory_is_released_once_the_last_page_is_written(folder):
 def test_files_are_private_and_what_a_killed_writer_left_is_removed(folder):
     Rig(folder).ask(prompt(9))
     assert not any(path.stat().st_mode & 0o077 for path in (folder, *folder.rglob("*")))
-    (left := folder / "v1" / "m" / "half.tmp").write_bytes(b"MLXS")
+    (left := folder / "v1" / fingerprint("m") / "tmpabcd_123.tmp").write_bytes(b"MLXS")
     os.utime(left, (0, 0))
     Rig(folder).ask(prompt(9, salt=1))
     assert not left.exists()

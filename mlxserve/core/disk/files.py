@@ -21,6 +21,7 @@ UNFINISHED_SUFFIX = ".tmp"
 _MAGIC = b"MLXSKV01"
 _NUMBER = struct.Struct("<I")
 _PRIVATE = 0o700
+_TAG_NAME = "CACHEDIR.TAG"
 # The first line is fixed by the Cache Directory Tagging Specification, which tar, borg and restic follow.
 _CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# mlxserve's disk cache. It holds prompts.\n"
 
@@ -29,12 +30,18 @@ def cache_folder(home: Path) -> Path:
     return home / "kv"
 
 
-def tag_as_cache(folder: Path) -> None:
-    """Asks backup programs to skip the folder."""
-    tag = folder / "CACHEDIR.TAG"
+def tag_as_cache(folder: Path) -> Path:
+    """Asks backup programs to skip the cache, and returns the folder that they will skip.
+
+    That is only our own subfolder where the user has linked `folder` to one that holds other files too.
+    """
+    if {name for name in os.listdir(folder) if not name.startswith(".")} - {VERSION_FOLDER, _TAG_NAME}:
+        folder /= VERSION_FOLDER
+    tag = folder / _TAG_NAME
     if not tag.exists() or not tag.stat().st_size:
         tag.touch(0o600)
         tag.write_text(_CACHE_TAG, encoding="ascii")
+    return folder
 
 
 def file_bytes(pages: int, content_bytes: int) -> int:
@@ -51,7 +58,7 @@ class PageFiles:
         label: str,
         on_create: Callable[[Path], None] = lambda folder: None,
     ) -> None:
-        """`on_create` is given `folder` before the model's first file is written there."""
+        """`on_create` is given the folder that backups should skip, before the first write."""
         self._on_create = on_create
         self.folder = folder
         self._fingerprint = fingerprint
@@ -119,8 +126,7 @@ class PageFiles:
         for folder in (self.folder, self._own.parent, self._own):
             folder.mkdir(_PRIVATE, parents=True, exist_ok=True)
             folder.chmod(_PRIVATE)
-        tag_as_cache(self.folder)
-        self._on_create(self.folder)
+        self._on_create(tag_as_cache(self.folder))
         with open(
             os.open(self._own / LABEL_NAME, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb"
         ) as file:

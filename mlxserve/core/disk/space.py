@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import shutil
 import time
 from collections.abc import Collection, Iterator
@@ -21,6 +22,9 @@ _RESERVE_SHARE, _MOST_RESERVE_BYTES = 0.05, 8 * GIB
 # A survey frees two portions, and its writer fills one before the next. So two writers stay in bounds.
 _PORTIONS = 16
 _ABANDONED_SECONDS = 600
+# The cache may be linked into a folder that holds other things, so only names that we make are touched.
+_HASH = re.compile("[0-9a-f]{32}")
+_FILE_NAME = re.compile(rf"{_HASH.pattern}|tmp\w{{8}}{re.escape(UNFINISHED_SUFFIX)}")
 
 
 class CachedFile(NamedTuple):
@@ -30,13 +34,14 @@ class CachedFile(NamedTuple):
 
 
 def model_folders(folder: Path) -> list[Path]:
-    return [Path(entry.path) for entry in _entries(folder / VERSION_FOLDER) if entry.is_dir()]
+    entries = _entries(folder / VERSION_FOLDER)
+    return [Path(entry.path) for entry in entries if _HASH.fullmatch(entry.name) and entry.is_dir()]
 
 
 def files_of(model_folder: Path) -> Iterator[CachedFile]:
     for entry in _entries(model_folder):
         with contextlib.suppress(OSError):  # another server has removed it
-            if entry.name != LABEL_NAME and entry.is_file():
+            if _FILE_NAME.fullmatch(entry.name) and entry.is_file():
                 status = entry.stat(follow_symlinks=False)
                 yield CachedFile(status.st_mtime_ns, entry.path, status.st_size)
 
@@ -122,7 +127,8 @@ def _pruned(model_folder: Path) -> Iterator[CachedFile]:
             os.unlink(file.path)
     with contextlib.suppress(OSError):
         if is_empty and now_ns - model_folder.stat().st_mtime_ns > _ABANDONED_SECONDS * 10**9:
-            shutil.rmtree(model_folder)
+            (model_folder / LABEL_NAME).unlink(missing_ok=True)
+            model_folder.rmdir()
 
 
 def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
