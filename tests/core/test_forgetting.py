@@ -6,6 +6,7 @@ from array import array
 import pytest
 
 from mlxserve.core.disk.space import remove_everywhere
+from mlxserve.core.pages import page_key, root_key
 from mlxserve.core.request import Request
 from mlxserve.core.reuse import forget
 from mlxserve.server.responses.cached_pages import CachedTokens
@@ -19,13 +20,13 @@ def rig(folder, kind):  # noqa: F811
 
 
 def respond(rig, tokens):
-    cached_tokens = rig.ask(tuple(tokens))
+    rig.ask(tuple(tokens))
     reply = [output.token for output in rig.outputs[len(rig.requests) - 1]]
-    return CachedTokens("m", "", array("i", [*tokens, *reply]), cached_tokens)
+    return CachedTokens("m", "", array("i", [*tokens, *reply]))
 
 
 def delete(rig, response, others=()):
-    keys = response.keys_after(response.hand_over(others), PAGE)
+    keys = response.keys_after(response.kept_for(others), PAGE)
     forget(keys, rig.limits, rig.pool, rig.tier)
     remove_everywhere(rig.files.folder, keys)
 
@@ -46,14 +47,15 @@ def test_a_conversation_goes_with_its_last_response_in_any_order(rig, order):
 
 
 @every_kind
-def test_what_others_share_stays(rig):
-    system = prompt(10 * PAGE + 1)
-    rig.ask(system)
-    before = paths(rig.files.folder)
-    delete(rig, respond(rig, [*system, *prompt(30, salt=1)]))
+def test_a_prompt_goes_though_an_earlier_attempt_had_cached_it(rig):
+    rig.ask(prompt(41))
+    delete(rig, respond(rig, prompt(41)))
     rig.drain()
-    assert paths(rig.files.folder) == before
+    assert (paths(rig.files.folder), rig.ask(prompt(41))) == ([], 0)
 
+
+@every_kind
+def test_what_another_response_shares_stays(rig):
     parent = respond(rig, prompt(41, salt=2))
     child = respond(rig, [*parent.tokens, *prompt(20, salt=1)])
     delete(rig, parent, [child])
@@ -67,7 +69,7 @@ def test_pages_on_their_way_to_the_disk_do_not_arrive(rig):
         rig.tick(jobs=0)
     assert rig.disk.unwritten_pages > 0
     tokens = [*prompt(50), *(output.token for output in rig.outputs[id_])]
-    delete(rig, CachedTokens("m", "", array("i", tokens), 0))
+    delete(rig, CachedTokens("m", "", array("i", tokens)))
     rig.drain()
     assert (paths(rig.files.folder), rig.pool.cached_pages, rig.disk.unwritten_pages) == ([], 0, 0)
 
@@ -79,6 +81,8 @@ def test_requests_that_run_or_wait_on_the_pages_still_get_the_right_tokens(rig):
     rig.tick()
     waiting = rig.add(Request((*response.tokens, 9), 5))
     delete(rig, response)
+    if not rig.limits.has_state:
+        assert rig.pool.find(page_key(root_key(""), prompt(PAGE))) is not None
     rig.drain()
     assert rig.check(running) >= 40
     rig.check(waiting)

@@ -8,15 +8,13 @@ from dataclasses import dataclass
 from mlxserve.core.pages import page_key, root_key
 
 
-@dataclass
+@dataclass(frozen=True)
 class CachedTokens:
     """A response's prompt and reply, as the prefix cache knows them."""
 
     model: str
     cache_salt: str
     tokens: "array[int]"
-    borrowed_tokens: int
-    """How many of the first tokens an earlier request had cached. Their pages are not this response's."""
 
     def shared_with(self, other: "CachedTokens") -> int:
         """Returns the length of the prefix whose pages the two have in common."""
@@ -25,18 +23,12 @@ class CachedTokens:
         lengths = range(1, min(len(self.tokens), len(other.tokens)) + 1)
         return bisect.bisect_left(lengths, True, key=lambda end: self.tokens[:end] != other.tokens[:end])
 
-    def hand_over(self, others: Iterable["CachedTokens"]) -> int:
-        """Leaves the pages that other responses share to them, and returns how many tokens must stay cached.
+    def kept_for(self, others: Iterable["CachedTokens"]) -> int:
+        """Returns how many of the first tokens must stay cached, because other responses share them.
 
         So the pages of a conversation go with the last of its responses, in whatever order they are deleted.
         """
-        kept_tokens = self.borrowed_tokens
-        for other in others:
-            shared_tokens = self.shared_with(other)
-            kept_tokens = max(kept_tokens, shared_tokens)
-            if other.borrowed_tokens <= shared_tokens:
-                other.borrowed_tokens = min(other.borrowed_tokens, self.borrowed_tokens)
-        return kept_tokens
+        return max(map(self.shared_with, others), default=0)
 
     def keys_after(self, kept_tokens: int, page_tokens: int) -> frozenset[bytes]:
         """Returns the key of every page, and of every snapshot there may be, that holds a later token."""

@@ -46,20 +46,18 @@ class _Call:
             fields.turn(items, self.offers, codec.defaults.system_prompt), codec, max_model_len
         )
         self._input_items = to_json(raw_items, inf_nan_mode="null") if fields.store else b""
-        self._tokens, self._cached_tokens = array("i", self.job.requests[0].prompt), 0
+        self._tokens = array("i", self.job.requests[0].prompt)
         sampling = self.job.requests[0].sampling
         settings = fields.echo() | {name: getattr(sampling, name) for name in _ECHOED_SAMPLING}
         # A number such as 1e999 in a schema has been read as infinity, which an event could not hold.
         self.settings: Json = from_json(to_json(settings, inf_nan_mode="null"))
 
     def note(self, event: Event) -> None:
-        if event.first:
-            self._cached_tokens = event.output.cached_tokens
         self._tokens.append(event.output.token)
 
     def keep(self, response: Json) -> bool:
         salt = self.job.requests[0].cache_salt
-        cached = CachedTokens(response["model"], salt, self._tokens, self._cached_tokens)
+        cached = CachedTokens(response["model"], salt, self._tokens)
         return self._store.put(response["id"], Stored(to_json(response), self._input_items, cached))
 
     def _earlier_items(self) -> list[Json]:

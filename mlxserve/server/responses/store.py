@@ -33,8 +33,6 @@ class ResponseStore:
         self._entries: OrderedDict[str, Stored] = OrderedDict()
         self._size_bytes = 0
         self._lock = threading.Lock()
-        self._deleting = threading.Lock()
-        """Held for longer than `_lock`, which the event loop takes too."""
 
     def put(self, response_id: str, entry: Stored) -> bool:
         """False for an entry that is larger than the whole store."""
@@ -58,10 +56,9 @@ class ResponseStore:
 
         It compares the tokens of all responses, so it belongs in a thread.
         """
-        with self._deleting:
-            with self._lock:
-                if (entry := self._entries.pop(response_id, None)) is None:
-                    return None
-                self._size_bytes -= entry.size_bytes
-                others = [other.cached for other in self._entries.values()]
-            return entry.cached, entry.cached.hand_over(others)
+        with self._lock:
+            if (entry := self._entries.pop(response_id, None)) is None:
+                return None
+            self._size_bytes -= entry.size_bytes
+            others = [other.cached for other in self._entries.values()]
+        return entry.cached, entry.cached.kept_for(others)
