@@ -85,7 +85,8 @@ def shown(words: Sequence[str]) -> str:
     parts, is_secret = [], False
     for word in words:
         name, value = re.fullmatch(r"([\w:-]+=)?(.*)", word, re.DOTALL).groups("")
-        is_secret = is_secret and not word.startswith("--")
+        # Further keys may follow the first, up to a flag or a model.
+        is_secret = is_secret and (parts[-1] == "--api-key" or not re.match(r"--|[\w.-]+/[\w.-]+$", word))
         if is_secret or "api-key" in name.lower().replace("_", "-"):
             value = "HIDDEN"
         elif value.startswith(("/", "~", ".")) or ("/" in value and os.path.exists(value)):

@@ -15,7 +15,6 @@ VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 KEY_VARIABLES = (API_KEY_VARIABLE, VLLM_KEY_VARIABLE)
 _FLAG = "--api-key"
 _CLIENT_COMMANDS = ("chat", "bench")
-_BASE64 = re.compile(r"[A-Za-z0-9+/]{20,}={0,2}")
 
 
 def checked_keys(value: object, source: str = "The API key") -> list[str]:
@@ -81,35 +80,52 @@ class ClientKey:
 def repeat_key_flag(words: list[str]) -> list[str]:
     """Rewrites vLLM's `--api-key a b` with a flag for each key.
 
-    The keys end at the next flag or MODEL. One that stayed a word of its own would be quoted in an error.
+    A key that is taken for a MODEL would be quoted in an error or sent to the hub, and a MODEL that is taken
+    for a key would be easy to guess. So a word that could be either is refused.
     """
+    arguments = words[2:] if words[:1] == ["service"] else words[1:]
+    has_models = bool(arguments) and not arguments[0].startswith("-")
+    has_config = any(word.partition("=")[0] == "--config" for word in words)
     rewritten, rest = [], list(words)
     while rest and rest[0] != "--":
         word = rest.pop(0)
         if word == _FLAG and rest:
-            if rest[0].startswith("--"):
-                raise UserError(f"{_FLAG} has no key after it. If the key starts with --, write {_FLAG}=KEY.")
+            if rest[0].startswith("--") or (not has_models and _is_known_model(rest[0])):
+                raise UserError(
+                    f"{_FLAG} has no key after it. If it looks like a flag or a MODEL, write {_FLAG}=KEY."
+                )
             word = f"{_FLAG}={rest.pop(0)}"
         rewritten.append(word)
-        if word.startswith(f"{_FLAG}="):
-            more = list(itertools.takewhile(_is_key, rest))
-            rewritten += (f"{_FLAG}={key}" for key in more)
-            del rest[: len(more)]
+        if not word.startswith(f"{_FLAG}="):
+            continue
+        following = list(itertools.takewhile(lambda each: not each.startswith("-"), rest))
+        keys = list(itertools.takewhile(lambda each: not _may_be_model(each), following))
+        models_follow = len(keys) < len(following)
+        lacks_models = not (has_models or models_follow or has_config or "--" in rest)
+        if (has_models and models_follow) or (keys and lacks_models):
+            raise UserError(
+                f"A word after {_FLAG} could be a key or a MODEL. Put the MODELs first, and give each key a "
+                f"{_FLAG} of its own."
+            )
+        rewritten += (f"{_FLAG}={key}" for key in keys)
+        del rest[: len(keys)]
     if sum(word.startswith(f"{_FLAG}=") for word in rewritten) > 1 and words[0] in _CLIENT_COMMANDS:
         raise UserError(f"`{words[0]}` sends one key. Give {_FLAG} only one.")
     return rewritten + rest
 
 
-def _is_key(word: str) -> bool:
-    return not word.startswith("-") and not _names_model(word)
+def _may_be_model(word: str) -> bool:
+    from mlxserve.catalog.hub_name import parse_hub_name  # not needed for --help
+
+    return word.startswith((".", "/", "~")) or parse_hub_name(word) is not None or _is_known_model(word)
 
 
-def _names_model(word: str) -> bool:
+def _is_known_model(word: str) -> bool:
     """Decides from this disk alone, because asking the hub would send it a key."""
     from mlxserve.catalog import ollama  # not needed for --help
     from mlxserve.catalog.aliases import aliases
 
-    if os.path.exists(word) or word.endswith(".gguf") or ("/" in word and not _BASE64.fullmatch(word)):
+    if os.path.exists(word) or word.endswith(".gguf"):
         return True
     families = {"hf", "ollama", "lmstudio", *(alias.partition(":")[0] for alias in aliases())}
     stem = re.split("[:@]", word)[0]

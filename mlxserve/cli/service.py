@@ -17,7 +17,13 @@ from mlxserve.cli import launchd, logs
 from mlxserve.cli.config_file import read_config
 from mlxserve.cli.flags import as_words
 from mlxserve.cli.home import home_folder
-from mlxserve.cli.keys import as_variables, keys_in_environment, refuse_empty_variable
+from mlxserve.cli.keys import (
+    API_KEY_VARIABLE,
+    VLLM_KEY_VARIABLE,
+    as_variables,
+    keys_in_variable,
+    refuse_empty_variable,
+)
 from mlxserve.cli.lineup import Lineup, read_lineup
 from mlxserve.cli.progress import ProgressDisplay
 from mlxserve.cli.service_start import LogTail, protected_paths, protection_advice, wait_until_healthy
@@ -43,7 +49,10 @@ def install_service(models: Sequence[str], given: Settings, config: Path | None)
     logs.log_to_terminal()
     lineup = read_lineup(models, given, config)
     refuse_empty_variable(lineup.flags.api_key)
-    kept_keys = [] if lineup.flags.api_key else _installed_keys()
+    # vLLM's variable may have been exported for another program, so it replaces no key.
+    is_from_vllm = lineup.flags.api_key == keys_in_variable(os.environ, VLLM_KEY_VARIABLE)
+    has_own_key = lineup.flags.api_key and (given.get("api_key") or not is_from_vllm)
+    kept_keys = [] if has_own_key else _installed_keys()
     every_flags = [choice.flags for choice in lineup.models] or [lineup.flags]
     groups = [ranks for flags in every_flags if (ranks := flags.ranks())]
     model_paths = _find_models(lineup)
@@ -115,18 +124,20 @@ def _installed_keys() -> list[str]:
     try:
         if (agent := launchd.read_agent()) is None:
             raise UserError(f"{launchd.agent_path()} cannot be read.")
-        if keys := keys_in_environment(agent.get("EnvironmentVariables", {})):
+        variables = agent.get("EnvironmentVariables", {})
+        if keys := keys_in_variable(variables, API_KEY_VARIABLE):
             return keys
         for word in agent.get("ProgramArguments", ()):
             if word.startswith("--config="):
                 config = Path(agent.get("WorkingDirectory", "/"), word.removeprefix("--config="))
-                return list(read_config(config).settings.get("api_key", ()))
+                if keys := list(read_config(config).settings.get("api_key", ())):
+                    return keys
+        return keys_in_variable(variables, VLLM_KEY_VARIABLE)
     except UserError as error:
         raise UserError(
             "The installed service may have an API key, and this one would have none. Give a key, or run "
             f"`mlxserve service uninstall` first. Its key was sought in vain: {error}"
         ) from None
-    return []
 
 
 def _log_folder() -> Path:

@@ -17,7 +17,7 @@ from mlxserve.cli.serve import serve_lineup
 from mlxserve.core.errors import UserError
 from mlxserve.server.access import is_this_machine
 
-RANDOM_KEY = "q8Zr4242/Lk0aPzW3mYt7BcXv1NdEs5H"
+RANDOM_KEY = "Zm9v/YmFyMTIzNA=="
 
 
 @pytest.fixture(autouse=True)
@@ -53,10 +53,11 @@ def command(monkeypatch, capsys):
         ("serve m --api-key a --api-key b", ["a", "b"], ["m"]),
         ("serve m --api-key a b --port 1", ["a", "b"], ["m"]),
         (f"serve m --api-key=a {RANDOM_KEY}", ["a", RANDOM_KEY], ["m"]),
-        ("run --api-key a b", ["a", "b"], []),
+        ("run --api-key a --api-key b", ["a", "b"], []),
+        ("run --api-key a KoboldAI/LLaMA2Tiefighter", ["a"], ["KoboldAI/LLaMA2Tiefighter"]),
         ("serve --api-key a b qwen3:4b", ["a", "b"], ["qwen3:4b"]),
         ("serve --api-key a maker/one two", ["a"], ["maker/one", "two"]),
-        ("serve m --api-key a folder", ["a"], ["m", "folder"]),
+        ("serve --api-key a folder", ["a"], ["folder"]),
         ("serve --api-key a -- m", ["a"], ["m"]),
         ("serve m --api-key -a,b", ["-a,b"], ["m"]),
     ],
@@ -69,11 +70,14 @@ def test_keys_on_a_command_line(command, tmp_path, line, given, models):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("serve --api-key a4242 b4242", "no model"),
+        ("serve --api-key a4242 b4242", "a key or a MODEL"),
+        ("run --api-key a4242 qwen2.5:4242b", "a key or a MODEL"),
+        ("serve m --api-key a live/k3y-4242", "a key or a MODEL"),
+        ("service install --api-key qwen3:8b --host 0.0.0.0", "no key after it"),
         ("serve m --api-key a4242 é4242", "ASCII"),
         ("serve m --api-key --host 0.0.0.0", "no key after it"),
-        ("chat --api-key a4242 b4242", "one key"),
-        ("bench --api-key a4242 b4242", "one key"),
+        ("chat --api-key a4242 --api-key b4242", "one key"),
+        ("bench m --api-key a4242 b4242", "one key"),
         ("plan m --api-key a4242 b4242", "No such option"),
         ("serve m --api_keys=a4242", "No such option"),
     ],

@@ -215,6 +215,13 @@ def test_installing_again_without_the_key_keeps_it(source, home, write_agent, mo
     assert "MLXSERVE_API_KEY" not in write_agent()
 
 
+def test_vllms_variable_replaces_no_installed_key(home, write_agent, monkeypatch):
+    (config := home / "server.toml").write_text('api-key = "real"')
+    monkeypatch.setenv("VLLM_API_KEY", "other")
+    write_agent(config)
+    assert [write_agent()["MLXSERVE_API_KEY"] for _ in range(2)] == ["real", "real"]
+
+
 def test_installing_is_refused_where_a_key_may_get_lost(home, write_agent, monkeypatch):
     (config := home / "server.toml").write_text('api-key = "k3y"')
     write_agent(config)

@@ -126,9 +126,9 @@ def test_the_report_has_results_and_nothing_personal(
 
 
 def test_commands_are_shown_without_folders_or_keys(scripts):
-    words = ["A=/x/lib", "/my disk/run", "--config=/my disk/c.toml", "--api-key", "secret", "org/model"]
+    words = ["A=/x/lib", "/my disk/run", "--config=/my disk/c.toml", "--api-key", "a/b", "2nd", "org/model"]
     shown = importlib.import_module("compare_servers").shown(words)
-    assert shown == "A=lib run --config=c.toml --api-key HIDDEN org/model"
+    assert shown == "A=lib run --config=c.toml --api-key HIDDEN HIDDEN org/model"
 
 
 def test_llama_server_has_room_in_every_slot(scripts):
