@@ -158,7 +158,8 @@ def _chunks(response: httpx.Response) -> Iterator[Chunk]:
 def _check_whole(finish_reason: str | None, answer_tokens: int, body: Mapping[str, Any]) -> None:
     if finish_reason is None:
         raise ServerError(f"The answer broke off before its end. See the {logger.name} log, and try again.")
-    limits = (limit for name in _LIMIT_FIELDS if isinstance(limit := body.get(name), int | float))
+    fields = {**(body.get("options") or {}), **body}
+    limits = (limit for name in _LIMIT_FIELDS if isinstance(limit := fields.get(name), int | float))
     if finish_reason not in WHOLE_ENDINGS and not any(0 <= limit <= answer_tokens for limit in limits):
         raise ServerError(
             f"The answer was cut after {answer_tokens:,} tokens, by the end of the context or the server's "

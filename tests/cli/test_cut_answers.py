@@ -46,3 +46,8 @@ def test_thinking_that_fills_the_context_is_no_empty_answer(server, endpoint):  
 def test_the_callers_own_limit_is_no_error(server, endpoint, name):  # noqa: F811
     endpoint.replies = [[delta(content="So far"), *ending("length")]]
     assert server.generate("Hi", **{name: 10}) == "So far"
+
+
+def test_a_limit_among_ollamas_options_is_the_callers_own(server, endpoint):  # noqa: F811
+    endpoint.replies = [[delta(content="So far"), *ending("length")]]
+    assert server.generate("Hi", options={"num_predict": 10}) == "So far"

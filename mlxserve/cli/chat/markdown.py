@@ -33,6 +33,7 @@ _ESCAPE = re.compile(r"\\[!-/:-@\[-`{-~]?")
 _BEFORE_EMPHASIS = re.compile(r"""(^|[\s—])[("'\[“‘]*$""")
 _AFTER_EMPHASIS = re.compile(r"""[)"'\]”’.,:;!?]*($|[\s—])|['’-]\w""")
 _EMPHASISED = re.compile(r"""[\w("'`$\[]|[^\x00-\x7f]""")
+_ARITHMETIC = re.compile(r"\d[^a-zA-Z]*$|\d.*[+*/=^]|\d.* - ")
 _QUOTE_MARKS = re.compile(r"[\s\d.)*+-]*((?:>(?: |$))*)")
 
 
@@ -121,7 +122,8 @@ def _is_emphasis(inline: list[Token], start: int, end: int) -> bool:
     # Chinese and Japanese put no space around a word.
     opens = _BEFORE_EMPHASIS.search(before) or cell_len(before[-1]) > 1
     closes = _AFTER_EMPHASIS.match(after) or cell_len(after[0]) > 1
-    return bool(inline[start].markup.startswith("*") and opens and closes and _EMPHASISED.match(inside))
+    is_words = _EMPHASISED.match(inside) and not _ARITHMETIC.match(inside)
+    return bool(inline[start].markup.startswith("*") and opens and closes and is_words)
 
 
 def _text_of(inline: list[Token]) -> str:
