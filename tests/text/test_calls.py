@@ -131,8 +131,10 @@ def test_a_whole_call_survives_a_broken_one():
 @pytest.mark.parametrize("family", ONE_OF_EACH)
 def test_a_tool_that_was_not_offered_is_still_called(family):
     call = ("dance", {"style": "tango"})
-    reply = Exchange(family).read(written(family, call))
+    text = "<|python_tag|>" * (family == "llama") + written(family, call)
+    reply = Exchange(family).read(text)
     assert (reply.calls, reply.content, reply.finish_reason) == ([call], "", "tool_calls")
+    assert Exchange(family).read(f"Let me see.\n{text}").calls == [call]
 
 
 def test_half_an_emoji_in_an_argument_is_replaced():
@@ -186,23 +188,23 @@ def test_a_stop_token_does_not_pass_for_the_end_of_a_call():
 @pytest.mark.parametrize(
     ("family", "opening", "call"),
     [
-        ("qwen3.5-think", "", xml("write", text="a</think>b")),
-        ("qwen3", "<think>\n", written("qwen3", ("write", {"text": "a</think>b"}))),
+        ("qwen3.5-think", "", xml("write", text="a<think>b")),
+        ("qwen3", "<think>\n", written("qwen3", ("write", {"text": "a<think>b"}))),
         (
             "glm-4.7-flash",
             "",
-            "<tool_call>write<arg_key>text</arg_key><arg_value>a</think>b</arg_value></tool_call>",
+            "<tool_call>write<arg_key>text</arg_key><arg_value>a<think>b</arg_value></tool_call>",
         ),
-        ("gemma4", "<|channel>thought\n", '<|tool_call>call:write{text:<|"|>a</think>b<|"|>}<tool_call|>'),
-        ("ministral-3-reasoning", "[THINK]", '[TOOL_CALLS]write[ARGS]{"text": "a</think>b"}'),
+        ("gemma4", "<|channel>thought\n", '<|tool_call>call:write{text:<|"|>a<think>b<|"|>}<tool_call|>'),
+        ("ministral-3-reasoning", "[THINK]", '[TOOL_CALLS]write[ARGS]{"text": "a<think>b"}'),
     ],
 )
 def test_whole_calls_end_thinking_that_was_never_closed(family, opening, call):
     exchange, thought = Exchange(family, stream=True), "I need <tool_call> for this."
     reply = exchange.read(f"{opening}{thought}\n{call}\n{call}")
     assert (reply.reasoning, reply.content, reply.finish_reason) == (thought, "", "tool_calls")
-    assert reply.calls == [("write", {"text": "a</think>b"})] * 2
-    call = call.replace("</think>", "")
+    assert reply.calls == [("write", {"text": "a<think>b"})] * 2
+    call = call.replace("<think>", "")
     reply = exchange.read(f"{opening}Not {call}{call}, but\n{call}")
     assert (reply.reasoning, len(reply.calls)) == (f"Not {call}{call}, but", 1)
     for mention, cut_off in ((f"{call} would do.", False), (call[:-40], False), (call, True)):

@@ -41,7 +41,7 @@ def _keyed(prefix: str) -> ValueTags:
 
 
 def _named(tag: str, *call_ends: str) -> ValueTags:
-    opening = re.compile(rf"""<{tag}\s+name\s*=\s*["']?([^"'<>]*)[^<>]*>""")
+    opening = re.compile(rf"""<{tag}\s+name\s*=\s*+["']?([^"'<>]*+)[^<>]*+>""")
     return ValueTags(f"<{tag} ", opening, f"</{tag}>", call_ends)
 
 
@@ -135,6 +135,7 @@ class Borrowed(CallFormat):
         self._has_cdata = name == "minicpm5"
         self.openers = (module.tool_call_start,)
         self.tags = (self._closer,)
+        self.closers = {module.tool_call_start: self._closer}
 
     def read_calls(self, opener: str, reply: Transcript) -> Reading[None]:
         scanner = reply.scanner
@@ -148,6 +149,7 @@ class Borrowed(CallFormat):
         while (
             marker := (yield from scanner.until((opener, self._closer, *starts), pieces.append))
         ) in starts:
+            reply.has_body = True
             if tags:
                 pieces.append((yield from self._read_tagged(reply, tags, values)))
             else:
@@ -228,13 +230,15 @@ def _read_gemma_string(scanner: Scanner, quote: str) -> Reading[str]:
     scanner.take(len(quote))
     pieces: list[str] = []
     is_inner = False  # within a quotation that the string holds
-    while (yield from scanner.until((quote,), pieces.append)):
+    recent: list[str] = []  # the text since the last quote
+    while (yield from scanner.until((quote,), recent.append)):
         scanner.take(len(quote))
+        pieces.append("".join(recent))
+        recent.clear()
         with scanner.looking_ahead():
             yield from scanner.space()
             following = yield from scanner.peek()
         if following in (",", ":", "]", "}") and not is_inner:
-            return "".join(pieces)
-        is_inner = not is_inner and "".join(pieces).endswith((":", "["))
-        pieces.append(quote)
+            return quote.join(pieces)
+        is_inner = not is_inner and pieces[-1].endswith((":", "["))
     raise MalformedError

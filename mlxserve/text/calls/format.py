@@ -1,7 +1,8 @@
 """What every call format has in common."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from mlxserve.text.calls.scanner import Reading
@@ -17,6 +18,10 @@ class CallFormat:
     """Calls that stand in a reply's text, each group of them behind an opener."""
 
     openers: tuple[str, ...] = ()
+    closers: Mapping[str, str] = MappingProxyType({})
+    """The closing tag of each opener that has one."""
+    inner_openers: tuple[str, ...] = ()
+    """The openers that belong behind another, which a model may leave out."""
     tags: tuple[str, ...] = ()
     """Other markup, which may be special tokens."""
     end_tags: tuple[str, ...] = ()
@@ -29,7 +34,23 @@ class CallFormat:
         if reply.has_output and not (yield from reply.scanner.sees_any(openers)):
             openers = ()
         while opener := (yield from reply.scanner.until(openers, reply.text)):
-            yield from reply.attempt(self._read_from(opener, reply))
+            # Elsewhere, a name that was not offered shows that this is prose about the syntax.
+            takes_any_name = reply.at_line_start and opener not in self.inner_openers
+            start = yield from reply.attempt(self._read_from(opener, reply), takes_any_name)
+            if start is not None:
+                yield from self._pass_malformed(opener, start, reply)
+
+    def _pass_malformed(self, opener: str, start: str, reply: Transcript) -> Reading[None]:
+        """Pass the rest of a malformed call on as text, since a call within it may be only an example."""
+        scanner = reply.scanner
+        if not (closer := self.closers.get(opener)):
+            yield from scanner.until((), reply.text)
+            return
+        depth = 1 + start.removeprefix(opener).count(opener) - start.count(closer)
+        depth = max(depth, 0 if start.endswith(closer) else 1)
+        while depth and (tag := (yield from scanner.until((opener, closer), reply.text))):
+            reply.text(scanner.take(len(tag)))
+            depth += 1 if tag == opener else -1
 
     def _read_from(self, opener: str, reply: Transcript) -> Reading[None]:
         reply.scanner.take(len(opener))

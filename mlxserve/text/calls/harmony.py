@@ -29,12 +29,17 @@ class Harmony(CallFormat):
     def read_reply(self, reply: Transcript) -> Reading[None]:
         scanner = reply.scanner
         if (yield from scanner.sees(" to=")):
-            yield from reply.attempt(self._read_message(reply))
+            yield from self._attempt_message(reply)
         while marker := (yield from scanner.until((*_HEADER_STARTS, *_ENDS), reply.text)):
             if marker in _ENDS:
                 scanner.take(len(marker))
             else:
-                yield from reply.attempt(self._read_message(reply))
+                yield from self._attempt_message(reply)
+
+    def _attempt_message(self, reply: Transcript) -> Reading[None]:
+        """A header within a malformed call may be only an example, so it is text."""
+        if (yield from reply.attempt(self._read_message(reply), takes_any_name=True)) is not None:
+            yield from reply.scanner.until(_ENDS, reply.text)
 
     def _read_message(self, reply: Transcript) -> Reading[None]:
         """Leaves an answer's text, and every message's end, to the caller."""
@@ -48,6 +53,7 @@ class Harmony(CallFormat):
             raise MalformedError
         scanner.take(len(marker))
         if recipient := _RECIPIENT.search(header):
+            reply.has_body = True
             reply.name(recipient[1].removeprefix("functions."))
             yield from scanner.space()
             yield from reply.json_arguments()

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from types import MappingProxyType
 
 from mlxserve.text.calls.format import Call, CallFormat, as_json
 from mlxserve.text.calls.json_text import JsonText, read_string, sendable
@@ -27,6 +28,7 @@ def read_call_object(reply: Transcript, tagged: bool = True) -> Reading[None]:
     """
     scanner = reply.scanner
     yield from scanner.expect("{")
+    reply.has_body |= tagged
     named = has_arguments = False
     while not (named and has_arguments):
         key = yield from _read_key(scanner)
@@ -47,9 +49,20 @@ def read_call_object(reply: Transcript, tagged: bool = True) -> Reading[None]:
     while (yield from scanner.accept_after_space(",")):
         yield from _skip_label(scanner, (yield from _read_key(scanner)))
     # A forgotten brace does no harm, if what follows shows that the call is over.
-    if not ((yield from scanner.accept_after_space("}")) and (yield from scanner.sees_any(_AFTER_OBJECT))):
+    if not ((yield from scanner.accept_after_space("}")) and (yield from _calls_go_on(reply))):
         yield from reply.check_arguments_ended()
     reply.finish_call()
+
+
+def _calls_go_on(reply: Transcript) -> Reading[bool]:
+    """Whether what follows an object shows that it has ended. Before a closing tag, only another one does."""
+    scanner = reply.scanner
+    if not reply.has_closer:
+        return (yield from scanner.sees_any(_AFTER_OBJECT))
+    with scanner.looking_ahead():
+        yield from scanner.accept_after_space(",")
+        keys = [f'"{key}"' for key in ("name", *_ARGUMENT_KEYS, *_LABEL_KEYS)]
+        return (yield from scanner.accept_after_space("{")) and (yield from scanner.sees_any(keys))
 
 
 def _read_key(scanner: Scanner) -> Reading[str]:
@@ -116,6 +129,7 @@ class Hermes(CallFormat):
 
     openers = ("<tool_call>",)
     tags = ("</tool_call>",)
+    closers = MappingProxyType({"<tool_call>": "</tool_call>"})
     gap = "\n"
 
     def read_calls(self, opener: str, reply: Transcript) -> Reading[None]:
@@ -165,6 +179,7 @@ class Mistral(CallFormat):
         own_id = (yield from scanner.run(_MISTRAL_ID)) if (yield from scanner.accept("[CALL_ID]")) else ""
         yield from scanner.accept("[ARGS]")
         yield from scanner.space()
+        reply.has_body = yield from scanner.sees("{")
         reply.name(name, own_id)
         yield from reply.json_arguments()
         yield from reply.check_arguments_ended()
@@ -194,7 +209,9 @@ class Llama(CallFormat):
     def read_reply(self, reply: Transcript) -> Reading[None]:
         reply.text((yield from reply.scanner.space()))
         if reply.tools and not reply.has_output and (yield from reply.scanner.sees("{")):
-            yield from reply.attempt(self.read_calls("", reply))
+            start = yield from reply.attempt(self.read_calls("", reply), takes_any_name=False)
+            if start is not None:
+                yield from self._pass_malformed("", start, reply)
         yield from super().read_reply(reply)
 
     def read_calls(self, opener: str, reply: Transcript) -> Reading[None]:

@@ -12,7 +12,8 @@ _ESCAPES = frozenset('"\\/bfnrt')
 _HEX_DIGITS = frozenset("0123456789abcdefABCDEF")
 _HIGH_SURROGATES, _LOW_SURROGATES = range(0xD800, 0xDC00), range(0xDC00, 0xE000)
 _REPLACEMENT = "\\ufffd"
-_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
+# It matches a string that was cut off too. To fail there would start a new search at each escaped quote.
+_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+("?)')
 _MAX_DEPTH = 100
 
 
@@ -32,7 +33,7 @@ def invalid_ending(start: str) -> str:
     Some clients complete cut-off arguments and run the call. LangChain gives up at a bracket of the wrong
     kind, and the parser of Pydantic and the official SDKs at a comma that no value follows.
     """
-    outside, quote, _ = _STRING.sub("", start).partition('"')
+    outside, quote, _ = _STRING.sub(lambda string: "" if string[1] else '"', start).partition('"')
     brackets = []
     for letter in outside:
         if letter in "[{":

@@ -24,6 +24,7 @@ class CallReader:
             held_chars,
             openers=call_format.openers,
             tags=call_format.tags,
+            has_closer=bool(call_format.closers),
             gap=call_format.gap,
             has_output=has_output,
         )

@@ -4,6 +4,7 @@ A parser is a generator that yields when it needs more text. No answer here depe
 was split, so neither does a parser's result.
 """
 
+import functools
 import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,25 +23,37 @@ class MalformedError(Exception):
     """The text does not go on as a call must."""
 
 
+@functools.cache
+def _first_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(markers))))
+
+
 class Scanner:
+    """Moves a position through its buffer, since to copy the rest at each step would take quadratic time."""
+
     def __init__(self) -> None:
-        self._unread = ""
+        self._buffer = ""
+        self._at = 0
         self._taken: list[str] = []
         self._fed_chars = 0
         self._ended = False
 
     def feed(self, text: str, last: bool) -> None:
-        self._unread += text
+        self._buffer, self._at = self._buffer[self._at :] + text, 0
         self._fed_chars += len(text)
         self._ended = last
 
     @property
+    def _unread_chars(self) -> int:
+        return len(self._buffer) - self._at
+
+    @property
     def position_chars(self) -> int:
-        return self._fed_chars - len(self._unread)
+        return self._fed_chars - self._unread_chars
 
     @property
     def exhausted(self) -> bool:
-        return self._ended and not self._unread
+        return self._ended and not self._unread_chars
 
     def mark(self) -> str:
         """Returns the text that was taken since the last mark."""
@@ -49,7 +62,10 @@ class Scanner:
 
     def put_back(self, text: str) -> None:
         """Undoes the latest takes, which must add up to `text`."""
-        self._unread = text + self._unread
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._buffer, self._at = text + self._buffer[self._at :], 0
         chars = len(text)
         while chars > 0:
             chars -= len(self._taken.pop())
@@ -61,25 +77,27 @@ class Scanner:
         try:
             yield
         finally:
-            self._unread = "".join(self._taken[takes:]) + self._unread
-            del self._taken[takes:]
+            self.put_back("".join(self._taken[takes:]))
 
     def take(self, chars: int) -> str:
-        text, self._unread = self._unread[:chars], self._unread[chars:]
-        if text:
+        if text := self._buffer[self._at : self._at + chars]:
             self._taken.append(text)
+            self._at += len(text)
         return text
 
     def peek(self) -> Reading[str]:
         """The next character, or "" at the end."""
-        while not self._unread and not self._ended:
+        while not self._unread_chars and not self._ended:
             yield
-        return self._unread[:1]
+        return self._buffer[self._at : self._at + 1]
 
     def sees(self, literal: str) -> Reading[bool]:
-        while len(self._unread) < len(literal) and literal.startswith(self._unread) and not self._ended:
+        while not self._ended and self._unread_chars < len(literal) and self._is_start_of(literal):
             yield
-        return self._unread.startswith(literal)
+        return self._buffer.startswith(literal, self._at)
+
+    def _is_start_of(self, literal: str) -> bool:
+        return self._unread_chars <= len(literal) and literal.startswith(self._buffer[self._at :])
 
     def sees_any(self, literals: Sequence[str]) -> Reading[bool]:
         """Whether one of them comes next, after any whitespace."""
@@ -91,7 +109,7 @@ class Scanner:
         return False
 
     def ends_within(self, literal: str) -> bool:
-        return self._ended and literal.startswith(self._unread)
+        return self._ended and self._is_start_of(literal)
 
     def accept(self, literal: str) -> Reading[bool]:
         if seen := (yield from self.sees(literal)):
@@ -108,8 +126,8 @@ class Scanner:
     def run(self, letters: re.Pattern[str], emit: Emit | None = None) -> Reading[str]:
         """Takes all that a pattern of the form `[...]*` matches."""
         pieces = []
-        while (yield from self.peek()) and (match := letters.match(self._unread)) and match[0]:
-            pieces.append(self.take(match.end()))
+        while (yield from self.peek()) and (match := letters.match(self._buffer, self._at)) and match[0]:
+            pieces.append(self.take(len(match[0])))
             if emit:
                 emit(pieces[-1])
         return "".join(pieces)
@@ -126,15 +144,17 @@ class Scanner:
 
     def until(self, markers: Sequence[str], emit: Emit) -> Reading[str | None]:
         """Emits the text before the first marker. Returns that marker, unread, or None at the end."""
+        pattern, longest = _first_of(tuple(markers)), max(map(len, markers), default=0)
         while True:
-            text = self._unread
-            found = min(((at, m) for m in markers if (at := text.find(m)) >= 0), default=None)
-            doubts = () if self._ended else (partial_match_start(text, marker) for marker in markers)
-            certain_chars = min(doubts, default=len(text))
-            if found and found[0] <= certain_chars:
-                emit(self.take(found[0]))
-                return found[1]
-            emit(self.take(certain_chars))
+            found = pattern.search(self._buffer, self._at) if markers else None
+            certain = len(self._buffer)
+            if markers and not self._ended:
+                tail = self._buffer[max(self._at, certain - longest) :]
+                certain += min(partial_match_start(tail, marker) for marker in markers) - len(tail)
+            if found and found.start() <= certain:
+                emit(self.take(found.start() - self._at))
+                return found[0]
+            emit(self.take(certain - self._at))
             if self._ended:
                 return None
             yield

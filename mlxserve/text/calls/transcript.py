@@ -13,6 +13,7 @@ from mlxserve.text.tools import TOOL_NAME, Tool
 from mlxserve.text.written import WrittenCalls
 
 _STRING_END = re.compile(r'"\s*(}|,\s*")')
+_STRAY_CLOSERS = re.compile(r"[\s\]},;]*")
 
 
 class Ending(Enum):
@@ -34,6 +35,7 @@ class Transcript:
         *,
         openers: Sequence[str],
         tags: Sequence[str],
+        has_closer: bool,
         gap: str | None,
         has_output: bool,
     ) -> None:
@@ -41,6 +43,8 @@ class Transcript:
         self.scanner = Scanner()
         self.tools = {tool.name: tool for tool in tools}
         self.openers = openers
+        self.has_closer = has_closer
+        """The format has a tag that closes a call."""
         self.has_output = has_output
         """The answer is held to a format, so any markup in it is its own text."""
         self.ending: Ending | None = None
@@ -48,14 +52,17 @@ class Transcript:
         """The tool's name, if a call was announced and then turned out not to be one."""
         self.whole_calls = 0
         self.leading_calls_chars = 0
-        """Where the calls end that came before any text."""
+        """Where the calls end that came before any text, a malformed one included."""
         self.in_call = False
+        self.has_body = False
+        """More than a mention of an opener was read, so what follows may be the text of an argument."""
+        self._takes_any_name = False
         self._written = written
         self._markup = (*openers, *tags)
         self._gap = gap
         self._held_chars = held_chars
         self._parts: list[Part] = []
-        self._space = ""
+        self._space: list[str] = []
         self._has_text = self._after_call = False
         self._started_calls = 0
         self._forget_call()
@@ -65,7 +72,7 @@ class Transcript:
         self._announced = False
         self._arguments: list[str] = []
         self._argument_chars = 0
-        self._unsent = ""
+        self._unsent: list[str] = []
 
     def drain(self) -> list[Part]:
         parts, self._parts = self._parts, []
@@ -77,22 +84,28 @@ class Transcript:
 
     def text(self, text: str) -> None:
         """Whitespace waits for what follows it, because around calls it is only layout."""
-        text = self._space + text
-        shown = text.rstrip()
-        self._space = text[len(shown) :]
-        if shown:
+        if shown := text.rstrip():
+            spaced = "".join(self._space) + shown
+            self._space.clear()
             self._parts.append(
-                AnswerText(shown.lstrip() if self._after_call and not self._has_text else shown)
+                AnswerText(spaced.lstrip() if self._after_call and not self._has_text else spaced)
             )
             self._has_text, self._after_call = True, False
+        if space := text[len(shown) :]:
+            self._space.append(space)
 
     def end(self) -> None:
         if self._space and not self._after_call:
-            self._parts.append(AnswerText(self._space))
+            self._parts.append(AnswerText("".join(self._space)))
+
+    @property
+    def at_line_start(self) -> bool:
+        """Whether no text stands on this line since the reply's start or its last call."""
+        return not self._has_text or self._after_call or any("\n" in space for space in self._space)
 
     def tool(self, name: str) -> Tool:
         """A call of a tool that was not offered is still a call, so that the agent can correct the model."""
-        if not self.tools or not TOOL_NAME.fullmatch(name):
+        if not (TOOL_NAME.fullmatch(name) and (name in self.tools or (self.tools and self._takes_any_name))):
             raise MalformedError
         return self.tools.get(name) or Tool(name)
 
@@ -111,48 +124,51 @@ class Transcript:
             return
         self._arguments.append(text)
         self._argument_chars += len(text)
-        self._unsent += text
+        self._unsent.append(text)
         if self._call and self._argument_chars > self._held_chars:
             # A brace may be the last one, and must wait until the call is known to be whole.
-            self._send(self._call, self._unsent.removesuffix("}"))
+            self._send(self._call, "".join(self._unsent).removesuffix("}"))
 
     def json_arguments(self) -> Reading[None]:
         if not (yield from self.scanner.sees("{")):
             raise MalformedError
+        self.has_body = True
         yield from JsonText(self.scanner, self.arguments).value()
 
     def check_arguments_ended(self) -> Reading[None]:
         """Raise MalformedError if the JSON only seemed to end, at a quote and a brace within a string.
 
-        The string's real end then comes before the format's next tag.
+        The rest of the string then comes before the format's next tag.
         """
         pieces: list[str] = []
         with self.scanner.looking_ahead():
             tag = yield from self.scanner.until(self._markup, pieces.append)
-        if _STRING_END.search("".join(pieces)) or not (tag or self.ending is Ending.TURN):
-            if not tag and self.ending is Ending.LENGTH:
-                yield from self.scanner.until((), len)
+        rest = "".join(pieces)
+        if not tag and self.ending is not Ending.TURN:
+            yield from self.scanner.until((), len)
+            raise MalformedError
+        if _STRING_END.search(rest) or (tag and self.has_closer and not _STRAY_CLOSERS.fullmatch(rest)):
             raise MalformedError
 
     def _send(self, call: CallStart, text: str) -> None:
         """From here on the call streams, and cannot be taken back."""
         if not self._announced:
             # What the template will not write again stays in the text, so that the prefix cache holds.
-            kept = "" if self._gap is None else self._space.removesuffix(self._gap)
+            kept = "" if self._gap is None else "".join(self._space).removesuffix(self._gap)
             if kept and self._has_text and not self._after_call:
                 self._parts.append(AnswerText(kept))
-            self._space, self._after_call, self._announced = "", True, True
+            self._space, self._after_call, self._announced = [], True, True
             self._started_calls += 1
             self._parts.append(call)
         if text:
             self._parts.append(CallArguments(call.index, text))
-            self._unsent = self._unsent[len(text) :]
+            self._unsent = ["".join(self._unsent)[len(text) :]]
 
     def finish_call(self, values: Mapping[str, str] | None = None) -> None:
         """`values` are the arguments as the model spelled them, where that was not JSON."""
         if not self._call:
             raise MalformedError
-        self._send(self._call, self._unsent)
+        self._send(self._call, "".join(self._unsent))
         self._written.remember(self._call.id, "".join(self._arguments), values)
         self.whole_calls += 1
         if not self._has_text:
@@ -160,19 +176,29 @@ class Transcript:
         self._forget_call()
         self.scanner.mark()
 
-    def attempt(self, calls: Reading[None]) -> Reading[None]:
-        """Whatever `calls` takes and cannot read as a call is text, unless it was announced as a call."""
+    def attempt(self, calls: Reading[None], takes_any_name: bool) -> Reading[str | None]:
+        """Whatever `calls` takes and cannot read as a call is text, unless it was announced as a call.
+
+        Return that text if it is the start of a malformed call, and not only a mention of an opener.
+        """
         self.scanner.mark()
-        self.in_call = True
+        self.in_call, self.has_body, self._takes_any_name = True, False, takes_any_name
+        malformed = None
         try:
             yield from calls
         except MalformedError:
+            taken = self.scanner.mark()
+            if self.has_body:
+                malformed = taken
+                if not self._has_text:
+                    self.leading_calls_chars = self.scanner.position_chars
             if not (self._call and self._announced):
-                self.text(self.scanner.mark())
+                self.text(taken)
             elif self.ending is Ending.LENGTH and self.scanner.exhausted:
-                sent = "".join(self._arguments).removesuffix(self._unsent)
+                sent = "".join(self._arguments).removesuffix("".join(self._unsent))
                 self._parts.append(CallArguments(self._call.index, invalid_ending(sent)))
             else:
                 self.broken_call = self._call.name
             self._forget_call()
         self.in_call = False
+        return malformed

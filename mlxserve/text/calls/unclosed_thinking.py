@@ -13,7 +13,8 @@ class UnclosedThinking:
     """Stands before a splitter, and holds thinking back from each opener on.
 
     If nothing but whole calls follows until the model ends its turn, the thinking ended at that opener.
-    Anything else makes it a mention, which stays thinking.
+    Anything else makes it a mention, which stays thinking. So does the closing tag of the thinking, even
+    within an argument: a draft that the model gave up must not swallow the answer.
     """
 
     def __init__(
@@ -24,6 +25,7 @@ class UnclosedThinking:
         self._new_reader = new_reader
         self._trial: CallReader | None = None
         self._tried: list[str] = []
+        self._tried_end = ""  # where a closing tag may have begun
         self._partial_opener = ""
 
     @property
@@ -44,8 +46,13 @@ class UnclosedThinking:
                 if not text.startswith(tuple(self._openers)):
                     text, self._partial_opener = "", text
                     break
-                self._trial, self._tried = self._new_reader(), []
+                self._trial, self._tried, self._tried_end = self._new_reader(), [], ""
             self._tried.append(text)
+            closing_tag, latest = self._splitter.closing_tag, self._tried_end + text
+            if closing_tag in latest:
+                self._trial, text = None, "".join(self._tried)
+                break
+            self._tried_end = latest[-len(closing_tag) :]
             parts = self._trial.push(text, ending)
             is_mention = any(isinstance(part, AnswerText) for part in parts)
             if not is_mention and ending is None:
@@ -54,7 +61,7 @@ class UnclosedThinking:
             mention_chars = max(self._trial.transcript.leading_calls_chars, 1)
             self._trial, text = None, "".join(self._tried)
             if not is_mention and ending is Ending.TURN:
-                text = self._splitter.closing_tag + text
+                text = closing_tag + text
                 break
             splits.append(self._splitter.push(text[:mention_chars]))
             text = text[mention_chars:]

@@ -12,6 +12,7 @@ VALUE
 import json
 import re
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from mlxserve.core.errors import UserError
@@ -19,7 +20,7 @@ from mlxserve.text.calls.format import Call, CallFormat, as_json
 from mlxserve.text.calls.json_calls import read_call_objects
 from mlxserve.text.calls.json_text import escaped
 from mlxserve.text.calls.scanner import MalformedError, Reading, Scanner
-from mlxserve.text.calls.transcript import Transcript
+from mlxserve.text.calls.transcript import Ending, Transcript
 from mlxserve.text.calls.xml_text import ValueTags, read_value, turn_ends
 from mlxserve.text.calls.xml_values import (
     ANNOTATIONS,
@@ -52,6 +53,8 @@ _OBJECT_KEYWORDS = ANNOTATIONS | {
 class QwenXml(CallFormat):
     # Qwen3-Coder often leaves the outer tag out.
     openers = (_OPEN, _FUNCTION)
+    inner_openers = (_FUNCTION,)
+    closers = MappingProxyType({_OPEN: _CLOSE, _FUNCTION: _FUNCTION_END})
     tags = (_CLOSE, _FUNCTION_END, _PARAMETER, _PARAMETER_END)
 
     def read_calls(self, opener: str, reply: Transcript) -> Reading[None]:
@@ -59,7 +62,7 @@ class QwenXml(CallFormat):
         if opener == _OPEN and not (yield from scanner.accept_after_space(_FUNCTION)):
             yield from read_call_objects(reply)
         else:
-            yield from _read_function(reply, (yield from _read_name(scanner)))
+            yield from _read_function(reply, (yield from _read_name(scanner)), is_wrapped=opener == _OPEN)
         yield from scanner.accept_after_space(_CLOSE)
 
     def write(self, calls: Sequence[Call]) -> str:
@@ -88,8 +91,9 @@ def _read_name(scanner: Scanner) -> Reading[str]:
     return name.strip()
 
 
-def _read_function(reply: Transcript, name: str) -> Reading[None]:
+def _read_function(reply: Transcript, name: str, is_wrapped: bool) -> Reading[None]:
     scanner = reply.scanner
+    reply.has_body = yield from scanner.sees_any((_PARAMETER,))
     reply.name(name)
     arguments = _Arguments(reply, reply.tool(name))
     while (yield from scanner.accept_after_space(_PARAMETER)):
@@ -102,8 +106,26 @@ def _read_function(reply: Transcript, name: str) -> Reading[None]:
         if scanner.ends_within(_PARAMETER) or scanner.ends_within(_FUNCTION_END):
             yield from scanner.until((), len)
         raise MalformedError
+    yield from _check_call_ended(reply, is_wrapped)
     arguments.close()
     reply.finish_call(arguments.texts)
+
+
+def _check_call_ended(reply: Transcript, is_wrapped: bool) -> Reading[None]:
+    """Raise MalformedError if the function may only have seemed to end, at tags within a file's text."""
+    scanner = reply.scanner
+    if (yield from scanner.sees_any((_CLOSE,))) or (yield from turn_ends(reply, _TAGS)):
+        return
+    with scanner.looking_ahead():
+        yield from scanner.accept_after_space(_OPEN)
+        if (yield from scanner.sees_any((_FUNCTION,))):
+            return
+        yield from scanner.until((), len)
+    if reply.ending is not Ending.TURN:
+        yield from scanner.until((), len)
+        raise MalformedError
+    if is_wrapped:
+        raise MalformedError
 
 
 class _Arguments:

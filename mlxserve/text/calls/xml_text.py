@@ -50,16 +50,18 @@ def read_value(reply: Transcript, tags: ValueTags, emit: Emit, gap: str | None =
     while end := (yield from scanner.until((tags.padding + tags.closing, tags.closing, unclosed_end), add)):
         if end == unclosed_end:
             if (yield from turn_ends(reply, tags)):
-                _check_closed(reply, tags.opening.findall("".join(recent)))
+                _check_closed(reply, tags, "".join(recent))
                 return
             add(scanner.take(len(end)))
             continue
         scanner.take(len(end))
-        inner_keys = tags.opening.findall("".join(recent) + end)
+        text = "".join(recent) + end
         if not inner_closings and (yield from _tag_follows(reply, tags, gap)):
-            inner_closings = yield from _closings_to_end(reply, tags, gap, is_inner=bool(inner_keys))
+            inner_closings = yield from _closings_to_end(
+                reply, tags, gap, is_inner=bool(tags.opening.search(text))
+            )
             if not inner_closings:
-                _check_closed(reply, inner_keys)
+                _check_closed(reply, tags, text)
                 return
         inner_closings = max(inner_closings - 1, 0)
         emit(end)
@@ -67,9 +69,16 @@ def read_value(reply: Transcript, tags: ValueTags, emit: Emit, gap: str | None =
     raise MalformedError
 
 
-def _check_closed(reply: Transcript, inner_keys: list[str]) -> None:
-    """A value in which a real argument opens has lost its closing tag, and has swallowed that argument."""
-    if inner_keys and (reply.ending is not Ending.TURN or reply.is_parameter(inner_keys[-1])):
+def _check_closed(reply: Transcript, tags: ValueTags, text: str) -> None:
+    """A value in which a real argument opens has lost its closing tag, and has swallowed that argument.
+
+    The argument is real if the tool has it, or if another call opens in the value too.
+    """
+    if (inner_keys := tags.opening.findall(text)) and (
+        reply.ending is not Ending.TURN
+        or reply.is_parameter(inner_keys[-1])
+        or any(opener in text for opener in reply.openers)
+    ):
         raise MalformedError
 
 
@@ -87,10 +96,11 @@ def _closings_to_end(reply: Transcript, tags: ValueTags, gap: str | None, is_inn
     """Look for a closing tag that no later argument accounts for, which shows that the value goes on.
 
     Return its place among the closing tags that are to come, or 0 if there is none. Unless an argument has
-    opened inside the value, the search ends at the next argument or call.
+    opened inside the value, the search ends at the next argument.
     """
     scanner = reply.scanner
-    markers = (tags.closing,) if is_inner else (tags.closing, tags.start, *reply.openers)
+    markers = (tags.closing,) if is_inner else (tags.closing, tags.start)
+    seems_whole = not is_inner and (yield from _call_ends(reply, tags))
     closings = 0
     with scanner.looking_ahead():
         pieces: list[str] = []
@@ -98,6 +108,29 @@ def _closings_to_end(reply: Transcript, tags: ValueTags, gap: str | None, is_inn
             scanner.take(len(tags.closing))
             closings += 1
             if not tags.opening.search("".join(pieces)) and (yield from _tag_follows(reply, tags, gap)):
+                if seems_whole and (yield from turn_ends(reply, tags)):
+                    return closings if (yield from _ends_call_again(reply, tags)) else 0
                 return closings
             pieces.clear()
     return 0
+
+
+def _call_ends(reply: Transcript, tags: ValueTags) -> Reading[bool]:
+    """Whether all of a call's last tags come next."""
+    with reply.scanner.looking_ahead():
+        for tag in tags.call_ends:
+            if not (yield from reply.scanner.accept_after_space(tag)):
+                return False
+    return True
+
+
+def _ends_call_again(reply: Transcript, tags: ValueTags) -> Reading[bool]:
+    """Whether a closing tag at the end of the turn is the value's own, though the call seemed whole before.
+
+    It is if all of the call's last tags follow, and it is prose if none does. With some, it could be either.
+    """
+    if (yield from _call_ends(reply, tags)):
+        return True
+    if (yield from reply.scanner.sees_any(tags.call_ends)):
+        raise MalformedError
+    return False
