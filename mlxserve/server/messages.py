@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, BeforeValidator, Field, ValidationInfo
+from pydantic import AliasChoices, BeforeValidator, Field, ValidationInfo, model_validator
 from pydantic_core import from_json
 
 from mlxserve.server.body import Fields, by_type, without_lone_surrogates
@@ -25,6 +25,7 @@ from mlxserve.text.tools import Tool
 
 # The second is from OpenAI's first API for tools, and the third is Llama's.
 _RESULT_ROLES = ("tool", "function", "ipython")
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 class _Refusal(TextPart):
@@ -77,9 +78,7 @@ class ChatMessage(Fields):
         BeforeValidator(_as_parts),
     ] = Field([], fail_fast=True)
     name: str | None = None
-    reasoning_content: str | None = Field(
-        None, validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
-    )
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices(*_REASONING_FIELDS))
     refusal: str = ""
     tool_calls: list[Annotated[ToolCall, BeforeValidator(_as_function_call)]] = Field([], fail_fast=True)
     function_call: FunctionCall | None = None
@@ -89,6 +88,14 @@ class ChatMessage(Fields):
     """Ollama's place for them."""
     prefix: bool = Field(False, validation_alias=AliasChoices("prefix", "partial"))
     """On a last message of the assistant's, DeepSeek's and Moonshot's way to have it continued."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_unreadable_reasoning(cls, data: Any) -> Any:
+        """Ignore reasoning that is not text. Some clients keep objects of their own under these names."""
+        if not isinstance(data, dict):
+            return data
+        return {k: v for k, v in data.items() if k not in _REASONING_FIELDS or isinstance(v, str)}
 
     def parts(self) -> list[Part]:
         media = {"image": self.images, "audio": self.audio}

@@ -1,6 +1,5 @@
 """The one request that every conversational API is translated to."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
@@ -17,9 +16,8 @@ from mlxserve.text.grammar import JsonOutput, OutputFormat, ReplyShape
 from mlxserve.text.message_ends import message_ends
 from mlxserve.text.reasoning import Reasoning
 from mlxserve.text.template import Conversation
-from mlxserve.text.tools import ToolChoice
+from mlxserve.text.tools import TOOL_NAME, ToolChoice
 
-_TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
 # After a result, a small model wants to answer in prose. Barred from that, it would call the tool again.
 _OUTPUT_REMINDER = "Give the final answer in JSON, unless you need another tool."
 
@@ -118,7 +116,7 @@ def _certain_text(conversation: Conversation) -> str:
 def _check_tools(turn: Turn) -> None:
     offered = Counter(tool.name for tool in turn.conversation.tools)
     for name, count in offered.items():
-        if not _TOOL_NAME.fullmatch(name):
+        if not TOOL_NAME.fullmatch(name):
             message = f"Names of tools are 1 to 256 letters, digits, _, -, ., : or /. Rename {name[:128]!r}."
             raise ApiError(message, param="tools")
         if count > 1:

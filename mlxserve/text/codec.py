@@ -92,10 +92,6 @@ class TextCodec:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.assets.tokenizer.decode_batch([list(tokens)], skip_special_tokens=False)[0])
 
-    def render(self, conversation: Conversation) -> str:
-        """Return a conversation's prompt as text, to be read. Only `prompt` keeps what tokenising needs."""
-        return self.prompt(conversation).text
-
     def prompt(self, conversation: Conversation) -> Prompt:
         if self._template is None:
             raise UserError(

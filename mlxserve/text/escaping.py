@@ -13,8 +13,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-# Digits pass through `tojson`, `string` and `upper` unchanged. With a single 9, no mark overlaps another.
-MARK = "9" + "".join(secrets.choice("012345678") for _ in range(19))
+# Digits pass through `tojson`, `string` and `upper` unchanged. With a single 0, no mark overlaps another.
+# A mark follows the character that it marks, and 0 sorts before letters and other digits. So a marked name
+# keeps its place in a template that sorts names, as Gemma 4's does.
+MARK = "0" + "".join(secrets.choice("123456789") for _ in range(19))
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Prompt:
     @classmethod
     def from_escaped(cls, escaped: str) -> "Prompt":
         pieces = escaped.split(MARK)
-        return cls("".join(pieces), tuple(itertools.accumulate(map(len, pieces[:-1]))))
+        return cls("".join(pieces), tuple(end - 1 for end in itertools.accumulate(map(len, pieces[:-1]))))
 
 
 def unescaped(value: Any) -> Any:
@@ -64,7 +66,8 @@ class Escaper:
             pieces.append(self._with_marked_ends(text[start : match.start()]))
             token, start = match[0], match.end()
             # Within the token, the mark also hides it from a template that searches for it.
-            pieces.append(token if token in kept else f"{token[:-1]}{MARK}{token[-1]}")
+            cut = max(len(token) - 1, 1)
+            pieces.append(token if token in kept else f"{token[:cut]}{MARK}{token[cut:]}")
         return "".join([*pieces, self._with_marked_ends(text[start:])])
 
     def value(self, value: Any) -> Any:
@@ -80,12 +83,12 @@ class Escaper:
         if not (core := text.strip()):
             return text
         start, marked = text.index(core[0]), core
-        for match in self._first_characters.finditer(core, max(len(core) - self._longest_chars, 0)):
-            if core[match.start() :] in self._beginnings:
-                marked = f"{core[:-1]}{MARK}{core[-1]}"
+        tails = self._first_characters.finditer(core, max(len(core) - self._longest_chars, 0))
+        if core in self._middles or any(core[m.start() :] in self._beginnings for m in tails):
+            marked += MARK
         heads = (core[: m.end()] for m in self._last_characters.finditer(core, 0, self._longest_chars))
-        if core in self._middles or not self._endings.isdisjoint(heads):
-            marked = MARK + marked
+        if not self._endings.isdisjoint(heads):
+            marked = f"{marked[0]}{MARK}{marked[1:]}"
         return text if marked is core else text[:start] + marked + text[start + len(core) :]
 
 

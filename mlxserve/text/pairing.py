@@ -12,7 +12,7 @@ from mlxserve.text import fitting
 from mlxserve.text.calls.format import as_json
 from mlxserve.text.fitting import Message
 
-_QUOTED_ARGUMENT_CHARS = 200
+_QUOTED_CHARS = 200
 _UNKNOWN_CALL = "[This is the result of a call that the conversation no longer holds.]"
 
 
@@ -22,7 +22,7 @@ def with_results_in_order(messages: Sequence[Message], shows_lone_results: bool)
     A result never moves past an answer of the model's. One that came later than that names its call instead.
     """
     result: list[Message] = []
-    earlier: dict[str, Message] = {}
+    earlier: dict[str, str] = {}  # the label of each earlier call, by its id
     for answers, others in _rounds(messages):
         calls = [call for answer in answers for call in answer.get("tool_calls", ())]
         if not any(message["role"] == "tool" for message in others):
@@ -36,7 +36,7 @@ def with_results_in_order(messages: Sequence[Message], shows_lone_results: bool)
                     message = _labelled(message, earlier, "")
                     message = message if shows_lone_results else fitting.result_as_text(message)
                 result.append(message)
-        earlier |= {call["id"]: call for call in calls if call["id"]}
+        earlier |= {call["id"]: _label(call) for call in calls if call["id"]}
     return result
 
 
@@ -56,7 +56,7 @@ def _paired(
     answers: Sequence[Message],
     calls: Sequence[Message],
     others: Sequence[Message],
-    earlier: Mapping[str, Message],
+    earlier: Mapping[str, str],
 ) -> list[Message]:
     places = _places(calls, {i: m for i, m in enumerate(others) if m["role"] == "tool"}, earlier)
     results: dict[int, Message] = {}
@@ -84,7 +84,7 @@ def _paired(
 
 
 def _places(
-    calls: Sequence[Message], results: Mapping[int, Message], earlier: Mapping[str, Message]
+    calls: Sequence[Message], results: Mapping[int, Message], earlier: Mapping[str, str]
 ) -> dict[int, int]:
     """Map the position of each result that has a call here to the position of that call."""
     by_id: defaultdict[str, deque[int]] = defaultdict(deque)
@@ -122,10 +122,12 @@ def _with_distinct_ids(calls: Sequence[Message]) -> list[Message]:
     return result
 
 
-def _labelled(result: Message, earlier: Mapping[str, Message], otherwise: str) -> Message:
-    if not (call := earlier.get(result.get("tool_call_id", ""))):
-        return fitting.prepended(result, otherwise)
-    name, arguments = call["function"]["name"], as_json(call["function"]["arguments"])
-    if len(arguments) > _QUOTED_ARGUMENT_CHARS:
-        arguments = "…"
-    return fitting.prepended(result, f"[This is the result of the earlier call {name}({arguments}).]")
+def _label(call: Message) -> str:
+    """Return the line that names a call. It is short, since any number of results may repeat it."""
+    texts = (call["function"]["name"], as_json(call["function"]["arguments"]))
+    name, arguments = (text if len(text) <= _QUOTED_CHARS else "…" for text in texts)
+    return f"[This is the result of the earlier call {name}({arguments}).]"
+
+
+def _labelled(result: Message, earlier: Mapping[str, str], otherwise: str) -> Message:
+    return fitting.prepended(result, earlier.get(result.get("tool_call_id", ""), otherwise))

@@ -21,8 +21,7 @@ _ROLE_TAGS = tuple(f"<|{role}|>" for role in (*SYSTEM_ROLES, "user", "assistant"
 _THINKING_SWITCH = "<|think|>"
 # What GLM and Gemma 4 write within a call.
 _ARGUMENT_TAGS = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", '<|"|>')
-# After one of these, a closing tag is the subject of a sentence and does not end any thinking.
-_BEFORE_A_MENTION = (" ", "`", "'", '"')
+_OPENING_QUOTE = re.compile(r"""(?<![^\s(\[])[`'"]\Z""")
 
 
 class ReservedTokens:
@@ -57,7 +56,7 @@ class ReservedTokens:
         self._call_tags = {*call_tags, *_ARGUMENT_TAGS}
         reply_tags = {*self._call_tags, thinking.open, thinking.close}
         self._user_tags = reply_tags - special
-        self._system_tags = {*reply_tags, *RESULT_TAGS, _THINKING_SWITCH}
+        self._system_tags = {*reply_tags, _THINKING_SWITCH}
         self._can_normalise_to_tokens = assets.tokenizer.normalizer is not None and any(
             self._added[token].normalized for token in self._tokens
         )
@@ -65,9 +64,10 @@ class ReservedTokens:
     def escaped(self, messages: Sequence[Message]) -> list[Message]:
         """Escape all text in the messages, but for the tags that their authors have a use for."""
         result: list[Message] = []
-        awaits_results = False
+        awaits_results, is_leading = False, True
         for message in messages:
             role, content = message["role"], message["content"]
+            is_leading = is_leading and role in SYSTEM_ROLES
             fields = {k: v if k in ("role", "content") else self.escaper.value(v) for k, v in message.items()}
             if role == "assistant":
                 reasoning = message.get("reasoning_content")
@@ -81,8 +81,12 @@ class ReservedTokens:
             elif role == "user":
                 kept = self._user_tags.union(RESULT_TAGS if awaits_results else ())
                 fields["content"] = self.escaper.text(content, kept)
+            elif role == "tool":
+                fields["content"] = self.escaper.text(content)
             else:
-                fields["content"] = self.escaper.text(content, () if role == "tool" else self._system_tags)
+                # A later system message may be joined to a result, where these tags would begin another.
+                kept = self._system_tags.union(RESULT_TAGS if is_leading else ())
+                fields["content"] = self.escaper.text(content, kept)
             result.append(fields)
         return result
 
@@ -98,7 +102,7 @@ class ReservedTokens:
         if opening and not space.strip():
             return space + opening + self.escaped_answer(rest) + close + self.escaped_answer(answer)
         # Where the template opens the block, a reply has only the closing tag.
-        if close and not opening and not thought.endswith(_BEFORE_A_MENTION):
+        if close and not opening and not _is_mention(thought, answer):
             return self.escaped_answer(thought) + close + self.escaped_answer(answer)
         return self.escaped_answer(content)
 
@@ -159,3 +163,12 @@ class ReservedTokens:
         }
         tokenizer.add_tokens(list(renamed.values()))
         return tokenizer, {tokenizer.token_to_id(entry.content): [token] for token, entry in renamed.items()}
+
+
+def _is_mention(before: str, after: str) -> bool:
+    """Tell whether a closing tag between these texts is a word of a sentence, and so ends no thinking.
+
+    Both sides count, since GLM writes the tag right behind its thinking, which may end in a quote or a space.
+    """
+    is_set_off = before.endswith(" ") or _OPENING_QUOTE.search(before[-2:]) is not None
+    return is_set_off and after.startswith((before[-1], " "))

@@ -168,7 +168,7 @@ def test_listening_wider_takes_any_host_and_warns_without_a_key(caplog, host, ke
 @pytest.mark.parametrize("source", ["{{ cycler.__init__.__globals__.os }}", "{{ messages.pop() }}"])
 def test_a_template_reaches_neither_python_nor_the_request(source):
     with pytest.raises(UserError, match="unsafe"):
-        TextCodec(replace(smollm_assets(), chat_template=source)).render(Conversation(HELLO))
+        TextCodec(replace(smollm_assets(), chat_template=source)).prompt(Conversation(HELLO))
 
 
 def test_a_request_can_name_no_file_and_no_address(api, tmp_path):

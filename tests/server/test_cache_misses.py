@@ -24,7 +24,7 @@ def log_of(caplog):
     codec, misses = TextCodec(smollm_assets()), CacheMisses("m")
 
     def run(first, second, kept=True, salt=""):
-        old, new = (codec.encode(codec.render(Conversation(each)), False) for each in (first, second))
+        old, new = (codec.encode(codec.prompt(Conversation(each)), False) for each in (first, second))
         common = next(
             (at for at, pair in enumerate(zip(old, new, strict=False)) if len(set(pair)) > 1), len(old)
         )

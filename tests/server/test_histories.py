@@ -9,6 +9,7 @@ from mlxserve.server.turn import turn_job
 from tests.server import agents
 from tests.text.families import QUESTION, TOOLS, codec_of
 from tests.text.prompts import APIS, assert_in_order, body_in, calls, result, say, text_of, tokens_of, turn_of
+from tests.text.support import qwen_assets
 
 NOTE = "which this model cannot read.]"
 PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AAAA"}}
@@ -88,6 +89,31 @@ def test_chats_of_other_servers_go_on():
         "chat", QUESTION, say("assistant", "No."), QUESTION
     )
     assert "Hm." in prompt("chat", QUESTION, CALL | {"thinking": "Hm."}, result("a", "Read."))
+
+
+@pytest.mark.parametrize("field", ["thinking", "reasoning", "reasoning_content"])
+@pytest.mark.parametrize("value", [{"content": "Hm."}, ["Hm."], True])
+def test_reasoning_that_is_no_text_is_ignored(field, value):
+    def history(**fields):
+        return prompt("chat", QUESTION, CALL | fields, result("a", "Read."))
+
+    assert history(**{field: value}) == history()
+    assert history(reasoning_content=value, thinking="So.") == history(thinking="So.") != history()
+
+
+def test_a_reference_needs_no_type(qwen):
+    def post(*items):
+        return agents.with_room(qwen).http.post("/v1/responses", json={"input": [QUESTION, *items, QUESTION]})
+
+    qwen.engine.say("Mild.")
+    stored = post().json()["output"][0]["id"]
+    for item_id in (stored, "msg_gone"):
+        for fields in ({"type": "item_reference"}, {}, {"type": None}):
+            assert post({"id": item_id, **fields}).status_code == 200
+        typed, *untyped = (request.prompt for request in qwen.engine.requests[-3:])
+        assert untyped == [typed, typed]
+        assert ("Mild." in qwen_assets().tokenizer.decode(list(typed))) == (item_id == stored)
+    assert post({"id": stored, "content": "Hello"}).json()["error"]["param"] == "input[1].role"
 
 
 @pytest.mark.parametrize("field", ["prefix", "partial"])

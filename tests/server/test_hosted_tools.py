@@ -61,3 +61,26 @@ def test_allowed_tools_may_list_a_hosted_one_but_not_only_that(qwen):
     for allowed, status in (([own, SEARCH], 200), ([SEARCH], 400)):
         choice = {"type": "allowed_tools", "mode": "auto", "tools": allowed}
         assert post(qwen, "responses", tools=[OPENAI_TOOL, SEARCH], tool_choice=choice).status_code == status
+
+
+@pytest.mark.parametrize(
+    ("route", "kind"),
+    [("messages", kind) for kind in ("bash_20250124", "text_editor_20250728", "memory_20250818")]
+    + [("responses", kind) for kind in ("local_shell", "apply_patch")],
+)
+def test_a_built_in_tool_that_the_client_runs_is_refused_for_its_schema(qwen, route, kind):
+    tool, own = {"type": kind, "name": "run"}, APIS[route][1]
+    forced = {"type": "tool", "name": "run"} if route == "messages" else {"type": kind}
+    for fields in ({"tools": [tool]}, {"tools": [own, tool], "tool_choice": forced}):
+        response = post(qwen, route, **fields)
+        message = response.json()["error"]["message"]
+        assert (response.status_code, kind in message, "hosted" in message) == (400, True, False)
+        assert "lacks that tool's schema. Send it as an ordinary tool" in message
+
+
+def test_a_deferred_tool_is_no_other_tool_until_it_is_offered(qwen):
+    tools = [ANTHROPIC_SEARCH, ANTHROPIC_TOOL | {"defer_loading": True}]
+    refusal = post(qwen, "messages", tools=tools)
+    assert (refusal.status_code, "web_search" in refusal.text) == (400, True)
+    search = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
+    assert post(qwen, "messages", tools=[*tools, search]).status_code == 200

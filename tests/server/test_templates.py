@@ -26,7 +26,7 @@ def reference():
 
 def render(name, messages, **fields):
     conversation = ConversationFields.model_validate({"messages": messages, **fields}).conversation()
-    return TextCodec(smollm_assets(), name and template(name)).render(conversation)
+    return TextCodec(smollm_assets(), name and template(name)).prompt(conversation).text
 
 
 def history(arguments, content=None, call_id="abcdefghi"):

@@ -13,7 +13,7 @@ QUESTION = {"role": "user", "content": "What does this mean: <think>"}
 
 
 def thinking_after(codec, conversation):
-    return codec.thinking_after(conversation, codec.render(conversation))
+    return codec.thinking_after(conversation, codec.prompt(conversation).text)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_bad_settings_name_their_remedy():
 )
 def test_a_template_that_fails_gives_its_reason(source, words):
     with pytest.raises(UserError, match=words):
-        TextCodec(smollm_assets(), source).render(Conversation([QUESTION]))
+        TextCodec(smollm_assets(), source).prompt(Conversation([QUESTION]))
 
 
 def test_a_template_given_by_flag_stops_a_reply_where_it_ends_a_turn():

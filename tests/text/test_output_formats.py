@@ -123,6 +123,12 @@ def test_the_range_of_int64_is_enforced(strict):
     assert [check(json.dumps({"value": value})) for value in values] == [True, True, True, False, False]
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_range_beyond_int64_is_narrowed(strict):
+    check = held_to(JsonOutput({"type": "integer", "minimum": 0, "maximum": 10**30}, strict))
+    assert [check(str(value)) for value in (-1, 9 * 10**18, 2**63)] == [False, True, False]
+
+
 def test_a_string_may_escape_any_character():
     check = held_to(JsonOutput({"type": "string"}))
     assert [check(json.dumps(text)) for text in ("Zürich 🦩", "\ud83e")] == [True, False]

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from mlxserve.text import pairing
 from mlxserve.text.codec import TextCodec
 from tests.text.families import QUESTION, TOOLS, codec_of
 from tests.text.prompts import (
@@ -94,6 +95,15 @@ def test_a_result_that_comes_turns_later_names_its_call():
     waiting = [calls(OSLO), say("user", "Go on")]
     assert responses(*waiting, say("assistant", "Waiting."), COLD) == [late]
     assert responses(*waiting, calls(ROME), COLD) == [NO_RESULT, late]
+
+
+def test_many_late_results_do_not_multiply_the_cost_of_a_long_call(monkeypatch):
+    written, as_json = [], pairing.as_json
+    monkeypatch.setattr(pairing, "as_json", lambda value: written.append(value) or as_json(value))
+    name, arguments = "n" * 300, {"text": "x" * 300}
+    shown = responses(calls(("a", name, arguments)), COLD, say("assistant", "Done."), *[COLD] * 3)
+    assert shown == ["Cold", *["[This is the result of the earlier call …(…).]\n\nCold"] * 3]
+    assert written == [arguments]
 
 
 def random_history(rng):

@@ -144,7 +144,7 @@ def test_the_least_recently_used_spelling_is_forgotten_first():
 def test_system_messages_survive_any_template(systems):
     source = systems + "{% for m in messages if m.role != 'system' %}[{{ m.content }}]{% endfor %}"
     messages = [SYSTEM, QUESTION, say("assistant", "It is."), say("system", "Note"), say("user", "Thanks")]
-    prompt = TextCodec(sentencepiece_assets(), source).render(Conversation(messages))
+    prompt = TextCodec(sentencepiece_assets(), source).prompt(Conversation(messages)).text
     assert_in_order(prompt, "Be brief.", "Is it warm?", "It is.", "Note", "Thanks")
 
 
@@ -161,7 +161,7 @@ def test_a_model_that_knows_no_tools_is_told_in_its_system_prompt():
 
 def test_the_parser_flag_overrides_the_template_and_the_model_is_told():
     codec = TextCodec(codec_of("qwen3").assets, template("qwen3-coder"), tool_call_parser="hermes")
-    prompt = codec.render(Conversation([QUESTION], tools=[Tool("weather")]))
+    prompt = codec.prompt(Conversation([QUESTION], tools=[Tool("weather")])).text
     assert isinstance(codec.call_format, Hermes)
     assert ('<tool_call>\n{"name"' in prompt, "<function=" in prompt) == (True, False)
     with pytest.raises(UserError, match=r"hermes.*--tool-call-parser"):

@@ -110,6 +110,7 @@ class BuiltInTool(Fields):
     """One that Anthropic runs, or whose schema only its models know."""
 
     type: str
+    name: str = ""
 
 
 AnyTool = Annotated[

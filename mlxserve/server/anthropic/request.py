@@ -126,12 +126,12 @@ class CountRequest(SingleReplyOptions):
 
     def _tool_choice(self, offered: Sequence[Tool]) -> ToolChoice:
         choice = self.tool_choice.translated()
-        hosted = [tool.type for tool in self.tools if isinstance(tool, blocks.BuiltInTool)]
+        hosted = [tool for tool in self.tools if isinstance(tool, blocks.BuiltInTool)]
         own_names = {tool.name for tool in self.tools if isinstance(tool, blocks.ClientTool)}
         own_names.update(tool.name for tool in offered)
-        refuse_if_only_hosted(hosted, choice, has_other_tools=bool(own_names))
-        if hosted and choice.names and choice.names[0] not in own_names:
-            raise forced_hosted_tool(choice.names[0])
+        refuse_if_only_hosted([tool.type for tool in hosted], choice, has_other_tools=bool(offered))
+        if hosted and choice.names and (name := choice.names[0]) not in own_names:
+            raise forced_hosted_tool(next((tool.type for tool in hosted if tool.name == name), name))
         return replace(choice, parallel=choice.parallel and self.parallel_tool_calls)
 
     def _tools(self) -> list[Tool]:

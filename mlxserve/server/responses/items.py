@@ -128,7 +128,18 @@ _ITEMS: dict[str, type[Fields]] = {
     "compaction_summary": _Compaction,
     "context_compaction": _Compaction,
 }
-Item = Annotated[Fields, by_type(_ITEMS, default="message", otherwise=_Unknown)]
+
+
+def _with_reference_type(item: Any) -> Any:
+    """Give an item that is only an id its type, which OpenAI's SDKs let a reference leave out."""
+    if isinstance(item, dict) and [name for name, value in item.items() if value is not None] == ["id"]:
+        return item | {"type": "item_reference"}
+    return item
+
+
+Item = Annotated[
+    Fields, by_type(_ITEMS, default="message", otherwise=_Unknown), BeforeValidator(_with_reference_type)
+]
 
 
 def as_items(value: Any) -> Any:

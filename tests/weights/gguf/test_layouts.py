@@ -86,7 +86,7 @@ def test_a_blob_without_a_chat_template_names_the_remedy(plain, tmp_path):
         plain["dense"], tmp_path / "blob", "qwen35", **{"tokenizer.chat_template": None}
     )
     with pytest.raises(UserError, match="--chat-template"):
-        TextCodec(open_checkpoint(blob).text).render(None)
+        TextCodec(open_checkpoint(blob).text).prompt(None)
 
 
 def fuse_qkv(tensors):
