@@ -2,8 +2,10 @@
 
 import json
 import tomllib
+from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from mlxserve.checkpoint.config import parse_config
 from mlxserve.checkpoint.footprint import estimate_footprint
@@ -12,7 +14,7 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import GIB, parse_size
-from tests.support import ROOT, hub_model, third_party_data
+from tests.support import ROOT, third_party_data
 
 DEFAULTS = tomllib.loads((ROOT / "configs" / "defaults.toml").read_text())
 MACHINES = tomllib.loads((ROOT / "configs" / "machines.toml").read_text())
@@ -27,6 +29,11 @@ def test_the_choice_on_each_mac(ram_gb):
     assert default_model(True, working_set_bytes) == f"mlx-community/Qwen3-{size}-4bit"
 
 
+@pytest.mark.parametrize(("limit_gib", "size"), [(7, "1.7B"), (3, "360M")])
+def test_the_choice_without_a_gpu(limit_gib, size):
+    assert default_model(False, limit_gib * GIB) == f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+
+
 def test_too_little_memory_for_any_default():
     with pytest.raises(UserError, match="Name a smaller one"):
         default_model(True, 4 * GIB)
@@ -34,7 +41,7 @@ def test_too_little_memory_for_any_default():
 
 def real_config(model):
     if not model.startswith("mlx-community/"):
-        return json.loads((hub_model(model) / "config.json").read_text())
+        return json.loads(Path(hf_hub_download(model, "config.json")).read_text())
     name = model.removeprefix("mlx-community/").removesuffix("-4bit")
     values = json.loads(third_party_data(f"configs/{name.replace('-4B', '-8B')}.json").read_text())
     values["quantization"] = {"bits": 4, "group_size": 64}
