@@ -3,6 +3,7 @@
 `python -m mlxserve.runtime.checkup HOME [--time-kernels]` prints them as JSON lines.
 """
 
+import gc
 import json
 import math
 import platform
@@ -195,6 +196,7 @@ def _logprobs(ops: Ops, bits: int | None) -> list[float]:
 def pool_checks(ops: Ops, wire: Callable[[], None], is_gpu: bool = False) -> Iterator[Check]:
     small, large = (_decoding(ops, tokens, wire) for tokens in (_SMALL_POOL_TOKENS, _LARGE_POOL_TOKENS))
     pool_bytes = _LARGE_POOL_TOKENS * CONFIG.kv_bytes_per_token(ops.kv_dtype.size)
+    gc.collect()  # garbage that was freed during the steps would hide a copy
     peak_bytes = ops.peak_bytes(lambda: [large.advance() for _ in range(_WARM_STEPS)])
     detail = f"steps on a pool of {format_size(pool_bytes)} take {format_size(peak_bytes)} beside it"
     if peak_bytes < pool_bytes / CONFIG.layers / 2:
