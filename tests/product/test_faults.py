@@ -15,6 +15,7 @@ import pytest
 from tests import tiny
 from tests.product.faulty.sitecustomize import CRASHES, EXHAUSTS, HANGS
 from tests.product.support import running
+from tests.support import ON_MAC
 from tests.waiting import wait_for
 
 FAULTY = {
@@ -91,7 +92,9 @@ def check_a_short_soak(server):
     import soak
 
     findings = asyncio.run(soak.soak(server.url, seconds=2, clients=24, kill_every_seconds=1))
-    assert not findings.tally.faults, soak.report(findings)
+    # On a GPU, an engine that is a second old is still compiling kernels, and grows with each.
+    faults = [each for each in findings.tally.faults if not (ON_MAC and "engine MiB still grew" in each)]
+    assert not faults, soak.report(findings)
     assert findings.recovery_seconds
 
 
