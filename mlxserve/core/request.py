@@ -27,6 +27,18 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class Origin:
+    """Who sent a request. It decides the request's turn, and never its reply."""
+
+    client: str = ""
+    """The name of the API key."""
+    group: int = 0
+    """The number of the HTTP request, whose sequences share one turn."""
+    priority: int = 0
+    """Among one client's requests, the lowest goes first."""
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """One sequence to generate. The front process has already checked every field."""
 
@@ -51,6 +63,7 @@ class Request:
     """Lengths of the prompt that a later prompt is likely to begin with."""
     generated: tuple[int, ...] = ()
     """Tokens that it was given before it was interrupted. They count towards `max_tokens`."""
+    origin: Origin = field(default=Origin(), compare=False)
 
 
 @dataclass(frozen=True, slots=True)
