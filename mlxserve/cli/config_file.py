@@ -4,13 +4,14 @@ import os
 import re
 import tomllib
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from mlxserve.checkpoint.files import read_text
+from mlxserve.cli.keys import checked_keys
 from mlxserve.cli.setting_values import SETTING_NAMES, Settings, checked, merged, read_setting, suggestion
 from mlxserve.core.errors import UserError
 
@@ -22,7 +23,7 @@ _SERVER_WIDE = {
     *("host", "port", "api_key", "allowed_origins"),
     *("memory_limit", "gpu_memory_utilization", "shutdown_timeout", "log_file"),
 }
-_TOP_KEYS = {"version", "models", *SETTING_NAMES}
+_TOP_KEYS = {"version", "models", "keys", *SETTING_NAMES}
 _MODEL_KEYS = {"model", "load", "idle_timeout", *SETTING_NAMES} - _SERVER_WIDE
 _TABLE_EXAMPLE = 'Give each model a table, such as [models.small] with model = "qwen3:4b" under it.'
 
@@ -38,8 +39,10 @@ class ModelTable:
 
 @dataclass(frozen=True)
 class ConfigFile:
-    settings: Settings
+    settings: Settings = field(repr=False)
     models: tuple[ModelTable, ...]
+    keys: tuple[str, ...] = field(default=(), repr=False)
+    """Those of the [keys] table, which carry their names."""
 
 
 def read_config(path: Path) -> ConfigFile:
@@ -56,6 +59,10 @@ def _quote_line(text: str, fault: str) -> str:
     """Escaped, so that curly quotes and invisible characters show."""
     match = re.search(r"\(at line (\d+),", fault)
     line = text.split("\n")[int(match[1]) - 1] if match else text.rstrip().rpartition("\n")[2]
+    before = text.split("\n")[: int(match[1])] if match else text.split("\n")
+    headers = [each for each in before if each.lstrip().startswith("[")]
+    if headers and re.match(r"\W*keys\b", headers[-1]):
+        return ' The line is not shown. Under [keys], write each name once, as NAME = "KEY".'
     # A key may stand on a line of its own, in a list. Only what is plainly something else is shown.
     name = re.match(r"\s*(\[models\b|[\w-]*)", line)
     is_known = name and (name[1] == "[models" or name[1].replace("-", "_") in _TOP_KEYS | _MODEL_KEYS)
@@ -78,7 +85,22 @@ def _parse(document: dict[str, Any], folder: Path) -> ConfigFile:
     if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
         raise UserError(f"models must hold only tables. {_TABLE_EXAMPLE}")
     models = tuple(_model(name, table, folder) for name, table in tables.items())
-    return ConfigFile(_settings(values, "", folder), models)
+    return ConfigFile(
+        _settings(values, "", folder), models, _keys(values["keys"]) if "keys" in values else ()
+    )
+
+
+def _keys(table: object) -> tuple[str, ...]:
+    if not isinstance(table, dict) or not table:
+        raise UserError('[keys] must be a table with a line for each client, as NAME = "KEY".')
+    for name in table:
+        # Otherwise host = "0.0.0.0" at the end of the file would make that address a key.
+        if name.replace("-", "_") in _TOP_KEYS | _MODEL_KEYS:
+            raise UserError(
+                f"{name} is a setting, but stands under [keys]. Move it above that table, or give the client "
+                "another name."
+            )
+    return tuple(checked_keys(table, "[keys]"))
 
 
 def _model(name: str, table: dict[str, Any], folder: Path) -> ModelTable:

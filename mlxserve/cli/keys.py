@@ -8,29 +8,65 @@ import re
 from collections.abc import Mapping, Sequence
 
 from mlxserve.core.errors import UserError
-from mlxserve.server.access import checked_key, is_this_machine
+from mlxserve.server.access import NamedKey, by_name, checked_key, is_this_machine
 
 API_KEY_VARIABLE = "MLXSERVE_API_KEY"
 VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 KEY_VARIABLES = (API_KEY_VARIABLE, VLLM_KEY_VARIABLE)
 _FLAG = "--api-key"
 _CLIENT_COMMANDS = ("chat", "bench")
+_NAME = re.compile(r"\w[\w.@-]{0,31}")
 
 
 def checked_keys(value: object, source: str = "The API key") -> list[str]:
-    """Returns the keys of a setting that holds one, or a list of them."""
+    """Returns the keys of a setting that holds one, a list of them, or a table of them by name."""
+    if isinstance(value, Mapping):
+        value = [
+            _named(name, key, f"Entry {n} of {source}") for n, (name, key) in enumerate(value.items(), 1)
+        ]
     keys = [value] if isinstance(value, str) else value
     if not isinstance(keys, list | tuple) or not all(isinstance(key, str) for key in keys):
         raise UserError(f"{source} must be text, or a list of texts. Put each key in quotes.")
-    return [checked_key(key, source) for key in keys or [""]]
+    checked = [key if isinstance(key, NamedKey) else checked_key(key, source) for key in keys or [""]]
+    places: dict[str, int] = {}
+    for place, key in enumerate(checked, 1):
+        if (first := places.setdefault(key, place)) != place:
+            raise UserError(
+                f"{source} has the same key in places {first} and {place}. Give each client a key of its own."
+            )
+    if any(isinstance(key, NamedKey) and key.name in places for key in checked):
+        raise UserError(f"{source} has a name that is also a key. Names are shown in logs: choose another.")
+    return checked
+
+
+def _named(name: object, key: object, source: str) -> NamedKey:
+    """No message quotes the name either, as it may be a key that was written on the wrong side."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise UserError(
+            f'{source} has an unfit name. Write NAME = "KEY", with a NAME of up to 32 letters, digits and '
+            "_ . @ - that begins with a letter or digit."
+        )
+    if not isinstance(key, str):
+        raise UserError(f"{source} is not text. Put the key in quotes, and also a name that has a dot.")
+    return NamedKey(checked_key(key, source), name)
+
+
+def joined_keys(keys: Sequence[str], table: Sequence[str]) -> list[str]:
+    """Returns `keys`, then those of a [keys] table. A key that is in both has the table's name."""
+    others = [key for key in keys if key not in table]
+    if {key.name for key in others if isinstance(key, NamedKey)} & by_name(table).keys():
+        raise UserError(
+            f"A name in [keys] has another key in {API_KEY_VARIABLE} or api-key. Keep one of the two."
+        )
+    return [*others, *table]
 
 
 def keys_in_variable(environment: Mapping[str, str], name: str) -> list[str]:
-    """Returns the variable's one key, or those of its JSON list, since a key may hold any separator."""
+    """Returns the variable's one key, or those of its JSON, since a key may hold any separator."""
     if not (text := environment.get(name)):
         return []
     with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(listed := json.loads(text), list):
+        if isinstance(listed := json.loads(text), list | dict):
             return checked_keys(listed, name)
     return checked_keys(text, name)
 
@@ -43,7 +79,9 @@ def as_variables(keys: Sequence[str] | None) -> dict[str, str]:
     """Returns the environment that hands keys to a server, whose command line any user could read."""
     if not keys:
         return {}
-    is_plain = len(keys) == 1 and not keys[0].lstrip().startswith("[")
+    if any(isinstance(key, NamedKey) for key in keys):
+        return {API_KEY_VARIABLE: json.dumps(by_name(keys))}
+    is_plain = len(keys) == 1 and not keys[0].lstrip().startswith(("[", "{"))
     return {API_KEY_VARIABLE: keys[0] if is_plain else json.dumps(list(keys))}
 
 

@@ -1,15 +1,17 @@
 """Which models a server has, and the settings of each: flags over variables over the config file."""
 
 import os
+import shlex
+import stat
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlxserve.catalog.locate import with_revision
 from mlxserve.cli.config_file import ConfigFile, read_config
 from mlxserve.cli.flags import ServerFlags
-from mlxserve.cli.keys import VLLM_KEY_VARIABLE, keys_in_variable
+from mlxserve.cli.keys import VLLM_KEY_VARIABLE, joined_keys, keys_in_variable
 from mlxserve.cli.setting_values import Settings, from_environment, layered
 from mlxserve.core.errors import UserError
 
@@ -29,6 +31,8 @@ class Lineup:
     flags: ServerFlags
     """Those of the server, and of a model that has no table."""
     models: tuple[ModelChoice, ...]
+    warnings: tuple[str, ...] = ()
+    """For the log, which is not set up yet when the lineup is read."""
 
 
 def read_lineup(
@@ -38,13 +42,14 @@ def read_lineup(
     config = read_config(config_path) if config_path else ConfigFile({}, ())
     environment = from_environment(os.environ)
     # As in vLLM, its variable applies only if nothing else gives a key.
-    if not any("api_key" in layer for layer in (config.settings, environment, given)):
+    if not config.keys and not any("api_key" in layer for layer in (config.settings, environment, given)):
         environment["api_key"] = keys_in_variable(os.environ, VLLM_KEY_VARIABLE) or None
 
     def flags_with(overrides: Settings) -> ServerFlags:
         flags = ServerFlags(**layered(defaults or {}, config.settings, overrides, environment, given))
         flags.check()
-        return flags
+        # The table is never overridden, or a key exported for `chat` would lock the team out.
+        return replace(flags, api_key=joined_keys(flags.api_key or (), config.keys)) if config.keys else flags
 
     flags = flags_with({})
     choices = [
@@ -56,7 +61,15 @@ def read_lineup(
             raise UserError(
                 f"{count} models are named {name!r}. Give each its own name with --served-model-name."
             )
-    return Lineup(flags, tuple(choices))
+    holds_keys = config.keys or "api_key" in config.settings
+    return Lineup(flags, tuple(choices), _exposure(config_path) if config_path and holds_keys else ())
+
+
+def _exposure(path: Path) -> tuple[str, ...]:
+    """Returns a warning if other users can read this file of keys."""
+    if not path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH):
+        return ()
+    return (f"{path} holds API keys, and other users can read it. Run `chmod 600 {shlex.quote(str(path))}`.",)
 
 
 def named_models(models: Sequence[str], flags: ServerFlags) -> tuple[ModelChoice, ...]:

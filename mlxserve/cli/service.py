@@ -21,6 +21,7 @@ from mlxserve.cli.keys import (
     API_KEY_VARIABLE,
     VLLM_KEY_VARIABLE,
     as_variables,
+    joined_keys,
     keys_in_variable,
     refuse_empty_variable,
 )
@@ -49,6 +50,8 @@ def install_service(models: Sequence[str], given: Settings, config: Path | None)
     logs.log_to_terminal()
     lineup = read_lineup(models, given, config)
     refuse_empty_variable(lineup.flags.api_key)
+    for warning in lineup.warnings:
+        print(inert(f"Note: {warning}"))
     # vLLM's variable may have been exported for another program, so it replaces no key.
     is_from_vllm = lineup.flags.api_key == keys_in_variable(os.environ, VLLM_KEY_VARIABLE)
     has_own_key = lineup.flags.api_key and (given.get("api_key") or not is_from_vllm)
@@ -125,14 +128,18 @@ def _installed_keys() -> list[str]:
         if (agent := launchd.read_agent()) is None:
             raise UserError(f"{launchd.agent_path()} cannot be read.")
         variables = agent.get("EnvironmentVariables", {})
-        if keys := keys_in_variable(variables, API_KEY_VARIABLE):
-            return keys
+        keys = keys_in_variable(variables, API_KEY_VARIABLE)
         for word in agent.get("ProgramArguments", ()):
             if word.startswith("--config="):
-                config = Path(agent.get("WorkingDirectory", "/"), word.removeprefix("--config="))
-                if keys := list(read_config(config).settings.get("api_key", ())):
-                    return keys
-        return keys_in_variable(variables, VLLM_KEY_VARIABLE)
+                path = Path(agent.get("WorkingDirectory", "/"), word.removeprefix("--config="))
+                try:
+                    config = read_config(path)
+                except UserError:
+                    if not keys:
+                        raise
+                else:
+                    keys = joined_keys(keys or config.settings.get("api_key", ()), config.keys)
+        return keys or keys_in_variable(variables, VLLM_KEY_VARIABLE)
     except UserError as error:
         raise UserError(
             "The installed service may have an API key, and this one would have none. Give a key, or run "

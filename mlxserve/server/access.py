@@ -4,9 +4,13 @@ import contextlib
 import hashlib
 import hmac
 import ipaddress
+import itertools
 import re
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Self
 
 from mlxserve.core.errors import UserError
 from mlxserve.server.origins import names_host, origin_regex
@@ -36,6 +40,37 @@ def checked_key(key: str, source: str = "The API key") -> str:
     return key
 
 
+class NamedKey(str):
+    """An API key that carries its client's name. It is a string, so it goes wherever a plain key does."""
+
+    name: str
+
+    def __new__(cls, key: str, name: str = "") -> Self:
+        self = super().__new__(cls, key)
+        self.name = name
+        return self
+
+
+def by_name(keys: Sequence[str]) -> dict[str, str]:
+    """Returns each key under its name. Plain keys are numbered, as a digest would let a key be guessed."""
+    taken = {key.name for key in keys if isinstance(key, NamedKey)}
+    free = (name for number in itertools.count(1) if (name := f"key-{number}") not in taken)
+    return {key.name if isinstance(key, NamedKey) else next(free): str(key) for key in keys}
+
+
+@dataclass(frozen=True)
+class Client:
+    """Whoever holds one API key, or everyone on a server without keys."""
+
+    name: str = ""
+    cache_scope: str = field(default="", repr=False)
+    """A digest of the key alone, so that neither a name nor a place in the list hands over a disk cache."""
+
+
+def _digest(key: bytes) -> str:
+    return hashlib.sha256(b"mlxserve client\0" + key).hexdigest()
+
+
 def _host_of(authority: str) -> str | None:
     match = _AUTHORITY.fullmatch(authority.lower())
     return (match["v6"] or match["name"]) if match else None
@@ -50,11 +85,16 @@ class Access:
     loopback_name: str | None = "localhost"
     """--host, if that is on loopback. A server that listens wider cannot know its names."""
 
-    def takes_key(self, offered: bytes) -> bool:
-        """Digests are compared, so that not even the key's length shows in the time."""
-        theirs = hashlib.sha256(offered).digest()
-        ours = (hashlib.sha256(key.encode()).digest() for key in self.api_keys)
-        return sum(hmac.compare_digest(digest, theirs) for digest in ours) > 0
+    @cached_property
+    def clients(self) -> tuple[Client, ...]:
+        """One for each key."""
+        return tuple(Client(name, _digest(key.encode())) for name, key in by_name(self.api_keys).items())
+
+    def client_with(self, offered: bytes) -> Client | None:
+        """Returns the key's client. Digests are compared, so not even a key's length shows in the time."""
+        theirs = _digest(offered)
+        matches = [client for client in self.clients if hmac.compare_digest(client.cache_scope, theirs)]
+        return matches[0] if matches else None
 
     def takes_host(self, authority: str) -> bool:
         """A page can point its own name at 127.0.0.1. The browser then takes the server for the page's."""

@@ -8,9 +8,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mlxserve.server.access import Access
+from mlxserve.server.access import Access, Client
 from mlxserve.server.errors import ApiError, error_response
 from mlxserve.server.origins import SANDBOXED_ORIGIN, is_nameable, origin_regex
+from mlxserve.server.record import record_of
 
 _QUOTED_HEADER_CHARS = 300
 
@@ -74,9 +75,13 @@ def _flag_allowing(origin: str) -> str | None:
 
 def is_let_in(access: Access, request: Request) -> bool:
     """Returns whether the request has a valid key, or the server asks for none."""
-    return not access.api_keys or any(
-        access.takes_key(key.strip().encode()) for key in _offered_keys(request)
-    )
+    return not access.api_keys or client_of(access, request) is not None
+
+
+def client_of(access: Access, request: Request) -> Client | None:
+    """Returns the client of the request's first valid key, if it has one."""
+    offered = (key.strip().encode() for key in _offered_keys(request) if key)
+    return next(filter(None, map(access.client_with, offered)), None)
 
 
 def _offered_keys(request: Request) -> list[str]:
@@ -86,10 +91,12 @@ def _offered_keys(request: Request) -> list[str]:
 
 
 def _wrong_key(access: Access, request: Request) -> ApiError | None:
+    if client := client_of(access, request):
+        record = record_of(request)
+        record.client, record.cache_scope = client.name, client.cache_scope
+        return None
     path = request.scope["path"]
     if request.method in ("GET", "HEAD") and (path in ("/", "/health") or path.startswith("/dashboard/")):
-        return None
-    if is_let_in(access, request):
         return None
     fault = "The API key is wrong." if any(_offered_keys(request)) else "This server needs an API key."
     message = f"{fault} Send one that it was started with, as Authorization: Bearer KEY or in x-api-key."
