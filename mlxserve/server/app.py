@@ -18,6 +18,7 @@ from mlxserve.server.embeddings import embeddings
 from mlxserve.server.errors import EXPECTED_ERRORS, error_response
 from mlxserve.server.guards import guards
 from mlxserve.server.intake import Intake
+from mlxserve.server.memory import FixedRoom, ReleaseReservations, RequestMemory, Room
 from mlxserve.server.metrics import CountRequests, Metrics, metrics
 from mlxserve.server.model import ServedModel
 from mlxserve.server.responses.routes import create_response, stored_response
@@ -26,7 +27,9 @@ from mlxserve.server.status import health, list_models, retrieve_model, status
 from mlxserve.server.tokens import detokenize, tokenize
 
 
-def create_app(models: Sequence[ServedModel], memory: Callable[[], Snapshot], access: Access) -> Starlette:
+def create_app(
+    models: Sequence[ServedModel], memory: Callable[[], Snapshot], access: Access, room: Room | None = None
+) -> Starlette:
     """The app may be served while the engines still load."""
     app_metrics = Metrics(models, memory)
     app = Starlette(
@@ -47,13 +50,14 @@ def create_app(models: Sequence[ServedModel], memory: Callable[[], Snapshot], ac
             Route("/metrics", metrics),
             *dashboard_routes(),  # Claude Code tests its connection with HEAD /
         ],
-        middleware=[Middleware(CountRequests, app_metrics), *guards(access)],
+        middleware=[Middleware(CountRequests, app_metrics), *guards(access), Middleware(ReleaseReservations)],
         # Starlette raises an error again, for the log, only after the handler of plain Exception.
         exception_handlers=dict.fromkeys((*EXPECTED_ERRORS, HTTPException, Exception), error_response),
     )
     app.state.models = models
     app.state.access = access
     app.state.memory = memory
+    app.state.request_memory = RequestMemory(room or FixedRoom())
     app.state.metrics = app_metrics
     app.state.intake = Intake()
     app.state.responses = ResponseStore()

@@ -19,6 +19,7 @@ from mlxserve.core.status import EngineInfo, EngineStats
 from mlxserve.server.access import Access
 from mlxserve.server.app import create_app
 from mlxserve.server.connection import Connection
+from mlxserve.server.memory import FixedRoom
 from mlxserve.server.model import ServedModel
 from tests import waiting
 from tests.text.support import ids
@@ -162,10 +163,13 @@ class Endpoint:
 
 
 @contextlib.contextmanager
-def serve(codec, others=(), **access):
+def serve(codec, others=(), room_bytes=1 << 40, **access):
     engine = ScriptedEngine(codec.assets)
     app = create_app(
-        [ServedModel(MODEL, engine, lambda: codec, codec.defaults), *others], lambda: MEMORY, Access(**access)
+        [ServedModel(MODEL, engine, lambda: codec, codec.defaults), *others],
+        lambda: MEMORY,
+        Access(**access),
+        FixedRoom(room_bytes),
     )
     server = uvicorn.Server(
         uvicorn.Config(app, port=0, http=Connection, log_config=None, timeout_graceful_shutdown=1)
