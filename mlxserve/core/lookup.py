@@ -15,7 +15,7 @@ class Lookup:
     """Checks its guess against every token, tried or not, so it learns its own accuracy for free."""
 
     def __init__(self, tokens: Sequence[int]) -> None:
-        """`tokens` is the sequence's own list, which grows."""
+        """`tokens` is the sequence's own array, which grows."""
         self._tokens = tokens
         # By the hash of a few tokens, the position that last followed them. A collision only costs a guess.
         self._followers = array("i", [0]) * (_SLOTS_PER_TOKEN * (len(tokens) + _SPARE_TOKENS) + 1)

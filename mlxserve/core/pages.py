@@ -12,16 +12,17 @@ _GROWTH_FACTOR = 1.5
 # Cached pages may swell the pool to this multiple of the most that was ever in use at once. Beyond it
 # they are recycled, so that a generous budget never turns into a huge, mostly idle pool.
 _CACHE_FACTOR = 4
+KEY_BYTES = 16
 
 
 def root_key(salt: str) -> bytes:
     """Hashed apart from pages, so that no salt can pass for the pages under another."""
-    return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=16, person=b"salt").digest()
+    return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=KEY_BYTES, person=b"salt").digest()
 
 
 def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full page by its tokens and everything before them."""
-    return hashlib.blake2b(previous_key + array("i", tokens).tobytes(), digest_size=16).digest()
+    return hashlib.blake2b(previous_key + array("I", tokens).tobytes(), digest_size=KEY_BYTES).digest()
 
 
 def part_keys(key: bytes, pages: int) -> list[bytes]:

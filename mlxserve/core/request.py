@@ -1,9 +1,16 @@
 """What every API asks of the engine, and what it gets back."""
 
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, overload
 
 FinishReason = Literal["stop", "length"]
+
+
+def packed(tokens: Iterable[int]) -> "array[int]":
+    """Returns the tokens at four bytes each, without a copy if they already are."""
+    return tokens if isinstance(tokens, array) and tokens.typecode == "I" else array("I", tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +49,8 @@ class Origin:
 class Request:
     """One sequence to generate. The front process has already checked every field."""
 
-    prompt: tuple[int, ...]
+    prompt: Sequence[int]
+    """Best `packed`. Copies of a request share it, so nobody may change it."""
     max_tokens: int
     """At least 1. Generation also ends at the context limit."""
     sampling: Sampling = Sampling()
@@ -61,7 +69,7 @@ class Request:
     """Only requests with the same salt share cached pages."""
     message_ends: tuple[int, ...] = ()
     """Lengths of the prompt that a later prompt is likely to begin with."""
-    generated: tuple[int, ...] = ()
+    generated: Sequence[int] = ()
     """Tokens that it was given before it was interrupted. They count towards `max_tokens`."""
     origin: Origin = field(default=Origin(), compare=False)
 
@@ -75,6 +83,44 @@ class Logprob:
     """(token, logprob), likeliest first."""
 
 
+class Logprobs(Sequence[Logprob]):
+    """Packs logprobs into a fifteenth of the memory of their objects. Runners compute them in float32."""
+
+    __slots__ = ("_ends", "_tokens", "_top_values", "_values")
+
+    def __init__(self, logprobs: Iterable[Logprob] = ()) -> None:
+        self._values, self._ends = array("f"), array("I")
+        self._tokens, self._top_values = array("I"), array("f")
+        self.extend(logprobs)
+
+    def extend(self, logprobs: Iterable[Logprob]) -> None:
+        for logprob in logprobs:
+            self._values.append(logprob.value)
+            self._tokens.extend(token for token, _ in logprob.top)
+            self._top_values.extend(value for _, value in logprob.top)
+            self._ends.append(len(self._tokens))
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    @overload
+    def __getitem__(self, index: int) -> Logprob: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Logprobs": ...
+
+    def __getitem__(self, index: int | slice) -> "Logprob | Logprobs":
+        rows = range(len(self))
+        if isinstance(index, slice):
+            return Logprobs(self[row] for row in rows[index])
+        row = rows[index]
+        top = slice(self._ends[row - 1] if row else 0, self._ends[row])
+        return Logprob(self._values[row], tuple(zip(self._tokens[top], self._top_values[top], strict=True)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+
 @dataclass(frozen=True, slots=True)
 class Output:
     """One sampled token. A stop token is reported too, with the finish reason "stop"."""
@@ -84,12 +130,12 @@ class Output:
     logprob: Logprob | None = None
     cached_tokens: int = 0
     """How much of the prompt came from the prefix cache."""
-    prompt_logprobs: tuple[Logprob, ...] = ()
+    prompt_logprobs: Sequence[Logprob] = ()
     """For prompt[1:], on a request's first output only."""
     embedding: bytes = b""
     """The final hidden states, pooled as the model's files say, in float32."""
-    admitted_at: float = field(default=0, compare=False)
-    """When its sequence first joined the batch, in seconds since 1970."""
+    prefill_seconds: float = field(default=0, compare=False)
+    """From when its sequence first joined the batch. On a request's first output only."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,16 +6,20 @@ so any request that fits the pool alone finishes.
 """
 
 import time
+import zlib
+from array import array
 from collections import Counter, deque
 from collections.abc import Collection
+from dataclasses import replace
 from itertools import islice
+from weakref import WeakValueDictionary
 
 from mlxserve.core.disk.tier import DiskTier
 from mlxserve.core.filling import Filling
 from mlxserve.core.limits import Limits
 from mlxserve.core.pace import Pace
 from mlxserve.core.pages import PagePool
-from mlxserve.core.request import Failure, Output, Request
+from mlxserve.core.request import Failure, Logprobs, Output, Request, packed
 from mlxserve.core.reuse import Reuse
 from mlxserve.core.sequence import Sequence
 from mlxserve.core.speculation import Speculator, Wish
@@ -41,6 +45,8 @@ class Scheduler:
         self._sequences: dict[int, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # in order of admission
+        self._prompts: WeakValueDictionary[int, array[int]] = WeakValueDictionary()
+        """By checksum, so that copies of a request hold one prompt between them."""
         self._ended: list[int] = []
         self._totals: Counter[str] = Counter()
         self._in_flight: deque[Step] = deque()
@@ -64,6 +70,9 @@ class Scheduler:
                 f"a prompt of {len(request.prompt)} tokens with max_tokens {request.max_tokens} "
                 f"cannot run in a context of {self._limits.max_model_len}"
             )
+        prompt = packed(request.prompt)
+        twin = self._prompts.setdefault(zlib.crc32(prompt), prompt)
+        request = replace(request, prompt=twin if twin == prompt else prompt)
         sequence = Sequence(sequence_id, request, self._limits.max_model_len, arrived_at, queued_at)
         self._sequences[sequence_id] = sequence
         self._waiting.append(sequence)
@@ -140,7 +149,8 @@ class Scheduler:
                 events.append((sequence_id, Failure(message)))
         for sequence_id, logprobs in result.prompt_logprobs.items():
             if sequence := self._sequences.get(sequence_id):
-                sequence.prompt_logprobs += logprobs
+                sequence.prompt_logprobs = sequence.prompt_logprobs or Logprobs()
+                sequence.prompt_logprobs.extend(logprobs)
         if self._speculator:
             self._speculator.note(step, result, self._sequences)
         for sequence_id, tokens in result.tokens.items():
@@ -172,6 +182,9 @@ class Scheduler:
         self._leave_batch(youngest)
         self._reuse.snapshots.take(youngest)
         self._reuse.release(youngest)
+        youngest.note_preempted()
+        if self._speculator:
+            self._speculator.drop_lookup(youngest.id)
         self._waiting.appendleft(youngest)
         self._totals["preemptions_total"] += 1
         return youngest
@@ -237,13 +250,14 @@ class Scheduler:
     def _admit(self, sequence: Sequence) -> None:
         self._waiting.remove(sequence)
         self._running.append(sequence)
+        sequence.note_running()
         if not sequence.has_begun:
             sequence.final_length = min(sequence.final_length, self.admissible_tokens)
             prompt_tokens = len(sequence.request.prompt)
             sequence.cached_tokens = cached_tokens = min(sequence.computed, prompt_tokens)
             self._totals.update(prompt_tokens_total=prompt_tokens, cached_tokens_total=cached_tokens)
             self._totals["disk_hit_tokens_total"] += min(sequence.disk_hit_tokens, cached_tokens)
-            sequence.admitted_at = time.time()
+            sequence.admitted_at = time.monotonic()
 
     def _advance(self, sequence: Sequence, filling: Filling) -> None:
         is_reading = sequence.gap > 1 or sequence.computed < len(sequence.request.prompt)
@@ -274,18 +288,20 @@ class Scheduler:
                 self._totals["guessed_tokens_total"] += wish.guesses
 
     def _accept(self, sequence: Sequence, tokens: list[int], result: StepResult) -> list[Output]:
-        prompt_logprobs, sequence.prompt_logprobs = tuple(sequence.prompt_logprobs), []
+        prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs or (), None
         logprobs, embedding = result.logprobs.get(sequence.id), result.embeddings.get(sequence.id, b"")
-        cached_tokens, admitted_at = sequence.cached_tokens or 0, sequence.admitted_at
+        cached_tokens = sequence.cached_tokens or 0
+        is_first = len(sequence.tokens) == len(sequence.request.prompt)
+        seconds = time.monotonic() - sequence.admitted_at if is_first else 0
         sequence.samples_in_flight -= 1
         outputs: list[Output] = []
         for index, token in enumerate(tokens):
             sequence.computed += index > 0  # the token before it was a guess, and right
             finish_reason, logprob = sequence.append(token), logprobs[index] if logprobs else None
             outputs.append(
-                Output(token, finish_reason, logprob, cached_tokens, prompt_logprobs, embedding, admitted_at)
+                Output(token, finish_reason, logprob, cached_tokens, prompt_logprobs, embedding, seconds)
             )
-            prompt_logprobs = ()
+            prompt_logprobs, seconds = (), 0
             if finish_reason:
                 self.remove(sequence.id)
                 break

@@ -1,7 +1,34 @@
 """The scheduler's record of one request."""
 
-from mlxserve.core.pages import page_key, root_key
-from mlxserve.core.request import FinishReason, Logprob, Request
+from array import array
+from collections import abc
+from typing import overload
+
+from mlxserve.core.pages import KEY_BYTES, page_key, root_key
+from mlxserve.core.request import FinishReason, Logprobs, Request, packed
+
+
+class _Joined(abc.Sequence[int]):
+    """A prompt and the reply so far, read as one without a copy of the prompt."""
+
+    def __init__(self, prompt: "array[int]", generated: "array[int]") -> None:
+        self._prompt, self._generated = prompt, generated
+
+    def __len__(self) -> int:
+        return len(self._prompt) + len(self._generated)
+
+    @overload
+    def __getitem__(self, index: int) -> int: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "array[int]": ...
+
+    def __getitem__(self, index: int | slice) -> "int | array[int]":
+        if not isinstance(index, slice):
+            position = range(len(self))[index]
+            return self[position : position + 1][0]
+        (start, stop, _), seam = index.indices(len(self)), len(self._prompt)
+        return self._prompt[start:stop] + self._generated[max(start - seam, 0) : max(stop - seam, 0)]
 
 
 class Sequence:
@@ -20,11 +47,13 @@ class Sequence:
     ) -> None:
         self.arrived_at = arrived_at
         self.queued_at = queued_at
-        """On a clock that stops while the machine sleeps, unlike the other two."""
+        """On a clock that stops while the machine sleeps, unlike `arrived_at`."""
         self.admitted_at = 0.0
         self.id = sequence_id
         self.request = request
-        self.tokens = [*request.prompt, *request.generated]
+        self.tokens: abc.Sequence[int] = ()
+        """Its own array while it runs. While it waits, the prompt is the one that its copies share."""
+        self._share_prompt(request.generated)
         self.final_length = min(len(request.prompt) + request.max_tokens, max_model_len)
         self.computed = 0
         self.drafted = 0
@@ -46,8 +75,8 @@ class Sequence:
         """While it waits: what the disk was asked for on its behalf."""
         self.disk_hit_tokens = 0
         self.unscored = range(len(request.prompt) - 1 if request.prompt_logprobs is not None else 0)
-        self.prompt_logprobs: list[Logprob] = []
-        self._keys: list[bytes] = []
+        self.prompt_logprobs: Logprobs | None = None
+        self._keys = bytearray()
 
     @property
     def has_begun(self) -> bool:
@@ -70,11 +99,10 @@ class Sequence:
     def key(self, page_index: int, page_tokens: int) -> bytes:
         if page_index < 0:
             return root_key(self.request.cache_salt)
-        while len(self._keys) <= page_index:
-            start = len(self._keys) * page_tokens
-            previous = self.key(len(self._keys) - 1, page_tokens)
-            self._keys.append(page_key(previous, self.tokens[start : start + page_tokens]))
-        return self._keys[page_index]
+        for index in range(len(self._keys) // KEY_BYTES, page_index + 1):
+            tokens = self.tokens[index * page_tokens : (index + 1) * page_tokens]
+            self._keys += page_key(self.key(index - 1, page_tokens), tokens)
+        return bytes(self._keys[page_index * KEY_BYTES : (page_index + 1) * KEY_BYTES])
 
     def snapshot_key(self, position: int, page_tokens: int) -> bytes:
         """It has fewer tokens of its own than a page, so it is no page's key."""
@@ -86,8 +114,24 @@ class Sequence:
         first, self.announced_pages = self.announced_pages, len(self.pages)
         return tuple(self.pages[first:])
 
+    def note_running(self) -> None:
+        self.tokens = packed(self.tokens[:])
+
+    def note_preempted(self) -> None:
+        self._share_prompt(self.tokens[len(self.request.prompt) :])
+        self._keys.clear()
+
+    def _share_prompt(self, generated: abc.Sequence[int]) -> None:
+        prompt = packed(self.request.prompt)
+        self.tokens = _Joined(prompt, packed(generated)) if generated else prompt
+
     def append(self, token: int) -> FinishReason | None:
-        self.tokens.append(token)
+        # One that was preempted with a token in flight still takes that token.
+        if not self.pages:
+            self._share_prompt([*self.tokens[len(self.request.prompt) :], token])
+        else:
+            assert isinstance(self.tokens, array)
+            self.tokens.append(token)
         if token in self.request.stop_token_ids:
             return "stop"
         return "length" if len(self.tokens) >= self.final_length else None

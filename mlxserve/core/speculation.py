@@ -70,6 +70,11 @@ class Speculator:
         if account := self._accounts.pop(sequence_id, None):
             self._change_loan(-account.reading_tokens)
 
+    def drop_lookup(self, sequence_id: int) -> None:
+        """For a sequence that goes back to the queue, since its index is four times the size of its tokens."""
+        if account := self._accounts.get(sequence_id):
+            account.lookup = None
+
     def wishes(self, batch: list[Sequence], most_guesses: int) -> list[Wish]:
         """For a step in which each of `batch` decodes one token."""
         token_seconds = self._costs.plain_seconds(len(batch), sum(len(each.tokens) for each in batch))

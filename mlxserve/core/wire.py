@@ -5,7 +5,8 @@ They are pickled: both ends are ours, and the socket pair has no address for any
 
 import pickle
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from mlxserve.core.request import Request
 from mlxserve.core.scheduler import Event
@@ -13,6 +14,8 @@ from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo, EngineInfo, EngineStats
 
 _LENGTH = struct.Struct("<Q")
+# The fields of a Request that may be large, and that the sequences of one HTTP request may have in common.
+_SHARED_FIELDS = ("prompt", "grammar", "stop_token_ids", "message_ends", "cache_salt", "logit_bias")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +31,27 @@ class Add:
     """Seconds since 1970. It sets the engine's place in the line for memory."""
     waited_seconds: float = 0
     """The time awake that it has already spent in the queue."""
+    repeated: tuple[str, ...] = ()
+    """The fields that are left out of `request`, since the last Add had the same. Decoder puts them back."""
+
+    def after(self, previous: Request | None) -> "Add":
+        """Returns this message without what it repeats, so that a prompt with `n` copies is sent once."""
+        if previous is None:
+            return self
+        before, now = _shared(previous), _shared(self.request)
+        repeated = tuple(name for name in _SHARED_FIELDS if before[name] == now[name])
+        return replace(self, request=_with(self.request, dict.fromkeys(repeated)), repeated=repeated)
+
+
+def _shared(request: Request) -> dict[str, Any]:
+    return {
+        name: getattr(request.sampling if name == "logit_bias" else request, name) for name in _SHARED_FIELDS
+    }
+
+
+def _with(request: Request, shared: dict[str, Any]) -> Request:
+    sampling = replace(request.sampling, logit_bias=shared.pop("logit_bias", request.sampling.logit_bias))
+    return replace(request, sampling=sampling, **shared)
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +131,7 @@ class Decoder:
 
     def __init__(self) -> None:
         self._buffer = bytearray()
+        self._last_shared: dict[str, Any] = {}
 
     def feed(self, data: bytes) -> list[object]:
         self._buffer += data
@@ -115,6 +140,13 @@ class Decoder:
             end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
             if len(self._buffer) < end:
                 break
-            messages.append(pickle.loads(self._buffer[_LENGTH.size : end]))
+            messages.append(self._completed(pickle.loads(self._buffer[_LENGTH.size : end])))
             del self._buffer[:end]
         return messages
+
+    def _completed(self, message: object) -> object:
+        if not isinstance(message, Add):
+            return message
+        request = _with(message.request, {name: self._last_shared[name] for name in message.repeated})
+        self._last_shared = _shared(request)
+        return replace(message, request=request, repeated=())

@@ -4,18 +4,23 @@ import time
 from dataclasses import dataclass
 
 from mlxserve.core.request import Output
+from mlxserve.server.record import RequestRecord
 
 
 @dataclass(slots=True)
 class Trace:
-    """Its times are seconds since 1970."""
+    """One sequence of the request that `record` describes. Its times are the monotonic clock's."""
 
     id: int
+    record: RequestRecord
     model: str
     prompt_tokens: int
     max_tokens: int
-    arrived_at: float
     queued_at: float
+    loading_seconds: float
+    """How long its model had spent loading by then."""
+    is_copy: bool
+    """An earlier choice has the same prompt, which the request's counts take only once."""
     admitted_at: float = 0
     first_token_at: float = 0
     last_token_at: float = 0
@@ -24,13 +29,18 @@ class Trace:
     outcome: str = "cancelled"
     """Whoever reads the reply sets its finish reason here."""
 
+    @property
+    def arrived_at(self) -> float:
+        return self.record.began_at
+
     def note(self, output: Output) -> float:
         """Returns the seconds since the token before, or for the first since the request arrived."""
-        now = time.time()
+        now = time.monotonic()
         if not self.generated_tokens:
-            self.admitted_at = max(output.admitted_at, self.queued_at)
+            prefill_seconds = time.time() - output.admitted_at
+            self.admitted_at = min(max(now - prefill_seconds, self.queued_at), now)
             self.first_token_at, self.cached_tokens = now, output.cached_tokens
-        waited_seconds = max(now - (self.last_token_at or self.arrived_at), 0)
+        waited_seconds = now - (self.last_token_at or self.arrived_at)
         self.last_token_at = now
         self.generated_tokens += 1
         return waited_seconds

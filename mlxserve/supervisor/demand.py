@@ -16,9 +16,8 @@ from mlxserve.core.request import Failure, Output, Request
 from mlxserve.core.scheduler import Event
 from mlxserve.supervisor.culprits import Culprits
 from mlxserve.supervisor.suspects import Suspects
-from mlxserve.supervisor.ticket import Ticket
+from mlxserve.supervisor.ticket import MAX_UNREAD_TOKENS, Ticket
 
-MAX_UNREAD_TOKENS = 512
 _MAX_UNEXPLAINED_CRASHES = 4
 
 
@@ -31,6 +30,7 @@ class Demand:
         self._suspects = Suspects()
         self._culprits = Culprits()
         self._send: Callable[[wire.ToEngine], None] | None = None
+        self._last_sent: Request | None = None
         self._max_model_len = 0
         self._opened = asyncio.Event()
         self._active_at = time.monotonic()
@@ -85,7 +85,7 @@ class Demand:
         self._offer_all()
 
     def detach(self) -> None:
-        self._send, self._stepping = None, []
+        self._send, self._last_sent, self._stepping = None, None, []
         for ticket in list(self._sent.values()):
             self._withdraw(ticket)
 
@@ -165,7 +165,8 @@ class Demand:
             since, waited_seconds = ticket.arrived_at, time.monotonic() - ticket.queued_at
         ticket.sent_as = next(self._ids)
         self._sent[ticket.sent_as] = ticket
-        self._send(wire.Add(ticket.sent_as, ticket.remainder(), since, waited_seconds))
+        previous, self._last_sent = self._last_sent, ticket.remainder()
+        self._send(wire.Add(ticket.sent_as, self._last_sent, since, waited_seconds).after(previous))
 
     def _offer_all(self) -> None:
         if suspect := self._suspects.on_trial:

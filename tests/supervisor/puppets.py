@@ -24,6 +24,7 @@ class Puppet:
         self.requests = {}
         """Those that it has now, by id."""
         self._outbox = asyncio.Queue()
+        self._decoder = wire.Decoder()
 
     async def say(self, *messages):
         """A Death ends the process."""
@@ -45,6 +46,7 @@ class Puppet:
     def send(self, message):
         if isinstance(message, wire.Ping):
             return
+        (message,) = self._decoder.feed(wire.encode(message))
         self.received.append(message)
         if isinstance(message, wire.Add):
             self.requests[message.request_id] = message.request

@@ -45,7 +45,7 @@ def test_kills_from_outside_refuse_nobody(stage):
             await engines[-1].say(INFO)
             assert supervisor.problem() is None
             (request,) = engines[-1].requests.values()
-            assert (request.generated, request.prompt_logprobs) == (tuple(range(token + 1)), None)
+            assert (tuple(request.generated), request.prompt_logprobs) == (tuple(range(token + 1)), None)
         await engines[-1].emit(6, "stop")
         assert (await reply, supervisor.stats.restarts_total) == (list(range(7)), 12)
 
@@ -205,7 +205,7 @@ def test_a_reply_that_is_not_read_leaves_the_engine_until_it_is(stage):
         await engine.say(wire.Report([(request_id, Output(n)) for n in range(1, 2000)], EngineStats()))
         assert (engine.requests, supervisor.stats.waiting) == ({}, 1)
         tokens = [(await first).token] + [(await anext(outputs)).token for _ in range(MAX_UNREAD_TOKENS)]
-        assert [request.generated for request in engine.requests.values()] == [tuple(tokens)]
+        assert [list(request.generated) for request in engine.requests.values()] == [tokens]
         assert tokens == list(range(MAX_UNREAD_TOKENS + 1))
 
         (request_id,) = engine.requests
