@@ -19,19 +19,20 @@ from mlxserve.server.errors import EXPECTED_ERRORS, error_response
 from mlxserve.server.guards import guards
 from mlxserve.server.intake import Intake
 from mlxserve.server.memory import FixedRoom, ReleaseReservations, RequestMemory, Room
-from mlxserve.server.metrics import CountRequests, Metrics, metrics
+from mlxserve.server.metrics import Metrics, RecordRequests, metrics
 from mlxserve.server.model import ServedModel
 from mlxserve.server.responses.routes import create_response, stored_response
 from mlxserve.server.responses.store import ResponseStore
 from mlxserve.server.status import health, list_models, retrieve_model, status
 from mlxserve.server.tokens import detokenize, tokenize
+from mlxserve.server.workers import Workers
 
 
 def create_app(
     models: Sequence[ServedModel], memory: Callable[[], Snapshot], access: Access, room: Room | None = None
 ) -> Starlette:
     """The app may be served while the engines still load."""
-    app_metrics = Metrics(models, memory)
+    app_metrics = Metrics(models, memory, access)
     app = Starlette(
         routes=[
             Route("/v1/chat/completions", chat_completions, methods=["POST"]),
@@ -50,7 +51,7 @@ def create_app(
             Route("/metrics", metrics),
             *dashboard_routes(),  # Claude Code tests its connection with HEAD /
         ],
-        middleware=[Middleware(CountRequests, app_metrics), *guards(access), Middleware(ReleaseReservations)],
+        middleware=[Middleware(RecordRequests, app_metrics, access), *guards(access), Middleware(ReleaseReservations)],
         # Starlette raises an error again, for the log, only after the handler of plain Exception.
         exception_handlers=dict.fromkeys((*EXPECTED_ERRORS, HTTPException, Exception), error_response),
     )
@@ -60,6 +61,7 @@ def create_app(
     app.state.request_memory = RequestMemory(room or FixedRoom())
     app.state.metrics = app_metrics
     app.state.intake = Intake()
+    app.state.workers = Workers()
     app.state.responses = ResponseStore()
     app.state.created = int(time.time())
     return app
