@@ -51,7 +51,11 @@ def create_app(
             Route("/metrics", metrics),
             *dashboard_routes(),  # Claude Code tests its connection with HEAD /
         ],
-        middleware=[Middleware(RecordRequests, app_metrics, access), *guards(access), Middleware(ReleaseReservations)],
+        middleware=[
+            Middleware(RecordRequests, app_metrics, access),
+            *guards(access),
+            Middleware(ReleaseReservations),
+        ],
         # Starlette raises an error again, for the log, only after the handler of plain Exception.
         exception_handlers=dict.fromkeys((*EXPECTED_ERRORS, HTTPException, Exception), error_response),
     )

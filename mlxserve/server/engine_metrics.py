@@ -1,12 +1,13 @@
-"""What the engines and the ledger report, as Prometheus's gauges and counters."""
+"""What the engines, the ledger and the clients' counts report, as Prometheus's gauges and counters."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from mlxserve.core.ledger import Snapshot
+from mlxserve.server.activity import ClientCounts
 from mlxserve.server.model import ServedModel
 from mlxserve.server.request_metrics import label_values
 from mlxserve.server.status import model_status, problems
@@ -46,6 +47,14 @@ _MODEL_FIGURES = {
     "preemptions_total": ("Sequences that gave up their pages to others.", "vllm:num_preemptions_total"),
     "restarts_total": ("Engines that were replaced after a fault.",),
 }
+_CLIENT_FIGURES = {
+    "open_requests": "HTTP requests that have not ended.",
+    "requests_total": "HTTP requests that have ended, other than successful polls.",
+    "refusals_total": "Those of them that got a 4xx or a 503.",
+    "prompt_tokens_total": "Prompt tokens queued, cached ones included.",
+    "cached_tokens_total": "Prompt tokens that came from the prefix cache.",
+    "generated_tokens_total": "Tokens of replies.",
+}
 
 
 def _figures(model: ServedModel) -> dict[str, Any]:
@@ -76,3 +85,18 @@ class EngineCollector(Collector):
         yield GaugeMetricFamily("mlxserve_healthy", "1 while /health is 200.", not problems(self._models))
         yield GaugeMetricFamily("mlxserve_memory_limit_bytes", "The memory budget.", memory.limit_bytes)
         yield GaugeMetricFamily("mlxserve_memory_used_bytes", "Use of the budget.", memory.used_bytes)
+
+
+class ClientCollector(Collector):
+    """Gives each key's counts. The names are fixed at the start, so no request can add a label."""
+
+    def __init__(self, clients: Mapping[str, ClientCounts]) -> None:
+        self._clients = clients
+
+    def collect(self) -> Iterator[Metric]:
+        for key, meaning in _CLIENT_FIGURES.items():
+            kind = CounterMetricFamily if key.endswith("_total") else GaugeMetricFamily
+            family = kind(f"mlxserve_client_{key}", meaning, labels=["client"])
+            for name, counts in self._clients.items():
+                family.add_metric([name], getattr(counts, key))
+            yield family

@@ -1,5 +1,6 @@
 """Every failure as an HTTP status and a body in the shape of the API that was called."""
 
+import errno
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,10 +9,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 
 from mlxserve.core.errors import EngineUnavailableError, RequestFailedError, UserError
+from mlxserve.server.record import ID_HEADER, note_failure, record_of
 
 RETRY_AFTER_SECONDS = 2
 CLIENT_CLOSED_REQUEST = 499
-"""nginx's status for a client that left. Only the metrics ever see it."""
+"""nginx's status for a client that left. Only the log and the metrics ever see it."""
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -72,7 +74,11 @@ class PromptTooLongError(ApiError):
 EXPECTED_ERRORS = (ApiError, UserError, EngineUnavailableError, RequestFailedError, ClientDisconnect)
 
 
-def as_api_error(error: Exception) -> ApiError:
+def lacks_descriptors(error: OSError) -> bool:
+    return error.errno in (errno.EMFILE, errno.ENFILE)
+
+
+def as_api_error(error: BaseException) -> ApiError:
     match error:
         case ApiError():
             return error
@@ -83,7 +89,12 @@ def as_api_error(error: Exception) -> ApiError:
         case RequestFailedError():
             return ApiError(str(error), code="engine_failed", status=500)
         case ClientDisconnect():
-            return ApiError("The client closed the connection.", status=CLIENT_CLOSED_REQUEST)
+            return ApiError(
+                "The client closed the connection.", code="client_left", status=CLIENT_CLOSED_REQUEST
+            )
+        case OSError() if lacks_descriptors(error):
+            message = "The server has no file descriptor left. Try again shortly, or raise its `ulimit -n`."
+            return ApiError(message, code="too_many_open_files", status=503)
     return ApiError("The server failed on this request. Its log has the details.", status=500)
 
 
@@ -95,12 +106,15 @@ async def error_response(request: Request, error: Exception) -> JSONResponse:
         message = f"{error.detail}: {request.method} {request.scope['path']}. {remedy}"
         error = ApiError(message, status=error.status_code)
     failure = as_api_error(error)
+    note_failure(failure.status, failure.code)
     if failure.status == 503:
         headers = {"Retry-After": str(RETRY_AFTER_SECONDS)}
     elif failure.status == 401:
         headers = {"WWW-Authenticate": "Bearer"}
     elif failure.status == 415:
         headers = {"Accept-Encoding": "gzip"}
+    # The reply to an unexpected error passes no middleware of ours.
+    headers = {**(headers or {}), ID_HEADER: record_of(request).id}
     is_anthropic = (
         f"{request.scope['path']}/".startswith("/v1/messages/") or "anthropic-version" in request.headers
     )

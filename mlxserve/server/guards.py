@@ -11,13 +11,16 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from mlxserve.server.access import Access, Client
 from mlxserve.server.errors import ApiError, error_response
 from mlxserve.server.origins import SANDBOXED_ORIGIN, is_nameable, origin_regex
-from mlxserve.server.record import record_of
+from mlxserve.server.record import ID_HEADER, record_of
 
 _QUOTED_HEADER_CHARS = 300
 
 
 def guards(access: Access) -> list[Middleware]:
-    """Outermost first. A browser's preflight has no key, and its page should be able to read a 401."""
+    """Outermost first. A browser's preflight has no key, and its page should be able to read a 401.
+
+    They go inside `RecordRequests`, which looks the key up. Without it, no key lets a request in.
+    """
     cors = Middleware(
         CORSMiddleware,
         allow_origins=access.origins,
@@ -25,12 +28,12 @@ def guards(access: Access) -> list[Middleware]:
         allow_methods=("GET", "POST", "DELETE"),
         allow_headers=("*",),
         allow_private_network=True,
-        expose_headers=("Retry-After",),
+        expose_headers=("Retry-After", ID_HEADER),
     )
     return [
         Middleware(_Guard, partial(_foreign_page, access)),
         *([cors] if access.origins else []),
-        *([Middleware(_Guard, partial(_wrong_key, access))] if access.api_keys else []),
+        *([Middleware(_Guard, _wrong_key)] if access.api_keys else []),
     ]
 
 
@@ -90,10 +93,8 @@ def _offered_keys(request: Request) -> list[str]:
     return [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
 
 
-def _wrong_key(access: Access, request: Request) -> ApiError | None:
-    if client := client_of(access, request):
-        record = record_of(request)
-        record.client, record.cache_scope = client.name, client.cache_scope
+def _wrong_key(request: Request) -> ApiError | None:
+    if record_of(request).client:
         return None
     path = request.scope["path"]
     if request.method in ("GET", "HEAD") and (path in ("/", "/health") or path.startswith("/dashboard/")):

@@ -1,50 +1,123 @@
-"""GET /metrics, for Prometheus"""
+"""GET /metrics, for Prometheus, and the middleware that counts and logs every request."""
 
+import logging
 from collections.abc import Callable, Sequence
+from http import HTTPMethod
 
 from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.exposition import choose_encoder
+from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mlxserve.core.ledger import Snapshot
+from mlxserve.server.access import Access
 from mlxserve.server.activity import Activity
-from mlxserve.server.engine_metrics import EngineCollector
+from mlxserve.server.engine_metrics import ClientCollector, EngineCollector
+from mlxserve.server.errors import CLIENT_CLOSED_REQUEST, as_api_error, error_response, lacks_descriptors
+from mlxserve.server.guards import client_of
 from mlxserve.server.model import ServedModel
+from mlxserve.server.record import ID_HEADER, RequestRecord, current_record, note_failure, record_of
 from mlxserve.server.request_metrics import request_metrics
+
+logger = logging.getLogger("mlxserve.requests")
+
+_POLLED_PATHS = ("/", "/health", "/status", "/metrics")
+_UNKNOWN = "unknown"
 
 
 class Metrics:
-    def __init__(self, models: Sequence[ServedModel], memory: Callable[[], Snapshot]) -> None:
+    """All that a server counts."""
+
+    def __init__(self, models: Sequence[ServedModel], memory: Callable[[], Snapshot], access: Access) -> None:
         self.registry = registry = CollectorRegistry()
         registry.register(EngineCollector(models, memory))
-        self.activity = Activity(request_metrics(registry, [model.name for model in models]))
+        engines = {model.name: model.engine for model in models}
+        clients = [client.name for client in access.clients]
+        self.activity = Activity(request_metrics(registry, list(engines)), engines, clients)
+        registry.register(ClientCollector(self.activity.clients))
         self.requests = Counter("mlxserve_requests", "HTTP requests.", ["route", "status"], registry=registry)
 
 
-class CountRequests:
-    """Middleware. It labels by route and not by path, so that clients cannot add labels without end."""
+class RecordRequests:
+    """The outermost middleware. It names each request's client, and at its end counts it and logs a line.
 
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+    It gives the route and never the path, so that a client can neither add labels nor write in the log.
+    """
+
+    def __init__(self, app: ASGIApp, metrics: Metrics, access: Access) -> None:
         self._app = app
         self._metrics = metrics
+        self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        status = 500
+        request, activity = Request(scope), self._metrics.activity
+        record = record_of(request)
+        if client := client_of(self._access, request):
+            record.client, record.cache_scope = client.name, client.cache_scope
+        counts, loading_before = activity.counts_of(record), activity.loading_seconds()
+        path = scope["path"]
+        is_poll = request.method in ("GET", "HEAD") and (
+            path in _POLLED_PATHS or path.startswith("/dashboard/")
+        )
+        counts.open_requests += not is_poll
+        token = current_record.set(record)
+        try:
+            await self._answer(request, record, receive, send)
+        finally:
+            current_record.reset(token)
+            counts.open_requests -= not is_poll
+            if record.model in loading_before:
+                record.load_seconds = activity.loading_seconds()[record.model] - loading_before[record.model]
+            self._note_end(request, record, is_quiet=is_poll and record.status < 400)
 
-        async def note_status(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
+    async def _answer(self, request: Request, record: RequestRecord, receive: Receive, send: Send) -> None:
+        is_whole = False
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal is_whole
+            if message["type"] == "http.response.start":
+                record.sent_status = message["status"]
+                MutableHeaders(scope=message)[ID_HEADER] = record.id
+            else:
+                is_whole = not message.get("more_body")
             await send(message)
 
         try:
-            await self._app(scope, receive, note_status)
-        finally:
-            route = scope.get("route")
-            self._metrics.requests.labels(route.path if route else "unknown", status).inc()
+            await self._app(request.scope, receive, send_and_note)
+        except BaseException as error:
+            if isinstance(error, OSError) and lacks_descriptors(error) and not record.sent_status:
+                return await (await error_response(request, error))(request.scope, receive, send_and_note)
+            # Starlette makes this an error of its own if the response has begun.
+            cause = error.__cause__ if record.sent_status and error.__cause__ else error
+            failure = as_api_error(cause)
+            note_failure(failure.status, failure.code)
+            raise
+        if not is_whole and not record.failure_status:
+            note_failure(CLIENT_CLOSED_REQUEST, "client_left")
+
+    def _note_end(self, request: Request, record: RequestRecord, is_quiet: bool) -> None:
+        reached = request.scope.get("route")
+        status = record.sent_status or record.status
+        self._metrics.requests.labels(reached.path if reached else _UNKNOWN, status).inc()
+        if not is_quiet:
+            counts = self._metrics.activity.counts_of(record)
+            counts.requests_total += 1
+            is_refusal = 400 <= record.status < CLIENT_CLOSED_REQUEST or record.status == 503
+            counts.refusals_total += is_refusal
+        if logger.isEnabledFor(level := logging.DEBUG if is_quiet else logging.INFO):
+            method = request.method if request.method in HTTPMethod.__members__ else _UNKNOWN
+            logger.log(level, "request %s", record.log_line(method, _route_of(request)))
+
+
+def _route_of(request: Request) -> str:
+    """Returns the route that a request meant, even if it was refused before it was routed."""
+    meant = (route.path for route in request.app.routes if route.matches(request.scope)[0] != Match.NONE)
+    return reached.path if (reached := request.scope.get("route")) else next(meant, _UNKNOWN)
 
 
 async def metrics(request: Request) -> Response:

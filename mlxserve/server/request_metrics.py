@@ -138,7 +138,7 @@ class RequestMetrics:
 
     def _observe(self, values: Mapping[str, float]) -> None:
         for name, value in values.items():
-            self._histograms[name].observe(max(value, 0))  # the clock may have been set back
+            self._histograms[name].observe(value)
 
 
 def request_metrics(registry: CollectorRegistry, models: Sequence[str]) -> dict[str, RequestMetrics]:

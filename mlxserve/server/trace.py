@@ -37,8 +37,7 @@ class Trace:
         """Returns the seconds since the token before, or for the first since the request arrived."""
         now = time.monotonic()
         if not self.generated_tokens:
-            prefill_seconds = time.time() - output.admitted_at
-            self.admitted_at = min(max(now - prefill_seconds, self.queued_at), now)
+            self.admitted_at = max(now - output.prefill_seconds, self.queued_at)
             self.first_token_at, self.cached_tokens = now, output.cached_tokens
         waited_seconds = now - (self.last_token_at or self.arrived_at)
         self.last_token_at = now
