@@ -10,13 +10,13 @@ from pathlib import Path
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.embedding import read_embedding
-from mlxserve.checkpoint.files import read_json
 from mlxserve.checkpoint.foreign.asking import Recipe, ask_survey
 from mlxserve.checkpoint.foreign.config import ForeignConfig, parse_any_config
 from mlxserve.checkpoint.gguf.config import ROPE_DIVISORS
 from mlxserve.checkpoint.gguf.model import describe_gguf
 from mlxserve.checkpoint.gguf.parts import read_parts
 from mlxserve.checkpoint.output_head import has_own_head, with_own_head
+from mlxserve.checkpoint.overrides import override_gguf, read_model_config
 from mlxserve.checkpoint.safetensors import read_tensor_table, shard_names
 from mlxserve.core.errors import UserError
 
@@ -26,13 +26,13 @@ AnyHeaders = tuple[ModelConfig | ForeignConfig, Mapping[str, TensorEntry] | None
 _MODELOPT_FILE = "hf_quant_config.json"
 
 
-def read_headers(path: Path) -> AnyHeaders:
+def read_headers(path: Path, overrides: str | None = None) -> AnyHeaders:
     """Returns a model's config and its tensors, which are None for a folder that lacks some of its shards."""
     if not path.is_dir():
         config, tensors = describe_gguf(read_parts(path))
         tensors.pop(ROPE_DIVISORS, None)
-        return config, tensors
-    any_config = _read_config(path, (path / _MODELOPT_FILE).exists())
+        return override_gguf(config, overrides), tensors
+    any_config = _read_config(path, (path / _MODELOPT_FILE).exists(), overrides)
     if not all((path / name).exists() for name in shard_names(path)):
         return any_config, None
     if not (path / "tokenizer.json").exists():
@@ -57,11 +57,13 @@ def refuse_unrunnable(path: Path, name: str, files: Collection[str] = ()) -> Non
             ask_survey(Recipe(config, (), "auto", quantize_bits=None, is_gpu=True, on_cpu_kernels=False))
 
 
-def _read_config(folder: Path, has_modelopt_file: bool) -> ModelConfig | ForeignConfig:
-    values = read_json(folder / "config.json")
+def _read_config(
+    folder: Path, has_modelopt_file: bool, overrides: str | None = None
+) -> ModelConfig | ForeignConfig:
+    values, origin = read_model_config(folder, overrides)
     if has_modelopt_file and not values.get("quantization") and not values.get("quantization_config"):
         values["quantization_config"] = {"quant_method": "modelopt"}
-    config = parse_any_config(values, str(folder / "config.json"))
+    config = parse_any_config(values, origin)
     if isinstance(config, ModelConfig):  # the compat runner gives no embeddings
         read_embedding(folder)
     return config

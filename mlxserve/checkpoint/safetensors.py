@@ -14,6 +14,7 @@ from mlxserve.checkpoint.config import parse_config
 from mlxserve.checkpoint.embedding import MODULES_FILE, read_embedding
 from mlxserve.checkpoint.files import explain_impostor, read_json
 from mlxserve.checkpoint.output_head import with_own_head
+from mlxserve.checkpoint.overrides import read_model_config
 from mlxserve.checkpoint.text_assets import read_text_assets
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import MIB
@@ -28,11 +29,11 @@ _MAX_HEADER_BYTES = 100 * MIB
 _ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U32": 4, "F8_E4M3": 1}
 
 
-def open_safetensors(folder: Path) -> Checkpoint:
-    config = parse_config(read_json(folder / "config.json"), str(folder / "config.json"))
+def open_safetensors(folder: Path, overrides: str | None = None) -> Checkpoint:
+    config = parse_config(*read_model_config(folder, overrides))
     tensors, text = (
         read_tensor_table(folder),
-        replace(read_text_assets(folder), embedding=read_embedding(folder)),
+        replace(read_text_assets(folder, overrides), embedding=read_embedding(folder)),
     )
     # Embedding models are saved as the decoder alone, whose tensors have shorter names.
     if is_bare := "embed_tokens.weight" in tensors:

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from mlxserve.checkpoint.embedding import Embedding
 from mlxserve.checkpoint.fields import Fields
-from mlxserve.checkpoint.files import read_json, read_optional_json, read_text
+from mlxserve.checkpoint.files import read_optional_json, read_text
 from mlxserve.checkpoint.generation import (
     TokenRules,
     read_generation_values,
@@ -17,6 +17,7 @@ from mlxserve.checkpoint.generation import (
     read_token_rules,
     refuse_other_decoding,
 )
+from mlxserve.checkpoint.overrides import read_model_config
 from mlxserve.checkpoint.sampling import CUTOFF_RANGES, default_sampling, sampling_values
 from mlxserve.checkpoint.tokenizer import (
     named_tokens,
@@ -60,8 +61,8 @@ class TextAssets:
         return vocab_size_of(self.tokenizer)
 
 
-def read_text_assets(folder: Path) -> TextAssets:
-    settings, config = read_tokenizer_settings(folder), read_json(folder / "config.json")
+def read_text_assets(folder: Path, overrides: str | None = None) -> TextAssets:
+    settings, (config, _) = read_tokenizer_settings(folder), read_model_config(folder, overrides)
     inner = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
     template, special = _chat_template(folder, settings), named_tokens(settings)
     needed_text = " ".join([template or "", special.get("bos_token", ""), special.get("eos_token", "")])

@@ -19,6 +19,7 @@ from mlxserve.checkpoint.gguf.layouts import standard_layout
 from mlxserve.checkpoint.gguf.parts import read_parts
 from mlxserve.checkpoint.gguf.tensors import tensor_table
 from mlxserve.checkpoint.gguf.text_assets import read_text_assets, refuse_other_samplers
+from mlxserve.checkpoint.overrides import override_gguf
 
 
 def describe_gguf(headers: list[Header]) -> tuple[ModelConfig, dict[str, TensorEntry]]:
@@ -42,10 +43,11 @@ def describe_gguf(headers: list[Header]) -> tuple[ModelConfig, dict[str, TensorE
     return config, tensors
 
 
-def open_gguf(path: Path) -> Checkpoint:
+def open_gguf(path: Path, overrides: str | None = None) -> Checkpoint:
     """`path` may be any part. The checkpoint's own path is the first."""
     headers = read_parts(path)
     config, tensors = describe_gguf(headers)
     if entry := tensors.pop(ROPE_DIVISORS, None):
         config = replace(config, rope=replace(config.rope, divisors=read_divisors(entry, config.head_size)))
+    config = override_gguf(config, overrides)
     return Checkpoint(headers[0].path, "gguf", config, tensors, read_text_assets(headers[0]))

@@ -1,0 +1,60 @@
+"""Reads a model's config with the user's changes to it, which `--hf-overrides` gives."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mlxserve.checkpoint.config import ModelConfig, parse_rope
+from mlxserve.checkpoint.fields import Fields
+from mlxserve.checkpoint.files import read_json
+from mlxserve.core.errors import UserError
+
+_FLAG = "--hf-overrides"
+_ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
+_GGUF_KEYS = (*_ROPE_KEYS, "max_position_embeddings")
+
+
+def read_model_config(folder: Path, overrides: str | None = None) -> tuple[dict[str, Any], str]:
+    """Return the values of config.json under `overrides`, a JSON object, and what errors call them."""
+    path = folder / "config.json"
+    if not overrides:
+        return read_json(path), str(path)
+    return _overridden(read_json(path), json.loads(overrides)), f"{path} with {_FLAG}"
+
+
+def _overridden(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply `changes` so that no other spelling of a setting, left over from the file, can outrank them."""
+    result = {**values, **changes}
+    if isinstance(inner := values.get("text_config"), dict):
+        inner_changes = changes.get("text_config") or {}
+        if not isinstance(inner_changes, dict):
+            raise UserError(f"{_FLAG}: text_config must be a JSON object. Put its settings in braces.")
+        # A model with a vision tower reads the language model's settings from here.
+        outer = {key: value for key, value in changes.items() if key in inner or key in _GGUF_KEYS}
+        result["text_config"] = _overridden(inner, outer | inner_changes)
+    stored = values.get("rope_parameters")
+    if isinstance(given := changes.get("rope_parameters"), dict):
+        result["rope_scaling"] = changes.get("rope_scaling")
+        if isinstance(stored, dict):
+            kinds = ("rope_type", "type") if "type" in given else ()
+            result["rope_parameters"] = {key: stored[key] for key in stored if key not in kinds} | given
+    if "rope_theta" in changes and isinstance(result.get("rope_parameters"), dict):
+        result["rope_parameters"] = result["rope_parameters"] | {"rope_theta": changes["rope_theta"]}
+    return result
+
+
+def override_gguf(config: ModelConfig, overrides: str | None) -> ModelConfig:
+    """Apply the overrides that a GGUF model can take, since its tensors fix the rest."""
+    changes = json.loads(overrides or "{}")
+    if others := [key for key in changes if key not in _GGUF_KEYS]:
+        raise UserError(
+            f"{_FLAG} cannot set {others[0]!r:.60} in a GGUF model. It takes {', '.join(_GGUF_KEYS)}."
+        )
+    fields = Fields({"rope_theta": config.rope.theta} | changes, _FLAG)
+    context_tokens = fields.count("max_position_embeddings", config.max_position_embeddings)
+    rope = parse_rope(fields, context_tokens)
+    if not changes.keys() & {"rope_scaling", "rope_parameters"}:
+        rope = replace(config.rope, theta=rope.theta)
+    return replace(config, max_position_embeddings=context_tokens, rope=rope)
