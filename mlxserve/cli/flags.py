@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,14 +35,16 @@ ALREADY_SO = {
     "enable_auto_tool_choice": "tool calls are read by default",
     "enable_reasoning": "reasoning is split from the answer by default",
     "enforce_eager": "no graphs are captured",
-    "disable_log_requests": "requests are never logged",
+    "disable_log_requests": "a request's text is never logged",
     "paged_attn": "attention is always paged",
+    "enable_chunked_prefill": "prompts are always prefilled in chunks",
 }
 # Unlike those, these are off by default in vLLM, so a config file may set them to false.
 _WITHOUT_EFFECT = {
     "trust_remote_code": "a repository's code is never run, and its model runs on ours or on mlx-lm's",
     "language_model_only": "only the language model is ever loaded",
 }
+_ROOT_PATH = re.compile(r"(/[\w~-][\w.~-]*)*/?", re.A)
 KV_LIMITS = ("kv_cache_memory", "kv_cache_memory_bytes", "pa_gpu_mem")
 _DTypeName = Literal["auto", "bfloat16", "float16", "float32", "bf16", "half", "float"]
 _DTYPES: dict[_DTypeName, DType] = {
@@ -91,6 +94,9 @@ class ServerFlags:
     allowed_origins: Annotated[
         list[str] | None, _option("Web pages that may call it, such as 'http://localhost:*'.", metavar="URL")
     ] = None
+    root_path: Annotated[
+        str | None, _option("The path under which a proxy offers the server, such as /llm.", metavar="PATH")
+    ] = None
     served_model_name: Annotated[
         list[str] | None,
         _option("Each MODEL's name in the API. Default: MODEL as typed.", metavar="NAME"),
@@ -102,6 +108,10 @@ class ServerFlags:
 
     revision: Annotated[
         str | None, _option("A branch, tag or commit of MODEL on Hugging Face.", metavar="REV")
+    ] = None
+    hf_overrides: Annotated[
+        str | None,
+        _option("""Changes to the model's config, such as '{"rope_theta": 1e6}'.""", metavar="JSON"),
     ] = None
     dtype: Annotated[_DTypeName, _option("Type of activations and KV.")] = "auto"
     kv_cache_dtype: Annotated[KvCacheDType, _option("int8 fits nearly twice the tokens in the pool.")] = (
@@ -139,12 +149,17 @@ class ServerFlags:
     system_prompt: Annotated[
         str | None, _option("The system prompt of conversations that bring none.", metavar="TEXT")
     ] = None
+    seed: Annotated[
+        int | None,
+        _option("Draw the seeds of requests that bring none from this one.", min=0, metavar="N"),
+    ] = None
 
-    memory_limit: Annotated[str | None, _option("The most memory to use, such as 24GiB.", metavar="SIZE")] = (
-        None
-    )
+    memory_limit: Annotated[
+        str | None,
+        _option("The most that all mlxserve processes take together, such as 24GiB.", metavar="SIZE"),
+    ] = None
     gpu_memory_utilization: Annotated[
-        float | None, _option("The same, as a share of the device's limit.", metavar="F")
+        float | None, _option("The share of the device's memory that this server may take.", metavar="F")
     ] = None
     kv_cache_memory: Annotated[
         str | None, _option("The most that the KV pool may grow to.", metavar="SIZE")
@@ -224,6 +239,7 @@ class ServerFlags:
     enforce_eager: Annotated[bool, _already_so("--enforce-eager")] = False
     disable_log_requests: Annotated[bool, _already_so("--disable-log-requests")] = False
     paged_attn: Annotated[bool, _already_so("--paged-attn")] = False
+    enable_chunked_prefill: Annotated[bool, _already_so("--enable-chunked-prefill")] = False
     trust_remote_code: Annotated[bool, _already_so("--trust-remote-code")] = False
     language_model_only: Annotated[bool, _already_so("--language-model-only")] = False
 
@@ -251,6 +267,12 @@ class ServerFlags:
             parser_name(self.tool_call_parser)
         if self._swap_bytes() and self.no_enable_prefix_caching:
             raise UserError("--swap-space sizes the prefix cache that --no-enable-prefix-caching turns off.")
+        if self.root_path and not _ROOT_PATH.fullmatch(self.root_path):
+            raise UserError(f"--root-path is {self.root_path!r}. Write a URL's path, such as /llm.")
+        if "architectures" in parse_object("--hf-overrides", self.hf_overrides):
+            raise UserError(
+                "--hf-overrides cannot set architectures: model_type chooses a model's code. Leave it out."
+            )
         self.memory()
         self.generation_overrides()
         self.template_variables()
@@ -262,6 +284,16 @@ class ServerFlags:
             for verdict, reasons in (("is already so", ALREADY_SO), ("changes nothing", _WITHOUT_EFFECT))
             for name, reason in reasons.items()
             if getattr(self, name)
+        ]
+
+    def warnings(self) -> list[str]:
+        """Return a line for the log about each flag that is obeyed, though it will not help here."""
+        if (ranks := self.ranks()) is None or (sharing := len(ranks.beside(0))) == 1:
+            return []
+        return [
+            f"{sharing} ranks share this machine, which has only one GPU. They take turns on it and wait for "
+            "each other twice in every layer, which can make replies many times slower. "
+            "--tensor-parallel-size 1 is faster: ranks pay only across several Macs."
         ]
 
     def generation_overrides(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import logging
 import os
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from mlxserve.cli.bench.plan import Plan
 from mlxserve.cli.flags import ServerFlags, repeat_name_flag
 from mlxserve.cli.keys import repeat_key_flag
 from mlxserve.cli.options import typed_flags, with_plan_flags, with_server_flags
+from mlxserve.cli.vllm_flags import from_vllm
 from mlxserve.core.errors import GaveUpError, UserError
 
 # Typer would import pydantic to convert its own flags' None, which doubles the time of `COMMAND --help`.
@@ -37,7 +39,7 @@ _MEMORY_FLAGS = (
 )
 # bench chooses the address and the name of its own server, and its --api-key is a client's.
 _BENCH_FLAGS = {field.name for field in dataclasses.fields(ServerFlags)} - {
-    *("host", "port", "served_model_name", "api_key", "allowed_origins")
+    *("host", "port", "served_model_name", "api_key", "allowed_origins", "root_path")
 }
 _Config = Annotated[
     Path | None, typer.Option(metavar="FILE", help="These settings as TOML, with a table for each model.")
@@ -318,10 +320,24 @@ def status() -> None:
     raise typer.Exit(print_service_status())
 
 
+def own_words(words: list[str]) -> list[str]:
+    """Return a command line as the commands take it, and act on what only vLLM's would have had."""
+    names = (field.name.replace("_", "-") for field in dataclasses.fields(ServerFlags))
+    line = from_vllm(words, {f"--{name}" for name in names})
+    os.environ.update(line.variables)
+    if line.notices:
+        from mlxserve.cli import logs
+
+        logs.log_to_terminal()
+        for notice in dict.fromkeys(line.notices):
+            logging.getLogger(__name__).info("%s", notice)
+    return repeat_name_flag(repeat_key_flag(line.words))
+
+
 def main() -> None:
     gc.freeze()  # or the collections at exit walk all that was imported, a tenth of the time of --help
     try:
-        app(repeat_name_flag(repeat_key_flag(sys.argv[1:])), prog_name="mlxserve")
+        app(own_words(sys.argv[1:]), prog_name="mlxserve")
     except UserError as error:
         from mlxserve.cli.launchd import AGENT_VARIABLE
         from mlxserve.cli.logs import printable

@@ -26,7 +26,7 @@ _DECLARATIONS = {
 }
 _ALIASES = {"isq": "quantize", "max_seqs": "max_num_seqs"}
 # These hold a JSON object, as text so that it goes back on a command line unchanged.
-_OBJECTS = ("override_generation_config", "default_chat_template_kwargs")
+_OBJECTS = ("override_generation_config", "default_chat_template_kwargs", "hf_overrides")
 # Settings that stand for one key of those objects, each with its type.
 _SAMPLING_KEYS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "max_tokens": int}
 SETTING_NAMES = (*_DECLARATIONS, *_ALIASES, *_SAMPLING_KEYS, "thinking")

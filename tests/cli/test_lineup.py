@@ -6,8 +6,8 @@ import pytest
 from typer.testing import CliRunner
 
 from mlxserve.cli import serve
-from mlxserve.cli.flags import as_words, repeat_name_flag
-from mlxserve.cli.main import app
+from mlxserve.cli.flags import as_words
+from mlxserve.cli.main import app, own_words
 from mlxserve.cli.setting_values import from_keywords
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import MemorySettings
@@ -24,7 +24,7 @@ def lineup(monkeypatch):
     monkeypatch.setattr(serve, "serve_lineup", lambda lineup, with_chat: started.append(lineup) or 0)
 
     def read(*words, **variables):
-        arguments = repeat_name_flag(["serve", *map(str, words)])
+        arguments = own_words(["serve", *map(str, words)])
         result = CliRunner().invoke(app, arguments, env=variables, catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return started.pop()
