@@ -28,8 +28,6 @@ SMALL_POOL = ("--max-model-len", "1024", "--kv-cache-memory", "32MiB", "--swap-s
 _REQUEST_SECONDS = 360
 _RECOVERY_SECONDS = 120
 _SAMPLES = 600
-# By how much the peak of the last third may pass that of the middle third.
-_GROWTH_SHARE, _GROWTH_MIB, _GROWTH_FILES = 0.05, 4, 8
 
 
 @dataclass
@@ -62,7 +60,6 @@ class Soak:
             await asyncio.sleep(seconds)
             self._stop.set()
         await self._check_idle(at_first["restarts_total"])
-        self._faults += filter(None, (growth(*each) for each in self._findings.series.items()))
         completed = self._findings.tally.completed_by_kind
         self._faults += [f"No {kind} request completed." for kind in KINDS if not completed[kind]]
         return self._findings
@@ -120,9 +117,13 @@ def peaks_by_third(values: list[float]) -> list[float]:
 
 
 def growth(name: str, values: list[float]) -> str | None:
-    *earlier, last = peaks_by_third(values)
-    allowed = max(earlier) * (1 + _GROWTH_SHARE) + (_GROWTH_MIB if name.endswith("MiB") else _GROWTH_FILES)
-    return f"The {name} still grew, from {max(earlier):.0f} to {last:.0f}." if last > allowed else None
+    """Return a fault if the last tenth of the run typically stands above the peak of its first two thirds.
+
+    A level series may reach its highest point at any time, so the end is judged by its median.
+    """
+    earlier = max(peaks_by_third(values)[:2])
+    last = statistics.median(values[len(values) * 9 // 10 :])
+    return f"The {name} still grew, from {earlier:.1f} to {last:.1f}." if last > earlier else None
 
 
 async def soak(url: str, seconds: float, clients: int, kill_every_seconds: float) -> Findings:
@@ -171,6 +172,7 @@ def main() -> None:
             findings = asyncio.run(soak(url, 60 * options.minutes, options.clients, options.kill_every))
     except UserError as error:
         sys.exit(f"error: {error}")
+    findings.tally.faults += filter(None, (growth(*each) for each in findings.series.items()))
     print(report(findings))
     sys.exit(bool(findings.tally.faults))
 

@@ -92,9 +92,12 @@ def check_a_short_soak(server):
     import soak
 
     findings = asyncio.run(soak.soak(server.url, seconds=2, clients=24, kill_every_seconds=1))
-    # On a GPU, an engine that is a second old is still compiling kernels, and grows with each.
-    faults = [each for each in findings.tally.faults if not (ON_MAC and "engine MiB still grew" in each)]
-    assert not faults, soak.report(findings)
+    assert not findings.tally.faults, soak.report(findings)
+    # Two seconds are too few to level off, which the script checks. On a GPU, an engine that is a second old
+    # is still compiling kernels, and grows with each.
+    for name in findings.series.keys() - ({"engine MiB"} if ON_MAC else set()):
+        *earlier, last = soak.peaks_by_third(findings.series[name])
+        assert last <= 1.05 * max(earlier) + (4 if name.endswith("MiB") else 8), soak.report(findings)
     assert findings.recovery_seconds
 
 
@@ -122,6 +125,7 @@ def test_the_soak_notices_what_it_looks_for():
     from soak_clients import WrongReplyError, check_marks, check_same_answer, read_events
 
     assert "still grew" in soak.growth("front MiB", list(range(100, 160)))
+    assert "still grew" in soak.growth("front MiB", [130 + each / 100 for each in range(60)])
     assert soak.growth("front MiB", [min(each, 130) for each in range(100, 160)]) is None
     with pytest.raises(WrongReplyError, match="another request"):
         check_marks("zqaaaaaa, zqbbbbbb", "zqaaaaaa", {"zqaaaaaa", "zqbbbbbb"})
