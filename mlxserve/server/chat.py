@@ -1,6 +1,6 @@
 """POST /v1/chat/completions"""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -8,15 +8,16 @@ from pydantic import Field, PlainValidator
 from starlette.requests import Request
 from starlette.responses import Response
 
+from mlxserve.core.request import Logprob
 from mlxserve.server.body import parse_body
 from mlxserve.server.custom_tools import custom_input
 from mlxserve.server.errors import ApiError
 from mlxserve.server.events import Event, Usage
 from mlxserve.server.hosted_tools import forced_hosted_tool, refuse_if_only_hosted
 from mlxserve.server.messages import ConversationFields
-from mlxserve.server.openai_api import answer, finite, usage_json
+from mlxserve.server.openai_api import WholeChoice, answer, finite, usage_json
 from mlxserve.server.options import GenerationOptions, ThinkingOptions, TokenLimit, TopLogprobs
-from mlxserve.server.transport import Json
+from mlxserve.server.transport import Json, Rows
 from mlxserve.server.turn import Turn, turn_job
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.parts import CallArguments, CallStart, Part, merged
@@ -82,7 +83,9 @@ class ChatCall:
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, body: bytes, codec: TextCodec, max_model_len: int) -> None:
-        self.options = options = parse_body(body, ChatOptions)
+        options = parse_body(body, ChatOptions)
+        self.stream_options = options.stream_options
+        self._has_logprobs, self._shows_reasoning = options.logprobs, options.include_reasoning
         self._vocabulary = codec.vocabulary
         if options.top_logprobs and not options.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
@@ -92,18 +95,18 @@ class ChatCall:
             raise ApiError(message, param="tools")
         self.job = turn_job(options.turn(), codec, max_model_len)
 
-    def whole_choice(self, events: Sequence[Event]) -> Json:
-        content = "".join(event.piece.content for event in events)
-        reasoning = "".join(event.piece.reasoning for event in events)
+    def whole_choice(self, choice: WholeChoice) -> Json:
+        content, reasoning = choice.content.decode(), choice.reasoning.decode()
         message: Json = {
             "role": "assistant",
             "content": content,
             "refusal": None,
             **self._reasoning_fields(reasoning),
         }
-        if calls := _calls([part for event in events for part in event.piece.parts]):
+        if calls := _calls(choice.call_parts()):
             message |= {"content": content or None, "tool_calls": list(map(self._as_offered, calls.values()))}
-        return self._choice(events) | {"message": message}
+        entries = Rows(map(self._entry, choice.tokens, choice.logprobs))
+        return self._choice(choice.index, entries, choice.finish_reason) | {"message": message}
 
     def chunk_choice(self, event: Event) -> Json | None:
         # Load tools time the first chunk, so the role waits for the first token.
@@ -113,8 +116,9 @@ class ChatCall:
             delta["content"] = event.piece.content
         if calls := _calls(event.piece.parts):
             delta["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
-        if delta or event.piece.finish_reason or self.options.logprobs:
-            return self._choice([event]) | {"delta": delta}
+        if delta or event.piece.finish_reason or self._has_logprobs:
+            entries = [self._entry(event.output.token, event.output.logprob)] if event.output.logprob else []
+            return self._choice(event.choice, entries, event.piece.finish_reason) | {"delta": delta}
         return None
 
     def usage(self, usage: Usage) -> Json:
@@ -122,7 +126,7 @@ class ChatCall:
 
     def _reasoning_fields(self, reasoning: str) -> dict[str, str]:
         """Clients disagree about the name, so both are sent."""
-        is_shown = reasoning and self.options.include_reasoning
+        is_shown = reasoning and self._shows_reasoning
         return {"reasoning_content": reasoning, "reasoning": reasoning} if is_shown else {}
 
     def _as_offered(self, call: Json) -> Json:
@@ -136,28 +140,20 @@ class ChatCall:
             "custom": {"name": name, "input": arguments if text is None else text},
         }
 
-    def _choice(self, events: Sequence[Event]) -> Json:
-        return {
-            "index": events[0].choice,
-            "logprobs": self._logprobs(events) if self.options.logprobs else None,
-            "finish_reason": events[-1].piece.finish_reason,
-        }
+    def _choice(self, index: int, entries: Rows | list[Json], finish_reason: str | None) -> Json:
+        logprobs = {"content": entries, "refusal": None} if self._has_logprobs else None
+        return {"index": index, "logprobs": logprobs, "finish_reason": finish_reason}
 
-    def _logprobs(self, events: Sequence[Event]) -> Json:
-        entries = [
-            self._scored(event.output.token, logprob.value)
-            | {"top_logprobs": [self._scored(token, value) for token, value in logprob.top]}
-            for event in events
-            if (logprob := event.output.logprob)
-        ]
-        return {"content": entries, "refusal": None}
+    def _entry(self, token: int, logprob: Logprob) -> Json:
+        top = [self._scored(other, value) for other, value in logprob.top]
+        return self._scored(token, logprob.value) | {"top_logprobs": top}
 
     def _scored(self, token: int, logprob: float) -> Json:
         label, data = self._vocabulary.label(token), self._vocabulary.bytes_of(token)
         return {"token": label, "logprob": finite(logprob), "bytes": list(data)}
 
 
-def _calls(parts: Sequence[Part]) -> dict[int, Json]:
+def _calls(parts: Iterable[Part]) -> dict[int, Json]:
     """By index. A call that began before these parts has only its arguments."""
     calls: dict[int, Json] = {}
     for part in merged(parts):

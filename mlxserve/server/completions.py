@@ -1,9 +1,10 @@
 """POST /v1/completions"""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import Annotated, Any
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate, chain
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, PlainValidator
 from starlette.requests import Request
@@ -14,17 +15,15 @@ from mlxserve.server.body import parse_body
 from mlxserve.server.errors import ApiError
 from mlxserve.server.events import Event, Usage
 from mlxserve.server.job import build_job
-from mlxserve.server.openai_api import answer, finite, usage_json
+from mlxserve.server.openai_api import WholeChoice, answer, finite, usage_json
 from mlxserve.server.options import MAX_SEQUENCES, GenerationOptions, TokenLimit, TopLogprobs
 from mlxserve.server.prompts import prompt_tokens
-from mlxserve.server.transport import Json
+from mlxserve.server.transport import Json, Rows
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.detokenizer import Detokenizer
 from mlxserve.text.grammar import ReplyShape
 
 _DEFAULT_MAX_TOKENS = 16
-# (token, its logprob, where it begins in the choice's text)
-_Scored = tuple[int, Logprob | None, int]
 
 
 def _prompt_batch(value: Any) -> Any:
@@ -46,21 +45,29 @@ class CompletionOptions(GenerationOptions):
     add_special_tokens: bool = True
 
 
-@dataclass(frozen=True)
-class _Echo:
+class _Text(NamedTuple):
+    """An echoed prompt or a part of a reply, with where each of its tokens begins."""
+
     text: str = ""
     tokens: Sequence[int] = ()
     offsets_chars: Sequence[int] = ()
+    logprobs: Sequence[Logprob | None] = ()
 
 
-def _echo(codec: TextCodec, prompt: str | list[int], tokens: Sequence[int]) -> _Echo:
-    detokenizer = Detokenizer(codec.vocabulary)
-    pieces = [detokenizer.push(token) for token in tokens]
-    text = prompt if isinstance(prompt, str) else "".join(pieces)
-    *starts, total_chars = accumulate(map(len, pieces), initial=0)
+_NO_TEXT = _Text()
+
+
+def _echo(codec: TextCodec, prompt: str | list[int], tokens: Sequence[int]) -> _Text:
+    detokenizer, data, lengths = Detokenizer(codec.vocabulary), bytearray(), array("I")
+    for token in tokens:
+        piece = detokenizer.push(token)
+        data += piece.encode()
+        lengths.append(len(piece))
+    text = prompt if isinstance(prompt, str) else data.decode()
     # Tokenising may have put a BOS or a space before the client's text.
-    added_chars = max(0, total_chars - len(text))
-    return _Echo(text, tokens, [max(0, start - added_chars) for start in starts])
+    added_chars = max(0, sum(lengths) - len(text))
+    starts = accumulate(lengths[:-1], initial=-added_chars)
+    return _Text(text, tokens, array("I", (max(0, start) for start in starts)))
 
 
 class CompletionCall:
@@ -68,7 +75,9 @@ class CompletionCall:
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, body: bytes, codec: TextCodec, max_model_len: int) -> None:
-        self.options = options = parse_body(body, CompletionOptions)
+        options = parse_body(body, CompletionOptions)
+        self.stream_options = options.stream_options
+        self._has_logprobs, self._is_prompt_only = options.logprobs is not None, options.max_tokens == 0
         self._vocabulary = codec.vocabulary
         if (choices := len(options.prompt) * options.n) > MAX_SEQUENCES:
             message = f"The prompts times n make {choices} choices. Ask for at most {MAX_SEQUENCES} at once."
@@ -80,11 +89,12 @@ class CompletionCall:
                 add_special_tokens=options.add_special_tokens,
                 max_model_len=max_model_len,
                 param="prompt",
+                cache_salt=options.cache_salt,
             )
             for prompt in options.prompt
         ]
         self._echoes = [
-            _echo(codec, prompt, tokens) if options.echo else _Echo()
+            _echo(codec, prompt, tokens) if options.echo else _NO_TEXT
             for prompt, tokens in zip(options.prompt, prompts, strict=True)
         ]
         max_tokens = options.max_tokens
@@ -102,44 +112,48 @@ class CompletionCall:
             shape=ReplyShape(output=options.output()),
         )
 
-    def whole_choice(self, events: Sequence[Event]) -> Json:
-        head = events[0]
-        echo = self._echoes[head.choice // self.options.n]
-        text, finish_reason = "", events[-1].piece.finish_reason
-        scored: list[_Scored] = []
-        if head.first:
-            text = echo.text
-            if self.options.echo and self.options.logprobs is not None:
-                logprobs = (None, *head.output.prompt_logprobs)
-                scored += zip(echo.tokens, logprobs, echo.offsets_chars, strict=True)
-        if self.options.max_tokens == 0:
-            finish_reason = "length"
-        else:
-            text += "".join(event.piece.content for event in events)
-            scored += [
-                (e.output.token, e.output.logprob, len(echo.text) + e.piece.offset_chars) for e in events
-            ]
-        return {
-            "index": head.choice,
-            "text": text,
-            "logprobs": None if self.options.logprobs is None else self._logprobs(scored),
-            "finish_reason": finish_reason,
-        }
+    def whole_choice(self, choice: WholeChoice) -> Json:
+        made = _Text(choice.content.decode(), choice.tokens, choice.offsets_chars, choice.logprobs)
+        return self._choice(choice.index, choice.prompt_logprobs, made, choice.finish_reason, Rows)
 
     def chunk_choice(self, event: Event) -> Json | None:
         # A chunk has the shape of a whole choice. Load tools count chunks, so every token gets one.
-        return self.whole_choice([event])
+        output, piece = event.output, event.piece
+        made = _Text(piece.content, [output.token], [piece.offset_chars], [output.logprob])
+        scores = output.prompt_logprobs if event.first else None
+        return self._choice(event.choice, scores, made, piece.finish_reason, Rows if scores else list)
 
     def usage(self, usage: Usage) -> Json:
-        return usage_json(replace(usage, completion_tokens=0) if self.options.max_tokens == 0 else usage)
+        return usage_json(replace(usage, completion_tokens=0) if self._is_prompt_only else usage)
 
-    def _logprobs(self, scored: Sequence[_Scored]) -> Json:
-        return {
-            "tokens": [self._vocabulary.label(token) for token, _, _ in scored],
-            "token_logprobs": [finite(logprob.value) if logprob else None for _, logprob, _ in scored],
-            "top_logprobs": [self._top(token, logprob) if logprob else None for token, logprob, _ in scored],
-            "text_offset": [offset_chars for _, _, offset_chars in scored],
-        }
+    def _choice(
+        self,
+        index: int,
+        prompt_logprobs: Sequence[Logprob] | None,
+        made: _Text,
+        finish_reason: str | None,
+        as_array: Callable[[Iterable[Any]], Any],
+    ) -> Json:
+        """`prompt_logprobs` is None for a chunk after the first, which does not echo the prompt again."""
+        whole_echo = self._echoes[index // self.job.choices_per_prompt]
+        echo = _NO_TEXT if prompt_logprobs is None else whole_echo
+        if self._is_prompt_only:
+            made, finish_reason = _NO_TEXT, "length"
+        choice: Json = {"index": index, "text": echo.text + made.text, "logprobs": None}
+        if self._has_logprobs:
+
+            def scored() -> Iterator[tuple[int, Logprob | None]]:
+                yield from zip(echo.tokens, chain([None], prompt_logprobs or ()), strict=False)
+                yield from zip(made.tokens, made.logprobs, strict=True)
+
+            offsets = (len(whole_echo.text) + offset for offset in made.offsets_chars)
+            choice["logprobs"] = {
+                "tokens": as_array(map(self._vocabulary.label, chain(echo.tokens, made.tokens))),
+                "token_logprobs": as_array(each and finite(each.value) for _, each in scored()),
+                "top_logprobs": as_array(each and self._top(token, each) for token, each in scored()),
+                "text_offset": as_array(chain(echo.offsets_chars, offsets)),
+            }
+        return choice | {"finish_reason": finish_reason}
 
     def _top(self, chosen: int, logprob: Logprob) -> dict[str, float]:
         """The likeliest tokens and the chosen one. Of two that read alike, the likelier is kept."""

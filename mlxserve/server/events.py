@@ -1,17 +1,25 @@
 """Runs a job on the engine, as the one stream of events that every API translates."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from starlette.requests import Request
 
 from mlxserve.core.errors import RequestFailedError
 from mlxserve.core.request import Output
 from mlxserve.server.cache_misses import LONG_TOKENS
-from mlxserve.server.job import Job
+from mlxserve.server.job import Job, stamped
+from mlxserve.server.job_memory import JobMemory
+from mlxserve.server.memory import reservation_of
 from mlxserve.server.metrics import Metrics
 from mlxserve.server.model import ServedModel
+from mlxserve.server.record import record_of
 from mlxserve.text.reply import Piece, ReplyReader
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,33 +42,62 @@ class Usage:
 
 
 class Generation:
+    """Runs the choices of one HTTP request, in its client's name and within its reservation."""
+
     def __init__(self, model: ServedModel, job: Job, metrics: Metrics, arrived_at: float) -> None:
+        self._request: Request | None = None
+        self._parsed_bytes = 0
         self._model = model
-        self._job = job
+        self.job = job
         self._activity = metrics.activity
         self._arrived_at = arrived_at
         self.usage = Usage(sum(len(request.prompt) for request in job.requests[:: job.choices_per_prompt]))
         """Counts the events that have been yielded so far."""
 
+    @classmethod
+    def of(
+        cls, request: Request, model: ServedModel, job: Job, arrived_at: float, parsed_bytes: int
+    ) -> "Generation":
+        job = replace(job, requests=stamped(job.requests, record_of(request)))
+        self = cls(model, job, request.app.state.metrics, arrived_at)
+        self._request, self._parsed_bytes = request, parsed_bytes
+        return self
+
+    def _memory(self) -> JobMemory:
+        from mlxserve.server.memory import FixedRoom, RequestMemory
+
+        held = reservation_of(self._request) if self._request else RequestMemory(FixedRoom()).reserve()
+        return JobMemory(held, self.job, self._parsed_bytes)
+
     async def events(self) -> AsyncGenerator[Event, None]:
         """Closing this, or the failure of one choice, cancels every choice that is still running."""
+        if self._model.max_model_len is None:
+            # What the replies may take is known only once the model has loaded.
+            await self._memory().reserve_queue()
         info = await self._model.engine.describe(self._arrived_at)
-        self._job = self._job.within(info.max_model_len)
-        choices = [self._choice_events(choice) for choice in range(len(self._job.requests))]
-        lengths = [0] * len(choices)
-        async with aclosing(choices[0] if len(choices) == 1 else _interleave(choices)) as events:
+        job = self.job = self.job.within(info.max_model_len)
+        memory = self._memory()
+        await memory.reserve()
+        choices = [self._choice_events(choice) for choice in range(len(job.requests))]
+        lengths, covered = [0] * len(choices), [0] * len(choices)
+        async with aclosing(choices[0] if len(choices) == 1 else interleave(choices, len(choices))) as events:
             async for event in events:
+                choice = event.choice
                 self.usage.completion_tokens += 1
-                lengths[event.choice] += 1
-                if event.first and event.choice % self._job.choices_per_prompt == 0:
+                lengths[choice] += 1
+                if event.first and choice % job.choices_per_prompt == 0:
                     self.usage.cached_tokens += event.output.cached_tokens
+                if lengths[choice] > covered[choice]:
+                    covered[choice] = await memory.grow(choice, lengths[choice], event.piece.offset_chars)
                 yield event
-        self._activity.note_choices(self._model.name, lengths, self._job.choices_per_prompt)
+                if event.piece.finish_reason:
+                    memory.finish(choice, lengths[choice], event.piece.offset_chars)
+        self._activity.note_choices(self._model.name, lengths, job.choices_per_prompt)
 
     async def _choice_events(self, choice: int) -> AsyncGenerator[Event, None]:
-        request = self._job.requests[choice]
-        reader = ReplyReader(self._model.codec(), request, self._job.reply_format)
-        with self._activity.follow(self._model.name, request, self._arrived_at) as trace:
+        request, is_copy = self.job.requests[choice], choice % self.job.choices_per_prompt != 0
+        reader = ReplyReader(self._model.codec(), request, self.job.reply_format)
+        with self._activity.follow(self._model.name, request, is_copy=is_copy) as trace:
             async with aclosing(self._model.engine.generate(request, self._arrived_at)) as outputs:
                 async for output in outputs:
                     self._activity.note_token(trace, output)
@@ -83,33 +120,40 @@ class Generation:
         yield event
 
     def _note_prompt(self, choice: int, cached_tokens: int) -> None:
-        model, request, info = self._model, self._job.requests[choice], self._model.engine.info
+        model, request, info = self._model, self.job.requests[choice], self._model.engine.info
         is_cacheable = info and info.prefix_caching and request.prompt_logprobs is None
-        if choice == 0 and is_cacheable and len(request.prompt) >= LONG_TOKENS:
-            arguments = (model.codec(), request.prompt, self._job.messages, cached_tokens, request.cache_salt)
-            asyncio.get_running_loop().run_in_executor(None, model.cache_misses.note, *arguments)
+        if self._request and choice == 0 and is_cacheable and len(request.prompt) >= LONG_TOKENS:
+            memory = self._request.app.state.request_memory
+            model.cache_misses.note(memory, model.codec().vocabulary, request, self.job.marks, cached_tokens)
 
 
-async def _interleave(choices: Sequence[AsyncGenerator[Event, None]]) -> AsyncGenerator[Event, None]:
-    # Bounded, so that the supervisor sees when a client stops reading.
-    arrivals: asyncio.Queue[Event | Exception] = asyncio.Queue(len(choices))
+async def interleave(sources: Iterable[AsyncGenerator[_T, None]], at_once: int) -> AsyncGenerator[_T, None]:
+    """Yield what the sources yield, as it comes, with so many of them open at a time.
 
-    async def forward(events: AsyncGenerator[Event, None]) -> None:
+    Closing this, or an error in one of them, closes them all.
+    """
+    # Bounded, so that the supervisor sees when a client stops reading. None says that a task has ended.
+    arrivals: asyncio.Queue[_T | Exception | None] = asyncio.Queue(at_once)
+    unopened = iter(sources)
+
+    async def forward() -> None:
         try:
-            async for event in events:
-                await arrivals.put(event)
+            for source in unopened:
+                async with aclosing(source):
+                    async for value in source:
+                        await arrivals.put(value)
         except Exception as error:
             await arrivals.put(error)
+        else:
+            await arrivals.put(None)
 
-    tasks = [asyncio.create_task(forward(events)) for events in choices]
+    tasks = [asyncio.create_task(forward()) for _ in range(at_once)]
     try:
-        unfinished = len(tasks)
-        while unfinished:
-            arrival = await arrivals.get()
-            if isinstance(arrival, Exception):
-                raise arrival
-            unfinished -= arrival.piece.finish_reason is not None
-            yield arrival
+        for _ in tasks:
+            while (arrival := await arrivals.get()) is not None:
+                if isinstance(arrival, Exception):
+                    raise arrival
+                yield arrival
     finally:
         for task in tasks:
             task.cancel()

@@ -5,19 +5,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mlxserve.checkpoint.sampling import SAMPLING_RANGES
-from mlxserve.core.request import Request, Sampling
+from mlxserve.core.request import Origin, Request, Sampling, packed
+from mlxserve.server.cache_misses import MessageMark, mark_of
 from mlxserve.server.errors import ApiError, PromptTooLongError
-from mlxserve.server.options import RANDOM_SEED, SamplingOptions
+from mlxserve.server.options import RANDOM_SEED, UNLIMITED_TOKENS, SamplingOptions
 from mlxserve.server.prompts import check_token_ids
+from mlxserve.server.record import RequestRecord
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.grammar import ReplyShape, reply_grammar
 from mlxserve.text.reply import ReplyFormat
 from mlxserve.text.template import Message
 
 MAX_JOB_TOKENS = 1 << 22
-"""The engine holds a copy of the prompt for each choice."""
 # Logits divided by less could overflow, and the choice is greedy by then anyway.
 _LOWEST_TEMPERATURE = 1e-5
+# No request can hold half of a surrogate pair, so no salt can pass for that of another key, even on a server
+# without keys that shares the disk cache.
+_SCOPE_END = "\ud800"
 
 
 @dataclass(frozen=True)
@@ -28,15 +32,21 @@ class Job:
     """One per choice, in the order of their indexes: each prompt's choices are adjacent."""
     choices_per_prompt: int
     reply_format: ReplyFormat
+    has_limit: bool = False
+    """The client set `max_tokens`, so the replies may well get that long."""
     messages: Sequence[Message] = ()
-    """What the prompt was rendered from."""
+    marks: Sequence[MessageMark] = ()
+    """One for each message that the prompt was rendered from."""
+
+    def with_messages(self, messages: Sequence[Message]) -> "Job":
+        return replace(self, marks=tuple(map(mark_of, messages)))
 
     def within(self, max_model_len: int) -> "Job":
         """For a context that may have been unknown, or larger, when the job was built."""
         requests = []
         for request in self.requests:
             if (room_tokens := max_model_len - len(request.prompt)) < 1:
-                param = "messages" if self.messages else "prompt"
+                param = "messages" if self.marks or self.messages else "prompt"
                 raise PromptTooLongError(str(len(request.prompt)), max_model_len, param)
             most_tokens = min(request.max_tokens, room_tokens)
             requests.append(
@@ -45,10 +55,18 @@ class Job:
         return replace(self, requests=tuple(requests))
 
 
+def stamped(requests: Sequence[Request], record: RequestRecord) -> tuple[Request, ...]:
+    """Return one HTTP request's sequences with their sender, and with a salt that is the sender's own."""
+    salt, scope = requests[0].cache_salt, record.cache_scope
+    salt = f"{scope}{_SCOPE_END}{salt}" if scope else salt
+    origin = Origin(record.client, record.number, requests[0].origin.priority)
+    return tuple(replace(request, cache_salt=salt, origin=origin) for request in requests)
+
+
 def build_job(
     codec: TextCodec,
     options: SamplingOptions,
-    prompts: Sequence[tuple[int, ...]],
+    prompts: Sequence[Sequence[int]],
     *,
     max_model_len: int,
     max_tokens: int | None,
@@ -69,13 +87,14 @@ def build_job(
             f"The prompts times n make {total_tokens:,} tokens. Ask for at most {MAX_JOB_TOKENS:,} at once."
         )
         raise ApiError(message, param="n")
+    has_limit = max_tokens not in (None, UNLIMITED_TOKENS)
     max_tokens = reply_limit_tokens(codec, max_tokens, options.min_tokens)
     options = _with_defaults(codec, options, shape)
     sampling = _sampling(codec, options)
     stop_token_ids = _stop_token_ids(codec, options)
     grammar = _grammar(codec, options, shape)
     requests = []
-    for prompt in prompts:
+    for prompt in map(packed, prompts):
         allowed_tokens = min(max_tokens or max_model_len, max_model_len - len(prompt))
         requests += [
             Request(
@@ -89,6 +108,7 @@ def build_job(
                 grammar=grammar,
                 cache_salt=options.cache_salt,
                 message_ends=message_ends,
+                origin=Origin(priority=options.priority),
             )
             for choice in range(options.n)
         ]
@@ -99,7 +119,7 @@ def build_job(
         options.skip_special_tokens,
         options.stream,
     )
-    return Job(tuple(requests), options.n, reply_format)
+    return Job(tuple(requests), options.n, reply_format, has_limit)
 
 
 def reply_limit_tokens(codec: TextCodec, max_tokens: int | None, min_tokens: int) -> int | None:

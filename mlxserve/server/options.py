@@ -57,6 +57,8 @@ def _biases(value: Any) -> Any:
 Integer = Annotated[int, BeforeValidator(_whole_number)]
 TokenLimit = Annotated[int, BeforeValidator(_token_limit)]
 CacheSalt = Annotated[str, Field(max_length=MAX_SALT_CHARS)]
+Priority = Annotated[Integer, Field(ge=-(1 << 63), lt=1 << 63)]
+"""Among the requests of one API key, the lowest goes first."""
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 TopLogprobs = Annotated[Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _Stops = Annotated[list[Annotated[str, Field(max_length=MAX_STOP_CHARS)]], Field(max_length=MAX_STOPS)]
@@ -76,6 +78,7 @@ class SamplingOptions(Fields):
     skip_special_tokens: bool = True
     stream: bool = False
     cache_salt: CacheSalt = ""
+    priority: Priority = 0
 
     stop: Annotated[_Stops, BeforeValidator(_stop_list)] = Field([])
     stop_token_ids: TokenIds = Field([], max_length=MAX_STOPS)

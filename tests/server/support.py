@@ -13,13 +13,14 @@ import openai
 import uvicorn
 
 from mlxserve.core.errors import EngineUnavailableError
+from mlxserve.core.front import FixedRoom
 from mlxserve.core.ledger import Entry, Snapshot
 from mlxserve.core.request import Logprob, Output
 from mlxserve.core.status import EngineInfo, EngineStats
 from mlxserve.server.access import Access
 from mlxserve.server.app import create_app
 from mlxserve.server.connection import Connection
-from mlxserve.server.memory import FixedRoom
+from mlxserve.server.memory import RequestMemory
 from mlxserve.server.model import ServedModel
 from tests import waiting
 from tests.text.support import ids
@@ -60,6 +61,8 @@ def wait_for(condition):
 class ScriptedEngine:
     """`script(request)` lists the tokens to produce; an exception among them is raised."""
 
+    files, on_demand, queue_seconds, loading_seconds = (), False, 10, 0.0
+
     def __init__(self, assets):
         self.assets = assets
         self.reset()
@@ -68,7 +71,7 @@ class ScriptedEngine:
         self.info, self.stats, self.trouble, self.state = INFO, EngineStats(), None, "ready"
         self.requests, self.running, self.cached_tokens, self.queue_limit = [], 0, 0, 1000
         self.forgotten = []
-        self.score = lambda token: -token / 1000
+        self.score = lambda token: -token / 1024  # exact in float32, as an engine's are
         self.say("Hi there")
 
     def say(self, text, then=None):
@@ -76,10 +79,16 @@ class ScriptedEngine:
         self.script = lambda request: tokens
         return tokens
 
+    async def check_files(self):
+        pass
+
+    async def unload_if_idle(self):
+        return False
+
     def problem(self):
         return self.trouble
 
-    def admit(self, sequences):
+    def admit(self, sequences, client=""):
         if self.trouble or sequences > self.queue_limit:
             raise EngineUnavailableError(self.trouble or "The queue is full.")
 
@@ -169,7 +178,7 @@ def serve(codec, others=(), room_bytes=1 << 40, **access):
         [ServedModel(MODEL, engine, lambda: codec, codec.defaults), *others],
         lambda: MEMORY,
         Access(**access),
-        FixedRoom(room_bytes),
+        RequestMemory(FixedRoom(room_bytes)),
     )
     server = uvicorn.Server(
         uvicorn.Config(app, port=0, http=Connection, log_config=None, timeout_graceful_shutdown=1)

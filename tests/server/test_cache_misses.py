@@ -1,9 +1,12 @@
+import asyncio
 import logging
 import random
 
 import pytest
 
-from mlxserve.server.cache_misses import CacheMisses
+from mlxserve.core.request import Request
+from mlxserve.server.cache_misses import CacheMisses, mark_of
+from mlxserve.server.memory import FixedRoom, RequestMemory
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.template import Conversation
 from tests.text.support import smollm_assets
@@ -18,10 +21,19 @@ def chat(*contents):
     return [{"role": role, "content": content} for role, content in zip(roles, contents, strict=False)]
 
 
+def note(misses, memory, codec, tokens, messages=(), cached_tokens=0, salt=""):
+    async def noted():
+        request, marks = Request(tokens, 1, cache_salt=salt), list(map(mark_of, messages))
+        if explaining := misses.note(memory, codec.vocabulary, request, marks, cached_tokens):
+            await explaining
+
+    asyncio.run(noted())
+
+
 @pytest.fixture
 def log_of(caplog):
     """What is logged for the last of some conversations, if the cache kept all that it could, or nothing."""
-    codec, misses = TextCodec(smollm_assets()), CacheMisses("m")
+    codec, misses, memory = TextCodec(smollm_assets()), CacheMisses("m"), RequestMemory(FixedRoom())
 
     def run(first, second, kept=True, salt=""):
         old, new = (codec.encode(codec.prompt(Conversation(each)), False) for each in (first, second))
@@ -29,8 +41,8 @@ def log_of(caplog):
             (at for at, pair in enumerate(zip(old, new, strict=False)) if len(set(pair)) > 1), len(old)
         )
         with caplog.at_level(logging.INFO):
-            misses.note(codec, old, first, 0, "")
-            misses.note(codec, new, second, common // 16 * 16 * kept, salt)
+            note(misses, memory, codec, old, first)
+            note(misses, memory, codec, new, second, common // 16 * 16 * kept, salt)
         assert "secret" not in caplog.text
         return " ".join(caplog.messages), common
 
@@ -63,3 +75,14 @@ def test_prompts_with_another_salt_are_not_compared(log_of):
 )
 def test_nothing_is_said_where_nothing_was_lost(log_of, second):
     assert log_of(chat(words(0), "Hi"), second)[0] == ""
+
+
+def test_remembered_prompts_are_bounded_and_booked():
+    codec, misses, room = TextCodec(smollm_assets()), CacheMisses("m"), FixedRoom()
+    memory = RequestMemory(room)
+    for token in range(16):
+        note(misses, memory, codec, [token] * 200_000)
+    assert memory.held_bytes == 2 * 200_000 * 4
+    room.size_bytes = 0
+    note(misses, memory, codec, [99] * 100_000)
+    assert (memory.held_bytes, misses._prompts) == (0, [])

@@ -160,8 +160,8 @@ def test_logprobs_carry_the_bytes_of_partial_characters(api):
     fields = {"logprobs": True, "top_logprobs": 2, "max_tokens": len(tokens) - 1}
     entries = api.chat(**fields).choices[0].logprobs.content
     assert b"".join(bytes(entry.bytes) for entry in entries) == RARE.encode()
-    assert [entry.logprob for entry in entries] == [-token / 1000 for token in tokens[:-1]]
-    assert [top.logprob for top in entries[0].top_logprobs] == [-0.1, -0.101]
+    assert [entry.logprob for entry in entries] == [-token / 1024 for token in tokens[:-1]]
+    assert [top.logprob for top in entries[0].top_logprobs] == [-100 / 1024, -101 / 1024]
     assert not any("\ufffd" in entry.token for entry in entries)
     chunks = api.chat(stream=True, **fields)
     assert [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content] == entries

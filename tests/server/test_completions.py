@@ -14,7 +14,7 @@ def test_a_text_prompt(api):
 @pytest.mark.parametrize("prompt", [[500, 600], [[500, 600]]])
 def test_a_prompt_of_token_ids(api, prompt):
     api.complete(prompt)
-    assert [request.prompt for request in api.engine.requests] == [(500, 600)]
+    assert [tuple(request.prompt) for request in api.engine.requests] == [(500, 600)]
 
 
 def test_batched_prompts_with_several_choices_each(api):
@@ -38,13 +38,13 @@ def test_scoring_as_lm_eval_asks_for_it(api):
     reply = api.complete(prompts, echo=True, logprobs=1, max_tokens=1, seed=1234, temperature=0)
     for prompt, choice in zip(prompts, reply.choices, strict=True):
         # It drops the last entry as the generated one, so even a stop token must have its entry.
-        assert choice.logprobs.token_logprobs == [None, *(-token / 1000 for token in [*prompt[1:], stop])]
+        assert choice.logprobs.token_logprobs == [None, *(-token / 1024 for token in [*prompt[1:], stop])]
     first = reply.choices[0]
     assert first.text == "The sky is blue"
     assert first.logprobs.tokens[:4] == ["The", " sky", " is", " blue"]
     assert first.logprobs.text_offset == [0, 3, 7, 10, 15]
     likeliest = api.engine.assets.tokenizer.decode([100])
-    assert first.logprobs.top_logprobs[:2] == [None, {likeliest: -0.1, " sky": -prompts[0][1] / 1000}]
+    assert first.logprobs.top_logprobs[:2] == [None, {likeliest: -100 / 1024, " sky": -prompts[0][1] / 1024}]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -83,7 +83,7 @@ def test_truncation_keeps_the_tokens_that_the_tokenizers_own_keeps(wrapping, fie
 def test_token_ids_are_truncated_as_they_are(wrapping):
     for side, expected in (("right", (5, 6)), ("left", (6, 7))):
         embed(wrapping, input=[5, 6, 7], truncate_prompt_tokens=2, truncation_side=side)
-        assert wrapping.engine.requests[-1].prompt == expected
+        assert tuple(wrapping.engine.requests[-1].prompt) == expected
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_the_models_own_files_are_obeyed():
         assert embed(endpoint, input=" one").json()["data"][0]["embedding"] == [3, 4]
         assert list(requests[-1].prompt) == ids(assets, "query: one")
         scaled = embed(endpoint, input=[5], normalize=True).json()["data"][0]["embedding"]
-        assert (scaled, requests[-1].prompt) == (pytest.approx([0.6, 0.8]), (5,))
+        assert (scaled, tuple(requests[-1].prompt)) == (pytest.approx([0.6, 0.8]), (5,))
         assert "is 4 tokens, but input[0] has 5" in embed(endpoint, input=" one two three").text
         embed(endpoint, input=" one two three", truncate=True, truncation_side="left")
         assert list(requests[-1].prompt) == ids(assets, "query: two three")

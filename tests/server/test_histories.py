@@ -197,11 +197,11 @@ def test_a_schema_keeps_the_prefix_through_a_tool_loop_and_has_a_message_end_bef
     later = tokens_of(codec, with_schema("chat", loop) | {"tools": TOOLS})
     assert_in_order(codec.decode(later), "with this schema", "Read.", "Give the final answer in JSON")
     latest = tokens_of(codec, with_schema("chat", [*loop, *loop[1:]]) | {"tools": TOOLS})
-    assert (tuple(later[: len(first.prompt)]), latest[: len(later)]) == (first.prompt, later)
+    assert (later[: len(first.prompt)], latest[: len(later)]) == (list(first.prompt), later)
     next_turn = tokens_of(
         codec, with_schema("chat", [*loop, say("assistant", "{}"), QUESTION]) | {"tools": TOOLS}
     )
-    kept = max(end for end in first.message_ends if tuple(next_turn[:end]) == first.prompt[:end])
+    kept = max(end for end in first.message_ends if list(next_turn[:end]) == list(first.prompt[:end]))
     assert "user\nIs it" in codec.decode(first.prompt[:kept])
 
 

@@ -335,7 +335,7 @@ def test_an_unknown_field_is_named_in_the_log_once_and_without_its_value(qwen, c
 )
 def test_tokenize_gives_the_prompt_of_the_same_chat(qwen, fields):
     tokens = qwen.http.post("/tokenize", json=BODIES[CHAT] | fields).json()["tokens"]
-    assert tuple(tokens) == sent(qwen, CHAT, fields).prompt
+    assert tokens == list(sent(qwen, CHAT, fields).prompt)
 
 
 def test_tokenize_takes_llama_cpps_fields():

@@ -85,7 +85,7 @@ def test_tokenize_and_detokenize(api):
 def test_tokenized_messages_are_the_prompt_of_a_chat(api):
     api.chat()
     tokens = api.http.post("/tokenize", json={"messages": HELLO}).json()["tokens"]
-    assert tuple(tokens) == api.engine.requests[0].prompt
+    assert tokens == list(api.engine.requests[0].prompt)
 
 
 def test_the_front_process_is_quiet_without_torch_and_never_loads_mlx():

@@ -57,13 +57,13 @@ def test_the_stream_helper_completes_a_loop_on_one_growing_prompt(qwen):
     last, done = turn()
     assert (last.message.content, last.finish_reason, done) == ("Cold.", "stop", [])
     before, after = (request.prompt for request in qwen.engine.requests)
-    assert after[: len(before) + len(tokens)] == (*before, *tokens)
+    assert tuple(after[: len(before) + len(tokens)]) == (*before, *tokens)
 
 
 def test_tokenize_counts_tools_and_hosted_ones_are_left_out(qwen):
     qwen.chat(tools=[*TOOLS, {"type": "web_search"}], reasoning_effort="none")
     body = {"messages": HELLO, "tools": TOOLS, "reasoning_effort": "none"}
-    assert tuple(qwen.http.post("/tokenize", json=body).json()["tokens"]) == qwen.engine.requests[0].prompt
+    assert qwen.http.post("/tokenize", json=body).json()["tokens"] == list(qwen.engine.requests[0].prompt)
 
 
 @pytest.mark.parametrize(

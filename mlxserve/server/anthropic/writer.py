@@ -31,7 +31,7 @@ class MessageWriter:
         self._content: list[Json] = []
         self._open: str | None = None
         """The type of the last block, while it may grow."""
-        self._texts: list[str] = []
+        self._text = bytearray()
         self._ending: Json = dict.fromkeys(("stop_reason", "stop_sequence", "stop_details", "container"))
 
     def opening(self) -> Iterator[Json]:
@@ -86,18 +86,18 @@ class MessageWriter:
                     yield from self._open_block({"type": "thinking", "thinking": "", "signature": ""})
                 if self._shows_thinking:
                     yield self._delta("thinking_delta", thinking=part.text)
-        self._texts.append(part.text)
+        self._text += part.text.encode()
 
     def _open_block(self, block: Json) -> Iterator[Json]:
         yield from self._close_block()
         self._content.append(block)
-        self._open, self._texts = block["type"], []
+        self._open, self._text = block["type"], bytearray()
         yield self._block_event("start", content_block=block)
 
     def _close_block(self) -> Iterator[Json]:
         if self._open is None:
             return
-        block, text = self._content[-1], "".join(self._texts)
+        block, text = self._content[-1], self._text.decode()
         if self._open == "text":
             block["text"] = text
         elif self._open == "tool_use":

@@ -20,17 +20,17 @@ class OutputItem(ABC):
 
     def __init__(self, fields: Json) -> None:
         self.json = fields | {"status": "in_progress"}
-        self._texts: list[str] = []
+        self._text = bytearray()
 
     def opening(self) -> Iterator[Json]:
         return iter(())
 
     def add(self, text: str) -> Iterator[Json]:
-        self._texts.append(text)
+        self._text += text.encode()
         yield self._delta(text)
 
     def closing(self) -> Iterator[Json]:
-        return self._done("".join(self._texts))
+        return self._done(self._text.decode())
 
     @abstractmethod
     def _delta(self, text: str) -> Json: ...
@@ -96,12 +96,12 @@ class CallItem(OutputItem):
     def __init__(self, fields: Json, call_id: str, offer: Offer) -> None:
         namespace = {"namespace": offer.namespace} if offer.namespace else {}
         super().__init__(fields | {"call_id": call_id, "name": offer.name} | namespace)
-        self._arguments: list[str] = []
+        self._arguments = bytearray()
 
     @property
     def is_whole(self) -> bool:
         try:
-            json.loads("".join(self._arguments), parse_int=str)
+            json.loads(self._arguments.decode(), parse_int=str)
         except ValueError:
             return False
         return True
@@ -114,7 +114,7 @@ class FunctionCallItem(CallItem):
         super().__init__({"type": "function_call", "arguments": ""}, call_id, offer)
 
     def add(self, text: str) -> Iterator[Json]:
-        self._arguments.append(text)
+        self._arguments += text.encode()
         return super().add(text)
 
     def _delta(self, text: str) -> Json:
@@ -135,20 +135,20 @@ class CustomCallItem(CallItem):
         self._chars = self._parsed_chars = self._sent_chars = 0
 
     def add(self, text: str) -> Iterator[Json]:
-        self._arguments.append(text)
+        self._arguments += text.encode()
         self._chars += len(text)
         if self._chars >= self._parsed_chars * _GROWTH_BETWEEN_PARSES:
             yield from self._send_news()
 
     def _send_news(self) -> Iterator[Json]:
         self._parsed_chars = self._chars
-        if news := (custom_input("".join(self._arguments)) or "")[self._sent_chars :]:
+        if news := (custom_input(self._arguments.decode()) or "")[self._sent_chars :]:
             self._sent_chars += len(news)
             yield from super().add(news)
 
     def closing(self) -> Iterator[Json]:
         yield from self._send_news()
-        arguments = "".join(self._arguments)
+        arguments = self._arguments.decode()
         if not self._sent_chars and arguments and custom_input(arguments) is None:
             # The model made up other arguments. The tool's complaint about them will tell it so.
             yield from super().add(arguments)
