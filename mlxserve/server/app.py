@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.routing import Route
 
+from mlxserve.core.front import FixedRoom
 from mlxserve.core.ledger import Snapshot
 from mlxserve.server.access import Access
 from mlxserve.server.anthropic.routes import count_tokens, create_message
@@ -18,18 +19,22 @@ from mlxserve.server.embeddings import embeddings
 from mlxserve.server.errors import EXPECTED_ERRORS, error_response
 from mlxserve.server.guards import guards
 from mlxserve.server.intake import Intake
-from mlxserve.server.memory import FixedRoom, ReleaseReservations, RequestMemory, Room
+from mlxserve.server.memory import ReleaseReservations, RequestMemory
 from mlxserve.server.metrics import Metrics, RecordRequests, metrics
 from mlxserve.server.model import ServedModel
 from mlxserve.server.responses.routes import create_response, stored_response
 from mlxserve.server.responses.store import ResponseStore
 from mlxserve.server.status import health, list_models, retrieve_model, status
+from mlxserve.server.tokenizers import Tokenizers
 from mlxserve.server.tokens import detokenize, tokenize
 from mlxserve.server.workers import Workers
 
 
 def create_app(
-    models: Sequence[ServedModel], memory: Callable[[], Snapshot], access: Access, room: Room | None = None
+    models: Sequence[ServedModel],
+    memory: Callable[[], Snapshot],
+    access: Access,
+    request_memory: RequestMemory | None = None,
 ) -> Starlette:
     """The app may be served while the engines still load."""
     app_metrics = Metrics(models, memory, access)
@@ -62,10 +67,11 @@ def create_app(
     app.state.models = models
     app.state.access = access
     app.state.memory = memory
-    app.state.request_memory = RequestMemory(room or FixedRoom())
+    app.state.request_memory = request_memory or RequestMemory(FixedRoom())
+    app.state.tokenizers = Tokenizers(app.state.request_memory, memory)
     app.state.metrics = app_metrics
     app.state.intake = Intake()
     app.state.workers = Workers()
-    app.state.responses = ResponseStore()
+    app.state.responses = ResponseStore(app.state.request_memory)
     app.state.created = int(time.time())
     return app

@@ -1,9 +1,11 @@
 """Reads a request's JSON body into checked fields."""
 
 import codecs
+import json
 import re
-from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError, model_validator
 from pydantic_core import from_json
@@ -11,17 +13,72 @@ from pydantic_core import from_json
 from mlxserve.server.errors import ApiError
 from mlxserve.server.known_fields import FieldTable, Refused
 from mlxserve.server.respelling import refuse_unless_neutral, respell
+from mlxserve.text import cancellation
 
-# Parsing holds Python's lock, and takes some 70 bytes for each "[]".
 MAX_VALUES = 1 << 21
 MAX_CONTAINERS = 1 << 18
 MAX_NESTING = 200
 """The parser's own limit."""
+# The fast parser holds Python's lock until it is done, so it gets no more values than take it about 20 ms.
+_MOST_VALUES_AT_ONCE = 1 << 16
+# The memory that preparing takes at worst. One emoji makes Python store a whole text in four bytes a
+# character, and it is copied as it is joined. An object may become a pydantic model.
+_BYTES_PER_BYTE = 16
+_BYTES_PER_VALUE = 128
+_BYTES_PER_CONTAINER = 1024
+# An object may be a message, which takes as long to prepare as at least this much text.
+_CONTAINER_SIZE_BYTES = 64
 _QUOTED_TYPE_CHARS = 40
+# The closing quote is optional, or a string that lacks one would be searched again from each of its escapes.
+_STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?'
+_LANDMARK = re.compile(
+    rb'"model"\s*:\s*(?P<name>%b)|%b|(?P<open>[\[{])|(?P<close>[\]}])' % (_STRING, _STRING)
+)
 # Escaped backslashes and whole pairs are matched only so that the search steps over them.
 _SURROGATE_ESCAPE = re.compile(
     rb"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(?P<lone>u[dD][89a-fA-F][0-9a-fA-F]{2}))"
 )
+
+
+@dataclass(frozen=True)
+class JsonSize:
+    """The measures of JSON text by which it is known, before it is parsed, what preparing it may cost.
+
+    Commas and brackets in strings count too, since a call's arguments and a schema may be JSON text.
+    """
+
+    text_bytes: int = 0
+    values: int = 0
+    containers: int = 0
+
+    def plus(self, text: bytes) -> "JsonSize":
+        return JsonSize(
+            self.text_bytes + len(text),
+            self.values + text.count(b","),
+            self.containers + text.count(b"{") + text.count(b"["),
+        )
+
+    def check(self) -> None:
+        if self.values > MAX_VALUES or self.containers > MAX_CONTAINERS:
+            message = (
+                f"The request body holds over {MAX_VALUES:,} values, or over {MAX_CONTAINERS:,} objects and "
+                "lists, going by its commas and brackets. Send less at once."
+            )
+            raise ApiError(message, code="request_too_large", status=413)
+
+    @property
+    def work_bytes(self) -> int:
+        """The length of a plain text that takes as long to prepare."""
+        return self.text_bytes + _CONTAINER_SIZE_BYTES * self.containers
+
+    @property
+    def memory_bytes(self) -> int:
+        """The most memory that it takes to parse and check. Rendering and tokenising reserve their own."""
+        return (
+            _BYTES_PER_BYTE * self.text_bytes
+            + _BYTES_PER_VALUE * self.values
+            + _BYTES_PER_CONTAINER * self.containers
+        )
 
 
 class Fields(BaseModel):
@@ -37,6 +94,7 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, data: Any) -> Any:
+        cancellation.check()
         if not isinstance(data, dict):
             raise ValueError("Input should be a JSON object")
         data = {name: value for name, value in data.items() if value is not None}
@@ -73,19 +131,57 @@ def parse_body(body: bytes, fields: type[_FieldsT]) -> _FieldsT:
 
 
 def parse_json(body: bytes) -> Any:
-    # Those in strings count too, since a call's arguments and a schema may be JSON text.
-    if body.count(b",") > MAX_VALUES or body.count(b"{") + body.count(b"[") > MAX_CONTAINERS:
-        message = (
-            f"The request body holds over {MAX_VALUES:,} values, or over {MAX_CONTAINERS:,} objects and "
-            "lists, going by its commas and brackets. Send less at once."
-        )
-        raise ApiError(message, code="request_too_large", status=413)
+    size = JsonSize().plus(body)
+    size.check()
+    text = without_lone_surrogates(body.removeprefix(codecs.BOM_UTF8))
     try:
+        if size.values + size.containers > _MOST_VALUES_AT_ONCE:
+            return _GradualDecoder().decode(text.decode())
         # Unlike the standard parser, this one limits nesting.
-        return from_json(without_lone_surrogates(body.removeprefix(codecs.BOM_UTF8)), allow_inf_nan=False)
+        return from_json(text, allow_inf_nan=False)
     except ValueError as error:
         hint = f" It may nest {MAX_NESTING} levels deep." if "recursion" in str(error) else ""
         raise ApiError(f"The request body is not valid JSON in UTF-8: {error}.{hint}") from None
+
+
+class _GradualDecoder(json.JSONDecoder):
+    """The standard parser in its Python form, which lets other threads run and can be cancelled."""
+
+    def __init__(self) -> None:
+        super().__init__(parse_constant=self._refuse)
+        self._depth = 0
+        self.parse_object: Callable[..., Any] = self._limited(self.parse_object)
+        self.parse_array: Callable[..., Any] = self._limited(self.parse_array)
+        self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
+
+    def _limited(self, parse: Callable[..., Any]) -> Callable[..., Any]:
+        def parse_nested(*arguments: Any) -> Any:
+            cancellation.check()
+            if self._depth > MAX_NESTING:
+                raise ValueError("recursion limit exceeded")
+            self._depth += 1
+            result = parse(*arguments)
+            self._depth -= 1
+            return result
+
+        return parse_nested
+
+    @staticmethod
+    def _refuse(constant: str) -> NoReturn:
+        raise ValueError(f"{constant} is not a value")
+
+
+def model_named_in(body: bytes) -> str | None:
+    """Return a body's `model`, if a search that builds no objects finds it."""
+    depth = 0
+    for match in _LANDMARK.finditer(body):
+        if match.lastgroup == "name" and depth == 1:
+            name: str = parse_json(match["name"])
+            return name
+        if match.lastgroup == "open":
+            cancellation.check()
+        depth += (match.lastgroup == "open") - (match.lastgroup == "close")
+    return None
 
 
 def without_lone_surrogates(json_text: bytes) -> bytearray:

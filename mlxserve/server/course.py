@@ -11,10 +11,12 @@ from starlette.responses import Response
 
 from mlxserve.server.errors import ApiError
 from mlxserve.server.events import Event, Generation
-from mlxserve.server.intake import LARGE_BYTES
 from mlxserve.server.job import Job
+from mlxserve.server.job_memory import retained_bytes
+from mlxserve.server.memory import reservation_of
 from mlxserve.server.model import ServedModel, received
 from mlxserve.server.transport import EventStream, Json, data_frame, until_disconnect
+from mlxserve.server.workers import LARGE_BYTES
 from mlxserve.text.codec import TextCodec
 
 _UNKNOWN_CONTEXT_TOKENS = 1 << 30
@@ -40,9 +42,16 @@ async def begin(
         if len(body.data) > LARGE_BYTES:  # too long to tokenise in vain
             info = await until_disconnect(request.receive, model.engine.describe(arrived_at))
             context_tokens = info.max_model_len
-        call = await body.in_thread(lambda data: prepare(data, model.codec(), context_tokens))
+
+        def prepared(data: bytes) -> tuple[_PreparedT, int]:
+            call = prepare(data, model.codec(), context_tokens)
+            return call, retained_bytes(vars(call))
+
+        call, parsed_bytes = await body.in_thread(prepared)
+    # The generation raises this to all that the job needs.
+    await reservation_of(request).hold("queue", parsed_bytes)
     model.engine.admit(len(call.job.requests))
-    return call, model, Generation(model, call.job, request.app.state.metrics, arrived_at)
+    return call, model, Generation.of(request, model, call.job, arrived_at, parsed_bytes)
 
 
 class Writer(Protocol):

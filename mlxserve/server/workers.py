@@ -13,7 +13,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from starlette.requests import Request
@@ -21,13 +21,14 @@ from starlette.requests import Request
 from mlxserve.core.units import MIB
 from mlxserve.server.memory import reservation_of
 from mlxserve.server.record import record_of
-from mlxserve.text.cancellation import Work, WorkCancelled, current_work
+from mlxserve.text.cancellation import Work, WorkCancelled, check, current_work
 
 SMALL_BYTES = 32 << 10
 LARGE_BYTES = MIB
 CLASSES = ((SMALL_BYTES, 0.1, 2), (LARGE_BYTES, 2.0, 2), (math.inf, 20.0, 1), (math.inf, math.inf, 1))
 """For each class: the largest size, the most processor seconds, and the number of threads."""
 _PART = "prepare"
+_POLL_SECONDS = 0.05
 
 _T = TypeVar("_T")
 
@@ -84,40 +85,33 @@ class Workers:
 
 
 class _Task:
-    """One piece of work, with the class and the memory that its attempts have shown it to need."""
+    """One piece of work, with the class that its attempts have shown it to need."""
 
     def __init__(self, request: Request, size_bytes: int, memory_bytes: int) -> None:
         self._workers: Workers = request.app.state.workers
         self._record = record_of(request)
         self._reservation = reservation_of(request)
         self._loop = asyncio.get_running_loop()
-        self._given = size_bytes, memory_bytes
+        self._given_size_bytes = size_bytes
+        self._memory_bytes = memory_bytes
         self._rank = self._workers.rank_of(size_bytes)
-        self._needed_bytes = memory_bytes
 
     async def run(self, work: Callable[[], _T]) -> _T:
         while True:
             self._queue = self._workers.queues[self._rank]
             await self._queue.enter(self._record.client)
-            self.kept_bytes = 0
+            self._size_bytes = self._given_size_bytes
             try:
-                await self._hold(self._needed_bytes)
-                result = await self._attempt(work)
-                await self._hold(self.kept_bytes)
-                return result
-            except BaseException as error:
-                await self._hold(0)
-                if not isinstance(error, WorkCancelled):
-                    raise
+                await self._reservation.hold(_PART, self._memory_bytes)
+                return await self._attempt(work)
+            except WorkCancelled:
+                continue  # it has moved up to a class that is busy
             finally:
+                self._reservation.try_hold(_PART, 0)
                 self._queue.leave()
 
-    async def _hold(self, size_bytes: int) -> None:
-        if self._needed_bytes:  # other work leaves alone what the request's preparation kept
-            await self._reservation.hold(_PART, size_bytes)
-
     async def _attempt(self, work: Callable[[], _T]) -> _T:
-        control = Work(self._record.cache_scope, self._check_time)
+        control = Work(self._record.cache_scope, pause=self._check_time, hold=self._hold_more)
         context = contextvars.copy_context()
         context.run(current_work.set, control)
         context.run(_current_task.set, self)
@@ -132,7 +126,6 @@ class _Task:
             raise
 
     def _call(self, work: Callable[[], _T]) -> _T:
-        self._size_bytes, self._memory_bytes = self._given
         self._began_at = time.thread_time()
         try:
             return work()
@@ -148,14 +141,22 @@ class _Task:
         if time.thread_time() - self._began_at > self._queue.most_seconds:
             self._move_up(self._rank + 1)
 
-    def add(self, size_bytes: int, memory_bytes: int) -> None:
+    def add_size(self, size_bytes: int) -> None:
         self._size_bytes += size_bytes
-        self._memory_bytes += memory_bytes
-        self._needed_bytes = max(self._needed_bytes, self._memory_bytes)
         if (rank := self._workers.rank_of(self._size_bytes)) > self._rank:
             self._move_up(rank)
-        if not self._reservation.try_hold(_PART, self._needed_bytes):
-            raise WorkCancelled
+
+    def _hold_more(self, more_bytes: int) -> None:
+        total_bytes = self._memory_bytes + more_bytes
+        if self._reservation.try_hold(_PART, total_bytes):
+            return
+        holding = asyncio.run_coroutine_threadsafe(self._reservation.hold(_PART, total_bytes), self._loop)
+        try:
+            while not wait([holding], _POLL_SECONDS).done:
+                check()
+            holding.result()
+        finally:
+            holding.cancel()
 
     def _move_up(self, rank: int) -> None:
         self._rank, queue = rank, self._workers.queues[rank]
@@ -173,19 +174,13 @@ async def run_in_thread(
 ) -> _T:
     """Return the result of `work`, which runs in its turn, with `memory_bytes` reserved while it does.
 
-    `size_bytes` is the length of the text or JSON that it handles. At any `cancellation.check`, the work
-    stops if this call is cancelled, and may be stopped to be begun again.
+    `size_bytes` is the length of the text or JSON that it handles. The work may reserve more memory with
+    `cancellation.reserve`. At any `cancellation.check` it stops if this call is cancelled, and may be stopped
+    to be begun again.
     """
     return await _Task(request, size_bytes, memory_bytes).run(work)
 
 
-def add_cost(size_bytes: int, memory_bytes: int) -> None:
-    """Add to the size and the memory of this thread's work, before it does what they stand for."""
-    if task := _current_task.get(None):
-        task.add(size_bytes, memory_bytes)
-
-
-def keep_reserved(memory_bytes: int) -> None:
-    """Leave this much of the memory of this thread's work reserved, for what its result holds."""
-    if task := _current_task.get(None):
-        task.kept_bytes += memory_bytes
+def add_size(size_bytes: int) -> None:
+    """Class this thread's work anew, as it has found that it must handle so many more bytes."""
+    _current_task.get().add_size(size_bytes)

@@ -64,13 +64,6 @@ def test_the_size_limit_counts_the_body_once_it_is_decompressed(api):
         assert api.http.post(CHAT, content=content, headers=GZIP).status_code == status
 
 
-def test_decompressed_bodies_count_towards_the_memory_for_large_ones(api, monkeypatch):
-    monkeypatch.setattr(intake, "MAX_HELD_BYTES", 3 * intake.LARGE_BYTES)
-    for size, status in ((4, 503), (2, 200), (2, 200)):
-        content = gzip.compress(BODY.ljust(size * intake.LARGE_BYTES), compresslevel=1)
-        assert api.http.post(CHAT, content=content, headers=GZIP).status_code == status
-
-
 @pytest.mark.parametrize(
     "content",
     [BODY, gzip.compress(BODY)[:-9], gzip.compress(BODY)[:10] + b"\xff" * 20],

@@ -37,7 +37,7 @@ def test_other_requests_go_on_when_one_leaves_or_is_refused(api):
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/tokenize"])
-@pytest.mark.parametrize("method", ["prompt", "encode"])
+@pytest.mark.parametrize("method", ["prompt", "encode_packed"])
 def test_slow_text_work_leaves_the_server_responsive(api, monkeypatch, path, method):
     entered, release, real = threading.Event(), threading.Event(), getattr(TextCodec, method)
 

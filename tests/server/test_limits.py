@@ -1,7 +1,5 @@
-import contextlib
 import json
 import socket
-import threading
 from dataclasses import replace
 
 import pytest
@@ -15,7 +13,6 @@ from mlxserve.text.schema import MAX_FORMAT_CHARS
 from tests.server.support import HELLO, INFO, STALL, wait_for
 
 CHAT = "/v1/chat/completions"
-LARGE = {"messages": HELLO, "padding": " " * intake.LARGE_BYTES}
 LONG = "a" * MAX_FORMAT_CHARS
 
 
@@ -74,35 +71,11 @@ def test_a_body_is_refused_by_its_stated_or_its_real_size(api):
 
 
 def test_only_the_start_of_a_huge_prompt_is_tokenised(api, monkeypatch):
-    sizes, encode = [], TextCodec.encode
-    monkeypatch.setattr(TextCodec, "encode", lambda *args: sizes.append(len(args[1])) or encode(*args))
+    sizes, encode = [], TextCodec.encode_packed
+    monkeypatch.setattr(TextCodec, "encode_packed", lambda *args: sizes.append(len(args[1])) or encode(*args))
     response = api.http.post("/v1/completions", json={"prompt": "information " * 1_000_000})
     assert response.json()["error"]["code"] == "context_length_exceeded"
     assert 0 < sum(sizes) < 100_000
-
-
-def test_large_requests_take_turns_in_bounded_memory_while_small_ones_pass(api, monkeypatch):
-    begun, release, render = [], threading.Event(), TextCodec.prompt
-
-    def slow_render(codec, conversation):
-        if conversation.variables:
-            begun.append(conversation)
-            release.wait(30)
-        return render(codec, conversation)
-
-    monkeypatch.setattr(TextCodec, "prompt", slow_render)
-    monkeypatch.setattr(intake, "MAX_HELD_BYTES", 41 * intake.LARGE_BYTES)
-    with contextlib.ExitStack() as stack:
-        stack.callback(release.set)
-        slow = LARGE | {"chat_template_kwargs": {"slow": True}}
-        clients = [stack.enter_context(api.connect(CHAT, slow)) for _ in range(40)]
-        wait_for(lambda: api.app.state.intake._held_bytes > 40 * intake.LARGE_BYTES and begun)
-        assert api.chat().choices[0].message.content == "Hi there"
-        assert api.http.post(CHAT, json=LARGE).headers["Retry-After"]
-        assert len(begun) == 1
-        release.set()
-        assert {client.recv(12) for client in clients} == {b"HTTP/1.1 200"}
-    assert api.http.post(CHAT, json=LARGE).status_code == 200
 
 
 @pytest.mark.parametrize("n", [1, 2])
@@ -124,7 +97,7 @@ def test_a_client_that_stops_reading_stops_its_reply_and_is_dropped(api, monkeyp
 
 
 def test_a_silent_client_is_dropped_but_not_one_that_waits_for_the_engine(api, monkeypatch):
-    monkeypatch.setattr(connection, "STUCK_SECONDS", 0.3)
+    monkeypatch.setattr(connection, "IDLE_SECONDS", 0.3)
     api.engine.script = lambda request: [STALL]
     with api.connect(CHAT, {"messages": HELLO}):
         for _ in range(3):

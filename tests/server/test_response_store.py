@@ -52,8 +52,8 @@ def test_the_count_is_bounded_and_use_keeps_a_response(qwen, monkeypatch):
 
 
 def test_the_bytes_are_bounded(qwen, monkeypatch):
-    monkeypatch.setattr(store, "MAX_STORED_BYTES", 25_000)
-    responses = [create(qwen, metadata={"pad": "x" * size}) for size in (10_000, 10_000, 10_000, 30_000)]
+    monkeypatch.setattr(store, "MAX_STORED_BYTES", 250_000)
+    responses = [create(qwen, metadata={"pad": "x" * size}) for size in (100_000, 100_000, 100_000, 300_000)]
     assert kept(qwen, responses) == [False, True, True, False]
     assert [response.store for response in responses] == [True, True, True, False]
 

@@ -13,27 +13,31 @@ from mlxserve.text.codec import TextCodec
 
 
 class _Call:
+    """A checked request, of whose fields it keeps only what the reply is written by."""
+
     def __init__(self, body: bytes, codec: TextCodec, max_model_len: int) -> None:
-        self.fields = parse_body(body, MessageRequest)
+        fields = parse_body(body, MessageRequest)
         # The engine reads a prompt on its way to a first token, which is dropped if none was wanted.
-        self.job = turn_job(
-            self.fields.edited_turn(codec, max(self.fields.max_tokens, 1)), codec, max_model_len
-        )
+        self.job = turn_job(fields.edited_turn(codec, max(fields.max_tokens, 1)), codec, max_model_len)
+        self.stream = fields.stream
+        self.shows_thinking = fields.thinking.display != "omitted"
+        self.prefill_only = fields.max_tokens == 0
 
 
 async def create_message(request: Request) -> Response:
     call, model, generation = await begin(request, _Call)
-    shows_thinking = call.fields.thinking.display != "omitted"
     writer = MessageWriter(
-        model.name, generation.usage, shows_thinking=shows_thinking, prefill_only=call.fields.max_tokens == 0
+        model.name, generation.usage, shows_thinking=call.shows_thinking, prefill_only=call.prefill_only
     )
-    return await reply(request, generation, writer, stream=call.fields.stream)
+    return await reply(request, generation, writer, stream=call.stream)
+
+
+def _count(body: bytes, codec: TextCodec) -> int:
+    return len(turn_tokens(parse_body(body, CountRequest).edited_turn(codec), codec))
 
 
 async def count_tokens(request: Request) -> Response:
     """Needs no engine, so it loads none."""
     async with received(request) as (model, body):
-        tokens = await body.in_thread(
-            lambda data: turn_tokens(parse_body(data, CountRequest).edited_turn(model.codec()), model.codec())
-        )
-    return JSONResponse({"input_tokens": len(tokens)})
+        count = await body.in_thread(lambda data: _count(data, model.codec()))
+    return JSONResponse({"input_tokens": count})

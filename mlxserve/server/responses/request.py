@@ -32,7 +32,7 @@ from mlxserve.text.template import Conversation
 from mlxserve.text.tools import ToolChoice
 
 # An answer may be three items: its reasoning, its text and a call.
-_MAX_ITEMS = 2 * MAX_MESSAGES
+MAX_ITEMS = 2 * MAX_MESSAGES
 # Open models have no such setting, but they follow instructions.
 _VERBOSITY_INSTRUCTIONS = {"low": "Keep your answers brief.", "medium": "", "high": "Answer in full detail."}
 
@@ -90,7 +90,7 @@ _Choice = Annotated[
 
 
 class Input(Fields):
-    input: Annotated[list[Item], BeforeValidator(as_items)] = Field([], max_length=_MAX_ITEMS, fail_fast=True)
+    input: Annotated[list[Item], BeforeValidator(as_items)] = Field([], max_length=MAX_ITEMS, fail_fast=True)
 
 
 class ResponseRequest(SingleReplyOptions, Input):

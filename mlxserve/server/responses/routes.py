@@ -1,99 +1,138 @@
 """POST /v1/responses, and GET and DELETE of a stored one"""
 
-import asyncio
 import functools
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from pydantic_core import from_json, to_json
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from mlxserve.server.body import parse_json, read_fields
+from mlxserve.core import request as engine
+from mlxserve.core.units import format_size
+from mlxserve.server.body import JsonSize, parse_json, read_fields
 from mlxserve.server.course import begin, reply
 from mlxserve.server.errors import ApiError
-from mlxserve.server.events import Event, Usage
+from mlxserve.server.events import Event, Generation
 from mlxserve.server.history import leave_out_item
+from mlxserve.server.job_memory import WRITING_BYTES
+from mlxserve.server.memory import reservation_of
 from mlxserve.server.model import model_named
+from mlxserve.server.record import record_of
 from mlxserve.server.responses.cached_pages import CachedTokens
 from mlxserve.server.responses.items import AdditionalTools, Item, Reference, as_items
-from mlxserve.server.responses.request import Input, ResponseRequest
+from mlxserve.server.responses.request import MAX_ITEMS, Input, ResponseRequest
 from mlxserve.server.responses.store import MAX_STORED_BYTES, ResponseStore, Stored
 from mlxserve.server.responses.tools import offers
 from mlxserve.server.responses.truncation import truncated_job
 from mlxserve.server.responses.writer import ResponseWriter, response_id_of
-from mlxserve.server.transport import Json
+from mlxserve.server.transport import Json, bytes_response
 from mlxserve.server.turn import turn_job
+from mlxserve.server.workers import add_size, run_in_thread
+from mlxserve.text import cancellation
 from mlxserve.text.codec import TextCodec
 
 _ECHOED_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
+_FOR_WRITING = ("include", "reasoning", "store", "stream")
 _QUOTED_ID_CHARS = 80
 _LOST_ITEM = "[A part of an earlier answer stood here, which the server no longer has.]"
 
+_Lookup = Callable[[str], Stored | None]
+
 
 class _Call:
-    def __init__(self, store: ResponseStore, body: bytes, codec: TextCodec, max_model_len: int) -> None:
-        self._store = store
+    """A checked request. Of its input it keeps only the JSON that is to be stored."""
+
+    def __init__(self, lookup: _Lookup, body: bytes, codec: TextCodec, max_model_len: int) -> None:
         data = parse_json(body)
-        self.fields = fields = read_fields(data, ResponseRequest)
-        own_items = self._resolved(fields.input, as_items([] if data.get("input") is None else data["input"]))
-        raw_items = [*self._earlier_items(), *own_items]
-        items = read_fields({"input": raw_items}, Input).input
+        fields = read_fields(data, ResponseRequest)
+        items, texts = _conversation(lookup, fields, data)
         added = [tool for item in items if isinstance(item, AdditionalTools) for tool in item.tools]
         self.offers = offers([*fields.tools, *added])
         make_job = truncated_job if fields.truncation == "auto" else turn_job
         self.job = make_job(
             fields.turn(items, self.offers, codec.defaults.system_prompt), codec, max_model_len
         )
-        self._input_items = to_json(raw_items, inf_nan_mode="null") if fields.store else b""
-        self._tokens = array("i", self.job.requests[0].prompt)
+        self.input_items = texts if fields.store else ()
         sampling = self.job.requests[0].sampling
         settings = fields.echo() | {name: getattr(sampling, name) for name in _ECHOED_SAMPLING}
         # A number such as 1e999 in a schema has been read as infinity, which an event could not hold.
-        self.settings: Json = from_json(to_json(settings, inf_nan_mode="null"))
+        self.settings: Json = from_json(_as_json(settings))
+        self.fields = ResponseRequest.model_construct(
+            **{name: getattr(fields, name) for name in _FOR_WRITING}
+        )
 
-    def note(self, event: Event) -> None:
-        self._tokens.append(event.output.token)
 
-    def keep(self, response: Json) -> bool:
-        salt = self.job.requests[0].cache_salt
-        cached = CachedTokens(response["model"], salt, self._tokens)
-        return self._store.put(response["id"], Stored(to_json(response), self._input_items, cached))
+def _as_json(value: object) -> bytes:
+    return to_json(value, inf_nan_mode="null")
 
-    def _earlier_items(self) -> list[Json]:
-        if not (response_id := self.fields.previous_response_id):
-            return []
-        if not (stored := self._store.get(response_id)):
+
+def _conversation(
+    lookup: _Lookup, fields: ResponseRequest, data: Json
+) -> tuple[list[Item], tuple[bytes, ...]]:
+    """Return all the items of a request, with those that the store has of it, and the JSON of each."""
+    entries: list[tuple[Item | None, bytes]] = []
+    if response_id := fields.previous_response_id:
+        if not (stored := lookup(response_id)):
             raise _missing(response_id, param="previous_response_id", code="previous_response_not_found")
-        return [*from_json(stored.input_items), *from_json(stored.response)["output"]]
+        entries += ((None, text) for text in stored.items)
+    entries += (
+        (None, _referred(lookup, item.id)) if isinstance(item, Reference) else (item, _as_json(raw))
+        for item, raw in zip(fields.input, as_items(data["input"]) if fields.input else (), strict=True)
+    )
+    from_store = [text for item, text in entries if item is None]
+    # A short request could otherwise name a long item without end.
+    if len(entries) > MAX_ITEMS or sum(map(len, from_store)) > MAX_STORED_BYTES:
+        message = (
+            f"With its stored items, the input has over {MAX_ITEMS:,} items or "
+            f"{format_size(MAX_STORED_BYTES)}. Send a shorter conversation as input."
+        )
+        raise ApiError(message, param="input")
+    size = functools.reduce(JsonSize.plus, from_store, JsonSize())
+    add_size(size.work_bytes)
+    cancellation.reserve(size.memory_bytes)
+    read = iter(read_fields({"input": list(map(parse_json, from_store))}, Input).input)
+    return [item or next(read) for item, _ in entries], tuple(text for _, text in entries)
 
-    def _resolved(self, items: Sequence[Item], raw_items: Sequence[Json]) -> Iterator[Json]:
-        referred_bytes = 0
-        for item, raw in zip(items, raw_items, strict=True):
-            if not isinstance(item, Reference):
-                yield raw
-                continue
-            found = []
-            if stored := self._store.get(response_id_of(item.id)):
-                # A short request could otherwise name a long item without end.
-                if (referred_bytes := referred_bytes + len(stored.response)) > MAX_STORED_BYTES:
-                    raise ApiError("The input refers to too many stored items. Shorten it.", param="input")
-                found = [each for each in from_json(stored.response)["output"] if each["id"] == item.id]
-            if not found:  # as after a restart; the client will name it in every later request
-                leave_out_item("item_reference")
-            yield from found or [{"role": "assistant", "content": _LOST_ITEM}]
+
+def _referred(lookup: _Lookup, item_id: str) -> bytes:
+    stored = lookup(response_id_of(item_id))
+    if stored and item_id in stored.output_items:
+        return stored.output_items[item_id]
+    leave_out_item("item_reference")  # as after a restart; the client will name it in every later request
+    return _as_json({"role": "assistant", "content": _LOST_ITEM})
 
 
-class _NotingWriter(ResponseWriter):
-    """Shows each token to the call first, since a stored response must know the pages that it has left."""
+class _StoringWriter(ResponseWriter):
+    """Stores the finished response with its tokens, since it must know the pages that it has left."""
 
-    def __init__(self, call: _Call, settings: Json, usage: Usage) -> None:
-        super().__init__(call.fields, call.offers, settings, usage, call.keep)
-        self._call = call
+    def __init__(self, request: Request, call: _Call, model_name: str, generation: Generation) -> None:
+        sequence = generation.job.requests[0]
+        self._reply = array("I")
+        # A bound method would make a cycle, which keeps the conversation until the collector runs.
+        keep = functools.partial(_store, request, call.input_items, sequence, self._reply)
+        settings = call.settings | {"model": model_name}
+        super().__init__(call.fields, call.offers, settings, generation.usage, keep)
 
     def read(self, event: Event) -> Iterator[Json]:
-        self._call.note(event)
+        self._reply.append(event.output.token)
         return super().read(event)
+
+
+def _store(
+    request: Request,
+    input_items: tuple[bytes, ...],
+    sequence: engine.Request,
+    reply_tokens: "array[int]",
+    response: Json,
+) -> bool:
+    store: ResponseStore = request.app.state.responses
+    cached = CachedTokens.of(
+        response["model"], sequence.cache_salt, array("I", sequence.prompt) + reply_tokens
+    )
+    output_items = {item["id"]: to_json(item) for item in response["output"]}
+    entry = Stored(to_json(response), input_items, output_items, cached)
+    return store.put(record_of(request).cache_scope, response["id"], entry)
 
 
 def _missing(name: str, *, param: str | None = None, code: str | None = None, status: int = 400) -> ApiError:
@@ -105,9 +144,9 @@ def _missing(name: str, *, param: str | None = None, code: str | None = None, st
 
 
 async def create_response(request: Request) -> Response:
-    call, model, generation = await begin(request, functools.partial(_Call, request.app.state.responses))
-    settings = call.settings | {"model": model.name}
-    writer = _NotingWriter(call, settings, generation.usage)
+    lookup = functools.partial(request.app.state.responses.get, record_of(request).cache_scope)
+    call, model, generation = await begin(request, functools.partial(_Call, lookup))
+    writer = _StoringWriter(request, call, model.name, generation)
     return await reply(request, generation, writer, stream=call.fields.stream)
 
 
@@ -119,18 +158,24 @@ async def stored_response(request: Request) -> Response:
         raise ApiError(message, param="stream", code="unsupported_parameter")
     if request.method == "DELETE":
         return await _delete(request, response_id)
-    if not (stored := store.get(response_id)):
+    if not (stored := store.get(record_of(request).cache_scope, response_id)):
         raise _missing(response_id, status=404)
-    return Response(stored.response, media_type="application/json")
+    # The store may drop it while a slow client reads it.
+    await reservation_of(request).hold("reply", len(stored.response) + WRITING_BYTES)
+    return bytes_response(stored.response)
 
 
 async def _delete(request: Request, response_id: str) -> Response:
     """Also removes the response's own pages, from which its text could be recovered."""
     store: ResponseStore = request.app.state.responses
-    if not (deleted := await asyncio.to_thread(store.pop, response_id)):
+    if not (deleted := store.pop(record_of(request).cache_scope, response_id)):
         raise _missing(response_id, status=404)
-    cached, kept_tokens = deleted
-    engine = model_named(request.app.state.models, cached.model).engine
-    if engine.info:  # it stays once the model has loaded, as it did for this response
-        await engine.forget(await asyncio.to_thread(cached.keys_after, kept_tokens, engine.info.page_tokens))
+    cached, others = deleted
+    served = model_named(request.app.state.models, cached.model).engine
+    if info := served.info:  # it stays once the model has loaded, as it did for this response
+        size_bytes = sum(map(len, cached.chunks))
+        keys = await run_in_thread(
+            request, size_bytes, lambda: cached.keys_after(cached.kept_for(others), info.page_tokens)
+        )
+        await served.forget(keys)
     return JSONResponse({"id": response_id, "object": "response.deleted", "deleted": True})

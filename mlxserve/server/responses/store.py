@@ -1,64 +1,141 @@
 """The latest responses, kept in memory so that a request can continue one."""
 
 import threading
-from collections import OrderedDict
-from dataclasses import dataclass
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
 from mlxserve.core.units import MIB
+from mlxserve.server.memory import RequestMemory
 from mlxserve.server.responses.cached_pages import CachedTokens
 
 MAX_STORED_BYTES = 64 * MIB
 MAX_STORED_RESPONSES = 1024
+# So much stays when memory is short, since dropping it would make room for no request.
+_KEPT_BYTES = 2 * MIB
+# What Python takes for a response's own objects, for a piece with its two table entries, and for a pointer.
+_ENTRY_BYTES, _PIECE_BYTES, _POINTER_BYTES = 1024, 256, 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Stored:
-    """As JSON, whose size is known exactly."""
+    """A response with its conversation, in pieces that it shares with every other that has the same."""
 
     response: bytes
-    input_items: bytes
-    """Those of all earlier responses too, so that losing one of them does not break the chain."""
+    input_items: tuple[bytes, ...]
+    """Each as JSON. Those of earlier responses are here too, so losing one of them breaks no chain."""
+    output_items: Mapping[str, bytes]
+    """By their ids."""
     cached: CachedTokens
 
     @property
-    def size_bytes(self) -> int:
-        tokens = self.cached.tokens
-        return len(self.response) + len(self.input_items) + len(tokens) * tokens.itemsize
+    def items(self) -> tuple[bytes, ...]:
+        return (*self.input_items, *self.output_items.values())
+
+    @property
+    def pieces(self) -> tuple[bytes, ...]:
+        return (*self.items, *self.cached.chunks)
+
+    @property
+    def own_bytes(self) -> int:
+        """The size of what it does not share."""
+        outputs_bytes = _PIECE_BYTES * len(self.output_items)
+        return _ENTRY_BYTES + len(self.response) + outputs_bytes + _POINTER_BYTES * len(self.pieces)
+
+
+def _size_bytes(pieces: Iterable[bytes]) -> int:
+    return sum(len(piece) + _PIECE_BYTES for piece in pieces)
+
+
+class _Scope:
+    """One key's responses, least recently used first, with one copy of each piece."""
+
+    def __init__(self) -> None:
+        self.entries: OrderedDict[str, Stored] = OrderedDict()
+        self.size_bytes = 0
+        self._pieces: dict[bytes, bytes] = {}
+        self._uses: Counter[bytes] = Counter()
+
+    def add(self, response_id: str, entry: Stored) -> None:
+        def shared(piece: bytes) -> bytes:
+            return self._pieces.setdefault(piece, piece)
+
+        distinct = set(entry.pieces)
+        self.size_bytes += entry.own_bytes + _size_bytes(distinct.difference(self._pieces))
+        self.entries[response_id] = entry = Stored(
+            entry.response,
+            tuple(map(shared, entry.input_items)),
+            {item_id: shared(item) for item_id, item in entry.output_items.items()},
+            replace(entry.cached, chunks=tuple(map(shared, entry.cached.chunks))),
+        )
+        self._uses.update(set(entry.pieces))
+
+    def remove(self, response_id: str) -> Stored:
+        entry = self.entries.pop(response_id)
+        distinct = set(entry.pieces)
+        self._uses.subtract(distinct)
+        unused = [piece for piece in distinct if not self._uses[piece]]
+        for piece in unused:
+            del self._uses[piece], self._pieces[piece]
+        self.size_bytes -= entry.own_bytes + _size_bytes(unused)
+        return entry
 
 
 class ResponseStore:
-    """Drops the least recently used. Requests are prepared in threads, hence the lock."""
+    """Keeps each key's responses apart. When full, it drops the least recently used of the key with most.
 
-    def __init__(self) -> None:
-        self._entries: OrderedDict[str, Stored] = OrderedDict()
-        self._size_bytes = 0
+    Requests are prepared in threads, hence the lock.
+    """
+
+    def __init__(self, memory: RequestMemory) -> None:
+        self._scopes: dict[str, _Scope] = {}
+        self._reservation = memory.reserve()
         self._lock = threading.Lock()
+        memory.when_short(self._halve)
 
-    def put(self, response_id: str, entry: Stored) -> bool:
-        """False for an entry that is larger than the whole store."""
-        if entry.size_bytes > MAX_STORED_BYTES:
-            return False
+    @property
+    def size_bytes(self) -> int:
+        return sum(scope.size_bytes for scope in self._scopes.values())
+
+    def put(self, cache_scope: str, response_id: str, entry: Stored) -> bool:
+        """Return whether the response is kept. One that exceeds its key's share or the memory is not."""
+        alone_bytes = entry.own_bytes + _size_bytes(set(entry.pieces))
         with self._lock:
-            self._entries[response_id] = entry
-            self._size_bytes += entry.size_bytes
-            while self._size_bytes > MAX_STORED_BYTES or len(self._entries) > MAX_STORED_RESPONSES:
-                self._size_bytes -= self._entries.popitem(last=False)[1].size_bytes
-        return True
+            others = [scope for name, scope in self._scopes.items() if name != cache_scope]
+            if alone_bytes + sum(min(other.size_bytes, alone_bytes) for other in others) > MAX_STORED_BYTES:
+                return False
+            own = self._scopes.setdefault(cache_scope, _Scope())
+            own.add(response_id, entry)
+            while sum(len(scope.entries) for scope in self._scopes.values()) > MAX_STORED_RESPONSES:
+                self._drop_oldest(max(self._scopes.values(), key=lambda scope: len(scope.entries)))
+            self._shrink_to(MAX_STORED_BYTES)
+            return response_id in own.entries
 
-    def get(self, response_id: str) -> Stored | None:
+    def get(self, cache_scope: str, response_id: str) -> Stored | None:
         with self._lock:
-            if entry := self._entries.get(response_id):
-                self._entries.move_to_end(response_id)
-            return entry
-
-    def pop(self, response_id: str) -> tuple[CachedTokens, int] | None:
-        """Removes a response. Returns its tokens, and how many of the first must stay cached for others.
-
-        It compares the tokens of all responses, so it belongs in a thread.
-        """
-        with self._lock:
-            if (entry := self._entries.pop(response_id, None)) is None:
+            if (scope := self._scopes.get(cache_scope)) is None or response_id not in scope.entries:
                 return None
-            self._size_bytes -= entry.size_bytes
-            others = [other.cached for other in self._entries.values()]
-        return entry.cached, entry.cached.kept_for(others)
+            scope.entries.move_to_end(response_id)
+            return scope.entries[response_id]
+
+    def pop(self, cache_scope: str, response_id: str) -> tuple[CachedTokens, list[CachedTokens]] | None:
+        """Remove a response. Return its tokens, and those of its key's other responses."""
+        with self._lock:
+            if (scope := self._scopes.get(cache_scope)) is None or response_id not in scope.entries:
+                return None
+            entry = scope.remove(response_id)
+            self._shrink_to(MAX_STORED_BYTES)
+            return entry.cached, [other.cached for other in scope.entries.values()]
+
+    def _halve(self) -> None:
+        with self._lock:
+            self._shrink_to(max(self.size_bytes // 2, _KEPT_BYTES))
+
+    def _shrink_to(self, most_bytes: int) -> None:
+        """Drop responses until the rest are within this size and reserved."""
+        while self.size_bytes > most_bytes or not self._reservation.try_hold("stored", self.size_bytes):
+            self._drop_oldest(max(self._scopes.values(), key=lambda scope: scope.size_bytes))
+
+    @staticmethod
+    def _drop_oldest(scope: _Scope) -> None:
+        scope.remove(next(iter(scope.entries)))
