@@ -16,6 +16,11 @@ _MACOS_PRESSURE_WARNING = 2
 # The share of the last ten seconds, in percent, in which some task stalled for memory.
 _LINUX_PRESSURE_PERCENT = 10
 _BUSY_SHARE_OF_CORES = 0.25
+_C_LIBRARY = ctypes.CDLL(None)
+# macOS's `rusage_info_v0` in 64-bit words, and the place of `ri_phys_footprint` in it.
+_RUSAGE_V0_WORDS, _RUSAGE_FOOTPRINT_WORD = 12, 9
+# M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_ARENA_MAX.
+_GLIBC_OPTIONS = {-1: 2 << 20, -3: 1 << 20, -8: 1}
 
 T = TypeVar("T")
 
@@ -54,10 +59,34 @@ def resident_bytes() -> int:
     return _reading(lambda: psutil.Process().memory_info().rss) or 0
 
 
+def held_bytes() -> int:
+    """Returns the memory that this process keeps from others, or 0 if that cannot be read.
+
+    On macOS that is the physical footprint, since the resident size there counts pages that were freed.
+    """
+    if read := getattr(_C_LIBRARY, "proc_pid_rusage", None):
+        usage = (ctypes.c_uint64 * _RUSAGE_V0_WORDS)()
+        if read(os.getpid(), 0, usage) == 0:
+            return int(usage[_RUSAGE_FOOTPRINT_WORD])
+    return resident_bytes()
+
+
 def release_freed_memory() -> None:
-    """glibc keeps what tokenizers, long requests and page copies freed. Other C libraries lack this call."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    """Has the C allocator give the system what tokenizers, long requests and page copies have freed."""
+    if trim := getattr(_C_LIBRARY, "malloc_trim", None):
         trim(0)
+    elif relieve := getattr(_C_LIBRARY, "malloc_zone_pressure_relief", None):
+        relieve(None, ctypes.c_size_t(0))
+
+
+def free_large_blocks_at_once() -> None:
+    """Has glibc return large blocks as they are freed, and keep one heap for all threads.
+
+    By default it keeps freed blocks of up to 32 MiB in a heap for each thread, where no other can reuse them.
+    """
+    if configure := getattr(_C_LIBRARY, "mallopt", None):
+        for option, value in _GLIBC_OPTIONS.items():
+            configure(option, value)
 
 
 def cgroup_folders(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:

@@ -21,6 +21,8 @@ _MIN_SYSTEM_BYTES = 2 * GIB
 _MAX_SYSTEM_BYTES = 16 * GIB
 # A remedy that made room for one page would be of no use.
 _USEFUL_KV_BYTES = 512 * MIB
+ALLOWANCE_BYTES = 16 * MIB
+"""What a front process always holds for requests, so that ordinary ones need not ask the ledger."""
 
 
 def headroom_bytes(limit_bytes: int) -> int:
@@ -28,7 +30,7 @@ def headroom_bytes(limit_bytes: int) -> int:
 
 
 def allowed_bytes(device_bytes: int, settings: MemorySettings) -> int:
-    """The user's flags can lower the device's limit, never raise it."""
+    """Return the most that one server may take. The flags can lower the device's limit, never raise it."""
     return min(int(device_bytes * (settings.utilization or 1)), settings.limit_bytes or device_bytes)
 
 

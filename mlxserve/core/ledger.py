@@ -6,6 +6,7 @@ all, so no process can hold up another by stopping at a bad moment.
 """
 
 import contextlib
+import errno
 import fcntl
 import json
 import math
@@ -17,6 +18,9 @@ from pathlib import Path
 
 FORMAT_VERSION = 1
 _MAX_ENTRY_BYTES = 1 << 16
+OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
+# Entries that release 0.1.0 wrote lack these.
+_ADDED_FIELDS = ("limit_is_devices", "server_limit_bytes", "reserved_bytes", "least_pool_bytes")
 
 
 @dataclass(frozen=True)
@@ -30,10 +34,10 @@ class Entry:
     """A model's name, or the URL of a server's front process."""
     is_engine: bool = False
     limit_bytes: int = 0
-    """What this member's device and flags allow for all; 0 for no opinion."""
+    """What this member's device and --memory-limit allow for all; 0 for no opinion."""
 
     fixed_bytes: int = 0
-    """Held, and not given back while it lives: the process itself, weights and scratch."""
+    """Held, and not given back on demand: the process itself, weights, scratch and reservations."""
     pool_bytes: int = 0
     """Held by its KV pool, with the room that a resize needs."""
 
@@ -47,6 +51,15 @@ class Entry:
     since: float = 0
     """When its oldest open need arose, in seconds since 1970; 0 when it has none."""
     unloadable: bool = False
+
+    limit_is_devices: bool = False
+    """Whether `limit_bytes` is the device's own, which no flag has lowered."""
+    server_limit_bytes: int = 0
+    """What --gpu-memory-utilization allows for the members with this `server_pid`; 0 for no opinion."""
+    reserved_bytes: int = 0
+    """The part of `fixed_bytes` that goes back when requests end or caches are dropped."""
+    least_pool_bytes: int = 0
+    """The pool that an ordinary request needs, which no reservation may take."""
 
     @property
     def held_bytes(self) -> int:
@@ -72,26 +85,45 @@ class Snapshot:
     def used_bytes(self) -> int:
         return sum(entry.held_bytes for entry in self.entries)
 
+    def of_server(self, server_pid: int) -> "Snapshot | None":
+        """Return a server's members as if they were alone under its own limit, or None if it has none."""
+        members = [entry for entry in self.entries if entry.server_pid == server_pid]
+        if not any(entry.server_limit_bytes for entry in members):
+            return None
+        return replace(self, entries=tuple(replace(e, limit_bytes=e.server_limit_bytes) for e in members))
+
+    def budgets_of(self, member: Entry) -> "list[Snapshot]":
+        """Return each budget that binds a member: the one that all share, and then its server's own."""
+        return [self, own] if (own := self.of_server(member.server_pid)) else [self]
+
 
 class Ledger:
-    def __init__(self, home: Path, is_stopped: Callable[[int], bool] = lambda pid: False) -> None:
+    """Reads the entries of all live members."""
+
+    def __init__(
+        self,
+        home: Path,
+        is_stopped: Callable[[int], bool] = lambda pid: False,
+        private_folder: Path | None = None,
+    ) -> None:
+        """A server's processes write to `private_folder` while they cannot write under `home`."""
         self.folder = home / "ledger"
+        self.private_folder = private_folder
         self._is_stopped = is_stopped
         self._last_seen: dict[str, Entry] = {}
 
     def read(self) -> Snapshot:
+        live: dict[str, Entry | None] = {}
         try:
-            ids = sorted(
-                name.removesuffix(".lock") for name in os.listdir(self.folder) if name.endswith(".lock")
-            )
-        except OSError:
-            ids = []
-        live = {
-            member: self._read_entry(member) or self._last_seen.get(member)
-            for member in ids
-            if self._is_live(member)
+            # The private entry comes first, since the shared one is then out of date.
+            for folder in filter(None, (self.private_folder, self.folder)):
+                for member in _live_members(folder):
+                    live[member] = live.get(member) or self._read_entry(folder, member)
+        except OSError:  # no file descriptor is left, which says nothing about the others
+            live = dict.fromkeys(self._last_seen)
+        self._last_seen = {
+            member: entry for member in live if (entry := live[member] or self._last_seen.get(member))
         }
-        self._last_seen = {member: entry for member, entry in live.items() if entry}
         return Snapshot(
             entries=tuple(self._last_seen.values()),
             stopped=frozenset(
@@ -100,24 +132,10 @@ class Ledger:
             unreadable=frozenset(live.keys() - self._last_seen.keys()),
         )
 
-    def _is_live(self, member: str) -> bool:
-        """Clears away a dead member's files."""
+    def _read_entry(self, folder: Path, member: str) -> Entry | None:
         try:
-            descriptor = os.open(self.folder / f"{member}.lock", os.O_RDONLY | os.O_NONBLOCK)
-        except OSError:
-            return False
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        finally:
-            os.close(descriptor)
-        _remove_files(self.folder, member)
-        return False
-
-    def _read_entry(self, member: str) -> Entry | None:
-        try:
-            values = json.loads(_read_bytes(self.folder / f"{member}.json"))
+            values = {name: getattr(Entry, name) for name in _ADDED_FIELDS}
+            values |= json.loads(_read_bytes(folder / f"{member}.json"))
             known = {field.name: values[field.name] for field in fields(Entry)}
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
             return None
@@ -130,17 +148,81 @@ class Ledger:
         return replace(Entry(**known), id=member)
 
 
+def _live_members(folder: Path) -> list[str]:
+    """List the members that hold their lock. Raises OSError only if no file descriptor is left."""
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError as error:
+        if error.errno in OUT_OF_DESCRIPTORS:
+            raise
+        return []
+    members = (name.removesuffix(".lock") for name in names if name.endswith(".lock"))
+    return [member for member in members if _is_live(folder, member)]
+
+
+def _is_live(folder: Path, member: str) -> bool:
+    """Return whether a member holds its lock, and remove its files if it does not."""
+    try:
+        descriptor = os.open(folder / f"{member}.lock", os.O_RDONLY | os.O_NONBLOCK)
+    except OSError as error:
+        if error.errno in OUT_OF_DESCRIPTORS:
+            raise
+        return False
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    finally:
+        os.close(descriptor)
+    _remove_files(folder, member)
+    return False
+
+
 class Membership:
-    """One member's own two files."""
+    """One member's own files, in the shared folder or else in its server's private one."""
 
     def __init__(self, ledger: Ledger) -> None:
         self.id = uuid.uuid4().hex
-        self._folder = ledger.folder
-        self._lock: int | None = None
+        self._shared = _Files(ledger.folder, self.id)
+        self._private = _Files(ledger.private_folder, self.id) if ledger.private_folder else None
 
     def write(self, entry: Entry) -> None:
-        """Also mends files that were damaged or removed. Raises OSError if the folder cannot be written."""
+        """Publish the entry. Raises OSError if other servers cannot see it, though its own server may."""
         data = json.dumps({"version": FORMAT_VERSION, **asdict(replace(entry, id=self.id))}).encode()
+        try:
+            self._shared.write(data)
+        except OSError:
+            if self._private:
+                with contextlib.suppress(OSError):
+                    self._private.write(data)
+            raise
+        if self._private and self._private.is_open:
+            self._private.leave()
+
+    def abandon(self) -> None:
+        """Drop the locks, as the end of the process does."""
+        for files in filter(None, (self._shared, self._private)):
+            files.abandon()
+
+    def leave(self) -> None:
+        for files in filter(None, (self._shared, self._private)):
+            files.leave()
+
+
+class _Files:
+    """A member's entry and lock in one folder."""
+
+    def __init__(self, folder: Path, member: str) -> None:
+        self.id = member
+        self._folder = folder
+        self._lock: int | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._lock is not None
+
+    def write(self, data: bytes) -> None:
+        """Also mends files that were damaged or removed. Raises OSError if the folder cannot be written."""
         path, draft = self._folder / f"{self.id}.json", self._folder / f"{self.id}.new"
         with contextlib.suppress(OSError):
             if self._holds_lock() and _read_bytes(path) == data:
@@ -156,7 +238,6 @@ class Membership:
             draft.replace(self._folder / f"{self.id}.lock")
 
     def abandon(self) -> None:
-        """What the end of the process does."""
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None

@@ -18,7 +18,9 @@ GPU_STEP_TOKENS = 2048
 @dataclass(frozen=True)
 class MemorySettings:
     limit_bytes: int | None = None
+    """The most that all servers may take together."""
     utilization: float | None = None
+    """The share of the device that this server may take."""
     kv_bytes: int | None = None
 
 
@@ -27,6 +29,8 @@ class SharingSettings:
     name: str = "model"
     home: Path | None = None
     """The folder of the ledger. Without one, the engine has the budget to itself."""
+    private_ledger: Path | None = None
+    """The folder in which a server's processes see each other while they cannot write to the ledger."""
     unloadable: bool = False
     """Whether it exits when an older need calls for its memory."""
     needed_since: float | None = None

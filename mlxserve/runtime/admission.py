@@ -8,8 +8,8 @@ from mlxserve import system
 from mlxserve.checkpoint.footprint import Footprint
 from mlxserve.core.elastic import REST_TOKENS
 from mlxserve.core.ledger import Entry, Ledger
-from mlxserve.core.settings import SharingSettings
-from mlxserve.core.tenant import Tenant
+from mlxserve.core.settings import EngineSettings
+from mlxserve.core.tenant import SHARE_GRANTED, Tenant
 from mlxserve.core.units import ceil_div, format_size
 from mlxserve.core.wire import Progress
 from mlxserve.runtime.candidate import Report
@@ -20,19 +20,27 @@ _POLL_SECONDS = 0.05
 
 
 class Admission:
-    def __init__(self, sharing: SharingSettings, limit_bytes: int, report: Report) -> None:
-        self._sharing = sharing
+    """Enters an engine in the ledger, and waits until it may load."""
+
+    def __init__(
+        self, settings: EngineSettings, device_bytes: int, report: Report, server_pid: int | None = None
+    ) -> None:
+        self._sharing = sharing = settings.sharing
+        limit_bytes = min(device_bytes, settings.memory.limit_bytes or device_bytes)
         self._report = report
         entry = Entry(
             pid=os.getpid(),
-            server_pid=os.getppid(),
+            server_pid=os.getppid() if server_pid is None else server_pid,
             name=sharing.name,
             is_engine=True,
             limit_bytes=limit_bytes,
             since=sharing.needed_since or time.time(),
             unloadable=sharing.unloadable,
+            limit_is_devices=limit_bytes == device_bytes,
+            server_limit_bytes=int(device_bytes * (settings.memory.utilization or 0)),
         )
-        self.tenant = Tenant(Ledger(sharing.home, system.is_stopped) if sharing.home else None, entry)
+        ledger = Ledger(sharing.home, system.is_stopped, sharing.private_ledger) if sharing.home else None
+        self.tenant = Tenant(ledger, entry)
 
     def wait_for_room(self, footprint: Footprint) -> None:
         def pause() -> None:
@@ -44,7 +52,11 @@ class Admission:
         # A load that left room for next to no context would spoil its neighbours too.
         useful_tokens = min(footprint.limits.max_model_len // 2, REST_TOKENS)
         floor_bytes = ceil_div(useful_tokens, shape.page_tokens) * shape.charged_page_bytes
+        is_first = not self.tenant.entry.fixed_bytes
+        self.tenant.update(least_pool_bytes=floor_bytes)
         self.tenant.wait_for_fixed(fixed_bytes, floor_bytes, self._sharing.queue_seconds, pause)
+        if is_first:
+            self._report(Progress(SHARE_GRANTED))
 
     def report_load(self, progress: Progress) -> None:
         """Also mends a ledger that is damaged during a long load."""

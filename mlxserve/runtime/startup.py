@@ -46,7 +46,7 @@ def start_engine(
     shared_budget([candidate.footprint, *siblings], limit_bytes).require(
         candidate.footprint.shape.charged_page_bytes, device.info
     )
-    admission = Admission(settings.sharing, limit_bytes, report)
+    admission = Admission(settings, device.info.limit_bytes, report)
     admission.wait_for_room(candidate.footprint)
     read_vitals = system.VitalsReader()
     warn_if_crowded(candidate.footprint.weights_bytes)
@@ -94,7 +94,7 @@ def start_engine(
         disk_cache=describe_disk(settings),
         notes=notes,
         conversions=served.conversions,
-        limit_bytes=admission.tenant.snapshot.limit_bytes,
+        limit_bytes=min(limit_bytes, admission.tenant.snapshot.limit_bytes),
         weights_bytes=served.weights_bytes,
         scratch_bytes=footprint.scratch_bytes,
         kv_bytes_per_token=shape.bytes_per_token,

@@ -1,15 +1,16 @@
 """The memory that requests hold in the front process, which they reserve before they do the work."""
 
 import asyncio
-import threading
+import contextlib
+import gc
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Protocol
 
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from mlxserve.core.front import MARGIN_BYTES, FixedRoom, Need
 from mlxserve.core.units import MIB, format_size
 from mlxserve.server.errors import ApiError
 from mlxserve.server.record import record_of
@@ -19,122 +20,210 @@ WAIT_SECONDS = 5
 _POLL_SECONDS = 0.05
 # A request leaves several times its own size free, so that a smaller one finds room beside it.
 _SMALLER_FACTOR = 6
-_LEFT_TO_SMALLER_BYTES = 6 * MIB
-_LEFT_TO_OTHER_KEYS_BYTES = 2 * MIB
+_LEFT_TO_OTHER_KEYS_BYTES = MARGIN_BYTES // 4
+_LEFT_TO_SMALLER_BYTES = MARGIN_BYTES - _LEFT_TO_OTHER_KEYS_BYTES
+# Replies that are running may pass the room by this much, which the headroom covers.
+_OVERDRAFT_BYTES = 8 * MIB
 # How long room is kept for a key that was refused. It is several times the 503's Retry-After.
 _KEPT_SECONDS = 15
 _SCOPE_KEY = "mlxserve.reservation"
 
 
-class Room(Protocol):
-    """The part of the budget from which reservations come. Each size is that of all of them together."""
-
-    def take(self, size_bytes: int) -> bool:
-        """Return whether there is room for this much, and claim it if it is free."""
-
-    def ask(self, size_bytes: int) -> bool:
-        """Ask the engines to make room for this much. Return False if they cannot."""
-
-    def most_bytes(self) -> int:
-        """Return the room that there would be if no request were running."""
-
-    def holdings(self) -> str:
-        """Say who set the limit and who holds what."""
-
-
 class RequestMemory:
     """The sum of all reservations, and the rules by which requests and keys share the room."""
 
-    def __init__(self, room: Room, clock: Callable[[], float] = time.monotonic) -> None:
-        self._room = room
+    def __init__(self, room: FixedRoom, clock: Callable[[], float] = time.monotonic) -> None:
+        self.room = room
         self._clock = clock
-        self._lock = threading.RLock()
         self._by_client: Counter[str | None] = Counter()
         self._refused: dict[str, tuple[int, float]] = {}
-        self._releases: list[Callable[[], object]] = []
+        """For each key: the size of a request that did not fit, and until when room is kept for it."""
+        self._droppers: list[Callable[[], object]] = []
+        self._loop: asyncio.AbstractEventLoop | None = None
+        room.drop_caches = self._drop_caches_soon
 
     @property
     def held_bytes(self) -> int:
-        with self._lock:
-            return self._by_client.total()
+        return self.room.held_bytes
 
-    def reserve(self) -> "Reservation":
-        """Return an empty reservation for something that outlives a request, such as a cache."""
-        return Reservation(self, None)
+    def reserve(self, client: str | None = None) -> "Reservation":
+        """Return an empty reservation: a request's, or with no client, one for a cache or a tokenizer."""
+        with contextlib.suppress(RuntimeError):
+            self._loop = asyncio.get_running_loop()
+        return Reservation(self, client)
 
-    def when_short(self, release: Callable[[], object]) -> None:
+    def when_short(self, drop: Callable[[], object]) -> None:
         """Register a function that drops a cache. It is called on the event loop when memory is short."""
-        self._releases.append(release)
+        self._droppers.append(drop)
 
-    def _try_change(self, client: str | None, before_bytes: int, after_bytes: int) -> bool:
-        with self._lock:
-            if after_bytes > before_bytes and not self._room.take(
-                self._needed_bytes(client, before_bytes, after_bytes)
-            ):
-                return False
-            self._by_client[client] += after_bytes - before_bytes
-            return True
+    def _drop_caches_soon(self) -> None:
+        if self._loop:
+            with contextlib.suppress(RuntimeError):  # the server is stopping
+                self._loop.call_soon_threadsafe(self._drop_caches)
 
-    def _needed_bytes(self, client: str | None, before_bytes: int, after_bytes: int) -> int:
-        more_bytes = after_bytes - before_bytes
-        return (
-            self.held_bytes + more_bytes + _left_free_bytes(after_bytes, self._by_client[client] + more_bytes)
+    def _drop_caches(self) -> None:
+        lasting_bytes = self.room.lasting_bytes
+        for drop in self._droppers:
+            drop()
+        if self.room.lasting_bytes < lasting_bytes:
+            gc.collect()
+
+    def _book(self, client: str | None, more_bytes: int) -> None:
+        self._by_client[client] += more_bytes
+        self.room.held_bytes += more_bytes
+        self.room.lasting_bytes = self._by_client[None]
+
+    def _need(self, client: str | None, more_bytes: int, after_bytes: int, since: float) -> Need:
+        """Return the room that is needed if a reservation grows by `more_bytes` to `after_bytes`."""
+        with self.room.lock:
+            client_bytes = self._by_client[client] + more_bytes
+            size_bytes = self.held_bytes + more_bytes + _left_free_bytes(after_bytes, client_bytes)
+            if client is None:
+                return Need(size_bytes, client_bytes, since)
+            return Need(size_bytes + self._kept_bytes(client, client_bytes), self.room.lasting_bytes, since)
+
+    def _kept_bytes(self, client: str, client_bytes: int) -> int:
+        """Return the room that a key must leave for a refused key that holds less than it does.
+
+        A key with a long queue would otherwise take back all that its own requests free.
+        """
+        if client_bytes <= _LEFT_TO_OTHER_KEYS_BYTES:
+            return 0
+        now, held_bytes = self._clock(), self._by_client[client]
+        waiting = (
+            size_bytes
+            for other, (size_bytes, until) in self._refused.items()
+            if other != client
+            and now < until
+            and self._by_client[other] + _LEFT_TO_OTHER_KEYS_BYTES < held_bytes
         )
+        return max(waiting, default=0)
 
 
 def _left_free_bytes(request_bytes: int, client_bytes: int) -> int:
-    return min(_SMALLER_FACTOR * request_bytes, _LEFT_TO_SMALLER_BYTES) + min(
-        client_bytes, _LEFT_TO_OTHER_KEYS_BYTES
-    )
+    to_smaller_bytes = min(_SMALLER_FACTOR * request_bytes, _LEFT_TO_SMALLER_BYTES)
+    return to_smaller_bytes + min(client_bytes, _LEFT_TO_OTHER_KEYS_BYTES)
 
 
 class Reservation:
     """The memory of one request or cache, in named parts. Any thread may use it, but for `hold`."""
 
     def __init__(self, memory: RequestMemory, client: str | None) -> None:
-        self._memory = memory
+        self._memory, self._room = memory, memory.room
         self._client = client
         self._parts: dict[str, int] = {}
-
-    @property
-    def held_bytes(self) -> int:
-        return sum(self._parts.values())
+        self._on_release: list[Callable[[], object]] = []
+        self._is_closed = False
+        self.held_bytes = 0
 
     def try_hold(self, name: str, size_bytes: int) -> bool:
-        """Set a part to this size if there is room now, and return whether there was."""
-        with self._memory._lock:
-            after_bytes = self.held_bytes - self._parts.get(name, 0) + size_bytes
-            if not self._memory._try_change(self._client, self.held_bytes, after_bytes):
-                return False
-            self._parts[name] = size_bytes
+        """Set a part to this size if the memory is free now, and return whether it was."""
+        if self._set(name, size_bytes):
             return True
+        return self._room.claim(self._need(name, size_bytes, time.time())) and self._set(name, size_bytes)
 
-    async def hold(self, name: str, size_bytes: int) -> None:
-        """Set a part to this size, or raise ApiError: a 503 if it could fit later, and else a 413."""
-        memory = self._memory
-        deadline = memory._clock() + WAIT_SECONDS
-        while not self.try_hold(name, size_bytes):
-            after_bytes = self.held_bytes - self._parts.get(name, 0) + size_bytes
-            needs = f"This request needs {format_size(after_bytes)} of memory."
-            if after_bytes + _left_free_bytes(after_bytes, after_bytes) > memory._room.most_bytes():
-                raise ApiError(f"{needs} {memory._room.holdings()}", code="request_too_large", status=413)
-            needed_bytes = memory._needed_bytes(self._client, self.held_bytes, after_bytes)
-            if memory._clock() > deadline or not memory._room.ask(needed_bytes):
-                raise ApiError(f"{needs} {memory._room.holdings()}", code="out_of_memory", status=503)
-            await asyncio.sleep(_POLL_SECONDS)
+    async def hold(
+        self, name: str, size_bytes: int, *, running: bool = False, load_seconds: float | None = None
+    ) -> None:
+        """Set a part to this size, or raise ApiError: a 503 if it could fit later, and else a 413.
+
+        It waits for engines to make room, and never for other requests, so that two cannot wait for each
+        other. A `running` reply goes before newcomers. With `load_seconds` the memory is for loading a
+        model: it may take all that engines can spare, and waits that long for busy ones.
+        """
+        if self._set(name, size_bytes, running):
+            return
+        memory, room, since = self._memory, self._room, time.time()
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + (WAIT_SECONDS if load_seconds is None else load_seconds)
+        has_dropped_caches = False
+        try:
+            while not self._set(name, size_bytes, running):
+                need = self._need(name, size_bytes, since)
+                if load_seconds is not None:
+                    need = Need(need.size_bytes, None, since)
+                room.ask(self, need)
+                if await asyncio.to_thread(room.claim, need):
+                    continue
+                lacking_bytes = need.size_bytes - room.most_bytes(need)
+                if 0 < lacking_bytes <= room.lasting_bytes and not has_dropped_caches and self._is_main(need):
+                    has_dropped_caches = True
+                    memory._drop_caches()
+                    continue
+                may_wait = load_seconds is not None and need.size_bytes <= room.most_bytes_ever(need)
+                if (lacking_bytes > 0 and not may_wait) or clock() > deadline:
+                    raise self._refusal(self.held_bytes - self._parts.get(name, 0) + size_bytes, need)
+                await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            room.ask(self, None)
+
+    def on_release(self, callback: Callable[[], object]) -> None:
+        """Have `callback` called once, at the next release."""
+        self._on_release.append(callback)
 
     def release(self) -> None:
-        """Give back every part."""
-        with self._memory._lock:
-            self._memory._try_change(self._client, self.held_bytes, 0)
+        """Give back every part. A request's reservation then ignores work that is still winding down."""
+        with self._room.lock:
+            self._memory._book(self._client, -self.held_bytes)
             self._parts.clear()
+            self.held_bytes, self._is_closed = 0, self._client is not None
+            callbacks, self._on_release = self._on_release, []
+        for callback in callbacks:
+            callback()
+
+    def _need(self, name: str, size_bytes: int, since: float = 0) -> Need:
+        more_bytes = size_bytes - self._parts.get(name, 0)
+        return self._memory._need(self._client, more_bytes, self.held_bytes + more_bytes, since)
+
+    def _set(self, name: str, size_bytes: int, running: bool = False) -> bool:
+        """Set a part if it fits the room that the front has already."""
+        room = self._room
+        with room.lock:
+            if self._is_closed:
+                return True
+            more_bytes = size_bytes - self._parts.get(name, 0)
+            may_overdraw = running and room.held_bytes + more_bytes <= room.size_bytes + _OVERDRAFT_BYTES
+            if (
+                more_bytes > 0
+                and not may_overdraw
+                and self._need(name, size_bytes).size_bytes > room.size_bytes
+            ):
+                return False
+            self._memory._book(self._client, more_bytes)
+            self._parts[name] = size_bytes
+            self.held_bytes += more_bytes
+            return True
+
+    def _is_main(self, need: Need) -> bool:
+        """Return whether a shortage is this one's own, since no cache is dropped for mere load."""
+        others_bytes = self._room.held_bytes - self._room.lasting_bytes - self.held_bytes
+        return need.lasting_bytes is None or (self._client is not None and others_bytes <= MARGIN_BYTES)
+
+    def _refusal(self, after_bytes: int, need: Need) -> ApiError:
+        room, memory = self._room, self._memory
+        needs = (
+            f"This {'model' if need.lasting_bytes is None else 'request'} needs {format_size(after_bytes)}"
+        )
+        most_bytes = room.most_bytes_ever(Need(0, 0, need.since)) - MARGIN_BYTES
+        alone_bytes = after_bytes + _left_free_bytes(after_bytes, after_bytes)
+        if self._client is not None and alone_bytes > most_bytes + MARGIN_BYTES:
+            message = (
+                f"{needs} of memory, and the most that one can have here is "
+                f"{format_size(max(most_bytes, 0))}. {room.holdings()}"
+            )
+            return ApiError(message, code="request_too_large", status=413)
+        if self._client is not None:
+            with room.lock:
+                memory._refused[self._client] = (after_bytes, memory._clock() + _KEPT_SECONDS)
+        message = f"{needs} of memory, which is in use. {room.holdings()} Try again shortly."
+        return ApiError(message, code="out_of_memory", status=503)
 
 
 def reservation_of(request: Request) -> Reservation:
     """Return the request's reservation, which is released when its response ends."""
     held: list[Reservation] = request.scope[_SCOPE_KEY]
     if not held:
-        held.append(Reservation(request.app.state.request_memory, record_of(request).cache_scope))
+        held.append(request.app.state.request_memory.reserve(record_of(request).cache_scope))
     return held[0]
 
 
@@ -152,22 +241,3 @@ class ReleaseReservations:
         finally:
             for reservation in held:
                 reservation.release()
-
-
-class FixedRoom:
-    """Room of a constant size."""
-
-    def __init__(self, size_bytes: int = 1 << 40) -> None:
-        self.size_bytes = size_bytes
-
-    def take(self, size_bytes: int) -> bool:
-        return size_bytes <= self.size_bytes
-
-    def ask(self, size_bytes: int) -> bool:
-        return False
-
-    def most_bytes(self) -> int:
-        return self.size_bytes
-
-    def holdings(self) -> str:
-        return f"--memory-limit leaves requests {format_size(self.size_bytes)}."

@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
-from itertools import islice
 from typing import Any
 
 from starlette.requests import Request
@@ -17,9 +16,6 @@ from mlxserve.core.version import __version__
 from mlxserve.server.activity import Activity
 from mlxserve.server.guards import is_let_in
 from mlxserve.server.model import ServedModel, model_named
-from mlxserve.server.trace import Trace
-
-_LISTED_REQUESTS = 50
 
 
 def _model_card(request: Request, model: ServedModel) -> dict[str, Any]:
@@ -49,16 +45,18 @@ async def retrieve_model(request: Request) -> Response:
     return JSONResponse(_model_card(request, model))
 
 
-def problems(models: Sequence[ServedModel]) -> list[str]:
-    return [
+def problems(models: Sequence[ServedModel], memory_problem: str | None = None) -> list[str]:
+    """List the reasons why an ordinary request cannot be served. Mere load is not one."""
+    found = [
         f"{model.name}: {problem}" if len(models) > 1 else problem
         for model in models
         if (problem := model.engine.problem())
     ]
+    return [*found, memory_problem] if memory_problem else found
 
 
 async def health(request: Request) -> Response:
-    if found := problems(request.app.state.models):
+    if found := problems(request.app.state.models, request.app.state.request_memory.room.problem()):
         # The reason names models and may hold paths, and this route needs no key.
         if not is_let_in(request.app.state.access, request):
             raise EngineUnavailableError("The server is not ready. Send a key to learn why.")
@@ -96,29 +94,23 @@ def _memory_status(snapshot: Snapshot) -> dict[str, Any]:
             "server_pid": entry.server_pid,
             "is_engine": entry.is_engine,
             "fixed_bytes": entry.fixed_bytes,
+            "reserved_bytes": entry.reserved_bytes,
             "pool_bytes": entry.pool_bytes,
             "suspended": entry.id in snapshot.stopped,
         }
         for entry in snapshot.entries
     ]
-    return {"limit_bytes": snapshot.limit_bytes, "used_bytes": snapshot.used_bytes, "entries": entries}
+    own = snapshot.of_server(os.getpid())
+    return {
+        "limit_bytes": snapshot.limit_bytes,
+        "server_limit_bytes": own.limit_bytes if own else 0,
+        "used_bytes": snapshot.used_bytes,
+        "entries": entries,
+    }
 
 
 def _rounded(seconds: float) -> float:
     return round(max(seconds, 0), 3)
-
-
-def _request_status(trace: Trace) -> dict[str, Any]:
-    has_begun = trace.generated_tokens > 0
-    return {
-        "id": trace.id,
-        "model": trace.model,
-        "age_seconds": _rounded(time.time() - trace.arrived_at),
-        "prompt_tokens": trace.prompt_tokens,
-        "generated_tokens": trace.generated_tokens,
-        "cached_tokens": trace.cached_tokens if has_begun else None,
-        "first_token_seconds": _rounded(trace.first_token_at - trace.arrived_at) if has_begun else None,
-    }
 
 
 async def status(request: Request) -> Response:
@@ -134,10 +126,6 @@ async def status(request: Request) -> Response:
                 model_status(model) | {"first_token_seconds": list(map(_rounded, waits[model.name]))}
                 for model in request.app.state.models
             ],
-            "requests": {
-                "open": len(activity.open),
-                "oldest": list(map(_request_status, islice(activity.open.values(), _LISTED_REQUESTS))),
-                "first_token_seconds": list(map(_rounded, activity.first_token_seconds)),
-            },
+            **activity.status(),
         }
     )

@@ -44,6 +44,12 @@ class GroupTenant:
     def note_spare(self, spare_bytes: int) -> None:
         self._own.note_spare(spare_bytes)
 
+    def reserve(self, size_bytes: int) -> bool:
+        return self._own.reserve(size_bytes)
+
+    def ask_to_reserve(self, size_bytes: int) -> bool:
+        return self._own.ask_to_reserve(size_bytes)
+
     def update(self, **changes: Any) -> Share:
         entry, page_bytes = replace(self.entry, **changes), self._page_bytes
         sizes = (entry.pool_bytes, entry.floor_bytes, entry.demand_bytes, entry.promised_bytes)

@@ -84,8 +84,9 @@ class Worker(logging.Handler):
             end_process(str(error), GROUP_LOST)
 
         footprint = rank_footprint((checkpoint.config, checkpoint.tensors), settings, device.info, rank)
-        admission = Admission(settings.sharing, limit_bytes, self.leader.send)
-        admission.tenant.update(server_pid=self._invitation.server_pid)
+        admission = Admission(
+            settings, device.info.limit_bytes, self.leader.send, self._invitation.server_pid
+        )
         admission.wait_for_room(footprint)
         warn_if_crowded(footprint.weights_bytes)
         mx.set_cache_limit(0)
