@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import itertools
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from mlxserve.core import wire
@@ -19,12 +20,15 @@ from mlxserve.supervisor.suspects import Suspects
 from mlxserve.supervisor.ticket import MAX_UNREAD_TOKENS, Ticket
 
 _MAX_UNEXPLAINED_CRASHES = 4
+# A longer gap between two checks was a suspension, which the monotonic clock may count.
+_LONGEST_CHECK_SECONDS = 1
 
 
 class Demand:
     def __init__(self) -> None:
         self._ids = itertools.count()
         self._tickets: dict[Ticket, None] = {}  # an ordered set
+        self._open_by_client: Counter[str] = Counter()
         self._sent: dict[int, Ticket] = {}
         self._stepping: list[Ticket] = []
         self._suspects = Suspects()
@@ -33,7 +37,8 @@ class Demand:
         self._last_sent: Request | None = None
         self._max_model_len = 0
         self._opened = asyncio.Event()
-        self._active_at = time.monotonic()
+        self._active_at = self._checked_at = time.monotonic()
+        self._awake_seconds = 0.0
 
     def __len__(self) -> int:
         return len(self._tickets)
@@ -51,6 +56,16 @@ class Demand:
     def idle_seconds(self) -> float:
         return 0 if self._tickets else time.monotonic() - self._active_at
 
+    def check_room(self, client: str, sequences: int, most: int) -> None:
+        """Refuses them if the queue is full, unless the client would hold no more than an even share of it."""
+        own = self._open_by_client[client]
+        share = most // (len(self._open_by_client) + (not own))
+        if len(self) + sequences > most and own + sequences > share:
+            raise EngineUnavailableError(
+                f"The queue is full, with {len(self)} sequences, of which this client has {own}. "
+                "Try again shortly."
+            )
+
     async def wait(self) -> None:
         """Until a ticket is open."""
         while not self._tickets:
@@ -63,6 +78,8 @@ class Demand:
             self._culprits.check(request)
         ticket = Ticket(request, arrived_at)
         self._tickets[ticket] = None
+        if request:
+            self._open_by_client[request.origin.client] += 1
         self._opened.set()
         self._offer(ticket)
         try:
@@ -128,15 +145,18 @@ class Demand:
                 self._close(ticket)
                 continue
             if ticket.unread >= MAX_UNREAD_TOKENS:
-                ticket.paused_at = time.monotonic()
+                ticket.paused_at = self._awake_seconds
                 self._withdraw(ticket)
             if ticket.paused_at is not None or self._suspects.has_passed(ticket):
                 self._release(ticket)
 
     def drop_unread(self, after_seconds: float) -> None:
-        """Or clients that never read would fill the queue for good."""
+        """Call this every second or sooner, or clients that never read would fill the queue for good."""
+        now = time.monotonic()
+        self._awake_seconds += min(now - self._checked_at, _LONGEST_CHECK_SECONDS)
+        self._checked_at = now
         for ticket in list(self._tickets):
-            if ticket.paused_at is not None and time.monotonic() - ticket.paused_at > after_seconds:
+            if ticket.paused_at is not None and self._awake_seconds - ticket.paused_at > after_seconds:
                 message = (
                     f"The client did not read this reply for {after_seconds:g} s. Send the request again."
                 )
@@ -158,15 +178,12 @@ class Demand:
             )
             self._fail(ticket, EngineUnavailableError(message))
             return
-        # One that has had its turn must not be refused for having waited since it arrived.
-        if ticket.generated or ticket.crashes:
-            since, waited_seconds = time.time(), 0.0
-        else:
-            since, waited_seconds = ticket.arrived_at, time.monotonic() - ticket.queued_at
+        # One that has had its turn goes to the back of the line for memory.
+        since = time.time() if ticket.generated or ticket.crashes else ticket.arrived_at
         ticket.sent_as = next(self._ids)
         self._sent[ticket.sent_as] = ticket
         previous, self._last_sent = self._last_sent, ticket.remainder()
-        self._send(wire.Add(ticket.sent_as, self._last_sent, since, waited_seconds).after(previous))
+        self._send(wire.Add(ticket.sent_as, self._last_sent, since).after(previous))
 
     def _offer_all(self) -> None:
         if suspect := self._suspects.on_trial:
@@ -197,6 +214,8 @@ class Demand:
         self._close(ticket)
 
     def _close(self, ticket: Ticket) -> None:
+        if ticket in self._tickets and ticket.request:
+            self._open_by_client -= Counter([ticket.request.origin.client])
         self._tickets.pop(ticket, None)
         self._withdraw(ticket)
         self._release(ticket)

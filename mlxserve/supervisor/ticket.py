@@ -1,7 +1,6 @@
 """One open request, with all that it takes to carry it on in another engine."""
 
 import asyncio
-import time
 from array import array
 from dataclasses import replace
 
@@ -40,7 +39,6 @@ class Ticket:
         self.request = request
         """None for a caller that waits only for the model to load."""
         self.arrived_at = arrived_at
-        self.queued_at = time.monotonic()
         self.generated = array("I")
         self.sent_as: int | None = None
         """Its id while an engine has it. Each sending gets a new one, so late outputs are not taken twice."""
