@@ -2,15 +2,21 @@
 
 import collections
 import contextlib
+import difflib
 import logging
 import os
+import queue
+import re
+import ssl
 import subprocess
 import threading
+import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import IO, Any, Self
+from types import MappingProxyType
+from typing import IO, Any, Self, cast
 
 import httpx
 import psutil
@@ -22,6 +28,8 @@ from mlxserve.cli.keys import as_variables, keys_in_environment
 from mlxserve.cli.lineup import read_lineup
 from mlxserve.cli.setting_values import from_keywords
 from mlxserve.core.errors import UserError
+from mlxserve.server.chat import ChatOptions
+from mlxserve.server.errors import RETRY_AFTER_SECONDS
 
 logger = logging.getLogger("mlxserve.server")
 
@@ -33,6 +41,14 @@ _LIMIT_FIELDS = (
     "n_predict",
     "num_predict",
 )
+_FIELDS = {name.partition(".")[0] for name in (*ChatOptions.model_fields, *ChatOptions.known)} - {"messages"}
+_BEYOND_TEXT = {"n", "tools", "logprobs", "top_logprobs", "stream"}
+# macOS lets a program open 256 files.
+_MAX_CONNECTIONS = 128
+# More than the default batch, which so stays full, and few enough to leave connections for other calls.
+_BATCH_THREADS = 96
+_WARNING = re.compile(r"[\d :-]*warning: ")
+_UNAVAILABLE_CODES = ("engine_unavailable", "out_of_memory", "too_many_open_files")
 
 Messages = str | Sequence[Mapping[str, Any]]
 
@@ -42,6 +58,12 @@ class ServerError(Exception):
 
     partial_text: str = ""
     """The part of the answer that had come."""
+    answers: Sequence[str | None] = ()
+    """From `generate_batch`: every answer in order, with None for each that failed."""
+    errors: Mapping[int, Exception] = MappingProxyType({})
+    """From `generate_batch`: why each of those failed, by its index."""
+    _is_unavailable = False
+    """It was a 503, so the same request may succeed later."""
 
 
 class Server:
@@ -76,13 +98,19 @@ class Server:
         )
         self._stop = weakref.finalize(self, child.stop, process)
         keys = keys_in_environment(environment)
-        headers = {"Authorization": f"Bearer {keys[0]}"} if keys else {}
-        self._client = httpx.Client(headers=headers, timeout=timeout, trust_env=False)
+        self._headers = {"Connection": "close"} | ({"Authorization": f"Bearer {keys[0]}"} if keys else {})
+        self._timeout = timeout
+        # Never used, but each client would otherwise load the system's certificates.
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        # Unlike a semaphore, this is safe when the garbage collector closes a stream and so frees its place.
+        self._places: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(_MAX_CONNECTIONS):
+            self._places.put(None)
         announced: Future[str] = Future()
         threading.Thread(target=_follow_log, args=(process.stdout, announced), daemon=True).start()
         try:
             self.url = announced.result(timeout)
-            with self._response("GET", "models") as response:
+            with self._response("GET", "/v1/models") as response:
                 self.models = tuple(card.id for card in ModelList.model_validate_json(response.read()).data)
         except BaseException as error:
             self.close()
@@ -97,16 +125,24 @@ class Server:
         """
         return "".join(self.stream(messages, **fields))
 
+    def generate_batch(self, conversations: Iterable[Messages], **fields: Any) -> list[str]:
+        """The answers to a list of what `generate` takes, in order. It waits while the server is full.
+
+        One failure stops no other item. The ServerError at the end, or a KeyboardInterrupt, has the finished
+        answers in `answers`.
+        """
+        if isinstance(conversations, str | Mapping):
+            raise ServerError("generate_batch takes a list of conversations. For one, call generate.")
+        _check_fields(fields)
+        batch = _Batch([self._body(each, fields) for each in conversations], self._pieces, self._is_sound)
+        return batch.run(self._timeout)
+
     def stream(self, messages: Messages, **fields: Any) -> Iterator[str]:
         """The same, piece by piece. Closing the iterator stops the model."""
-        if beyond := sorted(fields.keys() & {"n", "tools", "logprobs", "top_logprobs", "stream"}):
-            raise ServerError(f"This gives only text. For {beyond[0]}, point an OpenAI client at `url`.")
-        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
-        streaming = {"stream": True, "stream_options": {"include_usage": True}}
-        return self._pieces({"model": self.models[0], "messages": turns} | fields | streaming)
+        _check_fields(fields)
+        return self._pieces(self._body(messages, fields))
 
     def close(self) -> None:
-        self._client.close()
         self._stop()
 
     def __enter__(self) -> Self:
@@ -115,12 +151,25 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _pieces(self, body: dict[str, Any]) -> Iterator[str]:
+    def _body(self, messages: Messages, fields: dict[str, Any]) -> dict[str, Any]:
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        return {"model": self.models[0], "messages": turns} | fields | streaming
+
+    def _is_sound(self, model: str) -> bool:
+        """Returns whether a 503 from this model means only that the server is full."""
+        with self._response("GET", "/status") as response:
+            response.read()
+        listed = response.json()["models"]
+        meant = [each for each in listed if each["name"] == model] or listed
+        return all(each["state"] != "failed" and not each["problem"] for each in meant)
+
+    def _pieces(self, body: dict[str, Any], stop: threading.Event | None = None) -> Iterator[str]:
         pieces: list[str] = []
         finish_reason, answer_tokens = None, 0
         try:
-            with self._response("POST", "chat/completions", body) as response:
-                for chunk in _chunks(response):
+            with self._response("POST", "/v1/chat/completions", body) as response:
+                for chunk in _chunks(response, stop):
                     answer_tokens = chunk.usage.completion_tokens if chunk.usage else answer_tokens
                     for choice in chunk.choices or ():
                         finish_reason = choice.finish_reason or finish_reason
@@ -134,24 +183,125 @@ class Server:
 
     @contextlib.contextmanager
     def _response(self, method: str, path: str, body: object = None) -> Iterator[httpx.Response]:
-        if self._client.is_closed:
+        """Each call has a client of its own.
+
+        A shared pool closes, as idle, a connection that it has just given to another thread. That thread then
+        uses a closed descriptor, or waits on one that now belongs to a third.
+        """
+        if not self._stop.alive:
             raise ServerError("This server is closed. Make a new Server.")
         try:
-            with self._client.stream(method, f"{self.url}/{path}", json=body) as response:
+            self._places.get(timeout=self._timeout)
+        except queue.Empty:
+            raise ServerError(
+                f"{_MAX_CONNECTIONS} other answers stayed open for {self._timeout:g} s. Close the streams "
+                "that you no longer read, or raise `timeout`."
+            ) from None
+        try:
+            with (
+                httpx.Client(timeout=self._timeout, verify=self._tls, trust_env=False) as client,
+                client.stream(
+                    method, self.url.removesuffix("/v1") + path, json=body, headers=self._headers
+                ) as response,
+            ):
                 if not response.is_success:
-                    raise ServerError(explain_error(response.read(), response.status_code))
+                    refusal = ServerError(explain_error(response.read(), response.status_code))
+                    refusal._is_unavailable = response.status_code == httpx.codes.SERVICE_UNAVAILABLE
+                    raise refusal
                 yield response
         except httpx.HTTPError as error:
             raise ServerError(f"The server does not answer ({error}). See the {logger.name} log.") from None
+        finally:
+            self._places.put(None)
 
 
-def _chunks(response: httpx.Response) -> Iterator[Chunk]:
+class _Batch:
+    """One call of `generate_batch`: a fixed number of threads, each of which takes the next request."""
+
+    def __init__(
+        self,
+        bodies: Sequence[dict[str, Any]],
+        pieces: Callable[[dict[str, Any], threading.Event], Iterator[str]],
+        is_sound: Callable[[str], bool],
+    ) -> None:
+        self._unclaimed = collections.deque(enumerate(bodies))
+        self._pieces = pieces
+        self._is_sound = is_sound
+        self._answers: list[str | None] = [None] * len(bodies)
+        self._errors: dict[int, Exception] = {}
+        self._stop = threading.Event()
+        self._answered_at = time.monotonic()
+
+    def run(self, timeout: float) -> list[str]:
+        count = min(len(self._answers), _BATCH_THREADS)
+        threads = [threading.Thread(target=self._work, args=(timeout,), daemon=True) for _ in range(count)]
+        try:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        except KeyboardInterrupt as interrupt:
+            interrupt.answers = list(self._answers)  # type: ignore[attr-defined]
+            raise
+        finally:
+            self._stop.set()
+        if self._errors:
+            first = min(self._errors)
+            error = ServerError(
+                f"{len(self._errors):,} of {len(self._answers):,} conversations failed, and this error's "
+                f"`answers` holds the rest. The first, at index {first}: {self._errors[first]}"
+            )
+            error.answers, error.errors = self._answers, dict(sorted(self._errors.items()))
+            raise error
+        return cast(list[str], self._answers)
+
+    def _work(self, timeout: float) -> None:
+        while not self._stop.is_set():
+            try:
+                index, body = self._unclaimed.popleft()
+            except IndexError:
+                return
+            try:
+                self._answers[index] = self._answer(body, timeout)
+                self._answered_at = time.monotonic()
+            except Exception as error:
+                self._errors[index] = error.with_traceback(None)
+
+    def _answer(self, body: dict[str, Any], timeout: float) -> str:
+        """Tries again while the server is full, until no item has been answered for `timeout`."""
+        while True:
+            try:
+                return "".join(self._pieces(body, self._stop))
+            except ServerError as error:
+                may_pass = error._is_unavailable and time.monotonic() - self._answered_at < timeout
+                if not (may_pass and self._is_sound(body["model"])) or self._stop.wait(RETRY_AFTER_SECONDS):
+                    raise
+
+
+def _check_fields(fields: Mapping[str, Any]) -> None:
+    """The server would pass over a misspelt field, since it has to serve clients that it does not know."""
+    if beyond := sorted(fields.keys() & _BEYOND_TEXT):
+        raise ServerError(f"This gives only text. For {beyond[0]}, point an OpenAI client at `url`.")
+    if unknown := sorted(fields.keys() - _FIELDS):
+        close = difflib.get_close_matches(unknown[0], _FIELDS, n=1)
+        advice = f"Did you mean {close[0]}?" if close else "Leave it out."
+        raise ServerError(
+            f"{unknown[0]} is not a keyword here: they are a chat completion's fields. {advice}"
+        )
+
+
+def _chunks(response: httpx.Response, stop: threading.Event | None) -> Iterator[Chunk]:
     reader = EventReader()
     for received in response.iter_bytes():
+        if stop and stop.is_set():
+            return
         for data in reader.feed(received):
             if data != b"[DONE]":
                 if (chunk := Chunk.model_validate_json(data)).error:
-                    raise ServerError(explain_error(data, None))
+                    failure = ServerError(explain_error(data, None))
+                    code = chunk.error.get("code") if isinstance(chunk.error, dict) else None
+                    failure._is_unavailable = code in _UNAVAILABLE_CODES
+                    raise failure
                 yield chunk
 
 
@@ -188,7 +338,7 @@ def _follow_log(output: IO[str], announced: Future[str]) -> None:
     with output:
         for line in output:
             recent.append(line.rstrip())
-            logger.log(logging.WARNING if " warning: " in line[:20] else logging.INFO, "%s", recent[-1])
+            logger.log(logging.WARNING if _WARNING.match(line) else logging.INFO, "%s", recent[-1])
             if line.startswith("Endpoint ") and not announced.done():
                 announced.set_result(line.split()[1])
     if not announced.done():

@@ -1,8 +1,10 @@
 """The Python API, on real processes."""
 
+import logging
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
@@ -49,6 +51,45 @@ def test_it_generates_what_the_sdk_gets_and_leaves_nothing_behind(tiny_qwen3):
     assert not psutil.wait_procs(started, 20)[1]
     with pytest.raises(mlxserve.ServerError, match="closed"):
         server.generate("Hello")
+
+
+def test_a_team_has_names_in_the_log_and_caches_of_its_own(tmp_path, tiny_qwen3, caplog):
+    caplog.set_level(logging.INFO, "mlxserve.server")
+    (config := tmp_path / "team.toml").write_text('[keys]\nann = "s3cret-a"\nbob = "s3cret-b"')
+    config.chmod(0o644)
+    question = "many words " * 10
+    with mlxserve.Server(tiny_qwen3, config=config, max_model_len=256) as server:
+        for _ in range(2):
+            server.generate(question, max_tokens=2)
+        with openai.OpenAI(base_url=server.url, api_key="s3cret-b") as bob:
+            bob.chat.completions.create(
+                model="m", messages=[{"role": "user", "content": question}], max_tokens=2
+            )
+        wait_for(lambda: "client=bob" in caplog.text)
+        started = psutil.Process().children(recursive=True)
+        assert not any("s3cret" in " ".join(process.cmdline()) for process in started if is_alive(process))
+    line = r"\d{4}-\d\d-\d\d \S+ request id=\w+ client=(\w+) method=POST .* cached_tokens=(\d+) "
+    chats = [(client, int(cached) > 0) for client, cached in re.findall(line, caplog.text)]
+    assert chats == [("ann", False), ("ann", True), ("bob", False)]
+    assert any("chmod 600" in each.message for each in caplog.records if each.levelno == logging.WARNING)
+    assert ("s3cret" in caplog.text, "many words" in caplog.text) == (False, False)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3000)
+def test_2000_prompts_from_256_threads_all_return_ten_times(tiny_qwen3):
+    prompts = [f"Hi {number % 50}" for number in range(2000)]
+    fields = {"max_tokens": 2, "temperature": 0}
+    with mlxserve.Server(tiny_qwen3, max_model_len=128, dtype="float32", timeout=120) as server:
+        expected = [server.generate(prompt, **fields) for prompt in prompts[:50]] * 40
+        open_files = psutil.Process().num_fds()
+        for _ in range(10):
+            with ThreadPoolExecutor(256) as threads:
+                assert (
+                    list(threads.map(lambda prompt: server.generate(prompt, **fields), prompts)) == expected
+                )
+        assert server.generate_batch(prompts, **fields) == expected
+        assert psutil.Process().num_fds() <= open_files
 
 
 def test_mistakes_are_explained(tmp_path):
