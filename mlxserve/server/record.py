@@ -22,13 +22,13 @@ class RequestRecord:
     """One HTTP request's client, model, counts and times. It holds no text, and its size is fixed."""
 
     id: str
+    began_at: float
     client: str = ""
     """The name of the request's API key, or empty on a server without keys."""
     cache_scope: str = field(default="", repr=False)
     """Only requests with the same scope share cached prompts and stored responses."""
     number: int = field(default_factory=_numbers.__next__)
     model: str = ""
-    began_at: float = field(default_factory=time.monotonic)
     sent_status: int = 0
     """That of the response's first line, once it has gone out."""
     failure_status: int = 0
@@ -72,7 +72,9 @@ def record_of(request: Request) -> RequestRecord:
     if record is None:
         given = request.headers.get(ID_HEADER, "").strip()
         is_fit = 0 < len(given) <= _MAX_ID_CHARS and given.isascii() and given.isprintable()
-        record = request.scope[_SCOPE_KEY] = RequestRecord(given if is_fit else uuid.uuid4().hex)
+        record = request.scope[_SCOPE_KEY] = RequestRecord(
+            given if is_fit else uuid.uuid4().hex, time.monotonic()
+        )
     return record
 
 

@@ -13,9 +13,10 @@ import pytest
 from mlxserve.cli import keys, main, serve
 from mlxserve.cli.bench.client import Endpoint, Stream
 from mlxserve.cli.chat.app import run_chat
+from mlxserve.cli.lineup import read_lineup
 from mlxserve.cli.serve import serve_lineup
 from mlxserve.core.errors import UserError
-from mlxserve.server.access import is_this_machine
+from mlxserve.server.access import Access, by_name, is_this_machine
 
 RANDOM_KEY = "Zm9v/YmFyMTIzNA=="
 
@@ -101,15 +102,81 @@ def test_vllms_variable_applies_where_nothing_else_gives_a_key(command, tmp_path
 def test_an_empty_variable_opens_no_server(command, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     monkeypatch.setattr(serve, "serve_lineup", serve_lineup)
-    monkeypatch.setattr(serve.logs, "log_to_terminal", lambda: None)
+    monkeypatch.setattr(serve.logs, "log_to_terminal", lambda **options: None)
     monkeypatch.setattr(serve, "raise_open_file_limit", lambda: pytest.fail("The server starts."))
     said = command("serve m")
     assert (name in said, "empty" in said) == (True, True)
 
 
-@pytest.mark.parametrize("given", [["a"], ["a b", "c,d"], ['["a"]'], ["123"]])
+@pytest.mark.parametrize("given", [["a"], ["a b", "c,d"], ['["a"]'], ["123"], ['{"a": "b"}']])
 def test_any_keys_reach_a_child(given):
     assert keys.keys_in_environment(keys.as_variables(given)) == given
+
+
+def lineup_of(tmp_path, text, mode=0o600, **given):
+    (path := tmp_path / "team.toml").write_text(text)
+    path.chmod(mode)
+    return read_lineup(["m"], given, path)
+
+
+def test_a_table_names_its_keys_and_other_sources_add_to_it(tmp_path, monkeypatch):
+    table = '[keys]\nann = "s3cret-a"\n"j.osé" = "s3cret-b"\nkey-1 = "s3cret-c"'
+    named = {"ann": "s3cret-a", "j.osé": "s3cret-b", "key-1": "s3cret-c"}
+    monkeypatch.setenv("VLLM_API_KEY", "for another program")
+    assert by_name(lineup_of(tmp_path, table).flags.api_key) == named
+    monkeypatch.setenv("MLXSERVE_API_KEY", "s3cret-b")
+    assert by_name(lineup_of(tmp_path, table).flags.api_key) == named
+    lineup = lineup_of(tmp_path, table, api_key=["s3cret-d"])
+    assert by_name(lineup.flags.api_key) == named | {"key-2": "s3cret-d"}
+    assert "s3cret" not in repr(lineup) + repr(Access(lineup.flags.api_key).clients)
+
+    monkeypatch.setenv("MLXSERVE_API_KEY", keys.as_variables(lineup.flags.api_key)["MLXSERVE_API_KEY"])
+    assert by_name(lineup_of(tmp_path, table).flags.api_key) == by_name(lineup.flags.api_key)
+    with pytest.raises(UserError, match="has another key"):
+        lineup_of(tmp_path, '[keys]\nann = "new"')
+
+
+def test_a_cache_scope_follows_the_key_and_not_its_name_or_place():
+    def scopes(given):
+        return [client.cache_scope for client in Access(tuple(keys.checked_keys(given))).clients]
+
+    first, second = scopes({"ann": "a", "bob": "b"})
+    assert first != second
+    assert scopes(["b", "a"]) == scopes({"ann": "b", "bob": "a"}) == [second, first]
+    assert scopes({"ann": "c"})[0] not in (first, second)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('[keys]\nann = "s3cret"\nbob = " s3cret"', "same key in places 1 and 2"),
+        ('api-key = ["s3cret", "b", "s3cret"]', "same key in places 1 and 3"),
+        ('[keys]\nann = "s3cret"\nann = "s3cret2"', "each name once"),
+        ("[keys]\nseed = s3cret", "NAME = "),
+        ('[keys]\n"s3cret status=200" = "ann"', "Entry 1 of .keys. has an unfit name"),
+        (f'[keys]\n{"s3cret" * 6} = "ann"', "unfit name"),
+        ('[keys]\n"-" = "s3cret"', "unfit name"),
+        ('[keys]\n"ann\\n" = "s3cret"', "unfit name"),
+        ('[keys]\ns3cret = "s3cret"', "name that is also a key"),
+        ('[keys]\nann.lee = "s3cret"', "name that has a dot"),
+        ('[keys]\nann = ["s3cret"]', "not text"),
+        ('[keys]\nann = ""', "is empty"),
+        ('[keys]\nann = "s3cret"\nhost = "0.0.0.0"', "host is a setting"),
+        ("[keys]", "a line for each client"),
+        ('keys = ["s3cret"]', "must be a table"),
+        ('[models.a.keys]\nann = "s3cret"', "whole server"),
+    ],
+)
+def test_a_faulty_table_is_refused_without_showing_a_key(tmp_path, text, said):
+    with pytest.raises(UserError, match=said) as refusal:
+        lineup_of(tmp_path, text)
+    assert "s3cret" not in str(refusal.value).replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize("text", ['api-key = "a"', '[keys]\nann = "a"'])
+def test_a_file_of_keys_that_others_can_read_gets_a_warning(tmp_path, text):
+    assert "chmod 600" in lineup_of(tmp_path, text, 0o640).warnings[0]
+    assert lineup_of(tmp_path, text).warnings == lineup_of(tmp_path, "port = 1", 0o644).warnings == ()
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -215,6 +215,16 @@ def test_installing_again_without_the_key_keeps_it(source, home, write_agent, mo
     assert "MLXSERVE_API_KEY" not in write_agent()
 
 
+def test_a_table_of_keys_stays_in_its_file_and_is_kept_with_its_names(home, write_agent, capsys):
+    (config := home / "server.toml").write_text('[keys]\nann = "k3y"')
+    config.chmod(0o644)
+    assert write_agent(config, api_key=["other"])["MLXSERVE_API_KEY"] == "other"
+    assert "k3y" not in str(launchd.read_agent())
+    assert json.loads(write_agent()["MLXSERVE_API_KEY"]) == {"key-1": "other", "ann": "k3y"}
+    said = capsys.readouterr().out
+    assert ("chmod 600" in said, "k3y" in said) == (True, False)
+
+
 def test_vllms_variable_replaces_no_installed_key(home, write_agent, monkeypatch):
     (config := home / "server.toml").write_text('api-key = "real"')
     monkeypatch.setenv("VLLM_API_KEY", "other")

@@ -2,12 +2,14 @@
 
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from mlxserve.core.errors import RequestFailedError
 from mlxserve.core.status import EngineStats
+from mlxserve.server import activity, record, trace
 from mlxserve.text.codec import TextCodec
 from tests.server.support import HELLO, MODEL, STALL, serve, wait_for
 from tests.text.support import smollm_assets
@@ -105,17 +107,17 @@ def test_sequences_are_counted_by_length_and_ending(server):
 
 
 def test_the_phases_of_a_sequence(server, monkeypatch):
-    now, generate = [time.time()], server.engine.generate
+    now, generate = [time.monotonic()], server.engine.generate
 
     async def slowly(request, arrived_at):
         """It waits 100 s, reads for 20 s, and then takes 3 s a token."""
-        admitted_at = now[0] + 100
         now[0] += 120
         async for output in generate(request, arrived_at):
-            yield replace(output, admitted_at=admitted_at)
+            yield replace(output, prefill_seconds=20)
             now[0] += 3
 
-    monkeypatch.setattr(time, "time", lambda: now[0])
+    for module in (activity, record, trace):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
     server.engine.generate = slowly
     assert server.chat().usage.completion_tokens == 3
     expected = {
