@@ -1,5 +1,6 @@
 """Keeps a Mac from idle sleep while there is work, since macOS counts only a person's input as activity."""
 
+import errno
 import logging
 import os
 import subprocess
@@ -30,6 +31,8 @@ class StayAwake:
                 ["caffeinate", "-i", "-w", str(os.getpid())], stdin=subprocess.DEVNULL, process_group=0
             )
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.EAGAIN):  # the next request tries again
+                return
             self._is_possible = False
             logger.warning("The Mac may sleep during work: %s. Put /usr/bin on PATH.", error)
 

@@ -12,6 +12,7 @@ from mlxserve.cli.keys import checked_keys
 from mlxserve.core.errors import UserError
 from mlxserve.core.ports import open_listener
 from mlxserve.server.access import Access
+from mlxserve.server.connection import Listener
 from mlxserve.server.origins import admits_any_site, read_origins
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ def listen(host: str, port: int) -> socket.socket:
         raise UserError(f"Cannot listen on {host}, port {port}: {error}. Check --host and --port.") from None
     # Accepted sockets inherit this. Without it, small stream chunks wait for the client's delayed ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+    return Listener(fileno=listener.detach())
 
 
 def access_to(listener: socket.socket, flags: ServerFlags) -> Access:

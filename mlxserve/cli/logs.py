@@ -1,19 +1,28 @@
 """Where log lines go: the terminal, or a file while the chat has the terminal."""
 
+import contextlib
 import io
 import logging
 import logging.handlers
 import os
 import re
+import select
 import sys
+import threading
+from collections import deque
 from pathlib import Path
+from typing import TextIO
 
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import MIB
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LOG_FILE_BYTES = 8 * MIB
-_LINE_START = re.compile(rb"\d\d:\d\d:\d\d \S")
+# Room for a burst of some 10,000 requests' lines.
+_QUEUE_CHARS = 2 * MIB
+_FLUSH_SECONDS = 2
+_WARNING = {"levelno": logging.WARNING, "levelname": "WARNING"}
+_LINE_START = re.compile(rb"(\d{4}-\d\d-\d\d )?\d\d:\d\d:\d\d \S")
 
 
 def printable(text: str) -> str:
@@ -24,16 +33,93 @@ def printable(text: str) -> str:
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return f"{self.formatTime(record, '%H:%M:%S')} {level}{printable(super().format(record).rstrip())}"
+        when = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
+        return f"{when} {level}{printable(super().format(record).rstrip())}"
+
+
+def write_line(text: str, stream: TextIO) -> None:
+    """Write past the stream's buffer, which Python would wait to flush at exit if the terminal is paused."""
+    if stream not in (sys.__stdout__, sys.__stderr__):
+        print(text, file=stream, flush=True)
+        return
+    data = f"{text}\n".encode(stream.encoding, "backslashreplace")
+    while data:
+        try:
+            data = data[os.write(stream.fileno(), data) :]
+        except BlockingIOError:  # another program has made the terminal non-blocking
+            select.select([], [stream], [])
 
 
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, because a progress bar swaps the stream to print above itself.
+        if stream := sys.stderr:
+            with contextlib.suppress(OSError):
+                write_line(self.format(record), stream)
+
+
+class _BackgroundHandler(logging.Handler):
+    """Hands lines to a thread, so that a paused terminal, a full pipe or a slow disk holds up nobody else.
+
+    Lines that find the queue full are dropped, and a line in their place says how many.
+    """
+
+    def __init__(self, target: logging.Handler) -> None:
+        super().__init__()
+        self._target = target
+        self._lines: deque[str] = deque()
+        self._queued_chars = self._lost_lines = 0
+        self._is_closed = False
+        self._changed = threading.Condition()
+        threading.Thread(target=self._write, name="log", daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
         try:
-            # Looked up each time, because a progress bar swaps the stream to print above itself.
-            print(self.format(record), file=sys.stderr, flush=True)
-        except OSError:
-            self.handleError(record)
+            line = self.format(record)
+        except Exception as error:  # `handleError` would write to the terminal
+            line = f"A log line could not be formatted: {error!r}"
+        with self._changed:
+            if self._queued_chars + len(line) > _QUEUE_CHARS:
+                self._lost_lines += 1
+            else:
+                self._queue_loss()
+                self._queue(line)
+            self._changed.notify_all()
+
+    def wait_until_written(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not (self._lines or self._lost_lines), _FLUSH_SECONDS)
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+        super().close()
+
+    def _queue(self, line: str) -> None:
+        self._lines.append(line)
+        self._queued_chars += len(line)
+
+    def _queue_loss(self) -> None:
+        if self._lost_lines:
+            text = f"{self._lost_lines} log lines were lost, because the log's reader did not keep up."
+            self._queue(self.format(logging.makeLogRecord({"msg": text, **_WARNING})))
+            self._lost_lines = 0
+
+    def _write(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._lines or self._lost_lines or self._is_closed)
+                if not self._lines:
+                    self._queue_loss()
+                if not self._lines:
+                    return
+                line = self._lines[0]
+            # Not `handle`, which holds a lock that Python takes at exit.
+            self._target.emit(logging.makeLogRecord({"msg": line}))
+            with self._changed:
+                self._queued_chars -= len(self._lines.popleft())
+                self._changed.notify_all()
 
 
 class _FileHandler(logging.handlers.RotatingFileHandler):
@@ -80,15 +166,23 @@ def _install(handler: logging.Handler) -> None:
     )
 
 
-def log_to_terminal() -> None:
-    _install(_StderrHandler())
+def log_to_terminal(*, in_background: bool = False) -> None:
+    """A server logs `in_background`. Other commands keep their log lines in order with their output."""
+    _install(_BackgroundHandler(_StderrHandler()) if in_background else _StderrHandler())
+
+
+def flush() -> None:
+    """Wait until the queued lines are written, but only briefly if nobody reads them."""
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, _BackgroundHandler):
+            handler.wait_until_written()
 
 
 def log_to_file(path: Path) -> bool:
     """False if the file cannot be written; logs are then dropped rather than break into the chat."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        _install(_FileHandler(path, "a", _LOG_FILE_BYTES, 1, "utf-8"))
+        _install(_BackgroundHandler(_FileHandler(path, "a", _LOG_FILE_BYTES, 1, "utf-8")))
     except OSError:
         _install(logging.NullHandler())
         return False

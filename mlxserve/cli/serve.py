@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import functools
+import gc
 import logging
 import signal
 import sys
@@ -11,8 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
+from mlxserve import system
 from mlxserve.catalog import ollama
 from mlxserve.catalog.locate import locate
+from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.draft import check_draft
 from mlxserve.checkpoint.files import read_text
 from mlxserve.checkpoint.foreign.checkpoint import (
@@ -21,6 +23,7 @@ from mlxserve.checkpoint.foreign.checkpoint import (
     open_draft,
     open_model,
 )
+from mlxserve.checkpoint.stamp import Stamp, stamp_files
 from mlxserve.checkpoint.text_assets import TextAssets
 from mlxserve.cli import logs
 from mlxserve.cli.defaults import default_model
@@ -36,9 +39,10 @@ from mlxserve.cli.retention import sweeping
 from mlxserve.cli.server_thread import ServerThread
 from mlxserve.cli.summary import startup_summary
 from mlxserve.core.budget import memory_limit_bytes
-from mlxserve.core.errors import EngineUnavailableError, UserError
+from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.wire import Progress
+from mlxserve.server.model import ServedModel
 from mlxserve.supervisor.patience import Patience
 from mlxserve.supervisor.process import describe_device
 from mlxserve.supervisor.supervisor import Supervisor
@@ -47,10 +51,22 @@ from mlxserve.text.defaults import RequestDefaults
 
 logger = logging.getLogger(__name__)
 
+# The peak of reading Qwen3's tokenizer is 950 bytes a token on Linux, of which 380 stay.
+_CODEC_BYTES_PER_TOKEN = 1120
+_LARGE_VOCABULARY = 262_144
+"""Assumed for a config that does not give its own."""
+
 
 def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
     """Returns the exit status. A lineup without models gets the default one."""
-    logs.log_to_terminal()
+    logs.log_to_terminal(in_background=True)
+    try:
+        return _serve(lineup, with_chat)
+    finally:
+        logs.flush()
+
+
+def _serve(lineup: Lineup, with_chat: bool) -> int:
     flags = lineup.flags
     refuse_empty_variable(flags.api_key)
     if flags.log_file:
@@ -60,6 +76,8 @@ def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
     all_flags = [flags, *(choice.flags for choice in lineup.models)]
     for notice in dict.fromkeys(notice for each in all_flags for notice in each.notices()):
         logger.info("%s", notice)
+    for warning in lineup.warnings:
+        logger.warning("%s", warning)
     raise_open_file_limit()
     signal.signal(signal.SIGTERM, _terminate)
     # Where torch is installed, transformers' template code would import it, at a cost of hundreds of MiB.
@@ -68,23 +86,24 @@ def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
         listener = cleanup.enter_context(listen(flags.host, flags.port))
         cleanup.enter_context(sweeping(home_folder()))
         url, access = local_url(listener), access_to(listener, flags)
-        share = cleanup.enter_context(FrontShare(home_folder(), url, flags.memory().limit_bytes))
+        share = cleanup.enter_context(FrontShare(home_folder(), url, flags.memory()))
         with ProgressDisplay() as progress:
             choices = lineup.models or named_models([_choose_default(flags)], flags)
             # Even for a model that loads on demand: no request may cause a download.
             settings = {choice.name: _engine_settings(choice, progress) for choice in choices}
-            prepared = {choice.name: _prepare(choice, choices, settings) for choice in choices}
-            server = ServerThread(prepared, share.snapshot, listener, access, progress)
+            prepared = [_prepare(choice, choices, settings, share) for choice in choices]
+            server = ServerThread(prepared, share, listener, access, progress)
             cleanup.callback(server.stop)
             server.wait_until_ready()
         with contextlib.suppress(KeyboardInterrupt), _draining_at_sigterm(server, flags.shutdown_timeout):
-            infos = {
-                name: (supervisor.info, defaults) for name, (supervisor, _, defaults) in prepared.items()
-            }
-            print(logs.printable(startup_summary(infos, url)), flush=True)
+            infos = {model.name: (model.engine.info, model.defaults) for _, model in prepared}
+            summary = startup_summary(infos, url)
+            logs.flush()
             if with_chat:
                 key = next(iter(access.api_keys), None)
-                return _chat(url, choices[0].name, key, flags.log_file or home_folder() / "server.log")
+                log_path = flags.log_file or home_folder() / "server.log"
+                return _chat(url, choices[0].name, key, log_path, summary)
+            logs.write_line(logs.printable(summary), sys.stdout)
             server.wait_for_failure()
     return 0
 
@@ -96,42 +115,88 @@ def _engine_settings(choice: ModelChoice, progress: Callable[[Progress], None]) 
 
 
 def _prepare(
-    choice: ModelChoice, choices: Sequence[ModelChoice], settings_by_name: Mapping[str, EngineSettings]
-) -> tuple[Supervisor, Callable[[], TextCodec], RequestDefaults]:
-    flags = choice.flags
-    template = read_text(flags.chat_template) if flags.chat_template else None
+    choice: ModelChoice,
+    choices: Sequence[ModelChoice],
+    settings_by_name: Mapping[str, EngineSettings],
+    share: FrontShare,
+) -> tuple[Supervisor, ServedModel]:
     settings = settings_by_name[choice.name]
-    checkpoint = open_model(settings.model_path)
-    if settings.draft_model_path:
-        if isinstance(checkpoint, ForeignCheckpoint):
-            raise needs_own_decoder("--draft-model", checkpoint.config)
-        check_draft(checkpoint, open_draft(settings.draft_model_path))
-    defaults = request_defaults(checkpoint.text, ollama.modelfile(choice.model, settings.model_path), flags)
-
-    def codec_for(assets: TextAssets) -> TextCodec:
-        return TextCodec(assets, template, flags.reasoning_parser, flags.tool_call_parser, defaults)
-
-    make_codec = functools.partial(codec_for, checkpoint.text)
-    patience = Patience()
-    if choice.idle_seconds is not None:
-        make_codec()  # only as a check: the tokenizer stays out of memory until it is asked for
-        make_codec = functools.partial(_reread_codec, choice.name, checkpoint.path, codec_for)
-        patience = Patience(idle_seconds=choice.idle_seconds)
+    files = _ModelFiles(choice, settings)
+    patience = Patience() if choice.idle_seconds is None else Patience(idle_seconds=choice.idle_seconds)
     sharing = replace(
-        settings.sharing, name=choice.name, home=home_folder(), unloadable=choice.idle_seconds is not None
+        settings.sharing,
+        name=choice.name,
+        home=home_folder(),
+        private_ledger=share.private_ledger,
+        unloadable=choice.idle_seconds is not None,
     )
     prefix = f"{choice.name}: " if len(choices) > 1 else ""
     pinned = [other for other in choices if other is not choice and other.idle_seconds is None]
     siblings = tuple(settings_by_name[other.name] for other in pinned)
-    settings = replace(settings, model_path=checkpoint.path, sharing=sharing, pinned_siblings=siblings)
-    return Supervisor(settings, patience, prefix), make_codec, defaults
+    settings = replace(settings, model_path=files.path, sharing=sharing, pinned_siblings=siblings)
+    supervisor = Supervisor(settings, patience, prefix, files.first_stamp, files.stamp)
+    return supervisor, ServedModel(choice.name, supervisor, files.codec, files.defaults, files.codec_bytes)
 
 
-def _reread_codec(name: str, path: Path, codec_for: Callable[[TextAssets], TextCodec]) -> TextCodec:
-    try:
-        return codec_for(open_model(path).text)
-    except UserError as error:
-        raise EngineUnavailableError(f"{name} could not be loaded. {error}") from None
+class _ModelFiles:
+    """Checks a model's files at start-up, and reads its codec from them as they are at the time."""
+
+    def __init__(self, choice: ModelChoice, settings: EngineSettings) -> None:
+        self._choice, self._settings = choice, settings
+        self._template = read_text(choice.flags.chat_template) if choice.flags.chat_template else None
+        self.first_stamp = self.stamp()
+        self.path, assets = self._open(checks_draft=True)
+        self.defaults = self._defaults(assets)
+        self._first_assets = assets if choice.idle_seconds is None else None
+        if choice.idle_seconds is not None:
+            # Only as a check: the tokenizer stays out of memory until it is asked for.
+            self._codec(assets, self.defaults)
+            del assets
+            gc.collect()
+            system.release_freed_memory()
+
+    def stamp(self, before: Stamp = ()) -> Stamp:
+        return stamp_files(filter(None, [self._settings.model_path, self._settings.draft_model_path]), before)
+
+    def codec(self) -> TextCodec:
+        assets, self._first_assets = self._first_assets, None
+        if self.stamp(self.first_stamp) == self.first_stamp:
+            return self._codec(assets or self._open(checks_draft=False)[1], self.defaults)
+        assets = self._open(checks_draft=True)[1]
+        return self._codec(assets, self._defaults(assets))
+
+    def codec_bytes(self) -> int:
+        """Return the most memory that reading the codec takes."""
+        from mlxserve.checkpoint.headers import read_headers  # it brings the gguf package
+
+        settings = self._settings
+        config, _ = read_headers(settings.model_path)
+        tokens = (
+            config.vocab_size if isinstance(config, ModelConfig) else config.text_values.get("vocab_size")
+        )
+        size_bytes = _CODEC_BYTES_PER_TOKEN * (tokens if isinstance(tokens, int) else _LARGE_VOCABULARY)
+        checks_draft = settings.draft_model_path and self.stamp(self.first_stamp) != self.first_stamp
+        return 2 * size_bytes if checks_draft else size_bytes
+
+    def _open(self, checks_draft: bool) -> tuple[Path, TextAssets]:
+        settings = self._settings
+        checkpoint = open_model(settings.model_path)
+        if settings.draft_model_path and checks_draft:
+            if isinstance(checkpoint, ForeignCheckpoint):
+                raise needs_own_decoder("--draft-model", checkpoint.config)
+            check_draft(checkpoint, open_draft(settings.draft_model_path))
+        return checkpoint.path, checkpoint.text
+
+    def _defaults(self, assets: TextAssets) -> RequestDefaults:
+        modelfile = ollama.modelfile(self._choice.model, self._settings.model_path)
+        return request_defaults(assets, modelfile, self._choice.flags)
+
+    def _codec(self, assets: TextAssets, defaults: RequestDefaults) -> TextCodec:
+        # Its cache of words takes megabytes in every thread, which stay when the tokenizer has gone.
+        if resize_cache := getattr(assets.tokenizer.model, "_resize_cache", None):
+            resize_cache(0)
+        flags = self._choice.flags
+        return TextCodec(assets, self._template, flags.reasoning_parser, flags.tool_call_parser, defaults)
 
 
 class _Terminated(SystemExit):
@@ -159,9 +224,9 @@ def _choose_default(flags: ServerFlags) -> str:
     return model
 
 
-def _chat(url: str, name: str, api_key: str | None, log_path: Path) -> int:
+def _chat(url: str, name: str, api_key: str | None, log_path: Path, summary: str) -> int:
     from mlxserve.cli.chat.app import run_chat
 
     where = log_path if logs.log_to_file(log_path) else f"off, because {log_path} cannot be written"
-    print(logs.printable(f"{'Log':<10}{where}\n"))
+    print(logs.printable(f"{summary}\n{'Log':<10}{where}\n"), flush=True)
     return run_chat(url, name, home_folder(), api_key)

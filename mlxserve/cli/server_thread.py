@@ -3,42 +3,45 @@
 import asyncio
 import socket
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 import uvicorn
+from starlette.applications import Starlette
 
 from mlxserve import system
-from mlxserve.cli.quiet_server import QuietServer
+from mlxserve.cli.front_share import FrontShare
+from mlxserve.cli.quiet_server import AwakeLoop, QuietServer
 from mlxserve.cli.summary import log_activity
-from mlxserve.core.ledger import Snapshot
 from mlxserve.core.shutdown import exit_grace_seconds
+from mlxserve.core.units import MIB
 from mlxserve.core.wire import Progress
 from mlxserve.server.access import Access
 from mlxserve.server.app import create_app
-from mlxserve.server.connection import Connection
+from mlxserve.server.connection import IDLE_SECONDS, Connection
+from mlxserve.server.memory import RequestMemory
 from mlxserve.server.model import ServedModel
-from mlxserve.supervisor.supervisor import Supervisor
-from mlxserve.text.codec import TextCodec
-from mlxserve.text.defaults import RequestDefaults
+from mlxserve.server.tokenizers import Tokenizers
+from mlxserve.supervisor.supervisor import Neighbours, Supervisor
 
 _SHUTDOWN_SECONDS = 3
-# Longer than clients keep idle connections, so that they never reuse one that we are closing.
-_KEEP_ALIVE_SECONDS = 120
+# The most that an engine takes before it has a share: Python, MLX, mlx-lm and a large tokenizer.
+_STARTING_ENGINE_BYTES = 256 * MIB
 
 
 class ServerThread:
     def __init__(
         self,
-        models: Mapping[str, tuple[Supervisor, Callable[[], TextCodec], RequestDefaults]],
-        memory: Callable[[], Snapshot],
+        models: Sequence[tuple[Supervisor, ServedModel]],
+        share: FrontShare,
         listener: socket.socket,
         access: Access,
         on_progress: Callable[[Progress], None],
     ) -> None:
-        self._supervisors = [supervisor for supervisor, *_ in models.values()]
-        self._models = [ServedModel(name, *parts) for name, parts in models.items()]
-        self._memory = memory
+        self._supervisors = [supervisor for supervisor, _ in models]
+        self._models = [model for _, model in models]
+        self._memory = share.snapshot
+        self._request_memory = RequestMemory(share.room)
         self._listener = listener
         self._access = access
         self._on_progress = on_progress
@@ -70,16 +73,21 @@ class ServerThread:
 
     def _run(self) -> None:
         try:
-            asyncio.run(self._main())
+            with asyncio.Runner(loop_factory=AwakeLoop) as runner:
+                runner.run(self._main())
         except BaseException as error:
             self._ended.set_exception(error)
         else:
             self._ended.set_result(None)
 
     async def _main(self) -> None:
+        app = create_app(self._models, self._memory, self._access, self._request_memory)
+        tokenizers: Tokenizers = app.state.tokenizers
+        starts = tokenizers.spare_bytes // _STARTING_ENGINE_BYTES
+        neighbours = Neighbours(asyncio.Semaphore(max(starts, 1)), tokenizers.make_room)
         loaded = asyncio.Event()
-        engines = asyncio.create_task(self._run_engines(loaded))
-        http = asyncio.create_task(self._serve_http(loaded))
+        engines = asyncio.create_task(self._run_engines(loaded, neighbours))
+        http = asyncio.create_task(self._serve_http(app, loaded))
         activity = [asyncio.create_task(log_activity(each, each.prefix)) for each in self._supervisors]
         stops = [asyncio.shield(asyncio.wrap_future(self._stop)), asyncio.create_task(self._drained())]
         done, _ = await asyncio.wait([engines, http, *activity, *stops], return_when=asyncio.FIRST_COMPLETED)
@@ -96,30 +104,30 @@ class ServerThread:
         await asyncio.shield(asyncio.wrap_future(self._draining))
         await asyncio.gather(*(supervisor.drain() for supervisor in self._supervisors))
 
-    async def _run_engines(self, loaded: asyncio.Event) -> None:
+    async def _run_engines(self, loaded: asyncio.Event, neighbours: Neighbours) -> None:
         """Pinned models load one after another, so that each knows what those before it left."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 for supervisor in sorted(self._supervisors, key=lambda each: each.on_demand):
                     ready = asyncio.Event()
-                    tasks.create_task(supervisor.run(self._on_progress, ready.set))
+                    tasks.create_task(supervisor.run(self._on_progress, ready.set, neighbours))
                     if not supervisor.on_demand:
                         await ready.wait()
                 loaded.set()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _serve_http(self, loaded: asyncio.Event) -> None:
-        for model, supervisor in zip(self._models, self._supervisors, strict=True):
-            if not supervisor.on_demand:
-                await asyncio.to_thread(model.codec)
+    async def _serve_http(self, app: Starlette, loaded: asyncio.Event) -> None:
+        for model in self._models:
+            if not model.engine.on_demand:
+                await app.state.tokenizers.read(model)
         config = uvicorn.Config(
-            create_app(self._models, self._memory, self._access),
+            app,
             http=Connection,
             log_config=None,
             access_log=False,
             lifespan="off",
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
         self._server = QuietServer(config)

@@ -1,16 +1,22 @@
 """The models as the server knows them, and which of them a request means."""
 
 import contextlib
-import threading
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 
 from starlette.requests import Request
 
-from mlxserve.server.body import Fields, parse_body
+from mlxserve.checkpoint.stamp import Stamp
+from mlxserve.core.errors import EngineUnavailableError
+from mlxserve.core.request import Output
+from mlxserve.core.request import Request as EngineRequest
+from mlxserve.core.status import EngineInfo
 from mlxserve.server.cache_misses import CacheMisses
 from mlxserve.server.errors import ApiError
 from mlxserve.server.intake import Body
-from mlxserve.supervisor.client import EngineClient
+from mlxserve.server.memory import reservation_of
+from mlxserve.server.record import record_of
+from mlxserve.server.transport import until_disconnect
+from mlxserve.supervisor.client import REPLACED, EngineClient
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.defaults import RequestDefaults
 
@@ -18,23 +24,80 @@ _QUOTED_NAME_CHARS = 200
 
 
 class ServedModel:
+    """A name that the server offers, whatever files stand behind it at present."""
+
     def __init__(
-        self, name: str, engine: EngineClient, make_codec: Callable[[], TextCodec], defaults: RequestDefaults
+        self,
+        name: str,
+        engine: EngineClient,
+        make_codec: Callable[[], TextCodec],
+        defaults: RequestDefaults,
+        codec_bytes: Callable[[], int] = lambda: 0,
     ) -> None:
+        """`make_codec` reads the files anew, and `codec_bytes` says what that takes. Both block."""
         self.name = name
         self.defaults = defaults
-        """Those of its codec, which need not be in memory for them to be reported."""
+        """Those of its latest codec, which need not be in memory for them to be reported."""
         self.engine = engine
-        self.cache_misses = CacheMisses(name)
-        self._make_codec = make_codec
-        self._codec: TextCodec | None = None
-        self._making = threading.Lock()
+        self.make_codec = make_codec
+        self.codec_bytes = codec_bytes
+        self.version: ModelVersion | None = None
+        """None while no codec is in memory."""
+
+    @property
+    def max_model_len(self) -> int | None:
+        """None until an engine has loaded the present files."""
+        info = self.engine.info
+        return info.max_model_len if info else None
+
+
+class VersionEngine:
+    """A model's engine as one version of its files sees it. It refuses work once they have been replaced."""
+
+    def __init__(self, engine: EngineClient, files: Stamp) -> None:
+        self._engine = engine
+        self._files = files
+
+    @property
+    def info(self) -> EngineInfo | None:
+        return self._engine.info if self._engine.files == self._files else None
+
+    def admit(self, sequences: int, client: str = "") -> None:
+        self._unless_replaced().admit(sequences, client)
+
+    async def describe(self, arrived_at: float) -> EngineInfo:
+        return await self._unless_replaced().describe(arrived_at)
+
+    async def generate(self, request: EngineRequest, arrived_at: float) -> AsyncGenerator[Output, None]:
+        async with contextlib.aclosing(self._unless_replaced().generate(request, arrived_at)) as outputs:
+            async for output in outputs:
+                yield output
+
+    def _unless_replaced(self) -> EngineClient:
+        if self._engine.files != self._files:
+            raise EngineUnavailableError(REPLACED)
+        return self._engine
+
+
+class ModelVersion:
+    """One version of a model's files, from which a request takes its tokens, its defaults and its engine."""
+
+    def __init__(self, model: ServedModel, files: Stamp, codec: TextCodec, size_bytes: int) -> None:
+        self.name = model.name
+        self.files = files
+        self.engine = VersionEngine(model.engine, files)
+        self.defaults = codec.defaults
+        self.cache_misses = CacheMisses(model.name)
+        self.size_bytes = size_bytes
+        self.users = 0
+        """How many requests are open. The codec stays while there are any."""
+        self.kept_until = 0.0
+        self._codec: TextCodec | None = codec
 
     def codec(self) -> TextCodec:
-        """The first call reads the tokenizer, so it belongs in a thread."""
-        with self._making:
-            self._codec = self._codec or self._make_codec()
-            return self._codec
+        if self._codec is None:  # only work whose request has ended can find this
+            raise EngineUnavailableError(f"{self.name} has been unloaded. Send the request again.")
+        return self._codec
 
     @property
     def max_model_len(self) -> int | None:
@@ -42,9 +105,9 @@ class ServedModel:
         info = self.engine.info
         return info.max_model_len if info else None
 
-
-class _Addressed(Fields):
-    model: str | None = None
+    def drop(self) -> None:
+        self._codec = None
+        self.cache_misses.clear()
 
 
 def model_named(models: Sequence[ServedModel], name: str | None) -> ServedModel:
@@ -61,7 +124,7 @@ def model_named(models: Sequence[ServedModel], name: str | None) -> ServedModel:
 
 
 @contextlib.asynccontextmanager
-async def received(request: Request, *, exact_name: bool = False) -> AsyncIterator[tuple[ServedModel, Body]]:
+async def received(request: Request, *, exact_name: bool = False) -> AsyncIterator[tuple[ModelVersion, Body]]:
     """Yield the model that a request means, and its body.
 
     A lone model answers to any name, unless `exact_name` is set. A vector does not show which model made it,
@@ -69,7 +132,9 @@ async def received(request: Request, *, exact_name: bool = False) -> AsyncIterat
     """
     models: Sequence[ServedModel] = request.app.state.models
     async with request.app.state.intake.read(request) as body:
-        name = None
-        if exact_name or len(models) > 1:
-            name = await body.in_thread(lambda data: parse_body(data, _Addressed).model or None)
-        yield models[0] if name is None and len(models) == 1 else model_named(models, name), body
+        name = await body.model_name() if exact_name or len(models) > 1 else None
+        model = models[0] if name is None and len(models) == 1 else model_named(models, name)
+        record_of(request).model = model.name
+        using = request.app.state.tokenizers.use(model, reservation_of(request))
+        is_at_hand = model.version and model.version.files == model.engine.files
+        yield await (using if is_at_hand else until_disconnect(request.receive, using)), body

@@ -3,11 +3,13 @@
 from collections.abc import AsyncGenerator
 from typing import Literal, Protocol
 
+from mlxserve.checkpoint.stamp import Stamp
 from mlxserve.core.request import Output, Request
 from mlxserve.core.status import EngineInfo, EngineStats
 
 State = Literal["loading", "ready", "unloaded", "failed"]
 """The last two are those of a model that loads on demand. Its next request loads it."""
+REPLACED = "The model's files were replaced during this request. Send it again, and the new model answers."
 
 
 class EngineClient(Protocol):
@@ -15,7 +17,7 @@ class EngineClient(Protocol):
 
     @property
     def info(self) -> EngineInfo | None:
-        """None until the model has loaded for the first time."""
+        """None until an engine has loaded the present files."""
 
     @property
     def state(self) -> State: ...
@@ -23,14 +25,35 @@ class EngineClient(Protocol):
     @property
     def stats(self) -> EngineStats: ...
 
+    @property
+    def on_demand(self) -> bool: ...
+
+    @property
+    def queue_seconds(self) -> float:
+        """How long a load may wait for memory."""
+
+    @property
+    def loading_seconds(self) -> float:
+        """All the time that it has spent in the state "loading" so far."""
+
+    @property
+    def files(self) -> Stamp:
+        """The version of the model's files that the engine serves, or that the next one will."""
+
+    async def check_files(self) -> None:
+        """Looks at the files. If they have changed, it fails the open requests and replaces the engine."""
+
+    async def unload_if_idle(self) -> bool:
+        """Ends the engine of an on-demand model that has no request, and returns whether it did."""
+
     def problem(self) -> str | None:
         """Why the engine is not healthy, or None when it makes progress or will load on demand."""
 
-    def admit(self, sequences: int) -> None:
-        """Raise EngineUnavailableError unless this many more sequences can be queued now."""
+    def admit(self, sequences: int, client: str = "") -> None:
+        """Raise EngineUnavailableError unless this client may queue so many more sequences now."""
 
     async def describe(self, arrived_at: float) -> EngineInfo:
-        """Admits one sequence, and loads the model if it never was. `arrived_at` is seconds since 1970."""
+        """Loads the model if its present files never were. `arrived_at` is seconds since 1970."""
 
     async def forget(self, keys: frozenset[bytes]) -> None:
         """Removes the pages and snapshots with these keys from memory and disk. It loads no model."""

@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import sys
-import time
 from collections import deque
 from collections.abc import AsyncIterator
 from typing import Self
@@ -59,11 +58,13 @@ class EngineProcess:
 
     @classmethod
     async def spawn(cls, order: wire.ToEngine) -> Self:
+        """Raises OSError if descriptors, processes or memory are short, and leaves nothing behind."""
         ours, theirs = socket.socketpair()
-        for end in (ours, theirs):
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SOCKET_BUFFER_BYTES)
-        with theirs:
+        with theirs, contextlib.ExitStack() as undo:
+            undo.callback(ours.close)
+            for end in (ours, theirs):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SOCKET_BUFFER_BYTES)
             # -P keeps the working folder off the import path. Its own group keeps Ctrl-C from it.
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "mlxserve.runtime.process", str(theirs.fileno())),
@@ -74,8 +75,11 @@ class EngineProcess:
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )
-        reaper = await Reaper.start(process.pid, exit_grace_seconds(0))
-        engine = cls(process, reaper, *await asyncio.open_unix_connection(sock=ours))
+            undo.callback(lambda: process.returncode is None and process.kill())
+            reaper = await Reaper.start(process.pid, exit_grace_seconds(0))
+            undo.callback(reaper.take_over)
+            engine = cls(process, reaper, *await asyncio.open_unix_connection(sock=ours))
+            undo.pop_all()
         engine.send(order)
         return engine
 
@@ -121,9 +125,10 @@ class EngineProcess:
                 await self._wait(_LAST_WRITES_SECONDS)
             self._signal(signal.SIGTERM)
             self._signal(signal.SIGCONT)
-            deadline = time.monotonic() + exit_grace_seconds(self._wired_bytes)
+            clock = asyncio.get_running_loop().time
+            deadline = clock() + exit_grace_seconds(self._wired_bytes)
             # Ranks on this machine are in its group, and unwire too.
-            while self._wired_bytes and self._signal(0) and time.monotonic() < deadline:
+            while self._wired_bytes and self._signal(0) and clock() < deadline:
                 await asyncio.sleep(_EXIT_CHECK_SECONDS)
         except asyncio.CancelledError:
             self._reaper.take_over()

@@ -28,7 +28,11 @@ class Activity:
 
 def activity_of(pid: int) -> Activity:
     crowd = _CROWD_PER_CORE * (os.cpu_count() or 1)
-    return Activity(cpu_seconds(pid), is_stopped(pid), os.getloadavg()[0] > crowd)
+    try:
+        is_crowded = os.getloadavg()[0] > crowd
+    except OSError:  # without a file descriptor the processor time is unknown too, so it must not count
+        is_crowded = True
+    return Activity(cpu_seconds(pid), is_stopped(pid), is_crowded)
 
 
 class Silence:

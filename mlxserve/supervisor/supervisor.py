@@ -1,11 +1,13 @@
 """Keeps one model's engine running, for good or while it is wanted, and streams each request's outputs."""
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable
-from dataclasses import replace
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass, field, replace
 
+from mlxserve.checkpoint.stamp import Stamp
 from mlxserve.core import wire
 from mlxserve.core.disk.files import cache_folder
 from mlxserve.core.disk.space import remove_everywhere
@@ -14,9 +16,10 @@ from mlxserve.core.ranks import CONNECTING
 from mlxserve.core.request import Output, Request
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import EngineInfo, EngineStats
+from mlxserve.core.tenant import SHARE_GRANTED
 from mlxserve.core.units import format_size
 from mlxserve.power import StayAwake
-from mlxserve.supervisor.client import State
+from mlxserve.supervisor.client import REPLACED, State
 from mlxserve.supervisor.death import Death
 from mlxserve.supervisor.demand import Demand
 from mlxserve.supervisor.patience import Patience
@@ -28,17 +31,50 @@ logger = logging.getLogger(__name__)
 
 _STOPPING = "The server is shutting down."
 _DRAIN_CHECK_SECONDS = 0.05
+_SPAWN_RETRY_SECONDS = 0.5
 # Each failed start may use up one of the few protection domains of an RDMA device, until a reboot.
 _MAX_JACCL_FAILURES = 3
+
+
+async def _no_room() -> bool:
+    return False
+
+
+@dataclass
+class Neighbours:
+    """What the supervisors of one server share."""
+
+    starts: asyncio.Semaphore = field(default_factory=asyncio.Semaphore)
+    """Held for an on-demand engine from its start until it has a share. The headroom pays for it so long."""
+    make_room: Callable[[], Awaitable[bool]] = _no_room
+    """Frees what idle models hold, and returns whether there was anything."""
+
+
+def _now() -> float:
+    """The event loop's clock, which in the server leaves out the time for which it was suspended."""
+    return asyncio.get_running_loop().time()
 
 
 class Supervisor:
     """An unloadable model is loaded on demand. `prefix` tells its messages from those of other models."""
 
-    def __init__(self, settings: EngineSettings, patience: Patience | None = None, prefix: str = "") -> None:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        patience: Patience | None = None,
+        prefix: str = "",
+        files: Stamp = (),
+        stamp: Callable[[Stamp], Stamp] | None = None,
+    ) -> None:
+        """`stamp` looks at the model's `files` again. Without it they are taken never to change."""
         self.info: EngineInfo | None = None
         self.on_demand = settings.sharing.unloadable
-        self.state: State = "unloaded" if self.on_demand else "loading"
+        self.queue_seconds = settings.sharing.queue_seconds
+        self.files, self._stamp, self._looking = files, stamp, asyncio.Lock()
+        self._state: State = "unloaded" if self.on_demand else "loading"
+        self._state_since, self._loading_seconds = time.monotonic(), 0.0
+        self._has_loaded = self._has_process = self._must_end = self._lacks_share = False
+        self._neighbours = Neighbours()
         self.prefix = prefix
         self._settings = settings
         self._patience = patience or Patience()
@@ -57,13 +93,32 @@ class Supervisor:
         self._delay_seconds = self._load_seconds = self._ready_at = 0.0
 
     @property
+    def state(self) -> State:
+        return self._state
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._loading_seconds = self.loading_seconds
+        self._state, self._state_since = state, time.monotonic()
+
+    @property
+    def loading_seconds(self) -> float:
+        return self._loading_seconds + (time.monotonic() - self._state_since) * (self._state == "loading")
+
+    @property
     def stats(self) -> EngineStats:
         stats = self._stats if self.state == "ready" else EngineStats()
         held_back = len(self._demand) - self._demand.sent
         return replace(stats, waiting=stats.waiting + held_back, restarts_total=self._restarts)
 
-    async def run(self, on_progress: Callable[[wire.Progress], None], on_ready: Callable[[], None]) -> None:
+    async def run(
+        self,
+        on_progress: Callable[[wire.Progress], None],
+        on_ready: Callable[[], None],
+        neighbours: Neighbours | None = None,
+    ) -> None:
         """Until cancelled. Raises UserError if a pinned model's first load fails, or JACCL keeps failing."""
+        self._neighbours = neighbours or self._neighbours
         try:
             while True:
                 if self.on_demand:
@@ -74,8 +129,10 @@ class Supervisor:
                         death = await self._run_engine(on_progress, on_ready)
                     must_back_off = death is not None
                 except UserError as error:
-                    if not self.on_demand and self.info is None:
+                    if not self.on_demand and not self._has_loaded:
                         raise UserError(f"{self.prefix}{error}") from None
+                    if self._lacks_share and await self._neighbours.make_room():
+                        continue
                     self._note_failed_load(str(error))
                     must_back_off = not self.on_demand
                 self._stop_if_jaccl_keeps_failing()
@@ -92,6 +149,30 @@ class Supervisor:
         while self._demand:
             await asyncio.sleep(_DRAIN_CHECK_SECONDS)
 
+    async def check_files(self) -> None:
+        if self._stamp is None:
+            return
+        async with self._looking:
+            if (files := await asyncio.to_thread(self._stamp, self.files)) == self.files:
+                return
+            self._log(logging.INFO, "The model's files have changed, and are read anew.")
+            self.files, self.info, self._must_end = files, None, True
+            self._demand.fail_all(REPLACED)
+            if self.state == "ready":
+                self.state = "unloaded" if self.on_demand else "loading"
+                if not self.on_demand:
+                    self._note_outage("The model's files were replaced, and it is loading them.")
+
+    async def unload_if_idle(self) -> bool:
+        if not self.on_demand or self.state != "ready" or self._demand:
+            return False
+        self._must_end = True
+        self._demand.detach()
+        self._note_unloaded("to make room for another model")
+        while self._has_process and self._must_end:
+            await asyncio.sleep(_DRAIN_CHECK_SECONDS)
+        return True
+
     def problem(self) -> str | None:
         if self._is_stopping:
             return _STOPPING
@@ -99,23 +180,23 @@ class Supervisor:
             return f"The engine has completed no step for {self._silence.seconds:.0f} s."
         return self._outage
 
-    def admit(self, sequences: int) -> None:
+    def admit(self, sequences: int, client: str = "") -> None:
+        self._refuse_if_out()
+        self._demand.check_room(client, sequences, self._patience.max_open_sequences)
+
+    def _refuse_if_out(self) -> None:
         if self._is_stopping or self._is_out:
             raise EngineUnavailableError(self.problem())
-        if len(self._demand) + sequences > self._patience.max_open_sequences:
-            raise EngineUnavailableError(
-                f"The queue is full, with {len(self._demand)} sequences. Try again shortly."
-            )
 
     async def describe(self, arrived_at: float) -> EngineInfo:
-        self.admit(1)
+        self._refuse_if_out()
         while self.info is None:
             with self._demand.open(None, arrived_at) as ticket:
                 await ticket.next()
         return self.info
 
     async def generate(self, request: Request, arrived_at: float) -> AsyncGenerator[Output, None]:
-        self.admit(1)
+        self.admit(1, request.origin.client)
         self._awake.hold()
         with self._demand.open(request, arrived_at) as ticket:
             while output := await self._demand.next(ticket):
@@ -132,7 +213,7 @@ class Supervisor:
 
     @property
     def _is_out(self) -> bool:
-        return self._outage is not None and time.monotonic() >= self._holds_until
+        return self._outage is not None and _now() >= self._holds_until
 
     async def _run_engine(
         self, on_progress: Callable[[wire.Progress], None], on_ready: Callable[[], None]
@@ -142,25 +223,69 @@ class Supervisor:
         had_stalled = self._last_death and self._last_death.is_stall
         self._silence = Silence(self._patience, self._silence.seconds if had_stalled else 0)
         self.state, self._stats = "loading", EngineStats()
-        sharing = replace(self._settings.sharing, needed_since=self._demand.oldest_arrival)
-        process = await EngineProcess.spawn(replace(self._settings, sharing=sharing))
-        reading = asyncio.create_task(self._read(process, on_progress, on_ready))
+        with contextlib.ExitStack() as start:
+            if self.on_demand:
+                await self._wait_to_start()
+                start.callback(self._neighbours.starts.release)
+            await self.check_files()
+            if self.on_demand and not self._demand:
+                self.state, self._outage = "unloaded", None
+                return None
+            self._must_end = False
+            process = await self._spawn()
+            self._has_process, self._lacks_share = True, self.on_demand
+
+            def on_share() -> None:
+                self._lacks_share = False
+                start.close()
+
+            reading = asyncio.create_task(self._read(process, on_progress, on_ready, on_share))
+            try:
+                if death := await self._watch(process, reading):
+                    self._mourn(death, process.last_output)
+                return death
+            except asyncio.CancelledError:
+                self._is_stopping = True
+                self._demand.fail_all(_STOPPING)
+                raise
+            finally:
+                reading.cancel()
+                self._demand.detach()
+                await process.close(gently=self.state in ("ready", "unloaded") and not self._lacks_share)
+                self._has_process = False
+                if self._must_end and self.on_demand:
+                    self.state = "unloaded"
+
+    async def _wait_to_start(self) -> None:
+        self._lacks_share = False
         try:
-            if death := await self._watch(process, reading):
-                self._mourn(death, process.last_output)
-            return death
-        except asyncio.CancelledError:
-            self._is_stopping = True
-            self._demand.fail_all(_STOPPING)
-            raise
-        finally:
-            reading.cancel()
-            self._demand.detach()
-            await process.close(gently=self.state in ("ready", "unloaded"))
+            async with asyncio.timeout(self.queue_seconds):
+                await self._neighbours.starts.acquire()
+        except TimeoutError:
+            raise UserError(
+                "The models before it were still waiting for memory after --queue-timeout. Try again."
+            ) from None
+
+    async def _spawn(self) -> EngineProcess:
+        """Keeps trying for as long as requests wait for a restart. Raises UserError after that."""
+        while True:
+            sharing = replace(self._settings.sharing, needed_since=self._demand.oldest_arrival)
+            try:
+                return await EngineProcess.spawn(replace(self._settings, sharing=sharing))
+            except OSError as error:
+                if self._outage is None or self._is_out:
+                    raise UserError(
+                        f"Its engine could not be started: {error.strerror}. Try again shortly, or raise "
+                        "the system's limits (`ulimit -a`)."
+                    ) from None
+            await asyncio.sleep(_SPAWN_RETRY_SECONDS)
 
     async def _watch(self, process: EngineProcess, reading: asyncio.Task[None]) -> Death | None:
-        """None if it was unloaded on purpose."""
-        while not (await asyncio.wait([reading], timeout=CHECK_EVERY_SECONDS))[0]:
+        """None if it was ended on purpose."""
+        while not (await asyncio.wait([reading], timeout=CHECK_EVERY_SECONDS))[0] and not self._must_end:
+            if self._lacks_share and not self._demand:  # other models wait to start behind it
+                self.state = "unloaded"
+                return None
             self._demand.drop_unread(self._patience.unread_seconds)
             if self._outage and self._is_out:
                 self._demand.fail_all(self._outage)
@@ -171,6 +296,8 @@ class Supervisor:
             if self.state == "ready" and self._demand.idle_seconds > self._patience.idle_seconds:
                 self._note_unloaded(f"after {self._patience.idle_seconds:g} s without a request")
                 return None
+        if self._must_end:
+            return None
         if self.state == "ready" and isinstance(last_words := reading.exception(), UserError):
             return Death(str(last_words).rstrip("."))
         reading.result()
@@ -191,8 +318,9 @@ class Supervisor:
         process: EngineProcess,
         on_progress: Callable[[wire.Progress], None],
         on_ready: Callable[[], None],
+        on_share: Callable[[], None],
     ) -> None:
-        began_at, stage = time.monotonic(), ""
+        began_at, stage = _now(), ""
         async for message in process.messages():
             match message:
                 case wire.Report(events, stats):
@@ -211,6 +339,8 @@ class Supervisor:
                         self._failed_connections += 1
                     elif stage == CONNECTING:
                         self._failed_connections = 0
+                    if message.label == SHARE_GRANTED:
+                        on_share()
                     stage = message.label
                     on_progress(replace(message, label=self.prefix + message.label))
                 case wire.Log():
@@ -221,15 +351,20 @@ class Supervisor:
                     self._note_unloaded("to make room for another model")
                     return
                 case EngineInfo():
-                    self._note_ready(message, time.monotonic() - began_at)
+                    on_share()
+                    # What it read may be of two versions.
+                    await self.check_files()
+                    if self._must_end:
+                        return
+                    self._note_ready(message, _now() - began_at)
                     self._demand.attach(process.send, message.max_model_len)
                     on_ready()
 
     def _note_ready(self, info: EngineInfo, load_seconds: float) -> None:
         if self._outage and self._last_death:
             self._log(logging.INFO, f"The engine is back. Requests to resume: {len(self._demand)}.")
-        self.info, self.state, self._outage = info, "ready", None
-        self._load_seconds, self._ready_at = load_seconds, time.monotonic()
+        self.info, self.state, self._outage, self._has_loaded = info, "ready", None, True
+        self._load_seconds, self._ready_at = load_seconds, _now()
         self._silence.is_gpu = info.is_gpu
         self._silence.end()
 
@@ -244,7 +379,7 @@ class Supervisor:
             # A GPU's stall takes longer to notice than requests would wait.
             waited_seconds = 0 if self._silence.is_gpu else self._silence.seconds
             seconds = min(seconds, self._patience.rank_loss_seconds - waited_seconds)
-        self._holds_until = time.monotonic() + seconds
+        self._holds_until = _now() + seconds
 
     def _note_failed_load(self, reason: str) -> None:
         self._log(logging.ERROR, reason)
@@ -257,7 +392,7 @@ class Supervisor:
     def _mourn(self, death: Death, last_output: str) -> None:
         death = death.in_group(self._settings.ranks)
         is_mended = death.step_was_too_long and self._shorten_steps()
-        if self.state == "loading" and not (is_mended or (death.is_from_outside and self.info)):
+        if self.state == "loading" and not (is_mended or (death.is_from_outside and self._has_loaded)):
             self._log(logging.DEBUG, f"The engine's last output:\n{last_output}")
             advice = "Close other programs, or try --quantize 4 or a smaller model. " * death.lacked_memory
             raise UserError(
@@ -276,9 +411,7 @@ class Supervisor:
             )
         elif death.lacked_memory and self.info:
             self._retreat(self.info)
-        is_stable = (
-            self.state == "ready" and time.monotonic() - self._ready_at > self._patience.stable_seconds
-        )
+        is_stable = self.state == "ready" and _now() - self._ready_at > self._patience.stable_seconds
         if has_culprit or is_stable or is_mended:
             self._delay_seconds = 0
         self.state, self._last_death = "loading", death

@@ -121,9 +121,10 @@ def test_a_log_is_private_and_bounded_and_spares_a_file_that_appears_later(tmp_p
     def write(count):
         for _ in range(count):
             handlers[0].emit(logging.makeLogRecord({"msg": "A line.", "levelno": logging.INFO}))
+        handlers[0].wait_until_written()
 
     handlers, path, old = [], tmp_path / "log", tmp_path / "log.1"
-    monkeypatch.setattr(logs, "_LOG_FILE_BYTES", 100)
+    monkeypatch.setattr(logs, "_LOG_FILE_BYTES", 200)
     monkeypatch.setattr(logs, "_install", handlers.append)
     monkeypatch.setattr(logging, "raiseExceptions", True)
     assert logs.log_to_file(path)
@@ -135,5 +136,5 @@ def test_a_log_is_private_and_bounded_and_spares_a_file_that_appears_later(tmp_p
     write(20)
     handlers[0].close()
     assert old.read_text() == "My notes"
-    assert 0 < path.stat().st_size <= 100
+    assert 0 < path.stat().st_size <= 200
     assert path.read_text().count("A line.") > 1

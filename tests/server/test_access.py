@@ -234,7 +234,7 @@ def test_what_a_refusal_advises_works(api):
     advised = [re.search(r"--allowed-origins '(.+)'", message)[1] for message in messages]
     assert "any site" in messages[1]
     assert "--allowed-origins" not in api.http.get("/status", headers={"Origin": "https://*"}).text
-    with serve(api.app.state.models[0].codec(), origins=read_origins(advised)) as opened:
+    with serve(api.app.state.models[0].make_codec(), origins=read_origins(advised)) as opened:
         for headers in sent:
             response = opened.http.get("/status", headers=headers)
             allowed = response.headers.get("Access-Control-Allow-Origin")
