@@ -185,7 +185,7 @@ async def _embed_all(
     request: Request, model: ServedModel, batch: _Batch, arrived_at: float
 ) -> list["array[float]"]:
     activity, at_once = request.app.state.metrics.activity, min(len(batch.requests), _INPUTS_AT_ONCE)
-    model.engine.admit(at_once)
+    model.engine.admit(at_once, record_of(request).client)
     await hold(reservation_of(request), "queue", batch.queue_bytes, _REMEDY)
     await hold(reservation_of(request), "reply", batch.reply_bytes, _REMEDY)
 

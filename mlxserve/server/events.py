@@ -10,11 +10,11 @@ from starlette.requests import Request
 
 from mlxserve.core.errors import RequestFailedError
 from mlxserve.core.request import Output
+from mlxserve.server.activity import Activity
 from mlxserve.server.cache_misses import LONG_TOKENS
 from mlxserve.server.job import Job, stamped
 from mlxserve.server.job_memory import JobMemory
-from mlxserve.server.memory import reservation_of
-from mlxserve.server.metrics import Metrics
+from mlxserve.server.memory import RequestMemory, reservation_of
 from mlxserve.server.model import ServedModel
 from mlxserve.server.record import record_of
 from mlxserve.text.reply import Piece, ReplyReader
@@ -44,39 +44,28 @@ class Usage:
 class Generation:
     """Runs the choices of one HTTP request, in its client's name and within its reservation."""
 
-    def __init__(self, model: ServedModel, job: Job, metrics: Metrics, arrived_at: float) -> None:
-        self._request: Request | None = None
-        self._parsed_bytes = 0
+    def __init__(
+        self, request: Request, model: ServedModel, job: Job, arrived_at: float, parsed_bytes: int
+    ) -> None:
+        """`parsed_bytes` is what the front keeps of the request, with the job."""
         self._model = model
-        self.job = job
-        self._activity = metrics.activity
+        self.job = replace(job, requests=stamped(job.requests, record_of(request)))
         self._arrived_at = arrived_at
-        self.usage = Usage(sum(len(request.prompt) for request in job.requests[:: job.choices_per_prompt]))
+        self._parsed_bytes = parsed_bytes
+        self._activity: Activity = request.app.state.metrics.activity
+        self._request_memory: RequestMemory = request.app.state.request_memory
+        self._reservation = reservation_of(request)
+        self.usage = Usage(sum(len(each.prompt) for each in job.requests[:: job.choices_per_prompt]))
         """Counts the events that have been yielded so far."""
-
-    @classmethod
-    def of(
-        cls, request: Request, model: ServedModel, job: Job, arrived_at: float, parsed_bytes: int
-    ) -> "Generation":
-        job = replace(job, requests=stamped(job.requests, record_of(request)))
-        self = cls(model, job, request.app.state.metrics, arrived_at)
-        self._request, self._parsed_bytes = request, parsed_bytes
-        return self
-
-    def _memory(self) -> JobMemory:
-        from mlxserve.server.memory import FixedRoom, RequestMemory
-
-        held = reservation_of(self._request) if self._request else RequestMemory(FixedRoom()).reserve()
-        return JobMemory(held, self.job, self._parsed_bytes)
 
     async def events(self) -> AsyncGenerator[Event, None]:
         """Closing this, or the failure of one choice, cancels every choice that is still running."""
         if self._model.max_model_len is None:
             # What the replies may take is known only once the model has loaded.
-            await self._memory().reserve_queue()
+            await JobMemory(self._reservation, self.job, self._parsed_bytes).reserve_queue()
         info = await self._model.engine.describe(self._arrived_at)
         job = self.job = self.job.within(info.max_model_len)
-        memory = self._memory()
+        memory = JobMemory(self._reservation, job, self._parsed_bytes)
         await memory.reserve()
         choices = [self._choice_events(choice) for choice in range(len(job.requests))]
         lengths, covered = [0] * len(choices), [0] * len(choices)
@@ -122,9 +111,9 @@ class Generation:
     def _note_prompt(self, choice: int, cached_tokens: int) -> None:
         model, request, info = self._model, self.job.requests[choice], self._model.engine.info
         is_cacheable = info and info.prefix_caching and request.prompt_logprobs is None
-        if self._request and choice == 0 and is_cacheable and len(request.prompt) >= LONG_TOKENS:
-            memory = self._request.app.state.request_memory
-            model.cache_misses.note(memory, model.codec().vocabulary, request, self.job.marks, cached_tokens)
+        if choice == 0 and is_cacheable and len(request.prompt) >= LONG_TOKENS:
+            vocabulary = model.codec().vocabulary
+            model.cache_misses.note(self._request_memory, vocabulary, request, self.job.marks, cached_tokens)
 
 
 async def interleave(sources: Iterable[AsyncGenerator[_T, None]], at_once: int) -> AsyncGenerator[_T, None]:

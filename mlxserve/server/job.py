@@ -34,7 +34,6 @@ class Job:
     reply_format: ReplyFormat
     has_limit: bool = False
     """The client set `max_tokens`, so the replies may well get that long."""
-    messages: Sequence[Message] = ()
     marks: Sequence[MessageMark] = ()
     """One for each message that the prompt was rendered from."""
 
@@ -46,7 +45,7 @@ class Job:
         requests = []
         for request in self.requests:
             if (room_tokens := max_model_len - len(request.prompt)) < 1:
-                param = "messages" if self.marks or self.messages else "prompt"
+                param = "messages" if self.marks else "prompt"
                 raise PromptTooLongError(str(len(request.prompt)), max_model_len, param)
             most_tokens = min(request.max_tokens, room_tokens)
             requests.append(

@@ -24,6 +24,7 @@ SEQUENCE_BYTES = 8 << 10
 WRITING_BYTES = 256 << 10
 """The pieces of a large reply that are being encoded or wait for the client."""
 _SOCKET_BYTES = 80 << 10
+_LOGPROB_ROWS_BYTES = 256 << 10
 _BIAS_BYTES = 160
 _ID_BYTES = 100
 _CHOICE_BYTES = 2048
@@ -81,7 +82,7 @@ async def hold(
 ) -> None:
     """Reserve memory, or raise an ApiError that also says how to need less."""
     try:
-        await reservation.hold(name, size_bytes)
+        await reservation.hold(name, size_bytes, running=running)
     except ApiError as error:
         raise ApiError(f"{error} {remedy}", code=error.code, status=error.status) from None
 
@@ -113,6 +114,7 @@ class JobMemory:
         copies = job.choices_per_prompt
         self._asks_for_more = len(job.requests) > 1 or job.requests[0].logprobs is not None
         self._writing_bytes = WRITING_BYTES if self._asks_for_more else _SOCKET_BYTES
+        self._writing_bytes += _LOGPROB_ROWS_BYTES if job.requests[0].logprobs else 0
         self._unfinished = [copies] * (len(job.requests) // copies)
         self._queue_bytes = (
             REQUEST_BYTES + parsed_bytes + sum(_prompt_bytes(each, copies) for each in job.requests[::copies])

@@ -24,7 +24,7 @@ KEEP_ALIVE_SECONDS = 10.0
 """Well under the 60 s after which proxies commonly give up, and the 300 s of the coding agents."""
 
 _PIECE_BYTES = 1 << 16
-_ROWS_AT_ONCE = 32
+_ROWS_AT_ONCE = 16
 
 Json = dict[str, Any]
 _T = TypeVar("_T")
