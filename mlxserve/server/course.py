@@ -51,7 +51,7 @@ async def begin(
     # The generation raises this to all that the job needs.
     await reservation_of(request).hold("queue", parsed_bytes)
     model.engine.admit(len(call.job.requests))
-    return call, model, Generation.of(request, model, call.job, arrived_at, parsed_bytes)
+    return call, model, Generation(request, model, call.job, arrived_at, parsed_bytes)
 
 
 class Writer(Protocol):
