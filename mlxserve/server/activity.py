@@ -55,12 +55,10 @@ class Activity:
 
     def loading_seconds(self) -> dict[str, float]:
         """Returns how long each model has spent loading. Two readings give a request's share."""
-        return {name: getattr(engine, "loading_seconds", 0.0) for name, engine in self._engines.items()}
+        return {name: engine.loading_seconds for name, engine in self._engines.items()}
 
     @contextlib.contextmanager
-    def follow(
-        self, model: str, request: Request, arrived_at: float = 0, *, is_copy: bool = False
-    ) -> Iterator[Trace]:
+    def follow(self, model: str, request: Request, *, is_copy: bool = False) -> Iterator[Trace]:
         """Follows a sequence of the current HTTP request. `is_copy` marks a prompt's later choices."""
         record, prompt_tokens = current_record.get(), len(request.prompt)
         now, loading = time.monotonic(), self.loading_seconds()[model]

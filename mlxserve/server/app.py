@@ -37,7 +37,8 @@ def create_app(
     request_memory: RequestMemory | None = None,
 ) -> Starlette:
     """The app may be served while the engines still load."""
-    app_metrics = Metrics(models, memory, access)
+    request_memory = request_memory or RequestMemory(FixedRoom())
+    app_metrics = Metrics(models, memory, access, request_memory)
     app = Starlette(
         routes=[
             Route("/v1/chat/completions", chat_completions, methods=["POST"]),
@@ -67,7 +68,7 @@ def create_app(
     app.state.models = models
     app.state.access = access
     app.state.memory = memory
-    app.state.request_memory = request_memory or RequestMemory(FixedRoom())
+    app.state.request_memory = request_memory
     app.state.tokenizers = Tokenizers(app.state.request_memory, memory)
     app.state.metrics = app_metrics
     app.state.intake = Intake()

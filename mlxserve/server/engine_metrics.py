@@ -69,9 +69,15 @@ def _figures(model: ServedModel) -> dict[str, Any]:
 
 
 class EngineCollector(Collector):
-    def __init__(self, models: Sequence[ServedModel], memory: Callable[[], Snapshot]) -> None:
+    def __init__(
+        self,
+        models: Sequence[ServedModel],
+        memory: Callable[[], Snapshot],
+        memory_problem: Callable[[], str | None],
+    ) -> None:
         self._models = models
         self._memory = memory
+        self._memory_problem = memory_problem
 
     def collect(self) -> Iterator[Metric]:
         by_model, memory = {model.name: _figures(model) for model in self._models}, self._memory()
@@ -82,7 +88,8 @@ class EngineCollector(Collector):
                 for model, figures in by_model.items():
                     family.add_sample(name, label_values(name, model), figures[key])
                 yield family
-        yield GaugeMetricFamily("mlxserve_healthy", "1 while /health is 200.", not problems(self._models))
+        is_healthy = not problems(self._models, self._memory_problem())
+        yield GaugeMetricFamily("mlxserve_healthy", "1 while /health is 200.", is_healthy)
         yield GaugeMetricFamily("mlxserve_memory_limit_bytes", "The memory budget.", memory.limit_bytes)
         yield GaugeMetricFamily("mlxserve_memory_used_bytes", "Use of the budget.", memory.used_bytes)
 

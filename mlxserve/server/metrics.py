@@ -18,6 +18,7 @@ from mlxserve.server.activity import Activity
 from mlxserve.server.engine_metrics import ClientCollector, EngineCollector
 from mlxserve.server.errors import CLIENT_CLOSED_REQUEST, as_api_error, error_response, lacks_descriptors
 from mlxserve.server.guards import client_of
+from mlxserve.server.memory import RequestMemory
 from mlxserve.server.model import ServedModel
 from mlxserve.server.record import ID_HEADER, RequestRecord, current_record, note_failure, record_of
 from mlxserve.server.request_metrics import request_metrics
@@ -31,9 +32,15 @@ _UNKNOWN = "unknown"
 class Metrics:
     """All that a server counts."""
 
-    def __init__(self, models: Sequence[ServedModel], memory: Callable[[], Snapshot], access: Access) -> None:
+    def __init__(
+        self,
+        models: Sequence[ServedModel],
+        memory: Callable[[], Snapshot],
+        access: Access,
+        request_memory: RequestMemory,
+    ) -> None:
         self.registry = registry = CollectorRegistry()
-        registry.register(EngineCollector(models, memory))
+        registry.register(EngineCollector(models, memory, lambda: request_memory.room.problem()))
         engines = {model.name: model.engine for model in models}
         clients = [client.name for client in access.clients]
         self.activity = Activity(request_metrics(registry, list(engines)), engines, clients)

@@ -151,3 +151,10 @@ def test_status_lists_the_oldest_open_requests_until_their_client_leaves(server)
     assert (waiting["generated_tokens"], waiting["first_token_seconds"]) == (0, None)
     wait_for(lambda: requests()["open"] == 0)
     assert vllm_samples(server)["request_success_total abort"] == 60
+
+
+def test_a_lack_of_memory_shows_as_in_health(server, monkeypatch):
+    assert "mlxserve_healthy 1.0" in server.http.get("/metrics").text
+    monkeypatch.setattr(server.app.state.request_memory.room, "problem", lambda: "No room.")
+    assert server.http.get("/health").status_code == 503
+    assert "mlxserve_healthy 0.0" in server.http.get("/metrics").text
