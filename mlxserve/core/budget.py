@@ -45,6 +45,14 @@ def memory_limit_bytes(device_bytes: int, settings: MemorySettings) -> int:
     return allowed_bytes(device_bytes, settings)
 
 
+def own_limit_source(device_bytes: int, settings: MemorySettings, server_pid: int) -> str:
+    """Name the flag that gives `allowed_bytes`, or say that it is the device's own limit."""
+    if (limit_bytes := allowed_bytes(device_bytes, settings)) == device_bytes:
+        return "the device's own"
+    flag = "--memory-limit" if limit_bytes == settings.limit_bytes else "--gpu-memory-utilization"
+    return f"set by {flag} of this server (pid {server_pid})"
+
+
 def highest_gpu_limit_bytes(memory_bytes: int) -> int:
     """The most that we advise a Mac's owner to give to the GPU."""
     system_bytes = min(max(int(memory_bytes * _SYSTEM_SHARE), _MIN_SYSTEM_BYTES), _MAX_SYSTEM_BYTES)

@@ -223,7 +223,10 @@ class LedgerRoom(FixedRoom):
         """Yield each model that this server has loaded so far, with the most KV that it could now have."""
         snapshot, front = self._tenant.snapshot, self._tenant.entry
         engines = {e.name: e for e in snapshot.entries if e.is_engine and e.server_pid == front.server_pid}
-        self._models |= {name: e for name, e in engines.items() if e.fixed_bytes and e.least_pool_bytes}
+        loaded = (
+            e for e in engines.values() if e.least_pool_bytes and 0 < e.fixed_wanted_bytes <= e.fixed_bytes
+        )
+        self._models |= {entry.name: entry for entry in loaded}
         # Reservations are load, and end by themselves.
         entries = [
             calm if entry.id not in snapshot.stopped else entry

@@ -1,22 +1,29 @@
 """An engine's place in the ledger while it starts."""
 
+import contextlib
 import logging
 import os
 import time
+from pathlib import Path
 
 from mlxserve import system
 from mlxserve.checkpoint.footprint import Footprint
+from mlxserve.core.budget import headroom_bytes
 from mlxserve.core.elastic import REST_TOKENS
+from mlxserve.core.errors import UserError
 from mlxserve.core.ledger import Entry, Ledger
 from mlxserve.core.settings import EngineSettings
+from mlxserve.core.shares import share_of, unpromised_bytes
 from mlxserve.core.tenant import SHARE_GRANTED, Tenant
-from mlxserve.core.units import ceil_div, format_size
+from mlxserve.core.units import MIB, ceil_div, format_size
 from mlxserve.core.wire import Progress
 from mlxserve.runtime.candidate import Report
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
+# Reading Qwen3's tokenizer.json takes about 140 MiB at its peak, which is 13 times its size.
+_TOKENIZER_FACTOR, _GGUF_TOKENIZER_BYTES = 13, 140 * MIB
 
 
 class Admission:
@@ -28,6 +35,7 @@ class Admission:
         self._sharing = sharing = settings.sharing
         limit_bytes = min(device_bytes, settings.memory.limit_bytes or device_bytes)
         self._report = report
+        self._has_share = False
         entry = Entry(
             pid=os.getpid(),
             server_pid=os.getppid() if server_pid is None else server_pid,
@@ -42,21 +50,39 @@ class Admission:
         ledger = Ledger(sharing.home, system.is_stopped, sharing.private_ledger) if sharing.home else None
         self.tenant = Tenant(ledger, entry)
 
-    def wait_for_room(self, footprint: Footprint) -> None:
-        def pause() -> None:
-            self._report(Progress("Waiting for memory"))
-            time.sleep(_POLL_SECONDS)
+    def wait_to_read_tokenizer(self, model_path: Path) -> None:
+        """Book the process before it reads a tokenizer, where the headroom is too small to cover that."""
+        size_bytes = system.resident_bytes() + _tokenizer_peak_bytes(model_path)
+        budgets = self.tenant.snapshot.budgets_of(self.tenant.entry)
+        limit_bytes = min(each.limit_bytes or self.tenant.entry.limit_bytes for each in budgets)
+        # If even this cannot fit, the refusal comes next, with the model's own sizes.
+        if size_bytes > headroom_bytes(limit_bytes) and self.tenant.share.ceiling_bytes >= size_bytes:
+            with contextlib.suppress(UserError):
+                self.tenant.wait_for_fixed(size_bytes, 0, self._sharing.queue_seconds, self._pause)
 
+    def wait_for_room(self, footprint: Footprint) -> None:
         shape = footprint.shape
         fixed_bytes = footprint.engine_process_bytes + footprint.weights_bytes + footprint.scratch_bytes
         # A load that left room for next to no context would spoil its neighbours too.
         useful_tokens = min(footprint.limits.max_model_len // 2, REST_TOKENS)
         floor_bytes = ceil_div(useful_tokens, shape.page_tokens) * shape.charged_page_bytes
-        is_first = not self.tenant.entry.fixed_bytes
         self.tenant.update(least_pool_bytes=floor_bytes)
-        self.tenant.wait_for_fixed(fixed_bytes, floor_bytes, self._sharing.queue_seconds, pause)
-        if is_first:
+        self.tenant.wait_for_fixed(fixed_bytes, floor_bytes, self._sharing.queue_seconds, self._pause)
+        if not self._has_share:
+            self._has_share = True
             self._report(Progress(SHARE_GRANTED))
+
+    def _pause(self) -> None:
+        entry, snapshot = self.tenant.entry, self.tenant.snapshot
+        older = (other for other in snapshot.entries if 0 < other.since < entry.since)
+        is_in_the_way = any(not share_of(other, snapshot).has_turn for other in older) or any(
+            unpromised_bytes(budget) < 0 for budget in snapshot.budgets_of(entry)
+        )
+        # A process that only waits must not keep out an older need, or each would wait for the other.
+        if is_in_the_way and not self._has_share:
+            self.tenant.update(fixed_bytes=0)
+        self._report(Progress("Waiting for memory"))
+        time.sleep(_POLL_SECONDS)
 
     def report_load(self, progress: Progress) -> None:
         """Also mends a ledger that is damaged during a long load."""
@@ -68,6 +94,15 @@ class Admission:
         if (room_pages := self.tenant.share.room_bytes // shape.charged_page_bytes) < 0.9 * capacity_pages:
             tokens = f"{max(room_pages, 0) * shape.page_tokens:,}"
             logger.info("While the other models stay loaded, the KV cache has room for %s tokens.", tokens)
+
+
+def _tokenizer_peak_bytes(model_path: Path) -> int:
+    try:
+        if model_path.is_dir():
+            return _TOKENIZER_FACTOR * (model_path / "tokenizer.json").stat().st_size
+        return min(_TOKENIZER_FACTOR * model_path.stat().st_size, _GGUF_TOKENIZER_BYTES)
+    except OSError:  # opening the model gives the reason
+        return 0
 
 
 def warn_if_crowded(weights_bytes: int) -> None:

@@ -11,8 +11,9 @@ from mlxserve import system
 from mlxserve.checkpoint.footprint import Footprint, shared_budget
 from mlxserve.checkpoint.foreign.checkpoint import ForeignCheckpoint, open_model
 from mlxserve.checkpoint.state_sizes import served_context
-from mlxserve.core.budget import memory_limit_bytes
+from mlxserve.core.budget import memory_limit_bytes, own_limit_source
 from mlxserve.core.elastic import ElasticEngine, Surroundings
+from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo, EngineInfo
 from mlxserve.runtime.admission import Admission, warn_if_crowded
@@ -40,13 +41,19 @@ def start_engine(
     report: Report = lambda progress: None,
     group: "Group | None" = None,
 ) -> tuple[ElasticEngine, EngineInfo, Grammars]:
-    candidate = group or open_candidate(settings, device.info)
-    limit_bytes = memory_limit_bytes(device.info.limit_bytes, settings.memory)
-    siblings = [open_candidate(sibling, device.info).footprint for sibling in settings.pinned_siblings]
-    shared_budget([candidate.footprint, *siblings], limit_bytes).require(
-        candidate.footprint.shape.charged_page_bytes, device.info
-    )
     admission = Admission(settings, device.info.limit_bytes, report)
+    if not group:
+        admission.wait_to_read_tokenizer(settings.model_path)
+    siblings = [open_candidate(sibling, device.info).footprint for sibling in settings.pinned_siblings]
+    candidate = group or open_candidate(settings, device.info)
+    system.release_freed_memory()
+    limit_bytes = memory_limit_bytes(device.info.limit_bytes, settings.memory)
+    budget = shared_budget([candidate.footprint, *siblings], limit_bytes)
+    try:
+        budget.require(candidate.footprint.shape.charged_page_bytes, device.info)
+    except UserError as error:
+        source = own_limit_source(device.info.limit_bytes, settings.memory, os.getppid())
+        raise UserError(f"{error} The limit is {source}.") from None
     admission.wait_for_room(candidate.footprint)
     read_vitals = system.VitalsReader()
     warn_if_crowded(candidate.footprint.weights_bytes)

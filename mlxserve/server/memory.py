@@ -38,6 +38,7 @@ class RequestMemory:
         self._by_client: Counter[str | None] = Counter()
         self._refused: dict[str, tuple[int, float]] = {}
         """For each key: the size of a request that did not fit, and until when room is kept for it."""
+        self._leaving: set[Reservation] = set()
         self._droppers: list[Callable[[], object]] = []
         self._loop: asyncio.AbstractEventLoop | None = None
         room.drop_caches = self._drop_caches_soon
@@ -67,6 +68,11 @@ class RequestMemory:
             drop()
         if self.room.lasting_bytes < lasting_bytes:
             gc.collect()
+
+    def _leaving_bytes(self, asker: "Reservation") -> int:
+        """Return what refused requests are about to give back, so that not all rivals are refused at once."""
+        with self.room.lock:
+            return sum(each.held_bytes for each in self._leaving if each is not asker)
 
     def _book(self, client: str | None, more_bytes: int) -> None:
         self._by_client[client] += more_bytes
@@ -127,7 +133,7 @@ class Reservation:
     ) -> None:
         """Set a part to this size, or raise ApiError: a 503 if it could fit later, and else a 413.
 
-        It waits for engines to make room, and never for other requests, so that two cannot wait for each
+        It waits for engines to make room, and never for requests that go on, so two cannot wait for each
         other. A `running` reply goes before newcomers. With `load_seconds` the memory is for loading a
         model: it may take all that engines can spare, and waits that long for busy ones.
         """
@@ -137,15 +143,18 @@ class Reservation:
         clock = asyncio.get_running_loop().time
         deadline = clock() + (WAIT_SECONDS if load_seconds is None else load_seconds)
         has_dropped_caches = False
+
+        def needed() -> Need:
+            need = self._need(name, size_bytes, since)
+            return need if load_seconds is None else Need(need.size_bytes, None, since)
+
         try:
             while not self._set(name, size_bytes, running):
-                need = self._need(name, size_bytes, since)
-                if load_seconds is not None:
-                    need = Need(need.size_bytes, None, since)
-                room.ask(self, need)
+                room.ask(self, need := needed())
                 if await asyncio.to_thread(room.claim, need):
                     continue
-                lacking_bytes = need.size_bytes - room.most_bytes(need)
+                need = needed()
+                lacking_bytes = need.size_bytes - memory._leaving_bytes(self) - room.most_bytes(need)
                 if 0 < lacking_bytes <= room.lasting_bytes and not has_dropped_caches and self._is_main(need):
                     has_dropped_caches = True
                     memory._drop_caches()
@@ -165,6 +174,7 @@ class Reservation:
         """Give back every part. A request's reservation then ignores work that is still winding down."""
         with self._room.lock:
             self._memory._book(self._client, -self.held_bytes)
+            self._memory._leaving.discard(self)
             self._parts.clear()
             self.held_bytes, self._is_closed = 0, self._client is not None
             callbacks, self._on_release = self._on_release, []
@@ -190,6 +200,8 @@ class Reservation:
             ):
                 return False
             self._memory._book(self._client, more_bytes)
+            if more_bytes > 0:
+                self._memory._leaving.discard(self)
             self._parts[name] = size_bytes
             self.held_bytes += more_bytes
             return True
@@ -214,6 +226,7 @@ class Reservation:
             return ApiError(message, code="request_too_large", status=413)
         if self._client is not None:
             with room.lock:
+                memory._leaving.add(self)
                 memory._refused[self._client] = (after_bytes, memory._clock() + _KEPT_SECONDS)
         message = f"{needs} of memory, which is in use. {room.holdings()} Try again shortly."
         return ApiError(message, code="out_of_memory", status=503)

@@ -27,6 +27,8 @@ class Model:
     overlaps: bool = True
     step_seconds: float = 0.02
     queue_seconds: float = 10**6
+    server_pid: int = 0
+    server_limit_bytes: int = 0
 
 
 @dataclass
@@ -69,6 +71,10 @@ class Instance:
             limit_bytes=machine.limit_bytes,
             since=since,
             unloadable=self.model.unloadable,
+            is_engine=True,
+            server_pid=self.model.server_pid,
+            server_limit_bytes=self.model.server_limit_bytes,
+            least_pool_bytes=self.model.page_bytes,
         )
         self.tenant = Tenant(
             Ledger(machine.home, machine.stopped.__contains__), entry, machine.clock, machine.clock

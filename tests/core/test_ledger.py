@@ -1,4 +1,6 @@
+import errno
 import fcntl
+import os
 import shutil
 from pathlib import Path
 
@@ -86,3 +88,65 @@ def test_a_folder_that_cannot_be_written_costs_only_the_sharing(tmp_path, caplog
     assert tenant.hold_fixed(500 * MIB)
     assert not tenant.hold_fixed(GIB)
     assert caplog.text.count("MLXSERVE_HOME") == 1
+
+
+@pytest.mark.parametrize("at_first", [True, False])
+def test_a_servers_processes_see_each_other_while_the_ledger_cannot_be_written(
+    tmp_path, monkeypatch, at_first
+):
+    home, private, write_bytes = tmp_path / "home", tmp_path / "private", Path.write_bytes
+
+    def outside_home(path, data):
+        if path.is_relative_to(home):
+            raise OSError(errno.EROFS, "Read-only file system")
+        return write_bytes(path, data)
+
+    if at_first:
+        monkeypatch.setattr(Path, "write_bytes", outside_home)
+    first, second = (Tenant(Ledger(home, private_folder=private), Entry(limit_bytes=GIB)) for _ in range(2))
+    assert private.exists() == at_first
+    monkeypatch.setattr(Path, "write_bytes", outside_home)
+    assert first.hold_fixed(600 * MIB)
+    assert not second.hold_fixed(600 * MIB)
+
+    monkeypatch.undo()
+    first.update()
+    second.update()
+    assert Ledger(home).read().used_bytes == 600 * MIB
+    assert not any(private.iterdir())
+
+
+def test_with_no_file_descriptor_left_the_others_are_not_taken_for_dead(tmp_path, monkeypatch):
+    first, second = join(tmp_path, "first"), join(tmp_path, "second")
+    assert first.hold_fixed(600 * MIB)
+    second.update()
+
+    def fail(*arguments):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", fail)
+        assert not second.hold_fixed(600 * MIB)
+
+
+@pytest.mark.parametrize(
+    ("front", "engine", "source"),
+    [
+        ({"limit_bytes": GIB}, {"limit_bytes": GIB}, "set by --memory-limit of http://trial (pid 7)"),
+        ({}, {"limit_bytes": GIB, "limit_is_devices": True}, "the device's own"),
+        (
+            {},
+            {"limit_bytes": GIB},
+            "that of http://trial (pid 7): its device's, or its --gpu-memory-utilization",
+        ),
+    ],
+    ids=["a flag", "the device", "an engine of release 0.1.0"],
+)
+def test_a_refusal_names_who_set_the_limit(tmp_path, front, engine, source):
+    members = [
+        Tenant(Ledger(tmp_path), Entry(pid=7, server_pid=7, name="http://trial", **front)),
+        Tenant(Ledger(tmp_path), Entry(pid=8, server_pid=7, is_engine=True, **engine)),
+    ]
+    assert join(tmp_path, "other", 8 * GIB).holdings().endswith(f"That limit is {source}.")
+    for member in members:
+        member.leave()

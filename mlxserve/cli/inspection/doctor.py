@@ -156,4 +156,7 @@ def instances_check(snapshot: Snapshot) -> Check:
     if 0 < snapshot.limit_bytes < snapshot.used_bytes:
         remedy = "Stop one of those in `mlxserve ps`, or raise the lowest --memory-limit."
         return Check("instances", "warning", f"{detail}, which is over it", remedy)
+    if over := [server for server in servers_in(snapshot) if 0 < server.limit_bytes < server.used_bytes]:
+        detail = f"{detail}; server {over[0].pid} is over its own {format_size(over[0].limit_bytes)}"
+        return Check("instances", "warning", detail, "Restart it with a higher --gpu-memory-utilization.")
     return Check("instances", "ok", detail)

@@ -160,10 +160,11 @@ def _link_lines(link: LinkPlan, one: OneRank) -> Iterator[str]:
 
 
 def _beside_running(plan: Plan, running: Snapshot) -> str:
-    """Running instances give up their pools when asked, but not the rest. The lowest limit applies."""
-    limit_bytes = min(plan.budget.limit_bytes, running.limit_bytes or plan.budget.limit_bytes)
-    kept_bytes = sum(entry.fixed_bytes for entry in running.entries if not entry.unloadable)
+    """Running instances give up their pools when asked, but not the rest. The lowest shared limit applies."""
+    limit_bytes = min(plan.shared_limit_bytes, running.limit_bytes or plan.shared_limit_bytes)
+    kept_bytes = sum(e.fixed_bytes - e.reserved_bytes for e in running.entries if not e.unloadable)
     room_bytes = limit_bytes - headroom_bytes(limit_bytes) - kept_bytes - plan.budget.fixed_bytes
+    room_bytes = min(room_bytes, plan.budget.free_bytes)
     room = f"{format_size(room_bytes)} would be left for KV" if room_bytes > 0 else "this would not load"
     return textwrap.fill(
         f"Running instances hold {usage(running)}, which the figures above leave out. Beside them, {room}. "

@@ -6,7 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlxserve.catalog.locate import locate_headers
-from mlxserve.checkpoint.footprint import Footprint, Headers, estimate_footprint, shared_budget
+from mlxserve.checkpoint.footprint import (
+    Footprint,
+    Headers,
+    estimate_footprint,
+    shared_budget,
+    warn_if_lowered,
+)
 from mlxserve.checkpoint.foreign.asking import ask_footprint
 from mlxserve.checkpoint.foreign.checkpoint import needs_own_decoder
 from mlxserve.checkpoint.foreign.config import ForeignConfig
@@ -25,7 +31,7 @@ from mlxserve.cli.inspection.plan_ranks import (
     plan_ranks,
     read_bytes,
 )
-from mlxserve.core.budget import Budget, memory_limit_bytes
+from mlxserve.core.budget import Budget, allowed_bytes, memory_limit_bytes
 from mlxserve.core.errors import UserError
 from mlxserve.core.ranks import RankSettings
 from mlxserve.core.settings import EngineSettings
@@ -66,6 +72,8 @@ class Plan:
     budget: Budget
     """Of rank 0's machine."""
     models: list[ModelPlan]
+    shared_limit_bytes: int
+    """What the device and --memory-limit allow all servers together."""
 
     @property
     def problems(self) -> list[str]:
@@ -104,7 +112,9 @@ def make_plan(models: Sequence[str], flags: ServerFlags, machine: Machine) -> Pl
         budget = machine_budget(ranks, members(sized[0]), 0)
     else:
         budget = shared_budget([each.footprints[0] for each in sized], limit_bytes)
-    return Plan(machine, budget, [_plan_model(each, members(each), budget, machine) for each in sized])
+    plans = [_plan_model(each, members(each), budget, machine) for each in sized]
+    shared = replace(flags.memory(), utilization=None)
+    return Plan(machine, budget, plans, allowed_bytes(machine.device.limit_bytes, shared))
 
 
 def _size(model: str, flags: ServerFlags, ranks: RankSettings | None, device: DeviceInfo) -> _Sized:
@@ -150,6 +160,7 @@ def _fetch_headers(model: str) -> AnyHeaders:
 def _plan_model(model: _Sized, members: list[RankMemory], budget: Budget, machine: Machine) -> ModelPlan:
     footprint, shape = model.footprints[0], model.footprints[0].shape
     ranks, kv_bytes = model.settings.ranks, model.settings.memory.kv_bytes
+    warn_if_lowered(model.settings, footprint.limits)
     pages, context_tokens, problem = 0, 0, None
     try:
         if ranks:

@@ -5,9 +5,10 @@ from dataclasses import asdict, dataclass
 
 from mlxserve import system
 from mlxserve.cli.home import home_folder
-from mlxserve.cli.terminal import table
+from mlxserve.cli.terminal import inert, table
 from mlxserve.core.ledger import Entry, Ledger, Snapshot
 from mlxserve.core.shares import share_of
+from mlxserve.core.tenant import limit_source
 from mlxserve.core.units import format_size
 
 _HEADINGS = ("PID", "SERVER AND MODELS", "STATE", "FIXED", "KV POOL", "TOTAL")
@@ -33,6 +34,8 @@ class Server:
     used_bytes: int
     """With its models."""
     models: list[Model]
+    limit_bytes: int
+    """Its own, from --gpu-memory-utilization; 0 if it has none."""
 
 
 def read_ledger() -> Snapshot:
@@ -57,6 +60,7 @@ def servers_in(snapshot: Snapshot) -> list[Server]:
                 process_bytes=front.held_bytes if front else 0,
                 used_bytes=sum(entry.held_bytes for entry in members),
                 models=models,
+                limit_bytes=own.limit_bytes if (own := snapshot.of_server(pid)) else 0,
             )
         )
     return servers
@@ -92,7 +96,14 @@ def print_instances(as_json: bool) -> None:
         return
     if servers:
         print(table([_HEADINGS, *(row for server in servers for row in _rows(server))]))
-        print(f"\nTogether they hold {usage(snapshot)}.")
+        print()
+        if snapshot.limit_bytes:
+            print(inert(f"The limit that all share is {limit_source(snapshot)}."))
+        for server in servers:
+            if server.limit_bytes:
+                size = format_size(server.limit_bytes)
+                print(f"Server {server.pid} may take {size} (--gpu-memory-utilization).")
+        print(f"Together they hold {usage(snapshot)}.")
     if snapshot.unreadable:
         print(f"Not shown: {len(snapshot.unreadable)} running process(es) whose ledger entry is damaged.")
     elif not servers:

@@ -33,6 +33,17 @@ def test_engines_are_grouped_under_their_servers(command, join, monkeypatch):
     assert lines[-1] == "Together they hold 3.10 GiB of a budget of 8.00 GiB."
 
 
+def test_each_limit_is_shown_with_its_flag(command, join):
+    join(pid=10, server_pid=10, name="http://one", limit_bytes=8 * GIB)
+    join(pid=20, server_pid=20, name="http://two", server_limit_bytes=3 * GIB)
+    assert "set by --memory-limit of http://one (pid 10)" in command("ps").stdout
+    assert "Server 20 may take 3.00 GiB (--gpu-memory-utilization)" in command("ps").stdout
+    assert [each["limit_bytes"] for each in json.loads(command("ps", "--json").stdout)["servers"]] == [
+        0,
+        3 * GIB,
+    ]
+
+
 def test_a_damaged_entry_is_owned_up_to(command, join, tmp_path):
     (tmp_path / "home" / "ledger" / f"{join(pid=1).id}.json").write_text("{")
     assert "1 running process(es) whose ledger entry is damaged" in command("ps").stdout
