@@ -76,15 +76,17 @@ class ChatMessage(Fields):
     content: Annotated[
         list[Annotated[Part, by_type({"text": TextPart, "refusal": _Refusal}, otherwise=OtherPart)]],
         BeforeValidator(_as_parts),
-    ] = Field([], fail_fast=True)
+    ] = Field(default_factory=list, fail_fast=True)
     name: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices(*_REASONING_FIELDS))
     refusal: str = ""
-    tool_calls: list[Annotated[ToolCall, BeforeValidator(_as_function_call)]] = Field([], fail_fast=True)
+    tool_calls: list[Annotated[ToolCall, BeforeValidator(_as_function_call)]] = Field(
+        default_factory=list, fail_fast=True
+    )
     function_call: FunctionCall | None = None
     tool_call_id: str | None = None
     audio: dict[str, Any] | None = None
-    images: list[Any] = Field([])
+    images: list[Any] = Field(default_factory=list)
     """Ollama's place for them."""
     prefix: bool = Field(False, validation_alias=AliasChoices("prefix", "partial"))
     """On a last message of the assistant's, DeepSeek's and Moonshot's way to have it continued."""

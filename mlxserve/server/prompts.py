@@ -1,13 +1,15 @@
 """Checks on the tokens that a client sends."""
 
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Sequence
 
 from mlxserve.server.errors import ApiError, PromptTooLongError
+from mlxserve.text import cancellation
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.escaping import Prompt
 
-# Tokenising takes about a hundred times a text's size in memory, so a huge one is first counted in pieces.
 MAX_COUNTED_CHARS = 1 << 22
+# A huge text is first counted in slices, since it may have no place where it can be cut exactly.
 _PIECE_CHARS = 1 << 16
 _PLAIN_PIECES = 4
 _USUAL_TOKEN_CHARS = 5
@@ -22,10 +24,12 @@ def check_token_ids(codec: TextCodec, tokens: Iterable[int], param: str) -> None
             raise ApiError(message, param=param)
 
 
-def all_tokens(codec: TextCodec, text: str | Prompt, add_special_tokens: bool, param: str) -> list[int]:
+def all_tokens(
+    codec: TextCodec, text: str | Prompt, add_special_tokens: bool, param: str, cache_salt: str | None = None
+) -> "array[int]":
     """Of a text that need not fit the context."""
     check_countable(len(text if isinstance(text, str) else text.text), param)
-    return codec.encode(text, add_special_tokens)
+    return codec.encode_packed(text, add_special_tokens, cache_salt)
 
 
 def check_countable(size_chars: int, param: str) -> None:
@@ -34,33 +38,41 @@ def check_countable(size_chars: int, param: str) -> None:
         raise ApiError(message, param=param, code="request_too_large", status=413)
 
 
-def refuse_if_huge(codec: TextCodec, text: str, max_model_len: int, param: str) -> None:
+def refuse_if_huge(
+    codec: TextCodec, text: str, max_model_len: int, param: str, cache_salt: str | None = None
+) -> None:
     """Reads no more of it than fills the context. A text that may well fit is not read at all."""
     if len(text) <= max(_PLAIN_PIECES * _PIECE_CHARS, _USUAL_TOKEN_CHARS * max_model_len):
         return
     count = 0
     for start in range(0, len(text), _PIECE_CHARS):
-        count += len(codec.encode(text[start : start + _PIECE_CHARS], False)) - _CUT_TOKENS
+        with cancellation.scratch():
+            count += (
+                len(codec.encode_packed(text[start : start + _PIECE_CHARS], False, cache_salt)) - _CUT_TOKENS
+            )
         if count > max_model_len:
             raise PromptTooLongError(f"over {count}", max_model_len, param)
 
 
 def prompt_tokens(
     codec: TextCodec,
-    prompt: str | Prompt | list[int],
+    prompt: str | Prompt | Sequence[int],
     *,
     add_special_tokens: bool,
     max_model_len: int,
     param: str,
-) -> tuple[int, ...]:
+    cache_salt: str | None = None,
+) -> "array[int]":
     """The tokens of a prompt that leaves room for a reply."""
     if isinstance(prompt, str | Prompt):
-        refuse_if_huge(codec, prompt if isinstance(prompt, str) else prompt.text, max_model_len, param)
-        prompt = codec.encode(prompt, add_special_tokens)
+        refuse_if_huge(
+            codec, prompt if isinstance(prompt, str) else prompt.text, max_model_len, param, cache_salt
+        )
+        prompt = codec.encode_packed(prompt, add_special_tokens, cache_salt)
     else:
         check_token_ids(codec, prompt[:max_model_len], param)
     if not prompt:
         raise ApiError("The prompt is empty. Send at least one token.", param=param)
     if len(prompt) >= max_model_len:
         raise PromptTooLongError(str(len(prompt)), max_model_len, param)
-    return tuple(prompt)
+    return array("I", prompt)

@@ -1,5 +1,6 @@
 """The one request that every conversational API is translated to."""
 
+from array import array
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
@@ -7,7 +8,7 @@ from mlxserve.server.errors import ApiError
 from mlxserve.server.job import Job, build_job, reply_limit_tokens
 from mlxserve.server.options import MAX_MESSAGES, MAX_TOOLS, SamplingOptions
 from mlxserve.server.prompts import all_tokens, check_countable, prompt_tokens, refuse_if_huge
-from mlxserve.text import fitting
+from mlxserve.text import cancellation, fitting
 from mlxserve.text.calls.format import as_json
 from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.codec import TextCodec
@@ -37,18 +38,21 @@ class Turn:
     add_special_tokens: bool = False
 
 
-def turn_tokens(turn: Turn, codec: TextCodec) -> list[int]:
+def turn_tokens(turn: Turn, codec: TextCodec) -> "array[int]":
     """The prompt, even if it overflows the context. Call this in a thread."""
     _check_counts(turn.conversation)
     check_countable(len(_certain_text(turn.conversation)), "messages")
-    return all_tokens(codec, _prompt(_conversation(turn, codec), codec), turn.add_special_tokens, "messages")
+    with cancellation.scratch():  # a history that is being shortened is counted many times
+        rendered = _prompt(_conversation(turn, codec), codec)
+        return all_tokens(codec, rendered, turn.add_special_tokens, "messages", turn.sampling.cache_salt)
 
 
 def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
     """Raises ApiError or UserError for a turn that cannot be served. Call this in a thread."""
     _check_counts(turn.conversation)
     _check_tools(turn)
-    refuse_if_huge(codec, _certain_text(turn.conversation), max_model_len, "messages")
+    salt = turn.sampling.cache_salt
+    refuse_if_huge(codec, _certain_text(turn.conversation), max_model_len, "messages", salt)
     conversation = _conversation(turn, codec)
     rendered = _prompt(conversation, codec)
     prompt = prompt_tokens(
@@ -57,6 +61,7 @@ def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
         add_special_tokens=turn.add_special_tokens,
         max_model_len=max_model_len,
         param="messages",
+        cache_salt=salt,
     )
     max_tokens = reply_limit_tokens(codec, turn.max_tokens, turn.sampling.min_tokens)
     room_tokens = min(max_tokens or max_model_len, max_model_len - len(prompt))
@@ -94,7 +99,7 @@ def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
             _output_instructions(turn),
         ),
     )
-    return replace(job, messages=conversation.messages)
+    return job.with_messages(conversation.messages)
 
 
 def _check_counts(conversation: Conversation) -> None:

@@ -1,6 +1,7 @@
 """Everything that the server needs to go between one model's text and its tokens."""
 
 import os
+from array import array
 from collections.abc import Sequence
 
 from mlxserve.checkpoint.text_assets import TextAssets
@@ -11,6 +12,7 @@ from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.calls.names import detect, parser_name
 from mlxserve.text.defaults import RequestDefaults
 from mlxserve.text.escaping import Prompt
+from mlxserve.text.pieces import TokenCache
 from mlxserve.text.reasoning import Thinking
 from mlxserve.text.reserved import ReservedTokens
 from mlxserve.text.template import ChatTemplate, Conversation
@@ -44,7 +46,10 @@ class TextCodec:
             )
         self.thinking_tags = parser_tags(reasoning_parser) if reasoning_parser else detect_tags(source or "")
         """None for a model that does not think, or not between tags."""
-        self._reserved = ReservedTokens(assets, source or "", self.call_format, self.thinking_tags)
+        self.token_cache = TokenCache()
+        self._reserved = ReservedTokens(
+            assets, source or "", self.call_format, self.thinking_tags, self.token_cache
+        )
         self._template = None
         if source is not None:
             # Naming a parser vouches for a template whose marks are not known.
@@ -74,19 +79,25 @@ class TextCodec:
             self.end_tokens |= turn_ends(chat_template, assets.tokenizer, dict(assets.special_tokens))
 
     def encode(self, text: str | Prompt, add_special_tokens: bool) -> list[int]:
-        """Tokenise a raw text, whose special tokens all count, or a prompt, where the template's do."""
+        """Tokenise a short text. A list takes ten times the memory of what `encode_packed` returns."""
+        return self.encode_packed(text, add_special_tokens).tolist()
+
+    def encode_packed(
+        self, text: str | Prompt, add_special_tokens: bool, cache_salt: str | None = None
+    ) -> "array[int]":
+        """Tokenise a raw text, whose special tokens all count, or a prompt, where the template's do.
+
+        With a salt, which may be empty, it reuses the tokens of earlier texts of that salt and key.
+        """
         if isinstance(text, Prompt):
-            tokens = self._reserved.encode(text, add_special_tokens)
+            tokens = self._reserved.encode(text, add_special_tokens, cache_salt)
         else:
-            # The batch calls release the GIL; `encode` and `decode` hold it throughout.
-            tokens = self.assets.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
-                0
-            ].ids
+            tokens = self._reserved.encoder.encode(text, add_special_tokens, cache_salt)
         bos = self.vocabulary.added.get(self.assets.special_tokens.get("bos_token", ""))
-        if add_special_tokens and tokens[:2] == [bos, bos] and self.encode("", True)[:1] == [bos]:
-            return tokens[1:]  # the text brought its own
-        if isinstance(text, Prompt) and self._chat_bos is not None and tokens[:1] != [self._chat_bos]:
-            return [self._chat_bos, *tokens]
+        if add_special_tokens and [*tokens[:2]] == [bos, bos] and self.encode("", True)[:1] == [bos]:
+            del tokens[0]  # the text brought its own
+        elif isinstance(text, Prompt) and self._chat_bos is not None and self._chat_bos not in tokens[:1]:
+            tokens.insert(0, self._chat_bos)
         return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:

@@ -9,14 +9,19 @@ import functools
 import itertools
 import re
 import secrets
+from array import array
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from mlxserve.text import cancellation
 
 # Digits pass through `tojson`, `string` and `upper` unchanged. With a single 0, no mark overlaps another.
 # A mark follows the character that it marks, and 0 sorts before letters and other digits. So a marked name
 # keeps its place in a template that sorts names, as Gemma 4's does.
 MARK = "0" + "".join(secrets.choice("123456789") for _ in range(19))
+# A string's header and its place in a list, for each of the pieces around a token, and two copies of a mark.
+_TOKEN_BYTES = 400
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,9 @@ class Prompt:
     @classmethod
     def from_escaped(cls, escaped: str) -> "Prompt":
         pieces = escaped.split(MARK)
-        return cls("".join(pieces), tuple(end - 1 for end in itertools.accumulate(map(len, pieces[:-1]))))
+        return cls(
+            "".join(pieces), array("l", (end - 1 for end in itertools.accumulate(map(len, pieces[:-1]))))
+        )
 
 
 def unescaped(value: Any) -> Any:
@@ -46,7 +53,7 @@ class Escaper:
     """Marks the reserved tokens in text that is on its way to one template."""
 
     def __init__(self, tokens: Collection[str], template_source: str) -> None:
-        self.pattern = re.compile(_any_of(sorted(tokens)) if tokens else "(?!)")
+        self.pattern = re.compile(any_of(tokens))
         """Matches a reserved token, and the longest where several begin in one place."""
         self._longest_chars = max(map(len, tokens), default=1)
         self._beginnings = {token[:end] for token in tokens for end in range(1, len(token))}
@@ -62,6 +69,8 @@ class Escaper:
             return text
         pieces, start = [], 0
         for match in self.pattern.finditer(text):
+            cancellation.check()
+            cancellation.reserve(_TOKEN_BYTES)
             # Templates cut a message at such a tag, which gives the text beside it new neighbours.
             pieces.append(self._with_marked_ends(text[start : match.start()]))
             token, start = match[0], match.end()
@@ -89,19 +98,24 @@ class Escaper:
         heads = (core[: m.end()] for m in self._last_characters.finditer(core, 0, self._longest_chars))
         if not self._endings.isdisjoint(heads):
             marked = f"{marked[0]}{MARK}{marked[1:]}"
-        return text if marked is core else text[:start] + marked + text[start + len(core) :]
+        if marked is core:
+            return text
+        cancellation.reserve(_TOKEN_BYTES)
+        return text[:start] + marked + text[start + len(core) :]
 
 
 def _one_of(characters: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(set(characters)))) or "(?!)")
 
 
-def _any_of(words: Sequence[str]) -> str:
-    """Return a regex for sorted words in the shape of a trie. A flat one would try thousands at each `<`."""
+def any_of(choices: Iterable[str]) -> str:
+    """Return a regex for the longest choice, shaped as a trie. A flat one would try thousands at `<`."""
+    if not (words := sorted(set(choices))):
+        return "(?!)"
     pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(words[0], words[-1], strict=False))
     shared = "".join(character for character, _ in pairs)
     rests = [word[len(shared) :] for word in words if word != shared]
-    branches = [_any_of([*group]) for _, group in itertools.groupby(rests, key=lambda rest: rest[0])]
+    branches = [any_of(group) for _, group in itertools.groupby(rests, key=lambda rest: rest[0])]
     optional = "?" if len(rests) < len(words) else ""
     return re.escape(shared) + (f"(?:{'|'.join(branches)}){optional}" if branches else "")
 

@@ -6,7 +6,7 @@ Most templates leave the ids out, so the model can only take the first result fo
 import hashlib
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from mlxserve.text import fitting
 from mlxserve.text.calls.format import as_json
@@ -22,7 +22,7 @@ def with_results_in_order(messages: Sequence[Message], shows_lone_results: bool)
     A result never moves past an answer of the model's. One that came later than that names its call instead.
     """
     result: list[Message] = []
-    earlier: dict[str, str] = {}  # the label of each earlier call, by its id
+    earlier: dict[str, Callable[[], str]] = {}  # makes the label of each earlier call, by its id
     for answers, others in _rounds(messages):
         calls = [call for answer in answers for call in answer.get("tool_calls", ())]
         if not any(message["role"] == "tool" for message in others):
@@ -36,7 +36,7 @@ def with_results_in_order(messages: Sequence[Message], shows_lone_results: bool)
                     message = _labelled(message, earlier, "")
                     message = message if shows_lone_results else fitting.result_as_text(message)
                 result.append(message)
-        earlier |= {call["id"]: _label(call) for call in calls if call["id"]}
+        earlier |= {call["id"]: _lazy_label(call) for call in calls if call["id"]}
     return result
 
 
@@ -56,7 +56,7 @@ def _paired(
     answers: Sequence[Message],
     calls: Sequence[Message],
     others: Sequence[Message],
-    earlier: Mapping[str, str],
+    earlier: Mapping[str, Callable[[], str]],
 ) -> list[Message]:
     places = _places(calls, {i: m for i, m in enumerate(others) if m["role"] == "tool"}, earlier)
     results: dict[int, Message] = {}
@@ -84,7 +84,7 @@ def _paired(
 
 
 def _places(
-    calls: Sequence[Message], results: Mapping[int, Message], earlier: Mapping[str, str]
+    calls: Sequence[Message], results: Mapping[int, Message], earlier: Mapping[str, Callable[[], str]]
 ) -> dict[int, int]:
     """Map the position of each result that has a call here to the position of that call."""
     by_id: defaultdict[str, deque[int]] = defaultdict(deque)
@@ -122,12 +122,21 @@ def _with_distinct_ids(calls: Sequence[Message]) -> list[Message]:
     return result
 
 
-def _label(call: Message) -> str:
-    """Return the line that names a call. It is short, since any number of results may repeat it."""
-    texts = (call["function"]["name"], as_json(call["function"]["arguments"]))
-    name, arguments = (text if len(text) <= _QUOTED_CHARS else "…" for text in texts)
-    return f"[This is the result of the earlier call {name}({arguments}).]"
+def _lazy_label(call: Message) -> Callable[[], str]:
+    """The line that names a call is seldom needed. It is short, since any number of results may repeat it."""
+    made = ""
+
+    def label() -> str:
+        nonlocal made
+        if not made:
+            texts = (call["function"]["name"], as_json(call["function"]["arguments"]))
+            name, arguments = (text if len(text) <= _QUOTED_CHARS else "…" for text in texts)
+            made = f"[This is the result of the earlier call {name}({arguments}).]"
+        return made
+
+    return label
 
 
-def _labelled(result: Message, earlier: Mapping[str, str], otherwise: str) -> Message:
-    return fitting.prepended(result, earlier.get(result.get("tool_call_id", ""), otherwise))
+def _labelled(result: Message, earlier: Mapping[str, Callable[[], str]], otherwise: str) -> Message:
+    label = earlier.get(result.get("tool_call_id", ""))
+    return fitting.prepended(result, label() if label else otherwise)

@@ -3,15 +3,19 @@
 import bisect
 import functools
 import re
+import sys
+from array import array
 from collections.abc import Sequence
 
 from tokenizers import AddedToken, Tokenizer
 
 from mlxserve.checkpoint.text_assets import TextAssets
+from mlxserve.text import cancellation
 from mlxserve.text.calls.format import CallFormat
 from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.escaping import MARK, Escaper, Prompt
 from mlxserve.text.fitting import RESULT_TAGS, SYSTEM_ROLES, Message
+from mlxserve.text.pieces import PieceEncoder, TokenCache
 from mlxserve.text.thinking_tags import THINK, ThinkingTags
 
 _TAG = re.compile(r"<.+>|\[.+\]")
@@ -31,9 +35,17 @@ class ReservedTokens:
     """
 
     def __init__(
-        self, assets: TextAssets, source: str, call_format: CallFormat, thinking: ThinkingTags | None
+        self,
+        assets: TextAssets,
+        source: str,
+        call_format: CallFormat,
+        thinking: ThinkingTags | None,
+        cache: TokenCache,
     ) -> None:
         self._tokenizer = assets.tokenizer
+        self._cache = cache
+        self.encoder = PieceEncoder(assets.tokenizer, cache)
+        """For a text in which every reserved token counts."""
         self._added: dict[int, AddedToken] = assets.tokenizer.get_added_tokens_decoder()
         self._unknown = getattr(assets.tokenizer.model, "unk_token", None)
         self._openers = call_format.openers
@@ -66,6 +78,7 @@ class ReservedTokens:
         result: list[Message] = []
         awaits_results, is_leading = False, True
         for message in messages:
+            cancellation.check()
             role, content = message["role"], message["content"]
             is_leading = is_leading and role in SYSTEM_ROLES
             fields = {k: v if k in ("role", "content") else self.escaper.value(v) for k, v in message.items()}
@@ -106,7 +119,7 @@ class ReservedTokens:
             return self.escaped_answer(thought) + close + self.escaped_answer(answer)
         return self.escaped_answer(content)
 
-    def encode(self, prompt: Prompt, add_special_tokens: bool) -> list[int]:
+    def encode(self, prompt: Prompt, add_special_tokens: bool, cache_salt: str | None) -> "array[int]":
         """Tokenise a prompt, in which a reserved token that holds a marked character is ordinary text."""
 
         def is_genuine(match: re.Match[str]) -> bool:
@@ -116,39 +129,33 @@ class ReservedTokens:
 
         pattern = self.escaper.pattern
         if not prompt.marked or all(map(is_genuine, pattern.finditer(prompt.text))):
-            (encoding,) = self._tokenizer.encode_batch_fast(
-                [prompt.text], add_special_tokens=add_special_tokens
-            )
-            tokens: list[int] = encoding.ids
-            if not self._was_forged_by_normalising(prompt.text, tokens, encoding.special_tokens_mask):
+            tokens = self.encoder.encode(prompt.text, add_special_tokens, cache_salt)
+            if not self._was_forged_by_normalising(prompt.text, tokens, add_special_tokens):
                 return tokens
-        tokenizer, real_tokens = self._renamed
+        cancellation.reserve(2 * sys.getsizeof(prompt.text))
         text = pattern.sub(lambda match: MARK + match[0] if is_genuine(match) else match[0], prompt.text)
-        (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        tokens = []
-        for token, is_wrapping in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
-            tokens += [token] if is_wrapping else real_tokens.get(token) or self._as_text(token)
-        return tokens
+        return self._renamed.encode(text, add_special_tokens, cache_salt)
 
-    def _was_forged_by_normalising(self, text: str, tokens: Sequence[int], wrapping: Sequence[int]) -> bool:
+    def _was_forged_by_normalising(self, text: str, tokens: Sequence[int], is_wrapped: bool) -> bool:
         """NFKC makes a token of its full-width look-alike, in a tokenizer that normalises first."""
         if not self._can_normalise_to_tokens:
             return False
-        count = sum(token in self._tokens for token in tokens) - sum(wrapping)
+        wrapping = self.encoder.encode("", is_wrapped)
+        count = sum(map(self._tokens.__contains__, tokens)) - sum(map(self._tokens.__contains__, wrapping))
         return count > len(self.escaper.pattern.findall(text))
 
     def _as_text(self, token: int) -> list[int]:
         """A vocabulary may hold a reserved token as an ordinary piece too. That one is spelled out."""
-        if (content := self._tokens.get(token)) is None or content == self._unknown:
+        if (content := self._tokens[token]) == self._unknown:
             return [token]
         return [piece.id for character in content for piece in self._tokenizer.model.tokenize(character)]
 
     @functools.cached_property
-    def _renamed(self) -> tuple[Tokenizer, dict[int | None, list[int]]]:
-        """A tokenizer that knows a reserved token only behind a mark, and the real ids of its added tokens.
+    def _renamed(self) -> PieceEncoder:
+        """An encoder that knows a reserved token only behind a mark.
 
-        With it the whole prompt is still tokenised in one go, so the text around a token splits as it always
-        does. It shares the vocabulary, and so takes next to no memory.
+        With it the text around a token splits as it always does. It shares the vocabulary, and so takes next
+        to no memory.
         """
         tokenizer = Tokenizer(self._tokenizer.model)
         for stage in ("normalizer", "pre_tokenizer", "post_processor"):
@@ -162,7 +169,10 @@ class ReservedTokens:
             for token, entry in self._added.items()
         }
         tokenizer.add_tokens(list(renamed.values()))
-        return tokenizer, {tokenizer.token_to_id(entry.content): [token] for token, entry in renamed.items()}
+        # No method is kept, since a cycle of references would keep the tokenizer after its model is unloaded.
+        real = {token: self._as_text(token) for token in self._tokens}
+        real |= {tokenizer.token_to_id(entry.content): [token] for token, entry in renamed.items()}
+        return PieceEncoder(tokenizer, self._cache, real)
 
 
 def _is_mention(before: str, after: str) -> bool:

@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-import os
 import re
 import secrets
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from mlxserve.core.errors import UserError
-from mlxserve.text import fitting
+from mlxserve.text import cancellation, fitting
 from mlxserve.text.calls.format import CallFormat, as_json
 from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.escaping import Prompt, unescaped
@@ -21,6 +21,7 @@ from mlxserve.text.habits import Habits, find_habits
 from mlxserve.text.pairing import with_results_in_order
 from mlxserve.text.reasoning import EFFORTS, Effort, nearest_effort
 from mlxserve.text.reserved import ReservedTokens
+from mlxserve.text.sandbox import SandboxedTemplate, limited
 from mlxserve.text.tools import Tool
 from mlxserve.text.variables import check_variables
 from mlxserve.text.written import WrittenCalls
@@ -56,15 +57,10 @@ class ChatTemplate:
         self._reserved = reserved
         self._format = call_format
         self._is_native = is_native
-        # Imported late because it takes a second. Without torch it would advise the user to install it.
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-        from transformers.utils.chat_template_utils import render_jinja_template
-
         self.source = source
         self._special_tokens = special_tokens
-        self._render_jinja = render_jinja_template
         try:
-            render_jinja_template(conversations=[], chat_template=source)
+            self._template = SandboxedTemplate(source)
         except TemplateSyntaxError as error:
             raise UserError(
                 f"The chat template has a syntax error on line {error.lineno}: {error.message} "
@@ -74,7 +70,7 @@ class ChatTemplate:
     @functools.cached_property
     def _habits(self) -> Habits:
         habits = find_habits(
-            lambda messages, tools: self._render(Conversation(messages, tools=tools)), self._format.openers
+            lambda messages, tools: self._probe(Conversation(messages, tools=tools)), self._format.openers
         )
         if self._is_native:
             return habits
@@ -89,13 +85,18 @@ class ChatTemplate:
         for effort in EFFORTS:
             variables = {"enable_thinking": True, "reasoning_effort": effort}
             with contextlib.suppress(UserError):
-                self._render(Conversation([{"role": "user", "content": "Hello"}], variables))
+                self._probe(Conversation([{"role": "user", "content": "Hello"}], variables))
                 known.append(effort)
         return known
 
     def render(self, conversation: Conversation) -> Prompt:
         check_variables(conversation.variables, "chat_template_kwargs")
-        conversation = self._escaped(conversation)
+        with limited(), cancellation.scratch():
+            prompt = self._render_somehow(self._escaped(conversation))
+        cancellation.reserve(sys.getsizeof(prompt.text) + sys.getsizeof(prompt.marked))
+        return prompt
+
+    def _render_somehow(self, conversation: Conversation) -> Prompt:
         try:
             return self._render_escaped(conversation, self._habits)
         except UserError:
@@ -227,20 +228,28 @@ class ChatTemplate:
         return _with_text_put_back(text, set_aside, self._format.openers) if set_aside else text
 
     def _render(self, conversation: Conversation) -> str:
+        variables = {
+            **self._special_tokens,
+            **conversation.variables,
+            "tools": [tool.for_template() for tool in conversation.tools] or None,
+            "add_generation_prompt": conversation.add_generation_prompt,
+        }
         try:
-            rendered: Any = self._render_jinja(
-                conversations=[[dict(message) for message in conversation.messages]],
-                chat_template=self.source,
-                tools=[tool.for_template() for tool in conversation.tools] or None,
-                add_generation_prompt=conversation.add_generation_prompt,
-                continue_final_message=conversation.continue_final_message,
-                **{**self._special_tokens, **conversation.variables},
-            )
+            with cancellation.scratch():
+                return self._template.render(
+                    conversation.messages, variables, conversation.continue_final_message
+                )
         except Exception as error:  # a template is a program, and may raise anything
             reason = unescaped(str(error))[:_QUOTED_ERROR_CHARS]
             raise UserError(f"The model's chat template refuses these messages: {reason}") from None
-        texts, _ = rendered
-        return str(texts[0])
+
+    def _probe(self, conversation: Conversation) -> str:
+        """Render for all requests. One request's pause would hold up those that wait for the result."""
+        work = cancellation.current_work.set(None)
+        try:
+            return self._render(conversation)
+        finally:
+            cancellation.current_work.reset(work)
 
 
 def _with_text_set_aside(message: Message, texts: dict[str, str]) -> Message:

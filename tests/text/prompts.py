@@ -27,7 +27,7 @@ def turn_of(api, body):
 
 
 def tokens_of(codec, body, api="chat"):
-    return turn_tokens(turn_of(api, body), codec)
+    return turn_tokens(turn_of(api, body), codec).tolist()
 
 
 def text_of(family, body, api="chat"):

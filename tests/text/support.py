@@ -1,11 +1,13 @@
 """Real tokenizers and templates for the text and server tests."""
 
+import contextlib
 import functools
 
 from tokenizers import Tokenizer, decoders, models, normalizers, processors, trainers
 
 from mlxserve.checkpoint.text_assets import TextAssets, read_text_assets
 from mlxserve.core.request import Sampling
+from mlxserve.text.cancellation import Work, current_work
 from tests.support import SMOLLM_135M, hub_model, third_party_data
 
 
@@ -51,6 +53,16 @@ def sentencepiece_assets():
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     chat = "{{ bos_token }}{% for message in messages %}{{ message.content }}{% endfor %}"
     return TextAssets(tokenizer, chat, {"bos_token": "<s>", "eos_token": "</s>"}, frozenset({2}), Sampling())
+
+
+@contextlib.contextmanager
+def working(**settings):
+    """Do what follows as the work of one request."""
+    outer = current_work.set(work := Work(**settings))
+    try:
+        yield work
+    finally:
+        current_work.reset(outer)
 
 
 def ids(assets, text):
