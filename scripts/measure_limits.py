@@ -31,6 +31,8 @@ from mlxserve.core.units import MIB
 
 Json = dict[str, Any]
 _ROUNDS = 3
+# 113,000 tokens with Qwen3's tokenizer and template.
+_HISTORY_STEPS, _STEP_CHARS, _LATER_TURNS = 200, 2300, 10
 _TINY = {
     **dict.fromkeys(("hidden_size", "intermediate_size", "head_dim"), 64),
     **dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads"), 1),
@@ -40,6 +42,7 @@ _CHAT = "/v1/chat/completions"
 _TEXT = "\n".join(pydoc_data.topics.topics.values())
 _HELLO = [{"role": "user", "content": "Hello"}]
 _NOT_RUN = {"guided_regex": "a", "ignore_eos": True}
+_NOT_RUN_WORDS = "cannot obey ignore_eos"
 _RUN = {"max_tokens": 20, "ignore_eos": True, "stream": True}
 # Schemas are cached, so no two are alike.
 _NUMBERS = itertools.count()
@@ -62,6 +65,17 @@ def messages(count: int) -> Json:
     call = {"id": "1", "function": {"name": "read", "arguments": '{"path": "a.py"}'}}
     pair = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": text(200)}]
     return {"messages": [*_HELLO, *pair * (count // 2)]}
+
+
+def history(steps: int) -> Json:
+    """Return an agent's conversation, in which each step reads another part of a text."""
+    said: list[Json] = [{"role": "user", "content": "Fix it."}]
+    for step in range(steps):
+        call = {"id": f"call{step}", "function": {"name": "read", "arguments": f'{{"path": "{step}.py"}}'}}
+        part = text((step + 1) * _STEP_CHARS)[-_STEP_CHARS:]
+        said.append({"role": "assistant", "content": "Let me look.", "tool_calls": [call]})
+        said.append({"role": "tool", "tool_call_id": call["id"], "content": part})
+    return {"messages": said}
 
 
 def tools(count: int) -> Json:
@@ -110,13 +124,34 @@ class Meter:
         figures = (seconds * 1000, cpu_seconds * 1000, rise_bytes / MIB, wait_seconds * 1000)
         print(f"{label:<32}" + "".join(f"{figure:>12.0f}" for figure in figures), flush=True)
 
+    def long_history(self) -> None:
+        """Print the processor time of an agent's first turn, and of the turns that each add a step to it."""
+
+        def cpu_seconds(steps: int, salt: str) -> float:
+            before = sum(self._front.cpu_times()[:2])
+            fields = history(steps) | _NOT_RUN | {"cache_salt": salt}
+            if _NOT_RUN_WORDS not in (answer := self._http.post(_CHAT, json=fields).text):
+                raise SystemExit(f"The long history was not prepared: {answer[-300:]}")
+            return sum(self._front.cpu_times()[:2]) - before
+
+        first, later = [], []
+        for salt in map(str, range(_ROUNDS)):
+            first.append(cpu_seconds(_HISTORY_STEPS, salt))
+            later += [cpu_seconds(_HISTORY_STEPS + turn + 1, salt) for turn in range(_LATER_TURNS)]
+        count = self._http.post("/tokenize", json=history(_HISTORY_STEPS)).json()["count"]
+        first_ms, later_ms = (1000 * statistics.median(times) for times in (first, later))
+        print(f"A history of {count:,} tokens: {first_ms:.0f} ms of CPU at its first turn,", end=" ")
+        print(f"and {later_ms:.0f} ms at later ones (at most {1000 * max(later):.0f}).", flush=True)
+
     def _round(self, fields: Json, words: str, copies: int) -> tuple[float, ...]:
         """Twice, since the other client's requests take processor time too."""
         body = json.dumps(fields, separators=(",", ":")).encode()
 
         def ask() -> float:
+            # With a new salt, no tokens of an earlier request are reused.
+            salted = b'{"cache_salt":"%d",' % next(_NUMBERS) + body[1:]
             began_at = time.perf_counter()
-            answer = self._http.post(_CHAT, content=body).text
+            answer = self._http.post(_CHAT, content=salted).text
             if words not in answer:
                 raise SystemExit(f"Expected {words!r} in the answer, which ends: {answer[-300:]}")
             return time.perf_counter() - began_at
@@ -147,9 +182,10 @@ def write_model(folder: Path, source: Path) -> None:
 
 
 def measure(meter: Meter) -> None:
+    meter.long_history()
     print(f"{'':<32}{'answer, ms':>12}{'CPU, ms':>12}{'rise, MiB':>12}{'others, ms':>12}")
     for name, (usual, make) in SCALED.items():
-        words = "[DONE]" if make(usual).get("stream") else "cannot obey ignore_eos"
+        words = "[DONE]" if make(usual).get("stream") else _NOT_RUN_WORDS
         for size in (usual, 10 * usual):
             meter.row(f"{size:,} {name}", functools.partial(make, size), words)
     for name, (words, fields) in EXCESSES.items():

@@ -158,6 +158,15 @@ class Stream:
         while not self._has_ended(max(0, self._deadline - time.monotonic())):
             pass
 
+    def has_begun(self) -> bool:
+        """Whether an event has come. Nothing is parsed, so many streams can be asked often."""
+        return self._has_ended(0) or bool(self._lines)
+
+    def arrivals_so_far(self) -> list[float]:
+        """When tokens have come. Raises the request's error, if it has failed."""
+        self._has_ended(0)
+        return Progress(self._lines[:]).arrivals
+
     def arrivals_until(self, enough: Callable[[list[float]], bool]) -> list[float]:
         """When tokens have come so far, once that is `enough` or the stream has ended."""
         while True:

@@ -18,6 +18,7 @@ from mlxserve.cli.bench.servers import (
     OwnServer,
     asks_for_speculation,
     exit_on_signals,
+    with_two_keys,
 )
 from mlxserve.cli.bench.sweep import Contender, run_plan
 from mlxserve.cli.bench.tables import as_text
@@ -69,7 +70,8 @@ def run_bench(
             # Answers to random words loop, and speculation would guess them all.
             for_sweeps = launch if may_speculate else replace(launch, environment={**key, **NO_SPECULATION})
             exit_on_signals()
-            server = OwnServer(lambda measure: launch if measure == "text" else for_sweeps, plan.timeout)
+            launches = {"text": launch, "fairness": with_two_keys(for_sweeps)}
+            server = OwnServer(lambda measure: launches.get(measure, for_sweeps), plan.timeout)
             contender, label = cleanup.enter_context(server), model
             print(inert(f"Starting a server for {model}"), file=sys.stderr)
             contender(first_measure)

@@ -18,6 +18,9 @@ SHORT_PROMPT_TOKENS = 16
 FREEZE_STREAM_TOKENS = 4096
 # Long enough for the server to have tokenised the long prompt and begun it.
 _SHORT_PROMPT_DELAY_SECONDS = 0.2
+FAIR_FACTOR = 3
+"""A newcomer is to wait no longer than this many times its wait alone, plus the time of one reply."""
+_POLL_SECONDS = 0.01
 _ATTEMPTS = 3
 _FEWEST_TEXT_TOKENS = 8
 # A BOS or a first word may match an earlier prompt by chance.
@@ -36,12 +39,27 @@ class _SpoiledError(SkippedError):
 
 
 @dataclass(frozen=True)
+class Fairness:
+    """A newcomer's wait for its first token beside a busy client, and what that is compared with."""
+
+    beside_seconds: float
+    alone_seconds: float
+    reply_seconds: float
+    """The time of one whole reply in the busy server, which is how long a place in its batch is taken."""
+
+    @property
+    def limit_seconds(self) -> float:
+        return FAIR_FACTOR * self.alone_seconds + self.reply_seconds
+
+
+@dataclass(frozen=True)
 class Sample:
     tokens_per_second: float
     replies: tuple[Reply, ...]
     repeated_share: float | None = None
     longest_pause_seconds: float | None = None
     short_first_token_seconds: float | None = None
+    fairness: Fairness | None = None
 
 
 @dataclass(frozen=True)
@@ -68,7 +86,7 @@ class Trial:
 
     def _measure(self, case: Case) -> Sample:
         if isinstance(case.size, str):
-            return self._text(case.size)
+            return self._fairness(case.size) if case.measure == "fairness" else self._text(case.size)
         measures: dict[str, Callable[[int], Sample]] = {
             "prefill": self._prefill,
             "decode": self._decode,
@@ -120,6 +138,41 @@ class Trial:
         pause_seconds = longest_pause(arrivals, long_reply.sent_at, read_at)
         rate = self._prefill_rate(long_reply, tokens)
         return Sample(rate, (long_reply,), None, pause_seconds, short_reply.first_token_seconds)
+
+    def _fairness(self, crowd: str) -> Sample:
+        target, tokens = self.target, self.plan.decode_tokens
+        self._check_room(SHORT_PROMPT_TOKENS + tokens)
+        waking_prompt, alone_prompt, late_prompt, *texts = (
+            self._new_prompt(f"{crowd} {number}", SHORT_PROMPT_TOKENS)
+            for number in range(3 + self.plan.fairness_prompts)
+        )
+        busy, requests = self._crowd(crowd, texts)
+        # The server may still be dropping the last round's prompts, which would raise the limit.
+        _together([target.complete(waking_prompt, 1)])
+        [alone] = _together([target.complete(alone_prompt, 1)])
+        with contextlib.ExitStack() as stack:
+            streams = [
+                stack.enter_context(busy.complete(each, tokens, self.plan.temperature)) for each in requests
+            ]
+            while not any(stream.has_begun() for stream in streams):
+                time.sleep(_POLL_SECONDS)
+            [late] = _together([target.complete(late_prompt, tokens, self.plan.temperature)])
+            arrivals = [at for stream in streams for at in stream.arrivals_so_far()]
+        if max(arrivals, default=0) < late.sent_at:
+            raise _SpoiledError("the busy client's prompts were all answered before the newcomer came")
+        sample = _sample([late_prompt], (late,), max(2, tokens // 2), _decode_rate)
+        fairness = Fairness(late.first_token_seconds, alone.first_token_seconds, late.decode_seconds)
+        return replace(sample, fairness=fairness)
+
+    def _crowd(self, crowd: str, texts: list[str]) -> tuple[Target, Sequence[str | list[str]]]:
+        """Return the busy client, and the prompts of each of its requests."""
+        if crowd == "keys":
+            if (endpoint := self.target.second_endpoint) is None:
+                raise SkippedError("it needs two keys, which only the server of `bench MODEL` is given")
+            return replace(self.target, endpoint=endpoint), texts
+        if self.target.chat_only:
+            raise SkippedError("it needs /v1/completions, to send many prompts in one request")
+        return self.target, [texts]
 
     def _text(self, workload: str) -> Sample:
         turn = self.turn + self.attempt

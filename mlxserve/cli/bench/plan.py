@@ -9,8 +9,10 @@ import typer
 from mlxserve.core.errors import UserError
 
 SWEEPS = ("prefill", "decode", "depth", "concurrency")
-MEASURES = (*SWEEPS, "freeze", "text")
+MEASURES = (*SWEEPS, "freeze", "fairness", "text")
 WORKLOADS = ("copy", "edit", "prose", "question", "sampled", "clients")
+CROWDS = ("batch", "keys")
+"""How a client sends the prompts of fairness: in one request, or each in its own and with another key."""
 _MAX_PROMPT_TOKENS = 2**22
 # Each client is a thread and a socket, and macOS starts a process with 256 open files.
 _MAX_CLIENTS = 200
@@ -20,7 +22,7 @@ _MAX_CLIENTS = 200
 class Case:
     measure: str
     size: int | str
-    """Tokens of the prompt (of the answer, for decode), clients, or a workload's name."""
+    """Tokens of the prompt (of the answer, for decode), clients, or the name of a workload or a crowd."""
 
     def __str__(self) -> str:
         return f"{self.measure} {self.size}"
@@ -38,6 +40,7 @@ class Plan:
     depths: Annotated[str, _option("Prompt lengths to decode after.", "N,N")] = "256,1024,2048,4096"
     clients: Annotated[str, _option("Numbers of clients at once.", "N,N")] = "1,2,4,8"
     freeze_tokens: Annotated[int, _option("Length of the long prompt for freeze.", "N")] = 6000
+    fairness_prompts: Annotated[int, _option("Prompts of the busy client for fairness.", "N")] = 200
     workloads: Annotated[str, _option("Tasks for text.", "A,B")] = ",".join(WORKLOADS)
     temperature: Annotated[float, _option("For every measure but text.", "T")] = 0.0
     rounds: Annotated[int, _option("Times that each case is measured.", "N")] = 3
@@ -53,12 +56,14 @@ class Plan:
             raise UserError("--timeout must be a number of seconds above 0, such as 900.")
         if not 0 <= self.temperature < math.inf:
             raise UserError("--temperature must be 0 or more, such as 0.7.")
+        _numbers("--fairness-prompts", str(self.fairness_prompts), _MAX_CLIENTS)
         sizes: dict[str, list[int] | list[str]] = {
             "prefill": _numbers("--prefill-tokens", self.prefill_tokens, _MAX_PROMPT_TOKENS),
             "decode": [self.decode_tokens],
             "depth": _numbers("--depths", self.depths, _MAX_PROMPT_TOKENS),
             "concurrency": _numbers("--clients", self.clients, _MAX_CLIENTS),
             "freeze": _numbers("--freeze-tokens", str(self.freeze_tokens), _MAX_PROMPT_TOKENS),
+            "fairness": list(CROWDS),
             "text": _names("--workloads", self.workloads, WORKLOADS),
         }
         measures = _names("--measures", self.measures, MEASURES)

@@ -21,6 +21,7 @@ _LABELS = {
     "depth": ("Decode at depth", "tokens in the context", "tok/s"),
     "concurrency": ("Clients at once", "clients", "tok/s in total"),
     "freeze": ("Beside a long prompt (lower is better)", "", "ms"),
+    "fairness": ("First token beside a busy client (lower is better)", "", "ms"),
     "text": ("Real text", "", "tok/s"),
 }
 _FREEZE_BARS = {"longest pause": "longest_pause_ms", "short prompt's first token": "short_first_token_ms"}
@@ -125,4 +126,5 @@ def _heights(server: Json, measure: str) -> dict[str, Json]:
     rows = measured(server["results"], measure)
     if measure == "freeze":
         return {label: row[key] for row in rows for label, key in _FREEZE_BARS.items()}
-    return {str(row["size"]): row["tokens_per_second"] for row in rows}
+    key = "newcomer_first_token_ms" if measure == "fairness" else "tokens_per_second"
+    return {str(row["size"]): row[key] for row in rows}

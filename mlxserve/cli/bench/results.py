@@ -105,6 +105,11 @@ def _row(case: Case, outcome: Outcome) -> Json:
     if case.measure == "freeze":
         row["longest_pause_ms"] = spread([1000 * (s.longest_pause_seconds or 0) for s in samples])
         row["short_first_token_ms"] = spread([1000 * (s.short_first_token_seconds or 0) for s in samples])
+    if waits := [sample.fairness for sample in samples if sample.fairness]:
+        row["newcomer_first_token_ms"] = spread([1000 * wait.beside_seconds for wait in waits])
+        row["alone_first_token_ms"] = spread([1000 * wait.alone_seconds for wait in waits])
+        row["reply_ms"] = spread([1000 * wait.reply_seconds for wait in waits])
+        row["share_of_limit"] = spread([wait.beside_seconds / wait.limit_seconds for wait in waits])
     return row
 
 

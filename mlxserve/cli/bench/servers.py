@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -10,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO
 
@@ -20,7 +21,7 @@ import psutil
 from mlxserve.cli import child
 from mlxserve.cli.bench.client import Endpoint
 from mlxserve.cli.bench.target import Target, probe
-from mlxserve.cli.keys import keys_in_environment
+from mlxserve.cli.keys import as_variables, keys_in_environment
 from mlxserve.core.errors import UserError
 
 SERVE = (*child.COMMAND, "serve")
@@ -45,6 +46,12 @@ def asks_for_speculation(launch: Launch) -> bool:
         if flag == "--speculative":
             choice = value
     return choice != "off" or "--draft-model" in words or bool(environment.get("MLXSERVE_DRAFT_MODEL"))
+
+
+def with_two_keys(launch: Launch) -> Launch:
+    """Return the launch of an mlxserve with two new keys, so that it can be asked as two clients."""
+    keys = as_variables([secrets.token_hex(16) for _ in range(2)])
+    return replace(launch, environment={**launch.environment, **keys})
 
 
 def exit_on_signals() -> None:
@@ -110,8 +117,9 @@ class OwnServer(contextlib.ExitStack):
             self._launch, self._target = launch, None
             self.close()
             url = self.enter_context(started(launch))
-            key = next(iter(keys_in_environment(launch.environment)), None)
-            self._target = probe(Endpoint(url, key, self._timeout_seconds), launch.model)
+            keys: Sequence[str | None] = keys_in_environment(launch.environment) or [None]
+            first, *others = (Endpoint(url, key, self._timeout_seconds) for key in keys)
+            self._target = replace(probe(first, launch.model), second_endpoint=next(iter(others), None))
         if self._target is None:
             raise UserError("The server failed for an earlier measure.")
         return self._target

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from mlxserve.cli.bench.measures import FAIR_FACTOR
 from mlxserve.cli.bench.results import PERCENTILES, Json, measured
 from mlxserve.cli.terminal import inert, table
 
@@ -54,6 +55,14 @@ def _findings(server: Json) -> list[str]:
         lines.append(
             f"Freeze: longest pause of a running stream {_spread(row['longest_pause_ms'], 0)} ms; "
             f"first token of a short prompt {_spread(row['short_first_token_ms'], 0)} ms."
+        )
+    for row in measured(server["results"], "fairness"):
+        wait = _spread(row["newcomer_first_token_ms"], 0)
+        verdict = "within" if row["share_of_limit"]["median"] <= 1 else "over"
+        lines.append(
+            f"Fairness ({row['size']}): a newcomer's first token {wait} ms, "
+            f"{verdict} the limit of {FAIR_FACTOR} x {row['alone_first_token_ms']['median']:.0f} ms alone "
+            f"+ {row['reply_ms']['median']:.0f} ms for one reply: {_spread(row['share_of_limit'], 2)} of it."
         )
     for row in server["results"]:
         if row["skipped"]:

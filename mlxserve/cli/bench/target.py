@@ -37,6 +37,8 @@ class Target:
     tokens_per_word: float = 1
     overhead_tokens: float = 0
     """What a BOS or a chat template adds."""
+    second_endpoint: Endpoint | None = None
+    """The same server with another key, for which it is another client."""
 
     def words(self, seed: str, prompt_tokens: int) -> str:
         """Text, not token ids, because every server takes that."""
@@ -44,12 +46,12 @@ class Target:
             seed, max(1, round((prompt_tokens - self.overhead_tokens) / self.tokens_per_word))
         )
 
-    def complete(self, prompt: str, max_tokens: int, temperature: float = 0) -> Stream:
-        """Asks for exactly `max_tokens`, where the server can be told so."""
+    def complete(self, prompt: str | list[str], max_tokens: int, temperature: float = 0) -> Stream:
+        """Asks for exactly `max_tokens`, where the server can be told so. A chat takes only one prompt."""
         fields: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
         if self.takes_extensions:
             fields["ignore_eos"] = True
-        if self.chat_only:
+        if self.chat_only and isinstance(prompt, str):
             return self._stream("chat/completions", fields | _message(prompt))
         return self._stream("completions", fields | {"prompt": prompt})
 

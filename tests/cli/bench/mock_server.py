@@ -36,6 +36,7 @@ class MockServer(ThreadingTCPServer):
         self.keeps_prompts = 1
         self.prompts = []
         self.requests = []
+        self.senders = []
         self.read_tokens = 0
 
 
@@ -58,9 +59,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(404, {"detail": "Not Found"})
         if server.strict and "ignore_eos" in body:
             return self._send(400, {"error": {"message": "Unrecognized request argument: ignore_eos"}})
-        words = (body["messages"][0]["content"] if is_chat else body["prompt"]).split()[
-            : server.cuts_prompts_to
-        ]
+        prompt = body["messages"][0]["content"] if is_chat else body["prompt"]
+        words = (prompt if isinstance(prompt, str) else " ".join(prompt)).split()[: server.cuts_prompts_to]
         if server.context_tokens and len(words) > server.context_tokens:
             return self._send(400, {"error": {"message": "the request exceeds the available context size"}})
         if server.fails_from_tokens and len(words) >= server.fails_from_tokens:
@@ -73,6 +73,7 @@ class _Handler(BaseHTTPRequestHandler):
         server.prompts = [*server.prompts, words][-server.keeps_prompts :]
         server.read_tokens += len(words) - cached
         server.requests.append(body)
+        server.senders.append(self.headers["Authorization"])
         tokens = min(body["max_tokens"], server.stops_after or body["max_tokens"])
         self.send_response(200)
         self.end_headers()

@@ -8,6 +8,8 @@ from xml.etree import ElementTree
 import pytest
 from typer.testing import CliRunner
 
+from mlxserve.cli.bench import measures
+from mlxserve.cli.bench.measures import Fairness
 from mlxserve.cli.main import app
 from mlxserve.core.errors import UserError
 
@@ -178,3 +180,19 @@ def test_a_plot_replaces_a_file_only_when_told_to(mock, tmp_path):
     assert (plot.read_text(), mock.requests) == ("my drawing", [])
     bench(mock, f"--measures decode --plot {plot} --overwrite")
     assert "<svg" in plot.read_text()
+
+
+def test_fairness_at_a_url_says_what_it_skips(mock):
+    batch, keys = bench(mock, "--measures fairness")["results"]
+    assert batch["share_of_limit"]["median"] == pytest.approx(10 / (3 * 10 + 190))
+    assert max(len(body["prompt"]) for body in mock.requests if isinstance(body["prompt"], list)) == 200
+    assert "two keys" in keys["skipped"]
+    mock.chat_only = True
+    assert "/v1/completions" in bench(mock, "--measures fairness", status=1)["results"][0]["skipped"]
+
+
+def test_fairness_says_when_a_newcomer_waits_too_long(mock, monkeypatch):
+    late = Fairness(beside_seconds=68, alone_seconds=1, reply_seconds=5)
+    monkeypatch.setattr(measures, "Fairness", lambda *_: late)
+    printed = invoke("--url", mock.url, "--measures", "fairness", "--rounds", 1).stdout
+    assert "68000 ms, over the limit of 3 x 1000 ms alone + 5000 ms for one reply: 8.50 of it." in printed

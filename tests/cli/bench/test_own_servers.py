@@ -6,6 +6,7 @@ import json
 import math
 import signal
 import sys
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -52,6 +53,7 @@ def test_bench_starts_and_ends_a_server(small_moe, tmp_path):
     assert rows["depth", 200]["cached_tokens"] >= 64
     assert rows["concurrency", 2]["completion_tokens"] == 8
     assert rows["freeze", 200]["longest_pause_ms"]["median"] > 0
+    assert all(rows["fairness", crowd]["share_of_limit"]["median"] > 0 for crowd in ("batch", "keys"))
     assert not left_running(small_moe)
 
 
@@ -74,6 +76,24 @@ def test_only_text_runs_with_the_default_speculation(launches, small_moe):
     unset = dict.fromkeys(("url", "name", "api_key", "plot"))
     assert command.run_bench(plan, model=str(small_moe), server_flags={}, as_json=True, **unset) == 0
     assert [launch.environment for launch in launches] == [{"MLXSERVE_SPECULATIVE": "off"}, {}]
+
+
+def test_fairness_asks_as_two_clients_and_compares_with_the_limit(launches, mock, small_moe, capsys):
+    plan = Plan(measures="fairness", fairness_prompts=5, decode_tokens=8, rounds=1)
+    unset = dict.fromkeys(("url", "name", "api_key", "plot"))
+    assert command.run_bench(plan, model=str(small_moe), server_flags={}, as_json=False, **unset) == 0
+    ours, other = json.loads(launches[0].environment["MLXSERVE_API_KEY"])
+    sent = [
+        (sender.removeprefix("Bearer "), len(body["prompt"]) if isinstance(body["prompt"], list) else 1)
+        for sender, body in zip(mock.senders, mock.requests, strict=True)
+    ]
+    counts = Counter(sent[2:])
+    assert 1 <= counts.pop((other, 1)) <= 5  # the mock may answer the newcomer before it has read them all
+    assert counts == {(ours, 5): 1, (ours, 1): 6}
+    printed = capsys.readouterr().out
+    for crowd in ("batch", "keys"):
+        figures = "10 ms, within the limit of 3 x 10 ms alone + 70 ms for one reply: 0.10 of it."
+        assert f"Fairness ({crowd}): a newcomer's first token {figures}" in printed
 
 
 def test_a_revision_reaches_the_server_with_the_repository_and_not_a_path(launches, small_moe, monkeypatch):
