@@ -33,7 +33,12 @@ _VITALS_SECONDS = 2
 _SPARE_PAGES_SECONDS = 10
 # A resize copies the pool, so needs are stated with some slack, and a shrink goes a little further.
 _SLACK = 1.25
+# An idle model is told to unload this long before a reply needs its memory.
+_NOTICE_TOKENS = 256
+# A longer gap between two turns of the loop was a suspension, which the monotonic clock may count.
+_LONGEST_TURN_SECONDS, _LONGEST_TURN_SHARE = 2, 0.25
 _LEFT_TO_OTHER_PROGRAMS_BYTES = 512 * MIB
+_MEMORY_ADVICE = "Try again later, or stop another model."
 
 
 def spare_bytes(vitals: Vitals) -> int:
@@ -43,13 +48,18 @@ def spare_bytes(vitals: Vitals) -> int:
     return min(size_bytes, 0) if vitals.under_pressure else size_bytes
 
 
+def _is_held(sequence: Sequence) -> bool:
+    """Whether its grammar has yet to be given memory, which a promise of pages could keep from it."""
+    return sequence.request.grammar is not None and not sequence.may_start
+
+
 @dataclass(frozen=True)
 class Surroundings:
     tenant: Tenancy
     sharing: SharingSettings = field(default_factory=SharingSettings)
     read_vitals: Callable[[], Vitals] = Vitals
     clock: Callable[[], float] = time.monotonic
-    """Counts only time awake, and so serves every timeout."""
+    """Stops while the machine sleeps, though not while the process is suspended."""
     wall_clock: Callable[[], float] = time.time
     """Orders the needs in the ledger, which other processes read."""
     disk: Disk | None = None
@@ -72,7 +82,13 @@ class ElasticEngine:
         self._tier = DiskTier(around.disk, self._pool, runner.store) if around.disk else None
         self._scheduler = Scheduler(limits, self._pool, runner.store, self._tier)
         self._engine = Engine(self._scheduler, runner, self._note_step)
-        self._stepped_at = self._worked_at = self._began_at = around.clock()
+        self._turned_at = self._worked_at = self._began_at = around.clock()
+        self._awake_seconds = self._stepped_at = self._reviewed_at = 0.0
+        """Time awake, which serves every timeout, and two moments in it."""
+        self._has_stepped = False
+        """Since the last review."""
+        self._longest_tokens = 0
+        """No sequence that has yet to begin is longer."""
         self._next_review_at = self._next_vitals_at = 0.0
         self._oldest: Sequence | None = None
         self._hopeless_since: float | None = None
@@ -80,6 +96,10 @@ class ElasticEngine:
         self._has_announced_pressure = False
         self.must_unload = False
         """Set once it should exit. It has then begun none of its open requests."""
+
+    @property
+    def tenant(self) -> Tenancy:
+        return self._tenant
 
     @property
     def busy(self) -> bool:
@@ -98,18 +118,29 @@ class ElasticEngine:
     def _awaits_disk(self) -> bool:
         return self._tier is not None and self._tier.is_awaited
 
+    @property
+    def _still_seconds(self) -> float:
+        return self._awake_seconds - self._stepped_at
+
     def add(
         self, request_id: int, request: Request, arrived_at: float | None = None, waited_seconds: float = 0
     ) -> None:
-        now = self._around.clock()
         if not self.busy:
-            self._stepped_at = now
+            self._turned_at, self._stepped_at = self._around.clock(), self._awake_seconds
         arrived_at = self._around.wall_clock() if arrived_at is None else arrived_at
-        self._scheduler.add(request_id, request, arrived_at, queued_at=now - waited_seconds)
+        self._scheduler.add(request_id, request, arrived_at, queued_at=self._awake_seconds)
+        self._longest_tokens = max(self._longest_tokens, len(request.prompt) + len(request.generated))
         self._next_review_at = 0
 
     def cancel(self, request_id: int) -> None:
         self._engine.cancel(request_id)
+
+    def gate(self, may_start: Callable[[int, Request], bool]) -> None:
+        """From now on a sequence joins the batch only once this allows it. It keeps its turn meanwhile."""
+        self._scheduler.gate = may_start
+
+    def preempt(self, request_id: int) -> list[Event]:
+        return self._engine.preempt(request_id)
 
     def forget(self, keys: Collection[bytes]) -> None:
         """Takes these pages and snapshots out of the prefix cache, but for those that are in use."""
@@ -134,16 +165,19 @@ class ElasticEngine:
 
     def advance(self) -> list[Event]:
         now = self._around.clock()
+        longest = min(_LONGEST_TURN_SECONDS, _LONGEST_TURN_SHARE * self._around.sharing.queue_seconds)
+        self._awake_seconds += min(now - self._turned_at, longest)
+        self._turned_at = now
         is_due = now >= self._next_review_at
         events = self._review(now) if is_due or self.pause_seconds > POLL_SECONDS else []
         if self._tier and self._tier.work(is_idle=not self.busy or self._is_blocked):
-            self._stepped_at = now
+            self._stepped_at = self._awake_seconds
         self._began_at = self._around.clock()
         events += self._engine.advance()
         self._is_blocked = not self._engine.made_progress
         if self._engine.made_progress:
-            self._stepped_at = self._worked_at = self._around.clock()
-            self._has_announced_wait = False
+            self._stepped_at, self._worked_at = self._awake_seconds, self._around.clock()
+            self._has_stepped, self._has_announced_wait = True, False
         return events
 
     def _pages(self, tokens: float) -> int:
@@ -160,10 +194,12 @@ class ElasticEngine:
         self._publish_needs()
         share = self._tenant.share
         self._scheduler.admissible_tokens = 0 if share.must_unload else self._tokens(share.room_bytes)
-        events = self._give_up(now) + self._shrink(now)
+        self._scheduler.allowed_pages = min(self._allowed_pages(now), self._pool.capacity_pages)
+        self._set_final_lengths()
+        events = self._give_up() + self._shrink(now)
         self._note_rest()
-        self.must_unload = share.must_unload and not any(each.has_begun for each in self._scheduler.sequences)
-        is_waiting = self._scheduler.busy and now - self._stepped_at >= ANNOUNCE_WAIT_SECONDS
+        self.must_unload = share.must_unload and not self._scheduler.begun
+        is_waiting = self._scheduler.turns.blocked and self._still_seconds >= ANNOUNCE_WAIT_SECONDS
         if is_waiting and not self._has_announced_wait:
             self._has_announced_wait = True
             logger.info("Requests are waiting for memory. %s", self._tenant.holdings())
@@ -190,14 +226,36 @@ class ElasticEngine:
                 "time. Close other programs to run more at once."
             )
 
+    def _set_final_lengths(self) -> None:
+        """A reply may count on the memory of idle on-demand models, which unload once it is promised that."""
+        share, snapshot = self._tenant.share, self._tenant.snapshot
+        idle_bytes = sum(
+            entry.fixed_bytes
+            for entry in snapshot.entries
+            if entry.unloadable
+            and not entry.since
+            and entry.id not in {self._tenant.entry.id, *snapshot.stopped}
+        )
+        ceiling_tokens = self._tokens(share.ceiling_bytes)
+        attainable_tokens = min(self._tokens(share.room_bytes + idle_bytes), ceiling_tokens)
+        self._scheduler.attainable_tokens = max(attainable_tokens, self._scheduler.admissible_tokens)
+        for sequence in self._scheduler.begun:
+            length = max(min(sequence.final_length, ceiling_tokens), attainable_tokens)
+            length = max(length, sequence.promised_length, len(sequence.tokens) + 1)
+            sequence.final_length = min(length, sequence.wanted_length)
+
     def _publish_needs(self) -> None:
-        share = self._tenant.share
-        sequences = [each for each in self._scheduler.sequences if each.has_begun or not share.must_unload]
-        batch = sequences[: self._limits.max_num_seqs]
+        share, turns, begun = self._tenant.share, self._scheduler.turns, self._scheduler.begun
         room_tokens, page_tokens = self._tokens(share.room_bytes), self._limits.page_tokens
+        waiting = [*dict.fromkeys([turns.blocked, *turns.next_up()] if turns.blocked else turns.next_up())]
+        waiting = [each for each in waiting if each.has_begun or not (share.must_unload or _is_held(each))]
+        batch = [*turns.running, *waiting][: self._limits.max_num_seqs]
+        for sequence in begun:
+            length = max(sequence.promised_length, room_tokens, len(sequence.tokens) + _NOTICE_TOKENS)
+            sequence.promised_length = min(length, sequence.final_length)
 
         def promised(sequence: Sequence) -> int:
-            return sequence.final_length if sequence.has_begun else min(sequence.final_length, room_tokens)
+            return sequence.promised_length or min(sequence.final_length, room_tokens)
 
         def soon(sequence: Sequence) -> int:
             needed = len(sequence.tokens) + 1
@@ -205,11 +263,11 @@ class ElasticEngine:
             beside = (self._limits.snapshot_pages + len(sequence.spare_pages)) * page_tokens
             return self._pages(max(needed, min(ahead + beside, room_tokens)))
 
-        leading = [each for index, each in enumerate(batch) if each.has_begun or index == 0]
+        leading = [*begun, *waiting[: len(turns.passers()) == len(turns.running)]]
         self._tenant.update(
             floor_bytes=max(map(soon, leading), default=0) * self._page_bytes,
             demand_bytes=min(sum(map(soon, batch)), self._pool.capacity_pages) * self._page_bytes,
-            promised_bytes=self._pages(max(map(promised, batch), default=0)) * self._page_bytes,
+            promised_bytes=self._pages(max(map(promised, [*begun, *batch]), default=0)) * self._page_bytes,
             since=self._seniority(),
         )
 
@@ -260,28 +318,51 @@ class ElasticEngine:
             return kept_pages
         return self._pool.allocated_pages
 
-    def _give_up(self, now: float) -> list[Event]:
+    def _give_up(self) -> list[Event]:
         """Ends the requests that have waited too long, or for which there can be no room."""
+        reasons = self._timed_out() | self._hopeless()
+        return [self._scheduler.refuse(sequence.id, reason) for sequence, reason in reasons.items()]
+
+    def _timed_out(self) -> dict[Sequence, str]:
+        """A request waits as long as its client advances, and one that has begun as long as anyone does."""
+        now, patience, turns = self._awake_seconds, self._around.sharing.queue_seconds, self._scheduler.turns
+        stalled = turns.stalled(now - self._reviewed_at, self._has_stepped, patience)
+        self._reviewed_at, self._has_stepped = now, False
+        late = [each for each in stalled if not each.has_begun and now - each.queued_at > patience]
+        if self._still_seconds > patience:
+            late += self._scheduler.begun
+        if not late:
+            return {}
+        if turns.blocked or not turns.running or any(each.may_start is False for each in late):
+            cause = f"It was waiting for memory. {self._tenant.holdings()} {_MEMORY_ADVICE}"
+        elif len(turns.running) >= self._limits.max_num_seqs:
+            cause = (
+                f"Other clients' replies held every place in the batch ({len(turns.running)}). "
+                "Try again later, or raise --max-num-seqs."
+            )
+        else:
+            cause = "Other clients' prompts were being read. Try again later."
+        return dict.fromkeys(
+            late, f"This request's turn did not come within {patience:g} s (--queue-timeout). {cause}"
+        )
+
+    def _hopeless(self) -> dict[Sequence, str]:
         ceiling_tokens = self._tokens(self._tenant.share.ceiling_bytes)
-        patience_seconds = self._around.sharing.queue_seconds
-        too_long = [each for each in self._scheduler.sequences if len(each.tokens) >= ceiling_tokens]
-        self._hopeless_since = (self._hopeless_since or now) if too_long else None
-        reasons = {}
-        for sequence in self._scheduler.sequences:
-            if now - (self._stepped_at if sequence.has_begun else sequence.queued_at) > patience_seconds:
-                running = self._scheduler.stats().running
-                reasons[sequence.id] = (
-                    f"This request's turn did not come within {patience_seconds:g} s (--queue-timeout), "
-                    f"with {running} running on this model."
-                )
-        if self._hopeless_since is not None and now - self._hopeless_since >= HOPELESS_SECONDS:
-            for sequence in too_long:
-                reasons[sequence.id] = (
-                    f"This request needs memory for {len(sequence.tokens) + 1:,} tokens, and beside the "
-                    f"other models there is room for {ceiling_tokens:,}."
-                )
-        advice = f"{self._tenant.holdings()} Try again later, or stop another model." if reasons else ""
-        return [self._scheduler.refuse(id_, f"{reason} {advice}") for id_, reason in reasons.items()]
+        suspects = self._scheduler.begun
+        if self._longest_tokens >= ceiling_tokens:
+            suspects = self._scheduler.sequences
+            self._longest_tokens = max((len(each.tokens) for each in suspects), default=0)
+        too_long = [each for each in suspects if len(each.tokens) >= ceiling_tokens]
+        if not too_long or self._hopeless_since is None:
+            self._hopeless_since = self._awake_seconds if too_long else None
+            return {}
+        if self._awake_seconds - self._hopeless_since < HOPELESS_SECONDS:
+            return {}
+        return {
+            each: f"This request needs memory for {len(each.tokens) + 1:,} tokens, and beside the other "
+            f"models there is room for {ceiling_tokens:,}. {self._tenant.holdings()} {_MEMORY_ADVICE}"
+            for each in too_long
+        }
 
     def _note_step(self, step: Step, launched: Step) -> None:
         # Overlapping steps share the time that passed, which says little unless they are alike.

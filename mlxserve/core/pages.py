@@ -17,7 +17,9 @@ KEY_BYTES = 16
 
 def root_key(salt: str) -> bytes:
     """Hashed apart from pages, so that no salt can pass for the pages under another."""
-    return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=KEY_BYTES, person=b"salt").digest()
+    return hashlib.blake2b(
+        salt.encode(errors="surrogatepass"), digest_size=KEY_BYTES, person=b"salt"
+    ).digest()
 
 
 def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:

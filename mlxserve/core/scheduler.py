@@ -1,17 +1,15 @@
 """Continuous batching over a paged KV pool.
 
-Every step decodes first, and then reads prompts in order of arrival, though a much shorter one may pass.
-The last sequence to be admitted gives up its pages when they run out. The first therefore always advances,
-so any request that fits the pool alone finishes.
+Every step decodes first, and then reads prompts. `Turns` says whose they are, and who gives up its pages when
+they run out. Some sequence always advances, so any request that fits the pool alone finishes.
 """
 
 import time
 import zlib
 from array import array
 from collections import Counter, deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from itertools import islice
 from weakref import WeakValueDictionary
 
 from mlxserve.core.disk.tier import DiskTier
@@ -25,6 +23,7 @@ from mlxserve.core.sequence import Sequence
 from mlxserve.core.speculation import Speculator, Wish
 from mlxserve.core.status import EngineStats
 from mlxserve.core.step import PageStore, Start, Step, StepResult
+from mlxserve.core.turns import Line, Turns
 from mlxserve.core.units import ceil_div
 
 Event = tuple[int, Output | Failure]
@@ -43,8 +42,10 @@ class Scheduler:
         self._pool = pool
         self._reuse = Reuse(limits, pool, store, tier)
         self._sequences: dict[int, Sequence] = {}
-        self._waiting: deque[Sequence] = deque()
-        self._running: list[Sequence] = []  # in order of admission
+        self._begun: dict[int, Sequence] = {}
+        self.turns = Turns(limits.max_num_seqs)
+        self._running = self.turns.running
+        self._overdue: tuple[Sequence, Sequence] | None = None
         self._prompts: WeakValueDictionary[int, array[int]] = WeakValueDictionary()
         """By checksum, so that copies of a request hold one prompt between them."""
         self._ended: list[int] = []
@@ -53,12 +54,23 @@ class Scheduler:
         self._pace = Pace(limits.step_seconds, limits.even_depth_tokens)
         self._speculator = Speculator(limits) if limits.lookup_guesses or limits.draft_model else None
         self.admissible_tokens = pool.capacity_pages * limits.page_tokens
-        """The longest that a sequence which begins now may become. A longer prompt waits."""
+        """The longest sequence that there is room for beside the loaded models. A longer prompt waits."""
+        self.attainable_tokens = self.admissible_tokens
+        """The longest that a sequence which begins now may become, once idle models have unloaded."""
+        self.gate: Callable[[int, Request], bool] = lambda sequence_id, request: True
+        """Is asked before a sequence gets pages. One that it holds back is passed over, and blocks nobody."""
+        self.allowed_pages = pool.capacity_pages
+        """How large the pool may be just now."""
 
     @property
     def sequences(self) -> Collection[Sequence]:
         """Oldest first."""
         return self._sequences.values()
+
+    @property
+    def begun(self) -> Collection[Sequence]:
+        """Those that run, or have been preempted."""
+        return self._begun.values()
 
     @property
     def busy(self) -> bool:
@@ -75,20 +87,21 @@ class Scheduler:
         request = replace(request, prompt=twin if twin == prompt else prompt)
         sequence = Sequence(sequence_id, request, self._limits.max_model_len, arrived_at, queued_at)
         self._sequences[sequence_id] = sequence
-        self._waiting.append(sequence)
+        self.turns.add(sequence)
 
     def remove(self, sequence_id: int, has_failed: bool = False) -> None:
         """Finish or cancel a sequence. Unless it has failed, what it computed stays in the prefix cache."""
         sequence = self._sequences.pop(sequence_id, None)
         if sequence is None:
             return
+        self._begun.pop(sequence_id, None)
+        self.turns.remove(sequence)
         if self._speculator:
             self._speculator.forget(sequence_id)
         if not sequence.pages:
             self._reuse.forget_waiting(sequence)
-            self._waiting.remove(sequence)
             return
-        self._leave_batch(sequence)
+        self._ended.append(sequence_id)
         if has_failed:
             self._reuse.discard(sequence)
         else:
@@ -99,12 +112,17 @@ class Scheduler:
         self.remove(sequence_id)
         return sequence_id, Failure(reason, can_retry=True)
 
+    def preempt(self, sequence_id: int) -> None:
+        """Sends the sequence back to the queue, if it runs. No step may be in flight."""
+        if (sequence := self._sequences.get(sequence_id)) and sequence.pages:
+            self._preempt(sequence)
+
     def shrink(self, pages: int) -> dict[int, int]:
         """Returns the pages that have moved."""
         self._reuse.snapshots.take_back()
         self._reuse.stop_fetching()
         while self._pool.used_pages > pages:
-            self._preempt_youngest()
+            self._preempt(self.turns.victim())
         moves = self._pool.shrink_to(pages)
         for sequence in self._running:
             sequence.pages = [moves.get(page, page) for page in sequence.pages]
@@ -119,13 +137,17 @@ class Scheduler:
             return None
         filling = Filling(self._limits, self._pace)
         preemptions_before = self._totals["preemptions_total"]
-        # Preemption shortens the list from its end, which the loop has not reached.
+        self._make_way()
+        self._make_room()
         for sequence in self._running:
-            if sequence.gap == 1 and filling.tokens_left and self._make_room(sequence):
+            if sequence.gap == 1 and filling.tokens_left:
                 self._advance(sequence, filling)
         decoding = len(filling.chunks)
-        # A sequence that was just preempted may have a token in flight, and there is no room anyway.
-        self._read_prompts(filling, may_admit=self._totals["preemptions_total"] == preemptions_before)
+        # A sequence that was just preempted may have a token in flight.
+        may_admit = self._totals["preemptions_total"] == preemptions_before
+        self._read_prompts(filling, may_admit)
+        if may_admit and len(self._sequences) > len(self._running):
+            self._overdue = self.turns.overdue(self._is_blocked_ones_turn())
         if not filling.chunks:
             return None
         if not self._in_flight and decoding == len(filling.chunks) == len(self._running):
@@ -161,98 +183,139 @@ class Scheduler:
     def stats(self) -> EngineStats:
         return EngineStats(
             running=len(self._running),
-            waiting=len(self._waiting),
+            waiting=len(self._sequences) - len(self._running),
             kv_allocated_tokens=self._pool.allocated_pages * self._limits.page_tokens,
             kv_used_tokens=self._pool.used_pages * self._limits.page_tokens,
             **self._totals,
         )
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Get a page for the next position if it needs one. False if `sequence` itself had to go."""
-        if sequence.computed < len(sequence.pages) * self._limits.page_tokens:
-            return True
-        while (pages := self._pool.acquire((), 1)) is None:
-            if not self._reuse.stop_fetching() and self._preempt_youngest() is sequence:
-                return False
-        sequence.pages += pages
-        return True
+    def _make_way(self) -> None:
+        """Preempts for the sequence that the last step found overdue, unless either has ended since."""
+        if self._overdue:
+            (owed, victim), self._overdue = self._overdue, None
+            if owed.id in self._sequences and victim.pages:
+                self._preempt(victim, ends_turn=True)
 
-    def _preempt_youngest(self) -> Sequence:
-        youngest = self._running[-1]
-        self._leave_batch(youngest)
-        self._reuse.snapshots.take(youngest)
-        self._reuse.release(youngest)
-        youngest.note_preempted()
+    def _make_room(self) -> None:
+        """Gets a page for each decode that needs one, before any has a chunk, since any may be preempted."""
+        page_tokens = self._limits.page_tokens
+        for sequence in [each for each in self._running if each.computed >= len(each.pages) * page_tokens]:
+            while sequence.pages and sequence.gap == 1:
+                if (pages := self._pool.acquire((), 1)) is not None:
+                    sequence.pages += pages
+                    break
+                if not self._reuse.stop_fetching():
+                    self._preempt(self.turns.victim())
+
+    def _preempt(self, sequence: Sequence, ends_turn: bool = False) -> None:
+        self.turns.requeue(sequence, ends_turn)
+        self._ended.append(sequence.id)
+        self._reuse.snapshots.take(sequence)
+        self._reuse.release(sequence)
+        sequence.note_preempted()
         if self._speculator:
-            self._speculator.drop_lookup(youngest.id)
-        self._waiting.appendleft(youngest)
+            self._speculator.drop_lookup(sequence.id)
         self._totals["preemptions_total"] += 1
-        return youngest
+
+    def _is_blocked_ones_turn(self) -> bool:
+        """Whether the sequence that waits for memory would have it, but for those that passed it."""
+        if (blocked := self.turns.blocked) is None:
+            return False
+        passers = self.turns.passers()
+        free_pages = self.allowed_pages - self._pool.used_pages + sum(len(each.pages) for each in passers)
+        needed_pages = ceil_div(len(blocked.tokens), self._limits.page_tokens)
+        return needed_pages <= free_pages or len(passers) == len(self._running)
 
     def _read_prompts(self, filling: Filling, may_admit: bool) -> None:
-        queue = [sequence for sequence in self._running if sequence.gap > 1]
-        if may_admit and len(self._running) < self._limits.max_num_seqs:
-            queue += islice(self._waiting, self._limits.max_num_seqs)
-        if not queue:
+        def free_places() -> int:
+            return self._limits.max_num_seqs - len(self._running) if may_admit else 0
+
+        reading = [sequence for sequence in self._running if sequence.gap > 1]
+        if not (reading or (free_places() and self.turns.next_up())):
             return
-        first, passing = queue[0], self._passing(queue)
         filling.work_left = self._pace.allowed_work(is_streaming=True)
-        # What finds no room is not passed, or it might never find any.
-        if not self._seat(first, filling, is_first=True):
+        if free_places() and (blocked := self.turns.blocked):
+            self._read(blocked, filling, Line([blocked], places=1))
+        lines = self.turns.lines(reading, free_places(), may_pass=not self._is_blocked_ones_turn())
+        has_leader = False
+        for line in lines:
+            chunks_before = len(filling.chunks)
+            self._read_line(line, filling, is_alone=len(lines) == 1)
+            if not has_leader and len(filling.chunks) > chunks_before:
+                has_leader = True
+                self.turns.note_leading(line)
+
+    def _read_line(self, line: Line, filling: Filling, is_alone: bool) -> None:
+        first, others = line.sequences[0], line.sequences[1:]
+        if not self._seat(first, filling, line):
             return
         # They go before it, so that it gets whatever they cannot use.
         with filling.keeping(1 - _PASSING_SHARE, first):
-            for sequence in passing:
-                self._read(sequence, filling)
+            for sequence in self._passing(first, others):
+                self._read(sequence, filling, line)
         # Pages come from the disk a buffer a step, so long steps would hold them up.
-        if not filling.chunks and not self._reuse.is_fetching:
+        if is_alone and not filling.chunks and not self._reuse.is_fetching:
             filling.work_left = self._pace.allowed_work(is_streaming=False)
         if first.pages:
             self._advance(first, filling)
-        for sequence in queue[1:]:
-            if sequence.id not in filling.chunks and not self._read(sequence, filling):
+        for sequence in others:
+            if sequence.id not in filling.chunks and not self._read(sequence, filling, line):
                 return
 
-    def _passing(self, queue: list[Sequence]) -> list[Sequence]:
+    def _passing(self, first: Sequence, others: list[Sequence]) -> list[Sequence]:
         """Those with at most half as much to read as the first, shortest first."""
-        if self._waiting and self._waiting[0].has_begun:  # memory is short, and it was here before
-            queue = [queue[0], *(sequence for sequence in queue[1:] if sequence.pages)]
-        lengths = {sequence: len(self._reuse.unread(sequence)) for sequence in queue}
-        short = [sequence for sequence in queue[1:] if 2 * lengths[sequence] <= lengths[queue[0]]]
+        # One that was preempted was here before, and must get its pages back before they are evicted.
+        if any(sequence.has_begun and not sequence.pages for sequence in (first, *others)):
+            others = [sequence for sequence in others if sequence.pages]
+        lengths = {sequence: len(self._reuse.unread(sequence)) for sequence in (first, *others)}
+        short = [sequence for sequence in others if 2 * lengths[sequence] <= lengths[first]]
         return sorted(short, key=lengths.__getitem__)
 
-    def _read(self, sequence: Sequence, filling: Filling) -> bool:
+    def _read(self, sequence: Sequence, filling: Filling, line: Line) -> bool:
         """False if there is no room for it."""
-        is_seated = self._seat(sequence, filling)
+        is_seated = self._seat(sequence, filling, line)
         if is_seated and sequence.pages:
             self._advance(sequence, filling)
         return is_seated
 
-    def _seat(self, sequence: Sequence, filling: Filling, is_first: bool = False) -> bool:
-        """False if there is no room for it. Otherwise it now runs, or waits for pages on their way."""
+    def _seat(self, sequence: Sequence, filling: Filling, line: Line) -> bool:
+        """False if there is no room for it. Otherwise it now runs, or waits for the gate or for pages."""
         if not filling.has_room:
             return False
         if sequence.pages or self._reuse.follows_another(sequence, self._running, self.admissible_tokens):
             return True
-        is_too_long = not sequence.has_begun and len(sequence.tokens) >= self.admissible_tokens
-        is_unscorable = sequence.unscored and not filling.scored_left
-        if is_too_long or is_unscorable or len(self._running) >= self._limits.max_num_seqs:
+        has_place = line.places and (filling.scored_left or not sequence.unscored)
+        if has_place or sequence.may_start is False:
+            sequence.may_start = self.gate(sequence.id, sequence.request)
+        if sequence.may_start is False:
+            self.turns.unblock(sequence)
+            return True
+        if not has_place:
             return False
-        # Those behind it may hold pages for what they read from the disk.
+        if not sequence.has_begun and len(sequence.tokens) >= self.admissible_tokens:
+            self.turns.block(sequence)
+            return False
         outcome = self._reuse.seat(sequence, self.admissible_tokens)
-        if outcome == "no room" and is_first and self._reuse.stop_fetching():
-            outcome = self._reuse.seat(sequence, self.admissible_tokens)
+        if outcome == "no room":
+            was_first = self.turns.blocked is sequence
+            self.turns.block(sequence)
+            # Those behind it may hold pages for what they read from the disk.
+            may_take = self.turns.blocked is sequence and (not was_first or self._is_blocked_ones_turn())
+            if may_take and self._reuse.stop_fetching():
+                outcome = self._reuse.seat(sequence, self.admissible_tokens)
         if isinstance(outcome, Start):
+            line.places -= 1
             self._admit(sequence)
             filling.started.append(outcome)
         return outcome != "no room"
 
     def _admit(self, sequence: Sequence) -> None:
-        self._waiting.remove(sequence)
-        self._running.append(sequence)
+        self.turns.admit(sequence)
         sequence.note_running()
         if not sequence.has_begun:
-            sequence.final_length = min(sequence.final_length, self.admissible_tokens)
+            self._begun[sequence.id] = sequence
+            sequence.final_length = min(sequence.final_length, self.attainable_tokens)
+            sequence.promised_length = min(sequence.final_length, self.admissible_tokens)
             prompt_tokens = len(sequence.request.prompt)
             sequence.cached_tokens = cached_tokens = min(sequence.computed, prompt_tokens)
             self._totals.update(prompt_tokens_total=prompt_tokens, cached_tokens_total=cached_tokens)
@@ -308,7 +371,3 @@ class Scheduler:
         self._totals["generated_tokens_total"] += len(outputs)
         self._totals["accepted_tokens_total"] += len(outputs) - 1
         return outputs
-
-    def _leave_batch(self, sequence: Sequence) -> None:
-        self._running.remove(sequence)
-        self._ended.append(sequence.id)

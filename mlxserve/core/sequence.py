@@ -47,14 +47,24 @@ class Sequence:
     ) -> None:
         self.arrived_at = arrived_at
         self.queued_at = queued_at
-        """On a clock that stops while the machine sleeps, unlike `arrived_at`."""
+        """On the engine's count of time awake, unlike `arrived_at`."""
+        self.passed_id: int | None = None
+        """While it runs: the sequence that was waiting for memory when this one was admitted."""
+        self.may_start: bool | None = None
+        """While it waits: the last answer of the scheduler's gate."""
+        self.owed_steps = 0
+        """While it waits: for how long another has held a place or memory that is due to this one."""
         self.admitted_at = 0.0
         self.id = sequence_id
         self.request = request
         self.tokens: abc.Sequence[int] = ()
         """Its own array while it runs. While it waits, the prompt is the one that its copies share."""
         self._share_prompt(request.generated)
-        self.final_length = min(len(request.prompt) + request.max_tokens, max_model_len)
+        self.wanted_length = min(len(request.prompt) + request.max_tokens, max_model_len)
+        self.final_length = self.wanted_length
+        """Once it has begun, no more than there can be memory for."""
+        self.promised_length = 0
+        """Once it has begun: the part of its final length for which other models must leave room."""
         self.computed = 0
         self.drafted = 0
         """Positions that the draft model has computed."""

@@ -71,7 +71,7 @@ class Speculator:
             self._change_loan(-account.reading_tokens)
 
     def drop_lookup(self, sequence_id: int) -> None:
-        """For a sequence that goes back to the queue, since its index is four times the size of its tokens."""
+        """For a sequence that goes back to the queue, as its index is four times the size of its tokens."""
         if account := self._accounts.get(sequence_id):
             account.lookup = None
 

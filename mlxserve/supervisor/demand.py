@@ -20,8 +20,11 @@ from mlxserve.supervisor.suspects import Suspects
 from mlxserve.supervisor.ticket import MAX_UNREAD_TOKENS, Ticket
 
 _MAX_UNEXPLAINED_CRASHES = 4
-# A longer gap between two checks was a suspension, which the monotonic clock may count.
-_LONGEST_CHECK_SECONDS = 1
+
+
+def _now() -> float:
+    """Returns the event loop's time, which in a server stands still while the process is suspended."""
+    return asyncio.get_running_loop().time()
 
 
 class Demand:
@@ -37,8 +40,7 @@ class Demand:
         self._last_sent: Request | None = None
         self._max_model_len = 0
         self._opened = asyncio.Event()
-        self._active_at = self._checked_at = time.monotonic()
-        self._awake_seconds = 0.0
+        self._active_at = 0.0
 
     def __len__(self) -> int:
         return len(self._tickets)
@@ -54,10 +56,10 @@ class Demand:
 
     @property
     def idle_seconds(self) -> float:
-        return 0 if self._tickets else time.monotonic() - self._active_at
+        return 0 if self._tickets else _now() - self._active_at
 
     def check_room(self, client: str, sequences: int, most: int) -> None:
-        """Refuses them if the queue is full, unless the client would hold no more than an even share of it."""
+        """Refuses them if the queue is full, unless the client would hold at most an even share of it."""
         own = self._open_by_client[client]
         share = most // (len(self._open_by_client) + (not own))
         if len(self) + sequences > most and own + sequences > share:
@@ -95,7 +97,7 @@ class Demand:
 
     def attach(self, send: Callable[[wire.ToEngine], None], max_model_len: int) -> None:
         """For an engine that has just loaded: wakes those who waited for that, and gives it its work."""
-        self._send, self._max_model_len, self._active_at = send, max_model_len, time.monotonic()
+        self._send, self._max_model_len, self._active_at = send, max_model_len, _now()
         for ticket in list(self._tickets):
             if ticket.request is None:
                 ticket.put(None)
@@ -145,18 +147,15 @@ class Demand:
                 self._close(ticket)
                 continue
             if ticket.unread >= MAX_UNREAD_TOKENS:
-                ticket.paused_at = self._awake_seconds
+                ticket.paused_at = _now()
                 self._withdraw(ticket)
             if ticket.paused_at is not None or self._suspects.has_passed(ticket):
                 self._release(ticket)
 
     def drop_unread(self, after_seconds: float) -> None:
-        """Call this every second or sooner, or clients that never read would fill the queue for good."""
-        now = time.monotonic()
-        self._awake_seconds += min(now - self._checked_at, _LONGEST_CHECK_SECONDS)
-        self._checked_at = now
+        """Or clients that never read would fill the queue for good."""
         for ticket in list(self._tickets):
-            if ticket.paused_at is not None and self._awake_seconds - ticket.paused_at > after_seconds:
+            if ticket.paused_at is not None and _now() - ticket.paused_at > after_seconds:
                 message = (
                     f"The client did not read this reply for {after_seconds:g} s. Send the request again."
                 )
@@ -219,4 +218,4 @@ class Demand:
         self._tickets.pop(ticket, None)
         self._withdraw(ticket)
         self._release(ticket)
-        self._active_at = time.monotonic()
+        self._active_at = _now()

@@ -129,7 +129,7 @@ class Instance:
         )
         self.engine = ElasticEngine(self.runner, model.limits, model.capacity_pages, model.page_bytes, around)
         for id_, call in self.open_calls.items():
-            self.engine.add(id_, call.request, call.arrived_at, self.machine.now - call.arrived_at)
+            self.engine.add(id_, call.request, call.arrived_at)
 
     def _spend(self, step):
         """Engines share one device, so a step's time passes for all."""

@@ -169,14 +169,6 @@ def test_a_prompt_with_no_room_beside_the_neighbour_is_refused_with_the_reason(m
     assert all_complete([retry])
 
 
-def test_a_request_that_queues_too_long_is_refused(machine):
-    calls = saturate(machine.add("first", replace(SMALL, queue_seconds=5)), count=100)
-    machine.finish(seconds=10)
-    refused = [call for call in calls if call.failure]
-    assert 0 < len(refused) < 90
-    assert all(not call.tokens and "--queue-timeout" in call.failure for call in refused)
-
-
 def test_a_stopped_process_keeps_its_memory_and_makes_nobody_wait(machine):
     first, second = machine.add("first", SMALL), machine.add("second", SMALL)
     machine.run(1)

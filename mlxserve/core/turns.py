@@ -1,0 +1,305 @@
+"""The queue, and whose turn it is for a place in the batch, for prefill time and for memory.
+
+Turns go round the clients. Within a client the lowest priority goes first, and then turns go round its
+groups, each of which is one HTTP request. No step's work here grows with the length of the queue.
+"""
+
+import heapq
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import count, islice, repeat
+
+from mlxserve.core.request import Origin
+from mlxserve.core.sequence import Sequence
+
+GRACE_STEPS = 64
+"""How long one that is owed a place or memory waits for a reply to end, before another is preempted."""
+
+
+@dataclass(eq=False, slots=True)
+class _Group:
+    priority: int
+    stamp: int
+    """When it arrived, or when its last turn ended. No two stamps are equal."""
+    running: int = 0
+    waiting: OrderedDict[Sequence, None] = field(default_factory=OrderedDict)
+    is_batch: bool = False
+    """It has had several sequences at once."""
+
+    def rank(self) -> tuple[int, int, int]:
+        return self.priority, self.running, self.stamp
+
+
+@dataclass(eq=False, slots=True)
+class _Client:
+    stamp: int
+    running: list[Sequence] = field(default_factory=list)
+    queue: list[_Group] = field(default_factory=list)
+    """Its groups that have a sequence waiting, by rank."""
+    has_yielded: bool = False
+    """Another client has gone before it in the line for memory, which may happen only once."""
+    has_run: bool = False
+    stalled_seconds: float = 0
+
+    @property
+    def first(self) -> Sequence:
+        return next(iter(self.queue[0].waiting))
+
+    def in_turn(self, most: int) -> Iterator[Sequence]:
+        rounds = (
+            zip(repeat(group.priority), count(group.running), repeat(group.stamp), group.waiting)
+            for group in self.queue[:most]
+        )
+        return (sequence for *_, sequence in heapq.merge(*rounds))
+
+
+@dataclass(slots=True)
+class Line:
+    """Sequences whose prompts are read one after another, on the turns of all their groups.
+
+    A group with several prompts has a line of its own. A client's single prompts have one between them,
+    since prompts that were read side by side would all end as late as the last.
+    """
+
+    sequences: list[Sequence] = field(default_factory=list)
+    places: int = 0
+    """How many of them may join the batch in this step."""
+
+
+class _Ring:
+    """Who leads a step goes to the back, behind those that have arrived meanwhile."""
+
+    def __init__(self) -> None:
+        self._order: list[Hashable] = []
+        self.leader: Hashable = None
+
+    def turn(self, present: Iterable[Hashable]) -> dict[Hashable, int]:
+        """Returns the position of each."""
+        members = dict.fromkeys(present)
+        order = [*dict.fromkeys([*(each for each in self._order if each in members), *members])]
+        self._order = sorted(order, key=lambda each: each == self.leader)
+        self.leader = None
+        return {each: position for position, each in enumerate(self._order)}
+
+    def first_of(self, members: Iterable[Hashable]) -> Hashable:
+        return next(filter(set(members).__contains__, self._order))
+
+
+class Turns:
+    def __init__(self, places: int) -> None:
+        self._places = places
+        self.running: list[Sequence] = []
+        """In order of admission."""
+        self._clients: dict[str, _Client] = {}
+        self._groups: dict[Origin, _Group] = {}
+        self._stamps = count()
+        self._next: list[Sequence] | None = None
+        self._blocked: list[_Client] = []
+        """The line for memory: clients whose first sequence has found no room."""
+        self._client_ring = _Ring()
+        self._group_rings: dict[str, _Ring] = {}
+
+    def add(self, sequence: Sequence) -> None:
+        origin = sequence.request.origin
+        if origin.client not in self._clients:
+            self._clients[origin.client] = _Client(next(self._stamps))
+            self._group_rings[origin.client] = _Ring()
+        if origin in self._groups:
+            self._groups[origin].is_batch = True
+        else:
+            self._groups[origin] = _Group(origin.priority, next(self._stamps))
+        client, group = self._lift(sequence)
+        group.waiting[sequence] = None
+        self._settle(sequence, client, group)
+
+    def admit(self, sequence: Sequence) -> None:
+        blocked = self.blocked
+        sequence.passed_id = blocked.id if blocked and blocked is not sequence else None
+        sequence.owed_steps = 0
+        self.unblock(sequence)
+        client, group = self._lift(sequence)
+        del group.waiting[sequence]
+        group.running += 1
+        client.running.append(sequence)
+        self.running.append(sequence)
+        self._settle(sequence, client, group)
+
+    def requeue(self, sequence: Sequence, ends_turn: bool) -> None:
+        """It keeps its place among its client's requests, unless it was preempted to let another in."""
+        client, group = self._lift(sequence)
+        self._leave(sequence, client, group)
+        group.waiting[sequence] = None
+        group.waiting.move_to_end(sequence, last=ends_turn and sequence.passed_id is not None)
+        if ends_turn:
+            group.stamp = next(self._stamps)
+        self._settle(sequence, client, group)
+
+    def remove(self, sequence: Sequence) -> None:
+        client, group = self._lift(sequence)
+        if sequence in group.waiting:
+            del group.waiting[sequence]
+        else:
+            self._leave(sequence, client, group)
+            group.stamp = next(self._stamps)
+        self._settle(sequence, client, group)
+
+    def next_up(self) -> list[Sequence]:
+        """Returns a batch's worth of the queue. Whoever holds the fewest places gets the next one."""
+        if self._next is None:
+            rounds = (
+                zip(count(len(client.running)), repeat(client.stamp), client.in_turn(self._places))
+                for client in self._clients.values()
+            )
+            self._next = [sequence for *_, sequence in islice(heapq.merge(*rounds), self._places)]
+        return self._next
+
+    def lines(self, reading: list[Sequence], free_places: int, may_pass: bool) -> list[Line]:
+        """Returns who may read in this step, in order. `may_pass` lets short prompts pass the blocked one."""
+        waiting = self._admissible(may_pass) if free_places else []
+        sequences = reading + waiting
+        lines: dict[Hashable, Line] = {}
+        for sequence in sequences:
+            lines.setdefault(self._line_key(sequence), Line()).sequences.append(sequence)
+        for sequence in [each for each in waiting if each.may_start is not False][:free_places]:
+            lines[self._line_key(sequence)].places += 1
+        by_client: dict[str, list[Sequence]] = {}
+        for line in lines.values():
+            by_client.setdefault(line.sequences[0].request.origin.client, []).extend(line.sequences)
+        ordered: dict[Hashable, Line] = {}
+        for name in map(str, self._client_ring.turn(by_client)):
+            own = {each.request.origin: self._line_key(each) for each in by_client[name]}
+            positions = self._group_rings[name].turn(own)
+            for origin in sorted(own, key=lambda origin: (origin.priority, positions[origin])):
+                ordered.setdefault(own[origin], lines[own[origin]])
+        return list(ordered.values())
+
+    def note_leading(self, line: Line) -> None:
+        """This line was the first to read in the step, so its client's turn and one group's are spent."""
+        origins = [each.request.origin for each in line.sequences]
+        ring = self._group_rings[origins[0].client]
+        self._client_ring.leader = origins[0].client
+        ring.leader = ring.first_of(origins)
+
+    @property
+    def blocked(self) -> Sequence | None:
+        """The sequence that is first in the line for memory."""
+        return self._blocked[0].first if self._blocked else None
+
+    def block(self, sequence: Sequence) -> None:
+        """It has found no room. If it is its client's first, the client joins the line for memory."""
+        client = self._client(sequence)
+        if client.first is not sequence or client in self._blocked or sequence.may_start is False:
+            return
+        position = len(self._blocked)
+        while position and sequence is self.next_up()[0] and not self._blocked[position - 1].has_yielded:
+            position -= 1
+            self._blocked[position].has_yielded = True
+        self._blocked.insert(position, client)
+
+    def unblock(self, sequence: Sequence) -> None:
+        if (client := self._client(sequence)) in self._blocked and client.first is sequence:
+            self._unblock(client)
+
+    def passers(self) -> list[Sequence]:
+        """Returns the running sequences that took room while the blocked one waited for more."""
+        blocked = self.blocked
+        return [each for each in self.running if each.passed_id == blocked.id] if blocked else []
+
+    def victim(self) -> Sequence:
+        """Returns the sequence to preempt: the youngest of whoever holds the most places.
+
+        Between equal priorities the oldest is therefore the last, so some sequence always advances.
+        """
+        most = max(len(client.running) for client in self._clients.values())
+        victims = {self._victim_in(each) for each in self._clients.values() if len(each.running) == most}
+        return next(each for each in reversed(self.running) if each in victims)
+
+    def overdue(self, passers_hinder: bool) -> tuple[Sequence, Sequence] | None:
+        """Call this once a step. Returns one that has waited out its grace, and whom to preempt for it."""
+        blocked, is_full = self.blocked, len(self.running) >= self._places
+        for client in self._clients.values() if is_full else self._blocked[:1]:
+            if not client.queue or client.first.may_start is False:
+                continue
+            sequence = client.first
+            passers = self.passers() if passers_hinder and sequence is blocked else []
+            victim = passers[-1] if passers else self._debtor(sequence)
+            sequence.owed_steps = sequence.owed_steps + 1 if victim else 0
+            if victim and sequence.owed_steps >= GRACE_STEPS:
+                return sequence, victim
+        return None
+
+    def stalled(self, seconds: float, has_stepped: bool, patience: float) -> list[Sequence]:
+        """Counts `seconds` more, and returns the waiting sequences of clients that have stalled too long."""
+        stalled: list[Sequence] = []
+        for client in self._clients.values():
+            has_advanced = has_stepped and (client.has_run or client.running)
+            client.stalled_seconds = 0 if has_advanced else client.stalled_seconds + seconds
+            client.has_run = False
+            if client.stalled_seconds > patience:
+                stalled += (sequence for group in client.queue for sequence in group.waiting)
+        return stalled
+
+    def _client(self, sequence: Sequence) -> _Client:
+        return self._clients[sequence.request.origin.client]
+
+    def _group(self, sequence: Sequence) -> _Group:
+        return self._groups[sequence.request.origin]
+
+    def _line_key(self, sequence: Sequence) -> Hashable:
+        origin, group = sequence.request.origin, self._group(sequence)
+        return group if group.is_batch else (origin.client, origin.priority)
+
+    def _admissible(self, may_pass: bool) -> list[Sequence]:
+        if (blocked := self.blocked) is None:
+            return self.next_up()
+        admissible = []
+        for sequence in self.next_up():
+            if may_pass and 2 * len(sequence.tokens) <= len(blocked.tokens):
+                admissible.append(sequence)
+            else:
+                self.block(sequence)
+        return admissible
+
+    def _victim_in(self, client: _Client) -> Sequence:
+        return max(reversed(client.running), key=lambda each: self._group(each).rank()[:2])
+
+    def _debtor(self, sequence: Sequence) -> Sequence | None:
+        """Returns one that should give way. A margin of two keeps a place from going back and forth."""
+        client, group = self._client(sequence), self._group(sequence)
+        if any(len(other.running) >= len(client.running) + 2 for other in self._clients.values()):
+            return self.victim()
+        if not client.running:
+            return None
+        victim = self._victim_in(client)
+        return victim if self._group(victim).rank()[:2] >= (group.priority, group.running + 2) else None
+
+    def _lift(self, sequence: Sequence) -> tuple[_Client, _Group]:
+        """Takes its group out of the client's queue, so that the group's rank may change."""
+        client, group = self._client(sequence), self._group(sequence)
+        if group.waiting:
+            del client.queue[bisect_left(client.queue, group.rank(), key=_Group.rank)]
+        self._next = None
+        return client, group
+
+    def _settle(self, sequence: Sequence, client: _Client, group: _Group) -> None:
+        origin = sequence.request.origin
+        if group.waiting:
+            insort(client.queue, group, key=_Group.rank)
+        elif not group.running:
+            del self._groups[origin]
+        if not client.queue and client in self._blocked:
+            self._unblock(client)
+        if not (client.queue or client.running):
+            del self._clients[origin.client], self._group_rings[origin.client]
+
+    def _leave(self, sequence: Sequence, client: _Client, group: _Group) -> None:
+        self.running.remove(sequence)
+        client.running.remove(sequence)
+        group.running -= 1
+        client.stamp, client.has_run = next(self._stamps), True
+
+    def _unblock(self, client: _Client) -> None:
+        self._blocked.remove(client)
+        client.has_yielded = False
