@@ -122,9 +122,7 @@ class ElasticEngine:
     def _still_seconds(self) -> float:
         return self._awake_seconds - self._stepped_at
 
-    def add(
-        self, request_id: int, request: Request, arrived_at: float | None = None, waited_seconds: float = 0
-    ) -> None:
+    def add(self, request_id: int, request: Request, arrived_at: float | None = None) -> None:
         if not self.busy:
             self._turned_at, self._stepped_at = self._around.clock(), self._awake_seconds
         arrived_at = self._around.wall_clock() if arrived_at is None else arrived_at
@@ -251,7 +249,7 @@ class ElasticEngine:
         waiting = [each for each in waiting if each.has_begun or not (share.must_unload or _is_held(each))]
         batch = [*turns.running, *waiting][: self._limits.max_num_seqs]
         for sequence in begun:
-            length = max(sequence.promised_length, room_tokens, len(sequence.tokens) + _NOTICE_TOKENS)
+            length = max(sequence.promised_length, len(sequence.tokens) + _NOTICE_TOKENS)
             sequence.promised_length = min(length, sequence.final_length)
 
         def promised(sequence: Sequence) -> int:

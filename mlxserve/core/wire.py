@@ -29,8 +29,6 @@ class Add:
     request: Request
     arrived_at: float
     """Seconds since 1970. It sets the engine's place in the line for memory."""
-    waited_seconds: float = 0
-    """The time awake that it has already spent in the queue."""
     repeated: tuple[str, ...] = ()
     """The fields that are left out of `request`, since the last Add had the same. Decoder puts them back."""
 
