@@ -10,6 +10,7 @@ from mlxserve.core.errors import RequestFailedError
 from mlxserve.core.ledger import Entry, Snapshot
 from mlxserve.core.status import EngineStats
 from mlxserve.core.units import GIB, MIB
+from mlxserve.server.access import NamedKey
 from mlxserve.server.model import ServedModel
 from mlxserve.text.codec import TextCodec
 from tests.dashboard.browser import Page, chromium
@@ -236,6 +237,36 @@ def test_it_asks_for_the_key_and_keeps_it_for_the_tab(browser, codec):
         page.expect("#health", "Healthy")
         say(page, "Hello")
         page.expect(".answer", "Hi there")
+
+
+def test_each_key_has_a_row_that_fits_any_width(page, codec):
+    assert page.texts("#clients") == []
+    name = "a.very.long.name@example.network"
+    with serve(codec, api_keys=(NamedKey("one", name), "two")) as endpoint:
+        endpoint.sdk.api_key = "one"
+        usage = endpoint.chat().usage
+        endpoint.app.state.metrics.activity.clients["key-1"].prompt_tokens_total = 123_456_789
+        page = Page(page.browser, endpoint.port)
+        page.wait(lambda: page.focus == "key")
+        page.press("two", Keys.ENTER)
+        page.wait(lambda: page.focus == "message")
+        endpoint.engine.script = lambda request: [STALL]
+        say(page, "Hello")
+        page.expect("#requests tbody tr", "key-1")
+        assert page.texts("#clients tbody tr") == [
+            f"{name} 0 1 0 {usage.prompt_tokens} 0 {usage.completion_tokens}",
+            "key-1 1 0 0 123M 0 0",
+            "No valid key 0 1 1 0 0 0",
+        ]
+        for width in (1280, 320):
+            size = {"width": width, "height": 1300, "deviceScaleFactor": 1, "mobile": False}
+            page.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+            assert (
+                page.run("const root = document.documentElement; return root.scrollWidth - root.clientWidth")
+                == 0
+            )
+            assert page.find("#clients tbody th").size["width"] > 70
+        page.press(Keys.ESCAPE)
 
 
 def test_the_browser_refuses_markup_and_inline_scripts(page, served):

@@ -48,15 +48,16 @@ function showRow(row, process) {
 }
 
 export function showBudget(status) {
-  const { limit_bytes: limit, used_bytes: used, entries } = status.memory;
+  const { limit_bytes: limit, used_bytes: used, server_limit_bytes: ownLimit, entries } = status.memory;
   const processes = entries
     .map((entry) => describe(entry, status))
     .sort((a, b) => a.group - b.group || a.is_engine - b.is_engine || a.series - b.series || a.pid - b.pid);
   const rest = used > limit ? `${size(used - limit)} over` : `${size(limit - used)} free`;
+  const own = ownLimit ? ` · this server may take ${size(ownLimit)}` : "";
   setText(byId("memory-used"), size(used));
   setText(
     byId("memory-limit"),
-    limit ? `of ${size(limit)} · ${rest}` : "used · no limit until a model loads",
+    limit ? `of ${size(limit)} · ${rest}${own}` : "used · no limit until a model loads",
   );
   byId("budget").hidden = !limit;
   byId("budget").setAttribute("aria-label", `${percent(used, limit)} of the budget is in use`);

@@ -12,6 +12,10 @@ export function number(value, digits = 0) {
   return value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
 }
 
+/** A total that grows without end, in a few characters. */
+export const total = (value) =>
+  value < 10_000 ? number(value) : value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 });
+
 export const rate = (value) => number(value, value > 0 && value < 10 ? 1 : 0);
 
 export const percent = (part, whole) => (whole ? `${number((100 * part) / whole)}%` : UNKNOWN);

@@ -7,7 +7,7 @@ import { showHealth, showOutage, showState } from "./health.js";
 import { showModels } from "./models.js";
 import { Poller } from "./poller.js";
 import { Rates } from "./rates.js";
-import { showRequests } from "./requests.js";
+import { showClients, showRequests } from "./requests.js";
 import { showTiles } from "./tiles.js";
 import { askForKey, onKey, showPanels } from "./unlock.js";
 
@@ -23,6 +23,7 @@ function showStatus(status) {
   showBudget(status);
   showTiles(status, byModel);
   showModels(status, byModel);
+  showClients(status);
   showRequests(status);
   offerModels(status.models);
   showPanels(true);

@@ -1,8 +1,10 @@
-// The open requests, as sizes and times.
+// The open requests and each client's totals, as sizes and times.
 
 import { modelSeries, paint } from "./colours.js";
 import { byId, fill, fromTemplate, setText, showList } from "./dom.js";
-import { duration, number } from "./format.js";
+import { duration, number, total } from "./format.js";
+
+const NO_CLIENT = "-";
 
 function caption({ open, oldest }) {
   if (!open) return "None";
@@ -22,7 +24,7 @@ export function showRequests(status) {
       paint(row, modelSeries(status, request.model));
       fill(row, {
         model: request.model,
-        id: `#${request.id}`,
+        id: request.client === NO_CLIENT ? `#${request.id}` : `#${request.id} · ${request.client}`,
         prompt: number(request.prompt_tokens),
         cached: number(request.cached_tokens),
         reply: hasBegun ? number(request.generated_tokens) : "not yet",
@@ -30,5 +32,24 @@ export function showRequests(status) {
         age: duration(request.age_seconds),
       });
     },
+  );
+}
+
+export function showClients({ clients }) {
+  byId("clients-card").hidden = clients.every(({ name }) => name === NO_CLIENT);
+  showList(
+    byId("clients").tBodies[0],
+    clients,
+    () => fromTemplate("client-row"),
+    (row, client) =>
+      fill(row, {
+        name: client.name === NO_CLIENT ? "No valid key" : client.name,
+        open: number(client.open_requests),
+        requests: total(client.requests_total),
+        refusals: total(client.refusals_total),
+        prompt: total(client.prompt_tokens_total),
+        cached: total(client.cached_tokens_total),
+        reply: total(client.generated_tokens_total),
+      }),
   );
 }
