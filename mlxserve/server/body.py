@@ -25,6 +25,7 @@ _MOST_VALUES_AT_ONCE = 1 << 16
 # character, and it is copied as it is joined. An object may become a pydantic model.
 _BYTES_PER_BYTE = 16
 _BYTES_PER_VALUE = 128
+_BYTES_PER_KEY = 192
 _BYTES_PER_CONTAINER = 1024
 # An object may be a message, which takes as long to prepare as at least this much text.
 _CONTAINER_SIZE_BYTES = 64
@@ -50,12 +51,14 @@ class JsonSize:
     text_bytes: int = 0
     values: int = 0
     containers: int = 0
+    colons: int = 0
 
     def plus(self, text: bytes) -> "JsonSize":
         return JsonSize(
             self.text_bytes + len(text),
             self.values + text.count(b","),
             self.containers + text.count(b"{") + text.count(b"["),
+            self.colons + text.count(b":"),
         )
 
     def check(self) -> None:
@@ -77,6 +80,7 @@ class JsonSize:
         return (
             _BYTES_PER_BYTE * self.text_bytes
             + _BYTES_PER_VALUE * self.values
+            + _BYTES_PER_KEY * min(self.colons, self.values + self.containers)
             + _BYTES_PER_CONTAINER * self.containers
         )
 

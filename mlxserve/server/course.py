@@ -15,6 +15,7 @@ from mlxserve.server.job import Job
 from mlxserve.server.job_memory import retained_bytes
 from mlxserve.server.memory import reservation_of
 from mlxserve.server.model import ServedModel, received
+from mlxserve.server.record import record_of
 from mlxserve.server.transport import EventStream, Json, data_frame, until_disconnect
 from mlxserve.server.workers import LARGE_BYTES
 from mlxserve.text.codec import TextCodec
@@ -34,9 +35,9 @@ async def begin(
     request: Request, prepare: Callable[[bytes, TextCodec, int], _PreparedT]
 ) -> tuple[_PreparedT, ServedModel, Generation]:
     """`prepare` takes the body and the context limit. It runs in a thread, as it templates and tokenises."""
-    arrived_at = time.time()
+    arrived_at, client = time.time(), record_of(request).client
     async with received(request) as (model, body):
-        model.engine.admit(1)
+        model.engine.admit(1, client)
         # A stream must begin, and be kept alive, while its model first loads. It is fitted afterwards.
         context_tokens = model.max_model_len or _UNKNOWN_CONTEXT_TOKENS
         if len(body.data) > LARGE_BYTES:  # too long to tokenise in vain
@@ -50,7 +51,7 @@ async def begin(
         call, parsed_bytes = await body.in_thread(prepared)
     # The generation raises this to all that the job needs.
     await reservation_of(request).hold("queue", parsed_bytes)
-    model.engine.admit(len(call.job.requests))
+    model.engine.admit(len(call.job.requests), client)
     return call, model, Generation(request, model, call.job, arrived_at, parsed_bytes)
 
 

@@ -1,7 +1,6 @@
 """Deleting a stored response, against the real scheduler, pool and files."""
 
 import itertools
-from array import array
 
 import pytest
 
@@ -22,11 +21,11 @@ def rig(folder, kind):  # noqa: F811
 def respond(rig, tokens):
     rig.ask(tuple(tokens))
     reply = [output.token for output in rig.outputs[len(rig.requests) - 1]]
-    return CachedTokens("m", "", array("i", [*tokens, *reply]))
+    return CachedTokens.of("m", "", PAGE, [*tokens, *reply])
 
 
 def delete(rig, response, others=()):
-    keys = response.keys_after(response.kept_for(others), PAGE)
+    keys = response.keys_after(response.kept_for(others))
     forget(keys, rig.limits, rig.pool, rig.tier)
     remove_everywhere(rig.files.folder, keys)
 
@@ -69,7 +68,7 @@ def test_pages_on_their_way_to_the_disk_do_not_arrive(rig):
         rig.tick(jobs=0)
     assert rig.disk.unwritten_pages > 0
     tokens = [*prompt(50), *(output.token for output in rig.outputs[id_])]
-    delete(rig, CachedTokens("m", "", array("i", tokens)))
+    delete(rig, CachedTokens.of("m", "", PAGE, tokens))
     rig.drain()
     assert (paths(rig.files.folder), rig.pool.cached_pages, rig.disk.unwritten_pages) == ([], 0, 0)
 

@@ -17,14 +17,20 @@ class CachedTokens:
 
     model: str
     cache_salt: str
+    page_tokens: int
     chunks: tuple[bytes, ...]
     """The packed tokens, cut at fixed places so that responses can share the chunks of a common prefix."""
 
     @classmethod
-    def of(cls, model: str, cache_salt: str, tokens: Iterable[int]) -> "CachedTokens":
+    def of(cls, model: str, cache_salt: str, page_tokens: int, tokens: Iterable[int]) -> "CachedTokens":
         data = array("I", tokens).tobytes()
         starts = range(0, len(data), _CHUNK_BYTES)
-        return cls(model, cache_salt, tuple(data[start : start + _CHUNK_BYTES] for start in starts))
+        return cls(
+            model, cache_salt, page_tokens, tuple(data[start : start + _CHUNK_BYTES] for start in starts)
+        )
+
+    def __len__(self) -> int:
+        return sum(map(len, self.chunks)) // _TOKEN_BYTES
 
     def shared_with(self, other: "CachedTokens") -> int:
         """Returns the length of the prefix whose pages the two have in common."""
@@ -45,12 +51,12 @@ class CachedTokens:
         """
         return max(map(self.shared_with, others), default=0)
 
-    def keys_after(self, kept_tokens: int, page_tokens: int) -> frozenset[bytes]:
+    def keys_after(self, kept_tokens: int) -> frozenset[bytes]:
         """Returns the key of every page, and of every snapshot there may be, that holds a later token."""
         keys, previous = set[bytes](), root_key(self.cache_salt)
         tokens = array("I", b"".join(self.chunks))
-        for start in range(0, len(tokens) + 1, page_tokens):
-            page = tokens[start : start + page_tokens]
+        for start in range(0, len(tokens) + 1, self.page_tokens):
+            page = tokens[start : start + self.page_tokens]
             # A snapshot is named by the tokens of its unfinished page, which may be none.
             lengths = range(max(kept_tokens + 1 - start, 0), len(page) + 1)
             keys.update(page_key(previous, page[:length]) for length in lengths)

@@ -17,7 +17,7 @@ from mlxserve.server.events import Event, Generation
 from mlxserve.server.history import leave_out_item
 from mlxserve.server.job_memory import WRITING_BYTES
 from mlxserve.server.memory import reservation_of
-from mlxserve.server.model import model_named
+from mlxserve.server.model import ModelVersion, model_named
 from mlxserve.server.record import record_of
 from mlxserve.server.responses.cached_pages import CachedTokens
 from mlxserve.server.responses.items import AdditionalTools, Item, Reference, as_items
@@ -34,6 +34,8 @@ from mlxserve.text.codec import TextCodec
 
 _ECHOED_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 _FOR_WRITING = ("include", "reasoning", "store", "stream")
+# Deleting names a page for each token, in a set that the engine gets a copy of.
+_KEY_BYTES = 320
 _QUOTED_ID_CHARS = 80
 _LOST_ITEM = "[A part of an earlier answer stood here, which the server no longer has.]"
 
@@ -106,12 +108,12 @@ def _referred(lookup: _Lookup, item_id: str) -> bytes:
 class _StoringWriter(ResponseWriter):
     """Stores the finished response with its tokens, since it must know the pages that it has left."""
 
-    def __init__(self, request: Request, call: _Call, model_name: str, generation: Generation) -> None:
+    def __init__(self, request: Request, call: _Call, model: ModelVersion, generation: Generation) -> None:
         sequence = generation.job.requests[0]
         self._reply = array("I")
         # A bound method would make a cycle, which keeps the conversation until the collector runs.
-        keep = functools.partial(_store, request, call.input_items, sequence, self._reply)
-        settings = call.settings | {"model": model_name}
+        keep = functools.partial(_store, request, model, call.input_items, sequence, self._reply)
+        settings = call.settings | {"model": model.name}
         super().__init__(call.fields, call.offers, settings, generation.usage, keep)
 
     def read(self, event: Event) -> Iterator[Json]:
@@ -121,15 +123,17 @@ class _StoringWriter(ResponseWriter):
 
 def _store(
     request: Request,
+    model: ModelVersion,
     input_items: tuple[bytes, ...],
     sequence: engine.Request,
     reply_tokens: "array[int]",
     response: Json,
 ) -> bool:
     store: ResponseStore = request.app.state.responses
-    cached = CachedTokens.of(
-        response["model"], sequence.cache_salt, array("I", sequence.prompt) + reply_tokens
-    )
+    if not (info := model.engine.info):  # its files have just been replaced
+        return False
+    tokens = array("I", sequence.prompt) + reply_tokens
+    cached = CachedTokens.of(model.name, sequence.cache_salt, info.page_tokens, tokens)
     output_items = {item["id"]: to_json(item) for item in response["output"]}
     entry = Stored(to_json(response), input_items, output_items, cached)
     return store.put(record_of(request).cache_scope, response["id"], entry)
@@ -146,7 +150,7 @@ def _missing(name: str, *, param: str | None = None, code: str | None = None, st
 async def create_response(request: Request) -> Response:
     lookup = functools.partial(request.app.state.responses.get, record_of(request).cache_scope)
     call, model, generation = await begin(request, functools.partial(_Call, lookup))
-    writer = _StoringWriter(request, call, model.name, generation)
+    writer = _StoringWriter(request, call, model, generation)
     return await reply(request, generation, writer, stream=call.fields.stream)
 
 
@@ -168,14 +172,12 @@ async def stored_response(request: Request) -> Response:
 async def _delete(request: Request, response_id: str) -> Response:
     """Also removes the response's own pages, from which its text could be recovered."""
     store: ResponseStore = request.app.state.responses
-    if not (deleted := store.pop(record_of(request).cache_scope, response_id)):
+    cache_scope = record_of(request).cache_scope
+    if stored := store.get(cache_scope, response_id):
+        await reservation_of(request).hold("keys", _KEY_BYTES * len(stored.cached))
+    if not (deleted := store.pop(cache_scope, response_id)):
         raise _missing(response_id, status=404)
     cached, others = deleted
-    served = model_named(request.app.state.models, cached.model).engine
-    if info := served.info:  # it stays once the model has loaded, as it did for this response
-        size_bytes = sum(map(len, cached.chunks))
-        keys = await run_in_thread(
-            request, size_bytes, lambda: cached.keys_after(cached.kept_for(others), info.page_tokens)
-        )
-        await served.forget(keys)
+    keys = await run_in_thread(request, len(cached), lambda: cached.keys_after(cached.kept_for(others)))
+    await model_named(request.app.state.models, cached.model).engine.forget(keys)
     return JSONResponse({"id": response_id, "object": "response.deleted", "deleted": True})
