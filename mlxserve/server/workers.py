@@ -8,6 +8,7 @@ in its turn, so that it holds no memory while it waits.
 import asyncio
 import contextvars
 import math
+import sys
 import threading
 import time
 import traceback
@@ -29,6 +30,8 @@ CLASSES = ((SMALL_BYTES, 0.1, 2), (LARGE_BYTES, 2.0, 2), (math.inf, 20.0, 1), (m
 """For each class: the largest size, the most processor seconds, and the number of threads."""
 _PART = "prepare"
 _POLL_SECONDS = 0.05
+# After each system call the event loop waits this long for a busy thread. Python's default is five times it.
+_SWITCH_SECONDS = 0.001
 
 _T = TypeVar("_T")
 
@@ -79,6 +82,7 @@ class Workers:
     def __init__(self) -> None:
         self.queues = [_Queue(*limits) for limits in CLASSES]
         self.pool = ThreadPoolExecutor(sum(threads for *_, threads in CLASSES), "mlxserve-worker")
+        sys.setswitchinterval(_SWITCH_SECONDS)
 
     def rank_of(self, size_bytes: int) -> int:
         return next(rank for rank, queue in enumerate(self.queues) if size_bytes <= queue.most_bytes)

@@ -29,6 +29,10 @@ class CachedTokens:
             model, cache_salt, page_tokens, tuple(data[start : start + _CHUNK_BYTES] for start in starts)
         )
 
+    @property
+    def tokens(self) -> "array[int]":
+        return array("I", b"".join(self.chunks))
+
     def __len__(self) -> int:
         return sum(map(len, self.chunks)) // _TOKEN_BYTES
 
@@ -54,7 +58,7 @@ class CachedTokens:
     def keys_after(self, kept_tokens: int) -> frozenset[bytes]:
         """Returns the key of every page, and of every snapshot there may be, that holds a later token."""
         keys, previous = set[bytes](), root_key(self.cache_salt)
-        tokens = array("I", b"".join(self.chunks))
+        tokens = self.tokens
         for start in range(0, len(tokens) + 1, self.page_tokens):
             page = tokens[start : start + self.page_tokens]
             # A snapshot is named by the tokens of its unfinished page, which may be none.
