@@ -70,6 +70,10 @@ def _echo(codec: TextCodec, prompt: str | list[int], tokens: Sequence[int]) -> _
     return _Text(text, tokens, array("I", (max(0, start) for start in starts)))
 
 
+def _choice_json(index: int, text: str, logprobs: Json | None, finish_reason: str | None) -> Json:
+    return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason}
+
+
 class CompletionCall:
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
@@ -119,6 +123,8 @@ class CompletionCall:
     def chunk_choice(self, event: Event) -> Json | None:
         # A chunk has the shape of a whole choice. Load tools count chunks, so every token gets one.
         output, piece = event.output, event.piece
+        if not (event.first or self._has_logprobs):
+            return _choice_json(event.choice, piece.content, None, piece.finish_reason)
         made = _Text(piece.content, [output.token], [piece.offset_chars], [output.logprob])
         scores = output.prompt_logprobs if event.first else None
         return self._choice(event.choice, scores, made, piece.finish_reason, Rows if scores else list)
@@ -139,24 +145,26 @@ class CompletionCall:
         echo = _NO_TEXT if prompt_logprobs is None else whole_echo
         if self._is_prompt_only:
             made, finish_reason = _NO_TEXT, "length"
-        choice: Json = {"index": index, "text": echo.text + made.text, "logprobs": None}
-        if self._has_logprobs:
+        if not self._has_logprobs:
+            return _choice_json(index, echo.text + made.text, None, finish_reason)
 
-            def scored() -> Iterator[tuple[int, Logprob | None]]:
-                yield from zip(echo.tokens, chain([None], prompt_logprobs or ()), strict=False)
-                yield from zip(made.tokens, made.logprobs, strict=True)
+        def logprobs() -> Iterator[Logprob | None]:
+            return chain([None], prompt_logprobs or (), made.logprobs) if echo.tokens else iter(made.logprobs)
 
-            offsets = (len(whole_echo.text) + offset for offset in made.offsets_chars)
-            choice["logprobs"] = {
-                "tokens": as_array(map(self._vocabulary.label, chain(echo.tokens, made.tokens))),
-                "token_logprobs": as_array(each and finite(each.value) for _, each in scored()),
-                "top_logprobs": as_array(each and self._top(token, each) for token, each in scored()),
-                "text_offset": as_array(chain(echo.offsets_chars, offsets)),
-            }
-        return choice | {"finish_reason": finish_reason}
+        scores = {
+            "tokens": as_array(map(self._vocabulary.label, chain(echo.tokens, made.tokens))),
+            "token_logprobs": as_array(each and finite(each.value) for each in logprobs()),
+            "top_logprobs": as_array(map(self._top, chain(echo.tokens, made.tokens), logprobs())),
+            "text_offset": as_array(
+                chain(echo.offsets_chars, map(len(whole_echo.text).__add__, made.offsets_chars))
+            ),
+        }
+        return _choice_json(index, echo.text + made.text, scores, finish_reason)
 
-    def _top(self, chosen: int, logprob: Logprob) -> dict[str, float]:
+    def _top(self, chosen: int, logprob: Logprob | None) -> dict[str, float] | None:
         """The likeliest tokens and the chosen one. Of two that read alike, the likelier is kept."""
+        if logprob is None:
+            return None
         top: dict[str, float] = {}
         for token, value in (*logprob.top, (chosen, logprob.value)):
             top.setdefault(self._vocabulary.label(token), finite(value))

@@ -17,7 +17,7 @@ from mlxserve.server.job import Job
 from mlxserve.server.memory import Reservation
 from mlxserve.supervisor.ticket import MAX_UNREAD_TOKENS, queued_bytes
 
-REQUEST_BYTES = 32 << 10
+REQUEST_BYTES = 40 << 10
 """The connection, tasks and frames of an HTTP request."""
 SEQUENCE_BYTES = 8 << 10
 """A sequence's task, reader and trace."""

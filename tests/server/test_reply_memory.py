@@ -12,12 +12,13 @@ import pytest
 
 from mlxserve.core.request import Logprobs, Output
 from mlxserve.core.units import MIB
+from mlxserve.server import chat
 from mlxserve.server.access import Access
 from mlxserve.server.app import create_app
 from mlxserve.server.memory import FixedRoom, RequestMemory
 from mlxserve.server.model import ServedModel
 from mlxserve.text.codec import TextCodec
-from tests.server.support import HELLO, INFO, MEMORY, MODEL, ScriptedEngine
+from tests.server.support import HELLO, INFO, MEMORY, MODEL, ScriptedEngine, serve, wait_for
 from tests.text.support import smollm_assets
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
@@ -293,3 +294,17 @@ def test_others_are_served_while_a_large_reply_is_written(codec):
         assert len(set(written)) == len(written) > 10
 
     asyncio.run(run())
+
+
+def test_a_reply_is_encoded_only_as_far_as_its_client_reads(codec, monkeypatch):
+    encoded, entry = [], chat.ChatCall._entry
+    monkeypatch.setattr(chat.ChatCall, "_entry", lambda *given: encoded.append(0) or [entry(*given)] * 50)
+    with serve(codec) as endpoint:
+        endpoint.engine.script, memory = lambda request: [1000] * 200, endpoint.app.state.request_memory
+        with endpoint.connect(CHAT, LARGE["logprobs"][1] | {"n": 8}) as connection:
+            assert connection.recv(12) == b"HTTP/1.1 200"
+            for _ in range(20):
+                assert endpoint.http.get("/health").status_code == 200
+            assert memory.held_bytes > 0
+        wait_for(lambda: memory.held_bytes == 0)
+    assert 0 < len(encoded) < 8 * 150 / 4
