@@ -146,6 +146,4 @@ class Failure:
     can_retry: bool = False
     """The request itself is sound: there was no room for it in time."""
     is_bad_request: bool = False
-    """The request itself is at fault, as when its grammar proves too complex."""
-    is_bad_request: bool = False
     """It asks for what cannot be done, so the client must change it."""

@@ -10,11 +10,11 @@ MAX_UNREAD_TOKENS = 512
 """A sequence leaves the engine while this many of its outputs are unread."""
 # The front's array, the engine's, and the one on its way through the socket, with the slack of its buffer.
 _PROMPT_TOKEN_BYTES = 14
-_SEQUENCE_BYTES = 4096
+_SEQUENCE_BYTES = 6144
 # Each copy of a prompt works out the keys of its pages for itself, and keeps its own reply twice.
 _KEY_BYTES_PER_TOKEN, _REPLY_TOKEN_BYTES = 1, 9
-# An array has up to an eighth to spare, and a prompt's logprobs are held twice on each side of the socket.
-_LOGPROB_ENTRY_BYTES, _PROMPT_LOGPROB_COPIES = 9, 4
+# An array has up to an eighth to spare, and a prompt's logprobs are held up to thrice on each side of the socket.
+_LOGPROB_ENTRY_BYTES, _PROMPT_LOGPROB_COPIES = 9, 6
 
 
 def queued_bytes(request: Request, copies: int = 1) -> int:

@@ -6,10 +6,11 @@ from collections import defaultdict
 
 import pytest
 
+from mlxserve.core import turns
 from mlxserve.core.engine import Engine
 from mlxserve.core.limits import Limits
 from mlxserve.core.pages import PagePool
-from mlxserve.core.request import Request
+from mlxserve.core.request import Origin, Request
 from mlxserve.core.scheduler import Scheduler
 from tests.core.simulated_runner import SimulatedRunner, expected_tokens
 
@@ -43,8 +44,9 @@ def mostly_periodic(digest, length):
 
 @both_modes
 @pytest.mark.parametrize("seed", range(150))
-def test_random_traffic_ends_with_the_right_tokens_and_no_page_held(overlaps, seed):
+def test_random_traffic_ends_with_the_right_tokens_and_no_page_held(overlaps, seed, monkeypatch):
     rng = random.Random(seed)
+    monkeypatch.setattr(turns, "GRACE_STEPS", rng.choice([1, 4, 64]))
     pages = rng.randint(3, 24)
     limits = {
         "max_num_seqs": rng.randint(1, 6),
@@ -70,9 +72,11 @@ def test_random_traffic_ends_with_the_right_tokens_and_no_page_held(overlaps, se
                 tokens = tokens[: pages * PAGE - 1]
             stops = frozenset({0} if rng.random() < 0.4 else ())
             scoring = 0 if rng.random() < 0.2 else None
-            requests.append(
-                Request(tokens, rng.randint(1, 30), stop_token_ids=stops, prompt_logprobs=scoring)
+            origin = (
+                Origin(rng.choice("abc"), rng.randrange(4), rng.choice([0, 0, 1])) if seed % 3 else Origin()
             )
+            fields = {"stop_token_ids": stops, "prompt_logprobs": scoring, "origin": origin}
+            requests.append(Request(tokens, rng.randint(1, 30), **fields))
             engine.add(len(requests) - 1, requests[-1])
         if requests and rng.random() < 0.05:
             cancelled.add(victim := rng.randrange(len(requests)))

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from mlxserve.core import turns
 from mlxserve.core.disk.disk import Disk
 from mlxserve.core.disk.files import PageFiles
 from mlxserve.core.disk.space import Space, bound_bytes, files_of, model_folders
@@ -21,7 +22,7 @@ from mlxserve.core.engine import Engine
 from mlxserve.core.ledger import Entry, Ledger
 from mlxserve.core.limits import Limits
 from mlxserve.core.pages import PagePool
-from mlxserve.core.request import Request
+from mlxserve.core.request import Origin, Request
 from mlxserve.core.scheduler import Scheduler
 from mlxserve.core.sequence import Sequence
 from mlxserve.core.tenant import Tenant
@@ -125,8 +126,9 @@ def damage(path, rng):
 
 @every_kind
 @pytest.mark.parametrize("seed", range(int(os.environ.get("MLXSERVE_TEST_SEEDS", 25))))
-def test_random_traffic_with_restarts_and_damage_gets_the_right_tokens(folder, kind, seed):
+def test_random_traffic_with_restarts_and_damage_gets_the_right_tokens(folder, kind, seed, monkeypatch):
     rng = random.Random(seed)
+    monkeypatch.setattr(turns, "GRACE_STEPS", rng.choice([2, 64]))
     pages, history = rng.randint(4, 30), []
     for _ in range(2):
         shape = {"max_num_seqs": rng.randint(1, 5), "max_step_tokens": rng.randint(1, 20)}
@@ -141,7 +143,8 @@ def test_random_traffic_with_restarts_and_damage_gets_the_right_tokens(folder, k
                     reply = expected_tokens(earlier, pages * PAGE)[: rng.choice([0, 99])]
                     tokens = (*earlier.prompt, *reply, *[9] * rng.randrange(3))[: pages * PAGE - 1]
                 ends = tuple(rng.sample(range(1, len(tokens) + 1), rng.randint(0, min(len(tokens), 2))))
-                request = Request(tokens, rng.randint(1, 20), message_ends=ends)
+                origin = Origin(rng.choice("aab"), rng.randrange(4)) if seed % 3 else Origin()
+                request = Request(tokens, rng.randint(1, 20), message_ends=ends, origin=origin)
                 history.append(replace(request, prompt_logprobs=0) if rng.random() < 0.1 else request)
                 rig.add(history[-1])
             if rig.requests and rng.random() < 0.04:

@@ -13,7 +13,7 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.guard import Vitals
 from mlxserve.core.ledger import Entry, Ledger
 from mlxserve.core.limits import Limits
-from mlxserve.core.request import Request
+from mlxserve.core.request import Origin, Request
 from mlxserve.core.tenant import Tenant
 from mlxserve.core.units import GIB, MIB
 from tests.core.simulation import Model, simulated_machine
@@ -225,6 +225,35 @@ def test_the_least_that_must_go_is_unloaded(machine):
     assert [bool(each.engine) for each in (idle, other)].count(True) == 1
 
 
+@pytest.mark.parametrize(
+    ("spare_tokens", "max_tokens", "stops", "unloads"),
+    [(14, 200, False, True), (600, 1000, False, True), (2000, 10**6, True, False)],
+    ids=["at once", "late in the reply", "a short reply with no limit"],
+)
+def test_an_idle_model_unloads_before_a_reply_is_cut_short(machine, spare_tokens, max_tokens, stops, unloads):
+    pinned, idle = machine.add("pinned", SMALL), machine.add("idle", replace(SMALL, unloadable=True))
+    idle.send(request(1))
+    machine.finish()
+    machine.run(2)
+    asked = request(360 - spare_tokens / PAGE, max_tokens, salt=0)
+    call = pinned.send(replace(asked, stop_token_ids=frozenset({0} if stops else ())))
+    machine.finish()
+    machine.run(2)
+    assert call.outcome == "stop" if stops else all_complete([call])
+    assert (idle.engine is None) == unloads
+
+
+def test_two_busy_on_demand_models_do_not_wait_for_each_other_to_unload(machine):
+    models = [machine.add(name, replace(SMALL, unloadable=True)) for name in ("first", "second")]
+    for model in models:
+        model.send(request(1))
+    machine.finish()
+    machine.run(2)
+    calls = [model.send(request(355, 400, salt=0)) for model in models]
+    machine.finish(seconds=60)
+    assert [call.outcome for call in calls] == ["length"] * 2
+
+
 def test_the_pool_gives_way_to_other_programs_but_requests_still_finish(machine):
     first = machine.add("first", SMALL)
     calls = saturate(first)
@@ -327,11 +356,10 @@ def test_random_traffic_stays_in_budget_and_every_request_ends(machine, seed):
     for _ in range(40):
         instance, event = rng.choice(machine.instances), rng.random()
         if event < 0.75:
-            instance.send(
-                request(
-                    rng.choice([1, 30, 150, 340]) * rng.uniform(0.5, 1), rng.randint(1, 40), rng.randrange(4)
-                )
-            )
+            pages = rng.choice([1, 30, 150, 340]) * rng.uniform(0.5, 1)
+            number = len(instance.calls)
+            origin = Origin("aab"[number % 3], number // 4) if seed % 2 == 0 else Origin()
+            instance.send(replace(request(pages, rng.randint(1, 40), rng.randrange(4)), origin=origin))
         elif event < 0.85 and instance.open_calls:
             instance.cancel(rng.choice(list(instance.open_calls)))
         elif event < 0.9:
