@@ -6,6 +6,7 @@ import re
 import sys
 from array import array
 from collections.abc import Sequence
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -170,7 +171,7 @@ class ReservedTokens:
         }
         tokenizer.add_tokens(list(renamed.values()))
         # No method is kept, since a cycle of references would keep the tokenizer after its model is unloaded.
-        real = {token: self._as_text(token) for token in self._tokens}
+        real: dict[Any, list[int]] = {token: self._as_text(token) for token in self._tokens}
         real |= {tokenizer.token_to_id(entry.content): [token] for token, entry in renamed.items()}
         return PieceEncoder(tokenizer, self._cache, real)
 

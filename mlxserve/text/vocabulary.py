@@ -7,6 +7,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+# All of a large vocabulary would take 20 MiB, which a server would go on collecting for days.
+_RECENT_TOKENS = 4096
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -34,14 +36,17 @@ class Vocabulary:
         decoder = tokenizer.decoder
         self._decoders = set(_decoder_types(json.loads(decoder.__getstate__()))) if decoder else set()
         added = tokenizer.get_added_tokens_decoder()
-        self._known: dict[int, bytes] = {token: entry.content.encode() for token, entry in added.items()}
+        self._added_bytes = {token: entry.content.encode() for token, entry in added.items()}
+        self._recent: dict[int, bytes] = {}
         self.added: dict[str, int] = {entry.content: token for token, entry in added.items()}
         self.special = frozenset(token for token, entry in added.items() if entry.special)
 
     def bytes_of(self, token: int) -> bytes:
         """As in the middle of a text, so with its leading space. Empty for a padding row of the model."""
-        if (known := self._known.get(token)) is None:
-            known = self._known[token] = self._spell(token)
+        if (known := self._recent.get(token)) is None:
+            if len(self._recent) >= _RECENT_TOKENS:
+                self._recent.clear()
+            known = self._recent[token] = self._added_bytes.get(token) or self._spell(token)
         return known
 
     def label(self, token: int) -> str:
