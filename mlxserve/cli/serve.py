@@ -80,8 +80,6 @@ def _serve(lineup: Lineup, with_chat: bool) -> int:
         logger.warning("%s", warning)
     raise_open_file_limit()
     signal.signal(signal.SIGTERM, _terminate)
-    # Where torch is installed, transformers' template code would import it, at a cost of hundreds of MiB.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     with contextlib.ExitStack() as cleanup:
         listener = cleanup.enter_context(listen(flags.host, flags.port))
         cleanup.enter_context(sweeping(home_folder()))

@@ -14,7 +14,7 @@ from mlxserve.server.events import Event, Generation
 from mlxserve.server.job import Job
 from mlxserve.server.job_memory import retained_bytes
 from mlxserve.server.memory import reservation_of
-from mlxserve.server.model import ServedModel, received
+from mlxserve.server.model import ModelVersion, received
 from mlxserve.server.record import record_of
 from mlxserve.server.transport import EventStream, Json, data_frame, until_disconnect
 from mlxserve.server.workers import LARGE_BYTES
@@ -33,7 +33,7 @@ _PreparedT = TypeVar("_PreparedT", bound=_Prepared)
 
 async def begin(
     request: Request, prepare: Callable[[bytes, TextCodec, int], _PreparedT]
-) -> tuple[_PreparedT, ServedModel, Generation]:
+) -> tuple[_PreparedT, ModelVersion, Generation]:
     """`prepare` takes the body and the context limit. It runs in a thread, as it templates and tokenises."""
     arrived_at, client = time.time(), record_of(request).client
     async with received(request) as (model, body):

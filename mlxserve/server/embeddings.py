@@ -24,7 +24,7 @@ from mlxserve.server.job import stamped
 from mlxserve.server.job_memory import REQUEST_BYTES, SEQUENCE_BYTES, WRITING_BYTES, hold, retained_bytes
 from mlxserve.server.known_fields import EMBEDDING_FIELDS, FieldTable
 from mlxserve.server.memory import reservation_of
-from mlxserve.server.model import ServedModel, received
+from mlxserve.server.model import ModelVersion, received
 from mlxserve.server.options import CacheSalt, Integer, Priority
 from mlxserve.server.prompts import MAX_COUNTED_CHARS, check_token_ids, refuse_if_huge
 from mlxserve.server.record import RequestRecord, record_of
@@ -182,7 +182,7 @@ def _added_counts(codec: TextCodec, add_special_tokens: bool) -> tuple[int, int]
 
 
 async def _embed_all(
-    request: Request, model: ServedModel, batch: _Batch, arrived_at: float
+    request: Request, model: ModelVersion, batch: _Batch, arrived_at: float
 ) -> list["array[float]"]:
     activity, at_once = request.app.state.metrics.activity, min(len(batch.requests), _INPUTS_AT_ONCE)
     model.engine.admit(at_once, record_of(request).client)

@@ -15,7 +15,7 @@ from mlxserve.server.cache_misses import LONG_TOKENS
 from mlxserve.server.job import Job, stamped
 from mlxserve.server.job_memory import JobMemory
 from mlxserve.server.memory import RequestMemory, reservation_of
-from mlxserve.server.model import ServedModel
+from mlxserve.server.model import ModelVersion
 from mlxserve.server.record import record_of
 from mlxserve.text.reply import Piece, ReplyReader
 
@@ -45,7 +45,7 @@ class Generation:
     """Runs the choices of one HTTP request, in its client's name and within its reservation."""
 
     def __init__(
-        self, request: Request, model: ServedModel, job: Job, arrived_at: float, parsed_bytes: int
+        self, request: Request, model: ModelVersion, job: Job, arrived_at: float, parsed_bytes: int
     ) -> None:
         """`parsed_bytes` is what the front keeps of the request, with the job."""
         self._model = model

@@ -1,6 +1,7 @@
 """The models as the server knows them, and which of them a request means."""
 
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 
 from starlette.requests import Request
@@ -12,8 +13,8 @@ from mlxserve.core.request import Request as EngineRequest
 from mlxserve.core.status import EngineInfo
 from mlxserve.server.cache_misses import CacheMisses
 from mlxserve.server.errors import ApiError
-from mlxserve.server.intake import Body
-from mlxserve.server.memory import reservation_of
+from mlxserve.server.intake import Body, read_body
+from mlxserve.server.memory import Reservation, reservation_of
 from mlxserve.server.record import record_of
 from mlxserve.server.transport import until_disconnect
 from mlxserve.supervisor.client import REPLACED, EngineClient
@@ -82,7 +83,10 @@ class VersionEngine:
 class ModelVersion:
     """One version of a model's files, from which a request takes its tokens, its defaults and its engine."""
 
-    def __init__(self, model: ServedModel, files: Stamp, codec: TextCodec, size_bytes: int) -> None:
+    def __init__(
+        self, model: ServedModel, files: Stamp, codec: TextCodec, size_bytes: int, reservation: Reservation
+    ) -> None:
+        """`size_bytes` is what reading the codec took. The `reservation` holds what stays, until `drop`."""
         self.name = model.name
         self.files = files
         self.engine = VersionEngine(model.engine, files)
@@ -93,6 +97,8 @@ class ModelVersion:
         """How many requests are open. The codec stays while there are any."""
         self.kept_until = 0.0
         self._codec: TextCodec | None = codec
+        self._reservation = reservation
+        codec.token_cache.try_hold = functools.partial(reservation.try_hold, "tokens")
 
     def codec(self) -> TextCodec:
         if self._codec is None:  # only work whose request has ended can find this
@@ -105,9 +111,15 @@ class ModelVersion:
         info = self.engine.info
         return info.max_model_len if info else None
 
-    def drop(self) -> None:
-        self._codec = None
+    def clear_caches(self) -> None:
+        self.codec().token_cache.clear()
         self.cache_misses.clear()
+
+    def drop(self) -> None:
+        self.clear_caches()
+        self.codec().token_cache.try_hold = lambda size_bytes: False  # for work that is still winding down
+        self._codec = None
+        self._reservation.release()
 
 
 def model_named(models: Sequence[ServedModel], name: str | None) -> ServedModel:
@@ -131,7 +143,7 @@ async def received(request: Request, *, exact_name: bool = False) -> AsyncIterat
     so one from another model than was named would spoil an index unnoticed.
     """
     models: Sequence[ServedModel] = request.app.state.models
-    async with request.app.state.intake.read(request) as body:
+    async with read_body(request) as body:
         name = await body.model_name() if exact_name or len(models) > 1 else None
         model = models[0] if name is None and len(models) == 1 else model_named(models, name)
         record_of(request).model = model.name

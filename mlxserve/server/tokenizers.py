@@ -18,6 +18,8 @@ IDLE_SECONDS = 10.0
 _SWEEP_SECONDS = 0.5
 _POLL_SECONDS = 0.05
 _AT_ONCE = 0.0
+# Of the peak of reading a codec. The budget measures whatever stays beyond it.
+_RESIDENT_SHARE = 1 / 3
 
 
 class Tokenizers:
@@ -34,7 +36,7 @@ class Tokenizers:
         """Of the reads that still wait for their turn or for memory."""
         self._turn = asyncio.Lock()
         self._next_sweep: asyncio.TimerHandle | None = None
-        memory.when_short(lambda: self._drop_unused(is_short=True))
+        memory.when_short(self._give_way)
 
     @property
     def spare_bytes(self) -> int:
@@ -70,7 +72,9 @@ class Tokenizers:
         reservation.on_release(release)
         return version
 
-    async def read(self, model: ServedModel, size_bytes: int = 0) -> None:
+    async def read(
+        self, model: ServedModel, size_bytes: int = 0, reservation: Reservation | None = None
+    ) -> None:
         """Read the codec of the model's present files. Raises UserError if they are faulty or change."""
         files = model.engine.files
         try:
@@ -80,7 +84,13 @@ class Tokenizers:
             await model.engine.check_files()
         if model.engine.files != files:
             raise UserError("Its files changed while they were read. Try again once they are in place.")
-        model.version, model.defaults = ModelVersion(model, files, codec, size_bytes), codec.defaults
+        reservation = reservation or self._memory.reserve()
+        # A pinned model's codec is part of the front's size at rest.
+        reservation.try_hold("tokenizer", int(_RESIDENT_SHARE * size_bytes) if model.engine.on_demand else 0)
+        model.version, model.defaults = (
+            ModelVersion(model, files, codec, size_bytes, reservation),
+            codec.defaults,
+        )
         model.version.kept_until = asyncio.get_running_loop().time() + IDLE_SECONDS
         self._held[model.version] = model
         self._sweep_later()
@@ -98,7 +108,7 @@ class Tokenizers:
         return self._drop_unused(is_short=True) or any(unloaded)
 
     async def _read_in_turn(self, model: ServedModel) -> None:
-        reservation = self._memory.reserve()
+        reservation, is_read = self._memory.reserve(), False
         try:
             async with contextlib.AsyncExitStack() as turn:
                 async with asyncio.timeout(model.engine.queue_seconds) as timeout:
@@ -109,7 +119,8 @@ class Tokenizers:
                         size_bytes = await self._book(model, reservation)
                     finally:
                         del self._timeouts[model]
-                await self.read(model, size_bytes)
+                await self.read(model, size_bytes, reservation)
+                is_read = True
         except TimeoutError:
             if timeout.when() != _AT_ONCE:
                 raise EngineUnavailableError(
@@ -119,8 +130,8 @@ class Tokenizers:
         except UserError as error:
             raise EngineUnavailableError(f"{model.name} could not be loaded. {error}") from None
         finally:
-            # What remains of the peak is in the front's resident size, which the budget counts.
-            reservation.release()
+            if not is_read:
+                reservation.release()
             del self._reading[model]
 
     async def _book(self, model: ServedModel, reservation: Reservation) -> int:
@@ -152,6 +163,11 @@ class Tokenizers:
         return (
             not (waiting_bytes and model.engine.on_demand) or waiting_bytes + size_bytes <= self.spare_bytes
         )
+
+    def _give_way(self) -> None:
+        self._drop_unused(is_short=True)
+        for version in self._held:
+            version.clear_caches()
 
     def _sweep_later(self) -> None:
         def sweep() -> None:

@@ -73,7 +73,9 @@ class Supervisor:
         self.files, self._stamp, self._looking = files, stamp, asyncio.Lock()
         self._state: State = "unloaded" if self.on_demand else "loading"
         self._state_since, self._loading_seconds = time.monotonic(), 0.0
-        self._has_loaded = self._has_process = self._must_end = self._lacks_share = False
+        self._has_loaded = self._has_process = self._must_end = False
+        self._lacks_share = self._has_waited = False
+        """Whether an on-demand engine has yet to get its share of memory, and has begun to wait for it."""
         self._neighbours = Neighbours()
         self.prefix = prefix
         self._settings = settings
@@ -131,7 +133,7 @@ class Supervisor:
                 except UserError as error:
                     if not self.on_demand and not self._has_loaded:
                         raise UserError(f"{self.prefix}{error}") from None
-                    if self._lacks_share and await self._neighbours.make_room():
+                    if self._lacks_share and self._has_waited and await self._neighbours.make_room():
                         continue
                     self._note_failed_load(str(error))
                     must_back_off = not self.on_demand
@@ -257,7 +259,7 @@ class Supervisor:
                     self.state = "unloaded"
 
     async def _wait_to_start(self) -> None:
-        self._lacks_share = False
+        self._lacks_share = self._has_waited = False
         try:
             async with asyncio.timeout(self.queue_seconds):
                 await self._neighbours.starts.acquire()
@@ -297,6 +299,8 @@ class Supervisor:
                 self._note_unloaded(f"after {self._patience.idle_seconds:g} s without a request")
                 return None
         if self._must_end:
+            if reading.done():
+                reading.exception()  # what it says of the old files no longer matters
             return None
         if self.state == "ready" and isinstance(last_words := reading.exception(), UserError):
             return Death(str(last_words).rstrip("."))
@@ -341,7 +345,7 @@ class Supervisor:
                         self._failed_connections = 0
                     if message.label == SHARE_GRANTED:
                         on_share()
-                    stage = message.label
+                    stage, self._has_waited = message.label, True
                     on_progress(replace(message, label=self.prefix + message.label))
                 case wire.Log():
                     self._log(message.level, message.text)
