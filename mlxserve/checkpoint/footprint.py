@@ -3,7 +3,8 @@
 `plan` shows these figures, and the server starts from the same ones.
 """
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 
 from mlxserve.checkpoint import weight_sizes
@@ -20,16 +21,27 @@ from mlxserve.checkpoint.scratch_sizes import (
     with_affordable_scores,
 )
 from mlxserve.checkpoint.state_sizes import with_state
-from mlxserve.core.budget import Budget, PoolShape, allowed_bytes
+from mlxserve.core.budget import ALLOWANCE_BYTES, Budget, PoolShape, allowed_bytes
 from mlxserve.core.errors import UserError
 from mlxserve.core.limits import Limits
 from mlxserve.core.settings import GPU_STEP_TOKENS, EngineSettings
 from mlxserve.core.status import DeviceInfo
-from mlxserve.core.units import MIB
+from mlxserve.core.units import MIB, ceil_div
+
+logger = logging.getLogger(__name__)
 
 # Resident sizes on Linux, measured with vocabularies of 49,152 and 151,936 tokens.
 _ENGINE_BASE_BYTES, _ENGINE_BYTES_PER_TOKEN = 100 * MIB, 700
-_FRONT_BASE_BYTES, _FRONT_BYTES_PER_TOKEN = 58 * MIB, 1120
+_FRONT_BASE_BYTES, _FRONT_BYTES_PER_TOKEN = 58 * MIB + ALLOWANCE_BYTES, 1120
+# llguidance's index of the vocabulary, measured with the same two. Above this share of the limit it is not
+# built at the start, but for the requests that need it.
+_INDEX_BYTES_PER_TOKEN, _STANDING_INDEX_SHARE = 960, 1 / 16
+_GRAMMARS_SHARE, _LEAST_GRAMMARS_BYTES, _MOST_GRAMMARS_BYTES = 1 / 128, 4 * MIB, 256 * MIB
+
+# Steps are also sized by time, and no device reads more than this of a useful model in that time.
+_USEFUL_STEP_TOKENS = 8192
+# What a step or a batch above the default may take of the room that the default leaves for KV.
+_LARGER_STEPS_SHARE = 1 / 8
 
 # Long enough to keep the device busy, short enough that other streams do not stall behind one step.
 _CPU_STEP_TOKENS, _STOCK_CPU_STEP_TOKENS = 256, 64
@@ -82,6 +94,92 @@ def estimate_footprint(
             f"--draft-model is not possible: the {'served' if config.hybrid else 'draft'} model has "
             "recurrent layers, whose state cannot take back a wrong guess. Leave the flag out."
         )
+
+    def estimate(settings: EngineSettings) -> Footprint:
+        return _estimate(config, tensors, settings, device, draft)
+
+    return estimate(with_useful_steps(settings, device, estimate))
+
+
+def with_useful_steps(
+    settings: EngineSettings, device: DeviceInfo, estimate: Callable[[EngineSettings], Footprint]
+) -> EngineSettings:
+    """Lower a step or a batch that is above the default until its scratch is worth what it takes from KV.
+
+    vLLM's users pass sizes that were meant for other hardware, and they must not keep a model from fitting.
+    """
+    usual_seqs = min(settings.max_num_seqs, EngineSettings.max_num_seqs)
+    if settings.max_step_tokens is None and settings.max_num_seqs == usual_seqs:
+        return settings
+    usual = estimate(replace(settings, max_num_seqs=usual_seqs, max_step_tokens=None))
+    limit_bytes, shape = allowed_bytes(device.limit_bytes, settings.memory), usual.shape
+    free_bytes = usual.budget(limit_bytes).free_bytes
+    asked_pages = max(
+        ceil_div(settings.max_model_len or 1, shape.page_tokens),
+        (settings.memory.kv_bytes or 0) // shape.page_bytes,
+    )
+    spare_bytes = min(free_bytes * _LARGER_STEPS_SHARE, free_bytes - asked_pages * shape.charged_page_bytes)
+    # The context is held still, since a shorter one would hide part of the cost.
+    held = replace(settings, max_model_len=usual.limits.max_model_len)
+
+    def is_affordable(seqs: int, tokens: int) -> bool:
+        larger = replace(held, max_num_seqs=seqs, max_step_tokens=tokens)
+        return free_bytes - estimate(larger).budget(limit_bytes).free_bytes <= spare_bytes
+
+    asked_tokens = settings.max_step_tokens or max(usual.limits.max_step_tokens, settings.max_num_seqs)
+    usual_tokens = min(asked_tokens, usual.limits.max_step_tokens)
+    seqs, tokens = min(settings.max_num_seqs, _USEFUL_STEP_TOKENS), min(asked_tokens, _USEFUL_STEP_TOKENS)
+    while seqs > usual_seqs and not is_affordable(seqs, max(seqs, usual_tokens)):
+        seqs = max(seqs // 2, usual_seqs)
+    if settings.max_step_tokens is None:
+        return replace(settings, max_num_seqs=seqs)
+    least_tokens = min(max(seqs, usual_tokens), tokens)
+    while tokens > least_tokens and not is_affordable(seqs, tokens):
+        tokens = max(tokens // 2, least_tokens)
+    return replace(settings, max_num_seqs=seqs, max_step_tokens=tokens)
+
+
+def warn_if_lowered(settings: EngineSettings, limits: Limits) -> None:
+    """Say which flags `with_useful_steps` has lowered."""
+    asked_seqs = settings.max_num_seqs if settings.max_num_seqs > EngineSettings.max_num_seqs else 0
+    for flag, asked, given in (
+        ("--max-num-batched-tokens", settings.max_step_tokens or 0, limits.max_step_tokens),
+        ("--max-num-seqs", asked_seqs, limits.max_num_seqs),
+    ):
+        if given < asked:
+            logger.warning(
+                "%s is lowered from %d to %d: more would take memory from the KV cache for little gain.",
+                *(flag, asked, given),
+            )
+
+
+def grammar_index_bytes(vocab_size: int) -> int:
+    return _INDEX_BYTES_PER_TOKEN * vocab_size
+
+
+def has_standing_index(vocab_size: int, limit_bytes: int) -> bool:
+    """Return whether the index that grammars need is built at the start, and counted in the process."""
+    return grammar_index_bytes(vocab_size) <= _STANDING_INDEX_SHARE * limit_bytes
+
+
+def grammar_room_bytes(limit_bytes: int) -> int:
+    """Return what an engine always holds for grammars. It reserves any more in the ledger."""
+    return min(max(int(_GRAMMARS_SHARE * limit_bytes), _LEAST_GRAMMARS_BYTES), _MOST_GRAMMARS_BYTES)
+
+
+def standing_grammar_bytes(vocab_size: int, settings: EngineSettings, device: DeviceInfo) -> int:
+    limit_bytes = allowed_bytes(device.limit_bytes, settings.memory)
+    index_bytes = grammar_index_bytes(vocab_size) if has_standing_index(vocab_size, limit_bytes) else 0
+    return index_bytes + grammar_room_bytes(limit_bytes)
+
+
+def _estimate(
+    config: ModelConfig,
+    tensors: Mapping[str, TensorEntry] | None,
+    settings: EngineSettings,
+    device: DeviceInfo,
+    draft: Headers | None,
+) -> Footprint:
     shallow, scratch = _shallow(config, tensors, settings, device)
     if draft:
         shallow, scratch = _with_draft(shallow, scratch, draft, settings, device)
@@ -133,6 +231,7 @@ def _shallow(
         scratch = mlx_scratch(config, limits, element_bytes, device.is_gpu, settings.kv_cache_dtype == "int8")
     scratch = replace(scratch, fixed_bytes=scratch.fixed_bytes + states_bytes)
     engine_bytes, front_bytes = process_sizes(config.vocab_size)
+    engine_bytes += standing_grammar_bytes(config.vocab_size, settings, device)
     shallow = Footprint(
         weights_bytes=weights_bytes,
         scratch_bytes=scratch.fixed_bytes,

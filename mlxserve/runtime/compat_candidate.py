@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import mlx.core as mx
 
+from mlxserve import system
+from mlxserve.checkpoint.footprint import warn_if_lowered
 from mlxserve.checkpoint.foreign.asking import Recipe
 from mlxserve.checkpoint.foreign.checkpoint import ForeignCheckpoint
 from mlxserve.checkpoint.foreign.footprint import activations_bytes, estimate_foreign, refuse_settings
@@ -80,6 +82,7 @@ class CompatCandidate:
                 f"{self._survey.model_tokens:,}",
             )
         self._warn_of_longrope()
+        warn_if_lowered(self._settings, footprint.limits)
         ops: Ops = kernels or MlxOps(model.dtype)
         limits = footprint.limits
         limits = replace(limits, prefix_caching=limits.prefix_caching and not findings.cannot_reuse)
@@ -88,6 +91,10 @@ class CompatCandidate:
             after_resize()
             # The caches come and go with their sequences, so only the weights are long-lived.
             mx.set_memory_limit(self._device.limit_bytes)
+            # Most of this scratch is live caches, and a batch's copies have ever new sizes that are seldom
+            # reused. So freed buffers come on top of it, both in MLX's cache and in the C library's.
+            mx.set_cache_limit(self._estimate.buffer_cache_bytes)
+            system.free_large_blocks_at_once()
             store = PrivateStore(model, layout, limits, footprint.shape.page_bytes)
             batching = None if findings.cannot_batch else self._batching()
             runner = CompatRunner(model, store, ops, checkpoint.text, batching)

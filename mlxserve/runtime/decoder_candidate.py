@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mlxserve import system
 from mlxserve.checkpoint.checkpoint import Checkpoint
-from mlxserve.checkpoint.footprint import Footprint, estimate_footprint
+from mlxserve.checkpoint.footprint import Footprint, estimate_footprint, warn_if_lowered
 from mlxserve.checkpoint.foreign.checkpoint import open_draft
 from mlxserve.checkpoint.splitting import rank_config
 from mlxserve.core.settings import EngineSettings
@@ -49,6 +49,7 @@ class DecoderCandidate:
         footprint = self._estimate(
             replace(settings, attention="gather" if backend.ops.backend == "mlx" else "kernel")
         )
+        warn_if_lowered(settings, footprint.limits)
         scratch_bytes = measure_scratch_bytes(
             served.model, served.spec, checkpoint.text, footprint.limits, device.is_gpu
         )

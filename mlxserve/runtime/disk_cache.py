@@ -17,6 +17,8 @@ from mlxserve.core.version import __version__
 
 # The budget's headroom pays for pages on their way: about four buffers at the worst.
 _BUFFER_SHARE, _MOST_BUFFER_BYTES = 1 / 12, 64 * MIB
+# A page on its way also has a job of about 2 KiB, which matters where pages are tiny.
+_MOST_BUFFER_PAGES = 512
 
 
 def identify_files(model_path: Path, weight_files: Iterable[Path]) -> list[object]:
@@ -47,7 +49,7 @@ def open_disk(
         PageFiles(folder, fingerprint, settings.sharing.name, exclude_from_time_machine),
         Space(folder, settings.swap_bytes),
         page_bytes,
-        max(buffer_bytes // page_bytes, 1),
+        min(max(buffer_bytes // page_bytes, 1), _MOST_BUFFER_PAGES),
     )
 
 

@@ -1,63 +1,338 @@
-"""Takes requests in. One with a grammar joins the engine once a thread has compiled that."""
+"""Takes requests in. One with a grammar joins the engine once that has memory and is compiled."""
 
+import math
+import time
+from array import array
+from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
+from mlxserve import system
 from mlxserve.core import wire
 from mlxserve.core.elastic import ElasticEngine
-from mlxserve.core.request import Failure
+from mlxserve.core.request import Failure, Origin, Output
 from mlxserve.core.scheduler import Event
-from mlxserve.runtime.grammar import Grammars
+from mlxserve.core.shares import at_rest, reservable_bytes
+from mlxserve.core.status import EngineStats
+from mlxserve.core.tenant import HOPELESS_SECONDS, Tenancy
+from mlxserve.core.units import MIB, ceil_div, format_size
+from mlxserve.runtime.grammar import FORMAT_FAULT, Grammar, Grammars
 
-# Several, so that a large grammar does not hold up a small one either.
-_THREADS = 4
+# Large grammars have a thread of their own, so that they hold up no small one.
+_LARGE_CHARS = 1 << 14
+_SMALL_THREADS, _LARGE_THREADS = 3, 1
+# How many requests may pass one whose grammar waits for memory.
+_MOST_PASSES = 16
+_COMPILING_SECONDS, _REVIEW_SECONDS, _LONGEST_TURN_SECONDS = 0.005, 0.05, 1
+_INDEX_IDLE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class GrammarLimits:
+    """What an engine's grammars may hold, and how long they may wait."""
+
+    room_bytes: int
+    """The part of the engine's fixed memory that is theirs. More is reserved in the ledger."""
+    has_standing_index: bool
+    most_compiled: int
+    queue_seconds: float
+
+
+@dataclass(eq=False)
+class _Bound:
+    """An open request that has a grammar."""
+
+    add: wire.Add
+    grammar: Grammar
+    since: float
+    """When it or its client last advanced, in time awake."""
+    tokens: "array[int]" = field(default_factory=lambda: array("I"))
+    """What it has generated since it joined the engine."""
+    passes: int = 0
+    least_bytes: int = 0
+
+    @property
+    def origin(self) -> Origin:
+        return self.add.request.origin
 
 
 class Intake:
-    def __init__(self, engine: ElasticEngine, grammars: Grammars) -> None:
-        self._engine = engine
-        self._grammars = grammars
-        self._threads = ThreadPoolExecutor(_THREADS, "grammar")
-        self._compiling: dict[str, tuple[Future[str], dict[int, wire.Add]]] = {}
-        """By grammar, with the requests that wait for it."""
+    """Requests wait here with only their grammar's text. The client that holds the fewest grammars is next.
+
+    If grammars outgrow what can be reserved, the latest leaves the engine, and later goes on where it was.
+    """
+
+    def __init__(
+        self,
+        engine: ElasticEngine,
+        grammars: Grammars,
+        tenant: Tenancy,
+        limits: GrammarLimits,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._engine, self._grammars, self._tenant, self._limits = engine, grammars, tenant, limits
+        self._clock = clock
+        self._threads = ThreadPoolExecutor(_SMALL_THREADS + _LARGE_THREADS, "grammar")
+        self._waiting: dict[int, _Bound] = {}
+        self._admitted: dict[int, _Bound] = {}
+        self._held: dict[Grammar, dict[int, _Bound]] = {}
+        """The grammars that have memory, oldest first, each with its admitted requests."""
+        self._compiling: dict[Grammar, Future[None]] = {}
+        self._index_bytes = self._reserved_bytes = 0
+        self._is_asking = False
+        self._turned_at = clock()
+        self._awake_seconds = self._review_at = self._held_at = self._covered_at = 0.0
 
     @property
     def busy(self) -> bool:
-        return bool(self._compiling)
+        return bool(self._compiling or self._waiting)
 
-    def take(self, messages: list[object]) -> list[Event]:
-        """Returns the failures of requests that the engine refused."""
-        events = []
-        for message in messages:
-            if isinstance(message, wire.Cancel):
-                self._cancel(message.request_id)
-            elif isinstance(message, wire.Forget):
-                self._engine.forget(message.keys)
-            elif isinstance(message, wire.Add):
-                if (grammar := message.request.grammar) is None:
-                    events += self._add(message)
-                    continue
-                if grammar not in self._compiling:
-                    self._compiling[grammar] = (self._threads.submit(self._grammars.compile, grammar), {})
-                self._compiling[grammar][1][message.request_id] = message
-        for grammar in [grammar for grammar, (future, _) in self._compiling.items() if future.done()]:
-            future, waiting = self._compiling.pop(grammar)
-            for add in waiting.values():
-                events += self._add(replace(add, request=replace(add.request, grammar=future.result())))
-        return events
+    @property
+    def pause_seconds(self) -> float:
+        """How long to wait for messages before the next `advance`."""
+        own = _COMPILING_SECONDS if self._compiling else _REVIEW_SECONDS if self._waiting else math.inf
+        return min(own, self._engine.pause_seconds)
+
+    def stats(self) -> EngineStats:
+        stats = self._engine.stats()
+        waiting = len(self._waiting) + sum(len(self._held[grammar]) for grammar in self._compiling)
+        return replace(stats, waiting=stats.waiting + waiting) if waiting else stats
+
+    def prepare(self) -> None:
+        if self._limits.has_standing_index:
+            self._grammars.build_index()
+            system.release_freed_memory()
+
+    def advance(self, messages: list[object]) -> list[Event]:
+        """Take these messages in, and let the engine take a step."""
+        now = self._clock()
+        self._awake_seconds += min(now - self._turned_at, _LONGEST_TURN_SECONDS)
+        self._turned_at = now
+        events = [event for message in messages for event in self._take(message)] + self._take_compiled()
+        if self._awake_seconds >= self._review_at and (self._held or self._waiting or self._has_reservation):
+            self._review_at = self._awake_seconds + _REVIEW_SECONDS
+            events += self._review()
+        return [self._note(*event) for event in events + self._engine.advance()]
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _cancel(self, request_id: int) -> None:
-        self._engine.cancel(request_id)
-        for grammar, (future, waiting) in list(self._compiling.items()):
-            if waiting.pop(request_id, None) and not waiting and future.cancel():
-                del self._compiling[grammar]
+    @property
+    def _has_reservation(self) -> bool:
+        return bool(self._reserved_bytes or self._index_bytes or self._is_asking)
+
+    def _take(self, message: object) -> list[Event]:
+        if isinstance(message, wire.Cancel):
+            self._engine.cancel(message.request_id)
+            self._end(message.request_id)
+        elif isinstance(message, wire.Forget):
+            self._engine.forget(message.keys)
+        elif isinstance(message, wire.Add):
+            if (text := message.request.grammar) is None:
+                return self._add(message)
+            grammar = self._grammars.get(text)
+            add = replace(message, request=replace(message.request, grammar=grammar.text))
+            self._waiting[add.request_id] = _Bound(add, grammar, self._awake_seconds)
+            self._review_at = 0
+        return []
+
+    def _take_compiled(self) -> list[Event]:
+        events = []
+        for grammar in [grammar for grammar, future in self._compiling.items() if future.done()]:
+            self._compiling.pop(grammar).result()
+            self._review_at = 0
+            events += [event for bound in self._held[grammar].values() for event in self._add(bound.add)]
+            self._release_if_unused(grammar)
+        return events
 
     def _add(self, message: wire.Add) -> list[Event]:
         try:
-            self._engine.add(message.request_id, message.request, message.arrived_at, message.waited_seconds)
+            self._engine.add(message.request_id, message.request, message.arrived_at)
         except ValueError as error:
             return [(message.request_id, Failure(str(error)))]
         return []
+
+    def _note(self, request_id: int, outcome: Output | Failure) -> Event:
+        if bound := self._admitted.get(request_id) or self._waiting.get(request_id):
+            if isinstance(outcome, Failure) or outcome.finish_reason:
+                self._end(request_id)
+            else:
+                bound.tokens.append(outcome.token)
+            if isinstance(outcome, Failure) and outcome.message.startswith(FORMAT_FAULT):
+                outcome = replace(outcome, is_bad_request=True)
+        return request_id, outcome
+
+    def _end(self, request_id: int) -> None:
+        self._waiting.pop(request_id, None)
+        if bound := self._admitted.pop(request_id, None):
+            del self._held[bound.grammar][request_id]
+            self._release_if_unused(bound.grammar)
+
+    def _release_if_unused(self, grammar: Grammar) -> None:
+        if not self._held[grammar] and grammar not in self._compiling:
+            del self._held[grammar]
+            grammar.close()
+            self._review_at = 0
+
+    def _review(self) -> list[Event]:
+        was_asking, self._is_asking = self._is_asking, False
+        if self._held:
+            self._held_at = self._awake_seconds
+        if self._cover(self._needed_bytes()):
+            self._covered_at = self._awake_seconds
+            events = self._admit()
+        elif self._is_asking and self._awake_seconds - self._covered_at < HOPELESS_SECONDS:
+            events = []
+        else:
+            events = self._make_way()
+        if was_asking and not self._is_asking:
+            self._tenant.ask_to_reserve(0)
+        self._give_back()
+        return events + self._timed_out()
+
+    def _needed_bytes(self) -> int:
+        return self._index_bytes + sum(grammar.size_bytes for grammar in self._held)
+
+    def _growth_bytes(self, *others: _Bound) -> int:
+        """Return what lets any one grammar reach its reply's end. The others can make way for it."""
+        bounds = (*self._firsts(), *others)
+        return max((each.grammar.growth_bytes(each.add.request.max_tokens) for each in bounds), default=0)
+
+    def _firsts(self) -> list[_Bound]:
+        """Return the oldest request of each grammar that has memory."""
+        return [next(iter(bounds.values())) for bounds in self._held.values() if bounds]
+
+    def _cover(self, needed_bytes: int, growth_bytes: int = 0) -> bool:
+        """Have this much booked, with as much of the growth as can be had. Pools may have to shrink first."""
+        for size_bytes in dict.fromkeys(needed_bytes + part for part in (growth_bytes, growth_bytes // 4, 0)):
+            size_bytes = ceil_div(size_bytes - self._limits.room_bytes, MIB) * MIB
+            if size_bytes <= self._reserved_bytes:
+                return True
+            if self._is_asking:  # an earlier request's wish stands
+                continue
+            if self._tenant.reserve(size_bytes):
+                self._reserved_bytes = size_bytes
+                return True
+            if self._tenant.ask_to_reserve(size_bytes):
+                self._is_asking = True
+                return False
+        return False
+
+    def _admit(self) -> list[Event]:
+        firsts = self._firsts()
+        clients, groups = Counter(b.origin.client for b in firsts), Counter(b.origin.group for b in firsts)
+
+        def turn(bound: _Bound) -> tuple[int, int, int]:
+            return clients[bound.origin.client], bound.origin.priority, groups[bound.origin.group]
+
+        events: list[Event] = []
+        blocked: _Bound | None = None
+        refused_bytes = math.inf
+        for bound in sorted(self._waiting.values(), key=turn):
+            grammar = bound.grammar
+            if blocked and blocked.passes >= _MOST_PASSES:
+                break
+            if grammar not in self._held:
+                if not self._has_thread(grammar):
+                    continue
+                index_bytes = 0 if self._limits.has_standing_index else self._grammars.index_bytes
+                if (size_bytes := max(grammar.size_bytes, bound.least_bytes)) >= refused_bytes:
+                    continue
+                if not self._could_ever_hold(size_bytes + index_bytes):
+                    events.append(self._refuse(bound, size_bytes + index_bytes))
+                    continue
+                needed_bytes = self._needed_bytes() - self._index_bytes + index_bytes + size_bytes
+                has_place = len(self._held) < self._limits.most_compiled
+                if not (has_place and self._cover(needed_bytes, self._growth_bytes(bound))):
+                    blocked, refused_bytes = blocked or bound, size_bytes
+                    continue
+                self._index_bytes, self._held[grammar] = index_bytes, {}
+                grammar.least_bytes = bound.least_bytes
+                self._compiling[grammar] = self._threads.submit(grammar.compile)
+            request_id = bound.add.request_id
+            self._held[grammar][request_id] = self._admitted[request_id] = self._waiting.pop(request_id)
+            if grammar not in self._compiling:
+                events += self._add(bound.add)
+            if blocked:
+                blocked.passes += 1
+        return events
+
+    def _has_thread(self, grammar: Grammar) -> bool:
+        is_large = len(grammar.text) > _LARGE_CHARS
+        alike = sum((len(other.text) > _LARGE_CHARS) == is_large for other in self._compiling)
+        return alike < (_LARGE_THREADS if is_large else _SMALL_THREADS)
+
+    def _could_ever_hold(self, size_bytes: int) -> bool:
+        if (more_bytes := size_bytes - self._limits.room_bytes) <= self._reserved_bytes:
+            return True
+        entry = replace(self._tenant.entry, reserved_bytes=0)
+        return more_bytes + MIB <= reservable_bytes(entry, at_rest(self._tenant.snapshot), time.time())
+
+    def _refuse(self, bound: _Bound, size_bytes: int) -> Event:
+        return bound.add.request_id, Failure(
+            f"{FORMAT_FAULT} needs {format_size(size_bytes)} of memory, which this model cannot get. "
+            f"{self._tenant.holdings()} Use a smaller schema or a lower max_tokens, or raise the limit."
+        )
+
+    def _make_way(self) -> list[Event]:
+        """Send the latest grammars back to wait until the rest fit. Of the last one, send one request."""
+        booked_bytes = self._limits.room_bytes + self._reserved_bytes
+        compiled = [grammar for grammar in self._held if grammar not in self._compiling]
+        while len(compiled) > 1 and self._needed_bytes() > booked_bytes:
+            for bound in list(self._held[compiled.pop()].values()):
+                self._requeue(bound)
+        if self._compiling or self._needed_bytes() <= booked_bytes:
+            return []
+        *earlier, latest = self._admitted.values()
+        if earlier:
+            self._requeue(latest)
+            return []
+        self._engine.cancel(latest.add.request_id)
+        return [self._refuse(latest, self._needed_bytes())]
+
+    def _requeue(self, bound: _Bound) -> None:
+        """The engine's next step collects any token of its that is in flight, before it can join again."""
+        request_id, request = bound.add.request_id, bound.add.request
+        least_bytes = bound.grammar.size_bytes
+        self._engine.cancel(request_id)
+        self._end(request_id)
+        if bound.tokens:
+            request = replace(request, generated=(*request.generated, *bound.tokens), prompt_logprobs=None)
+        again = _Bound(replace(bound.add, request=request), bound.grammar, self._awake_seconds)
+        again.least_bytes = least_bytes
+        self._waiting = {request_id: again} | self._waiting
+
+    def _give_back(self) -> None:
+        if self._index_bytes and not self._held and not self._waiting:
+            stats = self._engine.stats()
+            is_in_the_way = stats.waiting and not stats.running and self._engine.pause_seconds
+            if is_in_the_way or self._awake_seconds - self._held_at >= _INDEX_IDLE_SECONDS:
+                self._grammars.drop_index()
+                self._index_bytes = 0
+        if not self._reserved_bytes or self._is_asking:
+            return
+        wanted_bytes = max(self._needed_bytes() + self._growth_bytes() - self._limits.room_bytes, 0)
+        size_bytes = ceil_div(wanted_bytes, MIB) * MIB
+        # While requests wait, they would only take it again.
+        if size_bytes < self._reserved_bytes and not (self._waiting and self._held):
+            system.release_freed_memory()
+            self._tenant.reserve(size_bytes)
+            self._reserved_bytes = size_bytes
+
+    def _timed_out(self) -> list[Event]:
+        """A request waits for as long as another of its client's has a grammar."""
+        advancing, patience = {b.origin.client for b in self._admitted.values()}, self._limits.queue_seconds
+        late = []
+        for request_id, bound in self._waiting.items():
+            if bound.origin.client in advancing:
+                bound.since = self._awake_seconds
+            elif self._awake_seconds - bound.since > patience:
+                late.append(request_id)
+        if not late:
+            return []
+        message = (
+            f"This request's response format got no memory within {patience:g} s (--queue-timeout). "
+            f"{self._tenant.holdings()} Try again later, or raise the limit."
+        )
+        return [(request_id, Failure(message, can_retry=True)) for request_id in late]

@@ -3,12 +3,10 @@
 import contextlib
 import gc
 import logging
-import math
 import socket
 import sys
 
 from mlxserve.core import wire
-from mlxserve.core.budget import headroom_bytes
 from mlxserve.core.elastic import ElasticEngine
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
@@ -16,15 +14,11 @@ from mlxserve.core.status import EngineInfo
 from mlxserve.core.step import Step
 from mlxserve.runtime.channel import Channel
 from mlxserve.runtime.device import detect_device
-from mlxserve.runtime.grammar import Grammars
 from mlxserve.runtime.intake import Intake
 from mlxserve.runtime.startup import start_engine
 from mlxserve.runtime.unwiring import unwire_at_exit
 
 _HANDOVER_SECONDS = 1.0
-_COMPILING_SECONDS = 0.005
-# The budget's headroom pays for the index that grammars need, if that takes no more than this share of it.
-_GRAMMAR_SHARE = 1 / 3
 
 
 class _Forwarder(logging.Handler):
@@ -51,12 +45,12 @@ def serve(engine: ElasticEngine, intake: Intake, channel: Channel) -> None:
     timeout_seconds = _HANDOVER_SECONDS
     while not engine.must_unload:
         messages = channel.receive(timeout_seconds)
-        events = intake.take(messages) + engine.advance()
+        events = intake.advance(messages)
         # While it only waits it reports too, or the supervisor would take it for stalled.
         is_awaited = (engine.busy or intake.busy) and not channel.is_backed_up
-        if (stats := engine.stats()) != reported or events or messages or is_awaited:
+        if (stats := intake.stats()) != reported or events or messages or is_awaited:
             channel.send(wire.Report(events, reported := stats))
-        timeout_seconds = min(engine.pause_seconds, _COMPILING_SECONDS if intake.busy else math.inf)
+        timeout_seconds = intake.pause_seconds
     channel.send(wire.Unloading())
 
 
@@ -76,13 +70,13 @@ def run(channel: Channel) -> None:
         _run_engine(channel, *start_engine(order, device, channel.send, group))
 
 
-def _run_engine(channel: Channel, engine: ElasticEngine, info: EngineInfo, grammars: Grammars) -> None:
-    grammars.prepare(int(_GRAMMAR_SHARE * headroom_bytes(info.limit_bytes)))
+def _run_engine(channel: Channel, engine: ElasticEngine, info: EngineInfo, intake: Intake) -> None:
+    intake.prepare()
     # What start-up made lives for ever; without this, each full collection would walk it between steps.
     gc.collect()
     gc.freeze()
     channel.send(info)
-    with contextlib.closing(Intake(engine, grammars)) as intake, contextlib.suppress(ConnectionError):
+    with contextlib.closing(intake), contextlib.suppress(ConnectionError):
         serve(engine, intake, channel)
     # Not after a fault, when pages may hold what a failed step left in them.
     engine.close()

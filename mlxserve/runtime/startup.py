@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import mlx.core as mx
 
 from mlxserve import system
-from mlxserve.checkpoint.footprint import Footprint, shared_budget
+from mlxserve.checkpoint.footprint import Footprint, grammar_room_bytes, has_standing_index, shared_budget
 from mlxserve.checkpoint.foreign.checkpoint import ForeignCheckpoint, open_model
 from mlxserve.checkpoint.state_sizes import served_context
 from mlxserve.core.budget import memory_limit_bytes, own_limit_source
@@ -22,7 +22,7 @@ from mlxserve.runtime.compat_candidate import CompatCandidate
 from mlxserve.runtime.decoder_candidate import DecoderCandidate
 from mlxserve.runtime.device import Device
 from mlxserve.runtime.disk_cache import describe_disk, open_disk
-from mlxserve.runtime.grammar import Grammars
+from mlxserve.runtime.intake import GrammarLimits, Intake
 
 if TYPE_CHECKING:
     from mlxserve.runtime.ranks.group import Group
@@ -40,7 +40,7 @@ def start_engine(
     device: Device,
     report: Report = lambda progress: None,
     group: "Group | None" = None,
-) -> tuple[ElasticEngine, EngineInfo, Grammars]:
+) -> tuple[ElasticEngine, EngineInfo, Intake]:
     admission = Admission(settings, device.info.limit_bytes, report)
     if not group:
         admission.wait_to_read_tokenizer(settings.model_path)
@@ -114,7 +114,13 @@ def start_engine(
         prefix_caching=settings.prefix_caching,
         ranks=group.members if group else (),
     )
-    return engine, info, grammars
+    grammar_limits = GrammarLimits(
+        room_bytes=grammar_room_bytes(limit_bytes),
+        has_standing_index=has_standing_index(grammars.vocab_size, limit_bytes),
+        most_compiled=2 * info.max_num_seqs,
+        queue_seconds=settings.sharing.queue_seconds,
+    )
+    return engine, info, Intake(engine, grammars, tenant, grammar_limits)
 
 
 def after_resize_for(footprint: Footprint, wiring: Device | None) -> Callable[[], None]:

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from mlxserve.core import wire
-from mlxserve.core.errors import EngineUnavailableError, RequestFailedError
+from mlxserve.core.errors import EngineUnavailableError, RequestFailedError, UserError
 from mlxserve.core.request import Failure, Output, Request
 from mlxserve.core.scheduler import Event
 from mlxserve.supervisor.culprits import Culprits
@@ -138,7 +138,8 @@ class Demand:
             if (ticket := self._sent.get(request_id)) is None:
                 continue
             if isinstance(event, Failure):
-                ticket.put((EngineUnavailableError if event.can_retry else RequestFailedError)(event.message))
+                kind = UserError if event.is_bad_request else RequestFailedError
+                ticket.put((EngineUnavailableError if event.can_retry else kind)(event.message))
             else:
                 ticket.put(event)
             if isinstance(event, Failure) or event.finish_reason:

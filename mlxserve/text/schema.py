@@ -22,6 +22,8 @@ _QUOTED_ERROR_CHARS = 500
 _MAX_REFERENCE_LEVELS = 1000
 MAX_FORMAT_CHARS = 1 << 17
 """Of a schema, a regex or a list of choices. Compiling takes seconds beyond this."""
+# The time for a token's mask grows with the square of this, and the whole batch waits for it.
+_MAX_OPTIONAL_PROPERTIES = 1024
 _CACHED_SCHEMA_CHARS = 1 << 15
 _DATA_KEYWORDS = frozenset({"const", "default", "enum", "examples"})
 _NAMED_SCHEMAS = frozenset({"$defs", "definitions", "patternProperties", "properties"})
@@ -47,7 +49,8 @@ def grammar_fault(grammar: str) -> str | None:
 
 def skipped_keywords(schema: Lenient) -> set[str]:
     """Return what llguidance leaves unenforced in a schema that it can compile."""
-    if _reference_levels(schema) > _MAX_REFERENCE_LEVELS:
+    is_too_wide = _most_optional_properties(schema) > _MAX_OPTIONAL_PROPERTIES
+    if is_too_wide or _reference_levels(schema) > _MAX_REFERENCE_LEVELS:
         return set()
     is_error, warnings = LLMatcher.validate_grammar_with_warnings(f"start: {json_rule(schema, {})}")
     return set() if is_error else {warning.partition(", falling back")[0] for warning in warnings}
@@ -82,6 +85,11 @@ def _fault(text: str, lenient: bool) -> str | None:
     schema = Lenient(json.loads(text)) if lenient else json.loads(text)
     if _reference_levels(schema) > _MAX_REFERENCE_LEVELS:
         return "it refers to too many definitions through $ref"
+    if (optional := _most_optional_properties(schema)) > _MAX_OPTIONAL_PROPERTIES:
+        return (
+            f"one object has {optional:,} properties that are not required, and the most is "
+            f"{_MAX_OPTIONAL_PROPERTIES:,}"
+        )
     grammar = f"start: {json_rule(schema, ANSWER_SPACING)}"
     if fault := grammar_fault(grammar):
         return fault
@@ -172,6 +180,18 @@ def _can_end(node: Any, endless: set[str]) -> bool:
         and all(_can_end(child, endless) for child in needed)
         and all(any(_can_end(option, endless) for option in options) for options in choices)
     )
+
+
+def _most_optional_properties(node: Any) -> int:
+    """Return the most that any one object in the schema has."""
+    if isinstance(node, list):
+        return max(map(_most_optional_properties, node), default=0)
+    if not isinstance(node, Mapping):
+        return 0
+    properties, required = node.get("properties"), node.get("required")
+    names = set(properties) if isinstance(properties, Mapping) else set()
+    names -= set(map(str, required)) if isinstance(required, list) else set()
+    return max(len(names), _most_optional_properties(list(node.values())))
 
 
 def _reference_levels(schema: Mapping[str, Any]) -> int:

@@ -1,5 +1,6 @@
 """The estimate, against what loading and stepping really take."""
 
+import functools
 import json
 import sys
 
@@ -10,7 +11,7 @@ import torch
 import transformers
 
 from mlxserve.checkpoint.config import parse_config
-from mlxserve.checkpoint.footprint import estimate_footprint
+from mlxserve.checkpoint.footprint import estimate_footprint, warn_if_lowered
 from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.core.budget import headroom_bytes
 from mlxserve.core.errors import UserError
@@ -178,3 +179,43 @@ def test_a_real_models_scratch_is_covered_and_two_servers_fit_in_1280_mib():
 
     spare_bytes = limit_bytes - headroom_bytes(limit_bytes) - 2 * footprint.budget(limit_bytes).fixed_bytes
     assert spare_bytes // footprint.shape.charged_page_bytes * footprint.shape.page_tokens > 3000
+
+
+@functools.cache
+def real_config(name):
+    return parse_config(qwen(name)[0], name)
+
+
+def on_gpu(name, limit_bytes, **settings):
+    config, device = real_config(name), DeviceInfo("GPU", True, limit_bytes)
+    return estimate_footprint(config, None, EngineSettings(ROOT, quantize_bits=4, **settings), device)
+
+
+@pytest.mark.parametrize("name", ["Qwen3-30B-A3B", "Qwen3.5-35B-A3B"])
+@pytest.mark.parametrize(
+    "asked",
+    [{"max_step_tokens": 131072}, {"max_num_seqs": 1024}, {"max_step_tokens": 32768, "max_num_seqs": 256}],
+)
+def test_steps_that_were_sized_for_vllm_leave_the_room_that_the_default_does(name, asked):
+    fitting = 0
+    for limit_bytes in (int(size * GIB) for size in (19, 21.5, 24, 27, 48)):
+        for context in (None, 32768):
+            usual = on_gpu(name, limit_bytes, max_model_len=context)
+            large = on_gpu(name, limit_bytes, max_model_len=context, **asked)
+            usual_bytes, large_bytes = (each.budget(limit_bytes).free_bytes for each in (usual, large))
+            needed_bytes = -(-(context or 1) // 32) * usual.shape.charged_page_bytes
+            if usual_bytes >= needed_bytes:
+                fitting += 1
+                assert large_bytes >= max(needed_bytes, usual_bytes * 7 // 8)
+                assert large.limits.max_step_tokens >= max(2048, large.limits.max_num_seqs)
+    assert fitting > 4
+
+
+def test_a_large_machine_takes_large_steps_and_a_lowered_flag_is_logged(caplog):
+    asked = {"max_step_tokens": 131072, "max_num_seqs": 256}
+    limits = on_gpu("Qwen3-30B-A3B", 384 * GIB, **asked).limits
+    assert (limits.max_step_tokens, limits.max_num_seqs) == (8192, 256)
+    warn_if_lowered(EngineSettings(ROOT, **asked), limits)
+    (message,) = caplog.messages
+    assert message.startswith("--max-num-batched-tokens is lowered from 131072 to 8192")
+    assert on_gpu("Qwen3-30B-A3B", 19 * GIB, max_step_tokens=512).limits.max_step_tokens == 512

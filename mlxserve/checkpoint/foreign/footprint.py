@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from mlxserve.checkpoint.footprint import Footprint, process_sizes, step_limits
+from mlxserve.checkpoint.footprint import (
+    Footprint,
+    process_sizes,
+    standing_grammar_bytes,
+    step_limits,
+    with_useful_steps,
+)
 from mlxserve.checkpoint.foreign.checkpoint import needs_own_decoder
 from mlxserve.checkpoint.foreign.config import ForeignConfig
 from mlxserve.checkpoint.scratch_sizes import FLOAT32_BYTES
@@ -21,6 +27,8 @@ GROWTH_TOKENS = 64
 _PADDING_SHARE = _GROWTH_SHARE = 1 / 32
 _SCORES_SHARE = 1 / 16
 _MOST_PADDING_TOKENS = 16384
+# MLX's freed buffers, which it keeps for reuse, may take this share too.
+_BUFFER_CACHE_SHARE = 1 / 32
 _LEAST_CHUNK_PAIRS = 2**16
 # A step is measured in full at start-up, so it is smaller than the paged runner's.
 _GPU_STEP_TOKENS = 1024
@@ -62,6 +70,8 @@ class ForeignFootprint:
     footprint: Footprint
     padding_tokens: int
     """What the rows of all batches may be padded by, together."""
+    buffer_cache_bytes: int
+    """The part of the scratch that is for buffers which MLX has freed and keeps."""
 
 
 def refuse_settings(config: ForeignConfig, settings: EngineSettings) -> None:
@@ -80,7 +90,13 @@ def estimate_foreign(survey: Survey, settings: EngineSettings, device: DeviceInf
             f"--max-model-len {settings.max_model_len} is more than the model's sliding window of "
             f"{survey.model_tokens}, which mlx-lm's class for it does not implement. Lower it."
         )
+    settings = with_useful_steps(settings, device, lambda each: _estimate(survey, each, device).footprint)
+    return _estimate(survey, settings, device)
+
+
+def _estimate(survey: Survey, settings: EngineSettings, device: DeviceInfo) -> ForeignFootprint:
     engine_bytes, front_bytes = process_sizes(survey.vocab_size)
+    engine_bytes += standing_grammar_bytes(survey.vocab_size, settings, device)
     allowed = allowed_bytes(device.limit_bytes, settings.memory)
     free_bytes = max(allowed - survey.weights_bytes - engine_bytes - front_bytes, 0)
     in_flight = _GPU_LAYERS_IN_FLIGHT if device.is_gpu else 1
@@ -109,16 +125,17 @@ def estimate_foreign(survey: Survey, settings: EngineSettings, device: DeviceInf
         + logits_bytes(survey, limits, device)
         + activations_bytes(survey, limits, device)
     )
+    buffer_cache_bytes = min(scratch_bytes, int(free_bytes * _BUFFER_CACHE_SHARE))
     footprint = Footprint(
         weights_bytes=survey.weights_bytes,
-        scratch_bytes=scratch_bytes,
+        scratch_bytes=scratch_bytes + buffer_cache_bytes,
         engine_process_bytes=engine_bytes + _MLX_LM_BYTES,
         front_process_bytes=front_bytes,
         active_weights_bytes=survey.active_weights_bytes,
         shape=shape,
         limits=replace(limits, max_model_len=context_tokens),
     )
-    return ForeignFootprint(footprint, padding_tokens)
+    return ForeignFootprint(footprint, padding_tokens, buffer_cache_bytes)
 
 
 def activations_bytes(survey: Survey, limits: Limits, device: DeviceInfo) -> int:

@@ -11,13 +11,16 @@ from itertools import islice
 from mlxserve.core.disk.background import Background
 from mlxserve.core.disk.files import PageFiles, file_bytes
 from mlxserve.core.disk.space import Space
+from mlxserve.core.ledger import OUT_OF_DESCRIPTORS
 
 logger = logging.getLogger(__name__)
 
 _READERS = 2
 _LAG_SECONDS, _REST_SECONDS = 10, 30
-_MOST_UNREADABLE = 65536
-_MOST_JOBS = 4096
+_PAUSE_SECONDS = 1
+# These keep the bookkeeping to a few MiB, however small the pages and however slow the disk.
+_MOST_UNREADABLE = _MOST_JOBS = 4096
+_MOST_TOUCHED_KEYS = 16384
 
 Missing = dict[bytes, tuple[int, int]]
 """Keys that have no file, each with its number of pages and when it was wanted."""
@@ -28,6 +31,7 @@ class _Job:
     future: Future[Missing]
     began_at: float
     written_key: bytes | None = None
+    touched_keys: int = 0
 
 
 class Disk:
@@ -54,7 +58,7 @@ class Disk:
         """Not asked for again, in case they cannot be removed."""
         self._reads_from = self._writes_from = 0.0
         self._has_warned = False
-        self.unwritten_pages = self.written_bytes = 0
+        self.unwritten_pages = self.written_bytes = self._touched_keys = 0
         # The first survey of a large folder takes seconds, which the first pages should not wait for.
         self.touch({}, 1)
 
@@ -95,6 +99,10 @@ class Disk:
             self._unreadable.clear()
         self._unreadable.add(key)
 
+    def pause_reads(self) -> None:
+        """Take every file for missing for a moment, as when no file descriptor is left."""
+        self._reads_from = max(self._reads_from, self.clock() + _PAUSE_SECONDS)
+
     def note_stalled(self) -> None:
         logger.warning(
             "The disk cache in %s does not answer, so prompts are read afresh.", self._files.folder
@@ -118,8 +126,9 @@ class Disk:
             kept = islice(wanted_ns.items(), self.longest_pages)
             return {key: (pages_each, ns) for key, ns in kept if not self._files.touch(key, ns)}
 
-        if self.takes_writes:
-            self._jobs.append(_Job(self._writer.submit(touch_all), self.clock()))
+        if self.takes_writes and self._touched_keys < _MOST_TOUCHED_KEYS:
+            self._touched_keys += len(wanted_ns)
+            self._jobs.append(_Job(self._writer.submit(touch_all), self.clock(), None, len(wanted_ns)))
 
     def remove(self, keys: Sequence[bytes]) -> None:
         for key in keys:
@@ -137,6 +146,7 @@ class Disk:
         missing: Missing = {}
         while self._jobs and self._jobs[0].future.done():
             job = self._jobs.popleft()
+            self._touched_keys -= job.touched_keys
             pages = self._unwritten.pop(job.written_key or b"", [])
             self.unwritten_pages -= len(pages)
             if job.future.cancelled():
@@ -165,15 +175,18 @@ class Disk:
     def _note_unwritable(self, error: BaseException) -> None:
         if isinstance(error, FileNotFoundError):  # the cache was cleared meanwhile
             return
-        self._writes_from = self.clock() + _REST_SECONDS
+        lacks_descriptors = getattr(error, "errno", None) in OUT_OF_DESCRIPTORS
+        self._writes_from = self.clock() + (_PAUSE_SECONDS if lacks_descriptors else _REST_SECONDS)
         for job in self._jobs:
             if job.written_key:  # it would fail too, perhaps after a survey of its own
                 job.future.cancel()
         if not self._has_warned:
             self._has_warned = True
             logger.warning(
-                "Cannot write to the disk cache in %s (%s), so prompts may be read again. Free some space, "
-                "set MLXSERVE_HOME to another folder, or use --swap-space 0.",
+                "Cannot write to the disk cache in %s (%s), so prompts may be read again. %s",
                 self._files.folder,
                 getattr(error, "strerror", None) or error,
+                "Raise `ulimit -n`."
+                if lacks_descriptors
+                else "Free some space, set MLXSERVE_HOME to another folder, or use --swap-space 0.",
             )

@@ -74,7 +74,9 @@ class Fetcher:
             while fetch.asked and fetch.asked[0][1].done():
                 key, future = fetch.asked.popleft()
                 pages, self._heard_at = fetch.targets.pop(key), self._disk.clock()
-                if future.exception() or (contents := future.result()) is None:
+                if future.exception():
+                    self._disk.pause_reads()
+                elif (contents := future.result()) is None:
                     # The rest is still read: damage that is not found now would not be written over.
                     self._disk.note_unreadable(key)
                 else:

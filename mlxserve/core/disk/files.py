@@ -15,6 +15,8 @@ import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from mlxserve.core.ledger import OUT_OF_DESCRIPTORS
+
 VERSION_FOLDER = "v1"
 LABEL_NAME = "model.txt"
 UNFINISHED_SUFFIX = ".tmp"
@@ -69,7 +71,10 @@ class PageFiles:
         return os.path.exists(self._path(key))
 
     def read(self, key: bytes, count: int, most_page_bytes: int) -> list[bytes] | None:
-        """None for a file that is missing or damaged. A damaged one is removed."""
+        """None for a file that is missing or damaged. A damaged one is removed.
+
+        Raises OSError if no file descriptor is left, which says nothing about the file.
+        """
         try:
             with open(self._path(key), "rb") as file:
                 magic, checksum = file.read(len(_MAGIC)), file.read(_NUMBER.size)
@@ -78,7 +83,9 @@ class PageFiles:
                 pages = [file.read(min(length, most_page_bytes)) for length in lengths]
             if (magic, stored_count, checksum) == (_MAGIC, count, self._checksum(key, [table, *pages])):
                 return pages
-        except OSError:
+        except OSError as error:
+            if error.errno in OUT_OF_DESCRIPTORS:
+                raise
             return None
         except struct.error:
             pass

@@ -6,12 +6,12 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Collection, Iterator
-from operator import attrgetter
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from mlxserve.core.disk.files import LABEL_NAME, UNFINISHED_SUFFIX, VERSION_FOLDER
+from mlxserve.core.ledger import OUT_OF_DESCRIPTORS
 from mlxserve.core.units import GIB
 
 DEFAULT_MOST_BYTES = 32 * GIB
@@ -22,6 +22,8 @@ _RESERVE_SHARE, _MOST_RESERVE_BYTES = 0.05, 8 * GIB
 # A survey frees two portions, and its writer fills one before the next. So two writers stay in bounds.
 _PORTIONS = 16
 _ABANDONED_SECONDS = 600
+# A survey keeps at most this many dates, however many files there are.
+_MOST_DATES = 4096
 # The cache may be linked into a folder that holds other things, so only names that we make are touched.
 _HASH = re.compile("[0-9a-f]{32}")
 _FILE_NAME = re.compile(rf"{_HASH.pattern}|tmp\w{{8}}{re.escape(UNFINISHED_SUFFIX)}")
@@ -48,8 +50,8 @@ def files_of(model_folder: Path) -> Iterator[CachedFile]:
 
 def expire(folder: Path) -> None:
     """Removes the files, of any model, that have not been used for too long."""
-    for model_folder in model_folders(folder):
-        for _ in _pruned(model_folder):
+    with contextlib.suppress(OSError):  # no file descriptor is left, so this waits for the next call
+        for _ in _all_files(folder):
             pass
 
 
@@ -95,19 +97,52 @@ class Space:
         self._used_bytes += size_bytes
 
     def _survey(self, wanted_bytes: int) -> None:
-        files = [file for each in model_folders(self._folder) for file in _pruned(each)]
-        used_bytes = sum(file.size_bytes for file in files)
+        dates = _bytes_by_date(_all_files(self._folder))
+        used_bytes = sum(size_bytes for _, size_bytes in dates)
         self.bound_bytes = bound_bytes(self._folder, self._asked_bytes, used_bytes)
         portion_bytes = self.bound_bytes // _PORTIONS
         if wanted_bytes <= self.bound_bytes // 2:
             portion_bytes = max(portion_bytes, wanted_bytes)
-        for file in sorted(files, key=attrgetter("wanted_ns")):
-            if used_bytes <= self.bound_bytes - 2 * portion_bytes:
+        if dates and (excess_bytes := used_bytes - self.bound_bytes + 2 * portion_bytes) > 0:
+            used_bytes = self._remove_oldest(dates, excess_bytes)
+        self._allowance_bytes, self._used_bytes = portion_bytes, used_bytes
+
+    def _remove_oldest(self, dates: list[tuple[int, int]], excess_bytes: int) -> int:
+        """Remove at least this much, and return what is left. It reads the folder again, to keep no names."""
+        cutoff_ns = left_bytes = 0
+        for cutoff_ns, size_bytes in dates:  # noqa: B007
+            if size_bytes >= excess_bytes:
                 break
+            excess_bytes -= size_bytes
+        for file in _all_files(self._folder):
+            # Many files may share the cutoff's date, and of those only the excess goes.
+            if file.wanted_ns > cutoff_ns or (file.wanted_ns == cutoff_ns and excess_bytes <= 0):
+                left_bytes += file.size_bytes
+                continue
+            excess_bytes -= file.size_bytes * (file.wanted_ns == cutoff_ns)
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(file.path)
-            used_bytes -= file.size_bytes
-        self._allowance_bytes, self._used_bytes = portion_bytes, used_bytes
+        return left_bytes
+
+
+def _bytes_by_date(files: Iterable[CachedFile]) -> list[tuple[int, int]]:
+    """Return the files' sizes by date, oldest first. Among many, neighbours share the later date."""
+    sizes: dict[int, int] = {}
+    for file in files:
+        sizes[file.wanted_ns] = sizes.get(file.wanted_ns, 0) + file.size_bytes
+        if len(sizes) > _MOST_DATES:
+            dates, sizes = sorted(sizes.items()), {}
+            most_bytes, run_bytes = 4 * sum(size for _, size in dates) // _MOST_DATES, 0
+            for index, (wanted_ns, size_bytes) in enumerate(dates, 1):
+                run_bytes += size_bytes
+                if index == len(dates) or run_bytes + dates[index][1] > most_bytes:
+                    sizes[wanted_ns], run_bytes = run_bytes, 0
+    return sorted(sizes.items())
+
+
+def _all_files(folder: Path) -> Iterator[CachedFile]:
+    for model_folder in model_folders(folder):
+        yield from _pruned(model_folder)
 
 
 def _pruned(model_folder: Path) -> Iterator[CachedFile]:
@@ -132,5 +167,10 @@ def _pruned(model_folder: Path) -> Iterator[CachedFile]:
 
 
 def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        yield from (entry for entry in entries if not entry.is_symlink())
+    """Raises OSError only for a lack of file descriptors, which must not pass for an empty folder."""
+    try:
+        with os.scandir(folder) as entries:
+            yield from (entry for entry in entries if not entry.is_symlink())
+    except OSError as error:
+        if error.errno in OUT_OF_DESCRIPTORS:
+            raise
