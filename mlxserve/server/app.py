@@ -18,7 +18,6 @@ from mlxserve.server.dashboard.routes import dashboard_routes
 from mlxserve.server.embeddings import embeddings
 from mlxserve.server.errors import EXPECTED_ERRORS, error_response
 from mlxserve.server.guards import guards
-from mlxserve.server.intake import Intake
 from mlxserve.server.memory import ReleaseReservations, RequestMemory
 from mlxserve.server.metrics import Metrics, RecordRequests, metrics
 from mlxserve.server.model import ServedModel
@@ -71,7 +70,6 @@ def create_app(
     app.state.request_memory = request_memory
     app.state.tokenizers = Tokenizers(app.state.request_memory, memory)
     app.state.metrics = app_metrics
-    app.state.intake = Intake()
     app.state.workers = Workers()
     app.state.responses = ResponseStore(app.state.request_memory)
     app.state.created = int(time.time())

@@ -61,13 +61,6 @@ class Body:
         return await until_disconnect(self._request.receive, running)
 
 
-class Intake:
-    """Reads bodies."""
-
-    def read(self, request: Request) -> contextlib.AbstractAsyncContextManager[Body]:
-        return read_body(request)
-
-
 @contextlib.asynccontextmanager
 async def read_body(request: Request) -> AsyncIterator[Body]:
     """Yield a request's body. Its bytes and their reservation are freed when the block ends."""
