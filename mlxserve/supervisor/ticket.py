@@ -13,7 +13,7 @@ _PROMPT_TOKEN_BYTES = 14
 _SEQUENCE_BYTES = 6144
 # Each copy of a prompt works out the keys of its pages for itself, and keeps its own reply twice.
 _KEY_BYTES_PER_TOKEN, _REPLY_TOKEN_BYTES = 1, 9
-# An array has up to an eighth to spare, and a prompt's logprobs are held up to thrice on each side of the socket.
+# An array has up to an eighth to spare. A prompt's logprobs are held thrice on each side of the socket.
 _LOGPROB_ENTRY_BYTES, _PROMPT_LOGPROB_COPIES = 9, 6
 
 
