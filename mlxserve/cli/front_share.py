@@ -1,5 +1,6 @@
 """The front process's own entry in the ledger, which is also its view of the whole budget."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -53,6 +54,8 @@ class FrontShare:
     def _keep(self) -> None:
         while not self._leaving.is_set():
             self.room.review()
+            if self.room.problem():
+                gc.collect()
             self._leaving.wait(_REVIEW_SECONDS)
         self._tenant.leave()
 

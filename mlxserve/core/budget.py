@@ -45,6 +45,11 @@ def memory_limit_bytes(device_bytes: int, settings: MemorySettings) -> int:
     return allowed_bytes(device_bytes, settings)
 
 
+def present_limit_bytes(device_bytes: int, settings: MemorySettings) -> int:
+    """Return `allowed_bytes`, or the lower limit that another server has set for as long as it runs."""
+    return min(allowed_bytes(device_bytes, settings), settings.others_limit_bytes or device_bytes)
+
+
 def own_limit_source(device_bytes: int, settings: MemorySettings, server_pid: int) -> str:
     """Name the flag that gives `allowed_bytes`, or say that it is the device's own limit."""
     if (limit_bytes := allowed_bytes(device_bytes, settings)) == device_bytes:

@@ -22,6 +22,8 @@ class MemorySettings:
     utilization: float | None = None
     """The share of the device that this server may take."""
     kv_bytes: int | None = None
+    others_limit_bytes: int | None = None
+    """The limit that running servers had set when the engine started. It sizes the room for grammars."""
 
 
 @dataclass(frozen=True)

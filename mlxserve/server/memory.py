@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -54,7 +53,7 @@ class RequestMemory:
         return Reservation(self, client)
 
     def when_short(self, drop: Callable[[], object]) -> None:
-        """Register a function that drops a cache. It is called on the event loop when memory is short."""
+        """Register a function that shrinks a cache. It is called on the event loop when memory is short."""
         self._droppers.append(drop)
 
     def _drop_caches_soon(self) -> None:
@@ -62,12 +61,12 @@ class RequestMemory:
             with contextlib.suppress(RuntimeError):  # the server is stopping
                 self._loop.call_soon_threadsafe(self._drop_caches)
 
-    def _drop_caches(self) -> None:
+    def _drop_caches(self) -> bool:
+        """Return whether any cache gave something up."""
         lasting_bytes = self.room.lasting_bytes
         for drop in self._droppers:
             drop()
-        if self.room.lasting_bytes < lasting_bytes:
-            gc.collect()
+        return self.room.lasting_bytes < lasting_bytes
 
     def _leaving_bytes(self, asker: "Reservation") -> int:
         """Return what refused requests are about to give back, so that not all rivals are refused at once."""
@@ -142,7 +141,6 @@ class Reservation:
         memory, room, since = self._memory, self._room, time.time()
         clock = asyncio.get_running_loop().time
         deadline = clock() + (WAIT_SECONDS if load_seconds is None else load_seconds)
-        has_dropped_caches = False
 
         def needed() -> Need:
             need = self._need(name, size_bytes, since)
@@ -155,9 +153,8 @@ class Reservation:
                     continue
                 need = needed()
                 lacking_bytes = need.size_bytes - memory._leaving_bytes(self) - room.most_bytes(need)
-                if 0 < lacking_bytes <= room.lasting_bytes and not has_dropped_caches and self._is_main(need):
-                    has_dropped_caches = True
-                    memory._drop_caches()
+                may_help = 0 < lacking_bytes <= room.lasting_bytes and self._is_main(need)
+                if may_help and memory._drop_caches():
                     continue
                 may_wait = load_seconds is not None and need.size_bytes <= room.most_bytes_ever(need)
                 if (lacking_bytes > 0 and not may_wait) or clock() > deadline:
