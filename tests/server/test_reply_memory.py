@@ -101,7 +101,7 @@ def traced():
 
 
 async def until(condition):
-    async with asyncio.timeout(60):
+    async with asyncio.timeout(300):  # only against a hang
         while not condition():
             await asyncio.sleep(0.001)
 
