@@ -21,7 +21,7 @@ from mlxserve.checkpoint.scratch_sizes import (
     with_affordable_scores,
 )
 from mlxserve.checkpoint.state_sizes import with_state
-from mlxserve.core.budget import ALLOWANCE_BYTES, Budget, PoolShape, allowed_bytes
+from mlxserve.core.budget import ALLOWANCE_BYTES, Budget, PoolShape, allowed_bytes, present_limit_bytes
 from mlxserve.core.errors import UserError
 from mlxserve.core.limits import Limits
 from mlxserve.core.settings import GPU_STEP_TOKENS, EngineSettings
@@ -32,10 +32,10 @@ logger = logging.getLogger(__name__)
 
 # Resident sizes on Linux, measured with vocabularies of 49,152 and 151,936 tokens.
 _ENGINE_BASE_BYTES, _ENGINE_BYTES_PER_TOKEN = 100 * MIB, 700
-_FRONT_BASE_BYTES, _FRONT_BYTES_PER_TOKEN = 58 * MIB + ALLOWANCE_BYTES, 1120
+_FRONT_BASE_BYTES, _FRONT_BYTES_PER_TOKEN = 88 * MIB + ALLOWANCE_BYTES, 1120
 # llguidance's index of the vocabulary, measured with the same two. Above this share of the limit it is not
 # built at the start, but for the requests that need it.
-_INDEX_BYTES_PER_TOKEN, _STANDING_INDEX_SHARE = 960, 1 / 16
+_INDEX_BYTES_PER_TOKEN, _STANDING_INDEX_SHARE = 960, 1 / 32
 _GRAMMARS_SHARE, _LEAST_GRAMMARS_BYTES, _MOST_GRAMMARS_BYTES = 1 / 128, 4 * MIB, 256 * MIB
 
 # Steps are also sized by time, and no device reads more than this of a useful model in that time.
@@ -168,7 +168,7 @@ def grammar_room_bytes(limit_bytes: int) -> int:
 
 
 def standing_grammar_bytes(vocab_size: int, settings: EngineSettings, device: DeviceInfo) -> int:
-    limit_bytes = allowed_bytes(device.limit_bytes, settings.memory)
+    limit_bytes = present_limit_bytes(device.limit_bytes, settings.memory)
     index_bytes = grammar_index_bytes(vocab_size) if has_standing_index(vocab_size, limit_bytes) else 0
     return index_bytes + grammar_room_bytes(limit_bytes)
 

@@ -10,8 +10,8 @@ from mlxserve.core.units import MIB, ceil_div
 FLOAT32_BYTES = 4
 # The CPU kernels' sampler works on one row of logits at a time. MLX's makes copies of the whole batch.
 _CPU_TEMPORARY_ROWS = 12
-# A sequence may keep rows of its own: the tokens of its prompt, its counts, its biases and its barred stops.
-_SEQUENCE_ROWS = 4
+# A sequence with penalties keeps two rows of its own: the tokens of its prompt, and its counts.
+_PENALTY_ROWS = 2
 # Python's own objects for a batch, which matter only beside a tiny model.
 _BOOKKEEPING_BYTES = 2 * MIB
 _MLX_SAMPLED_COPIES, _MLX_SCORED_COPIES = 8, 3
@@ -76,7 +76,7 @@ def cpu_scratch(config: ModelConfig, limits: Limits, threads: int | None) -> Scr
     qkv, inner, expert_outputs = widths(config)
     per_token = 5 * config.hidden_size + max(3 * qkv, 4 * inner + expert_outputs)
     rows = limits.max_num_seqs + limits.max_step_scored
-    vocabulary_rows = rows + _SEQUENCE_ROWS * limits.max_num_seqs + _CPU_TEMPORARY_ROWS
+    vocabulary_rows = rows + _PENALTY_ROWS * limits.max_num_seqs + _CPU_TEMPORARY_ROWS
     floats = (limits.max_step_tokens + rows) * per_token + vocabulary_rows * config.vocab_size
     partial_floats = threads * _CPU_PARTIALS_PER_KEY * (config.head_size + _CACHE_LINE_FLOATS)
     return Scratch(floats * FLOAT32_BYTES + _BOOKKEEPING_BYTES, int(partial_floats * FLOAT32_BYTES))

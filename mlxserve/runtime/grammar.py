@@ -41,6 +41,8 @@ _LEAST_USES = 32
 _FUEL_PER_STATE, _MOST_FUEL = 150, 5_000_000
 # Far above the widest object that `text.schema` lets through.
 _MOST_ROW_ITEMS, _MOST_MASK_ITEMS = 1 << 15, 1 << 21
+# Where a length is counted beside a pattern or another length, a state is about twice as large.
+_COMBINED = re.compile(r'"pattern"|"format"|Of"')
 _COUNT = re.compile(r'(?:Length": |\{\d*,|\{)(\d{1,10})')
 # Some vocabularies have thousands of spare tokens, such as <unused123>, which no model writes.
 _NUMBERED_TOKEN = re.compile(r"\d\d")
@@ -98,6 +100,7 @@ class Grammar:
         self._spare_states = _least_states(text)
         self._replayed_bytes = 0
         self._row_bytes = _ROW_BYTES + _ROW_BYTES_PER_OBJECT * text.count("{")
+        self._state_bytes = _STATE_BYTES * (2 if 'Length"' in text and _COMBINED.search(text) else 1)
         self._longest_count = max(map(int, _COUNT.findall(text)), default=0)
 
     @property
@@ -105,7 +108,9 @@ class Grammar:
         """What it may hold until it is next compiled."""
         rows = sum(len(matcher.tokens) for matcher in self.matchers)
         compiled_bytes = _BASE_BYTES + _BYTES_PER_CHAR * len(self.text)
-        return max(compiled_bytes + _STATE_BYTES * self._states + self._row_bytes * rows, self.least_bytes)
+        return max(
+            compiled_bytes + self._state_bytes * self._states + self._row_bytes * rows, self.least_bytes
+        )
 
     def growth_bytes(self, reply_tokens: int) -> int:
         """Return how much more it is likely to need for a reply of this length."""
@@ -113,7 +118,7 @@ class Grammar:
         rows = min(reply_tokens, _USUAL_ROWS) - max(
             (len(matcher.tokens) for matcher in self.matchers), default=0
         )
-        return int(max(counted_bytes, 0) * _STATES_PER_BYTE * _STATE_BYTES) + max(rows, 0) * _ROW_BYTES
+        return int(max(counted_bytes, 0) * _STATES_PER_BYTE * self._state_bytes) + max(rows, 0) * _ROW_BYTES
 
     @property
     def _states(self) -> int:

@@ -79,6 +79,8 @@ class Intake:
         self._held: dict[Grammar, dict[int, _Bound]] = {}
         """The grammars that have memory, oldest first, each with its admitted requests."""
         self._compiling: dict[Grammar, Future[None]] = {}
+        self._served: dict[str | int, float] = {}
+        """When each client and each HTTP request that still waits was last admitted."""
         self._index_bytes = self._reserved_bytes = 0
         self._is_asking = False
         self._turned_at = clock()
@@ -223,8 +225,14 @@ class Intake:
         firsts = self._firsts()
         clients, groups = Counter(b.origin.client for b in firsts), Counter(b.origin.group for b in firsts)
 
-        def turn(bound: _Bound) -> tuple[int, int, int]:
-            return clients[bound.origin.client], bound.origin.priority, groups[bound.origin.group]
+        waiting = {
+            party for each in self._waiting.values() for party in (each.origin.client, each.origin.group)
+        }
+        served = self._served = {party: at for party, at in self._served.items() if party in waiting}
+
+        def turn(bound: _Bound) -> tuple[float, ...]:
+            client, group, priority = bound.origin.client, bound.origin.group, bound.origin.priority
+            return clients[client], served.get(client, -1), priority, groups[group], served.get(group, -1)
 
         events: list[Event] = []
         blocked: _Bound | None = None
@@ -250,6 +258,7 @@ class Intake:
                 self._index_bytes, self._held[grammar] = index_bytes, {}
                 grammar.least_bytes = bound.least_bytes
                 self._compiling[grammar] = self._threads.submit(grammar.compile)
+            served[bound.origin.client] = served[bound.origin.group] = self._awake_seconds
             request_id = bound.add.request_id
             self._held[grammar][request_id] = self._admitted[request_id] = self._waiting.pop(request_id)
             if grammar not in self._compiling:

@@ -11,7 +11,7 @@ from mlxserve import system
 from mlxserve.checkpoint.footprint import Footprint, grammar_room_bytes, has_standing_index, shared_budget
 from mlxserve.checkpoint.foreign.checkpoint import ForeignCheckpoint, open_model
 from mlxserve.checkpoint.state_sizes import served_context
-from mlxserve.core.budget import memory_limit_bytes, own_limit_source
+from mlxserve.core.budget import memory_limit_bytes, own_limit_source, present_limit_bytes
 from mlxserve.core.elastic import ElasticEngine, Surroundings
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
@@ -42,7 +42,9 @@ def start_engine(
     group: "Group | None" = None,
 ) -> tuple[ElasticEngine, EngineInfo, Intake]:
     admission = Admission(settings, device.info.limit_bytes, report)
+    memory = replace(settings.memory, others_limit_bytes=admission.tenant.snapshot.limit_bytes)
     if not group:
+        settings = replace(settings, memory=memory)
         admission.wait_to_read_tokenizer(settings.model_path)
     siblings = [open_candidate(sibling, device.info).footprint for sibling in settings.pinned_siblings]
     candidate = group or open_candidate(settings, device.info)
@@ -114,9 +116,10 @@ def start_engine(
         prefix_caching=settings.prefix_caching,
         ranks=group.members if group else (),
     )
+    present_bytes = present_limit_bytes(device.info.limit_bytes, settings.memory)
     grammar_limits = GrammarLimits(
-        room_bytes=grammar_room_bytes(limit_bytes),
-        has_standing_index=has_standing_index(grammars.vocab_size, limit_bytes),
+        room_bytes=grammar_room_bytes(present_bytes),
+        has_standing_index=has_standing_index(grammars.vocab_size, present_bytes),
         most_compiled=2 * info.max_num_seqs,
         queue_seconds=settings.sharing.queue_seconds,
     )

@@ -15,7 +15,7 @@ from mlxserve.checkpoint.footprint import estimate_footprint, warn_if_lowered
 from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.core.budget import headroom_bytes
 from mlxserve.core.errors import UserError
-from mlxserve.core.settings import EngineSettings
+from mlxserve.core.settings import EngineSettings, MemorySettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import GIB, MIB
 from mlxserve.models.decoder import Decoder, attention_spec
@@ -169,7 +169,8 @@ def test_a_model_with_states_takes_no_part_in_speculation(models, served, draft)
 def test_a_real_models_scratch_is_covered_and_two_servers_fit_in_1280_mib():
     checkpoint = open_checkpoint(hub_model(SMOLLM_135M))
     config, limit_bytes = checkpoint.config, 1280 * MIB
-    footprint = estimate_footprint(config, checkpoint.tensors, EngineSettings(checkpoint.path), CPU)
+    settings = EngineSettings(checkpoint.path, MemorySettings(limit_bytes))
+    footprint = estimate_footprint(config, checkpoint.tensors, settings, CPU)
     model, _ = load(checkpoint, CpuOps(None, threads=2))
     spec = attention_spec(config, footprint.shape.page_tokens)
     measured_bytes = scratch.measure_scratch_bytes(

@@ -3,12 +3,14 @@
 import contextlib
 import random
 
+import mlx.core as mx
 import pytest
 
 from mlxserve.compat.cohorts import Cohort, padding_tokens, plan_joins
 from mlxserve.compat.store import PrivateStore
 from mlxserve.core.request import Request, Sampling
 from mlxserve.core.settings import MemorySettings, SharingSettings
+from mlxserve.core.units import MIB
 from tests import tiny
 from tests.compat.support import IMPLEMENTATIONS, start
 from tests.runtime.support import generate, logprob_errors
@@ -108,3 +110,12 @@ def test_short_rows_batch_beside_a_long_one():
         [{0: 30}, {3: 90}, {2: 200}],
         [{1: 9000}],
     ]
+
+
+def test_freed_copies_of_batches_are_kept_only_up_to_their_share_of_the_scratch(foreign):
+    _, info = start(
+        "mlx", foreign("gemma3"), memory=MemorySettings(limit_bytes=700 * MIB), max_step_tokens=None
+    )
+    limit_bytes = mx.set_cache_limit(0)
+    mx.set_cache_limit(limit_bytes)
+    assert 0 < limit_bytes <= min(info.scratch_bytes // 2, 700 * MIB // 32)

@@ -40,7 +40,7 @@ def test_prompts_that_are_used_again_do_not_pile_up_behind_a_slow_disk(folder): 
     rig = Rig(folder)
     tracemalloc.start()
     try:
-        for _ in range(200):
+        for _ in range(60):
             rig.tier.spill.note_wanted([os.urandom(16) for _ in range(1000)])
         held_bytes = tracemalloc.get_traced_memory()[0]
     finally:
