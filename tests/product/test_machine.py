@@ -8,6 +8,7 @@ import select
 import shutil
 import signal
 import socket
+import string
 import subprocess
 import sys
 import termios
@@ -44,19 +45,25 @@ def versions(tmp_path_factory):
     return old, new
 
 
-def greedy_text(folder, prompt, count):
-    """From transformers, with the folder's own tokenizer."""
+def letters_of(folder):
     tokenizer = tiny.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokens = tokenizer.encode(prompt).ids
-    for _ in range(count):
-        tokens.append(int(tiny.reference_logprobs(folder, tokens)[-1, :256].argmax()))
-    return tokenizer.decode(tokens[-count:])
+    return tokenizer, [tokenizer.token_to_id(letter) for letter in string.ascii_letters]
 
 
-def answer(server, name):
-    only_bytes = dict.fromkeys(map(str, range(256)), 50)
-    fields = {"prompt": "Hi you", "temperature": 0, "max_tokens": 6, "logit_bias": only_bytes}
-    return server.client.completions.create(model=name, **fields)
+def answer(server, name, **fields):
+    return server.client.completions.create(
+        model=name, prompt="Hi you", temperature=0, max_tokens=6, **fields
+    )
+
+
+def check_answers_as(server, name, folder):
+    """As transformers does with the folder's weights and tokenizer, when both may write only letters."""
+    tokenizer, letters = letters_of(folder)
+    tokens = tokenizer.encode("Hi you").ids
+    for _ in range(6):
+        tokens.append(letters[tiny.reference_logprobs(folder, tokens)[-1, letters].argmax()])
+    reply = answer(server, name, logit_bias=dict.fromkeys(map(str, letters), 50))
+    assert reply.choices[0].text == tokenizer.decode(tokens[-6:])
 
 
 def status_of(server, name):
@@ -64,7 +71,7 @@ def status_of(server, name):
 
 
 def check_is_served_wholly(server, name, folder):
-    assert answer(server, name).choices[0].text == greedy_text(folder, "Hi you", 6)
+    check_answers_as(server, name, folder)
     status = status_of(server, name)
     assert (status["max_model_len"], status["sampling_defaults"]["temperature"]) == (512, 0.25)
 
@@ -74,7 +81,7 @@ def test_a_model_that_is_replaced_while_unloaded_is_served_as_the_new_one(tmp_pa
     shutil.copytree(old, tmp_path / "lazy")
     (tmp_path / "server.toml").write_text(LAZY.format(0.2))
     with running(tmp_path, "serve", "--config", "server.toml", "--dtype", "float32") as server:
-        assert answer(server, "lazy").choices[0].text == greedy_text(old, "Hi you", 6)
+        check_answers_as(server, "lazy", old)
         wait_for(lambda: server.status()["state"] == "unloaded", "the unload")
         shutil.rmtree(tmp_path / "lazy")
         shutil.copytree(new, tmp_path / "lazy")
@@ -87,7 +94,7 @@ def test_a_loaded_model_outlasts_its_files_but_no_other_finishes_its_reply(tmp_p
     with running(tmp_path, "serve", folder, "--served-model-name", "m", "--dtype", "float32") as server:
         for path in folder.iterdir():
             path.write_bytes(bytes(path.stat().st_size))  # in place, as `cp` does
-        assert answer(server, "m").choices[0].text == greedy_text(old, "Hi you", 6)
+        check_answers_as(server, "m", old)
         schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": "yes"}}}
         assert json.loads(server.chat("Hi", response_format=schema).choices[0].message.content) == "yes"
 

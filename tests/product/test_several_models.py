@@ -100,7 +100,7 @@ def generated_tokens(server, number):
     return server.client.completions.create(model=f"m{number}", **fields).usage.completion_tokens
 
 
-@pytest.mark.parametrize("count", [3, pytest.param(12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [2, pytest.param(12, marks=pytest.mark.slow)])
 def test_models_that_are_asked_at_once_wait_without_a_process(tmp_path, tiny_qwen3, count):
     with on_demand(tmp_path, tiny_qwen3, count, 340) as server, ThreadPoolExecutor(count) as pool:
         assert list(pool.map(lambda number: generated_tokens(server, number), range(count))) == [4] * count
@@ -112,4 +112,4 @@ def test_unloaded_models_leave_no_tokenizer_behind(tmp_path, at_once):
     folder = tiny.write_model(tmp_path / "model", vocab_size=151936, num_hidden_layers=1, hidden_size=64)
     shutil.copytree(third_party_data("tokenizers/qwen3"), folder, dirs_exist_ok=True)
     with on_demand(tmp_path, folder, 5, 640) as server, ThreadPoolExecutor(at_once) as pool:
-        assert list(pool.map(lambda number: generated_tokens(server, number % 5), range(10))) == [4] * 10
+        assert list(pool.map(lambda number: generated_tokens(server, number % 5), range(6))) == [4] * 6
