@@ -108,7 +108,7 @@ EXCESSES: dict[str, tuple[str, Callable[[], Json]]] = {
     "10,000 tools": ("at most 1024", lambda: tools(10_000)),
     "n of a million": ("256", lambda: {"n": 1_000_000}),
     "a million stop strings": ("at most 64", lambda: stops(1_000_000)),
-    "schema of 3 MiB": ("131,072", lambda: {"guided_json": schema(60_000)}),
+    "schema of 200 KiB": ("131,072", lambda: {"guided_json": schema(4_000)}),
 }
 
 

@@ -95,11 +95,13 @@ class ChatMessage(Fields):
     @classmethod
     def _without_unreadable_reasoning(cls, data: Any) -> Any:
         """Ignore reasoning that is not text. Some clients keep objects of their own under these names."""
-        if not isinstance(data, dict):
+        if not isinstance(data, dict) or data.keys().isdisjoint(_REASONING_FIELDS):
             return data
         return {k: v for k, v in data.items() if k not in _REASONING_FIELDS or isinstance(v, str)}
 
     def parts(self) -> list[Part]:
+        if not self.images and not self.audio:
+            return self.content
         media = {"image": self.images, "audio": self.audio}
         return [*self.content, *(OtherPart(type=kind) for kind, given in media.items() if given)]
 
@@ -127,7 +129,8 @@ class ChatMessage(Fields):
             [ToolCall(function=self.function_call)] if self.function_call else []
         ):
             if call.function:
-                calls.append({"id": call.id, "type": "function", "function": call.function.model_dump()})
+                function = {"name": call.function.name, "arguments": call.function.arguments}
+                calls.append({"id": call.id, "type": "function", "function": function})
             else:
                 leave_out_item(call.type)
         return calls

@@ -192,7 +192,9 @@ class ChatTemplate:
 
         The template gets a stand-in for JSON arguments, and `spellings` the text to put in its place.
         """
-        if not (spelling := self._written.recall(call["id"], unescaped(call["function"]["arguments"]))):
+        if call["id"] not in self._written or not (
+            spelling := self._written.recall(call["id"], unescaped(call["function"]["arguments"]))
+        ):
             return call
         escape = self._reserved.escaper.value
         if self._habits.writes_json_arguments:

@@ -39,6 +39,9 @@ class WrittenCalls:
         self._free_chars = limit_chars
         self._lock = threading.Lock()
 
+    def __contains__(self, call_id: str) -> bool:
+        return call_id in self._entries
+
     def remember(self, call_id: str, json_text: str, values: Mapping[str, str] | None = None) -> None:
         self._put(call_id, Spelling(json_text, values), len(json_text) * (2 if values else 1))
 
