@@ -48,11 +48,6 @@ def spare_bytes(vitals: Vitals) -> int:
     return min(size_bytes, 0) if vitals.under_pressure else size_bytes
 
 
-def _is_held(sequence: Sequence) -> bool:
-    """Whether its grammar has yet to be given memory, which a promise of pages could keep from it."""
-    return sequence.request.grammar is not None and not sequence.may_start
-
-
 @dataclass(frozen=True)
 class Surroundings:
     tenant: Tenancy
@@ -98,10 +93,6 @@ class ElasticEngine:
         """Set once it should exit. It has then begun none of its open requests."""
 
     @property
-    def tenant(self) -> Tenancy:
-        return self._tenant
-
-    @property
     def busy(self) -> bool:
         return self._engine.busy
 
@@ -132,13 +123,6 @@ class ElasticEngine:
 
     def cancel(self, request_id: int) -> None:
         self._engine.cancel(request_id)
-
-    def gate(self, may_start: Callable[[int, Request], bool]) -> None:
-        """From now on a sequence joins the batch only once this allows it. It keeps its turn meanwhile."""
-        self._scheduler.gate = may_start
-
-    def preempt(self, request_id: int) -> list[Event]:
-        return self._engine.preempt(request_id)
 
     def forget(self, keys: Collection[bytes]) -> None:
         """Takes these pages and snapshots out of the prefix cache, but for those that are in use."""
@@ -246,7 +230,7 @@ class ElasticEngine:
         share, turns, begun = self._tenant.share, self._scheduler.turns, self._scheduler.begun
         room_tokens, page_tokens = self._tokens(share.room_bytes), self._limits.page_tokens
         waiting = [*dict.fromkeys([turns.blocked, *turns.next_up()] if turns.blocked else turns.next_up())]
-        waiting = [each for each in waiting if each.has_begun or not (share.must_unload or _is_held(each))]
+        waiting = [each for each in waiting if each.has_begun or not share.must_unload]
         batch = [*turns.running, *waiting][: self._limits.max_num_seqs]
         for sequence in begun:
             length = max(sequence.promised_length, len(sequence.tokens) + _NOTICE_TOKENS)
@@ -331,7 +315,7 @@ class ElasticEngine:
             late += self._scheduler.begun
         if not late:
             return {}
-        if turns.blocked or not turns.running or any(each.may_start is False for each in late):
+        if turns.blocked or not turns.running:
             cause = f"It was waiting for memory. {self._tenant.holdings()} {_MEMORY_ADVICE}"
         elif len(turns.running) >= self._limits.max_num_seqs:
             cause = (

@@ -62,11 +62,6 @@ class Engine:
         self._runner.shrink(pages, self._scheduler.shrink(pages))
         return events
 
-    def preempt(self, request_id: int) -> list[Event]:
-        events = self._collect() if self._in_flight else []
-        self._scheduler.preempt(request_id)
-        return events
-
     def _collect(self) -> list[Event]:
         self._in_flight.popleft()
         return self._scheduler.update(self._runner.collect())

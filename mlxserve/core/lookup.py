@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 
 _GRAM_SIZES = (6, 3)
 _SLOTS_PER_TOKEN, _SPARE_TOKENS = 4, 4096
+# Copies of a long prompt share its pages but not their tables, so a batch divides these slots among them.
+_BATCH_SLOTS, _LEAST_SHARE_SLOTS = 2**20, 2**16
 _LONGEST_MATCH = 32
 # The chance that the next token matches too, by the bit length of the match so far.
 _FIRST_CHANCES = (0.0, 0.0, 0.4, 0.55, 0.75, 0.88, 0.95)
@@ -14,11 +16,12 @@ _LEARNING_RATE = 1 / 16
 class Lookup:
     """Checks its guess against every token, tried or not, so it learns its own accuracy for free."""
 
-    def __init__(self, tokens: Sequence[int]) -> None:
+    def __init__(self, tokens: Sequence[int], batch: int = 1) -> None:
         """`tokens` is the sequence's own array, which grows."""
         self._tokens = tokens
         # By the hash of a few tokens, the position that last followed them. A collision only costs a guess.
-        self._followers = array("i", [0]) * (_SLOTS_PER_TOKEN * (len(tokens) + _SPARE_TOKENS) + 1)
+        share = max(_BATCH_SLOTS // batch, _LEAST_SHARE_SLOTS)
+        self._followers = array("i", [0]) * (min(_SLOTS_PER_TOKEN * (len(tokens) + _SPARE_TOKENS), share) + 1)
         self._indexed_from = self._indexed_to = self._seen = len(tokens)
         self._source = self._match = 0
         """The `_match` tokens before position `_source` equal the last ones seen."""

@@ -8,7 +8,7 @@ import time
 import zlib
 from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
@@ -57,8 +57,6 @@ class Scheduler:
         """The longest sequence that there is room for beside the loaded models. A longer prompt waits."""
         self.attainable_tokens = self.admissible_tokens
         """The longest that a sequence which begins now may become, once idle models have unloaded."""
-        self.gate: Callable[[int, Request], bool] = lambda sequence_id, request: True
-        """Is asked before a sequence gets pages. One that it holds back is passed over, and blocks nobody."""
         self.allowed_pages = pool.capacity_pages
         """How large the pool may be just now."""
 
@@ -111,11 +109,6 @@ class Scheduler:
     def refuse(self, sequence_id: int, reason: str) -> Event:
         self.remove(sequence_id)
         return sequence_id, Failure(reason, can_retry=True)
-
-    def preempt(self, sequence_id: int) -> None:
-        """Sends the sequence back to the queue, if it runs. No step may be in flight."""
-        if (sequence := self._sequences.get(sequence_id)) and sequence.pages:
-            self._preempt(sequence)
 
     def shrink(self, pages: int) -> dict[int, int]:
         """Returns the pages that have moved."""
@@ -279,18 +272,12 @@ class Scheduler:
         return is_seated
 
     def _seat(self, sequence: Sequence, filling: Filling, line: Line) -> bool:
-        """False if there is no room for it. Otherwise it now runs, or waits for the gate or for pages."""
+        """False if there is no room for it. Otherwise it now runs, or waits for pages on their way."""
         if not filling.has_room:
             return False
         if sequence.pages or self._reuse.follows_another(sequence, self._running, self.admissible_tokens):
             return True
-        has_place = line.places and (filling.scored_left or not sequence.unscored)
-        if has_place or sequence.may_start is False:
-            sequence.may_start = self.gate(sequence.id, sequence.request)
-        if sequence.may_start is False:
-            self.turns.unblock(sequence)
-            return True
-        if not has_place:
+        if not line.places or (sequence.unscored and not filling.scored_left):
             return False
         if not sequence.has_begun and len(sequence.tokens) >= self.admissible_tokens:
             self.turns.block(sequence)

@@ -50,8 +50,6 @@ class Sequence:
         """On the engine's count of time awake, unlike `arrived_at`."""
         self.passed_id: int | None = None
         """While it runs: the sequence that was waiting for memory when this one was admitted."""
-        self.may_start: bool | None = None
-        """While it waits: the last answer of the scheduler's gate."""
         self.owed_steps = 0
         """While it waits: for how long another has held a place or memory that is due to this one."""
         self.admitted_at = 0.0

@@ -118,7 +118,7 @@ class Speculator:
         offers, can_pay = [], self._lowest_seconds(batch) >= -_OVERDRAFT_TOKENS * token_seconds
         for sequence in batch:
             account = self._account(sequence.id)
-            account.lookup = account.lookup or Lookup(sequence.tokens)
+            account.lookup = account.lookup or Lookup(sequence.tokens, len(batch))
             account.lookup.index_back(ceil_div(_INDEXED_PER_STEP, len(batch)))
             offers.append(account.lookup.guesses(can_pay * _room(sequence, _MOST_GUESSES), _LEAST_CHANCE))
         counts = self._costs.worth_checking("lookup", [chances for _, chances in offers], most)

@@ -118,7 +118,8 @@ class Turns:
         blocked = self.blocked
         sequence.passed_id = blocked.id if blocked and blocked is not sequence else None
         sequence.owed_steps = 0
-        self.unblock(sequence)
+        if (client := self._client(sequence)) in self._blocked and client.first is sequence:
+            self._unblock(client)
         client, group = self._lift(sequence)
         del group.waiting[sequence]
         group.running += 1
@@ -162,7 +163,7 @@ class Turns:
         lines: dict[Hashable, Line] = {}
         for sequence in sequences:
             lines.setdefault(self._line_key(sequence), Line()).sequences.append(sequence)
-        for sequence in [each for each in waiting if each.may_start is not False][:free_places]:
+        for sequence in waiting[:free_places]:
             lines[self._line_key(sequence)].places += 1
         by_client: dict[str, list[Sequence]] = {}
         for line in lines.values():
@@ -190,17 +191,13 @@ class Turns:
     def block(self, sequence: Sequence) -> None:
         """It has found no room. If it is its client's first, the client joins the line for memory."""
         client = self._client(sequence)
-        if client.first is not sequence or client in self._blocked or sequence.may_start is False:
+        if client.first is not sequence or client in self._blocked:
             return
         position = len(self._blocked)
         while position and sequence is self.next_up()[0] and not self._blocked[position - 1].has_yielded:
             position -= 1
             self._blocked[position].has_yielded = True
         self._blocked.insert(position, client)
-
-    def unblock(self, sequence: Sequence) -> None:
-        if (client := self._client(sequence)) in self._blocked and client.first is sequence:
-            self._unblock(client)
 
     def passers(self) -> list[Sequence]:
         """Returns the running sequences that took room while the blocked one waited for more."""
@@ -220,7 +217,7 @@ class Turns:
         """Call this once a step. Returns one that has waited out its grace, and whom to preempt for it."""
         blocked, is_full = self.blocked, len(self.running) >= self._places
         for client in self._clients.values() if is_full else self._blocked[:1]:
-            if not client.queue or client.first.may_start is False:
+            if not client.queue:
                 continue
             sequence = client.first
             passers = self.passers() if passers_hinder and sequence is blocked else []

@@ -1,11 +1,12 @@
 """When guessing pays and when it stops, on a simulated clock."""
 
 import random
+import tracemalloc
 
 import pytest
 
 from mlxserve.core.lookup import Lookup
-from mlxserve.core.request import Request
+from mlxserve.core.request import Request, packed
 from tests.core.simulated_runner import expected_tokens
 from tests.core.test_engine import both_modes, drain, make, prompt
 
@@ -115,3 +116,17 @@ def test_lookup_prefers_the_longer_match_to_the_later():
 
 def test_lookup_continues_a_loop_beyond_its_end():
     assert looked_up([9] * 6 + [1, 2] * 4, 5) == [1, 2, 1, 2, 1]
+
+
+def test_a_full_batch_of_long_prompts_keeps_small_tables_that_still_guess():
+    tokens = packed(range(113_000))
+    tracemalloc.start()
+    lookups = [Lookup(tokens, batch=64) for _ in range(64)]
+    size_bytes, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert size_bytes < 17 * 2**20
+    lookups[0].index_back(256)
+    for token in range(112_900, 112_910):
+        tokens.append(token)
+        guesses, _ = lookups[0].guesses(2, 0)
+    assert guesses == [112_910, 112_911]

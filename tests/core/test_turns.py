@@ -198,18 +198,6 @@ def test_a_small_request_uses_room_that_a_large_one_cannot_and_does_not_starve_i
     assert rig.ended[:2] == [2, reply]
 
 
-def test_a_sequence_that_the_gate_holds_back_blocks_nobody_and_keeps_its_turn():
-    rig, closed = Rig(places=2), {0}
-    rig.scheduler.gate = lambda id_, request: id_ not in closed
-    for number in range(6):
-        rig.add(20, 10, "a", number)
-    rig.wait_for(2)
-    assert 0 not in rig.first_steps
-    closed.clear()
-    rig.finish()
-    assert rig.first_steps[0] < rig.first_steps[4]
-
-
 @both_modes
 @pytest.mark.parametrize("seed", range(int(os.environ.get("MLXSERVE_TEST_SEEDS", 12))))
 def test_under_endless_traffic_each_clients_wait_is_bounded(overlaps, seed):
