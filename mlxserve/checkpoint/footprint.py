@@ -32,11 +32,11 @@ logger = logging.getLogger(__name__)
 
 # Resident sizes on Linux, measured with vocabularies of 49,152 and 151,936 tokens.
 _ENGINE_BASE_BYTES, _ENGINE_BYTES_PER_TOKEN = 100 * MIB, 700
-_FRONT_BASE_BYTES, _FRONT_BYTES_PER_TOKEN = 88 * MIB + ALLOWANCE_BYTES, 1120
+_FRONT_BASE_BYTES, _FRONT_BYTES_PER_TOKEN = 86 * MIB + ALLOWANCE_BYTES, 320
 # llguidance's index of the vocabulary, measured with the same two. Above this share of the limit it is not
 # built at the start, but for the requests that need it.
 _INDEX_BYTES_PER_TOKEN, _STANDING_INDEX_SHARE = 960, 1 / 32
-_GRAMMARS_SHARE, _LEAST_GRAMMARS_BYTES, _MOST_GRAMMARS_BYTES = 1 / 128, 4 * MIB, 256 * MIB
+_GRAMMARS_SHARE, _LEAST_GRAMMARS_BYTES, _MOST_GRAMMARS_BYTES = 1 / 256, 4 * MIB, 256 * MIB
 
 # Steps are also sized by time, and no device reads more than this of a useful model in that time.
 _USEFUL_STEP_TOKENS = 8192

@@ -42,7 +42,7 @@ def open_disk(
         return None
     shaping = [settings.quantize_bits, settings.dtype, settings.kv_cache_dtype, settings.page_tokens]
     # No checksum can tell that another release computed a page differently, or laid it out differently.
-    identity = [files, shaping, layout, page_bytes, __version__]
+    identity = [files, settings.hf_overrides, shaping, layout, page_bytes, __version__]
     fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
     buffer_bytes = min(int(headroom_bytes(limit_bytes) * _BUFFER_SHARE), _MOST_BUFFER_BYTES)
     return Disk(

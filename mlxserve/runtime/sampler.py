@@ -16,6 +16,7 @@ from itertools import chain, zip_longest
 from types import ModuleType
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mlxserve.core.request import Request
 from mlxserve.ops.base import Ops, Tensor
@@ -25,6 +26,25 @@ from mlxserve.runtime.token_rules import RuleMasks
 
 # One bit short of float32's, so that a draw times the total still rounds to less than the total.
 _DRAW_BITS = 23
+
+
+@dataclass(frozen=True, slots=True)
+class _Offsets:
+    """Numbers to add to some tokens' logits. A whole row for each sequence would outweigh a short prompt."""
+
+    tokens: NDArray[np.int32]
+    values: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, values: dict[int, float]) -> "_Offsets | None":
+        if not values:
+            return None
+        return cls(np.array(list(values), np.int32), np.array(list(values.values()), np.float32))
+
+    def row(self, vocab_size: int) -> NDArray[np.float32]:
+        row = np.zeros(vocab_size, np.float32)
+        row[self.tokens] = self.values
+        return row
 
 
 class SamplerState:
@@ -47,8 +67,10 @@ class SamplerState:
         self._sampled = len(generated)
         self._unmatched: tuple[Tensor, int] | None = None
         self._masks = masks
-        self._bias = masks.vector(dict(sampling.logit_bias))
-        self._stop_mask = self._in_prompt = self._counts = None
+        self._vocab_size = vocab_size
+        self._bias = _Offsets.of(dict(sampling.logit_bias))
+        self._stop_mask: _Offsets | None = None
+        self._in_prompt = self._counts = None
         self._min_tokens = request.min_tokens
         if matcher is None:  # a grammar decides for itself where the reply ends
             rules = masks.rules
@@ -57,7 +79,7 @@ class SamplerState:
             )
         if self._min_tokens > len(generated):
             stops = (token for token in request.stop_token_ids if token < vocab_size)
-            self._stop_mask = masks.vector(dict.fromkeys(stops, -math.inf))
+            self._stop_mask = _Offsets.of(dict.fromkeys(stops, -math.inf))
         self._window = sampling.repetition_window if sampling.repetition_penalty != 1 else 0
         self._keeps_history = masks.needs_history or self._window > 0
         self._history = array("i", (*request.prompt, *generated) if self._keeps_history else ())
@@ -76,7 +98,7 @@ class SamplerState:
         xp, sampling, masks = self._xp, self.sampling, self._masks
         self._match()
         if self._bias is not None:
-            scores = scores + self._bias
+            scores = scores + xp.array(self._bias.row(self._vocab_size))
         if masks.adjusts:
             scores = masks.add_biases(scores, self._history)
         if (seen := self._seen_tokens()) is not None:
@@ -86,7 +108,7 @@ class SamplerState:
             scores = scores - sampling.frequency_penalty * self._counts
             scores = scores - sampling.presence_penalty * xp.minimum(self._counts, 1)
         if self._stop_mask is not None:
-            scores = scores + self._stop_mask
+            scores = scores + xp.array(self._stop_mask.row(self._vocab_size))
         if masks.adjusts:
             scores = masks.add_bans(scores, self._history, len(self.request.prompt), self._sampled)
         if self.matcher is not None:

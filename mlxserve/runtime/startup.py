@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 def open_candidate(settings: EngineSettings, device: DeviceInfo) -> Candidate:
-    checkpoint = open_model(settings.model_path)
+    checkpoint = open_model(settings.model_path, settings.hf_overrides)
     if isinstance(checkpoint, ForeignCheckpoint):
         return CompatCandidate(checkpoint, settings, device)
     return DecoderCandidate(checkpoint, settings, device)

@@ -1,5 +1,6 @@
 """The sampler, on both array libraries, against transformers' logits processors."""
 
+import tracemalloc
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -109,3 +110,16 @@ def test_stop_tokens_wait_for_min_tokens(xp):
     greedy = state(xp, Sampling(temperature=0), stop_token_ids=frozenset({BEST, 10**6}), min_tokens=2)
     second_best = int(np.argsort(LOGITS)[-2])
     assert [step(xp, [greedy])[0] for _ in range(3)] == [second_best, second_best, BEST]
+
+
+def test_a_bias_and_barred_stops_hold_no_row_of_the_vocabulary(xp):
+    vocab_size, request = 150_000, Request((1,), 9, Sampling(logit_bias=((7, 2.0),)), frozenset({9}), 5)
+    masks = RuleMasks(xp, vocab_size, TokenRules())
+    tracemalloc.start()
+    try:
+        state = SamplerState(xp, vocab_size, request, (), None, masks)
+        held_bytes = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert held_bytes < 20_000
+    assert state.adjust(xp.zeros(vocab_size, xp.float32))[6:10].tolist() == [0, 2, 0, -np.inf]
