@@ -75,7 +75,7 @@ class EngineProcess:
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )
-            undo.callback(lambda: process.returncode is None and process.kill())
+            undo.callback(process.kill)
             reaper = await Reaper.start(process.pid, exit_grace_seconds(0))
             undo.callback(reaper.take_over)
             engine = cls(process, reaper, *await asyncio.open_unix_connection(sock=ours))

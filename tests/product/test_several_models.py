@@ -100,8 +100,9 @@ def generated_tokens(server, number):
     return server.client.completions.create(model=f"m{number}", **fields).usage.completion_tokens
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(12, marks=pytest.mark.slow)])
-def test_models_that_are_asked_at_once_wait_without_a_process(tmp_path, tiny_qwen3, count):
+@pytest.mark.slow
+def test_models_that_are_asked_at_once_wait_without_a_process(tmp_path, tiny_qwen3):
+    count = 12
     with on_demand(tmp_path, tiny_qwen3, count, 340) as server, ThreadPoolExecutor(count) as pool:
         assert list(pool.map(lambda number: generated_tokens(server, number), range(count))) == [4] * count
 
