@@ -20,7 +20,7 @@ _DEFAULT_IDLE_SECONDS = 900
 _QUOTED_CHARS = 80
 _KEY_SETTING = re.compile(r"(?i)(api.?key|\bkeys?\b).*")
 _SERVER_WIDE = {
-    *("host", "port", "api_key", "allowed_origins"),
+    *("host", "port", "api_key", "allowed_origins", "root_path"),
     *("memory_limit", "gpu_memory_utilization", "shutdown_timeout", "log_file"),
 }
 _TOP_KEYS = {"version", "models", "keys", *SETTING_NAMES}

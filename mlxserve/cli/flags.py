@@ -45,6 +45,7 @@ _WITHOUT_EFFECT = {
     "language_model_only": "only the language model is ever loaded",
 }
 _ROOT_PATH = re.compile(r"(/[\w~-][\w.~-]*)*/?", re.A)
+_ROUTE_PREFIXES = ("v1", "health", "status", "metrics", "tokenize", "detokenize", "dashboard")
 KV_LIMITS = ("kv_cache_memory", "kv_cache_memory_bytes", "pa_gpu_mem")
 _DTypeName = Literal["auto", "bfloat16", "float16", "float32", "bf16", "half", "float"]
 _DTYPES: dict[_DTypeName, DType] = {
@@ -269,6 +270,10 @@ class ServerFlags:
             raise UserError("--swap-space sizes the prefix cache that --no-enable-prefix-caching turns off.")
         if self.root_path and not _ROOT_PATH.fullmatch(self.root_path):
             raise UserError(f"--root-path is {self.root_path!r}. Write a URL's path, such as /llm.")
+        if (self.root_path or "").strip("/").partition("/")[0] in _ROUTE_PREFIXES:
+            raise UserError(
+                f"--root-path {self.root_path} would hide the server's own routes. Choose another."
+            )
         if "architectures" in parse_object("--hf-overrides", self.hf_overrides):
             raise UserError(
                 "--hf-overrides cannot set architectures: model_type chooses a model's code. Leave it out."
@@ -343,6 +348,7 @@ class ServerFlags:
             model_path=model_path,
             memory=self.memory(),
             sharing=SharingSettings(queue_seconds=self.queue_timeout, kv_idle_seconds=self.kv_idle_timeout),
+            hf_overrides=self.hf_overrides,
             max_model_len=self.max_model_len,
             # Every running sequence takes at least one token of a step.
             max_num_seqs=min(self.max_num_seqs, step_tokens or self.max_num_seqs),

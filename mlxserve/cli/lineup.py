@@ -24,6 +24,8 @@ class ModelChoice:
     flags: ServerFlags
     idle_seconds: float | None = None
     """For a model that loads on demand: how long it stays without a request. None pins it."""
+    aliases: tuple[str, ...] = ()
+    """Further names that requests may use."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def read_lineup(
         *(named_models(models, flags) if models or config.models else ()),
         *(_choice(t.name, t.model, flags_with(t.settings), t.idle_seconds) for t in config.models),
     ]
-    for name, count in Counter(choice.name for choice in choices).items():
+    for name, count in Counter(name for choice in choices for name in (choice.name, *choice.aliases)).items():
         if count > 1:
             raise UserError(
                 f"{count} models are named {name!r}. Give each its own name with --served-model-name."
@@ -74,6 +76,8 @@ def _exposure(path: Path) -> tuple[str, ...]:
 
 def named_models(models: Sequence[str], flags: ServerFlags) -> tuple[ModelChoice, ...]:
     names = flags.served_model_name or models
+    if len(models) == 1:  # as in vLLM, it answers to all the names
+        return (replace(_choice(names[0] or models[0], models[0], flags), aliases=tuple(names[1:])),)
     if len(names) != len(models):
         raise UserError(
             f"--served-model-name gives {len(names)} name(s) for {len(models)} MODEL(s). Give one for each, "

@@ -62,7 +62,7 @@ def access_to(listener: socket.socket, flags: ServerFlags) -> Access:
         logger.warning("Every web page that you open can use this server. %s", remedy)
     if len(keys) > 1:
         logger.info("Clients may send any of %d API keys.", len(keys))
-    return Access(keys, origins, flags.host if is_loopback else None)
+    return Access(keys, origins, flags.host if is_loopback else None, (flags.root_path or "").rstrip("/"))
 
 
 def local_url(listener: socket.socket) -> str:

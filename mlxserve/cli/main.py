@@ -31,12 +31,6 @@ app.add_typer(service, name="service", help="Run the server from login on, under
 _MODEL_HELP = "A Hugging Face id (ID:Q4_K_M for GGUF), an alias, a folder, a GGUF file or a name from `list`."
 _JSON_HELP = "Print JSON in place of the text."
 _Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace FILE if it exists.")]
-_MEMORY_FLAGS = (
-    *("dtype", "quantize", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size"),
-    *("kv_cache_dtype", "draft_model", "tensor_parallel_size", "enable_expert_parallel", "hostfile"),
-    *("memory_limit", "gpu_memory_utilization", "kv_cache_memory", "pa_gpu_mem", "attention", "threads"),
-    *("kv_cache_memory_bytes", "revision"),
-)
 # bench chooses the address and the name of its own server, and its --api-key is a client's.
 _BENCH_FLAGS = {field.name for field in dataclasses.fields(ServerFlags)} - {
     *("host", "port", "served_model_name", "api_key", "allowed_origins", "root_path")
@@ -169,24 +163,31 @@ def list_models(
 
 
 @app.command()
-@functools.partial(with_server_flags, only=_MEMORY_FLAGS)
+@with_server_flags
 def plan(
     context: typer.Context,
     flags: ServerFlags,
-    models: Annotated[list[str], _model_argument(metavar="MODEL...")],
+    models: Annotated[list[str] | None, _model_argument(metavar="[MODEL]...")] = None,
+    config: _Config = None,
     machine: Annotated[
         str | None, typer.Option(metavar="NAME", help="A Mac such as m4-max-128. Default: this machine.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help=_JSON_HELP)] = False,
 ) -> None:
-    """Show what fits, without loading or downloading weights. Exit 1 if it does not."""
+    """Show whether a `serve` line fits, without loading or downloading weights. Exit 1 if it does not."""
     from mlxserve.catalog.locate import with_revision
     from mlxserve.cli.inspection.plan import print_plan
-    from mlxserve.cli.lineup import read_lineup
+    from mlxserve.cli.lineup import ModelChoice, read_lineup
 
-    flags = read_lineup([], typed_flags(context, flags), None).flags
-    models = [with_revision(model, flags.revision) for model in models]
-    raise typer.Exit(print_plan(models, machine, flags, as_json))
+    # Names take no memory, and one MODEL may be planned twice.
+    lineup = read_lineup([], typed_flags(context, flags) | {"served_model_name": None}, config)
+    flags = lineup.flags
+    named = (ModelChoice(model, with_revision(model, flags.revision), flags) for model in models or ())
+    if not (choices := [*named, *lineup.models]):
+        raise UserError(
+            "There is no model to plan. Name a MODEL, or give a --config with a [models.NAME] table."
+        )
+    raise typer.Exit(print_plan(choices, machine, flags, as_json))
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import random
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +30,7 @@ def request_defaults(assets: TextAssets, modelfile: Modelfile | None, flags: Ser
         defaults.overridden(flags.generation_overrides(), "your settings"),
         system_prompt=defaults.system_prompt if flags.system_prompt is None else flags.system_prompt,
         template_variables=flags.template_variables(),
+        seeds=None if flags.seed is None else random.Random(flags.seed),
     )
 
 

@@ -76,7 +76,7 @@ def _serve(lineup: Lineup, with_chat: bool) -> int:
     all_flags = [flags, *(choice.flags for choice in lineup.models)]
     for notice in dict.fromkeys(notice for each in all_flags for notice in each.notices()):
         logger.info("%s", notice)
-    for warning in lineup.warnings:
+    for warning in dict.fromkeys([*lineup.warnings, *(w for each in all_flags for w in each.warnings())]):
         logger.warning("%s", warning)
     raise_open_file_limit()
     signal.signal(signal.SIGTERM, _terminate)
@@ -133,7 +133,10 @@ def _prepare(
     siblings = tuple(settings_by_name[other.name] for other in pinned)
     settings = replace(settings, model_path=files.path, sharing=sharing, pinned_siblings=siblings)
     supervisor = Supervisor(settings, patience, prefix, files.first_stamp, files.stamp)
-    return supervisor, ServedModel(choice.name, supervisor, files.codec, files.defaults, files.codec_bytes)
+    model = ServedModel(
+        choice.name, supervisor, files.codec, files.defaults, files.codec_bytes, choice.aliases
+    )
+    return supervisor, model
 
 
 class _ModelFiles:
@@ -168,7 +171,7 @@ class _ModelFiles:
         from mlxserve.checkpoint.headers import read_headers  # it brings the gguf package
 
         settings = self._settings
-        config, _ = read_headers(settings.model_path)
+        config, _ = read_headers(settings.model_path, settings.hf_overrides)
         tokens = (
             config.vocab_size if isinstance(config, ModelConfig) else config.text_values.get("vocab_size")
         )
@@ -178,7 +181,7 @@ class _ModelFiles:
 
     def _open(self, checks_draft: bool) -> tuple[Path, TextAssets]:
         settings = self._settings
-        checkpoint = open_model(settings.model_path)
+        checkpoint = open_model(settings.model_path, settings.hf_overrides)
         if settings.draft_model_path and checks_draft:
             if isinstance(checkpoint, ForeignCheckpoint):
                 raise needs_own_decoder("--draft-model", checkpoint.config)

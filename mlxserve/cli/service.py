@@ -159,7 +159,7 @@ def _find_models(lineup: Lineup) -> list[Path]:
     paths = []
     with ProgressDisplay() as progress:
         for choice in lineup.models:
-            paths.append(open_model(locate(choice.model, progress)).path)
+            paths.append(open_model(locate(choice.model, progress), choice.flags.hf_overrides).path)
             if draft := choice.flags.draft_model:
                 paths.append(locate(draft, progress))
     return paths

@@ -50,6 +50,8 @@ class EngineSettings:
     sharing: SharingSettings = SharingSettings()
     pinned_siblings: tuple["EngineSettings", ...] = ()
     """The server's other models that stay loaded, and so lower this one's capacity for good."""
+    hf_overrides: str | None = None
+    """The user's changes to the model's config, as a JSON object."""
     max_model_len: int | None = None
     max_num_seqs: int = 64
     max_step_tokens: int | None = None

@@ -84,6 +84,8 @@ class Access:
     """Of the pages that may call the server, beside its own."""
     loopback_name: str | None = "localhost"
     """--host, if that is on loopback. A server that listens wider cannot know its names."""
+    root_path: str = ""
+    """The path under which a proxy offers the server, with no slash at its end."""
 
     @cached_property
     def clients(self) -> tuple[Client, ...]:

@@ -17,7 +17,7 @@ from mlxserve.server.completions import completions
 from mlxserve.server.dashboard.routes import dashboard_routes
 from mlxserve.server.embeddings import embeddings
 from mlxserve.server.errors import EXPECTED_ERRORS, error_response
-from mlxserve.server.guards import guards
+from mlxserve.server.guards import StripRootPath, guards
 from mlxserve.server.memory import ReleaseReservations, RequestMemory
 from mlxserve.server.metrics import Metrics, RecordRequests, metrics
 from mlxserve.server.model import ServedModel
@@ -57,6 +57,7 @@ def create_app(
             *dashboard_routes(),  # Claude Code tests its connection with HEAD /
         ],
         middleware=[
+            *([Middleware(StripRootPath, access.root_path)] if access.root_path else []),
             Middleware(RecordRequests, app_metrics, access),
             *guards(access),
             Middleware(ReleaseReservations),

@@ -6,6 +6,7 @@ from functools import partial
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
+from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mlxserve.server.access import Access, Client
@@ -35,6 +36,22 @@ def guards(access: Access) -> list[Middleware]:
         *([cors] if access.origins else []),
         *([Middleware(_Guard, _wrong_key)] if access.api_keys else []),
     ]
+
+
+class StripRootPath:
+    """Middleware that serves every route under `--root-path` too, for a proxy that leaves that path on."""
+
+    def __init__(self, app: ASGIApp, root_path: str) -> None:
+        self._app = app
+        self._root_path = root_path
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app, path = self._app, scope.get("path", "")
+        if path == self._root_path:  # the dashboard's links are relative
+            app = RedirectResponse(f"{path}/")
+        elif path.startswith(f"{self._root_path}/"):
+            scope["path"] = path.removeprefix(self._root_path)
+        await app(scope, receive, send)
 
 
 class _Guard:

@@ -134,7 +134,7 @@ def _with_defaults(codec: TextCodec, options: SamplingOptions, shape: ReplyShape
     # Ollama's stop strings are mostly the model's end tokens, which ignore_eos asks to go past. In a format,
     # one that the client never named would cut the answer short and still pass for its end.
     stop = options.stop or ([] if options.ignore_eos or shape.output else list(defaults.stop))
-    seed = defaults.sampling.seed if options.seed is None else options.seed
+    seed = defaults.next_seed() if options.seed is None else options.seed
     return options.model_copy(update={"stop": stop, "seed": seed})
 
 

@@ -34,9 +34,12 @@ class ServedModel:
         make_codec: Callable[[], TextCodec],
         defaults: RequestDefaults,
         codec_bytes: Callable[[], int] = lambda: 0,
+        aliases: Sequence[str] = (),
     ) -> None:
         """`make_codec` reads the files anew, and `codec_bytes` says what that takes. Both block."""
         self.name = name
+        self.names = (name, *aliases)
+        """A request may use any of these. Replies and metrics have the first."""
         self.defaults = defaults
         """Those of its latest codec, which need not be in memory for them to be reported."""
         self.engine = engine
@@ -124,7 +127,7 @@ class ModelVersion:
 
 def model_named(models: Sequence[ServedModel], name: str | None) -> ServedModel:
     for model in models:
-        if model.name == name:
+        if name in model.names:
             return model
     fault = (
         "The request names no model."

@@ -18,16 +18,16 @@ from mlxserve.server.guards import is_let_in
 from mlxserve.server.model import ServedModel, model_named
 
 
-def _model_card(request: Request, model: ServedModel) -> dict[str, Any]:
+def _model_card(request: Request, model: ServedModel, name: str) -> dict[str, Any]:
     """Describe a model for OpenAI's and Anthropic's SDKs at once, since both ask at this address."""
     return {
-        "id": model.name,
+        "id": name,
         "object": "model",
         "created": request.app.state.created,
         "owned_by": "mlxserve",
         "max_model_len": model.max_model_len,
         "type": "model",
-        "display_name": model.name,
+        "display_name": name,
         "created_at": f"{datetime.fromtimestamp(request.app.state.created, UTC):%Y-%m-%dT%H:%M:%SZ}",
         "lifecycle": "active",
         "max_input_tokens": model.max_model_len,
@@ -35,14 +35,14 @@ def _model_card(request: Request, model: ServedModel) -> dict[str, Any]:
 
 
 async def list_models(request: Request) -> Response:
-    cards = [_model_card(request, model) for model in request.app.state.models]
+    cards = [_model_card(request, model, name) for model in request.app.state.models for name in model.names]
     page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
     return JSONResponse({"object": "list", "data": cards} | page)
 
 
 async def retrieve_model(request: Request) -> Response:
-    model = model_named(request.app.state.models, request.path_params["name"])
-    return JSONResponse(_model_card(request, model))
+    name = request.path_params["name"]
+    return JSONResponse(_model_card(request, model_named(request.app.state.models, name), name))
 
 
 def problems(models: Sequence[ServedModel], memory_problem: str | None = None) -> list[str]:

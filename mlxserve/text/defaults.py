@@ -1,5 +1,6 @@
 """What a model's requests get for the fields that they leave out."""
 
+import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,6 +23,14 @@ class RequestDefaults:
     """Where the values above are from. A later source overrides an earlier one."""
     system_prompt: str = ""
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    seeds: random.Random | None = field(default=None, compare=False)
+    """Where requests without a seed draw theirs, under `--seed`."""
+
+    def next_seed(self) -> int | None:
+        """Return the seed for a request that brings none. None leaves it to chance."""
+        if self.sampling.seed is None and self.seeds:
+            return self.seeds.getrandbits(63)
+        return self.sampling.seed
 
     def overridden(self, values: Mapping[str, Any], source: str) -> "RequestDefaults":
         """Return these defaults with checked `values`, named as the fields here or in Sampling, on top."""

@@ -13,6 +13,7 @@ from mlxserve.cli.inspection.plan_link import LinkPlan
 from mlxserve.cli.inspection.plan_ranks import OneRank
 from mlxserve.cli.inspection.planning import ModelPlan, Plan, make_plan
 from mlxserve.cli.inspection.ps import read_ledger, usage
+from mlxserve.cli.lineup import ModelChoice
 from mlxserve.cli.terminal import inert, table
 from mlxserve.core.budget import headroom_bytes
 from mlxserve.core.ledger import Snapshot
@@ -25,7 +26,9 @@ _LABEL_COLUMNS = 10
 _SHADES, _ASCII_SHADES = "█▓▒░ ·", "#%+= ."
 
 
-def print_plan(models: Sequence[str], machine_name: str | None, flags: ServerFlags, as_json: bool) -> int:
+def print_plan(
+    models: Sequence[ModelChoice], machine_name: str | None, flags: ServerFlags, as_json: bool
+) -> int:
     """Returns the exit status."""
     logs.log_to_terminal()
     flags.check()

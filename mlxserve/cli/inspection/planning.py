@@ -31,11 +31,10 @@ from mlxserve.cli.inspection.plan_ranks import (
     plan_ranks,
     read_bytes,
 )
+from mlxserve.cli.lineup import ModelChoice
 from mlxserve.core.budget import Budget, allowed_bytes, memory_limit_bytes
 from mlxserve.core.errors import UserError
-from mlxserve.core.ranks import RankSettings
 from mlxserve.core.settings import EngineSettings
-from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import ceil_div
 
 _CLIENT_COUNTS = (1, 2, 4, 8, 16, 32, 64)
@@ -70,7 +69,7 @@ class ModelPlan:
 class Plan:
     machine: Machine
     budget: Budget
-    """Of rank 0's machine."""
+    """Of rank 0's machine, with the pinned models and the largest that loads on demand."""
     models: list[ModelPlan]
     shared_limit_bytes: int
     """What the device and --memory-limit allow all servers together."""
@@ -93,32 +92,37 @@ class _Sized:
     unsplit: Footprint | None = None
 
 
-def make_plan(models: Sequence[str], flags: ServerFlags, machine: Machine) -> Plan:
-    """For one server with all these models loaded. Each pool's capacity is that with the others idle."""
+def make_plan(models: Sequence[ModelChoice], flags: ServerFlags, machine: Machine) -> Plan:
+    """Plan one server. Each model is sized beside the pinned ones, with their pools empty."""
     limit_bytes = memory_limit_bytes(machine.device.limit_bytes, flags.memory())
-    ranks = flags.ranks()
-    if ranks and machine.assumption and not flags.hostfile:
-        ranks = on_separate_macs(ranks)
-    sized = [_size(model, flags, ranks, machine.device) for model in models]
+    sized = [_size(model.model, model.flags, machine) for model in models]
+    pinned = [each for each, model in zip(sized, models, strict=True) if model.idle_seconds is None]
 
     def members(model: _Sized) -> list[RankMemory]:
-        others = [each for each in sized if each is not model]
+        others = [each.footprints for each in pinned if each is not model]
         return [
-            RankMemory(footprint, machine.device, limit_bytes, [each.footprints[rank] for each in others])
+            RankMemory(
+                footprint, machine.device, limit_bytes, [each[rank] for each in others if rank < len(each)]
+            )
             for rank, footprint in enumerate(model.footprints)
         ]
 
-    if ranks:
-        budget = machine_budget(ranks, members(sized[0]), 0)
-    else:
-        budget = shared_budget([each.footprints[0] for each in sized], limit_bytes)
-    plans = [_plan_model(each, members(each), budget, machine) for each in sized]
+    def budget_of(model: _Sized) -> Budget:
+        if ranks := model.settings.ranks:
+            return machine_budget(ranks, members(model), 0)
+        return shared_budget([model.footprints[0], *members(model)[0].siblings], limit_bytes)
+
+    plans = [_plan_model(each, members(each), budget_of(each), machine) for each in sized]
+    budget = min(map(budget_of, sized), key=lambda each: each.free_bytes)
     shared = replace(flags.memory(), utilization=None)
     return Plan(machine, budget, plans, allowed_bytes(machine.device.limit_bytes, shared))
 
 
-def _size(model: str, flags: ServerFlags, ranks: RankSettings | None, device: DeviceInfo) -> _Sized:
-    config, tensors = _fetch_headers(model)
+def _size(model: str, flags: ServerFlags, machine: Machine) -> _Sized:
+    ranks, device = flags.ranks(), machine.device
+    if ranks and machine.assumption and not flags.hostfile:
+        ranks = on_separate_macs(ranks)
+    config, tensors = _fetch_headers(model, flags.hf_overrides)
     settings = flags.engine_settings(Path(model), Path(flags.draft_model) if flags.draft_model else None)
     settings = replace(settings, ranks=ranks)
     if isinstance(config, ForeignConfig):
@@ -152,9 +156,9 @@ def _fetch_draft(model: str) -> Headers:
     return config, tensors
 
 
-def _fetch_headers(model: str) -> AnyHeaders:
+def _fetch_headers(model: str, overrides: str | None = None) -> AnyHeaders:
     with tempfile.TemporaryDirectory(prefix="mlxserve-plan-") as folder:
-        return read_headers(locate_headers(model, Path(folder)))
+        return read_headers(locate_headers(model, Path(folder)), overrides)
 
 
 def _plan_model(model: _Sized, members: list[RankMemory], budget: Budget, machine: Machine) -> ModelPlan:

@@ -45,7 +45,7 @@ class Group:
             )
         apply_environment(ranks)
         self._ranks, self._settings, self._device = ranks, settings, device
-        checkpoint = open_model(settings.model_path)
+        checkpoint = open_model(settings.model_path, settings.hf_overrides)
         if isinstance(checkpoint, ForeignCheckpoint):
             raise cannot_split_foreign(checkpoint.config)
         rank_config(checkpoint.config, checkpoint.tensors, settings, 0)  # refuses before any rank starts

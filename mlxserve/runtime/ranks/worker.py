@@ -71,7 +71,7 @@ class Worker(logging.Handler):
         device = detect_device()
         unwire_at_exit(device)
         settings = take_cores(_own_settings(orders, self._invitation), rank, device.info)
-        checkpoint = open_checkpoint(settings.model_path)
+        checkpoint = open_checkpoint(settings.model_path, settings.hf_overrides)
         limit_bytes = allowed_bytes(device.info.limit_bytes, settings.memory)
         addresses = free_addresses(ranks, rank)
         self.leader.send(

@@ -83,8 +83,9 @@ def test_several_models_share_the_room(command, config_only):
     planned(command, model, model, *flags, "m4-max-64", status=1)
 
 
-def test_only_flags_that_bear_on_memory_are_taken(command, tiny_qwen3):
-    assert "No such option" in command("plan", tiny_qwen3, "--port", 1).output
+def test_flags_that_do_not_bear_on_memory_leave_the_plan_alone(command, tiny_qwen3):
+    words = (tiny_qwen3, "--machine", "m4-32")
+    assert planned(command, *words, "--port", 1, "--seed", 2) == planned(command, *words)
 
 
 def test_machines():
