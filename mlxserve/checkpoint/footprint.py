@@ -36,7 +36,9 @@ _FRONT_BASE_BYTES, _FRONT_BYTES_PER_TOKEN = 86 * MIB + ALLOWANCE_BYTES, 320
 # llguidance's index of the vocabulary, measured with the same two. Above this share of the limit it is not
 # built at the start, but for the requests that need it.
 _INDEX_BYTES_PER_TOKEN, _STANDING_INDEX_SHARE = 960, 1 / 32
-_GRAMMARS_SHARE, _LEAST_GRAMMARS_BYTES, _MOST_GRAMMARS_BYTES = 1 / 256, 4 * MIB, 256 * MIB
+# Building it takes more than it keeps, but at the start the scratch and the pool are still unused.
+_KEPT_INDEX_BYTES_PER_TOKEN = 770
+_GRAMMARS_SHARE, _LEAST_GRAMMARS_BYTES, _MOST_GRAMMARS_BYTES = 1 / 256, 4 * MIB, 64 * MIB
 
 # Steps are also sized by time, and no device reads more than this of a useful model in that time.
 _USEFUL_STEP_TOKENS = 8192
@@ -169,7 +171,9 @@ def grammar_room_bytes(limit_bytes: int) -> int:
 
 def standing_grammar_bytes(vocab_size: int, settings: EngineSettings, device: DeviceInfo) -> int:
     limit_bytes = present_limit_bytes(device.limit_bytes, settings.memory)
-    index_bytes = grammar_index_bytes(vocab_size) if has_standing_index(vocab_size, limit_bytes) else 0
+    index_bytes = (
+        _KEPT_INDEX_BYTES_PER_TOKEN * vocab_size if has_standing_index(vocab_size, limit_bytes) else 0
+    )
     return index_bytes + grammar_room_bytes(limit_bytes)
 
 
