@@ -22,7 +22,7 @@ import httpx
 import psutil
 
 from mlxserve.cli import child
-from mlxserve.cli.chat.wire import WHOLE_ENDINGS, Chunk, EventReader, ModelList, explain_error
+from mlxserve.cli.chat.endpoint import WHOLE_ENDINGS, Chunk, EventReader, ModelList, explain_error
 from mlxserve.cli.flags import as_words
 from mlxserve.cli.keys import as_variables, keys_in_environment
 from mlxserve.cli.lineup import read_lineup

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import platform
+import plistlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -23,6 +24,10 @@ _RUSAGE_V0_WORDS, _RUSAGE_FOOTPRINT_WORD = 12, 9
 _GLIBC_OPTIONS = {-1: 2 << 20, -3: 1 << 20, -8: 1}
 
 T = TypeVar("T")
+
+# What `tmutil addexclusion` writes. The mark stays with the item, and covers all that a folder holds.
+_ATTRIBUTE = b"com.apple.metadata:com_apple_backup_excludeItem"
+_VALUE = plistlib.dumps("com.apple.backupd", fmt=plistlib.FMT_BINARY)
 
 
 def _reading(read: Callable[[], T]) -> T | None:
@@ -174,3 +179,10 @@ class VitalsReader:
             under_pressure=is_under_pressure(),
             cores_busy=(others_percent or 0) > 100 * _BUSY_SHARE_OF_CORES,
         )
+
+
+def exclude_from_time_machine(path: Path) -> None:
+    """Marks a file or folder, since Time Machine ignores CACHEDIR.TAG. A disk that cannot is passed over."""
+    if macos_version() is not None:
+        # Python has no os.setxattr on macOS. The last two arguments are a position and options.
+        ctypes.CDLL(None).setxattr(os.fsencode(path), _ATTRIBUTE, _VALUE, ctypes.c_size_t(len(_VALUE)), 0, 0)

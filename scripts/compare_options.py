@@ -17,9 +17,9 @@ import torch
 import transformers
 from tiny_architectures import shrunk_config, write_tokenizer
 
-from mlxserve.checkpoint.foreign.architectures import architectures
 from mlxserve.checkpoint.foreign.asking import Recipe
 from mlxserve.checkpoint.foreign.checkpoint import ForeignCheckpoint, open_model
+from mlxserve.checkpoint.foreign.config import architectures
 from mlxserve.compat.building import build
 from mlxserve.compat.model import Model
 from mlxserve.compat.options import refuse_ignored_options

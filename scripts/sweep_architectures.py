@@ -29,8 +29,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 from tiny_architectures import tiny_config, write_tokenizer
 
-from mlxserve.checkpoint.foreign.architectures import architectures
-from mlxserve.checkpoint.foreign.config import ForeignConfig
+from mlxserve.checkpoint.foreign.config import ForeignConfig, architectures
 from mlxserve.compat.library import brief
 from mlxserve.compat.mending import mend_model
 from mlxserve.core.elastic import ElasticEngine

@@ -1,25 +1,34 @@
 """Brings files of one commit into the cache. A file gets its name only once its checksum is right."""
 
+import ctypes
 import logging
+import os
+import queue
 import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
 import filelock
 
 from mlxserve.catalog.cache import RepoCache
-from mlxserve.catalog.disk_space import free_bytes
 from mlxserve.catalog.local import file_bytes
 from mlxserve.catalog.retries import CancelledError
 from mlxserve.catalog.transfer import RemoteFile, fill, is_intact
-from mlxserve.catalog.workers import run_side_by_side
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import MIB, format_size
 from mlxserve.core.wire import Progress
+from mlxserve.system import macos_version
+
+_CORE_FOUNDATION = "/System/Library/Frameworks/CoreFoundation.framework/CoreFoundation"
+_CF_NUMBER_SINT64_TYPE = 4
+
+_THREADS = 4
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 0.5
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +40,85 @@ _LOCK_POLL_SECONDS = 0.25
 _LOCK_PATIENCE_SECONDS = 900
 # While files are at different stages, the first of these that applies is shown.
 _DOWNLOADING, _WAITING, _CHECKING = _STAGES = ("Downloading", "Waiting for another download", "Checking")
+
+
+def free_bytes(folder: Path) -> int:
+    """Returns the free space, on a Mac with the caches and local snapshots that macOS purges on demand."""
+    unused_bytes = shutil.disk_usage(folder).free
+    return max(unused_bytes, _important_usage_bytes(folder)) if macos_version() else unused_bytes
+
+
+def _important_usage_bytes(folder: Path) -> int:
+    """Returns what Finder shows as available, or 0 for a volume that does not say."""
+    try:
+        library = ctypes.CDLL(_CORE_FOUNDATION)
+        key = ctypes.c_void_p.in_dll(library, "kCFURLVolumeAvailableCapacityForImportantUsageKey")
+    except (OSError, ValueError):
+        return 0
+    create_url = library.CFURLCreateFromFileSystemRepresentation
+    copy_property = library.CFURLCopyResourcePropertyForKey
+    create_url.restype, copy_property.restype = ctypes.c_void_p, ctypes.c_bool
+    path, number, capacity = os.fsencode(folder), ctypes.c_void_p(), ctypes.c_int64()
+    with ExitStack() as releases:
+        if url := ctypes.c_void_p(create_url(None, path, ctypes.c_long(len(path)), ctypes.c_bool(True))):
+            releases.callback(library.CFRelease, url)
+            if copy_property(url, key, ctypes.byref(number), None) and number:
+                releases.callback(library.CFRelease, number)
+                library.CFNumberGetValue(
+                    number, ctypes.c_long(_CF_NUMBER_SINT64_TYPE), ctypes.byref(capacity)
+                )
+    return capacity.value
+
+
+def run_side_by_side(
+    jobs: Sequence[Callable[[], None]], cancelled: threading.Event, poll: Callable[[], None]
+) -> None:
+    """Runs the jobs on a few threads, and calls `poll` on this one meanwhile.
+
+    The first failure, or Ctrl-C, sets `cancelled` and is raised. A job must then end at its next step.
+    The threads are daemons, unlike those of an executor, so that one that waits on a silent connection does
+    not hold up the exit.
+    """
+    waiting = iter(jobs)
+    outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+    lock = threading.Lock()
+
+    def work() -> None:
+        try:
+            while not cancelled.is_set():
+                with lock:
+                    job = next(waiting, None)
+                if job is None:
+                    break
+                job()
+        except BaseException as error:
+            outcomes.put(error)
+        else:
+            outcomes.put(None)
+
+    threads = [threading.Thread(target=work, name="download", daemon=True) for _ in jobs[:_THREADS]]
+    try:
+        for thread in threads:
+            thread.start()
+        for _ in threads:
+            if error := _next_outcome(outcomes, poll):
+                raise error
+    except BaseException:
+        cancelled.set()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for thread in filter(threading.Thread.is_alive, threads):
+            thread.join(max(0, deadline - time.monotonic()))
+        raise
+
+
+def _next_outcome(
+    outcomes: queue.SimpleQueue[BaseException | None], poll: Callable[[], None]
+) -> BaseException | None:
+    while True:
+        try:
+            return outcomes.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            poll()
 
 
 class _Tally:

@@ -10,7 +10,6 @@ from dataclasses import astuple, dataclass, replace
 from mlxserve.checkpoint import weight_sizes
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
-from mlxserve.checkpoint.draft import draft_settings
 from mlxserve.checkpoint.scratch_sizes import (
     FLOAT32_BYTES,
     Scratch,
@@ -19,8 +18,8 @@ from mlxserve.checkpoint.scratch_sizes import (
     state_copies_bytes,
     widths,
     with_affordable_scores,
+    with_state,
 )
-from mlxserve.checkpoint.state_sizes import with_state
 from mlxserve.core.budget import ALLOWANCE_BYTES, Budget, PoolShape, allowed_bytes, present_limit_bytes
 from mlxserve.core.errors import UserError
 from mlxserve.core.limits import Limits
@@ -257,6 +256,17 @@ def _with_states(
     limits, states_bytes = with_state(limits, state_bytes, shape.page_bytes, free_bytes)
     # A snapshot is copied once more, into the layout of the pool.
     return limits, states_bytes + state_bytes + limits.max_num_seqs * copies_bytes
+
+
+def draft_settings(
+    config: ModelConfig, tensors: Mapping[str, TensorEntry] | None, settings: EngineSettings
+) -> EngineSettings:
+    """The served model's, but a draft model that is quantised already stays as it is."""
+    return (
+        replace(settings, quantize_bits=None)
+        if weight_sizes.is_quantised(weight_sizes.stored_tensors(config, tensors))
+        else settings
+    )
 
 
 def _with_draft(

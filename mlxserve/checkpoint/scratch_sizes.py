@@ -1,11 +1,15 @@
-"""The memory that a step needs beside weights and pool, by arithmetic."""
+"""Calculates the memory that a step and its sequences' states need beside the weights and the pool."""
 
 import os
 from dataclasses import dataclass, replace
 
 from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.core.budget import context_limit
 from mlxserve.core.limits import Limits
 from mlxserve.core.units import MIB, ceil_div
+
+# States are set aside for a full batch, so they may take only this share of what the weights leave.
+_STATES_SHARE = 1 / 6
 
 FLOAT32_BYTES = 4
 # The CPU kernels' sampler works on one row of logits at a time. MLX's makes copies of the whole batch.
@@ -26,6 +30,31 @@ FUSED_HEAD_SIZES, SHORT_SPAN_TOKENS = (64, 72, 80, 96, 128), 8
 _SCORES_SHARE, _LEAST_CHUNK_PAIRS = 1 / 8, 2**23
 # Each of the CPU kernels' threads keeps a partial result, a head and a cache line, for 3 queries in 4 keys.
 _CPU_PARTIALS_PER_KEY, _CACHE_LINE_FLOATS, _USUAL_THREADS = 0.75, 16, 8
+
+
+def with_state(limits: Limits, state_bytes: int, page_bytes: int, free_bytes: int) -> tuple[Limits, int]:
+    """The limits for sequences with a state of this size, and the scratch that a full batch's states take."""
+    affordable = int(free_bytes * _STATES_SHARE) // state_bytes if state_bytes else limits.max_num_seqs
+    limits = replace(
+        limits,
+        max_num_seqs=max(min(limits.max_num_seqs, affordable), 1),
+        snapshot_pages=1 + ceil_div(state_bytes, page_bytes),
+        has_state=state_bytes > 0,
+        # A wrong guess cannot be taken out of a state.
+        lookup_guesses=False,
+    )
+    # One more, for the copy that a snapshot makes.
+    return limits, (limits.max_num_seqs + 1) * state_bytes
+
+
+def served_context(
+    limits: Limits, model_tokens: int, requested_tokens: int | None, capacity_pages: int
+) -> int:
+    """By default it leaves room for a snapshot, without which a long conversation is read anew each turn."""
+    needs_room = requested_tokens is None and limits.has_state and limits.prefix_caching
+    if needs_room and 2 * limits.snapshot_pages <= capacity_pages:
+        capacity_pages -= limits.snapshot_pages
+    return context_limit(model_tokens, requested_tokens, capacity_pages * limits.page_tokens)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import psutil
 
-from mlxserve.core.shutdown import exit_grace_seconds
+from mlxserve.core.settings import exit_grace_seconds
 from mlxserve.system import total_memory_bytes
 
 COMMAND = (sys.executable, "-P", "-m", "mlxserve.cli.child")

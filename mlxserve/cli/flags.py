@@ -25,7 +25,7 @@ from mlxserve.core.settings import (
     Speculation,
 )
 from mlxserve.core.units import MIB, parse_size
-from mlxserve.server.origins import read_origins
+from mlxserve.server.access import read_origins
 from mlxserve.text.calls.names import parser_name
 from mlxserve.text.thinking_tags import parser_tags
 from mlxserve.text.variables import check_variables

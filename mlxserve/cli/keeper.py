@@ -16,7 +16,7 @@ from dataclasses import replace
 from mlxserve.cli.home import home_folder
 from mlxserve.core.errors import UserError
 from mlxserve.core.ranks import DISMISSED, GROUP_LOST, REFUSED, WORKER_MODULE, Invitation, explain_status
-from mlxserve.core.shutdown import exit_grace_seconds
+from mlxserve.core.settings import exit_grace_seconds
 from mlxserve.power import StayAwake
 from mlxserve.supervisor.process import ENVIRONMENT
 from mlxserve.system import is_stopped, total_memory_bytes

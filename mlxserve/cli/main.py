@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import gc
+import inspect
 import logging
 import os
 import sys
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -15,7 +17,6 @@ from mlxserve import __version__
 from mlxserve.cli.bench.plan import Plan
 from mlxserve.cli.flags import ServerFlags, repeat_name_flag
 from mlxserve.cli.keys import repeat_key_flag
-from mlxserve.cli.options import typed_flags, with_plan_flags, with_server_flags
 from mlxserve.cli.vllm_flags import from_vllm
 from mlxserve.core.errors import GaveUpError, UserError
 
@@ -38,6 +39,46 @@ _BENCH_FLAGS = {field.name for field in dataclasses.fields(ServerFlags)} - {
 _Config = Annotated[
     Path | None, typer.Option(metavar="FILE", help="These settings as TOML, with a table for each model.")
 ]
+
+
+def with_server_flags(command: Callable[..., None], only: Collection[str] = ()) -> Callable[..., None]:
+    """Spreads a command's `flags` parameter into an option for each field of ServerFlags, or `only` these."""
+    fields = [field for field in dataclasses.fields(ServerFlags) if not only or field.name in only]
+    return _spread(command, "flags", ServerFlags, fields)
+
+
+def with_plan_flags(command: Callable[..., None]) -> Callable[..., None]:
+    return _spread(command, "plan", Plan, dataclasses.fields(Plan))
+
+
+def _spread(
+    command: Callable[..., None], into: str, kind: type, fields: Collection[dataclasses.Field[Any]]
+) -> Callable[..., None]:
+    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != into]
+    options = [
+        inspect.Parameter(
+            field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type
+        )
+        for field in fields
+    ]
+
+    def spread(**values: Any) -> None:
+        gathered = kind(**{field.name: values.pop(field.name) for field in fields})
+        command(**{into: gathered}, **values)
+
+    spread.__name__, spread.__doc__ = command.__name__, command.__doc__
+    spread.__signature__ = inspect.Signature([*own, *options])  # type: ignore[attr-defined]
+    spread.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *options)}
+    return spread
+
+
+def typed_flags(context: typer.Context, flags: ServerFlags) -> dict[str, Any]:
+    """The flags on the command line, even those that give a default value."""
+    return {
+        name: value
+        for name, value in vars(flags).items()
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE"
+    }
 
 
 def _model_argument(more_help: str = "", metavar: str | None = None) -> object:

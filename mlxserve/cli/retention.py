@@ -5,10 +5,10 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from mlxserve.backups import exclude_from_time_machine
 from mlxserve.cli.chat.history_file import expire_history
 from mlxserve.core.disk.files import cache_folder, tag_as_cache
 from mlxserve.core.disk.space import expire
+from mlxserve.system import exclude_from_time_machine
 
 _SWEEP_SECONDS = 3600
 

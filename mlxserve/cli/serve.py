@@ -6,8 +6,10 @@ import gc
 import logging
 import signal
 import sys
+import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from importlib import resources
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,10 +17,10 @@ from mlxserve import system
 from mlxserve.catalog import ollama
 from mlxserve.catalog.locate import locate
 from mlxserve.checkpoint.config import ModelConfig
-from mlxserve.checkpoint.draft import check_draft
 from mlxserve.checkpoint.files import read_text
 from mlxserve.checkpoint.foreign.checkpoint import (
     ForeignCheckpoint,
+    check_draft,
     needs_own_decoder,
     open_draft,
     open_model,
@@ -26,14 +28,13 @@ from mlxserve.checkpoint.foreign.checkpoint import (
 from mlxserve.checkpoint.stamp import Stamp, stamp_files
 from mlxserve.checkpoint.text_assets import TextAssets
 from mlxserve.cli import logs
-from mlxserve.cli.defaults import default_model
 from mlxserve.cli.flags import ServerFlags
 from mlxserve.cli.front_share import FrontShare
 from mlxserve.cli.home import home_folder
 from mlxserve.cli.keys import refuse_empty_variable
 from mlxserve.cli.lineup import Lineup, ModelChoice, named_models
-from mlxserve.cli.listener import access_to, listen, local_url, raise_open_file_limit
 from mlxserve.cli.progress import ProgressDisplay
+from mlxserve.cli.quiet_server import access_to, listen, local_url, raise_open_file_limit
 from mlxserve.cli.request_defaults import request_defaults
 from mlxserve.cli.retention import sweeping
 from mlxserve.cli.server_thread import ServerThread
@@ -41,6 +42,7 @@ from mlxserve.cli.summary import startup_summary
 from mlxserve.core.budget import memory_limit_bytes
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
+from mlxserve.core.units import format_size, parse_size
 from mlxserve.core.wire import Progress
 from mlxserve.server.model import ServedModel
 from mlxserve.supervisor.patience import Patience
@@ -55,6 +57,18 @@ logger = logging.getLogger(__name__)
 _CODEC_BYTES_PER_TOKEN = 1120
 _LARGE_VOCABULARY = 262_144
 """Assumed for a config that does not give its own."""
+
+
+def default_model(is_gpu: bool, limit_bytes: int) -> str:
+    table = tomllib.loads(resources.files("mlxserve.configs").joinpath("defaults.toml").read_text("utf-8"))
+    candidates = table["gpu" if is_gpu else "cpu"]
+    for candidate in candidates:
+        if parse_size(candidate["needs"]) <= limit_bytes:
+            return str(candidate["model"])
+    raise UserError(
+        f"No default model fits in {format_size(limit_bytes)}; the smallest needs {candidates[-1]['needs']}. "
+        "Name a smaller one, as in `mlxserve run HuggingFaceTB/SmolLM2-135M-Instruct`."
+    )
 
 
 def serve_lineup(lineup: Lineup, with_chat: bool) -> int:

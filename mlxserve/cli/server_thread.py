@@ -13,7 +13,7 @@ from mlxserve import system
 from mlxserve.cli.front_share import FrontShare
 from mlxserve.cli.quiet_server import AwakeLoop, QuietServer
 from mlxserve.cli.summary import log_activity
-from mlxserve.core.shutdown import exit_grace_seconds
+from mlxserve.core.settings import exit_grace_seconds
 from mlxserve.core.units import MIB
 from mlxserve.core.wire import Progress
 from mlxserve.server.access import Access

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from mlxserve.checkpoint.foreign.architectures import mlx_lm_folder
+from mlxserve.checkpoint.foreign.config import mlx_lm_folder
 from mlxserve.checkpoint.foreign.footprint import GROWTH_TOKENS
 from mlxserve.core.errors import UserError
 

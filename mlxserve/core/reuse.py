@@ -4,8 +4,7 @@ from collections.abc import Collection
 from itertools import islice, takewhile
 from typing import Literal
 
-from mlxserve.core.disk.spill import is_worth_writing
-from mlxserve.core.disk.tier import DiskTier
+from mlxserve.core.disk.tier import DiskTier, is_worth_writing
 from mlxserve.core.limits import Limits
 from mlxserve.core.pages import PagePool, part_keys
 from mlxserve.core.resumption import Resumption, find_resumption, snapshot_positions

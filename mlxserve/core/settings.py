@@ -5,6 +5,11 @@ from pathlib import Path
 from typing import Literal
 
 from mlxserve.core.ranks import RankSettings
+from mlxserve.core.units import GIB
+
+_LEAST_SECONDS = 5
+# Other servers report up to a minute for 160 GB.
+_UNWIRED_BYTES_PER_SECOND = 2 * GIB
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 KvCacheDType = Literal["auto", "int8"]
@@ -13,6 +18,14 @@ Speculation = Literal["off", "ngram"]
 PAGE_SIZES = (16, 32, 64, 128, 256)
 GPU_STEP_TOKENS = 2048
 """The most tokens in a step on a GPU, unless the user says otherwise."""
+
+
+def exit_grace_seconds(wired_bytes: int) -> float:
+    """Returns the time allowed for unwiring this much memory.
+
+    A process that is killed while it holds much wired memory can leave that memory unusable until a reboot.
+    """
+    return _LEAST_SECONDS + wired_bytes / _UNWIRED_BYTES_PER_SECOND
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,7 @@ They are kept in ordinary pages, so they are budgeted, evicted and written to di
 
 from collections.abc import Iterable
 
-from mlxserve.core.disk.spill import is_worth_writing
-from mlxserve.core.disk.tier import DiskTier
+from mlxserve.core.disk.tier import DiskTier, is_worth_writing
 from mlxserve.core.limits import Limits
 from mlxserve.core.pages import PagePool, part_keys
 from mlxserve.core.sequence import Sequence

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 
 from mlxserve.checkpoint.config import ModelConfig, MoeConfig
@@ -11,10 +12,34 @@ from mlxserve.checkpoint.hybrid import DeltaShape
 from mlxserve.checkpoint.scratch_sizes import gathers_in_flight
 from mlxserve.models import rope
 from mlxserve.models.delta_net import DeltaNet
-from mlxserve.models.key_balance import balanced, with_rotated_gain
 from mlxserve.models.moe import Moe
 from mlxserve.models.parameters import Parameters
 from mlxserve.ops.base import AttentionSpec, Cache, HeadNorms, LayerCache, Ops, Tensor
+
+# Further than this, float16 queries could leave their range.
+_MAX_EXPONENT = 10
+
+
+def balanced(ops: Ops, norms: HeadNorms) -> HeadNorms:
+    """The same scores, with the size of each channel moved from the keys' norm to the queries'.
+
+    Qwen3's key norms have a few weights far above the rest, which would leave the other channels almost no
+    int8 codes. RoPE mixes the channels of a pair, so they share a factor. It is a power of two, and so exact.
+    """
+    query, key = (np.array(weight.astype(ops.xp.float32)) for weight in (norms.query, norms.key))
+    sizes = np.abs(key).reshape(2, -1).max(axis=0)
+    exponents = np.round(np.log2(np.where(sizes > 0, sizes, 1))).clip(-_MAX_EXPONENT, _MAX_EXPONENT)
+    factors = np.tile(np.exp2(exponents), 2)
+    return HeadNorms(
+        ops.load_vector(mx.array(query * factors)), ops.load_vector(mx.array(key / factors)), norms.eps
+    )
+
+
+def with_rotated_gain(ops: Ops, norms: HeadNorms, rotary_size: int, gain: float) -> HeadNorms:
+    """YaRN lengthens only the pairs that turn, which begin each half of a head."""
+    halves = np.array(norms.query.astype(ops.xp.float32)).reshape(2, -1)
+    halves[:, : rotary_size // 2] *= gain
+    return HeadNorms(ops.load_vector(mx.array(halves.ravel())), norms.key, norms.eps)
 
 
 def attention_spec(config: ModelConfig, page_tokens: int, int8_kv: bool = False) -> AttentionSpec:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlxserve.checkpoint.config import ModelConfig
-from mlxserve.models.decoder import Attention, Layer
-from mlxserve.models.key_balance import balanced
+from mlxserve.models.decoder import Attention, Layer, balanced
 from mlxserve.models.parameters import Parameters
 from mlxserve.ops.base import Cache, Ops, Tensor
 from mlxserve.ops.collective import Collective

@@ -12,8 +12,7 @@ from mlxserve.checkpoint.text_assets import TextAssets
 from mlxserve.compat.cohorts import Cohort, plan_joins, states
 from mlxserve.compat.layout import leaves
 from mlxserve.compat.model import Model
-from mlxserve.compat.state import trim_window
-from mlxserve.compat.store import PrivateStore
+from mlxserve.compat.store import PrivateStore, trim_window
 from mlxserve.core.step import Chunk, Start, Step, StepResult
 from mlxserve.ops.base import Ops, Tensor
 from mlxserve.runtime.grammar import Grammars

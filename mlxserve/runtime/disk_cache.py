@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from mlxserve.backups import exclude_from_time_machine
 from mlxserve.core.budget import headroom_bytes
 from mlxserve.core.disk.disk import Disk
 from mlxserve.core.disk.files import PageFiles, cache_folder
@@ -14,6 +13,7 @@ from mlxserve.core.disk.space import DEFAULT_MOST_BYTES, Space, bound_bytes, fil
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.units import MIB, format_size
 from mlxserve.core.version import __version__
+from mlxserve.system import exclude_from_time_machine
 
 # The budget's headroom pays for pages on their way: about four buffers at the worst.
 _BUFFER_SHARE, _MOST_BUFFER_BYTES = 1 / 12, 64 * MIB

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mlxserve.checkpoint.checkpoint import Checkpoint
-from mlxserve.checkpoint.draft import draft_settings
+from mlxserve.checkpoint.footprint import draft_settings
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.wire import Progress

@@ -4,24 +4,49 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from types import ModuleType
 
 import numpy as np
 
 from mlxserve.checkpoint.config import CacheKind
+from mlxserve.checkpoint.embedding import Pooling
 from mlxserve.checkpoint.text_assets import TextAssets
 from mlxserve.core.step import Chunk, Start, Step, StepResult
 from mlxserve.models.decoder import Decoder
 from mlxserve.ops.base import Cache, Span, Tensor
 from mlxserve.runtime.drafter import Drafter
 from mlxserve.runtime.grammar import Grammars
-from mlxserve.runtime.kv_pool import KvPool
+from mlxserve.runtime.kv_pool import KvPool, StatePool
 from mlxserve.runtime.launch import Launch
 from mlxserve.runtime.logprobs import PendingLogprobs
 from mlxserve.runtime.paged_store import PagedStore
-from mlxserve.runtime.pooling import PooledStates
 from mlxserve.runtime.sampler import Rows, SamplerState, sample
-from mlxserve.runtime.state_pool import StatePool
 from mlxserve.runtime.token_rules import RuleMasks
+
+
+class PooledStates:
+    """A weighted sum over the positions of one prompt."""
+
+    def __init__(self, xp: ModuleType, pooling: Pooling, prompt_tokens: int) -> None:
+        self._xp = xp
+        positions = np.arange(1, prompt_tokens + 1, dtype=np.float64)
+        self._weights = {
+            "lasttoken": positions == prompt_tokens,
+            "cls": positions == 1,
+            "mean": np.full(prompt_tokens, 1 / prompt_tokens),
+            "mean_sqrt_len_tokens": np.full(prompt_tokens, prompt_tokens**-0.5),
+            "weightedmean": positions / positions.sum(),
+        }[pooling].astype(np.float32)
+        self.total: Tensor = 0.0
+
+    def positions_within(self, start: int, count: int) -> list[int]:
+        """Returns those of a chunk's positions that have a weight."""
+        positions: list[int] = (start + np.flatnonzero(self._weights[start : start + count])).tolist()
+        return positions
+
+    def add(self, positions: list[int], states: Tensor) -> None:
+        weights = self._xp.array(self._weights[positions, None])
+        self.total = self.total + (states.astype(self._xp.float32) * weights).sum(axis=0)
 
 
 class _Member:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 
 from mlxserve.ops.base import Tensor
-from mlxserve.runtime.kv_pool import KvPool
-from mlxserve.runtime.state_pool import StatePool
+from mlxserve.runtime.kv_pool import KvPool, StatePool
 
 
 class PagedStore:

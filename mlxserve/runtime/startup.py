@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlxserve import system
 from mlxserve.checkpoint.footprint import Footprint, grammar_room_bytes, has_standing_index, shared_budget
 from mlxserve.checkpoint.foreign.checkpoint import ForeignCheckpoint, open_model
-from mlxserve.checkpoint.state_sizes import served_context
+from mlxserve.checkpoint.scratch_sizes import served_context
 from mlxserve.core.budget import memory_limit_bytes, own_limit_source, present_limit_bytes
 from mlxserve.core.elastic import ElasticEngine, Surroundings
 from mlxserve.core.errors import UserError

@@ -15,9 +15,9 @@ from typing import Any
 
 from mlxserve.ops.metal_choice import KERNELS, Kernel, Timing
 from mlxserve.ops.metal_source import sources_digest
-from mlxserve.runtime.kernel_child import run_child, serve_parent
 from mlxserve.runtime.kernel_shape import KernelShape
 from mlxserve.runtime.kernel_timing import time_kernels
+from mlxserve.runtime.self_check import run_child, serve_parent
 
 logger = logging.getLogger(__name__)
 

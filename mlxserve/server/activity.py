@@ -9,9 +9,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from mlxserve.core.request import Output, Request
-from mlxserve.server.record import NO_CLIENT, RequestRecord, current_record
+from mlxserve.server.record import NO_CLIENT, RequestRecord, Trace, current_record
 from mlxserve.server.request_metrics import RequestMetrics
-from mlxserve.server.trace import Trace
 from mlxserve.supervisor.client import EngineClient
 
 _RECENT_SEQUENCES = 100

@@ -10,10 +10,9 @@ from starlette.responses import Response
 
 from mlxserve.core.request import Logprob
 from mlxserve.server.body import parse_body
-from mlxserve.server.custom_tools import custom_input
+from mlxserve.server.custom_tools import custom_input, forced_hosted_tool, refuse_if_only_hosted
 from mlxserve.server.errors import ApiError
 from mlxserve.server.events import Event, Usage
-from mlxserve.server.hosted_tools import forced_hosted_tool, refuse_if_only_hosted
 from mlxserve.server.messages import ConversationFields
 from mlxserve.server.openai_api import WholeChoice, answer, finite, usage_json
 from mlxserve.server.options import GenerationOptions, ThinkingOptions, TokenLimit, TopLogprobs

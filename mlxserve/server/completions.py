@@ -20,8 +20,8 @@ from mlxserve.server.options import MAX_SEQUENCES, GenerationOptions, TokenLimit
 from mlxserve.server.prompts import prompt_tokens
 from mlxserve.server.transport import Json, Rows
 from mlxserve.text.codec import TextCodec
-from mlxserve.text.detokenizer import Detokenizer
 from mlxserve.text.grammar import ReplyShape
+from mlxserve.text.vocabulary import Detokenizer
 
 _DEFAULT_MAX_TOKENS = 16
 

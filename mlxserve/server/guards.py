@@ -9,9 +9,8 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mlxserve.server.access import Access, Client
+from mlxserve.server.access import SANDBOXED_ORIGIN, Access, Client, is_nameable, origin_regex
 from mlxserve.server.errors import ApiError, error_response
-from mlxserve.server.origins import SANDBOXED_ORIGIN, is_nameable, origin_regex
 from mlxserve.server.record import ID_HEADER, record_of
 
 _QUOTED_HEADER_CHARS = 300

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from mlxserve.server.trace import Trace
+from mlxserve.server.record import Trace
 
 _OWN_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _FIRST_TOKEN_SECONDS = (

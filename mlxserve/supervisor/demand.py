@@ -15,8 +15,7 @@ from mlxserve.core import wire
 from mlxserve.core.errors import EngineUnavailableError, RequestFailedError, UserError
 from mlxserve.core.request import Failure, Output, Request
 from mlxserve.core.scheduler import Event
-from mlxserve.supervisor.culprits import Culprits
-from mlxserve.supervisor.suspects import Suspects
+from mlxserve.supervisor.suspects import Culprits, Suspects
 from mlxserve.supervisor.ticket import MAX_UNREAD_TOKENS, Ticket
 
 _MAX_UNEXPLAINED_CRASHES = 4

@@ -12,7 +12,7 @@ from typing import Self
 
 from mlxserve.core import wire
 from mlxserve.core.errors import UserError
-from mlxserve.core.shutdown import exit_grace_seconds
+from mlxserve.core.settings import exit_grace_seconds
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import KIB, MIB
 from mlxserve.supervisor.death import Death, MemoryWitness, diagnose

@@ -1,15 +1,40 @@
-"""Finds the request that kills engines, so that its neighbours are not refused with it.
+"""Finds and remembers the request that kills engines, so that its neighbours are not refused for it.
 
 A crash points at every request of its step. The next engine runs these alone, one after another, each from
 where it was. One that brings the engine down again, with no other to share the blame, is the culprit.
 """
 
+import time
 from collections.abc import Collection
+from dataclasses import replace
 
+from mlxserve.core.errors import RequestFailedError
+from mlxserve.core.request import Request, packed
 from mlxserve.supervisor.ticket import Ticket
+
+_MEMORY_SECONDS = 600
 
 # One comes of reading the prompt, and one of a step that decodes.
 _TRIAL_TOKENS = 2
+
+
+def _hash(request: Request) -> int:
+    return hash((packed(request.prompt).tobytes(), replace(request, prompt=(), generated=())))
+
+
+class Culprits:
+    def __init__(self) -> None:
+        self._verdicts: dict[int, tuple[float, str]] = {}
+        """By the request's hash: until when, and the message."""
+
+    def add(self, request: Request, message: str) -> None:
+        self._verdicts[_hash(request)] = (time.monotonic() + _MEMORY_SECONDS, message)
+
+    def check(self, request: Request) -> None:
+        now = time.monotonic()
+        self._verdicts = {key: verdict for key, verdict in self._verdicts.items() if verdict[0] > now}
+        if self._verdicts and (verdict := self._verdicts.get(_hash(request))):
+            raise RequestFailedError(verdict[1])
 
 
 class Suspects:

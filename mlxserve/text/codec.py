@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from mlxserve.checkpoint.text_assets import TextAssets
 from mlxserve.checkpoint.turn_ends import turn_ends
 from mlxserve.core.errors import UserError
-from mlxserve.text.calls.formats import call_format
+from mlxserve.text.calls.borrowed import Borrowed
+from mlxserve.text.calls.format import CallFormat
 from mlxserve.text.calls.harmony import Harmony
+from mlxserve.text.calls.json_calls import Granite, Hermes, Llama, Mistral
 from mlxserve.text.calls.names import detect, parser_name
+from mlxserve.text.calls.xml_calls import QwenXml
 from mlxserve.text.defaults import RequestDefaults
 from mlxserve.text.escaping import Prompt
 from mlxserve.text.pieces import TokenCache
@@ -19,6 +22,20 @@ from mlxserve.text.template import ChatTemplate, Conversation
 from mlxserve.text.thinking_tags import HARMONY_PARSER, OPEN_PARSER, THINK, detect_tags, parser_tags
 from mlxserve.text.vocabulary import Vocabulary
 from mlxserve.text.written import WrittenCalls
+
+_OWN: dict[str, type[CallFormat]] = {
+    "openai": Harmony,
+    "qwen3_coder": QwenXml,
+    "granite": Granite,
+    "hermes": Hermes,
+    "llama3_json": Llama,
+}
+
+
+def call_format(name: str, template: str) -> CallFormat:
+    if name == "mistral":
+        return Mistral(template)
+    return _OWN[name]() if name in _OWN else Borrowed(name)
 
 
 class TextCodec:

@@ -6,16 +6,15 @@ from typing import Literal
 
 from mlxserve.core.request import Output, Request
 from mlxserve.text.calls.harmony import Harmony
-from mlxserve.text.calls.reader import CallReader
+from mlxserve.text.calls.reader import CallReader, UnclosedThinking
 from mlxserve.text.calls.transcript import Ending
-from mlxserve.text.calls.unclosed_thinking import UnclosedThinking
 from mlxserve.text.codec import TextCodec
-from mlxserve.text.detokenizer import Detokenizer
 from mlxserve.text.grammar import ReplyShape
 from mlxserve.text.parts import AnswerText, CallStart, Part, ReasoningText
 from mlxserve.text.reasoning import ReasoningSplitter
 from mlxserve.text.stops import StopStrings
 from mlxserve.text.thinking_tags import THINK
+from mlxserve.text.vocabulary import Detokenizer
 from mlxserve.text.written import WrittenCalls
 
 Finish = Literal["stop", "length", "tool_calls"]

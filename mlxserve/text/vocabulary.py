@@ -1,8 +1,9 @@
-"""The bytes that each token stands for."""
+"""Knows the bytes that each token stands for, and turns tokens into text one at a time."""
 
+import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -10,6 +11,9 @@ from tokenizers import Tokenizer
 # All of a large vocabulary would take 20 MiB, which a server would go on collecting for days.
 _RECENT_TOKENS = 4096
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+_LONGEST_PARTIAL_CHARACTER_BYTES = 3
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -69,3 +73,22 @@ class Vocabulary:
         decoder = self._tokenizer.decoder
         text: str = decoder.decode(["a", piece]) if decoder else f"a {piece}"
         return text.removeprefix("a").encode()
+
+
+class Detokenizer:
+    """Holds back the start of a character until it is whole. Bytes that never make one are left out."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, hidden: frozenset[int] = frozenset(), prompt: Sequence[int] = ()
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._hidden = hidden
+        self._decoder = _Utf8Decoder(errors="ignore")
+        # A prompt of token ids may end inside a character, which the reply then completes.
+        for token in prompt[-_LONGEST_PARTIAL_CHARACTER_BYTES:]:
+            self.push(token)
+
+    def push(self, token: int, show_hidden: bool = False) -> str:
+        if token in self._hidden and not show_hidden:
+            return ""
+        return self._decoder.decode(self._vocabulary.bytes_of(token))

@@ -6,17 +6,20 @@ from pathlib import Path
 from typing import cast
 
 import mlx.core as mx
+import numpy as np
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
 from mlxserve.checkpoint.quantization import AFFINE_BITS, AFFINE_GROUP_SIZES
-from mlxserve.checkpoint.weight_sizes import FP8_LOADED_BITS
+from mlxserve.checkpoint.weight_sizes import FP8_LOADED_BITS, group_size_for
 from mlxserve.core.errors import UserError
-from mlxserve.core.units import format_size
+from mlxserve.core.units import ceil_div, format_size
 from mlxserve.ops.base import Matrix, Ops
-from mlxserve.weights import fp8
 from mlxserve.weights.cuts import WHOLE, Cut, read_cut
-from mlxserve.weights.matrices import rearranged
+from mlxserve.weights.matrices import concatenate, rearranged
 from mlxserve.weights.reader import FLOAT_TYPES
+
+# Decoded floats are four times the size of their codes, so a large matrix is converted in bands.
+_BAND_ELEMENTS = 2**22
 
 _MATRIX_PARTS = ("weight", "scales", "biases", "weight_scale_inv")
 # The tensors that hold gate and up together, and down, in transformers' layout and in Granite's.
@@ -24,6 +27,40 @@ _FUSED_EXPERTS = (
     ("experts.gate_up_proj", "experts.down_proj"),
     ("input_linear.weight", "output_linear.weight"),
 )
+
+
+def scales_shape(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, int]:
+    return ceil_div(shape[0], block[0]), ceil_div(shape[1], block[1])
+
+
+def to_affine(
+    codes: mx.array,
+    scales: mx.array,
+    block: tuple[int, int],
+    bits: int,
+    ops: Ops,
+    origin: tuple[int, int] = (0, 0),
+) -> Matrix:
+    """Affine rather than MLX's own FP8 mode, whose power-of-two scales would add far more error.
+
+    `codes` may be a part of the matrix that `scales` covers, from the row and column `origin` on.
+    """
+    outputs, inputs = codes.shape
+    band_rows = max(_BAND_ELEMENTS // inputs, 1)
+    row_blocks, column_blocks = (
+        mx.array((origin[0] + np.arange(outputs)) // block[0]),
+        mx.array((origin[1] + np.arange(inputs)) // block[1]),
+    )
+    scales = scales.astype(mx.float32)[:, column_blocks]
+    group_size = group_size_for(inputs)
+    bands = []
+    for first_row in range(0, outputs, band_rows):
+        rows = slice(first_row, first_row + band_rows)
+        band = mx.from_fp8(codes[rows], mx.float32) * scales[row_blocks[rows]]
+        # Quantising in the type that the scales will have lets the codes allow for their rounding.
+        matrix = Matrix(band.astype(ops.kv_dtype))
+        bands.append(ops.quantize(matrix, bits, group_size) if group_size else matrix)
+    return concatenate(bands)
 
 
 def decoder_prefix(checkpoint: Checkpoint) -> str:
@@ -134,9 +171,9 @@ class SafetensorsReader:
             raise self._wrong_type(name)
         if self._table[name].shape != shape:
             raise self._wrong_shape(name, shape)
-        scales = self._floats(f"{name}_scale_inv", *fp8.scales_shape(shape, block))
+        scales = self._floats(f"{name}_scale_inv", *scales_shape(shape, block))
         codes, (rows, columns) = self._read(name, cut), cut.ranges(shape)
-        matrix = fp8.to_affine(codes, scales, block, FP8_LOADED_BITS, self._ops, (rows.start, columns.start))
+        matrix = to_affine(codes, scales, block, FP8_LOADED_BITS, self._ops, (rows.start, columns.start))
         self._fp8_bytes += codes.nbytes + scales.nbytes
         self._affine_bytes += matrix.nbytes
         return matrix

@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download
 
 from mlxserve.checkpoint.config import parse_config
 from mlxserve.checkpoint.footprint import estimate_footprint
-from mlxserve.cli.defaults import default_model
+from mlxserve.cli.serve import default_model
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo

@@ -10,7 +10,8 @@ import filelock
 import huggingface_hub as hf
 import pytest
 
-from mlxserve.catalog import disk_space, snapshot, transfer
+from mlxserve.catalog import snapshot, transfer
+from mlxserve.catalog import snapshot as disk_space
 from mlxserve.catalog.cache import repo_cache
 from mlxserve.catalog.locate import locate
 from mlxserve.core.errors import UserError

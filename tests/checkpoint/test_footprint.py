@@ -12,7 +12,7 @@ import transformers
 
 from mlxserve.checkpoint.config import parse_config
 from mlxserve.checkpoint.footprint import estimate_footprint, warn_if_lowered
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
 from mlxserve.core.budget import headroom_bytes
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings, MemorySettings

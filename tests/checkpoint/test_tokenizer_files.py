@@ -6,7 +6,7 @@ import pytest
 import transformers
 from tokenizers import Tokenizer
 
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
 from mlxserve.checkpoint.text_assets import read_text_assets
 from mlxserve.core.errors import UserError
 from tests import tiny

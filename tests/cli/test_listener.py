@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from mlxserve.cli.listener import listen
+from mlxserve.cli.quiet_server import listen
 from mlxserve.core.errors import UserError
 
 

@@ -10,9 +10,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from mlxserve import backups, system
+from mlxserve import system
+from mlxserve import system as backups
 from mlxserve.cli import logs, retention
-from mlxserve.cli.chat.history import PrivateHistory
+from mlxserve.cli.chat.keyboard import PrivateHistory
 from mlxserve.core.disk.files import PageFiles
 from mlxserve.core.disk.space import Space
 from mlxserve.core.errors import UserError

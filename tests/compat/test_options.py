@@ -5,8 +5,7 @@ import json
 import pytest
 from transformers import CONFIG_MAPPING
 
-from mlxserve.checkpoint.foreign.architectures import architectures
-from mlxserve.checkpoint.foreign.config import ForeignConfig, parse_any_config
+from mlxserve.checkpoint.foreign.config import ForeignConfig, architectures, parse_any_config
 from mlxserve.checkpoint.headers import refuse_unrunnable
 from mlxserve.compat.options import ignored_options
 from mlxserve.core.errors import UserError

@@ -8,7 +8,7 @@ from mlxserve.core.disk.space import remove_everywhere
 from mlxserve.core.pages import page_key, root_key
 from mlxserve.core.request import Request
 from mlxserve.core.reuse import forget
-from mlxserve.server.responses.cached_pages import CachedTokens
+from mlxserve.server.responses.store import CachedTokens
 from tests.core.test_engine import PAGE, prompt
 from tests.core.test_reuse import Rig, every_kind, folder, paths  # noqa: F401
 

@@ -8,7 +8,7 @@ import torch
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request, Sampling
 from mlxserve.models import decoder
-from mlxserve.models.key_balance import balanced
+from mlxserve.models.decoder import balanced
 from mlxserve.ops import mlx_int8
 from mlxserve.ops.base import HeadNorms, Span
 from mlxserve.ops.mlx import MlxOps

@@ -13,7 +13,8 @@ from mlxserve.core.settings import EngineSettings, SharingSettings
 from mlxserve.ops.base import Span
 from mlxserve.ops.metal import MetalOps
 from mlxserve.ops.metal_choice import KERNELS, KernelChoice, Timing
-from mlxserve.runtime import backend, checkup, kernel_timing, probe_model, tuning
+from mlxserve.runtime import backend, checkup, kernel_timing, tuning
+from mlxserve.runtime import checkup as probe_model
 from tests.metal.cases import SHAPE
 from tests.runtime.support import UnwiredGpu
 

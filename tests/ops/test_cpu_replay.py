@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
 from mlxserve.models.decoder import Decoder, attention_spec
 from mlxserve.ops.base import Span
 from mlxserve.ops.cpu import CpuOps

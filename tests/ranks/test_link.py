@@ -9,12 +9,12 @@ import pytest
 
 from mlxserve.core.request import Request
 from mlxserve.core.step import Chunk, Start, Step
+from mlxserve.runtime.ranks import link, messages
 from mlxserve.runtime.ranks import link as link_module
-from mlxserve.runtime.ranks import messages, peer
+from mlxserve.runtime.ranks.crew import StallWatch
 from mlxserve.runtime.ranks.link import Link, StrangerError
 from mlxserve.runtime.ranks.messages import Heartbeat
 from mlxserve.runtime.ranks.runner import run_of
-from mlxserve.runtime.ranks.stalls import StallWatch
 
 SECRET = "sixteen or more characters"
 
@@ -79,9 +79,9 @@ def test_a_step_carries_no_tokens_and_nothing_of_its_depth():
 
 
 def test_silence_is_a_loss_and_heartbeats_are_not_silence(links, monkeypatch):
-    monkeypatch.setattr(peer, "BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(link, "BEAT_SECONDS", 0.02)
     endings = queue.SimpleQueue()
-    leader = peer.Peer(links[0], lambda: 5, endings.put, endings.put)
+    leader = link.Peer(links[0], lambda: 5, endings.put, endings.put)
     links[1].send(Heartbeat(3, 1.0))
     links[1].send(messages.Done())
     assert leader.inbox.get(timeout=30) == messages.Done()

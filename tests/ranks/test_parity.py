@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
 from mlxserve.core.settings import MemorySettings
 from tests import tiny
 from tests.ranks.support import PAGE_TOKENS, like_transformers, local, request, settings_for, supervised

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mlxserve.checkpoint.config import parse_config
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
 from mlxserve.checkpoint.rank_budget import rank_footprint
 from mlxserve.checkpoint.splitting import rank_config
 from mlxserve.core.errors import UserError

@@ -8,7 +8,7 @@ import pytest
 
 from mlxserve.core import wire
 from mlxserve.core.units import MIB
-from mlxserve.runtime.channel import Channel
+from mlxserve.runtime.process import Channel
 
 
 @pytest.mark.parametrize("has_disk", [True, False])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
 from mlxserve.core.units import MIB
 from mlxserve.runtime import grammar
 from mlxserve.runtime.grammar import FORMAT_FAULT, Grammars

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
 from mlxserve.core.elastic import REST_TOKENS
 from mlxserve.core.request import Request, Sampling
 from tests import tiny

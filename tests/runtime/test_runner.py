@@ -8,7 +8,7 @@ import mlx.core as mx
 import pytest
 from llguidance import LLMatcher
 
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
 from mlxserve.core.ledger import Entry, Ledger
 from mlxserve.core.limits import Limits
 from mlxserve.core.request import Failure, Request, Sampling

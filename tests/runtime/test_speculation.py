@@ -8,8 +8,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from mlxserve.checkpoint.draft import check_draft
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import check_draft, open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.guess_costs import GuessCosts
 from mlxserve.core.request import Request, Sampling

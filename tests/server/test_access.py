@@ -9,11 +9,10 @@ import pytest
 
 from mlxserve.cli.flags import ServerFlags
 from mlxserve.cli.lineup import read_lineup
-from mlxserve.cli.listener import access_to
+from mlxserve.cli.quiet_server import access_to
 from mlxserve.core.errors import UserError
-from mlxserve.server.access import Access
+from mlxserve.server.access import Access, admits_any_site, read_origins
 from mlxserve.server.app import create_app
-from mlxserve.server.origins import admits_any_site, read_origins
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.template import Conversation
 from tests.server.support import HELLO, MEMORY, serve

@@ -9,7 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from mlxserve.core.errors import RequestFailedError
 from mlxserve.core.status import EngineStats
-from mlxserve.server import activity, record, trace
+from mlxserve.server import activity, record
+from mlxserve.server import record as trace
 from mlxserve.text.codec import TextCodec
 from tests.server.support import HELLO, MODEL, STALL, serve, wait_for
 from tests.text.support import smollm_assets

@@ -11,7 +11,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from mlxserve.core.errors import EngineUnavailableError, RequestFailedError
-from mlxserve.server import activity, record, trace
+from mlxserve.server import activity, record
+from mlxserve.server import record as trace
 from mlxserve.server.access import NamedKey
 from mlxserve.text.codec import TextCodec
 from tests.server.support import MODEL, STALL, serve, wait_for

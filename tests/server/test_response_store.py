@@ -15,7 +15,7 @@ from mlxserve.core.sequence import Sequence
 from mlxserve.core.units import MIB
 from mlxserve.server.memory import RequestMemory
 from mlxserve.server.responses import store
-from mlxserve.server.responses.cached_pages import CachedTokens
+from mlxserve.server.responses.store import CachedTokens
 from mlxserve.text.codec import TextCodec
 from tests.server.agents import prompt
 from tests.server.support import INFO, serve

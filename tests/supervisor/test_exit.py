@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from mlxserve.core import shutdown, wire
+from mlxserve.core import settings, wire
 from mlxserve.core.request import Request
 from mlxserve.core.units import GIB
 from mlxserve.supervisor.process import EngineProcess
@@ -36,7 +36,7 @@ time.sleep(600)
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """Gives a started engine that has wired so many bytes, its process, and the file that unwiring leaves."""
-    monkeypatch.setattr(shutdown, "_LEAST_SECONDS", 0.01)
+    monkeypatch.setattr(settings, "_LEAST_SECONDS", 0.01)
     spawn, unwired, children = asyncio.create_subprocess_exec, tmp_path / "unwired", []
 
     async def started(wired_bytes):

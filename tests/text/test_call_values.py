@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from mlxserve.text.calls.formats import call_format
 from mlxserve.text.calls.reader import CallReader
 from mlxserve.text.calls.transcript import Ending
+from mlxserve.text.codec import call_format
 from mlxserve.text.parts import AnswerText, CallArguments, merged
 from mlxserve.text.tools import Tool
 from mlxserve.text.written import WrittenCalls

@@ -9,10 +9,10 @@ from itertools import pairwise
 import pytest
 from pydantic_core import from_json
 
-from mlxserve.text.calls.formats import call_format
 from mlxserve.text.calls.names import PARSER_NAMES
 from mlxserve.text.calls.reader import CallReader
 from mlxserve.text.calls.transcript import Ending
+from mlxserve.text.codec import call_format
 from mlxserve.text.parts import AnswerText, CallArguments, CallStart, merged
 from mlxserve.text.tools import Tool
 from mlxserve.text.written import WrittenCalls

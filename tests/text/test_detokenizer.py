@@ -3,8 +3,7 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from mlxserve.text.detokenizer import Detokenizer
-from mlxserve.text.vocabulary import Vocabulary
+from mlxserve.text.vocabulary import Detokenizer, Vocabulary
 from tests.text.support import ids, qwen_assets, sentencepiece_assets, smollm_assets
 
 WORDS = [

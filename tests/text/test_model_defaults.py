@@ -8,7 +8,7 @@ import pytest
 
 import mlxserve
 from mlxserve.catalog import ollama
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
 from mlxserve.checkpoint.text_assets import read_text_assets
 from mlxserve.cli.flags import ServerFlags
 from mlxserve.cli.request_defaults import request_defaults

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from mlxserve.checkpoint.config import parse_config
 from mlxserve.core.request import Request
-from mlxserve.weights import fp8
+from mlxserve.weights import safetensors
 from tests import tiny
 from tests.runtime.support import IMPLEMENTATIONS, engine_on, generate, logprob_errors
 from tests.support import third_party_data
@@ -37,7 +37,7 @@ def encode(weight, generator):
     "architecture", [{}, tiny.MOE | ALL_EXPERTS, tiny.NEXT | ALL_EXPERTS], ids=["dense", "moe", "hybrid"]
 )
 def test_fp8_matches_transformers_on_the_decoded_weights(implementation, architecture, tmp_path, monkeypatch):
-    monkeypatch.setattr(fp8, "_BAND_ELEMENTS", 100 * 192)  # bands that cut through blocks
+    monkeypatch.setattr(safetensors, "_BAND_ELEMENTS", 100 * 192)  # bands that cut through blocks
     reference = tiny.write_model(tmp_path / "decoded", hidden_size=192, **architecture)
     folder = shutil.copytree(reference, tmp_path / "fp8")
     generator = np.random.default_rng(0)

@@ -7,7 +7,7 @@ import mlx_lm
 import numpy as np
 import pytest
 
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request
 from mlxserve.models.decoder import Decoder

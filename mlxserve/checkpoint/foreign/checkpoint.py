@@ -1,4 +1,4 @@
-"""Opens a model for whichever runner serves it."""
+"""Opens a model or a draft model, of either format, for whichever runner serves it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,12 +6,39 @@ from pathlib import Path
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
 from mlxserve.checkpoint.foreign.config import ForeignConfig, parse_any_config
-from mlxserve.checkpoint.formats import open_checkpoint
 from mlxserve.checkpoint.output_head import has_own_head
 from mlxserve.checkpoint.overrides import read_model_config
-from mlxserve.checkpoint.safetensors import read_tensor_table
+from mlxserve.checkpoint.safetensors import open_safetensors, read_tensor_table
 from mlxserve.checkpoint.text_assets import TextAssets, read_text_assets
 from mlxserve.core.errors import UserError
+
+
+def open_checkpoint(path: Path, overrides: str | None = None) -> Checkpoint:
+    """A folder of safetensors files, or a GGUF file of any name: Ollama's have no extension."""
+    if path.is_dir():
+        return open_safetensors(path, overrides)
+    # The gguf package brings NumPy, YAML and more, which a safetensors model need not wait for.
+    from mlxserve.checkpoint.gguf.model import open_gguf
+
+    return open_gguf(path, overrides)
+
+
+def check_draft(served: Checkpoint, draft: Checkpoint) -> None:
+    """Control tokens may differ, as between two releases of a family. They only cost a guess."""
+    ours, theirs = served.text.tokenizer, draft.text.tokenizer
+    added = ours.get_added_tokens_decoder().keys() | theirs.get_added_tokens_decoder().keys()
+    words = (token for token in range(served.text.vocab_size) if token not in added)
+    differing = next((t for t in words if ours.id_to_token(t) != theirs.id_to_token(t)), None)
+    if differing is not None:
+        cause = f"token {differing} is {theirs.id_to_token(differing)!r}, not {ours.id_to_token(differing)!r}"
+    elif draft.config.vocab_size < served.text.vocab_size:
+        cause = f"it knows {draft.config.vocab_size:,} tokens, not {served.text.vocab_size:,}"
+    else:
+        return
+    raise UserError(
+        f"--draft-model {draft.path} has another tokenizer than {served.path}: {cause}. "
+        "Choose a small model of the same family."
+    )
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,20 @@
 Those classes pass over keys that they do not know, so a newer spelling would give a wrong model in silence.
 """
 
+import ast
+import functools
+import importlib.util
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from mlxserve.checkpoint.config import MODEL_TYPES, ModelConfig, parse_config, refuse_on_any_runner
 from mlxserve.checkpoint.fields import Fields, UnsupportedError
-from mlxserve.checkpoint.foreign.architectures import module_for
 from mlxserve.checkpoint.foreign.quantization import refuse_unreadable
 from mlxserve.checkpoint.hybrid import HYBRID_TYPES
+from mlxserve.core.errors import UserError
 
 # These describe the whole model, and mean nothing to its language model or something else.
 _OUTER_KEYS = ("model_type", "architectures", "quantization")
@@ -27,6 +32,36 @@ _SERVED_OPTIONS = {
     "granitemoe": _ROPE,
     **dict.fromkeys(HYBRID_TYPES, ("attention_bias",)),
 }
+
+
+def mlx_lm_folder() -> Path:
+    if (found := importlib.util.find_spec("mlx_lm")) is None or found.origin is None:
+        raise UserError("mlx-lm is not installed. Install mlxserve again.")
+    return Path(found.origin).parent
+
+
+@functools.cache
+def architectures() -> dict[str, str]:
+    """The module under mlx_lm/models for each `model_type`."""
+    sources = {path.stem: path.read_text("utf-8") for path in (mlx_lm_folder() / "models").glob("*.py")}
+    modules = {name: name for name, text in sources.items() if re.search(r"\bModel\b(\(|$)", text, re.M)}
+    return modules | _table("MODEL_REMAPPING")
+
+
+def module_for(model_type: str, class_names: list[Any]) -> str | None:
+    """`class_names` is the config's `architectures`, which tells apart models that share a type."""
+    for (kind, class_name), module in _table("MODEL_ARCHITECTURE_REMAPPING").items():
+        if kind == model_type and class_name in class_names:
+            return str(module)
+    return architectures().get(model_type)
+
+
+@functools.cache
+def _table(name: str) -> dict[Any, Any]:
+    for node in ast.parse((mlx_lm_folder() / "utils.py").read_bytes()).body:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name:
+            return dict(ast.literal_eval(node.value))
+    return {}
 
 
 @dataclass(frozen=True)

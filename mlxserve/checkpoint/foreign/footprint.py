@@ -11,8 +11,7 @@ from mlxserve.checkpoint.footprint import (
 )
 from mlxserve.checkpoint.foreign.checkpoint import needs_own_decoder
 from mlxserve.checkpoint.foreign.config import ForeignConfig
-from mlxserve.checkpoint.scratch_sizes import FLOAT32_BYTES
-from mlxserve.checkpoint.state_sizes import with_state
+from mlxserve.checkpoint.scratch_sizes import FLOAT32_BYTES, with_state
 from mlxserve.core.budget import PoolShape, allowed_bytes
 from mlxserve.core.errors import UserError
 from mlxserve.core.limits import Limits

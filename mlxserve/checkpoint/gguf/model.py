@@ -15,9 +15,8 @@ from mlxserve.checkpoint.gguf.config import (
     read_heads,
 )
 from mlxserve.checkpoint.gguf.header import Header
-from mlxserve.checkpoint.gguf.layouts import standard_layout
 from mlxserve.checkpoint.gguf.parts import read_parts
-from mlxserve.checkpoint.gguf.tensors import tensor_table
+from mlxserve.checkpoint.gguf.tensors import standard_layout, tensor_table
 from mlxserve.checkpoint.gguf.text_assets import read_text_assets, refuse_other_samplers
 from mlxserve.checkpoint.overrides import override_gguf
 

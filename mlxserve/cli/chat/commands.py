@@ -1,4 +1,4 @@
-"""The slash commands. One that fails raises UserError and changes nothing."""
+"""Holds the state of a chat on a terminal, and its slash commands. One that fails changes nothing."""
 
 import copy
 import difflib
@@ -6,13 +6,19 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
+from prompt_toolkit.document import Document
+from rich.console import Console
+from rich.text import Text
+
 from mlxserve.cli.chat import saved
-from mlxserve.cli.chat.session import Session
-from mlxserve.cli.chat.settings import ALLOWED, Settings, setting_name
+from mlxserve.cli.chat.conversation import ALLOWED, Conversation, Settings, setting_name
+from mlxserve.cli.chat.endpoint import Model
+from mlxserve.cli.chat.safe_text import inert
 from mlxserve.cli.chat.view import AnswerView
 from mlxserve.core.errors import UserError
 
@@ -28,6 +34,38 @@ _KEYS = {
     "Ctrl-C": "Stop the answer, or clear the line.",
     "Ctrl-D": "Leave.",
 }
+
+
+@dataclass(slots=True)
+class Session:
+    console: Console
+    model: Model
+    conversation: Conversation = field(default_factory=Conversation)
+    path: Path | None = None
+    """Where this conversation was last saved or loaded."""
+    copies: list[Conversation] = field(default_factory=list)
+    """This conversation as it was each time that it was saved or loaded. /save may replace any of them."""
+
+    def say(self, text: str, style: str = "") -> None:
+        # The terminal does the wrapping, so that a long path can be copied whole.
+        self.console.print(Text(inert(text), style=style), soft_wrap=True)
+
+
+class CommandCompleter(Completer):
+    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
+        if not document.text_before_cursor.startswith("/"):
+            return
+        typed, space, argument = document.text_before_cursor[1:].partition(" ")
+        if not space:
+            for name, command in COMMANDS.items():
+                if name.startswith(typed):
+                    yield Completion(name, -len(typed), display_meta=command.summary)
+        elif typed in ("save", "load"):
+            yield from PathCompleter(expanduser=True).get_completions(Document(argument), complete_event)
+        elif typed in COMMANDS:
+            for choice in COMMANDS[typed].choices:
+                if choice.startswith(argument):
+                    yield Completion(choice, -len(argument), display_meta=ALLOWED.get(choice))
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,8 +10,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import BinaryIO
 
-from mlxserve.backups import exclude_from_time_machine
 from mlxserve.core.disk.space import KEPT_SECONDS
+from mlxserve.system import exclude_from_time_machine
 
 # An entry is "\n# DATE\n", then each of its lines after a "+".
 _ENTRY = re.compile(rb"\n# (\d{4}-[\d :.-]+)\n(?:\+[^\n]*\n?)*")

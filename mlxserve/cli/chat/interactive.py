@@ -8,12 +8,10 @@ from rich.console import Console
 from rich.theme import Theme
 
 from mlxserve.cli.chat.answer import Answer
-from mlxserve.cli.chat.commands import run_command
-from mlxserve.cli.chat.completion import CommandCompleter
+from mlxserve.cli.chat.commands import CommandCompleter, Session, run_command
 from mlxserve.cli.chat.conversation import Message
 from mlxserve.cli.chat.endpoint import Endpoint, Model
 from mlxserve.cli.chat.keyboard import Keyboard
-from mlxserve.cli.chat.session import Session
 from mlxserve.cli.chat.view import AnswerView
 from mlxserve.core.errors import UserError
 

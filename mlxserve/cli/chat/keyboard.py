@@ -2,18 +2,42 @@
 
 import asyncio
 import contextlib
+import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import Completer
 from prompt_toolkit.filters import is_searching
+from prompt_toolkit.history import FileHistory
 from prompt_toolkit.input.typeahead import clear_typeahead, store_typeahead
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 
-from mlxserve.cli.chat.history import PrivateHistory
+from mlxserve.cli.chat.history_file import expire_history, history_path, opened
+from mlxserve.cli.chat.safe_text import encodable
+
+
+class PrivateHistory(FileHistory):
+    """Only its owner can read the file. Where it cannot be written, history lasts as long as the chat."""
+
+    def __init__(self, home: Path) -> None:
+        expire_history(home)
+        self._path = history_path(home)
+        super().__init__(self._path)
+
+    def load_history_strings(self) -> Iterable[str]:
+        try:
+            return super().load_history_strings()
+        except OSError:
+            return []
+
+    def store_string(self, string: str) -> None:
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with opened(self._path, os.O_CREAT):
+                super().store_string(encodable(string))
 
 
 def _bindings() -> KeyBindings:

@@ -6,9 +6,8 @@ import time
 
 from mlxserve.cli.chat.answer import Answer
 from mlxserve.cli.chat.conversation import Conversation
-from mlxserve.cli.chat.endpoint import Endpoint, Model
+from mlxserve.cli.chat.endpoint import WHOLE_ENDINGS, Chunk, Endpoint, Model
 from mlxserve.cli.chat.safe_text import encodable, inert
-from mlxserve.cli.chat.wire import WHOLE_ENDINGS, Chunk
 from mlxserve.core.errors import UserError
 
 

@@ -9,9 +9,8 @@ from typing import Any
 from pydantic import BaseModel, Field, ValidationError
 
 from mlxserve.checkpoint.files import read_text
-from mlxserve.cli.chat.conversation import Conversation, Message
+from mlxserve.cli.chat.conversation import Conversation, Message, Settings
 from mlxserve.cli.chat.safe_text import encodable
-from mlxserve.cli.chat.settings import Settings
 from mlxserve.core.errors import UserError
 
 FORMAT = "mlxserve-chat"

@@ -16,9 +16,9 @@ from typing import Any
 from mlxserve.cli.home import home_folder
 from mlxserve.cli.inspection.ps import read_ledger, servers_in, usage
 from mlxserve.cli.terminal import inert
-from mlxserve.core.checks import Check
 from mlxserve.core.guard import Vitals
 from mlxserve.core.ledger import Ledger, Snapshot
+from mlxserve.core.status import Check
 from mlxserve.core.units import GIB, format_size
 from mlxserve.supervisor.process import ENVIRONMENT
 from mlxserve.system import VitalsReader

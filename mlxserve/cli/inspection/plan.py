@@ -8,10 +8,8 @@ from dataclasses import asdict
 
 from mlxserve.cli import logs
 from mlxserve.cli.flags import ServerFlags
-from mlxserve.cli.inspection.machines import machine_profile, this_machine
-from mlxserve.cli.inspection.plan_link import LinkPlan
-from mlxserve.cli.inspection.plan_ranks import OneRank
-from mlxserve.cli.inspection.planning import ModelPlan, Plan, make_plan
+from mlxserve.cli.inspection.plan_ranks import LinkPlan, OneRank
+from mlxserve.cli.inspection.planning import ModelPlan, Plan, machine_profile, make_plan, this_machine
 from mlxserve.cli.inspection.ps import read_ledger, usage
 from mlxserve.cli.lineup import ModelChoice
 from mlxserve.cli.terminal import inert, table

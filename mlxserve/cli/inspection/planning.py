@@ -1,9 +1,13 @@
 """What fits on a machine, by the arithmetic with which the server starts."""
 
+import asyncio
 import tempfile
+import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from mlxserve.catalog.locate import locate_headers
 from mlxserve.checkpoint.footprint import (
@@ -18,16 +22,16 @@ from mlxserve.checkpoint.foreign.checkpoint import needs_own_decoder
 from mlxserve.checkpoint.foreign.config import ForeignConfig
 from mlxserve.checkpoint.headers import AnyHeaders, read_headers
 from mlxserve.checkpoint.rank_budget import RankMemory, machine_budget, rank_footprint, tightest_pages
+from mlxserve.checkpoint.scratch_sizes import served_context
 from mlxserve.checkpoint.splitting import cannot_split_foreign
-from mlxserve.checkpoint.state_sizes import served_context
 from mlxserve.cli.flags import ServerFlags
-from mlxserve.cli.inspection.machines import Machine
-from mlxserve.cli.inspection.plan_link import LinkPlan, plan_link
 from mlxserve.cli.inspection.plan_ranks import (
+    LinkPlan,
     OneRank,
     RankPlan,
     compare_with_one,
     on_separate_macs,
+    plan_link,
     plan_ranks,
     read_bytes,
 )
@@ -35,9 +39,54 @@ from mlxserve.cli.lineup import ModelChoice
 from mlxserve.core.budget import Budget, allowed_bytes, memory_limit_bytes
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
-from mlxserve.core.units import ceil_div
+from mlxserve.core.status import DeviceInfo
+from mlxserve.core.units import GIB, ceil_div
+from mlxserve.supervisor.process import describe_device
+
+_BYTES_PER_GB = 10**9  # of bandwidth; RAM is sold in powers of two
 
 _CLIENT_COUNTS = (1, 2, 4, 8, 16, 32, 64)
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: DeviceInfo
+    bandwidth_bytes_per_second: int | None
+    assumption: str | None = None
+    """For a profile, how its limit was arrived at."""
+
+
+def _profiles() -> dict[str, Any]:
+    return tomllib.loads(resources.files("mlxserve.configs").joinpath("machines.toml").read_text("utf-8"))
+
+
+def machine_profile(name: str) -> Machine:
+    profiles, name = _profiles(), name.lower()
+    chips, working_sets = profiles["bandwidth"], profiles["working_set"]
+    chip, _, ram = name.rpartition("-")
+    if ram not in chips.get(chip, {}):
+        choices = "; ".join(f"{each}-{'/'.join(options)}" for each, options in chips.items())
+        raise UserError(f"There is no machine {name!r}. Write CHIP-GB, as in m4-max-128, from: {choices}.")
+    limit_bytes = int(working_sets["gib"][ram] * GIB)
+    return Machine(
+        DeviceInfo(name, is_gpu=True, limit_bytes=limit_bytes, memory_bytes=int(ram) * GIB),
+        chips[chip][ram] * _BYTES_PER_GB,
+        f"the GPU's working set is assumed to be macOS {working_sets['macos']}'s for {ram} GB of RAM",
+    )
+
+
+def this_machine() -> Machine:
+    device = asyncio.run(describe_device())
+    return Machine(device, known_bandwidth(device))
+
+
+def known_bandwidth(device: DeviceInfo) -> int | None:
+    """In bytes a second, for a device that Metal names like "Apple M4 Max"."""
+    chip = "-".join(device.name.lower().removeprefix("apple ").split())
+    gb_per_second: int | None = (
+        _profiles()["bandwidth"].get(chip, {}).get(str((device.memory_bytes or 0) // GIB))
+    )
+    return gb_per_second and gb_per_second * _BYTES_PER_GB
 
 
 @dataclass(frozen=True)

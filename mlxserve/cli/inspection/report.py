@@ -21,14 +21,13 @@ from mlxserve.cli.bench.results import Json, document, has_failures
 from mlxserve.cli.bench.servers import SERVE, Launch, exit_on_signals, started
 from mlxserve.cli.bench.sweep import run_plan
 from mlxserve.cli.bench.target import probe
-from mlxserve.cli.defaults import default_model
 from mlxserve.cli.inspection import doctor
 from mlxserve.cli.inspection.ps import read_ledger
-from mlxserve.cli.inspection.redaction import Redactor
-from mlxserve.cli.inspection.report_file import RANDOM_MODEL_NAME, is_public, write_report
+from mlxserve.cli.inspection.report_file import RANDOM_MODEL_NAME, Redactor, is_public, write_report
 from mlxserve.cli.inspection.report_machine import describe_machine, versions, wired_bytes
 from mlxserve.cli.keys import as_variables
 from mlxserve.cli.lineup import read_lineup
+from mlxserve.cli.serve import default_model
 from mlxserve.cli.setting_values import SETTING_NAMES
 from mlxserve.cli.terminal import inert
 from mlxserve.core.budget import memory_limit_bytes

@@ -1,17 +1,21 @@
 """The engine's view of its files. No call waits for a read or a write, and none raises."""
 
 import logging
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from itertools import islice
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
-from mlxserve.core.disk.background import Background
 from mlxserve.core.disk.files import PageFiles, file_bytes
 from mlxserve.core.disk.space import Space
 from mlxserve.core.ledger import OUT_OF_DESCRIPTORS
+
+_Result = TypeVar("_Result")
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +28,38 @@ _MOST_TOUCHED_KEYS = 16384
 
 Missing = dict[bytes, tuple[int, int]]
 """Keys that have no file, each with its number of pages and when it was wanted."""
+
+
+class Background(Executor):
+    """With one thread, jobs run in order."""
+
+    def __init__(self, threads: int) -> None:
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._threads = threads
+        for _ in range(threads):
+            threading.Thread(target=self._work, name="disk", daemon=True).start()
+
+    def submit(self, fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
+        future: Future[_Result] = Future()
+
+        def job() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(fn(*args, **kwargs))
+                except Exception as error:
+                    future.set_exception(error)
+
+        self._jobs.put(job)
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        for _ in range(self._threads):
+            self._jobs.put(None)
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job  # or it would hold its pages until the next one
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,9 +12,9 @@ from mlxserve.server.anthropic import blocks
 from mlxserve.server.anthropic.context_edits import ClearThinking, ClearToolUses, ContextManagement
 from mlxserve.server.body import Fields, by_type
 from mlxserve.server.content import refuse_new_media
+from mlxserve.server.custom_tools import forced_hosted_tool, refuse_if_only_hosted
 from mlxserve.server.errors import ApiError
 from mlxserve.server.history import History, leave_out_tool
-from mlxserve.server.hosted_tools import forced_hosted_tool, refuse_if_only_hosted
 from mlxserve.server.options import MAX_MESSAGES, Integer, SingleReplyOptions, TokenLimit
 from mlxserve.server.turn import Turn, turn_tokens
 from mlxserve.text.codec import TextCodec

@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from mlxserve.server.body import Fields, by_type
+from mlxserve.server.custom_tools import forced_hosted_tool, refuse_if_only_hosted
 from mlxserve.server.errors import ApiError
 from mlxserve.server.history import History
-from mlxserve.server.hosted_tools import forced_hosted_tool, refuse_if_only_hosted
 from mlxserve.server.options import (
     MAX_MESSAGES,
     MAX_TOOLS,

@@ -1,8 +1,10 @@
 """POST /v1/responses, and GET and DELETE of a stored one"""
 
+import bisect
 import functools
 from array import array
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from pydantic_core import from_json, to_json
 from starlette.requests import Request
@@ -12,25 +14,27 @@ from mlxserve.core import request as engine
 from mlxserve.core.units import format_size
 from mlxserve.server.body import JsonSize, parse_json, read_fields
 from mlxserve.server.course import begin, reply
-from mlxserve.server.errors import ApiError
+from mlxserve.server.errors import ApiError, PromptTooLongError
 from mlxserve.server.events import Event, Generation
 from mlxserve.server.history import leave_out_item
+from mlxserve.server.job import Job
 from mlxserve.server.job_memory import WRITING_BYTES
 from mlxserve.server.memory import reservation_of
 from mlxserve.server.model import ModelVersion, model_named
 from mlxserve.server.record import record_of
-from mlxserve.server.responses.cached_pages import CachedTokens
 from mlxserve.server.responses.items import AdditionalTools, Item, Reference, as_items
 from mlxserve.server.responses.request import MAX_ITEMS, Input, ResponseRequest
-from mlxserve.server.responses.store import MAX_STORED_BYTES, ResponseStore, Stored
+from mlxserve.server.responses.store import MAX_STORED_BYTES, CachedTokens, ResponseStore, Stored
 from mlxserve.server.responses.tools import offers
-from mlxserve.server.responses.truncation import truncated_job
 from mlxserve.server.responses.writer import ResponseWriter, response_id_of
 from mlxserve.server.transport import Json, bytes_response
-from mlxserve.server.turn import turn_job
+from mlxserve.server.turn import Turn, turn_job, turn_tokens
 from mlxserve.server.workers import add_size, run_in_thread
 from mlxserve.text import cancellation
 from mlxserve.text.codec import TextCodec
+
+# The part of the context that is freed for the reply, unless the request asks for a shorter one.
+_REPLY_SHARE = 1 / 4
 
 _ECHOED_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 _FOR_WRITING = ("include", "reasoning", "store", "stream")
@@ -40,6 +44,35 @@ _QUOTED_ID_CHARS = 80
 _LOST_ITEM = "[A part of an earlier answer stood here, which the server no longer has.]"
 
 _Lookup = Callable[[str], Stored | None]
+
+
+def truncated_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
+    """Build the job of a turn, without as few of its first messages as will make it fit.
+
+    The system prompt and the last message always stay, and a tool's result stays with its call.
+    """
+    try:
+        return turn_job(turn, codec, max_model_len)
+    except PromptTooLongError:
+        messages = turn.conversation.messages
+        head = messages[:1] if messages[0]["role"] == "system" else []
+        starts = [
+            i for i in range(len(head) + 1, len(messages)) if messages[i]["role"] in ("user", "assistant")
+        ]
+        if not starts:
+            raise
+
+    def starting_at(start: int) -> Turn:
+        return replace(turn, conversation=replace(turn.conversation, messages=[*head, *messages[start:]]))
+
+    reply_tokens = min(turn.max_tokens or max_model_len, max(int(max_model_len * _REPLY_SHARE), 1))
+
+    def fits(start: int) -> bool:
+        return len(turn_tokens(starting_at(start), codec)) + reply_tokens <= max_model_len
+
+    # If none leaves that room, the shortest is taken, which may still fit.
+    first_fitting = bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)
+    return turn_job(starting_at(starts[first_fitting]), codec, max_model_len)
 
 
 class _Call:

@@ -1,5 +1,7 @@
 """Converts rows of a GGUF tensor straight into their final MLX arrays."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import gguf
@@ -7,12 +9,48 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxserve.checkpoint.gguf.loaded_formats import LOADED_FORMATS
 from mlxserve.core.errors import UserError
 from mlxserve.ops.base import Matrix, Ops
+from mlxserve.weights.gguf import blocks
 from mlxserve.weights.gguf.bits import Bytes, Floats, bit_stream
+from mlxserve.weights.gguf.blocks import Groups
 from mlxserve.weights.gguf.rows import Rows
-from mlxserve.weights.gguf.targets import Target
 from mlxserve.weights.reader import FLOAT_TYPES
+
+
+@dataclass(frozen=True)
+class Target:
+    bits: int
+    group_size: int
+    unpack: Callable[[Bytes], Groups] | None = None
+    """None for a type that is decoded to floats and quantised again."""
+    exact: bool = False
+
+
+_EXACT = {
+    "Q4_0": blocks.q4_0,
+    "Q4_1": blocks.q4_1,
+    "Q4_K": blocks.q4_k,
+    "Q5_0": blocks.q5_0,
+    "Q5_1": blocks.q5_1,
+    "Q5_K": blocks.q5_k,
+    "Q8_0": blocks.q8_0,
+    "IQ4_NL": blocks.iq4_nl,
+    "MXFP4": blocks.mxfp4,
+    "TQ1_0": blocks.tq1_0,
+    "TQ2_0": blocks.tq2_0,
+}
+_MERGED = {
+    "Q6_K": blocks.q6_k,
+    "Q3_K": blocks.q3_k,
+    "IQ4_XS": blocks.iq4_xs,
+}
+
+TARGETS = {
+    kind: Target(form.bits, form.group_size, (_EXACT | _MERGED).get(kind), exact=kind in _EXACT)
+    for kind, form in LOADED_FORMATS.items()
+}
 
 
 class _Buffer:

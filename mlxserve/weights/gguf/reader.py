@@ -16,9 +16,8 @@ from mlxserve.core.units import format_size
 from mlxserve.ops.base import Matrix, Ops
 from mlxserve.weights.cuts import WHOLE, Cut, with_inputs
 from mlxserve.weights.gguf.bits import Floats
-from mlxserve.weights.gguf.convert import read_affine, read_floats
+from mlxserve.weights.gguf.convert import TARGETS, read_affine, read_floats
 from mlxserve.weights.gguf.rows import Rows
-from mlxserve.weights.gguf.targets import TARGETS
 from mlxserve.weights.matrices import rearranged
 from mlxserve.weights.reader import FLOAT_TYPES
 

@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
 from mlxserve.checkpoint.gguf import read_header
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import GIB, MIB

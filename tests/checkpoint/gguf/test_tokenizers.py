@@ -15,7 +15,7 @@ from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
 from mlxserve.checkpoint.fields import Fields
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
 from mlxserve.checkpoint.gguf import read_header
 from mlxserve.checkpoint.gguf.byte_level import PRE_TOKENIZERS, read_pre_tokenizer
 from mlxserve.checkpoint.gguf.header import Array

@@ -16,8 +16,8 @@ from mlxserve.cli.bench import command, random_model, servers
 from mlxserve.cli.bench.plan import Plan
 from mlxserve.cli.bench.servers import Launch, started
 from mlxserve.cli.inspection import doctor
-from mlxserve.core.checks import Check
 from mlxserve.core.errors import UserError
+from mlxserve.core.status import Check
 from tests.product.support import run_command
 from tests.support import third_party_data
 

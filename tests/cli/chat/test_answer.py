@@ -1,5 +1,5 @@
 from mlxserve.cli.chat.answer import Answer
-from mlxserve.cli.chat.wire import Chunk
+from mlxserve.cli.chat.endpoint import Chunk
 from tests.cli.chat.mock_endpoint import delta, ending
 
 

@@ -7,11 +7,9 @@ from prompt_toolkit.document import Document
 from rich.console import Console
 
 from mlxserve.cli.chat import saved
-from mlxserve.cli.chat.commands import COMMANDS, run_command, typed_path
-from mlxserve.cli.chat.completion import CommandCompleter
+from mlxserve.cli.chat.commands import COMMANDS, CommandCompleter, Session, run_command, typed_path
 from mlxserve.cli.chat.conversation import Conversation, Message
 from mlxserve.cli.chat.endpoint import Model
-from mlxserve.cli.chat.session import Session
 from mlxserve.core.errors import UserError
 
 ASKED = {"messages": [{"role": "user", "content": "q"}]}

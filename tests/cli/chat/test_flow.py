@@ -3,7 +3,7 @@ import random
 import pytest
 from rich.console import Console
 
-from mlxserve.cli.chat.flow import MarkdownFlow, ThinkingFlow
+from mlxserve.cli.chat.view import MarkdownFlow, ThinkingFlow
 
 BLOCKS = [
     "# Title",

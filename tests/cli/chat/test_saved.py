@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from mlxserve.cli.chat import saved
-from mlxserve.cli.chat.conversation import Conversation, Message
-from mlxserve.cli.chat.settings import Settings
+from mlxserve.cli.chat.conversation import Conversation, Message, Settings
 from mlxserve.core.errors import UserError
 
 # This file stands for the chats that users have saved. It must never be edited.

@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from mlxserve.cli.inspection.machines import known_bandwidth, machine_profile
+from mlxserve.cli.inspection.planning import known_bandwidth, machine_profile
 from mlxserve.core.errors import UserError
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import GIB, MIB, parse_size

@@ -11,15 +11,13 @@ from pathlib import Path
 
 import pytest
 
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
 from mlxserve.cli.bench import random_model
 from mlxserve.cli.inspection import doctor, report, report_machine
-from mlxserve.cli.inspection.redaction import Redactor
-from mlxserve.cli.inspection.report_file import write_report
-from mlxserve.core.checks import Check
+from mlxserve.cli.inspection.report_file import Redactor, write_report
 from mlxserve.core.errors import UserError
 from mlxserve.core.ledger import Entry, Snapshot
-from mlxserve.core.status import DeviceInfo
+from mlxserve.core.status import Check, DeviceInfo
 from mlxserve.core.units import GIB
 from mlxserve.ops.metal_choice import KERNELS, Timing
 from mlxserve.runtime import checkup

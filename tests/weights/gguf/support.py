@@ -4,7 +4,7 @@ import gguf
 import mlx.core as mx
 import numpy as np
 
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
 from mlxserve.models.decoder import Decoder
 from mlxserve.ops.cpu import CpuOps, unavailable_reason
 from mlxserve.ops.mlx import MlxOps

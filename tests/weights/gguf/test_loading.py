@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from mlxserve.checkpoint import weight_sizes
-from mlxserve.checkpoint.formats import open_checkpoint
+from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import format_size
 from mlxserve.ops.mlx import MlxOps

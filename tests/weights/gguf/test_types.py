@@ -10,8 +10,7 @@ import pytest
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.ops.mlx import MlxOps
 from mlxserve.weights.gguf import rows
-from mlxserve.weights.gguf.convert import read_affine
-from mlxserve.weights.gguf.targets import TARGETS
+from mlxserve.weights.gguf.convert import TARGETS, read_affine
 from mlxserve.weights.reader import FLOAT_TYPES
 from tests import llama_cpp, to_gguf
 from tests.weights.gguf.support import ALL_OPS, floats_of, rewrite
