@@ -1,4 +1,4 @@
-"""Declares the CPU kernels, which only Linux builds. Everything else is in pyproject.toml."""
+"""Finds the packages, and declares the CPU kernels, which only Linux builds. pyproject.toml has the rest."""
 
 import os
 import sys
@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 from typing import Any
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build_ext import build_ext
 
+# The last two are folders beside the package, which pyproject.toml maps into it.
+PACKAGES = [*find_namespace_packages(include=["mlxserve*"]), "mlxserve.configs", "mlxserve.metal_kernels"]
 CPU_KERNELS = Extension(
     "mlxserve.ops._cpu",
     sources=sorted(glob("cpu_kernels/*.cpp")),
@@ -47,9 +49,10 @@ class BuildExtension(build_ext):
 
 if sys.platform == "linux":
     setup(
+        packages=PACKAGES,
         ext_modules=[CPU_KERNELS],
         cmdclass={"build_ext": BuildExtension},
         options={"bdist_wheel": {"py_limited_api": "cp311"}},
     )
 else:
-    setup()
+    setup(packages=PACKAGES)

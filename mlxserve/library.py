@@ -21,15 +21,15 @@ from typing import IO, Any, Self, cast
 import httpx
 import psutil
 
-from mlxserve.cli import child
 from mlxserve.cli.chat.endpoint import WHOLE_ENDINGS, Chunk, EventReader, ModelList, explain_error
-from mlxserve.cli.flags import as_words
-from mlxserve.cli.keys import as_variables, keys_in_environment
-from mlxserve.cli.lineup import read_lineup
-from mlxserve.cli.setting_values import from_keywords
 from mlxserve.core.errors import UserError
-from mlxserve.server.chat import ChatOptions
-from mlxserve.server.errors import RETRY_AFTER_SECONDS
+from mlxserve.launcher import child
+from mlxserve.launcher.settings.flags import as_words
+from mlxserve.launcher.settings.keys import as_variables, keys_in_environment
+from mlxserve.launcher.settings.server_config import read_lineup
+from mlxserve.launcher.settings.values import from_keywords
+from mlxserve.server.http.errors import RETRY_AFTER_SECONDS
+from mlxserve.server.openai.chat import ChatOptions
 
 logger = logging.getLogger("mlxserve.server")
 

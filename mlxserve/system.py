@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import psutil
 
-from mlxserve.core.guard import Vitals
+from mlxserve.core.memory.thrash_detector import Vitals
 
 _MACOS_PRESSURE_WARNING = 2
 # The share of the last ten seconds, in percent, in which some task stalled for memory.

@@ -24,10 +24,10 @@ import httpx
 import psutil
 from compare_servers import run
 
-from mlxserve.cli import child
 from mlxserve.cli.bench.servers import exit_on_signals
 from mlxserve.core.errors import UserError
 from mlxserve.core.ranks import SECRET_VARIABLE
+from mlxserve.launcher import child
 
 # Each host's devices, which lead to the host before it and to the one after it.
 DEVICE, ONWARD_DEVICE = "back", "onward"

@@ -27,18 +27,18 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from mlxserve.checkpoint.config import parse_config
-from mlxserve.checkpoint.text_assets import TextAssets
+from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.core.engine import Engine
-from mlxserve.core.limits import Limits
-from mlxserve.core.pages import PagePool
+from mlxserve.core.kv_cache.page_pool import PagePool
 from mlxserve.core.request import Request, Sampling
-from mlxserve.core.scheduler import Scheduler
+from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.scheduler import Scheduler
 from mlxserve.models.decoder import Decoder, attention_spec
 from mlxserve.ops.base import Matrix
-from mlxserve.ops.metal import MetalOps
-from mlxserve.ops.mlx import MlxLinear
-from mlxserve.runtime.kv_pool import KvPool
-from mlxserve.runtime.paged_runner import PagedRunner
+from mlxserve.ops.metal.ops import MetalOps
+from mlxserve.ops.mlx.ops import MlxLinear
+from mlxserve.runtime.paged.pools import KvPool
+from mlxserve.runtime.paged.runner import PagedRunner
 from scripts.paper_gpu import PaperGpu, blank
 
 CONFIG = {

@@ -17,17 +17,17 @@ import torch
 import transformers
 from tiny_architectures import shrunk_config, write_tokenizer
 
-from mlxserve.checkpoint.foreign.asking import Recipe
-from mlxserve.checkpoint.foreign.checkpoint import ForeignCheckpoint, open_model
-from mlxserve.checkpoint.foreign.config import architectures
-from mlxserve.compat.building import build
-from mlxserve.compat.model import Model
-from mlxserve.compat.options import refuse_ignored_options
+from mlxserve.checkpoint.compat.config import architectures
+from mlxserve.checkpoint.opening import ForeignCheckpoint, open_model
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request
 from mlxserve.core.settings import EngineSettings
+from mlxserve.runtime.compat.building import build
+from mlxserve.runtime.compat.model import Model
+from mlxserve.runtime.compat.options import refuse_ignored_options
 from mlxserve.runtime.device import detect_device
 from mlxserve.runtime.startup import start_engine
+from mlxserve.sizing.compat_probe import Recipe
 
 Outcome = Literal["obeyed", "refused", "wrong"]
 

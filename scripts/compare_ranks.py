@@ -9,7 +9,7 @@ import sys
 from compare_servers import checked_plan, compare, parser_for, publish, run
 from contenders import KEEP_CACHE
 
-from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
+from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.cli.bench.command import find_model
 from mlxserve.cli.bench.plan import Plan
 from mlxserve.cli.bench.results import has_failures

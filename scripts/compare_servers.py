@@ -27,8 +27,8 @@ from mlxserve.cli.bench.tables import as_text
 from mlxserve.cli.inspection import doctor
 from mlxserve.cli.inspection.report_file import write_report
 from mlxserve.cli.inspection.report_machine import describe_machine, output_of, versions
-from mlxserve.cli.terminal import inert
 from mlxserve.core.errors import UserError
+from mlxserve.launcher.terminal import inert
 
 HEADLINE = Plan(prefill_tokens="512", depths="4096", clients="8")
 Launches = Mapping[str, Callable[[str], Launch]]

@@ -29,12 +29,12 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 from tiny_architectures import tiny_config, write_tokenizer
 
-from mlxserve.checkpoint.foreign.config import ForeignConfig, architectures
-from mlxserve.compat.library import brief
-from mlxserve.compat.mending import mend_model
-from mlxserve.core.elastic import ElasticEngine
+from mlxserve.checkpoint.compat.config import ForeignConfig, architectures
+from mlxserve.core.memory.elastic import ElasticEngine
 from mlxserve.core.request import Output, Request, Sampling
 from mlxserve.core.settings import EngineSettings
+from mlxserve.runtime.compat.library import brief
+from mlxserve.runtime.compat.patches import mend_model
 from mlxserve.runtime.device import detect_device
 from mlxserve.runtime.startup import start_engine
 

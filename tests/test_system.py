@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from mlxserve import power, system
-from mlxserve.core.guard import Vitals
+from mlxserve.core.memory.thrash_detector import Vitals
 from tests.waiting import wait_for
 
 

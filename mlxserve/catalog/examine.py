@@ -9,8 +9,8 @@ from gguf import LlamaFileType
 
 from mlxserve.catalog.local import LocalModel
 from mlxserve.checkpoint.checkpoint import TensorEntry
+from mlxserve.checkpoint.compat.config import ForeignConfig, parse_any_config
 from mlxserve.checkpoint.files import read_json
-from mlxserve.checkpoint.foreign.config import ForeignConfig, parse_any_config
 from mlxserve.checkpoint.gguf.model import describe_gguf
 from mlxserve.checkpoint.gguf.parts import read_parts
 from mlxserve.checkpoint.safetensors import read_tensor_table

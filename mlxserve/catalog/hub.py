@@ -15,16 +15,16 @@ from mlxserve.catalog.remote import Listing, explained
 from mlxserve.catalog.snapshot import Snapshot
 from mlxserve.catalog.transfer import RemoteFile, fill
 from mlxserve.catalog.variants import Variant, choose_variant, find_variants
-from mlxserve.checkpoint.embedding import embedding_files
 from mlxserve.checkpoint.files import read_json
 from mlxserve.checkpoint.gguf.header import read_header
-from mlxserve.checkpoint.headers import refuse_unrunnable
 from mlxserve.checkpoint.safetensors import INDEX_FILE, choose_shards, has_shards
-from mlxserve.checkpoint.text_assets import TOOL_TEMPLATE_FILE
+from mlxserve.checkpoint.text.assets import TOOL_TEMPLATE_FILE
+from mlxserve.checkpoint.text.embedding import embedding_files
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import MIB
 from mlxserve.core.wire import Progress
 from mlxserve.power import StayAwake
+from mlxserve.sizing.preflight import refuse_unrunnable
 
 # How much of a GGUF file is fetched in search of its header's end. The first part's header holds the
 # vocabulary, about 8 MiB for Llama 3's. The others hold only tensor tables.

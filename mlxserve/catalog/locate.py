@@ -146,7 +146,7 @@ def _in_apps(source: str, name: str) -> LocalModel | None:
 def _unsupported_part(model: LocalModel) -> str | None:
     """Returns what we lack to run a sound GGUF model. Damage does not count: pulling it again mends that."""
     from mlxserve.checkpoint.fields import UnsupportedError
-    from mlxserve.checkpoint.headers import read_headers  # brings the gguf package and NumPy
+    from mlxserve.sizing.preflight import read_headers  # brings the gguf package and NumPy
 
     if model.problem:
         return "the form in which Ollama keeps it" if model.is_other_format else None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from mlxserve.checkpoint.config import ModelConfig
-from mlxserve.checkpoint.text_assets import TextAssets
+from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.core.errors import UserError
 
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
 from mlxserve.checkpoint.config import parse_config
-from mlxserve.checkpoint.embedding import MODULES_FILE, read_embedding
 from mlxserve.checkpoint.files import explain_impostor, read_json
 from mlxserve.checkpoint.output_head import with_own_head
 from mlxserve.checkpoint.overrides import read_model_config
-from mlxserve.checkpoint.text_assets import read_text_assets
+from mlxserve.checkpoint.text.assets import read_text_assets
+from mlxserve.checkpoint.text.embedding import MODULES_FILE, read_embedding
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import MIB
 

@@ -15,10 +15,10 @@ import typer
 
 from mlxserve import __version__
 from mlxserve.cli.bench.plan import Plan
-from mlxserve.cli.flags import ServerFlags, repeat_name_flag
-from mlxserve.cli.keys import repeat_key_flag
 from mlxserve.cli.vllm_flags import from_vllm
 from mlxserve.core.errors import GaveUpError, UserError
+from mlxserve.launcher.settings.flags import ServerFlags, repeat_name_flag
+from mlxserve.launcher.settings.keys import repeat_key_flag
 
 # Typer would import pydantic to convert its own flags' None, which doubles the time of `COMMAND --help`.
 _UNSET = {"default_map": dict.fromkeys(("help", "install_completion", "show_completion"), False)}
@@ -116,8 +116,8 @@ def run(
     config: _Config = None,
 ) -> None:
     """Start the endpoint and, on a terminal, chat with the model."""
-    from mlxserve.cli.lineup import read_lineup
-    from mlxserve.cli.serve import serve_lineup
+    from mlxserve.launcher.serve import serve_lineup
+    from mlxserve.launcher.settings.server_config import read_lineup
 
     lineup = read_lineup([] if model is None else [model], typed_flags(context, flags), config)
     # A stream that the shell closed is None.
@@ -134,8 +134,8 @@ def serve(
     config: _Config = None,
 ) -> None:
     """Start the endpoint only, with one model or several."""
-    from mlxserve.cli.lineup import read_lineup
-    from mlxserve.cli.serve import serve_lineup
+    from mlxserve.launcher.serve import serve_lineup
+    from mlxserve.launcher.settings.server_config import read_lineup
 
     lineup = read_lineup(models or [], typed_flags(context, flags), config)
     if not lineup.models:
@@ -159,8 +159,8 @@ def worker(
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for the server.")] = 600,
 ) -> None:
     """Join a server as one of the ranks that share its model."""
-    from mlxserve.cli.lineup import read_lineup
     from mlxserve.cli.worker import run_worker
+    from mlxserve.launcher.settings.server_config import read_lineup
 
     flags = read_lineup([], typed_flags(context, flags), None).flags
     raise typer.Exit(run_worker(address, rank, model, flags, timeout))
@@ -174,7 +174,7 @@ def chat(
 ) -> None:
     """Chat with a running endpoint. With piped input, answer once and exit."""
     from mlxserve.cli.chat.app import run_chat
-    from mlxserve.cli.home import home_folder
+    from mlxserve.launcher.home import home_folder
 
     raise typer.Exit(run_chat(url, model, home_folder(), api_key))
 
@@ -218,7 +218,7 @@ def plan(
     """Show whether a `serve` line fits, without loading or downloading weights. Exit 1 if it does not."""
     from mlxserve.catalog.locate import with_revision
     from mlxserve.cli.inspection.plan import print_plan
-    from mlxserve.cli.lineup import ModelChoice, read_lineup
+    from mlxserve.launcher.settings.server_config import ModelChoice, read_lineup
 
     # Names take no memory, and one MODEL may be planned twice.
     lineup = read_lineup([], typed_flags(context, flags) | {"served_model_name": None}, config)
@@ -368,7 +368,7 @@ def own_words(words: list[str]) -> list[str]:
     line = from_vllm(words, {f"--{name}" for name in names})
     os.environ.update(line.variables)
     if line.notices:
-        from mlxserve.cli import logs
+        from mlxserve.launcher import logs
 
         logs.log_to_terminal()
         for notice in dict.fromkeys(line.notices):
@@ -382,7 +382,7 @@ def main() -> None:
         app(own_words(sys.argv[1:]), prog_name="mlxserve")
     except UserError as error:
         from mlxserve.cli.launchd import AGENT_VARIABLE
-        from mlxserve.cli.logs import printable
+        from mlxserve.launcher.logs import printable
 
         print(f"error: {printable(str(error))}", file=sys.stderr)
         # launchd starts the server again after any other status than 0.

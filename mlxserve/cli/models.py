@@ -6,11 +6,11 @@ import shlex
 
 from mlxserve.catalog.listing import ListedModel, list_models
 from mlxserve.catalog.locate import locate
-from mlxserve.checkpoint.foreign.checkpoint import open_model
-from mlxserve.cli import logs
-from mlxserve.cli.progress import ProgressDisplay
-from mlxserve.cli.terminal import inert, table
+from mlxserve.checkpoint.opening import open_model
 from mlxserve.core.units import format_size
+from mlxserve.launcher import logs
+from mlxserve.launcher.progress import ProgressDisplay
+from mlxserve.launcher.terminal import inert, table
 
 _HEADINGS = ("NAME", "SOURCE", "FORMAT", "SIZE", "RUNS")
 

@@ -12,12 +12,17 @@ from huggingface_hub import constants
 
 from mlxserve import system
 from mlxserve.catalog.locate import locate
-from mlxserve.checkpoint.foreign.checkpoint import open_model
-from mlxserve.cli import launchd, logs
-from mlxserve.cli.config_file import read_config
-from mlxserve.cli.flags import as_words
-from mlxserve.cli.home import home_folder
-from mlxserve.cli.keys import (
+from mlxserve.checkpoint.opening import open_model
+from mlxserve.cli import launchd
+from mlxserve.cli.service_start import LogTail, protected_paths, protection_advice, wait_until_healthy
+from mlxserve.core.errors import UserError
+from mlxserve.core.ranks import FIRST_MACOS_WITH_LOCAL_NETWORK, LOCAL_NETWORK_REMEDY
+from mlxserve.launcher import logs
+from mlxserve.launcher.home import home_folder
+from mlxserve.launcher.progress import ProgressDisplay
+from mlxserve.launcher.settings.config_file import read_config
+from mlxserve.launcher.settings.flags import as_words
+from mlxserve.launcher.settings.keys import (
     API_KEY_VARIABLE,
     VLLM_KEY_VARIABLE,
     as_variables,
@@ -25,13 +30,9 @@ from mlxserve.cli.keys import (
     keys_in_variable,
     refuse_empty_variable,
 )
-from mlxserve.cli.lineup import Lineup, read_lineup
-from mlxserve.cli.progress import ProgressDisplay
-from mlxserve.cli.service_start import LogTail, protected_paths, protection_advice, wait_until_healthy
-from mlxserve.cli.setting_values import Settings
-from mlxserve.cli.terminal import inert
-from mlxserve.core.errors import UserError
-from mlxserve.core.ranks import FIRST_MACOS_WITH_LOCAL_NETWORK, LOCAL_NETWORK_REMEDY
+from mlxserve.launcher.settings.server_config import Lineup, read_lineup
+from mlxserve.launcher.settings.values import Settings
+from mlxserve.launcher.terminal import inert
 
 _RETRY_SECONDS = 30
 # launchd gives a user's agent no longer than this to end, whatever its file asks for.

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import httpx
 
-from mlxserve.cli import child, launchd
-from mlxserve.cli.terminal import inert
+from mlxserve.cli import launchd
 from mlxserve.core.errors import UserError
+from mlxserve.launcher import child
+from mlxserve.launcher.terminal import inert
 
 SILENCE_SECONDS = 600.0
 _POLL_SECONDS = 0.25

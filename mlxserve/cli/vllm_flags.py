@@ -12,8 +12,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from mlxserve.cli.flag_values import parse_object
 from mlxserve.core.errors import UserError
+from mlxserve.launcher.settings.flag_values import parse_object
 
 _COMMANDS = (["run"], ["serve"], ["plan"], ["service", "install"])
 _FLAG = re.compile(r"(--[a-z][\w-]*|-[a-zA-Z]+)(\.[^=]+)?(?:=(.*))?", re.DOTALL)

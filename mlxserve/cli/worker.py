@@ -8,13 +8,13 @@ import sys
 import time
 
 from mlxserve.catalog.locate import locate
-from mlxserve.cli import logs
-from mlxserve.cli.flags import ServerFlags
-from mlxserve.cli.hostfile import parse_address
-from mlxserve.cli.keeper import keep_rank
-from mlxserve.cli.progress import ProgressDisplay
 from mlxserve.core.errors import UserError
 from mlxserve.core.ranks import DISMISSED, REFUSED, SECRET_VARIABLE, Invitation, checked_secret
+from mlxserve.launcher import logs
+from mlxserve.launcher.progress import ProgressDisplay
+from mlxserve.launcher.rank_watchdog import keep_rank
+from mlxserve.launcher.settings.flags import ServerFlags
+from mlxserve.launcher.settings.hostfile import parse_address
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from mlxserve.core.request import Request
-from mlxserve.core.scheduler import Event, Scheduler
+from mlxserve.core.scheduler.scheduler import Event, Scheduler
 from mlxserve.core.status import EngineStats
 from mlxserve.core.step import Runner, Step
 

@@ -10,7 +10,7 @@ from mlxserve.core.units import KIB
 
 SECRET_VARIABLE = "MLXSERVE_RANK_SECRET"
 DEFAULT_PORT = 29500
-WORKER_MODULE, KEEPER_MODULE = "mlxserve.runtime.ranks.worker", "mlxserve.cli.keeper"
+WORKER_MODULE, KEEPER_MODULE = "mlxserve.runtime.ranks.worker", "mlxserve.launcher.rank_watchdog"
 CONNECTING = "Connecting the ranks"
 """The stage of a start in which MLX forms its group, which alone uses the RDMA devices."""
 LOOPBACK = "127.0.0.1"

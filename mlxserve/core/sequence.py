@@ -4,7 +4,7 @@ from array import array
 from collections import abc
 from typing import overload
 
-from mlxserve.core.pages import KEY_BYTES, page_key, root_key
+from mlxserve.core.kv_cache.page_pool import KEY_BYTES, page_key, root_key
 from mlxserve.core.request import FinishReason, Logprobs, Request, packed
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mlxserve.core.request import Request
-from mlxserve.core.scheduler import Event
+from mlxserve.core.scheduler.scheduler import Event
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo, EngineInfo, EngineStats
 

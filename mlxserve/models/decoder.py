@@ -9,12 +9,12 @@ import numpy as np
 
 from mlxserve.checkpoint.config import ModelConfig, MoeConfig
 from mlxserve.checkpoint.hybrid import DeltaShape
-from mlxserve.checkpoint.scratch_sizes import gathers_in_flight
 from mlxserve.models import rope
 from mlxserve.models.delta_net import DeltaNet
 from mlxserve.models.moe import Moe
 from mlxserve.models.parameters import Parameters
 from mlxserve.ops.base import AttentionSpec, Cache, HeadNorms, LayerCache, Ops, Tensor
+from mlxserve.sizing.scratch_sizes import gathers_in_flight
 
 # Further than this, float16 queries could leave their range.
 _MAX_EXPONENT = 10

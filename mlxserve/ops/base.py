@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxserve.checkpoint.hybrid import DeltaShape
-from mlxserve.checkpoint.scratch_sizes import LAYERS_IN_FLIGHT
+from mlxserve.sizing.scratch_sizes import LAYERS_IN_FLIGHT
 
 DELTA_LENGTH_EPS = 1e-6
 

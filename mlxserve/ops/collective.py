@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from mlxserve.core.ranks import GATHERED_BYTES
 from mlxserve.ops.base import Tensor
-from mlxserve.ops.cpu_replay import Slot
+from mlxserve.ops.cpu.replay import Slot
 
 
 class Collective:

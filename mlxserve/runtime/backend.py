@@ -9,13 +9,14 @@ from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
-from mlxserve.ops import cpu, metal
 from mlxserve.ops.base import AttentionSpec, Ops
-from mlxserve.ops.metal_choice import KernelChoice
-from mlxserve.ops.mlx import MlxOps
-from mlxserve.runtime.kernel_shape import KernelShape
-from mlxserve.runtime.self_check import check_kernels
-from mlxserve.runtime.tuning import tuned
+from mlxserve.ops.cpu import ops as cpu
+from mlxserve.ops.metal import ops as metal
+from mlxserve.ops.metal.choice import KernelChoice
+from mlxserve.ops.mlx.ops import MlxOps
+from mlxserve.runtime.autotune.self_check import check_kernels
+from mlxserve.runtime.autotune.shape import KernelShape
+from mlxserve.runtime.autotune.tuning import tuned
 
 logger = logging.getLogger(__name__)
 

@@ -20,28 +20,28 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from mlxserve.checkpoint.config import parse_config
-from mlxserve.checkpoint.text_assets import TextAssets
-from mlxserve.core.budget import headroom_bytes, highest_gpu_limit_bytes
+from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.core.engine import Engine
 from mlxserve.core.errors import UserError
-from mlxserve.core.limits import Limits
-from mlxserve.core.pages import PagePool
+from mlxserve.core.kv_cache.page_pool import PagePool
+from mlxserve.core.memory.budget import headroom_bytes, highest_gpu_limit_bytes
 from mlxserve.core.request import Output, Request, Sampling
-from mlxserve.core.scheduler import Scheduler
+from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.scheduler import Scheduler
 from mlxserve.core.status import REFERENCE_SHAPE_NAME, Check, DeviceInfo
 from mlxserve.core.units import MIB, format_size
 from mlxserve.models.decoder import Decoder, attention_spec
-from mlxserve.ops import cpu
 from mlxserve.ops.base import Linear, Matrix, Ops, Tensor
-from mlxserve.ops.metal import MetalOps
-from mlxserve.ops.metal_choice import KERNELS, Kernel, KernelChoice, Timing
-from mlxserve.ops.mlx import MlxOps
+from mlxserve.ops.cpu import ops as cpu
+from mlxserve.ops.metal.choice import KERNELS, Kernel, KernelChoice, Timing
+from mlxserve.ops.metal.ops import MetalOps
+from mlxserve.ops.mlx.ops import MlxOps
+from mlxserve.runtime.autotune.self_check import check_kernels
+from mlxserve.runtime.autotune.shape import KernelShape
+from mlxserve.runtime.autotune.tuning import FOLDER, Tuning, stored_tunings, tuned
 from mlxserve.runtime.device import Device, detect_device, unwire_at_exit
-from mlxserve.runtime.kernel_shape import KernelShape
-from mlxserve.runtime.kv_pool import KvPool
-from mlxserve.runtime.paged_runner import PagedRunner
-from mlxserve.runtime.self_check import check_kernels
-from mlxserve.runtime.tuning import FOLDER, Tuning, stored_tunings, tuned
+from mlxserve.runtime.paged.pools import KvPool
+from mlxserve.runtime.paged.runner import PagedRunner
 
 # Qwen3's attention, on as little else as will do.
 CONFIG = parse_config(

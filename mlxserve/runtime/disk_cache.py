@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from mlxserve.core.budget import headroom_bytes
-from mlxserve.core.disk.disk import Disk
-from mlxserve.core.disk.files import PageFiles, cache_folder
-from mlxserve.core.disk.space import DEFAULT_MOST_BYTES, Space, bound_bytes, files_of, model_folders
+from mlxserve.core.kv_cache.disk.disk import Disk
+from mlxserve.core.kv_cache.disk.files import PageFiles, cache_folder
+from mlxserve.core.kv_cache.disk.space import DEFAULT_MOST_BYTES, Space, bound_bytes, files_of, model_folders
+from mlxserve.core.memory.budget import headroom_bytes
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.units import MIB, format_size
 from mlxserve.core.version import __version__

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field, replace
 
 from mlxserve import system
 from mlxserve.core import wire
-from mlxserve.core.elastic import ElasticEngine
+from mlxserve.core.memory.elastic import ElasticEngine
+from mlxserve.core.memory.shares import at_rest, reservable_bytes
+from mlxserve.core.memory.tenant import HOPELESS_SECONDS, Tenancy
 from mlxserve.core.request import Failure, Origin, Output
-from mlxserve.core.scheduler import Event
-from mlxserve.core.shares import at_rest, reservable_bytes
+from mlxserve.core.scheduler.scheduler import Event
 from mlxserve.core.status import EngineStats
-from mlxserve.core.tenant import HOPELESS_SECONDS, Tenancy
 from mlxserve.core.units import MIB, ceil_div, format_size
-from mlxserve.runtime.grammar import FORMAT_FAULT, Grammar, Grammars
+from mlxserve.runtime.sampling.grammar import FORMAT_FAULT, Grammar, Grammars
 
 # Large grammars have a thread of their own, so that they hold up no small one.
 _LARGE_CHARS = 1 << 14

@@ -11,8 +11,8 @@ import tempfile
 from typing import IO
 
 from mlxserve.core import wire
-from mlxserve.core.elastic import ElasticEngine
 from mlxserve.core.errors import UserError
+from mlxserve.core.memory.elastic import ElasticEngine
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import EngineInfo
 from mlxserve.core.step import Step

@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING
 import mlx.core as mx
 
 from mlxserve import system
-from mlxserve.checkpoint.footprint import Footprint, grammar_room_bytes, has_standing_index, shared_budget
-from mlxserve.checkpoint.foreign.checkpoint import ForeignCheckpoint, open_model
-from mlxserve.checkpoint.scratch_sizes import served_context
-from mlxserve.core.budget import memory_limit_bytes, own_limit_source, present_limit_bytes
-from mlxserve.core.elastic import ElasticEngine, Surroundings
+from mlxserve.checkpoint.opening import ForeignCheckpoint, open_model
 from mlxserve.core.errors import UserError
+from mlxserve.core.memory.budget import memory_limit_bytes, own_limit_source, present_limit_bytes
+from mlxserve.core.memory.elastic import ElasticEngine, Surroundings
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo, EngineInfo
-from mlxserve.runtime.admission import Admission, warn_if_crowded
-from mlxserve.runtime.candidate import Candidate, Report
-from mlxserve.runtime.compat_candidate import CompatCandidate
-from mlxserve.runtime.decoder_candidate import DecoderCandidate
+from mlxserve.runtime.compat.factory import CompatCandidate
 from mlxserve.runtime.device import Device
 from mlxserve.runtime.disk_cache import describe_disk, open_disk
 from mlxserve.runtime.intake import GrammarLimits, Intake
+from mlxserve.runtime.paged.factory import DecoderCandidate
+from mlxserve.runtime.reservation import Admission, warn_if_crowded
+from mlxserve.runtime.runner_factory import Candidate, Report
+from mlxserve.sizing.footprint import Footprint, grammar_room_bytes, has_standing_index, shared_budget
+from mlxserve.sizing.scratch_sizes import served_context
 
 if TYPE_CHECKING:
     from mlxserve.runtime.ranks.group import Group

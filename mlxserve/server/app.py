@@ -8,24 +8,24 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.routing import Route
 
-from mlxserve.core.front import FixedRoom
-from mlxserve.core.ledger import Snapshot
-from mlxserve.server.access import Access
+from mlxserve.core.memory.front import FixedRoom
+from mlxserve.core.memory.ledger import Snapshot
 from mlxserve.server.anthropic.routes import count_tokens, create_message
-from mlxserve.server.chat import chat_completions
-from mlxserve.server.completions import completions
 from mlxserve.server.dashboard.routes import dashboard_routes
-from mlxserve.server.embeddings import embeddings
-from mlxserve.server.errors import EXPECTED_ERRORS, error_response
-from mlxserve.server.guards import StripRootPath, guards
+from mlxserve.server.http.access import Access
+from mlxserve.server.http.errors import EXPECTED_ERRORS, error_response
+from mlxserve.server.http.middleware import StripRootPath, guards
 from mlxserve.server.memory import ReleaseReservations, RequestMemory
-from mlxserve.server.metrics import Metrics, RecordRequests, metrics
 from mlxserve.server.model import ServedModel
+from mlxserve.server.monitoring.metrics import Metrics, RecordRequests, metrics
+from mlxserve.server.monitoring.status import health, list_models, retrieve_model, status
+from mlxserve.server.openai.chat import chat_completions
+from mlxserve.server.openai.completions import completions
+from mlxserve.server.openai.embeddings import embeddings
+from mlxserve.server.openai.tokens import detokenize, tokenize
 from mlxserve.server.responses.routes import create_response, stored_response
 from mlxserve.server.responses.store import ResponseStore
-from mlxserve.server.status import health, list_models, retrieve_model, status
 from mlxserve.server.tokenizers import Tokenizers
-from mlxserve.server.tokens import detokenize, tokenize
 from mlxserve.server.workers import Workers
 
 

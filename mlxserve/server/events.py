@@ -10,13 +10,13 @@ from starlette.requests import Request
 
 from mlxserve.core.errors import RequestFailedError
 from mlxserve.core.request import Output
-from mlxserve.server.activity import Activity
-from mlxserve.server.cache_misses import LONG_TOKENS
 from mlxserve.server.job import Job, stamped
 from mlxserve.server.job_memory import JobMemory
 from mlxserve.server.memory import RequestMemory, reservation_of
 from mlxserve.server.model import ModelVersion
-from mlxserve.server.record import record_of
+from mlxserve.server.monitoring.activity import Activity
+from mlxserve.server.monitoring.cache_misses import LONG_TOKENS
+from mlxserve.server.monitoring.record import record_of
 from mlxserve.text.reply import Piece, ReplyReader
 
 _T = TypeVar("_T")

@@ -4,17 +4,17 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from mlxserve.checkpoint.sampling import SAMPLING_RANGES
+from mlxserve.checkpoint.text.sampling import SAMPLING_RANGES
 from mlxserve.core.request import Origin, Request, Sampling, packed
-from mlxserve.server.cache_misses import MessageMark, mark_of
-from mlxserve.server.errors import ApiError, PromptTooLongError
-from mlxserve.server.options import RANDOM_SEED, UNLIMITED_TOKENS, SamplingOptions
-from mlxserve.server.prompts import check_token_ids
-from mlxserve.server.record import RequestRecord
+from mlxserve.server.http.errors import ApiError, PromptTooLongError
+from mlxserve.server.monitoring.cache_misses import MessageMark, mark_of
+from mlxserve.server.monitoring.record import RequestRecord
+from mlxserve.server.parsing.options import RANDOM_SEED, UNLIMITED_TOKENS, SamplingOptions
+from mlxserve.server.parsing.prompts import check_token_ids
 from mlxserve.text.codec import TextCodec
-from mlxserve.text.grammar import ReplyShape, reply_grammar
+from mlxserve.text.grammar.reply_grammar import ReplyShape, reply_grammar
+from mlxserve.text.prompt.template import Message
 from mlxserve.text.reply import ReplyFormat
-from mlxserve.text.template import Message
 
 MAX_JOB_TOKENS = 1 << 22
 # Logits divided by less could overflow, and the choice is greedy by then anyway.

@@ -12,10 +12,10 @@ from dataclasses import fields, is_dataclass, replace
 from pydantic import BaseModel
 
 from mlxserve.core.request import Request
-from mlxserve.server.errors import ApiError
+from mlxserve.server.http.errors import ApiError
 from mlxserve.server.job import Job
 from mlxserve.server.memory import Reservation
-from mlxserve.supervisor.ticket import MAX_UNREAD_TOKENS, queued_bytes
+from mlxserve.supervisor.request_state import MAX_UNREAD_TOKENS, queued_bytes
 
 REQUEST_BYTES = 40 << 10
 """The connection, tasks and frames of an HTTP request."""

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mlxserve.core.front import MARGIN_BYTES, FixedRoom, Need
+from mlxserve.core.memory.front import MARGIN_BYTES, FixedRoom, Need
 from mlxserve.core.units import MIB, format_size
-from mlxserve.server.errors import ApiError
-from mlxserve.server.record import record_of
+from mlxserve.server.http.errors import ApiError
+from mlxserve.server.monitoring.record import record_of
 
 # An idle engine reads the ledger once a second, and may then have to unload.
 WAIT_SECONDS = 5

@@ -11,12 +11,12 @@ from mlxserve.core.errors import EngineUnavailableError
 from mlxserve.core.request import Output
 from mlxserve.core.request import Request as EngineRequest
 from mlxserve.core.status import EngineInfo
-from mlxserve.server.cache_misses import CacheMisses
-from mlxserve.server.errors import ApiError
-from mlxserve.server.intake import Body, read_body
+from mlxserve.server.http.body_limits import Body, read_body
+from mlxserve.server.http.errors import ApiError
+from mlxserve.server.http.streaming import until_disconnect
 from mlxserve.server.memory import Reservation, reservation_of
-from mlxserve.server.record import record_of
-from mlxserve.server.transport import until_disconnect
+from mlxserve.server.monitoring.cache_misses import CacheMisses
+from mlxserve.server.monitoring.record import record_of
 from mlxserve.supervisor.client import REPLACED, EngineClient
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.defaults import RequestDefaults

@@ -6,10 +6,10 @@ import gc
 from collections.abc import Callable
 
 from mlxserve import system
-from mlxserve.core.budget import headroom_bytes
 from mlxserve.core.errors import EngineUnavailableError, UserError
-from mlxserve.core.ledger import Snapshot
-from mlxserve.server.errors import ApiError
+from mlxserve.core.memory.budget import headroom_bytes
+from mlxserve.core.memory.ledger import Snapshot
+from mlxserve.server.http.errors import ApiError
 from mlxserve.server.memory import RequestMemory, Reservation
 from mlxserve.server.model import ModelVersion, ServedModel
 

@@ -4,19 +4,20 @@ from array import array
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from mlxserve.server.errors import ApiError
+from mlxserve.server.http.errors import ApiError
 from mlxserve.server.job import Job, build_job, reply_limit_tokens
-from mlxserve.server.options import MAX_MESSAGES, MAX_TOOLS, SamplingOptions
-from mlxserve.server.prompts import all_tokens, check_countable, prompt_tokens, refuse_if_huge
-from mlxserve.text import cancellation, fitting
+from mlxserve.server.parsing.options import MAX_MESSAGES, MAX_TOOLS, SamplingOptions
+from mlxserve.server.parsing.prompts import all_tokens, check_countable, prompt_tokens, refuse_if_huge
+from mlxserve.text import cancellation
 from mlxserve.text.calls.format import as_json
 from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.codec import TextCodec
-from mlxserve.text.escaping import Prompt
-from mlxserve.text.grammar import JsonOutput, OutputFormat, ReplyShape
-from mlxserve.text.message_ends import message_ends
+from mlxserve.text.grammar.reply_grammar import JsonOutput, OutputFormat, ReplyShape
+from mlxserve.text.prompt import template_polyfills
+from mlxserve.text.prompt.escaping import Prompt
+from mlxserve.text.prompt.message_ends import message_ends
+from mlxserve.text.prompt.template import Conversation
 from mlxserve.text.reasoning import Reasoning
-from mlxserve.text.template import Conversation
 from mlxserve.text.tools import TOOL_NAME, ToolChoice
 
 # After a result, a small model wants to answer in prose. Barred from that, it would call the tool again.
@@ -150,10 +151,10 @@ def _conversation(turn: Turn, codec: TextCodec) -> Conversation:
     if turn.tool_choice.mode == "none" and not any("tool_calls" in m for m in conversation.messages):
         conversation = replace(conversation, tools=())
     messages, defaults = conversation.messages, codec.defaults
-    if defaults.system_prompt and messages[0]["role"] not in fitting.SYSTEM_ROLES:
-        messages = fitting.with_instructions(messages, defaults.system_prompt)
+    if defaults.system_prompt and messages[0]["role"] not in template_polyfills.SYSTEM_ROLES:
+        messages = template_polyfills.with_instructions(messages, defaults.system_prompt)
     if instructions := _output_instructions(turn):
-        messages = fitting.with_request_extended(messages, instructions, _OUTPUT_REMINDER)
+        messages = template_polyfills.with_request_extended(messages, instructions, _OUTPUT_REMINDER)
     variables = {**defaults.template_variables, **reasoning.variables(), **conversation.variables}
     return replace(conversation, messages=messages, variables=variables)
 

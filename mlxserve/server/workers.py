@@ -21,7 +21,7 @@ from starlette.requests import Request
 
 from mlxserve.core.units import MIB
 from mlxserve.server.memory import reservation_of
-from mlxserve.server.record import record_of
+from mlxserve.server.monitoring.record import record_of
 from mlxserve.text.cancellation import Work, WorkCancelled, check, current_work
 
 SMALL_BYTES = 32 << 10

@@ -15,9 +15,9 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.settings import exit_grace_seconds
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import KIB, MIB
-from mlxserve.supervisor.death import Death, MemoryWitness, diagnose
+from mlxserve.supervisor.exit_cause import Death, MemoryWitness, diagnose
 from mlxserve.supervisor.reaper import Reaper
-from mlxserve.supervisor.silence import Activity, activity_of
+from mlxserve.supervisor.watchdog import Activity, activity_of
 
 _READ_BYTES = 256 * KIB
 _EXIT_SECONDS = 2

@@ -9,23 +9,23 @@ from dataclasses import dataclass, field, replace
 
 from mlxserve.checkpoint.stamp import Stamp
 from mlxserve.core import wire
-from mlxserve.core.disk.files import cache_folder
-from mlxserve.core.disk.space import remove_everywhere
 from mlxserve.core.errors import EngineUnavailableError, GaveUpError, UserError
+from mlxserve.core.kv_cache.disk.files import cache_folder
+from mlxserve.core.kv_cache.disk.space import remove_everywhere
+from mlxserve.core.memory.tenant import SHARE_GRANTED
 from mlxserve.core.ranks import CONNECTING
 from mlxserve.core.request import Output, Request
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import EngineInfo, EngineStats
-from mlxserve.core.tenant import SHARE_GRANTED
 from mlxserve.core.units import format_size
 from mlxserve.power import StayAwake
 from mlxserve.supervisor.client import REPLACED, State
-from mlxserve.supervisor.death import Death
-from mlxserve.supervisor.demand import Demand
-from mlxserve.supervisor.patience import Patience
+from mlxserve.supervisor.exit_cause import Death
+from mlxserve.supervisor.oom_backoff import shorter_steps, smaller_budget
 from mlxserve.supervisor.process import EngineProcess
-from mlxserve.supervisor.retreat import shorter_steps, smaller_budget
-from mlxserve.supervisor.silence import CHECK_EVERY_SECONDS, Silence
+from mlxserve.supervisor.request_tracker import Demand
+from mlxserve.supervisor.timeouts import Patience
+from mlxserve.supervisor.watchdog import CHECK_EVERY_SECONDS, Silence
 
 logger = logging.getLogger(__name__)
 

@@ -4,24 +4,24 @@ import os
 from array import array
 from collections.abc import Sequence
 
-from mlxserve.checkpoint.text_assets import TextAssets
-from mlxserve.checkpoint.turn_ends import turn_ends
+from mlxserve.checkpoint.text.assets import TextAssets
+from mlxserve.checkpoint.text.turn_ends import turn_ends
 from mlxserve.core.errors import UserError
-from mlxserve.text.calls.borrowed import Borrowed
 from mlxserve.text.calls.format import CallFormat
 from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.calls.json_calls import Granite, Hermes, Llama, Mistral
+from mlxserve.text.calls.mlx_lm_parsers import Borrowed
 from mlxserve.text.calls.names import detect, parser_name
 from mlxserve.text.calls.xml_calls import QwenXml
 from mlxserve.text.defaults import RequestDefaults
-from mlxserve.text.escaping import Prompt
-from mlxserve.text.pieces import TokenCache
+from mlxserve.text.prompt.call_text_cache import WrittenCalls
+from mlxserve.text.prompt.escaping import Prompt
+from mlxserve.text.prompt.pieces import TokenCache
+from mlxserve.text.prompt.reserved import ReservedTokens
+from mlxserve.text.prompt.template import ChatTemplate, Conversation
 from mlxserve.text.reasoning import Thinking
-from mlxserve.text.reserved import ReservedTokens
-from mlxserve.text.template import ChatTemplate, Conversation
 from mlxserve.text.thinking_tags import HARMONY_PARSER, OPEN_PARSER, THINK, detect_tags, parser_tags
 from mlxserve.text.vocabulary import Vocabulary
-from mlxserve.text.written import WrittenCalls
 
 _OWN: dict[str, type[CallFormat]] = {
     "openai": Harmony,

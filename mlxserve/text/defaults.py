@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mlxserve.checkpoint.sampling import CUTOFF_RANGES, SAMPLING_RANGES
+from mlxserve.checkpoint.text.sampling import CUTOFF_RANGES, SAMPLING_RANGES
 from mlxserve.core.request import Sampling
 
 _ALWAYS_SHOWN = ("temperature", "top_p", "top_k")

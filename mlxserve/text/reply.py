@@ -9,13 +9,13 @@ from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.calls.reader import CallReader, UnclosedThinking
 from mlxserve.text.calls.transcript import Ending
 from mlxserve.text.codec import TextCodec
-from mlxserve.text.grammar import ReplyShape
+from mlxserve.text.grammar.reply_grammar import ReplyShape
 from mlxserve.text.parts import AnswerText, CallStart, Part, ReasoningText
+from mlxserve.text.prompt.call_text_cache import WrittenCalls
 from mlxserve.text.reasoning import ReasoningSplitter
 from mlxserve.text.stops import StopStrings
 from mlxserve.text.thinking_tags import THINK
 from mlxserve.text.vocabulary import Detokenizer
-from mlxserve.text.written import WrittenCalls
 
 Finish = Literal["stop", "length", "tool_calls"]
 # A stream cannot take a call back. About 16 tokens' wait lets a short one that is malformed be only text.

@@ -8,10 +8,10 @@ import mlx.core as mx
 
 from mlxserve.checkpoint.checkpoint import Checkpoint
 from mlxserve.checkpoint.hybrid import DeltaShape
-from mlxserve.checkpoint.weight_sizes import group_size_for, is_redundant, quantised_twice
 from mlxserve.core.errors import UserError
 from mlxserve.core.wire import Progress
 from mlxserve.ops.base import DeltaWeights, Linear, Matrix, Ops, Tensor
+from mlxserve.sizing.weight_sizes import group_size_for, is_redundant, quantised_twice
 from mlxserve.weights.gguf.reader import GgufReader
 from mlxserve.weights.hybrid import HybridReader
 from mlxserve.weights.matrices import concatenate

@@ -10,10 +10,10 @@ import numpy as np
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
 from mlxserve.checkpoint.quantization import AFFINE_BITS, AFFINE_GROUP_SIZES
-from mlxserve.checkpoint.weight_sizes import FP8_LOADED_BITS, group_size_for
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import ceil_div, format_size
 from mlxserve.ops.base import Matrix, Ops
+from mlxserve.sizing.weight_sizes import FP8_LOADED_BITS, group_size_for
 from mlxserve.weights.cuts import WHOLE, Cut, read_cut
 from mlxserve.weights.matrices import concatenate, rearranged
 from mlxserve.weights.reader import FLOAT_TYPES

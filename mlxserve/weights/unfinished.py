@@ -5,7 +5,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
-from mlxserve.checkpoint.foreign.checkpoint import ForeignCheckpoint
+from mlxserve.checkpoint.opening import ForeignCheckpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import MIB
 

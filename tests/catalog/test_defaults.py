@@ -8,12 +8,12 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from mlxserve.checkpoint.config import parse_config
-from mlxserve.checkpoint.footprint import estimate_footprint
-from mlxserve.cli.serve import default_model
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import GIB, parse_size
+from mlxserve.launcher.serve import default_model
+from mlxserve.sizing.footprint import estimate_footprint
 from tests.support import ROOT, third_party_data
 
 DEFAULTS = tomllib.loads((ROOT / "configs" / "defaults.toml").read_text())

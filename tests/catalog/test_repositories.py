@@ -7,7 +7,7 @@ import pytest
 
 from mlxserve.catalog import hub as downloads
 from mlxserve.catalog.locate import locate_headers
-from mlxserve.checkpoint.foreign.checkpoint import open_model
+from mlxserve.checkpoint.opening import open_model
 from mlxserve.checkpoint.safetensors import INDEX_FILE, choose_shards
 from mlxserve.core.errors import UserError
 from tests import tiny

@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from mlxserve.checkpoint.config import parse_config
-from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
+from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Sampling
 from tests import tiny

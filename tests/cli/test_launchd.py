@@ -15,9 +15,10 @@ import httpx
 import pytest
 
 from mlxserve import system
-from mlxserve.cli import launchd, logs, main, service, service_start
+from mlxserve.cli import launchd, main, service, service_start
 from mlxserve.core.errors import GaveUpError, UserError
 from mlxserve.core.units import GIB
+from mlxserve.launcher import logs
 from tests.product.support import run_command
 
 # It answers /health with the status that it is given, and announces itself as the server does.

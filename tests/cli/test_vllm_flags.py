@@ -7,9 +7,9 @@ import shlex
 import pytest
 from typer.testing import CliRunner
 
-from mlxserve.cli import logs, serve
 from mlxserve.cli.main import app, own_words
 from mlxserve.core.errors import UserError
+from mlxserve.launcher import logs, serve
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 

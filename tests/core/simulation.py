@@ -7,13 +7,13 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mlxserve.core.elastic import ElasticEngine, Surroundings
-from mlxserve.core.guard import Vitals
-from mlxserve.core.ledger import Entry, Ledger
-from mlxserve.core.limits import Limits
+from mlxserve.core.memory.elastic import ElasticEngine, Surroundings
+from mlxserve.core.memory.ledger import Entry, Ledger
+from mlxserve.core.memory.tenant import Tenant
+from mlxserve.core.memory.thrash_detector import Vitals
 from mlxserve.core.request import Failure
+from mlxserve.core.scheduler.config import Limits
 from mlxserve.core.settings import SharingSettings
-from mlxserve.core.tenant import Tenant
 from tests.core.simulated_runner import SimulatedRunner, expected_tokens
 
 

@@ -6,12 +6,12 @@ from collections import defaultdict
 
 import pytest
 
-from mlxserve.core import turns
 from mlxserve.core.engine import Engine
-from mlxserve.core.limits import Limits
-from mlxserve.core.pages import PagePool
+from mlxserve.core.kv_cache.page_pool import PagePool
 from mlxserve.core.request import Origin, Request
-from mlxserve.core.scheduler import Scheduler
+from mlxserve.core.scheduler import request_queue as turns
+from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.scheduler import Scheduler
 from tests.core.simulated_runner import SimulatedRunner, expected_tokens
 
 PAGE = 4

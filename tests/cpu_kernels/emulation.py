@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mlxserve.ops import cpu
+from mlxserve.ops.cpu import ops
 from tests.support import ROOT
 
 INSTRUCTION_SETS = ("avx2", "avx512-bw", "avx512-vnni", "neon")
@@ -34,11 +34,11 @@ def select(name, monkeypatch, build_folder):
     """Makes `CpuOps` use this instruction set: natively if the processor can, and emulated if not."""
     if sys.platform != "linux":
         pytest.skip("the CPU kernels are for Linux")
-    assert cpu.unavailable_reason() is None
-    monkeypatch.setenv(cpu.ISA_VARIABLE, name)
+    assert ops.unavailable_reason() is None
+    monkeypatch.setenv(ops.ISA_VARIABLE, name)
     with contextlib.ExitStack() as processes:
-        if name not in cpu._cpu.instruction_sets():
-            monkeypatch.setattr(cpu, "_cpu", _Emulated(name, _build(name, build_folder), processes))
+        if name not in ops._cpu.instruction_sets():
+            monkeypatch.setattr(ops, "_cpu", _Emulated(name, _build(name, build_folder), processes))
         yield
 
 

@@ -7,10 +7,10 @@ import pytest
 from selenium.webdriver.common.keys import Keys
 
 from mlxserve.core.errors import RequestFailedError
-from mlxserve.core.ledger import Entry, Snapshot
+from mlxserve.core.memory.ledger import Entry, Snapshot
 from mlxserve.core.status import EngineStats
 from mlxserve.core.units import GIB, MIB
-from mlxserve.server.access import NamedKey
+from mlxserve.server.http.access import NamedKey
 from mlxserve.server.model import ServedModel
 from mlxserve.text.codec import TextCodec
 from tests.dashboard.browser import Page, chromium

@@ -4,8 +4,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlxserve.ops.base import AttentionSpec, Span
-from mlxserve.ops.metal_decode import PagedDecode, plan_decode
-from mlxserve.runtime.kernel_shape import KernelShape
+from mlxserve.ops.metal.decode import PagedDecode, plan_decode
+from mlxserve.runtime.autotune.shape import KernelShape
 
 # Half a unit in the last place, since the kernels compute in float32 and round once.
 ROUNDING = {mx.float32: 2**-24, mx.float16: 2**-11, mx.bfloat16: 2**-8}

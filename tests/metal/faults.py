@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from mlxserve.ops.metal_source import kernel_sources
+from mlxserve.ops.metal.source import kernel_sources
 from tests.emulator import metal_kernel
 
 KERNEL_SOURCES = kernel_sources()

@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from mlxserve.core.request import Sampling
-from mlxserve.ops.metal import MetalOps
-from mlxserve.ops.mlx import MlxOps
-from mlxserve.runtime.draw import pick
+from mlxserve.ops.metal.ops import MetalOps
+from mlxserve.ops.mlx.ops import MlxOps
+from mlxserve.runtime.sampling.draw import pick
 
 VOCAB_SIZE = 9001
 QWEN = Sampling(temperature=0.6, top_k=20, top_p=0.95)

@@ -9,9 +9,9 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request, Sampling
 from mlxserve.models import decoder
 from mlxserve.models.decoder import balanced
-from mlxserve.ops import mlx_int8
 from mlxserve.ops.base import HeadNorms, Span
-from mlxserve.ops.mlx import MlxOps
+from mlxserve.ops.mlx import int8
+from mlxserve.ops.mlx.ops import MlxOps
 from tests import tiny
 from tests.metal.cases import make_spec
 from tests.runtime.support import IMPLEMENTATIONS, engine_on, generate, logprob_errors
@@ -29,10 +29,10 @@ def mean_error(engine, folder, *prompts):
 
 
 def test_the_format():
-    words = mlx_int8.pack(mx.array([[254.0, -127.2, 2.9, 0.0], [0.0] * 4]))
+    words = int8.pack(mx.array([[254.0, -127.2, 2.9, 0.0], [0.0] * 4]))
     assert np.array(words[:, :1]).view(np.int8).tolist() == [[127, -64, 1, 0], [0] * 4]
     assert np.array(words[:, 1:]).view(np.float32).tolist() == [[2.0], [0.0]]
-    assert mlx_int8.unpack(words, mx.float16).tolist() == [[254, -128, 2, 0], [0] * 4]
+    assert int8.unpack(words, mx.float16).tolist() == [[254, -128, 2, 0], [0] * 4]
 
 
 def test_a_token_takes_what_the_budget_charges():

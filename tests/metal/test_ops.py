@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from mlxserve.ops.base import HeadNorms, Matrix, Span
-from mlxserve.ops.metal import MetalOps, unsupported_reason
-from mlxserve.ops.metal_choice import KernelChoice
-from mlxserve.ops.mlx import MlxOps
+from mlxserve.ops.metal.choice import KernelChoice
+from mlxserve.ops.metal.ops import MetalOps, unsupported_reason
+from mlxserve.ops.mlx.ops import MlxOps
 from tests.metal.cases import SHAPE, make_spec, shuffled_tables, to_numpy
 
 pytestmark = pytest.mark.metal

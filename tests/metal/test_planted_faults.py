@@ -7,7 +7,7 @@ from dataclasses import replace
 import mlx.core as mx
 import pytest
 
-from mlxserve.runtime.self_check import verdicts
+from mlxserve.runtime.autotune.self_check import verdicts
 from tests.emulator import KernelError
 from tests.metal.cases import SHAPE, assert_decode_matches_numpy
 from tests.metal.faults import FAULTS, KERNEL_SOURCES, with_fault

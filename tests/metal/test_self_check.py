@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from mlxserve.ops.metal_choice import KERNELS
-from mlxserve.runtime import self_check
-from mlxserve.runtime.self_check import check_kernels, verdicts
+from mlxserve.ops.metal.choice import KERNELS
+from mlxserve.runtime.autotune import self_check
+from mlxserve.runtime.autotune.self_check import check_kernels, verdicts
 from tests.metal.cases import SHAPE
 
 pytestmark = pytest.mark.metal

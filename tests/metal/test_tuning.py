@@ -11,10 +11,12 @@ import pytest
 
 from mlxserve.core.settings import EngineSettings, SharingSettings
 from mlxserve.ops.base import Span
-from mlxserve.ops.metal import MetalOps
-from mlxserve.ops.metal_choice import KERNELS, KernelChoice, Timing
-from mlxserve.runtime import backend, checkup, kernel_timing, tuning
+from mlxserve.ops.metal.choice import KERNELS, KernelChoice, Timing
+from mlxserve.ops.metal.ops import MetalOps
+from mlxserve.runtime import backend, checkup
 from mlxserve.runtime import checkup as probe_model
+from mlxserve.runtime.autotune import timing as kernel_timing
+from mlxserve.runtime.autotune import tuning
 from tests.metal.cases import SHAPE
 from tests.runtime.support import UnwiredGpu
 

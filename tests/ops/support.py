@@ -1,6 +1,6 @@
 """Shared by the tests of memory estimates."""
 
-from mlxserve.ops.cpu import CpuOps
+from mlxserve.ops.cpu.ops import CpuOps
 
 
 class CountingCpuOps(CpuOps):

@@ -9,8 +9,8 @@ import pytest
 
 from mlxserve.core.units import MIB
 from tests import tiny
-from tests.compat.support import MODELS
 from tests.product.support import running
+from tests.runtime.compat.support import MODELS
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ import openai
 import psutil
 import pytest
 
-from mlxserve.core.ledger import Entry, Ledger, Membership
+from mlxserve.core.memory.ledger import Entry, Ledger, Membership
 from mlxserve.core.units import MIB
 from tests import tiny
 from tests.product.support import refusal, run_command, running

@@ -6,7 +6,7 @@ import httpx
 import numpy as np
 import pytest
 
-from mlxserve.checkpoint.foreign.checkpoint import open_model
+from mlxserve.checkpoint.opening import open_model
 from mlxserve.core.errors import UserError
 from tests import tiny
 from tests.product.support import run_command, running

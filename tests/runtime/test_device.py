@@ -3,7 +3,7 @@ import sys
 import mlx.core as mx
 import pytest
 
-from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
+from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo

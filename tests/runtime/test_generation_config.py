@@ -8,18 +8,18 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from mlxserve.checkpoint.footprint import estimate_footprint
-from mlxserve.checkpoint.foreign.asking import Recipe
-from mlxserve.checkpoint.foreign.checkpoint import open_model
-from mlxserve.checkpoint.headers import read_headers
-from mlxserve.cli.flags import ServerFlags
-from mlxserve.cli.request_defaults import request_defaults
-from mlxserve.compat.survey import survey
+from mlxserve.checkpoint.opening import open_model
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request, Sampling
 from mlxserve.core.settings import EngineSettings
+from mlxserve.launcher.settings.flags import ServerFlags
+from mlxserve.launcher.settings.request_defaults import request_defaults
+from mlxserve.runtime.compat.probe import survey
+from mlxserve.sizing.compat_probe import Recipe
+from mlxserve.sizing.footprint import estimate_footprint
+from mlxserve.sizing.preflight import read_headers
 from tests import tiny
-from tests.compat.support import IMPLEMENTATIONS, start
+from tests.runtime.compat.support import IMPLEMENTATIONS, start
 from tests.runtime.support import UnwiredGpu, generate, logprob_errors, tokens_of
 
 PROMPT = (5, 6, 7, 5, 6, 8, 5)

@@ -11,9 +11,9 @@ from mlxserve.core import wire
 from mlxserve.core.request import Failure, Origin, Request, Sampling
 from mlxserve.core.settings import EngineSettings, MemorySettings
 from mlxserve.core.units import GIB, MIB
-from mlxserve.runtime import grammar
+from mlxserve.runtime.sampling import grammar
 from mlxserve.runtime.startup import start_engine
-from mlxserve.text.schema import ANSWER_SPACING, json_rule
+from mlxserve.text.grammar.schema import ANSWER_SPACING, json_rule
 from tests import tiny
 from tests.runtime.support import UnwiredGpu
 from tests.waiting import wait_for

@@ -8,7 +8,7 @@ import pydantic
 from anthropic.types import RawMessageStreamEvent
 from openai.types.responses import ResponseStreamEvent
 
-from mlxserve.server import history
+from mlxserve.server.parsing import history
 from tests.server.support import INFO
 
 CONTEXT_TOKENS = 8192

@@ -5,13 +5,13 @@ import json
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from mlxserve.server import chat, completions
-from mlxserve.server.access import Access
 from mlxserve.server.anthropic.request import CountRequest, MessageRequest
 from mlxserve.server.app import create_app
-from mlxserve.server.embeddings import EmbeddingOptions
+from mlxserve.server.http.access import Access
+from mlxserve.server.openai import chat, completions
+from mlxserve.server.openai.embeddings import EmbeddingOptions
+from mlxserve.server.openai.tokens import DetokenizeFields, TokenizeChat, TokenizeText
 from mlxserve.server.responses.request import ResponseRequest
-from mlxserve.server.tokens import DetokenizeFields, TokenizeChat, TokenizeText
 
 _BODIES = {
     "/v1/chat/completions": [chat.ChatOptions],

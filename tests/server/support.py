@@ -13,13 +13,13 @@ import openai
 import uvicorn
 
 from mlxserve.core.errors import EngineUnavailableError
-from mlxserve.core.front import FixedRoom
-from mlxserve.core.ledger import Entry, Snapshot
+from mlxserve.core.memory.front import FixedRoom
+from mlxserve.core.memory.ledger import Entry, Snapshot
 from mlxserve.core.request import Logprob, Output
 from mlxserve.core.status import EngineInfo, EngineStats
-from mlxserve.server.access import Access
 from mlxserve.server.app import create_app
-from mlxserve.server.connection import Connection
+from mlxserve.server.http.access import Access
+from mlxserve.server.http.connection import Connection
 from mlxserve.server.memory import RequestMemory
 from mlxserve.server.model import ServedModel
 from tests import waiting

@@ -11,8 +11,8 @@ import pytest
 
 import mlxserve
 from mlxserve import library
-from mlxserve.cli import child
 from mlxserve.core.errors import EngineUnavailableError, RequestFailedError
+from mlxserve.launcher import child
 from mlxserve.text.codec import TextCodec
 from tests.server.support import serve, wait_for
 from tests.text.support import ids, smollm_assets

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from mlxserve.server import connection, intake
-from mlxserve.server.body import MAX_CONTAINERS, MAX_NESTING, MAX_VALUES
-from mlxserve.server.options import MAX_BIASES, MAX_MESSAGES, MAX_TOOLS
-from mlxserve.server.prompts import MAX_COUNTED_CHARS
+from mlxserve.server.http import body_limits, connection
+from mlxserve.server.parsing.body import MAX_CONTAINERS, MAX_NESTING, MAX_VALUES
+from mlxserve.server.parsing.options import MAX_BIASES, MAX_MESSAGES, MAX_TOOLS
+from mlxserve.server.parsing.prompts import MAX_COUNTED_CHARS
 from mlxserve.text.codec import TextCodec
-from mlxserve.text.schema import MAX_FORMAT_CHARS
+from mlxserve.text.grammar.schema import MAX_FORMAT_CHARS
 from tests.server.support import HELLO, INFO, STALL, wait_for
 
 CHAT = "/v1/chat/completions"
@@ -65,7 +65,7 @@ def test_the_stated_nesting_is_taken(api):
 
 
 def test_a_body_is_refused_by_its_stated_or_its_real_size(api):
-    with api.connect(CHAT, {}, missing_bytes=intake.MAX_BODY_BYTES) as client:
+    with api.connect(CHAT, {}, missing_bytes=body_limits.MAX_BODY_BYTES) as client:
         assert client.recv(12) == b"HTTP/1.1 413"
     assert api.http.post(CHAT, content=iter([b" " * (1 << 20)] * 17)).status_code == 413
 

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from mlxserve.text import sandbox
 from mlxserve.text.codec import TextCodec
+from mlxserve.text.prompt import sandbox
 from tests.server.support import serve
+from tests.text.prompt.test_pieces import history, tokenised  # noqa: F401
 from tests.text.support import smollm_assets
-from tests.text.test_pieces import history, tokenised  # noqa: F401
 
 
 def test_only_the_same_key_reuses_a_history_and_the_cache_is_in_the_budget(tokenised):  # noqa: F811

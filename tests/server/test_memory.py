@@ -5,12 +5,12 @@ import contextlib
 
 import pytest
 
-from mlxserve.core.front import FixedRoom, LedgerRoom
-from mlxserve.core.ledger import Entry, Ledger
-from mlxserve.core.tenant import Tenant
+from mlxserve.core.memory.front import FixedRoom, LedgerRoom
+from mlxserve.core.memory.ledger import Entry, Ledger
+from mlxserve.core.memory.tenant import Tenant
 from mlxserve.core.units import GIB, KIB, MIB
 from mlxserve.server import memory as module
-from mlxserve.server.errors import ApiError
+from mlxserve.server.http.errors import ApiError
 from mlxserve.server.memory import RequestMemory
 
 

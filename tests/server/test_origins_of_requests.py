@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from mlxserve.server.access import NamedKey
+from mlxserve.server.http.access import NamedKey
 from mlxserve.text.codec import TextCodec
 from tests.server.support import HELLO, INFO, serve, wait_for
 from tests.text.support import smollm_assets
@@ -70,7 +70,7 @@ def test_the_choices_of_a_prompt_share_it(api):
 
 
 def test_a_cache_miss_is_explained_only_within_a_key(team, caplog):
-    caplog.set_level(logging.INFO, "mlxserve.server.cache_misses")
+    caplog.set_level(logging.INFO, "mlxserve.server.monitoring.cache_misses")
     team.engine.reset()
     team.engine.info = replace(INFO, max_model_len=4096, prefix_caching=True)
     for name, top, words in (("ann", "a", 500), ("bob", "a", 600), ("bob", "b", 600)):

@@ -12,11 +12,11 @@ import pytest
 
 from mlxserve.core.request import Logprobs, Output
 from mlxserve.core.units import MIB
-from mlxserve.server import chat
-from mlxserve.server.access import Access
 from mlxserve.server.app import create_app
+from mlxserve.server.http.access import Access
 from mlxserve.server.memory import FixedRoom, RequestMemory
 from mlxserve.server.model import ServedModel
+from mlxserve.server.openai import chat
 from mlxserve.text.codec import TextCodec
 from tests.server.support import HELLO, INFO, MEMORY, MODEL, ScriptedEngine, serve, wait_for
 from tests.text.support import smollm_assets

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from mlxserve.server.chat import ChatCall
+from mlxserve.server.openai.chat import ChatCall
 from tests.server.agents import OPENAI_TOOL
 from tests.server.support import HELLO
 from tests.text.families import codec_of

@@ -5,7 +5,7 @@ import functools
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from mlxserve.server.messages import ConversationFields
+from mlxserve.server.openai.messages import ConversationFields
 from mlxserve.text.codec import TextCodec
 from tests.support import SMOLLM_135M, hub_model
 from tests.text.families import SHARED_TEMPLATES

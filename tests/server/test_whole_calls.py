@@ -9,7 +9,7 @@ import pytest
 from pydantic_core import from_json
 
 from mlxserve.core.errors import RequestFailedError
-from mlxserve.server import transport
+from mlxserve.server.http import streaming
 from tests.server import agents
 from tests.server.support import HELLO, STALL
 from tests.text.families import tool
@@ -174,7 +174,7 @@ def test_a_tool_that_was_not_offered_is_a_call_in_every_api(served):
     ],
 )
 def test_a_call_that_is_held_back_keeps_real_events_coming(served, monkeypatch, path, body, event):
-    monkeypatch.setattr(transport, "KEEP_ALIVE_SECONDS", 0.005)
+    monkeypatch.setattr(streaming, "KEEP_ALIVE_SECONDS", 0.005)
     served.engine.say(WHOLE[: WHOLE.index("line")], then=STALL)
     seen = []
     with served.http.stream("POST", path, json=body | {"stream": True}) as response:

@@ -5,8 +5,8 @@ import pytest
 
 from mlxserve.core.settings import EngineSettings
 from mlxserve.supervisor import supervisor as module
-from mlxserve.supervisor.patience import Patience
 from mlxserve.supervisor.process import EngineProcess
+from mlxserve.supervisor.timeouts import Patience
 from tests.supervisor.puppets import Puppet, settle
 
 

@@ -5,8 +5,8 @@ import asyncio
 from mlxserve.core import wire
 from mlxserve.core.request import Output
 from mlxserve.core.status import EngineStats
-from mlxserve.supervisor.death import Death
-from mlxserve.supervisor.silence import Activity
+from mlxserve.supervisor.exit_cause import Death
+from mlxserve.supervisor.watchdog import Activity
 
 CRASH = Death("it crashed")
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from mlxserve.cli.quiet_server import AwakeLoop
 from mlxserve.core import wire
 from mlxserve.core.errors import EngineUnavailableError
+from mlxserve.core.memory.tenant import SHARE_GRANTED
 from mlxserve.core.settings import EngineSettings, SharingSettings
-from mlxserve.core.tenant import SHARE_GRANTED
+from mlxserve.launcher.http_server import AwakeLoop
 from mlxserve.supervisor import supervisor as module
-from mlxserve.supervisor.patience import Patience
 from mlxserve.supervisor.process import EngineProcess
+from mlxserve.supervisor.timeouts import Patience
 from tests.server.support import INFO
 from tests.supervisor.puppets import CRASH, Puppet, settle
 from tests.supervisor.test_on_demand import ask

@@ -13,8 +13,8 @@ from mlxserve.core.errors import EngineUnavailableError, GaveUpError, RequestFai
 from mlxserve.core.ranks import CONNECTING, Host, RankSettings
 from mlxserve.core.request import Output, Request
 from mlxserve.core.status import EngineStats
-from mlxserve.supervisor.death import Death
-from mlxserve.supervisor.demand import MAX_UNREAD_TOKENS
+from mlxserve.supervisor.exit_cause import Death
+from mlxserve.supervisor.request_tracker import MAX_UNREAD_TOKENS
 from tests.server import support
 from tests.supervisor.puppets import CRASH, settle
 from tests.waiting import until

@@ -10,8 +10,8 @@ import pytest
 from mlxserve.core.errors import EngineUnavailableError, RequestFailedError, UserError
 from mlxserve.core.request import Request
 from mlxserve.core.settings import EngineSettings
-from mlxserve.supervisor.patience import Patience
 from mlxserve.supervisor.supervisor import Supervisor
+from mlxserve.supervisor.timeouts import Patience
 
 
 @contextlib.asynccontextmanager

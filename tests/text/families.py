@@ -7,10 +7,10 @@ import re
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from mlxserve.checkpoint.text_assets import TextAssets
+from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.core.request import Output, Sampling
-from mlxserve.runtime.grammar import Grammars
-from mlxserve.server.chat import ChatCall
+from mlxserve.runtime.sampling.grammar import Grammars
+from mlxserve.server.openai.chat import ChatCall
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.parts import AnswerText, CallArguments, CallStart, merged
 from mlxserve.text.reply import ReplyReader

@@ -3,8 +3,8 @@
 import json
 
 from mlxserve.server.anthropic.request import CountRequest
-from mlxserve.server.body import parse_body
-from mlxserve.server.chat import ChatOptions
+from mlxserve.server.openai.chat import ChatOptions
+from mlxserve.server.parsing.body import parse_body
 from mlxserve.server.responses.request import ResponseRequest
 from mlxserve.server.responses.tools import offers
 from mlxserve.server.turn import turn_tokens

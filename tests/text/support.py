@@ -5,7 +5,7 @@ import functools
 
 from tokenizers import Tokenizer, decoders, models, normalizers, processors, trainers
 
-from mlxserve.checkpoint.text_assets import TextAssets, read_text_assets
+from mlxserve.checkpoint.text.assets import TextAssets, read_text_assets
 from mlxserve.core.request import Sampling
 from mlxserve.text.cancellation import Work, current_work
 from tests.support import SMOLLM_135M, hub_model, third_party_data

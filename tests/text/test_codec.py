@@ -5,8 +5,8 @@ from tokenizers import Tokenizer
 
 from mlxserve.core.errors import UserError
 from mlxserve.text.codec import TextCodec
+from mlxserve.text.prompt.template import Conversation
 from mlxserve.text.reasoning import Thinking
-from mlxserve.text.template import Conversation
 from tests.text.support import sentencepiece_assets, smollm_assets, template
 
 QUESTION = {"role": "user", "content": "What does this mean: <think>"}

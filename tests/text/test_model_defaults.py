@@ -8,13 +8,13 @@ import pytest
 
 import mlxserve
 from mlxserve.catalog import ollama
-from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
-from mlxserve.checkpoint.text_assets import read_text_assets
-from mlxserve.cli.flags import ServerFlags
-from mlxserve.cli.request_defaults import request_defaults
-from mlxserve.cli.summary import startup_summary
+from mlxserve.checkpoint.opening import open_checkpoint
+from mlxserve.checkpoint.text.assets import read_text_assets
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Sampling
+from mlxserve.launcher.settings.flags import ServerFlags
+from mlxserve.launcher.settings.request_defaults import request_defaults
+from mlxserve.launcher.summary import startup_summary
 from tests import tiny
 from tests.catalog.support import add_to_ollama, ollama_layer
 from tests.server.support import HELLO

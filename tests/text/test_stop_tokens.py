@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
-from mlxserve.checkpoint.text_assets import read_text_assets
+from mlxserve.checkpoint.opening import open_checkpoint
+from mlxserve.checkpoint.text.assets import read_text_assets
 from tests.checkpoint.gguf.support import IDS, write
 from tests.text.families import codec_of
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
+from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request
 from tests import tiny, to_gguf

@@ -13,7 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from mlxserve.checkpoint.config import parse_config
-from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
+from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request
 from tests import llama_cpp, tiny, to_gguf

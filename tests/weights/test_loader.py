@@ -7,11 +7,11 @@ import mlx_lm
 import numpy as np
 import pytest
 
-from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
+from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request
 from mlxserve.models.decoder import Decoder
-from mlxserve.ops.mlx import MlxOps
+from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.weights.loader import Loader
 from tests import tiny
 from tests.runtime.support import IMPLEMENTATIONS, engine_on, generate

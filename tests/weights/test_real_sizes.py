@@ -12,7 +12,7 @@ import torch
 from safetensors.numpy import save_file
 
 from mlxserve.core.request import Request
-from mlxserve.ops.cpu import unavailable_reason
+from mlxserve.ops.cpu.ops import unavailable_reason
 from tests import tiny, to_gguf
 from tests.product.support import running
 from tests.runtime.support import engine_on, generate

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
-from mlxserve.checkpoint.embedding import read_gguf_embedding
 from mlxserve.checkpoint.gguf.byte_level import read_pre_tokenizer
 from mlxserve.checkpoint.gguf.config import (
     ROPE_DIVISORS,
@@ -19,6 +18,7 @@ from mlxserve.checkpoint.gguf.parts import read_parts
 from mlxserve.checkpoint.gguf.tensors import standard_layout, tensor_table
 from mlxserve.checkpoint.gguf.text_assets import read_text_assets, refuse_other_samplers
 from mlxserve.checkpoint.overrides import override_gguf
+from mlxserve.checkpoint.text.embedding import read_gguf_embedding
 
 
 def describe_gguf(headers: list[Header]) -> tuple[ModelConfig, dict[str, TensorEntry]]:

@@ -5,16 +5,16 @@ from typing import Any
 from gguf import TokenType
 from tokenizers import AddedToken, Tokenizer, processors
 
-from mlxserve.checkpoint.embedding import read_gguf_embedding
 from mlxserve.checkpoint.fields import Fields
-from mlxserve.checkpoint.generation import TokenRules
 from mlxserve.checkpoint.gguf.byte_level import build_byte_level, read_pre_tokenizer
 from mlxserve.checkpoint.gguf.header import Header
 from mlxserve.checkpoint.gguf.sentencepiece import build_sentencepiece
 from mlxserve.checkpoint.gguf.vocabulary import END_MARKERS, Vocabulary, read_list, read_vocabulary
-from mlxserve.checkpoint.sampling import LLAMA_CPP_PENALTY_WINDOW, default_sampling, sampling_values
-from mlxserve.checkpoint.text_assets import TextAssets, join_templates
-from mlxserve.checkpoint.turn_ends import turn_ends
+from mlxserve.checkpoint.text.assets import TextAssets, join_templates
+from mlxserve.checkpoint.text.embedding import read_gguf_embedding
+from mlxserve.checkpoint.text.generation import TokenRules
+from mlxserve.checkpoint.text.sampling import LLAMA_CPP_PENALTY_WINDOW, default_sampling, sampling_values
+from mlxserve.checkpoint.text.turn_ends import turn_ends
 
 _TEMPLATE_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _STOP_ROLES = ("eos", "eot", "eom")

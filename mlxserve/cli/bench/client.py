@@ -15,8 +15,8 @@ from typing import Any
 
 from mlxserve.cli.bench.reply import Progress, Reply, TimedLine, error_message, read_reply
 from mlxserve.cli.chat.endpoint import api_root
-from mlxserve.cli.keys import API_KEY_VARIABLE, ClientKey
 from mlxserve.core.errors import UserError
+from mlxserve.launcher.settings.keys import API_KEY_VARIABLE, ClientKey
 
 _CONNECT_SECONDS = 10
 _POLL_SECONDS = 0.02

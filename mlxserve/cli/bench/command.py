@@ -23,11 +23,11 @@ from mlxserve.cli.bench.servers import (
 from mlxserve.cli.bench.sweep import Contender, run_plan
 from mlxserve.cli.bench.tables import as_text
 from mlxserve.cli.bench.target import probe
-from mlxserve.cli.flags import as_words
-from mlxserve.cli.keys import as_variables
-from mlxserve.cli.lineup import read_lineup
-from mlxserve.cli.terminal import inert
 from mlxserve.core.errors import UserError
+from mlxserve.launcher.settings.flags import as_words
+from mlxserve.launcher.settings.keys import as_variables
+from mlxserve.launcher.settings.server_config import read_lineup
+from mlxserve.launcher.terminal import inert
 
 
 def run_bench(
@@ -88,7 +88,7 @@ def run_bench(
 def find_model(model: str) -> Path:
     """Downloads here, where the progress shows."""
     from mlxserve.catalog.locate import locate
-    from mlxserve.cli.progress import ProgressDisplay
+    from mlxserve.launcher.progress import ProgressDisplay
 
     with ProgressDisplay() as progress:
         return locate(model, progress)

@@ -10,8 +10,8 @@ from typing import Any
 
 from mlxserve.cli.bench.plan import MEASURES
 from mlxserve.cli.bench.results import Json, mean_depth, measured
-from mlxserve.cli.terminal import inert
 from mlxserve.core.errors import UserError
+from mlxserve.launcher.terminal import inert
 
 _PANEL_INCHES = (5.2, 3.6)
 # Title, x axis, y axis.

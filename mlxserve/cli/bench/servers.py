@@ -18,11 +18,11 @@ from typing import IO
 import httpx
 import psutil
 
-from mlxserve.cli import child
 from mlxserve.cli.bench.client import Endpoint
 from mlxserve.cli.bench.target import Target, probe
-from mlxserve.cli.keys import as_variables, keys_in_environment
 from mlxserve.core.errors import UserError
+from mlxserve.launcher import child
+from mlxserve.launcher.settings.keys import as_variables, keys_in_environment
 
 SERVE = (*child.COMMAND, "serve")
 NO_SPECULATION = {"MLXSERVE_SPECULATIVE": "off"}

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from mlxserve.cli.bench.measures import Sample, SkippedError, Trial
 from mlxserve.cli.bench.plan import Case, Plan
 from mlxserve.cli.bench.target import Target
-from mlxserve.cli.terminal import inert
 from mlxserve.core.errors import UserError
+from mlxserve.launcher.terminal import inert
 
 Contender = Callable[[str], Target]
 """Gives the server for a measure."""

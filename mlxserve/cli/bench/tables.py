@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mlxserve.cli.bench.measures import FAIR_FACTOR
 from mlxserve.cli.bench.results import PERCENTILES, Json, measured
-from mlxserve.cli.terminal import inert, table
+from mlxserve.launcher.terminal import inert, table
 
 _PERCENTILES = "/".join(f"p{percent}" for percent in PERCENTILES)
 

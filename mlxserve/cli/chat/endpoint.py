@@ -10,9 +10,9 @@ from typing import Any
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from mlxserve.cli.keys import API_KEY_VARIABLE, ClientKey
 from mlxserve.core.errors import UserError
-from mlxserve.server.access import is_this_machine
+from mlxserve.launcher.settings.keys import API_KEY_VARIABLE, ClientKey
+from mlxserve.server.http.access import is_this_machine
 
 _MESSAGE_CHARACTERS = 500
 WHOLE_ENDINGS = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence")

@@ -13,13 +13,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mlxserve.cli.home import home_folder
 from mlxserve.cli.inspection.ps import read_ledger, servers_in, usage
-from mlxserve.cli.terminal import inert
-from mlxserve.core.guard import Vitals
-from mlxserve.core.ledger import Ledger, Snapshot
+from mlxserve.core.memory.ledger import Ledger, Snapshot
+from mlxserve.core.memory.thrash_detector import Vitals
 from mlxserve.core.status import Check
 from mlxserve.core.units import GIB, format_size
+from mlxserve.launcher.home import home_folder
+from mlxserve.launcher.terminal import inert
 from mlxserve.supervisor.process import ENVIRONMENT
 from mlxserve.system import VitalsReader
 

@@ -6,16 +6,16 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from mlxserve.cli import logs
-from mlxserve.cli.flags import ServerFlags
 from mlxserve.cli.inspection.plan_ranks import LinkPlan, OneRank
 from mlxserve.cli.inspection.planning import ModelPlan, Plan, machine_profile, make_plan, this_machine
 from mlxserve.cli.inspection.ps import read_ledger, usage
-from mlxserve.cli.lineup import ModelChoice
-from mlxserve.cli.terminal import inert, table
-from mlxserve.core.budget import headroom_bytes
-from mlxserve.core.ledger import Snapshot
+from mlxserve.core.memory.budget import headroom_bytes
+from mlxserve.core.memory.ledger import Snapshot
 from mlxserve.core.units import format_size
+from mlxserve.launcher import logs
+from mlxserve.launcher.settings.flags import ServerFlags
+from mlxserve.launcher.settings.server_config import ModelChoice
+from mlxserve.launcher.terminal import inert, table
 
 _BAR_CELLS = 60
 _TEXT_COLUMNS = 100

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mlxserve.checkpoint.config import ModelConfig
-from mlxserve.checkpoint.footprint import Footprint
 from mlxserve.core.ranks import GATHERED_BYTES, Host, RankSettings
+from mlxserve.sizing.footprint import Footprint
 
 
 class _Medium(NamedTuple):

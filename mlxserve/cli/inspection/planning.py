@@ -10,21 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from mlxserve.catalog.locate import locate_headers
-from mlxserve.checkpoint.footprint import (
-    Footprint,
-    Headers,
-    estimate_footprint,
-    shared_budget,
-    warn_if_lowered,
-)
-from mlxserve.checkpoint.foreign.asking import ask_footprint
-from mlxserve.checkpoint.foreign.checkpoint import needs_own_decoder
-from mlxserve.checkpoint.foreign.config import ForeignConfig
-from mlxserve.checkpoint.headers import AnyHeaders, read_headers
-from mlxserve.checkpoint.rank_budget import RankMemory, machine_budget, rank_footprint, tightest_pages
-from mlxserve.checkpoint.scratch_sizes import served_context
-from mlxserve.checkpoint.splitting import cannot_split_foreign
-from mlxserve.cli.flags import ServerFlags
+from mlxserve.checkpoint.compat.config import ForeignConfig
+from mlxserve.checkpoint.opening import needs_own_decoder
 from mlxserve.cli.inspection.plan_ranks import (
     LinkPlan,
     OneRank,
@@ -35,12 +22,25 @@ from mlxserve.cli.inspection.plan_ranks import (
     plan_ranks,
     read_bytes,
 )
-from mlxserve.cli.lineup import ModelChoice
-from mlxserve.core.budget import Budget, allowed_bytes, memory_limit_bytes
 from mlxserve.core.errors import UserError
+from mlxserve.core.memory.budget import Budget, allowed_bytes, memory_limit_bytes
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import GIB, ceil_div
+from mlxserve.launcher.settings.flags import ServerFlags
+from mlxserve.launcher.settings.server_config import ModelChoice
+from mlxserve.sizing.compat_probe import ask_footprint
+from mlxserve.sizing.footprint import (
+    Footprint,
+    Headers,
+    estimate_footprint,
+    shared_budget,
+    warn_if_lowered,
+)
+from mlxserve.sizing.preflight import AnyHeaders, read_headers
+from mlxserve.sizing.rank_budget import RankMemory, machine_budget, rank_footprint, tightest_pages
+from mlxserve.sizing.scratch_sizes import served_context
+from mlxserve.sizing.splitting import cannot_split_foreign
 from mlxserve.supervisor.process import describe_device
 
 _BYTES_PER_GB = 10**9  # of bandwidth; RAM is sold in powers of two

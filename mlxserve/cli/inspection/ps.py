@@ -4,12 +4,12 @@ import json
 from dataclasses import asdict, dataclass
 
 from mlxserve import system
-from mlxserve.cli.home import home_folder
-from mlxserve.cli.terminal import inert, table
-from mlxserve.core.ledger import Entry, Ledger, Snapshot
-from mlxserve.core.shares import share_of
-from mlxserve.core.tenant import limit_source
+from mlxserve.core.memory.ledger import Entry, Ledger, Snapshot
+from mlxserve.core.memory.shares import share_of
+from mlxserve.core.memory.tenant import limit_source
 from mlxserve.core.units import format_size
+from mlxserve.launcher.home import home_folder
+from mlxserve.launcher.terminal import inert, table
 
 _HEADINGS = ("PID", "SERVER AND MODELS", "STATE", "FIXED", "KV POOL", "TOTAL")
 

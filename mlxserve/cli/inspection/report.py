@@ -11,7 +11,6 @@ from pathlib import Path
 
 from mlxserve.catalog.hub_name import parse_hub_name
 from mlxserve.catalog.listing import list_models
-from mlxserve.cli import logs
 from mlxserve.cli.bench import random_model
 from mlxserve.cli.bench.client import Endpoint
 from mlxserve.cli.bench.command import find_model
@@ -25,13 +24,14 @@ from mlxserve.cli.inspection import doctor
 from mlxserve.cli.inspection.ps import read_ledger
 from mlxserve.cli.inspection.report_file import RANDOM_MODEL_NAME, Redactor, is_public, write_report
 from mlxserve.cli.inspection.report_machine import describe_machine, versions, wired_bytes
-from mlxserve.cli.keys import as_variables
-from mlxserve.cli.lineup import read_lineup
-from mlxserve.cli.serve import default_model
-from mlxserve.cli.setting_values import SETTING_NAMES
-from mlxserve.cli.terminal import inert
-from mlxserve.core.budget import memory_limit_bytes
 from mlxserve.core.errors import UserError
+from mlxserve.core.memory.budget import memory_limit_bytes
+from mlxserve.launcher import logs
+from mlxserve.launcher.serve import default_model
+from mlxserve.launcher.settings.keys import as_variables
+from mlxserve.launcher.settings.server_config import read_lineup
+from mlxserve.launcher.settings.values import SETTING_NAMES
+from mlxserve.launcher.terminal import inert
 from mlxserve.power import StayAwake
 from mlxserve.supervisor.process import describe_device
 

@@ -17,12 +17,12 @@ from typing import Any
 from mlxserve.catalog.aliases import aliases
 from mlxserve.cli.bench.results import Json
 from mlxserve.cli.bench.tables import as_text
-from mlxserve.cli.home import home_folder
 from mlxserve.cli.inspection.doctor import checks_text
-from mlxserve.cli.terminal import inert, table
 from mlxserve.core.errors import UserError
 from mlxserve.core.status import REFERENCE_SHAPE_NAME, Check
 from mlxserve.core.units import format_size
+from mlxserve.launcher.home import home_folder
+from mlxserve.launcher.terminal import inert, table
 
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|(?<!NO)_PROXY|^HF_ENDPOINT)$", re.IGNORECASE)
 _LEAST_SECRET_CHARS = 3

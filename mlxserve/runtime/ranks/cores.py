@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
-from mlxserve.ops.cpu_threads import usable_threads
+from mlxserve.ops.cpu.threads import usable_threads
 
 
 def take_cores(settings: EngineSettings, rank: int, device: DeviceInfo) -> EngineSettings:

@@ -15,10 +15,10 @@ from mlxserve.models.decoder import attention_spec
 from mlxserve.models.sharding import JoinedLayers, load_layers
 from mlxserve.ops.base import Span, Tensor
 from mlxserve.ops.collective import Collective
-from mlxserve.runtime.candidate import Report
-from mlxserve.runtime.kv_pool import KvPool
-from mlxserve.runtime.loading import backend_for
+from mlxserve.runtime.paged.loading import backend_for
+from mlxserve.runtime.paged.pools import KvPool
 from mlxserve.runtime.ranks.messages import Run, Shrink, Transfer
+from mlxserve.runtime.runner_factory import Report
 from mlxserve.weights.loader import Loader
 
 _NO_PAGES = np.empty(0, np.int32)

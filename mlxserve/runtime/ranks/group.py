@@ -8,29 +8,29 @@ from pathlib import Path
 from typing import NoReturn, Self
 
 from mlxserve.checkpoint.checkpoint import Checkpoint
-from mlxserve.checkpoint.footprint import Footprint
-from mlxserve.checkpoint.foreign.checkpoint import ForeignCheckpoint, open_model
-from mlxserve.checkpoint.rank_budget import RankMemory, rank_footprint, tightest_pages
-from mlxserve.checkpoint.splitting import cannot_split_foreign, rank_config
-from mlxserve.core.budget import allowed_bytes
+from mlxserve.checkpoint.opening import ForeignCheckpoint, open_model
 from mlxserve.core.errors import UserError
+from mlxserve.core.memory.budget import allowed_bytes
+from mlxserve.core.memory.tenant import Tenant
 from mlxserve.core.ranks import CONNECTING, RankSettings
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo, RankInfo
 from mlxserve.core.step import Runner
-from mlxserve.core.tenant import Tenant
 from mlxserve.core.wire import Progress
-from mlxserve.runtime.candidate import Report, Served
-from mlxserve.runtime.decoder_candidate import DecoderCandidate
-from mlxserve.runtime.grammar import Grammars
-from mlxserve.runtime.paged_runner import PagedRunner
+from mlxserve.runtime.paged.factory import DecoderCandidate
+from mlxserve.runtime.paged.runner import PagedRunner
 from mlxserve.runtime.ranks.cores import take_cores
-from mlxserve.runtime.ranks.crew import Crew
-from mlxserve.runtime.ranks.forming import apply_environment, form, free_addresses
 from mlxserve.runtime.ranks.identity import arithmetic, weights_digest
 from mlxserve.runtime.ranks.messages import Begin, Connect, Done, Loaded, Offer, Orders
+from mlxserve.runtime.ranks.rendezvous import apply_environment, form, free_addresses
 from mlxserve.runtime.ranks.runner import LeadingRunner
 from mlxserve.runtime.ranks.tenants import GroupTenant, measured_footprint
+from mlxserve.runtime.ranks.worker_group import Crew
+from mlxserve.runtime.runner_factory import Report, Served
+from mlxserve.runtime.sampling.grammar import Grammars
+from mlxserve.sizing.footprint import Footprint
+from mlxserve.sizing.rank_budget import RankMemory, rank_footprint, tightest_pages
+from mlxserve.sizing.splitting import cannot_split_foreign, rank_config
 
 
 class Group:

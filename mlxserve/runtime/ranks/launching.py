@@ -27,11 +27,11 @@ from mlxserve.core.ranks import (
     explain_status,
 )
 from mlxserve.core.wire import Progress
-from mlxserve.runtime.candidate import Report
 from mlxserve.runtime.ranks.addresses import join_address, local_network_advice, own_interfaces
 from mlxserve.runtime.ranks.identity import VERSION
 from mlxserve.runtime.ranks.link import Link
 from mlxserve.runtime.ranks.messages import Dismissal, Hello
+from mlxserve.runtime.runner_factory import Report
 
 logger = logging.getLogger(__name__)
 

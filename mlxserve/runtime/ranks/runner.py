@@ -7,9 +7,9 @@ import numpy as np
 from mlxserve.core.step import Step, StepResult
 from mlxserve.models.sharding import JoinedLayers
 from mlxserve.ops.collective import Collective
-from mlxserve.runtime.paged_runner import PagedRunner
-from mlxserve.runtime.ranks.crew import Crew
+from mlxserve.runtime.paged.runner import PagedRunner
 from mlxserve.runtime.ranks.messages import Done, Reserve, Run, Shrink, Transfer
+from mlxserve.runtime.ranks.worker_group import Crew
 
 
 def run_of(step: Step) -> Run:

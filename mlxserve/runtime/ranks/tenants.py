@@ -4,13 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from mlxserve import system
-from mlxserve.checkpoint.footprint import Footprint
-from mlxserve.core.elastic import spare_bytes
-from mlxserve.core.ledger import Entry, Snapshot
-from mlxserve.core.shares import Share
-from mlxserve.core.tenant import Tenant
-from mlxserve.runtime.ranks.crew import Crew
+from mlxserve.core.memory.elastic import spare_bytes
+from mlxserve.core.memory.ledger import Entry, Snapshot
+from mlxserve.core.memory.shares import Share
+from mlxserve.core.memory.tenant import Tenant
 from mlxserve.runtime.ranks.messages import Allowance, Grow, Grown, Loaded, Needs
+from mlxserve.runtime.ranks.worker_group import Crew
+from mlxserve.sizing.footprint import Footprint
 
 
 def measured_footprint(estimate: Footprint, loaded: Loaded, scratch_bytes: int) -> Footprint:

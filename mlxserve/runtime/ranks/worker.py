@@ -15,27 +15,27 @@ from typing import NoReturn, TypeVar
 import mlx.core as mx
 
 from mlxserve.checkpoint.checkpoint import Checkpoint
-from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
-from mlxserve.checkpoint.rank_budget import rank_footprint
-from mlxserve.checkpoint.splitting import rank_config
-from mlxserve.core.budget import allowed_bytes
+from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.errors import UserError
+from mlxserve.core.memory.budget import allowed_bytes
 from mlxserve.core.ranks import DISMISSED, GROUP_LOST, REFUSED, SECRET_VARIABLE, Invitation
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.units import format_size
 from mlxserve.core.wire import Log
 from mlxserve.ops.collective import Collective
-from mlxserve.runtime.admission import Admission, warn_if_crowded
 from mlxserve.runtime.device import detect_device, unwire_at_exit
 from mlxserve.runtime.ranks import messages
 from mlxserve.runtime.ranks.addresses import local_network_advice
 from mlxserve.runtime.ranks.cores import take_cores
 from mlxserve.runtime.ranks.follower import Follower, Layers
-from mlxserve.runtime.ranks.forming import form, free_addresses
 from mlxserve.runtime.ranks.identity import VERSION, arithmetic, weights_digest
 from mlxserve.runtime.ranks.link import Link, Peer, StrangerError, end_process
+from mlxserve.runtime.ranks.rendezvous import form, free_addresses
 from mlxserve.runtime.ranks.tenants import WorkerTenant, measured_footprint
+from mlxserve.runtime.reservation import Admission, warn_if_crowded
 from mlxserve.runtime.startup import after_resize_for
+from mlxserve.sizing.rank_budget import rank_footprint
+from mlxserve.sizing.splitting import rank_config
 
 _CONNECT_SECONDS, _RETRY_SECONDS = 3, 0.25
 # Longer than rank 0's, so that it is rank 0 who tells which of them was lost.

@@ -4,9 +4,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from mlxserve.server.body import Fields, by_type
-from mlxserve.server.content import OtherPart, Part, TextPart, as_parts, as_result_parts, joined_text, spoken
-from mlxserve.server.history import SEALED_SUMMARY, History, unseal
+from mlxserve.server.parsing.body import Fields, by_type
+from mlxserve.server.parsing.content import (
+    OtherPart,
+    Part,
+    TextPart,
+    as_parts,
+    as_result_parts,
+    joined_text,
+    spoken,
+)
+from mlxserve.server.parsing.history import SEALED_SUMMARY, History, unseal
 from mlxserve.text.reasoning import Effort
 
 AS_BLOCKS = BeforeValidator(as_parts)

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from mlxserve.server.body import Fields, by_type
-from mlxserve.server.options import MAX_TOOLS, Integer
-from mlxserve.text.template import Message
+from mlxserve.server.parsing.body import Fields, by_type
+from mlxserve.server.parsing.options import MAX_TOOLS, Integer
+from mlxserve.text.prompt.template import Message
 
 _CLEARED_RESULT = "[This result was cleared to save room.]"
 _Names = Annotated[list[str], Field(max_length=MAX_TOOLS, fail_fast=True)]

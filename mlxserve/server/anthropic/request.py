@@ -10,16 +10,16 @@ from pydantic import Field
 
 from mlxserve.server.anthropic import blocks
 from mlxserve.server.anthropic.context_edits import ClearThinking, ClearToolUses, ContextManagement
-from mlxserve.server.body import Fields, by_type
-from mlxserve.server.content import refuse_new_media
-from mlxserve.server.custom_tools import forced_hosted_tool, refuse_if_only_hosted
-from mlxserve.server.errors import ApiError
-from mlxserve.server.history import History, leave_out_tool
-from mlxserve.server.options import MAX_MESSAGES, Integer, SingleReplyOptions, TokenLimit
+from mlxserve.server.http.errors import ApiError
+from mlxserve.server.parsing.body import Fields, by_type
+from mlxserve.server.parsing.content import refuse_new_media
+from mlxserve.server.parsing.history import History, leave_out_tool
+from mlxserve.server.parsing.options import MAX_MESSAGES, Integer, SingleReplyOptions, TokenLimit
+from mlxserve.server.parsing.tools import forced_hosted_tool, refuse_if_only_hosted
 from mlxserve.server.turn import Turn, turn_tokens
 from mlxserve.text.codec import TextCodec
+from mlxserve.text.prompt.template import Conversation, Message
 from mlxserve.text.reasoning import Reasoning
-from mlxserve.text.template import Conversation, Message
 from mlxserve.text.tools import Tool, ToolChoice
 
 # Claude Code begins its system prompt with this line. It varies, so nothing after it would be cached.

@@ -5,9 +5,9 @@ from starlette.responses import JSONResponse, Response
 
 from mlxserve.server.anthropic.request import CountRequest, MessageRequest
 from mlxserve.server.anthropic.writer import MessageWriter
-from mlxserve.server.body import parse_body
-from mlxserve.server.course import begin, reply
 from mlxserve.server.model import received
+from mlxserve.server.parsing.body import parse_body
+from mlxserve.server.pipeline import begin, reply
 from mlxserve.server.turn import turn_job, turn_tokens
 from mlxserve.text.codec import TextCodec
 

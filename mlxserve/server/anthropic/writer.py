@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from pydantic_core import from_json
 
-from mlxserve.server.errors import ApiError
 from mlxserve.server.events import Event, Usage
-from mlxserve.server.history import seal
-from mlxserve.server.transport import Json
+from mlxserve.server.http.errors import ApiError
+from mlxserve.server.http.streaming import Json
+from mlxserve.server.parsing.history import seal
 from mlxserve.text.parts import AnswerText, CallArguments, CallStart, Part, ReasoningText
 from mlxserve.text.reply import Piece
 

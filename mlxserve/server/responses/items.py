@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from mlxserve.server.body import Fields, by_type
-from mlxserve.server.content import (
+from mlxserve.server.openai.messages import parse_arguments
+from mlxserve.server.parsing.body import Fields, by_type
+from mlxserve.server.parsing.content import (
     OtherPart,
     Part,
     TextPart,
@@ -16,9 +17,8 @@ from mlxserve.server.content import (
     refuse_new_media,
     spoken,
 )
-from mlxserve.server.custom_tools import CUSTOM_ARGUMENT
-from mlxserve.server.history import SEALED_SUMMARY, History, leave_out_item, unseal
-from mlxserve.server.messages import parse_arguments
+from mlxserve.server.parsing.history import SEALED_SUMMARY, History, leave_out_item, unseal
+from mlxserve.server.parsing.tools import CUSTOM_ARGUMENT
 from mlxserve.server.responses.tools import AnyTool, flat_name
 
 # How OpenAI's ciphertexts begin, which are Fernet tokens.

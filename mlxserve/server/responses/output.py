@@ -4,10 +4,10 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from mlxserve.server.custom_tools import custom_input
-from mlxserve.server.history import seal
+from mlxserve.server.http.streaming import Json
+from mlxserve.server.parsing.history import seal
+from mlxserve.server.parsing.tools import custom_input
 from mlxserve.server.responses.tools import Offer
-from mlxserve.server.transport import Json
 
 # Parsing all of a long input at every token would take quadratic time, on the event loop.
 _GROWTH_BETWEEN_PARSES = 1.01

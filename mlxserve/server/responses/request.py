@@ -5,11 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from mlxserve.server.body import Fields, by_type
-from mlxserve.server.custom_tools import forced_hosted_tool, refuse_if_only_hosted
-from mlxserve.server.errors import ApiError
-from mlxserve.server.history import History
-from mlxserve.server.options import (
+from mlxserve.server.http.errors import ApiError
+from mlxserve.server.http.streaming import Json
+from mlxserve.server.parsing.body import Fields, by_type
+from mlxserve.server.parsing.history import History
+from mlxserve.server.parsing.options import (
     MAX_MESSAGES,
     MAX_TOOLS,
     UNLIMITED_TOKENS,
@@ -18,6 +18,7 @@ from mlxserve.server.options import (
     StreamOptions,
     TokenLimit,
 )
+from mlxserve.server.parsing.tools import forced_hosted_tool, refuse_if_only_hosted
 from mlxserve.server.responses.items import (
     Item,
     add_item,
@@ -26,9 +27,8 @@ from mlxserve.server.responses.items import (
     refuse_media_just_sent,
 )
 from mlxserve.server.responses.tools import AnyTool, BuiltInTool, Offer
-from mlxserve.server.transport import Json
 from mlxserve.server.turn import Turn
-from mlxserve.text.template import Conversation
+from mlxserve.text.prompt.template import Conversation
 from mlxserve.text.tools import ToolChoice
 
 # An answer may be three items: its reasoning, its text and a call.

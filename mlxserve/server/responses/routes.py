@@ -12,22 +12,22 @@ from starlette.responses import JSONResponse, Response
 
 from mlxserve.core import request as engine
 from mlxserve.core.units import format_size
-from mlxserve.server.body import JsonSize, parse_json, read_fields
-from mlxserve.server.course import begin, reply
-from mlxserve.server.errors import ApiError, PromptTooLongError
 from mlxserve.server.events import Event, Generation
-from mlxserve.server.history import leave_out_item
+from mlxserve.server.http.errors import ApiError, PromptTooLongError
+from mlxserve.server.http.streaming import Json, bytes_response
 from mlxserve.server.job import Job
 from mlxserve.server.job_memory import WRITING_BYTES
 from mlxserve.server.memory import reservation_of
 from mlxserve.server.model import ModelVersion, model_named
-from mlxserve.server.record import record_of
+from mlxserve.server.monitoring.record import record_of
+from mlxserve.server.parsing.body import JsonSize, parse_json, read_fields
+from mlxserve.server.parsing.history import leave_out_item
+from mlxserve.server.pipeline import begin, reply
 from mlxserve.server.responses.items import AdditionalTools, Item, Reference, as_items
 from mlxserve.server.responses.request import MAX_ITEMS, Input, ResponseRequest
 from mlxserve.server.responses.store import MAX_STORED_BYTES, CachedTokens, ResponseStore, Stored
 from mlxserve.server.responses.tools import offers
 from mlxserve.server.responses.writer import ResponseWriter, response_id_of
-from mlxserve.server.transport import Json, bytes_response
 from mlxserve.server.turn import Turn, turn_job, turn_tokens
 from mlxserve.server.workers import add_size, run_in_thread
 from mlxserve.text import cancellation

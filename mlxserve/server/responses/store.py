@@ -7,7 +7,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from mlxserve.core.pages import page_key, root_key
+from mlxserve.core.kv_cache.page_pool import page_key, root_key
 from mlxserve.core.units import MIB
 from mlxserve.server.memory import RequestMemory
 

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from mlxserve.server.body import Fields, by_type
-from mlxserve.server.custom_tools import InputGrammar, custom_tool
-from mlxserve.server.errors import ApiError
-from mlxserve.server.history import leave_out_tool
+from mlxserve.server.http.errors import ApiError
+from mlxserve.server.parsing.body import Fields, by_type
+from mlxserve.server.parsing.history import leave_out_tool
+from mlxserve.server.parsing.tools import InputGrammar, custom_tool
 from mlxserve.text.tools import Tool
 
 

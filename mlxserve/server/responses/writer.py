@@ -5,8 +5,9 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from mlxserve.server.errors import ApiError
 from mlxserve.server.events import Event, Usage
+from mlxserve.server.http.errors import ApiError
+from mlxserve.server.http.streaming import Json
 from mlxserve.server.responses.output import (
     CallItem,
     CustomCallItem,
@@ -17,7 +18,6 @@ from mlxserve.server.responses.output import (
 )
 from mlxserve.server.responses.request import ResponseRequest
 from mlxserve.server.responses.tools import Offer
-from mlxserve.server.transport import Json
 from mlxserve.text.parts import AnswerText, CallStart, Part, ReasoningText
 from mlxserve.text.tools import Tool
 

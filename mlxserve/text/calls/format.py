@@ -7,7 +7,7 @@ from typing import Any
 
 from mlxserve.text.calls.scanner import Reading
 from mlxserve.text.calls.transcript import Transcript
-from mlxserve.text.lark import Lark
+from mlxserve.text.grammar.lark import Lark
 from mlxserve.text.tools import Tool
 
 Call = tuple[str, str]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from mlxserve.text.calls.format import Call, CallFormat
 from mlxserve.text.calls.scanner import MalformedError, Reading
 from mlxserve.text.calls.transcript import Transcript
-from mlxserve.text.lark import Lark
+from mlxserve.text.grammar.lark import Lark
 from mlxserve.text.tools import Tool
 
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")

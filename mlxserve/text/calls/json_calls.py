@@ -9,7 +9,7 @@ from mlxserve.text.calls.format import Call, CallFormat, as_json
 from mlxserve.text.calls.json_text import JsonText, read_string, sendable
 from mlxserve.text.calls.scanner import MalformedError, Reading, Scanner
 from mlxserve.text.calls.transcript import Transcript
-from mlxserve.text.lark import Lark
+from mlxserve.text.grammar.lark import Lark
 from mlxserve.text.tools import Tool
 
 _ARGUMENT_KEYS = ("arguments", "parameters")

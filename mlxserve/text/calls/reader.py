@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from mlxserve.text.calls.format import CallFormat
 from mlxserve.text.calls.transcript import Ending, Transcript
 from mlxserve.text.parts import AnswerText, CallStart, Part
+from mlxserve.text.prompt.call_text_cache import WrittenCalls
 from mlxserve.text.reasoning import ReasoningSplitter
 from mlxserve.text.stops import partial_match_start
 from mlxserve.text.tools import Tool
-from mlxserve.text.written import WrittenCalls
 
 
 class CallReader:

@@ -9,8 +9,8 @@ from mlxserve.text.calls.json_text import JsonText, invalid_ending
 from mlxserve.text.calls.scanner import MalformedError, Reading, Scanner
 from mlxserve.text.calls.xml_values import argument_type
 from mlxserve.text.parts import AnswerText, CallArguments, CallStart, Part, ReasoningText
+from mlxserve.text.prompt.call_text_cache import WrittenCalls
 from mlxserve.text.tools import TOOL_NAME, Tool
-from mlxserve.text.written import WrittenCalls
 
 _STRING_END = re.compile(r'"\s*(}|,\s*")')
 _STRAY_CLOSERS = re.compile(r"[\s\]},;]*")

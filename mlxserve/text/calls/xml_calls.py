@@ -30,8 +30,8 @@ from mlxserve.text.calls.xml_values import (
     properties_of,
     value_type,
 )
-from mlxserve.text.lark import Lark
-from mlxserve.text.schema import part_of
+from mlxserve.text.grammar.lark import Lark
+from mlxserve.text.grammar.schema import part_of
 from mlxserve.text.tools import Tool
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from mlxserve.text.calls.json_text import sendable
-from mlxserve.text.schema import resolve
+from mlxserve.text.grammar.schema import resolve
 
 Schema = Mapping[str, Any]
 

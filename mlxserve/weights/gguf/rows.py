@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import ceil_div
-from mlxserve.ops.cpu_threads import usable_threads
+from mlxserve.ops.cpu.threads import usable_threads
 from mlxserve.weights.gguf.bits import Bytes
 
 # A band stays in the cache, yet NumPy's calls on it are long enough to be worth releasing the GIL for.

@@ -6,7 +6,7 @@ import pytest
 from gguf import GGUFValueType, TokenType
 from tokenizers import pre_tokenizers
 
-from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
+from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.errors import UserError
 
 HIDDEN, HEAD, WIDTH, EXPERTS, ROWS = 32, 8, 4, 3, 272

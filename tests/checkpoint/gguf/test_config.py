@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mlxserve.checkpoint.config import Multipliers, RopeConfig
-from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
+from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.models.rope import inverse_frequencies, score_gain
 from tests import tiny
 from tests.checkpoint.gguf.support import WIDTH, refusal, write

@@ -9,8 +9,8 @@ import gguf
 import numpy as np
 import pytest
 
-from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
 from mlxserve.checkpoint.gguf import read_header
+from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import GIB, MIB
 from mlxserve.text.codec import TextCodec

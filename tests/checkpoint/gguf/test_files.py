@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType, GGUFValueType
 
-from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
 from mlxserve.checkpoint.gguf import part_paths, read_header
 from mlxserve.checkpoint.gguf.header import Array
 from mlxserve.checkpoint.gguf.tensors import tensor_table
+from mlxserve.checkpoint.opening import open_checkpoint
 from tests.checkpoint.gguf.support import base_tensors, refusal, write
 
 NUMBERS = {
@@ -81,7 +81,7 @@ def test_the_header_of_a_model_that_we_cannot_run_can_still_be_listed(tmp_path):
 
 
 def test_listing_does_not_import_the_gguf_package():
-    code = "import sys, mlxserve.checkpoint.foreign.checkpoint, mlxserve.checkpoint.gguf; print('gguf' in sys.modules)"
+    code = "import sys, mlxserve.checkpoint.opening, mlxserve.checkpoint.gguf; print('gguf' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60) == "False\n"
 
 

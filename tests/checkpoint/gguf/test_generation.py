@@ -2,7 +2,7 @@
 
 import pytest
 
-from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
+from mlxserve.checkpoint.opening import open_checkpoint
 from tests.checkpoint.gguf.support import IDS, refusal, write
 
 

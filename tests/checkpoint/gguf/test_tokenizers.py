@@ -15,14 +15,14 @@ from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
 from mlxserve.checkpoint.fields import Fields
-from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
 from mlxserve.checkpoint.gguf import read_header
 from mlxserve.checkpoint.gguf.byte_level import PRE_TOKENIZERS, read_pre_tokenizer
 from mlxserve.checkpoint.gguf.header import Array
 from mlxserve.checkpoint.gguf.text_assets import read_text_assets
+from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Sampling
-from mlxserve.runtime.grammar import Grammars
+from mlxserve.runtime.sampling.grammar import Grammars
 from mlxserve.text.codec import TextCodec
 from tests.checkpoint.gguf.support import IDS, ROWS, TOKENS, TYPES, finish, refusal, write
 from tests.support import ROOT, SMOLLM_135M, third_party_data

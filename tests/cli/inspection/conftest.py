@@ -3,9 +3,9 @@ import contextlib
 import pytest
 from typer.testing import CliRunner
 
-from mlxserve.cli import logs
 from mlxserve.cli.main import app
-from mlxserve.core.ledger import Entry, Ledger, Membership
+from mlxserve.core.memory.ledger import Entry, Ledger, Membership
+from mlxserve.launcher import logs
 
 
 @pytest.fixture

@@ -6,12 +6,12 @@ import mlx.core as mx
 import pytest
 
 from mlxserve.cli.inspection import doctor
-from mlxserve.core.guard import Vitals
-from mlxserve.core.ledger import Entry, Snapshot
+from mlxserve.core.memory.ledger import Entry, Snapshot
+from mlxserve.core.memory.thrash_detector import Vitals
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import GIB
-from mlxserve.ops.cpu import CpuOps
-from mlxserve.ops.mlx import MlxOps
+from mlxserve.ops.cpu.ops import CpuOps
+from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.runtime import checkup
 from tests.product.fake_mac import FakeMac
 from tests.product.support import run_command

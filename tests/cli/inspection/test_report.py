@@ -11,17 +11,17 @@ from pathlib import Path
 
 import pytest
 
-from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
+from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.cli.bench import random_model
 from mlxserve.cli.inspection import doctor, report, report_machine
 from mlxserve.cli.inspection.report_file import Redactor, write_report
 from mlxserve.core.errors import UserError
-from mlxserve.core.ledger import Entry, Snapshot
+from mlxserve.core.memory.ledger import Entry, Snapshot
 from mlxserve.core.status import Check, DeviceInfo
 from mlxserve.core.units import GIB
-from mlxserve.ops.metal_choice import KERNELS, Timing
+from mlxserve.ops.metal.choice import KERNELS, Timing
 from mlxserve.runtime import checkup
-from mlxserve.runtime.tuning import Tuning
+from mlxserve.runtime.autotune.tuning import Tuning
 from tests.cli.bench.conftest import mock  # noqa: F401
 from tests.product.fake_mac import FakeMac
 from tests.product.support import run_command

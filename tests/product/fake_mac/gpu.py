@@ -6,8 +6,8 @@ import time
 
 import mlx.core as mx
 
-from mlxserve.ops import mlx_experts
-from mlxserve.ops.mlx import MlxOps
+from mlxserve.ops.mlx import experts
+from mlxserve.ops.mlx.ops import MlxOps
 from tests.emulator import metal_kernel
 from tests.product.fake_mac.machine import real_monotonic
 
@@ -103,7 +103,7 @@ def install(machine):
         return lambda **call: machine.record("launch", name=name) or kernel(**call)
 
     # Metal has this product for every type, and MLX's CPU back end only for float32.
-    gather_mm, mlx_experts.check_supported = mx.gather_mm, lambda parts, dtype: None
+    gather_mm, experts.check_supported = mx.gather_mm, lambda parts, dtype: None
     mx.gather_mm = lambda x, weight, *indices, **options: gather_mm(
         x.astype(mx.float32), weight.astype(mx.float32), *indices, **options
     ).astype(x.dtype)
@@ -115,11 +115,11 @@ def install(machine):
         plan, async_eval = MlxOps._plan, mx.async_eval
         MlxOps._plan = lambda ops, spec, spans, **more: gpu.note_step(spans) or plan(ops, spec, spans, **more)
         mx.async_eval = lambda *arrays: gpu.run_step() or async_eval(*arrays)
-    if "mlxserve.runtime.tuning" in sys.orig_argv:
-        from mlxserve.runtime import kernel_timing
+    if "mlxserve.runtime.autotune.tuning" in sys.orig_argv:
+        from mlxserve.runtime.autotune import timing
 
         def best_seconds(kernel, shape, rows, depth_tokens, clock):
             machine.record("time", kernel=kernel, rows=rows, depth_tokens=depth_tokens)
             return [3e-5 if kernel in model.slow_kernels else 1e-5, 2e-5]
 
-        kernel_timing.best_seconds = best_seconds
+        timing.best_seconds = best_seconds

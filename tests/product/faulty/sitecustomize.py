@@ -9,7 +9,7 @@ CRASHES, HANGS, EXHAUSTS = 66, 67, 68
 
 
 def install():
-    from mlxserve.runtime.sampler import SamplerState
+    from mlxserve.runtime.sampling.sampler import SamplerState
 
     draw = SamplerState.draw
 

@@ -4,10 +4,10 @@ import gguf
 import mlx.core as mx
 import numpy as np
 
-from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
+from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.models.decoder import Decoder
-from mlxserve.ops.cpu import CpuOps, unavailable_reason
-from mlxserve.ops.mlx import MlxOps
+from mlxserve.ops.cpu.ops import CpuOps, unavailable_reason
+from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.weights.loader import Loader
 from tests.to_gguf import save
 

@@ -7,7 +7,7 @@ import torch
 
 from mlxserve.catalog.examine import examine
 from mlxserve.catalog.local import LocalModel
-from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
+from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request
 from mlxserve.text.codec import TextCodec

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import torch
 
-from mlxserve.checkpoint import weight_sizes
-from mlxserve.checkpoint.foreign.checkpoint import open_checkpoint
+from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import format_size
-from mlxserve.ops.mlx import MlxOps
+from mlxserve.ops.mlx.ops import MlxOps
+from mlxserve.sizing import weight_sizes
 from mlxserve.weights.gguf.reader import GgufReader
 from tests import llama_cpp, tiny, to_gguf
 from tests.ops.support import CountingCpuOps

@@ -11,8 +11,8 @@ import transformers
 from mlxserve.core.request import Request, Sampling
 from tests import llama_cpp, tiny, to_gguf
 from tests.product.support import running
+from tests.runtime.paged.test_parity import LLAMA3_ROPE, check, request
 from tests.runtime.support import IMPLEMENTATIONS, engine_on, generate
-from tests.runtime.test_parity import LLAMA3_ROPE, check, request
 from tests.support import SMOLLM_135M, hub_model
 from tests.weights.gguf.support import GRANITE, MOE, decoded_tensors, rewrite
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mlxserve.checkpoint.checkpoint import TensorEntry
-from mlxserve.ops.mlx import MlxOps
+from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.weights.gguf import rows
 from mlxserve.weights.gguf.convert import TARGETS, read_affine
 from mlxserve.weights.reader import FLOAT_TYPES

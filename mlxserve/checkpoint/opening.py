@@ -1,0 +1,78 @@
+"""Opens a model or a draft model, of either format, for whichever runner serves it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
+from mlxserve.checkpoint.compat.config import ForeignConfig, parse_any_config
+from mlxserve.checkpoint.output_head import has_own_head
+from mlxserve.checkpoint.overrides import read_model_config
+from mlxserve.checkpoint.safetensors import open_safetensors, read_tensor_table
+from mlxserve.checkpoint.text.assets import TextAssets, read_text_assets
+from mlxserve.core.errors import UserError
+
+
+def open_checkpoint(path: Path, overrides: str | None = None) -> Checkpoint:
+    """A folder of safetensors files, or a GGUF file of any name: Ollama's have no extension."""
+    if path.is_dir():
+        return open_safetensors(path, overrides)
+    # The gguf package brings NumPy, YAML and more, which a safetensors model need not wait for.
+    from mlxserve.checkpoint.gguf.model import open_gguf
+
+    return open_gguf(path, overrides)
+
+
+def check_draft(served: Checkpoint, draft: Checkpoint) -> None:
+    """Control tokens may differ, as between two releases of a family. They only cost a guess."""
+    ours, theirs = served.text.tokenizer, draft.text.tokenizer
+    added = ours.get_added_tokens_decoder().keys() | theirs.get_added_tokens_decoder().keys()
+    words = (token for token in range(served.text.vocab_size) if token not in added)
+    differing = next((t for t in words if ours.id_to_token(t) != theirs.id_to_token(t)), None)
+    if differing is not None:
+        cause = f"token {differing} is {theirs.id_to_token(differing)!r}, not {ours.id_to_token(differing)!r}"
+    elif draft.config.vocab_size < served.text.vocab_size:
+        cause = f"it knows {draft.config.vocab_size:,} tokens, not {served.text.vocab_size:,}"
+    else:
+        return
+    raise UserError(
+        f"--draft-model {draft.path} has another tokenizer than {served.path}: {cause}. "
+        "Choose a small model of the same family."
+    )
+
+
+@dataclass(frozen=True)
+class ForeignCheckpoint:
+    path: Path
+    config: ForeignConfig
+    tensors: Mapping[str, TensorEntry]
+    text: TextAssets
+
+
+def read_foreign_config(path: Path, overrides: str | None = None) -> ForeignConfig | None:
+    """None for a model of our own decoder, as every GGUF file is."""
+    if not path.is_dir():
+        return None
+    config = parse_any_config(*read_model_config(path, overrides))
+    return config if isinstance(config, ForeignConfig) else None
+
+
+def open_model(path: Path, overrides: str | None = None) -> Checkpoint | ForeignCheckpoint:
+    if (config := read_foreign_config(path, overrides)) is None:
+        return open_checkpoint(path, overrides)
+    tensors = read_tensor_table(path)
+    config = config.untied() if has_own_head(tensors) else config
+    return ForeignCheckpoint(path, config, tensors, read_text_assets(path, overrides))
+
+
+def open_draft(path: Path) -> Checkpoint:
+    if config := read_foreign_config(path):
+        raise needs_own_decoder("--draft-model", config)
+    return open_checkpoint(path)
+
+
+def needs_own_decoder(feature: str, config: ForeignConfig, remedy: str = "Leave the flag out.") -> UserError:
+    return UserError(
+        f"{feature} is not possible: {config.origin} has {config.reason}, which only the compat runner "
+        f"serves. {remedy}"
+    )

@@ -1,0 +1,1 @@
+"""Reads what a checkpoint says about text: its tokenizer, template, sampling and pooling."""

@@ -1,1 +1,0 @@
-"""Models that our own decoder lacks, on mlx-lm's classes: loading them, and moving their caches about."""

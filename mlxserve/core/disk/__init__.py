@@ -1,1 +1,0 @@
-"""The tier of the prefix cache that is on disk."""

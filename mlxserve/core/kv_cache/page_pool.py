@@ -1,0 +1,181 @@
+"""Who holds each page of the KV pool, and which pages can be found again by their contents."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+from mlxserve.core.kv_cache.eviction import PageCache
+
+# A resize copies the pool, so it must be rare; a large step would strand memory.
+_GROWTH_FACTOR = 1.5
+# Cached pages may swell the pool to this multiple of the most that was ever in use at once. Beyond it
+# they are recycled, so that a generous budget never turns into a huge, mostly idle pool.
+_CACHE_FACTOR = 4
+KEY_BYTES = 16
+
+
+def root_key(salt: str) -> bytes:
+    """Hashed apart from pages, so that no salt can pass for the pages under another."""
+    return hashlib.blake2b(
+        salt.encode(errors="surrogatepass"), digest_size=KEY_BYTES, person=b"salt"
+    ).digest()
+
+
+def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a full page by its tokens and everything before them."""
+    return hashlib.blake2b(previous_key + array("I", tokens).tobytes(), digest_size=KEY_BYTES).digest()
+
+
+def part_keys(key: bytes, pages: int) -> list[bytes]:
+    """Names the pages of something that takes several."""
+    return [key, *(page_key(key, [index]) for index in range(1, pages))]
+
+
+class PagePool:
+    """Every allocated page is held (by one or more sequences), cached (free, but findable) or blank."""
+
+    def __init__(
+        self,
+        capacity_pages: int,
+        initial_pages: int,
+        cache_floor_pages: int = 0,
+        claim: Callable[[int, int], int] = lambda least_pages, most_pages: most_pages,
+    ) -> None:
+        """`claim` is asked before growing, and answers with the size that the pool may then have."""
+        self._claim = claim
+        self._cache_floor_pages = cache_floor_pages
+        self.capacity_pages = capacity_pages
+        self.allocated_pages = 0
+        self._cache_limit_pages = cache_floor_pages
+        self._holders: dict[int, int] = {}
+        self._cached = PageCache()
+        self._blank: list[int] = []
+        self._page_by_key: dict[bytes, int] = {}
+        self._key_by_page: dict[int, bytes] = {}
+        self._evicted_keys: OrderedDict[bytes, None] = OrderedDict()
+        self.drafted: set[int] = set()
+        """Full pages whose KV the draft model has computed too."""
+        self.on_evict: Callable[[bytes], None] = lambda key: None
+        """Called while the page can still be found."""
+        self._grow_to(initial_pages)
+
+    @property
+    def used_pages(self) -> int:
+        return len(self._holders)
+
+    @property
+    def cached_pages(self) -> int:
+        return len(self._cached)
+
+    def find(self, key: bytes) -> int | None:
+        return self._page_by_key.get(key)
+
+    def find_all(self, keys: Sequence[bytes]) -> list[int]:
+        """All their pages, or none."""
+        pages = [self._page_by_key[key] for key in keys if key in self._page_by_key]
+        return pages if len(pages) == len(keys) else []
+
+    def is_held(self, page: int) -> bool:
+        return page in self._holders
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Make a held, full page findable. A twin keeps the name only if it is held too."""
+        if (twin := self.find(key)) is not None and twin in self._cached:
+            self.withdraw([key])
+        if key not in self._page_by_key:
+            self._page_by_key[key] = page
+            self._key_by_page[page] = key
+        if key in self._evicted_keys:
+            del self._evicted_keys[key]
+            self._cached.note_regret()
+
+    def publish_together(self, pages: Sequence[int], keys: Sequence[bytes]) -> None:
+        """For the parts of a snapshot, which must never be mixed with those of its twin."""
+        if len(keys) > 1:
+            self.withdraw(keys)
+        for page, key in zip(pages, keys, strict=True):
+            self.publish(page, key)
+
+    def withdraw(self, keys: Sequence[bytes]) -> None:
+        for key in keys:
+            if (page := self._page_by_key.pop(key, None)) is None:
+                continue
+            del self._key_by_page[page]
+            if page in self._cached:
+                self._cached.take([page])
+                self._blank.append(page)
+
+    def acquire(self, shared: Sequence[int], fresh_count: int) -> list[int] | None:
+        """Hold the `shared` pages and that many fresh ones, or nothing if they do not all fit."""
+        needed_pages = self.used_pages + fresh_count + sum(page in self._cached for page in shared)
+        if needed_pages > self.capacity_pages:
+            return None
+        self._grow_for(needed_pages, fresh_count)
+        if needed_pages > self.allocated_pages:
+            return None
+        self._cached.take(shared)
+        for page in shared:
+            self._holders[page] = self._holders.get(page, 0) + 1
+        fresh = [self._blank.pop() if self._blank else self._evict() for _ in range(fresh_count)]
+        self._holders.update(dict.fromkeys(fresh, 1))
+        self._cached.note_fresh(fresh)
+        self.drafted.difference_update(fresh)
+        return [*shared, *fresh]
+
+    def release(self, pages: Sequence[int], is_conversation: bool = False, depth_pages: int = 0) -> None:
+        """A snapshot is worth as much as the `depth_pages` before it."""
+        self._cached.note_used(pages, max(len(pages), depth_pages), is_conversation)
+        # Last page first, so that a prefix is evicted from its end and its start stays of use.
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            del self._holders[page]
+            if page in self._key_by_page:
+                self._cached.add(page)
+            else:
+                self._blank.append(page)
+
+    def shrink_to(self, pages: int) -> dict[int, int]:
+        """Evicts what must go, and moves the rest below `pages`. Returns each moved page's new number."""
+        while self.used_pages + len(self._cached) > pages:
+            self._blank.append(self._evict())
+        self._blank = sorted((page for page in self._blank if page < pages), reverse=True)
+        moves = {page: self._blank.pop() for page in (*self._holders, *self._cached) if page >= pages}
+        self._holders = {moves.get(page, page): count for page, count in self._holders.items()}
+        self._cached.renumber(moves)
+        self._key_by_page = {moves.get(page, page): key for page, key in self._key_by_page.items()}
+        self._page_by_key = {key: page for page, key in self._key_by_page.items()}
+        kept = self.drafted.difference(moves.values())
+        self.drafted = {moves.get(page, page) for page in kept if page < pages or page in moves}
+        self.allocated_pages = pages
+        self._cache_limit_pages = max(self._cache_floor_pages, _CACHE_FACTOR * self.used_pages)
+        return moves
+
+    def _grow_for(self, needed_pages: int, fresh_count: int) -> None:
+        self._cache_limit_pages = max(self._cache_limit_pages, _CACHE_FACTOR * needed_pages)
+        shortfall = fresh_count - len(self._blank)
+        if shortfall <= 0 or self.allocated_pages >= min(self._cache_limit_pages, self.capacity_pages):
+            return
+        most_pages = max(self.allocated_pages + shortfall, int(self.allocated_pages * _GROWTH_FACTOR))
+        most_pages = min(most_pages, self.capacity_pages)
+        # For the cache's sake alone, a small step is not worth a resize.
+        halfway_pages = (self.allocated_pages + most_pages + 1) // 2
+        least_pages = needed_pages if needed_pages > self.allocated_pages else halfway_pages
+        self._grow_to(self._claim(least_pages, most_pages))
+
+    def _grow_to(self, pages: int) -> None:
+        pages = min(pages, self.capacity_pages)
+        self._blank += reversed(range(self.allocated_pages, pages))
+        self.allocated_pages = pages
+
+    def _evict(self) -> int:
+        page = self._cached.evict()
+        self.on_evict(self._key_by_page[page])
+        key = self._key_by_page.pop(page)
+        del self._page_by_key[key]
+        self._evicted_keys[key] = None
+        if len(self._evicted_keys) > self.allocated_pages:
+            self._evicted_keys.popitem(last=False)
+        return page

@@ -1,0 +1,64 @@
+"""From where a sequence can go on, and where it should leave snapshots for later ones."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.sequence import Sequence
+
+_LEAST_INTERVAL_TOKENS = 2048
+# Snapshots at intervals add at most half to the pages between them.
+_INTERVAL_FACTOR = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Resumption:
+    position: int
+    page_keys: list[bytes]
+    """Of the full pages before the position."""
+    snapshot_key: bytes | None
+    matched_tokens: int
+    """How far its pages are cached. Without a snapshot there, they are of no use to a model with state."""
+
+    def tokens_owed_to(self, keys: set[bytes], page_tokens: int) -> int:
+        """How much of the prefix came from these keys. A snapshot stands for all that is before it."""
+        if self.snapshot_key in keys:
+            return self.position
+        return len(keys.intersection(self.page_keys)) * page_tokens
+
+
+def find_resumption(
+    sequence: Sequence, limits: Limits, snapshot_pages: int, is_cached: Callable[[bytes, int], bool]
+) -> Resumption:
+    """`is_cached` takes a key and a number of pages. With no `snapshot_pages`, snapshots are passed over."""
+    page_tokens, keys = limits.page_tokens, []
+    reusable_tokens = sequence.reusable_tokens if limits.prefix_caching else 0
+    for index in range(reusable_tokens // page_tokens):
+        if not is_cached(key := sequence.key(index, page_tokens), 1):
+            break
+        keys.append(key)
+    matched_tokens = len(keys) * page_tokens
+    least = 0 if limits.has_state else matched_tokens
+    if snapshot_pages:
+        # Trying every position costs a thousandth of reading it.
+        for position in range(min(matched_tokens + page_tokens - 1, reusable_tokens), least, -1):
+            if is_cached(key := sequence.snapshot_key(position, page_tokens), snapshot_pages):
+                return Resumption(position, keys[: position // page_tokens], key, matched_tokens)
+    return Resumption(least, keys[: least // page_tokens], None, matched_tokens)
+
+
+def snapshot_positions(sequence: Sequence, limits: Limits, resumption: Resumption) -> list[int]:
+    """Those ahead of it, the nearest last."""
+    if not (limits.snapshot_pages and limits.prefix_caching):
+        return []
+    prompt_tokens = len(sequence.request.prompt)
+    positions = {prompt_tokens}
+    if limits.has_state:
+        # A prompt without messages is likeliest to come again as it is, and its last token is always read.
+        positions.update(sequence.request.message_ends or [prompt_tokens - 1])
+        interval = max(_LEAST_INTERVAL_TOKENS, _INTERVAL_FACTOR * limits.snapshot_pages * limits.page_tokens)
+        positions.update(range(interval, sequence.final_length, interval))
+        # Where two prompts have parted, a third may too.
+        if resumption.matched_tokens - resumption.position > limits.snapshot_pages + 2 * limits.page_tokens:
+            positions.add(resumption.matched_tokens)
+    return sorted((each for each in positions if each > resumption.position), reverse=True)

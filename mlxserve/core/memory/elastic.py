@@ -1,0 +1,364 @@
+"""An engine whose pool follows its share of the budget."""
+
+import logging
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+
+from mlxserve.core.engine import Engine
+from mlxserve.core.kv_cache.disk.disk import Disk
+from mlxserve.core.kv_cache.disk.tier import POLL_SECONDS, DiskTier
+from mlxserve.core.kv_cache.manager import forget
+from mlxserve.core.kv_cache.page_pool import PagePool
+from mlxserve.core.memory.shares import UNLIMITED_BYTES
+from mlxserve.core.memory.tenant import ANNOUNCE_WAIT_SECONDS, HOPELESS_SECONDS, Tenancy
+from mlxserve.core.memory.thrash_detector import Guard, Vitals, size_class
+from mlxserve.core.request import Request
+from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.scheduler import Event, Scheduler
+from mlxserve.core.sequence import Sequence
+from mlxserve.core.settings import SharingSettings
+from mlxserve.core.status import EngineStats
+from mlxserve.core.step import Runner, Step
+from mlxserve.core.units import MIB, ceil_div, format_size
+
+logger = logging.getLogger(__name__)
+
+REST_TOKENS = 2048
+_PREFIX_CACHE_FLOOR_TOKENS = 16384
+_CACHE_FLOOR_SNAPSHOTS = 16
+# How often the ledger is consulted.
+_WORKING_SECONDS, _BLOCKED_SECONDS, _IDLE_SECONDS = 0.25, 0.05, 1
+_VITALS_SECONDS = 2
+_SPARE_PAGES_SECONDS = 10
+# A resize copies the pool, so needs are stated with some slack, and a shrink goes a little further.
+_SLACK = 1.25
+# An idle model is told to unload this long before a reply needs its memory.
+_NOTICE_TOKENS = 256
+# A longer gap between two turns of the loop was a suspension, which the monotonic clock may count.
+_LONGEST_TURN_SECONDS, _LONGEST_TURN_SHARE = 2, 0.25
+_LEFT_TO_OTHER_PROGRAMS_BYTES = 512 * MIB
+_MEMORY_ADVICE = "Try again later, or stop another model."
+
+
+def spare_bytes(vitals: Vitals) -> int:
+    # macOS still reports gigabytes as available while it compresses and swaps.
+    available_bytes = UNLIMITED_BYTES if vitals.available_bytes is None else vitals.available_bytes
+    size_bytes = available_bytes - _LEFT_TO_OTHER_PROGRAMS_BYTES
+    return min(size_bytes, 0) if vitals.under_pressure else size_bytes
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    tenant: Tenancy
+    sharing: SharingSettings = field(default_factory=SharingSettings)
+    read_vitals: Callable[[], Vitals] = Vitals
+    clock: Callable[[], float] = time.monotonic
+    """Stops while the machine sleeps, though not while the process is suspended."""
+    wall_clock: Callable[[], float] = time.time
+    """Orders the needs in the ledger, which other processes read."""
+    disk: Disk | None = None
+    release_freed_memory: Callable[[], None] = lambda: None
+
+
+class ElasticEngine:
+    def __init__(
+        self, runner: Runner, limits: Limits, capacity_pages: int, page_bytes: int, around: Surroundings
+    ) -> None:
+        """`page_bytes` is what a page is charged. The tenant already holds its fixed memory."""
+        self._limits = limits
+        self._page_bytes = page_bytes
+        self._around = around
+        self._tenant = around.tenant
+        self._guard = Guard()
+        cache_floor_pages = _PREFIX_CACHE_FLOOR_TOKENS // limits.page_tokens
+        cache_floor_pages += _CACHE_FLOOR_SNAPSHOTS * limits.snapshot_pages
+        self._pool = PagePool(capacity_pages, 0, cache_floor_pages, self._claim)
+        self._tier = DiskTier(around.disk, self._pool, runner.store) if around.disk else None
+        self._scheduler = Scheduler(limits, self._pool, runner.store, self._tier)
+        self._engine = Engine(self._scheduler, runner, self._note_step)
+        self._turned_at = self._worked_at = self._began_at = around.clock()
+        self._awake_seconds = self._stepped_at = self._reviewed_at = 0.0
+        """Time awake, which serves every timeout, and two moments in it."""
+        self._has_stepped = False
+        """Since the last review."""
+        self._longest_tokens = 0
+        """No sequence that has yet to begin is longer."""
+        self._next_review_at = self._next_vitals_at = 0.0
+        self._oldest: Sequence | None = None
+        self._hopeless_since: float | None = None
+        self._is_blocked = self._has_announced_wait = self._is_at_rest = False
+        self._has_announced_pressure = False
+        self.must_unload = False
+        """Set once it should exit. It has then begun none of its open requests."""
+
+    @property
+    def busy(self) -> bool:
+        return self._engine.busy
+
+    @property
+    def pause_seconds(self) -> float:
+        """How long to wait for messages before the next `advance`."""
+        if self.busy and not self._is_blocked:
+            return 0
+        if self._awaits_disk:
+            return POLL_SECONDS
+        return _BLOCKED_SECONDS if self.busy else _IDLE_SECONDS
+
+    @property
+    def _awaits_disk(self) -> bool:
+        return self._tier is not None and self._tier.is_awaited
+
+    @property
+    def _still_seconds(self) -> float:
+        return self._awake_seconds - self._stepped_at
+
+    def add(self, request_id: int, request: Request, arrived_at: float | None = None) -> None:
+        if not self.busy:
+            self._turned_at, self._stepped_at = self._around.clock(), self._awake_seconds
+        arrived_at = self._around.wall_clock() if arrived_at is None else arrived_at
+        self._scheduler.add(request_id, request, arrived_at, queued_at=self._awake_seconds)
+        self._longest_tokens = max(self._longest_tokens, len(request.prompt) + len(request.generated))
+        self._next_review_at = 0
+
+    def cancel(self, request_id: int) -> None:
+        self._engine.cancel(request_id)
+
+    def forget(self, keys: Collection[bytes]) -> None:
+        """Takes these pages and snapshots out of the prefix cache, but for those that are in use."""
+        forget(keys, self._limits, self._pool, self._tier)
+
+    def watch(self, before_launch: Callable[[list[Step]], None]) -> None:
+        self._engine.before_launch = before_launch
+
+    def stats(self) -> EngineStats:
+        if self._tier is None:
+            return self._engine.stats()
+        return replace(
+            self._engine.stats(),
+            disk_read_bytes_total=self._tier.fetcher.read_bytes,
+            disk_written_bytes_total=self._tier.disk.written_bytes,
+        )
+
+    def close(self) -> None:
+        """Gives the disk a moment to take the last pages."""
+        if self._tier:
+            self._tier.close()
+
+    def advance(self) -> list[Event]:
+        now = self._around.clock()
+        longest = min(_LONGEST_TURN_SECONDS, _LONGEST_TURN_SHARE * self._around.sharing.queue_seconds)
+        self._awake_seconds += min(now - self._turned_at, longest)
+        self._turned_at = now
+        is_due = now >= self._next_review_at
+        events = self._review(now) if is_due or self.pause_seconds > POLL_SECONDS else []
+        if self._tier and self._tier.work(is_idle=not self.busy or self._is_blocked):
+            self._stepped_at = self._awake_seconds
+        self._began_at = self._around.clock()
+        events += self._engine.advance()
+        self._is_blocked = not self._engine.made_progress
+        if self._engine.made_progress:
+            self._stepped_at, self._worked_at = self._awake_seconds, self._around.clock()
+            self._has_stepped, self._has_announced_wait = True, False
+        return events
+
+    def _pages(self, tokens: float) -> int:
+        return min(ceil_div(int(tokens), self._limits.page_tokens), self._pool.capacity_pages)
+
+    def _tokens(self, size_bytes: int) -> int:
+        return max(size_bytes, 0) // self._page_bytes * self._limits.page_tokens
+
+    def _review(self, now: float) -> list[Event]:
+        self._next_review_at = now + _WORKING_SECONDS
+        if now >= self._next_vitals_at:
+            self._next_vitals_at = now + _VITALS_SECONDS
+            self._note_vitals(self._around.read_vitals(), now)
+        self._publish_needs()
+        share = self._tenant.share
+        self._scheduler.admissible_tokens = 0 if share.must_unload else self._tokens(share.room_bytes)
+        self._scheduler.allowed_pages = min(self._allowed_pages(now), self._pool.capacity_pages)
+        self._set_final_lengths()
+        events = self._give_up() + self._shrink(now)
+        self._note_rest()
+        self.must_unload = share.must_unload and not self._scheduler.begun
+        is_waiting = self._scheduler.turns.blocked and self._still_seconds >= ANNOUNCE_WAIT_SECONDS
+        if is_waiting and not self._has_announced_wait:
+            self._has_announced_wait = True
+            logger.info("Requests are waiting for memory. %s", self._tenant.holdings())
+        return events
+
+    def _note_rest(self) -> None:
+        """The allocator keeps what copies of pages took. During work it would only be taken again."""
+        was_at_rest, self._is_at_rest = self._is_at_rest, not (self.busy or self._awaits_disk)
+        if self._is_at_rest and not was_at_rest:
+            self._around.release_freed_memory()
+
+    def _note_vitals(self, vitals: Vitals, now: float) -> None:
+        # The system shows no sign of a GPU that another engine keeps busy.
+        others = (entry for entry in self._tenant.snapshot.entries if entry.id != self._tenant.entry.id)
+        is_busy = vitals.cores_busy or any(entry.demand_bytes for entry in others)
+        self._guard.note_vitals(replace(vitals, cores_busy=is_busy), now)
+        self._tenant.note_spare(spare_bytes(vitals))
+        if not vitals.under_pressure:
+            self._has_announced_pressure = False
+        elif self.stats().waiting and not self._has_announced_pressure:
+            self._has_announced_pressure = True
+            logger.warning(
+                "The system is short of memory, so the KV pool does not grow and requests may run one at a "
+                "time. Close other programs to run more at once."
+            )
+
+    def _set_final_lengths(self) -> None:
+        """A reply may count on the memory of idle on-demand models, which unload once it is promised that."""
+        share, snapshot = self._tenant.share, self._tenant.snapshot
+        idle_bytes = sum(
+            entry.fixed_bytes
+            for entry in snapshot.entries
+            if entry.unloadable
+            and not entry.since
+            and entry.id not in {self._tenant.entry.id, *snapshot.stopped}
+        )
+        ceiling_tokens = self._tokens(share.ceiling_bytes)
+        attainable_tokens = min(self._tokens(share.room_bytes + idle_bytes), ceiling_tokens)
+        self._scheduler.attainable_tokens = max(attainable_tokens, self._scheduler.admissible_tokens)
+        for sequence in self._scheduler.begun:
+            length = max(min(sequence.final_length, ceiling_tokens), attainable_tokens)
+            length = max(length, sequence.promised_length, len(sequence.tokens) + 1)
+            sequence.final_length = min(length, sequence.wanted_length)
+
+    def _publish_needs(self) -> None:
+        share, turns, begun = self._tenant.share, self._scheduler.turns, self._scheduler.begun
+        room_tokens, page_tokens = self._tokens(share.room_bytes), self._limits.page_tokens
+        waiting = [*dict.fromkeys([turns.blocked, *turns.next_up()] if turns.blocked else turns.next_up())]
+        waiting = [each for each in waiting if each.has_begun or not share.must_unload]
+        batch = [*turns.running, *waiting][: self._limits.max_num_seqs]
+        for sequence in begun:
+            length = max(sequence.promised_length, len(sequence.tokens) + _NOTICE_TOKENS)
+            sequence.promised_length = min(length, sequence.final_length)
+
+        def promised(sequence: Sequence) -> int:
+            return sequence.promised_length or min(sequence.final_length, room_tokens)
+
+        def soon(sequence: Sequence) -> int:
+            needed = len(sequence.tokens) + 1
+            ahead = min(needed * _SLACK + page_tokens, promised(sequence))
+            beside = (self._limits.snapshot_pages + len(sequence.spare_pages)) * page_tokens
+            return self._pages(max(needed, min(ahead + beside, room_tokens)))
+
+        leading = [*begun, *waiting[: len(turns.passers()) == len(turns.running)]]
+        self._tenant.update(
+            floor_bytes=max(map(soon, leading), default=0) * self._page_bytes,
+            demand_bytes=min(sum(map(soon, batch)), self._pool.capacity_pages) * self._page_bytes,
+            promised_bytes=self._pages(max(map(promised, [*begun, *batch]), default=0)) * self._page_bytes,
+            since=self._seniority(),
+        )
+
+    def _seniority(self) -> float:
+        """When its oldest request became the oldest, so that a long queue does not buy turn after turn."""
+        oldest = next(iter(self._scheduler.sequences), None)
+        if oldest is None:
+            since = 0.0
+        elif self._oldest is None or self._tenant.entry.unloadable:
+            # A model that would have to load again keeps its place for all its older requests.
+            since = oldest.arrived_at
+        else:
+            since = self._tenant.entry.since if oldest is self._oldest else self._around.wall_clock()
+        self._oldest = oldest
+        return since
+
+    def _allowed_pages(self, now: float) -> int:
+        pages = self._tenant.share.pool_bytes // self._page_bytes
+        if (cap_pages := self._guard.cap_pages(now)) is not None:
+            pages = min(pages, max(cap_pages, self._tenant.entry.floor_bytes // self._page_bytes))
+        return pages
+
+    def _claim(self, least_pages: int, most_pages: int) -> int:
+        most_pages = min(max(most_pages, self._pages(REST_TOKENS)), self._allowed_pages(self._around.clock()))
+        held_bytes = self._tenant.grow_pool(least_pages, most_pages, self._page_bytes)
+        return held_bytes // self._page_bytes
+
+    def _shrink(self, now: float) -> list[Event]:
+        held_pages = self._pool.allocated_pages
+        pages = self._allowed_pages(now)
+        if pages < held_pages:
+            needed_pages = self._tenant.entry.demand_bytes // self._page_bytes
+            pages = min(pages, max(int(held_pages / _SLACK), needed_pages))
+        if not self.busy:
+            pages = min(pages, self._idle_pages(now - self._worked_at))
+        if pages >= held_pages:
+            return []
+        events = self._engine.shrink(pages)
+        self._tenant.update(pool_bytes=pages * self._page_bytes)
+        return events
+
+    def _idle_pages(self, idle_seconds: float) -> int:
+        """Pages that hold nothing go soon. The prefix cache stays a while, as agents pause between turns."""
+        if idle_seconds >= self._around.sharing.kv_idle_seconds:
+            return self._pages(REST_TOKENS)
+        kept_pages = max(self._pages(REST_TOKENS), self._pool.cached_pages)
+        if idle_seconds >= _SPARE_PAGES_SECONDS and kept_pages * _SLACK < self._pool.allocated_pages:
+            return kept_pages
+        return self._pool.allocated_pages
+
+    def _give_up(self) -> list[Event]:
+        """Ends the requests that have waited too long, or for which there can be no room."""
+        reasons = self._timed_out() | self._hopeless()
+        return [self._scheduler.refuse(sequence.id, reason) for sequence, reason in reasons.items()]
+
+    def _timed_out(self) -> dict[Sequence, str]:
+        """A request waits as long as its client advances, and one that has begun as long as anyone does."""
+        now, patience, turns = self._awake_seconds, self._around.sharing.queue_seconds, self._scheduler.turns
+        stalled = turns.stalled(now - self._reviewed_at, self._has_stepped, patience)
+        self._reviewed_at, self._has_stepped = now, False
+        late = [each for each in stalled if not each.has_begun and now - each.queued_at > patience]
+        if self._still_seconds > patience:
+            late += self._scheduler.begun
+        if not late:
+            return {}
+        if turns.blocked or not turns.running:
+            cause = f"It was waiting for memory. {self._tenant.holdings()} {_MEMORY_ADVICE}"
+        elif len(turns.running) >= self._limits.max_num_seqs:
+            cause = (
+                f"Other clients' replies held every place in the batch ({len(turns.running)}). "
+                "Try again later, or raise --max-num-seqs."
+            )
+        else:
+            cause = "Other clients' prompts were being read. Try again later."
+        return dict.fromkeys(
+            late, f"This request's turn did not come within {patience:g} s (--queue-timeout). {cause}"
+        )
+
+    def _hopeless(self) -> dict[Sequence, str]:
+        ceiling_tokens = self._tokens(self._tenant.share.ceiling_bytes)
+        suspects = self._scheduler.begun
+        if self._longest_tokens >= ceiling_tokens:
+            suspects = self._scheduler.sequences
+            self._longest_tokens = max((len(each.tokens) for each in suspects), default=0)
+        too_long = [each for each in suspects if len(each.tokens) >= ceiling_tokens]
+        if not too_long or self._hopeless_since is None:
+            self._hopeless_since = self._awake_seconds if too_long else None
+            return {}
+        if self._awake_seconds - self._hopeless_since < HOPELESS_SECONDS:
+            return {}
+        return {
+            each: f"This request needs memory for {len(each.tokens) + 1:,} tokens, and beside the other "
+            f"models there is room for {ceiling_tokens:,}. {self._tenant.holdings()} {_MEMORY_ADVICE}"
+            for each in too_long
+        }
+
+    def _note_step(self, step: Step, launched: Step) -> None:
+        # Overlapping steps share the time that passed, which says little unless they are alike.
+        if size_class(step) != size_class(launched):
+            return
+        now = self._around.clock()
+        if collapse := self._guard.note_step(step, now - self._began_at, now):
+            self._next_review_at = 0
+            before, after = (
+                pages * self._page_bytes for pages in (step.pool_pages, self._allowed_pages(now))
+            )
+            logger.warning(
+                "%s: shrinking the KV pool from %s to %s.",
+                collapse,
+                format_size(before),
+                format_size(min(before, after)),
+            )

@@ -1,0 +1,1 @@
+"""Chooses which sequences each step advances, and by how many tokens."""

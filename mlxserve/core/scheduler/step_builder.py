@@ -1,0 +1,100 @@
+"""A step while it is being filled."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from mlxserve.core.scheduler.chunk_sizer import LEAST_CHUNK_TOKENS, Pace
+from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.sequence import Sequence
+from mlxserve.core.spec_decode.policy import Wish
+from mlxserve.core.step import Chunk, Start
+
+
+class Filling:
+    def __init__(self, limits: Limits, pace: Pace) -> None:
+        self._limits = limits
+        self._pace = pace
+        self.tokens_left = limits.max_step_tokens
+        self.scored_left = limits.max_step_scored
+        self.work_left = math.inf
+        self.started: list[Start] = []
+        self.chunks: dict[int, Chunk] = {}
+        """By sequence id."""
+        self.draft_chunks: list[Chunk] = []
+
+    @property
+    def has_room(self) -> bool:
+        return self.tokens_left > 0 and self.work_left > 0
+
+    @contextmanager
+    def keeping(self, share: float, sequence: Sequence) -> Iterator[None]:
+        """Meanwhile holds back this share of what is left, and the rows that `sequence` has to score."""
+        tokens, scored = math.ceil(share * self.tokens_left), min(len(sequence.unscored), self.scored_left)
+        work = share * self.work_left if math.isfinite(self.work_left) else 0
+        self.tokens_left -= tokens
+        self.scored_left -= scored
+        self.work_left -= work
+        yield
+        self.tokens_left += tokens
+        self.scored_left += scored
+        self.work_left += work
+
+    def advance(self, sequence: Sequence) -> int:
+        """Adds as much of the sequence's gap as fits, and returns how much that is."""
+        start, gap = sequence.computed, sequence.gap
+        count = 1 if gap == 1 else self._affordable(sequence)
+        if not count:
+            return 0
+        scored = sequence.unscored[: max(0, start + count - sequence.unscored.start)]
+        self.chunks[sequence.id] = Chunk(
+            sequence_id=sequence.id,
+            start=start,
+            count=count,
+            tokens=tuple(sequence.tokens[start : start + count]) or None,
+            new_pages=sequence.announce_pages(),
+            samples=count == gap,
+            scored=scored,
+        )
+        self.tokens_left -= count
+        self.scored_left -= len(scored)
+        self.work_left -= self._pace.work(start, count)
+        sequence.computed += count
+        sequence.samples_in_flight += count == gap
+        sequence.unscored = sequence.unscored[len(scored) :]
+        return count
+
+    def grant(self, wish: Wish) -> None:
+        """The sequence already has its chunk, and pages for the guesses."""
+        sequence, reading = wish.sequence, wish.reading
+        chunk = self.chunks[sequence.id]
+        self.chunks[sequence.id] = replace(
+            chunk,
+            count=1 + wish.guesses,
+            tokens=(sequence.tokens[-1], *wish.tokens),
+            new_pages=chunk.new_pages + sequence.announce_pages(),
+            guesses=wish.guesses,
+        )
+        # The draft model is the smaller, so what the served one could read in a step is safe for it.
+        reading = reading if wish.guesses else reading[: self._within_bounds(reading.start, len(reading))]
+        if reading:
+            tokens = tuple(sequence.tokens[reading.start : reading.stop])
+            self.draft_chunks.append(
+                Chunk(sequence.id, reading.start, len(reading), tokens, (), bool(wish.guesses), range(0))
+            )
+            sequence.drafted = reading.stop
+
+    def _affordable(self, sequence: Sequence) -> int:
+        count = self._within_bounds(sequence.computed, sequence.gap)
+        if sequence.snapshots_due:
+            count = min(count, sequence.snapshots_due[-1] - sequence.computed)
+        if len(sequence.unscored) > self.scored_left:
+            count = min(count, sequence.unscored.start + self.scored_left - sequence.computed)
+        return count
+
+    def _within_bounds(self, start: int, wanted: int) -> int:
+        # The largest count for which count * (start + count) is within the bound.
+        by_depth = (math.isqrt(start * start + 4 * self._limits.max_chunk_pairs) - start) // 2
+        by_time = max(self._pace.tokens_within(start, self.work_left), LEAST_CHUNK_TOKENS)
+        return math.ceil(min(wanted, self.tokens_left, max(by_depth, 1), by_time))

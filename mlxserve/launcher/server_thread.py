@@ -1,0 +1,140 @@
+"""The engines' supervisors and the HTTP server, on a thread of their own: the main one is the terminal's."""
+
+import asyncio
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+
+import uvicorn
+from starlette.applications import Starlette
+
+from mlxserve import system
+from mlxserve.core.settings import exit_grace_seconds
+from mlxserve.core.units import MIB
+from mlxserve.core.wire import Progress
+from mlxserve.launcher.front_share import FrontShare
+from mlxserve.launcher.http_server import AwakeLoop, QuietServer
+from mlxserve.launcher.summary import log_activity
+from mlxserve.server.app import create_app
+from mlxserve.server.http.access import Access
+from mlxserve.server.http.connection import IDLE_SECONDS, Connection
+from mlxserve.server.memory import RequestMemory
+from mlxserve.server.model import ServedModel
+from mlxserve.server.tokenizers import Tokenizers
+from mlxserve.supervisor.supervisor import Neighbours, Supervisor
+
+_SHUTDOWN_SECONDS = 3
+# The most that an engine takes before it has a share: Python, MLX, mlx-lm and a large tokenizer.
+_STARTING_ENGINE_BYTES = 256 * MIB
+
+
+class ServerThread:
+    def __init__(
+        self,
+        models: Sequence[tuple[Supervisor, ServedModel]],
+        share: FrontShare,
+        listener: socket.socket,
+        access: Access,
+        on_progress: Callable[[Progress], None],
+    ) -> None:
+        self._supervisors = [supervisor for supervisor, _ in models]
+        self._models = [model for _, model in models]
+        self._memory = share.snapshot
+        self._request_memory = RequestMemory(share.room)
+        self._listener = listener
+        self._access = access
+        self._on_progress = on_progress
+        self._server: QuietServer | None = None
+        self._ready: Future[None] = Future()
+        self._draining: Future[None] = Future()
+        self._stop: Future[None] = Future()
+        self._ended: Future[None] = Future()
+        threading.Thread(target=self._run, name="server", daemon=True).start()
+
+    def wait_until_ready(self) -> None:
+        wait([self._ready, self._ended], return_when=FIRST_COMPLETED)
+        if self._ended.done():
+            self._ended.result()
+
+    def wait_for_failure(self) -> None:
+        self._ended.result()
+
+    def drain(self, seconds: float) -> None:
+        """Refuses new requests, and waits until the open ones have ended or the time is up."""
+        self._draining.set_result(None)
+        wait([self._ended], timeout=seconds)
+
+    def stop(self) -> None:
+        if not self._stop.done():
+            self._stop.set_result(None)
+        # Engines unwire their weights before they exit, and together they hold no more than the machine has.
+        wait([self._ended], timeout=4 * _SHUTDOWN_SECONDS + exit_grace_seconds(system.total_memory_bytes()))
+
+    def _run(self) -> None:
+        try:
+            with asyncio.Runner(loop_factory=AwakeLoop) as runner:
+                runner.run(self._main())
+        except BaseException as error:
+            self._ended.set_exception(error)
+        else:
+            self._ended.set_result(None)
+
+    async def _main(self) -> None:
+        app = create_app(self._models, self._memory, self._access, self._request_memory)
+        tokenizers: Tokenizers = app.state.tokenizers
+        starts = tokenizers.spare_bytes // _STARTING_ENGINE_BYTES
+        neighbours = Neighbours(asyncio.Semaphore(max(starts, 1)), tokenizers.make_room)
+        loaded = asyncio.Event()
+        engines = asyncio.create_task(self._run_engines(loaded, neighbours))
+        http = asyncio.create_task(self._serve_http(app, loaded))
+        activity = [asyncio.create_task(log_activity(each, each.prefix)) for each in self._supervisors]
+        stops = [asyncio.shield(asyncio.wrap_future(self._stop)), asyncio.create_task(self._drained())]
+        done, _ = await asyncio.wait([engines, http, *activity, *stops], return_when=asyncio.FIRST_COMPLETED)
+        # The engines go first: that ends every open request with an error, so the server can close.
+        engines.cancel()
+        await asyncio.wait([engines])
+        if self._server is not None:
+            self._server.stop()
+            await asyncio.wait([http])
+        for task in done:
+            task.result()
+
+    async def _drained(self) -> None:
+        await asyncio.shield(asyncio.wrap_future(self._draining))
+        await asyncio.gather(*(supervisor.drain() for supervisor in self._supervisors))
+
+    async def _run_engines(self, loaded: asyncio.Event, neighbours: Neighbours) -> None:
+        """Pinned models load one after another, so that each knows what those before it left."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for supervisor in sorted(self._supervisors, key=lambda each: each.on_demand):
+                    ready = asyncio.Event()
+                    tasks.create_task(supervisor.run(self._on_progress, ready.set, neighbours))
+                    if not supervisor.on_demand:
+                        await ready.wait()
+                loaded.set()
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _serve_http(self, app: Starlette, loaded: asyncio.Event) -> None:
+        for model in self._models:
+            if not model.engine.on_demand:
+                await app.state.tokenizers.read(model)
+        config = uvicorn.Config(
+            app,
+            http=Connection,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            timeout_keep_alive=IDLE_SECONDS,
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+        )
+        self._server = QuietServer(config)
+        announcing = asyncio.create_task(self._announce(loaded))
+        await self._server.serve([self._listener])
+        announcing.cancel()
+
+    async def _announce(self, loaded: asyncio.Event) -> None:
+        await loaded.wait()
+        self._ready.set_result(None)

@@ -1,0 +1,1 @@
+"""Reads a server's settings from flags, variables and config files."""

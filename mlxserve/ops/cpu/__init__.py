@@ -1,0 +1,1 @@
+"""Implements the ops on the vector kernels of cpu_kernels/."""

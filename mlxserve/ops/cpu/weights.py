@@ -1,0 +1,146 @@
+"""From MLX's matrices to the layout that the CPU kernels multiply."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from mlxserve.core.errors import UserError
+from mlxserve.ops.base import Matrix
+from mlxserve.ops.cpu.memory import Arena
+
+Floats: TypeAlias = NDArray[np.float32]
+
+# In the order of FloatType in cpu_kernels/kernels.h.
+_FLOAT_TYPES = (mx.float32, mx.float16, mx.bfloat16)
+_COMPARED_GROUPS = 1 << 16
+
+
+class Format(NamedTuple):
+    outputs: int
+    inputs: int
+    bits: int
+    group_size: int
+    float_type: int
+    """Of the scales and biases, or of unquantised weights."""
+    centred: bool = False
+    """Whether the middle code of every group is zero, as in most GGUF types. The biases are then not kept."""
+
+
+class Part(NamedTuple):
+    """Outputs that have one format, packed as cpu_kernels/weights.h describes."""
+
+    format: Format
+    packed: NDArray[np.uint8]
+    """With a row for each expert, if there are experts."""
+    bias: Floats | None
+    first_output: int
+
+
+@dataclass(frozen=True, slots=True)
+class CpuLinear:
+    parts: tuple[Part, ...]
+    outputs: int
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.packed.nbytes + (0 if part.bias is None else part.bias.nbytes) for part in self.parts)
+
+
+class Packer:
+    def __init__(self, kernels: Any, context: Any) -> None:
+        """`kernels` is the extension, which may not have been built."""
+        self._kernels, self._context = kernels, context
+        self._arena = Arena()
+
+    def quantize(self, matrix: Matrix, bits: int, group_size: int) -> Matrix:
+        dtype = matrix.weight.dtype
+        source = _bytes(matrix.weight).reshape(-1, matrix.inputs * dtype.size)
+        form = Format(len(source), matrix.inputs, bits, group_size, float_type(dtype))
+        weight = np.empty((form.outputs, form.inputs * bits // 8), np.uint8)
+        scales, biases = np.empty((2, form.outputs, form.inputs // group_size * dtype.size), np.uint8)
+        self._kernels.quantize(self._context, *form, source, weight, scales, biases)
+
+        def typed(data: NDArray[np.uint8], dtype: mx.Dtype) -> mx.array:
+            array = mx.array(data.reshape(*matrix.weight.shape[:-1], -1)).view(dtype)
+            mx.eval(array)
+            return array
+
+        return Matrix(
+            typed(weight, mx.uint32),
+            typed(scales, dtype),
+            typed(biases, dtype),
+            bits,
+            group_size,
+            matrix.bias,
+        )
+
+    def pack(self, parts: Sequence[Matrix]) -> CpuLinear:
+        packed, outputs = [], 0
+        for _, run in itertools.groupby(parts, key=_joinable):
+            packed.append(self._pack_run(list(run), outputs))
+            outputs += packed[-1].format.outputs
+        return CpuLinear(tuple(packed), outputs)
+
+    def _pack_run(self, run: list[Matrix], first_output: int) -> Part:
+        inputs, bits, group_size, dtype, has_bias = _joinable(run[0])
+        outputs, centred = sum(matrix.outputs for matrix in run), all(map(_is_centred, run))
+        form = Format(outputs, inputs, bits, group_size, float_type(dtype), centred)
+        sources = [[_bytes(matrix.weight) for matrix in run]]
+        if bits:
+            names = ("scales",) if centred else ("scales", "biases")
+            sources += [[_bytes(getattr(m, name).astype(dtype)) for m in run] for name in names]
+        experts, matrix_bytes = run[0].weight.shape[:-2], self._kernels.packed_bytes(self._context, *form)
+        packed = self._arena.take(math.prod(experts) * matrix_bytes).reshape(*experts, matrix_bytes)
+        # An expert at a time, so that joining the parts never copies a whole stack.
+        for expert in np.ndindex(*experts):
+            joined = [_stack([part[expert] for part in source]) for source in sources]
+            self._kernels.pack(self._context, *form, packed[expert], *joined)
+        biases = [as_floats(matrix.bias) for matrix in run if matrix.bias is not None]
+        return Part(form, packed, np.concatenate(biases) if has_bias else None, first_output)
+
+
+def as_floats(vector: mx.array) -> Floats:
+    return np.array(vector.astype(mx.float32), order="C")
+
+
+def float_type(dtype: mx.Dtype) -> int:
+    if dtype not in _FLOAT_TYPES:
+        raise UserError(f"the CPU kernels cannot use {dtype}; convert it to float32, float16 or bfloat16")
+    return _FLOAT_TYPES.index(dtype)
+
+
+def _joinable(matrix: Matrix) -> tuple[int, int, int, mx.Dtype, bool]:
+    """What neighbouring matrices must share to be packed as one."""
+    dtype = matrix.weight.dtype
+    if matrix.scales is not None and matrix.biases is not None:
+        dtype = matrix.scales.dtype if matrix.scales.dtype == matrix.biases.dtype else mx.float32
+    return matrix.inputs, matrix.bits, matrix.group_size, dtype, matrix.bias is not None
+
+
+def _is_centred(matrix: Matrix) -> bool:
+    if matrix.scales is None or matrix.biases is None or matrix.scales.shape != matrix.biases.shape:
+        return False
+    scales, biases = matrix.scales.reshape(-1), matrix.biases.reshape(-1)
+    # A piece at a time: most matrices fail at the first, and none is ever held in float32.
+    for first in range(0, scales.size, _COMPARED_GROUPS):
+        scale, bias = (
+            np.asarray(a[first : first + _COMPARED_GROUPS].astype(mx.float32)) for a in (scales, biases)
+        )
+        if not np.array_equal(scale * -(2 ** (matrix.bits - 1)), bias):
+            return False
+    return True
+
+
+def _bytes(array: mx.array) -> NDArray[np.uint8]:
+    """NumPy has no bfloat16. Copies only an array that is not contiguous."""
+    return np.ascontiguousarray(array.view(mx.uint8))
+
+
+def _stack(arrays: list[NDArray[np.uint8]]) -> NDArray[np.uint8]:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

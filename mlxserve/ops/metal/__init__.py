@@ -1,0 +1,1 @@
+"""Implements the ops on MLX, with our Metal kernels in place of some."""

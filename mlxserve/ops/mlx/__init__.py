@@ -1,0 +1,1 @@
+"""Implements the ops in plain MLX, as the reference for the other two back ends."""

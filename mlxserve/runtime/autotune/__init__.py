@@ -1,0 +1,1 @@
+"""Checks and times the Metal kernels on the Mac that is about to run them."""

@@ -1,0 +1,273 @@
+"""Compares each Metal kernel with NumPy, since MLX's own float32 products are less exact on some chips."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from mlxserve.ops.base import DELTA_LENGTH_EPS, AttentionSpec, DeltaWeights, HeadNorms, Span
+from mlxserve.ops.metal.choice import Kernel
+from mlxserve.ops.metal.decode import PagedDecode, plan_decode
+from mlxserve.ops.metal.delta import DeltaKernels
+from mlxserve.ops.metal.fused import FusedKernels, rotation_table
+from mlxserve.ops.mlx import int8
+from mlxserve.ops.mlx.experts import Routing
+from mlxserve.runtime.autotune.shape import KernelShape
+from mlxserve.runtime.sampling.draw import CANDIDATES
+
+# Beyond the rounding of the output, which the check allows for by type.
+_ARITHMETIC_TOLERANCE = 2e-4
+# Wide enough that a few terms dominate each softmax, so that a wrong weight shows.
+_SCORE_DEVIATION = 3.0
+# More than 32 partitions, where each loop of the merge goes round again.
+_DEEP_TOKENS = 4200
+# MLX compiles a kernel anew when an input has fewer than 8 elements.
+_BATCHES = (1, 9)
+_NORM_EPS = 0.01
+
+
+class MismatchError(Exception):
+    pass
+
+
+def compare(kernel: Kernel, shape: KernelShape) -> None:
+    """Raises MismatchError, or whatever compiling and running the kernel raises."""
+    if kernel == "attention":
+        for lengths in _depths(shape.page_tokens):
+            _attention(_Case(shape, len(lengths)), lengths)
+        return
+    if kernel == "delta":
+        # A span shorter than the convolution keeps part of its history.
+        for sequences, tokens in ((1, 1), (3, 2), (2, shape.delta.taps + 1)):
+            _delta(_Case(shape, sequences * tokens), sequences, tokens)
+        return
+    for rows in _BATCHES:
+        _FUSED_CHECKS[kernel](_Case(shape, rows), FusedKernels())
+
+
+class _Case:
+    def __init__(self, shape: KernelShape, rows: int) -> None:
+        self.shape = shape
+        self.rows = rows
+        self.rng = np.random.default_rng(rows)
+
+    def random(self, *sizes: int, deviation: float = 1.0) -> NDArray[np.float32]:
+        """Values that the model's type holds exactly."""
+        return _floats(self.held(self.rng.standard_normal(sizes, np.float32) * np.float32(deviation)))
+
+    def held(self, values: NDArray[Any]) -> mx.array:
+        return mx.array(values).astype(self.shape.dtype)
+
+    def expect(self, what: str, got: mx.array, wanted: NDArray[Any], slack: Any = 0.0) -> None:
+        errors = np.abs(_floats(got).reshape(wanted.shape) - wanted)
+        rounding = mx.finfo(got.dtype).eps if mx.issubdtype(got.dtype, mx.floating) else 0
+        if not (errors <= rounding * np.abs(wanted) + _ARITHMETIC_TOLERANCE + slack).all():
+            raise MismatchError(
+                f"{what} differ from the reference by {errors.max():.2g} in a batch of {self.rows}"
+            )
+
+
+def _floats(array: mx.array) -> NDArray[np.float32]:
+    # Kernels compile at eval. An error raised while NumPy reads a lazy array would abort the process.
+    mx.eval(floats := array.astype(mx.float32))
+    return np.array(floats)
+
+
+def _softmax(scores: NDArray[Any]) -> NDArray[Any]:
+    weights: NDArray[Any] = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    weights /= weights.sum(axis=-1, keepdims=True)
+    return weights
+
+
+def _depths(page_tokens: int) -> list[list[int]]:
+    """Context lengths at the edges of tiles, pages and partitions, with and without the merge."""
+    return [
+        [1],
+        [2, 15, 16, 17, 64, 65, page_tokens, 255, 256],
+        [1, page_tokens - 1, page_tokens + 1, 127, 128, 129, 257, 384, 385],
+        [_DEEP_TOKENS],
+    ]
+
+
+def _attention(case: _Case, lengths: Sequence[int]) -> None:
+    spec = case.shape.spec
+    page_counts = [-(-length // spec.page_tokens) for length in lengths]
+    pages = case.rng.permutation(sum(page_counts) + 1).astype(np.int32)
+    tables = np.split(pages, np.cumsum(page_counts))[:-1]
+    width = int8.head_words(spec.head_size) if spec.int8_kv else spec.head_size
+    pool = np.full((len(pages) * spec.page_tokens, 2 * spec.kv_heads, width), np.nan, np.float32)
+    queries = case.random(len(lengths), spec.query_heads, spec.head_size, deviation=_SCORE_DEVIATION)
+    expected = []
+    for query, length, table in zip(queries, lengths, tables, strict=True):
+        stored = context = case.random(length, 2 * spec.kv_heads, spec.head_size)
+        if spec.int8_kv:
+            scales = _int8_scales(context)
+            codes = np.rint(context / scales).astype(np.int8)
+            stored, context = np.concatenate([codes.view(np.float32), scales], axis=-1), codes * scales
+        slots = table[:, None] * spec.page_tokens + np.arange(spec.page_tokens)
+        pool.view(np.uint32)[slots.ravel()[:length]] = stored.view(np.uint32)
+        expected.append(_attended(spec, query, context))
+
+    plan = plan_decode(spec, [Span(n - 1, 1, table) for n, table in zip(lengths, tables, strict=True)])
+    held = mx.array(pool.view(np.uint32)) if spec.int8_kv else case.held(pool)
+    attended = PagedDecode()(case.held(queries), held, plan)
+    for row, length in enumerate(lengths):
+        case.expect(f"its outputs at depth {length}", attended[row], expected[row])
+
+
+def _attended(spec: AttentionSpec, query: NDArray[Any], context: NDArray[Any]) -> NDArray[Any]:
+    keys, values = np.split(context.astype(np.float64), 2, axis=1)
+    scores = np.einsum("hgd,thd->hgt", query.reshape(spec.kv_heads, -1, spec.head_size), keys) * spec.scale
+    attended: NDArray[Any] = np.einsum("hgt,thd->hgd", _softmax(scores), values)
+    return attended
+
+
+def _int8_scales(heads: NDArray[Any]) -> NDArray[Any]:
+    scales: NDArray[Any] = np.abs(heads).max(axis=-1, keepdims=True) / np.float32(127)
+    return scales
+
+
+def _rotate(case: _Case, kernels: FusedKernels) -> None:
+    spec = case.shape.spec
+    heads = case.random(case.rows, spec.query_heads + 2 * spec.kv_heads, spec.head_size)
+    heads[1:2, -1] = 0  # a head without a scale
+    qkv = case.held(heads.reshape(case.rows, -1))
+    q, k, v = np.split(heads, [spec.query_heads, spec.query_heads + spec.kv_heads], axis=1)
+    norms = None
+    if case.shape.qk_norm:
+        weights = case.random(2, spec.head_size)
+        norms = HeadNorms(case.held(weights[0]), case.held(weights[1]), _NORM_EPS)
+        q, k = (
+            x * weight / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + _NORM_EPS)
+            for x, weight in zip((q, k), weights, strict=True)
+        )
+    positions = case.rng.integers(0, 100_000, case.rows, np.int32)
+    turns = np.exp(
+        1j * (positions[:, None, None].astype(np.float32) * spec.inverse_frequencies).astype(float)
+    )
+
+    def turned(x: NDArray[Any]) -> NDArray[Any]:
+        low, high = np.split(x, 2, axis=-1)
+        pairs = (low + 1j * high) * turns
+        return np.concatenate([pairs.real, pairs.imag], axis=-1)
+
+    queries, entries = kernels.rotate(qkv, norms, spec, rotation_table(spec, positions))
+    case.expect("its queries", queries, turned(q))
+    wanted, slack = np.concatenate([turned(k), v], axis=1), 0.0
+    if spec.int8_kv:
+        case.expect("its scales", entries[..., -1:].view(mx.float32), _int8_scales(wanted))
+        entries, slack = int8.unpack(entries, mx.float32), _int8_scales(wanted) / 2
+    case.expect("its keys and values", entries, wanted, slack)
+
+
+def _swiglu(case: _Case, kernels: FusedKernels) -> None:
+    gate_up = case.random(case.rows, 2 * case.shape.mlp_width, deviation=_SCORE_DEVIATION)
+    gate_up[0, :2] = -200, 200  # beyond the range of exp
+    gate, up = np.split(gate_up.astype(np.float64), 2, axis=-1)
+    case.expect("its outputs", kernels.swiglu(case.held(gate_up)), _silu(gate) * up)
+
+
+def _best_columns(scores: NDArray[Any], count: int) -> NDArray[Any]:
+    return np.argsort(-scores, axis=-1, kind="stable")[:, :count]
+
+
+def _route(case: _Case, kernels: FusedKernels) -> None:
+    shape = case.shape
+    logits = case.random(case.rows, shape.experts)
+    # Ties, negative values alone, and values beyond the range of exp.
+    logits[1:2], logits[2:3], logits[3:4] = np.round(logits[1:2]), -np.abs(logits[2:3]), logits[3:4] * 128
+    experts = _best_columns(logits, shape.top_k)
+    if shape.normalize:
+        weights = _softmax(np.take_along_axis(logits, experts, axis=-1))
+    else:
+        weights = np.take_along_axis(_softmax(logits), experts, axis=-1)
+    routing = kernels.route(case.held(logits), shape.top_k, shape.normalize)
+    case.expect("its experts", routing.experts, experts)
+    case.expect("its weights", routing.weights, weights)
+
+    order, routing = np.argsort(experts.ravel(), kind="stable"), kernels.sort(routing)
+    assert routing.places is not None
+    case.expect("its sorted experts", routing.experts, experts.ravel()[order])
+    case.expect("its sorted tokens", routing.tokens, order // shape.top_k)
+    case.expect("its places", routing.places, np.argsort(order))
+
+
+def _combine(case: _Case, kernels: FusedKernels) -> None:
+    shape = case.shape
+    places = case.rng.permutation(case.rows * shape.top_k).astype(np.uint32)
+    products = case.random(len(places), 1, shape.hidden_size)
+    weights, residual = case.random(case.rows, shape.top_k), case.random(case.rows, shape.hidden_size)
+    wanted = np.einsum("tk,tkh->th", weights, products[places].reshape(*weights.shape, -1))
+    unread = mx.array(places)
+    routing = Routing(case.held(weights), unread, unread, mx.array(places))
+    got = kernels.combine(case.held(products), routing, case.held(residual) if shape.adds_residual else None)
+    case.expect("its sums", got, wanted + residual * shape.adds_residual)
+
+
+def _top_k(case: _Case, kernels: FusedKernels) -> None:
+    count = min(CANDIDATES, case.shape.vocab_size)
+    scores = case.random(case.rows, case.shape.vocab_size)
+    # Ties, negative values alone, a mask that leaves too few, and the best all at one end.
+    scores[1:2], scores[2:3] = np.round(scores[1:2]), -np.abs(scores[2:3])
+    scores[3:4, 3:-3], scores[4:5] = -np.inf, np.sort(scores[4:5])
+    wanted = _best_columns(scores, count)
+    # Penalties and masks turn the scores into float32, which is another variant of the kernel.
+    for held in (case.held(scores), mx.array(scores)):
+        best, tokens = kernels.top_scores(held, count)
+        case.expect("its tokens", tokens, wanted)
+        case.expect("its scores", mx.maximum(best, -99), np.take_along_axis(scores, wanted, -1).clip(-99))
+
+
+def _silu(x: NDArray[Any]) -> NDArray[Any]:
+    activated: NDArray[Any] = x / (1 + np.exp(-x.astype(np.float64)))
+    return activated
+
+
+def _delta(case: _Case, sequences: int, tokens: int) -> None:
+    shape, kernels = case.shape.delta, DeltaKernels()
+    taps, norm = case.random(shape.taps, shape.channels), case.random(shape.value_size)
+    log_decay, step_bias = -np.abs(case.random(shape.value_heads)), case.random(shape.value_heads)
+    weights = DeltaWeights(
+        shape, mx.array(taps), mx.array(log_decay), mx.array(step_bias), mx.array(norm), _NORM_EPS
+    )
+    mixed, history = (
+        case.random(sequences, tokens, shape.mixed_width),
+        case.random(sequences, shape.taps - 1, shape.channels),
+    )
+    mixed[0, 0, -2:] = -200, 200  # beyond the range of exp
+    channels, gates, betas, alphas = np.split(
+        mixed, np.cumsum([shape.channels, shape.values, shape.value_heads]), axis=-1
+    )
+    inputs = np.concatenate([history, channels], axis=1)
+    convolved = _silu(
+        np.sum([inputs[:, tap : tap + tokens] * taps[tap] for tap in range(shape.taps)], axis=0)
+    )
+    heads = convolved[..., : 2 * shape.keys].reshape(case.rows, 2, -1, shape.key_size)
+    heads = heads / np.sqrt(np.square(heads).sum(axis=-1, keepdims=True) + DELTA_LENGTH_EPS)
+    wanted = {
+        "queries": heads[:, 0] * shape.key_size**-0.5,
+        "keys": heads[:, 1],
+        "values": convolved[..., 2 * shape.keys :],
+        "decays": np.exp(log_decay * np.logaddexp(alphas + step_bias, 0)),
+        "rates": np.exp(-np.logaddexp(-betas, 0)),
+        "histories": inputs[:, tokens:],
+    }
+    outputs = kernels.convolve(case.held(mixed), case.held(history), weights)
+    for (what, expected), got in zip(wanted.items(), outputs, strict=True):
+        case.expect(f"its {what}", got, expected)
+
+    answers = case.random(case.rows, shape.value_heads, shape.value_size, deviation=0.1)
+    normed = answers * norm / np.sqrt(np.square(answers).mean(axis=-1, keepdims=True) + _NORM_EPS)
+    got = kernels.gated_norm(case.held(answers), case.held(mixed.reshape(case.rows, -1)), weights)
+    case.expect("its gated norms", got, normed * _silu(gates).reshape(normed.shape))
+
+
+_FUSED_CHECKS: dict[Kernel, Callable[[_Case, FusedKernels], None]] = {
+    "rotate": _rotate,
+    "swiglu": _swiglu,
+    "route": _route,
+    "combine": _combine,
+    "top_k": _top_k,
+}

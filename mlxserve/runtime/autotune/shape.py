@@ -1,0 +1,89 @@
+"""As much of a model as checking and timing the Metal kernels needs."""
+
+from dataclasses import astuple, dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.hybrid import DeltaShape
+from mlxserve.ops.base import AttentionSpec, dtype_name
+from mlxserve.ops.metal import ops
+from mlxserve.ops.metal.choice import KERNELS, Kernel
+
+_ROPE_THETA = 1e6
+
+
+@dataclass(frozen=True)
+class KernelShape:
+    """Plain data, since it goes to a child process and into the key of a cache."""
+
+    dtype_name: str
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    page_tokens: int
+    int8_kv: bool
+    qk_norm: bool
+    hidden_size: int
+    mlp_width: int
+    vocab_size: int
+    experts: int = 0
+    top_k: int = 0
+    normalize: bool = True
+    adds_residual: bool = True
+    delta_sizes: str = ""
+    """The fields of a DeltaShape, with spaces between. JSON would not give a tuple back."""
+
+    @classmethod
+    def of(cls, config: ModelConfig, spec: AttentionSpec, dtype: mx.Dtype) -> "KernelShape":
+        moe = config.moe
+        return cls(
+            dtype_name=dtype_name(dtype),
+            query_heads=spec.query_heads,
+            kv_heads=spec.kv_heads,
+            head_size=spec.head_size,
+            page_tokens=spec.page_tokens,
+            int8_kv=spec.int8_kv,
+            qk_norm=config.qk_norm,
+            hidden_size=config.hidden_size,
+            mlp_width=moe.width if moe else config.intermediate_size,
+            vocab_size=config.vocab_size,
+            experts=moe.experts if moe else 0,
+            top_k=moe.top_k if moe else 0,
+            normalize=moe.normalize if moe else True,
+            adds_residual=config.multipliers.residual == 1,
+            delta_sizes=" ".join(map(str, astuple(config.hybrid.shape))) if config.hybrid else "",
+        )
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        dtype: mx.Dtype = getattr(mx, self.dtype_name)
+        return dtype
+
+    @property
+    def spec(self) -> AttentionSpec:
+        """The scale and the frequencies are only data to the kernels, so usual ones will do."""
+        frequencies = (_ROPE_THETA ** -(np.arange(0, self.head_size, 2) / self.head_size)).astype(np.float32)
+        heads = (self.query_heads, self.kv_heads, self.head_size)
+        return AttentionSpec(*heads, self.page_tokens, self.head_size**-0.5, frequencies, self.int8_kv)
+
+    @property
+    def delta(self) -> DeltaShape:
+        return DeltaShape(*map(int, self.delta_sizes.split()))
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.query_heads + 2 * self.kv_heads) * self.head_size
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """Those that such a model can use."""
+        unused = {
+            "attention": ops.unsupported_reason(self.query_heads, self.kv_heads, self.head_size),
+            "rotate": self.head_size not in ops.HEAD_SIZES,
+            "route": not 0 < self.top_k <= ops.MAX_ROUTED_EXPERTS,
+            "combine": not self.experts,
+            "delta": not self.delta_sizes,
+        }
+        return tuple(kernel for kernel in KERNELS if not unused.get(kernel))

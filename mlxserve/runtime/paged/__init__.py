@@ -1,0 +1,1 @@
+"""Runs our own models on the paged KV pool."""

@@ -1,0 +1,66 @@
+"""The contents of the paged runner's pages."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
+
+from mlxserve.ops.base import Tensor
+from mlxserve.runtime.paged.pools import KvPool, StatePool
+
+
+class PagedStore:
+    """The first pool is the served model's. A draft model's pages are not kept: it reads a prompt again."""
+
+    def __init__(
+        self, pools: Sequence[KvPool], states: StatePool, unfinished_page: Callable[[int], int | None]
+    ) -> None:
+        """`unfinished_page` gives the page that a sequence has partly filled, if there is one."""
+        self._pools = pools
+        self._states = states
+        self._unfinished_page = unfinished_page
+
+    def reserve(self, pages: int) -> None:
+        for pool in self._pools:
+            pool.reserve(pages)
+
+    def read(self, pages: Sequence[int]) -> list[bytes]:
+        return self._pools[0].read(pages)
+
+    def write(self, contents: Mapping[int, bytes]) -> None:
+        self._pools[0].write(contents)
+
+    def save(self, sequence_id: int, pages: Sequence[int]) -> None:
+        """The first page is a copy of its unfinished one. The states fill the others, a layer at a time."""
+        pool, (first, *others) = self._pools[0], pages
+        layers, share_bytes = len(pool.caches), pool.page_bytes // len(pool.caches)
+        if (page := self._unfinished_page(sequence_id)) is not None:
+            pool.write_layers([first], pool.read_layers([page]))
+        else:  # what it held before may be another client's
+            pool.write({first: bytes(pool.page_bytes)})
+        states = self._states.read(sequence_id)
+        pool.write_layers(others, _recut(pool.xp, states, [len(others) * share_bytes] * layers))
+
+    def restore(self, sequence_id: int, pages: Sequence[int]) -> None:
+        """The inverse of `save`, for a sequence that has just joined and has been given its pages."""
+        pool, (first, *others) = self._pools[0], pages
+        layers = [layer.reshape(-1) for layer in pool.read_layers(others)]
+        self._states.write(sequence_id, _recut(pool.xp, layers, self._states.sizes_bytes))
+        if (page := self._unfinished_page(sequence_id)) is not None:
+            pool.write_layers([page], pool.read_layers([first]))
+
+    def vacate(self, sequence_id: int) -> None:
+        """Its pages are in the pool already."""
+
+
+def _recut(xp: ModuleType, pieces: Sequence[Tensor], sizes: Sequence[int]) -> Iterator[Tensor]:
+    """The same bytes in pieces of other sizes, and zeros once they run out."""
+    left = deque(pieces)
+    for size in sizes:
+        parts = []
+        while size:
+            piece = left.popleft() if left else xp.zeros(size, xp.uint8)
+            if piece.size > size:
+                left.appendleft(piece[size:])
+            parts.append(piece[:size])
+            size -= parts[-1].size
+        yield xp.concatenate(parts) if len(parts) > 1 else parts[0]

@@ -1,0 +1,1 @@
+"""Handles what every route shares: access, bodies, errors, streams and connections."""

@@ -1,0 +1,120 @@
+"""Middleware that refuses a request for its headers, before any of its body is read."""
+
+from collections.abc import Callable
+from functools import partial
+
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import RedirectResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from mlxserve.server.http.access import SANDBOXED_ORIGIN, Access, Client, is_nameable, origin_regex
+from mlxserve.server.http.errors import ApiError, error_response
+from mlxserve.server.monitoring.record import ID_HEADER, record_of
+
+_QUOTED_HEADER_CHARS = 300
+
+
+def guards(access: Access) -> list[Middleware]:
+    """Outermost first. A browser's preflight has no key, and its page should be able to read a 401.
+
+    They go inside `RecordRequests`, which looks the key up. Without it, no key lets a request in.
+    """
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=access.origins,
+        allow_origin_regex=origin_regex(access.origins),
+        allow_methods=("GET", "POST", "DELETE"),
+        allow_headers=("*",),
+        allow_private_network=True,
+        expose_headers=("Retry-After", ID_HEADER),
+    )
+    return [
+        Middleware(_Guard, partial(_foreign_page, access)),
+        *([cors] if access.origins else []),
+        *([Middleware(_Guard, _wrong_key)] if access.api_keys else []),
+    ]
+
+
+class StripRootPath:
+    """Middleware that serves every route under `--root-path` too, for a proxy that leaves that path on."""
+
+    def __init__(self, app: ASGIApp, root_path: str) -> None:
+        self._app = app
+        self._root_path = root_path
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app, path = self._app, scope.get("path", "")
+        if path == self._root_path:  # the dashboard's links are relative
+            app = RedirectResponse(f"{path}/")
+        elif path.startswith(f"{self._root_path}/"):
+            scope["path"] = path.removeprefix(self._root_path)
+        await app(scope, receive, send)
+
+
+class _Guard:
+    def __init__(self, app: ASGIApp, objection: Callable[[Request], ApiError | None]) -> None:
+        self._app = app
+        self._objection = objection
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and (error := self._objection(Request(scope))):
+            app = await error_response(Request(scope), error)
+        await app(scope, receive, send)
+
+
+def _foreign_page(access: Access, request: Request) -> ApiError | None:
+    # Only HTTP/1.0 may leave it out, and no browser does.
+    host = request.headers.get("Host", "localhost")
+    if not access.takes_host(host):
+        message = f"The Host {host[:_QUOTED_HEADER_CHARS]!r} is not this machine. Use localhost."
+        if flag := _flag_allowing(f"https://{host}"):
+            message += f" Behind a proxy, start the server with {flag}."
+        return ApiError(message, code="host_not_allowed", status=403)
+    origin = request.headers.get("Origin")
+    if origin is not None and not access.takes_origin(origin, host):
+        message = f"Pages from {origin[:_QUOTED_HEADER_CHARS]!r} may not use this server."
+        if origin == SANDBOXED_ORIGIN:
+            message += (
+                " A local file has that origin, but any site can take it too. Serve the page from localhost, "
+                f"or start the server with a key and --allowed-origins '{origin}'."
+            )
+        elif flag := _flag_allowing(origin):
+            message += f" Start it with {flag}."
+        return ApiError(message, code="origin_not_allowed", status=403)
+    return None
+
+
+def _flag_allowing(origin: str) -> str | None:
+    is_sound = len(origin) <= _QUOTED_HEADER_CHARS and is_nameable(origin)
+    return f"--allowed-origins '{origin}'" if is_sound else None
+
+
+def is_let_in(access: Access, request: Request) -> bool:
+    """Returns whether the request has a valid key, or the server asks for none."""
+    return not access.api_keys or client_of(access, request) is not None
+
+
+def client_of(access: Access, request: Request) -> Client | None:
+    """Returns the client of the request's first valid key, if it has one."""
+    offered = (key.strip().encode() for key in _offered_keys(request) if key)
+    return next(filter(None, map(access.client_with, offered)), None)
+
+
+def _offered_keys(request: Request) -> list[str]:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    # Claude Code may send both, with a stand-in for one.
+    return [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+
+
+def _wrong_key(request: Request) -> ApiError | None:
+    if record_of(request).client:
+        return None
+    path = request.scope["path"]
+    if request.method in ("GET", "HEAD") and (path in ("/", "/health") or path.startswith("/dashboard/")):
+        return None
+    fault = "The API key is wrong." if any(_offered_keys(request)) else "This server needs an API key."
+    message = f"{fault} Send one that it was started with, as Authorization: Bearer KEY or in x-api-key."
+    return ApiError(message, code="invalid_api_key", status=401)

@@ -1,0 +1,1 @@
+"""Reports what the server does, in the log, /status and /metrics."""

@@ -1,0 +1,131 @@
+"""GET /v1/models, /health and /status"""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from mlxserve.core.errors import EngineUnavailableError
+from mlxserve.core.memory.ledger import Snapshot
+from mlxserve.core.version import __version__
+from mlxserve.server.http.middleware import is_let_in
+from mlxserve.server.model import ServedModel, model_named
+from mlxserve.server.monitoring.activity import Activity
+
+
+def _model_card(request: Request, model: ServedModel, name: str) -> dict[str, Any]:
+    """Describe a model for OpenAI's and Anthropic's SDKs at once, since both ask at this address."""
+    return {
+        "id": name,
+        "object": "model",
+        "created": request.app.state.created,
+        "owned_by": "mlxserve",
+        "max_model_len": model.max_model_len,
+        "type": "model",
+        "display_name": name,
+        "created_at": f"{datetime.fromtimestamp(request.app.state.created, UTC):%Y-%m-%dT%H:%M:%SZ}",
+        "lifecycle": "active",
+        "max_input_tokens": model.max_model_len,
+    }
+
+
+async def list_models(request: Request) -> Response:
+    cards = [_model_card(request, model, name) for model in request.app.state.models for name in model.names]
+    page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+    return JSONResponse({"object": "list", "data": cards} | page)
+
+
+async def retrieve_model(request: Request) -> Response:
+    name = request.path_params["name"]
+    return JSONResponse(_model_card(request, model_named(request.app.state.models, name), name))
+
+
+def problems(models: Sequence[ServedModel], memory_problem: str | None = None) -> list[str]:
+    """List the reasons why an ordinary request cannot be served. Mere load is not one."""
+    found = [
+        f"{model.name}: {problem}" if len(models) > 1 else problem
+        for model in models
+        if (problem := model.engine.problem())
+    ]
+    return [*found, memory_problem] if memory_problem else found
+
+
+async def health(request: Request) -> Response:
+    if found := problems(request.app.state.models, request.app.state.request_memory.room.problem()):
+        # The reason names models and may hold paths, and this route needs no key.
+        if not is_let_in(request.app.state.access, request):
+            raise EngineUnavailableError("The server is not ready. Send a key to learn why.")
+        raise EngineUnavailableError(" ".join(found))
+    return JSONResponse({"status": "ok"})
+
+
+def model_status(model: ServedModel) -> dict[str, Any]:
+    """Sizes are 0 unless the model is loaded, so that the keys are always the same."""
+    engine = model.engine
+    info, stats = engine.info if engine.state == "ready" else None, engine.stats
+    token_bytes = info.kv_bytes_per_token if info else 0
+    return {
+        "name": model.name,
+        "state": engine.state,
+        "problem": engine.problem(),
+        "pid": info.pid if info else 0,
+        "backend": info.backend if info else "",
+        "weights_bytes": info.weights_bytes if info else 0,
+        "ranks": [asdict(rank) for rank in info.ranks] if info else [],
+        "max_model_len": model.max_model_len or 0,
+        "sampling_defaults": model.defaults.shown(),
+        "kv_capacity_bytes": info.kv_capacity_bytes if info else 0,
+        "kv_allocated_bytes": stats.kv_allocated_tokens * token_bytes,
+        "kv_used_bytes": stats.kv_used_tokens * token_bytes,
+        **asdict(stats),
+    }
+
+
+def _memory_status(snapshot: Snapshot) -> dict[str, Any]:
+    entries = [
+        {
+            "name": entry.name,
+            "pid": entry.pid,
+            "server_pid": entry.server_pid,
+            "is_engine": entry.is_engine,
+            "fixed_bytes": entry.fixed_bytes,
+            "reserved_bytes": entry.reserved_bytes,
+            "pool_bytes": entry.pool_bytes,
+            "suspended": entry.id in snapshot.stopped,
+        }
+        for entry in snapshot.entries
+    ]
+    own = snapshot.of_server(os.getpid())
+    return {
+        "limit_bytes": snapshot.limit_bytes,
+        "server_limit_bytes": own.limit_bytes if own else 0,
+        "used_bytes": snapshot.used_bytes,
+        "entries": entries,
+    }
+
+
+def _rounded(seconds: float) -> float:
+    return round(max(seconds, 0), 3)
+
+
+async def status(request: Request) -> Response:
+    activity: Activity = request.app.state.metrics.activity
+    waits = activity.first_token_seconds_by_model
+    return JSONResponse(
+        {
+            "version": __version__,
+            "pid": os.getpid(),
+            "uptime_seconds": _rounded(time.monotonic() - activity.began_at),
+            "memory": _memory_status(request.app.state.memory()),
+            "models": [
+                model_status(model) | {"first_token_seconds": list(map(_rounded, waits[model.name]))}
+                for model in request.app.state.models
+            ],
+            **activity.status(),
+        }
+    )

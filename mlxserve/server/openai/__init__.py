@@ -1,0 +1,1 @@
+"""Serves OpenAI's chat, completion and embedding APIs, and vLLM's routes for tokens."""

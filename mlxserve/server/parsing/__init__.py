@@ -1,0 +1,1 @@
+"""Reads and checks the parts of a request that the APIs share."""

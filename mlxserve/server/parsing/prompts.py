@@ -1,0 +1,78 @@
+"""Checks on the tokens that a client sends."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+
+from mlxserve.server.http.errors import ApiError, PromptTooLongError
+from mlxserve.text import cancellation
+from mlxserve.text.codec import TextCodec
+from mlxserve.text.prompt.escaping import Prompt
+
+MAX_COUNTED_CHARS = 1 << 22
+# A huge text is first counted in slices, since it may have no place where it can be cut exactly.
+_PIECE_CHARS = 1 << 16
+_PLAIN_PIECES = 4
+_USUAL_TOKEN_CHARS = 5
+# The most that a cut adds, by splitting a word or a special token.
+_CUT_TOKENS = 16
+
+
+def check_token_ids(codec: TextCodec, tokens: Iterable[int], param: str) -> None:
+    for token in tokens:
+        if not 0 <= token < codec.vocab_size:
+            message = f"{param} holds the token id {token}. This model's are 0 to {codec.vocab_size - 1}."
+            raise ApiError(message, param=param)
+
+
+def all_tokens(
+    codec: TextCodec, text: str | Prompt, add_special_tokens: bool, param: str, cache_salt: str | None = None
+) -> "array[int]":
+    """Of a text that need not fit the context."""
+    check_countable(len(text if isinstance(text, str) else text.text), param)
+    return codec.encode_packed(text, add_special_tokens, cache_salt)
+
+
+def check_countable(size_chars: int, param: str) -> None:
+    if size_chars > MAX_COUNTED_CHARS:
+        message = f"The text has {size_chars:,} characters. Send at most {MAX_COUNTED_CHARS:,} at once."
+        raise ApiError(message, param=param, code="request_too_large", status=413)
+
+
+def refuse_if_huge(
+    codec: TextCodec, text: str, max_model_len: int, param: str, cache_salt: str | None = None
+) -> None:
+    """Reads no more of it than fills the context. A text that may well fit is not read at all."""
+    if len(text) <= max(_PLAIN_PIECES * _PIECE_CHARS, _USUAL_TOKEN_CHARS * max_model_len):
+        return
+    count = 0
+    for start in range(0, len(text), _PIECE_CHARS):
+        with cancellation.scratch():
+            count += (
+                len(codec.encode_packed(text[start : start + _PIECE_CHARS], False, cache_salt)) - _CUT_TOKENS
+            )
+        if count > max_model_len:
+            raise PromptTooLongError(f"over {count}", max_model_len, param)
+
+
+def prompt_tokens(
+    codec: TextCodec,
+    prompt: str | Prompt | Sequence[int],
+    *,
+    add_special_tokens: bool,
+    max_model_len: int,
+    param: str,
+    cache_salt: str | None = None,
+) -> "array[int]":
+    """The tokens of a prompt that leaves room for a reply."""
+    if isinstance(prompt, str | Prompt):
+        refuse_if_huge(
+            codec, prompt if isinstance(prompt, str) else prompt.text, max_model_len, param, cache_salt
+        )
+        prompt = codec.encode_packed(prompt, add_special_tokens, cache_salt)
+    else:
+        check_token_ids(codec, prompt[:max_model_len], param)
+    if not prompt:
+        raise ApiError("The prompt is empty. Send at least one token.", param=param)
+    if len(prompt) >= max_model_len:
+        raise PromptTooLongError(str(len(prompt)), max_model_len, param)
+    return array("I", prompt)

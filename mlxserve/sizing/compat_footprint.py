@@ -1,0 +1,176 @@
+"""The memory that a model on mlx-lm's classes will need, from a survey of its unevaluated graph."""
+
+from dataclasses import dataclass, replace
+
+from mlxserve.checkpoint.compat.config import ForeignConfig
+from mlxserve.checkpoint.opening import needs_own_decoder
+from mlxserve.core.errors import UserError
+from mlxserve.core.memory.budget import PoolShape, allowed_bytes
+from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.settings import EngineSettings
+from mlxserve.core.status import DeviceInfo
+from mlxserve.core.units import MIB, ceil_div
+from mlxserve.sizing.footprint import (
+    Footprint,
+    process_sizes,
+    standing_grammar_bytes,
+    step_limits,
+    with_useful_steps,
+)
+from mlxserve.sizing.scratch_sizes import FLOAT32_BYTES, with_state
+
+GROWTH_TOKENS = 64
+"""A sequence's cache grows by this much at a time."""
+
+# Each is at most this share of what the weights leave: padding, room to grow, and attention's scores.
+_PADDING_SHARE = _GROWTH_SHARE = 1 / 32
+_SCORES_SHARE = 1 / 16
+_MOST_PADDING_TOKENS = 16384
+# MLX's freed buffers, which it keeps for reuse, may take this share too.
+_BUFFER_CACHE_SHARE = 1 / 32
+_LEAST_CHUNK_PAIRS = 2**16
+# A step is measured in full at start-up, so it is smaller than the paged runner's.
+_GPU_STEP_TOKENS = 1024
+# A layer's temporaries, for each output of its matrices. Scores are held raw, masked and normalised.
+_ACTIVATION_COPIES, _SCORE_COPIES = 3, 3
+_SAMPLED_COPIES, _CPU_SAMPLED_COPIES, _SCORED_COPIES = 8, 4, 3
+_GPU_LAYERS_IN_FLIGHT = 4
+# A model without keys and values still has pages, to count in. A state then fills as many as these tokens.
+_STATE_TOKENS = 8192
+_MLX_LM_BYTES = 40 * MIB
+
+
+@dataclass(frozen=True)
+class Survey:
+    weights_bytes: int
+    active_weights_bytes: int
+    element_bytes: int
+    vocab_size: int
+    model_tokens: int
+    is_cut_to_window: bool
+    """The config has a window and the class has none, so `model_tokens` is the window."""
+    bytes_per_token: int
+    layers: int
+    growing_layers: int
+    state_bytes: int
+    is_reusable: bool
+    """Whether all its caches can be saved as pages and state."""
+    query_heads: int
+    layer_outputs: int
+    """Of one layer's matrices, for one token."""
+    has_head: bool
+    """Whether the output head was found, so that it runs only on the rows that are wanted."""
+    expanded_per_token: int
+    """Values that latent attention unpacks for each token of the context, while it reads a prompt."""
+
+
+@dataclass(frozen=True)
+class ForeignFootprint:
+    footprint: Footprint
+    padding_tokens: int
+    """What the rows of all batches may be padded by, together."""
+    buffer_cache_bytes: int
+    """The part of the scratch that is for buffers which MLX has freed and keeps."""
+
+
+def refuse_settings(config: ForeignConfig, settings: EngineSettings) -> None:
+    asked = {
+        "--draft-model": settings.draft_model_path is not None,
+        "--kv-cache-dtype int8": settings.kv_cache_dtype == "int8",
+        "--attention kernel": settings.attention == "kernel",
+    }
+    for flag in filter(asked.__getitem__, asked):
+        raise needs_own_decoder(flag, config)
+
+
+def estimate_foreign(survey: Survey, settings: EngineSettings, device: DeviceInfo) -> ForeignFootprint:
+    if survey.is_cut_to_window and (settings.max_model_len or 0) > survey.model_tokens:
+        raise UserError(
+            f"--max-model-len {settings.max_model_len} is more than the model's sliding window of "
+            f"{survey.model_tokens}, which mlx-lm's class for it does not implement. Lower it."
+        )
+    settings = with_useful_steps(settings, device, lambda each: _estimate(survey, each, device).footprint)
+    return _estimate(survey, settings, device)
+
+
+def _estimate(survey: Survey, settings: EngineSettings, device: DeviceInfo) -> ForeignFootprint:
+    engine_bytes, front_bytes = process_sizes(survey.vocab_size)
+    engine_bytes += standing_grammar_bytes(survey.vocab_size, settings, device)
+    allowed = allowed_bytes(device.limit_bytes, settings.memory)
+    free_bytes = max(allowed - survey.weights_bytes - engine_bytes - front_bytes, 0)
+    in_flight = _GPU_LAYERS_IN_FLIGHT if device.is_gpu else 1
+    token_bytes = survey.bytes_per_token or max(ceil_div(survey.state_bytes, _STATE_TOKENS), 1)
+    # A join or a cache that grows holds a layer twice, and a GPU has several layers under way.
+    shape = PoolShape(max(survey.growing_layers // in_flight, 1), settings.page_tokens, token_bytes)
+
+    limits = _limits(survey, settings, device, free_bytes, token_bytes)
+    limits, states_bytes = with_state(limits, survey.state_bytes, shape.page_bytes, free_bytes)
+    context_tokens = limits.max_model_len
+    if settings.max_model_len is None:
+        context_tokens = max(min(context_tokens, free_bytes // token_bytes), settings.page_tokens)
+    padding_tokens = min(
+        _MOST_PADDING_TOKENS,
+        int(free_bytes * _PADDING_SHARE) // token_bytes,
+        (limits.max_num_seqs - 1) * context_tokens,
+    )
+    spare_tokens = padding_tokens + limits.max_num_seqs * GROWTH_TOKENS
+    scratch_bytes = (
+        # A step makes each recurrent state anew, beside the old one.
+        states_bytes
+        + states_bytes * in_flight // max(survey.layers, in_flight)
+        + spare_tokens * survey.bytes_per_token
+        + context_tokens * survey.expanded_per_token * survey.element_bytes * in_flight
+        + limits.max_chunk_pairs * _pair_bytes(survey)
+        + logits_bytes(survey, limits, device)
+        + activations_bytes(survey, limits, device)
+    )
+    buffer_cache_bytes = min(scratch_bytes, int(free_bytes * _BUFFER_CACHE_SHARE))
+    footprint = Footprint(
+        weights_bytes=survey.weights_bytes,
+        scratch_bytes=scratch_bytes + buffer_cache_bytes,
+        engine_process_bytes=engine_bytes + _MLX_LM_BYTES,
+        front_process_bytes=front_bytes,
+        active_weights_bytes=survey.active_weights_bytes,
+        shape=shape,
+        limits=replace(limits, max_model_len=context_tokens),
+    )
+    return ForeignFootprint(footprint, padding_tokens, buffer_cache_bytes)
+
+
+def activations_bytes(survey: Survey, limits: Limits, device: DeviceInfo) -> int:
+    """For the largest step. Start-up measures this part, since no formula suits every architecture."""
+    in_flight = _GPU_LAYERS_IN_FLIGHT if device.is_gpu else 1
+    per_token = _ACTIVATION_COPIES * in_flight * survey.layer_outputs
+    per_token += 0 if survey.has_head else survey.vocab_size
+    return limits.max_step_tokens * per_token * (survey.element_bytes if device.is_gpu else FLOAT32_BYTES)
+
+
+def logits_bytes(survey: Survey, limits: Limits, device: DeviceInfo) -> int:
+    sampled_copies = _SAMPLED_COPIES if device.is_gpu else _CPU_SAMPLED_COPIES
+    rows = sampled_copies * limits.max_num_seqs + _SCORED_COPIES * limits.max_step_scored
+    return rows * survey.vocab_size * FLOAT32_BYTES
+
+
+def _pair_bytes(survey: Survey) -> int:
+    """Not every class reaches MLX's fused attention, so the scores are always allowed for."""
+    return _SCORE_COPIES * survey.query_heads * survey.element_bytes
+
+
+def _limits(
+    survey: Survey, settings: EngineSettings, device: DeviceInfo, free_bytes: int, token_bytes: int
+) -> Limits:
+    on_stock_cpu = not device.is_gpu and settings.attention == "gather"
+    limits = step_limits(survey.model_tokens, settings, device.is_gpu, on_stock_cpu)
+    step_tokens = limits.max_step_tokens
+    if device.is_gpu and settings.max_step_tokens is None:
+        step_tokens = max(_GPU_STEP_TOKENS, settings.max_num_seqs)
+    affordable_pairs = max(int(free_bytes * _SCORES_SHARE) // _pair_bytes(survey), _LEAST_CHUNK_PAIRS)
+    affordable_seqs = max(int(free_bytes * _GROWTH_SHARE) // (GROWTH_TOKENS * token_bytes), 1)
+    return replace(
+        limits,
+        max_num_seqs=min(limits.max_num_seqs, affordable_seqs),
+        max_step_tokens=step_tokens,
+        max_chunk_pairs=min(limits.max_chunk_pairs, step_tokens * limits.max_model_len, affordable_pairs),
+        prefix_caching=settings.prefix_caching and survey.is_reusable,
+        private_pages=True,
+    )

@@ -1,0 +1,73 @@
+"""Gets a survey from a child process, for a caller that must not import MLX."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+
+from mlxserve.checkpoint.checkpoint import TensorEntry
+from mlxserve.checkpoint.compat.config import ForeignConfig
+from mlxserve.core.errors import UserError
+from mlxserve.core.settings import DType, EngineSettings
+from mlxserve.core.status import DeviceInfo
+from mlxserve.sizing.compat_footprint import Survey, estimate_foreign, refuse_settings
+from mlxserve.sizing.footprint import Footprint
+
+_LIMIT_SECONDS = 120
+
+Tensors = Mapping[str, TensorEntry]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What decides the form that a model takes in memory."""
+
+    config: ForeignConfig
+    shards: tuple[str, ...]
+    """The paths of its weights. With none, it is sized by its config."""
+    dtype: DType
+    quantize_bits: int | None
+    is_gpu: bool
+    on_cpu_kernels: bool
+
+    @classmethod
+    def of(
+        cls, config: ForeignConfig, tensors: Tensors | None, settings: EngineSettings, device: DeviceInfo
+    ) -> "Recipe":
+        paths = tuple(
+            sorted(str(path.absolute()) for path in {entry.path for entry in (tensors or {}).values()})
+        )
+        on_cpu_kernels = not device.is_gpu and settings.attention != "gather"
+        config = config.for_context(settings.max_model_len)
+        return cls(config, paths, settings.dtype, settings.quantize_bits, device.is_gpu, on_cpu_kernels)
+
+
+def ask_footprint(
+    config: ForeignConfig, tensors: Tensors | None, settings: EngineSettings, device: DeviceInfo
+) -> tuple[int, Footprint]:
+    """And the context that the model was made for."""
+    refuse_settings(config, settings)
+    survey = ask_survey(Recipe.of(config, tensors, settings, device))
+    return survey.model_tokens, estimate_foreign(survey, settings, device).footprint
+
+
+def ask_survey(recipe: Recipe) -> Survey:
+    """Builds the model in a child process, and raises UserError if mlx-lm cannot build or run it."""
+    failure = f"{recipe.config.origin}: mlx-lm could not size this model"
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", "-m", "mlxserve.runtime.compat.probe"],
+            input=json.dumps(asdict(recipe)).encode(),
+            capture_output=True,
+            timeout=_LIMIT_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise UserError(f"{failure} in {_LIMIT_SECONDS} s. Check its config.") from None
+    if child.returncode:
+        last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise UserError(f"{failure} ({last_words or child.returncode}). Check its config.")
+    answer = json.loads(child.stdout.splitlines()[-1])
+    if isinstance(answer, str):
+        raise UserError(answer)
+    return Survey(**answer)

@@ -1,0 +1,337 @@
+"""The memory that a model will need, worked out before its weights are read and without MLX.
+
+`plan` shows these figures, and the server starts from the same ones.
+"""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
+
+from mlxserve.checkpoint.checkpoint import TensorEntry
+from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.core.errors import UserError
+from mlxserve.core.memory.budget import ALLOWANCE_BYTES, Budget, PoolShape, allowed_bytes, present_limit_bytes
+from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.settings import GPU_STEP_TOKENS, EngineSettings
+from mlxserve.core.status import DeviceInfo
+from mlxserve.core.units import MIB, ceil_div
+from mlxserve.sizing import weight_sizes
+from mlxserve.sizing.scratch_sizes import (
+    FLOAT32_BYTES,
+    Scratch,
+    cpu_scratch,
+    mlx_scratch,
+    state_copies_bytes,
+    widths,
+    with_affordable_scores,
+    with_state,
+)
+
+logger = logging.getLogger(__name__)
+
+# Resident sizes on Linux, measured with vocabularies of 49,152 and 151,936 tokens.
+_ENGINE_BASE_BYTES, _ENGINE_BYTES_PER_TOKEN = 100 * MIB, 700
+_FRONT_BASE_BYTES, _FRONT_BYTES_PER_TOKEN = 86 * MIB + ALLOWANCE_BYTES, 320
+# llguidance's index of the vocabulary, measured with the same two. Above this share of the limit it is not
+# built at the start, but for the requests that need it.
+_INDEX_BYTES_PER_TOKEN, _STANDING_INDEX_SHARE = 960, 1 / 32
+# Building it takes more than it keeps, but at the start the scratch and the pool are still unused.
+_KEPT_INDEX_BYTES_PER_TOKEN = 770
+_GRAMMARS_SHARE, _LEAST_GRAMMARS_BYTES, _MOST_GRAMMARS_BYTES = 1 / 256, 4 * MIB, 64 * MIB
+
+# Steps are also sized by time, and no device reads more than this of a useful model in that time.
+_USEFUL_STEP_TOKENS = 8192
+# What a step or a batch above the default may take of the room that the default leaves for KV.
+_LARGER_STEPS_SHARE = 1 / 8
+
+# Long enough to keep the device busy, short enough that other streams do not stall behind one step.
+_CPU_STEP_TOKENS, _STOCK_CPU_STEP_TOKENS = 256, 64
+_GPU_STEP_SCORED, _CPU_STEP_SCORED = 64, 16
+_CPU_HEAD_SIZE_UNIT = 16
+# Attention multiplies floats, and at a lower rate than the weights' products.
+_ATTENTION_SLOWNESS = 2
+
+Headers = tuple[ModelConfig, Mapping[str, TensorEntry] | None]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights_bytes: int
+    scratch_bytes: int
+    engine_process_bytes: int
+    front_process_bytes: int
+    active_weights_bytes: int
+    """What decoding one token reads: only the chosen experts, and no table that is merely looked up."""
+    shape: PoolShape
+    limits: Limits
+    """`max_model_len` is the context that the scratch allows for. The pool may hold less."""
+
+    def budget(self, limit_bytes: int) -> Budget:
+        """For a server that has the limit to itself."""
+        return shared_budget([self], limit_bytes)
+
+
+def shared_budget(footprints: Sequence[Footprint], limit_bytes: int) -> Budget:
+    """For one server with all these models: an engine each, and one front that holds every tokenizer."""
+    process_bytes = sum(each.engine_process_bytes + each.front_process_bytes for each in footprints)
+    return Budget(
+        limit_bytes,
+        weights_bytes=sum(each.weights_bytes for each in footprints),
+        scratch_bytes=sum(each.scratch_bytes for each in footprints),
+        process_bytes=process_bytes - (len(footprints) - 1) * _FRONT_BASE_BYTES,
+    )
+
+
+def estimate_footprint(
+    config: ModelConfig,
+    tensors: Mapping[str, TensorEntry] | None,
+    settings: EngineSettings,
+    device: DeviceInfo,
+    draft: Headers | None = None,
+) -> Footprint:
+    """Without `tensors`, the weights are those that the config describes."""
+    if draft and (config.hybrid or draft[0].hybrid):
+        raise UserError(
+            f"--draft-model is not possible: the {'served' if config.hybrid else 'draft'} model has "
+            "recurrent layers, whose state cannot take back a wrong guess. Leave the flag out."
+        )
+
+    def estimate(settings: EngineSettings) -> Footprint:
+        return _estimate(config, tensors, settings, device, draft)
+
+    return estimate(with_useful_steps(settings, device, estimate))
+
+
+def with_useful_steps(
+    settings: EngineSettings, device: DeviceInfo, estimate: Callable[[EngineSettings], Footprint]
+) -> EngineSettings:
+    """Lower a step or a batch that is above the default until its scratch is worth what it takes from KV.
+
+    vLLM's users pass sizes that were meant for other hardware, and they must not keep a model from fitting.
+    """
+    usual_seqs = min(settings.max_num_seqs, EngineSettings.max_num_seqs)
+    if settings.max_step_tokens is None and settings.max_num_seqs == usual_seqs:
+        return settings
+    usual = estimate(replace(settings, max_num_seqs=usual_seqs, max_step_tokens=None))
+    limit_bytes, shape = allowed_bytes(device.limit_bytes, settings.memory), usual.shape
+    free_bytes = usual.budget(limit_bytes).free_bytes
+    asked_pages = max(
+        ceil_div(settings.max_model_len or 1, shape.page_tokens),
+        (settings.memory.kv_bytes or 0) // shape.page_bytes,
+    )
+    spare_bytes = min(free_bytes * _LARGER_STEPS_SHARE, free_bytes - asked_pages * shape.charged_page_bytes)
+    # The context is held still, since a shorter one would hide part of the cost.
+    held = replace(settings, max_model_len=usual.limits.max_model_len)
+
+    def is_affordable(seqs: int, tokens: int) -> bool:
+        larger = replace(held, max_num_seqs=seqs, max_step_tokens=tokens)
+        return free_bytes - estimate(larger).budget(limit_bytes).free_bytes <= spare_bytes
+
+    asked_tokens = settings.max_step_tokens or max(usual.limits.max_step_tokens, settings.max_num_seqs)
+    usual_tokens = min(asked_tokens, usual.limits.max_step_tokens)
+    seqs, tokens = min(settings.max_num_seqs, _USEFUL_STEP_TOKENS), min(asked_tokens, _USEFUL_STEP_TOKENS)
+    while seqs > usual_seqs and not is_affordable(seqs, max(seqs, usual_tokens)):
+        seqs = max(seqs // 2, usual_seqs)
+    if settings.max_step_tokens is None:
+        return replace(settings, max_num_seqs=seqs)
+    least_tokens = min(max(seqs, usual_tokens), tokens)
+    while tokens > least_tokens and not is_affordable(seqs, tokens):
+        tokens = max(tokens // 2, least_tokens)
+    return replace(settings, max_num_seqs=seqs, max_step_tokens=tokens)
+
+
+def warn_if_lowered(settings: EngineSettings, limits: Limits) -> None:
+    """Say which flags `with_useful_steps` has lowered."""
+    asked_seqs = settings.max_num_seqs if settings.max_num_seqs > EngineSettings.max_num_seqs else 0
+    for flag, asked, given in (
+        ("--max-num-batched-tokens", settings.max_step_tokens or 0, limits.max_step_tokens),
+        ("--max-num-seqs", asked_seqs, limits.max_num_seqs),
+    ):
+        if given < asked:
+            logger.warning(
+                "%s is lowered from %d to %d: more would take memory from the KV cache for little gain.",
+                *(flag, asked, given),
+            )
+
+
+def grammar_index_bytes(vocab_size: int) -> int:
+    return _INDEX_BYTES_PER_TOKEN * vocab_size
+
+
+def has_standing_index(vocab_size: int, limit_bytes: int) -> bool:
+    """Return whether the index that grammars need is built at the start, and counted in the process."""
+    return grammar_index_bytes(vocab_size) <= _STANDING_INDEX_SHARE * limit_bytes
+
+
+def grammar_room_bytes(limit_bytes: int) -> int:
+    """Return what an engine always holds for grammars. It reserves any more in the ledger."""
+    return min(max(int(_GRAMMARS_SHARE * limit_bytes), _LEAST_GRAMMARS_BYTES), _MOST_GRAMMARS_BYTES)
+
+
+def standing_grammar_bytes(vocab_size: int, settings: EngineSettings, device: DeviceInfo) -> int:
+    limit_bytes = present_limit_bytes(device.limit_bytes, settings.memory)
+    index_bytes = (
+        _KEPT_INDEX_BYTES_PER_TOKEN * vocab_size if has_standing_index(vocab_size, limit_bytes) else 0
+    )
+    return index_bytes + grammar_room_bytes(limit_bytes)
+
+
+def _estimate(
+    config: ModelConfig,
+    tensors: Mapping[str, TensorEntry] | None,
+    settings: EngineSettings,
+    device: DeviceInfo,
+    draft: Headers | None,
+) -> Footprint:
+    shallow, scratch = _shallow(config, tensors, settings, device)
+    if draft:
+        shallow, scratch = _with_draft(shallow, scratch, draft, settings, device)
+    context_tokens = settings.max_model_len or _affordable_context(shallow, scratch, settings, device)
+    return replace(
+        shallow,
+        scratch_bytes=scratch.fixed_bytes + context_tokens * scratch.bytes_per_context_token,
+        limits=replace(shallow.limits, max_model_len=context_tokens),
+    )
+
+
+def _shallow(
+    config: ModelConfig,
+    tensors: Mapping[str, TensorEntry] | None,
+    settings: EngineSettings,
+    device: DeviceInfo,
+) -> tuple[Footprint, Scratch]:
+    """Without the scratch that grows with depth."""
+    on_cpu_kernels = not (
+        device.is_gpu or settings.attention == "gather" or config.head_size % _CPU_HEAD_SIZE_UNIT
+    )
+    on_stock_cpu = not (device.is_gpu or on_cpu_kernels)
+    is_float32 = settings.dtype == "float32" or (settings.dtype == "auto" and on_stock_cpu)
+    element_bytes = FLOAT32_BYTES if is_float32 else 2
+
+    stored = weight_sizes.stored_tensors(config, tensors)
+    if settings.quantize_bits and weight_sizes.is_quantised(stored):
+        raise weight_sizes.quantised_twice(settings.model_path)
+    loading = weight_sizes.Loading(element_bytes, on_cpu_kernels, settings.quantize_bits)
+    weights_bytes, active_bytes = weight_sizes.weights_bytes(config, stored, loading)
+
+    limits = replace(
+        step_limits(config.max_position_embeddings, settings, device.is_gpu, on_stock_cpu),
+        even_depth_tokens=_even_depth_tokens(config),
+    )
+    kv_bytes_per_token = config.kv_bytes_per_token(element_bytes)
+    if settings.kv_cache_dtype == "int8":
+        kv_bytes_per_token = 2 * config.paged_layers * config.kv_heads * (config.head_size + FLOAT32_BYTES)
+    shape = PoolShape(config.paged_layers, settings.page_tokens, kv_bytes_per_token, device.max_buffer_bytes)
+    free_bytes, states_bytes = allowed_bytes(device.limit_bytes, settings.memory) - weights_bytes, 0
+    if config.hybrid:
+        copies_bytes = 0 if on_cpu_kernels else state_copies_bytes(config, weights_bytes)
+        limits, states_bytes = _with_states(config, limits, shape, copies_bytes, free_bytes)
+    if device.is_gpu:
+        limits = with_affordable_scores(config, limits, element_bytes, free_bytes)
+    if on_cpu_kernels:
+        scratch = cpu_scratch(config, limits, settings.threads)
+    else:
+        scratch = mlx_scratch(config, limits, element_bytes, device.is_gpu, settings.kv_cache_dtype == "int8")
+    scratch = replace(scratch, fixed_bytes=scratch.fixed_bytes + states_bytes)
+    engine_bytes, front_bytes = process_sizes(config.vocab_size)
+    engine_bytes += standing_grammar_bytes(config.vocab_size, settings, device)
+    shallow = Footprint(
+        weights_bytes=weights_bytes,
+        scratch_bytes=scratch.fixed_bytes,
+        engine_process_bytes=engine_bytes,
+        front_process_bytes=front_bytes,
+        active_weights_bytes=active_bytes,
+        shape=shape,
+        limits=limits,
+    )
+    return shallow, scratch
+
+
+def _with_states(
+    config: ModelConfig, limits: Limits, shape: PoolShape, copies_bytes: int, free_bytes: int
+) -> tuple[Limits, int]:
+    """A sequence's `copies_bytes` come out of the same share as its state."""
+    state_bytes = config.state_bytes
+    free_bytes = free_bytes * state_bytes // (state_bytes + copies_bytes)
+    limits, states_bytes = with_state(limits, state_bytes, shape.page_bytes, free_bytes)
+    # A snapshot is copied once more, into the layout of the pool.
+    return limits, states_bytes + state_bytes + limits.max_num_seqs * copies_bytes
+
+
+def draft_settings(
+    config: ModelConfig, tensors: Mapping[str, TensorEntry] | None, settings: EngineSettings
+) -> EngineSettings:
+    """The served model's, but a draft model that is quantised already stays as it is."""
+    return (
+        replace(settings, quantize_bits=None)
+        if weight_sizes.is_quantised(weight_sizes.stored_tensors(config, tensors))
+        else settings
+    )
+
+
+def _with_draft(
+    served: Footprint, served_scratch: Scratch, draft: Headers, settings: EngineSettings, device: DeviceInfo
+) -> tuple[Footprint, Scratch]:
+    config, tensors = draft
+    settings = draft_settings(config, tensors, settings)
+    # Past its own context it only guesses badly.
+    config = replace(config, max_position_embeddings=served.limits.max_model_len)
+    small, small_scratch = _shallow(config, tensors, settings, device)
+    # One page holds the KV of both. What counts about layers is the share of the largest.
+    bytes_per_token = served.shape.bytes_per_token + small.shape.bytes_per_token
+    layer_bytes = max(each.shape.bytes_per_token // each.shape.layers for each in (served, small))
+    # They take turns, so they share their scratch.
+    scratch = Scratch(*map(max, astuple(served_scratch), astuple(small_scratch)))
+    return replace(
+        served,
+        weights_bytes=served.weights_bytes + small.weights_bytes,
+        scratch_bytes=scratch.fixed_bytes,
+        engine_process_bytes=served.engine_process_bytes + _ENGINE_BYTES_PER_TOKEN * config.vocab_size,
+        shape=replace(served.shape, bytes_per_token=bytes_per_token, layers=bytes_per_token // layer_bytes),
+        limits=replace(served.limits, draft_model=True),
+    ), scratch
+
+
+def process_sizes(vocab_size: int) -> tuple[int, int]:
+    """Of the engine and of the front."""
+    engine_bytes = _ENGINE_BASE_BYTES + _ENGINE_BYTES_PER_TOKEN * vocab_size
+    return engine_bytes, _FRONT_BASE_BYTES + _FRONT_BYTES_PER_TOKEN * vocab_size
+
+
+def step_limits(model_tokens: int, settings: EngineSettings, is_gpu: bool, on_stock_cpu: bool) -> Limits:
+    if settings.max_model_len is not None and settings.max_model_len > model_tokens:
+        raise UserError(
+            f"--max-model-len {settings.max_model_len} is more than the model's "
+            f"{model_tokens}. Lower it. If RoPE scaling lets this model go further, raise "
+            "max_position_embeddings in its config too."
+        )
+    step_tokens = GPU_STEP_TOKENS if is_gpu else _STOCK_CPU_STEP_TOKENS if on_stock_cpu else _CPU_STEP_TOKENS
+    return Limits(
+        page_tokens=settings.page_tokens,
+        max_model_len=settings.max_model_len or model_tokens,
+        max_num_seqs=settings.max_num_seqs,
+        max_step_tokens=settings.max_step_tokens or max(step_tokens, settings.max_num_seqs),
+        max_step_scored=_GPU_STEP_SCORED if is_gpu else _CPU_STEP_SCORED,
+        prefix_caching=settings.prefix_caching,
+        step_seconds=settings.step_seconds,
+        lookup_guesses=settings.speculative == "ngram",
+    )
+
+
+def _even_depth_tokens(config: ModelConfig) -> int:
+    qkv, inner, _ = widths(config)
+    attended = config.query_heads * config.head_size
+    weight_products = config.hidden_size * (qkv + attended + 3 * inner) * config.layers // config.paged_layers
+    return max(weight_products // (2 * attended * _ATTENTION_SLOWNESS), 1)
+
+
+def _affordable_context(
+    shallow: Footprint, scratch: Scratch, settings: EngineSettings, device: DeviceInfo
+) -> int:
+    """Scratch for a context that the pool cannot hold would only take room from the pool."""
+    shape = shallow.shape
+    free_bytes = shallow.budget(allowed_bytes(device.limit_bytes, settings.memory)).free_bytes
+    pages = free_bytes // (shape.charged_page_bytes + shape.page_tokens * scratch.bytes_per_context_token)
+    if settings.memory.kv_bytes is not None:
+        pages = min(pages, settings.memory.kv_bytes // shape.page_bytes)
+    return min(shallow.limits.max_model_len, max(pages, 1) * shape.page_tokens)

@@ -1,0 +1,78 @@
+"""Reads what a model's config and headers say, and refuses what cannot run, without needing its weights.
+
+`plan` and the download both go through here, so that they agree on what can run.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from mlxserve.checkpoint.checkpoint import TensorEntry
+from mlxserve.checkpoint.compat.config import ForeignConfig, parse_any_config
+from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.gguf.config import ROPE_DIVISORS
+from mlxserve.checkpoint.gguf.model import describe_gguf
+from mlxserve.checkpoint.gguf.parts import read_parts
+from mlxserve.checkpoint.output_head import has_own_head, with_own_head
+from mlxserve.checkpoint.overrides import override_gguf, read_model_config
+from mlxserve.checkpoint.safetensors import read_tensor_table, shard_names
+from mlxserve.checkpoint.text.embedding import read_embedding
+from mlxserve.core.errors import UserError
+from mlxserve.sizing.compat_probe import Recipe, ask_survey
+
+AnyHeaders = tuple[ModelConfig | ForeignConfig, Mapping[str, TensorEntry] | None]
+
+# NVIDIA's older exports say only in this file that their weights are quantised.
+_MODELOPT_FILE = "hf_quant_config.json"
+
+
+def read_headers(path: Path, overrides: str | None = None) -> AnyHeaders:
+    """Returns a model's config and its tensors, which are None for a folder that lacks some of its shards."""
+    if not path.is_dir():
+        config, tensors = describe_gguf(read_parts(path))
+        tensors.pop(ROPE_DIVISORS, None)
+        return override_gguf(config, overrides), tensors
+    any_config = _read_config(path, (path / _MODELOPT_FILE).exists(), overrides)
+    if not all((path / name).exists() for name in shard_names(path)):
+        return any_config, None
+    if not (path / "tokenizer.json").exists():
+        raise UserError(f"{path / 'tokenizer.json'} is missing. Download it, or choose a model that has one.")
+    tensors = read_tensor_table(path)
+    if isinstance(any_config, ModelConfig):
+        return with_own_head(any_config, tensors), tensors
+    return any_config.untied() if has_own_head(tensors) else any_config, tensors
+
+
+def refuse_unrunnable(path: Path, name: str, files: Collection[str] = ()) -> None:
+    """Raises UserError if this model could not run on any machine, however large.
+
+    `path` is a folder with config.json, or the first part of a GGUF model whose headers are on disk. `name`
+    is what errors call the model, and `files` are the names in its repository.
+    """
+    with _named(path if path.is_dir() else path.parent, name):
+        if not path.is_dir():
+            describe_gguf(read_parts(path))
+        elif isinstance(config := _read_config(path, _MODELOPT_FILE in files), ForeignConfig):
+            # mlx-lm's classes check nothing beforehand, so only building one shows that it takes the config.
+            ask_survey(Recipe(config, (), "auto", quantize_bits=None, is_gpu=True, on_cpu_kernels=False))
+
+
+def _read_config(
+    folder: Path, has_modelopt_file: bool, overrides: str | None = None
+) -> ModelConfig | ForeignConfig:
+    values, origin = read_model_config(folder, overrides)
+    if has_modelopt_file and not values.get("quantization") and not values.get("quantization_config"):
+        values["quantization_config"] = {"quant_method": "modelopt"}
+    config = parse_any_config(values, origin)
+    if isinstance(config, ModelConfig):  # the compat runner gives no embeddings
+        read_embedding(folder)
+    return config
+
+
+@contextmanager
+def _named(folder: Path, name: str) -> Iterator[None]:
+    """Puts the model's name in errors, in place of a temporary folder that means nothing to the user."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(str(error).replace(str(folder), name)) from None

@@ -1,0 +1,131 @@
+"""Calculates the memory that a step and its sequences' states need beside the weights and the pool."""
+
+import os
+from dataclasses import dataclass, replace
+
+from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.core.memory.budget import context_limit
+from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.units import MIB, ceil_div
+
+# States are set aside for a full batch, so they may take only this share of what the weights leave.
+_STATES_SHARE = 1 / 6
+
+FLOAT32_BYTES = 4
+# The CPU kernels' sampler works on one row of logits at a time. MLX's makes copies of the whole batch.
+_CPU_TEMPORARY_ROWS = 12
+# A sequence with penalties keeps two rows of its own: the tokens of its prompt, and its counts.
+_PENALTY_ROWS = 2
+# Python's own objects for a batch, which matter only beside a tiny model.
+_BOOKKEEPING_BYTES = 2 * MIB
+_MLX_SAMPLED_COPIES, _MLX_SCORED_COPIES = 8, 3
+# Metal holds the arrays of ten command buffers, each closed at about 40 million elements.
+_BUFFERS_IN_FLIGHT, _BUFFER_ELEMENTS = 10, 40_000_000
+_GPU_ELEMENTS_IN_FLIGHT = _BUFFERS_IN_FLIGHT * _BUFFER_ELEMENTS
+# MLX encodes ahead of the device, so the scratch of a few layers is alive at once.
+LAYERS_IN_FLIGHT = 4
+# For these head sizes, MLX's attention on Metal holds the score matrix only for a short span.
+FUSED_HEAD_SIZES, SHORT_SPAN_TOKENS = (64, 72, 80, 96, 128), 8
+# Of what the weights leave. At the least, a chunk still has 128 tokens at a depth of 65,536.
+_SCORES_SHARE, _LEAST_CHUNK_PAIRS = 1 / 8, 2**23
+# Each of the CPU kernels' threads keeps a partial result, a head and a cache line, for 3 queries in 4 keys.
+_CPU_PARTIALS_PER_KEY, _CACHE_LINE_FLOATS, _USUAL_THREADS = 0.75, 16, 8
+
+
+def with_state(limits: Limits, state_bytes: int, page_bytes: int, free_bytes: int) -> tuple[Limits, int]:
+    """The limits for sequences with a state of this size, and the scratch that a full batch's states take."""
+    affordable = int(free_bytes * _STATES_SHARE) // state_bytes if state_bytes else limits.max_num_seqs
+    limits = replace(
+        limits,
+        max_num_seqs=max(min(limits.max_num_seqs, affordable), 1),
+        snapshot_pages=1 + ceil_div(state_bytes, page_bytes),
+        has_state=state_bytes > 0,
+        # A wrong guess cannot be taken out of a state.
+        lookup_guesses=False,
+    )
+    # One more, for the copy that a snapshot makes.
+    return limits, (limits.max_num_seqs + 1) * state_bytes
+
+
+def served_context(
+    limits: Limits, model_tokens: int, requested_tokens: int | None, capacity_pages: int
+) -> int:
+    """By default it leaves room for a snapshot, without which a long conversation is read anew each turn."""
+    needs_room = requested_tokens is None and limits.has_state and limits.prefix_caching
+    if needs_room and 2 * limits.snapshot_pages <= capacity_pages:
+        capacity_pages -= limits.snapshot_pages
+    return context_limit(model_tokens, requested_tokens, capacity_pages * limits.page_tokens)
+
+
+@dataclass(frozen=True)
+class Scratch:
+    fixed_bytes: int
+    bytes_per_context_token: int
+
+
+def widths(config: ModelConfig) -> tuple[int, int, int]:
+    """For one token: its queries, keys and values; its MLP's inner values; its experts' outputs."""
+    qkv = (config.query_heads + 2 * config.kv_heads) * config.head_size
+    if config.hybrid:  # either kind of layer also has gates
+        qkv = max(qkv + config.query_heads * config.head_size, config.hybrid.shape.mixed_width)
+    if (moe := config.moe) is None:
+        return qkv, config.intermediate_size, 0
+    has_dense_layers = not all(map(moe.is_sparse, range(config.layers)))
+    inner = max(moe.top_k * moe.width + moe.shared_width, has_dense_layers * config.intermediate_size)
+    return qkv, inner, moe.top_k * config.hidden_size
+
+
+def gathers_in_flight(config: ModelConfig) -> int:
+    """The attention layers among those in flight, and one to spare where they are not all."""
+    return min(ceil_div(LAYERS_IN_FLIGHT * config.paged_layers, config.layers) + 1, LAYERS_IN_FLIGHT)
+
+
+def state_copies_bytes(config: ModelConfig, weights_bytes: int) -> int:
+    """For each sequence. MLX writes a new state beside the old, after a copy if the batch has changed."""
+    # Weights count towards closing a command buffer, and an element of them has at most four bytes.
+    layers_per_buffer = ceil_div(_BUFFER_ELEMENTS * FLOAT32_BYTES * config.layers, weights_bytes)
+    layers = min(_BUFFERS_IN_FLIGHT * layers_per_buffer, config.layers)
+    return 2 * config.state_bytes * layers // config.layers
+
+
+def with_affordable_scores(
+    config: ModelConfig, limits: Limits, element_bytes: int, free_bytes: int
+) -> Limits:
+    """Where attention holds its score matrix and memory is short, deep chunks are kept shorter."""
+    if config.head_size in FUSED_HEAD_SIZES:
+        return limits
+    pair_bytes = gathers_in_flight(config) * config.query_heads * element_bytes
+    affordable = max(int(free_bytes * _SCORES_SHARE) // pair_bytes, _LEAST_CHUNK_PAIRS)
+    return replace(limits, max_chunk_pairs=min(limits.max_chunk_pairs, affordable))
+
+
+def cpu_scratch(config: ModelConfig, limits: Limits, threads: int | None) -> Scratch:
+    """Each op runs at once, so only its own inputs and outputs are alive."""
+    threads = threads or min(os.cpu_count() or 1, _USUAL_THREADS)
+    qkv, inner, expert_outputs = widths(config)
+    per_token = 5 * config.hidden_size + max(3 * qkv, 4 * inner + expert_outputs)
+    rows = limits.max_num_seqs + limits.max_step_scored
+    vocabulary_rows = rows + _PENALTY_ROWS * limits.max_num_seqs + _CPU_TEMPORARY_ROWS
+    floats = (limits.max_step_tokens + rows) * per_token + vocabulary_rows * config.vocab_size
+    partial_floats = threads * _CPU_PARTIALS_PER_KEY * (config.head_size + _CACHE_LINE_FLOATS)
+    return Scratch(floats * FLOAT32_BYTES + _BOOKKEEPING_BYTES, int(partial_floats * FLOAT32_BYTES))
+
+
+def mlx_scratch(
+    config: ModelConfig, limits: Limits, element_bytes: int, is_gpu: bool, int8_kv: bool
+) -> Scratch:
+    qkv, inner, expert_outputs = widths(config)
+    layer = limits.max_step_tokens * (6 * config.hidden_size + 4 * qkv + 5 * inner + 3 * expert_outputs)
+    activations = min(config.layers * layer, max(layer, _GPU_ELEMENTS_IN_FLIGHT))
+    rows = _MLX_SAMPLED_COPIES * limits.max_num_seqs + _MLX_SCORED_COPIES * limits.max_step_scored
+    gathered, scores = 2 * config.kv_heads * config.head_size, 0
+    codes_bytes = gathered if int8_kv else 0  # alive beside what they unpack to
+    if is_gpu and config.head_size in FUSED_HEAD_SIZES:
+        gathered += SHORT_SPAN_TOKENS * config.query_heads
+    else:
+        pairs = min(limits.max_chunk_pairs, limits.max_step_tokens * limits.max_model_len)
+        scores = gathers_in_flight(config) * pairs * config.query_heads
+    return Scratch(
+        (activations + scores) * element_bytes + rows * config.vocab_size * FLOAT32_BYTES,
+        gathers_in_flight(config) * (gathered * element_bytes + codes_bytes),
+    )

@@ -1,0 +1,1 @@
+"""Builds the grammars that hold a reply to a format."""

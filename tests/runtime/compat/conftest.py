@@ -1,0 +1,12 @@
+import functools
+
+import pytest
+
+from tests import tiny
+from tests.runtime.compat.support import MODELS
+
+
+@pytest.fixture(scope="session")
+def foreign(tmp_path_factory):
+    """The folder of one of MODELS, by its name."""
+    return functools.cache(lambda name: tiny.write_model(tmp_path_factory.mktemp(name), **MODELS[name]))
