@@ -26,7 +26,7 @@ from mlxserve.core.errors import UserError
 from mlxserve.launcher import child
 from mlxserve.launcher.settings.flags import as_words
 from mlxserve.launcher.settings.keys import as_variables, keys_in_environment
-from mlxserve.launcher.settings.server_config import read_lineup
+from mlxserve.launcher.settings.server_config import read_server_config
 from mlxserve.launcher.settings.values import from_keywords
 from mlxserve.server.http.errors import RETRY_AFTER_SECONDS
 from mlxserve.server.openai.chat import ChatOptions
@@ -324,7 +324,7 @@ def _launch(
     """The command's words, and the variables that carry what must not show among them."""
     try:
         given = from_keywords(keywords)
-        lineup = read_lineup(models, given, Path(config) if config else None, defaults={"port": 0})
+        lineup = read_server_config(models, given, Path(config) if config else None, defaults={"port": 0})
     except UserError as error:
         raise ServerError(str(error)) from None
     given["port"] = lineup.flags.port

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import psutil
 
-from mlxserve.core.memory.thrash_detector import Vitals
+from mlxserve.core.memory.thrash_detector import SystemStats
 
 _MACOS_PRESSURE_WARNING = 2
 # The share of the last ten seconds, in percent, in which some task stalled for memory.
@@ -162,18 +162,18 @@ def available_memory_bytes() -> int | None:
     return min(figures, default=None)
 
 
-class VitalsReader:
+class SystemStatsReader:
     """Reads the state of the machine. A figure that cannot be read is left out, and never raises."""
 
     def __init__(self) -> None:
         self._process = psutil.Process()
 
-    def __call__(self) -> Vitals:
+    def __call__(self) -> SystemStats:
         """Processor use is that since the call before."""
         others_percent = _reading(
             lambda: psutil.cpu_percent() - self._process.cpu_percent() / (os.cpu_count() or 1)
         )
-        return Vitals(
+        return SystemStats(
             available_bytes=available_memory_bytes(),
             swap_bytes=_reading(lambda: psutil.swap_memory().used),
             under_pressure=is_under_pressure(),

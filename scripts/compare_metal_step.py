@@ -31,7 +31,7 @@ from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.core.engine import Engine
 from mlxserve.core.kv_cache.page_pool import PagePool
 from mlxserve.core.request import Request, Sampling
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.scheduler.scheduler import Scheduler
 from mlxserve.models.decoder import Decoder, attention_spec
 from mlxserve.ops.base import Matrix
@@ -100,7 +100,7 @@ def ours(gpu: PaperGpu, batch: int, depth: int, sampling: Sampling) -> Advance:
     pages = batch * -(-(depth + MAX_TOKENS) // PAGE_TOKENS)
     pool = KvPool(ops, attention_spec(config, PAGE_TOKENS), config.layers, pages)
     runner = PagedRunner(Decoder(config, BlankParameters(), ops), pool, text_assets())
-    limits = Limits(
+    limits = SchedulerConfig(
         PAGE_TOKENS, depth + MAX_TOKENS, batch, batch * depth, max_chunk_pairs=2**40, lookup_guesses=True
     )
     engine = Engine(Scheduler(limits, PagePool(pages, pages), runner.store), runner)

@@ -18,7 +18,7 @@ import transformers
 from tiny_architectures import shrunk_config, write_tokenizer
 
 from mlxserve.checkpoint.compat.config import architectures
-from mlxserve.checkpoint.opening import ForeignCheckpoint, open_model
+from mlxserve.checkpoint.opening import CompatCheckpoint, open_model
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request
 from mlxserve.core.settings import EngineSettings
@@ -141,7 +141,7 @@ def _outcome(folder: Path, values: dict[str, Any], expected: Any) -> Outcome:
 def _served_logprobs(folder: Path) -> Any:
     settings = EngineSettings(folder, dtype="float32", attention="gather", max_step_tokens=16, max_num_seqs=1)
     checkpoint, device = open_model(folder), detect_device()
-    if isinstance(checkpoint, ForeignCheckpoint):  # without the engine, whose start is most of the time
+    if isinstance(checkpoint, CompatCheckpoint):  # without the engine, whose start is most of the time
         recipe = Recipe.of(checkpoint.config, checkpoint.tensors, settings, device.info)
         module, dtype = build(recipe)
         refuse_ignored_options(recipe.config)

@@ -29,7 +29,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 from tiny_architectures import tiny_config, write_tokenizer
 
-from mlxserve.checkpoint.compat.config import ForeignConfig, architectures
+from mlxserve.checkpoint.compat.config import CompatConfig, architectures
 from mlxserve.core.memory.elastic import ElasticEngine
 from mlxserve.core.request import Output, Request, Sampling
 from mlxserve.core.settings import EngineSettings
@@ -64,7 +64,7 @@ def write_model(name: str, folder: Path) -> Any:
     write_tokenizer(folder)
     model, _ = load_model(folder)
     if name in ("glm", "jamba"):
-        mend_model(model, ForeignConfig(name, config, name, ""))
+        mend_model(model, CompatConfig(name, config, name, ""))
     mx.eval(model(mx.array([[1, 2]]), cache=make_prompt_cache(model)))
     return model
 

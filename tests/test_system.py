@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from mlxserve import power, system
-from mlxserve.core.memory.thrash_detector import Vitals
+from mlxserve.core.memory.thrash_detector import SystemStats
 from tests.waiting import wait_for
 
 
@@ -22,7 +22,7 @@ def test_a_failed_reading_is_left_out(monkeypatch, error):
         monkeypatch.setattr(psutil.Process, name, fail)
     monkeypatch.setattr(system, "cgroup_memory", lambda: [(2**63 - 4096, 0)])
     monkeypatch.setattr(system, "sysctl", {"kern.memorystatus_vm_pressure_level": 1}.get)
-    assert system.VitalsReader()() == Vitals(available_bytes=None, swap_bytes=None)
+    assert system.SystemStatsReader()() == SystemStats(available_bytes=None, swap_bytes=None)
     assert (system.resident_bytes(), system.cpu_seconds(os.getpid())) == (0, 0)
     assert not system.is_stopped(os.getpid())
 
@@ -33,7 +33,7 @@ def test_other_programs_active_memory_is_reclaimable_on_a_mac_but_not_available(
     monkeypatch.setattr(system, "cgroup_memory", list)
     memory = psutil.virtual_memory()._replace(available=1000)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-    vitals = system.VitalsReader()()
+    vitals = system.SystemStatsReader()()
     assert (vitals.available_bytes, vitals.under_pressure) == (1000, True)
     assert system.reclaimable_memory_bytes() == system.total_memory_bytes() * 3 // 4
     monkeypatch.setattr(psutil, "virtual_memory", Mock(side_effect=RuntimeError))

@@ -9,7 +9,7 @@ from gguf import LlamaFileType
 
 from mlxserve.catalog.local import LocalModel
 from mlxserve.checkpoint.checkpoint import TensorEntry
-from mlxserve.checkpoint.compat.config import ForeignConfig, parse_any_config
+from mlxserve.checkpoint.compat.config import CompatConfig, parse_any_config
 from mlxserve.checkpoint.files import read_json
 from mlxserve.checkpoint.gguf.model import describe_gguf
 from mlxserve.checkpoint.gguf.parts import read_parts
@@ -51,7 +51,7 @@ def _safetensors_type(folder: Path) -> str | None:
     tensors = read_tensor_table(folder)
     if bits := (values.get("quantization") or {}).get("bits"):
         return f"{bits}-bit"
-    if isinstance(config, ForeignConfig):
+    if isinstance(config, CompatConfig):
         method = (values.get("quantization_config") or {}).get("quant_method")
         return method.upper() if method else _main_type(tensors.values())
     return "FP8" if config.fp8_block else _main_type(tensors.values())

@@ -116,13 +116,13 @@ def run(
     config: _Config = None,
 ) -> None:
     """Start the endpoint and, on a terminal, chat with the model."""
-    from mlxserve.launcher.serve import serve_lineup
-    from mlxserve.launcher.settings.server_config import read_lineup
+    from mlxserve.launcher.serve import run_server
+    from mlxserve.launcher.settings.server_config import read_server_config
 
-    lineup = read_lineup([] if model is None else [model], typed_flags(context, flags), config)
+    lineup = read_server_config([] if model is None else [model], typed_flags(context, flags), config)
     # A stream that the shell closed is None.
     on_terminal = all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout))
-    raise typer.Exit(serve_lineup(lineup, with_chat=on_terminal))
+    raise typer.Exit(run_server(lineup, with_chat=on_terminal))
 
 
 @app.command()
@@ -134,15 +134,15 @@ def serve(
     config: _Config = None,
 ) -> None:
     """Start the endpoint only, with one model or several."""
-    from mlxserve.launcher.serve import serve_lineup
-    from mlxserve.launcher.settings.server_config import read_lineup
+    from mlxserve.launcher.serve import run_server
+    from mlxserve.launcher.settings.server_config import read_server_config
 
-    lineup = read_lineup(models or [], typed_flags(context, flags), config)
+    lineup = read_server_config(models or [], typed_flags(context, flags), config)
     if not lineup.models:
         raise UserError(
             "There is no model to serve. Name a MODEL, or give a --config with a [models.NAME] table."
         )
-    raise typer.Exit(serve_lineup(lineup, with_chat=False))
+    raise typer.Exit(run_server(lineup, with_chat=False))
 
 
 @app.command()
@@ -160,9 +160,9 @@ def worker(
 ) -> None:
     """Join a server as one of the ranks that share its model."""
     from mlxserve.cli.worker import run_worker
-    from mlxserve.launcher.settings.server_config import read_lineup
+    from mlxserve.launcher.settings.server_config import read_server_config
 
-    flags = read_lineup([], typed_flags(context, flags), None).flags
+    flags = read_server_config([], typed_flags(context, flags), None).flags
     raise typer.Exit(run_worker(address, rank, model, flags, timeout))
 
 
@@ -218,12 +218,12 @@ def plan(
     """Show whether a `serve` line fits, without loading or downloading weights. Exit 1 if it does not."""
     from mlxserve.catalog.locate import with_revision
     from mlxserve.cli.inspection.plan import print_plan
-    from mlxserve.launcher.settings.server_config import ModelChoice, read_lineup
+    from mlxserve.launcher.settings.server_config import ModelEntry, read_server_config
 
     # Names take no memory, and one MODEL may be planned twice.
-    lineup = read_lineup([], typed_flags(context, flags) | {"served_model_name": None}, config)
+    lineup = read_server_config([], typed_flags(context, flags) | {"served_model_name": None}, config)
     flags = lineup.flags
-    named = (ModelChoice(model, with_revision(model, flags.revision), flags) for model in models or ())
+    named = (ModelEntry(model, with_revision(model, flags.revision), flags) for model in models or ())
     if not (choices := [*named, *lineup.models]):
         raise UserError(
             "There is no model to plan. Name a MODEL, or give a --config with a [models.NAME] table."

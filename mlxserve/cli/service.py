@@ -30,7 +30,7 @@ from mlxserve.launcher.settings.keys import (
     keys_in_variable,
     refuse_empty_variable,
 )
-from mlxserve.launcher.settings.server_config import Lineup, read_lineup
+from mlxserve.launcher.settings.server_config import ServerConfig, read_server_config
 from mlxserve.launcher.settings.values import Settings
 from mlxserve.launcher.terminal import inert
 
@@ -49,7 +49,7 @@ _PASSED_ON = re.compile(
 def install_service(models: Sequence[str], given: Settings, config: Path | None) -> None:
     """Installs and starts the agent. It finds every model first, so that a mistake shows here."""
     logs.log_to_terminal()
-    lineup = read_lineup(models, given, config)
+    lineup = read_server_config(models, given, config)
     refuse_empty_variable(lineup.flags.api_key)
     for warning in lineup.warnings:
         print(inert(f"Note: {warning}"))
@@ -156,7 +156,7 @@ def _output_path() -> Path:
     return _log_folder() / "launchd.log"
 
 
-def _find_models(lineup: Lineup) -> list[Path]:
+def _find_models(lineup: ServerConfig) -> list[Path]:
     paths = []
     with ProgressDisplay() as progress:
         for choice in lineup.models:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from mlxserve.core.request import Request
-from mlxserve.core.scheduler.scheduler import Event, Scheduler
+from mlxserve.core.scheduler.scheduler import EngineEvent, Scheduler
 from mlxserve.core.status import EngineStats
 from mlxserve.core.step import Runner, Step
 
@@ -39,7 +39,7 @@ class Engine:
     def stats(self) -> EngineStats:
         return self._scheduler.stats()
 
-    def advance(self) -> list[Event]:
+    def advance(self) -> list[EngineEvent]:
         """Launch one step and collect one. On a device that overlaps, that is the one launched before."""
         step = self._scheduler.schedule()
         if step is not None:
@@ -55,13 +55,13 @@ class Engine:
             self._on_done(done, step)
         return events
 
-    def shrink(self, pages: int) -> list[Event]:
+    def shrink(self, pages: int) -> list[EngineEvent]:
         """Give memory back: cached pages first, then by preempting."""
         # A sequence must not be preempted and admitted again with a token still in flight.
         events = self._collect() if self._in_flight else []
         self._runner.shrink(pages, self._scheduler.shrink(pages))
         return events
 
-    def _collect(self) -> list[Event]:
+    def _collect(self) -> list[EngineEvent]:
         self._in_flight.popleft()
         return self._scheduler.update(self._runner.collect())

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mlxserve.core.request import Request
-from mlxserve.core.scheduler.scheduler import Event
+from mlxserve.core.scheduler.scheduler import EngineEvent
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo, EngineInfo, EngineStats
 
@@ -80,7 +80,7 @@ class Log:
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    events: list[Event]
+    events: list[EngineEvent]
     stats: EngineStats
 
 
@@ -124,7 +124,7 @@ def encode(message: ToEngine | FromEngine) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
-class Decoder:
+class FrameReader:
     """Turns a byte stream, cut anywhere, back into messages."""
 
     def __init__(self) -> None:

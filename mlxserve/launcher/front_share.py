@@ -11,7 +11,7 @@ from typing import Self
 
 from mlxserve import system
 from mlxserve.core.memory.front import LedgerRoom
-from mlxserve.core.memory.ledger import Entry, Ledger, Snapshot
+from mlxserve.core.memory.ledger import Entry, Ledger, LedgerState
 from mlxserve.core.memory.tenant import Tenant
 from mlxserve.core.settings import MemorySettings
 
@@ -48,7 +48,7 @@ class FrontShare:
         if self.private_ledger:
             shutil.rmtree(self.private_ledger, ignore_errors=True)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> LedgerState:
         return self._tenant.snapshot
 
     def _keep(self) -> None:

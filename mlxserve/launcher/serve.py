@@ -19,7 +19,7 @@ from mlxserve.catalog.locate import locate
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.files import read_text
 from mlxserve.checkpoint.opening import (
-    ForeignCheckpoint,
+    CompatCheckpoint,
     check_draft,
     needs_own_decoder,
     open_draft,
@@ -42,12 +42,12 @@ from mlxserve.launcher.server_thread import ServerThread
 from mlxserve.launcher.settings.flags import ServerFlags
 from mlxserve.launcher.settings.keys import refuse_empty_variable
 from mlxserve.launcher.settings.request_defaults import request_defaults
-from mlxserve.launcher.settings.server_config import Lineup, ModelChoice, named_models
+from mlxserve.launcher.settings.server_config import ModelEntry, ServerConfig, named_models
 from mlxserve.launcher.summary import startup_summary
 from mlxserve.server.model import ServedModel
 from mlxserve.supervisor.process import describe_device
 from mlxserve.supervisor.supervisor import Supervisor
-from mlxserve.supervisor.timeouts import Patience
+from mlxserve.supervisor.timeouts import Timeouts
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.defaults import RequestDefaults
 
@@ -71,7 +71,7 @@ def default_model(is_gpu: bool, limit_bytes: int) -> str:
     )
 
 
-def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
+def run_server(lineup: ServerConfig, with_chat: bool) -> int:
     """Returns the exit status. A lineup without models gets the default one."""
     logs.log_to_terminal(in_background=True)
     try:
@@ -80,7 +80,7 @@ def serve_lineup(lineup: Lineup, with_chat: bool) -> int:
         logs.flush()
 
 
-def _serve(lineup: Lineup, with_chat: bool) -> int:
+def _serve(lineup: ServerConfig, with_chat: bool) -> int:
     flags = lineup.flags
     refuse_empty_variable(flags.api_key)
     if flags.log_file:
@@ -120,21 +120,21 @@ def _serve(lineup: Lineup, with_chat: bool) -> int:
     return 0
 
 
-def _engine_settings(choice: ModelChoice, progress: Callable[[Progress], None]) -> EngineSettings:
+def _engine_settings(choice: ModelEntry, progress: Callable[[Progress], None]) -> EngineSettings:
     choice.flags.ranks()  # a faulty hostfile is refused before a download
     path, draft = locate(choice.model, progress), choice.flags.draft_model
     return choice.flags.engine_settings(path, locate(draft, progress) if draft else None)
 
 
 def _prepare(
-    choice: ModelChoice,
-    choices: Sequence[ModelChoice],
+    choice: ModelEntry,
+    choices: Sequence[ModelEntry],
     settings_by_name: Mapping[str, EngineSettings],
     share: FrontShare,
 ) -> tuple[Supervisor, ServedModel]:
     settings = settings_by_name[choice.name]
     files = _ModelFiles(choice, settings)
-    patience = Patience() if choice.idle_seconds is None else Patience(idle_seconds=choice.idle_seconds)
+    patience = Timeouts() if choice.idle_seconds is None else Timeouts(idle_seconds=choice.idle_seconds)
     sharing = replace(
         settings.sharing,
         name=choice.name,
@@ -156,7 +156,7 @@ def _prepare(
 class _ModelFiles:
     """Checks a model's files at start-up, and reads its codec from them as they are at the time."""
 
-    def __init__(self, choice: ModelChoice, settings: EngineSettings) -> None:
+    def __init__(self, choice: ModelEntry, settings: EngineSettings) -> None:
         self._choice, self._settings = choice, settings
         self._template = read_text(choice.flags.chat_template) if choice.flags.chat_template else None
         self.first_stamp = self.stamp()
@@ -197,7 +197,7 @@ class _ModelFiles:
         settings = self._settings
         checkpoint = open_model(settings.model_path, settings.hf_overrides)
         if settings.draft_model_path and checks_draft:
-            if isinstance(checkpoint, ForeignCheckpoint):
+            if isinstance(checkpoint, CompatCheckpoint):
                 raise needs_own_decoder("--draft-model", checkpoint.config)
             check_draft(checkpoint, open_draft(settings.draft_model_path))
         return checkpoint.path, checkpoint.text

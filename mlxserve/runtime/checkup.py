@@ -26,7 +26,7 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.kv_cache.page_pool import PagePool
 from mlxserve.core.memory.budget import headroom_bytes, highest_gpu_limit_bytes
 from mlxserve.core.request import Output, Request, Sampling
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.scheduler.scheduler import Scheduler
 from mlxserve.core.status import REFERENCE_SHAPE_NAME, Check, DeviceInfo
 from mlxserve.core.units import MIB, format_size
@@ -95,7 +95,7 @@ def probe_engine(
     tokenizer = Tokenizer(WordLevel({str(token): token for token in range(CONFIG.vocab_size)}, "0"))
     text = TextAssets(tokenizer, None, {}, frozenset(), Sampling())
     pages = pool_tokens // SPEC.page_tokens
-    limits = Limits(SPEC.page_tokens, CONFIG.max_position_embeddings, 1, STEP_TOKENS)
+    limits = SchedulerConfig(SPEC.page_tokens, CONFIG.max_position_embeddings, 1, STEP_TOKENS)
     runner = PagedRunner(model, KvPool(ops, SPEC, CONFIG.layers, pages, wire), text)
     return Engine(Scheduler(limits, PagePool(pages, pages), runner.store), runner)
 

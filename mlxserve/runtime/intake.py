@@ -14,7 +14,7 @@ from mlxserve.core.memory.elastic import ElasticEngine
 from mlxserve.core.memory.shares import at_rest, reservable_bytes
 from mlxserve.core.memory.tenant import HOPELESS_SECONDS, Tenancy
 from mlxserve.core.request import Failure, Origin, Output
-from mlxserve.core.scheduler.scheduler import Event
+from mlxserve.core.scheduler.scheduler import EngineEvent
 from mlxserve.core.status import EngineStats
 from mlxserve.core.units import MIB, ceil_div, format_size
 from mlxserve.runtime.sampling.grammar import FORMAT_FAULT, Grammar, Grammars
@@ -106,7 +106,7 @@ class Intake:
             self._grammars.build_index()
             system.release_freed_memory()
 
-    def advance(self, messages: list[object]) -> list[Event]:
+    def advance(self, messages: list[object]) -> list[EngineEvent]:
         """Take these messages in, and let the engine take a step."""
         now = self._clock()
         self._awake_seconds += min(now - self._turned_at, _LONGEST_TURN_SECONDS)
@@ -124,7 +124,7 @@ class Intake:
     def _has_reservation(self) -> bool:
         return bool(self._reserved_bytes or self._index_bytes or self._is_asking)
 
-    def _take(self, message: object) -> list[Event]:
+    def _take(self, message: object) -> list[EngineEvent]:
         if isinstance(message, wire.Cancel):
             self._engine.cancel(message.request_id)
             self._end(message.request_id)
@@ -139,7 +139,7 @@ class Intake:
             self._review_at = 0
         return []
 
-    def _take_compiled(self) -> list[Event]:
+    def _take_compiled(self) -> list[EngineEvent]:
         events = []
         for grammar in [grammar for grammar, future in self._compiling.items() if future.done()]:
             self._compiling.pop(grammar).result()
@@ -148,14 +148,14 @@ class Intake:
             self._release_if_unused(grammar)
         return events
 
-    def _add(self, message: wire.Add) -> list[Event]:
+    def _add(self, message: wire.Add) -> list[EngineEvent]:
         try:
             self._engine.add(message.request_id, message.request, message.arrived_at)
         except ValueError as error:
             return [(message.request_id, Failure(str(error)))]
         return []
 
-    def _note(self, request_id: int, outcome: Output | Failure) -> Event:
+    def _note(self, request_id: int, outcome: Output | Failure) -> EngineEvent:
         if bound := self._admitted.get(request_id) or self._waiting.get(request_id):
             if isinstance(outcome, Failure) or outcome.finish_reason:
                 self._end(request_id)
@@ -177,7 +177,7 @@ class Intake:
             grammar.close()
             self._review_at = 0
 
-    def _review(self) -> list[Event]:
+    def _review(self) -> list[EngineEvent]:
         was_asking, self._is_asking = self._is_asking, False
         if self._held:
             self._held_at = self._awake_seconds
@@ -221,7 +221,7 @@ class Intake:
                 return False
         return False
 
-    def _admit(self) -> list[Event]:
+    def _admit(self) -> list[EngineEvent]:
         firsts = self._firsts()
         clients, groups = Counter(b.origin.client for b in firsts), Counter(b.origin.group for b in firsts)
 
@@ -234,7 +234,7 @@ class Intake:
             client, group, priority = bound.origin.client, bound.origin.group, bound.origin.priority
             return clients[client], served.get(client, -1), priority, groups[group], served.get(group, -1)
 
-        events: list[Event] = []
+        events: list[EngineEvent] = []
         blocked: _Bound | None = None
         refused_bytes = math.inf
         for bound in sorted(self._waiting.values(), key=turn):
@@ -278,13 +278,13 @@ class Intake:
         entry = replace(self._tenant.entry, reserved_bytes=0)
         return more_bytes + MIB <= reservable_bytes(entry, at_rest(self._tenant.snapshot), time.time())
 
-    def _refuse(self, bound: _Bound, size_bytes: int) -> Event:
+    def _refuse(self, bound: _Bound, size_bytes: int) -> EngineEvent:
         return bound.add.request_id, Failure(
             f"{FORMAT_FAULT} needs {format_size(size_bytes)} of memory, which this model cannot get. "
             f"{self._tenant.holdings()} Use a smaller schema or a lower max_tokens, or raise the limit."
         )
 
-    def _make_way(self) -> list[Event]:
+    def _make_way(self) -> list[EngineEvent]:
         """Send the latest grammars back to wait until the rest fit. Of the last one, send one request."""
         booked_bytes = self._limits.room_bytes + self._reserved_bytes
         compiled = [grammar for grammar in self._held if grammar not in self._compiling]
@@ -329,7 +329,7 @@ class Intake:
             self._tenant.reserve(size_bytes)
             self._reserved_bytes = size_bytes
 
-    def _timed_out(self) -> list[Event]:
+    def _timed_out(self) -> list[EngineEvent]:
         """A request waits for as long as another of its client's has a grammar."""
         advancing, patience = {b.origin.client for b in self._admitted.values()}, self._limits.queue_seconds
         late = []

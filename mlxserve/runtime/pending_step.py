@@ -18,7 +18,7 @@ _NOT_A_NUMBER = (
 
 
 @dataclass
-class Launch:
+class PendingStep:
     began_at: float = field(default_factory=time.perf_counter)
     ended_at: float | None = None
     tokens: Tensor | None = None

@@ -39,7 +39,7 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self._connection = connection
-        self._decoder = wire.Decoder()
+        self._decoder = wire.FrameReader()
         self._unsent = bytearray()
         self._overflow: IO[bytes] | None = None
         self._overflow_start = self._overflow_end = 0

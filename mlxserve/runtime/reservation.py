@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.05
 _TOKENIZER_FACTOR, _GGUF_TOKENIZER_BYTES = 13, 140 * MIB
 
 
-class Admission:
+class MemoryReservation:
     """Enters an engine in the ledger, and waits until it may load."""
 
     def __init__(

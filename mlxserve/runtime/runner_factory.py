@@ -13,7 +13,7 @@ Report = Callable[[Progress], None]
 
 
 @dataclass(frozen=True)
-class Served:
+class LoadedModel:
     """A model that is loaded, warm and measured."""
 
     new_runner: Callable[[Callable[[], None]], tuple[Runner, Grammars]]
@@ -32,7 +32,7 @@ class Served:
     """Whatever shapes the bytes of a page, beyond the files and the settings."""
 
 
-class Candidate(Protocol):
+class RunnerFactory(Protocol):
     """A model whose headers have been read, and none of its weights."""
 
     @property
@@ -43,4 +43,4 @@ class Candidate(Protocol):
     def files(self) -> list[object]:
         """Their identity, from before they were loaded."""
 
-    def load(self, report: Report) -> Served: ...
+    def load(self, report: Report) -> LoadedModel: ...

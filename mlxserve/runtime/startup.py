@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING
 import mlx.core as mx
 
 from mlxserve import system
-from mlxserve.checkpoint.opening import ForeignCheckpoint, open_model
+from mlxserve.checkpoint.opening import CompatCheckpoint, open_model
 from mlxserve.core.errors import UserError
 from mlxserve.core.memory.budget import memory_limit_bytes, own_limit_source, present_limit_bytes
-from mlxserve.core.memory.elastic import ElasticEngine, Surroundings
+from mlxserve.core.memory.elastic import ElasticEngine, EngineDeps
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo, EngineInfo
-from mlxserve.runtime.compat.factory import CompatCandidate
+from mlxserve.runtime.compat.factory import CompatFactory
 from mlxserve.runtime.device import Device
 from mlxserve.runtime.disk_cache import describe_disk, open_disk
 from mlxserve.runtime.intake import GrammarLimits, Intake
-from mlxserve.runtime.paged.factory import DecoderCandidate
-from mlxserve.runtime.reservation import Admission, warn_if_crowded
-from mlxserve.runtime.runner_factory import Candidate, Report
+from mlxserve.runtime.paged.factory import PagedFactory
+from mlxserve.runtime.reservation import MemoryReservation, warn_if_crowded
+from mlxserve.runtime.runner_factory import Report, RunnerFactory
 from mlxserve.sizing.footprint import Footprint, grammar_room_bytes, has_standing_index, shared_budget
 from mlxserve.sizing.scratch_sizes import served_context
 
@@ -28,11 +28,11 @@ if TYPE_CHECKING:
     from mlxserve.runtime.ranks.group import Group
 
 
-def open_candidate(settings: EngineSettings, device: DeviceInfo) -> Candidate:
+def open_factory(settings: EngineSettings, device: DeviceInfo) -> RunnerFactory:
     checkpoint = open_model(settings.model_path, settings.hf_overrides)
-    if isinstance(checkpoint, ForeignCheckpoint):
-        return CompatCandidate(checkpoint, settings, device)
-    return DecoderCandidate(checkpoint, settings, device)
+    if isinstance(checkpoint, CompatCheckpoint):
+        return CompatFactory(checkpoint, settings, device)
+    return PagedFactory(checkpoint, settings, device)
 
 
 def start_engine(
@@ -41,13 +41,13 @@ def start_engine(
     report: Report = lambda progress: None,
     group: "Group | None" = None,
 ) -> tuple[ElasticEngine, EngineInfo, Intake]:
-    admission = Admission(settings, device.info.limit_bytes, report)
+    admission = MemoryReservation(settings, device.info.limit_bytes, report)
     memory = replace(settings.memory, others_limit_bytes=admission.tenant.snapshot.limit_bytes)
     if not group:
         settings = replace(settings, memory=memory)
         admission.wait_to_read_tokenizer(settings.model_path)
-    siblings = [open_candidate(sibling, device.info).footprint for sibling in settings.pinned_siblings]
-    candidate = group or open_candidate(settings, device.info)
+    siblings = [open_factory(sibling, device.info).footprint for sibling in settings.pinned_siblings]
+    candidate = group or open_factory(settings, device.info)
     system.release_freed_memory()
     limit_bytes = memory_limit_bytes(device.info.limit_bytes, settings.memory)
     budget = shared_budget([candidate.footprint, *siblings], limit_bytes)
@@ -57,7 +57,7 @@ def start_engine(
         source = own_limit_source(device.info.limit_bytes, settings.memory, os.getppid())
         raise UserError(f"{error} The limit is {source}.") from None
     admission.wait_for_room(candidate.footprint)
-    read_vitals = system.VitalsReader()
+    read_vitals = system.SystemStatsReader()
     warn_if_crowded(candidate.footprint.weights_bytes)
     # Freed buffers would only add to the peak of loading.
     mx.set_cache_limit(0)
@@ -87,7 +87,7 @@ def start_engine(
         replace(footprint.limits, max_model_len=max_model_len),
         capacity_pages,
         shape.charged_page_bytes,
-        Surroundings(
+        EngineDeps(
             tenant, settings.sharing, read_vitals, disk=disk, release_freed_memory=system.release_freed_memory
         ),
     )

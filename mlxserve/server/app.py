@@ -9,7 +9,7 @@ from starlette.middleware import Middleware
 from starlette.routing import Route
 
 from mlxserve.core.memory.front import FixedRoom
-from mlxserve.core.memory.ledger import Snapshot
+from mlxserve.core.memory.ledger import LedgerState
 from mlxserve.server.anthropic.routes import count_tokens, create_message
 from mlxserve.server.dashboard.routes import dashboard_routes
 from mlxserve.server.http.access import Access
@@ -31,7 +31,7 @@ from mlxserve.server.workers import Workers
 
 def create_app(
     models: Sequence[ServedModel],
-    memory: Callable[[], Snapshot],
+    memory: Callable[[], LedgerState],
     access: Access,
     request_memory: RequestMemory | None = None,
 ) -> Starlette:

@@ -31,7 +31,7 @@ class _Prepared(Protocol):
 _PreparedT = TypeVar("_PreparedT", bound=_Prepared)
 
 
-async def begin(
+async def prepare_request(
     request: Request, prepare: Callable[[bytes, TextCodec, int], _PreparedT]
 ) -> tuple[_PreparedT, ModelVersion, Generation]:
     """`prepare` takes the body and the context limit. It runs in a thread, as it templates and tokenises."""
@@ -73,7 +73,9 @@ class Writer(Protocol):
     def whole(self) -> Json: ...
 
 
-async def reply(request: Request, generation: Generation, writer: Writer, *, stream: bool) -> Response:
+async def write_response(
+    request: Request, generation: Generation, writer: Writer, *, stream: bool
+) -> Response:
     if not stream:
         return await until_disconnect(request.receive, _whole(generation, writer))
     is_open = False

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from mlxserve import system
 from mlxserve.core.errors import EngineUnavailableError, UserError
 from mlxserve.core.memory.budget import headroom_bytes
-from mlxserve.core.memory.ledger import Snapshot
+from mlxserve.core.memory.ledger import LedgerState
 from mlxserve.server.http.errors import ApiError
 from mlxserve.server.memory import RequestMemory, Reservation
 from mlxserve.server.model import ModelVersion, ServedModel
@@ -25,7 +25,7 @@ _RESIDENT_SHARE = 1 / 3
 class Tokenizers:
     """Reads codecs within the budget, one at a time, and drops those of unloaded and replaced models."""
 
-    def __init__(self, memory: RequestMemory, snapshot: Callable[[], Snapshot]) -> None:
+    def __init__(self, memory: RequestMemory, snapshot: Callable[[], LedgerState]) -> None:
         self._memory = memory
         self._snapshot = snapshot
         self._held: dict[ModelVersion, ServedModel] = {}

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from mlxserve.checkpoint.compat.config import ForeignConfig
+from mlxserve.checkpoint.compat.config import CompatConfig
 from mlxserve.checkpoint.opening import needs_own_decoder
 from mlxserve.core.errors import UserError
 from mlxserve.core.memory.budget import PoolShape, allowed_bytes
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import MIB, ceil_div
@@ -73,7 +73,7 @@ class ForeignFootprint:
     """The part of the scratch that is for buffers which MLX has freed and keeps."""
 
 
-def refuse_settings(config: ForeignConfig, settings: EngineSettings) -> None:
+def refuse_settings(config: CompatConfig, settings: EngineSettings) -> None:
     asked = {
         "--draft-model": settings.draft_model_path is not None,
         "--kv-cache-dtype int8": settings.kv_cache_dtype == "int8",
@@ -83,7 +83,7 @@ def refuse_settings(config: ForeignConfig, settings: EngineSettings) -> None:
         raise needs_own_decoder(flag, config)
 
 
-def estimate_foreign(survey: Survey, settings: EngineSettings, device: DeviceInfo) -> ForeignFootprint:
+def estimate_compat(survey: Survey, settings: EngineSettings, device: DeviceInfo) -> ForeignFootprint:
     if survey.is_cut_to_window and (settings.max_model_len or 0) > survey.model_tokens:
         raise UserError(
             f"--max-model-len {settings.max_model_len} is more than the model's sliding window of "
@@ -137,7 +137,7 @@ def _estimate(survey: Survey, settings: EngineSettings, device: DeviceInfo) -> F
     return ForeignFootprint(footprint, padding_tokens, buffer_cache_bytes)
 
 
-def activations_bytes(survey: Survey, limits: Limits, device: DeviceInfo) -> int:
+def activations_bytes(survey: Survey, limits: SchedulerConfig, device: DeviceInfo) -> int:
     """For the largest step. Start-up measures this part, since no formula suits every architecture."""
     in_flight = _GPU_LAYERS_IN_FLIGHT if device.is_gpu else 1
     per_token = _ACTIVATION_COPIES * in_flight * survey.layer_outputs
@@ -145,7 +145,7 @@ def activations_bytes(survey: Survey, limits: Limits, device: DeviceInfo) -> int
     return limits.max_step_tokens * per_token * (survey.element_bytes if device.is_gpu else FLOAT32_BYTES)
 
 
-def logits_bytes(survey: Survey, limits: Limits, device: DeviceInfo) -> int:
+def logits_bytes(survey: Survey, limits: SchedulerConfig, device: DeviceInfo) -> int:
     sampled_copies = _SAMPLED_COPIES if device.is_gpu else _CPU_SAMPLED_COPIES
     rows = sampled_copies * limits.max_num_seqs + _SCORED_COPIES * limits.max_step_scored
     return rows * survey.vocab_size * FLOAT32_BYTES
@@ -158,7 +158,7 @@ def _pair_bytes(survey: Survey) -> int:
 
 def _limits(
     survey: Survey, settings: EngineSettings, device: DeviceInfo, free_bytes: int, token_bytes: int
-) -> Limits:
+) -> SchedulerConfig:
     on_stock_cpu = not device.is_gpu and settings.attention == "gather"
     limits = step_limits(survey.model_tokens, settings, device.is_gpu, on_stock_cpu)
     step_tokens = limits.max_step_tokens

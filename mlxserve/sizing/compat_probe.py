@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from mlxserve.checkpoint.checkpoint import TensorEntry
-from mlxserve.checkpoint.compat.config import ForeignConfig
+from mlxserve.checkpoint.compat.config import CompatConfig
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import DType, EngineSettings
 from mlxserve.core.status import DeviceInfo
-from mlxserve.sizing.compat_footprint import Survey, estimate_foreign, refuse_settings
+from mlxserve.sizing.compat_footprint import Survey, estimate_compat, refuse_settings
 from mlxserve.sizing.footprint import Footprint
 
 _LIMIT_SECONDS = 120
@@ -23,7 +23,7 @@ Tensors = Mapping[str, TensorEntry]
 class Recipe:
     """What decides the form that a model takes in memory."""
 
-    config: ForeignConfig
+    config: CompatConfig
     shards: tuple[str, ...]
     """The paths of its weights. With none, it is sized by its config."""
     dtype: DType
@@ -33,7 +33,7 @@ class Recipe:
 
     @classmethod
     def of(
-        cls, config: ForeignConfig, tensors: Tensors | None, settings: EngineSettings, device: DeviceInfo
+        cls, config: CompatConfig, tensors: Tensors | None, settings: EngineSettings, device: DeviceInfo
     ) -> "Recipe":
         paths = tuple(
             sorted(str(path.absolute()) for path in {entry.path for entry in (tensors or {}).values()})
@@ -44,12 +44,12 @@ class Recipe:
 
 
 def ask_footprint(
-    config: ForeignConfig, tensors: Tensors | None, settings: EngineSettings, device: DeviceInfo
+    config: CompatConfig, tensors: Tensors | None, settings: EngineSettings, device: DeviceInfo
 ) -> tuple[int, Footprint]:
     """And the context that the model was made for."""
     refuse_settings(config, settings)
     survey = ask_survey(Recipe.of(config, tensors, settings, device))
-    return survey.model_tokens, estimate_foreign(survey, settings, device).footprint
+    return survey.model_tokens, estimate_compat(survey, settings, device).footprint
 
 
 def ask_survey(recipe: Recipe) -> Survey:

@@ -11,7 +11,7 @@ from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.core.errors import UserError
 from mlxserve.core.memory.budget import ALLOWANCE_BYTES, Budget, PoolShape, allowed_bytes, present_limit_bytes
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.settings import GPU_STEP_TOKENS, EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import MIB, ceil_div
@@ -63,7 +63,7 @@ class Footprint:
     active_weights_bytes: int
     """What decoding one token reads: only the chosen experts, and no table that is merely looked up."""
     shape: PoolShape
-    limits: Limits
+    limits: SchedulerConfig
     """`max_model_len` is the context that the scratch allows for. The pool may hold less."""
 
     def budget(self, limit_bytes: int) -> Budget:
@@ -140,7 +140,7 @@ def with_useful_steps(
     return replace(settings, max_num_seqs=seqs, max_step_tokens=tokens)
 
 
-def warn_if_lowered(settings: EngineSettings, limits: Limits) -> None:
+def warn_if_lowered(settings: EngineSettings, limits: SchedulerConfig) -> None:
     """Say which flags `with_useful_steps` has lowered."""
     asked_seqs = settings.max_num_seqs if settings.max_num_seqs > EngineSettings.max_num_seqs else 0
     for flag, asked, given in (
@@ -248,8 +248,8 @@ def _shallow(
 
 
 def _with_states(
-    config: ModelConfig, limits: Limits, shape: PoolShape, copies_bytes: int, free_bytes: int
-) -> tuple[Limits, int]:
+    config: ModelConfig, limits: SchedulerConfig, shape: PoolShape, copies_bytes: int, free_bytes: int
+) -> tuple[SchedulerConfig, int]:
     """A sequence's `copies_bytes` come out of the same share as its state."""
     state_bytes = config.state_bytes
     free_bytes = free_bytes * state_bytes // (state_bytes + copies_bytes)
@@ -298,7 +298,9 @@ def process_sizes(vocab_size: int) -> tuple[int, int]:
     return engine_bytes, _FRONT_BASE_BYTES + _FRONT_BYTES_PER_TOKEN * vocab_size
 
 
-def step_limits(model_tokens: int, settings: EngineSettings, is_gpu: bool, on_stock_cpu: bool) -> Limits:
+def step_limits(
+    model_tokens: int, settings: EngineSettings, is_gpu: bool, on_stock_cpu: bool
+) -> SchedulerConfig:
     if settings.max_model_len is not None and settings.max_model_len > model_tokens:
         raise UserError(
             f"--max-model-len {settings.max_model_len} is more than the model's "
@@ -306,7 +308,7 @@ def step_limits(model_tokens: int, settings: EngineSettings, is_gpu: bool, on_st
             "max_position_embeddings in its config too."
         )
     step_tokens = GPU_STEP_TOKENS if is_gpu else _STOCK_CPU_STEP_TOKENS if on_stock_cpu else _CPU_STEP_TOKENS
-    return Limits(
+    return SchedulerConfig(
         page_tokens=settings.page_tokens,
         max_model_len=settings.max_model_len or model_tokens,
         max_num_seqs=settings.max_num_seqs,

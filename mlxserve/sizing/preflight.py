@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mlxserve.checkpoint.checkpoint import TensorEntry
-from mlxserve.checkpoint.compat.config import ForeignConfig, parse_any_config
+from mlxserve.checkpoint.compat.config import CompatConfig, parse_any_config
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.gguf.config import ROPE_DIVISORS
 from mlxserve.checkpoint.gguf.model import describe_gguf
@@ -20,7 +20,7 @@ from mlxserve.checkpoint.text.embedding import read_embedding
 from mlxserve.core.errors import UserError
 from mlxserve.sizing.compat_probe import Recipe, ask_survey
 
-AnyHeaders = tuple[ModelConfig | ForeignConfig, Mapping[str, TensorEntry] | None]
+AnyHeaders = tuple[ModelConfig | CompatConfig, Mapping[str, TensorEntry] | None]
 
 # NVIDIA's older exports say only in this file that their weights are quantised.
 _MODELOPT_FILE = "hf_quant_config.json"
@@ -52,14 +52,14 @@ def refuse_unrunnable(path: Path, name: str, files: Collection[str] = ()) -> Non
     with _named(path if path.is_dir() else path.parent, name):
         if not path.is_dir():
             describe_gguf(read_parts(path))
-        elif isinstance(config := _read_config(path, _MODELOPT_FILE in files), ForeignConfig):
+        elif isinstance(config := _read_config(path, _MODELOPT_FILE in files), CompatConfig):
             # mlx-lm's classes check nothing beforehand, so only building one shows that it takes the config.
             ask_survey(Recipe(config, (), "auto", quantize_bits=None, is_gpu=True, on_cpu_kernels=False))
 
 
 def _read_config(
     folder: Path, has_modelopt_file: bool, overrides: str | None = None
-) -> ModelConfig | ForeignConfig:
+) -> ModelConfig | CompatConfig:
     values, origin = read_model_config(folder, overrides)
     if has_modelopt_file and not values.get("quantization") and not values.get("quantization_config"):
         values["quantization_config"] = {"quant_method": "modelopt"}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.core.memory.budget import context_limit
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.units import MIB, ceil_div
 
 # States are set aside for a full batch, so they may take only this share of what the weights leave.
@@ -32,7 +32,9 @@ _SCORES_SHARE, _LEAST_CHUNK_PAIRS = 1 / 8, 2**23
 _CPU_PARTIALS_PER_KEY, _CACHE_LINE_FLOATS, _USUAL_THREADS = 0.75, 16, 8
 
 
-def with_state(limits: Limits, state_bytes: int, page_bytes: int, free_bytes: int) -> tuple[Limits, int]:
+def with_state(
+    limits: SchedulerConfig, state_bytes: int, page_bytes: int, free_bytes: int
+) -> tuple[SchedulerConfig, int]:
     """The limits for sequences with a state of this size, and the scratch that a full batch's states take."""
     affordable = int(free_bytes * _STATES_SHARE) // state_bytes if state_bytes else limits.max_num_seqs
     limits = replace(
@@ -48,7 +50,7 @@ def with_state(limits: Limits, state_bytes: int, page_bytes: int, free_bytes: in
 
 
 def served_context(
-    limits: Limits, model_tokens: int, requested_tokens: int | None, capacity_pages: int
+    limits: SchedulerConfig, model_tokens: int, requested_tokens: int | None, capacity_pages: int
 ) -> int:
     """By default it leaves room for a snapshot, without which a long conversation is read anew each turn."""
     needs_room = requested_tokens is None and limits.has_state and limits.prefix_caching
@@ -89,8 +91,8 @@ def state_copies_bytes(config: ModelConfig, weights_bytes: int) -> int:
 
 
 def with_affordable_scores(
-    config: ModelConfig, limits: Limits, element_bytes: int, free_bytes: int
-) -> Limits:
+    config: ModelConfig, limits: SchedulerConfig, element_bytes: int, free_bytes: int
+) -> SchedulerConfig:
     """Where attention holds its score matrix and memory is short, deep chunks are kept shorter."""
     if config.head_size in FUSED_HEAD_SIZES:
         return limits
@@ -99,7 +101,7 @@ def with_affordable_scores(
     return replace(limits, max_chunk_pairs=min(limits.max_chunk_pairs, affordable))
 
 
-def cpu_scratch(config: ModelConfig, limits: Limits, threads: int | None) -> Scratch:
+def cpu_scratch(config: ModelConfig, limits: SchedulerConfig, threads: int | None) -> Scratch:
     """Each op runs at once, so only its own inputs and outputs are alive."""
     threads = threads or min(os.cpu_count() or 1, _USUAL_THREADS)
     qkv, inner, expert_outputs = widths(config)
@@ -112,7 +114,7 @@ def cpu_scratch(config: ModelConfig, limits: Limits, threads: int | None) -> Scr
 
 
 def mlx_scratch(
-    config: ModelConfig, limits: Limits, element_bytes: int, is_gpu: bool, int8_kv: bool
+    config: ModelConfig, limits: SchedulerConfig, element_bytes: int, is_gpu: bool, int8_kv: bool
 ) -> Scratch:
     qkv, inner, expert_outputs = widths(config)
     layer = limits.max_step_tokens * (6 * config.hidden_size + 4 * qkv + 5 * inner + 3 * expert_outputs)

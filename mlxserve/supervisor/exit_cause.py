@@ -24,7 +24,7 @@ _VMSTAT = Path("/proc/vmstat")
 
 
 @dataclass(frozen=True)
-class Death:
+class ExitCause:
     cause: str
     """One line, with no full stop."""
     is_from_outside: bool = False
@@ -44,19 +44,19 @@ class Death:
         return replace(self, cause=f"{ranks.label(0)} was lost: {self.cause}")
 
 
-def diagnose(status: int | None, last_line: str, memory_was_short: bool) -> Death:
+def diagnose(status: int | None, last_line: str, memory_was_short: bool) -> ExitCause:
     if status == -signal.SIGKILL and memory_was_short:
-        return Death("the system killed it for lack of memory", lacked_memory=True)
+        return ExitCause("the system killed it for lack of memory", lacked_memory=True)
     words = last_line.rstrip(".")[:_CAUSE_CHARS]
     if status == GROUP_LOST:
-        return Death(words, is_from_outside=True, names_rank=True)
+        return ExitCause(words, is_from_outside=True, names_rank=True)
     if status is not None and status < 0:
         ending = f"it was ended by the signal '{signal.strsignal(-status)}'"
         if -status in _SENT_BY_OTHERS:
-            return Death(ending, is_from_outside=True)
+            return ExitCause(ending, is_from_outside=True)
         # A GPU error in a completion handler is printed, and then aborts.
         words = f"{ending} after: {words}" if words and status == -signal.SIGABRT else ending
-    return Death(
+    return ExitCause(
         words or f"it exited with status {status}",
         is_from_outside=_ANOTHERS_FAULT in words,
         lacked_memory=any(sign in words for sign in _OUT_OF_MEMORY),

@@ -15,7 +15,7 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.settings import exit_grace_seconds
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import KIB, MIB
-from mlxserve.supervisor.exit_cause import Death, MemoryWitness, diagnose
+from mlxserve.supervisor.exit_cause import ExitCause, MemoryWitness, diagnose
 from mlxserve.supervisor.reaper import Reaper
 from mlxserve.supervisor.watchdog import Activity, activity_of
 
@@ -89,7 +89,7 @@ class EngineProcess:
 
     async def messages(self) -> AsyncIterator[object]:
         """Ends when the process does."""
-        decoder = wire.Decoder()
+        decoder = wire.FrameReader()
         with contextlib.suppress(ConnectionError):
             while data := await self._reader.read(_READ_BYTES):
                 for message in decoder.feed(data):
@@ -98,7 +98,7 @@ class EngineProcess:
                         self._reaper.extend_grace(exit_grace_seconds(self._wired_bytes))
                     yield message
 
-    async def explain_exit(self) -> Death:
+    async def explain_exit(self) -> ExitCause:
         """Why the messages ended."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(asyncio.shield(self._output_task), _EXIT_SECONDS)

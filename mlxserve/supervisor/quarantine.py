@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from mlxserve.core.errors import RequestFailedError
 from mlxserve.core.request import Request, packed
-from mlxserve.supervisor.request_state import Ticket
+from mlxserve.supervisor.request_state import RequestState
 
 _MEMORY_SECONDS = 600
 
@@ -39,20 +39,22 @@ class Culprits:
 
 class Suspects:
     def __init__(self) -> None:
-        self._cleared_at_tokens: dict[Ticket, int] = {}
+        self._cleared_at_tokens: dict[RequestState, int] = {}
 
     @property
-    def on_trial(self) -> Ticket | None:
+    def on_trial(self) -> RequestState | None:
         """No other request may run meanwhile."""
         return next(iter(self._cleared_at_tokens), None)
 
-    def has_passed(self, ticket: Ticket) -> bool:
+    def has_passed(self, ticket: RequestState) -> bool:
         return ticket is self.on_trial and len(ticket.generated) >= self._cleared_at_tokens[ticket]
 
-    def release(self, ticket: Ticket) -> None:
+    def release(self, ticket: RequestState) -> None:
         self._cleared_at_tokens.pop(ticket, None)
 
-    def accuse(self, stepping: Collection[Ticket], present: Collection[Ticket]) -> Ticket | None:
+    def accuse(
+        self, stepping: Collection[RequestState], present: Collection[RequestState]
+    ) -> RequestState | None:
         """After a crash. `present` are all that the engine had. Returns the culprit, if it is now known."""
         # A second crash widens the search: a request can also do harm before its first step.
         accused = stepping if stepping and not any(ticket.crashes for ticket in stepping) else present
@@ -61,7 +63,7 @@ class Suspects:
             self._cleared_at_tokens[ticket] = len(ticket.generated) + _TRIAL_TOKENS
         return next((ticket for ticket in present if len(present) == 1 and ticket.crashes > 1), None)
 
-    def pardon(self, tickets: Collection[Ticket]) -> None:
+    def pardon(self, tickets: Collection[RequestState]) -> None:
         """The crashes so far are explained, though one that awaits its trial may be a culprit too."""
         for ticket in tickets:
             ticket.crashes = int(ticket in self._cleared_at_tokens)

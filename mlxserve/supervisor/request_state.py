@@ -32,7 +32,7 @@ def queued_bytes(request: Request, copies: int = 1) -> int:
     return _PROMPT_TOKEN_BYTES * prompt_tokens + copies * each
 
 
-class Ticket:
+class RequestState:
     """Keeps the next output whole, and those behind it packed, since a slow client leaves many unread."""
 
     def __init__(self, request: Request | None, arrived_at: float) -> None:

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from mlxserve.core import wire
 from mlxserve.core.errors import EngineUnavailableError, RequestFailedError, UserError
 from mlxserve.core.request import Failure, Output, Request
-from mlxserve.core.scheduler.scheduler import Event
+from mlxserve.core.scheduler.scheduler import EngineEvent
 from mlxserve.supervisor.quarantine import Culprits, Suspects
-from mlxserve.supervisor.request_state import MAX_UNREAD_TOKENS, Ticket
+from mlxserve.supervisor.request_state import MAX_UNREAD_TOKENS, RequestState
 
 _MAX_UNEXPLAINED_CRASHES = 4
 
@@ -26,13 +26,13 @@ def _now() -> float:
     return asyncio.get_running_loop().time()
 
 
-class Demand:
+class RequestTracker:
     def __init__(self) -> None:
         self._ids = itertools.count()
-        self._tickets: dict[Ticket, None] = {}  # an ordered set
+        self._tickets: dict[RequestState, None] = {}  # an ordered set
         self._open_by_client: Counter[str] = Counter()
-        self._sent: dict[int, Ticket] = {}
-        self._stepping: list[Ticket] = []
+        self._sent: dict[int, RequestState] = {}
+        self._stepping: list[RequestState] = []
         self._suspects = Suspects()
         self._culprits = Culprits()
         self._send: Callable[[wire.ToEngine], None] | None = None
@@ -74,10 +74,10 @@ class Demand:
             await self._opened.wait()
 
     @contextlib.contextmanager
-    def open(self, request: Request | None, arrived_at: float) -> Iterator[Ticket]:
+    def open(self, request: Request | None, arrived_at: float) -> Iterator[RequestState]:
         if request:
             self._culprits.check(request)
-        ticket = Ticket(request, arrived_at)
+        ticket = RequestState(request, arrived_at)
         self._tickets[ticket] = None
         if request:
             self._open_by_client[request.origin.client] += 1
@@ -88,7 +88,7 @@ class Demand:
         finally:
             self._close(ticket)
 
-    async def next(self, ticket: Ticket) -> Output | None:
+    async def next(self, ticket: RequestState) -> Output | None:
         if ticket.paused_at is not None and ticket.unread <= MAX_UNREAD_TOKENS // 2:
             ticket.paused_at = None
             self._offer(ticket)
@@ -132,7 +132,7 @@ class Demand:
             self._fail(ticket, EngineUnavailableError(message))
         return culprit is not None
 
-    def deliver(self, events: list[Event]) -> None:
+    def deliver(self, events: list[EngineEvent]) -> None:
         for request_id, event in events:
             if (ticket := self._sent.get(request_id)) is None:
                 continue
@@ -166,7 +166,7 @@ class Demand:
         for ticket in list(self._tickets):
             self._fail(ticket, EngineUnavailableError(reason))
 
-    def _offer(self, ticket: Ticket) -> None:
+    def _offer(self, ticket: RequestState) -> None:
         is_due = ticket in self._tickets and ticket.sent_as is None and ticket.paused_at is None
         if not (is_due and self._send and ticket.request and self._suspects.on_trial in (None, ticket)):
             return
@@ -191,7 +191,7 @@ class Demand:
         for ticket in sorted(self._tickets, key=lambda ticket: ticket.arrived_at):
             self._offer(ticket)
 
-    def _withdraw(self, ticket: Ticket) -> None:
+    def _withdraw(self, ticket: RequestState) -> None:
         if ticket.sent_as is None:
             return
         if self._send:
@@ -199,7 +199,7 @@ class Demand:
         del self._sent[ticket.sent_as]
         ticket.sent_as = None
 
-    def _release(self, ticket: Ticket) -> None:
+    def _release(self, ticket: RequestState) -> None:
         """It is no longer a suspect. If it was on trial, the next has its turn, or else everybody."""
         was_on_trial = ticket is self._suspects.on_trial
         self._suspects.release(ticket)
@@ -208,11 +208,11 @@ class Demand:
                 self._withdraw(ticket)
             self._offer_all()
 
-    def _fail(self, ticket: Ticket, error: Exception) -> None:
+    def _fail(self, ticket: RequestState, error: Exception) -> None:
         ticket.put(error)
         self._close(ticket)
 
-    def _close(self, ticket: Ticket) -> None:
+    def _close(self, ticket: RequestState) -> None:
         if ticket in self._tickets and ticket.request:
             self._open_by_client -= Counter([ticket.request.origin.client])
         self._tickets.pop(ticket, None)

@@ -20,12 +20,12 @@ from mlxserve.core.status import EngineInfo, EngineStats
 from mlxserve.core.units import format_size
 from mlxserve.power import StayAwake
 from mlxserve.supervisor.client import REPLACED, State
-from mlxserve.supervisor.exit_cause import Death
+from mlxserve.supervisor.exit_cause import ExitCause
 from mlxserve.supervisor.oom_backoff import shorter_steps, smaller_budget
 from mlxserve.supervisor.process import EngineProcess
-from mlxserve.supervisor.request_tracker import Demand
-from mlxserve.supervisor.timeouts import Patience
-from mlxserve.supervisor.watchdog import CHECK_EVERY_SECONDS, Silence
+from mlxserve.supervisor.request_tracker import RequestTracker
+from mlxserve.supervisor.timeouts import Timeouts
+from mlxserve.supervisor.watchdog import CHECK_EVERY_SECONDS, Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Supervisor:
     def __init__(
         self,
         settings: EngineSettings,
-        patience: Patience | None = None,
+        patience: Timeouts | None = None,
         prefix: str = "",
         files: Stamp = (),
         stamp: Callable[[Stamp], Stamp] | None = None,
@@ -79,15 +79,15 @@ class Supervisor:
         self._neighbours = Neighbours()
         self.prefix = prefix
         self._settings = settings
-        self._patience = patience or Patience()
+        self._patience = patience or Timeouts()
         self._stats = EngineStats()
-        self._demand = Demand()
-        self._silence = Silence(self._patience)
+        self._demand = RequestTracker()
+        self._silence = Watchdog(self._patience)
         self._is_stopping = False
         self._outage = None if self.on_demand else "The model is still loading."
         self._holds_until = 0.0
         """Until then, requests wait for an outage to end."""
-        self._last_death: Death | None = None
+        self._last_death: ExitCause | None = None
         self._restarts = 0
         self._failed_connections = 0
         """The starts in a row that ended while the ranks were connecting, and one that is doing so now."""
@@ -219,11 +219,11 @@ class Supervisor:
 
     async def _run_engine(
         self, on_progress: Callable[[wire.Progress], None], on_ready: Callable[[], None]
-    ) -> Death | None:
+    ) -> ExitCause | None:
         """One process, from its start to its end. Raises UserError if it cannot load."""
         # What looked like a stall may have been a slow step, so the next engine gets longer.
         had_stalled = self._last_death and self._last_death.is_stall
-        self._silence = Silence(self._patience, self._silence.seconds if had_stalled else 0)
+        self._silence = Watchdog(self._patience, self._silence.seconds if had_stalled else 0)
         self.state, self._stats = "loading", EngineStats()
         with contextlib.ExitStack() as start:
             if self.on_demand:
@@ -282,7 +282,7 @@ class Supervisor:
                     ) from None
             await asyncio.sleep(_SPAWN_RETRY_SECONDS)
 
-    async def _watch(self, process: EngineProcess, reading: asyncio.Task[None]) -> Death | None:
+    async def _watch(self, process: EngineProcess, reading: asyncio.Task[None]) -> ExitCause | None:
         """None if it was ended on purpose."""
         while not (await asyncio.wait([reading], timeout=CHECK_EVERY_SECONDS))[0] and not self._must_end:
             if self._lacks_share and not self._demand:  # other models wait to start behind it
@@ -303,13 +303,13 @@ class Supervisor:
                 reading.exception()  # what it says of the old files no longer matters
             return None
         if self.state == "ready" and isinstance(last_words := reading.exception(), UserError):
-            return Death(str(last_words).rstrip("."))
+            return ExitCause(str(last_words).rstrip("."))
         reading.result()
         if self.state == "ready":  # the cause takes a moment to find
             self._note_outage("The engine stopped and is restarting.")
         return None if self.state == "unloaded" else await process.explain_exit()
 
-    def _check_silence(self, process: EngineProcess) -> Death | None:
+    def _check_silence(self, process: EngineProcess) -> ExitCause | None:
         # A client that gives up on a stalled engine does not make it healthy.
         if self.state == "ready" and not self._demand.sent and not self._silence.seconds:
             if self._silence.excuse():
@@ -393,7 +393,7 @@ class Supervisor:
         self.state, self._holds_until = "failed", 0
         self._outage = None if self.on_demand else f"{message} The server keeps trying."
 
-    def _mourn(self, death: Death, last_output: str) -> None:
+    def _mourn(self, death: ExitCause, last_output: str) -> None:
         death = death.in_group(self._settings.ranks)
         is_mended = death.step_was_too_long and self._shorten_steps()
         if self.state == "loading" and not (is_mended or (death.is_from_outside and self._has_loaded)):

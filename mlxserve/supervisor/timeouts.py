@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeouts:
     unhealthy_seconds: float = 10
     """This and the next two are the least times without a step. They grow for an engine with slow steps."""
     frozen_seconds: float = 20

@@ -4,8 +4,8 @@ import os
 import time
 from dataclasses import dataclass
 
-from mlxserve.supervisor.exit_cause import Death
-from mlxserve.supervisor.timeouts import Patience
+from mlxserve.supervisor.exit_cause import ExitCause
+from mlxserve.supervisor.timeouts import Timeouts
 from mlxserve.system import cpu_seconds, is_stopped
 
 CHECK_EVERY_SECONDS = 0.5
@@ -35,13 +35,13 @@ def activity_of(pid: int) -> Activity:
     return Activity(cpu_seconds(pid), is_stopped(pid), is_crowded)
 
 
-class Silence:
+class Watchdog:
     """The time for which an engine has owed a step.
 
     It is summed check by check, so time in which this process was suspended or the Mac asleep does not count.
     """
 
-    def __init__(self, patience: Patience, slowest_seconds: float = 0) -> None:
+    def __init__(self, patience: Timeouts, slowest_seconds: float = 0) -> None:
         self.seconds = 0.0
         self._patience = patience
         self._slowest_seconds = slowest_seconds
@@ -69,14 +69,14 @@ class Silence:
         self._checked_at = time.monotonic()
         return self._checked_at - self._heard_at < self._patience.ping_seconds
 
-    def check(self, activity: Activity, is_loading: bool) -> Death | None:
+    def check(self, activity: Activity, is_loading: bool) -> ExitCause | None:
         now, patience = time.monotonic(), self._patience
         self.seconds += min(now - self._checked_at, 2 * CHECK_EVERY_SECONDS)
         self._checked_at = now
         since_seconds, first = self._first = self._first or (self.seconds, activity)
         works = activity.cpu_seconds - first.cpu_seconds > _WORKING_SHARE * (self.seconds - since_seconds)
         if activity.is_suspended and self.seconds > patience.frozen_seconds:
-            return Death(f"it was suspended for {self.seconds:.0f} s", is_from_outside=True)
+            return ExitCause(f"it was suspended for {self.seconds:.0f} s", is_from_outside=True)
         if is_loading:  # it may be waiting for a child, or for a disk
             limit_seconds = patience.dead_seconds
         elif works or activity.is_crowded or self.is_gpu:
@@ -84,7 +84,7 @@ class Silence:
         else:
             limit_seconds = self._limit(patience.frozen_seconds, _FROZEN_STEPS)
         if self.seconds > limit_seconds:
-            return Death(f"it made no progress for {self.seconds:.0f} s", is_stall=True)
+            return ExitCause(f"it made no progress for {self.seconds:.0f} s", is_stall=True)
         return None
 
     def _limit(self, least_seconds: float, steps: int) -> float:

@@ -14,7 +14,7 @@ from mlxserve.text.calls.mlx_lm_parsers import Borrowed
 from mlxserve.text.calls.names import detect, parser_name
 from mlxserve.text.calls.xml_calls import QwenXml
 from mlxserve.text.defaults import RequestDefaults
-from mlxserve.text.prompt.call_text_cache import WrittenCalls
+from mlxserve.text.prompt.call_text_cache import CallTextCache
 from mlxserve.text.prompt.escaping import Prompt
 from mlxserve.text.prompt.pieces import TokenCache
 from mlxserve.text.prompt.reserved import ReservedTokens
@@ -55,7 +55,7 @@ class TextCodec:
         detected = detect(source or "")
         name = parser_name(tool_call_parser) if tool_call_parser else detected or "hermes"
         self.call_format = call_format(name, source or "")
-        self.written_calls = WrittenCalls()
+        self.written_calls = CallTextCache()
         if reasoning_parser == HARMONY_PARSER and not isinstance(self.call_format, Harmony):
             raise UserError(
                 f"--reasoning-parser {HARMONY_PARSER} reads gpt-oss's format, which this model's "

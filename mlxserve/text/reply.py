@@ -11,7 +11,7 @@ from mlxserve.text.calls.transcript import Ending
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.grammar.reply_grammar import ReplyShape
 from mlxserve.text.parts import AnswerText, CallStart, Part, ReasoningText
-from mlxserve.text.prompt.call_text_cache import WrittenCalls
+from mlxserve.text.prompt.call_text_cache import CallTextCache
 from mlxserve.text.reasoning import ReasoningSplitter
 from mlxserve.text.stops import StopStrings
 from mlxserve.text.thinking_tags import THINK
@@ -78,7 +78,7 @@ class ReplyReader:
             self._unclosed = UnclosedThinking(
                 self._splitter,
                 call_format.openers,
-                lambda: CallReader(call_format, tools, WrittenCalls(), math.inf),
+                lambda: CallReader(call_format, tools, CallTextCache(), math.inf),
             )
             hidden -= codec.call_tokens
         self._detokenizer = Detokenizer(codec.vocabulary, hidden, request.prompt)

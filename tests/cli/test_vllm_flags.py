@@ -18,7 +18,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 def start(monkeypatch, caplog):
     """The lineup that a command line would start."""
     started = []
-    monkeypatch.setattr(serve, "serve_lineup", lambda lineup, with_chat: started.append(lineup) or 0)
+    monkeypatch.setattr(serve, "run_server", lambda lineup, with_chat: started.append(lineup) or 0)
     monkeypatch.setattr(logs, "log_to_terminal", lambda: None)
     monkeypatch.setattr("os.environ", dict(os.environ))
     caplog.set_level("INFO")

@@ -7,12 +7,12 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mlxserve.core.memory.elastic import ElasticEngine, Surroundings
+from mlxserve.core.memory.elastic import ElasticEngine, EngineDeps
 from mlxserve.core.memory.ledger import Entry, Ledger
 from mlxserve.core.memory.tenant import Tenant
-from mlxserve.core.memory.thrash_detector import Vitals
+from mlxserve.core.memory.thrash_detector import SystemStats
 from mlxserve.core.request import Failure
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.settings import SharingSettings
 from tests.core.simulated_runner import SimulatedRunner, expected_tokens
 
@@ -22,7 +22,7 @@ class Model:
     fixed_bytes: int
     page_bytes: int
     capacity_pages: int
-    limits: Limits
+    limits: SchedulerConfig
     unloadable: bool = False
     overlaps: bool = True
     step_seconds: float = 0.02
@@ -124,7 +124,7 @@ class Instance:
         self.loads += 1
         self.runner = SimulatedRunner(model.limits.page_tokens, model.overlaps, self._spend)
         sharing = SharingSettings(queue_seconds=model.queue_seconds)
-        around = Surroundings(
+        around = EngineDeps(
             self.tenant, sharing, lambda: self.machine.vitals(), self.machine.clock, self.machine.clock
         )
         self.engine = ElasticEngine(self.runner, model.limits, model.capacity_pages, model.page_bytes, around)
@@ -157,7 +157,7 @@ class Machine:
         self.instances = []
         self.stopped = set()
         self.peak_bytes = 0
-        self.vitals = lambda: Vitals(available_bytes=10 * limit_bytes + 2**40)
+        self.vitals = lambda: SystemStats(available_bytes=10 * limit_bytes + 2**40)
 
     def clock(self):
         return self.now

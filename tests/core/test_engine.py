@@ -10,7 +10,7 @@ from mlxserve.core.engine import Engine
 from mlxserve.core.kv_cache.page_pool import PagePool
 from mlxserve.core.request import Origin, Request
 from mlxserve.core.scheduler import request_queue as turns
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.scheduler.scheduler import Scheduler
 from tests.core.simulated_runner import SimulatedRunner, expected_tokens
 
@@ -21,7 +21,9 @@ both_modes = pytest.mark.parametrize("overlaps", [False, True], ids=["eager", "o
 def make(overlaps=False, pages=64, **limits):
     defaults = {"max_model_len": pages * PAGE, "max_num_seqs": 8, "max_step_tokens": 16}
     runner = SimulatedRunner(PAGE, overlaps)
-    return Engine(Scheduler(Limits(PAGE, **defaults | limits), PagePool(pages, 2), runner), runner), runner
+    return Engine(
+        Scheduler(SchedulerConfig(PAGE, **defaults | limits), PagePool(pages, 2), runner), runner
+    ), runner
 
 
 def drain(engine):

@@ -7,7 +7,7 @@ import pytest
 from selenium.webdriver.common.keys import Keys
 
 from mlxserve.core.errors import RequestFailedError
-from mlxserve.core.memory.ledger import Entry, Snapshot
+from mlxserve.core.memory.ledger import Entry, LedgerState
 from mlxserve.core.status import EngineStats
 from mlxserve.core.units import GIB, MIB
 from mlxserve.server.http.access import NamedKey
@@ -73,7 +73,7 @@ def test_the_budget_shows_every_process_to_scale_and_fits_any_width(page, monkey
         Entry("b", 8, pid, THINKER, True, limit_bytes=4 * GIB, fixed_bytes=GIB, pool_bytes=512 * MIB),
         Entry("c", pid, pid, "http://here", fixed_bytes=256 * MIB),
     )
-    monkeypatch.setattr(support, "MEMORY", Snapshot(entries, stopped=frozenset("a")))
+    monkeypatch.setattr(support, "MEMORY", LedgerState(entries, stopped=frozenset("a")))
     page.expect(".heading", "2.75 GiB of 4.00 GiB · 1.25 GiB free")
     assert page.texts("#processes tr") == [
         f"This server pid {pid} 256 MiB 256 MiB",

@@ -15,7 +15,7 @@ from mlxserve.runtime.process import Channel
 def test_a_backlog_takes_little_memory_and_arrives_in_order(has_disk, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path if has_disk else tmp_path / "absent"))
     ours, theirs = socket.socketpair()
-    channel, decoder, levels = Channel(ours), wire.Decoder(), []
+    channel, decoder, levels = Channel(ours), wire.FrameReader(), []
     tracemalloc.start()
     try:
         for number in range(500):

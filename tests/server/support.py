@@ -14,7 +14,7 @@ import uvicorn
 
 from mlxserve.core.errors import EngineUnavailableError
 from mlxserve.core.memory.front import FixedRoom
-from mlxserve.core.memory.ledger import Entry, Snapshot
+from mlxserve.core.memory.ledger import Entry, LedgerState
 from mlxserve.core.request import Logprob, Output
 from mlxserve.core.status import EngineInfo, EngineStats
 from mlxserve.server.app import create_app
@@ -45,7 +45,7 @@ INFO = EngineInfo(
     max_num_seqs=8,
     embedding_size=2,
 )
-MEMORY = Snapshot(
+MEMORY = LedgerState(
     (
         Entry("a", 1, 1, "http://front", fixed_bytes=1_000),
         Entry("b", 4321, 1, MODEL, is_engine=True, limit_bytes=9_000_000, fixed_bytes=5_500, pool_bytes=500),

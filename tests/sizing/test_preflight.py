@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 
-from mlxserve.checkpoint.compat.config import ForeignConfig, parse_any_config
+from mlxserve.checkpoint.compat.config import CompatConfig, parse_any_config
 from mlxserve.checkpoint.gguf import read_header
 from mlxserve.core.errors import UserError
 from mlxserve.sizing.preflight import read_headers, refuse_unrunnable
@@ -82,7 +82,7 @@ def test_a_compat_model_that_cannot_be_built(tmp_path):
 def test_keys_at_the_top_reach_the_language_model_but_do_not_overrule_it():
     values = real("Qwen3-VL-8B") | {"hidden_size": 7}
     config = parse_any_config(values, "config.json")
-    assert isinstance(config, ForeignConfig)
+    assert isinstance(config, CompatConfig)
     inner = config.values["text_config"]
     assert (inner["tie_word_embeddings"], inner["hidden_size"]) == (False, 4096)
 

@@ -6,7 +6,7 @@ import pytest
 from mlxserve.core.settings import EngineSettings
 from mlxserve.supervisor import supervisor as module
 from mlxserve.supervisor.process import EngineProcess
-from mlxserve.supervisor.timeouts import Patience
+from mlxserve.supervisor.timeouts import Timeouts
 from tests.supervisor.puppets import Puppet, settle
 
 
@@ -22,7 +22,7 @@ def stage(monkeypatch):
     async def supervise(scenario, patience=None, **settings):
         engines.clear()
         supervisor = module.Supervisor(
-            EngineSettings(Path(), **settings), Patience(**{"first_delay_seconds": 0} | (patience or {}))
+            EngineSettings(Path(), **settings), Timeouts(**{"first_delay_seconds": 0} | (patience or {}))
         )
         running = asyncio.create_task(supervisor.run(lambda progress: None, lambda: None))
         await settle()

@@ -5,10 +5,10 @@ import asyncio
 from mlxserve.core import wire
 from mlxserve.core.request import Output
 from mlxserve.core.status import EngineStats
-from mlxserve.supervisor.exit_cause import Death
+from mlxserve.supervisor.exit_cause import ExitCause
 from mlxserve.supervisor.watchdog import Activity
 
-CRASH = Death("it crashed")
+CRASH = ExitCause("it crashed")
 
 
 async def settle():
@@ -24,7 +24,7 @@ class Puppet:
         self.requests = {}
         """Those that it has now, by id."""
         self._outbox = asyncio.Queue()
-        self._decoder = wire.Decoder()
+        self._decoder = wire.FrameReader()
 
     async def say(self, *messages):
         """A Death ends the process."""
@@ -54,7 +54,7 @@ class Puppet:
             self.requests.pop(message.request_id, None)
 
     async def messages(self):
-        while not isinstance(message := await self._outbox.get(), Death):
+        while not isinstance(message := await self._outbox.get(), ExitCause):
             yield message
         self._death = message
 

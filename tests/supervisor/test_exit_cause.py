@@ -4,7 +4,7 @@ import pytest
 
 from mlxserve.core.ranks import GROUP_LOST, Host, RankSettings
 from mlxserve.supervisor import exit_cause, watchdog
-from mlxserve.supervisor.timeouts import Patience
+from mlxserve.supervisor.timeouts import Timeouts
 
 ABORT = "libc++abi: terminating due to uncaught exception of type std::runtime_error: "
 FAILED = "[METAL] Command buffer execution failed: "
@@ -56,21 +56,21 @@ def test_only_a_new_kill_for_memory_counts(tmp_path, monkeypatch):
 def test_how_long_silence_is_borne(monkeypatch, share_of_core, slowest_seconds, check_every_seconds, checks):
     count = 0
     monkeypatch.setattr(watchdog.time, "monotonic", lambda: count * check_every_seconds)
-    watch = watchdog.Silence(Patience(), slowest_seconds)
+    watch = watchdog.Watchdog(Timeouts(), slowest_seconds)
     while not watch.check(watchdog.Activity(share_of_core * count), is_loading=False):
         count += 1
     assert count == checks
 
 
 def test_an_engine_that_is_kept_from_the_processor_is_not_frozen():
-    watch = watchdog.Silence(Patience())
+    watch = watchdog.Watchdog(Timeouts())
     watch.seconds = 30
     assert watch.check(watchdog.Activity(is_crowded=True), is_loading=False) is None
     assert watch.check(watchdog.Activity(), is_loading=False).is_stall
 
 
 def test_an_engine_that_waits_for_its_gpu_is_not_frozen():
-    watch = watchdog.Silence(Patience())
+    watch = watchdog.Watchdog(Timeouts())
     watch.seconds, watch.is_gpu = 59, True
     assert watch.check(watchdog.Activity(), is_loading=False) is None
     watch.seconds = 61
@@ -78,7 +78,7 @@ def test_an_engine_that_waits_for_its_gpu_is_not_frozen():
 
 
 def test_a_huge_model_may_take_longer_to_wire_and_stay_healthy():
-    watch = watchdog.Silence(Patience())
+    watch = watchdog.Watchdog(Timeouts())
     watch.seconds = 12
     assert watch.is_unhealthy
     watch.allow_for_wiring(400 * 10**9)

@@ -14,7 +14,7 @@ from mlxserve.core.settings import EngineSettings, SharingSettings
 from mlxserve.launcher.http_server import AwakeLoop
 from mlxserve.supervisor import supervisor as module
 from mlxserve.supervisor.process import EngineProcess
-from mlxserve.supervisor.timeouts import Patience
+from mlxserve.supervisor.timeouts import Timeouts
 from tests.server.support import INFO
 from tests.supervisor.puppets import CRASH, Puppet, settle
 from tests.supervisor.test_on_demand import ask
@@ -37,7 +37,7 @@ class House:
 
     def add(self, name="pet", on_demand=True, queue_seconds=300, **patience):
         sharing = SharingSettings(name, unloadable=on_demand, queue_seconds=queue_seconds)
-        patience = Patience(first_delay_seconds=0, **patience)
+        patience = Timeouts(first_delay_seconds=0, **patience)
         supervisor = module.Supervisor(
             EngineSettings(Path(), sharing=sharing), patience, "", self.files, lambda before: self.files
         )

@@ -13,14 +13,14 @@ from mlxserve.core.errors import EngineUnavailableError, GaveUpError, RequestFai
 from mlxserve.core.ranks import CONNECTING, Host, RankSettings
 from mlxserve.core.request import Output, Request
 from mlxserve.core.status import EngineStats
-from mlxserve.supervisor.exit_cause import Death
+from mlxserve.supervisor.exit_cause import ExitCause
 from mlxserve.supervisor.request_tracker import MAX_UNREAD_TOKENS
 from tests.server import support
 from tests.supervisor.puppets import CRASH, settle
 from tests.waiting import until
 
 INFO = replace(support.INFO, max_model_len=4096, kv_capacity_tokens=65536, max_step_tokens=2048)
-KILL = Death("it was killed", is_from_outside=True)
+KILL = ExitCause("it was killed", is_from_outside=True)
 
 
 async def ask(supervisor, mark, length=1):
@@ -116,7 +116,7 @@ def test_a_failed_restart_names_both_causes_and_is_tried_ever_less_often(stage, 
     async def scenario(supervisor, engines):
         await engines[0].say(INFO)
         reply = await ask(supervisor, 1)
-        await engines[0].say(Death("rank 1 was lost"))
+        await engines[0].say(ExitCause("rank 1 was lost"))
         for count in range(2, 7):
             await until(lambda count=count: len(engines) == count)
             await engines[-1].say(wire.Fatal("It cannot be reached."))
@@ -137,7 +137,7 @@ def test_requests_do_not_wait_long_for_a_restart(stage):
     async def scenario(supervisor, engines):
         await engines[0].say(INFO)
         reply = await ask(supervisor, 1)
-        await engines[0].say(Death("rank 1 was lost"))
+        await engines[0].say(ExitCause("rank 1 was lost"))
         with pytest.raises(EngineUnavailableError, match="rank 1 was lost"):
             await reply
 
@@ -172,7 +172,7 @@ def test_an_idle_engine_that_does_not_answer_is_replaced(stage):
 def test_running_out_of_memory_lowers_the_pool_and_only_then_the_context(stage):
     async def run_out(engines, info, held_tokens):
         await engines[-1].say(info, wire.Report([], EngineStats(kv_allocated_tokens=held_tokens)))
-        await engines[-1].say(Death("no memory", lacked_memory=True))
+        await engines[-1].say(ExitCause("no memory", lacked_memory=True))
         settings = engines[-1].settings
         tokens = settings.memory.kv_bytes // INFO.kv_bytes_per_token
         sizes = {"max_model_len": min(tokens, 4096), "max_step_tokens": settings.max_step_tokens}
@@ -217,7 +217,7 @@ def test_a_reply_that_is_not_read_leaves_the_engine_until_it_is(stage):
     stage(scenario, {"unread_seconds": 0.5})
 
 
-HELD_UP_DISPLAY = Death("[METAL] Command buffer execution failed: Impacting Interactivity (0000000e)")
+HELD_UP_DISPLAY = ExitCause("[METAL] Command buffer execution failed: Impacting Interactivity (0000000e)")
 
 
 def test_holding_up_the_display_halves_the_step_until_it_is_the_shortest(stage):
@@ -241,7 +241,7 @@ def test_holding_up_the_display_halves_the_step_until_it_is_the_shortest(stage):
 
 
 @pytest.mark.parametrize(
-    ("death", "has_advice"), [(CRASH, False), (Death("no memory", lacked_memory=True), True)]
+    ("death", "has_advice"), [(CRASH, False), (ExitCause("no memory", lacked_memory=True), True)]
 )
 def test_only_a_start_that_lacked_memory_gets_advice_on_memory(stage, death, has_advice):
     async def scenario(supervisor, engines):

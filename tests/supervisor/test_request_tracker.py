@@ -12,12 +12,12 @@ from mlxserve.core import wire
 from mlxserve.core.errors import EngineUnavailableError, RequestFailedError
 from mlxserve.core.kv_cache.page_pool import PagePool
 from mlxserve.core.request import Logprob, Logprobs, Origin, Output, Request, Sampling, packed
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.scheduler.scheduler import Scheduler
-from mlxserve.supervisor.request_state import MAX_UNREAD_TOKENS, Ticket, queued_bytes
-from mlxserve.supervisor.request_tracker import Demand
+from mlxserve.supervisor.request_state import MAX_UNREAD_TOKENS, RequestState, queued_bytes
+from mlxserve.supervisor.request_tracker import RequestTracker
 
-LIMITS = Limits(32, 2**17, 16, 2048)
+LIMITS = SchedulerConfig(32, 2**17, 16, 2048)
 
 
 def peak_bytes(work):
@@ -39,7 +39,7 @@ def test_queued_requests_take_no_more_than_they_are_charged(prompts, copies, len
     pattern = packed(range(1000, 1000 + length))
 
     async def queue():
-        demand, socket, decoder = Demand(), bytearray(), wire.Decoder()
+        demand, socket, decoder = RequestTracker(), bytearray(), wire.FrameReader()
         scheduler = Scheduler(LIMITS, PagePool(4096, 0), None)
         demand.attach(lambda message: socket.extend(wire.encode(message)), LIMITS.max_model_len)
         with contextlib.ExitStack() as tickets:
@@ -73,7 +73,7 @@ def test_copies_that_arrive_apart_or_were_preempted_share_one_prompt():
 
 
 def test_the_engine_gets_each_request_as_it_was_made():
-    rng, decoder, previous = random.Random(0), wire.Decoder(), None
+    rng, decoder, previous = random.Random(0), wire.FrameReader(), None
     for id_ in range(200):
         request = Request(
             packed([rng.randrange(2)]),
@@ -92,7 +92,7 @@ def test_the_engine_gets_each_request_as_it_was_made():
 @pytest.mark.parametrize("top", [None, 0, 3])
 def test_a_ticket_gives_back_what_it_was_given_however_slowly_it_is_read(top):
     async def scenario():
-        rng, ticket, read = random.Random(top), Ticket(Request((1,), 9), 0), []
+        rng, ticket, read = random.Random(top), RequestState(Request((1,), 9), 0), []
         given = [Output(n, None, None if top is None else logprob(n, top), 7) for n in range(3000)]
         given[0] = replace(given[0], prompt_logprobs=Logprobs([logprob(1)]))
         given[-1] = replace(given[-1], finish_reason="stop")
@@ -111,14 +111,14 @@ def test_a_ticket_gives_back_what_it_was_given_however_slowly_it_is_read(top):
 
 def test_unread_outputs_and_prompt_logprobs_take_no_more_than_they_are_charged():
     async def leave_unread():
-        tickets = [Ticket(streamed, 0) for _ in range(4)]
+        tickets = [RequestState(streamed, 0) for _ in range(4)]
         for ticket in tickets:
             for n in range(MAX_UNREAD_TOKENS):
                 ticket.put(Output(n, logprob=logprob(n)))
 
     async def score():
         output = Output(1, prompt_logprobs=Logprobs(map(logprob, range(len(scored.prompt) - 1))))
-        (report,) = wire.Decoder().feed(wire.encode(wire.Report([(0, output)], None)))
+        (report,) = wire.FrameReader().feed(wire.encode(wire.Report([(0, output)], None)))
         assert report.events[0][1].prompt_logprobs[-1] == logprob(len(scored.prompt) - 2)
 
     streamed = Request((1,), MAX_UNREAD_TOKENS, logprobs=20)
@@ -129,7 +129,7 @@ def test_unread_outputs_and_prompt_logprobs_take_no_more_than_they_are_charged()
 
 def test_a_client_that_fills_the_queue_does_not_shut_another_out():
     async def scenario():
-        demand = Demand()
+        demand = RequestTracker()
         with contextlib.ExitStack() as tickets:
 
             def fill(client):

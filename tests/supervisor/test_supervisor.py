@@ -11,7 +11,7 @@ from mlxserve.core.errors import EngineUnavailableError, RequestFailedError, Use
 from mlxserve.core.request import Request
 from mlxserve.core.settings import EngineSettings
 from mlxserve.supervisor.supervisor import Supervisor
-from mlxserve.supervisor.timeouts import Patience
+from mlxserve.supervisor.timeouts import Timeouts
 
 
 @contextlib.asynccontextmanager
@@ -36,7 +36,7 @@ def test_a_suspended_engine_turns_unhealthy_and_its_request_resumes(tiny_qwen3, 
 
     async def scenario():
         async with supervised(
-            tiny_qwen3, Patience(0.2, 2, ping_seconds=600, max_open_sequences=1)
+            tiny_qwen3, Timeouts(0.2, 2, ping_seconds=600, max_open_sequences=1)
         ) as supervisor:
             assert psutil.Process(supervisor.info.pid).environ()["MLX_ENABLE_TF32"] == "0"
             with pytest.raises(RequestFailedError, match="cannot run"):

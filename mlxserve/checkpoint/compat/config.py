@@ -65,7 +65,7 @@ def _table(name: str) -> dict[Any, Any]:
 
 
 @dataclass(frozen=True)
-class ForeignConfig:
+class CompatConfig:
     module: str
     """Under mlx_lm/models."""
     values: Mapping[str, Any]
@@ -77,7 +77,7 @@ class ForeignConfig:
     is_long_context: bool = False
     """Whether it is served past `short_context_tokens`, and so with LongRoPE's long factors."""
 
-    def untied(self) -> "ForeignConfig":
+    def untied(self) -> "CompatConfig":
         """Returns the config for files with a head of their own, which a class would drop if told to tie."""
         change = {"tie_word_embeddings": False}
         values = {**self.values, **change}
@@ -102,7 +102,7 @@ class ForeignConfig:
         key = "original_max_position_embeddings"
         return Fields({key: values.get(key) or scaling.get(key)}, self.origin).count(key)
 
-    def for_context(self, tokens: int | None) -> "ForeignConfig":
+    def for_context(self, tokens: int | None) -> "CompatConfig":
         """Cached keys cannot change their rotation, so one set of LongRoPE's factors serves all requests."""
         short_tokens = self.short_context_tokens
         return replace(self, is_long_context=bool(tokens and short_tokens and tokens > short_tokens))
@@ -116,7 +116,7 @@ class ForeignConfig:
         )
 
 
-def parse_any_config(values: Mapping[str, Any], origin: str) -> ModelConfig | ForeignConfig:
+def parse_any_config(values: Mapping[str, Any], origin: str) -> ModelConfig | CompatConfig:
     fields = Fields(values, origin)
     refuse_on_any_runner(fields)
     try:
@@ -128,21 +128,21 @@ def parse_any_config(values: Mapping[str, Any], origin: str) -> ModelConfig | Fo
     raise fields.unsupported("a model that needs its own Python code (model_file)")
 
 
-def _foreign(fields: Fields, values: Mapping[str, Any], reason: str) -> ForeignConfig:
+def _foreign(fields: Fields, values: Mapping[str, Any], reason: str) -> CompatConfig:
     model_type, class_names = fields.text("model_type"), fields.get("architectures")
     module = module_for(model_type, class_names if isinstance(class_names, list) else [class_names])
     if module is None:
         raise fields.unsupported(
             reason, "Neither mlxserve nor mlx-lm has it: choose a model of a type in docs/models.md."
         )
-    config = ForeignConfig(module, _translated(fields, values, module), fields.origin, reason)
+    config = CompatConfig(module, _translated(fields, values, module), fields.origin, reason)
     refuse_unreadable(fields, config.decoder)
     if model_type in MODEL_TYPES:
         _refuse_ignored_options(config, model_type)
     return config
 
 
-def _refuse_ignored_options(config: ForeignConfig, model_type: str) -> None:
+def _refuse_ignored_options(config: CompatConfig, model_type: str) -> None:
     """Whatever our decoder still refuses once the served options are gone, mlx-lm's class would ignore."""
     served = {*_SERVED_OPTIONS[model_type], "text_config", "quantization", "quantization_config"}
     rest = {key: value for key, value in config.text_values.items() if key not in served}

@@ -26,7 +26,7 @@ from mlxserve.cli.bench.target import probe
 from mlxserve.core.errors import UserError
 from mlxserve.launcher.settings.flags import as_words
 from mlxserve.launcher.settings.keys import as_variables
-from mlxserve.launcher.settings.server_config import read_lineup
+from mlxserve.launcher.settings.server_config import read_server_config
 from mlxserve.launcher.terminal import inert
 
 
@@ -59,7 +59,7 @@ def run_bench(
                 raise UserError("--model and --api-key are for a --url. Leave them out with a MODEL.")
             settings = {key: value for key, value in server_flags.items() if key != "config"}
             # This also refuses bad flags, before any download.
-            lineup = read_lineup([model], settings, server_flags.get("config"))
+            lineup = read_server_config([model], settings, server_flags.get("config"))
             flags, wanted = lineup.flags, lineup.models[0].model
             found = find_model(wanted).absolute()
             # The server gets the flags too, and a path has no revisions.

@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from mlxserve.cli.inspection.ps import read_ledger, servers_in, usage
-from mlxserve.core.memory.ledger import Ledger, Snapshot
-from mlxserve.core.memory.thrash_detector import Vitals
+from mlxserve.core.memory.ledger import Ledger, LedgerState
+from mlxserve.core.memory.thrash_detector import SystemStats
 from mlxserve.core.status import Check
 from mlxserve.core.units import GIB, format_size
 from mlxserve.launcher.home import home_folder
 from mlxserve.launcher.terminal import inert
 from mlxserve.supervisor.process import ENVIRONMENT
-from mlxserve.system import VitalsReader
+from mlxserve.system import SystemStatsReader
 
 TIME_LIMIT_SECONDS = 150.0
 CHECKUP_COMMAND = (sys.executable, "-P", "-m", "mlxserve.runtime.checkup")
@@ -35,7 +35,7 @@ def run_checks(time_kernels: bool = False) -> list[Check]:
     """`time_kernels` also times every Metal kernel, which otherwise only a model's first start does."""
     return [
         *engine_checks(time_kernels),
-        memory_check(VitalsReader()()),
+        memory_check(SystemStatsReader()()),
         state_check(home_folder()),
         instances_check(read_ledger()),
     ]
@@ -105,7 +105,7 @@ def _unfinished(status: int | None, last_words: str, limit_seconds: float) -> Ch
     return Check("engine", "failed", f"the checks of the device ended early: {cause}", remedy)
 
 
-def memory_check(vitals: Vitals) -> Check:
+def memory_check(vitals: SystemStats) -> Check:
     available_bytes, swap_bytes = vitals.available_bytes, vitals.swap_bytes
     available = "an unknown amount" if available_bytes is None else format_size(available_bytes)
     swap = "an unknown amount" if swap_bytes is None else format_size(swap_bytes)
@@ -140,7 +140,7 @@ def state_check(home: Path) -> Check:
     return Check("state folder", "failed", f"servers cannot share memory through {home}: {cause}", remedy)
 
 
-def instances_check(snapshot: Snapshot) -> Check:
+def instances_check(snapshot: LedgerState) -> Check:
     count = len(servers_in(snapshot))
     detail = f"{count} running, holding {usage(snapshot)}" if count else "none is running"
     if stopped := [entry for entry in snapshot.entries if entry.id in snapshot.stopped]:

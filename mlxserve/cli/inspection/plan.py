@@ -10,11 +10,11 @@ from mlxserve.cli.inspection.plan_ranks import LinkPlan, OneRank
 from mlxserve.cli.inspection.planning import ModelPlan, Plan, machine_profile, make_plan, this_machine
 from mlxserve.cli.inspection.ps import read_ledger, usage
 from mlxserve.core.memory.budget import headroom_bytes
-from mlxserve.core.memory.ledger import Snapshot
+from mlxserve.core.memory.ledger import LedgerState
 from mlxserve.core.units import format_size
 from mlxserve.launcher import logs
 from mlxserve.launcher.settings.flags import ServerFlags
-from mlxserve.launcher.settings.server_config import ModelChoice
+from mlxserve.launcher.settings.server_config import ModelEntry
 from mlxserve.launcher.terminal import inert, table
 
 _BAR_CELLS = 60
@@ -25,19 +25,19 @@ _SHADES, _ASCII_SHADES = "█▓▒░ ·", "#%+= ."
 
 
 def print_plan(
-    models: Sequence[ModelChoice], machine_name: str | None, flags: ServerFlags, as_json: bool
+    models: Sequence[ModelEntry], machine_name: str | None, flags: ServerFlags, as_json: bool
 ) -> int:
     """Returns the exit status."""
     logs.log_to_terminal()
     flags.check()
     is_here = machine_name is None
     plan = make_plan(models, flags, this_machine() if machine_name is None else machine_profile(machine_name))
-    running = read_ledger() if is_here else Snapshot()
+    running = read_ledger() if is_here else LedgerState()
     print(_as_json(plan, running) if as_json else "\n".join(_lines(plan, running)))
     return 1 if plan.problems else 0
 
 
-def _as_json(plan: Plan, running: Snapshot) -> str:
+def _as_json(plan: Plan, running: LedgerState) -> str:
     report = {
         "fits": not plan.problems,
         "machine": plan.machine.device.name,
@@ -51,7 +51,7 @@ def _as_json(plan: Plan, running: Snapshot) -> str:
     return json.dumps(report, indent=2)
 
 
-def _lines(plan: Plan, running: Snapshot) -> Iterator[str]:
+def _lines(plan: Plan, running: LedgerState) -> Iterator[str]:
     machine = plan.machine
     yield _row("Machine", machine.device.name + (f": {machine.assumption}" if machine.assumption else ""))
     limit_bytes, device_bytes = plan.budget.limit_bytes, machine.device.limit_bytes
@@ -160,7 +160,7 @@ def _link_lines(link: LinkPlan, one: OneRank) -> Iterator[str]:
             yield _row("", f"several are faster where a collective takes under {seconds * 1e6:.0f} us")
 
 
-def _beside_running(plan: Plan, running: Snapshot) -> str:
+def _beside_running(plan: Plan, running: LedgerState) -> str:
     """Running instances give up their pools when asked, but not the rest. The lowest shared limit applies."""
     limit_bytes = min(plan.shared_limit_bytes, running.limit_bytes or plan.shared_limit_bytes)
     kept_bytes = sum(e.fixed_bytes - e.reserved_bytes for e in running.entries if not e.unloadable)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxserve.catalog.locate import locate_headers
-from mlxserve.checkpoint.compat.config import ForeignConfig
+from mlxserve.checkpoint.compat.config import CompatConfig
 from mlxserve.checkpoint.opening import needs_own_decoder
 from mlxserve.cli.inspection.plan_ranks import (
     LinkPlan,
@@ -28,7 +28,7 @@ from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import GIB, ceil_div
 from mlxserve.launcher.settings.flags import ServerFlags
-from mlxserve.launcher.settings.server_config import ModelChoice
+from mlxserve.launcher.settings.server_config import ModelEntry
 from mlxserve.sizing.compat_probe import ask_footprint
 from mlxserve.sizing.footprint import (
     Footprint,
@@ -40,7 +40,7 @@ from mlxserve.sizing.footprint import (
 from mlxserve.sizing.preflight import AnyHeaders, read_headers
 from mlxserve.sizing.rank_budget import RankMemory, machine_budget, rank_footprint, tightest_pages
 from mlxserve.sizing.scratch_sizes import served_context
-from mlxserve.sizing.splitting import cannot_split_foreign
+from mlxserve.sizing.splitting import cannot_split_compat
 from mlxserve.supervisor.process import describe_device
 
 _BYTES_PER_GB = 10**9  # of bandwidth; RAM is sold in powers of two
@@ -141,7 +141,7 @@ class _Sized:
     unsplit: Footprint | None = None
 
 
-def make_plan(models: Sequence[ModelChoice], flags: ServerFlags, machine: Machine) -> Plan:
+def make_plan(models: Sequence[ModelEntry], flags: ServerFlags, machine: Machine) -> Plan:
     """Plan one server. Each model is sized beside the pinned ones, with their pools empty."""
     limit_bytes = memory_limit_bytes(machine.device.limit_bytes, flags.memory())
     sized = [_size(model.model, model.flags, machine) for model in models]
@@ -174,9 +174,9 @@ def _size(model: str, flags: ServerFlags, machine: Machine) -> _Sized:
     config, tensors = _fetch_headers(model, flags.hf_overrides)
     settings = flags.engine_settings(Path(model), Path(flags.draft_model) if flags.draft_model else None)
     settings = replace(settings, ranks=ranks)
-    if isinstance(config, ForeignConfig):
+    if isinstance(config, CompatConfig):
         if ranks:
-            raise cannot_split_foreign(config)
+            raise cannot_split_compat(config)
         model_tokens, footprint = ask_footprint(config, tensors, settings, device)
         return _Sized(model, model_tokens, tensors is not None, settings, [footprint])
     draft = _fetch_draft(flags.draft_model) if flags.draft_model else None
@@ -200,7 +200,7 @@ def _size(model: str, flags: ServerFlags, machine: Machine) -> _Sized:
 
 def _fetch_draft(model: str) -> Headers:
     config, tensors = _fetch_headers(model)
-    if isinstance(config, ForeignConfig):
+    if isinstance(config, CompatConfig):
         raise needs_own_decoder("--draft-model", config)
     return config, tensors
 

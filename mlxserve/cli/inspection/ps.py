@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 
 from mlxserve import system
-from mlxserve.core.memory.ledger import Entry, Ledger, Snapshot
+from mlxserve.core.memory.ledger import Entry, Ledger, LedgerState
 from mlxserve.core.memory.shares import share_of
 from mlxserve.core.memory.tenant import limit_source
 from mlxserve.core.units import format_size
@@ -38,11 +38,11 @@ class Server:
     """Its own, from --gpu-memory-utilization; 0 if it has none."""
 
 
-def read_ledger() -> Snapshot:
+def read_ledger() -> LedgerState:
     return Ledger(home_folder(), system.is_stopped).read()
 
 
-def servers_in(snapshot: Snapshot) -> list[Server]:
+def servers_in(snapshot: LedgerState) -> list[Server]:
     servers = []
     for pid in sorted({entry.server_pid for entry in snapshot.entries}):
         members = sorted((e for e in snapshot.entries if e.server_pid == pid), key=lambda entry: entry.pid)
@@ -66,7 +66,7 @@ def servers_in(snapshot: Snapshot) -> list[Server]:
     return servers
 
 
-def _state(entry: Entry, snapshot: Snapshot) -> str:
+def _state(entry: Entry, snapshot: LedgerState) -> str:
     if entry.id in snapshot.stopped:
         return "stopped"
     if entry.fixed_wanted_bytes > entry.fixed_bytes or (
@@ -78,7 +78,7 @@ def _state(entry: Entry, snapshot: Snapshot) -> str:
     return "busy" if entry.since else "idle"
 
 
-def usage(snapshot: Snapshot) -> str:
+def usage(snapshot: LedgerState) -> str:
     budget = f" of a budget of {format_size(snapshot.limit_bytes)}" if snapshot.limit_bytes else ""
     return f"{format_size(snapshot.used_bytes)}{budget}"
 

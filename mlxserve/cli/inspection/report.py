@@ -29,7 +29,7 @@ from mlxserve.core.memory.budget import memory_limit_bytes
 from mlxserve.launcher import logs
 from mlxserve.launcher.serve import default_model
 from mlxserve.launcher.settings.keys import as_variables
-from mlxserve.launcher.settings.server_config import read_lineup
+from mlxserve.launcher.settings.server_config import read_server_config
 from mlxserve.launcher.settings.values import SETTING_NAMES
 from mlxserve.launcher.terminal import inert
 from mlxserve.power import StayAwake
@@ -141,7 +141,7 @@ def _model_without_download(folder: Path) -> tuple[str, Path]:
     """Returns the name and path of this machine's default model if it is here, or else of random weights."""
     device = asyncio.run(describe_device())
     with contextlib.suppress(UserError):  # none fits
-        limit_bytes = memory_limit_bytes(device.limit_bytes, read_lineup([], {}, None).flags.memory())
+        limit_bytes = memory_limit_bytes(device.limit_bytes, read_server_config([], {}, None).flags.memory())
         name = default_model(device.is_gpu, limit_bytes)
         for listed in list_models():
             if listed.runnable and listed.name.casefold() == name.casefold():

@@ -11,7 +11,7 @@ _SPARE_ENTRIES = 1024
 _Rank = tuple[int, int]
 
 
-class PageCache:
+class EvictionQueue:
     """Time is counted in fresh pages taken."""
 
     def __init__(self) -> None:

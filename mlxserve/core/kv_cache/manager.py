@@ -6,9 +6,9 @@ from typing import Literal
 
 from mlxserve.core.kv_cache.disk.tier import DiskTier, is_worth_writing
 from mlxserve.core.kv_cache.page_pool import PagePool, part_keys
-from mlxserve.core.kv_cache.prefix_match import Resumption, find_resumption, snapshot_positions
+from mlxserve.core.kv_cache.prefix_match import PrefixMatch, find_resumption, snapshot_positions
 from mlxserve.core.kv_cache.snapshots import Snapshots
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.sequence import Sequence
 from mlxserve.core.step import PageStore, Start
 from mlxserve.core.units import ceil_div
@@ -16,7 +16,7 @@ from mlxserve.core.units import ceil_div
 Obstacle = Literal["no room", "reading the disk"]
 
 
-def forget(keys: Collection[bytes], limits: Limits, pool: PagePool, tier: DiskTier | None) -> None:
+def forget(keys: Collection[bytes], limits: SchedulerConfig, pool: PagePool, tier: DiskTier | None) -> None:
     """Takes pages and snapshots out of the pool, and off the disk if they were in it or on their way there.
 
     What a running sequence holds stays. Files whose pages have left the pool are the caller's to remove.
@@ -28,14 +28,16 @@ def forget(keys: Collection[bytes], limits: Limits, pool: PagePool, tier: DiskTi
         tier.spill.discard(unused + [key for key in keys if key not in pages and tier.disk.is_unwritten(key)])
 
 
-class Reuse:
-    def __init__(self, limits: Limits, pool: PagePool, store: PageStore, tier: DiskTier | None) -> None:
+class KVCacheManager:
+    def __init__(
+        self, limits: SchedulerConfig, pool: PagePool, store: PageStore, tier: DiskTier | None
+    ) -> None:
         self._limits = limits
         self._pool = pool
         self._store = store
         self._tier = tier
         self.snapshots = Snapshots(limits, pool, store, tier)
-        self._searches: dict[int, tuple[tuple[int, ...], Resumption]] = {}
+        self._searches: dict[int, tuple[tuple[int, ...], PrefixMatch]] = {}
         """By sequence id: what was found, and in which circumstances. One that waits asks at every step."""
 
     @property
@@ -155,7 +157,7 @@ class Reuse:
             return True
         return self._tier is not None and self._tier.disk.has(key)
 
-    def _resumption(self, sequence: Sequence, room_tokens: int) -> Resumption:
+    def _resumption(self, sequence: Sequence, room_tokens: int) -> PrefixMatch:
         limits = self._limits
         most_pages = min(room_tokens // limits.page_tokens, self._pool.capacity_pages)
         has_room = ceil_div(len(sequence.tokens), limits.page_tokens) + limits.snapshot_pages <= most_pages
@@ -165,7 +167,7 @@ class Reuse:
             self._searches[sequence.id] = search = (circumstances, resumption)
         return search[1]
 
-    def _locate(self, resumption: Resumption) -> tuple[list[int], dict[bytes, int]]:
+    def _locate(self, resumption: PrefixMatch) -> tuple[list[int], dict[bytes, int]]:
         """The pages that the pool has, in order, and the number of pages of each key that it lacks."""
         counts = dict.fromkeys(resumption.page_keys, 1)
         if resumption.snapshot_key:
@@ -179,7 +181,12 @@ class Reuse:
         return found, missing
 
     def _start(
-        self, sequence: Sequence, resumption: Resumption, found: list[int], fresh: list[int], spare: list[int]
+        self,
+        sequence: Sequence,
+        resumption: PrefixMatch,
+        found: list[int],
+        fresh: list[int],
+        spare: list[int],
     ) -> Start:
         shared, snapshot = found[: len(resumption.page_keys)], found[len(resumption.page_keys) :]
         sequence.pages, sequence.spare_pages = shared + fresh, spare

@@ -5,7 +5,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
-from mlxserve.core.kv_cache.eviction import PageCache
+from mlxserve.core.kv_cache.eviction import EvictionQueue
 
 # A resize copies the pool, so it must be rare; a large step would strand memory.
 _GROWTH_FACTOR = 1.5
@@ -49,7 +49,7 @@ class PagePool:
         self.allocated_pages = 0
         self._cache_limit_pages = cache_floor_pages
         self._holders: dict[int, int] = {}
-        self._cached = PageCache()
+        self._cached = EvictionQueue()
         self._blank: list[int] = []
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}

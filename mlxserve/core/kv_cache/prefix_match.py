@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.sequence import Sequence
 
 _LEAST_INTERVAL_TOKENS = 2048
@@ -12,7 +12,7 @@ _INTERVAL_FACTOR = 2
 
 
 @dataclass(frozen=True, slots=True)
-class Resumption:
+class PrefixMatch:
     position: int
     page_keys: list[bytes]
     """Of the full pages before the position."""
@@ -28,8 +28,8 @@ class Resumption:
 
 
 def find_resumption(
-    sequence: Sequence, limits: Limits, snapshot_pages: int, is_cached: Callable[[bytes, int], bool]
-) -> Resumption:
+    sequence: Sequence, limits: SchedulerConfig, snapshot_pages: int, is_cached: Callable[[bytes, int], bool]
+) -> PrefixMatch:
     """`is_cached` takes a key and a number of pages. With no `snapshot_pages`, snapshots are passed over."""
     page_tokens, keys = limits.page_tokens, []
     reusable_tokens = sequence.reusable_tokens if limits.prefix_caching else 0
@@ -43,11 +43,11 @@ def find_resumption(
         # Trying every position costs a thousandth of reading it.
         for position in range(min(matched_tokens + page_tokens - 1, reusable_tokens), least, -1):
             if is_cached(key := sequence.snapshot_key(position, page_tokens), snapshot_pages):
-                return Resumption(position, keys[: position // page_tokens], key, matched_tokens)
-    return Resumption(least, keys[: least // page_tokens], None, matched_tokens)
+                return PrefixMatch(position, keys[: position // page_tokens], key, matched_tokens)
+    return PrefixMatch(least, keys[: least // page_tokens], None, matched_tokens)
 
 
-def snapshot_positions(sequence: Sequence, limits: Limits, resumption: Resumption) -> list[int]:
+def snapshot_positions(sequence: Sequence, limits: SchedulerConfig, resumption: PrefixMatch) -> list[int]:
     """Those ahead of it, the nearest last."""
     if not (limits.snapshot_pages and limits.prefix_caching):
         return []

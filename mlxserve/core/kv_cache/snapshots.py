@@ -7,13 +7,15 @@ from collections.abc import Iterable
 
 from mlxserve.core.kv_cache.disk.tier import DiskTier, is_worth_writing
 from mlxserve.core.kv_cache.page_pool import PagePool, part_keys
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.sequence import Sequence
 from mlxserve.core.step import PageStore
 
 
 class Snapshots:
-    def __init__(self, limits: Limits, pool: PagePool, store: PageStore, tier: DiskTier | None) -> None:
+    def __init__(
+        self, limits: SchedulerConfig, pool: PagePool, store: PageStore, tier: DiskTier | None
+    ) -> None:
         self._limits = limits
         self._pool = pool
         self._store = store

@@ -12,10 +12,10 @@ from mlxserve.core.kv_cache.manager import forget
 from mlxserve.core.kv_cache.page_pool import PagePool
 from mlxserve.core.memory.shares import UNLIMITED_BYTES
 from mlxserve.core.memory.tenant import ANNOUNCE_WAIT_SECONDS, HOPELESS_SECONDS, Tenancy
-from mlxserve.core.memory.thrash_detector import Guard, Vitals, size_class
+from mlxserve.core.memory.thrash_detector import SystemStats, ThrashDetector, size_class
 from mlxserve.core.request import Request
-from mlxserve.core.scheduler.config import Limits
-from mlxserve.core.scheduler.scheduler import Event, Scheduler
+from mlxserve.core.scheduler.config import SchedulerConfig
+from mlxserve.core.scheduler.scheduler import EngineEvent, Scheduler
 from mlxserve.core.sequence import Sequence
 from mlxserve.core.settings import SharingSettings
 from mlxserve.core.status import EngineStats
@@ -41,7 +41,7 @@ _LEFT_TO_OTHER_PROGRAMS_BYTES = 512 * MIB
 _MEMORY_ADVICE = "Try again later, or stop another model."
 
 
-def spare_bytes(vitals: Vitals) -> int:
+def spare_bytes(vitals: SystemStats) -> int:
     # macOS still reports gigabytes as available while it compresses and swaps.
     available_bytes = UNLIMITED_BYTES if vitals.available_bytes is None else vitals.available_bytes
     size_bytes = available_bytes - _LEFT_TO_OTHER_PROGRAMS_BYTES
@@ -49,10 +49,10 @@ def spare_bytes(vitals: Vitals) -> int:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class EngineDeps:
     tenant: Tenancy
     sharing: SharingSettings = field(default_factory=SharingSettings)
-    read_vitals: Callable[[], Vitals] = Vitals
+    read_vitals: Callable[[], SystemStats] = SystemStats
     clock: Callable[[], float] = time.monotonic
     """Stops while the machine sleeps, though not while the process is suspended."""
     wall_clock: Callable[[], float] = time.time
@@ -63,14 +63,19 @@ class Surroundings:
 
 class ElasticEngine:
     def __init__(
-        self, runner: Runner, limits: Limits, capacity_pages: int, page_bytes: int, around: Surroundings
+        self,
+        runner: Runner,
+        limits: SchedulerConfig,
+        capacity_pages: int,
+        page_bytes: int,
+        around: EngineDeps,
     ) -> None:
         """`page_bytes` is what a page is charged. The tenant already holds its fixed memory."""
         self._limits = limits
         self._page_bytes = page_bytes
         self._around = around
         self._tenant = around.tenant
-        self._guard = Guard()
+        self._guard = ThrashDetector()
         cache_floor_pages = _PREFIX_CACHE_FLOOR_TOKENS // limits.page_tokens
         cache_floor_pages += _CACHE_FLOOR_SNAPSHOTS * limits.snapshot_pages
         self._pool = PagePool(capacity_pages, 0, cache_floor_pages, self._claim)
@@ -145,7 +150,7 @@ class ElasticEngine:
         if self._tier:
             self._tier.close()
 
-    def advance(self) -> list[Event]:
+    def advance(self) -> list[EngineEvent]:
         now = self._around.clock()
         longest = min(_LONGEST_TURN_SECONDS, _LONGEST_TURN_SHARE * self._around.sharing.queue_seconds)
         self._awake_seconds += min(now - self._turned_at, longest)
@@ -168,7 +173,7 @@ class ElasticEngine:
     def _tokens(self, size_bytes: int) -> int:
         return max(size_bytes, 0) // self._page_bytes * self._limits.page_tokens
 
-    def _review(self, now: float) -> list[Event]:
+    def _review(self, now: float) -> list[EngineEvent]:
         self._next_review_at = now + _WORKING_SECONDS
         if now >= self._next_vitals_at:
             self._next_vitals_at = now + _VITALS_SECONDS
@@ -193,7 +198,7 @@ class ElasticEngine:
         if self._is_at_rest and not was_at_rest:
             self._around.release_freed_memory()
 
-    def _note_vitals(self, vitals: Vitals, now: float) -> None:
+    def _note_vitals(self, vitals: SystemStats, now: float) -> None:
         # The system shows no sign of a GPU that another engine keeps busy.
         others = (entry for entry in self._tenant.snapshot.entries if entry.id != self._tenant.entry.id)
         is_busy = vitals.cores_busy or any(entry.demand_bytes for entry in others)
@@ -277,7 +282,7 @@ class ElasticEngine:
         held_bytes = self._tenant.grow_pool(least_pages, most_pages, self._page_bytes)
         return held_bytes // self._page_bytes
 
-    def _shrink(self, now: float) -> list[Event]:
+    def _shrink(self, now: float) -> list[EngineEvent]:
         held_pages = self._pool.allocated_pages
         pages = self._allowed_pages(now)
         if pages < held_pages:
@@ -300,7 +305,7 @@ class ElasticEngine:
             return kept_pages
         return self._pool.allocated_pages
 
-    def _give_up(self) -> list[Event]:
+    def _give_up(self) -> list[EngineEvent]:
         """Ends the requests that have waited too long, or for which there can be no room."""
         reasons = self._timed_out() | self._hopeless()
         return [self._scheduler.refuse(sequence.id, reason) for sequence, reason in reasons.items()]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from mlxserve.core.memory.budget import ALLOWANCE_BYTES
-from mlxserve.core.memory.ledger import Entry, Snapshot
+from mlxserve.core.memory.ledger import Entry, LedgerState
 from mlxserve.core.memory.shares import UNLIMITED_BYTES, at_rest, reservable_bytes, share_of, unpromised_bytes
 from mlxserve.core.memory.tenant import HOPELESS_SECONDS, Tenant
 from mlxserve.core.units import MIB, ceil_div, format_size
@@ -137,7 +137,7 @@ class LedgerRoom(FixedRoom):
         if self._problem or self._caches_are_in_the_way():
             self.drop_caches()
 
-    def _most_bytes(self, snapshot: Snapshot, need: Need) -> int:
+    def _most_bytes(self, snapshot: LedgerState, need: Need) -> int:
         entry = snapshot.entries[0]  # a tenant's own comes first
         if not snapshot.limit_bytes:
             snapshot = replace(snapshot, entries=(*snapshot.entries, Entry(limit_bytes=self._machine_bytes)))
@@ -234,7 +234,7 @@ class LedgerRoom(FixedRoom):
         ]
         for name, model in self._models.items():
             if model.id not in snapshot.stopped and (model.unloadable or name in engines):
-                [calm] = at_rest(Snapshot((model,))).entries
+                [calm] = at_rest(LedgerState((model,))).entries
                 others = (entry for entry in entries if entry.id != engines.get(name, model).id)
                 yield model, share_of(calm, replace(snapshot, entries=(calm, *others))).ceiling_bytes
 

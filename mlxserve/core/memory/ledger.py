@@ -67,7 +67,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class LedgerState:
     """The live members."""
 
     entries: tuple[Entry, ...] = ()
@@ -85,14 +85,14 @@ class Snapshot:
     def used_bytes(self) -> int:
         return sum(entry.held_bytes for entry in self.entries)
 
-    def of_server(self, server_pid: int) -> "Snapshot | None":
+    def of_server(self, server_pid: int) -> "LedgerState | None":
         """Return a server's members as if they were alone under its own limit, or None if it has none."""
         members = [entry for entry in self.entries if entry.server_pid == server_pid]
         if not any(entry.server_limit_bytes for entry in members):
             return None
         return replace(self, entries=tuple(replace(e, limit_bytes=e.server_limit_bytes) for e in members))
 
-    def budgets_of(self, member: Entry) -> "list[Snapshot]":
+    def budgets_of(self, member: Entry) -> "list[LedgerState]":
         """Return each budget that binds a member: the one that all share, and then its server's own."""
         return [self, own] if (own := self.of_server(member.server_pid)) else [self]
 
@@ -112,7 +112,7 @@ class Ledger:
         self._is_stopped = is_stopped
         self._last_seen: dict[str, Entry] = {}
 
-    def read(self) -> Snapshot:
+    def read(self) -> LedgerState:
         live: dict[str, Entry | None] = {}
         try:
             # The private entry comes first, since the shared one is then out of date.
@@ -124,7 +124,7 @@ class Ledger:
         self._last_seen = {
             member: entry for member in live if (entry := live[member] or self._last_seen.get(member))
         }
-        return Snapshot(
+        return LedgerState(
             entries=tuple(self._last_seen.values()),
             stopped=frozenset(
                 member for member, entry in self._last_seen.items() if self._is_stopped(entry.pid)

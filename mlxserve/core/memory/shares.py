@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from mlxserve.core.memory.budget import headroom_bytes
-from mlxserve.core.memory.ledger import Entry, Snapshot
+from mlxserve.core.memory.ledger import Entry, LedgerState
 
 UNLIMITED_BYTES = 1 << 62
 
@@ -31,17 +31,17 @@ class Share:
     must_unload: bool
 
 
-def spendable_bytes(snapshot: Snapshot) -> int:
+def spendable_bytes(snapshot: LedgerState) -> int:
     limit_bytes = snapshot.limit_bytes
     return limit_bytes - headroom_bytes(limit_bytes) if limit_bytes else UNLIMITED_BYTES
 
 
-def share_of(member: Entry, snapshot: Snapshot, affordable_bytes: int = UNLIMITED_BYTES) -> Share:
+def share_of(member: Entry, snapshot: LedgerState, affordable_bytes: int = UNLIMITED_BYTES) -> Share:
     """`affordable_bytes` is what other programs leave for all members. It limits everything but floors."""
     entries = {entry.id: entry for entry in snapshot.entries}
     own_share = None
     for server_pid in {entry.server_pid for entry in snapshot.entries if entry.server_limit_bytes}:
-        server = snapshot.of_server(server_pid) or Snapshot()
+        server = snapshot.of_server(server_pid) or LedgerState()
         for entry in server.entries:
             share = _share_of(entry, server, UNLIMITED_BYTES)
             entries[entry.id] = _within(entries[entry.id], share)
@@ -69,7 +69,9 @@ def _within(entry: Entry, share: Share) -> Entry:
     )
 
 
-def reservable_bytes(member: Entry, snapshot: Snapshot, since: float, lasting_bytes: int | None = 0) -> int:
+def reservable_bytes(
+    member: Entry, snapshot: LedgerState, since: float, lasting_bytes: int | None = 0
+) -> int:
     """Return the most that a member could reserve once pools had shrunk and on-demand models unloaded.
 
     Reservations leave what admitted requests were promised, and the pool of an ordinary request. Beyond
@@ -94,7 +96,7 @@ def reservable_bytes(member: Entry, snapshot: Snapshot, since: float, lasting_by
     return min(most)
 
 
-def at_rest(snapshot: Snapshot) -> Snapshot:
+def at_rest(snapshot: LedgerState) -> LedgerState:
     """Return the members as they would be with no request, no reservation and no suspended process."""
     entries = (
         replace(
@@ -107,10 +109,10 @@ def at_rest(snapshot: Snapshot) -> Snapshot:
         )
         for entry in snapshot.entries
     )
-    return Snapshot(tuple(entries))
+    return LedgerState(tuple(entries))
 
 
-def unpromised_bytes(snapshot: Snapshot) -> int:
+def unpromised_bytes(snapshot: LedgerState) -> int:
     """Return the room for KV that is left beside the longest admitted request."""
     promised_bytes = max(
         (e.promised_bytes for e in snapshot.entries if e.id not in snapshot.stopped), default=0
@@ -118,11 +120,11 @@ def unpromised_bytes(snapshot: Snapshot) -> int:
     return kv_room_bytes(snapshot) - promised_bytes
 
 
-def kv_room_bytes(snapshot: Snapshot) -> int:
+def kv_room_bytes(snapshot: LedgerState) -> int:
     return spendable_bytes(snapshot) - sum(entry.fixed_bytes for entry in snapshot.entries)
 
 
-def _share_of(member: Entry, snapshot: Snapshot, affordable_bytes: int) -> Share:
+def _share_of(member: Entry, snapshot: LedgerState, affordable_bytes: int) -> Share:
     # Members without a need come last.
     awake = [entry for entry in snapshot.entries if entry.id not in snapshot.stopped]
     awake.sort(key=lambda entry: (not entry.since, entry.since, entry.id))

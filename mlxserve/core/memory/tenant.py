@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from mlxserve.core.errors import UserError
-from mlxserve.core.memory.ledger import OUT_OF_DESCRIPTORS, Entry, Ledger, Membership, Snapshot
+from mlxserve.core.memory.ledger import OUT_OF_DESCRIPTORS, Entry, Ledger, LedgerState, Membership
 from mlxserve.core.memory.shares import (
     UNLIMITED_BYTES,
     Share,
@@ -39,7 +39,7 @@ class Tenancy(Protocol):
     def entry(self) -> Entry: ...
 
     @property
-    def snapshot(self) -> Snapshot: ...
+    def snapshot(self) -> LedgerState: ...
 
     @property
     def share(self) -> Share: ...
@@ -209,11 +209,11 @@ class Tenant:
         others = [entry for entry in ledger.read().entries if entry.id != self.entry.id]
         fixed_bytes = self.entry.fixed_wanted_bytes + sum(entry.fixed_bytes for entry in others)
         promised_bytes = max((entry.promised_bytes for entry in others), default=0)
-        return fixed_bytes + promised_bytes <= spendable_bytes(Snapshot((self.entry,)))
+        return fixed_bytes + promised_bytes <= spendable_bytes(LedgerState((self.entry,)))
 
-    def _exchange(self) -> Snapshot:
+    def _exchange(self) -> LedgerState:
         if self._ledger is None or self.membership is None:
-            return Snapshot((self.entry,))
+            return LedgerState((self.entry,))
         self._limit_binds_others = self._limit_binds_others or self._could_all_live_with_limit(self._ledger)
         try:
             self.membership.write(
@@ -236,7 +236,7 @@ class Tenant:
         )
 
 
-def limit_source(budget: Snapshot, is_servers_own: bool = False) -> str:
+def limit_source(budget: LedgerState, is_servers_own: bool = False) -> str:
     """Name the flag and the server that set a budget's limit, or say that it is the device's own."""
     setters = [entry for entry in budget.entries if entry.limit_bytes == budget.limit_bytes]
     setter = min(setters, key=lambda entry: (not entry.limit_is_devices, entry.is_engine))

@@ -22,7 +22,7 @@ _BASELINE_WEIGHT = 0.1
 
 
 @dataclass(frozen=True)
-class Vitals:
+class SystemStats:
     """The state of the machine. None stands for a figure that the system did not give."""
 
     available_bytes: int | None = None
@@ -39,13 +39,13 @@ def size_class(step: Step) -> tuple[int, int]:
     return tokens.bit_length(), pairs.bit_length()
 
 
-class Guard:
+class ThrashDetector:
     def __init__(self) -> None:
         self._baselines: dict[tuple[int, int], float] = {}
         self._quick_pages = 0
         """The size of the pool at the last step that was quick."""
         self._slow_steps, self._slow_seconds = 0, 0.0
-        self._vitals: Vitals | None = None
+        self._vitals: SystemStats | None = None
         self._swap_mark: tuple[float, int | None] = (0.0, None)
         self._evidence, self._evidence_until = "", 0.0
         self._cap_pages, self._cap_until = 0, 0.0
@@ -54,7 +54,7 @@ class Guard:
     def cap_pages(self, now: float) -> int | None:
         return self._cap_pages if now < self._cap_until else None
 
-    def note_vitals(self, vitals: Vitals, now: float) -> None:
+    def note_vitals(self, vitals: SystemStats, now: float) -> None:
         marked_at, marked_bytes = self._swap_mark
         growth_bytes = (
             0 if vitals.swap_bytes is None or marked_bytes is None else vitals.swap_bytes - marked_bytes

@@ -15,7 +15,7 @@ UNMEASURED_STEP_TOKENS = 64
 """What a step reads until one has been timed. Two are launched by then, and a GPU may read 30 a second."""
 
 
-class Pace:
+class ChunkSizer:
     """Counts work in tokens at depth 0. At `even_depth_tokens`, attention has doubled a token's cost."""
 
     def __init__(self, step_seconds: float | None, even_depth_tokens: int) -> None:

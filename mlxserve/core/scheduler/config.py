@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerConfig:
     page_tokens: int
     max_model_len: int
     max_num_seqs: int

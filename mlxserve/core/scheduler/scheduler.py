@@ -13,20 +13,20 @@ from dataclasses import replace
 from weakref import WeakValueDictionary
 
 from mlxserve.core.kv_cache.disk.tier import DiskTier
-from mlxserve.core.kv_cache.manager import Reuse
+from mlxserve.core.kv_cache.manager import KVCacheManager
 from mlxserve.core.kv_cache.page_pool import PagePool
 from mlxserve.core.request import Failure, Logprobs, Output, Request, packed
-from mlxserve.core.scheduler.chunk_sizer import Pace
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.chunk_sizer import ChunkSizer
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.scheduler.request_queue import Line, Turns
-from mlxserve.core.scheduler.step_builder import Filling
+from mlxserve.core.scheduler.step_builder import StepBuilder
 from mlxserve.core.sequence import Sequence
-from mlxserve.core.spec_decode.policy import Speculator, Wish
+from mlxserve.core.spec_decode.policy import Proposal, Speculator
 from mlxserve.core.status import EngineStats
 from mlxserve.core.step import PageStore, Start, Step, StepResult
 from mlxserve.core.units import ceil_div
 
-Event = tuple[int, Output | Failure]
+EngineEvent = tuple[int, Output | Failure]
 
 # The most of a step that short prompts take from the one whose turn it is.
 _PASSING_SHARE = 0.75
@@ -34,13 +34,13 @@ _PASSING_SHARE = 0.75
 
 class Scheduler:
     def __init__(
-        self, limits: Limits, pool: PagePool, store: PageStore, tier: DiskTier | None = None
+        self, limits: SchedulerConfig, pool: PagePool, store: PageStore, tier: DiskTier | None = None
     ) -> None:
         if limits.max_model_len > pool.capacity_pages * limits.page_tokens:
             raise ValueError("the pool cannot hold one sequence of max_model_len")
         self._limits = limits
         self._pool = pool
-        self._reuse = Reuse(limits, pool, store, tier)
+        self._reuse = KVCacheManager(limits, pool, store, tier)
         self._sequences: dict[int, Sequence] = {}
         self._begun: dict[int, Sequence] = {}
         self.turns = Turns(limits.max_num_seqs)
@@ -51,7 +51,7 @@ class Scheduler:
         self._ended: list[int] = []
         self._totals: Counter[str] = Counter()
         self._in_flight: deque[Step] = deque()
-        self._pace = Pace(limits.step_seconds, limits.even_depth_tokens)
+        self._pace = ChunkSizer(limits.step_seconds, limits.even_depth_tokens)
         self._speculator = Speculator(limits) if limits.lookup_guesses or limits.draft_model else None
         self.admissible_tokens = pool.capacity_pages * limits.page_tokens
         """The longest sequence that there is room for beside the loaded models. A longer prompt waits."""
@@ -106,7 +106,7 @@ class Scheduler:
             self._reuse.snapshots.take(sequence)
             self._reuse.release(sequence)
 
-    def refuse(self, sequence_id: int, reason: str) -> Event:
+    def refuse(self, sequence_id: int, reason: str) -> EngineEvent:
         self.remove(sequence_id)
         return sequence_id, Failure(reason, can_retry=True)
 
@@ -128,7 +128,7 @@ class Scheduler:
         self._reuse.snapshots.take_due(self._running)
         if self._in_flight and (self._in_flight[-1].speculates or self._wishes()):
             return None
-        filling = Filling(self._limits, self._pace)
+        filling = StepBuilder(self._limits, self._pace)
         preemptions_before = self._totals["preemptions_total"]
         self._make_way()
         self._make_room()
@@ -151,13 +151,13 @@ class Scheduler:
         self._in_flight.append(step)
         return step
 
-    def update(self, result: StepResult) -> list[Event]:
+    def update(self, result: StepResult) -> list[EngineEvent]:
         """Take in a step's result. Sequences that have ended since its launch are passed over."""
         self._totals["steps_total"] += 1
         step = self._in_flight.popleft()
         self._reuse.snapshots.take_back()
         self._pace.note(step, result.seconds)
-        events: list[Event] = []
+        events: list[EngineEvent] = []
         for sequence_id, message in result.failures.items():
             if sequence_id in self._sequences:
                 self.remove(sequence_id, has_failed=True)
@@ -219,7 +219,7 @@ class Scheduler:
         needed_pages = ceil_div(len(blocked.tokens), self._limits.page_tokens)
         return needed_pages <= free_pages or len(passers) == len(self._running)
 
-    def _read_prompts(self, filling: Filling, may_admit: bool) -> None:
+    def _read_prompts(self, filling: StepBuilder, may_admit: bool) -> None:
         def free_places() -> int:
             return self._limits.max_num_seqs - len(self._running) if may_admit else 0
 
@@ -238,7 +238,7 @@ class Scheduler:
                 has_leader = True
                 self.turns.note_leading(line)
 
-    def _read_line(self, line: Line, filling: Filling, is_alone: bool) -> None:
+    def _read_line(self, line: Line, filling: StepBuilder, is_alone: bool) -> None:
         first, others = line.sequences[0], line.sequences[1:]
         if not self._seat(first, filling, line):
             return
@@ -264,14 +264,14 @@ class Scheduler:
         short = [sequence for sequence in others if 2 * lengths[sequence] <= lengths[first]]
         return sorted(short, key=lengths.__getitem__)
 
-    def _read(self, sequence: Sequence, filling: Filling, line: Line) -> bool:
+    def _read(self, sequence: Sequence, filling: StepBuilder, line: Line) -> bool:
         """False if there is no room for it."""
         is_seated = self._seat(sequence, filling, line)
         if is_seated and sequence.pages:
             self._advance(sequence, filling)
         return is_seated
 
-    def _seat(self, sequence: Sequence, filling: Filling, line: Line) -> bool:
+    def _seat(self, sequence: Sequence, filling: StepBuilder, line: Line) -> bool:
         """False if there is no room for it. Otherwise it now runs, or waits for pages on their way."""
         if not filling.has_room:
             return False
@@ -309,12 +309,12 @@ class Scheduler:
             self._totals["disk_hit_tokens_total"] += min(sequence.disk_hit_tokens, cached_tokens)
             sequence.admitted_at = time.monotonic()
 
-    def _advance(self, sequence: Sequence, filling: Filling) -> None:
+    def _advance(self, sequence: Sequence, filling: StepBuilder) -> None:
         is_reading = sequence.gap > 1 or sequence.computed < len(sequence.request.prompt)
         self._totals["prefill_tokens_total"] += is_reading * filling.advance(sequence)
         self._reuse.publish(sequence)
 
-    def _wishes(self) -> list[Wish]:
+    def _wishes(self) -> list[Proposal]:
         batch, limits = self._running, self._limits
         if (
             not self._speculator
@@ -326,7 +326,7 @@ class Scheduler:
             batch, min(limits.max_step_sampled, limits.max_step_tokens) - len(batch)
         )
 
-    def _speculate(self, filling: Filling) -> None:
+    def _speculate(self, filling: StepBuilder) -> None:
         filling.work_left = self._pace.allowed_work(is_streaming=True)
         for wish in self._wishes():
             sequence = wish.sequence

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from mlxserve.core.scheduler.chunk_sizer import LEAST_CHUNK_TOKENS, Pace
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.chunk_sizer import LEAST_CHUNK_TOKENS, ChunkSizer
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.sequence import Sequence
-from mlxserve.core.spec_decode.policy import Wish
+from mlxserve.core.spec_decode.policy import Proposal
 from mlxserve.core.step import Chunk, Start
 
 
-class Filling:
-    def __init__(self, limits: Limits, pace: Pace) -> None:
+class StepBuilder:
+    def __init__(self, limits: SchedulerConfig, pace: ChunkSizer) -> None:
         self._limits = limits
         self._pace = pace
         self.tokens_left = limits.max_step_tokens
@@ -65,7 +65,7 @@ class Filling:
         sequence.unscored = sequence.unscored[len(scored) :]
         return count
 
-    def grant(self, wish: Wish) -> None:
+    def grant(self, wish: Proposal) -> None:
         """The sequence already has its chunk, and pages for the guesses."""
         sequence, reading = wish.sequence, wish.reading
         chunk = self.chunks[sequence.id]

@@ -13,7 +13,7 @@ _FIRST_CHANCES = (0.0, 0.0, 0.4, 0.55, 0.75, 0.88, 0.95)
 _LEARNING_RATE = 1 / 16
 
 
-class Lookup:
+class NgramProposer:
     """Checks its guess against every token, tried or not, so it learns its own accuracy for free."""
 
     def __init__(self, tokens: Sequence[int], batch: int = 1) -> None:

@@ -8,10 +8,10 @@ of the batch is in debt, which bounds the loss of every client whose text cannot
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.sequence import Sequence
 from mlxserve.core.spec_decode.cost_model import GuessCosts, Source
-from mlxserve.core.spec_decode.ngram import Lookup
+from mlxserve.core.spec_decode.ngram import NgramProposer
 from mlxserve.core.step import Step, StepResult
 from mlxserve.core.units import ceil_div
 
@@ -32,7 +32,7 @@ _FIRST_READING_TOKENS = 64
 
 
 @dataclass(frozen=True, slots=True)
-class Wish:
+class Proposal:
     """What to add to one sequence's chunk."""
 
     sequence: Sequence
@@ -47,7 +47,7 @@ class Wish:
 class _Account:
     agreement: float
     """How often the draft model is right."""
-    lookup: Lookup | None = None
+    lookup: NgramProposer | None = None
     seconds: float = 0
     reading_tokens: float = 0
     """What the draft model's reading has cost, in plain tokens."""
@@ -56,7 +56,7 @@ class _Account:
 
 
 class Speculator:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: SchedulerConfig) -> None:
         self._limits = limits
         self._costs = GuessCosts()
         self._accounts: dict[int, _Account] = {}
@@ -75,7 +75,7 @@ class Speculator:
         if account := self._accounts.get(sequence_id):
             account.lookup = None
 
-    def wishes(self, batch: list[Sequence], most_guesses: int) -> list[Wish]:
+    def wishes(self, batch: list[Sequence], most_guesses: int) -> list[Proposal]:
         """For a step in which each of `batch` decodes one token."""
         token_seconds = self._costs.plain_seconds(len(batch), sum(len(each.tokens) for each in batch))
         if not token_seconds:
@@ -114,21 +114,21 @@ class Speculator:
     def _lowest_seconds(self, batch: list[Sequence]) -> float:
         return min(self._account(sequence.id).seconds for sequence in batch)
 
-    def _from_lookup(self, batch: list[Sequence], most: int, token_seconds: float) -> list[Wish]:
+    def _from_lookup(self, batch: list[Sequence], most: int, token_seconds: float) -> list[Proposal]:
         offers, can_pay = [], self._lowest_seconds(batch) >= -_OVERDRAFT_TOKENS * token_seconds
         for sequence in batch:
             account = self._account(sequence.id)
-            account.lookup = account.lookup or Lookup(sequence.tokens, len(batch))
+            account.lookup = account.lookup or NgramProposer(sequence.tokens, len(batch))
             account.lookup.index_back(ceil_div(_INDEXED_PER_STEP, len(batch)))
             offers.append(account.lookup.guesses(can_pay * _room(sequence, _MOST_GUESSES), _LEAST_CHANCE))
         counts = self._costs.worth_checking("lookup", [chances for _, chances in offers], most)
         return [
-            Wish(sequence, count, tuple(tokens[:count]))
+            Proposal(sequence, count, tuple(tokens[:count]))
             for sequence, (tokens, _), count in zip(batch, offers, counts, strict=True)
             if count
         ]
 
-    def _from_model(self, batch: list[Sequence], most: int, token_seconds: float) -> list[Wish]:
+    def _from_model(self, batch: list[Sequence], most: int, token_seconds: float) -> list[Proposal]:
         overdraft_seconds = (_OVERDRAFT_TOKENS + self._loan_tokens) * token_seconds
         spare_seconds = self._lowest_seconds(batch) + overdraft_seconds
         chances = []
@@ -142,7 +142,7 @@ class Speculator:
         if not any(counts):
             counts = self._trial_counts(batch, chances, most, token_seconds)
         wishes = [
-            Wish(sequence, count, reading=range(sequence.drafted, len(sequence.tokens)))
+            Proposal(sequence, count, reading=range(sequence.drafted, len(sequence.tokens)))
             for sequence, count in zip(batch, counts, strict=True)
             if count
         ]
@@ -151,7 +151,7 @@ class Speculator:
                 # The last token is left for the pass that guesses.
                 reading = wish.reading[:-1]
                 return [
-                    Wish(
+                    Proposal(
                         wish.sequence,
                         reading=reading if self._reading_seconds else reading[:_FIRST_READING_TOKENS],
                     )

@@ -17,7 +17,7 @@ from mlxserve.launcher.settings.values import Settings, from_environment, layere
 
 
 @dataclass(frozen=True)
-class ModelChoice:
+class ModelEntry:
     name: str
     model: str
     """As MODEL on the command line, with the revision that its flags name."""
@@ -29,17 +29,17 @@ class ModelChoice:
 
 
 @dataclass(frozen=True)
-class Lineup:
+class ServerConfig:
     flags: ServerFlags
     """Those of the server, and of a model that has no table."""
-    models: tuple[ModelChoice, ...]
+    models: tuple[ModelEntry, ...]
     warnings: tuple[str, ...] = ()
     """For the log, which is not set up yet when the lineup is read."""
 
 
-def read_lineup(
+def read_server_config(
     models: Sequence[str], given: Settings, config_path: Path | None, defaults: Settings | None = None
-) -> Lineup:
+) -> ServerConfig:
     """`given` holds the flags that were typed. With no MODEL and no table, the lineup has no models."""
     config = read_config(config_path) if config_path else ConfigFile({}, ())
     environment = from_environment(os.environ)
@@ -64,7 +64,7 @@ def read_lineup(
                 f"{count} models are named {name!r}. Give each its own name with --served-model-name."
             )
     holds_keys = config.keys or "api_key" in config.settings
-    return Lineup(flags, tuple(choices), _exposure(config_path) if config_path and holds_keys else ())
+    return ServerConfig(flags, tuple(choices), _exposure(config_path) if config_path and holds_keys else ())
 
 
 def _exposure(path: Path) -> tuple[str, ...]:
@@ -74,7 +74,7 @@ def _exposure(path: Path) -> tuple[str, ...]:
     return (f"{path} holds API keys, and other users can read it. Run `chmod 600 {shlex.quote(str(path))}`.",)
 
 
-def named_models(models: Sequence[str], flags: ServerFlags) -> tuple[ModelChoice, ...]:
+def named_models(models: Sequence[str], flags: ServerFlags) -> tuple[ModelEntry, ...]:
     names = flags.served_model_name or models
     if len(models) == 1:  # as in vLLM, it answers to all the names
         return (replace(_choice(names[0] or models[0], models[0], flags), aliases=tuple(names[1:])),)
@@ -86,5 +86,5 @@ def named_models(models: Sequence[str], flags: ServerFlags) -> tuple[ModelChoice
     return tuple(_choice(name or model, model, flags) for name, model in zip(names, models, strict=True))
 
 
-def _choice(name: str, model: str, flags: ServerFlags, idle_seconds: float | None = None) -> ModelChoice:
-    return ModelChoice(name, with_revision(model, flags.revision), flags, idle_seconds)
+def _choice(name: str, model: str, flags: ServerFlags, idle_seconds: float | None = None) -> ModelEntry:
+    return ModelEntry(name, with_revision(model, flags.revision), flags, idle_seconds)

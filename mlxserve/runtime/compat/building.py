@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
-from mlxserve.checkpoint.compat.config import ForeignConfig
+from mlxserve.checkpoint.compat.config import CompatConfig
 from mlxserve.checkpoint.compat.quantization import converted_format
 from mlxserve.checkpoint.fields import Fields, UnsupportedError
 from mlxserve.checkpoint.quantization import read_mlx_scheme
@@ -139,7 +139,7 @@ def _quantize(model: Any, bits: int, origin: Path) -> None:
             replace_module(model, path, each.to_quantized(group_size=group_size, bits=own_bits))
 
 
-def _assume_storage(model: Any, config: ForeignConfig) -> None:
+def _assume_storage(model: Any, config: CompatConfig) -> None:
     """Gives a model without weights the types and formats that its config says its files have."""
     values = config.text_values
     if values.get("tie_word_embeddings", True):

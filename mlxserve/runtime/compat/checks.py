@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlxserve.core.errors import UserError
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.runtime.compat.batches import Cohort
 from mlxserve.runtime.compat.layout import Layout
 from mlxserve.runtime.compat.library import brief
@@ -54,7 +54,9 @@ class _Trial:
 
     def restored(self) -> bool:
         length, state_bytes = _PROMPT_LENGTHS[0], self._layout.state_bytes
-        store = PrivateStore(self._model, self._layout, Limits(_PAGE_TOKENS, length, 1, length), state_bytes)
+        store = PrivateStore(
+            self._model, self._layout, SchedulerConfig(_PAGE_TOKENS, length, 1, length), state_bytes
+        )
         pages, snapshot = (0, 1), (2, 3)[: 1 + bool(state_bytes)]
         store.admit(0, 0, pages, ())
         store.cohorts[0] = self._read(0)

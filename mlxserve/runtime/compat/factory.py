@@ -7,7 +7,7 @@ from dataclasses import replace
 import mlx.core as mx
 
 from mlxserve import system
-from mlxserve.checkpoint.opening import ForeignCheckpoint
+from mlxserve.checkpoint.opening import CompatCheckpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
@@ -26,9 +26,9 @@ from mlxserve.runtime.compat.probe import survey
 from mlxserve.runtime.compat.runner import Batching, CompatRunner
 from mlxserve.runtime.compat.store import PrivateStore
 from mlxserve.runtime.disk_cache import identify_files
-from mlxserve.runtime.runner_factory import Report, Served
+from mlxserve.runtime.runner_factory import LoadedModel, Report
 from mlxserve.runtime.sampling.grammar import Grammars
-from mlxserve.sizing.compat_footprint import activations_bytes, estimate_foreign, refuse_settings
+from mlxserve.sizing.compat_footprint import activations_bytes, estimate_compat, refuse_settings
 from mlxserve.sizing.compat_probe import Recipe
 from mlxserve.sizing.footprint import warn_if_lowered
 from mlxserve.weights.unfinished import require_written_ends
@@ -44,8 +44,8 @@ _CHECKED_TEXT = (
 _CPU_PROBE_TOKENS, _GPU_PROBE_TOKENS = 32, 256
 
 
-class CompatCandidate:
-    def __init__(self, checkpoint: ForeignCheckpoint, settings: EngineSettings, device: DeviceInfo) -> None:
+class CompatFactory:
+    def __init__(self, checkpoint: CompatCheckpoint, settings: EngineSettings, device: DeviceInfo) -> None:
         refuse_settings(checkpoint.config, settings)
         if not device.is_gpu and settings.attention == "auto" and (reason := cpu.unavailable_reason()):
             logger.warning("Running on stock MLX ops, which are many times slower on a CPU: %s.", reason)
@@ -54,7 +54,7 @@ class CompatCandidate:
         self.files = identify_files(checkpoint.path, {entry.path for entry in checkpoint.tensors.values()})
         self._recipe = Recipe.of(checkpoint.config, checkpoint.tensors, settings, device)
         self._survey = survey(self._recipe)
-        self._estimate = estimate_foreign(self._survey, settings, device)
+        self._estimate = estimate_compat(self._survey, settings, device)
         self.footprint = self._estimate.footprint
         if checkpoint.text.vocab_size > self._survey.vocab_size:
             raise UserError(
@@ -62,7 +62,7 @@ class CompatCandidate:
                 f"only {self._survey.vocab_size:,}. Use the tokenizer that came with these weights."
             )
 
-    def load(self, report: Report) -> Served:
+    def load(self, report: Report) -> LoadedModel:
         checkpoint, footprint, recipe = self._checkpoint, self.footprint, self._recipe
         require_written_ends(checkpoint)
         kernels = cpu.CpuOps(None, self._settings.threads) if recipe.on_cpu_kernels else None
@@ -101,7 +101,7 @@ class CompatCandidate:
             return runner, runner.grammars
 
         type_name = dtype_name(model.dtype)
-        return Served(
+        return LoadedModel(
             new_runner,
             replace(
                 footprint,

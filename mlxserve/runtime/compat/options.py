@@ -14,7 +14,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxserve.checkpoint.compat.config import ForeignConfig
+from mlxserve.checkpoint.compat.config import CompatConfig
 from mlxserve.checkpoint.fields import UnsupportedError
 from mlxserve.runtime.compat import library
 from mlxserve.runtime.compat.library import brief
@@ -88,7 +88,7 @@ class Graph:
         return any(math.isclose(number, each, rel_tol=1e-6) for each in self.numbers)
 
 
-def trace(config: ForeignConfig, device: mx.DeviceType = mx.cpu) -> Graph:
+def trace(config: CompatConfig, device: mx.DeviceType = mx.cpu) -> Graph:
     """On the CPU no class uses a kernel of its own, so the graph is the same on every machine."""
     events: list[dict[str, Any]] = []
     with mx.stream(device), _uncompiled():
@@ -140,13 +140,13 @@ def _uncompiled() -> Iterator[None]:
             mx.enable_compile()
 
 
-def refuse_ignored_options(config: ForeignConfig) -> None:
+def refuse_ignored_options(config: CompatConfig) -> None:
     if option := next(ignored_options(config), None):
         remedy = f"mlx-lm's {config.module} would ignore it. Choose another model."
         raise UnsupportedError(config.origin, option, remedy)
 
 
-def ignored_options(config: ForeignConfig) -> Iterator[str]:
+def ignored_options(config: CompatConfig) -> Iterator[str]:
     """Yields each option that the class would ignore, with its value."""
     config, device = config.for_context(None), mx.cpu
     try:
@@ -168,7 +168,7 @@ def ignored_options(config: ForeignConfig) -> Iterator[str]:
             yield description
 
 
-def _options_in_use(config: ForeignConfig, graph: Graph) -> Iterator[tuple[str, Any, str]]:
+def _options_in_use(config: CompatConfig, graph: Graph) -> Iterator[tuple[str, Any, str]]:
     """Yields the key, value and description of each option that is not at its neutral value."""
     values = config.text_values
     options = {**_OPTIONS, **dict.fromkeys([key for key in _ACTIVATION_KEYS if values.get(key)][:1])}

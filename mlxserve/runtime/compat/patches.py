@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxserve.checkpoint.compat.config import ForeignConfig
+from mlxserve.checkpoint.compat.config import CompatConfig
 from mlxserve.checkpoint.config import RopeConfig, parse_rope
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.models.rope import inverse_frequencies, score_gain
@@ -18,7 +18,7 @@ _ERNIE_BIAS = ".moe_statics.e_score_correction_bias"
 _LATENT_NORM_EPS = 1e-6  # transformers keeps this whatever the config says
 
 
-def mend_rope(model: Any, config: ForeignConfig) -> None:
+def mend_rope(model: Any, config: CompatConfig) -> None:
     values = config.text_values
     ropes = {path: each for path, each in model.named_modules() if "rope" in type(each).__name__.lower()}
     if config.module == "glm":  # its class turns the whole of a head, which is right only for GLM-Edge
@@ -64,7 +64,7 @@ def _mend_yarn(rope: Any, values: Mapping[str, Any], scaling: Mapping[str, Any])
         rope._freqs = 1 / mx.array(inverse_frequencies(yarn, rope.dims))
 
 
-def _mend_longrope(rope: Any, config: ForeignConfig, scaling: Mapping[str, Any]) -> None:
+def _mend_longrope(rope: Any, config: CompatConfig, scaling: Mapping[str, Any]) -> None:
     """mlx-lm's LongRoPE always takes the long factors, and ignores `attention_factor` and `factor`."""
     if factor := scaling.get("factor"):
         rope._scale = math.sqrt(
@@ -144,7 +144,7 @@ def mended_weights(module: str, weights: dict[str, mx.array]) -> dict[str, mx.ar
     return weights
 
 
-def mend_model(model: Any, config: ForeignConfig) -> None:
+def mend_model(model: Any, config: CompatConfig) -> None:
     """Call this on a model that has been built, before its weights are loaded."""
     mend_rope(model, config)
     mend_routing(model, config.module)

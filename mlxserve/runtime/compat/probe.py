@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxserve.checkpoint.compat.config import ForeignConfig
+from mlxserve.checkpoint.compat.config import CompatConfig
 from mlxserve.core.errors import UserError
 from mlxserve.runtime.compat import library
 from mlxserve.runtime.compat.building import build, cast, parameters
@@ -113,7 +113,7 @@ def _weigh(module: Any, heads: list[str], top_k: int | None) -> tuple[int, int, 
 
 def main() -> None:
     asked = json.load(sys.stdin)
-    recipe = Recipe(**asked | {"config": ForeignConfig(**asked["config"]), "shards": tuple(asked["shards"])})
+    recipe = Recipe(**asked | {"config": CompatConfig(**asked["config"]), "shards": tuple(asked["shards"])})
     try:
         answer: object = asdict(survey(recipe))
     except UserError as error:

@@ -15,7 +15,7 @@ from mlxserve.runtime.compat.batches import Cohort, plan_joins, states
 from mlxserve.runtime.compat.layout import leaves
 from mlxserve.runtime.compat.model import Model
 from mlxserve.runtime.compat.store import PrivateStore, trim_window
-from mlxserve.runtime.pending_step import Launch
+from mlxserve.runtime.pending_step import PendingStep
 from mlxserve.runtime.sampling.grammar import Grammars
 from mlxserve.runtime.sampling.logprobs import PendingLogprobs
 from mlxserve.runtime.sampling.sampler import Rows, SamplerState, sample
@@ -43,7 +43,7 @@ class CompatRunner:
         self._vocab_size = text.vocab_size
         self._masks = RuleMasks(ops.xp, self._vocab_size, text.token_rules)
         self._samplers: dict[int, SamplerState] = {}
-        self._launches: deque[Launch] = deque()
+        self._launches: deque[PendingStep] = deque()
         self._ended_at = 0.0
 
     @property
@@ -51,7 +51,7 @@ class CompatRunner:
         return self._ops.lazy
 
     def launch(self, step: Step) -> None:
-        launch, starts = Launch(), {start.sequence_id: start for start in step.started}
+        launch, starts = PendingStep(), {start.sequence_id: start for start in step.started}
         for sequence_id in step.ended:
             del self._samplers[sequence_id]
         self._assign_pages(step.chunks, starts)
@@ -146,7 +146,7 @@ class CompatRunner:
         joined = mx.concatenate(logits) if len(logits) > 1 else logits[0]
         return joined if self._ops.lazy else np.asarray(joined.astype(mx.float32))
 
-    def _score(self, launch: Launch, scored: list[tuple[Chunk, mx.array]]) -> None:
+    def _score(self, launch: PendingStep, scored: list[tuple[Chunk, mx.array]]) -> None:
         targets: list[int] = []
         top_counts: list[int] = []
         for chunk, _ in scored:
@@ -159,7 +159,7 @@ class CompatRunner:
             tokens = xp.array(targets, xp.int32)
             launch.prompt_logprobs = PendingLogprobs(xp, logits, tokens, top_counts, self._vocab_size)
 
-    def _sample(self, launch: Launch, owners: list[int], sampled: list[mx.array]) -> None:
+    def _sample(self, launch: PendingStep, owners: list[int], sampled: list[mx.array]) -> None:
         if not owners:
             return
         xp, logits = self._ops.xp, self._joined(sampled)
@@ -174,7 +174,7 @@ class CompatRunner:
                 xp, logits[rows], launch.tokens[rows], list(wanted.values()), self._vocab_size
             )
 
-    def _submit(self, launch: Launch, cohorts: list[Cohort]) -> None:
+    def _submit(self, launch: PendingStep, cohorts: list[Cohort]) -> None:
         written = [states(cohort.caches) for cohort in cohorts]
         if self._ops.lazy:
             # The step before must let go of the caches first, or this one's writes would copy them.

@@ -19,7 +19,7 @@ import numpy as np
 from mlx.utils import tree_map
 
 from mlxserve import system
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.ops.base import dtype_name
 from mlxserve.runtime.compat.batches import Cohort
 from mlxserve.runtime.compat.layout import Layout, PagedLeaf, kind, leaves
@@ -70,7 +70,7 @@ def decode_state(caches: Sequence[Any], content: bytes) -> None:
 
 
 class PrivateStore:
-    def __init__(self, model: Model, layout: Layout, limits: Limits, page_bytes: int) -> None:
+    def __init__(self, model: Model, layout: Layout, limits: SchedulerConfig, page_bytes: int) -> None:
         self._model = model
         self._layout = layout
         self.page_tokens = limits.page_tokens

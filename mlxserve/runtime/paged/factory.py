@@ -18,13 +18,13 @@ from mlxserve.runtime.paged.drafter import Drafter
 from mlxserve.runtime.paged.loading import backend_for, load, load_draft
 from mlxserve.runtime.paged.runner import PagedRunner
 from mlxserve.runtime.paged.scratch import measure_scratch_bytes
-from mlxserve.runtime.runner_factory import Report, Served
+from mlxserve.runtime.runner_factory import LoadedModel, Report
 from mlxserve.runtime.sampling.grammar import Grammars
 from mlxserve.sizing.footprint import Footprint, estimate_footprint, warn_if_lowered
 from mlxserve.sizing.splitting import rank_config
 
 
-class DecoderCandidate:
+class PagedFactory:
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, device: DeviceInfo) -> None:
         if checkpoint.text.embedding.pools_prompt:
             settings = replace(settings, prefix_caching=False)
@@ -36,7 +36,7 @@ class DecoderCandidate:
         self.files = identify_files(checkpoint.path, {entry.path for entry in checkpoint.tensors.values()})
         self.footprint = self._estimate(settings)
 
-    def load(self, report: Report) -> Served:
+    def load(self, report: Report) -> LoadedModel:
         checkpoint, draft, settings, device = self._checkpoint, self._draft, self._settings, self._device
         report(Progress("Preparing the kernels"))
         backend = backend_for(checkpoint, settings, device)
@@ -62,7 +62,7 @@ class DecoderCandidate:
             runner = PagedRunner(served.model, served.new_pool(after_resize), checkpoint.text, drafter)
             return runner, runner.grammars
 
-        return Served(
+        return LoadedModel(
             new_runner,
             # The estimates are what `plan` shows, so they stand unless more is measured.
             replace(

@@ -17,7 +17,7 @@ from mlxserve.ops.base import Cache, Span, Tensor
 from mlxserve.runtime.paged.drafter import Drafter
 from mlxserve.runtime.paged.pools import KvPool, StatePool
 from mlxserve.runtime.paged.store import PagedStore
-from mlxserve.runtime.pending_step import Launch
+from mlxserve.runtime.pending_step import PendingStep
 from mlxserve.runtime.sampling.grammar import Grammars
 from mlxserve.runtime.sampling.logprobs import PendingLogprobs
 from mlxserve.runtime.sampling.sampler import Rows, SamplerState, sample
@@ -83,7 +83,7 @@ class PagedRunner:
         self._pooling = text.embedding.pooling
         self.grammars = Grammars(text)
         self._members: dict[int, _Member] = {}
-        self._launches: deque[Launch] = deque()
+        self._launches: deque[PendingStep] = deque()
         self._ended_at = 0.0
 
     @property
@@ -95,7 +95,7 @@ class PagedRunner:
         return self._ops.lazy
 
     def launch(self, step: Step) -> None:
-        launch = Launch()
+        launch = PendingStep()
         self.store.reserve(step.pool_pages)
         for sequence_id in step.ended:
             del self._members[sequence_id]
@@ -168,7 +168,7 @@ class PagedRunner:
             PooledStates(self._xp, self._pooling, len(request.prompt)) if request.embeds else None,
         )
 
-    def _build(self, launch: Launch, chunks: Sequence[Chunk]) -> None:
+    def _build(self, launch: PendingStep, chunks: Sequence[Chunk]) -> None:
         members, slots = self._members, self._states.slots
         spans = [
             Span(chunk.start, chunk.count, members[chunk.sequence_id].pages, slots.get(chunk.sequence_id))
@@ -184,7 +184,7 @@ class PagedRunner:
         ]
         self._sample(launch, hidden, sampled)
 
-    def _embed(self, launch: Launch, hidden: Tensor, placed: list[tuple[Chunk, int]]) -> None:
+    def _embed(self, launch: PendingStep, hidden: Tensor, placed: list[tuple[Chunk, int]]) -> None:
         finished = []
         for chunk, end_row in placed:
             if (pooled := self._members[chunk.sequence_id].pooled) is None:
@@ -221,7 +221,7 @@ class PagedRunner:
     def _take(self, tensor: Tensor, rows: list[int]) -> Tensor:
         return tensor if rows == list(range(tensor.shape[0])) else tensor[self._xp.array(rows)]
 
-    def _score_prompts(self, launch: Launch, hidden: Tensor, placed: list[tuple[Chunk, int]]) -> None:
+    def _score_prompts(self, launch: PendingStep, hidden: Tensor, placed: list[tuple[Chunk, int]]) -> None:
         rows, targets, top_counts = [], [], []
         for chunk, end_row in placed:
             request = self._members[chunk.sequence_id].request
@@ -237,7 +237,7 @@ class PagedRunner:
             )
             launch.prompt_logprobs = PendingLogprobs(self._xp, logits, tokens, top_counts, self._vocab_size)
 
-    def _sample(self, launch: Launch, hidden: Tensor, placed: list[tuple[Chunk, int]]) -> None:
+    def _sample(self, launch: PendingStep, hidden: Tensor, placed: list[tuple[Chunk, int]]) -> None:
         if not placed:
             return
         wanted: list[int] = []

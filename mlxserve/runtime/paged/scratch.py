@@ -15,8 +15,8 @@ from mlxserve.core.engine import Engine
 from mlxserve.core.errors import UserError
 from mlxserve.core.kv_cache.page_pool import PagePool
 from mlxserve.core.request import Output, Request, Sampling
-from mlxserve.core.scheduler.config import Limits
-from mlxserve.core.scheduler.scheduler import Event, Scheduler
+from mlxserve.core.scheduler.config import SchedulerConfig
+from mlxserve.core.scheduler.scheduler import EngineEvent, Scheduler
 from mlxserve.core.units import ceil_div
 from mlxserve.models.decoder import Decoder
 from mlxserve.ops.base import AttentionSpec
@@ -49,7 +49,7 @@ def warm_up(model: Decoder, spec: AttentionSpec, text: TextAssets) -> None:
 
 
 def measure_scratch_bytes(
-    model: Decoder, spec: AttentionSpec, text: TextAssets, limits: Limits, on_gpu: bool
+    model: Decoder, spec: AttentionSpec, text: TextAssets, limits: SchedulerConfig, on_gpu: bool
 ) -> int:
     """For the largest step that `limits` allow."""
     probe = _GPU_PROBE if on_gpu else _CPU_PROBE
@@ -92,16 +92,16 @@ def _scored_prompt(rows: int) -> list[Request]:
 
 def _run(
     model: Decoder, spec: AttentionSpec, text: TextAssets, requests: Sequence[Request]
-) -> tuple[int, list[Event]]:
+) -> tuple[int, list[EngineEvent]]:
     """The peak in bytes, and the events, of the requests as one batch on a pool of their own."""
     pages = sum(ceil_div(len(each.prompt) + each.max_tokens, spec.page_tokens) for each in requests)
     tokens = pages * spec.page_tokens
-    limits = Limits(spec.page_tokens, tokens, len(requests), tokens, max_step_scored=tokens)
+    limits = SchedulerConfig(spec.page_tokens, tokens, len(requests), tokens, max_step_scored=tokens)
     runner = PagedRunner(model, KvPool(model.ops, spec, model.paged_layers, pages), text)
     engine = Engine(Scheduler(limits, PagePool(pages, pages), runner.store), runner)
     for request_id, request in enumerate(requests):
         engine.add(request_id, request)
-    events: list[Event] = []
+    events: list[EngineEvent] = []
 
     def run() -> None:
         while engine.busy:

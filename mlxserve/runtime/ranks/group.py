@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn, Self
 
 from mlxserve.checkpoint.checkpoint import Checkpoint
-from mlxserve.checkpoint.opening import ForeignCheckpoint, open_model
+from mlxserve.checkpoint.opening import CompatCheckpoint, open_model
 from mlxserve.core.errors import UserError
 from mlxserve.core.memory.budget import allowed_bytes
 from mlxserve.core.memory.tenant import Tenant
@@ -17,7 +17,7 @@ from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo, RankInfo
 from mlxserve.core.step import Runner
 from mlxserve.core.wire import Progress
-from mlxserve.runtime.paged.factory import DecoderCandidate
+from mlxserve.runtime.paged.factory import PagedFactory
 from mlxserve.runtime.paged.runner import PagedRunner
 from mlxserve.runtime.ranks.cores import take_cores
 from mlxserve.runtime.ranks.identity import arithmetic, weights_digest
@@ -25,12 +25,12 @@ from mlxserve.runtime.ranks.messages import Begin, Connect, Done, Loaded, Offer,
 from mlxserve.runtime.ranks.rendezvous import apply_environment, form, free_addresses
 from mlxserve.runtime.ranks.runner import LeadingRunner
 from mlxserve.runtime.ranks.tenants import GroupTenant, measured_footprint
-from mlxserve.runtime.ranks.worker_group import Crew
-from mlxserve.runtime.runner_factory import Report, Served
+from mlxserve.runtime.ranks.worker_group import WorkerGroup
+from mlxserve.runtime.runner_factory import LoadedModel, Report
 from mlxserve.runtime.sampling.grammar import Grammars
 from mlxserve.sizing.footprint import Footprint
 from mlxserve.sizing.rank_budget import RankMemory, rank_footprint, tightest_pages
-from mlxserve.sizing.splitting import cannot_split_foreign, rank_config
+from mlxserve.sizing.splitting import cannot_split_compat, rank_config
 
 
 class Group:
@@ -46,11 +46,11 @@ class Group:
         apply_environment(ranks)
         self._ranks, self._settings, self._device = ranks, settings, device
         checkpoint = open_model(settings.model_path, settings.hf_overrides)
-        if isinstance(checkpoint, ForeignCheckpoint):
-            raise cannot_split_foreign(checkpoint.config)
+        if isinstance(checkpoint, CompatCheckpoint):
+            raise cannot_split_compat(checkpoint.config)
         rank_config(checkpoint.config, checkpoint.tensors, settings, 0)  # refuses before any rank starts
         addresses = free_addresses(ranks, 0)
-        self._crew = Crew(ranks, report)
+        self._crew = WorkerGroup(ranks, report)
         self._crew.gather(settings.sharing.queue_seconds)
         for_all = replace(
             settings, model_path=settings.model_path.absolute(), draft_model_path=None, pinned_siblings=()
@@ -59,7 +59,7 @@ class Group:
         report(Progress("Comparing the ranks"))
         self._offers = self._agreed_offers(checkpoint)
 
-        self._own = DecoderCandidate(checkpoint, take_cores(settings, 0, device), device)
+        self._own = PagedFactory(checkpoint, take_cores(settings, 0, device), device)
         self.footprint, self.files = self._own.footprint, self._own.files
         self._others = [
             RankMemory(
@@ -88,7 +88,7 @@ class Group:
         if kind is None or issubclass(kind, ConnectionError):
             self._crew.dismiss()
 
-    def load(self, report: Report) -> Served:
+    def load(self, report: Report) -> LoadedModel:
         def report_and_check(progress: Progress) -> None:
             self._crew.check()
             report(progress)

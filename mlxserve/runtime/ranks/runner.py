@@ -9,7 +9,7 @@ from mlxserve.models.sharding import JoinedLayers
 from mlxserve.ops.collective import Collective
 from mlxserve.runtime.paged.runner import PagedRunner
 from mlxserve.runtime.ranks.messages import Done, Reserve, Run, Shrink, Transfer
-from mlxserve.runtime.ranks.worker_group import Crew
+from mlxserve.runtime.ranks.worker_group import WorkerGroup
 
 
 def run_of(step: Step) -> Run:
@@ -18,7 +18,7 @@ def run_of(step: Step) -> Run:
 
 
 class LeadingRunner:
-    def __init__(self, runner: PagedRunner, crew: Crew, collective: Collective) -> None:
+    def __init__(self, runner: PagedRunner, crew: WorkerGroup, collective: Collective) -> None:
         self._runner = runner
         self._crew = crew
         model = runner.model
@@ -50,7 +50,7 @@ class LeadingRunner:
 class _GatheredStore:
     """A page's contents are those of every rank in turn."""
 
-    def __init__(self, runner: PagedRunner, crew: Crew, collective: Collective) -> None:
+    def __init__(self, runner: PagedRunner, crew: WorkerGroup, collective: Collective) -> None:
         self._own = runner.store
         self._crew = crew
         self._collective = collective

@@ -5,11 +5,11 @@ from typing import Any
 
 from mlxserve import system
 from mlxserve.core.memory.elastic import spare_bytes
-from mlxserve.core.memory.ledger import Entry, Snapshot
+from mlxserve.core.memory.ledger import Entry, LedgerState
 from mlxserve.core.memory.shares import Share
 from mlxserve.core.memory.tenant import Tenant
 from mlxserve.runtime.ranks.messages import Allowance, Grow, Grown, Loaded, Needs
-from mlxserve.runtime.ranks.worker_group import Crew
+from mlxserve.runtime.ranks.worker_group import WorkerGroup
 from mlxserve.sizing.footprint import Footprint
 
 
@@ -26,7 +26,7 @@ def measured_footprint(estimate: Footprint, loaded: Loaded, scratch_bytes: int) 
 class GroupTenant:
     """Rank 0's tenant, whose share is that of the tightest rank."""
 
-    def __init__(self, own: Tenant, crew: Crew, page_bytes: int) -> None:
+    def __init__(self, own: Tenant, crew: WorkerGroup, page_bytes: int) -> None:
         self._own = own
         self._crew = crew
         self._page_bytes = page_bytes
@@ -38,7 +38,7 @@ class GroupTenant:
         return self._own.entry
 
     @property
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> LedgerState:
         return self._own.snapshot
 
     def note_spare(self, spare_bytes: int) -> None:
@@ -88,7 +88,7 @@ class WorkerTenant:
         self._own = own
         self._page_bytes = page_bytes
         self._ranks_here = ranks_here
-        self._read_vitals = system.VitalsReader()
+        self._read_vitals = system.SystemStatsReader()
 
     def publish(self, needs: Needs) -> Allowance:
         self._own.note_spare(spare_bytes(self._read_vitals()))

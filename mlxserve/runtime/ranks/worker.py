@@ -32,7 +32,7 @@ from mlxserve.runtime.ranks.identity import VERSION, arithmetic, weights_digest
 from mlxserve.runtime.ranks.link import Link, Peer, StrangerError, end_process
 from mlxserve.runtime.ranks.rendezvous import form, free_addresses
 from mlxserve.runtime.ranks.tenants import WorkerTenant, measured_footprint
-from mlxserve.runtime.reservation import Admission, warn_if_crowded
+from mlxserve.runtime.reservation import MemoryReservation, warn_if_crowded
 from mlxserve.runtime.startup import after_resize_for
 from mlxserve.sizing.rank_budget import rank_footprint
 from mlxserve.sizing.splitting import rank_config
@@ -82,7 +82,7 @@ class Worker(logging.Handler):
             end_process(str(error), GROUP_LOST)
 
         footprint = rank_footprint((checkpoint.config, checkpoint.tensors), settings, device.info, rank)
-        admission = Admission(
+        admission = MemoryReservation(
             settings, device.info.limit_bytes, self.leader.send, self._invitation.server_pid
         )
         admission.wait_for_room(footprint)

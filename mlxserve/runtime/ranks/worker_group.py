@@ -58,7 +58,7 @@ class StallWatch:
         return behind or resting or list(range(len(beats)))
 
 
-class Crew:
+class WorkerGroup:
     def __init__(self, ranks: RankSettings, report: Report) -> None:
         self.ranks = ranks
         self.collective: Collective | None = None

@@ -7,7 +7,7 @@ from mlxserve.server.anthropic.request import CountRequest, MessageRequest
 from mlxserve.server.anthropic.writer import MessageWriter
 from mlxserve.server.model import received
 from mlxserve.server.parsing.body import parse_body
-from mlxserve.server.pipeline import begin, reply
+from mlxserve.server.pipeline import prepare_request, write_response
 from mlxserve.server.turn import turn_job, turn_tokens
 from mlxserve.text.codec import TextCodec
 
@@ -25,11 +25,11 @@ class _Call:
 
 
 async def create_message(request: Request) -> Response:
-    call, model, generation = await begin(request, _Call)
+    call, model, generation = await prepare_request(request, _Call)
     writer = MessageWriter(
         model.name, generation.usage, shows_thinking=call.shows_thinking, prefill_only=call.prefill_only
     )
-    return await reply(request, generation, writer, stream=call.stream)
+    return await write_response(request, generation, writer, stream=call.stream)
 
 
 def _count(body: bytes, codec: TextCodec) -> int:

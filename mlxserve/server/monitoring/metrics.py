@@ -15,7 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mlxserve.core.memory.ledger import Snapshot
+from mlxserve.core.memory.ledger import LedgerState
 from mlxserve.server.http.access import Access
 from mlxserve.server.http.errors import CLIENT_CLOSED_REQUEST, as_api_error, error_response, lacks_descriptors
 from mlxserve.server.http.middleware import client_of
@@ -97,7 +97,7 @@ class EngineCollector(Collector):
     def __init__(
         self,
         models: Sequence[ServedModel],
-        memory: Callable[[], Snapshot],
+        memory: Callable[[], LedgerState],
         memory_problem: Callable[[], str | None],
     ) -> None:
         self._models = models
@@ -140,7 +140,7 @@ class Metrics:
     def __init__(
         self,
         models: Sequence[ServedModel],
-        memory: Callable[[], Snapshot],
+        memory: Callable[[], LedgerState],
         access: Access,
         request_memory: RequestMemory,
     ) -> None:

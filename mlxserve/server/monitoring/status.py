@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from mlxserve.core.errors import EngineUnavailableError
-from mlxserve.core.memory.ledger import Snapshot
+from mlxserve.core.memory.ledger import LedgerState
 from mlxserve.core.version import __version__
 from mlxserve.server.http.middleware import is_let_in
 from mlxserve.server.model import ServedModel, model_named
@@ -86,7 +86,7 @@ def model_status(model: ServedModel) -> dict[str, Any]:
     }
 
 
-def _memory_status(snapshot: Snapshot) -> dict[str, Any]:
+def _memory_status(snapshot: LedgerState) -> dict[str, Any]:
     entries = [
         {
             "name": entry.name,

@@ -23,7 +23,7 @@ from mlxserve.server.http.streaming import (
 )
 from mlxserve.server.job import Job
 from mlxserve.server.parsing.options import StreamOptions
-from mlxserve.server.pipeline import begin
+from mlxserve.server.pipeline import prepare_request
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.parts import AnswerText, CallArguments, CallStart, Part
 from mlxserve.text.reply import Finish
@@ -103,7 +103,7 @@ def usage_json(usage: Usage) -> Json:
 
 
 async def answer(request: Request, prepare: Callable[[bytes, TextCodec, int], Call]) -> Response:
-    call, model, generation = await begin(request, prepare)
+    call, model, generation = await prepare_request(request, prepare)
     envelope = {
         "id": f"{call.id_prefix}-{uuid.uuid4().hex}",
         "created": int(time.time()),

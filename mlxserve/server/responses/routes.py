@@ -22,7 +22,7 @@ from mlxserve.server.model import ModelVersion, model_named
 from mlxserve.server.monitoring.record import record_of
 from mlxserve.server.parsing.body import JsonSize, parse_json, read_fields
 from mlxserve.server.parsing.history import leave_out_item
-from mlxserve.server.pipeline import begin, reply
+from mlxserve.server.pipeline import prepare_request, write_response
 from mlxserve.server.responses.items import AdditionalTools, Item, Reference, as_items
 from mlxserve.server.responses.request import MAX_ITEMS, Input, ResponseRequest
 from mlxserve.server.responses.store import MAX_STORED_BYTES, CachedTokens, ResponseStore, Stored
@@ -182,9 +182,9 @@ def _missing(name: str, *, param: str | None = None, code: str | None = None, st
 
 async def create_response(request: Request) -> Response:
     lookup = functools.partial(request.app.state.responses.get, record_of(request).cache_scope)
-    call, model, generation = await begin(request, functools.partial(_Call, lookup))
+    call, model, generation = await prepare_request(request, functools.partial(_Call, lookup))
     writer = _StoringWriter(request, call, model, generation)
-    return await reply(request, generation, writer, stream=call.fields.stream)
+    return await write_response(request, generation, writer, stream=call.fields.stream)
 
 
 async def stored_response(request: Request) -> Response:
@@ -198,7 +198,7 @@ async def stored_response(request: Request) -> Response:
     if not (stored := store.get(record_of(request).cache_scope, response_id)):
         raise _missing(response_id, status=404)
     # The store may drop it while a slow client reads it.
-    await reservation_of(request).hold("reply", len(stored.response) + WRITING_BYTES)
+    await reservation_of(request).hold("write_response", len(stored.response) + WRITING_BYTES)
     return bytes_response(stored.response)
 
 

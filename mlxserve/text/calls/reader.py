@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from mlxserve.text.calls.format import CallFormat
 from mlxserve.text.calls.transcript import Ending, Transcript
 from mlxserve.text.parts import AnswerText, CallStart, Part
-from mlxserve.text.prompt.call_text_cache import WrittenCalls
+from mlxserve.text.prompt.call_text_cache import CallTextCache
 from mlxserve.text.reasoning import ReasoningSplitter
 from mlxserve.text.stops import partial_match_start
 from mlxserve.text.tools import Tool
@@ -16,7 +16,7 @@ class CallReader:
         self,
         call_format: CallFormat,
         tools: Sequence[Tool],
-        written: WrittenCalls,
+        written: CallTextCache,
         held_chars: float,
         has_output: bool = False,
     ) -> None:

@@ -9,7 +9,7 @@ from mlxserve.text.calls.json_text import JsonText, invalid_ending
 from mlxserve.text.calls.scanner import MalformedError, Reading, Scanner
 from mlxserve.text.calls.xml_values import argument_type
 from mlxserve.text.parts import AnswerText, CallArguments, CallStart, Part, ReasoningText
-from mlxserve.text.prompt.call_text_cache import WrittenCalls
+from mlxserve.text.prompt.call_text_cache import CallTextCache
 from mlxserve.text.tools import TOOL_NAME, Tool
 
 _STRING_END = re.compile(r'"\s*(}|,\s*")')
@@ -30,7 +30,7 @@ class Transcript:
     def __init__(
         self,
         tools: Sequence[Tool],
-        written: WrittenCalls,
+        written: CallTextCache,
         held_chars: float,
         *,
         openers: Sequence[str],

@@ -30,7 +30,7 @@ class _Answer:
     text: str
 
 
-class WrittenCalls:
+class CallTextCache:
     """Forgets the least recently used first. Safe to use from several threads."""
 
     def __init__(self, limit_chars: int = _LIMIT_CHARS) -> None:

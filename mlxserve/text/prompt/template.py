@@ -16,12 +16,12 @@ from mlxserve.text import cancellation
 from mlxserve.text.calls.format import CallFormat, as_json
 from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.prompt import template_polyfills
-from mlxserve.text.prompt.call_text_cache import WrittenCalls
+from mlxserve.text.prompt.call_text_cache import CallTextCache
 from mlxserve.text.prompt.escaping import Prompt, unescaped
 from mlxserve.text.prompt.pairing import with_results_in_order
 from mlxserve.text.prompt.reserved import ReservedTokens
 from mlxserve.text.prompt.sandbox import SandboxedTemplate, limited
-from mlxserve.text.prompt.template_caps import Habits, find_habits
+from mlxserve.text.prompt.template_caps import TemplateCaps, find_habits
 from mlxserve.text.prompt.template_polyfills import Message as Message
 from mlxserve.text.prompt.variables import check_variables
 from mlxserve.text.reasoning import EFFORTS, Effort, nearest_effort
@@ -50,7 +50,7 @@ class ChatTemplate:
         special_tokens: Mapping[str, str],
         call_format: CallFormat,
         is_native: bool,
-        written: WrittenCalls,
+        written: CallTextCache,
         reserved: ReservedTokens,
     ) -> None:
         """The template's own handling of tools is used only if the call format `is_native` to it."""
@@ -69,7 +69,7 @@ class ChatTemplate:
             ) from None
 
     @functools.cached_property
-    def _habits(self) -> Habits:
+    def _habits(self) -> TemplateCaps:
         habits = find_habits(
             lambda messages, tools: self._probe(Conversation(messages, tools=tools)), self._format.openers
         )
@@ -117,7 +117,7 @@ class ChatTemplate:
             tools=[Tool(*escape([t.name, t.description, t.parameters])) for t in conversation.tools],
         )
 
-    def _render_escaped(self, conversation: Conversation, habits: Habits) -> Prompt:
+    def _render_escaped(self, conversation: Conversation, habits: TemplateCaps) -> Prompt:
         spellings: dict[str, str] = {}
         messages: Sequence[Message] = with_results_in_order(
             conversation.messages, habits.shows_lone_results or not habits.shows_results
@@ -149,7 +149,11 @@ class ChatTemplate:
         )
 
     def _fit_tools(
-        self, messages: Sequence[Message], tools: Sequence[Tool], habits: Habits, spellings: dict[str, str]
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        habits: TemplateCaps,
+        spellings: dict[str, str],
     ) -> Sequence[Message]:
         if tools and all(message["role"] != "user" for message in messages):
             # Mistral's templates list the tools beside a user's message.

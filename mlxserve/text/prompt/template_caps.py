@@ -13,7 +13,7 @@ _TOOLS = (Tool("probe", "TOOL-TEXT", {"type": "object", "properties": {"key": {"
 
 
 @dataclass(frozen=True)
-class Habits:
+class TemplateCaps:
     roles_in_parts: frozenset[str]
     """The roles whose content it reads only as a list of parts, as templates of vision models may."""
     shows_developer: bool
@@ -48,7 +48,9 @@ def _calls(count: int) -> list[Message]:
     return [{**_said("assistant", ""), "tool_calls": calls}, *results]
 
 
-def find_habits(render: Callable[[Sequence[Message], Sequence[Tool]], str], openers: Sequence[str]) -> Habits:
+def find_habits(
+    render: Callable[[Sequence[Message], Sequence[Tool]], str], openers: Sequence[str]
+) -> TemplateCaps:
     in_parts: set[str] = set()
 
     def shows(messages: Sequence[Message], *texts: str, tools: Sequence[Tool] = _TOOLS) -> bool:
@@ -80,7 +82,7 @@ def find_habits(render: Callable[[Sequence[Message], Sequence[Tool]], str], open
     explained = [ask, {**loop[1], "content": "ANSWER"}, loop[2]]
     shows_calls = shows(loop, "VALUE-0")
     thought = with_thinking_part({**answer, "reasoning_content": "THOUGHT"})
-    return Habits(
+    return TemplateCaps(
         roles_in_parts=frozenset(in_parts),
         shows_developer=shows([_said("developer", "SYSTEM-0"), ask], "SYSTEM-0", tools=()),
         shows_system=shows([first, ask], "SYSTEM-0", tools=()),

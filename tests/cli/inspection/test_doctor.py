@@ -6,8 +6,8 @@ import mlx.core as mx
 import pytest
 
 from mlxserve.cli.inspection import doctor
-from mlxserve.core.memory.ledger import Entry, Snapshot
-from mlxserve.core.memory.thrash_detector import Vitals
+from mlxserve.core.memory.ledger import Entry, LedgerState
+from mlxserve.core.memory.thrash_detector import SystemStats
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import GIB
 from mlxserve.ops.cpu.ops import CpuOps
@@ -110,20 +110,20 @@ def test_warnings_come_only_with_cause():
         checkup.limits_check(MAC),
         checkup.step_time_check(0.0002, 0.0005),
         checkup.step_time_check(0.010, 0.012),
-        doctor.memory_check(Vitals(8 * GIB, swap_bytes=GIB)),
-        doctor.memory_check(Vitals(8 * GIB, swap_bytes=None)),
-        doctor.instances_check(Snapshot((engine,))),
+        doctor.memory_check(SystemStats(8 * GIB, swap_bytes=GIB)),
+        doctor.memory_check(SystemStats(8 * GIB, swap_bytes=None)),
+        doctor.instances_check(LedgerState((engine,))),
     ]
     assert {check.status for check in sound} == {"ok"}
     remedies = [
         (checkup.limits_check(replace(MAC, limit_bytes=15 * GIB)), "wired_limit_mb=14336"),
         (checkup.step_time_check(0.002, 0.010), "--kv-cache-memory"),
-        (doctor.memory_check(Vitals(8 * GIB, under_pressure=True)), "Close other programs"),
-        (doctor.memory_check(Vitals(2 * GIB, swap_bytes=9 * GIB)), "Close other programs"),
-        (doctor.memory_check(Vitals(None, swap_bytes=None)), "runs without that figure"),
-        (doctor.instances_check(Snapshot((engine,), stopped=frozenset("a"))), "kill -CONT 7"),
-        (doctor.instances_check(Snapshot(unreadable=frozenset("b"))), "restart"),
-        (doctor.instances_check(Snapshot((engine,) * 3)), "Stop one"),
+        (doctor.memory_check(SystemStats(8 * GIB, under_pressure=True)), "Close other programs"),
+        (doctor.memory_check(SystemStats(2 * GIB, swap_bytes=9 * GIB)), "Close other programs"),
+        (doctor.memory_check(SystemStats(None, swap_bytes=None)), "runs without that figure"),
+        (doctor.instances_check(LedgerState((engine,), stopped=frozenset("a"))), "kill -CONT 7"),
+        (doctor.instances_check(LedgerState(unreadable=frozenset("b"))), "restart"),
+        (doctor.instances_check(LedgerState((engine,) * 3)), "Stop one"),
     ]
     for check, words in remedies:
         assert check.status == "warning"

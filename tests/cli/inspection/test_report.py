@@ -16,7 +16,7 @@ from mlxserve.cli.bench import random_model
 from mlxserve.cli.inspection import doctor, report, report_machine
 from mlxserve.cli.inspection.report_file import Redactor, write_report
 from mlxserve.core.errors import UserError
-from mlxserve.core.memory.ledger import Entry, Snapshot
+from mlxserve.core.memory.ledger import Entry, LedgerState
 from mlxserve.core.status import Check, DeviceInfo
 from mlxserve.core.units import GIB
 from mlxserve.ops.metal.choice import KERNELS, Timing
@@ -174,7 +174,7 @@ def test_the_names_of_other_servers_and_their_models_are_hidden(quick, monkeypat
         log_path.write_text(said)
         raise UserError(said)
 
-    monkeypatch.setattr(report, "read_ledger", lambda: Snapshot(tuple(entries)))
+    monkeypatch.setattr(report, "read_ledger", lambda: LedgerState(tuple(entries)))
     monkeypatch.setattr(report, "started", refuse)
     written = quick()[1]
     left = "another model (pid 1) holds 1 GiB, another server holds 1 MiB, another model too, qwen3:8b too."

@@ -18,12 +18,12 @@ from mlxserve.core.kv_cache.disk.files import PageFiles
 from mlxserve.core.kv_cache.disk.space import Space, bound_bytes, files_of, model_folders
 from mlxserve.core.kv_cache.disk.tier import DiskTier
 from mlxserve.core.kv_cache.page_pool import PagePool
-from mlxserve.core.memory.elastic import ElasticEngine, Surroundings
+from mlxserve.core.memory.elastic import ElasticEngine, EngineDeps
 from mlxserve.core.memory.ledger import Entry, Ledger
 from mlxserve.core.memory.tenant import Tenant
 from mlxserve.core.request import Origin, Request
 from mlxserve.core.scheduler import request_queue
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.scheduler.scheduler import Scheduler
 from mlxserve.core.sequence import Sequence
 from mlxserve.core.units import GIB, MIB
@@ -58,7 +58,7 @@ class Rig:
         self, folder, kind="paged", pages=64, overlaps=False, swap=MIB, buffer=4, model="m", **limits
     ):
         defaults = {"max_model_len": pages * PAGE, "max_num_seqs": 8, "max_step_tokens": 16}
-        self.limits = Limits(PAGE, **defaults | KINDS[kind] | limits)
+        self.limits = SchedulerConfig(PAGE, **defaults | KINDS[kind] | limits)
         self.runner, self.pool = StatefulRunner(self.limits, overlaps), PagePool(pages, 2)
         self.jobs, self.now, self.requests, self.outputs = deque(), 0.0, [], defaultdict(list)
         self.files = PageFiles(folder, fingerprint(model), model)
@@ -373,7 +373,7 @@ def test_freed_memory_is_released_once_the_last_page_is_written(folder):
     rig, files_at_release = Rig(folder), []
     tenant = Tenant(Ledger(folder.parent), Entry(pid=os.getpid(), name="m", limit_bytes=GIB), lambda: rig.now)
     assert tenant.hold_fixed(MIB, PAGE_BYTES)
-    around = Surroundings(
+    around = EngineDeps(
         tenant,
         clock=lambda: rig.now,
         disk=rig.disk,

@@ -12,9 +12,9 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.memory.budget import headroom_bytes
 from mlxserve.core.memory.ledger import Entry, Ledger
 from mlxserve.core.memory.tenant import Tenant
-from mlxserve.core.memory.thrash_detector import Vitals
+from mlxserve.core.memory.thrash_detector import SystemStats
 from mlxserve.core.request import Origin, Request
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.units import GIB, MIB
 from tests.core.simulation import Model, simulated_machine
 
@@ -23,7 +23,7 @@ LIMIT = 1024 * MIB
 # Scenarios in which loads, unloads and turns wait on each other.
 HARD_SEEDS = (35, 129, 228, 290)
 # Alone it has room for 660 pages, and beside a second for 360.
-SMALL = Model(300 * MIB, MIB, 660, Limits(PAGE, 660 * PAGE, max_num_seqs=12, max_step_tokens=512))
+SMALL = Model(300 * MIB, MIB, 660, SchedulerConfig(PAGE, 660 * PAGE, max_num_seqs=12, max_step_tokens=512))
 
 
 @pytest.fixture
@@ -258,7 +258,7 @@ def test_the_pool_gives_way_to_other_programs_but_requests_still_finish(machine)
     first = machine.add("first", SMALL)
     calls = saturate(first)
     machine.run(3)
-    machine.vitals = lambda: Vitals(available_bytes=max(0, 900 * MIB - first.real_bytes))
+    machine.vitals = lambda: SystemStats(available_bytes=max(0, 900 * MIB - first.real_bytes))
     machine.run(7)
     assert 60 < pool_pages(first) <= 90
     machine.finish()
@@ -266,7 +266,7 @@ def test_the_pool_gives_way_to_other_programs_but_requests_still_finish(machine)
 
 
 def test_pressure_that_holds_the_pool_is_said_once(machine, caplog):
-    machine.vitals = lambda: Vitals(100 * GIB, under_pressure=True)
+    machine.vitals = lambda: SystemStats(100 * GIB, under_pressure=True)
     calls = saturate(machine.add("first", SMALL))
     machine.finish()
     assert all_complete(calls)
@@ -274,7 +274,7 @@ def test_pressure_that_holds_the_pool_is_said_once(machine, caplog):
 
 
 def test_a_machine_whose_memory_cannot_be_read_keeps_its_whole_budget(machine):
-    machine.vitals = Vitals
+    machine.vitals = SystemStats
     first = machine.add("first", SMALL)
     saturate(first)
     machine.run(3)
@@ -285,7 +285,7 @@ def test_a_machine_whose_memory_cannot_be_read_keeps_its_whole_budget(machine):
 def test_the_guard_shrinks_a_pool_that_has_made_steps_collapse(machine, caplog, evidence):
     first = machine.add("first", SMALL)
     first.slowdown = lambda step: 100 if step.pool_pages > 400 else 1
-    machine.vitals = lambda: Vitals(
+    machine.vitals = lambda: SystemStats(
         100 * GIB,
         swap_bytes=int(machine.now * 50 * MIB) * (evidence == "swap"),
         under_pressure=evidence == "pressure" and pool_pages(first) > 600,
@@ -308,7 +308,9 @@ def test_a_spell_of_swapping_is_one_line_and_one_minute(machine, caplog, gradual
     saturate(first, count=24, pages=34, max_tokens=320)
     machine.run(3)
     began_at = machine.now
-    machine.vitals = lambda: Vitals(100 * GIB, swap_bytes=int(min(machine.now, began_at + 20) * 50 * MIB))
+    machine.vitals = lambda: SystemStats(
+        100 * GIB, swap_bytes=int(min(machine.now, began_at + 20) * 50 * MIB)
+    )
     first.slowdown = lambda step: 1.2 ** (machine.now - began_at) if gradual else 6
     machine.run(20)
     first.slowdown = lambda step: 1
@@ -332,7 +334,11 @@ def test_the_guard_ignores_a_slowdown_that_did_not_come_with_a_larger_pool(machi
 
 @pytest.mark.parametrize(
     ("slowdown", "vitals"),
-    [(50, Vitals(GIB**2, cores_busy=True)), (10, Vitals(GIB**2)), (1, Vitals(GIB**2, under_pressure=True))],
+    [
+        (50, SystemStats(GIB**2, cores_busy=True)),
+        (10, SystemStats(GIB**2)),
+        (1, SystemStats(GIB**2, under_pressure=True)),
+    ],
     ids=["busy cores", "a shared GPU", "pressure that does not slow us"],
 )
 def test_the_guard_leaves_a_merely_busy_machine_alone(machine, caplog, slowdown, vitals):
@@ -365,7 +371,7 @@ def test_random_traffic_stays_in_budget_and_every_request_ends(machine, seed):
         elif event < 0.9:
             instance.kill()
         else:
-            machine.vitals = functools.partial(Vitals, rng.choice([0, 600 * MIB, 100 * GIB]))
+            machine.vitals = functools.partial(SystemStats, rng.choice([0, 600 * MIB, 100 * GIB]))
         machine.run(rng.choice([0, 0.1, 1]))
     machine.finish(seconds=300)
     for instance in machine.instances:

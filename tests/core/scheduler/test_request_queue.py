@@ -12,7 +12,7 @@ import pytest
 from mlxserve.core.engine import Engine
 from mlxserve.core.kv_cache.page_pool import PagePool
 from mlxserve.core.request import Origin, Request
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.scheduler.request_queue import GRACE_STEPS
 from mlxserve.core.scheduler.scheduler import Scheduler
 from mlxserve.core.units import GIB, MIB
@@ -32,7 +32,9 @@ class Rig:
     """An engine that reads 1,000 tokens a second."""
 
     def __init__(self, overlaps=True, places=16, pool_tokens=2**17, **limits):
-        limits = Limits(PAGE, pool_tokens, places, **{"max_step_tokens": 2048, "step_seconds": 0.2} | limits)
+        limits = SchedulerConfig(
+            PAGE, pool_tokens, places, **{"max_step_tokens": 2048, "step_seconds": 0.2} | limits
+        )
         self.runner = SimulatedRunner(PAGE, overlaps)
         self.runner.step_seconds = lambda step: (
             DECODE_SECONDS + sum(chunk.count for chunk in step.chunks if chunk.count > 1) / 1000
@@ -227,7 +229,7 @@ def test_under_endless_traffic_each_clients_wait_is_bounded(overlaps, seed):
     assert rig.engine.stats().kv_used_tokens == 0
 
 
-MODEL = Model(100 * MIB, MIB, 64, Limits(PAGE, 64 * PAGE, 16, 512), queue_seconds=1)
+MODEL = Model(100 * MIB, MIB, 64, SchedulerConfig(PAGE, 64 * PAGE, 16, 512), queue_seconds=1)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from mlxserve.core.request import Request, packed
-from mlxserve.core.spec_decode.ngram import Lookup
+from mlxserve.core.spec_decode.ngram import NgramProposer
 from tests.core.simulated_runner import expected_tokens
 from tests.core.test_engine import both_modes, drain, make, prompt
 
@@ -104,7 +104,7 @@ def test_the_draft_model_does_not_read_a_cached_prefix_again():
 
 
 def looked_up(tokens, count):
-    lookup = Lookup(tokens)
+    lookup = NgramProposer(tokens)
     lookup.index_back(len(tokens))
     return lookup.guesses(count, 0)[0]
 
@@ -121,7 +121,7 @@ def test_lookup_continues_a_loop_beyond_its_end():
 def test_a_full_batch_of_long_prompts_keeps_small_tables_that_still_guess():
     tokens = packed(range(113_000))
     tracemalloc.start()
-    lookups = [Lookup(tokens, batch=64) for _ in range(64)]
+    lookups = [NgramProposer(tokens, batch=64) for _ in range(64)]
     size_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert size_bytes < 17 * 2**20

@@ -15,9 +15,9 @@ from mlxserve.cli.bench.client import Endpoint, Stream
 from mlxserve.cli.chat.app import run_chat
 from mlxserve.core.errors import UserError
 from mlxserve.launcher import serve
-from mlxserve.launcher.serve import serve_lineup
+from mlxserve.launcher.serve import run_server
 from mlxserve.launcher.settings import keys
-from mlxserve.launcher.settings.server_config import read_lineup
+from mlxserve.launcher.settings.server_config import read_server_config
 from mlxserve.server.http.access import Access, by_name, is_this_machine
 
 RANDOM_KEY = "Zm9v/YmFyMTIzNA=="
@@ -45,7 +45,7 @@ def command(monkeypatch, capsys):
             main.main()
         return started.pop() if started else capsys.readouterr().err
 
-    monkeypatch.setattr(serve, "serve_lineup", start)
+    monkeypatch.setattr(serve, "run_server", start)
     monkeypatch.setattr(main.gc, "freeze", lambda: None)
     return run
 
@@ -103,7 +103,7 @@ def test_vllms_variable_applies_where_nothing_else_gives_a_key(command, tmp_path
 @pytest.mark.parametrize("value", ["", " ", "[]"])
 def test_an_empty_variable_opens_no_server(command, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
-    monkeypatch.setattr(serve, "serve_lineup", serve_lineup)
+    monkeypatch.setattr(serve, "run_server", run_server)
     monkeypatch.setattr(serve.logs, "log_to_terminal", lambda **options: None)
     monkeypatch.setattr(serve, "raise_open_file_limit", lambda: pytest.fail("The server starts."))
     said = command("serve m")
@@ -118,7 +118,7 @@ def test_any_keys_reach_a_child(given):
 def lineup_of(tmp_path, text, mode=0o600, **given):
     (path := tmp_path / "team.toml").write_text(text)
     path.chmod(mode)
-    return read_lineup(["m"], given, path)
+    return read_server_config(["m"], given, path)
 
 
 def test_a_table_names_its_keys_and_other_sources_add_to_it(tmp_path, monkeypatch):

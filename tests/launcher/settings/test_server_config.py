@@ -21,7 +21,7 @@ VERSION_1 = Path(__file__).with_name("server_v1.toml")
 def lineup(monkeypatch):
     """What `mlxserve serve WORDS` would start."""
     started = []
-    monkeypatch.setattr(serve, "serve_lineup", lambda lineup, with_chat: started.append(lineup) or 0)
+    monkeypatch.setattr(serve, "run_server", lambda lineup, with_chat: started.append(lineup) or 0)
 
     def read(*words, **variables):
         arguments = own_words(["serve", *map(str, words)])

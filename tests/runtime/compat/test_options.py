@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import CONFIG_MAPPING
 
-from mlxserve.checkpoint.compat.config import ForeignConfig, architectures, parse_any_config
+from mlxserve.checkpoint.compat.config import CompatConfig, architectures, parse_any_config
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request, Sampling
 from mlxserve.runtime.compat.options import ignored_options
@@ -115,7 +115,7 @@ def test_no_usual_config_of_transformers_is_taken_for_ignored(caplog):
     # transformers' pixtral is only a vision tower, and mlx-lm's olmo needs another package.
     for kind in (architectures().keys() & set(CONFIG_MAPPING.keys())) - {"pixtral", "olmo"}:
         config = parse_any_config(CONFIG_MAPPING[kind]().to_dict(), kind)
-        if isinstance(config, ForeignConfig):
+        if isinstance(config, CompatConfig):
             found[kind] = list(ignored_options(config))
     assert len(found) - caplog.text.count("could not be tried") > 40
     assert {kind: options for kind, options in found.items() if options} == {}

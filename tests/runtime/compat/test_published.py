@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from mlxserve.checkpoint.compat.config import ForeignConfig
+from mlxserve.checkpoint.compat.config import CompatConfig
 from mlxserve.core.request import Request
 from mlxserve.core.settings import EngineSettings
 from mlxserve.runtime.compat.probe import survey
@@ -98,7 +98,7 @@ def planned_bytes(folder):
     """By the config alone, as for a model that is still on the hub."""
     config, _ = read_headers(folder)
     settings, device = EngineSettings(folder, dtype="float32"), UnwiredGpu.info
-    if isinstance(config, ForeignConfig):
+    if isinstance(config, CompatConfig):
         return survey(Recipe.of(config, None, settings, device)).weights_bytes
     return estimate_footprint(config, None, settings, device).weights_bytes
 

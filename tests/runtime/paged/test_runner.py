@@ -13,7 +13,7 @@ from mlxserve.core.memory.ledger import Entry, Ledger
 from mlxserve.core.memory.shares import spendable_bytes
 from mlxserve.core.memory.tenant import Tenant
 from mlxserve.core.request import Failure, Request, Sampling
-from mlxserve.core.scheduler.config import Limits
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.settings import SharingSettings
 from mlxserve.models.decoder import Decoder, attention_spec
 from mlxserve.ops.mlx.ops import MlxOps
@@ -48,7 +48,7 @@ def test_a_resize_holds_one_layer_twice(tiny_qwen3):
 def test_measured_scratch_covers_the_largest_step(tiny_qwen3, on_gpu):
     checkpoint, ops = open_checkpoint(tiny_qwen3), MlxOps(mx.float32)
     model = Decoder(checkpoint.config, Loader(checkpoint, ops, None, lambda progress: None), ops)
-    limits = Limits(page_tokens=16, max_model_len=1024, max_num_seqs=8, max_step_tokens=256)
+    limits = SchedulerConfig(page_tokens=16, max_model_len=1024, max_num_seqs=8, max_step_tokens=256)
     promised = measure_scratch_bytes(
         model, attention_spec(checkpoint.config, 16), checkpoint.text, limits, on_gpu
     )

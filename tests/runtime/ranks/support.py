@@ -10,7 +10,7 @@ from mlxserve.core.ranks import Host, RankSettings
 from mlxserve.core.request import Request, Sampling
 from mlxserve.core.settings import EngineSettings
 from mlxserve.supervisor.supervisor import Supervisor
-from mlxserve.supervisor.timeouts import Patience
+from mlxserve.supervisor.timeouts import Timeouts
 from tests.runtime.support import logprob_errors
 from tests.waiting import wait_for
 
@@ -32,7 +32,7 @@ def settings_for(folder, ranks, **changes):
 @contextlib.asynccontextmanager
 async def supervised(settings):
     # A loaded machine restarts slowly.
-    patience = Patience(resume_seconds=200, rank_loss_seconds=200)
+    patience = Timeouts(resume_seconds=200, rank_loss_seconds=200)
     supervisor, ready = Supervisor(settings, patience), asyncio.Event()
     task = asyncio.create_task(supervisor.run(lambda progress: None, ready.set))
     try:

@@ -10,7 +10,7 @@ import pytest
 from mlxserve.core.errors import UserError
 from mlxserve.launcher.http_server import access_to
 from mlxserve.launcher.settings.flags import ServerFlags
-from mlxserve.launcher.settings.server_config import read_lineup
+from mlxserve.launcher.settings.server_config import read_server_config
 from mlxserve.server.app import create_app
 from mlxserve.server.http.access import Access, admits_any_site, read_origins
 from mlxserve.text.codec import TextCodec
@@ -148,7 +148,7 @@ def test_origins_are_read_as_browsers_write_them(typed, origins):
 def test_a_bad_setting_is_refused_without_showing_the_key(tmp_path, line, words):
     (config := tmp_path / "server.toml").write_text(line, encoding="utf-8")
     with pytest.raises(UserError, match=words) as refusal:
-        read_lineup([], {}, config)
+        read_server_config([], {}, config)
     assert "4242" not in str(refusal.value).replace(str(config), "")
 
 
