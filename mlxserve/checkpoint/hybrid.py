@@ -4,51 +4,13 @@ import re
 from dataclasses import dataclass
 
 from mlxserve.checkpoint.fields import Fields
-from mlxserve.core.units import ceil_div
+from mlxserve.checkpoint.layer_spec import DeltaShape
 
 HYBRID_TYPES = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
 _SKIPPED_MODULES = re.compile(r"(^|\.)(visual|vision_tower|mtp)\.")
 _GGUF_LAYER = re.compile(r"blk\.(\d{1,9})\.")
 _MAX_TAPS = 16
 _LAYER_TYPES = ("full_attention", "linear_attention")
-_STRIP_VALUES = 32
-_FLOAT32_BYTES = 4
-
-
-@dataclass(frozen=True)
-class DeltaShape:
-    """Of one gated delta layer."""
-
-    key_heads: int
-    value_heads: int
-    key_size: int
-    value_size: int
-    taps: int
-    """The tokens that its convolution spans."""
-
-    @property
-    def keys(self) -> int:
-        return self.key_heads * self.key_size
-
-    @property
-    def values(self) -> int:
-        return self.value_heads * self.value_size
-
-    @property
-    def channels(self) -> int:
-        """Queries, keys and values, which go through the convolution."""
-        return 2 * self.keys + self.values
-
-    @property
-    def mixed_width(self) -> int:
-        """The channels, a gate for each value, and a beta and an alpha for each value head."""
-        return self.channels + self.values + 2 * self.value_heads
-
-    @property
-    def state_bytes(self) -> int:
-        """For one sequence. The CPU kernels round a head's values up to whole strips."""
-        head = self.key_size * ceil_div(self.value_size, _STRIP_VALUES) * _STRIP_VALUES
-        return (self.value_heads * head + (self.taps - 1) * self.channels) * _FLOAT32_BYTES
 
 
 @dataclass(frozen=True)

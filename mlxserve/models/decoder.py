@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxserve.checkpoint.config import ModelConfig, MoeConfig
-from mlxserve.checkpoint.hybrid import DeltaShape
+from mlxserve.checkpoint.layer_spec import DeltaShape
 from mlxserve.models import rope
 from mlxserve.models.delta_net import DeltaNet
 from mlxserve.models.moe import Moe

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mlxserve.checkpoint.config import ModelConfig
-from mlxserve.checkpoint.hybrid import DeltaShape
+from mlxserve.checkpoint.layer_spec import DeltaShape
 from mlxserve.models.parameters import Parameters, RecurrentParameters
 from mlxserve.ops.base import LayerStates, Ops, Tensor
 

@@ -2,8 +2,10 @@
 
 import os
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.layer_spec import FLOAT32_BYTES
 from mlxserve.core.memory.budget import context_limit
 from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.units import MIB, ceil_div
@@ -11,7 +13,6 @@ from mlxserve.core.units import MIB, ceil_div
 # States are set aside for a full batch, so they may take only this share of what the weights leave.
 _STATES_SHARE = 1 / 6
 
-FLOAT32_BYTES = 4
 # The CPU kernels' sampler works on one row of logits at a time. MLX's makes copies of the whole batch.
 _CPU_TEMPORARY_ROWS = 12
 # A sequence with penalties keeps two rows of its own: the tokens of its prompt, and its counts.
@@ -43,7 +44,7 @@ def with_state(
         snapshot_pages=1 + ceil_div(state_bytes, page_bytes),
         has_state=state_bytes > 0,
         # A wrong guess cannot be taken out of a state.
-        lookup_guesses=False,
+        ngram_drafts=False,
     )
     # One more, for the copy that a snapshot makes.
     return limits, (limits.max_num_seqs + 1) * state_bytes
@@ -63,6 +64,36 @@ def served_context(
 class Scratch:
     fixed_bytes: int
     bytes_per_context_token: int
+
+    def at_depth(self, context_tokens: int) -> int:
+        return self.fixed_bytes + context_tokens * self.bytes_per_context_token
+
+
+class HeadShape(Protocol):
+    """Gives the heads of an attention layer, as both its config and the ops' spec of it do."""
+
+    @property
+    def query_heads(self) -> int: ...
+
+    @property
+    def kv_heads(self) -> int: ...
+
+    @property
+    def head_size(self) -> int: ...
+
+
+def gather_scratch(
+    heads: HeadShape, element_bytes: int, is_gpu: bool, int8_kv: bool, in_flight: int, pairs: int
+) -> Scratch:
+    """Return what MLX's attention holds: a copy of the context, and the scores of `pairs` of query and key.
+
+    `in_flight` is the number of layers whose scratch may be alive at once.
+    """
+    gathered, scores = 2 * heads.kv_heads * heads.head_size, pairs * heads.query_heads
+    codes_bytes = gathered if int8_kv else 0  # alive beside what they unpack to
+    if is_gpu and heads.head_size in FUSED_HEAD_SIZES:
+        gathered, scores = gathered + SHORT_SPAN_TOKENS * heads.query_heads, 0
+    return Scratch(in_flight * scores * element_bytes, in_flight * (gathered * element_bytes + codes_bytes))
 
 
 def widths(config: ModelConfig) -> tuple[int, int, int]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import mlx.core as mx
 
 from mlxserve.checkpoint.checkpoint import Checkpoint
-from mlxserve.checkpoint.hybrid import DeltaShape
+from mlxserve.checkpoint.layer_spec import DeltaShape
 from mlxserve.core.errors import UserError
 from mlxserve.core.wire import Progress
 from mlxserve.ops.base import DeltaWeights, Linear, Matrix, Ops, Tensor

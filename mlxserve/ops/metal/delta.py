@@ -4,7 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxserve.checkpoint.hybrid import DeltaShape
+from mlxserve.checkpoint.layer_spec import DeltaShape
 from mlxserve.ops.base import DeltaWeights
 from mlxserve.ops.metal.fused import LANES
 from mlxserve.ops.metal.source import load_kernel, replayed

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxserve.checkpoint.hybrid import DeltaShape
+from mlxserve.checkpoint.layer_spec import DeltaShape
 from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms, Span
 from mlxserve.ops.metal.choice import KernelChoice
 from mlxserve.ops.metal.decode import DecodePlan, PagedDecode, plan_decode

@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxserve.checkpoint.config import ModelConfig
-from mlxserve.checkpoint.hybrid import DeltaShape
+from mlxserve.checkpoint.layer_spec import DeltaShape
 from mlxserve.ops.base import AttentionSpec, dtype_name
 from mlxserve.ops.metal import ops
 from mlxserve.ops.metal.choice import KERNELS, Kernel

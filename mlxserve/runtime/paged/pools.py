@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxserve.checkpoint.hybrid import DeltaShape
+from mlxserve.checkpoint.layer_spec import DeltaShape
 from mlxserve.ops.base import AttentionSpec, Ops, Tensor
 
 

@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlxserve.checkpoint.hybrid import DeltaShape
+from mlxserve.checkpoint.layer_spec import DeltaShape
 from mlxserve.core.errors import UserError
 from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms, Matrix, Span
 from mlxserve.ops.cpu import ops as cpu

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlxserve.checkpoint.hybrid import DeltaShape
+from mlxserve.checkpoint.layer_spec import DeltaShape
 from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms, Matrix, Span
 from mlxserve.ops.cpu.ops import CpuOps
 from mlxserve.weights.matrices import concatenate, rearranged

@@ -1,0 +1,140 @@
+"""Describes one layer of a decoder, in terms that no model family owns.
+
+A family's file makes a `LayerSpec` for each layer. The decoder, the loader, the sizes, the ranks and the pools
+read only these, so layers may differ from each other in any field.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from mlxserve.core.units import ceil_div
+
+FLOAT32_BYTES = 4
+_STRIP_VALUES = 32
+
+
+def kv_vector_bytes(size: int, element_bytes: int, int8_kv: bool) -> int:
+    """Return what one head's key or value takes in the pool. In int8 it is its codes and a float32 scale."""
+    return size + FLOAT32_BYTES if int8_kv else size * element_bytes
+
+
+@dataclass(frozen=True)
+class RopeConfig:
+    """Says how fast RoPE turns each pair of a head's elements."""
+
+    theta: float
+    kind: str = "default"
+    parameters: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """These have the names that config.json gives them."""
+    divisors: tuple[float, ...] = ()
+    """There is one for each frequency. This is how a GGUF file stores Llama 3's scaling."""
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    """Describes causal attention, which keeps a key and a value for every token, in pages."""
+
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    """Queries, keys and values all have this size."""
+    rope: RopeConfig
+    unrotated_size: int = 0
+    """RoPE leaves this many elements at the end of a head alone. That needs `qk_norm`, for YaRN's gain."""
+    scale: float | None = None
+    """This multiplies the scores in place of head_size ** -0.5."""
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    output_bias: bool = False
+    output_gate: bool = False
+    """Whether a sigmoid gates the output. In the files, each head's gates follow its queries in q_proj."""
+    kv_parts: int = 1
+    """The ranks cut the KV heads into this many parts. With fewer heads than ranks, neighbours share one."""
+
+    @property
+    def query_size(self) -> int:
+        return self.query_heads * self.head_size
+
+    @property
+    def kv_size(self) -> int:
+        return self.kv_heads * self.head_size
+
+    @property
+    def rotary_size(self) -> int:
+        return self.head_size - self.unrotated_size
+
+    @property
+    def mixed_width(self) -> int:
+        """A token has this many queries, keys, values and gates."""
+        return (1 + self.output_gate) * self.query_size + 2 * self.kv_size
+
+    def bytes_per_token(self, element_bytes: int, int8_kv: bool = False) -> int:
+        return 2 * self.kv_heads * kv_vector_bytes(self.head_size, element_bytes, int8_kv)
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    """Describes a gated delta layer, which is recurrent: it keeps a state of fixed size for each sequence."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+    """Its convolution spans this many tokens."""
+
+    @property
+    def keys(self) -> int:
+        return self.key_heads * self.key_size
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        """The queries, keys and values go through the convolution, each as a channel."""
+        return 2 * self.keys + self.values
+
+    @property
+    def mixed_width(self) -> int:
+        """A token has its channels, a gate for each value, and a beta and an alpha for each value head."""
+        return self.channels + self.values + 2 * self.value_heads
+
+    @property
+    def state_bytes(self) -> int:
+        """One sequence holds this much. The CPU kernels round a head's values up to whole strips."""
+        head = self.key_size * ceil_div(self.value_size, _STRIP_VALUES) * _STRIP_VALUES
+        return (self.value_heads * head + (self.taps - 1) * self.channels) * FLOAT32_BYTES
+
+
+@dataclass(frozen=True)
+class MlpConfig:
+    """Describes a dense SwiGLU block."""
+
+    width: int
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class MoeConfig:
+    """Describes a mixture of experts, each of which is a SwiGLU block of this width."""
+
+    experts: int
+    top_k: int
+    width: int
+    normalize: bool
+    """Whether the chosen experts' weights are scaled to sum to one."""
+    shared_width: int = 0
+    """This is the width of an expert that every token goes through."""
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """Describes a layer: two blocks, each of which reads an RMS norm of its input and is added to it."""
+
+    mixer: AttentionConfig | DeltaShape
+    """This block mixes the tokens of a sequence. Its type says which kind of cache the layer has."""
+    mlp: MlpConfig | MoeConfig
+    residual_multiplier: float = 1.0
+    """This scales a block's output before it is added."""
