@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import difflib
+import itertools
 import logging
 import os
 import queue
@@ -18,12 +19,12 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import IO, Any, Self, cast
 
-import httpx
+import httpx2
 import psutil
 
-from mlxserve.cli.chat.endpoint import WHOLE_ENDINGS, Chunk, EventReader, ModelList, explain_error
 from mlxserve.core.errors import UserError
 from mlxserve.launcher import child
+from mlxserve.launcher.client import WHOLE_ENDINGS, Chunk, ModelList, explain_error
 from mlxserve.launcher.settings.flags import as_words
 from mlxserve.launcher.settings.keys import as_variables, keys_in_environment
 from mlxserve.launcher.settings.server_config import read_server_config
@@ -134,7 +135,7 @@ class Server:
         if isinstance(conversations, str | Mapping):
             raise ServerError("generate_batch takes a list of conversations. For one, call generate.")
         _check_fields(fields)
-        batch = _Batch([self._body(each, fields) for each in conversations], self._pieces, self._is_sound)
+        batch = _Batch([self._body(each, fields) for each in conversations], self._pieces, self._is_healthy)
         return batch.run(self._timeout)
 
     def stream(self, messages: Messages, **fields: Any) -> Iterator[str]:
@@ -156,7 +157,7 @@ class Server:
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
         return {"model": self.models[0], "messages": turns} | fields | streaming
 
-    def _is_sound(self, model: str) -> bool:
+    def _is_healthy(self, model: str) -> bool:
         """Returns whether a 503 from this model means only that the server is full."""
         with self._response("GET", "/status") as response:
             response.read()
@@ -182,7 +183,7 @@ class Server:
             raise
 
     @contextlib.contextmanager
-    def _response(self, method: str, path: str, body: object = None) -> Iterator[httpx.Response]:
+    def _response(self, method: str, path: str, body: object = None) -> Iterator[httpx2.Response]:
         """Each call has a client of its own.
 
         A shared pool closes, as idle, a connection that it has just given to another thread. That thread then
@@ -199,17 +200,17 @@ class Server:
             ) from None
         try:
             with (
-                httpx.Client(timeout=self._timeout, verify=self._tls, trust_env=False) as client,
+                httpx2.Client(timeout=self._timeout, verify=self._tls, trust_env=False) as client,
                 client.stream(
                     method, self.url.removesuffix("/v1") + path, json=body, headers=self._headers
                 ) as response,
             ):
                 if not response.is_success:
                     refusal = ServerError(explain_error(response.read(), response.status_code))
-                    refusal._is_unavailable = response.status_code == httpx.codes.SERVICE_UNAVAILABLE
+                    refusal._is_unavailable = response.status_code == httpx2.codes.SERVICE_UNAVAILABLE
                     raise refusal
                 yield response
-        except httpx.HTTPError as error:
+        except httpx2.HTTPError as error:
             raise ServerError(f"The server does not answer ({error}). See the {logger.name} log.") from None
         finally:
             self._places.put(None)
@@ -222,11 +223,11 @@ class _Batch:
         self,
         bodies: Sequence[dict[str, Any]],
         pieces: Callable[[dict[str, Any], threading.Event], Iterator[str]],
-        is_sound: Callable[[str], bool],
+        is_healthy: Callable[[str], bool],
     ) -> None:
         self._unclaimed = collections.deque(enumerate(bodies))
         self._pieces = pieces
-        self._is_sound = is_sound
+        self._is_healthy = is_healthy
         self._answers: list[str | None] = [None] * len(bodies)
         self._errors: dict[int, Exception] = {}
         self._stop = threading.Event()
@@ -274,7 +275,7 @@ class _Batch:
                 return "".join(self._pieces(body, self._stop))
             except ServerError as error:
                 may_pass = error._is_unavailable and time.monotonic() - self._answered_at < timeout
-                if not (may_pass and self._is_sound(body["model"])) or self._stop.wait(RETRY_AFTER_SECONDS):
+                if not (may_pass and self._is_healthy(body["model"])) or self._stop.wait(RETRY_AFTER_SECONDS):
                     raise
 
 
@@ -290,19 +291,30 @@ def _check_fields(fields: Mapping[str, Any]) -> None:
         )
 
 
-def _chunks(response: httpx.Response, stop: threading.Event | None) -> Iterator[Chunk]:
-    reader = EventReader()
-    for received in response.iter_bytes():
-        if stop and stop.is_set():
-            return
-        for data in reader.feed(received):
-            if data != b"[DONE]":
-                if (chunk := Chunk.model_validate_json(data)).error:
-                    failure = ServerError(explain_error(data, None))
-                    code = chunk.error.get("code") if isinstance(chunk.error, dict) else None
-                    failure._is_unavailable = code in _UNAVAILABLE_CODES
-                    raise failure
-                yield chunk
+class _Stoppable(httpx2.SyncByteStream):
+    """A response's bytes until `stop` is set. It also sees the comments that a waiting request gets."""
+
+    def __init__(self, stream: httpx2.SyncByteStream, stop: threading.Event) -> None:
+        self._stream, self._stop = stream, stop
+
+    def __iter__(self) -> Iterator[bytes]:
+        return itertools.takewhile(lambda _: not self._stop.is_set(), self._stream)
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+def _chunks(response: httpx2.Response, stop: threading.Event | None) -> Iterator[Chunk]:
+    if stop:
+        response.stream = _Stoppable(cast(httpx2.SyncByteStream, response.stream), stop)
+    for event in httpx2.EventSource(response, max_event_size=None):
+        if event.data not in ("", "[DONE]"):
+            if (chunk := Chunk.model_validate_json(event.data)).error:
+                failure = ServerError(explain_error(event.data.encode(), None))
+                code = chunk.error.get("code") if isinstance(chunk.error, dict) else None
+                failure._is_unavailable = code in _UNAVAILABLE_CODES
+                raise failure
+            yield chunk
 
 
 def _check_whole(finish_reason: str | None, answer_tokens: int, body: Mapping[str, Any]) -> None:
@@ -324,13 +336,13 @@ def _launch(
     """The command's words, and the variables that carry what must not show among them."""
     try:
         given = from_keywords(keywords)
-        lineup = read_server_config(models, given, Path(config) if config else None, defaults={"port": 0})
+        served = read_server_config(models, given, Path(config) if config else None, defaults={"port": 0})
     except UserError as error:
         raise ServerError(str(error)) from None
-    given["port"] = lineup.flags.port
+    given["port"] = served.flags.port
     given.pop("api_key", None)
     words = as_words(given | {"config": config})
-    return ["serve" if lineup.models else "run", *words, "--", *models], as_variables(lineup.flags.api_key)
+    return ["serve" if served.models else "run", *words, "--", *models], as_variables(served.flags.api_key)
 
 
 def _follow_log(output: IO[str], announced: Future[str]) -> None:

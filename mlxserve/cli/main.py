@@ -13,11 +13,11 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from mlxserve import __version__
 from mlxserve.cli.bench.plan import Plan
 from mlxserve.cli.vllm_flags import from_vllm
 from mlxserve.core.errors import GaveUpError, UserError
-from mlxserve.launcher.settings.flags import ServerFlags, repeat_name_flag
+from mlxserve.core.version import __version__
+from mlxserve.launcher.settings.flags import CHILD_FLAG, ServerFlags, repeat_name_flag
 from mlxserve.launcher.settings.keys import repeat_key_flag
 
 # Typer would import pydantic to convert its own flags' None, which doubles the time of `COMMAND --help`.
@@ -98,6 +98,12 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+def _chat(url: str, model: str | None, home: Path, api_key: str | None) -> int:
+    from mlxserve.cli.chat.app import run_chat  # only now, so that it does not delay the engine's start
+
+    return run_chat(url, model, home, api_key)
+
+
 @app.callback()
 def _root(
     version: Annotated[
@@ -119,10 +125,10 @@ def run(
     from mlxserve.launcher.serve import run_server
     from mlxserve.launcher.settings.server_config import read_server_config
 
-    lineup = read_server_config([] if model is None else [model], typed_flags(context, flags), config)
+    server_config = read_server_config([] if model is None else [model], typed_flags(context, flags), config)
     # A stream that the shell closed is None.
     on_terminal = all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout))
-    raise typer.Exit(run_server(lineup, with_chat=on_terminal))
+    raise typer.Exit(run_server(server_config, _chat if on_terminal else None))
 
 
 @app.command()
@@ -137,12 +143,12 @@ def serve(
     from mlxserve.launcher.serve import run_server
     from mlxserve.launcher.settings.server_config import read_server_config
 
-    lineup = read_server_config(models or [], typed_flags(context, flags), config)
-    if not lineup.models:
+    server_config = read_server_config(models or [], typed_flags(context, flags), config)
+    if not server_config.models:
         raise UserError(
             "There is no model to serve. Name a MODEL, or give a --config with a [models.NAME] table."
         )
-    raise typer.Exit(run_server(lineup, with_chat=False))
+    raise typer.Exit(run_server(server_config))
 
 
 @app.command()
@@ -173,10 +179,9 @@ def chat(
     api_key: Annotated[str | None, typer.Option(metavar="KEY", help="Default: $MLXSERVE_API_KEY.")] = None,
 ) -> None:
     """Chat with a running endpoint. With piped input, answer once and exit."""
-    from mlxserve.cli.chat.app import run_chat
     from mlxserve.launcher.home import home_folder
 
-    raise typer.Exit(run_chat(url, model, home_folder(), api_key))
+    raise typer.Exit(_chat(url, model, home_folder(), api_key))
 
 
 @app.command()
@@ -221,10 +226,10 @@ def plan(
     from mlxserve.launcher.settings.server_config import ModelEntry, read_server_config
 
     # Names take no memory, and one MODEL may be planned twice.
-    lineup = read_server_config([], typed_flags(context, flags) | {"served_model_name": None}, config)
-    flags = lineup.flags
+    server_config = read_server_config([], typed_flags(context, flags) | {"served_model_name": None}, config)
+    flags = server_config.flags
     named = (ModelEntry(model, with_revision(model, flags.revision), flags) for model in models or ())
-    if not (choices := [*named, *lineup.models]):
+    if not (choices := [*named, *server_config.models]):
         raise UserError(
             "There is no model to plan. Name a MODEL, or give a --config with a [models.NAME] table."
         )
@@ -378,8 +383,14 @@ def own_words(words: list[str]) -> list[str]:
 
 def main() -> None:
     gc.freeze()  # or the collections at exit walk all that was imported, a tenth of the time of --help
+    words = sys.argv[1:]
+    if words[:1] == [CHILD_FLAG]:
+        from mlxserve.launcher.child import end_with_input
+
+        end_with_input()
+        del words[0]
     try:
-        app(own_words(sys.argv[1:]), prog_name="mlxserve")
+        app(own_words(words), prog_name="mlxserve")
     except UserError as error:
         from mlxserve.cli.launchd import AGENT_VARIABLE
         from mlxserve.launcher.logs import printable

@@ -49,36 +49,36 @@ _PASSED_ON = re.compile(
 def install_service(models: Sequence[str], given: Settings, config: Path | None) -> None:
     """Installs and starts the agent. It finds every model first, so that a mistake shows here."""
     logs.log_to_terminal()
-    lineup = read_server_config(models, given, config)
-    refuse_empty_variable(lineup.flags.api_key)
-    for warning in lineup.warnings:
+    server_config = read_server_config(models, given, config)
+    refuse_empty_variable(server_config.flags.api_key)
+    for warning in server_config.warnings:
         print(inert(f"Note: {warning}"))
     # vLLM's variable may have been exported for another program, so it replaces no key.
-    is_from_vllm = lineup.flags.api_key == keys_in_variable(os.environ, VLLM_KEY_VARIABLE)
-    has_own_key = lineup.flags.api_key and (given.get("api_key") or not is_from_vllm)
+    is_from_vllm = server_config.flags.api_key == keys_in_variable(os.environ, VLLM_KEY_VARIABLE)
+    has_own_key = server_config.flags.api_key and (given.get("api_key") or not is_from_vllm)
     kept_keys = [] if has_own_key else _installed_keys()
-    every_flags = [choice.flags for choice in lineup.models] or [lineup.flags]
+    every_flags = [choice.flags for choice in server_config.models] or [server_config.flags]
     groups = [ranks for flags in every_flags if (ranks := flags.ranks())]
-    model_paths = _find_models(lineup)
+    model_paths = _find_models(server_config)
     # An agent gets none of the shell's variables, and a command line is visible to every user.
     variables = {name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)}
     folders = _resolved_folders()
     flags: Settings = given | {"config": config}
     variables |= as_variables(flags.pop("api_key", None) or kept_keys)
-    program = [sys.executable, "-P", "-m", "mlxserve", "serve" if lineup.models else "run"]
+    program = [sys.executable, "-P", "-m", "mlxserve", "serve" if server_config.models else "run"]
     if not launchd.is_available():
         assignments = [f"{name}={shlex.quote(path)}" for name, path in folders.items()]
         command = " ".join([*assignments, shlex.join([*program, *as_words(flags), "--", *models])])
         _print_for_another_manager(command, sorted(variables.keys() - folders))
         return
 
-    log_path = flags["log_file"] = lineup.flags.log_file or _log_folder() / "server.log"
+    log_path = flags["log_file"] = server_config.flags.log_file or _log_folder() / "server.log"
     command_words = [*program, *as_words(flags), "--", *models]
     agent = _agent(command_words, variables | folders)
     files = [path for each in every_flags for path in (config, each.hostfile, each.chat_template) if path]
     code = [Path(sys.prefix), Path(__file__).parents[1]]
     protected = protected_paths([*model_paths, *files, *code, home_folder(), log_path, Path.cwd()])
-    if lineup.flags.shutdown_timeout > _EXIT_SECONDS - _CLOSING_SECONDS:
+    if server_config.flags.shutdown_timeout > _EXIT_SECONDS - _CLOSING_SECONDS:
         print(
             f"Note: launchd kills a server {_EXIT_SECONDS} s after asking it to stop, so open requests may "
             f"not get all of --shutdown-timeout. Up to {_EXIT_SECONDS - _CLOSING_SECONDS} s fits."
@@ -156,10 +156,10 @@ def _output_path() -> Path:
     return _log_folder() / "launchd.log"
 
 
-def _find_models(lineup: ServerConfig) -> list[Path]:
+def _find_models(server_config: ServerConfig) -> list[Path]:
     paths = []
     with ProgressDisplay() as progress:
-        for choice in lineup.models:
+        for choice in server_config.models:
             paths.append(open_model(locate(choice.model, progress), choice.flags.hf_overrides).path)
             if draft := choice.flags.draft_model:
                 paths.append(locate(draft, progress))

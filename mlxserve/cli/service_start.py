@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import httpx
+import httpx2
 
 from mlxserve.cli import launchd
 from mlxserve.core.errors import UserError
@@ -56,7 +56,7 @@ def wait_until_healthy(output: LogTail, log: LogTail, protected: Sequence[Path])
     Raises UserError if the server ends.
     """
     deadline = time.monotonic() + SILENCE_SECONDS
-    with httpx.Client(trust_env=False) as client:
+    with httpx2.Client(trust_env=False) as client:
         while time.monotonic() < deadline:
             job = launchd.find_job()
             news = log.read()
@@ -66,7 +66,7 @@ def wait_until_healthy(output: LogTail, log: LogTail, protected: Sequence[Path])
             if job is None or job.last_end:
                 raise UserError(_explain(job, output, protected))
             if announced := _ENDPOINT.search("\n".join(output.lines)):
-                with contextlib.suppress(httpx.TransportError):
+                with contextlib.suppress(httpx2.TransportError):
                     if client.get(f"{announced[1]}/health").is_success:
                         return announced[1]
             elif news:

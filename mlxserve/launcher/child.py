@@ -1,4 +1,4 @@
-"""A server as the child of another program, which it does not outlive."""
+"""Runs a server as the child of another program, which it must not outlive."""
 
 import contextlib
 import os
@@ -11,17 +11,18 @@ from collections.abc import Sequence
 import psutil
 
 from mlxserve.core.settings import exit_grace_seconds
+from mlxserve.launcher.settings.flags import CHILD_FLAG
 from mlxserve.system import total_memory_bytes
 
-COMMAND = (sys.executable, "-P", "-m", "mlxserve.launcher.child")
-"""`mlxserve`, until its standard input closes. The system closes that pipe even if the parent is killed."""
+COMMAND = (sys.executable, "-P", "-m", "mlxserve", CHILD_FLAG)
+"""Runs `mlxserve` until its standard input closes, as it does even if the parent is killed."""
 LOG_LINES = 5
 _STOP_SECONDS = 20
 _EXIT_CHECK_SECONDS = 0.05
 
 
 def failure(log_lines: Sequence[str]) -> str:
-    """Why a server did not start: our own message, or else the end of its log."""
+    """Say why a server did not start: our own message, or else the end of its log."""
     ours = [line.removeprefix("error: ") for line in log_lines if line.startswith("error: ")]
     return " ".join(ours or log_lines[-LOG_LINES:])
 
@@ -60,14 +61,12 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def _end_with_input() -> None:
-    while os.read(0, 1):
-        pass
-    os.kill(os.getpid(), signal.SIGTERM)
+def end_with_input() -> None:
+    """Make this process, the child, stop when its standard input closes."""
 
+    def watch() -> None:
+        while os.read(0, 1):
+            pass
+        os.kill(os.getpid(), signal.SIGTERM)
 
-if __name__ == "__main__":
-    from mlxserve.cli.main import main
-
-    threading.Thread(target=_end_with_input, daemon=True).start()
-    main()
+    threading.Thread(target=watch, name="input", daemon=True).start()

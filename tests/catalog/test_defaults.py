@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 
+from mlxserve.catalog.aliases import default_model
 from mlxserve.checkpoint.config import parse_config
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import GIB, parse_size
-from mlxserve.launcher.serve import default_model
 from mlxserve.sizing.footprint import estimate_footprint
 from tests.support import ROOT, third_party_data
 

@@ -8,8 +8,8 @@ import huggingface_hub as hf
 import pytest
 
 from mlxserve.catalog import retries
-from mlxserve.cli.chat.endpoint import Endpoint
 from mlxserve.core.errors import UserError
+from mlxserve.launcher.client import Endpoint
 from tests.catalog.support import WEIGHTS, add_repo, find
 from tests.mock_hub import Fault
 from tests.socks_proxy import socks_proxy

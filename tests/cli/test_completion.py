@@ -33,4 +33,4 @@ def test_help_imports_no_large_library(words):
 
     imported = imports_of("-m", "mlxserve", *words.split()) - imports_of("-c", "")
     assert "typer" in imported
-    assert not imported & {"mlx", "numpy", "pydantic", "httpx", "transformers", "rich", "asyncio", "psutil"}
+    assert not imported & {"mlx", "numpy", "pydantic", "httpx2", "transformers", "rich", "asyncio", "psutil"}

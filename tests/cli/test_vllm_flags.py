@@ -16,9 +16,9 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 @pytest.fixture
 def start(monkeypatch, caplog):
-    """The lineup that a command line would start."""
+    """The server_config that a command line would start."""
     started = []
-    monkeypatch.setattr(serve, "run_server", lambda lineup, with_chat: started.append(lineup) or 0)
+    monkeypatch.setattr(serve, "run_server", lambda config, chat=None: started.append(config) or 0)
     monkeypatch.setattr(logs, "log_to_terminal", lambda: None)
     monkeypatch.setattr("os.environ", dict(os.environ))
     caplog.set_level("INFO")

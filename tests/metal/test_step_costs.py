@@ -5,8 +5,8 @@ import itertools
 import mlx.core as mx
 import pytest
 
-from scripts.compare_metal_step import CONFIG, SAMPLINGS, dispatches, mlx_lm, ours
-from scripts.paper_gpu import PaperGpu, blank
+from benchmarks.compare_metal_step import CONFIG, SAMPLINGS, dispatches, mlx_lm, ours
+from benchmarks.paper_gpu import PaperGpu, blank
 from tests.emulator import _mlx_metal_kernel
 
 LAYERS = CONFIG["num_hidden_layers"]

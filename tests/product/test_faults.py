@@ -37,8 +37,8 @@ def long_model(tmp_path_factory):
 
 
 @pytest.fixture
-def scripts(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+def benchmarks(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
 
 
 def begin(server, **fields):
@@ -109,7 +109,7 @@ def check_nothing_outlives_the_front(server, home):
         wait_for(lambda: all(map(is_gone, others)), "the engine to follow its front process", 30)
 
 
-@pytest.mark.usefixtures("scripts")
+@pytest.mark.usefixtures("benchmarks")
 def test_one_server_through_every_fault(tmp_path, tiny_qwen3):
     pool = ("--max-model-len", 1024, "--kv-cache-memory", "4MiB")
     with running(tmp_path, "serve", tiny_qwen3, *FLAGS, *pool, environment=FAULTY) as server:
@@ -119,7 +119,7 @@ def test_one_server_through_every_fault(tmp_path, tiny_qwen3):
         check_nothing_outlives_the_front(server, tmp_path / "home")
 
 
-@pytest.mark.usefixtures("scripts")
+@pytest.mark.usefixtures("benchmarks")
 def test_the_soak_notices_what_it_looks_for():
     import soak
     from soak_clients import WrongReplyError, check_marks, check_same_answer, read_events

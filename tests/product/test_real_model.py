@@ -5,7 +5,7 @@ import json
 import pexpect
 import pytest
 
-from scripts import check_schemas
+from benchmarks import check_schemas
 from tests import tiny
 from tests.product.support import COMMAND, environment_for, run_command, running
 from tests.support import SMOLLM_135M, hub_model

@@ -56,13 +56,13 @@ def numbers(count):
 
 
 def test_256_threads_each_get_their_own_answer_on_a_connection_of_their_own(server, served, monkeypatch):
-    connections, connect = [], library.httpx.HTTPTransport.handle_request
+    connections, connect = [], library.httpx2.HTTPTransport.handle_request
 
     def noted(transport, request):
         connections.append(transport)
         return connect(transport, request)
 
-    monkeypatch.setattr(library.httpx.HTTPTransport, "handle_request", noted)
+    monkeypatch.setattr(library.httpx2.HTTPTransport, "handle_request", noted)
     with ThreadPoolExecutor(256) as threads:
         assert list(threads.map(server.generate, numbers(300))) == numbers(300)
     assert len(set(connections)) == 300

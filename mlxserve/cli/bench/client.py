@@ -14,8 +14,8 @@ from http import HTTPStatus
 from typing import Any
 
 from mlxserve.cli.bench.reply import Progress, Reply, TimedLine, error_message, read_reply
-from mlxserve.cli.chat.endpoint import api_root
 from mlxserve.core.errors import UserError
+from mlxserve.launcher.client import api_root
 from mlxserve.launcher.settings.keys import API_KEY_VARIABLE, ClientKey
 
 _CONNECT_SECONDS = 10

@@ -59,8 +59,8 @@ def run_bench(
                 raise UserError("--model and --api-key are for a --url. Leave them out with a MODEL.")
             settings = {key: value for key, value in server_flags.items() if key != "config"}
             # This also refuses bad flags, before any download.
-            lineup = read_server_config([model], settings, server_flags.get("config"))
-            flags, wanted = lineup.flags, lineup.models[0].model
+            server_config = read_server_config([model], settings, server_flags.get("config"))
+            flags, wanted = server_config.flags, server_config.models[0].model
             found = find_model(wanted).absolute()
             # The server gets the flags too, and a path has no revisions.
             path = wanted if flags.revision else str(found)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from mlxserve import __version__
 from mlxserve.cli.bench.plan import SWEEPS, Case, Plan
 from mlxserve.cli.bench.sweep import Outcome, Outcomes
+from mlxserve.core.version import __version__
 
 Json = dict[str, Any]
 FORMAT_VERSION = 1

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO
 
-import httpx
+import httpx2
 import psutil
 
 from mlxserve.cli.bench.client import Endpoint
@@ -90,9 +90,9 @@ def started(launch: Launch, log_path: Path | None = None) -> Iterator[str]:
 
 def _wait_until_healthy(url: str, process: psutil.Popen, log: IO[str]) -> None:
     deadline = time.monotonic() + _START_SECONDS
-    with httpx.Client(trust_env=False) as client:
+    with httpx2.Client(trust_env=False) as client:
         while process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(httpx.TransportError):
+            with contextlib.suppress(httpx2.TransportError):
                 if client.get(f"{url}/health").is_success:
                     return
             time.sleep(0.2)

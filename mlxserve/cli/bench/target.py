@@ -10,8 +10,8 @@ from pydantic import BaseModel, ValidationError
 from mlxserve.cli.bench.client import Endpoint, RefusedError, Stream
 from mlxserve.cli.bench.prompts import WORDS, random_words
 from mlxserve.cli.bench.reply import Reply
-from mlxserve.cli.chat.endpoint import ModelCard
 from mlxserve.core.errors import UserError
+from mlxserve.launcher.client import ModelCard
 
 _WARM_UP_TOKENS = 4
 _LISTED_MODELS = 10

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mlxserve.cli.chat.endpoint import WHOLE_ENDINGS, Chunk, Usage
+from mlxserve.launcher.client import WHOLE_ENDINGS, Chunk, Usage
 
 
 @dataclass(slots=True)

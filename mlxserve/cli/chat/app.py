@@ -8,11 +8,11 @@ import signal
 import sys
 from pathlib import Path
 
-from mlxserve.cli.chat.endpoint import Endpoint
 from mlxserve.cli.chat.interactive import InteractiveChat
 from mlxserve.cli.chat.piped import answer_once, read_question
 from mlxserve.cli.chat.safe_text import inert
 from mlxserve.core.errors import UserError
+from mlxserve.launcher.client import Endpoint
 
 _SIGNAL_STATUS = 128
 

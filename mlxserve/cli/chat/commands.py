@@ -17,10 +17,10 @@ from rich.text import Text
 
 from mlxserve.cli.chat import saved
 from mlxserve.cli.chat.conversation import ALLOWED, Conversation, Settings, setting_name
-from mlxserve.cli.chat.endpoint import Model
 from mlxserve.cli.chat.safe_text import inert
 from mlxserve.cli.chat.view import AnswerView
 from mlxserve.core.errors import UserError
+from mlxserve.launcher.client import Model
 
 RESET = "reset"
 _OVERWRITE = "--overwrite"

@@ -10,10 +10,10 @@ from rich.theme import Theme
 from mlxserve.cli.chat.answer import Answer
 from mlxserve.cli.chat.commands import CommandCompleter, Session, run_command
 from mlxserve.cli.chat.conversation import Message
-from mlxserve.cli.chat.endpoint import Endpoint, Model
 from mlxserve.cli.chat.keyboard import Keyboard
 from mlxserve.cli.chat.view import AnswerView
 from mlxserve.core.errors import UserError
+from mlxserve.launcher.client import Endpoint, Model
 
 # rich's own styles for code assume a dark terminal.
 _THEME = Theme({"markdown.code": "bold cyan", "markdown.code_block": "none"})

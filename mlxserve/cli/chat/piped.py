@@ -6,9 +6,9 @@ import time
 
 from mlxserve.cli.chat.answer import Answer
 from mlxserve.cli.chat.conversation import Conversation
-from mlxserve.cli.chat.endpoint import WHOLE_ENDINGS, Chunk, Endpoint, Model
 from mlxserve.cli.chat.safe_text import encodable, inert
 from mlxserve.core.errors import UserError
+from mlxserve.launcher.client import WHOLE_ENDINGS, Chunk, Endpoint, Model
 
 
 def read_question() -> str:

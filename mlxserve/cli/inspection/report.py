@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from mlxserve.catalog.aliases import default_model
 from mlxserve.catalog.hub_name import parse_hub_name
 from mlxserve.catalog.listing import list_models
 from mlxserve.cli.bench import random_model
@@ -27,7 +28,6 @@ from mlxserve.cli.inspection.report_machine import describe_machine, versions, w
 from mlxserve.core.errors import UserError
 from mlxserve.core.memory.budget import memory_limit_bytes
 from mlxserve.launcher import logs
-from mlxserve.launcher.serve import default_model
 from mlxserve.launcher.settings.keys import as_variables
 from mlxserve.launcher.settings.server_config import read_server_config
 from mlxserve.launcher.settings.values import SETTING_NAMES

@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
-from mlxserve import __version__, system
+from mlxserve import system
 from mlxserve.cli.bench.results import Json
+from mlxserve.core.version import __version__
 
 _PACKAGES = ("mlx", "mlx-metal", "mlx-cpu", "mlx-lm", "numpy", "psutil", "tokenizers", "transformers")
 _PROGRAM_SECONDS = 20

@@ -30,6 +30,8 @@ from mlxserve.text.calls.names import parser_name
 from mlxserve.text.prompt.variables import check_variables
 from mlxserve.text.thinking_tags import parser_tags
 
+CHILD_FLAG = "--end-with-input"
+"""Stands before the command when another program runs us as its child. See launcher/child.py."""
 ALREADY_SO = {
     "enable_prefix_caching": "the prefix cache is on by default",
     "enable_auto_tool_choice": "tool calls are read by default",

@@ -34,13 +34,13 @@ class ServerConfig:
     """Those of the server, and of a model that has no table."""
     models: tuple[ModelEntry, ...]
     warnings: tuple[str, ...] = ()
-    """For the log, which is not set up yet when the lineup is read."""
+    """For the log, which is not set up yet when the config is read."""
 
 
 def read_server_config(
     models: Sequence[str], given: Settings, config_path: Path | None, defaults: Settings | None = None
 ) -> ServerConfig:
-    """`given` holds the flags that were typed. With no MODEL and no table, the lineup has no models."""
+    """Join the typed flags in `given` with the variables and the file. The result may have no models."""
     config = read_config(config_path) if config_path else ConfigFile({}, ())
     environment = from_environment(os.environ)
     # As in vLLM, its variable applies only if nothing else gives a key.

@@ -1,7 +1,7 @@
 """Finds by experiment the options of a config that mlx-lm's class for it would ignore.
 
 An option is ignored if another value gives the very same graph. That is harmless only where the class has the
-config's value built in. scripts/sweep_architectures.py checks the method against transformers.
+config's value built in. benchmarks/sweep_architectures.py checks the method against transformers.
 """
 
 import contextlib

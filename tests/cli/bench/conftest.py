@@ -24,7 +24,7 @@ def mock(monkeypatch):
 
 
 @pytest.fixture
-def scripts(monkeypatch):
-    folder = Path(__file__).parents[3] / "scripts"
+def benchmarks(monkeypatch):
+    folder = Path(__file__).parents[3] / "benchmarks"
     monkeypatch.syspath_prepend(folder)
     return folder

@@ -1,4 +1,4 @@
-"""The command and the scripts, with servers that they start."""
+"""The command and the benchmarks, with servers that they start."""
 
 import contextlib
 import importlib
@@ -23,7 +23,7 @@ from tests.support import third_party_data
 
 
 @pytest.fixture
-def moe_script(scripts):
+def moe_script(benchmarks):
     return importlib.import_module("compare_moe_to_dense")
 
 
@@ -112,7 +112,7 @@ def test_a_server_that_cannot_start_says_why():
 
 
 def test_the_report_has_results_and_nothing_personal(
-    scripts, launches, mock, small_moe, tmp_path, monkeypatch
+    benchmarks, launches, mock, small_moe, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(
         doctor, "run_checks", lambda: [Check("state", "ok", f"{tmp_path}/state can be written")]
@@ -145,13 +145,13 @@ def test_the_report_has_results_and_nothing_personal(
         assert private not in page
 
 
-def test_commands_are_shown_without_folders_or_keys(scripts):
+def test_commands_are_shown_without_folders_or_keys(benchmarks):
     words = ["A=/x/lib", "/my disk/run", "--config=/my disk/c.toml", "--api-key", "a/b", "2nd", "org/model"]
     shown = importlib.import_module("compare_servers").shown(words)
     assert shown == "A=lib run --config=c.toml --api-key HIDDEN HIDDEN org/model"
 
 
-def test_llama_server_has_room_in_every_slot(scripts):
+def test_llama_server_has_room_in_every_slot(benchmarks):
     llama_launch = importlib.import_module("contenders").llama_launch
     plan = Plan(measures="all", depths="4096", clients="12", prefill_tokens="512")
     for measure, (slots, tokens) in {

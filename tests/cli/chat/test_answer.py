@@ -1,5 +1,5 @@
 from mlxserve.cli.chat.answer import Answer
-from mlxserve.cli.chat.endpoint import Chunk
+from mlxserve.launcher.client import Chunk
 from tests.cli.chat.mock_endpoint import delta, ending
 
 

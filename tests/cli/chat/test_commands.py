@@ -9,8 +9,8 @@ from rich.console import Console
 from mlxserve.cli.chat import saved
 from mlxserve.cli.chat.commands import COMMANDS, CommandCompleter, Session, run_command, typed_path
 from mlxserve.cli.chat.conversation import Conversation, Message
-from mlxserve.cli.chat.endpoint import Model
 from mlxserve.core.errors import UserError
+from mlxserve.launcher.client import Model
 
 ASKED = {"messages": [{"role": "user", "content": "q"}]}
 

@@ -35,8 +35,8 @@ def command(monkeypatch, capsys):
     """Runs a command line up to the start of its server. Returns the keys and models, or else the error."""
     started = []
 
-    def start(lineup, with_chat):
-        started.append((lineup.flags.api_key, [choice.model for choice in lineup.models]))
+    def start(server_config, chat=None):
+        started.append((server_config.flags.api_key, [choice.model for choice in server_config.models]))
         return 0
 
     def run(line):
@@ -128,12 +128,12 @@ def test_a_table_names_its_keys_and_other_sources_add_to_it(tmp_path, monkeypatc
     assert by_name(lineup_of(tmp_path, table).flags.api_key) == named
     monkeypatch.setenv("MLXSERVE_API_KEY", "s3cret-b")
     assert by_name(lineup_of(tmp_path, table).flags.api_key) == named
-    lineup = lineup_of(tmp_path, table, api_key=["s3cret-d"])
-    assert by_name(lineup.flags.api_key) == named | {"key-2": "s3cret-d"}
-    assert "s3cret" not in repr(lineup) + repr(Access(lineup.flags.api_key).clients)
+    server_config = lineup_of(tmp_path, table, api_key=["s3cret-d"])
+    assert by_name(server_config.flags.api_key) == named | {"key-2": "s3cret-d"}
+    assert "s3cret" not in repr(server_config) + repr(Access(server_config.flags.api_key).clients)
 
-    monkeypatch.setenv("MLXSERVE_API_KEY", keys.as_variables(lineup.flags.api_key)["MLXSERVE_API_KEY"])
-    assert by_name(lineup_of(tmp_path, table).flags.api_key) == by_name(lineup.flags.api_key)
+    monkeypatch.setenv("MLXSERVE_API_KEY", keys.as_variables(server_config.flags.api_key)["MLXSERVE_API_KEY"])
+    assert by_name(lineup_of(tmp_path, table).flags.api_key) == by_name(server_config.flags.api_key)
     with pytest.raises(UserError, match="has another key"):
         lineup_of(tmp_path, '[keys]\nann = "new"')
 

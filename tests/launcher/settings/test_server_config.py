@@ -18,10 +18,10 @@ VERSION_1 = Path(__file__).with_name("server_v1.toml")
 
 
 @pytest.fixture
-def lineup(monkeypatch):
+def server_config(monkeypatch):
     """What `mlxserve serve WORDS` would start."""
     started = []
-    monkeypatch.setattr(serve, "run_server", lambda lineup, with_chat: started.append(lineup) or 0)
+    monkeypatch.setattr(serve, "run_server", lambda config, chat=None: started.append(config) or 0)
 
     def read(*words, **variables):
         arguments = own_words(["serve", *map(str, words)])
@@ -32,12 +32,12 @@ def lineup(monkeypatch):
     return read
 
 
-def engines(lineup):
-    return [choice.flags.engine_settings(Path(choice.model)) for choice in lineup.models]
+def engines(server_config):
+    return [choice.flags.engine_settings(Path(choice.model)) for choice in server_config.models]
 
 
-def test_a_version_1_file(lineup):
-    found = lineup("--config", VERSION_1)
+def test_a_version_1_file(server_config):
+    found = server_config("--config", VERSION_1)
     assert (found.flags.port, found.flags.memory().limit_bytes) == (9000, 2 * GIB)
     assert [(choice.name, choice.model, choice.idle_seconds) for choice in found.models] == [
         ("small", "maker/small", None),
@@ -50,22 +50,22 @@ def test_a_version_1_file(lineup):
 
 
 @pytest.mark.parametrize(("name", "idle_seconds"), [("server", 600), ("agents", 900)])
-def test_the_shipped_examples_are_valid(lineup, name, idle_seconds):
-    found = lineup("--config", ROOT / "configs" / f"{name}.example.toml")
+def test_the_shipped_examples_are_valid(server_config, name, idle_seconds):
+    found = server_config("--config", ROOT / "configs" / f"{name}.example.toml")
     assert [choice.idle_seconds for choice in found.models] == [None, idle_seconds]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows_and_without_a_version(lineup, tmp_path, encoding):
+def test_a_file_saved_on_windows_and_without_a_version(server_config, tmp_path, encoding):
     text = VERSION_1.read_text().replace("version = 1\n", "").replace("\n", "\r\n")
     (tmp_path / "saved.toml").write_bytes(text.encode(encoding))
-    assert lineup("--config", tmp_path / "saved.toml") == lineup("--config", VERSION_1)
+    assert server_config("--config", tmp_path / "saved.toml") == server_config("--config", VERSION_1)
 
 
-def test_flags_win_over_variables_which_win_over_the_file(lineup):
+def test_flags_win_over_variables_which_win_over_the_file(server_config):
     variables = {"MLXSERVE_PORT": "9001", "MLXSERVE_MAX_NUM_SEQS": "5", "MLXSERVE_NO_WIRE": "1"}
     flags = ["--port", 8000, "--pa-gpu-mem", 3, "--enable-prefix-caching", "--queue-timeout", 7]
-    found = lineup("extra", "--config", VERSION_1, *flags, "--kv-idle-timeout", 9, **variables)
+    found = server_config("extra", "--config", VERSION_1, *flags, "--kv-idle-timeout", 9, **variables)
     assert found.flags.port == 8000
     assert [choice.name for choice in found.models] == ["extra", "small", "maker/large-1.5"]
     for engine in engines(found):
@@ -74,11 +74,11 @@ def test_flags_win_over_variables_which_win_over_the_file(lineup):
         assert (engine.sharing.queue_seconds, engine.sharing.kv_idle_seconds) == (7, 9)
 
 
-def test_paths_are_relative_to_the_file(lineup, tmp_path):
+def test_paths_are_relative_to_the_file(server_config, tmp_path):
     (tmp_path / "here" / "model").mkdir(parents=True)
     models = 'a.model = "here/model:Q8_0"\nb.model = "./gone"\nc.model = "x/y"'
     (tmp_path / "c.toml").write_text(f'chat-template = "t.jinja"\n[models]\n{models}')
-    found = lineup("--config", tmp_path / "c.toml")
+    found = server_config("--config", tmp_path / "c.toml")
     assert found.flags.chat_template == tmp_path / "t.jinja"
     assert [c.model for c in found.models] == [f"{tmp_path}/here/model:Q8_0", f"{tmp_path}/gone", "x/y"]
 
@@ -120,10 +120,10 @@ def test_paths_are_relative_to_the_file(lineup, tmp_path):
         ('[models.a]\nmodel = "ollama:a"\nrevision = "v1"', "--revision needs a Hugging Face id"),
     ],
 )
-def test_a_bad_file(lineup, tmp_path, text, words):
+def test_a_bad_file(server_config, tmp_path, text, words):
     (tmp_path / "bad.toml").write_text(text)
     with pytest.raises(UserError) as refusal:
-        lineup("--config", tmp_path / "bad.toml")
+        server_config("--config", tmp_path / "bad.toml")
     assert words in str(refusal.value)
 
 
@@ -143,13 +143,13 @@ def test_a_bad_file(lineup, tmp_path, text, words):
         ("--kv-cache-memory-bytes 2G", "memory", MemorySettings(kv_bytes=2 * GIB)),
     ],
 )
-def test_vllms_spellings_as_flags_keys_and_variables(lineup, tmp_path, words, setting, expected):
+def test_vllms_spellings_as_flags_keys_and_variables(server_config, tmp_path, words, setting, expected):
     flag, value = words.removeprefix("--").split()
     (tmp_path / "c.toml").write_text(f'{flag} = "{value}"')
     for found in (
-        lineup("A", *words.split()),
-        lineup("A", "--config", tmp_path / "c.toml"),
-        lineup("A", **{f"MLXSERVE_{flag.upper().replace('-', '_')}": value}),
+        server_config("A", *words.split()),
+        server_config("A", "--config", tmp_path / "c.toml"),
+        server_config("A", **{f"MLXSERVE_{flag.upper().replace('-', '_')}": value}),
     ):
         assert getattr(engines(found)[0], setting) == expected
 
@@ -160,22 +160,22 @@ def test_a_bad_count_names_its_flag(count):
     assert (result.exit_code, "Invalid value for '--max-model-len'" in result.output) == (2, True)
 
 
-def test_flags_that_change_nothing_say_what_happens(lineup, tmp_path):
-    first, second = lineup("A", "--trust-remote-code", "--language-model-only").flags.notices()
+def test_flags_that_change_nothing_say_what_happens(server_config, tmp_path):
+    first, second = server_config("A", "--trust-remote-code", "--language-model-only").flags.notices()
     assert first.startswith("--trust-remote-code changes nothing: a repository's code is never run")
     assert second.startswith("--language-model-only changes nothing")
     (tmp_path / "c.toml").write_text("trust-remote-code = false")
-    assert lineup("A", "--config", tmp_path / "c.toml").flags.notices() == []
+    assert server_config("A", "--config", tmp_path / "c.toml").flags.notices() == []
 
 
-def test_a_revision_changes_the_model_and_not_its_name(lineup, tmp_path):
-    (choice,) = lineup("maker/model", "--revision", "v1").models
+def test_a_revision_changes_the_model_and_not_its_name(server_config, tmp_path):
+    (choice,) = server_config("maker/model", "--revision", "v1").models
     assert (choice.name, choice.model) == ("maker/model", "maker/model@v1")
     (tmp_path / "c.toml").write_text('[models]\na = { model = "x/a", revision = "v2" }\nb.model = "x/b"')
-    assert [c.model for c in lineup("--config", tmp_path / "c.toml").models] == ["x/a@v2", "x/b"]
+    assert [c.model for c in server_config("--config", tmp_path / "c.toml").models] == ["x/a@v2", "x/b"]
 
 
-def test_request_defaults_are_layered_key_by_key(lineup, tmp_path):
+def test_request_defaults_are_layered_key_by_key(server_config, tmp_path):
     (tmp_path / "c.toml").write_text(
         """
         override-generation-config = { temperature = 0.1, min_p = 0.2 }
@@ -189,7 +189,9 @@ def test_request_defaults_are_layered_key_by_key(lineup, tmp_path):
         [models.b]
         """
     )
-    a, b = lineup("--config", tmp_path / "c.toml", "--override-generation-config", '{"top_k": 3}').models
+    a, b = server_config(
+        "--config", tmp_path / "c.toml", "--override-generation-config", '{"top_k": 3}'
+    ).models
     common = {"min_p": 0.2, "top_k": 3}
     assert a.flags.generation_overrides() == common | {"temperature": 1, "top_p": 0.5, "max_tokens": 99}
     assert b.flags.generation_overrides() == common | {"temperature": 0.1}
@@ -197,21 +199,21 @@ def test_request_defaults_are_layered_key_by_key(lineup, tmp_path):
     assert b.flags.template_variables() == {"style": "terse"}
 
 
-def test_settings_survive_being_written_as_a_command_line(lineup):
+def test_settings_survive_being_written_as_a_command_line(server_config):
     """As `service install`, `bench` and the Python API write them."""
     prompt = '--Say "hi",\n$HOME = é'
     keywords = {"system_prompt": prompt, "max_model_len": "32K", "kv_cache_memory_bytes": "1g", "top_k": 5}
     keywords |= {"override_generation_config": {"top_p": 0.5}, "thinking": False, "dtype": "half"}
     given = from_keywords(keywords | {"revision": "v1", "trust_remote_code": True})
-    flags = lineup(*as_words(given), "--", "maker/model").flags
+    flags = server_config(*as_words(given), "--", "maker/model").flags
     assert {name: getattr(flags, name) for name in given} == given
     assert (flags.system_prompt, flags.generation_overrides()) == (prompt, {"top_p": 0.5, "top_k": 5})
-    assert lineup(*as_words({"system_prompt": ""}), "A").flags.system_prompt == ""
+    assert server_config(*as_words({"system_prompt": ""}), "A").flags.system_prompt == ""
 
 
-def test_a_bad_variable_is_named(lineup):
+def test_a_bad_variable_is_named(server_config):
     with pytest.raises(UserError, match="MLXSERVE_THREADS is 'many'"):
-        lineup("A", MLXSERVE_THREADS="many")
+        server_config("A", MLXSERVE_THREADS="many")
 
 
 @pytest.mark.parametrize(
@@ -222,14 +224,14 @@ def test_a_bad_variable_is_named(lineup):
         "--served-model-name a --served-model-name b A B",
     ],
 )
-def test_a_name_for_each_model(lineup, words):
-    assert [(c.name, c.model) for c in lineup(*words.split()).models] == [("a", "A"), ("b", "B")]
+def test_a_name_for_each_model(server_config, words):
+    assert [(c.name, c.model) for c in server_config(*words.split()).models] == [("a", "A"), ("b", "B")]
 
 
 @pytest.mark.parametrize(
     ("words", "fault"),
     [("A A", "2 models are named 'A'"), ("--served-model-name a A B", "one for each")],
 )
-def test_names_that_do_not_tell_models_apart(lineup, words, fault):
+def test_names_that_do_not_tell_models_apart(server_config, words, fault):
     with pytest.raises(UserError, match=fault):
-        lineup(*words.split())
+        server_config(*words.split())

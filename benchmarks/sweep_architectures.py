@@ -1,6 +1,6 @@
 """Serves each of mlx-lm's architectures with tiny random weights, and prints the table in docs/models.md.
 
-    python scripts/sweep_architectures.py [--options] [NAME ...]
+    python benchmarks/sweep_architectures.py [--options] [NAME ...]
 
 Each model answers three requests at once and then a second turn, past its windows, on plain MLX and on the
 CPU kernels. Every logprob must be within 0.02 of what mlx-lm gives for the whole sequence in one call.

@@ -20,7 +20,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import httpx
+import httpx2
 import psutil
 from compare_servers import run
 
@@ -125,15 +125,15 @@ def start_sshd(namespace: str, host: int, folder: Path) -> subprocess.Popen[byte
     return subprocess.Popen(["ip", "netns", "exec", namespace, "sh", "-c", script, sshd, config])
 
 
-def rank_pids(client: httpx.Client) -> list[int]:
+def rank_pids(client: httpx2.Client) -> list[int]:
     """Empty unless the group is up."""
-    with contextlib.suppress(httpx.TransportError):
+    with contextlib.suppress(httpx2.TransportError):
         if (status := client.get("/status")).is_success:
             return [rank["pid"] for rank in status.json()["models"][0]["ranks"]]
     return []
 
 
-def answer(client: httpx.Client, interrupt: Callable[[], object]) -> tuple[float, str | None]:
+def answer(client: httpx2.Client, interrupt: Callable[[], object]) -> tuple[float, str | None]:
     """The longest wait after the interruption, and the error that ended the answer, if any."""
     body = {"prompt": "Once upon a time", "max_tokens": ANSWER_TOKENS, "ignore_eos": True, "stream": True}
     times, last = [], {}
@@ -153,7 +153,7 @@ def answer(client: httpx.Client, interrupt: Callable[[], object]) -> tuple[float
     return max(waits), None
 
 
-def survives(fault: str, client: httpx.Client, far: str, log: Path) -> bool:
+def survives(fault: str, client: httpx2.Client, far: str, log: Path) -> bool:
     rank, old, logged = FAULTS[fault], rank_pids(client), len(log.read_text())
 
     def cause() -> None:
@@ -198,7 +198,7 @@ def trial(arguments: argparse.Namespace, flags: list[str], folder: Path) -> bool
         write_ssh(folder, others)
         ours |= {start_sshd(namespaces[host], host, folder).pid for host in others}
     variables = {"MLXSERVE_HOME": str(folder / "home0"), "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
-    with log.open("w") as output, httpx.Client(base_url=URL, timeout=90, trust_env=False) as client:
+    with log.open("w") as output, httpx2.Client(base_url=URL, timeout=90, trust_env=False) as client:
         command = [*mlxserve, "serve", arguments.model, "--hostfile", hosts, *flags]
         server = subprocess.Popen(command, env=os.environ | variables, stdout=output, stderr=output)
         wait_for(lambda: server.poll() is not None or rank_pids(client), START_SECONDS)

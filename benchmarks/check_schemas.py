@@ -1,7 +1,7 @@
 """Samples replies under varied JSON schemas from a running server, and validates them with jsonschema.
 
 mlxserve serve HuggingFaceTB/SmolLM2-135M-Instruct &
-python scripts/check_schemas.py --samples 200
+python benchmarks/check_schemas.py --samples 200
 """
 
 import argparse
@@ -11,7 +11,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import httpx
+import httpx2
 from jsonschema import Draft202012Validator
 
 Schema = dict[str, Any]
@@ -63,7 +63,7 @@ SCHEMAS: dict[str, Schema] = {
 }
 
 
-def sample(client: httpx.Client, seed: int, max_tokens: int) -> str:
+def sample(client: httpx2.Client, seed: int, max_tokens: int) -> str:
     """The outcome: "valid", "cut off", or what is wrong."""
     subject, schema = list(SCHEMAS.items())[seed % len(SCHEMAS)]
     body = {
@@ -86,7 +86,7 @@ def sample(client: httpx.Client, seed: int, max_tokens: int) -> str:
 
 
 def check(url: str, samples: int, max_tokens: int) -> Counter[str]:
-    with httpx.Client(base_url=url, timeout=900, trust_env=False) as client, ThreadPoolExecutor(16) as pool:
+    with httpx2.Client(base_url=url, timeout=900, trust_env=False) as client, ThreadPoolExecutor(16) as pool:
         return Counter(pool.map(lambda seed: sample(client, seed, max_tokens), range(samples)))
 
 

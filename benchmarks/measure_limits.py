@@ -1,6 +1,6 @@
 """What requests cost a server's front process: at a usual size, at ten times that, and past each limit.
 
-python scripts/measure_limits.py FOLDER
+python benchmarks/measure_limits.py FOLDER
 
 It serves a tiny random model with FOLDER's tokenizer and chat template, and a context of 262,144 tokens. Long
 prompts are prepared but not run: they ask for a format and for ignore_eos, which the last check refuses.
@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import httpx
+import httpx2
 import psutil
 from compare_moe_to_dense import MOE, dense_twin
 from tokenizers import Tokenizer
@@ -114,7 +114,7 @@ EXCESSES: dict[str, tuple[str, Callable[[], Json]]] = {
 
 class Meter:
     def __init__(self, url: str) -> None:
-        self._http = httpx.Client(base_url=url, timeout=600, trust_env=False)
+        self._http = httpx2.Client(base_url=url, timeout=600, trust_env=False)
         self._front = psutil.Process(self._http.get("/status").raise_for_status().json()["pid"])
 
     def row(self, label: str, fields: Callable[[], Json], words: str, copies: int = 1) -> None:

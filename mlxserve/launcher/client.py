@@ -1,13 +1,13 @@
-"""A client of any OpenAI-compatible endpoint."""
+"""Talks to any OpenAI-compatible endpoint, and explains its errors. The chat and the Python API share it."""
 
 import contextlib
 import json
-from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 
-import httpx
+import httpx2
 from pydantic import BaseModel, ValidationError
 
 from mlxserve.core.errors import UserError
@@ -20,7 +20,7 @@ WHOLE_ENDINGS = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end
 
 _CONNECT_SECONDS = 10
 # A long prompt on a slow machine is silent for many minutes before its first token.
-_SILENCE_SECONDS = 1800
+_READ_SECONDS = 1800
 
 
 class ModelCard(BaseModel):
@@ -52,21 +52,6 @@ class Chunk(BaseModel):
     choices: list[Choice] | None = None
     usage: Usage | None = None
     error: Any = None
-
-
-class EventReader:
-    """Finds the data of server-sent events in a stream of bytes that is cut anywhere.
-
-    httpx's own line reader also splits at U+2028 and U+0085, which JSON strings may hold unescaped.
-    """
-
-    def __init__(self) -> None:
-        self._unfinished = b""
-
-    def feed(self, received: bytes) -> list[bytes]:
-        *lines, self._unfinished = (self._unfinished + received).split(b"\n")
-        found = (line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:"))
-        return [data for data in found if data]
 
 
 def explain_error(body: bytes, status: int | None) -> str:
@@ -106,13 +91,13 @@ class Model:
     context_tokens: int | None
 
 
-def api_root(typed: str) -> httpx.URL:
+def api_root(typed: str) -> httpx2.URL:
     """The URL that ends in /v1, from an address with or without scheme, /v1 or a last slash."""
     text = typed.strip()
     try:
-        url = httpx.URL(text if "://" in text else f"http://{text}")
+        url = httpx2.URL(text if "://" in text else f"http://{text}")
         valid = url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) < 2**16
-    except (httpx.InvalidURL, ValueError):
+    except (httpx2.InvalidURL, ValueError):
         valid = False
     if not valid:
         raise UserError(f"{typed!r} is not an HTTP address. Give one like http://127.0.0.1:8000.")
@@ -120,40 +105,40 @@ def api_root(typed: str) -> httpx.URL:
     return url.copy_with(path=f"{path}/v1", query=None, fragment=None)
 
 
-class _KeyAuth(httpx.Auth):
+class _KeyAuth(httpx2.Auth):
     """Sends a request again with the key, if it went without and the endpoint asks for one."""
 
     def __init__(self, key: ClientKey) -> None:
         self._key = key
 
-    def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:
+    def auth_flow(self, request: httpx2.Request) -> Generator[httpx2.Request, httpx2.Response, None]:
         request.headers.update(sent := self._key.headers())
         response = yield request
-        is_asked = response.status_code == httpx.codes.UNAUTHORIZED and not sent
+        is_asked = response.status_code == httpx2.codes.UNAUTHORIZED and not sent
         if is_asked and (headers := self._key.note_asked()):
             request.headers.update(headers)
             yield request
 
 
 class Endpoint:
-    """Every failure is a UserError that says what to do."""
+    """An asynchronous client of one endpoint. Every failure is a UserError that says what to do."""
 
     def __init__(self, typed_url: str, api_key: str | None) -> None:
         root = api_root(typed_url)
         self.url = str(root.copy_with(userinfo=b""))
         key = ClientKey(api_key, root.host)
         try:
-            self._client = httpx.AsyncClient(
+            self._client = httpx2.AsyncClient(
                 base_url=root,
                 # A user and password in the URL take the place of a key.
                 auth=None if root.userinfo else _KeyAuth(key),
                 follow_redirects=False,
-                timeout=httpx.Timeout(_SILENCE_SECONDS, connect=_CONNECT_SECONDS),
+                timeout=httpx2.Timeout(_READ_SECONDS, connect=_CONNECT_SECONDS),
                 # A kept connection would go stale while the user types.
-                limits=httpx.Limits(max_keepalive_connections=0),
+                limits=httpx2.Limits(max_keepalive_connections=0),
                 trust_env=not is_this_machine(root.host),
             )
-        except (ImportError, ValueError, OSError, httpx.InvalidURL) as error:
+        except (ImportError, ValueError, OSError, httpx2.InvalidURL) as error:
             raise UserError(f"Cannot use the proxy or certificate variables: {error}. Unset them.") from None
 
     async def aclose(self) -> None:
@@ -177,25 +162,27 @@ class Endpoint:
         body = {"model": model.name, "stream": True, "stream_options": {"include_usage": True}} | fields
         finished = False
         with self._explained():
-            async with self._client.stream("POST", "chat/completions", json=body) as response:
-                await self._check(response)
-                async for data in _event_data(response):
-                    if data == b"[DONE]":
+            async with self._client.sse("chat/completions", method="POST", json=body) as events:
+                await self._check(events.response)
+                async for event in events:
+                    if not (data := event.data.strip()):
+                        continue
+                    if data == "[DONE]":
                         break
                     chunk = Chunk.model_validate_json(data)
                     if chunk.error:
-                        raise UserError(explain_error(data, None))
+                        raise UserError(explain_error(data.encode(), None))
                     finished = finished or any(choice.finish_reason for choice in chunk.choices or ())
                     receive(chunk)
         if not finished:
             raise UserError(f"{self.url} ended the answer early. Look at the server's log, and try again.")
 
-    async def _check(self, response: httpx.Response) -> None:
+    async def _check(self, response: httpx2.Response) -> None:
         if not response.is_success:
             explanation = explain_error(await response.aread(), response.status_code)
-            if response.status_code == httpx.codes.UNAUTHORIZED:
+            if response.status_code == httpx2.codes.UNAUTHORIZED:
                 explanation += f" Give the endpoint's key with --api-key or {API_KEY_VARIABLE}."
-            elif response.status_code == httpx.codes.FORBIDDEN:
+            elif response.status_code == httpx2.codes.FORBIDDEN:
                 explanation += " If the endpoint needs a key, give it with --api-key."
             elif response.has_redirect_location:
                 explanation = f"it redirects to {response.headers['Location']}. Give that address as --url."
@@ -205,21 +192,14 @@ class Endpoint:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+        except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
             raise UserError(
                 f"Cannot reach {self.url} ({str(error) or 'timed out'}). "
                 "Start a server with `mlxserve serve MODEL`, or check --url."
             ) from None
-        except httpx.TimeoutException:
+        except httpx2.TimeoutException:
             raise UserError(f"{self.url} does not answer. Look at the server's log.") from None
-        except httpx.HTTPError:
-            raise UserError(f"The connection to {self.url} broke. Check that the server runs.") from None
-        except ValidationError:
+        except (httpx2.SSEError, ValidationError):
             raise UserError(f"{self.url} does not answer as an OpenAI endpoint does. Check --url.") from None
-
-
-async def _event_data(response: httpx.Response) -> AsyncIterator[bytes]:
-    reader = EventReader()
-    async for received in response.aiter_bytes():
-        for data in reader.feed(received):
-            yield data
+        except httpx2.HTTPError:
+            raise UserError(f"The connection to {self.url} broke. Check that the server runs.") from None

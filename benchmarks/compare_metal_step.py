@@ -1,6 +1,6 @@
 """GPU dispatches and host time of one decode step of Qwen3-30B-A3B at 4 bits: ours against mlx-lm's.
 
-python -m scripts.compare_metal_step [--details]
+python -m benchmarks.compare_metal_step [--details]
 
 It needs neither weights nor a Mac: paper_gpu.py says how it counts. Host time is that of scheduling a step
 and building its graph, on this machine. It leaves out MLX's encoding, which only a Mac can do.
@@ -26,6 +26,7 @@ from mlx_lm.models import qwen3_moe
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
+from benchmarks.paper_gpu import PaperGpu, blank
 from mlxserve.checkpoint.config import parse_config
 from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.core.engine import Engine
@@ -39,7 +40,6 @@ from mlxserve.ops.metal.ops import MetalOps
 from mlxserve.ops.mlx.ops import MlxLinear
 from mlxserve.runtime.paged.pools import KvPool
 from mlxserve.runtime.paged.runner import PagedRunner
-from scripts.paper_gpu import PaperGpu, blank
 
 CONFIG = {
     "model_type": "qwen3_moe",
@@ -101,7 +101,7 @@ def ours(gpu: PaperGpu, batch: int, depth: int, sampling: Sampling) -> Advance:
     pool = KvPool(ops, attention_spec(config, PAGE_TOKENS), config.layers, pages)
     runner = PagedRunner(Decoder(config, BlankParameters(), ops), pool, text_assets())
     limits = SchedulerConfig(
-        PAGE_TOKENS, depth + MAX_TOKENS, batch, batch * depth, max_chunk_pairs=2**40, lookup_guesses=True
+        PAGE_TOKENS, depth + MAX_TOKENS, batch, batch * depth, max_chunk_pairs=2**40, ngram_drafts=True
     )
     engine = Engine(Scheduler(limits, PagePool(pages, pages), runner.store), runner)
     for row in range(batch):

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import httpx
+import httpx2
 
 Json = dict[str, Any]
 
@@ -47,7 +47,7 @@ class Tally:
 class Clients:
     """Each request holds a mark of its own, which a real model repeats."""
 
-    def __init__(self, http: httpx.AsyncClient, request_seconds: float) -> None:
+    def __init__(self, http: httpx2.AsyncClient, request_seconds: float) -> None:
         self.tally = Tally()
         self._http = http
         self._request_seconds = request_seconds
@@ -78,7 +78,7 @@ class Clients:
             except UnavailableError:
                 outcome = "unavailable"
                 await asyncio.sleep(_RETRY_SECONDS)
-            except (WrongReplyError, httpx.HTTPError, ValueError, LookupError) as error:
+            except (WrongReplyError, httpx2.HTTPError, ValueError, LookupError) as error:
                 outcome = self._fault(kind, repr(error))
             self.tally.outcomes[outcome] += 1
             self.tally.slowest_seconds = max(self.tally.slowest_seconds, time.monotonic() - began_at)
@@ -103,7 +103,7 @@ class Clients:
     async def _post(self, path: str, body: Json) -> list[Json]:
         """The reply, or the events of a stream."""
         response = await self._http.post(path, json=body)
-        if response.status_code == httpx.codes.SERVICE_UNAVAILABLE:
+        if response.status_code == httpx2.codes.SERVICE_UNAVAILABLE:
             raise UnavailableError
         if not response.is_success:
             raise WrongReplyError(f"{response.status_code} {response.text}")

@@ -1,6 +1,6 @@
 """Many mixed clients on a small pool, a third of them disconnecting, while the engine is killed at intervals.
 
-python scripts/soak.py MODEL [--minutes 20] [--clients 64] [--kill-every 90] [flags of serve]
+python benchmarks/soak.py MODEL [--minutes 20] [--clients 64] [--kill-every 90] [flags of serve]
 
 Exits with 1 unless every request ended, no reply held another's text, and memory and open files levelled off.
 """
@@ -14,7 +14,7 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 
-import httpx
+import httpx2
 import psutil
 from soak_clients import KINDS, Clients, Json, Tally
 
@@ -40,7 +40,7 @@ class Findings:
 
 
 class Soak:
-    def __init__(self, http: httpx.AsyncClient) -> None:
+    def __init__(self, http: httpx2.AsyncClient) -> None:
         self._http = http
         self._clients = Clients(http, _REQUEST_SECONDS)
         self._stop = asyncio.Event()
@@ -128,8 +128,8 @@ def growth(name: str, values: list[float]) -> str | None:
 
 async def soak(url: str, seconds: float, clients: int, kill_every_seconds: float) -> Findings:
     # Without kept connections, the server's open files follow its open requests.
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-    async with httpx.AsyncClient(
+    limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
+    async with httpx2.AsyncClient(
         base_url=url, timeout=_REQUEST_SECONDS, limits=limits, trust_env=False
     ) as http:
         return await Soak(http).run(seconds, clients, kill_every_seconds)

@@ -1,6 +1,6 @@
 """Perplexity of a GGUF file under mlxserve and under llama-perplexity, on the same windows of one text.
 
-python scripts/compare_perplexity.py FILE.gguf TEXT [--llama-bin FOLDER] [flags for mlxserve serve]
+python benchmarks/compare_perplexity.py FILE.gguf TEXT [--llama-bin FOLDER] [flags for mlxserve serve]
 
 With --against-plain the other side is mlxserve without those flags, as for --kv-cache-dtype int8.
 """
@@ -14,7 +14,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import httpx
+import httpx2
 from compare_servers import run
 
 from mlxserve.cli.bench.servers import SERVE, Launch, exit_on_signals, started
@@ -63,7 +63,7 @@ def peer_perplexity(arguments: argparse.Namespace) -> float:
     return float(match[1])
 
 
-def scored_logprobs(client: httpx.Client, window: list[int]) -> list[float]:
+def scored_logprobs(client: httpx2.Client, window: list[int]) -> list[float]:
     body = {"prompt": window, "max_tokens": 0, "echo": True, "logprobs": 0}
     [choice] = client.post("/v1/completions", json=body).raise_for_status().json()["choices"]
     return choice["logprobs"]["token_logprobs"][FIRST_SCORED:]
@@ -72,7 +72,7 @@ def scored_logprobs(client: httpx.Client, window: list[int]) -> list[float]:
 def our_perplexity(arguments: argparse.Namespace, flags: list[str], windows: list[list[int]]) -> float:
     with (
         started(Launch([*SERVE, arguments.gguf, "--threads", arguments.threads, *flags])) as url,
-        httpx.Client(base_url=url, timeout=TIMEOUT_SECONDS, trust_env=False) as client,
+        httpx2.Client(base_url=url, timeout=TIMEOUT_SECONDS, trust_env=False) as client,
     ):
         return math.exp(-statistics.fmean(v for window in windows for v in scored_logprobs(client, window)))
 

@@ -1,6 +1,6 @@
 """Prefill and decode of a Qwen3.5 with random Q4_0 weights, against llama-server on the same file.
 
-python scripts/compare_hybrid.py dense|moe FOLDER [flags of compare_servers.py]
+python benchmarks/compare_hybrid.py dense|moe FOLDER [flags of compare_servers.py]
 
 dense has the sizes of Qwen3.5-0.8B, and moe those of the first 4 layers of Qwen3.5-35B-A3B.
 The file is built in FOLDER unless it is there already.
@@ -16,7 +16,7 @@ import numpy as np
 from compare_servers import main, run
 from tokenizers.pre_tokenizers import ByteLevel
 
-from mlxserve.checkpoint.hybrid import DeltaShape
+from mlxserve.checkpoint.layer_spec import DeltaShape
 
 VOCAB_SIZE, KV_HEADS, HEAD_SIZE, ATTENTION_INTERVAL, EXPERTS_PER_TOKEN = 248320, 2, 256, 4, 8
 Q4_0 = gguf.GGMLQuantizationType.Q4_0

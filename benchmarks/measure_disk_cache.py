@@ -1,6 +1,6 @@
 """Time to the first token of a long prompt: cold, and from the disk cache after `kill -9` and a restart.
 
-python scripts/measure_disk_cache.py MODEL [--tokens 4000] [flags of serve]
+python benchmarks/measure_disk_cache.py MODEL [--tokens 4000] [flags of serve]
 """
 
 import argparse
@@ -16,21 +16,21 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import httpx
+import httpx2
 import psutil
 
 _WRITING_SECONDS = 5
 
 
 @contextlib.contextmanager
-def killed_afterwards(home: str, arguments: list[str]) -> Iterator[httpx.Client]:
+def killed_afterwards(home: str, arguments: list[str]) -> Iterator[httpx2.Client]:
     command = [sys.executable, "-m", "mlxserve", "serve", *arguments, "--port", "0"]
     with psutil.Popen(command, env=os.environ | {"MLXSERVE_HOME": home}, stdout=subprocess.PIPE) as server:
         try:
             found = (re.search(rb"Endpoint +(\S+)/v1", line) for line in server.stdout)
             if not (match := next(filter(None, found), None)):
                 sys.exit("The server did not start.")
-            with httpx.Client(base_url=match[1].decode(), timeout=900, trust_env=False) as client:
+            with httpx2.Client(base_url=match[1].decode(), timeout=900, trust_env=False) as client:
                 yield client
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -38,7 +38,7 @@ def killed_afterwards(home: str, arguments: list[str]) -> Iterator[httpx.Client]
                     process.kill()
 
 
-def ask(client: httpx.Client, tokens: list[int]) -> tuple[float, str, int]:
+def ask(client: httpx2.Client, tokens: list[int]) -> tuple[float, str, int]:
     """Seconds to the first token, the text, and the cached tokens."""
     body = {"model": "any", "prompt": tokens, "max_tokens": 32, "temperature": 0, "stream": True}
     began_at, chunks = time.perf_counter(), []

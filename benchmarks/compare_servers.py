@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn, get_args
 
-from contenders import LLAMA, OURS, PEERS, line_up
+from contenders import LLAMA, OURS, PEERS, choose_contenders
 
 from mlxserve.cli.bench.plan import Plan
 from mlxserve.cli.bench.plot import check_plot, check_writable, save_plot
@@ -156,18 +156,18 @@ def main(words: list[str]) -> bool:
     plan = checked_plan(arguments)
     if arguments.report:
         check_writable(arguments.report, arguments.overwrite)
-    lineup = line_up(arguments, our_flags, plan)
-    for note in lineup.notes:
+    contenders = choose_contenders(arguments, our_flags, plan)
+    for note in contenders.notes:
         print(inert(note), file=sys.stderr)
-    llama = lineup.launches.get(LLAMA)
+    llama = contenders.launches.get(LLAMA)
     about = {
-        "notes": lineup.notes,
+        "notes": contenders.notes,
         "machine": describe_machine(),
         "versions": versions() | ({LLAMA: llama_version(llama("decode"))} if llama else {}),
     }
-    ours = [name for name in lineup.launches if name not in PEERS]
-    pairs = [(name, peer) for peer in lineup.launches if peer in PEERS for name in ours]
-    report = compare(plan, lineup.launches, pairs + [(name, OURS) for name in ours[1:]]) | about
+    ours = [name for name in contenders.launches if name not in PEERS]
+    pairs = [(name, peer) for peer in contenders.launches if peer in PEERS for name in ours]
+    report = compare(plan, contenders.launches, pairs + [(name, OURS) for name in ours[1:]]) | about
     if arguments.report:  # only now has a first start timed the kernels
         report["doctor"] = doctor.checks_document(doctor.run_checks())
     publish(report, arguments)

@@ -32,13 +32,13 @@ class UnavailableError(Exception):
 
 
 @dataclass
-class Field:
+class Contenders:
     launches: dict[str, Callable[[str], Launch]] = field(default_factory=dict)
     """For each server, its command for a measure."""
     notes: list[str] = field(default_factory=list)
 
 
-def line_up(arguments: argparse.Namespace, our_flags: list[str], plan: Plan) -> Field:
+def choose_contenders(arguments: argparse.Namespace, our_flags: list[str], plan: Plan) -> Contenders:
     peers = [] if arguments.peers == "none" else arguments.peers.split(",")
     if unknown := set(peers) - set(PEERS):
         raise UserError(f"--peers has no {min(unknown)!r}. Choose from {', '.join(PEERS)}; or none.")
@@ -47,31 +47,33 @@ def line_up(arguments: argparse.Namespace, our_flags: list[str], plan: Plan) -> 
         raise UserError("Two variants have one name. Give each its own.")
     model = find_model(arguments.model).absolute()
     threads = ["--threads", str(arguments.threads)] if arguments.threads else []
-    lineup = Field()
+    contenders = Contenders()
     for name, variables, flags in variants:
         command = [*SERVE, str(model), *threads, *our_flags, *flags]
         launch = Launch(command, NO_SPECULATION | KEEP_CACHE | variables, str(model))
-        lineup.launches[name] = lambda _, launch=launch: launch
+        contenders.launches[name] = lambda _, launch=launch: launch
     for name in peers:
         try:
             if name == LLAMA:
                 program = _llama_program(arguments.llama_server)
                 weights = _weights(arguments.gguf, model, Path.is_file, "a GGUF file with --gguf")
                 flags = [*threads, *split_words(arguments.llama_flags)]
-                lineup.launches[name] = functools.partial(llama_launch, program, weights, flags, plan)
+                contenders.launches[name] = functools.partial(llama_launch, program, weights, flags, plan)
             else:
                 if importlib.util.find_spec("mlx_lm") is None:
                     raise UnavailableError(f"Run: {shlex.quote(sys.executable)} -m pip install mlx-lm")
                 weights = _weights(arguments.mlx_model, model, Path.is_dir, "an MLX model with --mlx-model")
                 command = [sys.executable, "-m", "mlx_lm", "server", "--model", str(weights)]
                 launch = Launch([*command, "--log-level", "WARNING"], model="default_model")
-                lineup.launches[name] = lambda _, launch=launch: launch
+                contenders.launches[name] = lambda _, launch=launch: launch
         except UnavailableError as reason:
-            lineup.notes.append(f"{name} is left out. {reason}")
+            contenders.notes.append(f"{name} is left out. {reason}")
             continue
         if weights != model:
-            lineup.notes.append(f"{name} reads other files than mlxserve, which may be quantised otherwise.")
-    return lineup
+            contenders.notes.append(
+                f"{name} reads other files than mlxserve, which may be quantised otherwise."
+            )
+    return contenders
 
 
 def split_words(text: str) -> list[str]:
