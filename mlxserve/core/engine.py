@@ -1,6 +1,5 @@
 """Drives a scheduler and a runner: schedule, launch, collect, update."""
 
-from collections import deque
 from collections.abc import Callable
 
 from mlxserve.core.request import Request
@@ -20,7 +19,6 @@ class Engine:
         self._scheduler = scheduler
         self._runner = runner
         self._on_done = on_done
-        self._in_flight: deque[Step] = deque()
         self.made_progress = False
         """Whether the last `advance` found anything to do."""
         self.before_launch: Callable[[list[Step]], None] = lambda steps: None
@@ -28,10 +26,10 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return self._scheduler.busy or bool(self._in_flight)
+        return self._scheduler.busy or bool(self._scheduler.in_flight)
 
-    def add(self, request_id: int, request: Request) -> None:
-        self._scheduler.add(request_id, request)
+    def add(self, request_id: int, request: Request, arrived_at: float = 0, queued_at: float = 0) -> None:
+        self._scheduler.add(request_id, request, arrived_at, queued_at)
 
     def cancel(self, request_id: int) -> None:
         self._scheduler.remove(request_id)
@@ -42,14 +40,14 @@ class Engine:
     def advance(self) -> list[EngineEvent]:
         """Launch one step and collect one. On a device that overlaps, that is the one launched before."""
         step = self._scheduler.schedule()
+        in_flight = self._scheduler.in_flight
         if step is not None:
-            self.before_launch([*self._in_flight, step])
+            self.before_launch(list(in_flight))
             self._runner.launch(step)
-            self._in_flight.append(step)
-        self.made_progress = bool(self._in_flight)
-        if len(self._in_flight) <= (1 if step is not None and self._runner.overlaps else 0):
+        self.made_progress = bool(in_flight)
+        if len(in_flight) <= (1 if step is not None and self._runner.overlaps else 0):
             return []
-        done = self._in_flight[0]
+        done = in_flight[0]
         events = self._collect()
         if step is not None:
             self._on_done(done, step)
@@ -58,10 +56,9 @@ class Engine:
     def shrink(self, pages: int) -> list[EngineEvent]:
         """Give memory back: cached pages first, then by preempting."""
         # A sequence must not be preempted and admitted again with a token still in flight.
-        events = self._collect() if self._in_flight else []
+        events = self._collect() if self._scheduler.in_flight else []
         self._runner.shrink(pages, self._scheduler.shrink(pages))
         return events
 
     def _collect(self) -> list[EngineEvent]:
-        self._in_flight.popleft()
         return self._scheduler.update(self._runner.collect())

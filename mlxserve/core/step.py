@@ -37,7 +37,7 @@ class Chunk:
     samples: bool
     scored: range
     """Prompt positions whose next token's logprob is wanted."""
-    guesses: int = 0
+    draft_count: int = 0
     """How many of the last positions hold guesses. Those that `tokens` lacks, the draft model makes.
 
     Every position from the one before them is sampled, for as long as the samples equal the guesses.
@@ -57,7 +57,7 @@ class Step:
 
     @property
     def speculates(self) -> bool:
-        return bool(self.draft_chunks) or any(chunk.guesses for chunk in self.chunks)
+        return bool(self.draft_chunks) or any(chunk.draft_count for chunk in self.chunks)
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,7 +60,7 @@ class PendingStep:
             result.tokens[owner] = tokens = rows.settle([next(sampled) for _ in range(rows.count)])
             if rows.state.request.logprobs is not None:
                 result.logprobs[owner] = [next(logprobs) for _ in range(rows.count)][: len(tokens)]
-            if rows.guesses and (failure := rows.state.failure):
+            if rows.drafts and (failure := rows.state.failure):
                 result.failures[owner] = failure
             if not all(map(math.isfinite, [next(peaks) for _ in range(rows.count)][: len(tokens)])):
                 result.failures[owner] = _NOT_A_NUMBER

@@ -316,7 +316,7 @@ def step_limits(
         max_step_scored=_GPU_STEP_SCORED if is_gpu else _CPU_STEP_SCORED,
         prefix_caching=settings.prefix_caching,
         step_seconds=settings.step_seconds,
-        lookup_guesses=settings.speculative == "ngram",
+        ngram_drafts=settings.speculative == "ngram",
     )
 
 

@@ -56,12 +56,12 @@ class SimulatedRunner:
         for chunk in step.chunks:
             assert all(page < step.pool_pages for page in chunk.new_pages)
             self._tables[chunk.sequence_id] += chunk.new_pages
-        drafts = {chunk.sequence_id: chunk for chunk in step.draft_chunks}
+        draft_chunks = {chunk.sequence_id: chunk for chunk in step.draft_chunks}
         written = {}
         for chunk in step.chunks:
             tokens = chunk.tokens or self._results[-1].tokens[chunk.sequence_id]
-            if chunk.sequence_id in drafts:
-                tokens = (*tokens, *self._draft(drafts[chunk.sequence_id], chunk.guesses))
+            if chunk.sequence_id in draft_chunks:
+                tokens = (*tokens, *self._draft(draft_chunks[chunk.sequence_id], chunk.draft_count))
             assert len(tokens) == chunk.count
             self._write(self._pages, self._tables[chunk.sequence_id], chunk.start, bytes(tokens))
             written[chunk.sequence_id] = tokens
@@ -102,7 +102,7 @@ class SimulatedRunner:
 
     def _sample(self, chunk, written):
         tokens = []
-        for count in range(chunk.count - chunk.guesses, chunk.count + 1):
+        for count in range(chunk.count - chunk.draft_count, chunk.count + 1):
             length = chunk.start + count
             tokens.append(
                 self.predict(self._read(self._pages, self._tables[chunk.sequence_id], length), length)
@@ -112,17 +112,17 @@ class SimulatedRunner:
         return tokens
 
     def _draft(self, chunk, count):
-        table, guesses = self._tables[chunk.sequence_id], []
+        table, drafts = self._tables[chunk.sequence_id], []
         self._write(self._draft_pages, table, chunk.start, bytes(chunk.tokens))
         for length in range(chunk.start + chunk.count, chunk.start + chunk.count + count):
-            if guesses:
-                self._write(self._draft_pages, table, length - 1, bytes(guesses[-1:]))
+            if drafts:
+                self._write(self._draft_pages, table, length - 1, bytes(drafts[-1:]))
             digest = self._read(self._draft_pages, table, length)
-            assert guesses or digest == zlib.crc32(
+            assert drafts or digest == zlib.crc32(
                 bytes(chunk.tokens[-1:]), self._read(self._pages, table, length - 1)
             ), "the draft model has read other tokens than the served one"
-            guesses.append(self.predict_draft(digest, length))
-        return guesses
+            drafts.append(self.predict_draft(digest, length))
+        return drafts
 
     def _write(self, store, table, position, tokens):
         while tokens:

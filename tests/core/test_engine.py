@@ -9,7 +9,7 @@ import pytest
 from mlxserve.core.engine import Engine
 from mlxserve.core.kv_cache.page_pool import PagePool
 from mlxserve.core.request import Origin, Request
-from mlxserve.core.scheduler import request_queue as turns
+from mlxserve.core.scheduler import request_queue
 from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.scheduler.scheduler import Scheduler
 from tests.core.simulated_runner import SimulatedRunner, expected_tokens
@@ -48,7 +48,7 @@ def mostly_periodic(digest, length):
 @pytest.mark.parametrize("seed", range(150))
 def test_random_traffic_ends_with_the_right_tokens_and_no_page_held(overlaps, seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(turns, "GRACE_STEPS", rng.choice([1, 4, 64]))
+    monkeypatch.setattr(request_queue, "GRACE_STEPS", rng.choice([1, 4, 64]))
     pages = rng.randint(3, 24)
     limits = {
         "max_num_seqs": rng.randint(1, 6),
@@ -57,11 +57,11 @@ def test_random_traffic_ends_with_the_right_tokens_and_no_page_held(overlaps, se
         "max_chunk_pairs": rng.choice([60, 2**25]),
         "prefix_caching": rng.random() < 0.8,
         "step_seconds": rng.choice([None, 0.005]),
-        "lookup_guesses": rng.random() < 0.5,
+        "ngram_drafts": rng.random() < 0.5,
         "draft_model": rng.random() < 0.5,
     }
     engine, runner = make(overlaps, pages, **limits)
-    if limits["lookup_guesses"]:
+    if limits["ngram_drafts"]:
         runner.predict = mostly_periodic
     runner.predict_draft = lambda digest, length: runner.predict(digest, length) if digest % 5 else 1
     requests, cancelled, outputs = [], set(), defaultdict(list)
@@ -111,7 +111,7 @@ def test_random_traffic_ends_with_the_right_tokens_and_no_page_held(overlaps, se
         assert sum(len(chunk.scored) for chunk in step.chunks) <= limits["max_step_scored"]
         for chunk in step.chunks:
             pairs = chunk.count * (chunk.start + chunk.count)
-            assert chunk.count == 1 + chunk.guesses or pairs <= limits["max_chunk_pairs"]
+            assert chunk.count == 1 + chunk.draft_count or pairs <= limits["max_chunk_pairs"]
     stats = engine.stats()
     assert (stats.running, stats.waiting, stats.kv_used_tokens) == (0, 0, 0)
 

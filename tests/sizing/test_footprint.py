@@ -160,7 +160,7 @@ def test_a_real_hybrid_config_is_charged_its_text_weights_and_its_states():
 def test_a_model_with_states_takes_no_part_in_speculation(models, served, draft):
     config, small = (open_checkpoint(models[name]).config for name in (served, draft))
     settings = EngineSettings(ROOT, speculative="ngram")
-    assert estimate_footprint(config, None, settings, GPU).limits.lookup_guesses == (served != "hybrid")
+    assert estimate_footprint(config, None, settings, GPU).limits.ngram_drafts == (served != "hybrid")
     with pytest.raises(UserError, match="--draft-model is not possible"):
         estimate_footprint(config, None, settings, GPU, (small, None))
 

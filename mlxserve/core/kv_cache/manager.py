@@ -6,7 +6,7 @@ from typing import Literal
 
 from mlxserve.core.kv_cache.disk.tier import DiskTier, is_worth_writing
 from mlxserve.core.kv_cache.page_pool import PagePool, part_keys
-from mlxserve.core.kv_cache.prefix_match import PrefixMatch, find_resumption, snapshot_positions
+from mlxserve.core.kv_cache.prefix_match import PrefixMatch, find_prefix_match, snapshot_positions
 from mlxserve.core.kv_cache.snapshots import Snapshots
 from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.sequence import Sequence
@@ -57,7 +57,7 @@ class KVCacheManager:
         page_tokens = self._limits.page_tokens
         end = self.unread(sequence).start + page_tokens
         if self._limits.has_state:
-            reached = self._resumption(sequence, room_tokens).position
+            reached = self._match(sequence, room_tokens).position
             return any(self.snapshots.will_serve(other, sequence, reached) for other in running)
         key = self._next_key(sequence)
         return key is not None and any(
@@ -65,7 +65,7 @@ class KVCacheManager:
             for other in running
         )
 
-    def seat(self, sequence: Sequence, room_tokens: int) -> Start | Obstacle:
+    def allocate(self, sequence: Sequence, room_tokens: int) -> Start | Obstacle:
         """Gives it pages for all its tokens, so that no prefill starts which cannot end."""
         if self._tier:
             if self._tier.fetcher.is_reading_for(sequence.id):
@@ -75,11 +75,11 @@ class KVCacheManager:
         # Spares the walk along its prefix at every step that it waits.
         if self._pool.used_pages + needed_pages - sequence.found_pages > self._pool.capacity_pages:
             return "no room"
-        resumption = self._resumption(sequence, room_tokens)
-        found, missing = self._locate(resumption)
-        spare_count = sum(map(self._pool.is_held, found[: len(resumption.page_keys)]))
+        match = self._match(sequence, room_tokens)
+        found, missing = self._locate(match)
+        spare_count = sum(map(self._pool.is_held, found[: len(match.page_keys)]))
         spare_count *= self._limits.private_pages
-        snapshot_pages = self._limits.snapshot_pages if resumption.snapshot_key else 0
+        snapshot_pages = self._limits.snapshot_pages if match.snapshot_key else 0
         fresh_count = needed_pages + snapshot_pages + spare_count - len(found)
         if missing and self._tier and any(map(self._tier.fetcher.is_reading, missing)):
             return "reading the disk"
@@ -88,10 +88,10 @@ class KVCacheManager:
         del self._searches[sequence.id]
         fresh = pages[len(found) :]
         if not missing:
-            return self._start(sequence, resumption, found, fresh[spare_count:], fresh[:spare_count])
+            return self._start(sequence, match, found, fresh[spare_count:], fresh[:spare_count])
         if not all(self._is_cached(key, count) for key, count in missing.items()):  # evicted since the search
             self._pool.release(pages)
-            return self.seat(sequence, room_tokens)
+            return self.allocate(sequence, room_tokens)
         assert self._tier is not None
         unused = iter(fresh)
         targets = {key: list(islice(unused, count)) for key, count in missing.items()}
@@ -157,21 +157,21 @@ class KVCacheManager:
             return True
         return self._tier is not None and self._tier.disk.has(key)
 
-    def _resumption(self, sequence: Sequence, room_tokens: int) -> PrefixMatch:
+    def _match(self, sequence: Sequence, room_tokens: int) -> PrefixMatch:
         limits = self._limits
         most_pages = min(room_tokens // limits.page_tokens, self._pool.capacity_pages)
         has_room = ceil_div(len(sequence.tokens), limits.page_tokens) + limits.snapshot_pages <= most_pages
         circumstances = (sequence.found_pages, self.snapshots.taken, has_room)
         if (search := self._searches.get(sequence.id)) is None or search[0] != circumstances:
-            resumption = find_resumption(sequence, limits, limits.snapshot_pages * has_room, self._is_cached)
-            self._searches[sequence.id] = search = (circumstances, resumption)
+            match = find_prefix_match(sequence, limits, limits.snapshot_pages * has_room, self._is_cached)
+            self._searches[sequence.id] = search = (circumstances, match)
         return search[1]
 
-    def _locate(self, resumption: PrefixMatch) -> tuple[list[int], dict[bytes, int]]:
+    def _locate(self, match: PrefixMatch) -> tuple[list[int], dict[bytes, int]]:
         """The pages that the pool has, in order, and the number of pages of each key that it lacks."""
-        counts = dict.fromkeys(resumption.page_keys, 1)
-        if resumption.snapshot_key:
-            counts[resumption.snapshot_key] = self._limits.snapshot_pages
+        counts = dict.fromkeys(match.page_keys, 1)
+        if match.snapshot_key:
+            counts[match.snapshot_key] = self._limits.snapshot_pages
         found, missing = [], {}
         for key, count in counts.items():
             if pages := self._pool.find_all(part_keys(key, count)):
@@ -183,20 +183,20 @@ class KVCacheManager:
     def _start(
         self,
         sequence: Sequence,
-        resumption: PrefixMatch,
+        match: PrefixMatch,
         found: list[int],
         fresh: list[int],
         spare: list[int],
     ) -> Start:
-        shared, snapshot = found[: len(resumption.page_keys)], found[len(resumption.page_keys) :]
+        shared, snapshot = found[: len(match.page_keys)], found[len(match.page_keys) :]
         sequence.pages, sequence.spare_pages = shared + fresh, spare
         sequence.announced_pages, sequence.published_pages = 0, len(shared)
-        sequence.computed = resumption.position
-        sequence.disk_hit_tokens = resumption.tokens_owed_to(sequence.fetched_keys, self._limits.page_tokens)
+        sequence.computed = match.position
+        sequence.disk_hit_tokens = match.tokens_owed_to(sequence.fetched_keys, self._limits.page_tokens)
         sequence.fetched_keys.clear()
         drafted_pages = len(list(takewhile(self._pool.drafted.__contains__, shared)))
         sequence.drafted = drafted_pages * self._limits.page_tokens
-        sequence.snapshots_due = snapshot_positions(sequence, self._limits, resumption)
-        self.snapshots.note_start(sequence, resumption.snapshot_key, snapshot)
+        sequence.snapshots_due = snapshot_positions(sequence, self._limits, match)
+        self.snapshots.note_start(sequence, match.snapshot_key, snapshot)
         generated = tuple(sequence.tokens[len(sequence.request.prompt) :])
         return Start(sequence.id, sequence.request, generated, tuple(snapshot), tuple(spare))

@@ -27,7 +27,7 @@ class PrefixMatch:
         return len(keys.intersection(self.page_keys)) * page_tokens
 
 
-def find_resumption(
+def find_prefix_match(
     sequence: Sequence, limits: SchedulerConfig, snapshot_pages: int, is_cached: Callable[[bytes, int], bool]
 ) -> PrefixMatch:
     """`is_cached` takes a key and a number of pages. With no `snapshot_pages`, snapshots are passed over."""
@@ -47,7 +47,7 @@ def find_resumption(
     return PrefixMatch(least, keys[: least // page_tokens], None, matched_tokens)
 
 
-def snapshot_positions(sequence: Sequence, limits: SchedulerConfig, resumption: PrefixMatch) -> list[int]:
+def snapshot_positions(sequence: Sequence, limits: SchedulerConfig, match: PrefixMatch) -> list[int]:
     """Those ahead of it, the nearest last."""
     if not (limits.snapshot_pages and limits.prefix_caching):
         return []
@@ -59,6 +59,6 @@ def snapshot_positions(sequence: Sequence, limits: SchedulerConfig, resumption: 
         interval = max(_LEAST_INTERVAL_TOKENS, _INTERVAL_FACTOR * limits.snapshot_pages * limits.page_tokens)
         positions.update(range(interval, sequence.final_length, interval))
         # Where two prompts have parted, a third may too.
-        if resumption.matched_tokens - resumption.position > limits.snapshot_pages + 2 * limits.page_tokens:
-            positions.add(resumption.matched_tokens)
-    return sorted((each for each in positions if each > resumption.position), reverse=True)
+        if match.matched_tokens - match.position > limits.snapshot_pages + 2 * limits.page_tokens:
+            positions.add(match.matched_tokens)
+    return sorted((each for each in positions if each > match.position), reverse=True)

@@ -122,7 +122,7 @@ class ElasticEngine:
         if not self.busy:
             self._turned_at, self._stepped_at = self._around.clock(), self._awake_seconds
         arrived_at = self._around.wall_clock() if arrived_at is None else arrived_at
-        self._scheduler.add(request_id, request, arrived_at, queued_at=self._awake_seconds)
+        self._engine.add(request_id, request, arrived_at, queued_at=self._awake_seconds)
         self._longest_tokens = max(self._longest_tokens, len(request.prompt) + len(request.generated))
         self._next_review_at = 0
 
@@ -186,7 +186,7 @@ class ElasticEngine:
         events = self._give_up() + self._shrink(now)
         self._note_rest()
         self.must_unload = share.must_unload and not self._scheduler.begun
-        is_waiting = self._scheduler.turns.blocked and self._still_seconds >= ANNOUNCE_WAIT_SECONDS
+        is_waiting = self._scheduler.queue.blocked and self._still_seconds >= ANNOUNCE_WAIT_SECONDS
         if is_waiting and not self._has_announced_wait:
             self._has_announced_wait = True
             logger.info("Requests are waiting for memory. %s", self._tenant.holdings())
@@ -232,11 +232,11 @@ class ElasticEngine:
             sequence.final_length = min(length, sequence.wanted_length)
 
     def _publish_needs(self) -> None:
-        share, turns, begun = self._tenant.share, self._scheduler.turns, self._scheduler.begun
+        share, queue, begun = self._tenant.share, self._scheduler.queue, self._scheduler.begun
         room_tokens, page_tokens = self._tokens(share.room_bytes), self._limits.page_tokens
-        waiting = [*dict.fromkeys([turns.blocked, *turns.next_up()] if turns.blocked else turns.next_up())]
+        waiting = [*dict.fromkeys([queue.blocked, *queue.next_up()] if queue.blocked else queue.next_up())]
         waiting = [each for each in waiting if each.has_begun or not share.must_unload]
-        batch = [*turns.running, *waiting][: self._limits.max_num_seqs]
+        batch = [*queue.running, *waiting][: self._limits.max_num_seqs]
         for sequence in begun:
             length = max(sequence.promised_length, len(sequence.tokens) + _NOTICE_TOKENS)
             sequence.promised_length = min(length, sequence.final_length)
@@ -250,7 +250,7 @@ class ElasticEngine:
             beside = (self._limits.snapshot_pages + len(sequence.spare_pages)) * page_tokens
             return self._pages(max(needed, min(ahead + beside, room_tokens)))
 
-        leading = [*begun, *waiting[: len(turns.passers()) == len(turns.running)]]
+        leading = [*begun, *waiting[: len(queue.passers()) == len(queue.running)]]
         self._tenant.update(
             floor_bytes=max(map(soon, leading), default=0) * self._page_bytes,
             demand_bytes=min(sum(map(soon, batch)), self._pool.capacity_pages) * self._page_bytes,
@@ -312,19 +312,19 @@ class ElasticEngine:
 
     def _timed_out(self) -> dict[Sequence, str]:
         """A request waits as long as its client advances, and one that has begun as long as anyone does."""
-        now, patience, turns = self._awake_seconds, self._around.sharing.queue_seconds, self._scheduler.turns
-        stalled = turns.stalled(now - self._reviewed_at, self._has_stepped, patience)
+        now, patience, queue = self._awake_seconds, self._around.sharing.queue_seconds, self._scheduler.queue
+        stalled = queue.stalled(now - self._reviewed_at, self._has_stepped, patience)
         self._reviewed_at, self._has_stepped = now, False
         late = [each for each in stalled if not each.has_begun and now - each.queued_at > patience]
         if self._still_seconds > patience:
             late += self._scheduler.begun
         if not late:
             return {}
-        if turns.blocked or not turns.running:
+        if queue.blocked or not queue.running:
             cause = f"It was waiting for memory. {self._tenant.holdings()} {_MEMORY_ADVICE}"
-        elif len(turns.running) >= self._limits.max_num_seqs:
+        elif len(queue.running) >= self._limits.max_num_seqs:
             cause = (
-                f"Other clients' replies held every place in the batch ({len(turns.running)}). "
+                f"Other clients' replies held every place in the batch ({len(queue.running)}). "
                 "Try again later, or raise --max-num-seqs."
             )
         else:

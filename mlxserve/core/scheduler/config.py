@@ -18,7 +18,7 @@ class SchedulerConfig:
     """How long reading prompts may hold up a stream."""
     even_depth_tokens: int = 4096
     """The depth at which attention costs a token as much as the weights do."""
-    lookup_guesses: bool = False
+    ngram_drafts: bool = False
     draft_model: bool = False
     snapshot_pages: int = 0
     """The size of a snapshot: a sequence's unfinished page, and its state. 0 takes none."""

@@ -87,7 +87,7 @@ class _Ring:
         return next(filter(set(members).__contains__, self._order))
 
 
-class Turns:
+class RequestQueue:
     def __init__(self, places: int) -> None:
         self._places = places
         self.running: list[Sequence] = []

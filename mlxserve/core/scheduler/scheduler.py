@@ -1,6 +1,6 @@
 """Continuous batching over a paged KV pool.
 
-Every step decodes first, and then reads prompts. `Turns` says whose they are, and who gives up its pages when
+Every step decodes first, and then reads prompts. `RequestQueue` says whose they are, and who gives up its pages when
 they run out. Some sequence always advances, so any request that fits the pool alone finishes.
 """
 
@@ -18,7 +18,7 @@ from mlxserve.core.kv_cache.page_pool import PagePool
 from mlxserve.core.request import Failure, Logprobs, Output, Request, packed
 from mlxserve.core.scheduler.chunk_sizer import ChunkSizer
 from mlxserve.core.scheduler.config import SchedulerConfig
-from mlxserve.core.scheduler.request_queue import Line, Turns
+from mlxserve.core.scheduler.request_queue import Line, RequestQueue
 from mlxserve.core.scheduler.step_builder import StepBuilder
 from mlxserve.core.sequence import Sequence
 from mlxserve.core.spec_decode.policy import Proposal, Speculator
@@ -40,19 +40,20 @@ class Scheduler:
             raise ValueError("the pool cannot hold one sequence of max_model_len")
         self._limits = limits
         self._pool = pool
-        self._reuse = KVCacheManager(limits, pool, store, tier)
+        self._kv_cache = KVCacheManager(limits, pool, store, tier)
         self._sequences: dict[int, Sequence] = {}
         self._begun: dict[int, Sequence] = {}
-        self.turns = Turns(limits.max_num_seqs)
-        self._running = self.turns.running
+        self.queue = RequestQueue(limits.max_num_seqs)
+        self._running = self.queue.running
         self._overdue: tuple[Sequence, Sequence] | None = None
         self._prompts: WeakValueDictionary[int, array[int]] = WeakValueDictionary()
         """By checksum, so that copies of a request hold one prompt between them."""
         self._ended: list[int] = []
         self._totals: Counter[str] = Counter()
-        self._in_flight: deque[Step] = deque()
-        self._pace = ChunkSizer(limits.step_seconds, limits.even_depth_tokens)
-        self._speculator = Speculator(limits) if limits.lookup_guesses or limits.draft_model else None
+        self.in_flight: deque[Step] = deque()
+        """The steps that `schedule` has returned and whose results `update` has yet to get, oldest first."""
+        self._sizer = ChunkSizer(limits.step_seconds, limits.even_depth_tokens)
+        self._speculator = Speculator(limits) if limits.ngram_drafts or limits.draft_model else None
         self.admissible_tokens = pool.capacity_pages * limits.page_tokens
         """The longest sequence that there is room for beside the loaded models. A longer prompt waits."""
         self.attainable_tokens = self.admissible_tokens
@@ -85,7 +86,7 @@ class Scheduler:
         request = replace(request, prompt=twin if twin == prompt else prompt)
         sequence = Sequence(sequence_id, request, self._limits.max_model_len, arrived_at, queued_at)
         self._sequences[sequence_id] = sequence
-        self.turns.add(sequence)
+        self.queue.add(sequence)
 
     def remove(self, sequence_id: int, has_failed: bool = False) -> None:
         """Finish or cancel a sequence. Unless it has failed, what it computed stays in the prefix cache."""
@@ -93,18 +94,18 @@ class Scheduler:
         if sequence is None:
             return
         self._begun.pop(sequence_id, None)
-        self.turns.remove(sequence)
+        self.queue.remove(sequence)
         if self._speculator:
             self._speculator.forget(sequence_id)
         if not sequence.pages:
-            self._reuse.forget_waiting(sequence)
+            self._kv_cache.forget_waiting(sequence)
             return
         self._ended.append(sequence_id)
         if has_failed:
-            self._reuse.discard(sequence)
+            self._kv_cache.discard(sequence)
         else:
-            self._reuse.snapshots.take(sequence)
-            self._reuse.release(sequence)
+            self._kv_cache.snapshots.take(sequence)
+            self._kv_cache.release(sequence)
 
     def refuse(self, sequence_id: int, reason: str) -> EngineEvent:
         self.remove(sequence_id)
@@ -112,10 +113,10 @@ class Scheduler:
 
     def shrink(self, pages: int) -> dict[int, int]:
         """Returns the pages that have moved."""
-        self._reuse.snapshots.take_back()
-        self._reuse.stop_fetching()
+        self._kv_cache.snapshots.take_back()
+        self._kv_cache.stop_fetching()
         while self._pool.used_pages > pages:
-            self._preempt(self.turns.victim())
+            self._preempt(self.queue.victim())
         moves = self._pool.shrink_to(pages)
         for sequence in self._running:
             sequence.pages = [moves.get(page, page) for page in sequence.pages]
@@ -124,39 +125,39 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """None also when the next step depends on the result of one in flight."""
-        self._reuse.snapshots.take_back()
-        self._reuse.snapshots.take_due(self._running)
-        if self._in_flight and (self._in_flight[-1].speculates or self._wishes()):
+        self._kv_cache.snapshots.take_back()
+        self._kv_cache.snapshots.take_due(self._running)
+        if self.in_flight and (self.in_flight[-1].speculates or self._proposals()):
             return None
-        filling = StepBuilder(self._limits, self._pace)
+        builder = StepBuilder(self._limits, self._sizer)
         preemptions_before = self._totals["preemptions_total"]
         self._make_way()
         self._make_room()
         for sequence in self._running:
-            if sequence.gap == 1 and filling.tokens_left:
-                self._advance(sequence, filling)
-        decoding = len(filling.chunks)
+            if sequence.gap == 1 and builder.tokens_left:
+                self._advance(sequence, builder)
+        decoding = len(builder.chunks)
         # A sequence that was just preempted may have a token in flight.
         may_admit = self._totals["preemptions_total"] == preemptions_before
-        self._read_prompts(filling, may_admit)
+        self._schedule_prefills(builder, may_admit)
         if may_admit and len(self._sequences) > len(self._running):
-            self._overdue = self.turns.overdue(self._is_blocked_ones_turn())
-        if not filling.chunks:
+            self._overdue = self.queue.overdue(self._is_blocked_ones_turn())
+        if not builder.chunks:
             return None
-        if not self._in_flight and decoding == len(filling.chunks) == len(self._running):
-            self._speculate(filling)
+        if not self.in_flight and decoding == len(builder.chunks) == len(self._running):
+            self._speculate(builder)
         ended, self._ended = tuple(self._ended), []
-        chunks, draft_chunks = tuple(filling.chunks.values()), tuple(filling.draft_chunks)
-        step = Step(self._pool.allocated_pages, ended, tuple(filling.started), chunks, draft_chunks)
-        self._in_flight.append(step)
+        chunks, draft_chunks = tuple(builder.chunks.values()), tuple(builder.draft_chunks)
+        step = Step(self._pool.allocated_pages, ended, tuple(builder.started), chunks, draft_chunks)
+        self.in_flight.append(step)
         return step
 
     def update(self, result: StepResult) -> list[EngineEvent]:
         """Take in a step's result. Sequences that have ended since its launch are passed over."""
         self._totals["steps_total"] += 1
-        step = self._in_flight.popleft()
-        self._reuse.snapshots.take_back()
-        self._pace.note(step, result.seconds)
+        step = self.in_flight.popleft()
+        self._kv_cache.snapshots.take_back()
+        self._sizer.note(step, result.seconds)
         events: list[EngineEvent] = []
         for sequence_id, message in result.failures.items():
             if sequence_id in self._sequences:
@@ -197,14 +198,14 @@ class Scheduler:
                 if (pages := self._pool.acquire((), 1)) is not None:
                     sequence.pages += pages
                     break
-                if not self._reuse.stop_fetching():
-                    self._preempt(self.turns.victim())
+                if not self._kv_cache.stop_fetching():
+                    self._preempt(self.queue.victim())
 
     def _preempt(self, sequence: Sequence, ends_turn: bool = False) -> None:
-        self.turns.requeue(sequence, ends_turn)
+        self.queue.requeue(sequence, ends_turn)
         self._ended.append(sequence.id)
-        self._reuse.snapshots.take(sequence)
-        self._reuse.release(sequence)
+        self._kv_cache.snapshots.take(sequence)
+        self._kv_cache.release(sequence)
         sequence.note_preempted()
         if self._speculator:
             self._speculator.drop_lookup(sequence.id)
@@ -212,47 +213,47 @@ class Scheduler:
 
     def _is_blocked_ones_turn(self) -> bool:
         """Whether the sequence that waits for memory would have it, but for those that passed it."""
-        if (blocked := self.turns.blocked) is None:
+        if (blocked := self.queue.blocked) is None:
             return False
-        passers = self.turns.passers()
+        passers = self.queue.passers()
         free_pages = self.allowed_pages - self._pool.used_pages + sum(len(each.pages) for each in passers)
         needed_pages = ceil_div(len(blocked.tokens), self._limits.page_tokens)
         return needed_pages <= free_pages or len(passers) == len(self._running)
 
-    def _read_prompts(self, filling: StepBuilder, may_admit: bool) -> None:
+    def _schedule_prefills(self, builder: StepBuilder, may_admit: bool) -> None:
         def free_places() -> int:
             return self._limits.max_num_seqs - len(self._running) if may_admit else 0
 
         reading = [sequence for sequence in self._running if sequence.gap > 1]
-        if not (reading or (free_places() and self.turns.next_up())):
+        if not (reading or (free_places() and self.queue.next_up())):
             return
-        filling.work_left = self._pace.allowed_work(is_streaming=True)
-        if free_places() and (blocked := self.turns.blocked):
-            self._read(blocked, filling, Line([blocked], places=1))
-        lines = self.turns.lines(reading, free_places(), may_pass=not self._is_blocked_ones_turn())
+        builder.work_left = self._sizer.allowed_work(is_streaming=True)
+        if free_places() and (blocked := self.queue.blocked):
+            self._prefill(blocked, builder, Line([blocked], places=1))
+        lines = self.queue.lines(reading, free_places(), may_pass=not self._is_blocked_ones_turn())
         has_leader = False
         for line in lines:
-            chunks_before = len(filling.chunks)
-            self._read_line(line, filling, is_alone=len(lines) == 1)
-            if not has_leader and len(filling.chunks) > chunks_before:
+            chunks_before = len(builder.chunks)
+            self._prefill_line(line, builder, is_alone=len(lines) == 1)
+            if not has_leader and len(builder.chunks) > chunks_before:
                 has_leader = True
-                self.turns.note_leading(line)
+                self.queue.note_leading(line)
 
-    def _read_line(self, line: Line, filling: StepBuilder, is_alone: bool) -> None:
+    def _prefill_line(self, line: Line, builder: StepBuilder, is_alone: bool) -> None:
         first, others = line.sequences[0], line.sequences[1:]
-        if not self._seat(first, filling, line):
+        if not self._try_admit(first, builder, line):
             return
         # They go before it, so that it gets whatever they cannot use.
-        with filling.keeping(1 - _PASSING_SHARE, first):
+        with builder.keeping(1 - _PASSING_SHARE, first):
             for sequence in self._passing(first, others):
-                self._read(sequence, filling, line)
+                self._prefill(sequence, builder, line)
         # Pages come from the disk a buffer a step, so long steps would hold them up.
-        if is_alone and not filling.chunks and not self._reuse.is_fetching:
-            filling.work_left = self._pace.allowed_work(is_streaming=False)
+        if is_alone and not builder.chunks and not self._kv_cache.is_fetching:
+            builder.work_left = self._sizer.allowed_work(is_streaming=False)
         if first.pages:
-            self._advance(first, filling)
+            self._advance(first, builder)
         for sequence in others:
-            if sequence.id not in filling.chunks and not self._read(sequence, filling, line):
+            if sequence.id not in builder.chunks and not self._prefill(sequence, builder, line):
                 return
 
     def _passing(self, first: Sequence, others: list[Sequence]) -> list[Sequence]:
@@ -260,44 +261,44 @@ class Scheduler:
         # One that was preempted was here before, and must get its pages back before they are evicted.
         if any(sequence.has_begun and not sequence.pages for sequence in (first, *others)):
             others = [sequence for sequence in others if sequence.pages]
-        lengths = {sequence: len(self._reuse.unread(sequence)) for sequence in (first, *others)}
+        lengths = {sequence: len(self._kv_cache.unread(sequence)) for sequence in (first, *others)}
         short = [sequence for sequence in others if 2 * lengths[sequence] <= lengths[first]]
         return sorted(short, key=lengths.__getitem__)
 
-    def _read(self, sequence: Sequence, filling: StepBuilder, line: Line) -> bool:
+    def _prefill(self, sequence: Sequence, builder: StepBuilder, line: Line) -> bool:
         """False if there is no room for it."""
-        is_seated = self._seat(sequence, filling, line)
-        if is_seated and sequence.pages:
-            self._advance(sequence, filling)
-        return is_seated
+        has_room = self._try_admit(sequence, builder, line)
+        if has_room and sequence.pages:
+            self._advance(sequence, builder)
+        return has_room
 
-    def _seat(self, sequence: Sequence, filling: StepBuilder, line: Line) -> bool:
+    def _try_admit(self, sequence: Sequence, builder: StepBuilder, line: Line) -> bool:
         """False if there is no room for it. Otherwise it now runs, or waits for pages on their way."""
-        if not filling.has_room:
+        if not builder.has_room:
             return False
-        if sequence.pages or self._reuse.follows_another(sequence, self._running, self.admissible_tokens):
+        if sequence.pages or self._kv_cache.follows_another(sequence, self._running, self.admissible_tokens):
             return True
-        if not line.places or (sequence.unscored and not filling.scored_left):
+        if not line.places or (sequence.unscored and not builder.scored_left):
             return False
         if not sequence.has_begun and len(sequence.tokens) >= self.admissible_tokens:
-            self.turns.block(sequence)
+            self.queue.block(sequence)
             return False
-        outcome = self._reuse.seat(sequence, self.admissible_tokens)
+        outcome = self._kv_cache.allocate(sequence, self.admissible_tokens)
         if outcome == "no room":
-            was_first = self.turns.blocked is sequence
-            self.turns.block(sequence)
+            was_first = self.queue.blocked is sequence
+            self.queue.block(sequence)
             # Those behind it may hold pages for what they read from the disk.
-            may_take = self.turns.blocked is sequence and (not was_first or self._is_blocked_ones_turn())
-            if may_take and self._reuse.stop_fetching():
-                outcome = self._reuse.seat(sequence, self.admissible_tokens)
+            may_take = self.queue.blocked is sequence and (not was_first or self._is_blocked_ones_turn())
+            if may_take and self._kv_cache.stop_fetching():
+                outcome = self._kv_cache.allocate(sequence, self.admissible_tokens)
         if isinstance(outcome, Start):
             line.places -= 1
             self._admit(sequence)
-            filling.started.append(outcome)
+            builder.started.append(outcome)
         return outcome != "no room"
 
     def _admit(self, sequence: Sequence) -> None:
-        self.turns.admit(sequence)
+        self.queue.admit(sequence)
         sequence.note_running()
         if not sequence.has_begun:
             self._begun[sequence.id] = sequence
@@ -309,12 +310,12 @@ class Scheduler:
             self._totals["disk_hit_tokens_total"] += min(sequence.disk_hit_tokens, cached_tokens)
             sequence.admitted_at = time.monotonic()
 
-    def _advance(self, sequence: Sequence, filling: StepBuilder) -> None:
+    def _advance(self, sequence: Sequence, builder: StepBuilder) -> None:
         is_reading = sequence.gap > 1 or sequence.computed < len(sequence.request.prompt)
-        self._totals["prefill_tokens_total"] += is_reading * filling.advance(sequence)
-        self._reuse.publish(sequence)
+        self._totals["prefill_tokens_total"] += is_reading * builder.advance(sequence)
+        self._kv_cache.publish(sequence)
 
-    def _wishes(self) -> list[Proposal]:
+    def _proposals(self) -> list[Proposal]:
         batch, limits = self._running, self._limits
         if (
             not self._speculator
@@ -322,20 +323,20 @@ class Scheduler:
             or any(each.gap > 1 for each in batch)
         ):
             return []
-        return self._speculator.wishes(
+        return self._speculator.propose(
             batch, min(limits.max_step_sampled, limits.max_step_tokens) - len(batch)
         )
 
-    def _speculate(self, filling: StepBuilder) -> None:
-        filling.work_left = self._pace.allowed_work(is_streaming=True)
-        for wish in self._wishes():
-            sequence = wish.sequence
-            needed_pages = ceil_div(sequence.computed + wish.guesses, self._limits.page_tokens)
+    def _speculate(self, builder: StepBuilder) -> None:
+        builder.work_left = self._sizer.allowed_work(is_streaming=True)
+        for proposal in self._proposals():
+            sequence = proposal.sequence
+            needed_pages = ceil_div(sequence.computed + proposal.draft_count, self._limits.page_tokens)
             # A guess is never worth a preemption.
             if (pages := self._pool.acquire((), max(needed_pages - len(sequence.pages), 0))) is not None:
                 sequence.pages += pages
-                filling.grant(wish)
-                self._totals["guessed_tokens_total"] += wish.guesses
+                builder.add_drafts(proposal)
+                self._totals["guessed_tokens_total"] += proposal.draft_count
 
     def _accept(self, sequence: Sequence, tokens: list[int], result: StepResult) -> list[Output]:
         prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs or (), None

@@ -13,9 +13,9 @@ from mlxserve.core.step import Chunk, Start
 
 
 class StepBuilder:
-    def __init__(self, limits: SchedulerConfig, pace: ChunkSizer) -> None:
+    def __init__(self, limits: SchedulerConfig, sizer: ChunkSizer) -> None:
         self._limits = limits
-        self._pace = pace
+        self._sizer = sizer
         self.tokens_left = limits.max_step_tokens
         self.scored_left = limits.max_step_scored
         self.work_left = math.inf
@@ -59,29 +59,33 @@ class StepBuilder:
         )
         self.tokens_left -= count
         self.scored_left -= len(scored)
-        self.work_left -= self._pace.work(start, count)
+        self.work_left -= self._sizer.work(start, count)
         sequence.computed += count
         sequence.samples_in_flight += count == gap
         sequence.unscored = sequence.unscored[len(scored) :]
         return count
 
-    def grant(self, wish: Proposal) -> None:
+    def add_drafts(self, proposal: Proposal) -> None:
         """The sequence already has its chunk, and pages for the guesses."""
-        sequence, reading = wish.sequence, wish.reading
+        sequence, reading = proposal.sequence, proposal.reading
         chunk = self.chunks[sequence.id]
         self.chunks[sequence.id] = replace(
             chunk,
-            count=1 + wish.guesses,
-            tokens=(sequence.tokens[-1], *wish.tokens),
+            count=1 + proposal.draft_count,
+            tokens=(sequence.tokens[-1], *proposal.tokens),
             new_pages=chunk.new_pages + sequence.announce_pages(),
-            guesses=wish.guesses,
+            draft_count=proposal.draft_count,
         )
         # The draft model is the smaller, so what the served one could read in a step is safe for it.
-        reading = reading if wish.guesses else reading[: self._within_bounds(reading.start, len(reading))]
+        reading = (
+            reading if proposal.draft_count else reading[: self._within_bounds(reading.start, len(reading))]
+        )
         if reading:
             tokens = tuple(sequence.tokens[reading.start : reading.stop])
             self.draft_chunks.append(
-                Chunk(sequence.id, reading.start, len(reading), tokens, (), bool(wish.guesses), range(0))
+                Chunk(
+                    sequence.id, reading.start, len(reading), tokens, (), bool(proposal.draft_count), range(0)
+                )
             )
             sequence.drafted = reading.stop
 
@@ -96,5 +100,5 @@ class StepBuilder:
     def _within_bounds(self, start: int, wanted: int) -> int:
         # The largest count for which count * (start + count) is within the bound.
         by_depth = (math.isqrt(start * start + 4 * self._limits.max_chunk_pairs) - start) // 2
-        by_time = max(self._pace.tokens_within(start, self.work_left), LEAST_CHUNK_TOKENS)
+        by_time = max(self._sizer.tokens_within(start, self.work_left), LEAST_CHUNK_TOKENS)
         return math.ceil(min(wanted, self.tokens_left, max(by_depth, 1), by_time))

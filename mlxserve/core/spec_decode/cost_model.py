@@ -17,7 +17,7 @@ _LARGEST_JUMP = 1.5
 _LEAST_GAIN = 1.05
 
 
-class GuessCosts:
+class CostModel:
     """A step of n sequences with m guesses takes (n + m * cost) / n times as long as a plain one."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.sequence import Sequence
-from mlxserve.core.spec_decode.cost_model import GuessCosts, Source
+from mlxserve.core.spec_decode.cost_model import CostModel, Source
 from mlxserve.core.spec_decode.ngram import NgramProposer
 from mlxserve.core.step import Step, StepResult
 from mlxserve.core.units import ceil_div
@@ -36,7 +36,7 @@ class Proposal:
     """What to add to one sequence's chunk."""
 
     sequence: Sequence
-    guesses: int = 0
+    draft_count: int = 0
     tokens: tuple[int, ...] = ()
     """The guesses, unless the draft model is to make them."""
     reading: range = range(0)
@@ -58,7 +58,7 @@ class _Account:
 class Speculator:
     def __init__(self, limits: SchedulerConfig) -> None:
         self._limits = limits
-        self._costs = GuessCosts()
+        self._costs = CostModel()
         self._accounts: dict[int, _Account] = {}
         self._reading_seconds: float | None = None
         """For the draft model to read one token."""
@@ -75,12 +75,12 @@ class Speculator:
         if account := self._accounts.get(sequence_id):
             account.lookup = None
 
-    def wishes(self, batch: list[Sequence], most_guesses: int) -> list[Proposal]:
+    def propose(self, batch: list[Sequence], most_guesses: int) -> list[Proposal]:
         """For a step in which each of `batch` decodes one token."""
         token_seconds = self._costs.plain_seconds(len(batch), sum(len(each.tokens) for each in batch))
         if not token_seconds:
             return []
-        wishes = self._from_lookup(batch, most_guesses, token_seconds) if self._limits.lookup_guesses else []
+        wishes = self._from_lookup(batch, most_guesses, token_seconds) if self._limits.ngram_drafts else []
         if not wishes and self._limits.draft_model:
             return self._from_model(batch, most_guesses, token_seconds)
         return wishes
@@ -94,14 +94,14 @@ class Speculator:
             self._costs.note_plain(batch, depth_tokens, result.seconds)
         self._was_plain = is_plain
         for chunk in chunks if step.draft_chunks else ():
-            if chunk.guesses and (sequence := live.get(chunk.sequence_id)):
+            if chunk.draft_count and (sequence := live.get(chunk.sequence_id)):
                 # The draft model has read all its guesses but the last.
-                sequence.drafted += min(len(result.tokens[sequence.id]), chunk.guesses) - 1
+                sequence.drafted += min(len(result.tokens[sequence.id]), chunk.draft_count) - 1
         for chunk in chunks:
             if chunk.sequence_id in live:
                 self._account(chunk.sequence_id).seconds += _STAKE * result.seconds
         if step.speculates and (plain_seconds := self._costs.plain_seconds(batch, depth_tokens)):
-            if any(chunk.guesses for chunk in chunks):
+            if any(chunk.draft_count for chunk in chunks):
                 self._settle_guesses(step, result, plain_seconds)
             else:
                 self._settle_reading(step, max(result.seconds - plain_seconds, 0), plain_seconds)
@@ -146,13 +146,13 @@ class Speculator:
             for sequence, count in zip(batch, counts, strict=True)
             if count
         ]
-        for wish in wishes:
-            if len(wish.reading) > _FREE_READING_TOKENS:
+        for proposal in wishes:
+            if len(proposal.reading) > _FREE_READING_TOKENS:
                 # The last token is left for the pass that guesses.
-                reading = wish.reading[:-1]
+                reading = proposal.reading[:-1]
                 return [
                     Proposal(
-                        wish.sequence,
+                        proposal.sequence,
                         reading=reading if self._reading_seconds else reading[:_FIRST_READING_TOKENS],
                     )
                 ]
@@ -176,7 +176,7 @@ class Speculator:
 
     def _settle_guesses(self, step: Step, result: StepResult, plain_seconds: float) -> None:
         source: Source = "model" if step.draft_chunks else "lookup"
-        batch, guesses = len(step.chunks), sum(chunk.guesses for chunk in step.chunks)
+        batch, guesses = len(step.chunks), sum(chunk.draft_count for chunk in step.chunks)
         # The smoothed cost, so that a hiccup of the machine is not put on one sequence's account.
         cost = self._costs.note_guesses(source, batch, guesses, result.seconds / plain_seconds)
         for chunk in step.chunks:
@@ -185,10 +185,10 @@ class Speculator:
             right = len(result.tokens[chunk.sequence_id]) - 1
             won_tokens = right - cost * guesses / batch
             account.seconds += won_tokens * plain_seconds
-            if source == "model" and chunk.guesses:
+            if source == "model" and chunk.draft_count:
                 self._change_loan(won_tokens)
                 account.plain_tokens = 0
-                for is_right in [True] * right + [False] * (right < chunk.guesses):
+                for is_right in [True] * right + [False] * (right < chunk.draft_count):
                     account.agreement += _LEARNING_RATE * (is_right - account.agreement)
                     self._usual_agreement += _USUAL_LEARNING_RATE * (is_right - self._usual_agreement)
 

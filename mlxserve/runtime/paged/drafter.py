@@ -1,4 +1,4 @@
-"""A small model that guesses what the served one will say."""
+"""A small model that drafts the tokens that the served one is likely to choose."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,7 +12,7 @@ from mlxserve.runtime.paged.pools import KvPool
 
 
 class Drafter:
-    """It guesses greedily, so a guess is accepted with the probability that the served model gives it."""
+    """Drafts greedily, so a draft token is accepted with the probability that the served model gives it."""
 
     def __init__(self, model: Decoder, pool: KvPool, vocab_size: int) -> None:
         self.pool = pool
@@ -20,11 +20,11 @@ class Drafter:
         self._ops = model.ops
         self._vocab_size = vocab_size
 
-    def guess(
+    def propose(
         self, chunks: Sequence[Chunk], counts: Mapping[int, int], pages: Mapping[int, NDArray[np.int32]]
     ) -> dict[int, list[int]]:
-        """Reads the chunks, then makes `counts` guesses for each. The mappings are by sequence id."""
-        guesses: dict[int, list[int]] = {chunk.sequence_id: [] for chunk in chunks}
+        """Prefills the chunks, then drafts `counts` tokens for each. The mappings are by sequence id."""
+        drafts: dict[int, list[int]] = {chunk.sequence_id: [] for chunk in chunks}
         unread = {each.sequence_id: (each.start, each.tokens or ()) for each in chunks}
         while unread:
             order = sorted(unread, key=lambda id_: len(unread[id_][1]))
@@ -33,10 +33,10 @@ class Drafter:
             unread = {}
             for id_, span, token in zip(order, spans, best.tolist(), strict=True):
                 if counts[id_]:
-                    guesses[id_].append(token)
-                if len(guesses[id_]) < counts[id_]:
+                    drafts[id_].append(token)
+                if len(drafts[id_]) < counts[id_]:
                     unread[id_] = (span.start + span.count, (token,))
-        return guesses
+        return drafts
 
     def _run(self, spans: Sequence[Span], tokens: list[int]) -> Tensor:
         """The likeliest token after each span."""

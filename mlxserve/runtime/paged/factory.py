@@ -98,8 +98,8 @@ def _notes(backend: Backend, settings: EngineSettings, has_state: bool) -> tuple
     kv_type = "int8" if settings.kv_cache_dtype == "int8" else dtype_name(backend.ops.kv_dtype)
     notes = (backend.note, f"{kv_type} KV")
     if has_state:
-        return (*notes, "no speculation (a recurrent state cannot take back a guess)")
-    guessers = ["n-grams"] * (settings.speculative == "ngram") + ["a draft model"] * bool(
+        return (*notes, "no speculation (a recurrent state cannot take back a draft)")
+    proposers = ["n-grams"] * (settings.speculative == "ngram") + ["a draft model"] * bool(
         settings.draft_model_path
     )
-    return (*notes, f"speculation by {' and '.join(guessers)}") if guessers else notes
+    return (*notes, f"speculation by {' and '.join(proposers)}") if proposers else notes

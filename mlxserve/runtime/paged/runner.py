@@ -152,11 +152,11 @@ class PagedRunner:
 
     def _with_drafts(self, step: Step) -> list[Chunk]:
         assert self._drafter is not None
-        counts = {chunk.sequence_id: chunk.guesses for chunk in step.chunks}
+        counts = {chunk.sequence_id: chunk.draft_count for chunk in step.chunks}
         pages = {sequence_id: self._members[sequence_id].pages for sequence_id in counts}
-        guesses = self._drafter.guess(step.draft_chunks, counts, pages)
+        drafts = self._drafter.propose(step.draft_chunks, counts, pages)
         return [
-            replace(chunk, tokens=(*(chunk.tokens or ()), *guesses.get(chunk.sequence_id, ())))
+            replace(chunk, tokens=(*(chunk.tokens or ()), *drafts.get(chunk.sequence_id, ())))
             for chunk in step.chunks
         ]
 
@@ -244,8 +244,8 @@ class PagedRunner:
         scored: list[int] = []
         top_counts: list[int] = []
         for chunk, end_row in placed:
-            guesses = chunk.tokens[chunk.count - chunk.guesses :] if chunk.tokens else ()
-            launch.sampled[chunk.sequence_id] = rows = Rows(self._members[chunk.sequence_id].sampler, guesses)
+            drafts = chunk.tokens[chunk.count - chunk.draft_count :] if chunk.tokens else ()
+            launch.sampled[chunk.sequence_id] = rows = Rows(self._members[chunk.sequence_id].sampler, drafts)
             if (top_count := rows.state.request.logprobs) is not None:
                 scored += range(len(wanted), len(wanted) + rows.count)
                 top_counts += [top_count] * rows.count

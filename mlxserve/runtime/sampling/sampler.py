@@ -168,40 +168,40 @@ class SamplerState:
 
 @dataclass(slots=True)
 class Rows:
-    """One sequence's rows of logits: one for its last token, and one for each guess after that.
+    """One sequence's rows of logits: one for its last token, and one for each draft after that.
 
-    Each row is sampled just as it would be without guesses, had the rows before it given those tokens.
-    So guesses change neither the distribution nor what a seed gives.
+    Each row is sampled just as it would be without drafts, had the rows before it given those tokens.
+    So drafts change neither the distribution nor what a seed gives.
     """
 
     state: SamplerState
-    guesses: Sequence[int] = ()
+    drafts: Sequence[int] = ()
     peaks: Tensor = None
     """Set by `sample`: the highest logit of every row of the batch. One NaN makes it NaN."""
 
     @property
     def count(self) -> int:
-        return 1 + len(self.guesses)
+        return 1 + len(self.drafts)
 
     def states(self) -> Iterator[SamplerState]:
         """Each is valid only until the next is asked for."""
-        state = self.state.fork() if self.guesses else self.state
+        state = self.state.fork() if self.drafts else self.state
         yield state
-        for guess in self.guesses:
-            state.record_known(guess)
+        for draft in self.drafts:
+            state.record_known(draft)
             yield state
 
     def settle(self, sampled: list[int]) -> list[int]:
-        """The samples that count: up to the first that differs from its guess."""
-        if not self.guesses:
+        """The samples that count: up to the first that differs from its draft."""
+        if not self.drafts:
             return sampled
         tokens = []
-        for token, guess in zip_longest(sampled, self.guesses):
+        for token, draft in zip_longest(sampled, self.drafts):
             tokens.append(token)
             if token in self.state.request.stop_token_ids:
                 break
             self.state.record_known(token)
-            if token != guess:
+            if token != draft:
                 break
         return tokens
 
@@ -213,7 +213,7 @@ def sample(ops: Ops, logits: Tensor, sequences: Sequence[Rows]) -> Tensor:
     peaks, row = logits.max(axis=-1), 0
     for rows in sequences:
         rows.peaks = peaks
-        if not rows.guesses:  # the others wait for `settle`
+        if not rows.drafts:  # the others wait for `settle`
             rows.state.record(tokens, row)
         row += rows.count
     return tokens
@@ -232,14 +232,14 @@ def _sample_at_once(ops: Ops, logits: Tensor, sequences: Sequence[Rows]) -> Tens
 
 
 def _sample_in_turn(ops: Ops, logits: Tensor, sequences: Sequence[Rows]) -> Tensor:
-    """A row's temporaries stay in the processor's cache, and rows after a wrong guess are passed over."""
+    """A row's temporaries stay in the processor's cache, and rows after a wrong draft are passed over."""
     tokens, first_row = np.zeros(len(logits), np.int32), 0
     for rows in sequences:
-        for row, (state, guess) in enumerate(
-            zip(rows.states(), (*rows.guesses, None), strict=True), first_row
+        for row, (state, draft) in enumerate(
+            zip(rows.states(), (*rows.drafts, None), strict=True), first_row
         ):
             (tokens[row],) = pick(ops, state.adjust(logits[row])[None], [state.sampling], [state.draw()])
-            if tokens[row] != guess:
+            if tokens[row] != draft:
                 break
         first_row += rows.count
     return tokens

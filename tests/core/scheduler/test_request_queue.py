@@ -77,7 +77,7 @@ class Rig:
         pytest.fail("the engine never became idle")
 
     def running(self, client):
-        return sum(self.requests[each.id].origin.client == client for each in self.scheduler.turns.running)
+        return sum(self.requests[each.id].origin.client == client for each in self.scheduler.queue.running)
 
 
 @pytest.mark.parametrize("keys", [1, 2], ids=["one request", "another key's 200"])

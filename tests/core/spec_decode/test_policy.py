@@ -34,7 +34,7 @@ def speedup(overlaps, predict, clients=1, row_cost=0.1, draft_cost=0.05, draft_e
 
         def step_seconds(step, noise=noise):
             rows = sum(chunk.count for chunk in step.chunks)
-            passes = max(max(chunk.guesses for chunk in step.chunks), 1) if step.draft_chunks else 0
+            passes = max(max(chunk.draft_count for chunk in step.chunks), 1) if step.draft_chunks else 0
             draft = draft_cost * (passes + row_cost * sum(chunk.count for chunk in step.draft_chunks))
             return 0.01 * (1 + row_cost * (rows - 1) + draft) * noise.uniform(0.9, 1.1)
 
@@ -52,7 +52,7 @@ def speedup(overlaps, predict, clients=1, row_cost=0.1, draft_cost=0.05, draft_e
 @both_modes
 @pytest.mark.parametrize(("clients", "least"), [(1, 2), (4, 1.3)])
 def test_lookup_speeds_up_an_edit(overlaps, clients, least):
-    assert speedup(overlaps, edits, clients, lookup_guesses=True) > least
+    assert speedup(overlaps, edits, clients, ngram_drafts=True) > least
 
 
 @both_modes
@@ -65,8 +65,8 @@ def test_a_good_draft_model_speeds_up_prose(overlaps):
 @pytest.mark.parametrize(
     ("predict", "case"),
     [
-        (prose, {"lookup_guesses": True}),
-        (edits, {"lookup_guesses": True, "row_cost": 1.0}),
+        (prose, {"ngram_drafts": True}),
+        (edits, {"ngram_drafts": True, "row_cost": 1.0}),
         (prose, {"draft_model": True, "draft_errs_in": 1}),
         (prose, {"draft_model": True, "draft_cost": 1.0}),
     ],
@@ -78,15 +78,15 @@ def test_it_backs_off(overlaps, clients, predict, case):
 
 @both_modes
 def test_a_neighbour_that_copies_does_not_slow_down_prose(overlaps):
-    def finished_at(lookup_guesses):
-        engine, runner = make(overlaps, pages=2000, max_step_tokens=256, lookup_guesses=lookup_guesses)
+    def finished_at(ngram_drafts):
+        engine, runner = make(overlaps, pages=2000, max_step_tokens=256, ngram_drafts=ngram_drafts)
         runner.predict = lambda digest, length: digest % 200 if length < len(TEXT) else edits(digest, length)
         runner.step_seconds = lambda step: 0.01 + 0.001 * sum(chunk.count for chunk in step.chunks)
         engine.add(0, Request(TEXT, 5000))
         engine.add(1, Request((210,), 250))
         while not any(id_ == 1 and output.finish_reason for id_, output in engine.advance()):
             pass
-        assert (engine.stats().accepted_tokens_total > 0) == lookup_guesses
+        assert (engine.stats().accepted_tokens_total > 0) == ngram_drafts
         return runner.seconds
 
     assert finished_at(False) / finished_at(True) > 0.95

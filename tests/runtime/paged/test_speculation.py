@@ -11,7 +11,7 @@ import pytest
 from mlxserve.checkpoint.opening import check_draft, open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request, Sampling
-from mlxserve.core.spec_decode.cost_model import GuessCosts
+from mlxserve.core.spec_decode.cost_model import CostModel
 from mlxserve.core.spec_decode.policy import Speculator
 from tests import tiny
 from tests.runtime.support import IMPLEMENTATIONS, engine_on, generate, logprob_errors, tokens_of
@@ -19,9 +19,9 @@ from tests.runtime.support import IMPLEMENTATIONS, engine_on, generate, logprob_
 
 @pytest.fixture(autouse=True)
 def guess_whatever_it_costs(monkeypatch):
-    monkeypatch.setattr(GuessCosts, "plain_seconds", lambda self, batch, depth: 1e6)
+    monkeypatch.setattr(CostModel, "plain_seconds", lambda self, batch, depth: 1e6)
     monkeypatch.setattr(
-        GuessCosts,
+        CostModel,
         "worth_checking",
         lambda self, source, chances, most: [min(len(each), 3, most // len(chances)) for each in chances],
     )
