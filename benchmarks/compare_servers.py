@@ -28,7 +28,7 @@ from mlxserve.cli.inspection import doctor
 from mlxserve.cli.inspection.report_file import write_report
 from mlxserve.cli.inspection.report_machine import describe_machine, output_of, versions
 from mlxserve.core.errors import UserError
-from mlxserve.launcher.terminal import inert
+from mlxserve.core.terminal import printable_line
 
 HEADLINE = Plan(prefill_tokens="512", depths="4096", clients="8")
 Launches = Mapping[str, Callable[[str], Launch]]
@@ -112,7 +112,7 @@ def plot_as_svg(report: Json) -> str:
 
 
 def publish(report: Json, arguments: argparse.Namespace) -> None:
-    print(as_text(report), *map(inert, report.get("notes", ())), sep="\n", flush=True)
+    print(as_text(report), *map(printable_line, report.get("notes", ())), sep="\n", flush=True)
     if arguments.json:
         arguments.json.write_text(json.dumps(report, indent=2) + "\n")
     if arguments.plot:
@@ -124,7 +124,7 @@ def run(command: Callable[[], bool | None]) -> NoReturn:
     try:
         sys.exit(int(bool(command())))
     except (UserError, OSError) as error:
-        sys.exit(f"error: {inert(str(error))}")
+        sys.exit(f"error: {printable_line(str(error))}")
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -158,7 +158,7 @@ def main(words: list[str]) -> bool:
         check_writable(arguments.report, arguments.overwrite)
     contenders = choose_contenders(arguments, our_flags, plan)
     for note in contenders.notes:
-        print(inert(note), file=sys.stderr)
+        print(printable_line(note), file=sys.stderr)
     llama = contenders.launches.get(LLAMA)
     about = {
         "notes": contenders.notes,

@@ -17,6 +17,7 @@ from huggingface_hub import constants
 
 from mlxserve.catalog.hub_name import MAIN
 from mlxserve.catalog.local import LocalModel, entries, models_in
+from mlxserve.core.files import atomic_write
 
 _PREFIX = "models--"
 _COMMIT = re.compile(r"[0-9a-f]{7,64}")
@@ -68,9 +69,8 @@ class RepoCache:
         if self._refs().get(revision) != commit:
             ref = self.folder / "refs" / revision
             ref.parent.mkdir(parents=True, exist_ok=True)
-            draft = ref.with_name(f".{ref.name}.{os.getpid()}")
-            draft.write_text(commit)
-            draft.replace(ref)
+            with atomic_write(ref, mode=0o666) as file:  # several users may share the hub's cache
+                file.write(commit.encode())
 
     def record_absent(self, commit: str, tag: str) -> None:
         """Remembers that the hub lacks a quantisation, so that its stand-in starts without the network."""

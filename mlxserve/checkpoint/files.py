@@ -10,7 +10,7 @@ _HEAD_BYTES = 256
 
 
 def explain_impostor(head: bytes) -> str | None:
-    """What a file is, going by its first bytes, when it is a well-known stand-in for the real one."""
+    """Say what a file is, going by its first bytes, when it is a well-known stand-in for the real one."""
     start = head[:_HEAD_BYTES].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         return "is empty. Download it again."
@@ -32,17 +32,17 @@ def _read_bytes(path: Path) -> bytes:
         ) from None
 
 
-def _decode(path: Path, data: bytes) -> str:
-    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+def decode_text(origin: Path | str, data: bytes) -> str:
+    """Decode UTF-8 or UTF-16 as editors and PowerShell write them. `origin` is for the error message."""
     try:
-        return data.decode(encoding).replace("\r\n", "\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+        raise UserError(f"{origin} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
 
 
 def read_text(path: Path) -> str:
-    """The text of a file, with or without a byte-order mark, and with either line ending."""
-    return _decode(path, _read_bytes(path))
+    """Return the text of a file in UTF-8 or UTF-16, with either line ending."""
+    return decode_text(path, _read_bytes(path))
 
 
 def _parse_json(path: Path) -> Any:
@@ -50,7 +50,7 @@ def _parse_json(path: Path) -> Any:
     if impostor := explain_impostor(data):
         raise UserError(f"{path} {impostor}")
     try:
-        return json.loads(_decode(path, data))
+        return json.loads(decode_text(path, data))
     except json.JSONDecodeError as error:
         raise UserError(
             f"{path} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}. "

@@ -6,14 +6,14 @@ from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
 
+from mlxserve.cli.table import table
 from mlxserve.core.errors import UserError
 from mlxserve.core.kv_cache.disk.files import LABEL_NAME, cache_folder
 from mlxserve.core.kv_cache.disk.space import bound_bytes, files_of, model_folders
+from mlxserve.core.terminal import printable
 from mlxserve.core.units import format_size
 from mlxserve.launcher.home import home_folder
-from mlxserve.launcher.logs import printable
 from mlxserve.launcher.retention import sweep
-from mlxserve.launcher.terminal import table
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ import plistlib
 import re
 import shutil
 import subprocess
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 from xml.parsers.expat import ExpatError
 
 from mlxserve.core.errors import UserError
+from mlxserve.core.files import atomic_write
 
 LABEL = "mlxserve.server"
 AGENT_VARIABLE = "MLXSERVE_UNDER_LAUNCHD"
@@ -121,9 +121,8 @@ def _write(agent: Agent) -> None:
     path = agent_path()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-            partial.write(plistlib.dumps(agent))
-        os.replace(partial.name, path)
+        with atomic_write(path) as file:
+            file.write(plistlib.dumps(agent))
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Check that folder's permissions.") from None
 

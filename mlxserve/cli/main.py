@@ -393,7 +393,7 @@ def main() -> None:
         app(own_words(words), prog_name="mlxserve")
     except UserError as error:
         from mlxserve.cli.launchd import AGENT_VARIABLE
-        from mlxserve.launcher.logs import printable
+        from mlxserve.core.terminal import printable
 
         print(f"error: {printable(str(error))}", file=sys.stderr)
         # launchd starts the server again after any other status than 0.

@@ -7,10 +7,11 @@ import shlex
 from mlxserve.catalog.listing import ListedModel, list_models
 from mlxserve.catalog.locate import locate
 from mlxserve.checkpoint.opening import open_model
+from mlxserve.cli.table import table
+from mlxserve.core.terminal import printable_line
 from mlxserve.core.units import format_size
 from mlxserve.launcher import logs
 from mlxserve.launcher.progress import ProgressDisplay
-from mlxserve.launcher.terminal import inert, table
 
 _HEADINGS = ("NAME", "SOURCE", "FORMAT", "SIZE", "RUNS")
 
@@ -19,8 +20,8 @@ def pull_model(model: str) -> None:
     logs.log_to_terminal()
     with ProgressDisplay() as progress:
         checkpoint = open_model(locate(model, progress, refresh=True))
-    print(inert(f"{model} is ready, in {checkpoint.path}"))
-    print(inert(f"Start it with: mlxserve run {shlex.quote(model)}"))
+    print(printable_line(f"{model} is ready, in {checkpoint.path}"))
+    print(printable_line(f"Start it with: mlxserve run {shlex.quote(model)}"))
 
 
 def print_models(as_json: bool) -> None:
@@ -36,7 +37,7 @@ def print_models(as_json: bool) -> None:
 def _print_table(models: list[ListedModel]) -> None:
     print(table([_HEADINGS, *map(_row, models)]))
     if problems := [f"{model.name}: {model.problem}" for model in models if model.problem]:
-        print("", *map(inert, problems), sep="\n")
+        print("", *map(printable_line, problems), sep="\n")
 
 
 def _row(model: ListedModel) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ from mlxserve.cli import launchd
 from mlxserve.cli.service_start import LogTail, protected_paths, protection_advice, wait_until_healthy
 from mlxserve.core.errors import UserError
 from mlxserve.core.ranks import FIRST_MACOS_WITH_LOCAL_NETWORK, LOCAL_NETWORK_REMEDY
+from mlxserve.core.terminal import printable_line
 from mlxserve.launcher import logs
 from mlxserve.launcher.home import home_folder
 from mlxserve.launcher.progress import ProgressDisplay
@@ -32,7 +33,6 @@ from mlxserve.launcher.settings.keys import (
 )
 from mlxserve.launcher.settings.server_config import ServerConfig, read_server_config
 from mlxserve.launcher.settings.values import Settings
-from mlxserve.launcher.terminal import inert
 
 _RETRY_SECONDS = 30
 # launchd gives a user's agent no longer than this to end, whatever its file asks for.
@@ -52,7 +52,7 @@ def install_service(models: Sequence[str], given: Settings, config: Path | None)
     server_config = read_server_config(models, given, config)
     refuse_empty_variable(server_config.flags.api_key)
     for warning in server_config.warnings:
-        print(inert(f"Note: {warning}"))
+        print(printable_line(f"Note: {warning}"))
     # vLLM's variable may have been exported for another program, so it replaces no key.
     is_from_vllm = server_config.flags.api_key == keys_in_variable(os.environ, VLLM_KEY_VARIABLE)
     has_own_key = server_config.flags.api_key and (given.get("api_key") or not is_from_vllm)
@@ -86,7 +86,7 @@ def install_service(models: Sequence[str], given: Settings, config: Path | None)
     if kept_keys:
         print("Note: The service keeps its API key. To serve without one, uninstall the service first.")
     if protected:
-        print(inert(f"Note: {protection_advice(protected)}"))
+        print(printable_line(f"Note: {protection_advice(protected)}"))
     is_guarded = (system.macos_version() or 0) >= FIRST_MACOS_WITH_LOCAL_NETWORK
     if is_guarded and any(len(ranks.beside(0)) < ranks.size for ranks in groups):
         print(f"Note: {LOCAL_NETWORK_REMEDY}")
@@ -97,7 +97,7 @@ def uninstall_service() -> None:
     if launchd.is_available():
         launchd.unload()
     if _remove_agent():
-        print(inert(f"Stopped the service, and removed {launchd.agent_path()}"))
+        print(printable_line(f"Stopped the service, and removed {launchd.agent_path()}"))
     else:
         print("No service is installed.")
 
@@ -107,7 +107,7 @@ def print_service_status() -> int:
     if not launchd.agent_path().exists():
         print("No service is installed. Install one with `mlxserve service install MODEL`.")
         return 1
-    print(inert(f"Installed in {launchd.agent_path()}"))
+    print(printable_line(f"Installed in {launchd.agent_path()}"))
     if not launchd.is_available():
         print(f"{_NO_LAUNCHD} to run it.")
     elif (job := launchd.find_job()) is None:
@@ -117,7 +117,7 @@ def print_service_status() -> int:
         return 0
     else:
         ending = f" ({job.last_end})" if job.last_end else ""
-        print(inert(f"Not running{ending}. A failed start gives its reason in {_output_path()}"))
+        print(printable_line(f"Not running{ending}. A failed start gives its reason in {_output_path()}"))
     return 1
 
 
@@ -177,10 +177,18 @@ def _resolved_folders() -> dict[str, str]:
 
 
 def _print_for_another_manager(command: str, unshown_variables: Sequence[str]) -> None:
-    print(inert(f"{_NO_LAUNCHD}, so nothing was installed. Have its service manager run, in {os.getcwd()}:"))
-    print(inert(f"  {command}"))
+    print(
+        printable_line(
+            f"{_NO_LAUNCHD}, so nothing was installed. Have its service manager run, in {os.getcwd()}:"
+        )
+    )
+    print(printable_line(f"  {command}"))
     if unshown_variables:
-        print(inert(f"It must also set {', '.join(unshown_variables)}, which the command does not hold."))
+        print(
+            printable_line(
+                f"It must also set {', '.join(unshown_variables)}, which the command does not hold."
+            )
+        )
 
 
 def _agent(command: list[str], variables: dict[str, str]) -> launchd.Agent:
@@ -213,7 +221,7 @@ def _start(agent: launchd.Agent, log_path: Path, protected: Sequence[Path]) -> N
     output, log = LogTail(_output_path()), LogTail(log_path)
     try:
         has_desktop = launchd.load(agent)
-        print(inert(f"Wrote {launchd.agent_path()}. Waiting for the server to answer."), flush=True)
+        print(printable_line(f"Wrote {launchd.agent_path()}. Waiting for the server to answer."), flush=True)
         url = wait_until_healthy(output, log, protected)
     except UserError as error:
         raise UserError(f"{error} {_roll_back(earlier)}") from None
@@ -223,7 +231,7 @@ def _start(agent: launchd.Agent, log_path: Path, protected: Sequence[Path]) -> N
             f"The service is installed, but its server does not answer yet.{question} Read {log_path}, or "
             "remove it with `mlxserve service uninstall`."
         )
-    print(inert(f"The server answers at {url}/v1, and starts at each login. Its log is {log_path}"))
+    print(printable_line(f"The server answers at {url}/v1, and starts at each login. Its log is {log_path}"))
     if not has_desktop:
         print("Nobody is logged in at the desktop, so it runs in the background session.")
         print("After the Mac restarts, log in once, and check with `mlxserve service status`.")

@@ -11,8 +11,8 @@ import httpx2
 
 from mlxserve.cli import launchd
 from mlxserve.core.errors import UserError
+from mlxserve.core.terminal import printable_line
 from mlxserve.launcher import child
-from mlxserve.launcher.terminal import inert
 
 SILENCE_SECONDS = 600.0
 _POLL_SECONDS = 0.25
@@ -62,7 +62,7 @@ def wait_until_healthy(output: LogTail, log: LogTail, protected: Sequence[Path])
             news = log.read()
             output.read()
             for line in news:
-                print(inert(f"  {line}"), file=sys.stderr)
+                print(printable_line(f"  {line}"), file=sys.stderr)
             if job is None or job.last_end:
                 raise UserError(_explain(job, output, protected))
             if announced := _ENDPOINT.search("\n".join(output.lines)):

@@ -3,18 +3,18 @@
 import contextlib
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Sequence
 
 import psutil
 
+from mlxserve.core.child_process import module_command
 from mlxserve.core.settings import exit_grace_seconds
 from mlxserve.launcher.settings.flags import CHILD_FLAG
 from mlxserve.system import total_memory_bytes
 
-COMMAND = (sys.executable, "-P", "-m", "mlxserve", CHILD_FLAG)
+COMMAND = (*module_command("mlxserve"), CHILD_FLAG)
 """Runs `mlxserve` until its standard input closes, as it does even if the parent is killed."""
 LOG_LINES = 5
 _STOP_SECONDS = 20

@@ -14,20 +14,15 @@ from pathlib import Path
 from typing import TextIO
 
 from mlxserve.core.errors import UserError
+from mlxserve.core.terminal import printable
 from mlxserve.core.units import MIB
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LOG_FILE_BYTES = 8 * MIB
 # Room for a burst of some 10,000 requests' lines.
 _QUEUE_CHARS = 2 * MIB
 _FLUSH_SECONDS = 2
 _WARNING = {"levelno": logging.WARNING, "levelname": "WARNING"}
 _LINE_START = re.compile(rb"(\d{4}-\d\d-\d\d )?\d\d:\d\d:\d\d \S")
-
-
-def printable(text: str) -> str:
-    """Names from files and command lines must not drive the terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class _Formatter(logging.Formatter):

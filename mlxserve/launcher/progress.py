@@ -9,9 +9,9 @@ import rich.progress
 from rich.console import Console, RenderableType
 from rich.live import Live
 
+from mlxserve.core.terminal import printable
 from mlxserve.core.units import format_size
 from mlxserve.core.wire import Progress
-from mlxserve.launcher.logs import printable
 
 logger = logging.getLogger(__name__)
 

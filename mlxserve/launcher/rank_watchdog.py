@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from mlxserve.core.child_process import module_command
 from mlxserve.core.errors import UserError
 from mlxserve.core.ranks import DISMISSED, GROUP_LOST, REFUSED, WORKER_MODULE, Invitation, explain_status
 from mlxserve.core.settings import exit_grace_seconds
@@ -30,7 +31,7 @@ def keep_rank(
 ) -> int:
     """Returns the rank's exit status. What it says goes to our output; `on_lost` hears what it cannot say."""
     invitation = replace(invitation, home=str(home_folder()), server_pid=os.getpid())
-    command = [sys.executable, "-P", "-m", WORKER_MODULE]
+    command = module_command(WORKER_MODULE)
     # No request could wake this Mac, so it stays awake throughout. Its own group keeps Ctrl-C from the rank.
     with (
         StayAwake(),

@@ -12,6 +12,7 @@ from typing import NoReturn
 from mlxserve.catalog.aliases import default_model
 from mlxserve.core.errors import UserError
 from mlxserve.core.memory.budget import memory_limit_bytes
+from mlxserve.core.terminal import printable
 from mlxserve.launcher import logs
 from mlxserve.launcher.front_share import FrontShare
 from mlxserve.launcher.home import home_folder
@@ -77,7 +78,7 @@ def _serve(config: ServerConfig, chat: Chat | None) -> int:
             if chat:
                 _hand_over_terminal(flags.log_file or home_folder() / "server.log", summary)
                 return chat(url, entries[0].name, home_folder(), next(iter(access.api_keys), None))
-            logs.write_line(logs.printable(summary), sys.stdout)
+            logs.write_line(printable(summary), sys.stdout)
             server.wait_for_failure()
     return 0
 
@@ -110,4 +111,4 @@ def _choose_default(flags: ServerFlags) -> str:
 def _hand_over_terminal(log_path: Path, summary: str) -> None:
     """Send the log to a file, so that it does not break into the chat, and print the summary."""
     where = log_path if logs.log_to_file(log_path) else f"off, because {log_path} cannot be written"
-    print(logs.printable(f"{summary}\n{'Log':<10}{where}\n"), flush=True)
+    print(printable(f"{summary}\n{'Log':<10}{where}\n"), flush=True)

@@ -24,10 +24,10 @@ from mlxserve.cli.bench.sweep import Contender, run_plan
 from mlxserve.cli.bench.tables import as_text
 from mlxserve.cli.bench.target import probe
 from mlxserve.core.errors import UserError
+from mlxserve.core.terminal import printable_line
 from mlxserve.launcher.settings.flags import as_words
 from mlxserve.launcher.settings.keys import as_variables
 from mlxserve.launcher.settings.server_config import read_server_config
-from mlxserve.launcher.terminal import inert
 
 
 def run_bench(
@@ -73,7 +73,7 @@ def run_bench(
             launches = {"text": launch, "fairness": with_two_keys(for_sweeps)}
             server = OwnServer(lambda measure: launches.get(measure, for_sweeps), plan.timeout)
             contender, label = cleanup.enter_context(server), model
-            print(inert(f"Starting a server for {model}"), file=sys.stderr)
+            print(printable_line(f"Starting a server for {model}"), file=sys.stderr)
             contender(first_measure)
         else:
             raise UserError("Give either a MODEL to start a server for, or the --url of a running one.")

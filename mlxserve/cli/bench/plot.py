@@ -11,7 +11,7 @@ from typing import Any
 from mlxserve.cli.bench.plan import MEASURES
 from mlxserve.cli.bench.results import Json, mean_depth, measured
 from mlxserve.core.errors import UserError
-from mlxserve.launcher.terminal import inert
+from mlxserve.core.terminal import printable_line
 
 _PANEL_INCHES = (5.2, 3.6)
 # Title, x axis, y axis.
@@ -74,7 +74,7 @@ def save_plot(report: Json, path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         legend |= {name: mark for mark, name in zip(*axes.get_legend_handles_labels(), strict=True)}
     # matplotlib reads text between dollar signs as a formula.
-    names = [inert(name).replace("$", r"\$") for name in legend]
+    names = [printable_line(name).replace("$", r"\$") for name in legend]
     figure.legend(list(legend.values()), names, loc="outside upper center", ncols=2 * columns, frameon=False)
     try:
         figure.savefig(path, dpi=130)

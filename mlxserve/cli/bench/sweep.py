@@ -9,7 +9,7 @@ from mlxserve.cli.bench.measures import Sample, SkippedError, Trial
 from mlxserve.cli.bench.plan import Case, Plan
 from mlxserve.cli.bench.target import Target
 from mlxserve.core.errors import UserError
-from mlxserve.launcher.terminal import inert
+from mlxserve.core.terminal import printable_line
 
 Contender = Callable[[str], Target]
 """Gives the server for a measure."""
@@ -37,7 +37,7 @@ def run_plan(plan: Plan, contenders: Mapping[str, Contender]) -> dict[str, Outco
                 try:
                     targets[name] = contender(measure)
                 except UserError as error:
-                    print(inert(f"{name}: {measure}: {error}"), file=sys.stderr)
+                    print(printable_line(f"{name}: {measure}: {error}"), file=sys.stderr)
                     results[name] |= {case: Outcome(failed=str(error)) for case in row}
             _run_measure(plan, row, targets, results)
     except KeyboardInterrupt:
@@ -74,4 +74,6 @@ def _run_measure(
                 outcome.skipped, said = str(error), "skipped"
             except UserError as error:
                 outcome.failed, said = str(error), "failed"
-            print(inert(f"{name}: {case}, round {turn + 1} of {plan.rounds}: {said}"), file=sys.stderr)
+            print(
+                printable_line(f"{name}: {case}, round {turn + 1} of {plan.rounds}: {said}"), file=sys.stderr
+            )

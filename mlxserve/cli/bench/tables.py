@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from mlxserve.cli.bench.measures import FAIR_FACTOR
 from mlxserve.cli.bench.results import PERCENTILES, Json, measured
-from mlxserve.launcher.terminal import inert, table
+from mlxserve.cli.table import table
+from mlxserve.core.terminal import printable_line
 
 _PERCENTILES = "/".join(f"p{percent}" for percent in PERCENTILES)
 
@@ -40,7 +41,7 @@ def _server(server: Json) -> str:
         for row in measured(server["results"])
     ]
     lines = [*_findings(server), *(f"Note: {note}" for note in server["notes"])]
-    return "\n".join([inert(server["name"]), table(rows), *map(inert, lines)])
+    return "\n".join([printable_line(server["name"]), table(rows), *map(printable_line, lines)])
 
 
 def _findings(server: Json) -> list[str]:

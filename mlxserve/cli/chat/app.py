@@ -10,8 +10,8 @@ from pathlib import Path
 
 from mlxserve.cli.chat.interactive import InteractiveChat
 from mlxserve.cli.chat.piped import answer_once, read_question
-from mlxserve.cli.chat.safe_text import inert
 from mlxserve.core.errors import UserError
+from mlxserve.core.terminal import printable_prose
 from mlxserve.launcher.client import Endpoint
 
 _SIGNAL_STATUS = 128
@@ -31,7 +31,7 @@ def run_chat(url: str, model: str | None, home: Path, api_key: str | None = None
         asyncio.run(_chat(endpoint, model, home, question))
     except UserError as error:
         # The message may quote the endpoint.
-        raise UserError(inert(str(error))) from None
+        raise UserError(printable_prose(str(error))) from None
     except KeyboardInterrupt:
         return _SIGNAL_STATUS + signal.SIGINT
     except BrokenPipeError:

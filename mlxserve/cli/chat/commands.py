@@ -17,9 +17,9 @@ from rich.text import Text
 
 from mlxserve.cli.chat import saved
 from mlxserve.cli.chat.conversation import ALLOWED, Conversation, Settings, setting_name
-from mlxserve.cli.chat.safe_text import inert
 from mlxserve.cli.chat.view import AnswerView
 from mlxserve.core.errors import UserError
+from mlxserve.core.terminal import printable_prose
 from mlxserve.launcher.client import Model
 
 RESET = "reset"
@@ -48,7 +48,7 @@ class Session:
 
     def say(self, text: str, style: str = "") -> None:
         # The terminal does the wrapping, so that a long path can be copied whole.
-        self.console.print(Text(inert(text), style=style), soft_wrap=True)
+        self.console.print(Text(printable_prose(text), style=style), soft_wrap=True)
 
 
 class CommandCompleter(Completer):

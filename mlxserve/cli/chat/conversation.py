@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from mlxserve.cli.chat.safe_text import encodable
 from mlxserve.core.errors import UserError
+from mlxserve.core.terminal import encodable
 
 
 class Settings(BaseModel):

@@ -15,7 +15,7 @@ from prompt_toolkit.input.typeahead import clear_typeahead, store_typeahead
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 
-from mlxserve.cli.chat.safe_text import encodable
+from mlxserve.core.terminal import encodable
 from mlxserve.launcher.history_file import expire_history, history_path, opened
 
 

@@ -1,23 +1,18 @@
-"""One question from standard input, one answer as plain text on standard output."""
+"""Answers one question from standard input, as plain text on standard output."""
 
-import codecs
 import sys
 import time
 
+from mlxserve.checkpoint.files import decode_text
 from mlxserve.cli.chat.answer import Answer
 from mlxserve.cli.chat.conversation import Conversation
-from mlxserve.cli.chat.safe_text import encodable, inert
 from mlxserve.core.errors import UserError
+from mlxserve.core.terminal import encodable, printable_prose
 from mlxserve.launcher.client import WHOLE_ENDINGS, Chunk, Endpoint, Model
 
 
 def read_question() -> str:
-    data = sys.stdin.buffer.read() if sys.stdin else b""
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        question = data.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise UserError(f"The input is not UTF-8 text (byte {error.start}). Convert it to UTF-8.") from None
+    question = decode_text("The input", sys.stdin.buffer.read() if sys.stdin else b"")
     if not question.strip():
         raise UserError("The input is empty. Pipe a question in, or run the chat on a terminal.")
     return question.strip("\n")
@@ -50,7 +45,7 @@ async def answer_once(endpoint: Endpoint, model: Model, question: str) -> None:
 def _write(text: str) -> None:
     """A file or a pipe gets the model's own bytes, as UTF-8 in any locale. A terminal would obey them."""
     if sys.stdout is None or sys.stdout.isatty():
-        print(inert(text), end="", flush=True)
+        print(printable_prose(text), end="", flush=True)
     else:
         sys.stdout.buffer.write(encodable(text).encode())
         sys.stdout.buffer.flush()

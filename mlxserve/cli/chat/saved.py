@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,9 @@ from pydantic import BaseModel, Field, ValidationError
 
 from mlxserve.checkpoint.files import read_text
 from mlxserve.cli.chat.conversation import Conversation, Message, Settings
-from mlxserve.cli.chat.safe_text import encodable
 from mlxserve.core.errors import UserError
+from mlxserve.core.files import atomic_write
+from mlxserve.core.terminal import encodable
 
 FORMAT = "mlxserve-chat"
 VERSION = 1
@@ -60,7 +60,10 @@ def save(path: Path, conversation: Conversation, model: str) -> None:
     try:
         _check_replaceable(path)
         # Renaming onto a symbolic link would replace the link and leave the chat behind it stale.
-        _write_atomically(Path(os.path.realpath(path)), text.encode())
+        with atomic_write(Path(os.path.realpath(path))) as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
 
@@ -100,16 +103,3 @@ def _check_replaceable(path: Path) -> None:
         ) from None
     if not os.access(path, os.W_OK):
         raise UserError(f"{path} is read-only, so it was left alone. Choose another name.")
-
-
-def _write_atomically(path: Path, data: bytes) -> None:
-    # mkstemp makes the file readable by its owner alone.
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".chat-", suffix=".tmp")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(temporary, path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)

@@ -12,7 +12,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from mlxserve.cli.chat.markdown import PARSER, Line, draw_markdown, draw_markdown_end, draw_plain
-from mlxserve.cli.chat.safe_text import inert
+from mlxserve.core.terminal import printable_prose
 
 _LISTS = ("bullet_list_open", "ordered_list_open")
 
@@ -118,7 +118,7 @@ class AnswerView:
                     self._final += [*self._flow.take_all(), []]
                 self._flow = kind(self._console)
             if text and isinstance(self._flow, kind):
-                self._flow.pending += inert(text)
+                self._flow.pending += printable_prose(text)
                 self._changed = True
 
     async def animate(self) -> None:

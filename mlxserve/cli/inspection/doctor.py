@@ -5,8 +5,6 @@ import fcntl
 import json
 import os
 import signal
-import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -14,17 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from mlxserve.cli.inspection.ps import read_ledger, servers_in, usage
+from mlxserve.core.child_process import module_command, run_child
 from mlxserve.core.memory.ledger import Ledger, LedgerState
 from mlxserve.core.memory.thrash_detector import SystemStats
 from mlxserve.core.status import Check
+from mlxserve.core.terminal import printable_line
 from mlxserve.core.units import GIB, format_size
 from mlxserve.launcher.home import home_folder
-from mlxserve.launcher.terminal import inert
 from mlxserve.supervisor.process import ENVIRONMENT
 from mlxserve.system import SystemStatsReader
 
 TIME_LIMIT_SECONDS = 150.0
-CHECKUP_COMMAND = (sys.executable, "-P", "-m", "mlxserve.runtime.checkup")
+CHECKUP_COMMAND = module_command("mlxserve.runtime.checkup")
 
 _TIMING_SECONDS = 60
 _LOW_MEMORY_BYTES = GIB
@@ -59,59 +58,44 @@ def checks_document(checks: Sequence[Check]) -> dict[str, Any]:
 def checks_text(checks: Sequence[Check]) -> str:
     lines = []
     for check in checks:
-        lines.append(f"{check.status:<{_STATUS_COLUMNS}}{check.name:<{_NAME_COLUMNS}}{inert(check.detail)}")
+        lines.append(
+            f"{check.status:<{_STATUS_COLUMNS}}{check.name:<{_NAME_COLUMNS}}{printable_line(check.detail)}"
+        )
         if check.remedy:
-            lines.append(" " * (_STATUS_COLUMNS + _NAME_COLUMNS) + inert(check.remedy))
+            lines.append(" " * (_STATUS_COLUMNS + _NAME_COLUMNS) + printable_line(check.remedy))
     return "\n".join(lines)
 
 
 def engine_checks(time_kernels: bool = False) -> list[Check]:
-    """Made by a child, since this process never imports MLX. What it found before a crash is kept."""
+    """Check the device in a child, since this process never imports MLX. A crash loses no earlier check."""
     limit_seconds = TIME_LIMIT_SECONDS + (_TIMING_SECONDS if time_kernels else 0)
-    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-        # A session of its own, so that its kernel check ends with it.
-        child = subprocess.Popen(
-            [*CHECKUP_COMMAND, str(home_folder()), *(["--time-kernels"] if time_kernels else [])],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=errors,
-            env=ENVIRONMENT | dict(os.environ),
-            start_new_session=True,
-        )
-        try:
-            status = child.wait(limit_seconds)
-        except subprocess.TimeoutExpired:
-            status = None
-        finally:
-            if child.poll() is None:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(child.pid, signal.SIGKILL)
-        output.seek(0)
-        errors.seek(0)
-        checks = []
-        for line in output:
-            with contextlib.suppress(ValueError, TypeError):  # a library's own output
-                checks.append(Check(**json.loads(line)))
-        last_words = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-    return checks if status == 0 else [*checks, _unfinished(status, last_words, limit_seconds)]
+    command = [*CHECKUP_COMMAND, str(home_folder()), *(["--time-kernels"] if time_kernels else [])]
+    child = run_child(command, limit_seconds, environment=ENVIRONMENT | dict(os.environ), own_group=True)
+    checks = []
+    for fields in child.json_lines():
+        with contextlib.suppress(TypeError):  # a library's own output
+            checks.append(Check(**fields))
+    if child.status != 0:
+        checks.append(_unfinished(child.status, child.last_error, limit_seconds))
+    return checks
 
 
-def _unfinished(status: int | None, last_words: str, limit_seconds: float) -> Check:
+def _unfinished(status: int | None, last_error: str, limit_seconds: float) -> Check:
     if status is None:
         detail = f"the checks of the device did not finish in {limit_seconds:g} s"
         return Check("engine", "failed", detail, "Stop other heavy programs, or restart the machine.")
-    cause = signal.strsignal(-status) if status < 0 else last_words or f"exit status {status}"
+    cause = signal.strsignal(-status) if status < 0 else last_error or f"exit status {status}"
     remedy = "Reinstall mlxserve. If that does not help, report this output."
     return Check("engine", "failed", f"the checks of the device ended early: {cause}", remedy)
 
 
-def memory_check(vitals: SystemStats) -> Check:
-    available_bytes, swap_bytes = vitals.available_bytes, vitals.swap_bytes
+def memory_check(stats: SystemStats) -> Check:
+    available_bytes, swap_bytes = stats.available_bytes, stats.swap_bytes
     available = "an unknown amount" if available_bytes is None else format_size(available_bytes)
     swap = "an unknown amount" if swap_bytes is None else format_size(swap_bytes)
     detail = f"{available} available, {swap} of swap in use"
     remedy = "Close other programs, or give the server a lower --memory-limit."
-    if vitals.under_pressure:
+    if stats.under_pressure:
         return Check("memory", "warning", f"{detail}, and the system reports memory pressure", remedy)
     if available_bytes is None:
         remedy = "The server runs without that figure, but cannot tell when other programs crowd it."

@@ -9,13 +9,14 @@ from dataclasses import asdict
 from mlxserve.cli.inspection.plan_ranks import LinkPlan, OneRank
 from mlxserve.cli.inspection.planning import ModelPlan, Plan, machine_profile, make_plan, this_machine
 from mlxserve.cli.inspection.ps import read_ledger, usage
+from mlxserve.cli.table import table
 from mlxserve.core.memory.budget import headroom_bytes
 from mlxserve.core.memory.ledger import LedgerState
+from mlxserve.core.terminal import printable_line
 from mlxserve.core.units import format_size
 from mlxserve.launcher import logs
 from mlxserve.launcher.settings.flags import ServerFlags
 from mlxserve.launcher.settings.server_config import ModelEntry
-from mlxserve.launcher.terminal import inert, table
 
 _BAR_CELLS = 60
 _TEXT_COLUMNS = 100
@@ -69,11 +70,11 @@ def _lines(plan: Plan, running: LedgerState) -> Iterator[str]:
     if running.entries:
         yield _beside_running(plan, running)
     for verdict in plan.problems or ["It fits."]:
-        yield inert(verdict)
+        yield printable_line(verdict)
 
 
 def _row(label: str, text: str) -> str:
-    return f"{label:<{_LABEL_COLUMNS}}{inert(text)}"
+    return f"{label:<{_LABEL_COLUMNS}}{printable_line(text)}"
 
 
 def _bar(plan: Plan) -> str:

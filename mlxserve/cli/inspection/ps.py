@@ -4,12 +4,13 @@ import json
 from dataclasses import asdict, dataclass
 
 from mlxserve import system
+from mlxserve.cli.table import table
 from mlxserve.core.memory.ledger import Entry, Ledger, LedgerState
 from mlxserve.core.memory.shares import share_of
 from mlxserve.core.memory.tenant import limit_source
+from mlxserve.core.terminal import printable_line
 from mlxserve.core.units import format_size
 from mlxserve.launcher.home import home_folder
-from mlxserve.launcher.terminal import inert, table
 
 _HEADINGS = ("PID", "SERVER AND MODELS", "STATE", "FIXED", "KV POOL", "TOTAL")
 
@@ -98,7 +99,7 @@ def print_instances(as_json: bool) -> None:
         print(table([_HEADINGS, *(row for server in servers for row in _rows(server))]))
         print()
         if snapshot.limit_bytes:
-            print(inert(f"The limit that all share is {limit_source(snapshot)}."))
+            print(printable_line(f"The limit that all share is {limit_source(snapshot)}."))
         for server in servers:
             if server.limit_bytes:
                 size = format_size(server.limit_bytes)

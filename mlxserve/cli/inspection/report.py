@@ -27,11 +27,11 @@ from mlxserve.cli.inspection.report_file import RANDOM_MODEL_NAME, Redactor, is_
 from mlxserve.cli.inspection.report_machine import describe_machine, versions, wired_bytes
 from mlxserve.core.errors import UserError
 from mlxserve.core.memory.budget import memory_limit_bytes
+from mlxserve.core.terminal import printable_line
 from mlxserve.launcher import logs
 from mlxserve.launcher.settings.keys import as_variables
 from mlxserve.launcher.settings.server_config import read_server_config
 from mlxserve.launcher.settings.values import SETTING_NAMES
-from mlxserve.launcher.terminal import inert
 from mlxserve.power import StayAwake
 from mlxserve.supervisor.process import describe_device
 
@@ -82,7 +82,9 @@ def make_report(path: Path, model: str | None, as_json: bool, overwrite: bool = 
     if failures:
         print(f"Not complete: {', '.join(failures)}. The report says why.", file=sys.stderr)
     print(
-        inert(f"Wrote {path}. It holds no prompts, keys, names or paths; read it before you send it."),
+        printable_line(
+            f"Wrote {path}. It holds no prompts, keys, names or paths; read it before you send it."
+        ),
         file=sys.stderr if as_json else sys.stdout,
     )
     return int(bool(failures) or not report["doctor"]["ok"])
@@ -124,7 +126,7 @@ def _add_benchmark(report: Json, model: str | None) -> None:
                     lines = Redactor(private)(log_path.read_text(errors="replace").splitlines())
                     report["server_log"] = lines[:_LOG_LINES] + lines[_LOG_LINES:][-_LOG_LINES:]
     except Exception as error:
-        print(inert(f"The benchmark failed. {_reason(error)}"), file=sys.stderr)
+        print(printable_line(f"The benchmark failed. {_reason(error)}"), file=sys.stderr)
         raise UserError(Redactor(private)(_reason(error))) from None
 
 
@@ -151,7 +153,7 @@ def _model_without_download(folder: Path) -> tuple[str, Path]:
 
 
 def _measure(report: Json, model: str, path: Path, log_path: Path) -> None:
-    print(inert(f"Measuring {model}"), file=sys.stderr)
+    print(printable_line(f"Measuring {model}"), file=sys.stderr)
     unset = {f"MLXSERVE_{name.upper()}": "" for name in SETTING_NAMES if name not in _OBEYED_SETTINGS}
     key = secrets.token_hex()
     command = [*SERVE, str(path), f"--served-model-name={model}", *_SERVER_FLAGS]

@@ -18,11 +18,12 @@ from mlxserve.catalog.aliases import aliases
 from mlxserve.cli.bench.results import Json
 from mlxserve.cli.bench.tables import as_text
 from mlxserve.cli.inspection.doctor import checks_text
+from mlxserve.cli.table import table
 from mlxserve.core.errors import UserError
 from mlxserve.core.status import REFERENCE_SHAPE_NAME, Check
+from mlxserve.core.terminal import printable_line
 from mlxserve.core.units import format_size
 from mlxserve.launcher.home import home_folder
-from mlxserve.launcher.terminal import inert, table
 
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|(?<!NO)_PROXY|^HF_ENDPOINT)$", re.IGNORECASE)
 _LEAST_SECRET_CHARS = 3
@@ -153,7 +154,10 @@ def _timed_shapes(report: Json) -> list[Json]:
 def _sections(report: Json) -> Iterator[tuple[str, str]]:
     """Yields a title and a text for each part that the report has."""
     if failures := report.get("failures"):
-        yield "What failed", "\n".join(inert(f"{part}: {reason}") for part, reason in failures.items())
+        yield (
+            "What failed",
+            "\n".join(printable_line(f"{part}: {reason}") for part, reason in failures.items()),
+        )
     for part in ("versions", "machine"):
         if facts := report.get(part):
             yield part.capitalize(), table([(name, str(value)) for name, value in facts.items()])
@@ -161,22 +165,22 @@ def _sections(report: Json) -> Iterator[tuple[str, str]]:
         yield "Checks", checks_text([Check(**check) for check in report["doctor"]["checks"]])
     for timed in _timed_shapes(report):
         yield (
-            inert(f"Kernel timings: {timed['model']}"),
+            printable_line(f"Kernel timings: {timed['model']}"),
             table([_TIMING_HEADS, *map(_timing, timed["timings"])]),
         )
     if "servers" in report:
-        yield "Benchmark", "\n\n".join([as_text(report), *map(inert, report.get("notes", ()))])
+        yield "Benchmark", "\n\n".join([as_text(report), *map(printable_line, report.get("notes", ()))])
     if wired := report.get("wired_bytes"):
         yield (
             "Wired memory of the whole Mac",
             table([(when, format_size(size)) for when, size in wired.items()]),
         )
     if log := report.get("server_log"):
-        yield "The benchmark's server", "\n".join(map(inert, log))
+        yield "The benchmark's server", "\n".join(map(printable_line, log))
     if commands := report.get("commands"):
         yield (
             "Commands",
-            "\n".join(inert(f"{name}: {line}") for name, each in commands.items() for line in each),
+            "\n".join(printable_line(f"{name}: {line}") for name, each in commands.items() for line in each),
         )
     yield "All of it as JSON", json.dumps(report, indent=1)
 

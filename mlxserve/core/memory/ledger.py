@@ -16,6 +16,8 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
+from mlxserve.core.files import atomic_write
+
 FORMAT_VERSION = 1
 _MAX_ENTRY_BYTES = 1 << 16
 OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
@@ -228,8 +230,8 @@ class _Files:
             if self._holds_lock() and _read_bytes(path) == data:
                 return
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft.write_bytes(data)
-        draft.replace(path)
+        with atomic_write(path, draft) as file:
+            file.write(data)
         if not self._holds_lock():
             # Locked before it gets its name, or a reader could take this member for dead.
             self.abandon()

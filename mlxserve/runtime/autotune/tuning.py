@@ -4,15 +4,14 @@ import contextlib
 import hashlib
 import json
 import logging
-import os
 import platform
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from mlxserve.core.files import atomic_write
 from mlxserve.ops.metal.choice import KERNELS, Kernel, Timing
 from mlxserve.ops.metal.source import sources_digest
 from mlxserve.runtime.autotune.self_check import run_child, serve_parent
@@ -96,10 +95,8 @@ def _is_plausible(timing: Timing) -> bool:
 def _write(path: Path, tuning: Tuning) -> None:
     """In one step, since another server may be reading or writing it."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch) / "draft"
-        draft.write_text(json.dumps({"version": _VERSION, **asdict(tuning)}, indent=1), encoding="utf-8")
-        os.replace(draft, path)
+    with atomic_write(path) as file:
+        file.write(json.dumps({"version": _VERSION, **asdict(tuning)}, indent=1).encode())
 
 
 if __name__ == "__main__":

@@ -9,12 +9,13 @@ A file's modification time is when it was last wanted.
 
 import contextlib
 import os
+import secrets
 import struct
-import tempfile
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from mlxserve.core.files import atomic_write
 from mlxserve.core.memory.ledger import OUT_OF_DESCRIPTORS
 
 VERSION_FOLDER = "v1"
@@ -96,16 +97,11 @@ class PageFiles:
         if not (self._own / LABEL_NAME).exists():
             self._create()
         parts = [struct.pack(f"<{1 + len(pages)}I", len(pages), *map(len, pages)), *pages]
-        descriptor, unfinished = tempfile.mkstemp(UNFINISHED_SUFFIX, dir=self._own)
-        try:
-            with open(descriptor, "wb") as file:
-                file.writelines([_MAGIC, self._checksum(key, parts), *parts])
+        unfinished = self._own / f"tmp{secrets.token_hex(4)}{UNFINISHED_SUFFIX}"
+        with atomic_write(self._path(key), unfinished) as file:
+            file.writelines([_MAGIC, self._checksum(key, parts), *parts])
+            file.flush()
             os.utime(unfinished, ns=(wanted_ns, wanted_ns))
-            os.replace(unfinished, self._path(key))
-        except OSError:
-            with contextlib.suppress(OSError):
-                os.unlink(unfinished)
-            raise
 
     def touch(self, key: bytes, wanted_ns: int) -> bool:
         """False if there is no such file."""
