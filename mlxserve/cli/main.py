@@ -17,7 +17,7 @@ from mlxserve.cli.bench.plan import Plan
 from mlxserve.cli.vllm_flags import from_vllm
 from mlxserve.core.errors import GaveUpError, UserError
 from mlxserve.core.version import __version__
-from mlxserve.launcher.settings.flags import CHILD_FLAG, ServerFlags, repeat_name_flag
+from mlxserve.launcher.settings.flags import CHILD_FLAG, RULES, Scope, ServerFlags, flags_in, repeat_name_flag
 from mlxserve.launcher.settings.keys import repeat_key_flag
 
 # Typer would import pydantic to convert its own flags' None, which doubles the time of `COMMAND --help`.
@@ -32,10 +32,8 @@ app.add_typer(service, name="service", help="Run the server from login on, under
 _MODEL_HELP = "A Hugging Face id (ID:Q4_K_M for GGUF), an alias, a folder, a GGUF file or a name from `list`."
 _JSON_HELP = "Print JSON in place of the text."
 _Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace FILE if it exists.")]
-# bench chooses the address and the name of its own server, and its --api-key is a client's.
-_BENCH_FLAGS = {field.name for field in dataclasses.fields(ServerFlags)} - {
-    *("host", "port", "served_model_name", "api_key", "allowed_origins", "root_path")
-}
+_BENCH_FLAGS = flags_in(Scope.MODEL, Scope.SERVER)
+_WORKER_FLAGS = {name for name, rules in RULES.items() if rules.on_worker}
 _Config = Annotated[
     Path | None, typer.Option(metavar="FILE", help="These settings as TOML, with a table for each model.")
 ]
@@ -152,7 +150,7 @@ def serve(
 
 
 @app.command()
-@functools.partial(with_server_flags, only=("memory_limit", "gpu_memory_utilization", "threads"))
+@functools.partial(with_server_flags, only=_WORKER_FLAGS)
 def worker(
     context: typer.Context,
     flags: ServerFlags,

@@ -12,7 +12,7 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.ranks import DISMISSED, REFUSED, SECRET_VARIABLE, Invitation, checked_secret
 from mlxserve.launcher import logs
 from mlxserve.launcher.progress import ProgressDisplay
-from mlxserve.launcher.rank_watchdog import keep_rank
+from mlxserve.launcher.rank_watchdog import run_rank
 from mlxserve.launcher.settings.flags import ServerFlags
 from mlxserve.launcher.settings.hostfile import parse_address
 
@@ -39,7 +39,7 @@ def run_worker(address: str, rank: int, model: str | None, flags: ServerFlags, t
         while True:
             logger.info("Joining %s:%d as rank %d.", host, port, rank)
             began_at = time.monotonic()
-            status = keep_rank(invitation, lambda cause: logger.error("Rank %d was lost: %s.", rank, cause))
+            status = run_rank(invitation, lambda cause: logger.error("Rank %d was lost: %s.", rank, cause))
             if status in (DISMISSED, REFUSED):
                 return int(status == REFUSED)
             time.sleep(max(began_at + _LEAST_ROUND_SECONDS - time.monotonic(), 0))

@@ -10,11 +10,11 @@ from mlxserve.core.units import KIB
 
 SECRET_VARIABLE = "MLXSERVE_RANK_SECRET"
 DEFAULT_PORT = 29500
-WORKER_MODULE, KEEPER_MODULE = "mlxserve.runtime.ranks.worker", "mlxserve.launcher.rank_watchdog"
+WORKER_MODULE, WATCHDOG_MODULE = "mlxserve.runtime.ranks.worker", "mlxserve.launcher.rank_watchdog"
 CONNECTING = "Connecting the ranks"
 """The stage of a start in which MLX forms its group, which alone uses the RDMA devices."""
 LOOPBACK = "127.0.0.1"
-# A rank's exit status tells its keeper whether to join again.
+# A rank's exit status tells its watchdog whether to join again.
 DISMISSED, REFUSED, GROUP_LOST = 0, 3, 4
 _LEAST_SECRET_CHARS = 16
 # A ring gathers in half the rounds in which it sums, and for so few bytes only the rounds count.
@@ -73,7 +73,7 @@ class Invitation:
     port: int
     rank: int
     secret: str
-    patience_seconds: float = 20
+    timeout_seconds: float = 20
     """How long it tries to reach rank 0."""
     # The rest overrides rank 0's settings with those of this machine.
     model_path: str | None = None

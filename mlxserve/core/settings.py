@@ -1,8 +1,14 @@
-"""What the user asked of one engine. None leaves the choice to the engine, which knows the device."""
+"""Holds what the user asked of one engine. None leaves the choice to the engine, which knows the device.
 
-from dataclasses import dataclass
+Each field of EngineSettings declares whether it shapes the KV and which runners take it. The disk cache's
+fingerprint and the compat runner's refusals are derived from that, and a field that does not declare stops
+the import.
+"""
+
+from dataclasses import dataclass, fields
+from enum import Enum, auto
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from mlxserve.core.ranks import RankSettings
 from mlxserve.core.units import GIB
@@ -10,6 +16,8 @@ from mlxserve.core.units import GIB
 _LEAST_SECONDS = 5
 # Other servers report up to a minute for 160 GB.
 _UNWIRED_BYTES_PER_SECOND = 2 * GIB
+
+_T = TypeVar("_T")
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 KvCacheDType = Literal["auto", "int8"]
@@ -30,6 +38,8 @@ def exit_grace_seconds(wired_bytes: int) -> float:
 
 @dataclass(frozen=True)
 class MemorySettings:
+    """The user's limits on memory."""
+
     limit_bytes: int | None = None
     """The most that all servers may take together."""
     utilization: float | None = None
@@ -41,6 +51,8 @@ class MemorySettings:
 
 @dataclass(frozen=True)
 class SharingSettings:
+    """How an engine shares the memory budget with other models and servers."""
+
     name: str = "model"
     home: Path | None = None
     """The folder of the ledger. Without one, the engine has the budget to itself."""
@@ -56,31 +68,91 @@ class SharingSettings:
     """How long an idle engine keeps its prefix cache."""
 
 
+class Kv(Enum):
+    """Says whether a setting changes the bytes of a KV page, and so must be in the disk cache's fingerprint."""
+
+    SAME = auto()
+    """Pages are the same whatever its value."""
+    SHAPES = auto()
+    """Its value goes into the fingerprint."""
+    RESOLVED = auto()
+    """What it resolves to goes in instead: the model's files, or the `layout` that the runner reports."""
+
+
+@dataclass(frozen=True)
+class Runners:
+    """Says which runners take a setting. The paged runner takes all."""
+
+    paged_only: str | None = None
+    """The request as the user knows it, if the compat runner must refuse it."""
+    value: object = None
+    """The value that is refused. Default: any but the field's default."""
+    remedy: str = "Leave the flag out."
+
+
+_ALL = Runners()
+
+
 @dataclass(frozen=True)
 class EngineSettings:
-    model_path: Path
-    memory: MemorySettings = MemorySettings()
-    sharing: SharingSettings = SharingSettings()
-    pinned_siblings: tuple["EngineSettings", ...] = ()
+    """All that an engine process needs to know in order to load and serve one model."""
+
+    model_path: Annotated[Path, Kv.RESOLVED, _ALL]
+    memory: Annotated[MemorySettings, Kv.SAME, _ALL] = MemorySettings()
+    sharing: Annotated[SharingSettings, Kv.SAME, _ALL] = SharingSettings()
+    pinned_siblings: Annotated[tuple["EngineSettings", ...], Kv.SAME, _ALL] = ()
     """The server's other models that stay loaded, and so lower this one's capacity for good."""
-    hf_overrides: str | None = None
+    hf_overrides: Annotated[str | None, Kv.SHAPES, _ALL] = None
     """The user's changes to the model's config, as a JSON object."""
-    max_model_len: int | None = None
-    max_num_seqs: int = 64
-    max_step_tokens: int | None = None
-    page_tokens: int = 32
-    dtype: DType = "auto"
-    kv_cache_dtype: KvCacheDType = "auto"
-    quantize_bits: int | None = None
-    prefix_caching: bool = True
-    swap_bytes: int | None = None
+    max_model_len: Annotated[int | None, Kv.RESOLVED, _ALL] = None
+    """It chooses between the two RoPE tables of a model that has a long and a short one."""
+    max_num_seqs: Annotated[int, Kv.SAME, _ALL] = 64
+    max_step_tokens: Annotated[int | None, Kv.SAME, _ALL] = None
+    page_tokens: Annotated[int, Kv.SHAPES, _ALL] = 32
+    dtype: Annotated[DType, Kv.SHAPES, _ALL] = "auto"
+    kv_cache_dtype: Annotated[KvCacheDType, Kv.SHAPES, Runners("--kv-cache-dtype int8")] = "auto"
+    quantize_bits: Annotated[int | None, Kv.SHAPES, _ALL] = None
+    prefix_caching: Annotated[bool, Kv.SAME, _ALL] = True
+    swap_bytes: Annotated[int | None, Kv.SAME, _ALL] = None
     """The bound of the disk cache, which lives under `sharing.home`. 0 turns it off."""
-    attention: AttentionPath = "auto"
-    wire: bool = True
-    threads: int | None = None
-    step_seconds: float | None = 0.2
-    """How long reading prompts may hold up a stream. None sizes chunks by tokens alone."""
-    speculative: Speculation = "ngram"
-    draft_model_path: Path | None = None
-    ranks: RankSettings | None = None
+    attention: Annotated[AttentionPath, Kv.RESOLVED, Runners("--attention kernel", "kernel")] = "auto"
+    wire: Annotated[bool, Kv.SAME, _ALL] = True
+    threads: Annotated[int | None, Kv.SAME, _ALL] = None
+    step_seconds: Annotated[float | None, Kv.SAME, _ALL] = 0.2
+    """How long a prefill may hold up a stream. None sizes chunks by tokens alone."""
+    speculative: Annotated[Speculation, Kv.SAME, _ALL] = "ngram"
+    """This only allows drafts. A runner that cannot verify them makes none, and says so at start-up."""
+    draft_model_path: Annotated[Path | None, Kv.SAME, Runners("--draft-model")] = None
+    ranks: Annotated[
+        RankSettings | None,
+        Kv.RESOLVED,
+        Runners("Running on several ranks", remedy="Leave out --tensor-parallel-size and --hostfile."),
+    ] = None
     """None for one rank."""
+
+    def kv_shaping(self) -> dict[str, Any]:
+        """Return the settings whose values go into the disk cache's fingerprint."""
+        return {name: getattr(self, name) for name, kv in _KV.items() if kv is Kv.SHAPES}
+
+    def refused_by_compat(self) -> Runners | None:
+        """Return the declaration of the first setting that asks for what only the paged runner can do."""
+        for name, runners in _RUNNERS.items():
+            if runners.paged_only:
+                value, default = getattr(self, name), getattr(EngineSettings, name)
+                if value != default and runners.value in (None, value):
+                    return runners
+        return None
+
+
+def declared(settings: type, kind: type[_T]) -> dict[str, _T]:
+    """Return the `kind` in each field's `Annotated`, by field. Raises TypeError if a field has none."""
+    found = {}
+    for field in fields(settings):
+        marks = [mark for mark in get_args(field.type) if isinstance(mark, kind)]
+        if len(marks) != 1:
+            raise TypeError(f"{settings.__name__}.{field.name} needs one {kind.__name__} in its Annotated.")
+        found[field.name] = marks[0]
+    return found
+
+
+_KV, _RUNNERS = declared(EngineSettings, Kv), declared(EngineSettings, Runners)

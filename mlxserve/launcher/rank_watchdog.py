@@ -26,7 +26,7 @@ _CHECK_SECONDS = 0.2
 _SUSPENDED_SECONDS = 10
 
 
-def keep_rank(
+def run_rank(
     invitation: Invitation, on_lost: Callable[[str], None], is_wanted: Callable[[], bool] = lambda: True
 ) -> int:
     """Returns the rank's exit status. What it says goes to our output; `on_lost` hears what it cannot say."""
@@ -85,7 +85,7 @@ def main() -> None:
     except UserError as error:
         print(error, file=sys.stderr)
         sys.exit(REFUSED)
-    status = keep_rank(invitation, lambda cause: print(cause, file=sys.stderr), _ssh_is_connected)
+    status = run_rank(invitation, lambda cause: print(cause, file=sys.stderr), _ssh_is_connected)
     sys.exit(status if status >= 0 else GROUP_LOST)
 
 

@@ -22,9 +22,10 @@ _MOST_BUFFER_PAGES = 512
 
 
 def identify_files(model_path: Path, weight_files: Iterable[Path]) -> list[object]:
-    """Call this before loading. Hashing the weights would take as long as loading them.
+    """Identify a model by its config and by the size and times of its weights. Call this before loading.
 
-    No program can change a file and keep its change time. The config holds RoPE's settings.
+    Hashing the weights would take as long as loading them, and no program can change a file and keep its
+    change time. The config is hashed, since it holds RoPE's settings.
     """
     config = model_path / "config.json"
     identity: list[object] = [hashlib.sha256(config.read_bytes()).hexdigest() if config.is_file() else None]
@@ -37,12 +38,14 @@ def identify_files(model_path: Path, weight_files: Iterable[Path]) -> list[objec
 def open_disk(
     settings: EngineSettings, files: list[object], layout: list[object], page_bytes: int, limit_bytes: int
 ) -> Disk | None:
-    """`layout` is whatever else shapes a page's bytes, as chosen at start-up: back end, types and runner."""
+    """Open this model's disk cache, or return None if it is off.
+
+    `layout` is what shapes a page besides the settings, as chosen at start-up: back end, types and runner.
+    """
     if (folder := _folder(settings)) is None:
         return None
-    shaping = [settings.quantize_bits, settings.dtype, settings.kv_cache_dtype, settings.page_tokens]
     # No checksum can tell that another release computed a page differently, or laid it out differently.
-    identity = [files, settings.hf_overrides, shaping, layout, page_bytes, __version__]
+    identity = [files, settings.kv_shaping(), layout, page_bytes, __version__]
     fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
     buffer_bytes = min(int(headroom_bytes(limit_bytes) * _BUFFER_SHARE), _MOST_BUFFER_BYTES)
     return Disk(
@@ -68,6 +71,6 @@ def describe_disk(settings: EngineSettings) -> str:
 
 
 def _folder(settings: EngineSettings) -> Path | None:
-    """None if the cache is off."""
+    """Return the cache's folder, or None if it is off."""
     home = settings.sharing.home
     return cache_folder(home) if home and settings.swap_bytes != 0 and settings.prefix_caching else None

@@ -74,13 +74,8 @@ class ForeignFootprint:
 
 
 def refuse_settings(config: CompatConfig, settings: EngineSettings) -> None:
-    asked = {
-        "--draft-model": settings.draft_model_path is not None,
-        "--kv-cache-dtype int8": settings.kv_cache_dtype == "int8",
-        "--attention kernel": settings.attention == "kernel",
-    }
-    for flag in filter(asked.__getitem__, asked):
-        raise needs_own_decoder(flag, config)
+    if (asked := settings.refused_by_compat()) and asked.paged_only:
+        raise needs_own_decoder(asked.paged_only, config, asked.remedy)
 
 
 def estimate_compat(survey: Survey, settings: EngineSettings, device: DeviceInfo) -> ForeignFootprint:

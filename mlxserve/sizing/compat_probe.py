@@ -1,13 +1,12 @@
 """Gets a survey from a child process, for a caller that must not import MLX."""
 
 import json
-import subprocess
-import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.compat.config import CompatConfig
+from mlxserve.core.child_process import module_command, run_child
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import DType, EngineSettings
 from mlxserve.core.status import DeviceInfo
@@ -55,19 +54,13 @@ def ask_footprint(
 def ask_survey(recipe: Recipe) -> Survey:
     """Builds the model in a child process, and raises UserError if mlx-lm cannot build or run it."""
     failure = f"{recipe.config.origin}: mlx-lm could not size this model"
-    try:
-        child = subprocess.run(
-            [sys.executable, "-P", "-m", "mlxserve.runtime.compat.probe"],
-            input=json.dumps(asdict(recipe)).encode(),
-            capture_output=True,
-            timeout=_LIMIT_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        raise UserError(f"{failure} in {_LIMIT_SECONDS} s. Check its config.") from None
-    if child.returncode:
-        last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise UserError(f"{failure} ({last_words or child.returncode}). Check its config.")
-    answer = json.loads(child.stdout.splitlines()[-1])
+    command = module_command("mlxserve.runtime.compat.probe")
+    child = run_child(command, _LIMIT_SECONDS, given=json.dumps(asdict(recipe)).encode())
+    if child.status is None:
+        raise UserError(f"{failure} in {_LIMIT_SECONDS} s. Check its config.")
+    if child.status:
+        raise UserError(f"{failure} ({child.last_error or child.status}). Check its config.")
+    answer = child.json_lines()[-1]
     if isinstance(answer, str):
         raise UserError(answer)
     return Survey(**answer)

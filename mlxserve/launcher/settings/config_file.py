@@ -12,6 +12,7 @@ from pydantic import Field
 
 from mlxserve.checkpoint.files import read_text
 from mlxserve.core.errors import UserError
+from mlxserve.launcher.settings.flags import Scope, flags_in
 from mlxserve.launcher.settings.keys import checked_keys
 from mlxserve.launcher.settings.values import (
     SETTING_NAMES,
@@ -26,12 +27,8 @@ FORMAT_VERSION = 1
 _DEFAULT_IDLE_SECONDS = 900
 _QUOTED_CHARS = 80
 _KEY_SETTING = re.compile(r"(?i)(api.?key|\bkeys?\b).*")
-_SERVER_WIDE = {
-    *("host", "port", "api_key", "allowed_origins", "root_path"),
-    *("memory_limit", "gpu_memory_utilization", "shutdown_timeout", "log_file"),
-}
 _TOP_KEYS = {"version", "models", "keys", *SETTING_NAMES}
-_MODEL_KEYS = {"model", "load", "idle_timeout", *SETTING_NAMES} - _SERVER_WIDE
+_MODEL_KEYS = {"model", "load", "idle_timeout", *SETTING_NAMES} - flags_in(Scope.SERVER, Scope.LISTENER)
 _TABLE_EXAMPLE = 'Give each model a table, such as [models.small] with model = "qwen3:4b" under it.'
 
 

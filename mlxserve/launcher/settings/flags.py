@@ -1,10 +1,16 @@
-"""The flags that `run` and `serve` share, checked and turned into settings."""
+"""Declares the flags of a server, checks them, and turns them into an engine's settings.
+
+A field's annotation holds its type, its option and its Rules. The variable, the key in a config file, the
+Python keyword and the flags of `bench` and `worker` are derived from that. A field without Rules stops the
+import.
+"""
 
 import itertools
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,6 +27,7 @@ from mlxserve.core.settings import (
     MemorySettings,
     SharingSettings,
     Speculation,
+    declared,
 )
 from mlxserve.core.units import MIB, parse_size
 from mlxserve.launcher.settings.flag_values import parse_count, parse_generation_config, parse_object
@@ -32,23 +39,8 @@ from mlxserve.text.thinking_tags import parser_tags
 
 CHILD_FLAG = "--end-with-input"
 """Stands before the command when another program runs us as its child. See launcher/child.py."""
-ALREADY_SO = {
-    "enable_prefix_caching": "the prefix cache is on by default",
-    "enable_auto_tool_choice": "tool calls are read by default",
-    "enable_reasoning": "reasoning is split from the answer by default",
-    "enforce_eager": "no graphs are captured",
-    "disable_log_requests": "a request's text is never logged",
-    "paged_attn": "attention is always paged",
-    "enable_chunked_prefill": "prompts are always prefilled in chunks",
-}
-# Unlike those, these are off by default in vLLM, so a config file may set them to false.
-_WITHOUT_EFFECT = {
-    "trust_remote_code": "a repository's code is never run, and its model runs on ours or on mlx-lm's",
-    "language_model_only": "only the language model is ever loaded",
-}
 _ROOT_PATH = re.compile(r"(/[\w~-][\w.~-]*)*/?", re.A)
 _ROUTE_PREFIXES = ("v1", "health", "status", "metrics", "tokenize", "detokenize", "dashboard")
-KV_LIMITS = ("kv_cache_memory", "kv_cache_memory_bytes", "pa_gpu_mem")
 _DTypeName = Literal["auto", "bfloat16", "float16", "float32", "bf16", "half", "float"]
 _DTYPES: dict[_DTypeName, DType] = {
     "auto": "auto",
@@ -61,11 +53,44 @@ _DTYPES: dict[_DTypeName, DType] = {
 }
 
 
+class Scope(Enum):
+    """Says what a flag applies to, and so where it may be set."""
+
+    MODEL = auto()
+    """Each model may have its own value, in its table of a config file."""
+    SERVER = auto()
+    """It has one value for all models."""
+    LISTENER = auto()
+    """It has one value, and says how clients reach the server. `bench` chooses these for its own server."""
+    COMMAND_LINE = auto()
+    """It belongs to the MODELs of one `serve` line, so it has no variable and no key in a config file."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Says how commands, variables and config files treat a flag."""
+
+    scope: Scope
+    on_worker: bool = False
+    """Whether `mlxserve worker` takes it too, for its own machine."""
+    sets: str | None = None
+    """Flags with the same word here set one thing, so each overrides the others from a lower layer."""
+    takes_number: bool = False
+    """Whether a file may give a number, though the flag holds text."""
+    already_so: str | None = None
+    """For a flag of vLLM's that asks for what we always do: the reason. It cannot be set to false."""
+    no_effect: str | None = None
+    """For a flag of vLLM's that is off by default there and changes nothing here: the reason."""
+
+
+_MODEL = Rules(Scope.MODEL)
+
+
 def _option(text: str, *names: str, **options: Any) -> object:
     return typer.Option(*names, help=text, **options)
 
 
-def _already_so(name: str) -> object:
+def _hidden(name: str) -> object:
     return typer.Option(name, hidden=True)
 
 
@@ -88,124 +113,158 @@ def _count_option(text: str, lowest: int, metavar: str = "N", takes_auto: bool =
 
 @dataclass(frozen=True)
 class ServerFlags:
-    host: Annotated[str, _option("Address to listen on.")] = "127.0.0.1"
-    port: Annotated[int, _option("Port to listen on; 0 takes a free one.", min=0, max=65535)] = 8000
+    """The values of the flags that `run`, `serve`, `plan` and `service install` share."""
+
+    host: Annotated[str, _option("Address to listen on."), Rules(Scope.LISTENER)] = "127.0.0.1"
+    port: Annotated[
+        int, _option("Port to listen on; 0 takes a free one.", min=0, max=65535), Rules(Scope.LISTENER)
+    ] = 8000
     api_key: Annotated[
         list[str] | None,
         _option("The keys that let a client in. Default: $MLXSERVE_API_KEY.", metavar="KEY..."),
+        Rules(Scope.LISTENER),
     ] = field(default=None, repr=False)
     allowed_origins: Annotated[
-        list[str] | None, _option("Web pages that may call it, such as 'http://localhost:*'.", metavar="URL")
+        list[str] | None,
+        _option("Web pages that may call it, such as 'http://localhost:*'.", metavar="URL"),
+        Rules(Scope.LISTENER),
     ] = None
     root_path: Annotated[
-        str | None, _option("The path under which a proxy offers the server, such as /llm.", metavar="PATH")
+        str | None,
+        _option("The path under which a proxy offers the server, such as /llm.", metavar="PATH"),
+        Rules(Scope.LISTENER),
     ] = None
     served_model_name: Annotated[
         list[str] | None,
         _option("Each MODEL's name in the API. Default: MODEL as typed.", metavar="NAME"),
+        Rules(Scope.COMMAND_LINE),
     ] = None
 
-    log_file: Annotated[Path | None, _option("Log to this file, keeping at most 16 MiB.", metavar="FILE")] = (
-        None
-    )
+    log_file: Annotated[
+        Path | None, _option("Log to this file, keeping at most 16 MiB.", metavar="FILE"), Rules(Scope.SERVER)
+    ] = None
 
     revision: Annotated[
-        str | None, _option("A branch, tag or commit of MODEL on Hugging Face.", metavar="REV")
+        str | None, _option("A branch, tag or commit of MODEL on Hugging Face.", metavar="REV"), _MODEL
     ] = None
     hf_overrides: Annotated[
         str | None,
         _option("""Changes to the model's config, such as '{"rope_theta": 1e6}'.""", metavar="JSON"),
+        _MODEL,
     ] = None
-    dtype: Annotated[_DTypeName, _option("Type of activations and KV.")] = "auto"
-    kv_cache_dtype: Annotated[KvCacheDType, _option("int8 fits nearly twice the tokens in the pool.")] = (
-        "auto"
-    )
+    dtype: Annotated[_DTypeName, _option("Type of activations and KV."), _MODEL] = "auto"
+    kv_cache_dtype: Annotated[
+        KvCacheDType, _option("int8 fits nearly twice the tokens in the pool."), _MODEL
+    ] = "auto"
     quantize: Annotated[
         Literal["4", "6", "8"] | None,
         _option("Quantise to so many bits while loading.", "--quantize", "--isq"),
+        Rules(Scope.MODEL, takes_number=True),
     ] = None
     max_model_len: Annotated[
         int | None,
         _count_option(
             "Longest prompt plus answer, such as 32k. Default: the model's, if it fits.", 2, takes_auto=True
         ),
+        _MODEL,
     ] = None
     chat_template: Annotated[
-        Path | None, _option("A Jinja file to use in place of the model's template.", metavar="FILE")
+        Path | None, _option("A Jinja file to use in place of the model's template.", metavar="FILE"), _MODEL
     ] = None
     reasoning_parser: Annotated[
         str | None,
         _option("Such as qwen3, gemma4 or mistral. Default: detected from the template.", metavar="NAME"),
+        _MODEL,
     ] = None
     tool_call_parser: Annotated[
         str | None,
         _option("Such as hermes or qwen3_coder. Default: detected from the template.", metavar="NAME"),
+        _MODEL,
     ] = None
     override_generation_config: Annotated[
         str | None,
         _option("""Sampling for requests that give none, such as '{"temperature": 0.7}'.""", metavar="JSON"),
+        _MODEL,
     ] = None
     default_chat_template_kwargs: Annotated[
         str | None,
         _option("""Variables for the template, such as '{"enable_thinking": false}'.""", metavar="JSON"),
+        _MODEL,
     ] = None
     system_prompt: Annotated[
-        str | None, _option("The system prompt of conversations that bring none.", metavar="TEXT")
+        str | None, _option("The system prompt of conversations that bring none.", metavar="TEXT"), _MODEL
     ] = None
     seed: Annotated[
         int | None,
         _option("Draw the seeds of requests that bring none from this one.", min=0, metavar="N"),
+        _MODEL,
     ] = None
 
     memory_limit: Annotated[
         str | None,
         _option("The most that all mlxserve processes take together, such as 24GiB.", metavar="SIZE"),
+        Rules(Scope.SERVER, on_worker=True),
     ] = None
     gpu_memory_utilization: Annotated[
-        float | None, _option("The share of the device's memory that this server may take.", metavar="F")
+        float | None,
+        _option("The share of the device's memory that this server may take.", metavar="F"),
+        Rules(Scope.SERVER, on_worker=True),
     ] = None
     kv_cache_memory: Annotated[
-        str | None, _option("The most that the KV pool may grow to.", metavar="SIZE")
+        str | None,
+        _option("The most that the KV pool may grow to.", metavar="SIZE"),
+        Rules(Scope.MODEL, sets="kv_limit"),
     ] = None
-    kv_cache_memory_bytes: Annotated[int | None, _count_option("The same, in bytes.", 1024, "BYTES")] = None
-    pa_gpu_mem: Annotated[int | None, _option("The same, in MiB.", min=1, metavar="MB")] = None
-    no_wire: Annotated[bool, _option("Do not wire GPU memory.", "--no-wire")] = False
+    kv_cache_memory_bytes: Annotated[
+        int | None, _count_option("The same, in bytes.", 1024, "BYTES"), Rules(Scope.MODEL, sets="kv_limit")
+    ] = None
+    pa_gpu_mem: Annotated[
+        int | None, _option("The same, in MiB.", min=1, metavar="MB"), Rules(Scope.MODEL, sets="kv_limit")
+    ] = None
+    no_wire: Annotated[bool, _option("Do not wire GPU memory.", "--no-wire"), _MODEL] = False
     queue_timeout: Annotated[
-        float, _option("How long a request or a load may wait for its turn.", metavar="SECONDS")
+        float, _option("How long a request or a load may wait for its turn.", metavar="SECONDS"), _MODEL
     ] = SharingSettings.queue_seconds
     shutdown_timeout: Annotated[
-        float, _option("How long open requests may go on after SIGTERM.", metavar="SECONDS", min=0, max=86400)
+        float,
+        _option("How long open requests may go on after SIGTERM.", metavar="SECONDS", min=0, max=86400),
+        Rules(Scope.SERVER),
     ] = 10
     kv_idle_timeout: Annotated[
-        float, _option("How long an idle model keeps its prefix cache.", metavar="SECONDS")
+        float, _option("How long an idle model keeps its prefix cache.", metavar="SECONDS"), _MODEL
     ] = SharingSettings.kv_idle_seconds
 
-    max_num_seqs: Annotated[int, _option("Sequences in a batch.", "--max-num-seqs", "--max-seqs", min=1)] = (
-        EngineSettings.max_num_seqs
-    )
+    max_num_seqs: Annotated[
+        int, _option("Sequences in a batch.", "--max-num-seqs", "--max-seqs", min=1), _MODEL
+    ] = EngineSettings.max_num_seqs
     max_num_batched_tokens: Annotated[
-        int | None, _count_option("Tokens in a step. Default: by back end.", 1)
+        int | None, _count_option("Tokens in a step. Default: by back end.", 1), _MODEL
     ] = None
-    block_size: Annotated[int, _option("Tokens in a KV page.")] = EngineSettings.page_tokens
+    block_size: Annotated[int, _option("Tokens in a KV page."), _MODEL] = EngineSettings.page_tokens
     no_enable_prefix_caching: Annotated[
-        bool, _option("Turn the prefix cache off.", "--no-enable-prefix-caching")
+        bool,
+        _option("Turn the prefix cache off.", "--no-enable-prefix-caching"),
+        Rules(Scope.MODEL, sets="prefix_caching"),
     ] = False
     swap_space: Annotated[
         str | None,
         _option("The most that the disk cache may take. A bare number is GiB; 0 is off.", metavar="SIZE"),
+        Rules(Scope.MODEL, takes_number=True),
     ] = None
-    attention: Annotated[AttentionPath, _option("Insist on our kernels, or on plain MLX ops (gather).")] = (
-        "auto"
-    )
+    attention: Annotated[
+        AttentionPath, _option("Insist on our kernels, or on plain MLX ops (gather)."), _MODEL
+    ] = "auto"
     threads: Annotated[
-        int | None, _option("Threads of the CPU kernels. Default: one a core.", min=1, max=256)
+        int | None,
+        _option("Threads of the CPU kernels. Default: one a core.", min=1, max=256),
+        Rules(Scope.MODEL, on_worker=True),
     ] = None
 
     speculative: Annotated[
-        Speculation, _option("ngram guesses that text repeats, where that is quicker.")
+        Speculation, _option("ngram drafts text that repeats, where that is quicker."), _MODEL
     ] = EngineSettings.speculative
     draft_model: Annotated[
-        str | None, _option("A small model with the same tokenizer, to guess ahead.", metavar="MODEL")
+        str | None, _option("A small model with the same tokenizer, to draft ahead.", metavar="MODEL"), _MODEL
     ] = None
 
     tensor_parallel_size: Annotated[
@@ -218,15 +277,16 @@ class ServerFlags:
             max=256,
             metavar="N",
         ),
+        _MODEL,
     ] = None
     enable_expert_parallel: Annotated[
-        bool, _option("Give each rank whole experts.", "--enable-expert-parallel")
+        bool, _option("Give each rank whole experts.", "--enable-expert-parallel"), _MODEL
     ] = False
     hostfile: Annotated[
-        Path | None, _option("MLX's hostfile, with a host for each rank.", metavar="FILE")
+        Path | None, _option("MLX's hostfile, with a host for each rank.", metavar="FILE"), _MODEL
     ] = None
     wait_for_workers: Annotated[
-        bool, _option("Start no ranks: `mlxserve worker` brings them.", "--wait-for-workers")
+        bool, _option("Start no ranks: `mlxserve worker` brings them.", "--wait-for-workers"), _MODEL
     ] = False
     rank_address: Annotated[
         str | None,
@@ -234,20 +294,56 @@ class ServerFlags:
             "Where the ranks join. Default: an address of the first host that each can reach.",
             metavar="HOST[:PORT]",
         ),
+        _MODEL,
     ] = None
 
-    enable_prefix_caching: Annotated[bool, _already_so("--enable-prefix-caching")] = False
-    enable_auto_tool_choice: Annotated[bool, _already_so("--enable-auto-tool-choice")] = False
-    enable_reasoning: Annotated[bool, _already_so("--enable-reasoning")] = False
-    enforce_eager: Annotated[bool, _already_so("--enforce-eager")] = False
-    disable_log_requests: Annotated[bool, _already_so("--disable-log-requests")] = False
-    paged_attn: Annotated[bool, _already_so("--paged-attn")] = False
-    enable_chunked_prefill: Annotated[bool, _already_so("--enable-chunked-prefill")] = False
-    trust_remote_code: Annotated[bool, _already_so("--trust-remote-code")] = False
-    language_model_only: Annotated[bool, _already_so("--language-model-only")] = False
+    enable_prefix_caching: Annotated[
+        bool,
+        _hidden("--enable-prefix-caching"),
+        Rules(Scope.MODEL, sets="prefix_caching", already_so="the prefix cache is on by default"),
+    ] = False
+    enable_auto_tool_choice: Annotated[
+        bool,
+        _hidden("--enable-auto-tool-choice"),
+        Rules(Scope.MODEL, already_so="tool calls are read by default"),
+    ] = False
+    enable_reasoning: Annotated[
+        bool,
+        _hidden("--enable-reasoning"),
+        Rules(Scope.MODEL, already_so="reasoning is split from the answer by default"),
+    ] = False
+    enforce_eager: Annotated[
+        bool, _hidden("--enforce-eager"), Rules(Scope.MODEL, already_so="no graphs are captured")
+    ] = False
+    disable_log_requests: Annotated[
+        bool,
+        _hidden("--disable-log-requests"),
+        Rules(Scope.MODEL, already_so="a request's text is never logged"),
+    ] = False
+    paged_attn: Annotated[
+        bool, _hidden("--paged-attn"), Rules(Scope.MODEL, already_so="attention is always paged")
+    ] = False
+    enable_chunked_prefill: Annotated[
+        bool,
+        _hidden("--enable-chunked-prefill"),
+        Rules(Scope.MODEL, already_so="prompts are always prefilled in chunks"),
+    ] = False
+    trust_remote_code: Annotated[
+        bool,
+        _hidden("--trust-remote-code"),
+        Rules(
+            Scope.MODEL,
+            no_effect="a repository's code is never run, and its model runs on ours or on mlx-lm's",
+        ),
+    ] = False
+    language_model_only: Annotated[
+        bool,
+        _hidden("--language-model-only"),
+        Rules(Scope.MODEL, no_effect="only the language model is ever loaded"),
+    ] = False
 
     def check(self) -> None:
-        """Everything that can be refused before a download starts."""
+        """Raise UserError for all that can be refused before a download starts."""
         if self.api_key is not None:
             checked_keys(self.api_key)
         read_origins(self.allowed_origins or ())
@@ -255,7 +351,7 @@ class ServerFlags:
             raise UserError(f"--block-size must be one of {', '.join(map(str, PAGE_SIZES))}.")
         if self.gpu_memory_utilization is not None and not 0 < self.gpu_memory_utilization <= 1:
             raise UserError("--gpu-memory-utilization must be above 0 and at most 1, such as 0.8.")
-        kv_limits = [name for name in KV_LIMITS if getattr(self, name) is not None]
+        kv_limits = [name for name in flags_setting("kv_limit") if getattr(self, name) is not None]
         if len(kv_limits) > 1:
             raise UserError(f"{' and '.join(map(_flag, kv_limits))} set the same thing. Give only one.")
         if self.enable_prefix_caching and self.no_enable_prefix_caching:
@@ -287,10 +383,9 @@ class ServerFlags:
     def notices(self) -> list[str]:
         """Return a line for the log about each flag that is taken only so that vLLM's command lines work."""
         return [
-            f"{_flag(name)} {verdict}: {reason}."
-            for verdict, reasons in (("is already so", ALREADY_SO), ("changes nothing", _WITHOUT_EFFECT))
-            for name, reason in reasons.items()
-            if getattr(self, name)
+            f"{_flag(name)} {'is already so' if rules.already_so else 'changes nothing'}: {reason}."
+            for name, rules in RULES.items()
+            if (reason := rules.already_so or rules.no_effect) and getattr(self, name)
         ]
 
     def warnings(self) -> list[str]:
@@ -370,8 +465,20 @@ class ServerFlags:
         )
 
 
+RULES = declared(ServerFlags, Rules)
+
+
+def flags_in(*scopes: Scope) -> set[str]:
+    return {name for name, rules in RULES.items() if rules.scope in scopes}
+
+
+def flags_setting(thing: str) -> list[str]:
+    """Return the flags whose Rules say that they set this thing."""
+    return [name for name, rules in RULES.items() if rules.sets == thing]
+
+
 def as_words(flags: Mapping[str, Any]) -> list[str]:
-    """The command line that gives these values to their flags."""
+    """Return the command line that gives these values to their flags."""
     return [
         _flag(name) + ("" if value is True else f"={value}")
         for name, given in flags.items()

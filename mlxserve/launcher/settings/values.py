@@ -12,26 +12,30 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from mlxserve.core.errors import UserError
 from mlxserve.launcher.settings.flag_values import parse_generation_config, parse_object
-from mlxserve.launcher.settings.flags import ALREADY_SO, KV_LIMITS, ServerFlags
+from mlxserve.launcher.settings.flags import RULES, Scope, ServerFlags, flags_setting
 from mlxserve.launcher.settings.keys import API_KEY_VARIABLE, checked_keys, keys_in_variable
 
 Settings = dict[str, Any]
 """Some of the fields of ServerFlags, by name."""
 
 _DECLARATIONS = {
-    field.name: get_args(field.type)
+    field.name: get_args(field.type)[:2]
     for field in dataclasses.fields(ServerFlags)
-    # Names belong to the MODELs of one command line.
-    if field.name != "served_model_name"
+    if RULES[field.name].scope is not Scope.COMMAND_LINE
 }
-_ALIASES = {"isq": "quantize", "max_seqs": "max_num_seqs"}
+"""The type and the option of each setting."""
+# Within Annotated, typer keeps an option's first name as its `default`, and its further names here.
+_ALIASES = {
+    flag.removeprefix("--").replace("-", "_"): name
+    for name, (_, option) in _DECLARATIONS.items()
+    for flag in option.param_decls
+    if flag.startswith("--")
+}
 # These hold a JSON object, as text so that it goes back on a command line unchanged.
-_OBJECTS = ("override_generation_config", "default_chat_template_kwargs", "hf_overrides")
+_OBJECTS = [name for name, (_, option) in _DECLARATIONS.items() if option.metavar == "JSON"]
 # Settings that stand for one key of those objects, each with its type.
 _SAMPLING_KEYS = {"temperature": float, "top_p": float, "top_k": int, "min_p": float, "max_tokens": int}
 SETTING_NAMES = (*_DECLARATIONS, *_ALIASES, *_SAMPLING_KEYS, "thinking")
-# The names of each group set one thing, so any of them overrides the others.
-_RIVALS = (set(KV_LIMITS), {"enable_prefix_caching", "no_enable_prefix_caching"})
 
 
 def checked(value: object, kind: Any, where: str, strict: bool = True) -> Any:
@@ -54,7 +58,10 @@ def _parses(text: str, kind: Any) -> bool:
 
 
 def read_setting(name: str, value: object, where: str, folder: Path | None = None) -> Settings:
-    """With the `folder` of a file the value must have the right type; without, it is a variable's text."""
+    """Check one setting, and return the fields of ServerFlags that it sets.
+
+    With the `folder` of a file the value must have the right type. Without, it is a variable's text.
+    """
     name = _ALIASES.get(name, name)
     if name in _SAMPLING_KEYS:
         text = json.dumps({name: checked(value, _SAMPLING_KEYS[name], where, folder is not None)})
@@ -71,19 +78,19 @@ def read_setting(name: str, value: object, where: str, folder: Path | None = Non
             value = option.parser(str(value))
         except typer.BadParameter as error:
             raise UserError(f"{where}: {error.message}") from None
-    if name in ("quantize", "swap_space") and type(value) in (int, float):
+    if RULES[name].takes_number and type(value) in (int, float):
         value = str(value)
     if name == "api_key":
         return {name: checked_keys(value, where)}
-    if name == "allowed_origins" and isinstance(value, str):
+    if list[str] in get_args(kind) and isinstance(value, str):
         value = [value]
-    if name in ("chat_template", "hostfile", "log_file"):
+    if Path in get_args(kind):
         return {name: (folder or Path()) / Path(checked(value, str, where)).expanduser()}
     value = checked(value, Annotated[kind, Field(ge=option.min, le=option.max)], where, folder is not None)
     if name == "enable_prefix_caching" and not value:
         return {"no_enable_prefix_caching": True}
-    if name in ALREADY_SO and not value:
-        raise UserError(f"{where} cannot be false: {ALREADY_SO[name]}. Leave it out.")
+    if (reason := RULES[name].already_so) and not value:
+        raise UserError(f"{where} cannot be false: {reason}. Leave it out.")
     try:
         ServerFlags(**{name: value}).check()
     except UserError as error:
@@ -106,7 +113,7 @@ def from_keywords(keywords: Mapping[str, Any]) -> Settings:
     for name, value in keywords.items():
         if value is None:
             continue
-        if name == "served_model_name":
+        if name in RULES and RULES[name].scope is Scope.COMMAND_LINE:
             settings[name] = [value] if isinstance(value, str) else list(value)
         elif name in SETTING_NAMES:
             value = str(value) if isinstance(value, Path) else value
@@ -127,10 +134,10 @@ def merged(earlier: Settings, later: Settings) -> Settings:
 
 
 def layered(*layers: Settings) -> Settings:
-    """Later layers win."""
+    """Join layers of settings, of which the later win."""
     settings: Settings = {}
     for layer in layers:
-        overridden = {name for group in _RIVALS if group & layer.keys() for name in group}
+        overridden = {other for name in layer if (sets := RULES[name].sets) for other in flags_setting(sets)}
         settings = merged({name: value for name, value in settings.items() if name not in overridden}, layer)
     return settings
 

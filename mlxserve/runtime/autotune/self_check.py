@@ -1,14 +1,14 @@
 """Proves the Metal kernels on this machine, against NumPy, before a model relies on them."""
 
-import contextlib
 import json
 import signal
-import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from mlxserve.core import child_process
+from mlxserve.core.terminal import printable_line
 from mlxserve.ops.metal.choice import Kernel
 from mlxserve.runtime.autotune.checks import MismatchError, compare
 from mlxserve.runtime.autotune.shape import KernelShape
@@ -24,24 +24,19 @@ def run_child(
     module: str, task: str, shape: KernelShape, kernels: Sequence[Kernel], limit_seconds: float
 ) -> tuple[list[Any], str | None]:
     """What `module` reported, and one line on why it stopped early, if it did."""
+    command = [*child_process.module_command(module), json.dumps(asdict(shape)), *kernels]
     try:
-        child = subprocess.run(
-            [sys.executable, "-P", "-m", module, json.dumps(asdict(shape)), *kernels],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=limit_seconds,
-        )
-    except subprocess.TimeoutExpired as expired:
-        return _findings(expired.stdout or b""), f"{task} did not finish in {limit_seconds:g} s"
+        child = child_process.run_child(command, limit_seconds)
     except OSError as error:
         return [], f"{task} could not start: {error}"
-    last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     problem = None
-    if child.returncode < 0:
-        problem = one_line(f"{task} crashed ({signal.strsignal(-child.returncode)}) {last_words}")
-    elif child.returncode:
-        problem = one_line(last_words or f"{task} exited with status {child.returncode}")
-    return _findings(child.stdout), problem
+    if child.status is None:
+        problem = f"{task} did not finish in {limit_seconds:g} s"
+    elif child.status < 0:
+        problem = one_line(f"{task} crashed ({signal.strsignal(-child.status)}) {child.last_error}")
+    elif child.status:
+        problem = one_line(child.last_error or f"{task} exited with status {child.status}")
+    return child.json_lines(_MARK), problem
 
 
 def serve_parent(work: Callable[[KernelShape, Any], Iterable[Any]]) -> None:
@@ -51,16 +46,7 @@ def serve_parent(work: Callable[[KernelShape, Any], Iterable[Any]]) -> None:
 
 
 def one_line(text: str) -> str:
-    printable = "".join(char if char.isprintable() else " " for char in text)
-    return " ".join(printable.split())[:_MAX_REASON_CHARS]
-
-
-def _findings(output: bytes) -> list[Any]:
-    findings = []
-    for line in output.decode(errors="replace").splitlines():
-        with contextlib.suppress(ValueError):  # no finding, or one that was cut off
-            findings.append(json.loads(line.partition(_MARK)[2]))
-    return findings
+    return printable_line(" ".join(text.split()))[:_MAX_REASON_CHARS]
 
 
 def check_kernels(shape: KernelShape) -> dict[Kernel, str]:

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import os
+import re
 import secrets
 import select
 import shlex
@@ -18,8 +19,8 @@ from collections.abc import Iterator
 from mlxserve.core.errors import UserError
 from mlxserve.core.ports import open_listener
 from mlxserve.core.ranks import (
-    KEEPER_MODULE,
     SECRET_VARIABLE,
+    WATCHDOG_MODULE,
     WORKER_MODULE,
     Invitation,
     RankSettings,
@@ -50,8 +51,8 @@ class Child:
         self._is_remote = invitation.rank not in ranks.beside(0)
         command = [sys.executable, "-P", "-m", WORKER_MODULE]
         if self._is_remote:
-            keeper = shlex.join([sys.executable, "-P", "-m", KEEPER_MODULE])
-            command = [*_SSH, "--", ranks.hosts[invitation.rank].name, f"exec {keeper}"]
+            watchdog = shlex.join([sys.executable, "-P", "-m", WATCHDOG_MODULE])
+            command = [*_SSH, "--", ranks.hosts[invitation.rank].name, f"exec {watchdog}"]
         try:
             self._process = subprocess.Popen(
                 command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
@@ -84,7 +85,11 @@ class Child:
     def advice(self) -> str:
         if not self._is_remote:
             return ""
-        return local_network_advice(self.cause_of_end() or "") or (
+        cause = self.cause_of_end() or ""
+        # Python has found mlxserve there, but not this part of it.
+        if re.search(r"No module named '?mlxserve\.", cause):
+            return f" That host has another release of mlxserve. Install {VERSION} on every machine."
+        return local_network_advice(cause) or (
             f" ssh must work without a password, and mlxserve be installed for {sys.executable} there too."
         )
 

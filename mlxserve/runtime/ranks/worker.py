@@ -137,7 +137,7 @@ class Worker(logging.Handler):
 
 
 def _connect(invitation: Invitation) -> Link:
-    deadline = time.monotonic() + invitation.patience_seconds
+    deadline = time.monotonic() + invitation.timeout_seconds
     where = f"{invitation.host}:{invitation.port}"
     while True:
         try:
@@ -150,7 +150,7 @@ def _connect(invitation: Invitation) -> Link:
         except OSError as error:
             if time.monotonic() > deadline:
                 raise UserError(
-                    f"Rank 0 did not answer at {where} in {invitation.patience_seconds:g} s "
+                    f"Rank 0 did not answer at {where} in {invitation.timeout_seconds:g} s "
                     f"({error.strerror or error}). Check its --rank-address, and the firewall."
                     + local_network_advice(str(error))
                 ) from None
