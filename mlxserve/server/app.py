@@ -1,5 +1,6 @@
-"""The HTTP application."""
+"""Assembles the HTTP application from its APIs, its middleware and the state that requests share."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 
@@ -10,7 +11,7 @@ from starlette.routing import Route
 
 from mlxserve.core.memory.front import FixedRoom
 from mlxserve.core.memory.ledger import LedgerState
-from mlxserve.server.anthropic.routes import count_tokens, create_message
+from mlxserve.server.anthropic.routes import ANTHROPIC_API
 from mlxserve.server.dashboard.routes import dashboard_routes
 from mlxserve.server.http.access import Access
 from mlxserve.server.http.errors import EXPECTED_ERRORS, error_response
@@ -18,15 +19,16 @@ from mlxserve.server.http.middleware import StripRootPath, guards
 from mlxserve.server.memory import ReleaseReservations, RequestMemory
 from mlxserve.server.model import ServedModel
 from mlxserve.server.monitoring.metrics import Metrics, RecordRequests, metrics
-from mlxserve.server.monitoring.status import health, list_models, retrieve_model, status
-from mlxserve.server.openai.chat import chat_completions
-from mlxserve.server.openai.completions import completions
-from mlxserve.server.openai.embeddings import embeddings
-from mlxserve.server.openai.tokens import detokenize, tokenize
-from mlxserve.server.responses.routes import create_response, stored_response
+from mlxserve.server.monitoring.status import health, status
+from mlxserve.server.openai.routes import OPENAI_API
+from mlxserve.server.pipeline import error_body
+from mlxserve.server.responses.routes import RESPONSES_API
 from mlxserve.server.responses.store import ResponseStore
 from mlxserve.server.tokenizers import Tokenizers
 from mlxserve.server.workers import Workers
+
+APIS = (OPENAI_API, RESPONSES_API, ANTHROPIC_API)
+"""The first one also writes the errors of any path that belongs to no API."""
 
 
 def create_app(
@@ -35,22 +37,12 @@ def create_app(
     access: Access,
     request_memory: RequestMemory | None = None,
 ) -> Starlette:
-    """The app may be served while the engines still load."""
+    """Return the app, which may be served while the engines still load."""
     request_memory = request_memory or RequestMemory(FixedRoom())
     app_metrics = Metrics(models, memory, access, request_memory)
     app = Starlette(
         routes=[
-            Route("/v1/chat/completions", chat_completions, methods=["POST"]),
-            Route("/v1/completions", completions, methods=["POST"]),
-            Route("/v1/responses", create_response, methods=["POST"]),
-            Route("/v1/responses/resp_{key}", stored_response, methods=["GET", "DELETE"]),
-            Route("/v1/messages", create_message, methods=["POST"]),
-            Route("/v1/messages/count_tokens", count_tokens, methods=["POST"]),
-            Route("/v1/embeddings", embeddings, methods=["POST"]),
-            Route("/v1/models", list_models),
-            Route("/v1/models/{name:path}", retrieve_model),
-            Route("/tokenize", tokenize, methods=["POST"]),
-            Route("/detokenize", detokenize, methods=["POST"]),
+            *(route for api in APIS for route in api.routes),
             Route("/health", health),
             Route("/status", status),
             Route("/metrics", metrics),
@@ -65,6 +57,7 @@ def create_app(
         # Starlette raises an error again, for the log, only after the handler of plain Exception.
         exception_handlers=dict.fromkeys((*EXPECTED_ERRORS, HTTPException, Exception), error_response),
     )
+    app.state.error_body = functools.partial(error_body, APIS)
     app.state.models = models
     app.state.access = access
     app.state.memory = memory

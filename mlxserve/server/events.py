@@ -23,7 +23,7 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
-class Event:
+class TokenEvent:
     """One token of one choice. The choice ends with the event whose piece has a finish reason."""
 
     choice: int
@@ -48,7 +48,7 @@ class Generation:
         self, request: Request, model: ModelVersion, job: Job, arrived_at: float, parsed_bytes: int
     ) -> None:
         """`parsed_bytes` is what the front keeps of the request, with the job."""
-        self._model = model
+        self.model = model
         self.job = replace(job, requests=stamped(job.requests, record_of(request)))
         self._arrived_at = arrived_at
         self._parsed_bytes = parsed_bytes
@@ -58,12 +58,12 @@ class Generation:
         self.usage = Usage(sum(len(each.prompt) for each in job.requests[:: job.choices_per_prompt]))
         """Counts the events that have been yielded so far."""
 
-    async def events(self) -> AsyncGenerator[Event, None]:
+    async def events(self) -> AsyncGenerator[TokenEvent, None]:
         """Closing this, or the failure of one choice, cancels every choice that is still running."""
-        if self._model.max_model_len is None:
+        if self.model.max_model_len is None:
             # What the replies may take is known only once the model has loaded.
             await JobMemory(self._reservation, self.job, self._parsed_bytes).reserve_queue()
-        info = await self._model.engine.describe(self._arrived_at)
+        info = await self.model.engine.describe(self._arrived_at)
         job = self.job = self.job.within(info.max_model_len)
         memory = JobMemory(self._reservation, job, self._parsed_bytes)
         await memory.reserve()
@@ -81,18 +81,18 @@ class Generation:
                 yield event
                 if event.piece.finish_reason:
                     memory.finish(choice, lengths[choice], event.piece.offset_chars)
-        self._activity.note_choices(self._model.name, lengths, job.choices_per_prompt)
+        self._activity.note_choices(self.model.name, lengths, job.choices_per_prompt)
 
-    async def _choice_events(self, choice: int) -> AsyncGenerator[Event, None]:
+    async def _choice_events(self, choice: int) -> AsyncGenerator[TokenEvent, None]:
         request, is_copy = self.job.requests[choice], choice % self.job.choices_per_prompt != 0
-        reader = ReplyReader(self._model.codec(), request, self.job.reply_format)
-        with self._activity.follow(self._model.name, request, is_copy=is_copy) as trace:
-            async with aclosing(self._model.engine.generate(request, self._arrived_at)) as outputs:
+        reader = ReplyReader(self.model.codec(), request, self.job.reply_format)
+        with self._activity.follow(self.model.name, request, is_copy=is_copy) as trace:
+            async with aclosing(self.model.engine.generate(request, self._arrived_at)) as outputs:
                 async for output in outputs:
                     self._activity.note_token(trace, output)
                     if first := trace.generated_tokens == 1:
                         self._note_prompt(choice, output.cached_tokens)
-                    event = Event(choice, first, output, reader.read(output))
+                    event = TokenEvent(choice, first, output, reader.read(output))
                     if name := event.piece.broken_call:
                         # Nothing but an error keeps every client from running the part that it has.
                         raise RequestFailedError(
@@ -109,7 +109,7 @@ class Generation:
         yield event
 
     def _note_prompt(self, choice: int, cached_tokens: int) -> None:
-        model, request, info = self._model, self.job.requests[choice], self._model.engine.info
+        model, request, info = self.model, self.job.requests[choice], self.model.engine.info
         is_cacheable = info and info.prefix_caching and request.prompt_logprobs is None
         if choice == 0 and is_cacheable and len(request.prompt) >= LONG_TOKENS:
             vocabulary = model.codec().vocabulary

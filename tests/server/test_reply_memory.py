@@ -297,8 +297,8 @@ def test_others_are_served_while_a_large_reply_is_written(codec):
 
 
 def test_a_reply_is_encoded_only_as_far_as_its_client_reads(codec, monkeypatch):
-    encoded, entry = [], chat.ChatCall._entry
-    monkeypatch.setattr(chat.ChatCall, "_entry", lambda *given: encoded.append(0) or [entry(*given)] * 50)
+    encoded, entry = [], chat.ParsedChat._entry
+    monkeypatch.setattr(chat.ParsedChat, "_entry", lambda *given: encoded.append(0) or [entry(*given)] * 50)
     with serve(codec) as endpoint:
         endpoint.engine.script, memory = lambda request: [1000] * 200, endpoint.app.state.request_memory
         with endpoint.connect(CHAT, LARGE["logprobs"][1] | {"n": 8}) as connection:

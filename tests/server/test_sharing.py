@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from mlxserve.server.openai.chat import ChatCall
+from mlxserve.server.openai.chat import ParsedChat
 from tests.server.agents import OPENAI_TOOL
 from tests.server.support import HELLO
 from tests.text.families import codec_of
@@ -34,7 +34,7 @@ def test_message_ends_lie_just_inside_what_later_prompts_share(family, effort):
     def request(*messages):
         tools = [{"type": "function", "function": OPENAI_TOOL}]
         body = {"messages": [SYSTEM, *messages], "tools": tools, "reasoning_effort": effort}
-        return ChatCall(json.dumps(body).encode(), codec_of(family), 8192).job.requests[0]
+        return ParsedChat(json.dumps(body).encode(), codec_of(family), 8192).job.requests[0]
 
     first = request(TASK)
     other_task = request(*HELLO)

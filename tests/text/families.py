@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.core.request import Output, Sampling
 from mlxserve.runtime.sampling.grammar import Grammars
-from mlxserve.server.openai.chat import ChatCall
+from mlxserve.server.openai.chat import ParsedChat
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.parts import AnswerText, CallArguments, CallStart, merged
 from mlxserve.text.reply import ReplyReader
@@ -167,7 +167,7 @@ class Exchange:
     def __init__(self, family, messages=(QUESTION,), tools=TOOLS, **fields):
         self.family, self.codec = family, codec_of(family)
         body = json.dumps({"messages": messages, "tools": tools, **fields}).encode()
-        self.job = ChatCall(body, self.codec, 100_000).job
+        self.job = ParsedChat(body, self.codec, 100_000).job
         (self.request,) = self.job.requests
         self.prompt = self.codec.decode(self.request.prompt)
         self.end_token = max(self.codec.assets.stop_token_ids)

@@ -1,23 +1,49 @@
-"""A reply as a Message, and as the events that build one."""
+"""Writes replies and errors in the format of Anthropic's Messages API."""
 
 import uuid
 from collections.abc import Iterator
 
 from pydantic_core import from_json
 
-from mlxserve.server.events import Event, Usage
-from mlxserve.server.http.errors import ApiError
+from mlxserve.server.events import TokenEvent, Usage
+from mlxserve.server.http.errors import ApiError, PromptTooLongError
 from mlxserve.server.http.streaming import Json
 from mlxserve.server.parsing.history import seal
+from mlxserve.server.pipeline import NamedEventWriter
 from mlxserve.text.parts import AnswerText, CallArguments, CallStart, Part, ReasoningText
 from mlxserve.text.reply import Piece
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # Two minutes, at the usual pace of keep-alives.
 _PINGS_BEFORE_EMPTY_BLOCK = 12
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
-class MessageWriter:
+def anthropic_error_body(error: ApiError) -> Json:
+    kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+    fields: Json = {"type": kind, "message": str(error)}
+    if isinstance(error, PromptTooLongError):  # clients recognise an overflow by its first words
+        fields["message"] = (
+            f"prompt is too long: {error.size} tokens > {error.max_model_len - 1} maximum. "
+            f"This model's context is {error.max_model_len} tokens, reply included. Shorten the prompt."
+        )
+    if error.param == "thread":
+        # The SDK's tool runner asks for a thread first. At this code it goes on without one.
+        fields["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": fields}
+
+
+class MessageWriter(NamedEventWriter):
+    """Builds a Message block by block, and yields the event for each step."""
+
     def __init__(self, model_name: str, usage: Usage, *, shows_thinking: bool, prefill_only: bool) -> None:
         self._id = f"msg_{uuid.uuid4().hex}"
         self._model_name = model_name
@@ -34,10 +60,10 @@ class MessageWriter:
         self._text = bytearray()
         self._ending: Json = dict.fromkeys(("stop_reason", "stop_sequence", "stop_details", "container"))
 
-    def opening(self) -> Iterator[Json]:
-        yield {"type": "message_start", "message": self.whole()}
+    def opening_events(self) -> Iterator[Json]:
+        yield {"type": "message_start", "message": self.reply()}
 
-    def read(self, event: Event) -> Iterator[Json]:
+    def token_events(self, event: TokenEvent) -> Iterator[Json]:
         piece = Piece((), "length", 0) if self._prefill_only else event.piece
         self._thinking_tokens += bool(piece.reasoning)
         self._is_holding = not piece.parts
@@ -52,7 +78,7 @@ class MessageWriter:
             yield {"type": "message_delta", "delta": self._ending, "usage": self._usage_json()}
             yield {"type": "message_stop"}
 
-    def keep_alive(self) -> Iterator[Json]:
+    def keep_alive_events(self) -> Iterator[Json]:
         """Claude Code gives up after ten minutes or so of only pings, so long work sends empty deltas too."""
         yield {"type": "ping"}
         self._pings_while_holding += self._is_holding
@@ -61,10 +87,10 @@ class MessageWriter:
         elif self._pings_while_holding > _PINGS_BEFORE_EMPTY_BLOCK:
             yield from self._add(AnswerText(""))
 
-    def failure(self, error: ApiError) -> Iterator[Json]:
-        yield error.anthropic_body()
+    def failure_events(self, error: ApiError) -> Iterator[Json]:
+        yield anthropic_error_body(error)
 
-    def whole(self) -> Json:
+    def reply(self) -> Json:
         unknown = dict.fromkeys(("cache_creation", "inference_geo", "service_tier"))
         head = {"id": self._id, "type": "message", "role": "assistant", "model": self._model_name}
         return head | {"content": self._content, **self._ending, "usage": self._usage_json() | unknown}

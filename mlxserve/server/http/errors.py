@@ -1,8 +1,7 @@
-"""Every failure as an HTTP status and a body in the shape of the API that was called."""
+"""Turns every failure into an HTTP status and a message. Each API has its own body for them."""
 
 import errno
 from collections.abc import Mapping
-from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -14,18 +13,11 @@ from mlxserve.server.monitoring.record import ID_HEADER, note_failure, record_of
 RETRY_AFTER_SECONDS = 2
 CLIENT_CLOSED_REQUEST = 499
 """nginx's status for a client that left. Only the log and the metrics ever see it."""
-_ANTHROPIC_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    408: "timeout_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    503: "overloaded_error",
-}
 
 
 class ApiError(Exception):
+    """An error for the client to read. `param` names the field at fault, and `code` is for programs."""
+
     def __init__(
         self, message: str, *, param: str | None = None, code: str | None = None, status: int = 400
     ) -> None:
@@ -34,26 +26,9 @@ class ApiError(Exception):
         self.code = code
         self.status = status
 
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
-
-    def anthropic_body(self) -> dict[str, Any]:
-        kind = _ANTHROPIC_TYPES.get(
-            self.status, "api_error" if self.status >= 500 else "invalid_request_error"
-        )
-        error: dict[str, Any] = {"type": kind, "message": self._anthropic_message()}
-        if self.param == "thread":
-            # The SDK's tool runner asks for a thread first. At this code it goes on without one.
-            error["details"] = {"error_code": "thread_unsupported_request"}
-        return {"type": "error", "error": error}
-
-    def _anthropic_message(self) -> str:
-        return str(self)
-
 
 class PromptTooLongError(ApiError):
-    """Clients recognise an overflow by its first words, so each API has its maker's."""
+    """The prompt leaves no room for a reply. Clients recognise this by OpenAI's first words."""
 
     def __init__(self, size: str, max_model_len: int, param: str) -> None:
         message = (
@@ -61,14 +36,8 @@ class PromptTooLongError(ApiError):
             f"but the prompt has {size} tokens. Shorten the prompt."
         )
         super().__init__(message, param=param, code="context_length_exceeded")
-        self._sizes = f"{size} tokens > {max_model_len - 1} maximum"
-        self._max_model_len = max_model_len
-
-    def _anthropic_message(self) -> str:
-        return (
-            f"prompt is too long: {self._sizes}. "
-            f"This model's context is {self._max_model_len} tokens, reply included. Shorten the prompt."
-        )
+        self.size = size
+        self.max_model_len = max_model_len
 
 
 EXPECTED_ERRORS = (ApiError, UserError, EngineUnavailableError, RequestFailedError, ClientDisconnect)
@@ -99,6 +68,7 @@ def as_api_error(error: BaseException) -> ApiError:
 
 
 async def error_response(request: Request, error: Exception) -> JSONResponse:
+    """Return the response to an error, with the body that `pipeline.error_body` chooses."""
     headers: Mapping[str, str] | None = None
     if isinstance(error, HTTPException):
         headers = error.headers
@@ -115,7 +85,4 @@ async def error_response(request: Request, error: Exception) -> JSONResponse:
         headers = {"Accept-Encoding": "gzip"}
     # The reply to an unexpected error passes no middleware of ours.
     headers = {**(headers or {}), ID_HEADER: record_of(request).id}
-    is_anthropic = (
-        f"{request.scope['path']}/".startswith("/v1/messages/") or "anthropic-version" in request.headers
-    )
-    return JSONResponse(failure.anthropic_body() if is_anthropic else failure.body(), failure.status, headers)
+    return JSONResponse(request.app.state.error_body(request, failure), failure.status, headers)

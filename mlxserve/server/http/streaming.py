@@ -1,4 +1,4 @@
-"""Answers that stop their work the moment the client leaves."""
+"""Sends responses as streams or in pieces, and stops their work the moment the client leaves."""
 
 import asyncio
 import itertools
@@ -23,16 +23,21 @@ logger = logging.getLogger(__name__)
 KEEP_ALIVE_SECONDS = 10.0
 """Well under the 60 s after which proxies commonly give up, and the 300 s of the coding agents."""
 
+SSE_MEDIA_TYPE = "text/event-stream"
+
 _PIECE_BYTES = 1 << 16
 _ROWS_AT_ONCE = 16
 
 Json = dict[str, Any]
+Frames = str | Iterator[str]
+"""Whole frames of a stream, or the pieces of one that is too long to encode at once."""
 _T = TypeVar("_T")
 # ASCII only, because some clients split a stream at U+2028 and U+0085 as they do at a newline.
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 def data_frame(data: Json) -> str:
+    """Return a server-sent event that has no name."""
     return f"data: {_encode(data)}\n\n"
 
 
@@ -78,14 +83,13 @@ def _next_piece(fragments: Iterator[bytes]) -> bytes:
     return bytes(piece)
 
 
-async def data_frame_pieces(data: Json) -> AsyncGenerator[str, None]:
-    """Yield a long frame piece by piece, and let others run in between."""
+def data_frame_pieces(data: Json) -> Iterator[str]:
+    """Yield a long `data_frame` piece by piece."""
     fragments = itertools.chain(
         [b"data: "], _fragments(data, lambda value: _encode(value).encode()), [b"\n\n"]
     )
     while piece := _next_piece(fragments):
         yield piece.decode()
-        await asyncio.sleep(0)
 
 
 def json_response(data: Json) -> Response:
@@ -126,7 +130,7 @@ class _LongJson(StreamingResponse):
 
 
 async def until_disconnect(receive: Receive, work: Coroutine[Any, Any, _T]) -> _T:
-    """The result of `work`, unless the client leaves first. The request's body must have been read."""
+    """Return the result of `work`, unless the client leaves first. The request's body must have been read."""
 
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -137,7 +141,7 @@ async def until_disconnect(receive: Receive, work: Coroutine[Any, Any, _T]) -> _
 
 
 async def _race(work: Coroutine[Any, Any, _T], companion: Coroutine[Any, Any, None]) -> _T:
-    """The result of `work`, unless `companion`, which never returns, raises first. Neither outlives this."""
+    """Return the result of `work`, unless the endless `companion` raises first. Neither outlives this."""
     worker, other = asyncio.create_task(work), asyncio.create_task(companion)
     try:
         await asyncio.wait([worker, other], return_when=asyncio.FIRST_COMPLETED)
@@ -151,8 +155,8 @@ async def _race(work: Coroutine[Any, Any, _T], companion: Coroutine[Any, Any, No
     return worker.result()
 
 
-class EventStream(StreamingResponse):
-    """Server-sent events, with a keep-alive whenever they fall silent.
+class FrameStream(StreamingResponse):
+    """Sends frames of any format as they come, with a keep-alive whenever none has come for a while.
 
     The headers wait for the first frame or keep-alive, so that an early error gets its own status.
     Starlette's own response leaves closing the generator to the garbage collector, and under ASGI 2.4
@@ -161,12 +165,13 @@ class EventStream(StreamingResponse):
 
     def __init__(
         self,
-        frames: AsyncGenerator[str, None],
+        media_type: str,
+        frames: AsyncGenerator[Frames, None],
         keep_alive: Callable[[], str],
         failure: Callable[[ApiError], str],
     ) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(frames, headers=headers, media_type="text/event-stream")
+        super().__init__((), headers=headers, media_type=media_type)
         self._frames = frames
         self._keep_alive = keep_alive
         self._failure = failure
@@ -184,11 +189,11 @@ class EventStream(StreamingResponse):
     async def _stream(self, send: Send) -> None:
         ending = ""
         try:
-            await _race(self._send_frames(send), self._break_silences(send))
+            await _race(self._send_frames(send), self._send_keep_alives(send))
         except Exception as error:
             if not self._has_begun:
                 raise
-            # The status line has gone out, so an event is the only way to tell.
+            # The status line has gone out, so a frame is the only way to tell.
             if not isinstance(error, EXPECTED_ERRORS):
                 logger.exception("A stream failed")
             failure = as_api_error(error)
@@ -198,10 +203,10 @@ class EventStream(StreamingResponse):
 
     async def _send_frames(self, send: Send) -> None:
         async with aclosing(self._frames):
-            async for frame in self._frames:
-                await self._write(send, frame)
+            async for frames in self._frames:
+                await self._write(send, frames)
 
-    async def _break_silences(self, send: Send) -> None:
+    async def _send_keep_alives(self, send: Send) -> None:
         while True:
             await asyncio.sleep(self._written_at + KEEP_ALIVE_SECONDS - time.monotonic())
             if self._writing.locked():  # the client is slow to read, so it is not the one who waits
@@ -209,10 +214,16 @@ class EventStream(StreamingResponse):
             elif time.monotonic() >= self._written_at + KEEP_ALIVE_SECONDS:
                 await self._write(send, self._keep_alive())
 
-    async def _write(self, send: Send, text: str, more: bool = True) -> None:
+    async def _write(self, send: Send, frames: Frames, more: bool = True) -> None:
+        """Send frames under the lock, so that no keep-alive falls between the pieces of one."""
         async with self._writing:
             if not self._has_begun:
                 self._has_begun = True
                 await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+            if isinstance(frames, str):
+                await send({"type": "http.response.body", "body": frames.encode(), "more_body": more})
+            else:
+                for piece in frames:
+                    await send({"type": "http.response.body", "body": piece.encode(), "more_body": True})
+                    await asyncio.sleep(0)  # other requests run in between
             self._written_at = time.monotonic()

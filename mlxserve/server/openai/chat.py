@@ -9,14 +9,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mlxserve.core.request import Logprob
-from mlxserve.server.events import Event, Usage
+from mlxserve.server.events import TokenEvent, Usage
 from mlxserve.server.http.errors import ApiError
 from mlxserve.server.http.streaming import Json, Rows
 from mlxserve.server.openai.messages import ConversationFields
-from mlxserve.server.openai.writer import WholeChoice, answer, finite, usage_json
+from mlxserve.server.openai.writer import ChoicesWriter, WholeChoice, finite, usage_json
 from mlxserve.server.parsing.body import parse_body
 from mlxserve.server.parsing.options import GenerationOptions, ThinkingOptions, TokenLimit, TopLogprobs
 from mlxserve.server.parsing.tools import custom_input, forced_hosted_tool, refuse_if_only_hosted
+from mlxserve.server.pipeline import respond
 from mlxserve.server.turn import Turn, turn_job
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.parts import CallArguments, CallStart, Part, merged
@@ -76,14 +77,16 @@ class ChatOptions(GenerationOptions, ThinkingOptions, ConversationFields):
         )
 
 
-class ChatCall:
+class ParsedChat:
+    """A checked request for a chat completion. It is a `ChoicesRequest`."""
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, body: bytes, codec: TextCodec, max_model_len: int) -> None:
         options = parse_body(body, ChatOptions)
-        self.stream_options = options.stream_options
+        self.stream, self.stream_options = options.stream, options.stream_options
         self._has_logprobs, self._shows_reasoning = options.logprobs, options.include_reasoning
         self._vocabulary = codec.vocabulary
         if options.top_logprobs and not options.logprobs:
@@ -107,7 +110,7 @@ class ChatCall:
         entries = Rows(map(self._entry, choice.tokens, choice.logprobs))
         return self._choice(choice.index, entries, choice.finish_reason) | {"message": message}
 
-    def chunk_choice(self, event: Event) -> Json | None:
+    def chunk_choice(self, event: TokenEvent) -> Json | None:
         # Load tools time the first chunk, so the role waits for the first token.
         delta: Json = {"role": "assistant", "content": ""} if event.first else {}
         delta |= self._reasoning_fields(event.piece.reasoning)
@@ -168,4 +171,4 @@ def _calls(parts: Iterable[Part]) -> dict[int, Json]:
 
 
 async def chat_completions(request: Request) -> Response:
-    return await answer(request, ChatCall)
+    return await respond(request, ParsedChat, ChoicesWriter)

@@ -11,14 +11,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mlxserve.core.request import Logprob
-from mlxserve.server.events import Event, Usage
+from mlxserve.server.events import TokenEvent, Usage
 from mlxserve.server.http.errors import ApiError
 from mlxserve.server.http.streaming import Json, Rows
 from mlxserve.server.job import build_job
-from mlxserve.server.openai.writer import WholeChoice, answer, finite, usage_json
+from mlxserve.server.openai.writer import ChoicesWriter, WholeChoice, finite, usage_json
 from mlxserve.server.parsing.body import parse_body
 from mlxserve.server.parsing.options import MAX_SEQUENCES, GenerationOptions, TokenLimit, TopLogprobs
 from mlxserve.server.parsing.prompts import prompt_tokens
+from mlxserve.server.pipeline import respond
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.grammar.reply_grammar import ReplyShape
 from mlxserve.text.vocabulary import Detokenizer
@@ -74,13 +75,15 @@ def _choice_json(index: int, text: str, logprobs: Json | None, finish_reason: st
     return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason}
 
 
-class CompletionCall:
+class ParsedCompletion:
+    """A checked request for a text completion. It is a `ChoicesRequest`."""
+
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, body: bytes, codec: TextCodec, max_model_len: int) -> None:
         options = parse_body(body, CompletionOptions)
-        self.stream_options = options.stream_options
+        self.stream, self.stream_options = options.stream, options.stream_options
         self._has_logprobs, self._is_prompt_only = options.logprobs is not None, options.max_tokens == 0
         self._vocabulary = codec.vocabulary
         if (choices := len(options.prompt) * options.n) > MAX_SEQUENCES:
@@ -120,7 +123,7 @@ class CompletionCall:
         made = _Text(choice.content.decode(), choice.tokens, choice.offsets_chars, choice.logprobs)
         return self._choice(choice.index, choice.prompt_logprobs, made, choice.finish_reason, Rows)
 
-    def chunk_choice(self, event: Event) -> Json | None:
+    def chunk_choice(self, event: TokenEvent) -> Json | None:
         # A chunk has the shape of a whole choice. Load tools count chunks, so every token gets one.
         output, piece = event.output, event.piece
         if not (event.first or self._has_logprobs):
@@ -172,4 +175,4 @@ class CompletionCall:
 
 
 async def completions(request: Request) -> Response:
-    return await answer(request, CompletionCall)
+    return await respond(request, ParsedCompletion, ChoicesWriter)

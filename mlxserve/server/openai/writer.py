@@ -1,30 +1,27 @@
-"""What OpenAI's two completion APIs share: the course of a request, the envelope and usage."""
+"""Writes the replies of OpenAI's chat and text completions, which differ only within a choice."""
 
 import math
 import time
 import uuid
 from array import array
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import aclosing
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from starlette.requests import Request
 from starlette.responses import Response
 
 from mlxserve.core.request import Logprob, Logprobs
-from mlxserve.server.events import Event, Generation, Usage
+from mlxserve.server.events import Generation, TokenEvent, Usage
+from mlxserve.server.http.errors import ApiError
 from mlxserve.server.http.streaming import (
-    EventStream,
+    SSE_MEDIA_TYPE,
+    Frames,
     Json,
     data_frame,
     data_frame_pieces,
     json_response,
-    until_disconnect,
 )
 from mlxserve.server.job import Job
 from mlxserve.server.parsing.options import StreamOptions
-from mlxserve.server.pipeline import prepare_request
-from mlxserve.text.codec import TextCodec
 from mlxserve.text.parts import AnswerText, CallArguments, CallStart, Part
 from mlxserve.text.reply import Finish
 
@@ -36,7 +33,7 @@ _DONE = "data: [DONE]\n\n"
 
 
 class WholeChoice:
-    """All of one choice of a reply that is not streamed, in a few bytes a token."""
+    """Collects one choice of a reply that is not streamed, in a few bytes a token."""
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -47,7 +44,7 @@ class WholeChoice:
         self.logprobs, self.tokens, self.offsets_chars = Logprobs(), array("I"), array("I")
         """These three are filled only if logprobs were asked for."""
 
-    def add(self, event: Event) -> None:
+    def add(self, event: TokenEvent) -> None:
         output, piece = event.output, event.piece
         self.finish_reason = piece.finish_reason
         for part in piece.parts:
@@ -71,20 +68,21 @@ class WholeChoice:
             yield from (start, CallArguments(start.index, arguments.decode()))
 
 
-class Call(Protocol):
-    """One checked request to an API, and the way that API writes a choice. It keeps little of the body."""
+class ChoicesRequest(Protocol):
+    """A parsed request for a chat or text completion, which knows how its choices are written."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
     job: Job
+    stream: bool
     stream_options: StreamOptions
 
     def whole_choice(self, choice: WholeChoice) -> Json:
-        """Its long arrays are `Rows`."""
+        """Return a choice of a reply that is not streamed. Its long arrays are `Rows`."""
 
-    def chunk_choice(self, event: Event) -> Json | None:
-        """None when the event has nothing to tell. With a prompt's logprobs, its arrays are `Rows`."""
+    def chunk_choice(self, event: TokenEvent) -> Json | None:
+        """Return a token's choice, or None if there is nothing to send. A prompt's logprobs are `Rows`."""
 
     def usage(self, usage: Usage) -> Json: ...
 
@@ -102,57 +100,55 @@ def usage_json(usage: Usage) -> Json:
     }
 
 
-async def answer(request: Request, prepare: Callable[[bytes, TextCodec, int], Call]) -> Response:
-    call, model, generation = await prepare_request(request, prepare)
-    envelope = {
-        "id": f"{call.id_prefix}-{uuid.uuid4().hex}",
-        "created": int(time.time()),
-        "model": model.name,
-    }
-    if call.job.reply_format.streamed:
-        frames = _Frames(call, generation, envelope | {"object": call.chunk_object})
-        return EventStream(frames.all(), frames.keep_alive, lambda error: data_frame(error.body()) + _DONE)
-    whole = _whole(call, generation, envelope | {"object": call.whole_object})
-    return await until_disconnect(request.receive, whole)
+def openai_error_body(error: ApiError) -> Json:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
-async def _whole(call: Call, generation: Generation, envelope: Json) -> Response:
-    choices = [WholeChoice(index) for index in range(len(call.job.requests))]
-    async with aclosing(generation.events()) as events:
-        async for event in events:
-            choices[event.choice].add(event)
-    usage = call.usage(generation.usage)
-    return json_response(envelope | {"choices": map(call.whole_choice, choices), "usage": usage})
+class ChoicesWriter:
+    """Writes a chat or text completion: an envelope around its choices, or one around each token's chunk."""
 
+    media_type = SSE_MEDIA_TYPE
 
-class _Frames:
-    """The frames of a streamed reply. One that holds a prompt's logprobs is sent in pieces."""
+    def __init__(self, parsed: ChoicesRequest, generation: Generation) -> None:
+        self._parsed = parsed
+        self._usage = generation.usage
+        self._envelope: Json = {
+            "id": f"{parsed.id_prefix}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": generation.model.name,
+            "object": parsed.chunk_object if parsed.stream else parsed.whole_object,
+        }
+        self._choices: list[WholeChoice] = []
+        if not parsed.stream:
+            self._choices = [WholeChoice(index) for index in range(len(parsed.job.requests))]
+        elif parsed.stream_options.include_usage:
+            self._envelope["usage"] = None
 
-    def __init__(self, call: Call, generation: Generation, envelope: Json) -> None:
-        self._call = call
-        self._generation = generation
-        self._envelope = envelope | ({"usage": None} if call.stream_options.include_usage else {})
-        self._is_within_frame = False
+    def frames(self, event: TokenEvent) -> Frames:
+        if (choice := self._parsed.chunk_choice(event)) is None:
+            return ""
+        chunk = self._envelope | {"choices": [choice]}
+        if self._parsed.stream_options.continuous_usage_stats:
+            chunk["usage"] = self._parsed.usage(self._usage)
+        if event.output.prompt_logprobs:
+            return data_frame_pieces(chunk | {"choices": iter([choice])})
+        return data_frame(chunk)
 
     def keep_alive(self) -> str:
-        return "" if self._is_within_frame else _KEEP_ALIVE
+        return _KEEP_ALIVE
 
-    async def all(self) -> AsyncGenerator[str, None]:
-        call, usage = self._call, self._generation.usage
-        async with aclosing(self._generation.events()) as events:
-            async for event in events:
-                if (choice := call.chunk_choice(event)) is None:
-                    continue
-                chunk = self._envelope | {"choices": [choice]}
-                if call.stream_options.continuous_usage_stats:
-                    chunk["usage"] = call.usage(usage)
-                if not event.output.prompt_logprobs:
-                    yield data_frame(chunk)
-                    continue
-                self._is_within_frame = True
-                async for piece in data_frame_pieces(chunk | {"choices": iter([choice])}):
-                    yield piece
-                self._is_within_frame = False
-        if call.stream_options.include_usage:
-            yield data_frame(self._envelope | {"choices": [], "usage": call.usage(usage)})
-        yield _DONE
+    def ending(self) -> str:
+        if not self._parsed.stream_options.include_usage:
+            return _DONE
+        return data_frame(self._envelope | {"choices": [], "usage": self._parsed.usage(self._usage)}) + _DONE
+
+    def failure(self, error: ApiError) -> str:
+        return data_frame(openai_error_body(error)) + _DONE
+
+    def add(self, event: TokenEvent) -> None:
+        self._choices[event.choice].add(event)
+
+    def whole(self) -> Response:
+        choices = map(self._parsed.whole_choice, self._choices)
+        return json_response(self._envelope | {"choices": choices, "usage": self._parsed.usage(self._usage)})

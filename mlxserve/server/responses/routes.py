@@ -1,4 +1,4 @@
-"""POST /v1/responses, and GET and DELETE of a stored one"""
+"""Serves OpenAI's Responses API: POST /v1/responses, and GET and DELETE of a stored response."""
 
 import bisect
 import functools
@@ -9,10 +9,11 @@ from dataclasses import replace
 from pydantic_core import from_json, to_json
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
 
-from mlxserve.core import request as engine
+from mlxserve.core.request import Request as EngineRequest
 from mlxserve.core.units import format_size
-from mlxserve.server.events import Event, Generation
+from mlxserve.server.events import Generation, TokenEvent
 from mlxserve.server.http.errors import ApiError, PromptTooLongError
 from mlxserve.server.http.streaming import Json, bytes_response
 from mlxserve.server.job import Job
@@ -20,9 +21,10 @@ from mlxserve.server.job_memory import WRITING_BYTES
 from mlxserve.server.memory import reservation_of
 from mlxserve.server.model import ModelVersion, model_named
 from mlxserve.server.monitoring.record import record_of
+from mlxserve.server.openai.writer import openai_error_body
 from mlxserve.server.parsing.body import JsonSize, parse_json, read_fields
 from mlxserve.server.parsing.history import leave_out_item
-from mlxserve.server.pipeline import prepare_request, write_response
+from mlxserve.server.pipeline import Api, respond
 from mlxserve.server.responses.items import AdditionalTools, Item, Reference, as_items
 from mlxserve.server.responses.request import MAX_ITEMS, Input, ResponseRequest
 from mlxserve.server.responses.store import MAX_STORED_BYTES, CachedTokens, ResponseStore, Stored
@@ -37,7 +39,7 @@ from mlxserve.text.codec import TextCodec
 _REPLY_SHARE = 1 / 4
 
 _ECHOED_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
-_FOR_WRITING = ("include", "reasoning", "store", "stream")
+_FOR_WRITING = ("include", "reasoning", "store")
 # Deleting names a page for each token, in a set that the engine gets a copy of.
 _KEY_BYTES = 320
 _QUOTED_ID_CHARS = 80
@@ -75,7 +77,7 @@ def truncated_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
     return turn_job(starting_at(starts[first_fitting]), codec, max_model_len)
 
 
-class _Call:
+class _ParsedResponse:
     """A checked request. Of its input it keeps only the JSON that is to be stored."""
 
     def __init__(self, lookup: _Lookup, body: bytes, codec: TextCodec, max_model_len: int) -> None:
@@ -88,6 +90,7 @@ class _Call:
         self.job = make_job(
             fields.turn(items, self.offers, codec.defaults.system_prompt), codec, max_model_len
         )
+        self.stream = fields.stream
         self.input_items = texts if fields.store else ()
         sampling = self.job.requests[0].sampling
         settings = fields.echo() | {name: getattr(sampling, name) for name in _ECHOED_SAMPLING}
@@ -141,24 +144,24 @@ def _referred(lookup: _Lookup, item_id: str) -> bytes:
 class _StoringWriter(ResponseWriter):
     """Stores the finished response with its tokens, since it must know the pages that it has left."""
 
-    def __init__(self, request: Request, call: _Call, model: ModelVersion, generation: Generation) -> None:
-        sequence = generation.job.requests[0]
+    def __init__(self, request: Request, parsed: _ParsedResponse, generation: Generation) -> None:
+        model, sequence = generation.model, generation.job.requests[0]
         self._reply = array("I")
         # A bound method would make a cycle, which keeps the conversation until the collector runs.
-        keep = functools.partial(_store, request, model, call.input_items, sequence, self._reply)
-        settings = call.settings | {"model": model.name}
-        super().__init__(call.fields, call.offers, settings, generation.usage, keep)
+        keep = functools.partial(_store, request, model, parsed.input_items, sequence, self._reply)
+        settings = parsed.settings | {"model": model.name}
+        super().__init__(parsed.fields, parsed.offers, settings, generation.usage, keep)
 
-    def read(self, event: Event) -> Iterator[Json]:
+    def token_events(self, event: TokenEvent) -> Iterator[Json]:
         self._reply.append(event.output.token)
-        return super().read(event)
+        return super().token_events(event)
 
 
 def _store(
     request: Request,
     model: ModelVersion,
     input_items: tuple[bytes, ...],
-    sequence: engine.Request,
+    sequence: EngineRequest,
     reply_tokens: "array[int]",
     response: Json,
 ) -> bool:
@@ -182,9 +185,8 @@ def _missing(name: str, *, param: str | None = None, code: str | None = None, st
 
 async def create_response(request: Request) -> Response:
     lookup = functools.partial(request.app.state.responses.get, record_of(request).cache_scope)
-    call, model, generation = await prepare_request(request, functools.partial(_Call, lookup))
-    writer = _StoringWriter(request, call, model, generation)
-    return await write_response(request, generation, writer, stream=call.fields.stream)
+    parse = functools.partial(_ParsedResponse, lookup)
+    return await respond(request, parse, functools.partial(_StoringWriter, request))
 
 
 async def stored_response(request: Request) -> Response:
@@ -198,7 +200,7 @@ async def stored_response(request: Request) -> Response:
     if not (stored := store.get(record_of(request).cache_scope, response_id)):
         raise _missing(response_id, status=404)
     # The store may drop it while a slow client reads it.
-    await reservation_of(request).hold("write_response", len(stored.response) + WRITING_BYTES)
+    await reservation_of(request).hold("reply", len(stored.response) + WRITING_BYTES)
     return bytes_response(stored.response)
 
 
@@ -214,3 +216,12 @@ async def _delete(request: Request, response_id: str) -> Response:
     keys = await run_in_thread(request, len(cached), lambda: cached.keys_after(cached.kept_for(others)))
     await model_named(request.app.state.models, cached.model).engine.forget(keys)
     return JSONResponse({"id": response_id, "object": "response.deleted", "deleted": True})
+
+
+RESPONSES_API = Api(
+    [
+        Route("/v1/responses", create_response, methods=["POST"]),
+        Route("/v1/responses/resp_{key}", stored_response, methods=["GET", "DELETE"]),
+    ],
+    openai_error_body,
+)

@@ -1,13 +1,15 @@
-"""A reply as a Response, and as the events that build one."""
+"""Writes replies in the format of OpenAI's Responses API."""
 
 import itertools
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from mlxserve.server.events import Event, Usage
+from mlxserve.server.events import TokenEvent, Usage
 from mlxserve.server.http.errors import ApiError
 from mlxserve.server.http.streaming import Json
+from mlxserve.server.openai.writer import openai_error_body
+from mlxserve.server.pipeline import NamedEventWriter
 from mlxserve.server.responses.output import (
     CallItem,
     CustomCallItem,
@@ -29,7 +31,9 @@ def response_id_of(item_id: str) -> str:
     return f"resp_{item_id.partition('_')[2][:_KEY_CHARS]}"
 
 
-class ResponseWriter:
+class ResponseWriter(NamedEventWriter):
+    """Builds a Response item by item, and yields the event for each step."""
+
     def __init__(
         self,
         request: ResponseRequest,
@@ -58,29 +62,31 @@ class ResponseWriter:
             **settings,
         }
 
-    def opening(self) -> Iterator[Json]:
+    def opening_events(self) -> Iterator[Json]:
         yield self._event("response.created", response=self._response)
-        yield from self.keep_alive()
+        yield from self.keep_alive_events()
 
-    def read(self, event: Event) -> Iterator[Json]:
+    def token_events(self, event: TokenEvent) -> Iterator[Json]:
         self._reasoning_tokens += bool(event.piece.reasoning)
         for part in event.piece.parts:
             yield from self._add(part)
         if event.piece.finish_reason:
             yield from self._finish("incomplete" if event.piece.finish_reason == "length" else "completed")
 
-    def keep_alive(self) -> Iterator[Json]:
+    def keep_alive_events(self) -> Iterator[Json]:
         """Codex's timer ignores comments, and clients that check events refuse a type that they lack."""
         yield self._event("response.in_progress", response=self._response)
 
-    def failure(self, error: ApiError) -> Iterator[Json]:
+    def failure_events(self, error: ApiError) -> Iterator[Json]:
         self._drop_unfinished_call()
         # OpenAI's SDKs raise only at an event with the key "error", and Codex reads only response.failed.
-        yield self._event("error", code=error.code, message=str(error), param=error.param, **error.body())
+        yield self._event(
+            "error", code=error.code, message=str(error), param=error.param, **openai_error_body(error)
+        )
         self._response |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
         yield self._event("response.failed", response=self._response)
 
-    def whole(self) -> Json:
+    def reply(self) -> Json:
         return self._response
 
     def _add(self, part: Part) -> Iterator[Json]:
