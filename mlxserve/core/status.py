@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 REFERENCE_SHAPE_NAME = "reference shape"
 """Stands for a model in the timings that are made for a report."""
+RunnerName = Literal["paged", "compat"]
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from mlxserve.checkpoint.opening import (
 from mlxserve.checkpoint.stamp import Stamp, stamp_files
 from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.core.settings import EngineSettings
+from mlxserve.core.status import RunnerName
 from mlxserve.core.wire import Progress
 from mlxserve.launcher.front_share import FrontShare
 from mlxserve.launcher.home import home_folder
@@ -75,7 +76,15 @@ def _prepare(
     siblings = tuple(settings_by_name[other.name] for other in pinned)
     settings = replace(settings, model_path=files.path, sharing=sharing, pinned_siblings=siblings)
     supervisor = Supervisor(settings, timeouts, prefix, files.first_stamp, files.stamp)
-    model = ServedModel(entry.name, supervisor, files.codec, files.defaults, files.codec_bytes, entry.aliases)
+    model = ServedModel(
+        entry.name,
+        supervisor,
+        files.codec,
+        files.defaults,
+        files.codec_bytes,
+        entry.aliases,
+        lambda: files.runner,
+    )
     return supervisor, model
 
 
@@ -126,6 +135,7 @@ class _ModelFiles:
             if isinstance(checkpoint, CompatCheckpoint):
                 raise needs_own_decoder("--draft-model", checkpoint.config)
             check_draft(checkpoint, open_draft(settings.draft_model_path))
+        self.runner: RunnerName = "compat" if isinstance(checkpoint, CompatCheckpoint) else "paged"
         return checkpoint.path, checkpoint.text
 
     def _defaults(self, assets: TextAssets) -> RequestDefaults:

@@ -50,6 +50,7 @@ class Generation:
         """`parsed_bytes` is what the front keeps of the request, with the job."""
         self.model = model
         self.job = replace(job, requests=stamped(job.requests, record_of(request)))
+        self._cache_scope = record_of(request).cache_scope
         self._arrived_at = arrived_at
         self._parsed_bytes = parsed_bytes
         self._activity: Activity = request.app.state.metrics.activity
@@ -85,7 +86,7 @@ class Generation:
 
     async def _choice_events(self, choice: int) -> AsyncGenerator[TokenEvent, None]:
         request, is_copy = self.job.requests[choice], choice % self.job.choices_per_prompt != 0
-        reader = ReplyReader(self.model.codec(), request, self.job.reply_format)
+        reader = ReplyReader(self.model.codec(), request, self.job.reply_format, self._cache_scope)
         with self._activity.follow(self.model.name, request, is_copy=is_copy) as trace:
             async with aclosing(self.model.engine.generate(request, self._arrived_at)) as outputs:
                 async for output in outputs:

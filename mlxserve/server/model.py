@@ -10,7 +10,7 @@ from mlxserve.checkpoint.stamp import Stamp
 from mlxserve.core.errors import EngineUnavailableError
 from mlxserve.core.request import Output
 from mlxserve.core.request import Request as EngineRequest
-from mlxserve.core.status import EngineInfo
+from mlxserve.core.status import EngineInfo, RunnerName
 from mlxserve.server.http.body_limits import Body, read_body
 from mlxserve.server.http.errors import ApiError
 from mlxserve.server.http.streaming import until_disconnect
@@ -35,6 +35,7 @@ class ServedModel:
         defaults: RequestDefaults,
         codec_bytes: Callable[[], int] = lambda: 0,
         aliases: Sequence[str] = (),
+        runner: Callable[[], RunnerName] = lambda: "paged",
     ) -> None:
         """`make_codec` reads the files anew, and `codec_bytes` says what that takes. Both block."""
         self.name = name
@@ -45,6 +46,8 @@ class ServedModel:
         self.engine = engine
         self.make_codec = make_codec
         self.codec_bytes = codec_bytes
+        self.runner = runner
+        """Returns the runner that its files need, as last read. No engine has to be loaded for that."""
         self.version: ModelVersion | None = None
         """None while no codec is in memory."""
 
@@ -101,7 +104,8 @@ class ModelVersion:
         self.kept_until = 0.0
         self._codec: TextCodec | None = codec
         self._reservation = reservation
-        codec.token_cache.try_hold = functools.partial(reservation.try_hold, "tokens")
+        for name, cache in codec.caches.items():
+            cache.try_hold = functools.partial(reservation.try_hold, name)
 
     def codec(self) -> TextCodec:
         if self._codec is None:  # only work whose request has ended can find this
@@ -115,12 +119,14 @@ class ModelVersion:
         return info.max_model_len if info else None
 
     def clear_caches(self) -> None:
-        self.codec().token_cache.clear()
+        for cache in self.codec().caches.values():
+            cache.clear()
         self.cache_misses.clear()
 
     def drop(self) -> None:
         self.clear_caches()
-        self.codec().token_cache.try_hold = lambda size_bytes: False  # for work that is still winding down
+        for cache in self.codec().caches.values():
+            cache.try_hold = lambda size_bytes: False  # for work that is still winding down
         self._codec = None
         self._reservation.release()
 

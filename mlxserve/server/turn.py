@@ -10,7 +10,6 @@ from mlxserve.server.parsing.options import MAX_MESSAGES, MAX_TOOLS, SamplingOpt
 from mlxserve.server.parsing.prompts import all_tokens, check_countable, prompt_tokens, refuse_if_huge
 from mlxserve.text import cancellation
 from mlxserve.text.calls.format import as_json
-from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.grammar.reply_grammar import JsonOutput, OutputFormat, ReplyShape
 from mlxserve.text.prompt import template_polyfills
@@ -76,8 +75,8 @@ def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
         tools=turn.conversation.tools,
         choice=turn.tool_choice,
     )
-    if conversation.continue_final_message and isinstance(codec.call_format, Harmony):
-        # The message is already in the final channel, where only text can follow.
+    if conversation.continue_final_message and codec.call_format.wraps_reply:
+        # The message is already within its answer, where only text can follow.
         if turn.tool_choice.mode == "required":
             raise ApiError(
                 "This model cannot call a tool in a message that it continues.", param="tool_choice"

@@ -14,9 +14,8 @@ from mlxserve.text.calls.mlx_lm_parsers import Borrowed
 from mlxserve.text.calls.names import detect, parser_name
 from mlxserve.text.calls.xml_calls import QwenXml
 from mlxserve.text.defaults import RequestDefaults
-from mlxserve.text.prompt.call_text_cache import CallTextCache
 from mlxserve.text.prompt.escaping import Prompt
-from mlxserve.text.prompt.pieces import TokenCache
+from mlxserve.text.prompt.pieces import ByteCache
 from mlxserve.text.prompt.reserved import ReservedTokens
 from mlxserve.text.prompt.template import ChatTemplate, Conversation
 from mlxserve.text.reasoning import Thinking
@@ -55,15 +54,18 @@ class TextCodec:
         detected = detect(source or "")
         name = parser_name(tool_call_parser) if tool_call_parser else detected or "hermes"
         self.call_format = call_format(name, source or "")
-        self.written_calls = CallTextCache()
-        if reasoning_parser == HARMONY_PARSER and not isinstance(self.call_format, Harmony):
+        self.call_cache = ByteCache()
+        """What each key's `CallTextCache` keeps."""
+        if reasoning_parser == HARMONY_PARSER and self.call_format.reasoning_parser != HARMONY_PARSER:
             raise UserError(
                 f"--reasoning-parser {HARMONY_PARSER} reads gpt-oss's format, which this model's "
                 "template does not have. Leave the flag out, or add --tool-call-parser openai."
             )
         self.thinking_tags = parser_tags(reasoning_parser) if reasoning_parser else detect_tags(source or "")
         """None for a model that does not think, or not between tags."""
-        self.token_cache = TokenCache()
+        self.token_cache = ByteCache()
+        self.caches = {"tokens": self.token_cache, "calls": self.call_cache}
+        """All that grows with use, for the server to put in its memory budget."""
         self._reserved = ReservedTokens(
             assets, source or "", self.call_format, self.thinking_tags, self.token_cache
         )
@@ -72,7 +74,7 @@ class TextCodec:
             # Naming a parser vouches for a template whose marks are not known.
             is_native = name == detected if detected else tool_call_parser is not None
             self._template = ChatTemplate(
-                source, assets.special_tokens, self.call_format, is_native, self.written_calls, self._reserved
+                source, assets.special_tokens, self.call_format, is_native, self.call_cache, self._reserved
             )
         self._assumed_thinking = Thinking.OPEN if reasoning_parser == OPEN_PARSER else Thinking.OPTIONAL
         self.knows_effort = "reasoning_effort" in (source or "")

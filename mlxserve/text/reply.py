@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mlxserve.core.request import Output, Request
-from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.calls.reader import CallReader, UnclosedThinking
 from mlxserve.text.calls.transcript import Ending
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.grammar.reply_grammar import ReplyShape
 from mlxserve.text.parts import AnswerText, CallStart, Part, ReasoningText
 from mlxserve.text.prompt.call_text_cache import CallTextCache
+from mlxserve.text.prompt.pieces import ByteCache
 from mlxserve.text.reasoning import ReasoningSplitter
 from mlxserve.text.stops import StopStrings
 from mlxserve.text.thinking_tags import THINK
@@ -63,7 +63,9 @@ class Piece:
 
 
 class ReplyReader:
-    def __init__(self, codec: TextCodec, request: Request, reply_format: ReplyFormat) -> None:
+    def __init__(
+        self, codec: TextCodec, request: Request, reply_format: ReplyFormat, cache_scope: str = ""
+    ) -> None:
         shape = reply_format.shape
         # Under a format, a special token is either markup or text that the format has counted.
         hides = reply_format.skip_special_tokens and not shape.output
@@ -71,14 +73,15 @@ class ReplyReader:
         self._splitter = ReasoningSplitter(shape.thinking, shape.tags or THINK)
         self._calls = self._unclosed = None
         call_format, tools = shape.call_format, shape.callable_tools
-        if call_format and (tools or isinstance(call_format, Harmony)):
+        if call_format and (tools or call_format.wraps_reply):
+            written = CallTextCache(codec.call_cache, cache_scope)
             self._calls = CallReader(
-                call_format, tools, codec.written_calls, reply_format.held_chars, shape.output is not None
+                call_format, tools, written, reply_format.held_chars, shape.output is not None
             )
             self._unclosed = UnclosedThinking(
                 self._splitter,
                 call_format.openers,
-                lambda: CallReader(call_format, tools, CallTextCache(), math.inf),
+                lambda: CallReader(call_format, tools, CallTextCache(ByteCache(limit_bytes=0)), math.inf),
             )
             hidden -= codec.call_tokens
         self._detokenizer = Detokenizer(codec.vocabulary, hidden, request.prompt)

@@ -74,6 +74,7 @@ def model_status(model: ServedModel) -> dict[str, Any]:
         "state": engine.state,
         "problem": engine.problem(),
         "pid": info.pid if info else 0,
+        "runner": model.runner(),
         "backend": info.backend if info else "",
         "weights_bytes": info.weights_bytes if info else 0,
         "ranks": [asdict(rank) for rank in info.ranks] if info else [],

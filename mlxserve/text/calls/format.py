@@ -1,4 +1,4 @@
-"""What every call format has in common."""
+"""Defines CallFormat: how one family of models writes tool calls, and how they are read and enforced."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import Any
 from mlxserve.text.calls.scanner import Reading
 from mlxserve.text.calls.transcript import Transcript
 from mlxserve.text.grammar.lark import Lark
+from mlxserve.text.reasoning import Effort
 from mlxserve.text.tools import Tool
 
 Call = tuple[str, str]
@@ -15,7 +16,10 @@ Call = tuple[str, str]
 
 
 class CallFormat:
-    """Calls that stand in a reply's text, each group of them behind an opener."""
+    """Reads, writes and constrains calls. Unless overridden, they stand in the reply's text behind an opener.
+
+    Nothing outside this folder asks which format it has. What differs is an attribute or a method here.
+    """
 
     openers: tuple[str, ...] = ()
     closers: Mapping[str, str] = MappingProxyType({})
@@ -28,6 +32,21 @@ class CallFormat:
     """Tokens that end a reply, though a checkpoint may not list them."""
     gap: str | None = None
     """What templates put between text and a call, if they do not trim the text."""
+    wraps_reply = False
+    """The thinking and the answer are in this format too, so it applies even to a reply without tools."""
+    reasoning_parser: str | None = None
+    """The value of --reasoning-parser that stands for this format, if it reads the thinking itself."""
+    efforts: tuple[Effort, ...] | None = None
+    """The levels of `reasoning_effort` that its models know. None has them found by trying the template."""
+
+    @property
+    def call_tags(self) -> tuple[str, ...]:
+        """The markup that belongs to calls alone, and so cannot begin or end a turn."""
+        return (*self.openers, *self.tags)
+
+    def for_template(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return an earlier message with its fields as the templates of this format expect them."""
+        return message
 
     def read_reply(self, reply: Transcript) -> Reading[None]:
         openers = self.openers if reply.tools else ()
@@ -57,30 +76,38 @@ class CallFormat:
         yield from self.read_calls(opener, reply)
 
     def read_calls(self, opener: str, reply: Transcript) -> Reading[None]:
-        """Reads what follows an opener, or raises MalformedError."""
+        """Read what follows an opener, or raise MalformedError."""
         raise NotImplementedError
 
     def write(self, calls: Sequence[Call]) -> str:
-        """For a template that does not show calls, and as an example for the model."""
+        """Return calls as text: for a template that does not show them, and as an example for the model."""
         raise NotImplementedError
 
     def calls_rule(self, lark: Lark, opener: str, tools: Sequence[Tool], parallel: bool) -> str:
-        """The grammar of all that follows an opener."""
+        """Return the grammar of all that follows an opener."""
         raise NotImplementedError
 
     def reply_rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool, with_text: bool) -> str:
-        """The grammar of a reply that makes calls, `with_text` before them if the model likes."""
+        """Return the grammar of a reply that makes calls, `with_text` before them if the model likes."""
         options = []
         for opener in self.openers:
             start = lark.text_through(opener, self.openers) if with_text else lark.literal(opener)
             options.append(f"{start} {self.calls_rule(lark, opener, tools, parallel)}")
         return lark.either(options)
 
+    def thinking_rule(self, lark: Lark, budget_tokens: int | None) -> str:
+        """Return the grammar of the thinking. Only a format that `wraps_reply` is asked for it."""
+        raise NotImplementedError
+
+    def answer_rule(self, lark: Lark, answer: str) -> str:
+        """Return the grammar of an answer with whatever the format puts around it."""
+        return answer
+
     def text_rule(self, lark: Lark) -> str:
-        """The grammar of a reply that makes no call."""
+        """Return the grammar of a reply that makes no call."""
         return f"{lark.text_without(self.openers)}?"
 
 
 def as_json(value: Any) -> str:
-    """As transformers' `tojson` writes it."""
+    """Return the JSON text that transformers' `tojson` would write."""
     return json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""gpt-oss's replies: a row of messages, whose headers say what is reasoning, answer or call.
+"""Reads gpt-oss's replies: a row of messages, whose headers say what is reasoning, answer or call.
 
 <|channel|>analysis<|message|>REASONING<|end|>
 <|start|>assistant<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS<|call|>
@@ -6,12 +6,14 @@
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from mlxserve.text.calls.format import Call, CallFormat
 from mlxserve.text.calls.scanner import MalformedError, Reading
 from mlxserve.text.calls.transcript import Transcript
 from mlxserve.text.grammar.lark import Lark
+from mlxserve.text.thinking_tags import HARMONY_PARSER
 from mlxserve.text.tools import Tool
 
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
@@ -23,8 +25,26 @@ _BARE_HEADER = re.compile(r"(<\|start\|>\w*)?(<\|channel\|>\w*)?")
 
 
 class Harmony(CallFormat):
+    """gpt-oss's format, in which a call is a message like the thinking and the answer."""
+
     tags = (*_HEADER_STARTS, "<|message|>", "<|constrain|>", *_ENDS)
     end_tags = ("<|call|>", "<|return|>")
+    wraps_reply = True
+    reasoning_parser = HARMONY_PARSER
+    efforts = ("low", "medium", "high")  # its template passes on any word
+
+    @property
+    def call_tags(self) -> tuple[str, ...]:
+        """Empty, because calls are messages, so their tags are the turn markers."""
+        return ()
+
+    def for_template(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Rename the reasoning to `thinking`, which the template refuses beside both text and a call."""
+        if not (reasoning := message.get("reasoning_content")):
+            return message
+        if message.get("tool_calls") and message["content"]:
+            return {**message, "thinking": f"{reasoning}\n\n{message['content']}", "content": ""}
+        return {**message, "thinking": reasoning}
 
     def read_reply(self, reply: Transcript) -> Reading[None]:
         scanner = reply.scanner
@@ -42,7 +62,7 @@ class Harmony(CallFormat):
             yield from reply.scanner.until(_ENDS, reply.text)
 
     def _read_message(self, reply: Transcript) -> Reading[None]:
-        """Leaves an answer's text, and every message's end, to the caller."""
+        """Read a message, but leave an answer's text and every message's end to the caller."""
         scanner = reply.scanner
         pieces: list[str] = []
         marker = yield from scanner.until(("<|message|>", *_ENDS), pieces.append)

@@ -11,7 +11,6 @@ from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from mlxserve.core.errors import UserError
 from mlxserve.text.calls.format import CallFormat
-from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.grammar.enforceable import loosened, with_int64_bounds
 from mlxserve.text.grammar.lark import Lark
 from mlxserve.text.grammar.schema import (
@@ -86,22 +85,22 @@ class ReplyShape:
 
 def reply_grammar(shape: ReplyShape, vocabulary: Vocabulary) -> str | None:
     """None if the reply is free. Compiling takes a while, but releases the GIL: call this in a thread."""
-    harmony = shape.call_format if isinstance(shape.call_format, Harmony) else None
-    has_budget = shape.budget_tokens is not None and (harmony or shape.thinking is not Thinking.OFF)
+    wrapper = shape.call_format if shape.call_format and shape.call_format.wraps_reply else None
+    has_budget = shape.budget_tokens is not None and (wrapper or shape.thinking is not Thinking.OFF)
     if not (shape.output or shape.restricts_calls or has_budget):
         return None
     tags = shape.tags or THINK
     lark = Lark(vocabulary, None if shape.thinking is Thinking.OFF else tags.open, shape.output is not None)
     thinking = (
-        harmony.thinking_rule(lark, shape.budget_tokens) if harmony else _thinking_rule(lark, shape, tags)
+        wrapper.thinking_rule(lark, shape.budget_tokens) if wrapper else _thinking_rule(lark, shape, tags)
     )
     options = []
-    call_format = shape.call_format if harmony or shape.output or shape.restricts_calls else None
+    call_format = shape.call_format if wrapper or shape.output or shape.restricts_calls else None
     # The format is checked even where a required call leaves no room for it.
     answer = _output_rule(lark, shape.output) if shape.output else None
     if shape.choice.mode != "required":
         answer = answer or (call_format.text_rule(lark) if call_format else lark.anything())
-        options.append(harmony.answer_rule(lark, answer) if harmony else answer)
+        options.append(call_format.answer_rule(lark, answer) if call_format else answer)
     if call_format and (tools := [_as_enforced(tool, shape.choice) for tool in shape.callable_tools]):
         with_text = shape.choice.mode == "auto" and not shape.output
         options.append(call_format.reply_rule(lark, tools, shape.choice.parallel, with_text))

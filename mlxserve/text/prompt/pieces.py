@@ -58,8 +58,8 @@ _WORD_PATTERNS = {
 _DIGIT_PATTERN = r"\p{N}"
 
 
-class TokenCache:
-    """The packed tokens of recent pieces, by a digest of their text. Safe to use from several threads."""
+class ByteCache:
+    """Keeps the most recently used values within a memory budget. It is safe to use from several threads."""
 
     def __init__(self, limit_bytes: int = MAX_CACHE_BYTES) -> None:
         self.try_hold: Callable[[int], bool] = lambda size_bytes: True
@@ -76,9 +76,9 @@ class TokenCache:
                 self._entries.move_to_end(digest)
             return self._entries.get(digest)
 
-    def put(self, digest: bytes, tokens: bytes) -> None:
-        """Remember the tokens, in place of the least recently used if there is no more room."""
-        size_bytes = len(tokens) + _ENTRY_BYTES
+    def put(self, digest: bytes, value: bytes) -> None:
+        """Remember the value, in place of the least recently used if there is no more room."""
+        size_bytes = len(value) + _ENTRY_BYTES
         with self._lock:
             if digest in self._entries:
                 return
@@ -87,7 +87,7 @@ class TokenCache:
                 self._held_bytes = wanted_bytes
             if size_bytes > self._held_bytes:
                 return
-            self._entries[digest] = tokens
+            self._entries[digest] = value
             self.size_bytes += size_bytes
             while self.size_bytes > self._held_bytes:
                 self.size_bytes -= len(self._entries.popitem(last=False)[1]) + _ENTRY_BYTES
@@ -112,7 +112,7 @@ class PieceEncoder:
     """One tokenizer's encoding. `replacements` has what to put in the place of some of a text's tokens."""
 
     def __init__(
-        self, tokenizer: Tokenizer, cache: TokenCache, replacements: Mapping[int, list[int]] | None = None
+        self, tokenizer: Tokenizer, cache: ByteCache, replacements: Mapping[int, list[int]] | None = None
     ) -> None:
         self._tokenizer = tokenizer
         self._cache = cache

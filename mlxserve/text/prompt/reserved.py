@@ -13,9 +13,8 @@ from tokenizers import AddedToken, Tokenizer
 from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.text import cancellation
 from mlxserve.text.calls.format import CallFormat
-from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.prompt.escaping import MARK, Escaper, Prompt
-from mlxserve.text.prompt.pieces import PieceEncoder, TokenCache
+from mlxserve.text.prompt.pieces import ByteCache, PieceEncoder
 from mlxserve.text.prompt.template_polyfills import RESULT_TAGS, SYSTEM_ROLES, Message
 from mlxserve.text.thinking_tags import THINK, ThinkingTags
 
@@ -41,7 +40,7 @@ class ReservedTokens:
         source: str,
         call_format: CallFormat,
         thinking: ThinkingTags | None,
-        cache: TokenCache,
+        cache: ByteCache,
     ) -> None:
         self._tokenizer = assets.tokenizer
         self._cache = cache
@@ -51,8 +50,7 @@ class ReservedTokens:
         self._unknown = getattr(assets.tokenizer.model, "unk_token", None)
         self._openers = call_format.openers
         self._thinking = thinking = thinking or THINK
-        # gpt-oss's calls are messages, so their tags are its turn markers.
-        call_tags = () if isinstance(call_format, Harmony) else (*call_format.openers, *call_format.tags)
+        call_tags = call_format.call_tags
         known = {*call_tags, thinking.open, thinking.close, *RESULT_TAGS, *_ROLE_TAGS}
         known.update(assets.special_tokens.values())
         self._tokens = {

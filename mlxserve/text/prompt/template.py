@@ -14,11 +14,11 @@ from jinja2 import TemplateSyntaxError
 from mlxserve.core.errors import UserError
 from mlxserve.text import cancellation
 from mlxserve.text.calls.format import CallFormat, as_json
-from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.prompt import template_polyfills
 from mlxserve.text.prompt.call_text_cache import CallTextCache
 from mlxserve.text.prompt.escaping import Prompt, unescaped
 from mlxserve.text.prompt.pairing import with_results_in_order
+from mlxserve.text.prompt.pieces import ByteCache
 from mlxserve.text.prompt.reserved import ReservedTokens
 from mlxserve.text.prompt.sandbox import SandboxedTemplate, limited
 from mlxserve.text.prompt.template_caps import TemplateCaps, find_habits
@@ -28,8 +28,6 @@ from mlxserve.text.reasoning import EFFORTS, Effort, nearest_effort
 from mlxserve.text.tools import Tool
 
 _QUOTED_ERROR_CHARS = 300
-# gpt-oss knows three efforts, and its template passes on any word.
-_HARMONY_EFFORTS: tuple[Effort, ...] = ("low", "medium", "high")
 _ARGUMENTS_STAND_IN = re.compile(r'\{"[0-9a-f]{32}": 0\}')
 _TEXT_STAND_IN = re.compile(r"(#[0-9a-f]{32}#)")
 
@@ -50,11 +48,11 @@ class ChatTemplate:
         special_tokens: Mapping[str, str],
         call_format: CallFormat,
         is_native: bool,
-        written: CallTextCache,
+        call_cache: ByteCache,
         reserved: ReservedTokens,
     ) -> None:
         """The template's own handling of tools is used only if the call format `is_native` to it."""
-        self._written = written
+        self._call_cache = call_cache
         self._reserved = reserved
         self._format = call_format
         self._is_native = is_native
@@ -68,6 +66,12 @@ class ChatTemplate:
                 "Pass a corrected one with --chat-template FILE."
             ) from None
 
+    @property
+    def _written(self) -> CallTextCache:
+        """The calls that the model wrote for the key whose request this thread renders."""
+        work = cancellation.current_work.get()
+        return CallTextCache(self._call_cache, (work and work.cache_scope) or "")
+
     @functools.cached_property
     def _habits(self) -> TemplateCaps:
         habits = find_habits(
@@ -80,8 +84,8 @@ class ChatTemplate:
     @functools.cached_property
     def _efforts(self) -> Sequence[Effort]:
         """The levels of `reasoning_effort` that the template takes, found by trying each."""
-        if isinstance(self._format, Harmony):
-            return _HARMONY_EFFORTS
+        if self._format.efforts:
+            return self._format.efforts
         known = []
         for effort in EFFORTS:
             variables = {"enable_thinking": True, "reasoning_effort": effort}
@@ -170,13 +174,11 @@ class ChatTemplate:
             messages = template_polyfills.with_single_calls(messages)
         if not habits.shows_results:
             messages = template_polyfills.with_results_as_text(messages)
-        if isinstance(self._format, Harmony):
-            messages = [template_polyfills.with_thinking_field(message) for message in messages]
         return [
             {**m, "tool_calls": [self._as_written(call, spellings) for call in m["tool_calls"]]}
             if "tool_calls" in m
             else m
-            for m in messages
+            for m in map(self._format.for_template, messages)
         ]
 
     def _fit_systems(self, messages: Sequence[Message]) -> Sequence[Message]:

@@ -204,15 +204,6 @@ def with_single_calls(messages: Sequence[Message]) -> list[Message]:
     return result
 
 
-def with_thinking_field(message: Message) -> Message:
-    """gpt-oss's template has its own name for reasoning, and refuses it beside both text and a call."""
-    if not (reasoning := message.get("reasoning_content")):
-        return message
-    if message.get("tool_calls"):
-        return {**message, "thinking": _joined(reasoning, message["content"]), "content": ""}
-    return {**message, "thinking": reasoning}
-
-
 def with_thinking_part(message: Message) -> Message:
     """Put reasoning where Mistral's templates read it. The content becomes a list, so this comes last."""
     if message["role"] != "assistant" or not (reasoning := message.get("reasoning_content")):

@@ -41,6 +41,7 @@ def test_status(api):
     expected = {
         "name": MODEL,
         "pid": 4321,
+        "runner": "paged",
         "backend": "mlx",
         "weights_bytes": 5_000,
         "running": 2,

@@ -11,6 +11,7 @@ from mlxserve.text.calls.transcript import Ending
 from mlxserve.text.codec import call_format
 from mlxserve.text.parts import AnswerText, CallArguments, merged
 from mlxserve.text.prompt.call_text_cache import CallTextCache
+from mlxserve.text.prompt.pieces import ByteCache
 from mlxserve.text.tools import Tool
 from tests.text.families import ONE_OF_EACH, Exchange, said, tool, written, xml
 from tests.text.support import random_split
@@ -83,7 +84,7 @@ def spelled(name, **values):
 
 def read(name, parameters, text):
     reader = CallReader(
-        call_format(name, ""), [Tool("set", parameters=parameters)], CallTextCache(), math.inf
+        call_format(name, ""), [Tool("set", parameters=parameters)], CallTextCache(ByteCache()), math.inf
     )
     parts = [part for chunk in random_split(random.Random(0), text) for part in reader.push(chunk)]
     return merged(parts + reader.push("", Ending.TURN))

@@ -15,6 +15,7 @@ from mlxserve.text.calls.transcript import Ending
 from mlxserve.text.codec import call_format
 from mlxserve.text.parts import AnswerText, CallArguments, CallStart, merged
 from mlxserve.text.prompt.call_text_cache import CallTextCache
+from mlxserve.text.prompt.pieces import ByteCache
 from mlxserve.text.tools import Tool
 from tests.text.families import (
     ONE_CALL_A_REPLY,
@@ -321,7 +322,7 @@ def test_every_split_gives_the_same_parts(family):
     ]
 
     def read(chunks, ending, held_chars):
-        reader = CallReader(codec.call_format, tools, CallTextCache(), held_chars)
+        reader = CallReader(codec.call_format, tools, CallTextCache(ByteCache()), held_chars)
         parts = [part for chunk in chunks for part in reader.push(chunk)] + reader.push("", ending)
         assert all(getattr(part, "text", True) for part in parts)
         parts = [replace(part, id="") if isinstance(part, CallStart) else part for part in merged(parts)]
@@ -358,6 +359,6 @@ def is_json(text):
 @pytest.mark.parametrize("name", PARSER_NAMES)
 def test_every_format_reads_what_it_tells_a_model_to_write(name):
     chosen = call_format(name, "")
-    reader = CallReader(chosen, [Tool("weather")], CallTextCache(), 0)
+    reader = CallReader(chosen, [Tool("weather")], CallTextCache(ByteCache()), 0)
     start, arguments = merged(reader.push(chosen.write([("weather", '{"city": "Oslo"}')]), Ending.TURN))
     assert (start.name, json.loads(arguments.text)) == ("weather", {"city": "Oslo"})

@@ -19,7 +19,7 @@ from mlxserve.server.turn import turn_job
 from mlxserve.text.cancellation import WorkCancelled
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.prompt import pieces
-from mlxserve.text.prompt.pieces import PieceEncoder, TokenCache
+from mlxserve.text.prompt.pieces import ByteCache, PieceEncoder
 from tests.checkpoint.gguf.test_tokenizers import SCRAPS, sentencepiece_assets, train_sentencepiece
 from tests.support import ROOT, third_party_data
 from tests.text.families import GRANITE, TOOLS, codec_of
@@ -86,7 +86,7 @@ def tiny_pieces(monkeypatch):
 
 
 def assert_equals_whole(tokenizer, *, cuts_at_words, count=150):
-    encoder, rng = PieceEncoder(tokenizer, TokenCache()), random.Random(0)
+    encoder, rng = PieceEncoder(tokenizer, ByteCache()), random.Random(0)
     added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
     added = added[:4] + added[-len(FLAGGED) :]
     with working(cache_scope="") as work:
@@ -274,7 +274,7 @@ def test_keys_and_salts_share_no_tokens(tokenised):
 
 
 def test_the_cache_keeps_to_its_limit_and_to_the_budget():
-    cache, held, room_bytes = TokenCache(1 << 20), [0], 1 << 30
+    cache, held, room_bytes = ByteCache(1 << 20), [0], 1 << 30
     cache.try_hold = lambda size: size <= room_bytes and not held.append(size)
     for room_bytes in (1 << 30, 600_000, 0):
         for number in range(500):
@@ -311,9 +311,9 @@ PEAK = """
 import pydoc_data.topics, sys, threading, time
 import psutil
 from tokenizers import Tokenizer
-from mlxserve.text.prompt.pieces import PieceEncoder, TokenCache
+from mlxserve.text.prompt.pieces import PieceEncoder, ByteCache
 
-encoder = PieceEncoder(Tokenizer.from_file(sys.argv[1]), TokenCache())
+encoder = PieceEncoder(Tokenizer.from_file(sys.argv[1]), ByteCache())
 text = ("".join(pydoc_data.topics.topics.values()) * 3)[:800_000]
 encoder.encode(text[:20_000], False)
 size = psutil.Process().memory_info

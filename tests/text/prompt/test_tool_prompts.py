@@ -8,6 +8,7 @@ from mlxserve.core.errors import UserError
 from mlxserve.text.calls.json_calls import Hermes
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.prompt.call_text_cache import CallTextCache
+from mlxserve.text.prompt.pieces import ByteCache
 from mlxserve.text.prompt.template import Conversation
 from mlxserve.text.tools import Tool
 from tests.text.families import FAMILIES, ONE_CALL_A_REPLY, QUESTION, TOOLS, Exchange, codec_of, written
@@ -122,7 +123,7 @@ def test_what_the_client_changed_is_shown_as_it_sent_it(family):
 
 
 def test_the_least_recently_used_spelling_is_forgotten_first():
-    calls = CallTextCache(limit_chars=25_000)
+    calls = CallTextCache(ByteCache(25_000))
     value = {"text": "x" * 10_000}
     for call_id in "abc":
         calls.remember(call_id, json.dumps(value))

@@ -15,7 +15,8 @@ export function stateOf({ state, problem, restarts_total }) {
 function detail(model) {
   if (model.state === "unloaded") return "Loads at its next request";
   if (model.state !== "ready") return "";
-  return `${model.backend} · ${size(model.weights_bytes)} of weights · context ${number(model.max_model_len)}`;
+  const engine = `${model.runner} runner · ${model.backend}`;
+  return `${engine} · ${size(model.weights_bytes)} of weights · context ${number(model.max_model_len)}`;
 }
 
 export function showModels(status, rates) {
