@@ -208,7 +208,7 @@ class Scheduler:
         self._kv_cache.release(sequence)
         sequence.note_preempted()
         if self._speculator:
-            self._speculator.drop_lookup(sequence.id)
+            self._speculator.drop_ngram_index(sequence.id)
         self._totals["preemptions_total"] += 1
 
     def _is_blocked_ones_turn(self) -> bool:

@@ -67,7 +67,7 @@ class StepBuilder:
 
     def add_drafts(self, proposal: Proposal) -> None:
         """The sequence already has its chunk, and pages for the guesses."""
-        sequence, reading = proposal.sequence, proposal.reading
+        sequence, prefill = proposal.sequence, proposal.prefill
         chunk = self.chunks[sequence.id]
         self.chunks[sequence.id] = replace(
             chunk,
@@ -77,17 +77,17 @@ class StepBuilder:
             draft_count=proposal.draft_count,
         )
         # The draft model is the smaller, so what the served one could read in a step is safe for it.
-        reading = (
-            reading if proposal.draft_count else reading[: self._within_bounds(reading.start, len(reading))]
+        prefill = (
+            prefill if proposal.draft_count else prefill[: self._within_bounds(prefill.start, len(prefill))]
         )
-        if reading:
-            tokens = tuple(sequence.tokens[reading.start : reading.stop])
+        if prefill:
+            tokens = tuple(sequence.tokens[prefill.start : prefill.stop])
             self.draft_chunks.append(
                 Chunk(
-                    sequence.id, reading.start, len(reading), tokens, (), bool(proposal.draft_count), range(0)
+                    sequence.id, prefill.start, len(prefill), tokens, (), bool(proposal.draft_count), range(0)
                 )
             )
-            sequence.drafted = reading.stop
+            sequence.drafted = prefill.stop
 
     def _affordable(self, sequence: Sequence) -> int:
         count = self._within_bounds(sequence.computed, sequence.gap)

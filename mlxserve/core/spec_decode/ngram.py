@@ -1,4 +1,4 @@
-"""Guesses that a sequence goes on as it did the last time it had the same few tokens."""
+"""Drafts by n-gram lookup: a sequence is likely to go on as it did the last time it had the same tokens."""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -14,12 +14,15 @@ _LEARNING_RATE = 1 / 16
 
 
 class NgramProposer:
-    """Checks its guess against every token, tried or not, so it learns its own accuracy for free."""
+    """Proposes one sequence's drafts from its own earlier tokens.
+
+    It compares its prediction with every token, drafted or not, so it learns its own accuracy for free.
+    """
 
     def __init__(self, tokens: Sequence[int], batch: int = 1) -> None:
         """`tokens` is the sequence's own array, which grows."""
         self._tokens = tokens
-        # By the hash of a few tokens, the position that last followed them. A collision only costs a guess.
+        # By the hash of a few tokens, the position that last followed them. A collision only costs a draft.
         share = max(_BATCH_SLOTS // batch, _LEAST_SHARE_SLOTS)
         self._followers = array("i", [0]) * (min(_SLOTS_PER_TOKEN * (len(tokens) + _SPARE_TOKENS), share) + 1)
         self._indexed_from = self._indexed_to = self._seen = len(tokens)
@@ -28,15 +31,15 @@ class NgramProposer:
         self._chances = list(_FIRST_CHANCES)
 
     def index_back(self, count: int) -> None:
-        """A prompt is indexed a piece at a time, so that no step grows with depth, and the latest first."""
+        """Indexes `count` more tokens of the prompt, the latest first, so that no step grows with depth."""
         end, followers = self._indexed_from, self._followers
         self._indexed_from = max(end - count, 0)
         for position, slot in self._slots(self._indexed_from, end):
             if followers[slot] < position:
                 followers[slot] = position
 
-    def guesses(self, most: int, least_chance: float) -> tuple[list[int], list[float]]:
-        """The next tokens, and for each the chance that it and all before it are right."""
+    def propose(self, most: int, least_chance: float) -> tuple[list[int], list[float]]:
+        """Returns the likely next tokens, and for each the chance that it and all before it are right."""
         self._catch_up()
         tokens: list[int] = []
         chances: list[float] = []
@@ -67,13 +70,12 @@ class NgramProposer:
                 self._consider(self._followers[slot])
 
     def _slots(self, start: int, end: int) -> Iterator[tuple[int, int]]:
-        """Each position in the range, with the slots of the few tokens before it."""
+        """Yields each position in the range with the slot of each n-gram that ends just before it."""
+        offset, slot_count = max(start - max(_GRAM_SIZES), 0), len(self._followers)
+        window = tuple(self._tokens[offset:end])
         for size in _GRAM_SIZES:
-            if (first := max(start, size)) < end:
-                grams = zip(
-                    *(self._tokens[first - back : end - back] for back in range(size, 0, -1)), strict=True
-                )
-                yield from enumerate(map(len(self._followers).__rmod__, map(hash, grams)), first)
+            for index in range(max(start, size) - offset, end - offset):
+                yield offset + index, hash(window[index - size : index]) % slot_count
 
     def _consider(self, source: int) -> None:
         tokens, match = self._tokens, 0

@@ -1,8 +1,9 @@
-"""Decides which guesses a step checks.
+"""Decides which draft tokens a step verifies.
 
-Each sequence has an account, in seconds. It earns a small share of the time that it runs, and whatever its
-right guesses save. It pays for the delay that guesses cause, its neighbours' too. Nobody guesses while one
-of the batch is in debt, which bounds the loss of every client whose text cannot be guessed.
+Each sequence has a credit, counted in tokens: one token is the time of one plain decode step. The sequence
+earns 3% of the time that it runs, and a token for each of its drafts that is accepted. It pays for all the
+time that speculation adds to its steps, even on behalf of other sequences. Nobody drafts while a sequence of
+the batch is in debt, which bounds the loss of a client whose text cannot be predicted.
 """
 
 from collections.abc import Mapping
@@ -10,201 +11,158 @@ from dataclasses import dataclass
 
 from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.sequence import Sequence
-from mlxserve.core.spec_decode.cost_model import CostModel, Source
+from mlxserve.core.spec_decode.cost_model import CostModel
 from mlxserve.core.spec_decode.ngram import NgramProposer
 from mlxserve.core.step import Step, StepResult
 from mlxserve.core.units import ceil_div
 
-_MOST_GUESSES = 15
-_MOST_MODEL_GUESSES = 7
-_LEAST_CHANCE = 0.25
-_INDEXED_PER_STEP = 256
-_STAKE = 0.03
-_OVERDRAFT_TOKENS = 1
-# A draft model must read the prompt before it saves anything. It may borrow what it won for earlier requests.
-_MOST_LOAN_TOKENS = 16
-_FIRST_AGREEMENT, _LEARNING_RATE, _USUAL_LEARNING_RATE = 0.75, 0.08, 0.02
-# A draft model's accuracy shows only by trying. A trial waits until it could pay for this many tokens.
-_TRIAL_GUESSES, _TRIAL_TOKENS = 2, 2
-# What the draft model reads in its first pass at no cost worth counting.
-_FREE_READING_TOKENS = _MOST_GUESSES + 1
-_FIRST_READING_TOKENS = 64
+_MOST_NGRAM_DRAFTS, _MOST_MODEL_DRAFTS = 15, 7
+_LEAST_NGRAM_CHANCE = 0.25
+_INDEXED_TOKENS_PER_STEP = 256
+_EARNED_SHARE = 0.03
+_ALLOWED_DEBT_TOKENS = 1
+# A draft model saves nothing until it has prefilled the prompt. To pay for that, a sequence starts with the
+# credit that the last one left, so a draft model that loses time soon stops being prefilled.
+_FIRST_OPENING_TOKENS, _MOST_OPENING_TOKENS = 8, 16
+# A draft model's acceptance rate shows only when it is used. So a low one drifts back up, to be tried again.
+_FIRST_ACCEPTANCE, _LEARNING_RATE, _RECOVERY_RATE = 0.75, 0.08, 0.002
+# The draft model's first pass of a step takes in this many tokens at no cost worth counting.
+_FREE_PREFILL_TOKENS = _MOST_NGRAM_DRAFTS + 1
+_UNTIMED_PREFILL_TOKENS = 64
 
 
 @dataclass(frozen=True, slots=True)
 class Proposal:
-    """What to add to one sequence's chunk."""
+    """A proposal names the drafts, or the draft model's prefill, to add to one sequence's decode."""
 
     sequence: Sequence
     draft_count: int = 0
     tokens: tuple[int, ...] = ()
-    """The guesses, unless the draft model is to make them."""
-    reading: range = range(0)
-    """The positions that the draft model reads."""
+    """The drafts, unless the draft model is to make them."""
+    prefill: range = range(0)
+    """The positions that the draft model must compute first."""
 
 
-@dataclass
-class _Account:
-    agreement: float
-    """How often the draft model is right."""
-    lookup: NgramProposer | None = None
-    seconds: float = 0
-    reading_tokens: float = 0
-    """What the draft model's reading has cost, in plain tokens."""
-    plain_tokens: int = 0
-    """Since the draft model was last tried."""
+@dataclass(slots=True)
+class _SequenceState:
+    """Holds what the speculator knows about one sequence."""
+
+    credit_tokens: float
+    uncredited_seconds: float = 0
+    """Time that it has run, which can be counted in tokens only once a plain step has been timed."""
+    ngrams: NgramProposer | None = None
 
 
 class Speculator:
+    """Proposes drafts from n-grams or else from the draft model, and learns from each step's result."""
+
     def __init__(self, limits: SchedulerConfig) -> None:
         self._limits = limits
         self._costs = CostModel()
-        self._accounts: dict[int, _Account] = {}
-        self._reading_seconds: float | None = None
-        """For the draft model to read one token."""
-        self._usual_agreement = _FIRST_AGREEMENT
-        self._loan_tokens = _MOST_LOAN_TOKENS / 2
-        self._was_plain = False
+        self._states: dict[int, _SequenceState] = {}
+        self._opening_tokens: float = _FIRST_OPENING_TOKENS if limits.draft_model else 0
+        self._acceptance = _FIRST_ACCEPTANCE
+        """The chance that the draft model's next token is accepted."""
 
     def forget(self, sequence_id: int) -> None:
-        if account := self._accounts.pop(sequence_id, None):
-            self._change_loan(-account.reading_tokens)
+        if (state := self._states.pop(sequence_id, None)) and self._limits.draft_model:
+            self._opening_tokens = min(state.credit_tokens, _MOST_OPENING_TOKENS)
+            self._opening_tokens = max(self._opening_tokens, -_ALLOWED_DEBT_TOKENS)
 
-    def drop_lookup(self, sequence_id: int) -> None:
-        """For a sequence that goes back to the queue, as its index is four times the size of its tokens."""
-        if account := self._accounts.get(sequence_id):
-            account.lookup = None
+    def drop_ngram_index(self, sequence_id: int) -> None:
+        """Frees the index of a preempted sequence, as it is four times the size of the sequence's tokens."""
+        if state := self._states.get(sequence_id):
+            state.ngrams = None
 
-    def propose(self, batch: list[Sequence], most_guesses: int) -> list[Proposal]:
-        """For a step in which each of `batch` decodes one token."""
-        token_seconds = self._costs.plain_seconds(len(batch), sum(len(each.tokens) for each in batch))
-        if not token_seconds:
+    def propose(self, batch: list[Sequence], most_drafts: int) -> list[Proposal]:
+        """Returns what to add to a step in which every sequence of `batch` decodes one token."""
+        plain_seconds = self._costs.plain_seconds(len(batch), sum(len(each.tokens) for each in batch))
+        if not plain_seconds:
             return []
-        wishes = self._from_lookup(batch, most_guesses, token_seconds) if self._limits.ngram_drafts else []
-        if not wishes and self._limits.draft_model:
-            return self._from_model(batch, most_guesses, token_seconds)
-        return wishes
+        spare_tokens = min(self._state(each.id).credit_tokens for each in batch) + _ALLOWED_DEBT_TOKENS
+        if spare_tokens < 0:
+            most_drafts = 0
+        proposals = self._from_ngrams(batch, most_drafts) if self._limits.ngram_drafts else []
+        if not proposals and self._limits.draft_model:
+            return self._from_model(batch, most_drafts, spare_tokens * plain_seconds)
+        return proposals
 
     def note(self, step: Step, result: StepResult, live: Mapping[int, Sequence]) -> None:
-        chunks, batch = step.chunks, len(step.chunks)
-        depth_tokens = sum(chunk.start + 1 for chunk in chunks)
-        is_plain = not step.speculates and all(chunk.count == 1 for chunk in chunks)
-        # The first plain step after another kind could not overlap with it, so it is slower than the rest.
-        if is_plain and self._was_plain:
-            self._costs.note_plain(batch, depth_tokens, result.seconds)
-        self._was_plain = is_plain
-        for chunk in chunks if step.draft_chunks else ():
-            if chunk.draft_count and (sequence := live.get(chunk.sequence_id)):
-                # The draft model has read all its guesses but the last.
-                sequence.drafted += min(len(result.tokens[sequence.id]), chunk.draft_count) - 1
-        for chunk in chunks:
-            if chunk.sequence_id in live:
-                self._account(chunk.sequence_id).seconds += _STAKE * result.seconds
-        if step.speculates and (plain_seconds := self._costs.plain_seconds(batch, depth_tokens)):
-            if any(chunk.draft_count for chunk in chunks):
-                self._settle_guesses(step, result, plain_seconds)
-            else:
-                self._settle_reading(step, max(result.seconds - plain_seconds, 0), plain_seconds)
+        """Settles the credits for a finished step. `live` holds the sequences that have not ended, by id."""
+        plain_seconds, added_tokens = self._costs.note(step, result.seconds)
+        self._acceptance += _RECOVERY_RATE * max(_FIRST_ACCEPTANCE - self._acceptance, 0)
+        for chunk in step.chunks:
+            if (sequence := live.get(chunk.sequence_id)) is None:
+                continue
+            accepted = len(result.tokens[sequence.id]) - 1 if chunk.draft_count else 0
+            state = self._state(sequence.id)
+            state.uncredited_seconds += result.seconds
+            if plain_seconds:
+                earned_tokens = _EARNED_SHARE * state.uncredited_seconds / plain_seconds
+                state.credit_tokens += earned_tokens + accepted - added_tokens
+                state.uncredited_seconds = 0
+            if chunk.draft_count and step.draft_chunks:
+                # The draft model has computed the KV of all its drafts but the last.
+                sequence.drafted += min(accepted, chunk.draft_count - 1)
+                self._note_acceptance(accepted, chunk.draft_count)
 
-    def _account(self, sequence_id: int) -> _Account:
-        if sequence_id not in self._accounts:
-            self._accounts[sequence_id] = _Account(self._usual_agreement)
-        return self._accounts[sequence_id]
+    def _state(self, sequence_id: int) -> _SequenceState:
+        if sequence_id not in self._states:
+            self._states[sequence_id] = _SequenceState(self._opening_tokens)
+        return self._states[sequence_id]
 
-    def _lowest_seconds(self, batch: list[Sequence]) -> float:
-        return min(self._account(sequence.id).seconds for sequence in batch)
+    def _note_acceptance(self, accepted: int, draft_count: int) -> None:
+        for _ in range(accepted):
+            self._acceptance += _LEARNING_RATE * (1 - self._acceptance)
+        if accepted < draft_count:  # the drafts after the rejected one say nothing
+            self._acceptance -= _LEARNING_RATE * self._acceptance
 
-    def _from_lookup(self, batch: list[Sequence], most: int, token_seconds: float) -> list[Proposal]:
-        offers, can_pay = [], self._lowest_seconds(batch) >= -_OVERDRAFT_TOKENS * token_seconds
+    def _from_ngrams(self, batch: list[Sequence], most_drafts: int) -> list[Proposal]:
+        """Keeps every index up to date even when `most_drafts` is 0, so that no later step has to."""
+        offers = []
         for sequence in batch:
-            account = self._account(sequence.id)
-            account.lookup = account.lookup or NgramProposer(sequence.tokens, len(batch))
-            account.lookup.index_back(ceil_div(_INDEXED_PER_STEP, len(batch)))
-            offers.append(account.lookup.guesses(can_pay * _room(sequence, _MOST_GUESSES), _LEAST_CHANCE))
-        counts = self._costs.worth_checking("lookup", [chances for _, chances in offers], most)
+            state = self._state(sequence.id)
+            state.ngrams = state.ngrams or NgramProposer(sequence.tokens, len(batch))
+            state.ngrams.index_back(ceil_div(_INDEXED_TOKENS_PER_STEP, len(batch)))
+            room = _draft_room(sequence, min(_MOST_NGRAM_DRAFTS, most_drafts))
+            offers.append(state.ngrams.propose(room, _LEAST_NGRAM_CHANCE))
+        counts = self._costs.worth_verifying("ngram", [chances for _, chances in offers], most_drafts)
         return [
             Proposal(sequence, count, tuple(tokens[:count]))
             for sequence, (tokens, _), count in zip(batch, offers, counts, strict=True)
             if count
         ]
 
-    def _from_model(self, batch: list[Sequence], most: int, token_seconds: float) -> list[Proposal]:
-        overdraft_seconds = (_OVERDRAFT_TOKENS + self._loan_tokens) * token_seconds
-        spare_seconds = self._lowest_seconds(batch) + overdraft_seconds
-        chances = []
-        for sequence in batch:
-            account, behind = self._account(sequence.id), len(sequence.tokens) - sequence.drafted
-            # Until reading has been timed, the first piece of it is taken on trust.
-            reading_seconds = max(behind - _FREE_READING_TOKENS, 0) * (self._reading_seconds or 0)
-            room = _room(sequence, _MOST_MODEL_GUESSES) if reading_seconds <= spare_seconds else 0
-            chances.append([account.agreement**ahead for ahead in range(1, room + 1)])
-        counts = self._costs.worth_checking("model", chances, most)
-        if not any(counts):
-            counts = self._trial_counts(batch, chances, most, token_seconds)
-        wishes = [
-            Proposal(sequence, count, reading=range(sequence.drafted, len(sequence.tokens)))
+    def _from_model(self, batch: list[Sequence], most_drafts: int, spare_seconds: float) -> list[Proposal]:
+        """Proposes drafts, or else the prefill that the draft model needs before it can make them."""
+        chances = [self._acceptance**ahead for ahead in range(1, _MOST_MODEL_DRAFTS + 1)]
+        affordable = self._affordable(batch, spare_seconds)
+        rows = [chances[: _draft_room(each, len(chances))] if each in affordable else [] for each in batch]
+        counts = self._costs.worth_verifying("model", rows, most_drafts)
+        proposals = [
+            Proposal(sequence, count, prefill=range(sequence.drafted, len(sequence.tokens)))
             for sequence, count in zip(batch, counts, strict=True)
             if count
         ]
-        for proposal in wishes:
-            if len(proposal.reading) > _FREE_READING_TOKENS:
-                # The last token is left for the pass that guesses.
-                reading = proposal.reading[:-1]
-                return [
-                    Proposal(
-                        proposal.sequence,
-                        reading=reading if self._reading_seconds else reading[:_FIRST_READING_TOKENS],
-                    )
-                ]
-        return wishes[: max(self._limits.max_step_tokens // _FREE_READING_TOKENS, 1)]
+        for proposal in proposals:
+            if len(proposal.prefill) > _FREE_PREFILL_TOKENS:
+                prefill = proposal.prefill[:-1]  # the last token is left for the pass that drafts
+                if not self._costs.prefill_token_seconds:
+                    prefill = prefill[:_UNTIMED_PREFILL_TOKENS]
+                return [Proposal(proposal.sequence, prefill=prefill)]
+        return proposals[: max(self._limits.max_step_tokens // _FREE_PREFILL_TOKENS, 1)]
 
-    def _trial_counts(
-        self, batch: list[Sequence], chances: list[list[float]], most: int, token_seconds: float
-    ) -> list[int]:
-        """Spends what one sequence has earned by waiting, and no earlier winnings."""
-        counts = [0] * len(batch)
-        for row, sequence in enumerate(batch):
-            account = self._account(sequence.id)
-            account.plain_tokens += 1
-            # A run of bad luck is forgotten, if the draft model does well on the whole.
-            account.agreement += _LEARNING_RATE * max(self._usual_agreement - account.agreement, 0)
-            stake_tokens = min(account.plain_tokens * _STAKE, account.seconds / token_seconds)
-            if chances[row] and stake_tokens >= _TRIAL_TOKENS * len(batch):
-                counts[row] = min(_TRIAL_GUESSES, len(chances[row]), most)
-                break
-        return counts
-
-    def _settle_guesses(self, step: Step, result: StepResult, plain_seconds: float) -> None:
-        source: Source = "model" if step.draft_chunks else "lookup"
-        batch, guesses = len(step.chunks), sum(chunk.draft_count for chunk in step.chunks)
-        # The smoothed cost, so that a hiccup of the machine is not put on one sequence's account.
-        cost = self._costs.note_guesses(source, batch, guesses, result.seconds / plain_seconds)
-        for chunk in step.chunks:
-            if (account := self._accounts.get(chunk.sequence_id)) is None:
-                continue
-            right = len(result.tokens[chunk.sequence_id]) - 1
-            won_tokens = right - cost * guesses / batch
-            account.seconds += won_tokens * plain_seconds
-            if source == "model" and chunk.draft_count:
-                self._change_loan(won_tokens)
-                account.plain_tokens = 0
-                for is_right in [True] * right + [False] * (right < chunk.draft_count):
-                    account.agreement += _LEARNING_RATE * (is_right - account.agreement)
-                    self._usual_agreement += _USUAL_LEARNING_RATE * (is_right - self._usual_agreement)
-
-    def _change_loan(self, tokens: float) -> None:
-        self._loan_tokens = min(max(self._loan_tokens + tokens, 0), _MOST_LOAN_TOKENS)
-
-    def _settle_reading(self, step: Step, seconds: float, token_seconds: float) -> None:
-        (chunk,) = step.draft_chunks
-        seen = seconds / chunk.count
-        # Too high a figure stops reading, and so is not mended. Hence it is never above what was just seen.
-        self._reading_seconds = min(seen, ((self._reading_seconds or seen) + seen) / 2)
-        for delayed in step.chunks:
-            if account := self._accounts.get(delayed.sequence_id):
-                account.seconds -= seconds
-                account.reading_tokens += seconds / token_seconds / len(step.chunks)
+    def _affordable(self, batch: list[Sequence], spare_seconds: float) -> set[Sequence]:
+        """Returns the sequences that the draft model can prefill in the spare time, cheapest first."""
+        backlogs = {each: max(len(each.tokens) - each.drafted - _FREE_PREFILL_TOKENS, 0) for each in batch}
+        affordable = set()
+        for sequence in sorted(batch, key=backlogs.__getitem__):
+            spare_seconds -= backlogs[sequence] * self._costs.prefill_token_seconds
+            if spare_seconds >= 0:
+                affordable.add(sequence)
+        return affordable
 
 
-def _room(sequence: Sequence, most: int) -> int:
+def _draft_room(sequence: Sequence, most: int) -> int:
+    """Returns how many drafts fit before the sequence's last token, up to `most`."""
     return min(most, sequence.final_length - len(sequence.tokens) - 1)

@@ -1,4 +1,4 @@
-"""When guessing pays and when it stops, on a simulated clock."""
+"""Tests when speculation pays and when it stops, on a simulated clock."""
 
 import random
 import tracemalloc
@@ -22,7 +22,11 @@ def prose(digest, length):
     return digest % 4
 
 
-def speedup(overlaps, predict, clients=1, row_cost=0.1, draft_cost=0.05, draft_errs_in=10, **limits):
+def speedup(
+    overlaps, predict, clients=1, row_cost=0.1, draft_cost=0.05, draft_errs_in=10, rounds=None, **limits
+):
+    """`rounds` holds batches of requests, each of which is sent once the one before has ended."""
+    rounds = rounds or [[Request((*TEXT[:-1], 210 + client), 250) for client in range(clients)]]
     seconds = []
     for chosen in ({}, limits):
         engine, runner = make(overlaps, pages=2000, max_step_tokens=256, **chosen)
@@ -39,25 +43,36 @@ def speedup(overlaps, predict, clients=1, row_cost=0.1, draft_cost=0.05, draft_e
             return 0.01 * (1 + row_cost * (rows - 1) + draft) * noise.uniform(0.9, 1.1)
 
         runner.step_seconds = step_seconds
-        requests = [Request((*TEXT[:-1], 210 + client), 250) for client in range(clients)]
-        for request_id, request in enumerate(requests):
-            engine.add(request_id, request)
-        outputs = drain(engine)
-        for request_id, request in enumerate(requests):
-            assert [each.token for each in outputs[request_id]] == expected_tokens(request, 8000, predict)
+        for number, requests in enumerate(rounds):
+            for request_id, request in enumerate(requests, 100 * number):
+                engine.add(request_id, request)
+            outputs = drain(engine)
+            for request_id, request in enumerate(requests, 100 * number):
+                assert [each.token for each in outputs[request_id]] == expected_tokens(request, 8000, predict)
         seconds.append(runner.seconds)
     return seconds[0] / seconds[1]
 
 
 @both_modes
 @pytest.mark.parametrize(("clients", "least"), [(1, 2), (4, 1.3)])
-def test_lookup_speeds_up_an_edit(overlaps, clients, least):
+def test_ngrams_speed_up_an_edit(overlaps, clients, least):
     assert speedup(overlaps, edits, clients, ngram_drafts=True) > least
 
 
 @both_modes
-def test_a_good_draft_model_speeds_up_prose(overlaps):
-    assert speedup(overlaps, prose, draft_model=True) > 1.5
+@pytest.mark.parametrize(("clients", "least"), [(1, 1.5), (8, 1.1)])
+def test_a_good_draft_model_speeds_up_prose(overlaps, clients, least):
+    assert speedup(overlaps, prose, clients, draft_model=True) > least
+
+
+def test_the_first_long_prompt_earns_the_prefill_of_a_much_smaller_draft_model():
+    rounds = [[Request(prompt(4000), 250)]]
+    assert speedup(True, prose, draft_cost=0.03, rounds=rounds, draft_model=True) > 1.15
+
+
+def test_short_replies_do_not_each_lose_the_draft_models_prefill():
+    rounds = [[Request(prompt(300, salt), 8)] for salt in range(20)]
+    assert speedup(True, prose, draft_cost=0.2, rounds=rounds, draft_model=True) > 0.95
 
 
 @both_modes
@@ -92,7 +107,7 @@ def test_a_neighbour_that_copies_does_not_slow_down_prose(overlaps):
     assert finished_at(False) / finished_at(True) > 0.95
 
 
-def test_the_draft_model_does_not_read_a_cached_prefix_again():
+def test_the_draft_model_does_not_prefill_a_cached_prefix_again():
     engine, runner = make(pages=2000, max_step_tokens=256, draft_model=True)
     runner.step_seconds = lambda step: 0.01 + 0.0001 * len(step.draft_chunks)
     for request_id in range(2):
@@ -106,7 +121,7 @@ def test_the_draft_model_does_not_read_a_cached_prefix_again():
 def looked_up(tokens, count):
     lookup = NgramProposer(tokens)
     lookup.index_back(len(tokens))
-    return lookup.guesses(count, 0)[0]
+    return lookup.propose(count, 0)[0]
 
 
 def test_lookup_prefers_the_longer_match_to_the_later():
@@ -118,7 +133,7 @@ def test_lookup_continues_a_loop_beyond_its_end():
     assert looked_up([9] * 6 + [1, 2] * 4, 5) == [1, 2, 1, 2, 1]
 
 
-def test_a_full_batch_of_long_prompts_keeps_small_tables_that_still_guess():
+def test_a_full_batch_of_long_prompts_keeps_small_tables_that_still_draft():
     tokens = packed(range(113_000))
     tracemalloc.start()
     lookups = [NgramProposer(tokens, batch=64) for _ in range(64)]
@@ -128,5 +143,5 @@ def test_a_full_batch_of_long_prompts_keeps_small_tables_that_still_guess():
     lookups[0].index_back(256)
     for token in range(112_900, 112_910):
         tokens.append(token)
-        guesses, _ = lookups[0].guesses(2, 0)
-    assert guesses == [112_910, 112_911]
+        drafts, _ = lookups[0].propose(2, 0)
+    assert drafts == [112_910, 112_911]

@@ -1,4 +1,4 @@
-"""Guesses change nothing but the number of steps, on every implementation."""
+"""Drafts change nothing but the number of steps, on every implementation."""
 
 import dataclasses
 import json
@@ -12,20 +12,19 @@ from mlxserve.checkpoint.opening import check_draft, open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request, Sampling
 from mlxserve.core.spec_decode.cost_model import CostModel
-from mlxserve.core.spec_decode.policy import Speculator
 from tests import tiny
 from tests.runtime.support import IMPLEMENTATIONS, engine_on, generate, logprob_errors, tokens_of
 
 
 @pytest.fixture(autouse=True)
-def guess_whatever_it_costs(monkeypatch):
+def draft_whatever_it_costs(monkeypatch):
     monkeypatch.setattr(CostModel, "plain_seconds", lambda self, batch, depth: 1e6)
     monkeypatch.setattr(
         CostModel,
-        "worth_checking",
+        "worth_verifying",
         lambda self, source, chances, most: [min(len(each), 3, most // len(chances)) for each in chances],
     )
-    monkeypatch.setattr(Speculator, "_settle_guesses", lambda *arguments: None)
+    monkeypatch.setattr(CostModel, "note", lambda self, step, seconds: (1e6, 0))
 
 
 # Biased towards two tokens, so that a random model repeats itself, but not always.
@@ -45,11 +44,11 @@ def test_greedy_and_seeded_output_is_unchanged(implementation, tiny_qwen3):
         plain = generate(engine, REQUESTS)
     for settings in ({"speculative": "ngram"}, {"draft_model_path": tiny_qwen3}):
         with engine_on(implementation, tiny_qwen3, **settings) as engine:
-            guessed = generate(engine, REQUESTS)
+            drafted = generate(engine, REQUESTS)
             stats = engine.stats()
         assert 0 < stats.accepted_tokens_total < stats.guessed_tokens_total
-        assert list(map(tokens_of, guessed)) == list(map(tokens_of, plain))
-        assert max(logprob_errors(tiny_qwen3, REQUESTS[0], guessed[0])) < 0.01
+        assert list(map(tokens_of, drafted)) == list(map(tokens_of, plain))
+        assert max(logprob_errors(tiny_qwen3, REQUESTS[0], drafted[0])) < 0.01
 
 
 def test_a_draft_model_that_is_the_served_one_is_always_right(tiny_qwen3):
