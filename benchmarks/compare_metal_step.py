@@ -27,14 +27,14 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from benchmarks.paper_gpu import PaperGpu, blank
-from mlxserve.checkpoint.config import parse_config
+from mlxserve.checkpoint.families import parse_config
 from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.core.engine import Engine
 from mlxserve.core.kv_cache.page_pool import PagePool
 from mlxserve.core.request import Request, Sampling
 from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.scheduler.scheduler import Scheduler
-from mlxserve.models.decoder import Decoder, attention_spec
+from mlxserve.models.decoder import Decoder
 from mlxserve.ops.base import Matrix
 from mlxserve.ops.metal.ops import MetalOps
 from mlxserve.ops.mlx.ops import MlxLinear
@@ -98,8 +98,9 @@ def ours(gpu: PaperGpu, batch: int, depth: int, sampling: Sampling) -> Advance:
     """The server's scheduler and runner, with the prompts already read."""
     config, ops = parse_config(CONFIG, "Qwen3-30B-A3B"), MetalOps(DTYPE)
     pages = batch * -(-(depth + MAX_TOKENS) // PAGE_TOKENS)
-    pool = KvPool(ops, attention_spec(config, PAGE_TOKENS), config.layers, pages)
-    runner = PagedRunner(Decoder(config, BlankParameters(), ops), pool, text_assets())
+    model = Decoder(config, BlankParameters(), ops, PAGE_TOKENS)
+    pool = KvPool(ops, model.stack.specs, pages)
+    runner = PagedRunner(model, pool, text_assets())
     limits = SchedulerConfig(
         PAGE_TOKENS, depth + MAX_TOKENS, batch, batch * depth, max_chunk_pairs=2**40, ngram_drafts=True
     )

@@ -6,9 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mlxserve.checkpoint.config import ModelConfig, parse_rope
+from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.files import read_json
+from mlxserve.checkpoint.json_config import parse_rope
+from mlxserve.checkpoint.layer_spec import AttentionConfig, RopeConfig
 from mlxserve.core.errors import UserError
 
 _FLAG = "--hf-overrides"
@@ -52,9 +54,12 @@ def override_gguf(config: ModelConfig, overrides: str | None) -> ModelConfig:
         raise UserError(
             f"{_FLAG} cannot set {others[0]!r:.60} in a GGUF model. It takes {', '.join(_GGUF_KEYS)}."
         )
-    fields = Fields({"rope_theta": config.rope.theta} | changes, _FLAG)
-    context_tokens = fields.count("max_position_embeddings", config.max_position_embeddings)
-    rope = parse_rope(fields, context_tokens)
-    if not changes.keys() & {"rope_scaling", "rope_parameters"}:
-        rope = replace(config.rope, theta=rope.theta)
-    return replace(config, max_position_embeddings=context_tokens, rope=rope)
+    context_tokens = Fields(changes, _FLAG).count("max_position_embeddings", config.max_position_embeddings)
+
+    def overridden_rope(attention: AttentionConfig) -> RopeConfig:
+        rope = parse_rope(Fields({"rope_theta": attention.rope.theta} | changes, _FLAG), context_tokens)
+        if changes.keys() & {"rope_scaling", "rope_parameters"}:
+            return rope
+        return replace(attention.rope, theta=rope.theta)
+
+    return replace(config.with_rope(overridden_rope), max_position_embeddings=context_tokens)

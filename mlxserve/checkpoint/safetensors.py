@@ -10,7 +10,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
-from mlxserve.checkpoint.config import parse_config
+from mlxserve.checkpoint.config import is_output_head
+from mlxserve.checkpoint.families import parse_config
 from mlxserve.checkpoint.files import explain_impostor, read_json
 from mlxserve.checkpoint.output_head import with_own_head
 from mlxserve.checkpoint.overrides import read_model_config
@@ -42,7 +43,7 @@ def open_safetensors(folder: Path, overrides: str | None = None) -> Checkpoint:
         }
     # Their conversions to MLX have the usual names. In any other model a missing head is damage.
     embeds = is_bare or (folder / MODULES_FILE).exists() or "embedding" in str(folder).lower()
-    if embeds and not config.tie_word_embeddings and not any(name.startswith("lm_head.") for name in tensors):
+    if embeds and not config.tie_word_embeddings and not any(map(is_output_head, tensors)):
         config, text = replace(config, tie_word_embeddings=True), replace(text, generates=False)
     return Checkpoint(folder, "safetensors", with_own_head(config, tensors), tensors, text)
 

@@ -11,8 +11,6 @@ class Shard:
     ranks: int
     expert_parallel: bool
     """Whether it has some experts whole, or else a part of each."""
-    kv_parts: int
-    """With fewer KV heads than ranks, neighbouring ranks hold the same one."""
 
     def part(self, size: int, parts: int | None = None) -> range:
         """Where its `size` rows or columns lie among those of all `parts`, by default one for each rank."""

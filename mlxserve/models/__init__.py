@@ -1,1 +1,1 @@
-"""Model architectures, written once against the ops."""
+"""Holds the one decoder that runs every family, written against the ops."""

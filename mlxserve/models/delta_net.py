@@ -1,14 +1,16 @@
-"""The recurrent block of Qwen's hybrid models."""
+"""Builds the recurrent block of a layer from its shape."""
 
-from typing import Any
+from typing import cast
 
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.layer_spec import DeltaShape
 from mlxserve.models.parameters import Parameters, RecurrentParameters
-from mlxserve.ops.base import LayerStates, Ops, Tensor
+from mlxserve.ops.base import Cache, LayerStates, Ops, Plan, Tensor
 
 
 class DeltaNet:
+    """Mixes tokens by the gated delta rule, through a state of fixed size for each sequence."""
+
     def __init__(self, config: ModelConfig, shape: DeltaShape, parameters: Parameters, name: str) -> None:
         assert isinstance(parameters, RecurrentParameters)
         outputs = {"qkv": shape.channels, "z": shape.values, "b": shape.value_heads, "a": shape.value_heads}
@@ -18,8 +20,6 @@ class DeltaNet:
         self.weights = parameters.delta(name, shape, config.rms_norm_eps)
         self.out_proj = parameters.linear(shape.values, {f"{name}.out_proj": config.hidden_size})
 
-    def __call__(
-        self, ops: Ops, x: Tensor, residual: Tensor | None, states: LayerStates, plan: Any
-    ) -> Tensor:
-        answers = ops.gated_delta(ops.linear(x, self.in_proj), self.weights, states, plan)
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None, cache: Cache, plan: Plan) -> Tensor:
+        answers = ops.gated_delta(ops.linear(x, self.in_proj), self.weights, cast("LayerStates", cache), plan)
         return ops.linear(answers, self.out_proj, residual)

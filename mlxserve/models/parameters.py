@@ -1,4 +1,4 @@
-"""How a model asks for its weights."""
+"""Says how a model asks for its weights."""
 
 from collections.abc import Mapping
 from typing import Protocol, runtime_checkable
@@ -8,12 +8,12 @@ from mlxserve.ops.base import DeltaWeights, Linear, Tensor
 
 
 class Parameters(Protocol):
-    """Names are those of the checkpoint's modules. Sizes are checked against what it holds."""
+    """Gives a model its weights by their modules' names, and checks their sizes against the files."""
 
     def vector(self, name: str, size: int) -> Tensor: ...
 
     def linear(self, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> Linear:
-        """The modules named in `outputs`, joined into one layer."""
+        """Return the modules named in `outputs`, joined into one layer."""
 
     def router(self, name: str, inputs: int, experts: int) -> Linear:
         """Like `linear`, but never quantised while loading: a small error here picks another expert."""
@@ -24,6 +24,6 @@ class Parameters(Protocol):
 
 @runtime_checkable
 class RecurrentParameters(Protocol):
-    """What a model with recurrent layers needs as well."""
+    """Gives what a model with recurrent layers needs as well."""
 
     def delta(self, name: str, shape: DeltaShape, eps: float) -> DeltaWeights: ...

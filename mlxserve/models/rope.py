@@ -1,4 +1,4 @@
-"""Rotation speeds for each kind of RoPE scaling."""
+"""Calculates the rotation speeds for each kind of RoPE scaling."""
 
 import math
 from collections.abc import Mapping
@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxserve.checkpoint.config import RopeConfig
+from mlxserve.checkpoint.layer_spec import RopeConfig
 
 
 def inverse_frequencies(rope: RopeConfig, head_size: int) -> NDArray[np.float32]:
-    """Radians per position for each pair of a head's elements.
+    """Return the radians per position for each pair of a head's elements.
 
     Every scaling slows some pairs by `factor`. They differ in which pairs, and how they blend between.
     """
@@ -45,7 +45,7 @@ def score_gain(rope: RopeConfig) -> float:
 
 def _yarn_blend(rope: RopeConfig, head_size: int) -> NDArray[np.float64]:
     def pair_that_turns(times: float) -> float:
-        """The pair that turns so many times over the context that the model was trained on."""
+        """Return the pair that turns so many times over the context that the model was trained on."""
         trained_tokens = rope.parameters["original_max_position_embeddings"]
         return head_size / 2 * math.log(trained_tokens / (2 * math.pi * times), rope.theta)
 

@@ -9,14 +9,15 @@ from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
-from mlxserve.ops.base import AttentionSpec, Ops
+from mlxserve.ops.base import Ops, as_ops
 from mlxserve.ops.cpu import ops as cpu
 from mlxserve.ops.metal import ops as metal
-from mlxserve.ops.metal.choice import KernelChoice
+from mlxserve.ops.metal.choice import KernelChoice, Timing
 from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.runtime.autotune.self_check import check_kernels
 from mlxserve.runtime.autotune.shape import KernelShape
 from mlxserve.runtime.autotune.tuning import tuned
+from mlxserve.sizing.backend_choice import BackendChoice, resolve_backend
 
 logger = logging.getLogger(__name__)
 
@@ -28,18 +29,21 @@ class Backend:
 
 
 def choose_backend(
-    device: DeviceInfo, config: ModelConfig, spec: AttentionSpec, stored: mx.Dtype, settings: EngineSettings
+    device: DeviceInfo, config: ModelConfig, stored: mx.Dtype, settings: EngineSettings
 ) -> Backend:
     asked = None if settings.dtype == "auto" else getattr(mx, settings.dtype)
     if device.is_gpu:
         dtype = asked or (mx.bfloat16 if stored == mx.float32 else stored)
-        backend = _gpu_backend(device.name, KernelShape.of(config, spec, dtype), settings)
-        if config.hybrid and not metal.has_fused_delta_rule(config.hybrid.shape):
+        shapes = KernelShape.of(config, settings.page_tokens, settings.kv_cache_dtype == "int8", dtype)
+        backend = _gpu_backend(device.name, shapes, settings)
+        if not all(map(metal.has_fused_delta_rule, config.recurrences)):
             logger.warning(
                 "MLX has no kernel for recurrent layers of this shape, so prompts are read slowly."
             )
     else:
-        backend = _cpu_backend(spec, asked, settings)
+        backend = _cpu_backend(
+            resolve_backend(config, settings, device, cpu.unavailable_reason()), asked, settings
+        )
     if settings.threads is not None and not isinstance(backend.ops, cpu.CpuOps):
         logger.warning(
             "--threads has no effect: it sets the threads of the CPU kernels, which are not in use."
@@ -47,36 +51,41 @@ def choose_backend(
     return backend
 
 
-def _gpu_backend(chip: str, shape: KernelShape, settings: EngineSettings) -> Backend:
-    failures = check_kernels(shape) if settings.attention == "auto" else {}
-    reason = metal.unsupported_reason(shape.query_heads, shape.kv_heads, shape.head_size)
+def _gpu_backend(chip: str, shapes: list[KernelShape], settings: EngineSettings) -> Backend:
+    """Return the Metal back end, with the kernels that pass their check for every shape that uses them."""
+    dtype, checked = shapes[0].dtype, shapes if settings.attention == "auto" else []
+    failures = {kernel: failure for shape in checked for kernel, failure in check_kernels(shape).items()}
+    reasons = (metal.unsupported_reason(each.query_heads, each.kv_heads, each.head_size) for each in shapes)
+    reason = next(filter(None, reasons), None)
     consequence = "Attention falls back to gathering pages, which is slower at depth"
     is_paged = _use_kernels(reason or failures.get("attention"), settings, consequence)
     for kernel, failure in failures.items():
         if kernel != "attention":
             logger.warning("The %s kernel gives way to plain MLX: %s.", kernel, failure.rstrip("."))
     if settings.attention == "kernel":
-        return Backend(metal.MetalOps(shape.dtype), "paged attention kernels, self-check skipped")
-    sound = [kernel for kernel in shape.kernels if kernel not in failures]
+        return Backend(as_ops(metal.MetalOps(dtype)), "paged attention kernels, self-check skipped")
+    sound = {kernel for shape in shapes for kernel in shape.kernels if kernel not in failures}
     if settings.attention == "gather" or not sound:
-        return Backend(MlxOps(shape.dtype), "gathered attention")
+        return Backend(as_ops(MlxOps(dtype)), "gathered attention")
 
-    timings = tuned(shape, sound, chip, settings.sharing.name, settings.sharing.home).timings
+    timings: tuple[Timing, ...] = ()
+    for shape in shapes:
+        kernels = [kernel for kernel in shape.kernels if kernel in sound]
+        timings += tuned(shape, kernels, chip, settings.sharing.name, settings.sharing.home).timings
     notes = [
         "paged attention kernels" if is_paged else "gathered attention",
         f"self-check failed for {' and '.join(failures)}" if failures else "self-check passed",
     ]
     if lost := sum(timing.twin_wins for timing in timings):
         notes.append(f"plain MLX where it is faster ({lost} of {len(timings)} timings)")
-    return Backend(metal.MetalOps(shape.dtype, KernelChoice(frozenset(sound), timings)), ", ".join(notes))
+    return Backend(as_ops(metal.MetalOps(dtype, KernelChoice(frozenset(sound), timings))), ", ".join(notes))
 
 
-def _cpu_backend(spec: AttentionSpec, dtype: mx.Dtype | None, settings: EngineSettings) -> Backend:
-    reason = cpu.unavailable_reason() or cpu.unsupported_reason(spec.head_size)
-    if _use_kernels(reason, settings, "Running on stock MLX ops, which are many times slower on a CPU"):
-        return Backend(cpu.CpuOps(dtype, settings.threads), "vector kernels")
-    # Only float32 reaches BLAS in stock MLX.
-    return Backend(MlxOps(dtype or mx.float32), "stock MLX ops, gathered attention")
+def _cpu_backend(choice: BackendChoice, dtype: mx.Dtype | None, settings: EngineSettings) -> Backend:
+    consequence = "Running on stock MLX ops, which are many times slower on a CPU"
+    if _use_kernels(choice.obstacle, settings, consequence):
+        return Backend(as_ops(cpu.CpuOps(dtype, settings.threads)), "vector kernels")
+    return Backend(as_ops(MlxOps(dtype or mx.float32)), "stock MLX ops, gathered attention")
 
 
 def _use_kernels(obstacle: str | None, settings: EngineSettings, consequence: str) -> bool:

@@ -19,7 +19,7 @@ import numpy as np
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from mlxserve.checkpoint.config import parse_config
+from mlxserve.checkpoint.families import parse_config
 from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.core.engine import Engine
 from mlxserve.core.errors import UserError
@@ -30,8 +30,8 @@ from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.scheduler.scheduler import Scheduler
 from mlxserve.core.status import REFERENCE_SHAPE_NAME, Check, DeviceInfo
 from mlxserve.core.units import MIB, format_size
-from mlxserve.models.decoder import Decoder, attention_spec
-from mlxserve.ops.base import Linear, Matrix, Ops, Tensor
+from mlxserve.models.decoder import Decoder
+from mlxserve.ops.base import Linear, Matrix, Ops, Tensor, as_ops
 from mlxserve.ops.cpu import ops as cpu
 from mlxserve.ops.metal.choice import KERNELS, Kernel, KernelChoice, Timing
 from mlxserve.ops.metal.ops import MetalOps
@@ -57,7 +57,7 @@ CONFIG = parse_config(
     },
     "the probe model",
 )
-SPEC = attention_spec(CONFIG, page_tokens=32)
+PAGE_TOKENS = 32
 STEP_TOKENS = 13
 _GROUP_SIZE = 64
 
@@ -91,12 +91,12 @@ class _RandomParameters:
 def probe_engine(
     ops: Ops, pool_tokens: int, bits: int | None = None, wire: Callable[[], None] = lambda: None
 ) -> Engine:
-    model = Decoder(CONFIG, _RandomParameters(ops, bits), ops)
+    model = Decoder(CONFIG, _RandomParameters(ops, bits), ops, PAGE_TOKENS)
     tokenizer = Tokenizer(WordLevel({str(token): token for token in range(CONFIG.vocab_size)}, "0"))
     text = TextAssets(tokenizer, None, {}, frozenset(), Sampling())
-    pages = pool_tokens // SPEC.page_tokens
-    limits = SchedulerConfig(SPEC.page_tokens, CONFIG.max_position_embeddings, 1, STEP_TOKENS)
-    runner = PagedRunner(model, KvPool(ops, SPEC, CONFIG.layers, pages, wire), text)
+    pages = pool_tokens // PAGE_TOKENS
+    limits = SchedulerConfig(PAGE_TOKENS, CONFIG.max_position_embeddings, 1, STEP_TOKENS)
+    runner = PagedRunner(model, KvPool(ops, model.stack.specs, pages, wire), text)
     return Engine(Scheduler(limits, PagePool(pages, pages), runner.store), runner)
 
 
@@ -116,7 +116,7 @@ _TIMED_SHAPE = KernelShape(
     query_heads=32,
     kv_heads=4,
     head_size=128,
-    page_tokens=SPEC.page_tokens,
+    page_tokens=PAGE_TOKENS,
     int8_kv=False,
     qk_norm=True,
     hidden_size=2048,
@@ -146,7 +146,7 @@ def run_checks(device: Device, home: Path, time_kernels: bool) -> Iterator[Check
     yield choice_check(stored_tunings(device.info.name, home), home)
     if time_kernels and sound:
         yield timing_check(tuned(_TIMED_SHAPE, sound, device.info.name, REFERENCE_SHAPE_NAME, home=None))
-    ops = MetalOps(mx.bfloat16, KernelChoice(frozenset(sound)))
+    ops = as_ops(MetalOps(mx.bfloat16, KernelChoice(frozenset(sound))))
     yield from pool_checks(ops, device.wire if wiring.status == "ok" else lambda: None, is_gpu=True)
 
 
@@ -179,7 +179,9 @@ def wiring_check(device: Device) -> Check:
 
 def _self_check() -> Mapping[Kernel, str]:
     # The probe model is dense and its vocabulary small, which would leave kernels out.
-    shape = replace(KernelShape.of(CONFIG, SPEC, mx.bfloat16), experts=128, top_k=8, vocab_size=10_000)
+    shape = replace(
+        KernelShape.of(CONFIG, PAGE_TOKENS, False, mx.bfloat16)[0], experts=128, top_k=8, vocab_size=10_000
+    )
     return check_kernels(replace(shape, delta_sizes="2 4 128 128 4"))
 
 
@@ -226,16 +228,16 @@ def _choices(tuning: Tuning) -> str:
 
 def _cpu_check() -> tuple[Check, Ops]:
     try:
-        check = cpu_kernels_check(cpu.CpuOps(mx.float32))
+        check = cpu_kernels_check(as_ops(cpu.CpuOps(mx.float32)))
     except UserError as error:
         remedy = "Without them only stock MLX ops can run, which are many times slower."
-        return Check("kernels", "failed", str(error), remedy), MlxOps(mx.float32)
-    return check, cpu.CpuOps(None)
+        return Check("kernels", "failed", str(error), remedy), as_ops(MlxOps(mx.float32))
+    return check, as_ops(cpu.CpuOps(None))
 
 
 def cpu_kernels_check(ops: Ops) -> Check:
     for bits, tolerance in _LOGPROB_TOLERANCES.items():
-        error = np.abs(np.subtract(_logprobs(ops, bits), _logprobs(MlxOps(mx.float32), bits))).max()
+        error = np.abs(np.subtract(_logprobs(ops, bits), _logprobs(as_ops(MlxOps(mx.float32)), bits))).max()
         if not error <= tolerance:
             weights = f"{bits}-bit" if bits else "float"
             detail = f"{ops.backend} differs from MLX's ops by {error:.2g} in logprobs, on {weights} weights"
@@ -263,7 +265,7 @@ def pool_checks(ops: Ops, wire: Callable[[], None], is_gpu: bool = False) -> Ite
     gc.collect()  # garbage that was freed during the steps would hide a copy
     peak_bytes = ops.peak_bytes(lambda: [large.advance() for _ in range(_WARM_STEPS)])
     detail = f"steps on a pool of {format_size(pool_bytes)} take {format_size(peak_bytes)} beside it"
-    if peak_bytes < pool_bytes / CONFIG.layers / 2:
+    if peak_bytes < pool_bytes / len(CONFIG.layers) / 2:
         yield Check("pool copies", "ok", f"none: {detail}")
     else:
         remedy = f"Keep the pool small with --kv-cache-memory, and {_REPORT}."

@@ -1,4 +1,4 @@
-"""What start-up needs of a model, whichever runner serves it."""
+"""Says what start-up needs of a model, whichever runner serves it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,33 +14,33 @@ Report = Callable[[Progress], None]
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """A model that is loaded, warm and measured."""
+    """Describes a model that is loaded, warm and measured."""
 
     new_runner: Callable[[Callable[[], None]], tuple[Runner, Grammars]]
-    """Takes what to call whenever the runner's long-lived memory has changed."""
+    """This takes what to call whenever the runner's long-lived memory has changed."""
     footprint: Footprint
     weights_bytes: int
     model_tokens: int
-    """The context that the model was made for."""
+    """The model was made for a context of this length."""
     embedding_size: int
-    """0 if it gives no embeddings."""
+    """This is 0 if it gives no embeddings."""
     backend: str
     runner: tuple[str, ...]
     notes: tuple[str, ...]
     conversions: tuple[str, ...]
     layout: tuple[object, ...]
-    """Whatever shapes the bytes of a page, beyond the files and the settings."""
+    """This holds whatever shapes the bytes of a page, beyond the files and the settings."""
 
 
 class RunnerFactory(Protocol):
-    """A model whose headers have been read, and none of its weights."""
+    """Stands for a model whose headers have been read, and none of its weights."""
 
     @property
     def footprint(self) -> Footprint:
-        """As `plan` shows it."""
+        """This is the estimate that `plan` shows."""
 
     @property
     def files(self) -> list[object]:
-        """Their identity, from before they were loaded."""
+        """This identifies the files as they were before they were loaded."""
 
     def load(self, report: Report) -> LoadedModel: ...

@@ -1,6 +1,44 @@
 """Decides which kind of back end runs a model, without MLX, so that `plan` and the engine cannot disagree."""
 
+from dataclasses import dataclass
+from typing import Literal
+
+from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.layer_spec import FLOAT32_BYTES
+from mlxserve.core.settings import EngineSettings
+from mlxserve.core.status import DeviceInfo
+
 _CPU_HEAD_SIZE_UNIT = 16
+_HALF_BYTES = 2
+
+
+@dataclass(frozen=True)
+class BackendChoice:
+    """Says as much about a back end as memory depends on."""
+
+    kind: Literal["gpu", "cpu_kernels", "stock_cpu"]
+    is_float32: bool
+    """Whether the KV cache is float32, and on MLX the activations too. Otherwise they have 16 bits."""
+    obstacle: str | None = None
+    """This says why the CPU kernels cannot run, on a CPU where they cannot."""
+
+    @property
+    def element_bytes(self) -> int:
+        return FLOAT32_BYTES if self.is_float32 else _HALF_BYTES
+
+
+def resolve_backend(
+    config: ModelConfig, settings: EngineSettings, device: DeviceInfo, cpu_problem: str | None = None
+) -> BackendChoice:
+    """Choose the back end. `cpu_problem` says why the CPU kernels do not load, if that is known."""
+    if device.is_gpu:
+        return BackendChoice("gpu", settings.dtype == "float32")
+    obstacles = (cpu_problem, *(cpu_kernels_obstacle(each.head_size) for each in config.attentions))
+    obstacle = next(filter(None, obstacles), None)
+    if obstacle or settings.attention == "gather":
+        # Only float32 reaches BLAS in stock MLX.
+        return BackendChoice("stock_cpu", settings.dtype in ("float32", "auto"), obstacle)
+    return BackendChoice("cpu_kernels", settings.dtype == "float32")
 
 
 def cpu_kernels_obstacle(head_size: int) -> str | None:

@@ -1,11 +1,11 @@
-"""The memory that a model will need, worked out before its weights are read and without MLX.
+"""Works out the memory that a model will need, before its weights are read and without MLX.
 
 `plan` shows these figures, and the server starts from the same ones.
 """
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
@@ -16,8 +16,8 @@ from mlxserve.core.settings import GPU_STEP_TOKENS, EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import MIB, ceil_div
 from mlxserve.sizing import weight_sizes
+from mlxserve.sizing.backend_choice import resolve_backend
 from mlxserve.sizing.scratch_sizes import (
-    FLOAT32_BYTES,
     Scratch,
     cpu_scratch,
     mlx_scratch,
@@ -47,7 +47,6 @@ _LARGER_STEPS_SHARE = 1 / 8
 # Long enough to keep the device busy, short enough that other streams do not stall behind one step.
 _CPU_STEP_TOKENS, _STOCK_CPU_STEP_TOKENS = 256, 64
 _GPU_STEP_SCORED, _CPU_STEP_SCORED = 64, 16
-_CPU_HEAD_SIZE_UNIT = 16
 # Attention multiplies floats, and at a lower rate than the weights' products.
 _ATTENTION_SLOWNESS = 2
 
@@ -56,6 +55,8 @@ Headers = tuple[ModelConfig, Mapping[str, TensorEntry] | None]
 
 @dataclass(frozen=True)
 class Footprint:
+    """Gives the memory that one model needs, and the limits on a step that the figures allow for."""
+
     weights_bytes: int
     scratch_bytes: int
     engine_process_bytes: int
@@ -67,12 +68,12 @@ class Footprint:
     """`max_model_len` is the context that the scratch allows for. The pool may hold less."""
 
     def budget(self, limit_bytes: int) -> Budget:
-        """For a server that has the limit to itself."""
+        """Return the budget of a server that has the limit to itself."""
         return shared_budget([self], limit_bytes)
 
 
 def shared_budget(footprints: Sequence[Footprint], limit_bytes: int) -> Budget:
-    """For one server with all these models: an engine each, and one front that holds every tokenizer."""
+    """Return the budget of one server with all these models: an engine each, and one front for all."""
     process_bytes = sum(each.engine_process_bytes + each.front_process_bytes for each in footprints)
     return Budget(
         limit_bytes,
@@ -88,16 +89,20 @@ def estimate_footprint(
     settings: EngineSettings,
     device: DeviceInfo,
     draft: Headers | None = None,
+    cpu_problem: str | None = None,
 ) -> Footprint:
-    """Without `tensors`, the weights are those that the config describes."""
-    if draft and (config.hybrid or draft[0].hybrid):
+    """Return what a model will need. Without `tensors`, the weights are those that the config describes.
+
+    `cpu_problem` says why the CPU kernels do not load, if they are known not to.
+    """
+    if draft and (config.recurrences or draft[0].recurrences):
         raise UserError(
-            f"--draft-model is not possible: the {'served' if config.hybrid else 'draft'} model has "
+            f"--draft-model is not possible: the {'served' if config.recurrences else 'draft'} model has "
             "recurrent layers, whose state cannot take back a wrong guess. Leave the flag out."
         )
 
     def estimate(settings: EngineSettings) -> Footprint:
-        return _estimate(config, tensors, settings, device, draft)
+        return _estimate(config, tensors, settings, device, draft, cpu_problem)
 
     return estimate(with_useful_steps(settings, device, estimate))
 
@@ -182,14 +187,15 @@ def _estimate(
     settings: EngineSettings,
     device: DeviceInfo,
     draft: Headers | None,
+    cpu_problem: str | None,
 ) -> Footprint:
-    shallow, scratch = _shallow(config, tensors, settings, device)
+    shallow, scratch = _shallow(config, tensors, settings, device, cpu_problem)
     if draft:
-        shallow, scratch = _with_draft(shallow, scratch, draft, settings, device)
+        shallow, scratch = _with_draft(shallow, scratch, draft, settings, device, cpu_problem)
     context_tokens = settings.max_model_len or _affordable_context(shallow, scratch, settings, device)
     return replace(
         shallow,
-        scratch_bytes=scratch.fixed_bytes + context_tokens * scratch.bytes_per_context_token,
+        scratch_bytes=scratch.at_depth(context_tokens),
         limits=replace(shallow.limits, max_model_len=context_tokens),
     )
 
@@ -199,14 +205,12 @@ def _shallow(
     tensors: Mapping[str, TensorEntry] | None,
     settings: EngineSettings,
     device: DeviceInfo,
+    cpu_problem: str | None,
 ) -> tuple[Footprint, Scratch]:
-    """Without the scratch that grows with depth."""
-    on_cpu_kernels = not (
-        device.is_gpu or settings.attention == "gather" or config.head_size % _CPU_HEAD_SIZE_UNIT
-    )
-    on_stock_cpu = not (device.is_gpu or on_cpu_kernels)
-    is_float32 = settings.dtype == "float32" or (settings.dtype == "auto" and on_stock_cpu)
-    element_bytes = FLOAT32_BYTES if is_float32 else 2
+    """Return the footprint without the scratch that grows with depth, and the scratch itself."""
+    backend = resolve_backend(config, settings, device, cpu_problem)
+    element_bytes, on_cpu_kernels = backend.element_bytes, backend.kind == "cpu_kernels"
+    int8_kv = settings.kv_cache_dtype == "int8"
 
     stored = weight_sizes.stored_tensors(config, tensors)
     if settings.quantize_bits and weight_sizes.is_quantised(stored):
@@ -215,15 +219,15 @@ def _shallow(
     weights_bytes, active_bytes = weight_sizes.weights_bytes(config, stored, loading)
 
     limits = replace(
-        step_limits(config.max_position_embeddings, settings, device.is_gpu, on_stock_cpu),
+        step_limits(config.max_position_embeddings, settings, device.is_gpu, backend.kind == "stock_cpu"),
         even_depth_tokens=_even_depth_tokens(config),
     )
-    kv_bytes_per_token = config.kv_bytes_per_token(element_bytes)
-    if settings.kv_cache_dtype == "int8":
-        kv_bytes_per_token = 2 * config.paged_layers * config.kv_heads * (config.head_size + FLOAT32_BYTES)
-    shape = PoolShape(config.paged_layers, settings.page_tokens, kv_bytes_per_token, device.max_buffer_bytes)
+    token_bytes = config.kv_bytes_per_token(element_bytes, int8_kv)
+    # A resize and the device's largest buffer go by one layer's share, so it must be the largest layer's.
+    layer_bytes = max(attention.bytes_per_token(element_bytes, int8_kv) for attention in config.attentions)
+    shape = PoolShape(token_bytes // layer_bytes, settings.page_tokens, token_bytes, device.max_buffer_bytes)
     free_bytes, states_bytes = allowed_bytes(device.limit_bytes, settings.memory) - weights_bytes, 0
-    if config.hybrid:
+    if config.recurrences:
         copies_bytes = 0 if on_cpu_kernels else state_copies_bytes(config, weights_bytes)
         limits, states_bytes = _with_states(config, limits, shape, copies_bytes, free_bytes)
     if device.is_gpu:
@@ -231,7 +235,7 @@ def _shallow(
     if on_cpu_kernels:
         scratch = cpu_scratch(config, limits, settings.threads)
     else:
-        scratch = mlx_scratch(config, limits, element_bytes, device.is_gpu, settings.kv_cache_dtype == "int8")
+        scratch = mlx_scratch(config, limits, element_bytes, device.is_gpu, int8_kv)
     scratch = replace(scratch, fixed_bytes=scratch.fixed_bytes + states_bytes)
     engine_bytes, front_bytes = process_sizes(config.vocab_size)
     engine_bytes += standing_grammar_bytes(config.vocab_size, settings, device)
@@ -261,7 +265,7 @@ def _with_states(
 def draft_settings(
     config: ModelConfig, tensors: Mapping[str, TensorEntry] | None, settings: EngineSettings
 ) -> EngineSettings:
-    """The served model's, but a draft model that is quantised already stays as it is."""
+    """Return the served model's settings, except that a draft model that is quantised already stays so."""
     return (
         replace(settings, quantize_bits=None)
         if weight_sizes.is_quantised(weight_sizes.stored_tensors(config, tensors))
@@ -270,18 +274,23 @@ def draft_settings(
 
 
 def _with_draft(
-    served: Footprint, served_scratch: Scratch, draft: Headers, settings: EngineSettings, device: DeviceInfo
+    served: Footprint,
+    served_scratch: Scratch,
+    draft: Headers,
+    settings: EngineSettings,
+    device: DeviceInfo,
+    cpu_problem: str | None,
 ) -> tuple[Footprint, Scratch]:
     config, tensors = draft
     settings = draft_settings(config, tensors, settings)
     # Past its own context it only guesses badly.
     config = replace(config, max_position_embeddings=served.limits.max_model_len)
-    small, small_scratch = _shallow(config, tensors, settings, device)
+    small, small_scratch = _shallow(config, tensors, settings, device, cpu_problem)
     # One page holds the KV of both. What counts about layers is the share of the largest.
     bytes_per_token = served.shape.bytes_per_token + small.shape.bytes_per_token
     layer_bytes = max(each.shape.bytes_per_token // each.shape.layers for each in (served, small))
     # They take turns, so they share their scratch.
-    scratch = Scratch(*map(max, astuple(served_scratch), astuple(small_scratch)))
+    scratch = Scratch.shared_by([served_scratch, small_scratch])
     return replace(
         served,
         weights_bytes=served.weights_bytes + small.weights_bytes,
@@ -293,7 +302,7 @@ def _with_draft(
 
 
 def process_sizes(vocab_size: int) -> tuple[int, int]:
-    """Of the engine and of the front."""
+    """Return the resident sizes of the engine and of the front."""
     engine_bytes = _ENGINE_BASE_BYTES + _ENGINE_BYTES_PER_TOKEN * vocab_size
     return engine_bytes, _FRONT_BASE_BYTES + _FRONT_BYTES_PER_TOKEN * vocab_size
 
@@ -321,9 +330,11 @@ def step_limits(
 
 
 def _even_depth_tokens(config: ModelConfig) -> int:
+    """Return the depth at which attention takes as long as the weights' products."""
     qkv, inner, _ = widths(config)
-    attended = config.query_heads * config.head_size
-    weight_products = config.hidden_size * (qkv + attended + 3 * inner) * config.layers // config.paged_layers
+    attended = max(attention.query_size for attention in config.attentions)
+    layer_products = config.hidden_size * (qkv + attended + 3 * inner)
+    weight_products = layer_products * len(config.layers) // len(config.attentions)
     return max(weight_products // (2 * attended * _ATTENTION_SLOWNESS), 1)
 
 

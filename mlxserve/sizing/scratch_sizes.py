@@ -1,11 +1,12 @@
 """Calculates the memory that a step and its sequences' states need beside the weights and the pool."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from mlxserve.checkpoint.config import ModelConfig
-from mlxserve.checkpoint.layer_spec import FLOAT32_BYTES
+from mlxserve.checkpoint.layer_spec import FLOAT32_BYTES, MoeConfig
 from mlxserve.core.memory.budget import context_limit
 from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.units import MIB, ceil_div
@@ -36,7 +37,7 @@ _CPU_PARTIALS_PER_KEY, _CACHE_LINE_FLOATS, _USUAL_THREADS = 0.75, 16, 8
 def with_state(
     limits: SchedulerConfig, state_bytes: int, page_bytes: int, free_bytes: int
 ) -> tuple[SchedulerConfig, int]:
-    """The limits for sequences with a state of this size, and the scratch that a full batch's states take."""
+    """Return the limits for sequences with a state of this size, and what a full batch's states take."""
     affordable = int(free_bytes * _STATES_SHARE) // state_bytes if state_bytes else limits.max_num_seqs
     limits = replace(
         limits,
@@ -53,7 +54,7 @@ def with_state(
 def served_context(
     limits: SchedulerConfig, model_tokens: int, requested_tokens: int | None, capacity_pages: int
 ) -> int:
-    """By default it leaves room for a snapshot, without which a long conversation is read anew each turn."""
+    """Return the longest context. By default it leaves room for a snapshot, to save each turn's prefill."""
     needs_room = requested_tokens is None and limits.has_state and limits.prefix_caching
     if needs_room and 2 * limits.snapshot_pages <= capacity_pages:
         capacity_pages -= limits.snapshot_pages
@@ -62,11 +63,20 @@ def served_context(
 
 @dataclass(frozen=True)
 class Scratch:
+    """Gives a size that grows with the depth of the longest context."""
+
     fixed_bytes: int
     bytes_per_context_token: int
 
     def at_depth(self, context_tokens: int) -> int:
         return self.fixed_bytes + context_tokens * self.bytes_per_context_token
+
+    @staticmethod
+    def shared_by(users: Collection["Scratch"]) -> "Scratch":
+        """Return the scratch that is enough for users that take turns."""
+        return Scratch(
+            max(each.fixed_bytes for each in users), max(each.bytes_per_context_token for each in users)
+        )
 
 
 class HeadShape(Protocol):
@@ -97,50 +107,55 @@ def gather_scratch(
 
 
 def widths(config: ModelConfig) -> tuple[int, int, int]:
-    """For one token: its queries, keys and values; its MLP's inner values; its experts' outputs."""
-    qkv = (config.query_heads + 2 * config.kv_heads) * config.head_size
-    if config.hybrid:  # either kind of layer also has gates
-        qkv = max(qkv + config.query_heads * config.head_size, config.hybrid.shape.mixed_width)
-    if (moe := config.moe) is None:
-        return qkv, config.intermediate_size, 0
-    has_dense_layers = not all(map(moe.is_sparse, range(config.layers)))
-    inner = max(moe.top_k * moe.width + moe.shared_width, has_dense_layers * config.intermediate_size)
-    return qkv, inner, moe.top_k * config.hidden_size
+    """Return the most that a token has in any layer of: mixer inputs, inner MLP values, experts' outputs."""
+    mlps = [layer.mlp for layer in config.layers]
+    return (
+        max(layer.mixer.mixed_width for layer in config.layers),
+        max(
+            mlp.top_k * mlp.width + mlp.shared_width if isinstance(mlp, MoeConfig) else mlp.width
+            for mlp in mlps
+        ),
+        max((moe.top_k for moe in config.moes), default=0) * config.hidden_size,
+    )
 
 
 def gathers_in_flight(config: ModelConfig) -> int:
-    """The attention layers among those in flight, and one to spare where they are not all."""
-    return min(ceil_div(LAYERS_IN_FLIGHT * config.paged_layers, config.layers) + 1, LAYERS_IN_FLIGHT)
+    """Count the attention layers among those in flight, and one to spare where they are not all."""
+    return min(ceil_div(LAYERS_IN_FLIGHT * len(config.attentions), len(config.layers)) + 1, LAYERS_IN_FLIGHT)
 
 
 def state_copies_bytes(config: ModelConfig, weights_bytes: int) -> int:
-    """For each sequence. MLX writes a new state beside the old, after a copy if the batch has changed."""
+    """Return what each sequence's state needs on MLX beside itself.
+
+    MLX writes a new state beside the old, after a copy if the batch has changed.
+    """
     # Weights count towards closing a command buffer, and an element of them has at most four bytes.
-    layers_per_buffer = ceil_div(_BUFFER_ELEMENTS * FLOAT32_BYTES * config.layers, weights_bytes)
-    layers = min(_BUFFERS_IN_FLIGHT * layers_per_buffer, config.layers)
-    return 2 * config.state_bytes * layers // config.layers
+    layers = len(config.layers)
+    layers_per_buffer = ceil_div(_BUFFER_ELEMENTS * FLOAT32_BYTES * layers, weights_bytes)
+    return 2 * config.state_bytes * min(_BUFFERS_IN_FLIGHT * layers_per_buffer, layers) // layers
 
 
 def with_affordable_scores(
     config: ModelConfig, limits: SchedulerConfig, element_bytes: int, free_bytes: int
 ) -> SchedulerConfig:
     """Where attention holds its score matrix and memory is short, deep chunks are kept shorter."""
-    if config.head_size in FUSED_HEAD_SIZES:
+    pair_bytes = _gathers(config, element_bytes, is_gpu=True, int8_kv=False, pairs=1).fixed_bytes
+    if not pair_bytes:
         return limits
-    pair_bytes = gathers_in_flight(config) * config.query_heads * element_bytes
     affordable = max(int(free_bytes * _SCORES_SHARE) // pair_bytes, _LEAST_CHUNK_PAIRS)
     return replace(limits, max_chunk_pairs=min(limits.max_chunk_pairs, affordable))
 
 
 def cpu_scratch(config: ModelConfig, limits: SchedulerConfig, threads: int | None) -> Scratch:
-    """Each op runs at once, so only its own inputs and outputs are alive."""
+    """Return the CPU kernels' scratch. Each op runs at once, so only its inputs and outputs are alive."""
     threads = threads or min(os.cpu_count() or 1, _USUAL_THREADS)
     qkv, inner, expert_outputs = widths(config)
     per_token = 5 * config.hidden_size + max(3 * qkv, 4 * inner + expert_outputs)
     rows = limits.max_num_seqs + limits.max_step_scored
     vocabulary_rows = rows + _PENALTY_ROWS * limits.max_num_seqs + _CPU_TEMPORARY_ROWS
     floats = (limits.max_step_tokens + rows) * per_token + vocabulary_rows * config.vocab_size
-    partial_floats = threads * _CPU_PARTIALS_PER_KEY * (config.head_size + _CACHE_LINE_FLOATS)
+    head_size = max(attention.head_size for attention in config.attentions)
+    partial_floats = threads * _CPU_PARTIALS_PER_KEY * (head_size + _CACHE_LINE_FLOATS)
     return Scratch(floats * FLOAT32_BYTES + _BOOKKEEPING_BYTES, int(partial_floats * FLOAT32_BYTES))
 
 
@@ -149,16 +164,16 @@ def mlx_scratch(
 ) -> Scratch:
     qkv, inner, expert_outputs = widths(config)
     layer = limits.max_step_tokens * (6 * config.hidden_size + 4 * qkv + 5 * inner + 3 * expert_outputs)
-    activations = min(config.layers * layer, max(layer, _GPU_ELEMENTS_IN_FLIGHT))
+    activations = min(len(config.layers) * layer, max(layer, _GPU_ELEMENTS_IN_FLIGHT))
     rows = _MLX_SAMPLED_COPIES * limits.max_num_seqs + _MLX_SCORED_COPIES * limits.max_step_scored
-    gathered, scores = 2 * config.kv_heads * config.head_size, 0
-    codes_bytes = gathered if int8_kv else 0  # alive beside what they unpack to
-    if is_gpu and config.head_size in FUSED_HEAD_SIZES:
-        gathered += SHORT_SPAN_TOKENS * config.query_heads
-    else:
-        pairs = min(limits.max_chunk_pairs, limits.max_step_tokens * limits.max_model_len)
-        scores = gathers_in_flight(config) * pairs * config.query_heads
-    return Scratch(
-        (activations + scores) * element_bytes + rows * config.vocab_size * FLOAT32_BYTES,
-        gathers_in_flight(config) * (gathered * element_bytes + codes_bytes),
+    pairs = min(limits.max_chunk_pairs, limits.max_step_tokens * limits.max_model_len)
+    gathers = _gathers(config, element_bytes, is_gpu, int8_kv, pairs)
+    fixed_bytes = activations * element_bytes + rows * config.vocab_size * FLOAT32_BYTES
+    return replace(gathers, fixed_bytes=fixed_bytes + gathers.fixed_bytes)
+
+
+def _gathers(config: ModelConfig, element_bytes: int, is_gpu: bool, int8_kv: bool, pairs: int) -> Scratch:
+    in_flight = gathers_in_flight(config)
+    return Scratch.shared_by(
+        [gather_scratch(each, element_bytes, is_gpu, int8_kv, in_flight, pairs) for each in config.attentions]
     )

@@ -1,4 +1,4 @@
-"""Which numbers of ranks a model can be split over, and the smaller model that each rank then runs."""
+"""Splits a model's layer specs over ranks, into the smaller model that each rank runs."""
 
 import math
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.compat.config import CompatConfig
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.gguf.loaded_formats import LOADED_FORMATS
+from mlxserve.checkpoint.layer_spec import AttentionConfig, LayerSpec, MoeConfig
 from mlxserve.checkpoint.opening import needs_own_decoder
 from mlxserve.checkpoint.shard import Shard
 from mlxserve.core.errors import UserError
@@ -24,24 +25,32 @@ def cannot_split_compat(config: CompatConfig) -> UserError:
 def rank_config(
     config: ModelConfig, tensors: Mapping[str, TensorEntry] | None, settings: EngineSettings, rank: int
 ) -> ModelConfig:
-    """The config itself, unless the settings ask for several ranks."""
+    """Return one rank's model, which is the whole one unless the settings ask for several ranks."""
     if settings.ranks is None:
         return config
-    size, whole_experts, moe = settings.ranks.size, settings.ranks.expert_parallel, config.moe
-    if config.hybrid:
+    size, whole_experts = settings.ranks.size, settings.ranks.expert_parallel
+    if config.recurrences:
         raise UserError(f"Several ranks cannot share a model with recurrent layers. {_ONE_RANK}")
-    if whole_experts and moe is None:
+    if whole_experts and not config.moes:
         raise UserError("This model has no experts. Leave out --enable-expert-parallel.")
     _require_divisible(config, size, whole_experts, _group_size(config, tensors, settings))
-    kv_parts = min(size, config.kv_heads)
-    return replace(
-        config,
-        query_heads=config.query_heads // size,
-        kv_heads=config.kv_heads // kv_parts,
-        intermediate_size=config.intermediate_size // size,
-        moe=replace(moe, width=moe.width // size) if moe and not whole_experts else moe,
-        shard=Shard(rank, size, whole_experts, kv_parts),
+    layers = tuple(_split(layer, size, whole_experts) for layer in config.layers)
+    return replace(config, layers=layers, shard=Shard(rank, size, whole_experts))
+
+
+def _split(layer: LayerSpec, size: int, whole_experts: bool) -> LayerSpec:
+    attention, mlp = layer.mixer, layer.mlp
+    assert isinstance(attention, AttentionConfig)
+    kv_parts = min(size, attention.kv_heads)
+    attention = replace(
+        attention,
+        query_heads=attention.query_heads // size,
+        kv_heads=attention.kv_heads // kv_parts,
+        kv_parts=kv_parts,
     )
+    if not (whole_experts and isinstance(mlp, MoeConfig)):
+        mlp = replace(mlp, width=mlp.width // size)
+    return replace(layer, mixer=attention, mlp=mlp)
 
 
 def _require_divisible(config: ModelConfig, size: int, whole_experts: bool, group_size: int) -> None:
@@ -49,28 +58,35 @@ def _require_divisible(config: ModelConfig, size: int, whole_experts: bool, grou
         return
 
     def sizes(whole_experts: bool) -> list[int]:
-        candidates = range(1, config.query_heads + 1)
+        candidates = range(1, min(attention.query_heads for attention in config.attentions) + 1)
         return [each for each in candidates if not _obstacle(config, each, whole_experts, group_size)]
 
     advice = f"The sizes that divide it are {', '.join(map(str, sizes(whole_experts)))}."
-    if config.moe and size in sizes(not whole_experts):
+    if config.moes and size in sizes(not whole_experts):
         advice += f" Or {'leave out' if whole_experts else 'add'} --enable-expert-parallel."
     raise UserError(f"This model cannot be split over {size} ranks, because of {obstacle}. {advice}")
 
 
 def _obstacle(config: ModelConfig, size: int, whole_experts: bool, group_size: int) -> str | None:
-    moe = config.moe
-    if config.query_heads % size:
-        return f"its {config.query_heads} attention heads"
-    if config.kv_heads % size and size % config.kv_heads:
-        return f"its {config.kv_heads} KV heads"
-    if moe and whole_experts and moe.experts % size:
-        return f"its {moe.experts} experts"
-    widths = {"attention": config.query_heads * config.head_size}
-    if moe is None or not all(map(moe.is_sparse, range(config.layers))):
-        widths["MLP"] = config.intermediate_size
-    if moe and not whole_experts:
-        widths["expert"] = moe.width
+    """Return what keeps the first layer that cannot be split from being split."""
+    obstacles = (_layer_obstacle(layer, size, whole_experts, group_size) for layer in config.layers)
+    return next(filter(None, obstacles), None)
+
+
+def _layer_obstacle(layer: LayerSpec, size: int, whole_experts: bool, group_size: int) -> str | None:
+    attention, mlp = layer.mixer, layer.mlp
+    assert isinstance(attention, AttentionConfig)
+    if attention.query_heads % size:
+        return f"its {attention.query_heads} attention heads"
+    if attention.kv_heads % size and size % attention.kv_heads:
+        return f"its {attention.kv_heads} KV heads"
+    widths = {"attention": attention.query_size}
+    if not isinstance(mlp, MoeConfig):
+        widths["MLP"] = mlp.width
+    elif not whole_experts:
+        widths["expert"] = mlp.width
+    elif mlp.experts % size:
+        return f"its {mlp.experts} experts"
     for name, width in widths.items():
         unit = math.gcd(width, group_size)
         if width % (size * unit):

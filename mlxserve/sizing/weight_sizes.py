@@ -1,4 +1,4 @@
-"""The size that weights have once loaded, from a table of tensors or from the config alone."""
+"""Calculates the size that weights have once loaded, from a table of tensors or from the config alone."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.gguf.loaded_formats import LOADED_FORMATS
-from mlxserve.checkpoint.hybrid import DeltaShape, is_skipped
+from mlxserve.checkpoint.layer_spec import AttentionConfig, DeltaShape, MlpConfig, MoeConfig
 from mlxserve.core.errors import UserError
 
 FP8_LOADED_BITS = 8
@@ -20,7 +20,7 @@ _FP8, _PACKED = "F8_E4M3", "U32"
 _ROUTER = re.compile(r"\.(gate|router|router\.layer|ffn_gate_inp(_shexp)?|shared_expert_gate)\.weight$")
 _EXPERTS = re.compile(r"\.(experts|switch_mlp|input_linear|output_linear)\.|_exps\.")
 _EMBEDDING = re.compile(r"\.embed_tokens\.|^token_embd\.")
-_VOCABULARY = re.compile(rf"{_EMBEDDING.pattern}|^lm_head\.|^output\.")
+_VOCABULARY = re.compile(rf"{_EMBEDDING.pattern}|(^|\.)lm_head\.|^output\.")
 _KV = re.compile(r"\.([kv]_proj|attn_[kv])\.")
 # The small weights of a recurrent layer, which are always held in float32.
 _RECURRENT = re.compile(r"\.linear_attn\.(conv1d|norm|A_log|dt_bias)|\.ssm_(conv1d|norm|a$|dt)")
@@ -31,7 +31,7 @@ _Modules = Iterator[tuple[str, tuple[int, ...]]]
 
 
 class Stored(NamedTuple):
-    """As much of a tensor as its size depends on."""
+    """Holds as much of a tensor as its size depends on."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -39,24 +39,18 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class Loading:
-    """How the ops in use hold weights."""
+    """Says how the ops in use hold weights."""
 
     element_bytes: int
-    """Of the KV cache, and of the scales that a conversion makes."""
+    """The KV cache has elements of this size, and so have the scales that a conversion makes."""
     keeps_float_types: bool
     """The CPU kernels read matrices in their stored type, and vectors as float32. MLX converts both."""
     quantize_bits: int | None
 
 
 def group_size_for(inputs: int) -> int | None:
-    """None for a width that cannot be quantised."""
+    """Return the group size for quantising a matrix of this width, or None if it cannot be quantised."""
     return next((size for size in _GROUP_SIZES if inputs % size == 0), None)
-
-
-def is_redundant(name: str, config: ModelConfig) -> bool:
-    tied_head = config.tie_word_embeddings and name.removeprefix("language_model.").startswith("lm_head.")
-    is_unused_part = config.hybrid is not None and is_skipped(name, config.layers)
-    return tied_head or is_unused_part or name.endswith("rotary_emb.inv_freq")
 
 
 def quantised_twice(origin: Path) -> UserError:
@@ -72,7 +66,7 @@ def stored_tensors(config: ModelConfig, tensors: Mapping[str, TensorEntry] | Non
     return {
         name: Stored(entry.dtype, entry.shape)
         for name, entry in tensors.items()
-        if not is_redundant(name, config) and not name.endswith(("_scale_inv", ".scale"))
+        if not config.is_unused(name) and not name.endswith(("_scale_inv", ".scale"))
     }
 
 
@@ -81,21 +75,22 @@ def is_quantised(tensors: Mapping[str, Stored]) -> bool:
 
 
 def weights_bytes(config: ModelConfig, tensors: Mapping[str, Stored], loading: Loading) -> tuple[int, int]:
-    """All of them, and those that decoding one token reads."""
+    """Return the size of all the weights, and of those that decoding one token reads."""
     total = active = 0.0
     for name, tensor in tensors.items():
         size = math.prod(tensor.shape) * _bytes_per_element(name, tensor, loading)
         size *= _held_share(name, tensor, config)
         total += size
-        if config.moe and _EXPERTS.search(name):
-            active += size * config.moe.top_k / config.moe.experts
+        layer = config.layer_of(name) if _EXPERTS.search(name) else None
+        if layer and isinstance(layer.mlp, MoeConfig):
+            active += size * layer.mlp.top_k / layer.mlp.experts
         elif config.tie_word_embeddings or not _EMBEDDING.search(name):
             active += size
     return round(total), round(active)
 
 
 def _held_share(name: str, tensor: Stored, config: ModelConfig) -> float:
-    """How much of a tensor this rank holds."""
+    """Return how much of a tensor this rank holds."""
     if (shard := config.shard) is None:
         return 1
     if _VOCABULARY.search(name):
@@ -106,7 +101,8 @@ def _held_share(name: str, tensor: Stored, config: ModelConfig) -> float:
         return 1 / shard.ranks
     if name[0].isdigit():  # described by the config, whose sizes are this rank's already
         return 1
-    return 1 / (shard.kv_parts if _KV.search(name) else shard.ranks)
+    attention = config.attention_of(name) if _KV.search(name) else None
+    return 1 / (attention.kv_parts if attention else shard.ranks)
 
 
 def _bytes_per_element(name: str, tensor: Stored, loading: Loading) -> float:
@@ -131,7 +127,7 @@ def _bytes_per_element(name: str, tensor: Stored, loading: Loading) -> float:
 
 
 def _described_tensors(config: ModelConfig) -> Iterator[tuple[str, Stored]]:
-    """What a checkpoint of this config holds."""
+    """Yield the tensors that a checkpoint of this config holds."""
     floats = "F32" if config.stores_float32 else "BF16"
     for module, shape in _modules(config):
         name, is_matrix = f"{module}.weight", len(shape) > 1
@@ -148,65 +144,61 @@ def _described_tensors(config: ModelConfig) -> Iterator[tuple[str, Stored]]:
 
 
 def _modules(config: ModelConfig) -> _Modules:
-    """Matrices have mlx-lm's names, by which a config gives them their own bits.
+    """Yield each module and its shape. Matrices have mlx-lm's names, by which a config sets their bits.
 
-    A layer's names begin with its number, and its norms and biases are given as one vector.
+    A layer's names begin with its number, and a block's norms and biases are given as one vector.
     """
     hidden = config.hidden_size
     yield "model.embed_tokens", (config.vocab_size, hidden)
     if not config.tie_word_embeddings:
         yield "lm_head", (config.vocab_size, hidden)
     yield "model.norm", (hidden,)
-    for layer in range(config.layers):
-        mixing = _attention(config)
-        if config.hybrid and config.cache_kind(layer) == "state":
-            mixing = _recurrence(config, config.hybrid.shape)
-        for name, shape in (*mixing, *_feed_forward(config, layer)):
-            yield f"{layer}.{name}", shape
+    for index, layer in enumerate(config.layers):
+        if isinstance(layer.mixer, AttentionConfig):
+            mixing = _attention(layer.mixer, hidden)
+        else:
+            mixing = _recurrence(layer.mixer, hidden, config.tensor_rules.joins_recurrent_inputs)
+        yield f"{index}.norms", (2 * hidden,)
+        for name, shape in (*mixing, *_feed_forward(layer.mlp, hidden)):
+            yield f"{index}.{name}", shape
 
 
-def _attention(config: ModelConfig) -> _Modules:
-    hidden = config.hidden_size
-    query_size, kv_size = config.query_heads * config.head_size, config.kv_heads * config.head_size
+def _attention(attention: AttentionConfig, hidden: int) -> _Modules:
+    query_size, kv_size = attention.query_size, attention.kv_size
     vector_size = (
-        2 * hidden
-        + config.qk_norm * 2 * config.head_size
-        + config.qkv_bias * (query_size + 2 * kv_size)
-        + config.output_bias * hidden
-        + config.mlp_bias * (2 * config.intermediate_size + hidden)
+        attention.qk_norm * 2 * attention.head_size
+        + attention.qkv_bias * (query_size + 2 * kv_size)
+        + attention.output_bias * hidden
     )
-    yield "vectors", (vector_size,)
-    yield "self_attn.q_proj", (2 * query_size if config.hybrid else query_size, hidden)
+    yield "self_attn.vectors", (vector_size,)
+    yield "self_attn.q_proj", ((1 + attention.output_gate) * query_size, hidden)
     yield "self_attn.k_proj", (kv_size, hidden)
     yield "self_attn.v_proj", (kv_size, hidden)
     yield "self_attn.o_proj", (hidden, query_size)
 
 
-def _recurrence(config: ModelConfig, delta: DeltaShape) -> _Modules:
-    hidden = config.hidden_size
-    yield "vectors", (2 * hidden,)
+def _recurrence(delta: DeltaShape, hidden: int, joins_inputs: bool) -> _Modules:
     yield "linear_attn.conv1d", (delta.taps * delta.channels + 2 * delta.value_heads + delta.value_size,)
     outputs = {"qkv": delta.channels, "z": delta.values, "b": delta.value_heads, "a": delta.value_heads}
-    if config.model_type == "qwen3_next":
+    if joins_inputs:
         outputs = {"qkvz": delta.channels + delta.values, "ba": 2 * delta.value_heads}
     for part, size in outputs.items():
         yield f"linear_attn.in_proj_{part}", (size, hidden)
     yield "linear_attn.out_proj", (hidden, delta.values)
 
 
-def _feed_forward(config: ModelConfig, layer: int) -> _Modules:
-    hidden, moe = config.hidden_size, config.moe
-
-    def mlp(name: str, width: int, *experts: int) -> _Modules:
+def _feed_forward(mlp: MlpConfig | MoeConfig, hidden: int) -> _Modules:
+    def swiglu(name: str, width: int, *experts: int) -> _Modules:
         yield f"{name}.gate_proj", (*experts, width, hidden)
         yield f"{name}.up_proj", (*experts, width, hidden)
         yield f"{name}.down_proj", (*experts, hidden, width)
 
-    if moe is None or not moe.is_sparse(layer):
-        yield from mlp("mlp", config.intermediate_size)
+    if isinstance(mlp, MlpConfig):
+        yield "mlp.vectors", (mlp.bias * (2 * mlp.width + hidden),)
+        yield from swiglu("mlp", mlp.width)
         return
-    if moe.shared_width:
+    if mlp.shared_width:
         yield "mlp.shared_expert_gate", (1, hidden)
-        yield from mlp("mlp.shared_expert", moe.shared_width)
-    yield "mlp.gate", (moe.experts, hidden)
-    yield from mlp("mlp.switch_mlp", moe.width, moe.experts)
+        yield from swiglu("mlp.shared_expert", mlp.shared_width)
+    yield "mlp.gate", (mlp.experts, hidden)
+    yield from swiglu("mlp.switch_mlp", mlp.width, mlp.experts)

@@ -11,9 +11,9 @@ from mlxserve.checkpoint.layer_spec import DeltaShape
 from mlxserve.core.errors import UserError
 from mlxserve.core.wire import Progress
 from mlxserve.ops.base import DeltaWeights, Linear, Matrix, Ops, Tensor
-from mlxserve.sizing.weight_sizes import group_size_for, is_redundant, quantised_twice
+from mlxserve.sizing.weight_sizes import group_size_for, quantised_twice
 from mlxserve.weights.gguf.reader import GgufReader
-from mlxserve.weights.hybrid import HybridReader
+from mlxserve.weights.layout import LayoutReader
 from mlxserve.weights.matrices import concatenate
 from mlxserve.weights.reader import FLOAT_TYPES, Reader
 from mlxserve.weights.safetensors import SafetensorsReader, decoder_prefix
@@ -29,7 +29,7 @@ _READERS: dict[str, Callable[[Checkpoint, Ops], FileReader]] = {
 
 
 def stored_dtype(checkpoint: Checkpoint) -> mx.Dtype:
-    """The float type that a checkpoint was saved in. Norms have it even when the rest is quantised.
+    """Return the float type that a checkpoint was saved in. Norms have it even when the rest is quantised.
 
     A GGUF file does not say, and gets bfloat16, which cannot overflow.
     """
@@ -43,6 +43,8 @@ def _release_last_module() -> None:
 
 
 class Loader:
+    """Gives a model its `Parameters` from a checkpoint, and counts their bytes."""
+
     def __init__(
         self, checkpoint: Checkpoint, ops: Ops, quantize_bits: int | None, report: Callable[[Progress], None]
     ) -> None:
@@ -52,14 +54,13 @@ class Loader:
         self._quantize_bits = quantize_bits
         self._report = report
         files = _READERS[checkpoint.format](checkpoint, ops)
-        shard = checkpoint.config.shard
-        self._reader: Reader = ShardReader(shard, files) if shard else files
-        if hybrid := checkpoint.config.hybrid:
-            self._reader = HybridReader(checkpoint, hybrid, self._reader)
+        config = checkpoint.config
+        share: Reader = ShardReader(config, config.shard, files) if config.shard else files
+        self._reader: Reader = LayoutReader(checkpoint, share)
         self._total_bytes = sum(
             entry.size_bytes
             for name, entry in checkpoint.tensors.items()
-            if not is_redundant(name, checkpoint.config)
+            if not checkpoint.config.is_unused(name)
         )
         self._left_unquantised = 0
         self.loaded_bytes = 0
@@ -111,9 +112,7 @@ class Loader:
     def finish(self) -> list[str]:
         """Returns what was converted."""
         # A tensor that nothing asked for stands for a feature that we would silently leave out.
-        unused = sorted(
-            name for name in self._reader.unread if not is_redundant(name, self._checkpoint.config)
-        )
+        unused = sorted(name for name in self._reader.unread if not self._checkpoint.config.is_unused(name))
         if unused:
             raise UserError(
                 f"{self._checkpoint.path}: the config has no place for {len(unused)} of the tensors, such "

@@ -124,13 +124,8 @@ class SafetensorsReader:
             module = self._decoder_prefix + module.removeprefix("model.")
         elif self._decoder_prefix.startswith("language_model."):
             module = f"language_model.{module}"
-        if self._config.model_type != "granitemoe":
-            return module
-        module = module.replace(".mlp.", ".block_sparse_moe.")
-        if module.endswith(".gate"):
-            router = module.removesuffix("gate") + "router"
-            return router if f"{router}.weight" in self._table else f"{router}.layer"
-        return module
+        rename = self._config.tensor_rules.safetensors_name
+        return rename(module, self._table) if rename else module
 
     def _fused(self, name: str, projection: str, cut: Cut, count: int, outputs: int, inputs: int) -> mx.array:
         if projection == "down_proj":

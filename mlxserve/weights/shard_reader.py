@@ -5,6 +5,7 @@ from typing import Protocol
 
 import mlx.core as mx
 
+from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.shard import Shard
 from mlxserve.ops.base import Matrix
 from mlxserve.weights.cuts import WHOLE, Cut
@@ -16,6 +17,8 @@ _BY_INPUTS = ("o_proj", "down_proj")
 
 
 class FileReader(Reader, Protocol):
+    """Reads one file format, and can read just a cut of a module."""
+
     def matrix(self, module: str, outputs: int, inputs: int, cut: Cut = WHOLE) -> Matrix: ...
 
     def experts(
@@ -24,7 +27,10 @@ class FileReader(Reader, Protocol):
 
 
 class ShardReader:
-    def __init__(self, shard: Shard, files: FileReader) -> None:
+    """Reads only the rows, columns or experts of each module that one rank holds."""
+
+    def __init__(self, config: ModelConfig, shard: Shard, files: FileReader) -> None:
+        self._config = config
         self._shard = shard
         self._files = files
 
@@ -64,10 +70,11 @@ class ShardReader:
         return [f"{line} on rank {self._shard.rank}" for line in self._files.conversions()]
 
     def _whole(self, module: str, outputs: int, inputs: int) -> tuple[int, int, Cut]:
-        """The sizes in the files, and the rank's part."""
+        """Return the sizes in the files, and the rank's part."""
         shard = self._shard
         if module.endswith(_BY_OUTPUTS):
-            parts = shard.kv_parts if module.endswith(("k_proj", "v_proj")) else shard.ranks
+            attention = self._config.attention_of(module) if module.endswith(("k_proj", "v_proj")) else None
+            parts = attention.kv_parts if attention else shard.ranks
             return outputs * parts, inputs, Cut(outputs=shard.part(outputs, parts))
         if module.endswith(_BY_INPUTS):
             return outputs, inputs * shard.ranks, Cut(inputs=shard.part(inputs))

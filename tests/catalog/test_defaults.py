@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from mlxserve.catalog.aliases import default_model
-from mlxserve.checkpoint.config import parse_config
+from mlxserve.checkpoint.families import parse_config
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from mlxserve.checkpoint.config import parse_config
+from mlxserve.checkpoint.families import parse_config
 from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Sampling
@@ -116,7 +116,8 @@ def test_defaults_and_stop_tokens_come_from_every_file(folder):
 
 def test_a_real_qwen3_config():
     config = parse_config(json.loads(third_party_data("configs/Qwen3-0.6B.json").read_text()), "config")
-    assert (config.hidden_size, config.query_heads, config.head_size) == (1024, 16, 128)
+    (attention,) = set(config.attentions)
+    assert (config.hidden_size, attention.query_heads, attention.head_size) == (1024, 16, 128)
     assert (config.max_position_embeddings, config.kv_bytes_per_token(2)) == (40_960, 114_688)
 
 

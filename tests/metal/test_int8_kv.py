@@ -8,7 +8,7 @@ import torch
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request, Sampling
 from mlxserve.models import decoder
-from mlxserve.models.decoder import balanced
+from mlxserve.models.attention import balanced
 from mlxserve.ops.base import HeadNorms, Span
 from mlxserve.ops.mlx import int8
 from mlxserve.ops.mlx.ops import MlxOps

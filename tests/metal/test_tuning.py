@@ -146,9 +146,7 @@ def test_a_hang_leaves_the_kernels_in_use_and_is_not_repeated(tmp_path, child_ke
 
 def chosen(tmp_path, attention):
     settings = EngineSettings(tmp_path, sharing=SharingSettings(home=tmp_path), attention=attention)
-    return backend.choose_backend(
-        UnwiredGpu.info, probe_model.CONFIG, probe_model.SPEC, mx.bfloat16, settings
-    )
+    return backend.choose_backend(UnwiredGpu.info, probe_model.CONFIG, mx.bfloat16, settings)
 
 
 def test_a_kernel_that_fails_its_check_is_neither_timed_nor_used(tmp_path, children, monkeypatch, caplog):

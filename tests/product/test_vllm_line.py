@@ -97,13 +97,16 @@ def test_plan_sizes_a_model_that_loads_on_demand_beside_the_pinned_ones_only(tmp
     ],
 )
 def test_overrides_give_the_config_that_an_edit_would(tmp_path, plain, scaled, changes):
-    expected = open_model(scaled).config.rope
-    assert open_model(plain, json.dumps(changes)).config.rope == expected
-    assert open_model(convert(plain, tmp_path / "m.gguf"), json.dumps(changes)).config.rope == expected
+    expected = open_model(scaled).config.attentions[0].rope
+    assert open_model(plain, json.dumps(changes)).config.attentions[0].rope == expected
+    assert (
+        open_model(convert(plain, tmp_path / "m.gguf"), json.dumps(changes)).config.attentions[0].rope
+        == expected
+    )
 
 
 def test_an_override_is_not_outranked_by_the_files_own_spelling(tmp_path, scaled):
-    assert open_model(scaled, '{"rope_theta": 500}').config.rope.theta == 500
+    assert open_model(scaled, '{"rope_theta": 500}').config.attentions[0].rope.theta == 500
     nested = tiny.write_model(tmp_path, **tiny.HYBRID)
     inner = json.loads((nested / "config.json").read_text())
     (nested / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": inner}))

@@ -7,7 +7,6 @@ from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
-from mlxserve.models.decoder import attention_spec
 from mlxserve.runtime.backend import choose_backend
 from mlxserve.system import cgroup_memory
 from tests import tiny
@@ -38,9 +37,9 @@ def test_cgroup_limits(tmp_path, files):
 @pytest.mark.parametrize("is_gpu", [True, False] if sys.platform == "linux" else [True])
 def test_a_head_size_without_kernels_falls_back_unless_they_are_insisted_on(tmp_path, is_gpu, caplog):
     config = open_checkpoint(tiny.write_model(tmp_path, head_dim=24)).config
-    device, spec = DeviceInfo("any", is_gpu, 2**33), attention_spec(config, 16)
-    backend = choose_backend(device, config, spec, mx.float16, EngineSettings(tmp_path))
+    device = DeviceInfo("any", is_gpu, 2**33)
+    backend = choose_backend(device, config, mx.float16, EngineSettings(tmp_path))
     assert "gathered attention" in backend.note
     assert "slower" in caplog.text
     with pytest.raises(UserError, match=r"--attention kernel.*24"):
-        choose_backend(device, config, spec, mx.float16, EngineSettings(tmp_path, attention="kernel"))
+        choose_backend(device, config, mx.float16, EngineSettings(tmp_path, attention="kernel"))

@@ -10,14 +10,14 @@ import pytest
 import torch
 import transformers
 
-from mlxserve.checkpoint.config import parse_config
+from mlxserve.checkpoint.families import parse_config
 from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.memory.budget import headroom_bytes
 from mlxserve.core.settings import EngineSettings, MemorySettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import GIB, MIB
-from mlxserve.models.decoder import Decoder, attention_spec
+from mlxserve.models.decoder import Decoder
 from mlxserve.ops.cpu.ops import CpuOps
 from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.runtime.paged import scratch
@@ -64,7 +64,7 @@ def mixed_bits(path, module):
 
 def load(checkpoint, ops, bits=None):
     loader = Loader(checkpoint, ops, bits, lambda progress: None)
-    return Decoder(checkpoint.config, loader, ops), loader.loaded_bytes
+    return Decoder(checkpoint.config, loader, ops, EngineSettings.page_tokens), loader.loaded_bytes
 
 
 @pytest.mark.parametrize("device", [GPU, pytest.param(CPU, marks=on_linux)], ids=lambda device: device.name)
@@ -172,10 +172,7 @@ def test_a_real_models_scratch_is_covered_and_two_servers_fit_in_1280_mib():
     settings = EngineSettings(checkpoint.path, MemorySettings(limit_bytes))
     footprint = estimate_footprint(config, checkpoint.tensors, settings, CPU)
     model, _ = load(checkpoint, CpuOps(None, threads=2))
-    spec = attention_spec(config, footprint.shape.page_tokens)
-    measured_bytes = scratch.measure_scratch_bytes(
-        model, spec, checkpoint.text, footprint.limits, on_gpu=False
-    )
+    measured_bytes = scratch.measure_scratch_bytes(model, checkpoint.text, footprint.limits, on_gpu=False)
     assert measured_bytes <= footprint.scratch_bytes < 1.5 * measured_bytes
 
     spare_bytes = limit_bytes - headroom_bytes(limit_bytes) - 2 * footprint.budget(limit_bytes).fixed_bytes

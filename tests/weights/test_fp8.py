@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mlxserve.checkpoint.config import parse_config
+from mlxserve.checkpoint.families import parse_config
 from mlxserve.core.request import Request
 from mlxserve.weights import safetensors
 from tests import tiny
@@ -69,6 +69,6 @@ def test_fp8_matches_transformers_on_the_decoded_weights(implementation, archite
 def test_qwens_own_configs(name):
     config = parse_config(json.loads(third_party_data(f"configs/{name}.json").read_text()), name)
     assert config.fp8_block == (BLOCK, BLOCK)
-    assert (config.moe and (config.moe.experts, config.moe.top_k)) == (
-        None if name == "Qwen3-32B-FP8" else (128, 8)
+    assert {(moe.experts, moe.top_k) for moe in config.moes} == (
+        set() if name == "Qwen3-32B-FP8" else {(128, 8)}
     )

@@ -71,7 +71,7 @@ def test_quantising_while_loading_errs_less_with_more_bits(implementation, tiny_
 def load(folder, bits=None):
     checkpoint, ops = open_checkpoint(folder), MlxOps(mx.bfloat16)
     loader = Loader(checkpoint, ops, bits, lambda progress: None)
-    Decoder(checkpoint.config, loader, ops)
+    Decoder(checkpoint.config, loader, ops, 16)
     loader.finish()
     return loader.loaded_bytes
 

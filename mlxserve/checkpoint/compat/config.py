@@ -13,25 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from mlxserve.checkpoint.compat.quantization import refuse_unreadable
-from mlxserve.checkpoint.config import MODEL_TYPES, ModelConfig, parse_config, refuse_on_any_runner
+from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.families import BY_MODEL_TYPE, parse_config
 from mlxserve.checkpoint.fields import Fields, UnsupportedError
-from mlxserve.checkpoint.hybrid import HYBRID_TYPES
+from mlxserve.checkpoint.json_config import refuse_on_any_runner
 from mlxserve.core.errors import UserError
 
 # These describe the whole model, and mean nothing to its language model or something else.
 _OUTER_KEYS = ("model_type", "architectures", "quantization")
-_ROPE, _WINDOW = ("rope_scaling", "rope_parameters"), ("use_sliding_window", "layer_types")
 _TRAINED_KINDS = ("yarn", "llama3", "longrope")
-# For our own architectures: the options that we refuse and mlx-lm's class serves. Where a class has no
-# window, the context ends at the window, within which it changes nothing.
-_SERVED_OPTIONS = {
-    "llama": (*_ROPE, *_WINDOW, "rope_traditional"),
-    "qwen2": (*_ROPE, *_WINDOW, "rope_traditional"),
-    "qwen3": (*_ROPE, *_WINDOW),
-    "qwen3_moe": (*_ROPE, *_WINDOW),
-    "granitemoe": _ROPE,
-    **dict.fromkeys(HYBRID_TYPES, ("attention_bias",)),
-}
 
 
 def mlx_lm_folder() -> Path:
@@ -124,11 +114,11 @@ def parse_any_config(values: Mapping[str, Any], origin: str) -> ModelConfig | Co
         if not fields.get("model_file"):
             return parse_config(values, origin)
     except UnsupportedError as refusal:
-        return _foreign(fields, values, refusal.what)
+        return _compat_config(fields, values, refusal.what)
     raise fields.unsupported("a model that needs its own Python code (model_file)")
 
 
-def _foreign(fields: Fields, values: Mapping[str, Any], reason: str) -> CompatConfig:
+def _compat_config(fields: Fields, values: Mapping[str, Any], reason: str) -> CompatConfig:
     model_type, class_names = fields.text("model_type"), fields.get("architectures")
     module = module_for(model_type, class_names if isinstance(class_names, list) else [class_names])
     if module is None:
@@ -137,14 +127,14 @@ def _foreign(fields: Fields, values: Mapping[str, Any], reason: str) -> CompatCo
         )
     config = CompatConfig(module, _translated(fields, values, module), fields.origin, reason)
     refuse_unreadable(fields, config.decoder)
-    if model_type in MODEL_TYPES:
-        _refuse_ignored_options(config, model_type)
+    if (family := BY_MODEL_TYPE.get(model_type)) and model_type in family.compat_options:
+        _refuse_ignored_options(config, model_type, family.compat_options[model_type])
     return config
 
 
-def _refuse_ignored_options(config: CompatConfig, model_type: str) -> None:
+def _refuse_ignored_options(config: CompatConfig, model_type: str, options: tuple[str, ...]) -> None:
     """Whatever our decoder still refuses once the served options are gone, mlx-lm's class would ignore."""
-    served = {*_SERVED_OPTIONS[model_type], "text_config", "quantization", "quantization_config"}
+    served = {*options, "text_config", "quantization", "quantization_config"}
     rest = {key: value for key, value in config.text_values.items() if key not in served}
     parse_config(rest | {"model_type": model_type}, config.origin)
 

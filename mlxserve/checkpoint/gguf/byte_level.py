@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from gguf import TokenType
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from mlxserve.checkpoint.families import BY_GGUF_ARCHITECTURE
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.gguf.header import damaged
 from mlxserve.checkpoint.gguf.vocabulary import Vocabulary, read_list
@@ -63,16 +64,16 @@ _IDENTIFYING_TOKENS = {"llama-bpe": (128009, "<|eot_id|>"), "qwen2": (151643, "<
 
 
 def read_pre_tokenizer(fields: Fields) -> PreTokenizer:
-    if (name := fields.text("tokenizer.ggml.pre", "default")) in ("default", ""):
+    name = fields.text("tokenizer.ggml.pre", "") or "default"
+    if family := BY_GGUF_ARCHITECTURE.get(fields.text("general.architecture", "")):
+        name = family.pre_tokenizers.get(name, name)
+    if name == "default":
         name = _recognised_pre_tokenizer(fields)
     if name not in PRE_TOKENIZERS:
         raise fields.unsupported(
             f"the pre-tokenizer {name!r:.100}",
             f"Use the model's safetensors, or a model with one of these: {', '.join(PRE_TOKENIZERS)}.",
         )
-    if name == "refact" and fields.get("general.architecture") == "granitemoe":
-        # The converter cannot tell Granite 3.1's tokenizer from Refact's, but it does not split digits first.
-        return PRE_TOKENIZERS["gpt-2"]
     return PRE_TOKENIZERS[name]
 
 

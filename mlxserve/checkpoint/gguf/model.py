@@ -5,11 +5,12 @@ from pathlib import Path
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.families import BY_GGUF_ARCHITECTURE
 from mlxserve.checkpoint.gguf.byte_level import read_pre_tokenizer
 from mlxserve.checkpoint.gguf.config import (
     ROPE_DIVISORS,
+    GgufConfig,
     read_architecture,
-    read_config,
     read_divisors,
     read_heads,
 )
@@ -28,11 +29,11 @@ def describe_gguf(headers: list[Header]) -> tuple[ModelConfig, dict[str, TensorE
     """
     fields = headers[0].fields
     # First, because another quantisation is no remedy for an architecture that we lack.
-    architecture = read_architecture(fields)
+    architecture = read_architecture(fields, BY_GGUF_ARCHITECTURE)
     stored = tensor_table(headers)
     heads = read_heads(fields, architecture)
     tensors = standard_layout(stored, heads.kv * heads.size)
-    config = read_config(fields, architecture, tensors)
+    config = BY_GGUF_ARCHITECTURE[architecture].from_gguf(GgufConfig(fields, architecture, tensors))
     read_gguf_embedding(fields, architecture)
     refuse_other_samplers(fields)
     if (tokenizer := fields.text("tokenizer.ggml.model")) == "gpt2":
@@ -47,6 +48,8 @@ def open_gguf(path: Path, overrides: str | None = None) -> Checkpoint:
     headers = read_parts(path)
     config, tensors = describe_gguf(headers)
     if entry := tensors.pop(ROPE_DIVISORS, None):
-        config = replace(config, rope=replace(config.rope, divisors=read_divisors(entry, config.head_size)))
+        config = config.with_rope(
+            lambda each: replace(each.rope, divisors=read_divisors(entry, each.head_size))
+        )
     config = override_gguf(config, overrides)
     return Checkpoint(headers[0].path, "gguf", config, tensors, read_text_assets(headers[0]))

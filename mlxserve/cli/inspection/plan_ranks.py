@@ -46,7 +46,7 @@ def plan_link(config: ModelConfig, ranks: RankSettings, element_bytes: int, is_g
         hops, hop_bytes = 2 * neighbours, size_bytes // ranks.size
     seconds = hops * (medium.hop_seconds + hop_bytes / medium.bytes_per_second) + is_gpu * _GPU_PAUSE_SECONDS
     # Two in each layer, and one for the embeddings.
-    collectives = 2 * config.layers + 1
+    collectives = 2 * len(config.layers) + 1
     return LinkPlan(medium.name, collectives, size_bytes, seconds, collectives * seconds)
 
 

@@ -36,25 +36,34 @@ class KernelShape:
     """The fields of a DeltaShape, with spaces between. JSON would not give a tuple back."""
 
     @classmethod
-    def of(cls, config: ModelConfig, spec: AttentionSpec, dtype: mx.Dtype) -> "KernelShape":
-        moe = config.moe
-        return cls(
-            dtype_name=dtype_name(dtype),
-            query_heads=spec.query_heads,
-            kv_heads=spec.kv_heads,
-            head_size=spec.head_size,
-            page_tokens=spec.page_tokens,
-            int8_kv=spec.int8_kv,
-            qk_norm=config.qk_norm,
-            hidden_size=config.hidden_size,
-            mlp_width=moe.width if moe else config.intermediate_size,
-            vocab_size=config.vocab_size,
-            experts=moe.experts if moe else 0,
-            top_k=moe.top_k if moe else 0,
-            normalize=moe.normalize if moe else True,
-            adds_residual=config.multipliers.residual == 1,
-            delta_sizes=" ".join(map(str, astuple(config.hybrid.shape))) if config.hybrid else "",
+    def of(cls, config: ModelConfig, page_tokens: int, int8_kv: bool, dtype: mx.Dtype) -> list["KernelShape"]:
+        """Return shapes that between them have every attention, recurrence and set of experts of a model."""
+        attentions, moes, deltas = (
+            dict.fromkeys(blocks) for blocks in (config.attentions, config.moes, config.recurrences)
         )
+        shapes = (
+            cls(
+                dtype_name=dtype_name(dtype),
+                query_heads=attention.query_heads,
+                kv_heads=attention.kv_heads,
+                head_size=attention.head_size,
+                page_tokens=page_tokens,
+                int8_kv=int8_kv,
+                qk_norm=attention.qk_norm,
+                hidden_size=config.hidden_size,
+                mlp_width=moe.width if moe else max(layer.mlp.width for layer in config.layers),
+                vocab_size=config.vocab_size,
+                experts=moe.experts if moe else 0,
+                top_k=moe.top_k if moe else 0,
+                normalize=moe.normalize if moe else True,
+                adds_residual=any(layer.residual_multiplier == 1 for layer in config.layers),
+                delta_sizes=" ".join(map(str, astuple(delta))) if delta else "",
+            )
+            for attention in attentions
+            for moe in moes or [None]
+            for delta in deltas or [None]
+        )
+        return list(dict.fromkeys(shapes))
 
     @property
     def dtype(self) -> mx.Dtype:

@@ -7,8 +7,9 @@ from typing import Any
 import mlx.core as mx
 
 from mlxserve.checkpoint.compat.config import CompatConfig
-from mlxserve.checkpoint.config import RopeConfig, parse_rope
 from mlxserve.checkpoint.fields import Fields
+from mlxserve.checkpoint.json_config import parse_rope
+from mlxserve.checkpoint.layer_spec import RopeConfig
 from mlxserve.models.rope import inverse_frequencies, score_gain
 from mlxserve.runtime.compat import library
 from mlxserve.runtime.compat.modules import replace_module

@@ -1,4 +1,4 @@
-"""A small model that drafts the tokens that the served one is likely to choose."""
+"""Runs a small model that drafts the tokens that the served one is likely to choose."""
 
 from collections.abc import Mapping, Sequence
 
@@ -39,10 +39,9 @@ class Drafter:
         return drafts
 
     def _run(self, spans: Sequence[Span], tokens: list[int]) -> Tensor:
-        """The likeliest token after each span."""
+        """Return the likeliest token after each span."""
         ops, xp = self._ops, self._ops.xp
-        plan = ops.plan(self.pool.spec, spans)
-        hidden = self._model.hidden_states(xp.array(tokens, xp.int32), self.pool.caches, plan)
+        hidden = self._model.hidden_states(xp.array(tokens, xp.int32), self.pool.caches, spans)
         if len(tokens) > len(spans):
             hidden = hidden[xp.array(np.cumsum([span.count for span in spans], dtype=np.int32) - 1)]
         best = xp.argmax(self._model.logits(hidden)[:, : self._vocab_size], axis=-1)

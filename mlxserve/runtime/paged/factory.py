@@ -12,6 +12,7 @@ from mlxserve.core.step import Runner
 from mlxserve.core.units import format_size
 from mlxserve.core.wire import Progress
 from mlxserve.ops.base import dtype_name
+from mlxserve.ops.cpu import ops as cpu
 from mlxserve.runtime.backend import Backend
 from mlxserve.runtime.disk_cache import identify_files
 from mlxserve.runtime.paged.drafter import Drafter
@@ -25,6 +26,8 @@ from mlxserve.sizing.splitting import rank_config
 
 
 class PagedFactory:
+    """Sizes a model from its headers, and later loads it and makes its paged runners."""
+
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, device: DeviceInfo) -> None:
         if checkpoint.text.embedding.pools_prompt:
             settings = replace(settings, prefix_caching=False)
@@ -34,7 +37,7 @@ class PagedFactory:
         self._settings = settings
         self._device = device
         self.files = identify_files(checkpoint.path, {entry.path for entry in checkpoint.tensors.values()})
-        self.footprint = self._estimate(settings)
+        self.footprint = self._estimate(cpu_problem=None)
 
     def load(self, report: Report) -> LoadedModel:
         checkpoint, draft, settings, device = self._checkpoint, self._draft, self._settings, self._device
@@ -45,14 +48,10 @@ class PagedFactory:
         small = load_draft(draft, settings, device, backend, report) if draft else None
         weights_bytes = served.weights_bytes + (small.weights_bytes if small else 0)
 
-        # Only now is it known whether the kernels run.
-        footprint = self._estimate(
-            replace(settings, attention="gather" if backend.ops.backend == "mlx" else "kernel")
-        )
+        # Only now is it known whether the CPU kernels load.
+        footprint = self._estimate(None if device.is_gpu else cpu.unavailable_reason())
         warn_if_lowered(settings, footprint.limits)
-        scratch_bytes = measure_scratch_bytes(
-            served.model, served.spec, checkpoint.text, footprint.limits, device.is_gpu
-        )
+        scratch_bytes = measure_scratch_bytes(served.model, checkpoint.text, footprint.limits, device.is_gpu)
 
         def new_runner(after_resize: Callable[[], None]) -> tuple[Runner, Grammars]:
             drafter = None
@@ -81,11 +80,11 @@ class PagedFactory:
             layout=(backend.ops.backend, str(backend.ops.kv_dtype)),
         )
 
-    def _estimate(self, settings: EngineSettings) -> Footprint:
+    def _estimate(self, cpu_problem: str | None) -> Footprint:
         checkpoint, draft = self._checkpoint, self._draft
         draft_headers = (draft.config, draft.tensors) if draft else None
         return estimate_footprint(
-            checkpoint.config, checkpoint.tensors, settings, self._device, draft_headers
+            checkpoint.config, checkpoint.tensors, self._settings, self._device, draft_headers, cpu_problem
         )
 
 

@@ -11,12 +11,12 @@ from mlxserve.ops.base import AttentionSpec, Ops, Tensor
 
 
 class StatePool:
-    """Memory is taken as sequences join, and handed back as they leave."""
+    """Holds the recurrent layers' states. It takes memory as sequences join, and frees it as they leave."""
 
     def __init__(self, ops: Ops, shapes: Sequence[DeltaShape]) -> None:
         self.layers = [ops.new_states(shape) for shape in shapes]
         self.slots: dict[int, int] = {}
-        """By sequence id. Empty for a model without such layers."""
+        """This gives each sequence's slot, and is empty for a model without such layers."""
         self.sizes_bytes = [shape.state_bytes for shape in shapes]
 
     def update(self, ended: Sequence[int], started: Sequence[int]) -> None:
@@ -33,11 +33,11 @@ class StatePool:
             self._keep()
 
     def read(self, sequence_id: int) -> list[Tensor]:
-        """The bytes of each layer. Not to be kept."""
+        """Return the bytes of each layer, which the caller must not keep."""
         return [layer.read(self.slots[sequence_id]) for layer in self.layers]
 
     def write(self, sequence_id: int, contents: Iterable[Tensor]) -> None:
-        """For a sequence that has just started."""
+        """Set the state of a sequence that has just started."""
         for layer, part in zip(self.layers, contents, strict=True):
             layer.write(self.slots[sequence_id], part)
 
@@ -48,18 +48,22 @@ class StatePool:
 
 
 class KvPool:
-    """Resizes go one layer at a time, so that their peak is the larger pool and one layer more."""
+    """Holds every attention layer's keys and values. A page is cut among the layers by their own sizes.
+
+    Resizes go one layer at a time, so that their peak is the larger pool and one layer more.
+    """
 
     def __init__(
         self,
         ops: Ops,
-        spec: AttentionSpec,
-        layers: int,
+        specs: Sequence[AttentionSpec],
         pages: int,
         after_resize: Callable[[], None] = lambda: None,
     ) -> None:
-        self.spec, self.xp = spec, ops.xp
-        self.caches = [ops.new_cache(spec, pages) for _ in range(layers)]
+        self.page_tokens, self.xp = specs[0].page_tokens, ops.xp
+        self.caches = [ops.new_cache(spec, pages) for spec in specs]
+        self.shares_bytes = [cache.nbytes // pages for cache in self.caches]
+        """Each layer has this much of a page."""
         self._ops = ops
         self._pages = pages
         self._after_resize = after_resize
@@ -83,14 +87,15 @@ class KvPool:
         )
 
     def read_rows(self, pages: Sequence[int]) -> NDArray[np.uint8]:
-        """A row for each page: its share of every layer in turn."""
+        """Return a row for each page, which is its share of every layer in turn."""
         return np.concatenate([np.asarray(layer) for layer in self.read_layers(pages)], axis=1)
 
     def write_rows(self, pages: Sequence[int], rows: NDArray[np.uint8]) -> None:
-        self.write_layers(pages, map(self.xp.array, np.split(rows, len(self.caches), axis=1)))
+        layers = np.split(rows, np.cumsum(self.shares_bytes[:-1], dtype=np.intp), axis=1)
+        self.write_layers(pages, map(self.xp.array, layers))
 
     def read_layers(self, pages: Sequence[int]) -> list[Tensor]:
-        """A copy of each layer's share of these pages, as a row of bytes for each. It stays on the device."""
+        """Return a copy, on the device, of each layer's share of these pages, as a row of bytes a page."""
         layers = [cache.read(pages) for cache in self.caches]
         # Until they are computed they hold the pool, which the next write would then copy.
         self._ops.submit(layers, ())
@@ -105,7 +110,7 @@ class KvPool:
 
     @property
     def page_bytes(self) -> int:
-        return sum(cache.nbytes for cache in self.caches) // self._pages
+        return sum(self.shares_bytes)
 
     def shrink(self, pages: int, moves: Mapping[int, int]) -> None:
         pages = max(pages, 1)  # not every array may be empty

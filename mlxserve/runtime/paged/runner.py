@@ -1,14 +1,13 @@
 """Runs steps on our own models, as one flat batch over the paged pool."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from types import ModuleType
 
 import numpy as np
 
-from mlxserve.checkpoint.config import CacheKind
 from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.checkpoint.text.embedding import Pooling
 from mlxserve.core.step import Chunk, Start, Step, StepResult
@@ -25,7 +24,7 @@ from mlxserve.runtime.sampling.token_rules import RuleMasks
 
 
 class PooledStates:
-    """A weighted sum over the positions of one prompt."""
+    """Makes an embedding, as a weighted sum over the positions of one prompt."""
 
     def __init__(self, xp: ModuleType, pooling: Pooling, prompt_tokens: int) -> None:
         self._xp = xp
@@ -50,7 +49,7 @@ class PooledStates:
 
 
 class _Member:
-    """A sequence in the batch."""
+    """Holds what the runner knows of a sequence in the batch."""
 
     def __init__(self, sampler: SamplerState, pooled: PooledStates | None) -> None:
         self.pooled = pooled
@@ -58,10 +57,16 @@ class _Member:
         self.request = sampler.request
         self.pages = np.empty(0, np.int32)
         self.computed_tokens = 0
-        """Counted only for a model with states."""
+        """This is counted only for a model with states."""
 
 
 class PagedRunner:
+    """Runs the scheduler's steps on our own decoder, and samples their tokens.
+
+    `launch` builds a step and starts it, and `collect` reads its result. On MLX the next step is built in
+    between, while the device works.
+    """
+
     def __init__(
         self, model: Decoder, pool: KvPool, text: TextAssets, drafter: Drafter | None = None
     ) -> None:
@@ -71,12 +76,11 @@ class PagedRunner:
         self._pool = pool
         self._drafter = drafter
         self._pools = [pool, drafter.pool] if drafter else [pool]
-        self._states = StatePool(model.ops, model.state_shapes)
-        of_kind: dict[CacheKind, Iterator[Cache]] = {
-            "pages": iter(pool.caches),
-            "state": iter(self._states.layers),
-        }
-        self._caches = [next(of_kind[layer.cache_kind]) for layer in model.layers]
+        self._states = StatePool(model.ops, model.stack.state_shapes)
+        paged, recurrent = iter(pool.caches), iter(self._states.layers)
+        self._caches: list[Cache] = [
+            next(paged) if layer.spec else next(recurrent) for layer in model.stack.layers
+        ]
         self.store = PagedStore(self._pools, self._states, self._unfinished_page)
         self._vocab_size = text.vocab_size
         self._masks = RuleMasks(self._xp, self._vocab_size, text.token_rules)
@@ -147,7 +151,7 @@ class PagedRunner:
 
     def _unfinished_page(self, sequence_id: int) -> int | None:
         member = self._members[sequence_id]
-        index, filled_tokens = divmod(member.computed_tokens, self._pool.spec.page_tokens)
+        index, filled_tokens = divmod(member.computed_tokens, self._pool.page_tokens)
         return int(member.pages[index]) if filled_tokens else None
 
     def _with_drafts(self, step: Step) -> list[Chunk]:
@@ -174,8 +178,7 @@ class PagedRunner:
             Span(chunk.start, chunk.count, members[chunk.sequence_id].pages, slots.get(chunk.sequence_id))
             for chunk in chunks
         ]
-        plan = self._ops.plan(self._pool.spec, spans)
-        hidden = self._model.hidden_states(self._input_tokens(chunks), self._caches, plan)
+        hidden = self._model.hidden_states(self._input_tokens(chunks), self._caches, spans)
         placed = list(zip(chunks, accumulate(chunk.count for chunk in chunks), strict=True))
         self._score_prompts(launch, hidden, [(chunk, end) for chunk, end in placed if chunk.scored])
         self._embed(launch, hidden, placed)

@@ -19,13 +19,12 @@ from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.scheduler.scheduler import EngineEvent, Scheduler
 from mlxserve.core.units import ceil_div
 from mlxserve.models.decoder import Decoder
-from mlxserve.ops.base import AttentionSpec
 from mlxserve.runtime.paged.pools import KvPool
 from mlxserve.runtime.paged.runner import PagedRunner
 
 
 class _Probe(NamedTuple):
-    """The largest step that is really run."""
+    """Gives the largest step that is really run."""
 
     tokens: int
     rows: int
@@ -36,9 +35,9 @@ _CPU_PROBE = _Probe(tokens=64, rows=64, token_layers=128)
 _GPU_PROBE = _Probe(tokens=4096, rows=128, token_layers=12288)
 
 
-def warm_up(model: Decoder, spec: AttentionSpec, text: TextAssets) -> None:
+def warm_up(model: Decoder, text: TextAssets) -> None:
     """Touches the weights of every layer, compiles the kernels for their formats, and checks the result."""
-    _, events = _run(model, spec, text, [Request((0, 0), 2, logprobs=0)])
+    _, events = _run(model, text, [Request((0, 0), 2, logprobs=0)])
     # The engine ends a request whose logits are NaN with a failure in place of an output.
     logprobs = [event.logprob if isinstance(event, Output) else None for _, event in events]
     if not all(logprob and math.isfinite(logprob.value) for logprob in logprobs):
@@ -48,17 +47,15 @@ def warm_up(model: Decoder, spec: AttentionSpec, text: TextAssets) -> None:
         )
 
 
-def measure_scratch_bytes(
-    model: Decoder, spec: AttentionSpec, text: TextAssets, limits: SchedulerConfig, on_gpu: bool
-) -> int:
-    """For the largest step that `limits` allow."""
+def measure_scratch_bytes(model: Decoder, text: TextAssets, limits: SchedulerConfig, on_gpu: bool) -> int:
+    """Return the scratch of the largest step that `limits` allow."""
     probe = _GPU_PROBE if on_gpu else _CPU_PROBE
-    state_bytes = _state_bytes(model)
+    specs, state_bytes = set(model.stack.specs), _state_bytes(model)
     model = model.last_layers(ceil_div(probe.token_layers, min(probe.tokens, limits.max_step_tokens)))
 
     def peak_bytes(work: Callable[[int], list[Request]], wanted: int, most: int) -> int:
         size = min(wanted, most)
-        measured_bytes, _ = _run(model, spec, text, work(size))
+        measured_bytes, _ = _run(model, text, work(size))
         return measured_bytes * wanted // size
 
     pairs = min(limits.max_chunk_pairs, limits.max_step_tokens * limits.max_model_len)
@@ -66,14 +63,14 @@ def measure_scratch_bytes(
         peak_bytes(_long_prompt, limits.max_step_tokens, probe.tokens)
         + peak_bytes(_wide_batch, limits.max_num_seqs, probe.rows)
         + peak_bytes(_scored_prompt, limits.max_step_scored, probe.rows)
-        + model.ops.depth_scratch_bytes(spec, limits.max_model_len, pairs)
+        + max(model.ops.depth_scratch_bytes(spec, limits.max_model_len, pairs) for spec in specs)
         # Unlike scratch, states are held by every layer at once.
         + limits.max_num_seqs * (state_bytes - _state_bytes(model))
     )
 
 
 def _state_bytes(model: Decoder) -> int:
-    return sum(shape.state_bytes for shape in model.state_shapes)
+    return sum(shape.state_bytes for shape in model.stack.state_shapes)
 
 
 def _long_prompt(tokens: int) -> list[Request]:
@@ -90,14 +87,13 @@ def _scored_prompt(rows: int) -> list[Request]:
     return [Request((0,) * (rows + 1), 1, Sampling(temperature=0), prompt_logprobs=1)]
 
 
-def _run(
-    model: Decoder, spec: AttentionSpec, text: TextAssets, requests: Sequence[Request]
-) -> tuple[int, list[EngineEvent]]:
-    """The peak in bytes, and the events, of the requests as one batch on a pool of their own."""
-    pages = sum(ceil_div(len(each.prompt) + each.max_tokens, spec.page_tokens) for each in requests)
-    tokens = pages * spec.page_tokens
-    limits = SchedulerConfig(spec.page_tokens, tokens, len(requests), tokens, max_step_scored=tokens)
-    runner = PagedRunner(model, KvPool(model.ops, spec, model.paged_layers, pages), text)
+def _run(model: Decoder, text: TextAssets, requests: Sequence[Request]) -> tuple[int, list[EngineEvent]]:
+    """Run the requests as one batch on a pool of their own, and return the peak in bytes and the events."""
+    page_tokens = model.stack.specs[0].page_tokens
+    pages = sum(ceil_div(len(each.prompt) + each.max_tokens, page_tokens) for each in requests)
+    tokens = pages * page_tokens
+    limits = SchedulerConfig(page_tokens, tokens, len(requests), tokens, max_step_scored=tokens)
+    runner = PagedRunner(model, KvPool(model.ops, model.stack.specs, pages), text)
     engine = Engine(Scheduler(limits, PagePool(pages, pages), runner.store), runner)
     for request_id, request in enumerate(requests):
         engine.add(request_id, request)

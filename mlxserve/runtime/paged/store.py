@@ -1,4 +1,4 @@
-"""The contents of the paged runner's pages."""
+"""Moves the contents of the paged runner's pages, for the disk cache and for snapshots of states."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,7 +9,10 @@ from mlxserve.runtime.paged.pools import KvPool, StatePool
 
 
 class PagedStore:
-    """The first pool is the served model's. A draft model's pages are not kept: it reads a prompt again."""
+    """Reads and writes whole pages between steps.
+
+    The first pool is the served model's. A draft model's pages are not kept: it prefills a prompt again.
+    """
 
     def __init__(
         self, pools: Sequence[KvPool], states: StatePool, unfinished_page: Callable[[int], int | None]
@@ -30,18 +33,17 @@ class PagedStore:
         self._pools[0].write(contents)
 
     def save(self, sequence_id: int, pages: Sequence[int]) -> None:
-        """The first page is a copy of its unfinished one. The states fill the others, a layer at a time."""
+        """Take a snapshot. The first page is a copy of the unfinished one, and the states fill the others."""
         pool, (first, *others) = self._pools[0], pages
-        layers, share_bytes = len(pool.caches), pool.page_bytes // len(pool.caches)
         if (page := self._unfinished_page(sequence_id)) is not None:
             pool.write_layers([first], pool.read_layers([page]))
         else:  # what it held before may be another client's
             pool.write({first: bytes(pool.page_bytes)})
         states = self._states.read(sequence_id)
-        pool.write_layers(others, _recut(pool.xp, states, [len(others) * share_bytes] * layers))
+        pool.write_layers(others, _recut(pool.xp, states, [len(others) * size for size in pool.shares_bytes]))
 
     def restore(self, sequence_id: int, pages: Sequence[int]) -> None:
-        """The inverse of `save`, for a sequence that has just joined and has been given its pages."""
+        """Undo `save`, for a sequence that has just joined and has been given its pages."""
         pool, (first, *others) = self._pools[0], pages
         layers = [layer.reshape(-1) for layer in pool.read_layers(others)]
         self._states.write(sequence_id, _recut(pool.xp, layers, self._states.sizes_bytes))
@@ -49,11 +51,11 @@ class PagedStore:
             pool.write_layers([page], pool.read_layers([first]))
 
     def vacate(self, sequence_id: int) -> None:
-        """Its pages are in the pool already."""
+        """Do nothing, since its pages are in the pool already."""
 
 
 def _recut(xp: ModuleType, pieces: Sequence[Tensor], sizes: Sequence[int]) -> Iterator[Tensor]:
-    """The same bytes in pieces of other sizes, and zeros once they run out."""
+    """Yield the same bytes in pieces of other sizes, and zeros once they run out."""
     left = deque(pieces)
     for size in sizes:
         parts = []

@@ -11,8 +11,8 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.wire import Progress
-from mlxserve.models.decoder import attention_spec
-from mlxserve.models.sharding import JoinedLayers, load_layers
+from mlxserve.models.decoder import LayerStack
+from mlxserve.models.sharding import JoinedLayers
 from mlxserve.ops.base import Span, Tensor
 from mlxserve.ops.collective import Collective
 from mlxserve.runtime.paged.loading import backend_for
@@ -33,9 +33,9 @@ class Layers:
         report(Progress("Preparing the kernels"))
         self.ops = backend_for(share, settings, device).ops
         self.process_bytes = system.resident_bytes()
-        self.spec = attention_spec(share.config, settings.page_tokens, settings.kv_cache_dtype == "int8")
         loader = Loader(share, self.ops, settings.quantize_bits, report)
-        self.layers = load_layers(share.config, loader, self.ops, self.spec.int8_kv)
+        int8_kv = settings.kv_cache_dtype == "int8"
+        self.stack = LayerStack.load(share.config, loader, self.ops, settings.page_tokens, int8_kv)
         loader.finish()
         self.weights_bytes = loader.loaded_bytes
         self._width = share.config.hidden_size
@@ -47,9 +47,9 @@ class Layers:
 
     def _warm_up(self) -> None:
         ops = self.ops
-        plan = ops.plan(self.spec, [Span(0, 1, np.zeros(1, np.int32))])
-        caches = KvPool(ops, self.spec, len(self.layers), 1).caches
-        if not ops.xp.isfinite(ops.chain(self.layers)(self.zeros(1) + 1, caches, plan)).all().item():
+        caches = KvPool(ops, self.stack.specs, 1).caches
+        hidden = self.stack(self.zeros(1) + 1, caches, [Span(0, 1, np.zeros(1, np.int32))])
+        if not ops.xp.isfinite(hidden).all().item():
             raise UserError("Its layers' output is infinite or not a number. Copy the model to it again.")
 
 
@@ -61,8 +61,8 @@ class Follower:
         self._ops = held.ops
         self._collective = collective
         self._ranks, self._rank = ranks, rank
-        self._layers = JoinedLayers(held.ops, held.layers, collective)
-        self._pool = KvPool(held.ops, held.spec, len(held.layers), 1, after_resize)
+        self._layers = JoinedLayers(held.stack, collective)
+        self._pool = KvPool(held.ops, held.stack.specs, 1, after_resize)
         self._pages: dict[int, NDArray[np.int32]] = {}
 
     def reserve(self, pages: int) -> None:
@@ -77,8 +77,7 @@ class Follower:
                 earlier = self._pages.get(sequence_id, _NO_PAGES)
                 self._pages[sequence_id] = np.concatenate([earlier, np.array(new_pages, np.int32)])
             spans.append(Span(start, count, self._pages[sequence_id]))
-        plan = self._ops.plan(self._pool.spec, spans)
-        self._layers(self._held.zeros(sum(span.count for span in spans)), self._pool.caches, plan)
+        self._layers(self._held.zeros(sum(span.count for span in spans)), self._pool.caches, spans)
         # The step before must let go of the pool first, or this one's writes would copy it.
         self._ops.wait()
         self._layers.submit(self._pool.caches)

@@ -22,7 +22,7 @@ class LeadingRunner:
         self._runner = runner
         self._crew = crew
         model = runner.model
-        model.through_layers = self._layers = JoinedLayers(model.ops, model.layers, collective)
+        model.stack = self._layers = JoinedLayers(model.stack, collective)
         self.store = _GatheredStore(runner, crew, collective)
 
     @property

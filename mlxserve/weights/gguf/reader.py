@@ -21,8 +21,6 @@ from mlxserve.weights.gguf.rows import Rows
 from mlxserve.weights.matrices import rearranged
 from mlxserve.weights.reader import FLOAT_TYPES
 
-# ggml's RoPE turns rows 2i and 2i + 1 of a head in these, where ours turns i and i + head_size / 2.
-_INTERLEAVED_MODEL_TYPES = ("llama", "granitemoe")
 _ROTATED = (".attn_q.", ".attn_k.")
 _HALVES = (".ffn_gate_exps.", ".ffn_up_exps.")
 _REMEDY = "The file was converted wrongly or is damaged; download it again, or choose another."
@@ -34,7 +32,7 @@ class GgufReader:
         self._table = checkpoint.tensors
         self._config = checkpoint.config
         self._ops = ops
-        self._name = functools.partial(gguf_name, is_hybrid=checkpoint.config.hybrid is not None)
+        self._name = functools.partial(gguf_name, rules=checkpoint.config.tensor_rules)
         self._file_bytes: Counter[str] = Counter()
         self._loaded_bytes: Counter[str] = Counter()
         self.unread = set(self._table)
@@ -123,8 +121,9 @@ class GgufReader:
         entry = self._entry(name, shape)
         width = shape[-1] if len(shape) > 1 else 1
         indices = np.arange(math.prod(shape) // width)
-        if self._config.model_type in _INTERLEAVED_MODEL_TYPES and any(part in name for part in _ROTATED):
-            indices = indices.reshape(-1, self._config.head_size // 2, 2).swapaxes(1, 2).ravel()
+        attention = self._config.attention_of(name) if any(part in name for part in _ROTATED) else None
+        if attention and self._config.tensor_rules.gguf_interleaves_rope:
+            indices = indices.reshape(-1, attention.head_size // 2, 2).swapaxes(1, 2).ravel()
         return Rows(name, entry, indices, width)
 
     def _entry(self, name: str, shape: tuple[int, ...]) -> TensorEntry:

@@ -1,11 +1,9 @@
 """The config of a GGUF file equals that of the checkpoint that it was converted from."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
-from mlxserve.checkpoint.config import Multipliers, RopeConfig
+from mlxserve.checkpoint.layer_spec import RopeConfig
 from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.models.rope import inverse_frequencies, score_gain
 from tests import tiny
@@ -30,10 +28,11 @@ def test_config_equals_the_originals(tmp_path, name):
     original = open_checkpoint(tiny.write_model(tmp_path, **MODELS[name])).config
     checkpoint = open_checkpoint(convert(tmp_path, tmp_path / "model.gguf", pre="gpt-2"))
     config = checkpoint.config
-    assert replace(config, rope=original.rope) == original
-    speeds = [inverse_frequencies(each.rope, each.head_size) for each in (config, original)]
+    ours, theirs = config.attentions[0], original.attentions[0]
+    assert config.with_rope(lambda _: theirs.rope) == original
+    speeds = [inverse_frequencies(each.rope, each.head_size) for each in (ours, theirs)]
     np.testing.assert_allclose(*speeds, rtol=1e-6)
-    assert score_gain(config.rope) == pytest.approx(score_gain(original.rope))
+    assert score_gain(ours.rope) == pytest.approx(score_gain(theirs.rope))
     assert "rope_freqs.weight" not in checkpoint.tensors
 
 
@@ -53,13 +52,13 @@ def config_with(tmp_path, settings, arch="llama"):
     ],
 )
 def test_rope_defaults_are_llama_cpps(tmp_path, settings, rope):
-    assert config_with(tmp_path, settings).rope == rope
+    assert config_with(tmp_path, settings).attentions[0].rope == rope
 
 
 def test_yarn_takes_the_context_and_an_extra_gain(tmp_path):
     yarn = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
-    plain = config_with(tmp_path, yarn).rope
-    doubled = config_with(tmp_path, yarn | {"rope.scaling.attn_factor": 2.0}).rope
+    plain = config_with(tmp_path, yarn).attentions[0].rope
+    doubled = config_with(tmp_path, yarn | {"rope.scaling.attn_factor": 2.0}).attentions[0].rope
     assert plain.parameters["original_max_position_embeddings"] == 512
     assert score_gain(doubled) == pytest.approx(4 * score_gain(plain))
 
@@ -73,15 +72,18 @@ def test_what_ollamas_converter_leaves_out_or_adds(tmp_path):
     zeros = {"attention.key_length": 0, "attention.value_length": 0, "attention.head_count_kv": [1]}
     assert config_with(tmp_path, zeros, "qwen3") == config_with(tmp_path, {}, "qwen3")
     settings = {"expert_feed_forward_length": None, "feed_forward_length": 99, "norm_top_k_prob": False}
-    moe = config_with(tmp_path, settings, "qwen3moe").moe
+    moe = config_with(tmp_path, settings, "qwen3moe").moes[0]
     assert (moe.width, moe.normalize) == (WIDTH, False)
 
 
 def test_moe_defaults_are_llama_cpps(tmp_path):
     settings = {"expert_feed_forward_length": None, "feed_forward_length": 2 * WIDTH}
-    assert config_with(tmp_path, settings, "qwen3moe").moe.width == WIDTH
+    assert config_with(tmp_path, settings, "qwen3moe").moes[0].width == WIDTH
     settings = {"logit_scale": 4.0, "residual_scale": 0.0}
-    assert config_with(tmp_path, settings, "granitemoe").multipliers == Multipliers(logits=0.25)
+    config = config_with(tmp_path, settings, "granitemoe")
+    (layer,) = config.layers
+    assert (config.logits_multiplier, config.embedding_multiplier) == (0.25, 1)
+    assert (layer.residual_multiplier, layer.mixer.scale) == (1, None)
 
 
 @pytest.mark.parametrize(

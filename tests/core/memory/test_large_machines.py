@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mlxserve.checkpoint.config import parse_config
+from mlxserve.checkpoint.families import parse_config
 from mlxserve.core.request import Request
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo

@@ -67,7 +67,7 @@ def test_expert_layouts(implementation, layout, tmp_path):
 
 def load(folder, ops, bits=None):
     checkpoint = open_checkpoint(folder)
-    return Decoder(checkpoint.config, Loader(checkpoint, ops, bits, lambda progress: None), ops)
+    return Decoder(checkpoint.config, Loader(checkpoint, ops, bits, lambda progress: None), ops, 16)
 
 
 def test_quantize_covers_experts_and_spares_routers(tmp_path):
@@ -83,7 +83,9 @@ def test_a_step_is_one_graph_whose_size_ignores_the_number_of_experts(tmp_path, 
         ops, seen = MlxOps(mx.float32), []
         model = load(tiny.write_model(tmp_path / str(experts), **MOE | {"num_experts": experts}), ops, bits=4)
         # Tracing fails on any wait for the device, since the inputs have no values.
-        mx.export_function(seen.append, lambda x: model.layers[0].mlp(ops, x, x), mx.zeros((tokens, 128)))
+        mx.export_function(
+            seen.append, lambda x: model.stack.layers[0].mlp(ops, x, x), mx.zeros((tokens, 128))
+        )
         return [node["name"] for node in seen if node["type"] == "primitive"]
 
     few, many = primitives(4), primitives(32)

@@ -48,7 +48,11 @@ def first_layers(folder, count, target):
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 def test_alone_batched_cached_and_preempted(implementation, folder, tmp_path):
-    if open_checkpoint(folder).config.layers > 3 and implementation != "cpu" and sys.platform != "darwin":
+    if (
+        len(open_checkpoint(folder).config.layers) > 3
+        and implementation != "cpu"
+        and sys.platform != "darwin"
+    ):
         folder = first_layers(folder, 3, tmp_path)  # stock MLX on a CPU takes minutes for them all
     pool_bytes = 6 * PAGE_TOKENS * open_checkpoint(folder).config.kv_bytes_per_token(4)
     with engine_on(implementation, folder, kv_bytes=pool_bytes, max_step_tokens=24) as engine:

@@ -15,7 +15,8 @@ from mlxserve.core.memory.tenant import Tenant
 from mlxserve.core.request import Failure, Request, Sampling
 from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.settings import SharingSettings
-from mlxserve.models.decoder import Decoder, attention_spec
+from mlxserve.models.attention import attention_specs
+from mlxserve.models.decoder import Decoder
 from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.runtime.paged.pools import KvPool
 from mlxserve.runtime.paged.scratch import measure_scratch_bytes
@@ -37,8 +38,8 @@ def test_no_step_copies_the_pool(implementation, tmp_path):
 
 
 def test_a_resize_holds_one_layer_twice(tiny_qwen3):
-    spec = attention_spec(open_checkpoint(tiny_qwen3).config, 16)
-    pool = KvPool(MlxOps(mx.float16), spec, layers=8, pages=100)
+    (spec,) = attention_specs(open_checkpoint(tiny_qwen3).config, 16).values()
+    pool = KvPool(MlxOps(mx.float16), [spec] * 8, pages=100)
     layer_bytes = pool.caches[0].nbytes
     assert PEAK(lambda: pool.reserve(200)) <= 9.01 * layer_bytes
     assert [cache.nbytes for cache in pool.caches] == [2 * layer_bytes] * 8
@@ -47,11 +48,9 @@ def test_a_resize_holds_one_layer_twice(tiny_qwen3):
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_measured_scratch_covers_the_largest_step(tiny_qwen3, on_gpu):
     checkpoint, ops = open_checkpoint(tiny_qwen3), MlxOps(mx.float32)
-    model = Decoder(checkpoint.config, Loader(checkpoint, ops, None, lambda progress: None), ops)
+    model = Decoder(checkpoint.config, Loader(checkpoint, ops, None, lambda progress: None), ops, 16)
     limits = SchedulerConfig(page_tokens=16, max_model_len=1024, max_num_seqs=8, max_step_tokens=256)
-    promised = measure_scratch_bytes(
-        model, attention_spec(checkpoint.config, 16), checkpoint.text, limits, on_gpu
-    )
+    promised = measure_scratch_bytes(model, checkpoint.text, limits, on_gpu)
     requests = [
         Request(tiny.random_tokens(n, 1000 if n == 7 else 3), 8, Sampling(top_p=0.9)) for n in range(8)
     ]
@@ -91,7 +90,8 @@ def test_grammars_hold_inside_a_batch_and_through_preemption(implementation, tin
 
 
 def test_a_shrink_frees_the_memory_and_holds_one_small_layer_more(tiny_qwen3):
-    pool = KvPool(MlxOps(mx.float16), attention_spec(open_checkpoint(tiny_qwen3).config, 16), 8, pages=200)
+    (spec,) = attention_specs(open_checkpoint(tiny_qwen3).config, 16).values()
+    pool = KvPool(MlxOps(mx.float16), [spec] * 8, pages=200)
     layer_bytes, before = pool.caches[0].nbytes, mx.get_active_memory()
     assert PEAK(lambda: pool.shrink(50, {199: 3})) <= 0.26 * layer_bytes
     assert before - mx.get_active_memory() >= 8 * 0.74 * layer_bytes

@@ -32,7 +32,9 @@ from tests.support import ON_MAC
 def test_cached_batched_and_preempted(model, size, expert_parallel, attention, request):
     folder = request.getfixturevalue(model)
     config = open_checkpoint(folder).config
-    memory = MemorySettings(kv_bytes=6 * PAGE_TOKENS * config.kv_bytes_per_token(4) // config.kv_heads)
+    memory = MemorySettings(
+        kv_bytes=6 * PAGE_TOKENS * config.kv_bytes_per_token(4) // config.attentions[0].kv_heads
+    )
     ranks = local(size, expert_parallel=expert_parallel)
     asyncio.run(_scenario(folder, settings_for(folder, ranks, memory=memory, attention=attention)))
 

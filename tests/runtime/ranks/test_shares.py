@@ -9,11 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mlxserve.checkpoint.config import parse_config
+from mlxserve.checkpoint.families import parse_config
 from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.errors import UserError
-from mlxserve.models.decoder import Decoder
-from mlxserve.models.sharding import load_layers
+from mlxserve.models.decoder import Decoder, LayerStack
 from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.sizing.rank_budget import rank_footprint
 from mlxserve.sizing.splitting import rank_config
@@ -83,9 +82,8 @@ def load(checkpoint, settings, rank):
     share = replace(checkpoint, config=rank_config(checkpoint.config, checkpoint.tensors, settings, rank))
     ops = MlxOps(mx.float32)
     loader = Loader(share, ops, None, lambda progress: None)
-    (layer,) = (
-        load_layers(share.config, loader, ops, False) if rank else Decoder(share.config, loader, ops).layers
-    )
+    arguments = (share.config, loader, ops, 16, False)
+    (layer,) = (LayerStack.load(*arguments) if rank else Decoder(*arguments).stack).layers
     loader.finish()
     return layer, loader.loaded_bytes
 
@@ -123,20 +121,18 @@ def test_four_shares_make_the_whole(kind, tmp_path):
     checkpoint = open_checkpoint(FORMATS[kind](tmp_path))
     config = checkpoint.config
     whole, whole_bytes = load(checkpoint, settings_for(tmp_path, None), 0)
-    for expert_parallel in {False, config.moe is not None}:
+    for expert_parallel in {False, bool(config.moes)}:
         settings = settings_for(tmp_path, local(4, expert_parallel=expert_parallel))
         layers, sizes = zip(*(load(checkpoint, settings, rank) for rank in range(4)), strict=True)
-        attention, mlp = [layer.self_attn for layer in layers], [layer.mlp for layer in layers]
-        assert_split_by_outputs(
-            whole.self_attn.qkv_proj, [a.qkv_proj for a in attention], [64] * 3, [1, 2, 2]
-        )
-        assert_split_by_inputs(whole.self_attn.o_proj, [a.o_proj for a in attention])
+        attention, mlp = [layer.mixer for layer in layers], [layer.mlp for layer in layers]
+        assert_split_by_outputs(whole.mixer.qkv_proj, [a.qkv_proj for a in attention], [64] * 3, [1, 2, 2])
+        assert_split_by_inputs(whole.mixer.o_proj, [a.o_proj for a in attention])
         if expert_parallel:
             for name in ("gate_up_proj", "down_proj"):
                 held = np.concatenate([values(getattr(each, name))[0] for each in mlp])
                 assert np.array_equal(held, values(getattr(whole.mlp, name))[0])
         else:
-            width = (config.moe.width if config.moe else config.intermediate_size) // 4
+            width = config.layers[0].mlp.width // 4
             assert_split_by_outputs(
                 whole.mlp.gate_up_proj, [m.gate_up_proj for m in mlp], [width] * 2, [1, 1]
             )

@@ -35,7 +35,7 @@ def load(path, ops, bits=None):
     """The model, its size, and what was converted."""
     checkpoint = open_checkpoint(path)
     loader = Loader(checkpoint, ops, bits, lambda progress: None)
-    model = Decoder(checkpoint.config, loader, ops)
+    model = Decoder(checkpoint.config, loader, ops, 16)
     return model, loader.loaded_bytes, loader.finish()
 
 

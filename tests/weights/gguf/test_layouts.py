@@ -14,8 +14,8 @@ from mlxserve.text.codec import TextCodec
 from tests import llama_cpp, tiny, to_gguf
 from tests.runtime.support import engine_on, generate
 from tests.weights.gguf.support import MOE, rewrite
-from tests.weights.test_hybrid import MODELS as HYBRIDS
-from tests.weights.test_hybrid import errors
+from tests.weights.test_layout import MODELS as HYBRIDS
+from tests.weights.test_layout import errors
 
 NVFP4 = gguf.GGMLQuantizationType.NVFP4
 MODELS = HYBRIDS | {

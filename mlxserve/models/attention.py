@@ -1,0 +1,104 @@
+"""Builds the attention block of a layer from its config."""
+
+from typing import cast
+
+import mlx.core as mx
+import numpy as np
+
+from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.layer_spec import AttentionConfig
+from mlxserve.models import rope
+from mlxserve.models.parameters import Parameters
+from mlxserve.ops.base import AttentionSpec, Cache, HeadNorms, LayerCache, Ops, Plan, Tensor
+from mlxserve.sizing.scratch_sizes import gathers_in_flight
+
+# Further than this, float16 queries could leave their range.
+_MAX_EXPONENT = 10
+
+
+def attention_specs(
+    config: ModelConfig, page_tokens: int, int8_kv: bool = False
+) -> dict[AttentionConfig, AttentionSpec]:
+    """Return what the ops need to know of each distinct attention. Layers that are alike share a spec."""
+
+    def spec(attention: AttentionConfig) -> AttentionSpec:
+        frequencies = rope.inverse_frequencies(attention.rope, attention.rotary_size)
+        # With only some pairs turning, the gain is in the queries' norm.
+        gain = 1 if attention.unrotated_size else rope.score_gain(attention.rope)
+        return AttentionSpec(
+            query_heads=attention.query_heads,
+            kv_heads=attention.kv_heads,
+            head_size=attention.head_size,
+            page_tokens=page_tokens,
+            scale=(attention.scale or attention.head_size**-0.5) * gain,
+            inverse_frequencies=np.pad(frequencies, (0, attention.unrotated_size // 2)),
+            int8_kv=int8_kv,
+            gathers_in_flight=gathers_in_flight(config),
+        )
+
+    return {attention: spec(attention) for attention in dict.fromkeys(config.attentions)}
+
+
+class Attention:
+    """Projects to queries, keys and values, attends over the layer's pages, and projects back."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        attention: AttentionConfig,
+        spec: AttentionSpec,
+        parameters: Parameters,
+        ops: Ops,
+        name: str,
+    ) -> None:
+        hidden, query_size, kv_size = config.hidden_size, attention.query_size, attention.kv_size
+        self.spec = spec
+        self.qkv_proj = parameters.linear(
+            hidden,
+            {f"{name}.q_proj": query_size, f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size},
+            attention.qkv_bias,
+        )
+        self.gate_proj = None
+        if attention.output_gate:
+            self.gate_proj = parameters.linear(hidden, {f"{name}.gate_proj": query_size})
+        self.o_proj = parameters.linear(query_size, {f"{name}.o_proj": hidden}, attention.output_bias)
+        self.norms = None
+        if attention.qk_norm:
+            self.norms = HeadNorms(
+                parameters.vector(f"{name}.q_norm", attention.head_size),
+                parameters.vector(f"{name}.k_norm", attention.head_size),
+                config.rms_norm_eps,
+            )
+            if attention.unrotated_size and (gain := rope.score_gain(attention.rope)) != 1:
+                self.norms = _with_rotated_gain(ops, self.norms, attention.rotary_size, gain)
+            if spec.int8_kv:
+                self.norms = balanced(ops, self.norms)
+
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None, cache: Cache, plan: Plan) -> Tensor:
+        qkv = ops.linear(x, self.qkv_proj)
+        attended = ops.attention(qkv, self.norms, cast("LayerCache", cache), plan)
+        if self.gate_proj is not None:
+            attended = ops.sigmoid_gate(attended, ops.linear(x, self.gate_proj))
+        return ops.linear(attended, self.o_proj, residual)
+
+
+def balanced(ops: Ops, norms: HeadNorms) -> HeadNorms:
+    """Return norms that give the same scores, with each channel's size moved from keys to queries.
+
+    Qwen3's key norms have a few weights far above the rest, which would leave the other channels almost no
+    int8 codes. RoPE mixes the channels of a pair, so they share a factor. It is a power of two, and so exact.
+    """
+    query, key = (np.array(weight.astype(ops.xp.float32)) for weight in (norms.query, norms.key))
+    sizes = np.abs(key).reshape(2, -1).max(axis=0)
+    exponents = np.round(np.log2(np.where(sizes > 0, sizes, 1))).clip(-_MAX_EXPONENT, _MAX_EXPONENT)
+    factors = np.tile(np.exp2(exponents), 2)
+    return HeadNorms(
+        ops.load_vector(mx.array(query * factors)), ops.load_vector(mx.array(key / factors)), norms.eps
+    )
+
+
+def _with_rotated_gain(ops: Ops, norms: HeadNorms, rotary_size: int, gain: float) -> HeadNorms:
+    """YaRN lengthens only the pairs that turn, which begin each half of a head."""
+    halves = np.array(norms.query.astype(ops.xp.float32)).reshape(2, -1)
+    halves[:, : rotary_size // 2] *= gain
+    return HeadNorms(ops.load_vector(mx.array(halves.ravel())), norms.key, norms.eps)
