@@ -1,1 +1,1 @@
-"""What a model may call, in three implementations: mlx, metal and cpu."""
+"""Holds the ops that a model may call, on three back ends: mlx, metal and cpu."""

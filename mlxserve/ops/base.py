@@ -1,12 +1,16 @@
-"""The contract between a model and the three implementations of its arithmetic.
+"""Defines the contract between a model and the three back ends that do its arithmetic.
 
 Activations are flat: one row per token of a step, whatever sequence it belongs to.
+
+Each back end has its own types for tensors, weights, caches, plans and routing. `TypedOps` is generic in
+them, so mypy checks every back end with its own. A model runs on any back end, so it sees `Ops`, in which
+those types are opaque. `as_ops` leads from the one to the other.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar, cast, runtime_checkable
 
 import mlx.core as mx
 import numpy as np
@@ -18,12 +22,12 @@ from mlxserve.sizing.scratch_sizes import LAYERS_IN_FLIGHT
 DELTA_LENGTH_EPS = 1e-6
 
 Tensor: TypeAlias = Any
-"""An array of the implementation's `xp` module."""
+"""An array of the back end's `xp` module. MLX and NumPy share no base type, so only back ends narrow it."""
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """An [outputs, inputs] or [experts, outputs, inputs] weight in MLX's format, with mlx-lm's names.
+    """Holds an [outputs, inputs] or [experts, outputs, inputs] weight in MLX's format, by mlx-lm's names.
 
     When quantised, `weight` is uint32 holding a little-endian stream of `bits`-wide codes, and each
     `group_size` inputs of a row are `scales * code + biases`.
@@ -52,7 +56,7 @@ class Matrix:
 
 @dataclass(frozen=True, eq=False)
 class AttentionSpec:
-    """What all attention layers of a model have in common."""
+    """Describes the attention of one layer. Layers that are alike share one, and so share a plan."""
 
     query_heads: int
     kv_heads: int
@@ -74,7 +78,7 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class HeadNorms:
-    """RMS norms over each query and key head, applied before RoPE."""
+    """Holds the RMS norms over each query and key head, which apply before RoPE."""
 
     query: Tensor
     key: Tensor
@@ -83,7 +87,7 @@ class HeadNorms:
 
 @dataclass(frozen=True, eq=False)
 class DeltaWeights:
-    """What a gated delta layer has beside its projections, all in float32."""
+    """Holds what a gated delta layer has beside its projections, all in float32."""
 
     shape: DeltaShape
     convolution: Tensor
@@ -96,7 +100,7 @@ class DeltaWeights:
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """The rows that one sequence has in a step: positions `start` to `start + count - 1`."""
+    """Describes the rows that one sequence has in a step: positions `start` to `start + count - 1`."""
 
     start: int
     count: int
@@ -107,14 +111,18 @@ class Span:
 
 
 class Linear(Protocol):
-    """Weights in the layout that an implementation wants."""
+    """Holds weights in the layout that a back end wants."""
+
+    @property
+    def outputs(self) -> int: ...
 
     @property
     def nbytes(self) -> int: ...
 
 
+@runtime_checkable
 class LayerCache(Protocol):
-    """One layer's share of the KV pool. A slot that no span covers may hold anything, NaN included."""
+    """Holds one layer's share of the KV pool. A slot that no span covers may hold anything, even NaN."""
 
     @property
     def nbytes(self) -> int: ...
@@ -132,8 +140,9 @@ class LayerCache(Protocol):
         """The inverse of `read`. Any bytes are kept as they are."""
 
 
+@runtime_checkable
 class LayerStates(Protocol):
-    """One recurrent layer's state for each sequence in the batch."""
+    """Holds one recurrent layer's state for each sequence in the batch."""
 
     def keep(self, slots: Collection[int]) -> None:
         """Have room for these, and forget all others. Called between steps."""
@@ -145,10 +154,29 @@ class LayerStates(Protocol):
         """The inverse of `read`, for a slot that holds nothing yet."""
 
 
-Cache: TypeAlias = LayerCache | LayerStates
+class Plan(Protocol):
+    """Holds what a back end has worked out about a step, for the layers of one `AttentionSpec`."""
+
+    @property
+    def positions(self) -> NDArray[np.int32]:
+        """Each row's position in its sequence."""
 
 
-class Ops(Protocol):
+class Routing:
+    """Stands for a back end's choice of experts, which a model only hands on."""
+
+
+TensorT = TypeVar("TensorT")
+LinearT = TypeVar("LinearT", bound=Linear)
+CacheT = TypeVar("CacheT", bound=LayerCache)
+StatesT = TypeVar("StatesT", bound=LayerStates)
+PlanT = TypeVar("PlanT", bound=Plan)
+RoutingT = TypeVar("RoutingT")
+
+
+class TypedOps(Protocol[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]):
+    """Lists what a back end implements, in terms of its own types."""
+
     backend: str
     """As /status reports it: mlx, metal, cpu-avx512, cpu-avx2 or cpu-neon."""
     xp: ModuleType
@@ -161,41 +189,41 @@ class Ops(Protocol):
 
     def quantize(self, matrix: Matrix, bits: int, group_size: int) -> Matrix: ...
 
-    def load_linear(self, parts: Sequence[Matrix]) -> Linear:
+    def load_linear(self, parts: Sequence[Matrix]) -> LinearT:
         """One linear layer whose outputs are those of `parts`, side by side. Their formats may differ."""
 
-    def load_experts(self, parts: Sequence[Matrix]) -> Linear:
+    def load_experts(self, parts: Sequence[Matrix]) -> LinearT:
         """The same for each expert. The parts are [experts, outputs, inputs], and have no bias."""
 
-    def load_vector(self, vector: mx.array) -> Tensor: ...
+    def load_vector(self, vector: mx.array) -> TensorT: ...
 
-    def new_cache(self, spec: AttentionSpec, pages: int) -> LayerCache: ...
+    def new_cache(self, spec: AttentionSpec, pages: int) -> CacheT: ...
 
-    def new_states(self, shape: DeltaShape) -> LayerStates: ...
+    def new_states(self, shape: DeltaShape) -> StatesT: ...
 
     # A step
 
-    def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> Any:
-        """Whatever `attention` needs to know about a step, worked out once for all layers.
+    def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> PlanT:
+        """Whatever `attention` needs to know about a step, worked out once for the layers of `spec`.
 
-        Spans are in row order, the shortest first.
+        Spans are in row order, the shortest first. `gated_delta` takes any plan of the step.
         """
 
-    def embed(self, tokens: Tensor, table: Linear) -> Tensor:
+    def embed(self, tokens: TensorT, table: LinearT) -> TensorT:
         """The rows of a one-part `table` for int32 `tokens`."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+    def rms_norm(self, x: TensorT, weight: TensorT, eps: float) -> TensorT: ...
 
-    def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor: ...
+    def linear(self, x: TensorT, layer: LinearT, residual: TensorT | None = None) -> TensorT: ...
 
-    def attention(self, qkv: Tensor, norms: HeadNorms | None, cache: LayerCache, plan: Any) -> Tensor:
+    def attention(self, qkv: TensorT, norms: HeadNorms | None, cache: CacheT, plan: PlanT) -> TensorT:
         """Norm, rotate, store K and V, then attend causally. May overwrite `qkv`.
 
         A row of `qkv` is all query heads, then all key heads, then all value heads. Every span's K and V
         are stored before any is read, because a span may read pages that another fills in the same step.
         """
 
-    def gated_delta(self, mixed: Tensor, weights: DeltaWeights, states: LayerStates, plan: Any) -> Tensor:
+    def gated_delta(self, mixed: TensorT, weights: DeltaWeights, states: StatesT, plan: PlanT) -> TensorT:
         """A recurrent layer between its projections. A row of `mixed` is as `DeltaShape.mixed_width` says.
 
         Queries, keys and values go through a causal convolution and silu. A key then gets the length 1,
@@ -207,37 +235,42 @@ class Ops(Protocol):
         and its output is rms_norm(S @ query) * silu(gate). Neighbouring value heads share a key head.
         """
 
-    def sigmoid_gate(self, x: Tensor, gates: Tensor, residual: Tensor | None = None) -> Tensor:
+    def sigmoid_gate(self, x: TensorT, gates: TensorT, residual: TensorT | None = None) -> TensorT:
         """x * sigmoid(gates), with a gate for each element or one for each row."""
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
+    def swiglu(self, gate_up: TensorT) -> TensorT:
         """silu(first half of a row) * its second half."""
 
-    def route(self, logits: Tensor, top_k: int, normalize: bool) -> Any:
+    def route(self, logits: TensorT, top_k: int, normalize: bool) -> RoutingT:
         """Each row's `top_k` likeliest experts, weighted by a softmax over those alone or else over all."""
 
-    def keep_experts(self, routing: Any, held: range) -> Any:
+    def keep_experts(self, routing: RoutingT, held: range) -> RoutingT:
         """For a layer that has only these experts. The other pairs then add nothing in `combine`."""
 
-    def expert_linear(self, x: Tensor, layer: Linear, routing: Any, per_token: bool) -> Tensor:
+    def expert_linear(self, x: TensorT, layer: LinearT, routing: RoutingT, per_token: bool) -> TensorT:
         """One row for each pair of a token and a chosen expert, in an order that only `routing` knows.
 
         `x` has a row `per_token`, or else one for each pair, as this op gives them.
         """
 
-    def combine(self, outputs: Tensor, routing: Any, residual: Tensor | None = None) -> Tensor:
+    def combine(self, outputs: TensorT, routing: RoutingT, residual: TensorT | None = None) -> TensorT:
         """The weighted sum of each token's rows of `outputs`."""
+
+    def top_scores(self, scores: TensorT, count: int) -> tuple[TensorT, TensorT]:
+        """Each row's `count` highest scores as float32, and their columns. Of equal ones the first leads."""
 
     # Running
 
-    def chain(self, layers: Sequence[Callable[..., Tensor]]) -> Callable[..., Tensor]:
-        """A function of (x, caches, plan) that takes x through each `layer(ops, x, cache, plan)` in turn.
+    def chain(
+        self, layers: Sequence["LayerFunction[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]"]
+    ) -> Callable[[TensorT, Sequence[CacheT | StatesT], Sequence[PlanT]], TensorT]:
+        """A function of (x, caches, plans) that takes x through each `layer(ops, x, cache, plan)` in turn.
 
-        It may record the layers' ops once and repeat them. So a layer must choose its ops by shapes alone,
-        and its only arithmetic outside them may be `x + factor * y`.
+        A layer may do any arithmetic with `xp`. It may be called only once for many steps, so whatever
+        changes from step to step must reach it through its arguments.
         """
 
-    def submit(self, outputs: Sequence[Tensor], caches: Sequence[Cache]) -> None:
+    def submit(self, outputs: Sequence[TensorT], caches: Sequence[CacheT | StatesT]) -> None:
         """Start computing `outputs` and the pending writes to `caches`."""
 
     def wait(self) -> None:
@@ -248,6 +281,38 @@ class Ops(Protocol):
 
     def depth_scratch_bytes(self, spec: AttentionSpec, context_tokens: int, pairs: int) -> int:
         """Scratch that grows with depth, for a step of at most `pairs` (query, key) pairs."""
+
+
+LayerFunction: TypeAlias = Callable[
+    [TypedOps[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT], TensorT, CacheT | StatesT, PlanT], TensorT
+]
+
+Cache: TypeAlias = LayerCache | LayerStates
+Ops: TypeAlias = TypedOps[Tensor, Linear, LayerCache, LayerStates, Plan, Routing]
+"""Any back end, as a model sees it."""
+Chain: TypeAlias = Callable[[Tensor, Sequence[Cache], Sequence[Plan]], Tensor]
+"""What `Ops.chain` returns."""
+
+
+def as_ops(ops: TypedOps[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]) -> Ops:
+    """Hide a back end's own types, which Python's typing can only do by a cast.
+
+    The result must be handed only the weights, caches, plans and routing that it made itself.
+    """
+    return cast(Ops, ops)
+
+
+def run_layers(
+    ops: TypedOps[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT],
+    layers: Sequence[LayerFunction[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]],
+    x: TensorT,
+    caches: Sequence[CacheT | StatesT],
+    plans: Sequence[PlanT],
+) -> TensorT:
+    """Take x through the layers op by op, which is the plain way to implement `chain`."""
+    for layer, cache, plan in zip(layers, caches, plans, strict=True):
+        x = layer(ops, x, cache, plan)
+    return x
 
 
 def dtype_name(dtype: mx.Dtype) -> str:

@@ -1,4 +1,4 @@
-"""Sums over the ranks, on MLX's distributed back ends, for the tensors of any implementation of the ops."""
+"""Sums the tensors of any back end over the ranks, by MLX's distributed operations."""
 
 from typing import Any
 
@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from mlxserve.core.ranks import GATHERED_BYTES
 from mlxserve.ops.base import Tensor
-from mlxserve.ops.cpu.replay import Slot
+from mlxserve.ops.cpu.replay import Placeholder
 
 
 class Collective:
-    """Every rank must make the same calls in the same order."""
+    """Sums and gathers over one group. Every rank must make the same calls in the same order."""
 
     def __init__(self, group: mx.distributed.Group, is_ring: bool) -> None:
         self._group = group
@@ -23,7 +23,7 @@ class Collective:
 
     def add_sum(self, x: Tensor, part: Tensor, factor: float) -> Tensor:
         """x + factor * the sum of every rank's `part`."""
-        if isinstance(part, Slot):
+        if isinstance(part, Placeholder):
             summed = part.tape.empty(part.shape, np.float32)
             part.tape.record(self._sum_into, part, summed)
             return x + factor * summed
@@ -43,12 +43,12 @@ class Collective:
         """[ranks, ...], at once."""
         return _evaluated(self._gather(mx.array(part[None])))
 
-    def _sum_into(self, part: Any, out: memoryview) -> int:
-        total = np.asarray(out)
+    def _sum_into(self, source: memoryview, out: memoryview) -> int:
+        part, total = np.asarray(source), np.asarray(out)
         if part.nbytes > self._most_gathered_bytes:
             total[:] = _evaluated(self._sum(mx.array(part)))
         elif self._partner is None:
-            np.add.reduce(self.gather(np.asarray(part)), out=total)
+            np.add.reduce(self.gather(part), out=total)
         else:
             np.add(part, self._swap(mx.array(part), self._partner), out=total)
         return 0

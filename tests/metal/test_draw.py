@@ -1,6 +1,4 @@
-"""A small top-k on a vocabulary of real size: the kernel, its twin and NumPy, against transformers."""
-
-from types import SimpleNamespace
+"""A small top-k on a vocabulary of real size: the kernel, its fallback and NumPy, against transformers."""
 
 import mlx.core as mx
 import numpy as np
@@ -9,18 +7,19 @@ import torch
 import transformers
 
 from mlxserve.core.request import Sampling
+from mlxserve.ops.cpu.ops import CpuOps
 from mlxserve.ops.metal.ops import MetalOps
 from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.runtime.sampling.draw import pick
+from tests.runtime.support import IMPLEMENTATIONS
 
 VOCAB_SIZE = 9001
 QWEN = Sampling(temperature=0.6, top_k=20, top_p=0.95)
 
 
-@pytest.fixture(params=["numpy", "mlx", pytest.param("metal", marks=pytest.mark.metal)])
+@pytest.fixture(params=IMPLEMENTATIONS)
 def picked(request):
-    kind = {"mlx": MlxOps, "metal": MetalOps}.get(request.param)
-    ops = kind(mx.float32) if kind else SimpleNamespace(xp=np)
+    ops = {"mlx": MlxOps, "metal": MetalOps, "cpu": CpuOps}[request.param](mx.float32)
     return lambda scores, rules, draws: pick(ops, ops.xp.array(scores), rules, draws).tolist()
 
 

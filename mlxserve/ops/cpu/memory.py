@@ -1,4 +1,4 @@
-"""Memory for weights and KV pages, on huge pages where the system offers them."""
+"""Allocates memory for weights and KV pages, on huge pages where the system offers them."""
 
 import contextlib
 import mmap
@@ -44,7 +44,7 @@ class Arena:
 
 
 class CpuCache:
-    """`pages` is [pages, page_bytes]; cpu_kernels/kv_cache.h draws a page. Never keep a view of it."""
+    """Holds one layer's KV as [pages, page_bytes], which cpu_kernels/kv_cache.h draws. Keep no view of it."""
 
     def __init__(self, pages: int, page_bytes: int) -> None:
         self._memory = _map(pages * page_bytes)
@@ -85,7 +85,7 @@ class CpuCache:
 
 
 class CpuStates:
-    """A row for each slot up to the highest in use; cpu_kernels/delta.h draws one."""
+    """Holds one layer's states, a row for each slot up to the highest in use. See cpu_kernels/delta.h."""
 
     def __init__(self, state_bytes: int) -> None:
         self._rows = CpuCache(1, state_bytes)

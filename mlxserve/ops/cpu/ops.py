@@ -1,24 +1,34 @@
-"""The ops on the vector kernels of cpu_kernels/. They run at once, on float32 NumPy arrays."""
+"""Implements the ops on the vector kernels of cpu_kernels/. They run at once, on float32 NumPy arrays."""
 
+import copy
 import functools
 import itertools
 import operator
 import os
 import tracemalloc
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from types import ModuleType
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxserve.checkpoint.layer_spec import DeltaShape
+from mlxserve.checkpoint.layer_spec import DeltaShape, kv_vector_bytes
 from mlxserve.core.errors import UserError
-from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms, Matrix, Span
+from mlxserve.ops.base import (
+    AttentionSpec,
+    DeltaWeights,
+    HeadNorms,
+    LayerFunction,
+    Matrix,
+    Span,
+    TypedOps,
+    run_layers,
+)
 from mlxserve.ops.cpu.memory import CpuCache, CpuStates
-from mlxserve.ops.cpu.replay import Replay, Slot, Tape
+from mlxserve.ops.cpu.replay import Placeholder, Replay, refuse
 from mlxserve.ops.cpu.threads import usable_threads
 from mlxserve.ops.cpu.weights import CpuLinear, Floats, Packer, as_floats, float_type
 
@@ -30,10 +40,10 @@ else:
     _import_error = None
 
 ISA_VARIABLE = "MLXSERVE_CPU_ISA"
-_HEAD_SIZE_UNIT = 16
-_SCALE_BYTES = 4
 # kElsewhere in cpu_kernels/kernels.h.
 _ELSEWHERE = -1
+# So many that the best tokens seldom share a group.
+_SCORE_GROUPS = 1024
 
 
 def unavailable_reason() -> str | None:
@@ -50,37 +60,47 @@ def unavailable_reason() -> str | None:
     return None
 
 
-def unsupported_reason(head_size: int) -> str | None:
-    """Why `CpuOps` cannot run a model, if it cannot."""
-    if head_size % _HEAD_SIZE_UNIT:
-        return f"the CPU kernels need a head size that is a multiple of {_HEAD_SIZE_UNIT}, not {head_size}"
-    return None
+Array: TypeAlias = NDArray[Any]
+"""Activations are float32, and tokens and columns int32."""
+_Argument: TypeAlias = Array | memoryview | float | None
 
 
 @dataclass(frozen=True, slots=True)
 class CpuPlan:
-    arguments: tuple[Any, ...]
-    """The context, the attention shape, the scale, the spans, their page tables, and the rotations: for
+    """Holds the arguments of the kernels that change from step to step."""
+
+    row_positions: NDArray[np.int32] | None
+    """None while recording, since a recording also serves steps at other positions."""
+    context: "_cpu.Context"
+    arguments: tuple[_Argument, ...]
+    """The attention shape, the scale, the spans, their page tables, and the rotations: for
     each row, the cosines of its RoPE angles and then their sines."""
     out_shape: tuple[int, int]
-    state_arguments: tuple[Any, ...]
-    """The context, and the spans with their slots. Empty for a model without recurrent layers."""
+    state_spans: memoryview | None
+    """The spans with their slots. None for a model without recurrent layers."""
+
+    @property
+    def positions(self) -> NDArray[np.int32]:
+        return refuse() if self.row_positions is None else self.row_positions
 
 
 class CpuRouting(NamedTuple):
-    """Both are [tokens, top_k]. Rows of experts' outputs follow the same order."""
+    """Holds the chosen experts and their weights, both [tokens, top_k]. Outputs follow the same order."""
 
     experts: NDArray[np.int32]
     weights: Floats
 
 
 class CpuOps:
+    """Runs each op as one call into the extension, on a pool of threads."""
+
     xp: ModuleType = np
     lazy = False
-    # What a recording replaces.
-    _run: Callable[..., Any] = operator.call
-    _empty: Callable[..., NDArray[Any]] = staticmethod(np.empty)
-    _dense: Callable[..., Any] = staticmethod(np.ascontiguousarray)
+    # `_record` replaces these four on a copy.
+    _run: Callable[..., object] = operator.call
+    _run_on_cache: Callable[..., object] = operator.call
+    _empty: Callable[..., Array] = staticmethod(np.empty)
+    _dense: Callable[..., Array] = staticmethod(np.ascontiguousarray)
 
     def __init__(self, dtype: mx.Dtype | None, threads: int | None = None) -> None:
         """`dtype` is that of the KV cache, float16 by default."""
@@ -107,7 +127,7 @@ class CpuOps:
         return as_floats(vector)
 
     def new_cache(self, spec: AttentionSpec, pages: int) -> CpuCache:
-        vector_bytes = spec.head_size + _SCALE_BYTES if spec.int8_kv else spec.head_size * self.kv_dtype.size
+        vector_bytes = kv_vector_bytes(spec.head_size, self.kv_dtype.size, spec.int8_kv)
         return CpuCache(pages, 2 * spec.kv_heads * spec.page_tokens * vector_bytes)
 
     def new_states(self, shape: DeltaShape) -> CpuStates:
@@ -117,21 +137,25 @@ class CpuOps:
         first_pages = itertools.accumulate((len(span.pages) for span in spans), initial=0)
         table = [(span.start, span.count, first) for span, first in zip(spans, first_pages, strict=False)]
         pages = np.concatenate([span.pages for span in spans], dtype=np.int32)
-        positions = np.concatenate([np.arange(span.start, span.start + span.count) for span in spans])
+        positions = np.concatenate(
+            [np.arange(span.start, span.start + span.count, dtype=np.int32) for span in spans]
+        )
         angles = np.multiply(positions[:, None], spec.inverse_frequencies, dtype=np.float32)
         rotations = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
         arrays = (np.array(table, np.int32).data, pages.data, rotations.data)
         slots = [(span.start, span.count, span.slot) for span in spans if span.slot is not None]
         return CpuPlan(
-            arguments=(self._context, *self._shape(spec), float(spec.scale), *arrays),
+            row_positions=positions,
+            context=self._context,
+            arguments=(*self._shape(spec), float(spec.scale), *arrays),
             out_shape=(len(positions), spec.query_heads * spec.head_size),
-            state_arguments=(self._context, np.array(slots, np.int32).data) if slots else (),
+            state_spans=np.array(slots, np.int32).data if slots else None,
         )
 
     def _shape(self, spec: AttentionSpec) -> tuple[int, ...]:
         return spec.query_heads, spec.kv_heads, spec.head_size, spec.page_tokens, self._kv_type, spec.int8_kv
 
-    def embed(self, tokens: NDArray[np.int32], table: Any) -> Floats:
+    def embed(self, tokens: NDArray[np.int32], table: CpuLinear) -> Floats:
         (part,) = table.parts
         out = np.empty((len(tokens), part.format.inputs), np.float32)
         _cpu.embed(self._context, *part.format, part.packed, np.ascontiguousarray(tokens), out)
@@ -142,7 +166,7 @@ class CpuOps:
         self._run(_cpu.rms_norm, self._context, self._dense(x), weight, eps, out)
         return out
 
-    def linear(self, x: Floats, layer: Any, residual: Floats | None = None) -> Floats:
+    def linear(self, x: Floats, layer: CpuLinear, residual: Floats | None = None) -> Floats:
         x = self._dense(x)
         if residual is not None:
             residual = self._dense(residual)
@@ -151,24 +175,20 @@ class CpuOps:
             self._run(_cpu.linear, self._context, *form, packed, bias, first_output, x, out, residual)
         return out
 
-    def attention(self, qkv: Floats, norms: HeadNorms | None, cache: Any, plan: Any) -> Floats:
+    def attention(self, qkv: Floats, norms: HeadNorms | None, cache: CpuCache, plan: CpuPlan) -> Floats:
         norm_arguments = (None, None, 0.0) if norms is None else (norms.query, norms.key, norms.eps)
         qkv = self._dense(qkv)
         out = self._empty(plan.out_shape, np.float32)
-        self._attend(plan, cache, *norm_arguments, qkv, out)
+        self._run_on_cache(_attend, cache, plan, *norm_arguments, qkv, out)
         return out
 
-    def _attend(self, plan: Any, cache: Any, *arguments: Any) -> None:
-        _cpu.attention(*plan.arguments, cache.pages, *arguments)
-
-    def gated_delta(self, mixed: Floats, weights: DeltaWeights, states: Any, plan: Any) -> Floats:
+    def gated_delta(self, mixed: Floats, weights: DeltaWeights, states: CpuStates, plan: CpuPlan) -> Floats:
         out = self._empty((len(mixed), weights.shape.values), np.float32)
         vectors = (weights.convolution, weights.log_decay, weights.step_bias, weights.norm)
-        self._recur(plan, states, *astuple(weights.shape), *vectors, weights.eps, self._dense(mixed), out)
+        self._run_on_cache(
+            _recur, states, plan, *astuple(weights.shape), *vectors, weights.eps, self._dense(mixed), out
+        )
         return out
-
-    def _recur(self, plan: Any, states: Any, *arguments: Any) -> None:
-        _cpu.gated_delta(*plan.state_arguments, states.pages, *arguments)
 
     def sigmoid_gate(self, x: Floats, gates: Floats, residual: Floats | None = None) -> Floats:
         if residual is not None:
@@ -188,12 +208,12 @@ class CpuOps:
         self._run(_cpu.route, self._context, self._dense(logits), top_k, normalize, *routing)
         return routing
 
-    def keep_experts(self, routing: Any, held: range) -> CpuRouting:
+    def keep_experts(self, routing: CpuRouting, held: range) -> CpuRouting:
         experts = self._empty(routing.experts.shape, np.int32)
         self._run(_renumber, _held_numbers(held), routing.experts, experts)
         return CpuRouting(experts, routing.weights)
 
-    def expert_linear(self, x: Floats, layer: Any, routing: Any, per_token: bool) -> Floats:
+    def expert_linear(self, x: Floats, layer: CpuLinear, routing: CpuRouting, per_token: bool) -> Floats:
         x = self._dense(x)
         out = self._empty((routing.experts.size, layer.outputs), np.float32)
         for form, packed, _, first_output in layer.parts:
@@ -210,25 +230,50 @@ class CpuOps:
             )
         return out
 
-    def combine(self, outputs: Floats, routing: Any, residual: Floats | None = None) -> Floats:
+    def combine(self, outputs: Floats, routing: CpuRouting, residual: Floats | None = None) -> Floats:
         if residual is not None:
             residual = self._dense(residual)
         out = self._empty((len(routing.weights), outputs.shape[1]), np.float32)
         self._run(_cpu.combine, self._context, routing.weights, self._dense(outputs), out, residual)
         return out
 
-    def chain(self, layers: Sequence[Callable[..., Any]]) -> Replay:
-        """A function of (x, caches, plan) that takes x through each `layer(ops, x, cache, plan)` in turn."""
+    def top_scores(self, scores: Floats, count: int) -> tuple[Floats, NDArray[np.int32]]:
+        """Makes two quick passes over each row, in NumPy."""
+        columns = np.empty((len(scores), count), np.int32)
+        for found, row in zip(columns, scores, strict=True):
+            floor = -np.inf
+            if count <= _SCORE_GROUPS and (grouped := len(row) - len(row) % _SCORE_GROUPS):
+                # At least `count` scores reach the lowest of the best groups' maxima, and seldom many more.
+                floor = np.sort(row[:grouped].reshape(-1, _SCORE_GROUPS).max(axis=0))[-count]
+            contenders = np.flatnonzero(~(row < floor))  # so written to keep enough of them even among NaN
+            found[:] = contenders[np.argsort(-row[contenders], kind="stable")[:count]]
+        return np.take_along_axis(scores, columns, axis=-1).astype(np.float32), columns
 
-        def record(tape: Tape, x: Slot, plan: CpuPlan) -> Slot:
-            recorder = _Recorder(self._context, tape)
-            for index, layer in enumerate(layers):
-                x = layer(recorder, x, index, plan)
-            return x
+    def chain(self, layers: Sequence["_Layer"]) -> Replay[CpuCache | CpuStates, CpuPlan]:
+        return Replay(
+            functools.partial(self._record, layers),
+            functools.partial(run_layers, self, layers),
+            functools.partial(_cpu.combine, self._context),
+        )
 
-        return Replay(record, functools.partial(_cpu.combine, self._context))
+    def _record(
+        self,
+        layers: Sequence["_Layer"],
+        first: Placeholder,
+        caches: Sequence[CpuCache | CpuStates],
+        plans: Sequence[CpuPlan],
+    ) -> Array:
+        """Run the layers with placeholders for arrays, on a copy of the ops that only notes its calls."""
+        recorder, tape, x = copy.copy(self), first.tape, cast(Array, first)
+        vars(recorder).update(
+            _run=tape.record, _run_on_cache=tape.record_on_cache, _empty=tape.empty, _dense=tape.dense
+        )
+        for layer, cache, plan in zip(layers, caches, plans, strict=True):
+            tape.begin_layer(cache, blind_plan := replace(plan, row_positions=None))
+            x = layer(recorder, x, cache, blind_plan)
+        return x
 
-    def submit(self, outputs: Sequence[Floats], caches: Sequence[Any]) -> None:
+    def submit(self, outputs: Sequence[Floats], caches: Sequence[CpuCache | CpuStates]) -> None:
         """Every op has already run."""
 
     def wait(self) -> None:
@@ -255,18 +300,18 @@ class CpuOps:
         return _cpu.attention_depth_bytes(self._context, *self._shape(spec), context_tokens)
 
 
-class _Recorder(CpuOps):
-    """The ops of a layer, on slots. A cache is the number of its layer."""
+_Layer: TypeAlias = LayerFunction[Array, CpuLinear, CpuCache, CpuStates, CpuPlan, CpuRouting]
 
-    def __init__(self, context: Any, tape: Tape) -> None:
-        self._context, self._tape = context, tape
-        self._run, self._empty, self._dense = tape.record, cast(Any, tape.empty), lambda slot: slot
+if TYPE_CHECKING:  # mypy fails here when the class departs from the contract
+    _conforms: TypedOps[Array, CpuLinear, CpuCache, CpuStates, CpuPlan, CpuRouting] = CpuOps(None)
 
-    def _attend(self, plan: Any, cache: Any, *arguments: Any) -> None:
-        self._tape.record(_cpu.attention, *arguments, layer=cache)
 
-    def _recur(self, plan: Any, states: Any, *arguments: Any) -> None:
-        self._tape.record(_cpu.gated_delta, *arguments, layer=states, is_recurrent=True)
+def _attend(cache: CpuCache, plan: CpuPlan, *arguments: _Argument) -> int:
+    return _cpu.attention(plan.context, *plan.arguments, cache.pages, *arguments)
+
+
+def _recur(states: CpuStates, plan: CpuPlan, *arguments: _Argument) -> int:
+    return _cpu.gated_delta(plan.context, plan.state_spans, states.pages, *arguments)
 
 
 @functools.cache
@@ -277,7 +322,7 @@ def _held_numbers(held: range) -> NDArray[np.int32]:
     return numbers
 
 
-def _renumber(numbers: Any, experts: Any, out: Any) -> int:
+def _renumber(numbers: Array | memoryview, experts: Array | memoryview, out: Array | memoryview) -> int:
     np.asarray(numbers).take(experts, out=np.asarray(out), mode="clip")
     return 0
 

@@ -1,4 +1,4 @@
-"""How many threads this process can really run at once. More would spin against each other."""
+"""Counts how many threads this process can really run at once. More would spin against each other."""
 
 import contextlib
 import os

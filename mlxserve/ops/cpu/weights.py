@@ -1,10 +1,11 @@
-"""From MLX's matrices to the layout that the CPU kernels multiply."""
+"""Packs MLX's matrices into the layout that the CPU kernels multiply."""
 
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import mlx.core as mx
 import numpy as np
@@ -14,6 +15,9 @@ from mlxserve.core.errors import UserError
 from mlxserve.ops.base import Matrix
 from mlxserve.ops.cpu.memory import Arena
 
+if TYPE_CHECKING:
+    from mlxserve.ops._cpu import Context
+
 Floats: TypeAlias = NDArray[np.float32]
 
 # In the order of FloatType in cpu_kernels/kernels.h.
@@ -22,6 +26,8 @@ _COMPARED_GROUPS = 1 << 16
 
 
 class Format(NamedTuple):
+    """Tells the kernels how a matrix is stored."""
+
     outputs: int
     inputs: int
     bits: int
@@ -33,7 +39,7 @@ class Format(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Outputs that have one format, packed as cpu_kernels/weights.h describes."""
+    """Holds outputs that have one format, packed as cpu_kernels/weights.h describes."""
 
     format: Format
     packed: NDArray[np.uint8]
@@ -44,6 +50,8 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class CpuLinear:
+    """Holds a linear layer as one part for each run of outputs that share a format."""
+
     parts: tuple[Part, ...]
     outputs: int
 
@@ -53,7 +61,9 @@ class CpuLinear:
 
 
 class Packer:
-    def __init__(self, kernels: Any, context: Any) -> None:
+    """Quantises and packs matrices, into memory of its own."""
+
+    def __init__(self, kernels: ModuleType, context: "Context") -> None:
         """`kernels` is the extension, which may not have been built."""
         self._kernels, self._context = kernels, context
         self._arena = Arena()

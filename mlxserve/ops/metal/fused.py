@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from mlxserve.ops.base import AttentionSpec, HeadNorms
 from mlxserve.ops.metal.source import load_kernel, replayed
 from mlxserve.ops.mlx import int8
-from mlxserve.ops.mlx.experts import Routing, pair_tokens
+from mlxserve.ops.mlx.experts import MlxRouting, pair_tokens
 
 LANES = 32
 _SIMDGROUP = (LANES, 1, 1)
@@ -57,16 +57,16 @@ class FusedKernels:
         activated: mx.array = _swiglu(self._swiglu, gate_up.shape)(gate_up)
         return activated
 
-    def route(self, logits: mx.array, top_k: int, normalize: bool) -> Routing:
+    def route(self, logits: mx.array, top_k: int, normalize: bool) -> MlxRouting:
         """The pairs stay in the order of their tokens. `top_k` is at most LANES."""
         tokens = logits.shape[0]
         experts, weights = _route(self._route, tokens, top_k, normalize)(logits)
-        return Routing(weights, experts, pair_tokens(tokens, top_k))
+        return MlxRouting(weights, experts, pair_tokens(tokens, top_k))
 
-    def sort(self, routing: Routing) -> Routing:
-        return Routing(routing.weights, *_sort(self._sort, *routing.weights.shape)(routing.experts))
+    def sort(self, routing: MlxRouting) -> MlxRouting:
+        return MlxRouting(routing.weights, *_sort(self._sort, *routing.weights.shape)(routing.experts))
 
-    def combine(self, products: mx.array, routing: Routing, residual: mx.array | None) -> mx.array:
+    def combine(self, products: mx.array, routing: MlxRouting, residual: mx.array | None) -> mx.array:
         pairs = products.shape[0]
         places = pair_tokens(pairs, 1) if routing.places is None else routing.places
         combined: mx.array = _combine(self._combine, pairs)(products, routing.weights, places, residual)

@@ -3,10 +3,9 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import mlx.core as mx
-import numpy as np
 
 from mlxserve.checkpoint.layer_spec import DeltaShape
 from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms, Span
@@ -16,7 +15,7 @@ from mlxserve.ops.metal.delta import DeltaKernels
 from mlxserve.ops.metal.fused import LANES, FusedKernels, rotation_table
 from mlxserve.ops.mlx import delta
 from mlxserve.ops.mlx import experts as mlx_experts
-from mlxserve.ops.mlx.ops import MlxCache, MlxOps, MlxPlan
+from mlxserve.ops.mlx.ops import MlxBase, MlxCache, OpsOnMlx, StepLayout
 
 HEAD_SIZES = (64, 128, 256)
 MAX_GROUP_HEADS = 16
@@ -54,14 +53,18 @@ def unsupported_reason(query_heads: int, kv_heads: int, head_size: int) -> str |
 
 
 @dataclass(frozen=True)
-class MetalPlan(MlxPlan):
+class MetalPlan(StepLayout):
+    """Plans a step, with the inputs of those kernels that were chosen for it."""
+
     decode: DecodePlan | None
     """None when every span is gathered."""
     rotations: mx.array | None
     """None when the twin rotates."""
 
 
-class MetalOps(MlxOps):
+class MetalOps(MlxBase[MetalPlan]):
+    """Runs each op on our kernel where `choice` says so, and otherwise on the op that it overrides."""
+
     backend = "metal"
 
     def __init__(self, dtype: mx.Dtype, choice: KernelChoice | None = None) -> None:
@@ -72,27 +75,26 @@ class MetalOps(MlxOps):
         self._fused = FusedKernels()
         self._delta = DeltaKernels()
         self._sigmoid_gate = mx.compile(delta.sigmoid_gate, shapeless=True)
-        self._only_decodes = False
-        """Whether the last plan reads the pool through the paged kernel alone, and has no recurrent state."""
 
     def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> MetalPlan:
         decoded = self._decoded_spans(spec, spans)
-        plain = self._plan(spec, spans, first_gathered=len(decoded))
+        plain = self._lay_out(spec, spans, first_gathered=len(decoded))
         rotations = None
         if spec.head_size in HEAD_SIZES and self._uses("rotate", plain.positions.size):
-            positions = [p for span in spans for p in range(span.start, span.start + span.count)]
-            rotations = rotation_table(spec, np.array(positions, np.int32))
+            rotations = rotation_table(spec, plain.positions)
         decode = plan_decode(spec, decoded) if decoded else None
-        self._only_decodes = not (plain.gathers or plain.runs)
         return MetalPlan(**vars(plain), decode=decode, rotations=rotations)
 
-    def submit(self, outputs: Sequence[mx.array], caches: Sequence[Any]) -> None:
+    def submit(self, outputs: Sequence[mx.array], caches: Sequence[MlxCache | delta.MlxStates]) -> None:
         """Submits a step of decodes with a limit on command buffers that leaves the pool out.
 
         MLX counts a layer's whole pool towards that limit, so a large pool would triple a step's command
         buffers. Other steps keep the limit, since it bounds how much of their scratch is alive at once.
         """
-        pool_elements = caches[0].slots.size if self._only_decodes and caches else 0
+        pools = [
+            cache.slots.size for cache in caches if isinstance(cache, MlxCache) and not cache.was_gathered
+        ]
+        pool_elements = max(pools, default=0) if len(pools) == len(caches) else 0
         if not (added := pool_elements >> 20):
             return super().submit(outputs, caches)
         limit = mx.config.get(_BUFFER_LIMIT_NAME, _DEFAULT_BUFFER_LIMIT) + added
@@ -108,12 +110,13 @@ class MetalOps(MlxOps):
         mean_depth = sum(span.count * (span.start + span.count) for span in short) // rows
         return short if self.choice.uses("attention", rows, mean_depth) else ()
 
-    def rotate(self, qkv: mx.array, norms: HeadNorms | None, plan: Any) -> tuple[mx.array, mx.array]:
+    def rotate(self, qkv: mx.array, norms: HeadNorms | None, plan: MetalPlan) -> tuple[mx.array, mx.array]:
         if plan.rotations is None:
             return super().rotate(qkv, norms, plan)
         return self._fused.rotate(qkv, norms, plan.spec, plan.rotations)
 
-    def attend(self, q: mx.array, kv: mx.array, cache: MlxCache, plan: Any) -> mx.array:
+    def attend(self, q: mx.array, kv: mx.array, cache: MlxCache, plan: MetalPlan) -> mx.array:
+        cache.was_gathered = bool(plan.gathers)
         if plan.decode is None:
             return super().attend(q, kv, cache, plan)
         decoded = self._paged_decode(q, cache.slots, plan.decode)
@@ -138,7 +141,7 @@ class MetalOps(MlxOps):
             return self._fused.swiglu(gate_up)
         return super().swiglu(gate_up)
 
-    def route(self, logits: mx.array, top_k: int, normalize: bool) -> mlx_experts.Routing:
+    def route(self, logits: mx.array, top_k: int, normalize: bool) -> mlx_experts.MlxRouting:
         tokens, experts = logits.shape
         if top_k > MAX_ROUTED_EXPERTS or not self._uses("route", tokens):
             return super().route(logits, top_k, normalize)
@@ -149,7 +152,9 @@ class MetalOps(MlxOps):
             return self._fused.sort(routing)
         return mlx_experts.grouped(routing)
 
-    def combine(self, outputs: mx.array, routing: Any, residual: mx.array | None = None) -> mx.array:
+    def combine(
+        self, outputs: mx.array, routing: mlx_experts.MlxRouting, residual: mx.array | None = None
+    ) -> mx.array:
         if self._uses("combine", routing.weights.shape[0]):
             return self._fused.combine(outputs, routing, residual)
         return super().combine(outputs, routing, residual)
@@ -158,3 +163,7 @@ class MetalOps(MlxOps):
         if self._uses("top_k", scores.shape[0]):
             return self._fused.top_scores(scores, count)
         return super().top_scores(scores, count)
+
+
+if TYPE_CHECKING:  # mypy fails here when the class departs from the contract
+    _conforms: OpsOnMlx[MetalPlan] = MetalOps(mx.float32)

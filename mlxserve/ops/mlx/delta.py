@@ -1,4 +1,4 @@
-"""What hybrid models add, in plain MLX: the gated delta layer, its states, and gates."""
+"""Implements the gated delta layer, its states and the sigmoid gate in plain MLX."""
 
 import functools
 import itertools
@@ -15,7 +15,7 @@ _GONE = -1
 
 
 class Run(NamedTuple):
-    """Neighbouring spans of one length, which go through the layer as one batch."""
+    """Describes neighbouring spans of one length, which go through the layer as one batch."""
 
     rows: slice
     slots: tuple[int, ...]
@@ -23,6 +23,8 @@ class Run(NamedTuple):
 
 
 class State(NamedTuple):
+    """Holds what a batch of sequences carries from one step of a layer to the next."""
+
     memory: mx.array
     """[sequences, value_heads, value_size, key_size], in float32."""
     history: mx.array
@@ -39,7 +41,7 @@ def plan_runs(spans: Sequence[Span]) -> tuple[Run, ...]:
 
 
 class MlxStates:
-    """Kept in the batches in which they were last computed, by the slots of a batch's rows.
+    """Keeps one layer's states in the batches that last computed them, by the slots of a batch's rows.
 
     The same sequences usually decode together in the next step, so their states go back in as they came
     out. Gathering them from one array and scattering them back would triple the traffic.

@@ -1,4 +1,4 @@
-"""Experts in plain MLX. One gathered product serves them all, and nothing waits for the device."""
+"""Runs experts in plain MLX. One gathered product serves them all, and nothing waits for the device."""
 
 import functools
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ from mlxserve.ops.base import Matrix
 SORT_FROM_PAIRS = 64
 
 
-class Routing(NamedTuple):
-    """The pairs of token and expert, in the order of the rows that `multiply` gives."""
+class MlxRouting(NamedTuple):
+    """Lists the pairs of token and expert, in the order of the rows that `multiply` gives."""
 
     weights: mx.array
     """[tokens, top_k]"""
@@ -40,22 +40,22 @@ def check_supported(parts: Sequence[Matrix], dtype: mx.Dtype) -> None:
         )
 
 
-def route(logits: mx.array, top_k: int, normalize: bool) -> Routing:
+def route(logits: mx.array, top_k: int, normalize: bool) -> MlxRouting:
     experts = mx.argpartition(logits, -top_k, axis=-1)[:, -top_k:]
     if normalize:
         weights = mx.softmax(mx.take_along_axis(logits, experts, axis=-1), axis=-1, precise=True)
     else:
         weights = mx.take_along_axis(mx.softmax(logits, axis=-1, precise=True), experts, axis=-1)
-    routing = Routing(weights, experts.flatten(), pair_tokens(*experts.shape))
+    routing = MlxRouting(weights, experts.flatten(), pair_tokens(*experts.shape))
     return routing if experts.size < SORT_FROM_PAIRS else grouped(routing)
 
 
-def grouped(routing: Routing) -> Routing:
+def grouped(routing: MlxRouting) -> MlxRouting:
     order = mx.argsort(routing.experts)
-    return Routing(routing.weights, routing.experts[order], routing.tokens[order], mx.argsort(order), True)
+    return MlxRouting(routing.weights, routing.experts[order], routing.tokens[order], mx.argsort(order), True)
 
 
-def keep(routing: Routing, held: range) -> Routing:
+def keep(routing: MlxRouting, held: range) -> MlxRouting:
     """Dropping pairs would mean waiting for their number. They go to the nearest expert, with no weight."""
     nearest = mx.clip(routing.experts, held[0], held[-1])
     is_held = nearest == routing.experts
@@ -65,7 +65,7 @@ def keep(routing: Routing, held: range) -> Routing:
     return routing._replace(weights=weights, experts=nearest - held[0])
 
 
-def multiply(x: mx.array, parts: Sequence[Matrix], routing: Routing, per_token: bool) -> mx.array:
+def multiply(x: mx.array, parts: Sequence[Matrix], routing: MlxRouting, per_token: bool) -> mx.array:
     """[pairs, 1, outputs], from [tokens, inputs] or [pairs, 1, inputs]."""
     rows = None
     if routing.is_grouped:  # MLX then wants a row of its own for each pair
@@ -78,7 +78,7 @@ def multiply(x: mx.array, parts: Sequence[Matrix], routing: Routing, per_token: 
     return mx.concatenate([_multiply(x, part, rows, routing) for part in parts], axis=-1)
 
 
-def _multiply(x: mx.array, matrix: Matrix, rows: mx.array | None, routing: Routing) -> mx.array:
+def _multiply(x: mx.array, matrix: Matrix, rows: mx.array | None, routing: MlxRouting) -> mx.array:
     if matrix.scales is None:
         weight = matrix.weight.swapaxes(1, 2)
         return mx.gather_mm(x, weight, rows, routing.experts, sorted_indices=routing.is_grouped)
@@ -95,7 +95,7 @@ def _multiply(x: mx.array, matrix: Matrix, rows: mx.array | None, routing: Routi
     )
 
 
-def combine(outputs: mx.array, routing: Routing) -> mx.array:
+def combine(outputs: mx.array, routing: MlxRouting) -> mx.array:
     if routing.places is not None:
         outputs = outputs[routing.places]
     by_token = outputs.reshape(*routing.weights.shape, -1)

@@ -1,16 +1,18 @@
-"""The int8 KV format in plain MLX: a head is head_size / 4 words of codes, and then its scale.
+"""Implements the int8 KV format in plain MLX: a head is head_size / 4 words of codes, and then its scale.
 
 The pool holds 32-bit words because Metal scatters anything narrower by compare-and-swap.
 """
 
 import mlx.core as mx
 
+from mlxserve.checkpoint.layer_spec import kv_vector_bytes
+
 CODES_PER_WORD = 4
 _LARGEST_CODE = 127
 
 
 def head_words(head_size: int) -> int:
-    return head_size // CODES_PER_WORD + 1
+    return kv_vector_bytes(head_size, mx.int8.size, int8_kv=True) // mx.uint32.size
 
 
 def pack(heads: mx.array) -> mx.array:

@@ -1,11 +1,12 @@
-"""The ops in plain MLX: the oracle for the other two implementations, and the base of the Metal one."""
+"""Implements the ops in plain MLX, as the reference for the other two back ends and the base of Metal's."""
 
 import functools
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -13,9 +14,20 @@ from numpy.typing import NDArray
 
 from mlxserve.checkpoint.layer_spec import DeltaShape
 from mlxserve.core.errors import UserError
-from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms, Matrix, Span
+from mlxserve.ops.base import (
+    AttentionSpec,
+    DeltaWeights,
+    HeadNorms,
+    LayerFunction,
+    Matrix,
+    Span,
+    TypedOps,
+    run_layers,
+)
 from mlxserve.ops.mlx import delta, experts, int8
-from mlxserve.sizing.scratch_sizes import FUSED_HEAD_SIZES, SHORT_SPAN_TOKENS
+from mlxserve.ops.mlx.delta import MlxStates
+from mlxserve.ops.mlx.experts import MlxRouting
+from mlxserve.sizing.scratch_sizes import gather_scratch
 
 # Stands for a pair that does not turn, whose period would be infinite.
 _SLOWEST_FREQUENCY = 1e-30
@@ -23,7 +35,13 @@ _SLOWEST_FREQUENCY = 1e-30
 
 @dataclass(frozen=True)
 class MlxLinear:
+    """Holds a linear layer as one matrix for each run of outputs that share a format."""
+
     parts: tuple[Matrix, ...]
+
+    @property
+    def outputs(self) -> int:
+        return sum(part.outputs for part in self.parts)
 
     @property
     def nbytes(self) -> int:
@@ -31,9 +49,9 @@ class MlxLinear:
 
 
 class MlxCache:
-    """[pages * page_tokens, 2 * kv_heads, head_size]: a slot holds its K heads, then its V heads.
+    """Holds one layer's KV as [pages * page_tokens, 2 * kv_heads, head_size]: K heads, then V heads.
 
-    With int8 KV, a head is the words of mlx_int8.py instead.
+    With int8 KV, a head is the words of int8.py instead.
     MLX scatters in place only while nothing else holds the array, so never keep a view of `slots`.
     """
 
@@ -48,6 +66,8 @@ class MlxCache:
                 )
             width, dtype = int8.head_words(width), mx.uint32
         self.slots = mx.zeros((pages * spec.page_tokens, 2 * spec.kv_heads, width), dtype)
+        self.was_gathered = True
+        """Whether the last step copied a context out, rather than reading it only through a kernel."""
         mx.eval(self.slots)
 
     @property
@@ -84,7 +104,7 @@ class MlxCache:
 
 @dataclass(frozen=True)
 class Gather:
-    """How one span attends: its rows of the step, and the slots of its whole context."""
+    """Says how one span attends: its rows of the step, and the slots of its whole context."""
 
     rows: slice
     slots: mx.array | None
@@ -92,17 +112,32 @@ class Gather:
 
 
 @dataclass(frozen=True)
-class MlxPlan:
+class StepLayout:
+    """Says where each row of a step belongs. Both back ends on MLX extend it into their plan."""
+
     spec: AttentionSpec
-    positions: mx.array
+    positions: NDArray[np.int32]
+    offsets: mx.array
+    """The positions again, on the device."""
     write_slots: mx.array
     periods: mx.array
     gathers: tuple[Gather, ...]
     runs: tuple[delta.Run, ...]
 
 
-class MlxOps:
-    backend = "mlx"
+@dataclass(frozen=True)
+class MlxPlan(StepLayout):
+    """Plans a step in which every span is gathered."""
+
+
+LayoutT = TypeVar("LayoutT", bound=StepLayout)
+OpsOnMlx: TypeAlias = TypedOps[mx.array, MlxLinear, MlxCache, MlxStates, LayoutT, MlxRouting]
+
+
+class MlxBase(ABC, Generic[LayoutT]):
+    """Implements every op but `plan`. It is generic so that neither subclass takes the other's plan."""
+
+    backend: str
     xp: ModuleType = mx
     lazy = True
 
@@ -123,17 +158,25 @@ class MlxOps:
         return self.load_linear(parts)
 
     def _join(self, parts: list[Matrix]) -> Matrix:
-        joined: dict[str, Any] = {}
-        for name, axis in (("weight", -2), ("scales", -2), ("biases", -2), ("bias", -1)):
-            arrays = [getattr(part, name) for part in parts]
-            if arrays[0] is None:
-                continue
-            if arrays[0].dtype != mx.uint32:
-                # Scales of another type would silently widen every activation after them.
-                arrays = [array.astype(self.kv_dtype) for array in arrays]
-            joined[name] = mx.concatenate(arrays, axis)
-        mx.eval(joined)
-        return replace(parts[0], **joined)
+        def joined(arrays: list[mx.array | None], axis: int) -> mx.array | None:
+            present = [array for array in arrays if array is not None]
+            return self._concatenate(present, axis) if present else None
+
+        matrix = replace(
+            parts[0],
+            weight=self._concatenate([part.weight for part in parts], -2),
+            scales=joined([part.scales for part in parts], -2),
+            biases=joined([part.biases for part in parts], -2),
+            bias=joined([part.bias for part in parts], -1),
+        )
+        mx.eval(vars(matrix))
+        return matrix
+
+    def _concatenate(self, arrays: list[mx.array], axis: int) -> mx.array:
+        if arrays[0].dtype != mx.uint32:
+            # Scales of another type would silently widen every activation after them.
+            arrays = [array.astype(self.kv_dtype) for array in arrays]
+        return mx.concatenate(arrays, axis)
 
     def load_vector(self, vector: mx.array) -> mx.array:
         vector = vector.astype(self.kv_dtype)
@@ -143,13 +186,13 @@ class MlxOps:
     def new_cache(self, spec: AttentionSpec, pages: int) -> MlxCache:
         return MlxCache(spec, pages, self.kv_dtype)
 
-    def new_states(self, shape: DeltaShape) -> delta.MlxStates:
-        return delta.MlxStates(shape, self.kv_dtype)
+    def new_states(self, shape: DeltaShape) -> MlxStates:
+        return MlxStates(shape, self.kv_dtype)
 
-    def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> MlxPlan:
-        return self._plan(spec, spans, first_gathered=0)
+    @abstractmethod
+    def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> LayoutT: ...
 
-    def _plan(self, spec: AttentionSpec, spans: Sequence[Span], first_gathered: int) -> MlxPlan:
+    def _lay_out(self, spec: AttentionSpec, spans: Sequence[Span], first_gathered: int) -> StepLayout:
         page_tokens = spec.page_tokens
         positions: list[int] = []
         write_slots: list[int] = []
@@ -168,18 +211,19 @@ class MlxOps:
             write_slots += [
                 span.pages.item(p // page_tokens) * page_tokens + p % page_tokens for p in covered
             ]
-        return MlxPlan(
+        return StepLayout(
             spec=spec,
-            positions=mx.array(positions, mx.int32),
+            positions=np.array(positions, np.int32),
+            offsets=mx.array(positions, mx.int32),
             write_slots=mx.array(write_slots, mx.int32),
             periods=_periods(spec),
             gathers=tuple(gathers),
             runs=delta.plan_runs(spans),
         )
 
-    def embed(self, tokens: mx.array, table: Any) -> mx.array:
+    def embed(self, tokens: mx.array, table: MlxLinear) -> mx.array:
         (matrix,) = table.parts
-        if not matrix.bits:
+        if matrix.scales is None or matrix.biases is None:
             rows: mx.array = matrix.weight[tokens]
             return rows
         return mx.dequantize(
@@ -193,7 +237,7 @@ class MlxOps:
     def rms_norm(self, x: mx.array, weight: mx.array, eps: float) -> mx.array:
         return mx.fast.rms_norm(x, weight, eps)
 
-    def linear(self, x: mx.array, layer: Any, residual: mx.array | None = None) -> mx.array:
+    def linear(self, x: mx.array, layer: MlxLinear, residual: mx.array | None = None) -> mx.array:
         parts = layer.parts
         y = (
             _multiply(x, parts[0])
@@ -202,12 +246,12 @@ class MlxOps:
         )
         return y if residual is None else residual + y
 
-    def attention(self, qkv: mx.array, norms: HeadNorms | None, cache: Any, plan: Any) -> mx.array:
+    def attention(self, qkv: mx.array, norms: HeadNorms | None, cache: MlxCache, plan: LayoutT) -> mx.array:
         q, kv = self.rotate(qkv, norms, plan)
         cache.slots[plan.write_slots] = kv
         return self.attend(q, kv, cache, plan)
 
-    def rotate(self, qkv: mx.array, norms: HeadNorms | None, plan: Any) -> tuple[mx.array, mx.array]:
+    def rotate(self, qkv: mx.array, norms: HeadNorms | None, plan: LayoutT) -> tuple[mx.array, mx.array]:
         """[rows, query_heads, head_size], and each row's slot of the pool."""
         spec = plan.spec
         heads = qkv.reshape(qkv.shape[0], -1, spec.head_size)
@@ -218,7 +262,7 @@ class MlxOps:
         kv = mx.concatenate([_rotate(k, plan), v], axis=1)
         return _rotate(q, plan), int8.pack(kv) if spec.int8_kv else kv
 
-    def attend(self, q: mx.array, kv: mx.array, cache: MlxCache, plan: Any) -> mx.array:
+    def attend(self, q: mx.array, kv: mx.array, cache: MlxCache, plan: LayoutT) -> mx.array:
         """[rows, query_heads * head_size] for the gathered spans."""
         attended = []
         for gather in plan.gathers:
@@ -233,7 +277,9 @@ class MlxOps:
             attended.append(out.squeeze(0).swapaxes(0, 1))
         return mx.concatenate(attended).flatten(1)
 
-    def gated_delta(self, mixed: mx.array, weights: DeltaWeights, states: Any, plan: Any) -> mx.array:
+    def gated_delta(
+        self, mixed: mx.array, weights: DeltaWeights, states: MlxStates, plan: LayoutT
+    ) -> mx.array:
         answers = []
         for run, state in zip(plan.runs, states.take(plan.runs), strict=True):
             batch = mixed[run.rows].reshape(len(run.slots), -1, mixed.shape[1])
@@ -256,33 +302,29 @@ class MlxOps:
         gate, up = mx.split(gate_up, 2, axis=-1)
         return gate * mx.sigmoid(gate) * up
 
-    def route(self, logits: mx.array, top_k: int, normalize: bool) -> experts.Routing:
+    def route(self, logits: mx.array, top_k: int, normalize: bool) -> MlxRouting:
         return experts.route(logits, top_k, normalize)
 
-    def keep_experts(self, routing: Any, held: range) -> experts.Routing:
+    def keep_experts(self, routing: MlxRouting, held: range) -> MlxRouting:
         return experts.keep(routing, held)
 
-    def expert_linear(self, x: mx.array, layer: Any, routing: Any, per_token: bool) -> mx.array:
+    def expert_linear(self, x: mx.array, layer: MlxLinear, routing: MlxRouting, per_token: bool) -> mx.array:
         return experts.multiply(x, layer.parts, routing, per_token)
 
-    def combine(self, outputs: mx.array, routing: Any, residual: mx.array | None = None) -> mx.array:
+    def combine(self, outputs: mx.array, routing: MlxRouting, residual: mx.array | None = None) -> mx.array:
         y = experts.combine(outputs, routing)
         return y if residual is None else residual + y
 
     def top_scores(self, scores: mx.array, count: int) -> tuple[mx.array, mx.array]:
-        """Each row's `count` highest scores as float32, and their columns. Of equal ones the first leads."""
         columns = mx.argsort(-scores, axis=-1)[:, :count]
         return mx.take_along_axis(scores, columns, axis=-1).astype(mx.float32), columns.astype(mx.int32)
 
-    def chain(self, layers: Sequence[Callable[..., mx.array]]) -> Callable[..., mx.array]:
-        def through_layers(x: mx.array, caches: Sequence[Any], plan: Any) -> mx.array:
-            for layer, cache in zip(layers, caches, strict=True):
-                x = layer(self, x, cache, plan)
-            return x
+    def chain(
+        self, layers: Sequence[LayerFunction[mx.array, MlxLinear, MlxCache, MlxStates, LayoutT, MlxRouting]]
+    ) -> Callable[[mx.array, Sequence[MlxCache | MlxStates], Sequence[LayoutT]], mx.array]:
+        return functools.partial(run_layers, self, layers)
 
-        return through_layers
-
-    def submit(self, outputs: Sequence[mx.array], caches: Sequence[Any]) -> None:
+    def submit(self, outputs: Sequence[mx.array], caches: Sequence[MlxCache | MlxStates]) -> None:
         mx.async_eval(*outputs, *(cache.slots for cache in caches))
 
     def wait(self) -> None:
@@ -299,14 +341,24 @@ class MlxOps:
         return max(0, mx.get_peak_memory() - before)
 
     def depth_scratch_bytes(self, spec: AttentionSpec, context_tokens: int, pairs: int) -> int:
-        if mx.default_device() == mx.Device(mx.gpu) and spec.head_size in FUSED_HEAD_SIZES:
-            pairs = min(pairs, SHORT_SPAN_TOKENS * context_tokens)
-        gathered = context_tokens * 2 * spec.kv_heads * spec.head_size
-        # With int8, the gathered codes are alive beside what they unpack to.
-        codes_bytes = gathered if spec.int8_kv else 0
-        return spec.gathers_in_flight * (
-            (gathered + pairs * spec.query_heads) * self.kv_dtype.size + codes_bytes
+        is_gpu = mx.default_device() == mx.Device(mx.gpu)
+        scratch = gather_scratch(
+            spec, self.kv_dtype.size, is_gpu, spec.int8_kv, spec.gathers_in_flight, pairs
         )
+        return scratch.at_depth(context_tokens)
+
+
+class MlxOps(MlxBase[MlxPlan]):
+    """Runs a model on MLX's own ops alone."""
+
+    backend = "mlx"
+
+    def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> MlxPlan:
+        return MlxPlan(**vars(self._lay_out(spec, spans, first_gathered=0)))
+
+
+if TYPE_CHECKING:  # mypy fails here when the class departs from the contract
+    _conforms: OpsOnMlx[MlxPlan] = MlxOps(mx.float32)
 
 
 def _multiply(x: mx.array, matrix: Matrix) -> mx.array:
@@ -319,12 +371,12 @@ def _multiply(x: mx.array, matrix: Matrix) -> mx.array:
     return y if matrix.bias is None else y + matrix.bias
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=16)
 def _periods(spec: AttentionSpec) -> mx.array:
     return mx.array(1 / np.maximum(spec.inverse_frequencies, np.float32(_SLOWEST_FREQUENCY)))
 
 
-def _rotate(heads: mx.array, plan: MlxPlan) -> mx.array:
+def _rotate(heads: mx.array, plan: StepLayout) -> mx.array:
     # Each row is a sequence of length one with its own offset, so a ragged batch takes one call.
     return mx.fast.rope(
         mx.expand_dims(heads, 2),
@@ -332,6 +384,6 @@ def _rotate(heads: mx.array, plan: MlxPlan) -> mx.array:
         traditional=False,
         base=None,
         scale=1.0,
-        offset=plan.positions,
+        offset=plan.offsets,
         freqs=plan.periods,
     ).squeeze(2)

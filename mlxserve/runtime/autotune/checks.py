@@ -13,7 +13,7 @@ from mlxserve.ops.metal.decode import PagedDecode, plan_decode
 from mlxserve.ops.metal.delta import DeltaKernels
 from mlxserve.ops.metal.fused import FusedKernels, rotation_table
 from mlxserve.ops.mlx import int8
-from mlxserve.ops.mlx.experts import Routing
+from mlxserve.ops.mlx.experts import MlxRouting
 from mlxserve.runtime.autotune.shape import KernelShape
 from mlxserve.runtime.sampling.draw import CANDIDATES
 
@@ -201,7 +201,7 @@ def _combine(case: _Case, kernels: FusedKernels) -> None:
     weights, residual = case.random(case.rows, shape.top_k), case.random(case.rows, shape.hidden_size)
     wanted = np.einsum("tk,tkh->th", weights, products[places].reshape(*weights.shape, -1))
     unread = mx.array(places)
-    routing = Routing(case.held(weights), unread, unread, mx.array(places))
+    routing = MlxRouting(case.held(weights), unread, unread, mx.array(places))
     got = kernels.combine(case.held(products), routing, case.held(residual) if shape.adds_residual else None)
     case.expect("its sums", got, wanted + residual * shape.adds_residual)
 

@@ -14,7 +14,7 @@ from mlxserve.core.status import DeviceInfo
 from mlxserve.core.step import Runner
 from mlxserve.core.units import format_size
 from mlxserve.core.wire import Progress
-from mlxserve.ops.base import Ops, dtype_name
+from mlxserve.ops.base import as_ops, dtype_name
 from mlxserve.ops.cpu import ops as cpu
 from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.runtime.compat import library
@@ -83,7 +83,7 @@ class CompatFactory:
             )
         self._warn_of_longrope()
         warn_if_lowered(self._settings, footprint.limits)
-        ops: Ops = kernels or MlxOps(model.dtype)
+        ops = as_ops(kernels) if kernels else as_ops(MlxOps(model.dtype))
         limits = footprint.limits
         limits = replace(limits, prefix_caching=limits.prefix_caching and not findings.cannot_reuse)
 

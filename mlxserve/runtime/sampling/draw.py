@@ -1,30 +1,26 @@
 """Picks each row's token from its scores: temperature, top-k, top-p, min-p and the rarer cut-offs, in order.
 
-Written once over `ops.xp`: with MLX it stays on the device and never waits for it.
+It is written once over `ops.xp`: with MLX it stays on the device and never waits for it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mlxserve.core.request import Sampling
 from mlxserve.ops.base import Ops, Tensor
-from mlxserve.ops.mlx.ops import MlxOps
 
 CANDIDATES = 64
 """A top-k up to this looks at this many tokens alone, so a tie for its last place ends there too."""
 
 _GREEDY_BELOW = 1e-5
 _SMALLEST_SHARE = 1e-37
-# Enough that the best tokens seldom share one.
-_STRIPES = 1024
 
 
 class _Columns(NamedTuple):
-    """The rules and draws as [rows, 1] arrays."""
+    """Holds the rules and draws as [rows, 1] arrays."""
 
     temperature: Tensor
     top_k: Tensor
@@ -36,7 +32,7 @@ class _Columns(NamedTuple):
 def pick(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: Sequence[float]) -> Tensor:
     """int32 tokens for [rows, vocab_size] scores. A row's token depends on its own rule and draw alone."""
     xp = ops.xp
-    rows_by_way: dict[Any, list[int]] = {}
+    rows_by_way: dict[Callable[..., Tensor], list[int]] = {}
     for row, rule in enumerate(rules):
         if rule.temperature >= _GREEDY_BELOW:
             way = _draw_from_best if 0 < rule.top_k <= CANDIDATES else _draw_from_all
@@ -53,25 +49,12 @@ def pick(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: Sequence[fl
 
 def _draw_from_best(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: Sequence[float]) -> Tensor:
     xp, count = ops.xp, min(CANDIDATES, scores.shape[-1])
-    best, tokens = _top_scores(scores, count) if xp is np else cast(MlxOps, ops).top_scores(scores, count)
+    best, tokens = ops.top_scores(scores, count)
     columns = _columns(xp, rules, draws, count)
     weights = xp.exp((best - best[:, :1]) / columns.temperature)
     threshold = xp.maximum(_lowest_kept(xp, weights, columns), columns.min_p)
     places = _drawn(xp, _cut_further(xp, xp.where(weights >= threshold, weights, 0), rules), columns)
     return xp.take_along_axis(tokens, places[:, None], axis=-1)[:, 0]
-
-
-def _top_scores(scores: NDArray[Any], count: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """MlxOps.top_scores for NumPy, in two quick passes over each row."""
-    tokens = np.empty((len(scores), count), np.int32)
-    for found, row in zip(tokens, scores, strict=True):
-        floor = -np.inf
-        if striped := len(row) - len(row) % _STRIPES:
-            # At least `count` scores reach the lowest of the best stripes' maxima, and seldom many more.
-            floor = np.sort(row[:striped].reshape(-1, _STRIPES).max(axis=0))[-count]
-        contenders = np.flatnonzero(~(row < floor))  # so written to keep enough of them even among NaN
-        found[:] = contenders[np.argsort(-row[contenders], kind="stable")[:count]]
-    return np.take_along_axis(scores, tokens, axis=-1).astype(np.float32), tokens
 
 
 def _draw_from_all(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: Sequence[float]) -> Tensor:

@@ -209,7 +209,7 @@ class Rows:
 def sample(ops: Ops, logits: Tensor, sequences: Sequence[Rows]) -> Tensor:
     """int32 tokens for [rows, vocab_size] logits."""
     with np.errstate(invalid="ignore"):  # such a row's request fails, by its peak
-        tokens = (_sample_in_turn if ops.xp is np else _sample_at_once)(ops, logits, sequences)
+        tokens = (_sample_at_once if ops.lazy else _sample_in_turn)(ops, logits, sequences)
     peaks, row = logits.max(axis=-1), 0
     for rows in sequences:
         rows.peaks = peaks

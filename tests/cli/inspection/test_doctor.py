@@ -73,8 +73,6 @@ def test_an_old_mac_with_wrong_kernels(tmp_path):
 @on_linux
 def test_a_wrong_cpu_kernel_fails():
     class Wrong(CpuOps):
-        chain = MlxOps.chain  # a recording would pass the fault by
-
         def swiglu(self, gate_up):
             return super().swiglu(gate_up) * 1.01
 

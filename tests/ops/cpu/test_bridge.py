@@ -18,6 +18,7 @@ from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms, Matrix, Sp
 from mlxserve.ops.cpu import ops as cpu
 from mlxserve.ops.cpu.ops import CpuOps
 from mlxserve.ops.cpu.threads import usable_threads
+from mlxserve.sizing.backend_choice import cpu_kernels_obstacle
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CPU kernels are for Linux")
 
@@ -145,15 +146,15 @@ def test_an_old_processor_is_named_as_the_reason(monkeypatch):
 def test_without_the_extension_the_module_imports_and_gives_the_remedy():
     code = (
         "import sys; sys.modules['mlxserve.ops._cpu'] = None\n"
-        "from mlxserve.ops import cpu; print(cpu.unavailable_reason())"
+        "from mlxserve.ops.cpu import ops as cpu; print(cpu.unavailable_reason())"
     )
     reason = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60)
     assert "not built; install a C++ compiler" in reason
 
 
 def test_head_sizes():
-    assert cpu.unsupported_reason(80) is None
-    assert "multiple of 16, not 72" in cpu.unsupported_reason(72)
+    assert cpu_kernels_obstacle(80) is None
+    assert "multiple of 16, not 72" in cpu_kernels_obstacle(72)
 
 
 @pytest.mark.parametrize("bits", [0, 2, 3, 4, 5, 6, 8])

@@ -1,8 +1,8 @@
 """The sampler, on both array libraries, against transformers' logits processors."""
 
+import sys
 import tracemalloc
 from dataclasses import replace
-from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
@@ -12,6 +12,7 @@ import transformers
 
 from mlxserve.checkpoint.text.generation import TokenRules
 from mlxserve.core.request import Request, Sampling
+from mlxserve.ops.cpu.ops import CpuOps
 from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.runtime.sampling.sampler import Rows, SamplerState, sample
 from mlxserve.runtime.sampling.token_rules import RuleMasks
@@ -20,7 +21,8 @@ VOCAB_SIZE = 40
 PROMPT = (1, 2, 3, 3)
 LOGITS = np.random.default_rng(0).normal(0, 1.5, VOCAB_SIZE).astype(np.float32)
 
-pytestmark = pytest.mark.parametrize("xp", [np, mx], ids=["numpy", "mlx"])
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the CPU kernels are for Linux")
+pytestmark = pytest.mark.parametrize("xp", [pytest.param(np, marks=on_linux), mx], ids=["numpy", "mlx"])
 
 
 def state(xp, sampling, generated=(), **options):
@@ -29,7 +31,7 @@ def state(xp, sampling, generated=(), **options):
 
 
 def step(xp, states):
-    ops = MlxOps(mx.float32) if xp is mx else SimpleNamespace(xp=np)
+    ops = MlxOps(mx.float32) if xp is mx else CpuOps(None, threads=1)
     return sample(ops, xp.array(np.tile(LOGITS, (len(states), 1))), list(map(Rows, states))).tolist()
 
 
