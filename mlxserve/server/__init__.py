@@ -1,1 +1,1 @@
-"""The HTTP endpoint: each API translates to the same Request and events."""
+"""Serves HTTP. Every API is translated to the same engine requests, and answered through pipeline.py."""

@@ -14,10 +14,10 @@ from mlxserve.server.job import Job, stamped
 from mlxserve.server.job_memory import JobMemory
 from mlxserve.server.memory import RequestMemory, reservation_of
 from mlxserve.server.model import ModelVersion
-from mlxserve.server.monitoring.activity import Activity
+from mlxserve.server.monitoring.activity import ActivityTracker
 from mlxserve.server.monitoring.cache_misses import LONG_TOKENS
 from mlxserve.server.monitoring.record import record_of
-from mlxserve.text.reply import Piece, ReplyReader
+from mlxserve.text.reply import ReplyPiece, ReplyReader
 
 _T = TypeVar("_T")
 
@@ -29,12 +29,12 @@ class TokenEvent:
     choice: int
     first: bool
     output: Output
-    piece: Piece
+    piece: ReplyPiece
 
 
 @dataclass(slots=True)
 class Usage:
-    """A prompt counts once, however many choices it has."""
+    """A request's counts of tokens. A prompt counts once, however many choices it has."""
 
     prompt_tokens: int
     cached_tokens: int = 0
@@ -53,14 +53,17 @@ class Generation:
         self._cache_scope = record_of(request).cache_scope
         self._arrived_at = arrived_at
         self._parsed_bytes = parsed_bytes
-        self._activity: Activity = request.app.state.metrics.activity
+        self._activity: ActivityTracker = request.app.state.metrics.activity
         self._request_memory: RequestMemory = request.app.state.request_memory
         self._reservation = reservation_of(request)
         self.usage = Usage(sum(len(each.prompt) for each in job.requests[:: job.choices_per_prompt]))
         """Counts the events that have been yielded so far."""
 
     async def events(self) -> AsyncGenerator[TokenEvent, None]:
-        """Closing this, or the failure of one choice, cancels every choice that is still running."""
+        """Yield an event for each token.
+
+        Closing this, or the failure of one choice, cancels all the others.
+        """
         if self.model.max_model_len is None:
             # What the replies may take is known only once the model has loaded.
             await JobMemory(self._reservation, self.job, self._parsed_bytes).reserve_queue()

@@ -1,11 +1,12 @@
-"""Turns a client's options into the Requests that the engine can trust."""
+"""Turns a client's options into checked requests for the engine."""
 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mlxserve.checkpoint.text.sampling import SAMPLING_RANGES
-from mlxserve.core.request import Origin, Request, Sampling, packed
+from mlxserve.core.request import Origin, Sampling, packed
+from mlxserve.core.request import Request as EngineRequest
 from mlxserve.server.http.errors import ApiError, PromptTooLongError
 from mlxserve.server.monitoring.cache_misses import MessageMark, mark_of
 from mlxserve.server.monitoring.record import RequestRecord
@@ -26,9 +27,9 @@ _SCOPE_END = "\ud800"
 
 @dataclass(frozen=True)
 class Job:
-    """All that one HTTP request generates."""
+    """All that one HTTP request generates: an engine request for each choice, and how to read the replies."""
 
-    requests: tuple[Request, ...]
+    requests: tuple[EngineRequest, ...]
     """One per choice, in the order of their indexes: each prompt's choices are adjacent."""
     choices_per_prompt: int
     reply_format: ReplyFormat
@@ -41,7 +42,7 @@ class Job:
         return replace(self, marks=tuple(map(mark_of, messages)))
 
     def within(self, max_model_len: int) -> "Job":
-        """For a context that may have been unknown, or larger, when the job was built."""
+        """Return the job cut to fit a context that was unknown, or larger, when the job was built."""
         requests = []
         for request in self.requests:
             if (room_tokens := max_model_len - len(request.prompt)) < 1:
@@ -54,7 +55,7 @@ class Job:
         return replace(self, requests=tuple(requests))
 
 
-def stamped(requests: Sequence[Request], record: RequestRecord) -> tuple[Request, ...]:
+def stamped(requests: Sequence[EngineRequest], record: RequestRecord) -> tuple[EngineRequest, ...]:
     """Return one HTTP request's sequences with their sender, and with a salt that is the sender's own."""
     salt, scope = requests[0].cache_salt, record.cache_scope
     salt = f"{scope}{_SCOPE_END}{salt}" if scope else salt
@@ -96,7 +97,7 @@ def build_job(
     for prompt in map(packed, prompts):
         allowed_tokens = min(max_tokens or max_model_len, max_model_len - len(prompt))
         requests += [
-            Request(
+            EngineRequest(
                 prompt=prompt,
                 max_tokens=allowed_tokens,
                 sampling=replace(sampling, seed=_choice_seed(options.seed, choice)),
@@ -164,7 +165,7 @@ def _logit_bias(codec: TextCodec, options: SamplingOptions) -> tuple[tuple[int, 
 
 
 def _choice_seed(seed: int | None, choice: int) -> int | None:
-    """Any integer becomes 63 bits. With seed + choice, neighbouring seeds would share their choices."""
+    """Return a 63-bit seed for one choice. With seed + choice, neighbouring seeds would share choices."""
     if seed is None or seed == RANDOM_SEED:
         return None
     return int.from_bytes(hashlib.blake2b(f"{seed:x}/{choice}".encode(), digest_size=8).digest()) >> 1

@@ -1,4 +1,4 @@
-"""The one request that every conversational API is translated to."""
+"""Turns a conversation, from any API, into a job: renders its prompt and decides its reply's shape."""
 
 from array import array
 from collections import Counter
@@ -25,8 +25,9 @@ _OUTPUT_REMINDER = "Give the final answer in JSON, unless you need another tool.
 
 @dataclass(frozen=True)
 class Turn:
+    """A conversation and how it is to be answered. Every conversational API is translated to this."""
+
     conversation: Conversation
-    """With its tools, each of which may be strict."""
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     reasoning: Reasoning = field(default_factory=Reasoning)
     output: OutputFormat | None = None
@@ -39,7 +40,7 @@ class Turn:
 
 
 def turn_tokens(turn: Turn, codec: TextCodec) -> "array[int]":
-    """The prompt, even if it overflows the context. Call this in a thread."""
+    """Return the prompt's tokens, even if they overflow the context. Call this in a thread."""
     _check_counts(turn.conversation)
     check_countable(len(_certain_text(turn.conversation)), "messages")
     with cancellation.scratch():  # a history that is being shortened is counted many times
@@ -48,7 +49,7 @@ def turn_tokens(turn: Turn, codec: TextCodec) -> "array[int]":
 
 
 def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
-    """Raises ApiError or UserError for a turn that cannot be served. Call this in a thread."""
+    """Return the turn's job, or raise ApiError or UserError. Call this in a thread."""
     _check_counts(turn.conversation)
     _check_tools(turn)
     salt = turn.sampling.cache_salt
@@ -112,7 +113,10 @@ def _check_counts(conversation: Conversation) -> None:
 
 
 def _certain_text(conversation: Conversation) -> str:
-    """What can be judged before the cost of rendering. Templates may drop an assistant's thinking."""
+    """Return the text that any template will show, so that its size can be judged before rendering.
+
+    An assistant's text is left out, since templates may drop its thinking.
+    """
     return "\n".join(
         message["content"] for message in conversation.messages if message["role"] != "assistant"
     )
@@ -134,7 +138,7 @@ def _check_tools(turn: Turn) -> None:
 
 
 def _reasoning(turn: Turn, codec: TextCodec) -> Reasoning:
-    """The template's own variable has the last word. The server's counts if the request says nothing."""
+    """Return how much to think. The template's own variable wins, and the server's default comes last."""
     variables = turn.conversation.variables
     if turn.reasoning.wanted is None and "thinking" not in variables:
         variables = {**codec.defaults.template_variables, **variables}

@@ -1,8 +1,8 @@
 """Runs the front's heavy work in threads, so that it waits only for work of its own size.
 
-Work is classed by its size, and each class has its own threads, which go round the clients. Work that
-proves larger or slower than its class moves up. If that class is busy, the work is stopped and begun again
-in its turn, so that it holds no memory while it waits.
+Work is classed by its size, and each class has its own threads, which serve the clients in turn. Work that
+proves larger or slower than its class moves up. If that class is busy, the work is stopped and begun again in
+its turn, so that it holds no memory while it waits.
 """
 
 import asyncio
@@ -84,8 +84,8 @@ class Workers:
         self.pool = ThreadPoolExecutor(sum(threads for *_, threads in CLASSES), "mlxserve-worker")
         sys.setswitchinterval(_SWITCH_SECONDS)
 
-    def rank_of(self, size_bytes: int) -> int:
-        return next(rank for rank, queue in enumerate(self.queues) if size_bytes <= queue.most_bytes)
+    def tier_of(self, size_bytes: int) -> int:
+        return next(tier for tier, queue in enumerate(self.queues) if size_bytes <= queue.most_bytes)
 
 
 class _Task:
@@ -98,11 +98,11 @@ class _Task:
         self._loop = asyncio.get_running_loop()
         self._given_size_bytes = size_bytes
         self._memory_bytes = memory_bytes
-        self._rank = self._workers.rank_of(size_bytes)
+        self._tier = self._workers.tier_of(size_bytes)
 
     async def run(self, work: Callable[[], _T]) -> _T:
         while True:
-            self._queue = self._workers.queues[self._rank]
+            self._queue = self._workers.queues[self._tier]
             await self._queue.enter(self._record.client)
             self._size_bytes = self._given_size_bytes
             try:
@@ -143,12 +143,12 @@ class _Task:
 
     def _check_time(self) -> None:
         if time.thread_time() - self._began_at > self._queue.most_seconds:
-            self._move_up(self._rank + 1)
+            self._move_up(self._tier + 1)
 
     def add_size(self, size_bytes: int) -> None:
         self._size_bytes += size_bytes
-        if (rank := self._workers.rank_of(self._size_bytes)) > self._rank:
-            self._move_up(rank)
+        if (tier := self._workers.tier_of(self._size_bytes)) > self._tier:
+            self._move_up(tier)
 
     def _hold_more(self, more_bytes: int) -> None:
         total_bytes = self._memory_bytes + more_bytes
@@ -162,8 +162,8 @@ class _Task:
         finally:
             holding.cancel()
 
-    def _move_up(self, rank: int) -> None:
-        self._rank, queue = rank, self._workers.queues[rank]
+    def _move_up(self, tier: int) -> None:
+        self._tier, queue = tier, self._workers.queues[tier]
         if not queue.try_enter():
             raise WorkCancelled
         self._loop.call_soon_threadsafe(self._queue.leave)

@@ -1,1 +1,1 @@
-"""Between text and tokens: templates, detokenising, stop strings and reasoning."""
+"""Converts between text and tokens: prompts on the way in, and thinking, answers and calls on the way out."""

@@ -1,4 +1,4 @@
-"""Everything that the server needs to go between one model's text and its tokens."""
+"""Brings together all that converts between one model's text and its tokens."""
 
 import os
 from array import array
@@ -10,7 +10,7 @@ from mlxserve.core.errors import UserError
 from mlxserve.text.calls.format import CallFormat
 from mlxserve.text.calls.harmony import Harmony
 from mlxserve.text.calls.json_calls import Granite, Hermes, Llama, Mistral
-from mlxserve.text.calls.mlx_lm_parsers import Borrowed
+from mlxserve.text.calls.mlx_lm_parsers import MlxLmFormat
 from mlxserve.text.calls.names import detect, parser_name
 from mlxserve.text.calls.xml_calls import QwenXml
 from mlxserve.text.defaults import RequestDefaults
@@ -34,11 +34,14 @@ _OWN: dict[str, type[CallFormat]] = {
 def call_format(name: str, template: str) -> CallFormat:
     if name == "mistral":
         return Mistral(template)
-    return _OWN[name]() if name in _OWN else Borrowed(name)
+    return _OWN[name]() if name in _OWN else MlxLmFormat(name)
 
 
 class TextCodec:
-    """Safe to use from several threads. Long texts belong in one, away from the event loop."""
+    """One model's tokenizer, chat template and call format.
+
+    It is safe to use from several threads. Long texts belong in one, away from the event loop.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What a model's requests get for the fields that they leave out."""
+"""Holds the values that a model's requests get for the fields that they leave out."""
 
 import random
 from collections.abc import Mapping
@@ -14,6 +14,8 @@ _OWN_FIELDS = ("max_tokens", "max_new_tokens", "stop")
 
 @dataclass(frozen=True)
 class RequestDefaults:
+    """One model's defaults, from its files and the server's flags."""
+
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None
     max_new_tokens: int | None = None

@@ -1,4 +1,4 @@
-"""What a reply is made of, in the order that the model wrote it."""
+"""Defines the parts of a reply: thinking, answer and calls, in the order that the model wrote them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -7,16 +7,22 @@ from itertools import groupby
 
 @dataclass(frozen=True, slots=True)
 class ReasoningText:
+    """More of the model's thinking."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class AnswerText:
+    """More of the answer."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class CallStart:
+    """The beginning of a tool call."""
+
     index: int
     """Counts a reply's calls from 0."""
     id: str
@@ -34,13 +40,13 @@ class CallArguments:
     text: str
 
 
-Part = ReasoningText | AnswerText | CallStart | CallArguments
+ReplyPart = ReasoningText | AnswerText | CallStart | CallArguments
 """A part's text is never empty."""
 
 
-def merged(parts: Iterable[Part]) -> list[Part]:
-    """With neighbours of one kind joined, which makes the list the same however the reply was split."""
-    result: list[Part] = []
+def merged(parts: Iterable[ReplyPart]) -> list[ReplyPart]:
+    """Join neighbouring parts of one kind, which makes the list the same however the reply was split."""
+    result: list[ReplyPart] = []
     for _, neighbours in groupby(parts, type):
         run = list(neighbours)
         if isinstance(run[0], CallStart):

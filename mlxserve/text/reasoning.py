@@ -36,12 +36,12 @@ class Reasoning:
         return self.enabled
 
     def variables(self) -> dict[str, Any]:
-        """Under the names that templates use."""
+        """Return the request under the names of the variables that templates use."""
         variables = {"enable_thinking": self.wanted, "thinking": self.wanted, "reasoning_effort": self.effort}
         return {name: value for name, value in variables.items() if value is not None}
 
     def limit_tokens(self, knows_effort: bool) -> int | None:
-        """For a model that was not trained on efforts, an effort stands for a budget."""
+        """Return the budget for thinking. For a model that knows no efforts, an effort stands for one."""
         if self.wanted is False:
             return 0
         if self.budget_tokens is None and self.effort and not knows_effort:
@@ -68,9 +68,10 @@ class _Phase(Enum):
 
 
 class ReasoningSplitter:
-    """Takes a block at the very start for thinking, and a later one only if it is told to expect it.
+    """Splits a reply's text into thinking and answer as it arrives.
 
-    The newlines around the tags belong to neither part.
+    A block at the very start is thinking, and a later one only after `expect_block`. The newlines around the
+    tags belong to neither part.
     """
 
     def __init__(self, thinking: Thinking, tags: ThinkingTags = THINK) -> None:
@@ -102,7 +103,7 @@ class ReasoningSplitter:
         self._expects_block = self._phase in (_Phase.START, _Phase.ANSWER)
 
     def push(self, text: str, last: bool = False) -> tuple[str, str]:
-        """The (reasoning, answer) text that is now certain. The `last` call holds nothing back."""
+        """Return the (reasoning, answer) text that is now certain. The `last` call holds nothing back."""
         text, self._held = self._held + text, ""
         reasoning = earlier_answer = ""
         if self._phase is _Phase.START:

@@ -9,7 +9,7 @@ from mlxserve.text.calls.reader import CallReader, UnclosedThinking
 from mlxserve.text.calls.transcript import Ending
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.grammar.reply_grammar import ReplyShape
-from mlxserve.text.parts import AnswerText, CallStart, Part, ReasoningText
+from mlxserve.text.parts import AnswerText, CallStart, ReasoningText, ReplyPart
 from mlxserve.text.prompt.call_text_cache import CallTextCache
 from mlxserve.text.prompt.pieces import ByteCache
 from mlxserve.text.reasoning import ReasoningSplitter
@@ -24,6 +24,8 @@ _HELD_CHARS = 64
 
 @dataclass(frozen=True, slots=True)
 class ReplyFormat:
+    """How the tokens of a reply are to be read."""
+
     shape: ReplyShape
     stop: tuple[str, ...] = ()
     keep_stop: bool = False
@@ -41,10 +43,10 @@ class ReplyFormat:
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class ReplyPiece:
     """The text that one token released, which may include text of earlier tokens, or be none."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[ReplyPart, ...]
     finish_reason: Finish | None
     offset_chars: int
     """Where the token itself begins in the reply's unparsed text."""
@@ -63,6 +65,8 @@ class Piece:
 
 
 class ReplyReader:
+    """Turns each token of one sequence into a `ReplyPiece`."""
+
     def __init__(
         self, codec: TextCodec, request: Request, reply_format: ReplyFormat, cache_scope: str = ""
     ) -> None:
@@ -100,7 +104,7 @@ class ReplyReader:
         self._read_chars = 0
         self._has_call = False
 
-    def read(self, output: Output) -> Piece:
+    def read(self, output: Output) -> ReplyPiece:
         offset_chars, ending = self._read_chars, self._ending(output)
         parts = self._parse(self._text_of(output), ending)
         parts = self._until_stop(parts, is_last=ending is not None)
@@ -109,7 +113,7 @@ class ReplyReader:
         if finish_reason == "stop" and self._has_call:
             finish_reason = "tool_calls"
         broken_call = self._calls.transcript.broken_call if self._calls else None
-        return Piece(tuple(parts), finish_reason, offset_chars, self._stops.matched, broken_call)
+        return ReplyPiece(tuple(parts), finish_reason, offset_chars, self._stops.matched, broken_call)
 
     def _ending(self, output: Output) -> Ending | None:
         if output.finish_reason == "stop":
@@ -135,8 +139,8 @@ class ReplyReader:
             self._calls and self._unclosed and (self._calls.transcript.in_call or self._unclosed.in_call)
         )
 
-    def _parse(self, text: str, ending: Ending | None) -> list[Part]:
-        parts: list[Part]
+    def _parse(self, text: str, ending: Ending | None) -> list[ReplyPart]:
+        parts: list[ReplyPart]
         if self._calls and self._unclosed:
             reasoning, answer = self._unclosed.push(text, ending)
             parts = self._calls.push(answer, ending)
@@ -145,9 +149,9 @@ class ReplyReader:
             parts = [AnswerText(answer)] if answer else []
         return [ReasoningText(reasoning), *parts] if reasoning else parts
 
-    def _until_stop(self, parts: list[Part], is_last: bool) -> list[Part]:
-        """Stop strings apply to the answer's text alone. In thinking or a call, one would lose the reply."""
-        kept: list[Part] = []
+    def _until_stop(self, parts: list[ReplyPart], is_last: bool) -> list[ReplyPart]:
+        """Cut the parts at a stop string in the answer. In thinking or a call, one would lose the reply."""
+        kept: list[ReplyPart] = []
         for part in parts:
             is_answer = isinstance(part, AnswerText)
             if isinstance(part, AnswerText):

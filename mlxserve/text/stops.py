@@ -1,10 +1,10 @@
-"""Stop strings, matched on text however it is split."""
+"""Finds stop strings in a reply, however its text is split into tokens."""
 
 from collections.abc import Sequence
 
 
 def partial_match_start(text: str, marker: str) -> int:
-    """Where the longest end of `text` begins that more text could complete to `marker`; else len(text)."""
+    """Return where the longest end of `text` begins that could become `marker`, or else its length."""
     start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
     while start >= 0 and not marker.startswith(text[start:]):
         start = text.find(marker[0], start + 1)
@@ -21,7 +21,7 @@ class StopStrings:
         self.matched: str | None = None
 
     def push(self, text: str, armed: bool = True) -> str:
-        """A stop string that is completed while not `armed` is ordinary text."""
+        """Return the text that is safe to send. A stop string completed while not `armed` is plain text."""
         if not self._stops:
             return text
         text = self._held + text
@@ -38,7 +38,7 @@ class StopStrings:
         return held
 
     def _first_match(self, text: str) -> tuple[int, int] | None:
-        """(end, start) of the match that ends first, since only that choice is the same for every split."""
+        """Return (end, start) of the match that ends first. Only that choice is the same for every split."""
         matches = []
         for stop in self._stops:
             start = text.find(stop, max(0, len(self._held) - len(stop) + 1))

@@ -1,4 +1,4 @@
-"""The tags around each family's thinking, under vLLM's names. Quick to import, for the command line."""
+"""Lists the tags around each family's thinking, by vLLM's names. The command line imports this."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from mlxserve.core.errors import UserError
 
 @dataclass(frozen=True)
 class ThinkingTags:
+    """The tags between which a model writes its thinking."""
+
     open: str
     close: str
     label: str = ""

@@ -1,4 +1,4 @@
-"""The tools that a model is offered, and how it may use them."""
+"""Describes the tools that a model is offered, and how it may use them."""
 
 import re
 from collections.abc import Mapping
@@ -10,6 +10,8 @@ TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str = ""
     parameters: Mapping[str, Any] = field(default_factory=lambda: {"type": "object", "properties": {}})
@@ -24,6 +26,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolChoice:
+    """Whether the model may or must call tools, and which."""
+
     mode: Literal["none", "auto", "required"] = "auto"
     names: tuple[str, ...] = ()
     """If any, only these may be called. A named choice is "required" with one name, and not parallel."""

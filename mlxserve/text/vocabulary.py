@@ -17,7 +17,7 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards."""
+    """Return each byte by its letter in byte-level BPE: itself if printable, or else U+0100 onwards."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = [byte for byte in range(0x100) if byte not in printable]
     return {chr(byte): byte for byte in printable} | {chr(0x100 + i): byte for i, byte in enumerate(others)}
@@ -33,7 +33,10 @@ def _decoder_types(decoder: dict[str, Any]) -> Iterator[str]:
 
 
 class Vocabulary:
-    """Tokenizers only decodes to text, which turns a token that holds part of a character into U+FFFD."""
+    """Gives the bytes of each token.
+
+    The tokenizers library only decodes to text, which turns a part of a character into U+FFFD.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -46,7 +49,7 @@ class Vocabulary:
         self.special = frozenset(token for token, entry in added.items() if entry.special)
 
     def bytes_of(self, token: int) -> bytes:
-        """As in the middle of a text, so with its leading space. Empty for a padding row of the model."""
+        """Return a token's bytes, with any leading space. A padding row of the model has none."""
         if (known := self._recent.get(token)) is None:
             if len(self._recent) >= _RECENT_TOKENS:
                 self._recent.clear()
@@ -54,7 +57,10 @@ class Vocabulary:
         return known
 
     def label(self, token: int) -> str:
-        """The token's name in logprobs. One that is not whole characters is spelled out, as OpenAI does."""
+        """Return the token's name in logprobs.
+
+        One that is not whole characters is spelled out, as OpenAI does.
+        """
         data = self.bytes_of(token)
         try:
             return data.decode()
@@ -76,7 +82,10 @@ class Vocabulary:
 
 
 class Detokenizer:
-    """Holds back the start of a character until it is whole. Bytes that never make one are left out."""
+    """Turns tokens into text, and holds back the start of a character until it is whole.
+
+    Bytes that never make a character are left out.
+    """
 
     def __init__(
         self, vocabulary: Vocabulary, hidden: frozenset[int] = frozenset(), prompt: Sequence[int] = ()

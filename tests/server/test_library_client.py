@@ -68,6 +68,18 @@ def test_256_threads_each_get_their_own_answer_on_a_connection_of_their_own(serv
     assert len(set(connections)) == 300
 
 
+def test_a_stream_that_could_never_get_a_connection_is_refused_at_once(server, monkeypatch):
+    monkeypatch.setattr(library, "_MAX_CONNECTIONS", 2)
+    server._connections = library._ConnectionLimit()
+    first, second, third = map(server.stream, ["11", "22", "33"])
+    assert (next(first), next(second)) == ("1", "2")
+    with pytest.raises(mlxserve.ServerError, match="2 streams are open"):
+        next(third)
+    first.close()
+    assert server.generate("44") == "44"
+    assert "".join(second) == "2"
+
+
 def test_a_batch_keeps_its_order_and_a_bound_on_open_requests(server, engine, monkeypatch):
     monkeypatch.setattr(library, "_BATCH_THREADS", 4)
     generate, open_now, most = engine.generate, set(), []

@@ -24,7 +24,7 @@ def tools(**fields):
     return [{"type": "function", "name": f"f{number}", **fields} for number in range(MAX_TOOLS + 1)]
 
 
-# A route, what to add to a sound request, and what the refusal says.
+# A route, what to add to a valid request, and what the refusal says.
 EXCESSES = {
     "nesting": (CHAT, lambda: {"a": nested(MAX_NESTING + 2)}, "200 levels"),
     "values": (CHAT, lambda: {"a": "," * MAX_VALUES}, "2,097,152 values"),

@@ -120,7 +120,7 @@ def test_work_is_dropped_when_its_client_leaves(qwen, renders, path):
 
 def test_small_requests_that_prove_slow_move_up_and_make_way(codec, renders, monkeypatch):
     classes = [
-        (size, 0.05 if rank < 3 else seconds, n) for rank, (size, seconds, n) in enumerate(workers.CLASSES)
+        (size, 0.05 if tier < 3 else seconds, n) for tier, (size, seconds, n) in enumerate(workers.CLASSES)
     ]
     monkeypatch.setattr(workers, "CLASSES", classes)
     renders.is_busy = True

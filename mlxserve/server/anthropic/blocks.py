@@ -1,40 +1,42 @@
-"""The messages of a request, their content blocks, and its tools."""
+"""Parses the messages, content blocks and tools of a request to the Messages API."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from mlxserve.server.parsing.body import Fields, by_type
+from mlxserve.server.parsing.body import RequestFields, by_type
 from mlxserve.server.parsing.content import (
+    ContentPart,
     OtherPart,
-    Part,
     TextPart,
     as_parts,
     as_result_parts,
     joined_text,
-    spoken,
+    with_known_role,
 )
 from mlxserve.server.parsing.history import SEALED_SUMMARY, History, unseal
 from mlxserve.text.reasoning import Effort
 
 AS_BLOCKS = BeforeValidator(as_parts)
-Text = TextPart
-_Nested = Annotated[list[Annotated[Part, by_type({"text": Text}, otherwise=OtherPart)]], AS_BLOCKS]
+TextBlock = TextPart
+_Nested = Annotated[
+    list[Annotated[ContentPart, by_type({"text": TextBlock}, otherwise=OtherPart)]], AS_BLOCKS
+]
 _UNREAD_DOCUMENT = OtherPart(type="document")
 
 
-class _Source(Fields):
+class _DocumentSource(RequestFields):
     type: str
     data: str = ""
     content: _Nested = Field([], fail_fast=True)
 
 
-class _Citations(Fields):
+class _Citations(RequestFields):
     enabled: bool = False
 
 
-class Document(Part):
-    source: _Source
+class DocumentBlock(ContentPart):
+    source: _DocumentSource
     title: str = ""
     context: str = ""
     citations: _Citations = _Citations()
@@ -47,13 +49,13 @@ class Document(Part):
             return f"This server does not implement citations. Leave them out of {path}."
         return next(filter(None, (part.refusal(path) for part in self._parts())), None)
 
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[ContentPart]:
         if self.source.type == "content":
             return self.source.content
-        return [Text(text=self.source.data) if self.source.type == "text" else _UNREAD_DOCUMENT]
+        return [TextBlock(text=self.source.data) if self.source.type == "text" else _UNREAD_DOCUMENT]
 
 
-class SearchResult(Part):
+class SearchResult(ContentPart):
     title: str = ""
     source: str = ""
     content: _Nested = Field([], fail_fast=True)
@@ -62,7 +64,7 @@ class SearchResult(Part):
         return "\n".join(filter(None, [self.title, self.source, joined_text(self.content)])) or None
 
 
-class Compaction(Part):
+class CompactionBlock(ContentPart):
     """Another server's summary of earlier turns. One that failed is empty."""
 
     content: str = ""
@@ -72,18 +74,18 @@ class Compaction(Part):
         return self.content or (SEALED_SUMMARY if self.encrypted_content else None)
 
 
-class Thinking(Part):
+class ThinkingBlock(ContentPart):
     thinking: str = ""
     signature: str = ""
 
 
-class ToolUse(Part):
+class ToolUse(ContentPart):
     id: str
     name: str
     input: dict[str, Any] = Field({})
 
 
-class ToolReference(Part):
+class ToolReference(ContentPart):
     tool_name: str
 
     def as_text(self) -> str:
@@ -91,21 +93,26 @@ class ToolReference(Part):
 
 
 _ResultBlock = Annotated[
-    Part,
+    ContentPart,
     by_type(
-        {"text": Text, "document": Document, "search_result": SearchResult, "tool_reference": ToolReference},
+        {
+            "text": TextBlock,
+            "document": DocumentBlock,
+            "search_result": SearchResult,
+            "tool_reference": ToolReference,
+        },
         otherwise=OtherPart,
     ),
 ]
 
 
-class ToolResult(Part):
+class ToolResult(ContentPart):
     tool_use_id: str = ""
     content: Annotated[list[_ResultBlock], BeforeValidator(as_result_parts)] = Field([], fail_fast=True)
     is_error: bool = False
 
 
-class ClientTool(Fields):
+class ClientTool(RequestFields):
     name: str = Field(min_length=1)
     description: str = ""
     input_schema: dict[str, Any]
@@ -114,8 +121,8 @@ class ClientTool(Fields):
     defer_loading: bool = False
 
 
-class BuiltInTool(Fields):
-    """One that Anthropic runs, or whose schema only its models know."""
+class BuiltInTool(RequestFields):
+    """A tool that Anthropic runs, or whose schema only its models know."""
 
     type: str
     name: str = ""
@@ -126,32 +133,32 @@ AnyTool = Annotated[
 ]
 
 
-class NamedTool(Fields):
+class NamedTool(RequestFields):
     name: str
 
 
-class DefinedTool(Fields):
+class DefinedTool(RequestFields):
     definition: AnyTool
 
 
-class ToolAddition(Part):
+class ToolAddition(ContentPart):
     tool: Annotated[
         NamedTool | DefinedTool | BuiltInTool,
         by_type({"tool_reference": NamedTool, "tool_definition": DefinedTool}, otherwise=BuiltInTool),
     ]
 
 
-class ToolRemoval(Part):
+class ToolRemoval(ContentPart):
     tool: Annotated[NamedTool | BuiltInTool, by_type({"tool_reference": NamedTool}, otherwise=BuiltInTool)]
 
 
-_BLOCKS: dict[str, type[Fields]] = {
-    "text": Text,
-    "document": Document,
+_BLOCKS: dict[str, type[RequestFields]] = {
+    "text": TextBlock,
+    "document": DocumentBlock,
     "search_result": SearchResult,
-    "compaction": Compaction,
-    "thinking": Thinking,
-    "redacted_thinking": Thinking,
+    "compaction": CompactionBlock,
+    "thinking": ThinkingBlock,
+    "redacted_thinking": ThinkingBlock,
     "tool_use": ToolUse,
     "tool_result": ToolResult,
     "tool_addition": ToolAddition,
@@ -159,14 +166,14 @@ _BLOCKS: dict[str, type[Fields]] = {
 }
 
 
-class EffortConfig(Fields):
+class EffortConfig(RequestFields):
     effort: Effort | None = None
 
 
-class InputMessage(Fields):
+class InputMessage(RequestFields):
     role: str
-    content: Annotated[list[Annotated[Part, by_type(_BLOCKS, otherwise=OtherPart)]], AS_BLOCKS] = Field(
-        [], fail_fast=True
+    content: Annotated[list[Annotated[ContentPart, by_type(_BLOCKS, otherwise=OtherPart)]], AS_BLOCKS] = (
+        Field([], fail_fast=True)
     )
     clear_at: Literal["next_user_message", "never"] = "never"
     output_config: EffortConfig = EffortConfig()
@@ -180,7 +187,7 @@ class InputMessage(Fields):
 def add_message(history: History, message: InputMessage) -> None:
     for block in message.content:
         match block:
-            case Thinking():
+            case ThinkingBlock():
                 history.think(block.thinking or unseal(block.signature))
             case ToolUse():
                 history.call(block.id, block.name, block.input)
@@ -189,4 +196,4 @@ def add_message(history: History, message: InputMessage) -> None:
                 text = ("Error: " if block.is_error else "") + joined_text(block.content, is_result=True)
                 history.result(block.tool_use_id, text)
     if (text := joined_text(message.content)) or message.author != "tool":
-        history.say(*spoken(message.role, text))
+        history.say(*with_known_role(message.role, text))

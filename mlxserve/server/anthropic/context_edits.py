@@ -1,11 +1,11 @@
-"""The edits of `context_management`, with which a client has the server shorten a long conversation."""
+"""Applies the edits of `context_management`, with which a client has a long conversation shortened."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from mlxserve.server.parsing.body import Fields, by_type
+from mlxserve.server.parsing.body import RequestFields, by_type
 from mlxserve.server.parsing.options import MAX_TOOLS, Integer
 from mlxserve.text.prompt.template import Message
 
@@ -13,18 +13,18 @@ _CLEARED_RESULT = "[This result was cleared to save room.]"
 _Names = Annotated[list[str], Field(max_length=MAX_TOOLS, fail_fast=True)]
 
 
-class _KeptThinking(Fields):
+class _KeptThinking(RequestFields):
     type: Literal["all", "thinking_turns"] = "thinking_turns"
     value: Integer = Field(default=1, ge=1)
 
 
-class ClearThinking(Fields):
+class ClearThinking(RequestFields):
     keep: Annotated[_KeptThinking, BeforeValidator(lambda v: {"type": v} if isinstance(v, str) else v)] = (
         _KeptThinking()
     )
 
 
-class _Amount(Fields):
+class _Amount(RequestFields):
     value: Integer = Field(ge=0)
 
 
@@ -32,7 +32,7 @@ class _Trigger(_Amount):
     type: Literal["input_tokens", "tool_uses"]
 
 
-class ClearToolUses(Fields):
+class ClearToolUses(RequestFields):
     trigger: _Trigger = _Trigger(type="input_tokens", value=100_000)
     keep: _Amount = _Amount(value=3)
     """In tool uses."""
@@ -84,5 +84,5 @@ _Edit = Annotated[
 ]
 
 
-class ContextManagement(Fields):
+class ContextManagement(RequestFields):
     edits: list[_Edit] = Field(default=[], max_length=16)

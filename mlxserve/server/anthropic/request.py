@@ -1,4 +1,4 @@
-"""A request to the Messages API, and its translation to a Turn."""
+"""Parses a request to the Messages API, and translates it to a Turn."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from pydantic import Field
 from mlxserve.server.anthropic import blocks
 from mlxserve.server.anthropic.context_edits import ClearThinking, ClearToolUses, ContextManagement
 from mlxserve.server.http.errors import ApiError
-from mlxserve.server.parsing.body import Fields, by_type
+from mlxserve.server.parsing.body import RequestFields, by_type
 from mlxserve.server.parsing.content import refuse_new_media
 from mlxserve.server.parsing.history import History, leave_out_tool
 from mlxserve.server.parsing.options import MAX_MESSAGES, Integer, SingleReplyOptions, TokenLimit
@@ -26,13 +26,13 @@ from mlxserve.text.tools import Tool, ToolChoice
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
-class _ThinkingConfig(Fields):
+class _ThinkingConfig(RequestFields):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Integer | None = Field(default=None, ge=0)
     display: str = "summarized"
 
 
-class _Choice(Fields):
+class _ToolChoiceField(RequestFields):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool = False
@@ -51,12 +51,14 @@ class _OutputConfig(blocks.EffortConfig):
 
 
 class CountRequest(SingleReplyOptions):
+    """The fields that make a prompt, which are all that counting its tokens needs."""
+
     messages: list[blocks.InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    system: Annotated[list[Annotated[blocks.Text, by_type({"text": blocks.Text})]], blocks.AS_BLOCKS] = Field(
-        [], fail_fast=True
-    )
+    system: Annotated[
+        list[Annotated[blocks.TextBlock, by_type({"text": blocks.TextBlock})]], blocks.AS_BLOCKS
+    ] = Field([], fail_fast=True)
     tools: list[blocks.AnyTool] = Field([], fail_fast=True)
-    tool_choice: _Choice = _Choice()
+    tool_choice: _ToolChoiceField = _ToolChoiceField()
     parallel_tool_calls: bool = True
     thinking: _ThinkingConfig = _ThinkingConfig(type="disabled")
     output_config: _OutputConfig = _OutputConfig()
@@ -114,7 +116,10 @@ class CountRequest(SingleReplyOptions):
         return messages
 
     def _reasoning(self) -> Reasoning:
-        """Thinking is off unless it is asked for. Chat's effort asks for it, but Anthropic's does not."""
+        """Return how much to think, which is not at all unless the request asks.
+
+        Chat's `reasoning_effort` asks for thinking, but Anthropic's `effort` does not.
+        """
         if self.output_config.effort is None and "thinking" not in self.model_fields_set:
             enabled = self.requested_reasoning().wanted
         else:
@@ -135,7 +140,7 @@ class CountRequest(SingleReplyOptions):
         return replace(choice, parallel=choice.parallel and self.parallel_tool_calls)
 
     def _tools(self) -> list[Tool]:
-        """A deferred tool is offered once the conversation has named it."""
+        """Return the tools to offer. A deferred tool is offered once the conversation has named it."""
         # Without the hosted search that was to find them, deferred tools could never be reached.
         can_defer = not any(isinstance(t, blocks.BuiltInTool) and "tool_search" in t.type for t in self.tools)
         tools, deferred = list(self.tools), set()
@@ -163,8 +168,10 @@ class CountRequest(SingleReplyOptions):
 
 
 class MessageRequest(CountRequest):
+    """The fields of a request for a Message."""
+
     max_tokens: TokenLimit = Field(ge=0)
-    """0 only reads the prompt into the prefix cache."""
+    """0 only prefills the prompt, into the prefix cache."""
 
 
 def _translated(tool: blocks.ClientTool) -> Tool:

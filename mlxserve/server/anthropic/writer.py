@@ -10,8 +10,8 @@ from mlxserve.server.http.errors import ApiError, PromptTooLongError
 from mlxserve.server.http.streaming import Json
 from mlxserve.server.parsing.history import seal
 from mlxserve.server.pipeline import NamedEventWriter
-from mlxserve.text.parts import AnswerText, CallArguments, CallStart, Part, ReasoningText
-from mlxserve.text.reply import Piece
+from mlxserve.text.parts import AnswerText, CallArguments, CallStart, ReasoningText, ReplyPart
+from mlxserve.text.reply import ReplyPiece
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # Two minutes, at the usual pace of keep-alives.
@@ -64,7 +64,7 @@ class MessageWriter(NamedEventWriter):
         yield {"type": "message_start", "message": self.reply()}
 
     def token_events(self, event: TokenEvent) -> Iterator[Json]:
-        piece = Piece((), "length", 0) if self._prefill_only else event.piece
+        piece = ReplyPiece((), "length", 0) if self._prefill_only else event.piece
         self._thinking_tokens += bool(piece.reasoning)
         self._is_holding = not piece.parts
         for part in piece.parts:
@@ -79,7 +79,10 @@ class MessageWriter(NamedEventWriter):
             yield {"type": "message_stop"}
 
     def keep_alive_events(self) -> Iterator[Json]:
-        """Claude Code gives up after ten minutes or so of only pings, so long work sends empty deltas too."""
+        """Yield a ping, and in long work an empty delta too.
+
+        Claude Code gives up after ten minutes or so of only pings.
+        """
         yield {"type": "ping"}
         self._pings_while_holding += self._is_holding
         if self._open == "thinking":
@@ -95,7 +98,7 @@ class MessageWriter(NamedEventWriter):
         head = {"id": self._id, "type": "message", "role": "assistant", "model": self._model_name}
         return head | {"content": self._content, **self._ending, "usage": self._usage_json() | unknown}
 
-    def _add(self, part: Part) -> Iterator[Json]:
+    def _add(self, part: ReplyPart) -> Iterator[Json]:
         match part:
             case CallStart():
                 call = {"id": part.id, "name": part.name, "input": {}, "caller": {"type": "direct"}}

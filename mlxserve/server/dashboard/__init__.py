@@ -1,1 +1,1 @@
-"""The page at /. Its files are in `static`, and are served as they are."""
+"""Serves the dashboard, the page at /. Its files are in `static`, and are sent as they are."""

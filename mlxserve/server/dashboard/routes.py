@@ -1,4 +1,4 @@
-"""GET / and /dashboard/{file}"""
+"""Serves the dashboard's files at GET / and /dashboard/{file}."""
 
 from importlib import resources
 from pathlib import PurePath
@@ -29,7 +29,10 @@ _HEADERS = {
 
 
 def dashboard_routes() -> list[Route]:
-    """The files are read now, so an upgrade under a running server cannot part the page from its /status."""
+    """Return a route for each file.
+
+    The files are read now, so that the page still matches /status after an upgrade under a running server.
+    """
     return [
         _route("/" if file.name == "index.html" else f"/dashboard/{file.name}", file.read_bytes(), media_type)
         for file in (resources.files(__package__) / "static").iterdir()

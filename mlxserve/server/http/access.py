@@ -1,4 +1,4 @@
-"""Who may use the server. The command line imports this, so it needs only the standard library."""
+"""Decides who may use the server. The command line imports this, so it needs only the standard library."""
 
 import contextlib
 import hashlib
@@ -32,7 +32,7 @@ _CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
 
 
 def read_origins(values: Iterable[str]) -> tuple[str, ...]:
-    """Returns them as browsers write them. A value may list several, with commas or, as for vLLM, in JSON."""
+    """Return origins as browsers write them. A value may list several, with commas or in JSON."""
     origins = []
     for value in values:
         for typed in re.findall(r"""[^\s,"']+""", re.sub(r"^\s*\[|(?<=[\s\"'*\[])\]\s*$", "", value)):
@@ -47,7 +47,7 @@ def read_origins(values: Iterable[str]) -> tuple[str, ...]:
 
 
 def is_nameable(origin: str) -> bool:
-    """Returns whether giving this text to `--allowed-origins` would let in that origin and no other."""
+    """Return whether giving this text to `--allowed-origins` would let in that origin and no other."""
     return "*" not in origin and _ORIGIN.fullmatch(origin.lower()) is not None and bool(_normalised(origin))
 
 
@@ -59,13 +59,13 @@ def admits_any_site(origins: Iterable[str]) -> bool:
 
 
 def origin_regex(origins: Iterable[str]) -> str:
-    """Returns a regular expression for the whole of an Origin header. With no origins it matches nothing."""
+    """Return a regular expression for the whole of an Origin header. With no origins it matches nothing."""
     # Safari writes an extension's id in capitals.
     return f"(?ai:{'|'.join(map(_origin_regex, origins)) or '(?!)'})"
 
 
 def names_host(origins: Iterable[str], host: str) -> bool:
-    """Returns whether a web origin names this host. An app's origin or a bare star names no real one."""
+    """Return whether a web origin names this host. An app's origin or a bare star names no real one."""
     parts = (match for origin in origins if (match := _ORIGIN.fullmatch(origin)))
     named = (match["host"] for match in parts if match["scheme"] in _WEB_PORTS and match["host"] != "*")
     return any(re.fullmatch(_host_regex(each.strip("[]")), host) for each in named)
@@ -112,7 +112,7 @@ def is_this_machine(host: str) -> bool:
 
 
 def checked_key(key: str, source: str = "The API key") -> str:
-    """No message quotes it."""
+    """Return the key without white space around it, or raise a UserError that does not quote it."""
     if not (key := key.strip()):
         raise UserError(f"{source} is empty. Give a key, or leave it out.")
     if not (key.isascii() and key.isprintable()):
@@ -132,14 +132,14 @@ class NamedKey(str):
 
 
 def by_name(keys: Sequence[str]) -> dict[str, str]:
-    """Returns each key under its name. Plain keys are numbered, as a digest would let a key be guessed."""
+    """Return each key under its name. Plain keys are numbered, as a digest would let a key be guessed."""
     taken = {key.name for key in keys if isinstance(key, NamedKey)}
     free = (name for number in itertools.count(1) if (name := f"key-{number}") not in taken)
     return {key.name if isinstance(key, NamedKey) else next(free): str(key) for key in keys}
 
 
 @dataclass(frozen=True)
-class Client:
+class ApiClient:
     """Whoever holds one API key, or everyone on a server without keys."""
 
     name: str = ""
@@ -158,6 +158,8 @@ def _host_of(authority: str) -> str | None:
 
 @dataclass(frozen=True)
 class Access:
+    """The keys, hosts and origins that a server lets in."""
+
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     """Any of them lets a client in. With none, no key is asked for."""
     origins: tuple[str, ...] = ()
@@ -168,18 +170,21 @@ class Access:
     """The path under which a proxy offers the server, with no slash at its end."""
 
     @cached_property
-    def clients(self) -> tuple[Client, ...]:
-        """One for each key."""
-        return tuple(Client(name, _digest(key.encode())) for name, key in by_name(self.api_keys).items())
+    def clients(self) -> tuple[ApiClient, ...]:
+        """The client of each key."""
+        return tuple(ApiClient(name, _digest(key.encode())) for name, key in by_name(self.api_keys).items())
 
-    def client_with(self, offered: bytes) -> Client | None:
-        """Returns the key's client. Digests are compared, so not even a key's length shows in the time."""
+    def client_with(self, offered: bytes) -> ApiClient | None:
+        """Return the key's client. Digests are compared, so not even a key's length shows in the time."""
         theirs = _digest(offered)
         matches = [client for client in self.clients if hmac.compare_digest(client.cache_scope, theirs)]
         return matches[0] if matches else None
 
     def takes_host(self, authority: str) -> bool:
-        """A page can point its own name at 127.0.0.1. The browser then takes the server for the page's."""
+        """Return whether a Host header names this server.
+
+        A page can point its own name at 127.0.0.1, and the browser then takes the server for that page's own.
+        """
         if self.loopback_name is None:
             return True
         if (host := _host_of(authority)) is None:

@@ -14,7 +14,7 @@ from mlxserve.core.units import MIB
 from mlxserve.server.http.errors import ApiError
 from mlxserve.server.http.streaming import until_disconnect
 from mlxserve.server.memory import reservation_of
-from mlxserve.server.parsing.body import Fields, JsonSize, model_named_in, parse_body
+from mlxserve.server.parsing.body import JsonSize, RequestFields, model_named_in, parse_body
 from mlxserve.server.workers import SMALL_BYTES, add_size, run_in_thread
 from mlxserve.text import cancellation
 
@@ -28,7 +28,7 @@ _QUOTED_ENCODING_CHARS = 40
 _T = TypeVar("_T")
 
 
-class _Addressed(Fields):
+class _Addressed(RequestFields):
     model: str | None = None
 
 

@@ -1,4 +1,4 @@
-"""Middleware that refuses a request for its headers, before any of its body is read."""
+"""Refuses a request for its host, origin or key, before any of its body is read."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mlxserve.server.http.access import SANDBOXED_ORIGIN, Access, Client, is_nameable, origin_regex
+from mlxserve.server.http.access import SANDBOXED_ORIGIN, Access, ApiClient, is_nameable, origin_regex
 from mlxserve.server.http.errors import ApiError, error_response
 from mlxserve.server.monitoring.record import ID_HEADER, record_of
 
@@ -17,9 +17,10 @@ _QUOTED_HEADER_CHARS = 300
 
 
 def guards(access: Access) -> list[Middleware]:
-    """Outermost first. A browser's preflight has no key, and its page should be able to read a 401.
+    """Return the middleware that checks headers, outermost first.
 
-    They go inside `RecordRequests`, which looks the key up. Without it, no key lets a request in.
+    The key is checked last, since a browser's preflight has none and its page should be able to read a 401.
+    All go inside `RecordRequests`, which looks the key up. Without it, no key lets a request in.
     """
     cors = Middleware(
         CORSMiddleware,
@@ -31,7 +32,7 @@ def guards(access: Access) -> list[Middleware]:
         expose_headers=("Retry-After", ID_HEADER),
     )
     return [
-        Middleware(_Guard, partial(_foreign_page, access)),
+        Middleware(_Guard, partial(_other_sites_page, access)),
         *([cors] if access.origins else []),
         *([Middleware(_Guard, _wrong_key)] if access.api_keys else []),
     ]
@@ -54,18 +55,20 @@ class StripRootPath:
 
 
 class _Guard:
-    def __init__(self, app: ASGIApp, objection: Callable[[Request], ApiError | None]) -> None:
+    """Middleware that answers with the error that `refusal` returns, if there is one."""
+
+    def __init__(self, app: ASGIApp, refusal: Callable[[Request], ApiError | None]) -> None:
         self._app = app
-        self._objection = objection
+        self._refusal = refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and (error := self._objection(Request(scope))):
+        if scope["type"] == "http" and (error := self._refusal(Request(scope))):
             app = await error_response(Request(scope), error)
         await app(scope, receive, send)
 
 
-def _foreign_page(access: Access, request: Request) -> ApiError | None:
+def _other_sites_page(access: Access, request: Request) -> ApiError | None:
     # Only HTTP/1.0 may leave it out, and no browser does.
     host = request.headers.get("Host", "localhost")
     if not access.takes_host(host):
@@ -88,17 +91,17 @@ def _foreign_page(access: Access, request: Request) -> ApiError | None:
 
 
 def _flag_allowing(origin: str) -> str | None:
-    is_sound = len(origin) <= _QUOTED_HEADER_CHARS and is_nameable(origin)
-    return f"--allowed-origins '{origin}'" if is_sound else None
+    is_quotable = len(origin) <= _QUOTED_HEADER_CHARS and is_nameable(origin)
+    return f"--allowed-origins '{origin}'" if is_quotable else None
 
 
 def is_let_in(access: Access, request: Request) -> bool:
-    """Returns whether the request has a valid key, or the server asks for none."""
+    """Return whether the request has a valid key, or the server asks for none."""
     return not access.api_keys or client_of(access, request) is not None
 
 
-def client_of(access: Access, request: Request) -> Client | None:
-    """Returns the client of the request's first valid key, if it has one."""
+def client_of(access: Access, request: Request) -> ApiClient | None:
+    """Return the client of the request's first valid key, if it has one."""
     offered = (key.strip().encode() for key in _offered_keys(request) if key)
     return next(filter(None, map(access.client_with, offered)), None)
 

@@ -42,14 +42,14 @@ def data_frame(data: Json) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Rows:
+class LazyArray:
     """A long JSON array of small values, which are made only as they are written."""
 
     values: Iterable[Any]
 
 
 def _fragments(value: Any, encode: Callable[[Any], bytes]) -> Iterator[bytes]:
-    """Yield the JSON of a value in which `Rows`, or an iterator of large values, stand for arrays."""
+    """Yield the JSON of a value in which `LazyArray`, or an iterator of large values, stand for arrays."""
     if isinstance(value, dict):
         yield b"{"
         for index, (key, member) in enumerate(value.items()):
@@ -62,7 +62,7 @@ def _fragments(value: Any, encode: Callable[[Any], bytes]) -> Iterator[bytes]:
             yield b"," * bool(index)
             yield from _fragments(member, encode)
         yield b"]"
-    elif isinstance(value, Rows):
+    elif isinstance(value, LazyArray):
         rows, comma = iter(value.values), b""
         yield b"["
         while encoded := encode(list(itertools.islice(rows, _ROWS_AT_ONCE)))[1:-1]:

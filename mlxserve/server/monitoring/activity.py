@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from mlxserve.core.request import Output, Request
+from mlxserve.core.request import Output
+from mlxserve.core.request import Request as EngineRequest
 from mlxserve.server.monitoring.record import NO_CLIENT, RequestRecord, Trace, current_record
 from mlxserve.server.monitoring.request_metrics import RequestMetrics
 from mlxserve.supervisor.client import EngineClient
@@ -29,8 +30,8 @@ class ClientCounts:
     generated_tokens_total: int = 0
 
 
-class Activity:
-    """The open sequences and the clients' counts. It is used from the event loop only."""
+class ActivityTracker:
+    """Tracks the open sequences and each client's counts. It is used from the event loop only."""
 
     def __init__(
         self,
@@ -53,12 +54,12 @@ class Activity:
         return self.clients[record.client or NO_CLIENT]
 
     def loading_seconds(self) -> dict[str, float]:
-        """Returns how long each model has spent loading. Two readings give a request's share."""
+        """Return how long each model has spent loading. Two calls give a request's share."""
         return {name: engine.loading_seconds for name, engine in self._engines.items()}
 
     @contextlib.contextmanager
-    def follow(self, model: str, request: Request, *, is_copy: bool = False) -> Iterator[Trace]:
-        """Follows a sequence of the current HTTP request. `is_copy` marks a prompt's later choices."""
+    def follow(self, model: str, request: EngineRequest, *, is_copy: bool = False) -> Iterator[Trace]:
+        """Follow a sequence of the current HTTP request. `is_copy` marks a prompt's later choices."""
         record, prompt_tokens = current_record.get(), len(request.prompt)
         now, loading = time.monotonic(), self.loading_seconds()[model]
         trace = Trace(
@@ -100,17 +101,17 @@ class Activity:
         self.first_token_seconds_by_model[trace.model].append(waited_seconds)
 
     def _note_queue(self, trace: Trace, until: float) -> None:
-        """A sequence also waits while its model loads, but the log gives that time apart."""
+        """Note a sequence's time in the queue, without the time in which its model loaded."""
         load_seconds = self.loading_seconds()[trace.model] - trace.loading_seconds
         trace.record.queue_seconds = max(trace.record.queue_seconds, until - trace.queued_at - load_seconds)
 
     def note_choices(self, model: str, lengths: Sequence[int], choices_per_prompt: int) -> None:
-        """`lengths` are those of a finished request's choices, with each prompt's adjacent."""
+        """Note the lengths of a finished request's choices, in which each prompt's are adjacent."""
         for start in range(0, len(lengths), choices_per_prompt):
             self._metrics[model].note_choices(lengths[start : start + choices_per_prompt])
 
     def status(self) -> dict[str, Any]:
-        """Returns the `requests` and `clients` of /status."""
+        """Return the `requests` and `clients` of /status."""
         oldest = itertools.islice(self.open.values(), _LISTED_SEQUENCES)
         return {
             "requests": {

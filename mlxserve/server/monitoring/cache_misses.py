@@ -1,4 +1,4 @@
-"""Says in the log why a long prompt had to be read again. It gives places, and never the text."""
+"""Logs why a long prompt missed the prefix cache. It gives places in the prompt, and never its text."""
 
 import asyncio
 import bisect
@@ -7,7 +7,8 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlxserve.core.request import Request, packed
+from mlxserve.core.request import Request as EngineRequest
+from mlxserve.core.request import packed
 from mlxserve.server.memory import RequestMemory, Reservation
 from mlxserve.text.prompt.template import Message
 from mlxserve.text.vocabulary import Vocabulary
@@ -58,11 +59,11 @@ class CacheMisses:
         self,
         memory: RequestMemory,
         vocabulary: Vocabulary,
-        request: Request,
+        request: EngineRequest,
         marks: Sequence[MessageMark],
         cached_tokens: int,
     ) -> "asyncio.Future[None] | None":
-        """Compare a prompt that has just been read with others of its salt, which are of the same API key.
+        """Compare a prompt that has just been prefilled with others of its salt, and so of its API key.
 
         A miss is explained in a thread, whose future is returned.
         """
@@ -131,7 +132,7 @@ def _recurs(part: "array[int]", prompt: "array[int]") -> bool:
 
 
 def _place(vocabulary: Vocabulary, prompt: Sequence[int], position: int, marks: Sequence[MessageMark]) -> str:
-    """By where each message's own words stand in the prompt. The rest is the template's."""
+    """Return words that name the message at a position, found by where its own text stands in the prompt."""
     text = bytearray()
     for token in prompt:
         text += vocabulary.bytes_of(token)

@@ -1,4 +1,4 @@
-"""GET /metrics, for Prometheus, and the middleware that counts and logs every request."""
+"""Serves GET /metrics for Prometheus, and has the middleware that counts and logs every request."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ from mlxserve.server.http.errors import CLIENT_CLOSED_REQUEST, as_api_error, err
 from mlxserve.server.http.middleware import client_of
 from mlxserve.server.memory import RequestMemory
 from mlxserve.server.model import ServedModel
-from mlxserve.server.monitoring.activity import Activity, ClientCounts
+from mlxserve.server.monitoring.activity import ActivityTracker, ClientCounts
 from mlxserve.server.monitoring.record import (
     ID_HEADER,
     RequestRecord,
@@ -62,8 +62,11 @@ _MODEL_FIGURES = {
     "disk_written_bytes_total": ("Written to the disk cache.",),
     "prefill_tokens_total": ("Prompt tokens computed, again after a preemption.",),
     "generated_tokens_total": ("Tokens sampled.", "vllm:generation_tokens_total"),
-    "guessed_tokens_total": ("Guesses that speculation checked.", "vllm:spec_decode_num_draft_tokens_total"),
-    "accepted_tokens_total": ("Guesses that were right.", "vllm:spec_decode_num_accepted_tokens_total"),
+    "guessed_tokens_total": ("Draft tokens that were verified.", "vllm:spec_decode_num_draft_tokens_total"),
+    "accepted_tokens_total": (
+        "Draft tokens that were accepted.",
+        "vllm:spec_decode_num_accepted_tokens_total",
+    ),
     "preemptions_total": ("Sequences that gave up their pages to others.", "vllm:num_preemptions_total"),
     "restarts_total": ("Engines that were replaced after a fault.",),
 }
@@ -94,6 +97,8 @@ def _figures(model: ServedModel) -> dict[str, Any]:
 
 
 class EngineCollector(Collector):
+    """Reports the figures of each model and of the memory budget when Prometheus asks."""
+
     def __init__(
         self,
         models: Sequence[ServedModel],
@@ -145,10 +150,10 @@ class Metrics:
         request_memory: RequestMemory,
     ) -> None:
         self.registry = registry = CollectorRegistry()
-        registry.register(EngineCollector(models, memory, lambda: request_memory.room.problem()))
+        registry.register(EngineCollector(models, memory, lambda: request_memory.problem()))
         engines = {model.name: model.engine for model in models}
         clients = [client.name for client in access.clients]
-        self.activity = Activity(request_metrics(registry, list(engines)), engines, clients)
+        self.activity = ActivityTracker(request_metrics(registry, list(engines)), engines, clients)
         registry.register(ClientCollector(self.activity.clients))
         self.requests = Counter("mlxserve_requests", "HTTP requests.", ["route", "status"], registry=registry)
 
@@ -227,7 +232,7 @@ class RecordRequests:
 
 
 def _route_of(request: Request) -> str:
-    """Returns the route that a request meant, even if it was refused before it was routed."""
+    """Return the route that a request meant, even if it was refused before it was routed."""
     meant = (route.path for route in request.app.routes if route.matches(request.scope)[0] != Match.NONE)
     return reached.path if (reached := request.scope.get("route")) else next(meant, _UNKNOWN)
 

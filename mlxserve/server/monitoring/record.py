@@ -1,4 +1,4 @@
-"""What is known about each HTTP request: who sent it, and what was done for it."""
+"""Records who sent each HTTP request, and what was done for it."""
 
 import itertools
 import time
@@ -118,7 +118,7 @@ class Trace:
         return self.record.began_at
 
     def note(self, output: Output) -> float:
-        """Returns the seconds since the token before, or for the first since the request arrived."""
+        """Return the seconds since the token before, or for the first since the request arrived."""
         now = time.monotonic()
         if not self.generated_tokens:
             self.admitted_at = max(now - output.prefill_seconds, self.queued_at)

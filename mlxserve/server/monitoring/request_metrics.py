@@ -1,4 +1,4 @@
-"""Prometheus's histograms and counters of sequences. vLLM's have vLLM's labels and buckets."""
+"""Keeps Prometheus's histograms and counters of sequences. vLLM's have vLLM's labels and buckets."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -88,13 +88,13 @@ _VLLM_REASONS = {
 
 
 def label_values(metric: str, model: str) -> dict[str, str]:
-    """vLLM numbers the replicas of a model, and here there is one."""
+    """Return a metric's labels. vLLM numbers the replicas of a model, and here there is one."""
     return {"model_name": model, "engine": "0"} if metric.startswith("vllm:") else {"model": model}
 
 
 @dataclass(frozen=True)
 class RequestMetrics:
-    """Those of one model."""
+    """The histograms and counters of one model."""
 
     _histograms: Mapping[str, Histogram]
     _by_reason: Mapping[str, Counter]
@@ -131,7 +131,7 @@ class RequestMetrics:
         )
 
     def note_choices(self, lengths: Sequence[int]) -> None:
-        """The replies to one prompt."""
+        """Note the lengths of the replies to one prompt."""
         self._observe(
             {"vllm:request_params_n": len(lengths), "vllm:request_max_num_generation_tokens": max(lengths)}
         )
@@ -142,7 +142,7 @@ class RequestMetrics:
 
 
 def request_metrics(registry: CollectorRegistry, models: Sequence[str]) -> dict[str, RequestMetrics]:
-    """By model. Every series starts at 0, or a rate would miss the first request."""
+    """Return each model's metrics. Every series starts at 0, or a rate would miss the first request."""
     histograms = {
         name: Histogram(name, meaning, label_values(name, ""), buckets=buckets, registry=registry)
         for name, (meaning, buckets) in _HISTOGRAMS.items()

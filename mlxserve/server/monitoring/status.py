@@ -1,4 +1,4 @@
-"""GET /v1/models, /health and /status"""
+"""Serves GET /v1/models, /health and /status."""
 
 import os
 import time
@@ -15,7 +15,7 @@ from mlxserve.core.memory.ledger import LedgerState
 from mlxserve.core.version import __version__
 from mlxserve.server.http.middleware import is_let_in
 from mlxserve.server.model import ServedModel, model_named
-from mlxserve.server.monitoring.activity import Activity
+from mlxserve.server.monitoring.activity import ActivityTracker
 
 
 def _model_card(request: Request, model: ServedModel, name: str) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def problems(models: Sequence[ServedModel], memory_problem: str | None = None) -
 
 
 async def health(request: Request) -> Response:
-    if found := problems(request.app.state.models, request.app.state.request_memory.room.problem()):
+    if found := problems(request.app.state.models, request.app.state.request_memory.problem()):
         # The reason names models and may hold paths, and this route needs no key.
         if not is_let_in(request.app.state.access, request):
             raise EngineUnavailableError("The server is not ready. Send a key to learn why.")
@@ -65,7 +65,7 @@ async def health(request: Request) -> Response:
 
 
 def model_status(model: ServedModel) -> dict[str, Any]:
-    """Sizes are 0 unless the model is loaded, so that the keys are always the same."""
+    """Return a model's entry in /status. Sizes are 0 unless it is loaded, so the keys never change."""
     engine = model.engine
     info, stats = engine.info if engine.state == "ready" else None, engine.stats
     token_bytes = info.kv_bytes_per_token if info else 0
@@ -115,7 +115,7 @@ def _rounded(seconds: float) -> float:
 
 
 async def status(request: Request) -> Response:
-    activity: Activity = request.app.state.metrics.activity
+    activity: ActivityTracker = request.app.state.metrics.activity
     waits = activity.first_token_seconds_by_model
     return JSONResponse(
         {

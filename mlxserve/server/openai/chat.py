@@ -1,4 +1,4 @@
-"""POST /v1/chat/completions"""
+"""Serves POST /v1/chat/completions."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -11,7 +11,7 @@ from starlette.responses import Response
 from mlxserve.core.request import Logprob
 from mlxserve.server.events import TokenEvent, Usage
 from mlxserve.server.http.errors import ApiError
-from mlxserve.server.http.streaming import Json, Rows
+from mlxserve.server.http.streaming import Json, LazyArray
 from mlxserve.server.openai.messages import ConversationFields
 from mlxserve.server.openai.writer import ChoicesWriter, WholeChoice, finite, usage_json
 from mlxserve.server.parsing.body import parse_body
@@ -20,7 +20,7 @@ from mlxserve.server.parsing.tools import custom_input, forced_hosted_tool, refu
 from mlxserve.server.pipeline import respond
 from mlxserve.server.turn import Turn, turn_job
 from mlxserve.text.codec import TextCodec
-from mlxserve.text.parts import CallArguments, CallStart, Part, merged
+from mlxserve.text.parts import CallArguments, CallStart, ReplyPart, merged
 from mlxserve.text.tools import ToolChoice
 
 _CLIENT_TOOL_TYPES = ("function", "custom")
@@ -54,6 +54,8 @@ def _tool_choice(value: Any) -> ToolChoice:
 
 
 class ChatOptions(GenerationOptions, ThinkingOptions, ConversationFields):
+    """The fields of a request for a chat completion."""
+
     max_tokens: TokenLimit | None = Field(None, ge=1)
     include_reasoning: bool = True
     tool_choice: Annotated[ToolChoice, PlainValidator(_tool_choice)] = ToolChoice()
@@ -107,7 +109,7 @@ class ParsedChat:
         }
         if calls := _calls(choice.call_parts()):
             message |= {"content": content or None, "tool_calls": list(map(self._as_offered, calls.values()))}
-        entries = Rows(map(self._entry, choice.tokens, choice.logprobs))
+        entries = LazyArray(map(self._entry, choice.tokens, choice.logprobs))
         return self._choice(choice.index, entries, choice.finish_reason) | {"message": message}
 
     def chunk_choice(self, event: TokenEvent) -> Json | None:
@@ -127,7 +129,7 @@ class ParsedChat:
         return usage_json(usage)
 
     def _reasoning_fields(self, reasoning: str) -> dict[str, str]:
-        """Clients disagree about the name, so both are sent."""
+        """Return the reasoning under both of its names, since clients disagree about which to read."""
         is_shown = reasoning and self._shows_reasoning
         return {"reasoning_content": reasoning, "reasoning": reasoning} if is_shown else {}
 
@@ -142,7 +144,7 @@ class ParsedChat:
             "custom": {"name": name, "input": arguments if text is None else text},
         }
 
-    def _choice(self, index: int, entries: Rows | list[Json], finish_reason: str | None) -> Json:
+    def _choice(self, index: int, entries: LazyArray | list[Json], finish_reason: str | None) -> Json:
         logprobs = {"content": entries, "refusal": None} if self._has_logprobs else None
         return {"index": index, "logprobs": logprobs, "finish_reason": finish_reason}
 
@@ -155,8 +157,8 @@ class ParsedChat:
         return {"token": label, "logprob": finite(logprob), "bytes": list(data)}
 
 
-def _calls(parts: Iterable[Part]) -> dict[int, Json]:
-    """By index. A call that began before these parts has only its arguments."""
+def _calls(parts: Iterable[ReplyPart]) -> dict[int, Json]:
+    """Return the calls in these parts by index. One that began earlier has only its arguments."""
     calls: dict[int, Json] = {}
     for part in merged(parts):
         if isinstance(part, CallStart):

@@ -1,4 +1,4 @@
-"""POST /v1/completions"""
+"""Serves POST /v1/completions."""
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +13,7 @@ from starlette.responses import Response
 from mlxserve.core.request import Logprob
 from mlxserve.server.events import TokenEvent, Usage
 from mlxserve.server.http.errors import ApiError
-from mlxserve.server.http.streaming import Json, Rows
+from mlxserve.server.http.streaming import Json, LazyArray
 from mlxserve.server.job import build_job
 from mlxserve.server.openai.writer import ChoicesWriter, WholeChoice, finite, usage_json
 from mlxserve.server.parsing.body import parse_body
@@ -39,6 +39,8 @@ def _prompt_batch(value: Any) -> Any:
 
 
 class CompletionOptions(GenerationOptions):
+    """The fields of a request for a text completion."""
+
     prompt: Annotated[list[str | list[int]], PlainValidator(_prompt_batch)]
     max_tokens: TokenLimit | None = Field(None, ge=0)
     logprobs: TopLogprobs | None = None
@@ -46,7 +48,7 @@ class CompletionOptions(GenerationOptions):
     add_special_tokens: bool = True
 
 
-class _Text(NamedTuple):
+class _ScoredText(NamedTuple):
     """An echoed prompt or a part of a reply, with where each of its tokens begins."""
 
     text: str = ""
@@ -55,10 +57,10 @@ class _Text(NamedTuple):
     logprobs: Sequence[Logprob | None] = ()
 
 
-_NO_TEXT = _Text()
+_NO_TEXT = _ScoredText()
 
 
-def _echo(codec: TextCodec, prompt: str | list[int], tokens: Sequence[int]) -> _Text:
+def _echo(codec: TextCodec, prompt: str | list[int], tokens: Sequence[int]) -> _ScoredText:
     detokenizer, data, lengths = Detokenizer(codec.vocabulary), bytearray(), array("I")
     for token in tokens:
         piece = detokenizer.push(token)
@@ -68,7 +70,7 @@ def _echo(codec: TextCodec, prompt: str | list[int], tokens: Sequence[int]) -> _
     # Tokenising may have put a BOS or a space before the client's text.
     added_chars = max(0, sum(lengths) - len(text))
     starts = accumulate(lengths[:-1], initial=-added_chars)
-    return _Text(text, tokens, array("I", (max(0, start) for start in starts)))
+    return _ScoredText(text, tokens, array("I", (max(0, start) for start in starts)))
 
 
 def _choice_json(index: int, text: str, logprobs: Json | None, finish_reason: str | None) -> Json:
@@ -120,17 +122,17 @@ class ParsedCompletion:
         )
 
     def whole_choice(self, choice: WholeChoice) -> Json:
-        made = _Text(choice.content.decode(), choice.tokens, choice.offsets_chars, choice.logprobs)
-        return self._choice(choice.index, choice.prompt_logprobs, made, choice.finish_reason, Rows)
+        made = _ScoredText(choice.content.decode(), choice.tokens, choice.offsets_chars, choice.logprobs)
+        return self._choice(choice.index, choice.prompt_logprobs, made, choice.finish_reason, LazyArray)
 
     def chunk_choice(self, event: TokenEvent) -> Json | None:
         # A chunk has the shape of a whole choice. Load tools count chunks, so every token gets one.
         output, piece = event.output, event.piece
         if not (event.first or self._has_logprobs):
             return _choice_json(event.choice, piece.content, None, piece.finish_reason)
-        made = _Text(piece.content, [output.token], [piece.offset_chars], [output.logprob])
+        made = _ScoredText(piece.content, [output.token], [piece.offset_chars], [output.logprob])
         scores = output.prompt_logprobs if event.first else None
-        return self._choice(event.choice, scores, made, piece.finish_reason, Rows if scores else list)
+        return self._choice(event.choice, scores, made, piece.finish_reason, LazyArray if scores else list)
 
     def usage(self, usage: Usage) -> Json:
         return usage_json(replace(usage, completion_tokens=0) if self._is_prompt_only else usage)
@@ -139,7 +141,7 @@ class ParsedCompletion:
         self,
         index: int,
         prompt_logprobs: Sequence[Logprob] | None,
-        made: _Text,
+        made: _ScoredText,
         finish_reason: str | None,
         as_array: Callable[[Iterable[Any]], Any],
     ) -> Json:
@@ -165,7 +167,7 @@ class ParsedCompletion:
         return _choice_json(index, echo.text + made.text, scores, finish_reason)
 
     def _top(self, chosen: int, logprob: Logprob | None) -> dict[str, float] | None:
-        """The likeliest tokens and the chosen one. Of two that read alike, the likelier is kept."""
+        """Return the likeliest tokens and the chosen one. Of two that read alike, the likelier is kept."""
         if logprob is None:
             return None
         top: dict[str, float] = {}

@@ -1,4 +1,4 @@
-"""POST /v1/embeddings"""
+"""Serves POST /v1/embeddings."""
 
 import base64
 import itertools
@@ -14,8 +14,9 @@ from pydantic import BeforeValidator, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxserve.core import request as engine
 from mlxserve.core.errors import RequestFailedError
+from mlxserve.core.request import Origin, packed
+from mlxserve.core.request import Request as EngineRequest
 from mlxserve.core.status import EngineInfo
 from mlxserve.server.events import interleave
 from mlxserve.server.http.errors import ApiError, PromptTooLongError
@@ -25,7 +26,7 @@ from mlxserve.server.job_memory import REQUEST_BYTES, SEQUENCE_BYTES, WRITING_BY
 from mlxserve.server.memory import reservation_of
 from mlxserve.server.model import ModelVersion, received
 from mlxserve.server.monitoring.record import RequestRecord, record_of
-from mlxserve.server.parsing.body import Fields, parse_body
+from mlxserve.server.parsing.body import RequestFields, parse_body
 from mlxserve.server.parsing.known_fields import EMBEDDING_FIELDS, FieldTable
 from mlxserve.server.parsing.options import CacheSalt, Integer, Priority
 from mlxserve.server.parsing.prompts import MAX_COUNTED_CHARS, check_token_ids, refuse_if_huge
@@ -55,7 +56,9 @@ def _inputs(value: Any) -> Any:
     return inputs
 
 
-class EmbeddingOptions(Fields):
+class EmbeddingOptions(RequestFields):
+    """The fields of a request for embeddings."""
+
     known: ClassVar[FieldTable] = EMBEDDING_FIELDS
 
     input: Annotated[list[Any], Field(min_length=1, max_length=MAX_INPUTS), BeforeValidator(_inputs)]
@@ -73,10 +76,10 @@ class EmbeddingOptions(Fields):
 
 
 @dataclass(frozen=True)
-class _Batch:
+class _ParsedEmbeddings:
     """A checked request, without its texts."""
 
-    requests: Sequence[engine.Request]
+    requests: Sequence[EngineRequest]
     dimensions: int
     normalizes: bool
     as_base64: bool
@@ -88,7 +91,7 @@ class _Batch:
         return vectors_bytes + min(WRITING_BYTES, 16 * vectors_bytes) + self.dimensions * _WRITTEN_VALUE_BYTES
 
 
-def _prepare(body: bytes, codec: TextCodec, info: EngineInfo, record: RequestRecord) -> _Batch:
+def _prepare(body: bytes, codec: TextCodec, info: EngineInfo, record: RequestRecord) -> _ParsedEmbeddings:
     options, embedding = parse_body(body, EmbeddingOptions), codec.assets.embedding
     if not info.embedding_size:
         message = "The compat runner, which serves this model, gives no embeddings. Use an embedding model."
@@ -99,18 +102,18 @@ def _prepare(body: bytes, codec: TextCodec, info: EngineInfo, record: RequestRec
     # The engine needs one more position than the input has.
     limit_tokens = min(info.max_model_len - 1, embedding.max_tokens or info.max_model_len)
     requests = [
-        engine.Request(
-            engine.packed(_input_tokens(codec, options, index, limit_tokens)),
+        EngineRequest(
+            packed(_input_tokens(codec, options, index, limit_tokens)),
             max_tokens=1,
             embeds=True,
             cache_salt=options.cache_salt,
-            origin=engine.Origin(priority=options.priority),
+            origin=Origin(priority=options.priority),
         )
         for index in range(len(options.input))
     ]
     largest = sorted(map(queued_bytes, requests))[-_INPUTS_AT_ONCE:]
     open_bytes = sum(largest) + len(largest) * (SEQUENCE_BYTES + _STATE_COPIES * 4 * info.embedding_size)
-    return _Batch(
+    return _ParsedEmbeddings(
         stamped(requests, record),
         options.dimensions or info.embedding_size,
         embedding.normalizes if options.normalize is None else options.normalize,
@@ -142,7 +145,7 @@ def _input_tokens(codec: TextCodec, options: EmbeddingOptions, index: int, limit
 
 
 def _too_long(param: str, size: str, limit_tokens: int) -> ApiError:
-    """Clients recognise an overflow by OpenAI's first words."""
+    """Return the error for an overlong input. Clients recognise it by OpenAI's first words."""
     message = (
         f"This model's maximum context length is {limit_tokens} tokens, but {param} has {size} tokens. "
         "Split it, or set truncate to true to embed only its beginning."
@@ -182,14 +185,14 @@ def _added_counts(codec: TextCodec, add_special_tokens: bool) -> tuple[int, int]
 
 
 async def _embed_all(
-    request: Request, model: ModelVersion, batch: _Batch, arrived_at: float
+    request: Request, model: ModelVersion, batch: _ParsedEmbeddings, arrived_at: float
 ) -> list["array[float]"]:
     activity, at_once = request.app.state.metrics.activity, min(len(batch.requests), _INPUTS_AT_ONCE)
     model.engine.admit(at_once, record_of(request).client)
     await hold(reservation_of(request), "queue", batch.queue_bytes, _REMEDY)
     await hold(reservation_of(request), "reply", batch.reply_bytes, _REMEDY)
 
-    async def embed(index: int, each: engine.Request) -> AsyncGenerator[tuple[int, bytes], None]:
+    async def embed(index: int, each: EngineRequest) -> AsyncGenerator[tuple[int, bytes], None]:
         with activity.follow(model.name, each) as trace:
             async with aclosing(model.engine.generate(each, arrived_at)) as outputs:
                 async for output in outputs:
@@ -206,7 +209,7 @@ async def _embed_all(
     return [vectors[index] for index in range(len(vectors))]
 
 
-def _vector(state: bytes, batch: _Batch) -> "array[float]":
+def _vector(state: bytes, batch: _ParsedEmbeddings) -> "array[float]":
     """Return a state as the reply has it. It is cut before it is scaled, as for a model trained to be cut."""
     values = array("f", state)[: batch.dimensions]
     length = math.hypot(*values)

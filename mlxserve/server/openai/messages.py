@@ -1,4 +1,4 @@
-"""OpenAI's chat messages, and their translation to what templates expect."""
+"""Parses OpenAI's chat messages and tools, and translates them to what templates expect."""
 
 from typing import Annotated, Any
 
@@ -6,16 +6,16 @@ from pydantic import AliasChoices, BeforeValidator, Field, ValidationInfo, model
 from pydantic_core import from_json
 
 from mlxserve.server.http.errors import ApiError
-from mlxserve.server.parsing.body import Fields, by_type, without_lone_surrogates
+from mlxserve.server.parsing.body import RequestFields, by_type, without_lone_surrogates
 from mlxserve.server.parsing.content import (
+    ContentPart,
     OtherPart,
-    Part,
     TextPart,
     as_parts,
     as_result_parts,
     joined_text,
     refuse_new_media,
-    spoken,
+    with_known_role,
 )
 from mlxserve.server.parsing.history import leave_out_item, leave_out_tool
 from mlxserve.server.parsing.options import MAX_MESSAGES, MAX_TOOLS
@@ -38,7 +38,7 @@ def _as_parts(content: Any, message: ValidationInfo) -> Any:
 
 
 def parse_arguments(arguments: Any) -> Any:
-    """Templates iterate over arguments, so even those that a model left empty or cut off become a mapping."""
+    """Return a call's arguments as a mapping, even if they are empty or cut off. Templates need one."""
     if not isinstance(arguments, str):
         return arguments if isinstance(arguments, dict) else {"arguments": arguments}
     try:
@@ -49,12 +49,12 @@ def parse_arguments(arguments: Any) -> Any:
     return parsed if isinstance(parsed, dict) else {"arguments": arguments}
 
 
-class FunctionCall(Fields):
+class FunctionCall(RequestFields):
     name: str
     arguments: Annotated[dict[str, Any], BeforeValidator(parse_arguments)] = Field({})
 
 
-class ToolCall(Fields):
+class ToolCall(RequestFields):
     id: str = ""
     type: str = "function"
     function: FunctionCall | None = None
@@ -71,10 +71,10 @@ def _as_function_call(call: Any) -> Any:
     return call
 
 
-class ChatMessage(Fields):
+class ChatMessage(RequestFields):
     role: str
     content: Annotated[
-        list[Annotated[Part, by_type({"text": TextPart, "refusal": _Refusal}, otherwise=OtherPart)]],
+        list[Annotated[ContentPart, by_type({"text": TextPart, "refusal": _Refusal}, otherwise=OtherPart)]],
         BeforeValidator(_as_parts),
     ] = Field(default_factory=list, fail_fast=True)
     name: str | None = None
@@ -99,7 +99,7 @@ class ChatMessage(Fields):
             return data
         return {k: v for k, v in data.items() if k not in _REASONING_FIELDS or isinstance(v, str)}
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[ContentPart]:
         if not self.images and not self.audio:
             return self.content
         media = {"image": self.images, "audio": self.audio}
@@ -110,7 +110,7 @@ class ChatMessage(Fields):
         text = joined_text(self.parts(), is_result=is_result) or self.refusal
         role = "tool" if is_result else self.role
         if role not in ("tool", "developer"):
-            role, text = spoken(role, text)
+            role, text = with_known_role(role, text)
         optional: dict[str, Any] = {
             "name": self.name,
             "reasoning_content": self.reasoning_content,
@@ -136,30 +136,32 @@ class ChatMessage(Fields):
         return calls
 
 
-class FunctionDefinition(Fields):
+class FunctionDefinition(RequestFields):
     name: str
     description: str = ""
     parameters: dict[str, Any] = Field({"type": "object", "properties": {}})
     strict: bool = False
 
 
-class CustomFormat(Fields):
+class CustomFormat(RequestFields):
     grammar: InputGrammar = InputGrammar()
 
 
-class CustomDefinition(Fields):
+class CustomDefinition(RequestFields):
     name: str
     description: str = ""
     format: CustomFormat = CustomFormat()
 
 
-class ToolDefinition(Fields):
+class ToolDefinition(RequestFields):
     type: str = "function"
     function: FunctionDefinition | None = None
     custom: CustomDefinition | None = None
 
 
-class ConversationFields(Fields):
+class ConversationFields(RequestFields):
+    """The fields of a chat that make its prompt."""
+
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[ToolDefinition] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     chat_template_kwargs: dict[str, Any] = Field({})

@@ -1,4 +1,4 @@
-"""POST /tokenize and /detokenize, as in vLLM. Neither needs the engine, so neither loads it."""
+"""Serves POST /tokenize and /detokenize, as vLLM does. Neither needs the engine, so neither loads it."""
 
 import sys
 from array import array
@@ -11,12 +11,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mlxserve.server.http.errors import ApiError
-from mlxserve.server.http.streaming import Rows, bytes_response, json_response
+from mlxserve.server.http.streaming import LazyArray, bytes_response, json_response
 from mlxserve.server.job_memory import WRITING_BYTES
 from mlxserve.server.memory import reservation_of
 from mlxserve.server.model import received
 from mlxserve.server.openai.chat import ChatOptions
-from mlxserve.server.parsing.body import Fields, parse_body, parse_json, read_fields
+from mlxserve.server.parsing.body import RequestFields, parse_body, parse_json, read_fields
 from mlxserve.server.parsing.known_fields import TOKENIZE_FIELDS, FieldTable
 from mlxserve.server.parsing.options import TokenIds
 from mlxserve.server.parsing.prompts import all_tokens, check_token_ids
@@ -30,7 +30,7 @@ _DECODING_BYTES_PER_TOKEN = 128
 _DECODING_BYTES_PER_BYTE = 16
 
 
-class _TokenOptions(Fields):
+class _TokenOptions(RequestFields):
     unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "parse_special": (True,),
         "with_pieces": (False,),
@@ -52,7 +52,7 @@ class TokenizeChat(_TokenOptions, ChatOptions):
     """A chat's whole body, since its tools, its format and its thinking all change the prompt."""
 
 
-class DetokenizeFields(Fields):
+class DetokenizeFields(RequestFields):
     tokens: TokenIds
 
 
@@ -86,9 +86,9 @@ async def tokenize(request: Request) -> Response:
     async with received(request) as (model, body):
         tokens, wants_strings = await body.in_thread(lambda data: _tokenize(data, model.codec()))
     await reservation_of(request).hold("reply", sys.getsizeof(tokens) + WRITING_BYTES)
-    result = {"tokens": Rows(tokens), "count": len(tokens), "max_model_len": model.max_model_len}
+    result = {"tokens": LazyArray(tokens), "count": len(tokens), "max_model_len": model.max_model_len}
     if wants_strings:
-        result["token_strs"] = Rows(map(model.codec().assets.tokenizer.id_to_token, tokens))
+        result["token_strs"] = LazyArray(map(model.codec().assets.tokenizer.id_to_token, tokens))
     return json_response(result)
 
 

@@ -22,7 +22,7 @@ from mlxserve.server.http.streaming import (
 )
 from mlxserve.server.job import Job
 from mlxserve.server.parsing.options import StreamOptions
-from mlxserve.text.parts import AnswerText, CallArguments, CallStart, Part
+from mlxserve.text.parts import AnswerText, CallArguments, CallStart, ReplyPart
 from mlxserve.text.reply import Finish
 
 # OpenAI's value for a token that is all but impossible. JSON has no infinity.
@@ -63,7 +63,7 @@ class WholeChoice:
             self.tokens.append(output.token)
             self.offsets_chars.append(piece.offset_chars)
 
-    def call_parts(self) -> Iterator[Part]:
+    def call_parts(self) -> Iterator[ReplyPart]:
         for start, arguments in self._calls:
             yield from (start, CallArguments(start.index, arguments.decode()))
 

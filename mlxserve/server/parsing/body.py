@@ -85,7 +85,7 @@ class JsonSize:
         )
 
 
-class Fields(BaseModel):
+class RequestFields(BaseModel):
     """A JSON object of a request. Null means the default, and unknown fields are ignored."""
 
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
@@ -108,15 +108,21 @@ class Fields(BaseModel):
         return data
 
 
-_FieldsT = TypeVar("_FieldsT", bound=Fields)
+_FieldsT = TypeVar("_FieldsT", bound=RequestFields)
 
 
 def by_type(
-    kinds: Mapping[str, type[Fields]], *, default: str | None = None, otherwise: type[Fields] | None = None
+    kinds: Mapping[str, type[RequestFields]],
+    *,
+    default: str | None = None,
+    otherwise: type[RequestFields] | None = None,
 ) -> PlainValidator:
-    """Reads an object as the class that its `type` names. A union's errors would list every class."""
+    """Return a validator that reads an object as the class that its `type` names.
 
-    def read(data: Any) -> Fields:
+    A union would do the same, but its errors would list every class.
+    """
+
+    def read(data: Any) -> RequestFields:
         if not isinstance(data, dict):
             raise ValueError("Input should be a JSON object")
         if not isinstance(kind := data.get("type") or default, str):
@@ -194,11 +200,11 @@ def without_lone_surrogates(json_text: bytes) -> bytearray:
     JavaScript's `slice` leaves such a half when it cuts an emoji, and the client then sends it with
     every later turn. No tokenizer can take it.
     """
-    mended = bytearray(json_text)
+    replaced = bytearray(json_text)
     for match in _SURROGATE_ESCAPE.finditer(json_text):
         if match["lone"]:
-            mended[match.start() : match.end()] = rb"\ufffd"
-    return mended
+            replaced[match.start() : match.end()] = rb"\ufffd"
+    return replaced
 
 
 def read_fields(data: Any, fields: type[_FieldsT]) -> _FieldsT:

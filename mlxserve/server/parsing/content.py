@@ -1,4 +1,4 @@
-"""The parts and roles of a conversation that a model cannot read as they are, in any API.
+"""Turns the parts and roles of any API's messages into text and roles that a model can read.
 
 A client sends its whole history with every turn, so to refuse one piece of it would end the conversation.
 """
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from mlxserve.server.http.errors import ApiError
-from mlxserve.server.parsing.body import Fields
+from mlxserve.server.parsing.body import RequestFields
 from mlxserve.server.parsing.history import leave_out_item
 from mlxserve.text.calls.format import as_json
 from mlxserve.text.prompt.template_polyfills import SYSTEM_ROLES
@@ -18,7 +18,7 @@ _UNREAD_MEDIA = "[An image, a recording or a file was attached here, which this 
 _UNREAD_RESULT = "[The tool returned an image or a file, which this model cannot read.]"
 
 
-class Part(Fields):
+class ContentPart(RequestFields):
     """A piece of a message's content."""
 
     def as_text(self) -> str | None:
@@ -30,14 +30,14 @@ class Part(Fields):
         return None
 
 
-class TextPart(Part):
+class TextPart(ContentPart):
     text: str
 
     def as_text(self) -> str:
         return self.text
 
 
-class OtherPart(Part):
+class OtherPart(ContentPart):
     """Media, a block of a tool that the API's maker runs, or a kind that is newer than this server."""
 
     type: str
@@ -90,14 +90,14 @@ def as_result_parts(content: Any) -> Any:
     return as_parts(content if is_list or isinstance(content, str) else as_json(content))
 
 
-def joined_text(parts: Iterable[Part], *, is_result: bool = False) -> str:
+def joined_text(parts: Iterable[ContentPart], *, is_result: bool = False) -> str:
     texts = (part.as_text() for part in parts)
     return "\n".join(
         _UNREAD_RESULT if is_result and text is _UNREAD_MEDIA else text for text in texts if text is not None
     )
 
 
-def refuse_new_media(messages: Sequence[tuple[str, Sequence[Part]]], param: str) -> None:
+def refuse_new_media(messages: Sequence[tuple[str, Sequence[ContentPart]]], param: str) -> None:
     """Refuse what the model cannot read in the user's newest message, so that the user comes to know.
 
     Each of `messages` is a role and its parts. Once another message follows, the model gets a note instead.
@@ -112,7 +112,7 @@ def refuse_new_media(messages: Sequence[tuple[str, Sequence[Part]]], param: str)
             raise ApiError(refusal, param=path)
 
 
-def spoken(role: str, text: str) -> tuple[Literal["system", "user", "assistant"], str]:
+def with_known_role(role: str, text: str) -> tuple[Literal["system", "user", "assistant"], str]:
     """Return a message in a role that every template has. Any other speaks as a user, under its own name."""
     match role:
         case "system" | "developer":

@@ -1,4 +1,4 @@
-"""What Responses and Messages share: both list a conversation in smaller pieces than templates do."""
+"""Builds a template's messages from the smaller pieces that Responses and Messages send."""
 
 import base64
 import functools
@@ -17,7 +17,9 @@ _QUOTED_TYPE_CHARS = 60
 
 
 @dataclass
-class _Draft:
+class _OpenMessage:
+    """A message to which more pieces may still be added."""
+
     role: str
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
@@ -36,49 +38,49 @@ class History:
     """Joins neighbouring pieces of one role into a message. Nothing is moved, so prefixes stay cached."""
 
     def __init__(self) -> None:
-        self._drafts: list[_Draft] = []
+        self._open_messages: list[_OpenMessage] = []
 
     def say(self, role: Literal["system", "user", "assistant"], text: str) -> None:
         if text:
-            self._draft(role).texts.append(text)
+            self._open(role).texts.append(text)
         elif role == "user":
-            self._draft(role)
+            self._open(role)
 
     def think(self, text: str) -> None:
         if text:
-            self._draft("assistant").thoughts.append(text)
+            self._open("assistant").thoughts.append(text)
 
     def call(self, call_id: str, name: str, arguments: Mapping[str, Any]) -> None:
         function = {"name": name, "arguments": arguments}
-        self._draft("assistant").calls.append({"id": call_id, "type": "function", "function": function})
+        self._open("assistant").calls.append({"id": call_id, "type": "function", "function": function})
 
     def result(self, call_id: str, text: str) -> None:
-        self._drafts.append(_Draft("tool", [text], call_id=call_id))
+        self._open_messages.append(_OpenMessage("tool", [text], call_id=call_id))
 
     def forget_thinking(self, kept_turns: int) -> None:
-        """Of all but the last turns. A turn lasts from a user's message through its tool calls."""
+        """Drop the thinking of all but the last turns. A turn is a user's message with its tool calls."""
         turns = 1
-        for draft in reversed(self._drafts):
-            turns += draft.role == "user"
+        for each in reversed(self._open_messages):
+            turns += each.role == "user"
             if turns > kept_turns:
-                draft.thoughts.clear()
+                each.thoughts.clear()
 
     def messages(self) -> list[Message]:
-        return [draft.message() for draft in self._drafts]
+        return [each.message() for each in self._open_messages]
 
-    def _draft(self, role: str) -> _Draft:
-        if not self._drafts or self._drafts[-1].role != role:
-            self._drafts.append(_Draft(role))
-        return self._drafts[-1]
+    def _open(self, role: str) -> _OpenMessage:
+        if not self._open_messages or self._open_messages[-1].role != role:
+            self._open_messages.append(_OpenMessage(role))
+        return self._open_messages[-1]
 
 
 def seal(thinking: str) -> str:
-    """For the opaque field in which clients hand thinking back. It is only encoded, and hides nothing."""
+    """Return thinking for the opaque field in which clients send it back. It is encoded, not encrypted."""
     return _SEAL + base64.b64encode(thinking.encode()).decode()
 
 
 def unseal(sealed: str) -> str:
-    """Empty for what another server sealed, which no model here could read."""
+    """Undo `seal`. What another server sealed gives the empty string, since no model here could read it."""
     try:
         return base64.b64decode(sealed.removeprefix(_SEAL)).decode() if sealed.startswith(_SEAL) else ""
     except ValueError:
@@ -96,7 +98,7 @@ def leave_out_item(kind: str) -> None:
 
 @functools.lru_cache(maxsize=64)
 def _warn_once(what: str, kind: str) -> None:
-    """Agents send the same tools and items with every request."""
+    """Log each kind only once, since agents send the same tools and items with every request."""
     logger.warning(
         "%s of the type %r are left out of prompts, because this server does not have them.", what, kind
     )

@@ -1,7 +1,8 @@
-"""The request fields of OpenAI, Anthropic, vLLM, llama.cpp, Ollama, LM Studio and mlx-lm, and what each gets.
+"""Lists the request fields of other servers and APIs, and says what becomes of each here.
 
-A field that a route's own class declares is obeyed there. Any other is looked up here, so that one which
-would change the reply is never dropped in silence. A dotted name is a field inside an object.
+They are those of OpenAI, Anthropic, vLLM, llama.cpp, Ollama, LM Studio and mlx-lm. A field that a route's own
+class declares is obeyed there. Any other is looked up here, so that one which would change the reply is never
+dropped in silence. A dotted name is a field inside an object.
 """
 
 from collections.abc import Callable, Mapping
@@ -62,7 +63,7 @@ def _negated(value: Any) -> Any:
 
 
 def _ollama_limit(value: Any) -> Any:
-    """Ollama's -2 fills the context, which is also where a reply without a limit ends."""
+    """Read Ollama's -2, which fills the context, as no limit."""
     return -1 if value == -2 else value
 
 
@@ -75,7 +76,7 @@ def _ollama_format(value: Any) -> Any:
 
 
 def _anthropic_format(value: Any) -> Any:
-    """Anthropic promises a reply that matches the whole schema."""
+    """Make the format strict, since Anthropic promises a reply that matches the whole schema."""
     return {"strict": True} | value if isinstance(value, dict) else value
 
 

@@ -1,4 +1,4 @@
-"""The request fields that the APIs share, under our own names. known_fields.py has their other names."""
+"""Declares the request fields that the APIs share, under our names. known_fields.py has their others."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
 from mlxserve.server.http.errors import ApiError
-from mlxserve.server.parsing.body import Fields, without_lone_surrogates
+from mlxserve.server.parsing.body import RequestFields, without_lone_surrogates
 from mlxserve.server.parsing.known_fields import GENERATION_FIELDS, FieldTable
 from mlxserve.text.grammar.reply_grammar import (
     ChoiceOutput,
@@ -35,17 +35,17 @@ _LOWEST_BIAS = -100
 
 
 def _parsed(value: Any) -> Any:
-    """vLLM takes a schema as an object or as JSON text."""
+    """Parse a schema that was sent as JSON text, as vLLM allows."""
     if not isinstance(value, str):
         return value
     return from_json(without_lone_surrogates(value.encode()), allow_inf_nan=False)
 
 
-_Schema = Annotated[dict[str, Any], BeforeValidator(_parsed)]
+_SchemaField = Annotated[dict[str, Any], BeforeValidator(_parsed)]
 _Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 
 
-class SchemaFields(Fields):
+class SchemaFields(RequestFields):
     name: str = "response"
     description: str | None = None
     definition: dict[str, Any] | None = Field(default=None, alias="schema")
@@ -53,7 +53,7 @@ class SchemaFields(Fields):
 
 
 class ResponseFormat(SchemaFields):
-    """A chat has the schema in `json_schema`. The other APIs, and llama.cpp, have it beside `type`."""
+    """A request for JSON. Chat has the schema in `json_schema`, and the other APIs beside `type`."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: SchemaFields | None = None
@@ -82,7 +82,9 @@ class ResponseFormat(SchemaFields):
         return JsonOutput(described | schema, fields.strict or self.strict)
 
 
-class StructuredOutputs(Fields):
+class StructuredOutputs(RequestFields):
+    """vLLM's `structured_outputs`."""
+
     unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "disable_additional_properties": (False,),
         "disable_any_whitespace": (False,),
@@ -90,17 +92,19 @@ class StructuredOutputs(Fields):
         "whitespace_pattern": (),
     }
 
-    json_schema: _Schema | None = Field(None, alias="json")
+    json_schema: _SchemaField | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: _Choices | None = None
     grammar: str | None = None
 
 
-class FormatOptions(Fields):
+class FormatOptions(RequestFields):
+    """All the fields with which a request can hold its reply to a format."""
+
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
-    guided_json: _Schema | None = None
+    guided_json: _SchemaField | None = None
     guided_regex: str | None = None
     guided_choice: _Choices | None = None
     guided_grammar: str | None = None
@@ -116,7 +120,7 @@ class FormatOptions(Fields):
             *(ChoiceOutput(tuple(choices)) for choices in (self.guided_choice, nested.choice) if choices),
             *(GrammarOutput(text) for text in (self.guided_grammar, nested.grammar) if text is not None),
         ]
-        # A schema says more than the wish for JSON that clients send beside it.
+        # A schema says more than the request for any JSON that clients send beside it.
         formats = sorted(filter(None, given), key=lambda output: output == _ANY_OBJECT)
         if not all(_satisfies(formats[0], other) for other in formats[1:]):
             message = "The request asks for several output formats. Give only one format."
@@ -131,12 +135,12 @@ def _satisfies(output: OutputFormat, other: OutputFormat) -> bool:
 
 
 def _whole_number(value: Any) -> Any:
-    """JSON has one kind of number, and some clients write 40 as 40.0."""
+    """Read 40.0 as 40. JSON has one kind of number, and some clients write integers so."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _stop_list(value: Any) -> Any:
-    """An empty string is what a form sends for no stop string."""
+    """Return the stop strings as a list, without the empty one that a form sends for none."""
     stops = [value] if isinstance(value, str) else value
     return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
@@ -146,7 +150,7 @@ def _token_limit(value: Any) -> Any:
 
 
 def _biases(value: Any) -> Any:
-    """llama.cpp also takes a list of pairs, and false to ban a token."""
+    """Return `logit_bias` as an object. llama.cpp also takes a list of pairs, and false to ban a token."""
     # Pydantic would count them only after it had checked them all.
     if isinstance(value, dict | list) and len(value) > MAX_BIASES:
         raise ValueError(f"It should have at most {MAX_BIASES} entries")
@@ -169,12 +173,12 @@ TopLogprobs = Annotated[Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _Stops = Annotated[list[Annotated[str, Field(max_length=MAX_STOP_CHARS)]], Field(max_length=MAX_STOPS)]
 
 
-class StreamOptions(Fields):
+class StreamOptions(RequestFields):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class SamplingOptions(Fields):
+class SamplingOptions(RequestFields):
     """How tokens are chosen, and where a reply stops and how it is sent, in any API."""
 
     known: ClassVar[FieldTable] = GENERATION_FIELDS
@@ -208,7 +212,7 @@ class SamplingOptions(Fields):
     seed: Integer | None = None
 
 
-class ThinkingOptions(Fields):
+class ThinkingOptions(RequestFields):
     """What a conversation asks of its template and of the model's thinking, in any API."""
 
     enable_thinking: bool | None = None

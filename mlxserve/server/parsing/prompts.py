@@ -1,4 +1,4 @@
-"""Checks on the tokens that a client sends."""
+"""Tokenises a client's prompt, and checks that it is valid and fits the context."""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -27,7 +27,7 @@ def check_token_ids(codec: TextCodec, tokens: Iterable[int], param: str) -> None
 def all_tokens(
     codec: TextCodec, text: str | Prompt, add_special_tokens: bool, param: str, cache_salt: str | None = None
 ) -> "array[int]":
-    """Of a text that need not fit the context."""
+    """Return the tokens of a text that need not fit the context."""
     check_countable(len(text if isinstance(text, str) else text.text), param)
     return codec.encode_packed(text, add_special_tokens, cache_salt)
 
@@ -41,7 +41,10 @@ def check_countable(size_chars: int, param: str) -> None:
 def refuse_if_huge(
     codec: TextCodec, text: str, max_model_len: int, param: str, cache_salt: str | None = None
 ) -> None:
-    """Reads no more of it than fills the context. A text that may well fit is not read at all."""
+    """Raise PromptTooLongError for a text far beyond the context, without tokenising all of it.
+
+    A text that may well fit is not looked at.
+    """
     if len(text) <= max(_PLAIN_PIECES * _PIECE_CHARS, _USUAL_TOKEN_CHARS * max_model_len):
         return
     count = 0
@@ -63,7 +66,7 @@ def prompt_tokens(
     param: str,
     cache_salt: str | None = None,
 ) -> "array[int]":
-    """The tokens of a prompt that leaves room for a reply."""
+    """Return the tokens of a prompt that leaves room for a reply."""
     if isinstance(prompt, str | Prompt):
         refuse_if_huge(
             codec, prompt if isinstance(prompt, str) else prompt.text, max_model_len, param, cache_salt

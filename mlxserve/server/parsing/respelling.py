@@ -87,5 +87,5 @@ def _translated(name: str, value: Any, table: FieldTable) -> tuple[str, Any]:
 
 @functools.lru_cache(maxsize=64)
 def _log_once(names: tuple[str, ...]) -> None:
-    """A client sends the same fields with every request."""
+    """Log these names only once, since a client sends the same fields with every request."""
     logger.warning("Requests have fields that this server does not know, and ignores: %s.", list(names))

@@ -11,7 +11,7 @@ from typing import Literal
 from pydantic_core import from_json
 
 from mlxserve.server.http.errors import ApiError
-from mlxserve.server.parsing.body import Fields
+from mlxserve.server.parsing.body import RequestFields
 from mlxserve.text.tools import Tool, ToolChoice
 
 _QUOTED_CHARS = 60
@@ -41,7 +41,9 @@ def _cause_and_remedy(kind: str) -> str:
     return "This server does not have hosted tools. Offer a tool with a schema, which your client runs."
 
 
-class InputGrammar(Fields):
+class InputGrammar(RequestFields):
+    """The grammar that a custom tool's input must follow."""
+
     syntax: Literal["lark", "regex"] | None = None
     definition: str | None = None
 
@@ -58,7 +60,7 @@ def custom_tool(name: str, description: str, grammar: InputGrammar) -> Tool:
 
 
 def custom_input(arguments: str) -> str | None:
-    """As much of a custom tool's input as these arguments, or this start of them, hold."""
+    """Return as much of a custom tool's input as these arguments, or this start of them, hold."""
     try:
         parsed = from_json(arguments, allow_partial="trailing-strings")
     except ValueError:

@@ -1,1 +1,1 @@
-"""OpenAI's Responses API."""
+"""Serves OpenAI's Responses API."""

@@ -1,4 +1,4 @@
-"""A request to the Responses API, and its translation to a Turn."""
+"""Parses a request to the Responses API, and translates it to a Turn."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from mlxserve.server.http.errors import ApiError
 from mlxserve.server.http.streaming import Json
-from mlxserve.server.parsing.body import Fields, by_type
+from mlxserve.server.parsing.body import RequestFields, by_type
 from mlxserve.server.parsing.history import History
 from mlxserve.server.parsing.options import (
     MAX_MESSAGES,
@@ -20,13 +20,13 @@ from mlxserve.server.parsing.options import (
 )
 from mlxserve.server.parsing.tools import forced_hosted_tool, refuse_if_only_hosted
 from mlxserve.server.responses.items import (
-    Item,
+    InputItem,
     add_item,
     as_items,
     begins_with_system,
     refuse_media_just_sent,
 )
-from mlxserve.server.responses.tools import AnyTool, BuiltInTool, Offer
+from mlxserve.server.responses.tools import AnyTool, BuiltInTool, OfferedTool
 from mlxserve.server.turn import Turn
 from mlxserve.text.prompt.template import Conversation
 from mlxserve.text.tools import ToolChoice
@@ -37,7 +37,7 @@ MAX_ITEMS = 2 * MAX_MESSAGES
 _VERBOSITY_INSTRUCTIONS = {"low": "Keep your answers brief.", "medium": "", "high": "Answer in full detail."}
 
 
-class _ReasoningConfig(Fields):
+class _ReasoningConfig(RequestFields):
     unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {"mode": ("standard",), "experimental": ({},)}
 
     summary: Literal["auto", "concise", "detailed"] | None = None
@@ -45,21 +45,21 @@ class _ReasoningConfig(Fields):
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
 
 
-class _TextConfig(Fields):
+class _TextConfig(RequestFields):
     verbosity: Literal["low", "medium", "high"] = "medium"
 
 
-class _Mode(Fields):
+class _Mode(RequestFields):
     type: Literal["none", "auto", "required"] = "auto"
 
 
-class _Named(Fields):
+class _Named(RequestFields):
     type: Literal["function", "custom"]
     name: str
     namespace: str | None = None
 
-    def among(self, offers: Mapping[str, Offer]) -> str:
-        """The name that the model knows. A tool outside any namespace wins over one inside."""
+    def among(self, offers: Mapping[str, OfferedTool]) -> str:
+        """Return the tool's name as the model knows it. One outside any namespace wins over one inside."""
         matches = [
             o for o in offers.values() if o.name == self.name and self.namespace in (None, o.namespace)
         ]
@@ -68,10 +68,10 @@ class _Named(Fields):
         return min(matches, key=lambda offer: offer.namespace is not None).tool.name
 
 
-_NAMED: dict[str, type[Fields]] = {"function": _Named, "custom": _Named}
+_NAMED: dict[str, type[RequestFields]] = {"function": _Named, "custom": _Named}
 
 
-class _Allowed(Fields):
+class _Allowed(RequestFields):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
     tools: list[Annotated[_Named | BuiltInTool, by_type(_NAMED, otherwise=BuiltInTool)]] = Field(
@@ -79,7 +79,7 @@ class _Allowed(Fields):
     )
 
 
-_Choice = Annotated[
+_ToolChoiceField = Annotated[
     _Mode | _Named | _Allowed | BuiltInTool,
     by_type(
         dict.fromkeys(("none", "auto", "required"), _Mode) | _NAMED | {"allowed_tools": _Allowed},
@@ -89,11 +89,15 @@ _Choice = Annotated[
 ]
 
 
-class Input(Fields):
-    input: Annotated[list[Item], BeforeValidator(as_items)] = Field([], max_length=MAX_ITEMS, fail_fast=True)
+class Input(RequestFields):
+    input: Annotated[list[InputItem], BeforeValidator(as_items)] = Field(
+        [], max_length=MAX_ITEMS, fail_fast=True
+    )
 
 
 class ResponseRequest(SingleReplyOptions, Input):
+    """The fields of a request for a Response."""
+
     unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **SingleReplyOptions.unimplemented,
         "prompt": (),
@@ -104,7 +108,7 @@ class ResponseRequest(SingleReplyOptions, Input):
     store: bool = True
     truncation: Literal["auto", "disabled"] = "disabled"
     tools: list[AnyTool] = Field([], fail_fast=True)
-    tool_choice: _Choice = _Mode()
+    tool_choice: _ToolChoiceField = _Mode()
     parallel_tool_calls: bool = True
     max_tool_calls: Integer | None = None
     """Limits only hosted tools, of which none is ever called."""
@@ -120,7 +124,7 @@ class ResponseRequest(SingleReplyOptions, Input):
     @model_validator(mode="before")
     @classmethod
     def _check_input(cls, data: Any) -> Any:
-        """With `previous_response_id`, a request would otherwise be answered without its new messages."""
+        """Refuse `messages`, which beside `previous_response_id` would otherwise be ignored in silence."""
         if isinstance(data, dict) and data.get("messages") and not data.get("input"):
             raise ApiError("This API takes the conversation in input. Rename messages.", param="messages")
         return data
@@ -129,8 +133,10 @@ class ResponseRequest(SingleReplyOptions, Input):
     def summary(self) -> str | None:
         return self.reasoning.summary or self.reasoning.generate_summary
 
-    def turn(self, items: Sequence[Item], offers: Mapping[str, Offer], default_system_prompt: str) -> Turn:
-        """`items` is the whole conversation, with what the store had of it."""
+    def turn(
+        self, items: Sequence[InputItem], offers: Mapping[str, OfferedTool], default_system_prompt: str
+    ) -> Turn:
+        """Return the turn. `items` is the whole conversation, with what the store had of it."""
         if "message.output_text.logprobs" in self.include:
             message = "This server gives logprobs only in /v1/chat/completions. Remove them from include."
             raise ApiError(message, param="include", code="unsupported_parameter")
@@ -158,7 +164,7 @@ class ResponseRequest(SingleReplyOptions, Input):
             max_tokens=self.max_tokens,
         )
 
-    def _tool_choice(self, offers: Mapping[str, Offer]) -> ToolChoice:
+    def _tool_choice(self, offers: Mapping[str, OfferedTool]) -> ToolChoice:
         choice = self.tool_choice
         if isinstance(choice, BuiltInTool):
             raise forced_hosted_tool(choice.type)
@@ -180,7 +186,7 @@ class ResponseRequest(SingleReplyOptions, Input):
         return schema.model_dump(by_alias=True, exclude={"json_schema"}) | {"type": "json_schema"}
 
     def echo(self) -> Json:
-        """The settings that a response repeats."""
+        """Return the settings that a response repeats."""
         choice = self.tool_choice
         tools = [tool for tool in self.tools if not isinstance(tool, BuiltInTool)]
         return {name: getattr(self, name) for name in _ECHOED} | {
@@ -208,9 +214,9 @@ _ECHOED = (
 )
 
 
-def _hosted_types(tools: Sequence[Fields]) -> list[str]:
+def _hosted_types(tools: Sequence[RequestFields]) -> list[str]:
     return [tool.type for tool in tools if isinstance(tool, BuiltInTool)]
 
 
-def _dump(fields: Fields) -> Json:
+def _dump(fields: RequestFields) -> Json:
     return fields.model_dump(exclude_none=True, serialize_as_any=True)

@@ -25,9 +25,9 @@ from mlxserve.server.openai.writer import openai_error_body
 from mlxserve.server.parsing.body import JsonSize, parse_json, read_fields
 from mlxserve.server.parsing.history import leave_out_item
 from mlxserve.server.pipeline import Api, respond
-from mlxserve.server.responses.items import AdditionalTools, Item, Reference, as_items
+from mlxserve.server.responses.items import AdditionalTools, InputItem, Reference, as_items
 from mlxserve.server.responses.request import MAX_ITEMS, Input, ResponseRequest
-from mlxserve.server.responses.store import MAX_STORED_BYTES, CachedTokens, ResponseStore, Stored
+from mlxserve.server.responses.store import MAX_STORED_BYTES, CachedTokens, ResponseStore, StoredResponse
 from mlxserve.server.responses.tools import offers
 from mlxserve.server.responses.writer import ResponseWriter, response_id_of
 from mlxserve.server.turn import Turn, turn_job, turn_tokens
@@ -45,7 +45,7 @@ _KEY_BYTES = 320
 _QUOTED_ID_CHARS = 80
 _LOST_ITEM = "[A part of an earlier answer stood here, which the server no longer has.]"
 
-_Lookup = Callable[[str], Stored | None]
+_Lookup = Callable[[str], StoredResponse | None]
 
 
 def truncated_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
@@ -107,9 +107,9 @@ def _as_json(value: object) -> bytes:
 
 def _conversation(
     lookup: _Lookup, fields: ResponseRequest, data: Json
-) -> tuple[list[Item], tuple[bytes, ...]]:
+) -> tuple[list[InputItem], tuple[bytes, ...]]:
     """Return all the items of a request, with those that the store has of it, and the JSON of each."""
-    entries: list[tuple[Item | None, bytes]] = []
+    entries: list[tuple[InputItem | None, bytes]] = []
     if response_id := fields.previous_response_id:
         if not (stored := lookup(response_id)):
             raise _missing(response_id, param="previous_response_id", code="previous_response_not_found")
@@ -171,7 +171,7 @@ def _store(
     tokens = array("I", sequence.prompt) + reply_tokens
     cached = CachedTokens.of(model.name, sequence.cache_salt, info.page_tokens, tokens)
     output_items = {item["id"]: to_json(item) for item in response["output"]}
-    entry = Stored(to_json(response), input_items, output_items, cached)
+    entry = StoredResponse(to_json(response), input_items, output_items, cached)
     return store.put(record_of(request).cache_scope, response["id"], entry)
 
 
@@ -205,7 +205,7 @@ async def stored_response(request: Request) -> Response:
 
 
 async def _delete(request: Request, response_id: str) -> Response:
-    """Also removes the response's own pages, from which its text could be recovered."""
+    """Delete a response and its own pages of KV, from which its text could be recovered."""
     store: ResponseStore = request.app.state.responses
     cache_scope = record_of(request).cache_scope
     if stored := store.get(cache_scope, response_id):

@@ -1,4 +1,4 @@
-"""The latest responses, kept in memory so that a request can continue one."""
+"""Keeps the latest responses in memory, so that a request can continue one."""
 
 import bisect
 import threading
@@ -48,7 +48,7 @@ class CachedTokens:
         return sum(map(len, self.chunks)) // _TOKEN_BYTES
 
     def shared_with(self, other: "CachedTokens") -> int:
-        """Returns the length of the prefix whose pages the two have in common."""
+        """Return the length of the prefix whose pages the two have in common."""
         if (self.model, self.cache_salt) != (other.model, other.cache_salt):
             return 0
         shared_bytes = 0
@@ -60,14 +60,14 @@ class CachedTokens:
         return shared_bytes // _TOKEN_BYTES
 
     def kept_for(self, others: Iterable["CachedTokens"]) -> int:
-        """Returns how many of the first tokens must stay cached, because other responses share them.
+        """Return how many of the first tokens must stay cached, because other responses share them.
 
         So the pages of a conversation go with the last of its responses, in whatever order they are deleted.
         """
         return max(map(self.shared_with, others), default=0)
 
     def keys_after(self, kept_tokens: int) -> frozenset[bytes]:
-        """Returns the key of every page, and of every snapshot there may be, that holds a later token."""
+        """Return the key of every page, and of every snapshot there may be, that holds a later token."""
         keys, previous = set[bytes](), root_key(self.cache_salt)
         tokens = self.tokens
         for start in range(0, len(tokens) + 1, self.page_tokens):
@@ -85,7 +85,7 @@ def _common_bytes(one: bytes, other: bytes) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredResponse:
     """A response with its conversation, in pieces that it shares with every other that has the same."""
 
     response: bytes
@@ -114,22 +114,22 @@ def _size_bytes(pieces: Iterable[bytes]) -> int:
     return sum(len(piece) + _PIECE_BYTES for piece in pieces)
 
 
-class _Scope:
+class _KeyResponses:
     """One key's responses, least recently used first, with one copy of each piece."""
 
     def __init__(self) -> None:
-        self.entries: OrderedDict[str, Stored] = OrderedDict()
+        self.entries: OrderedDict[str, StoredResponse] = OrderedDict()
         self.size_bytes = 0
         self._pieces: dict[bytes, bytes] = {}
         self._uses: Counter[bytes] = Counter()
 
-    def add(self, response_id: str, entry: Stored) -> None:
+    def add(self, response_id: str, entry: StoredResponse) -> None:
         def shared(piece: bytes) -> bytes:
             return self._pieces.setdefault(piece, piece)
 
         distinct = set(entry.pieces)
         self.size_bytes += entry.own_bytes + _size_bytes(distinct.difference(self._pieces))
-        self.entries[response_id] = entry = Stored(
+        self.entries[response_id] = entry = StoredResponse(
             entry.response,
             tuple(map(shared, entry.input_items)),
             {item_id: shared(item) for item_id, item in entry.output_items.items()},
@@ -137,7 +137,7 @@ class _Scope:
         )
         self._uses.update(set(entry.pieces))
 
-    def remove(self, response_id: str) -> Stored:
+    def remove(self, response_id: str) -> StoredResponse:
         entry = self.entries.pop(response_id)
         distinct = set(entry.pieces)
         self._uses.subtract(distinct)
@@ -155,7 +155,7 @@ class ResponseStore:
     """
 
     def __init__(self, memory: RequestMemory) -> None:
-        self._scopes: dict[str, _Scope] = {}
+        self._scopes: dict[str, _KeyResponses] = {}
         self._reservation = memory.reserve()
         self._lock = threading.Lock()
         memory.when_short(self._halve)
@@ -164,21 +164,21 @@ class ResponseStore:
     def size_bytes(self) -> int:
         return sum(scope.size_bytes for scope in self._scopes.values())
 
-    def put(self, cache_scope: str, response_id: str, entry: Stored) -> bool:
+    def put(self, cache_scope: str, response_id: str, entry: StoredResponse) -> bool:
         """Return whether the response is kept. One that exceeds its key's share or the memory is not."""
         alone_bytes = entry.own_bytes + _size_bytes(set(entry.pieces))
         with self._lock:
             others = [scope for name, scope in self._scopes.items() if name != cache_scope]
             if alone_bytes + sum(min(other.size_bytes, alone_bytes) for other in others) > MAX_STORED_BYTES:
                 return False
-            own = self._scopes.setdefault(cache_scope, _Scope())
+            own = self._scopes.setdefault(cache_scope, _KeyResponses())
             own.add(response_id, entry)
             while sum(len(scope.entries) for scope in self._scopes.values()) > MAX_STORED_RESPONSES:
                 self._drop_oldest(max(self._scopes.values(), key=lambda scope: len(scope.entries)))
             self._shrink_to(MAX_STORED_BYTES)
             return response_id in own.entries
 
-    def get(self, cache_scope: str, response_id: str) -> Stored | None:
+    def get(self, cache_scope: str, response_id: str) -> StoredResponse | None:
         with self._lock:
             if (scope := self._scopes.get(cache_scope)) is None or response_id not in scope.entries:
                 return None
@@ -204,5 +204,5 @@ class ResponseStore:
             self._drop_oldest(max(self._scopes.values(), key=lambda scope: scope.size_bytes))
 
     @staticmethod
-    def _drop_oldest(scope: _Scope) -> None:
+    def _drop_oldest(scope: _KeyResponses) -> None:
         scope.remove(next(iter(scope.entries)))

@@ -1,4 +1,4 @@
-"""Function, custom and namespaced tools, all offered to the model as plain functions."""
+"""Parses function, custom and namespaced tools, which are all offered to the model as plain functions."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from mlxserve.server.http.errors import ApiError
-from mlxserve.server.parsing.body import Fields, by_type
+from mlxserve.server.parsing.body import RequestFields, by_type
 from mlxserve.server.parsing.history import leave_out_tool
 from mlxserve.server.parsing.tools import InputGrammar, custom_tool
 from mlxserve.text.tools import Tool
 
 
-class FunctionTool(Fields):
+class FunctionTool(RequestFields):
     type: Literal["function"]
     name: str = Field(min_length=1)
     description: str = ""
@@ -28,7 +28,7 @@ class _InputFormat(InputGrammar):
     type: Literal["text", "grammar"] = "text"
 
 
-class CustomTool(Fields):
+class CustomTool(RequestFields):
     type: Literal["custom"]
     name: str = Field(min_length=1)
     description: str = ""
@@ -38,30 +38,30 @@ class CustomTool(Fields):
         return custom_tool(name, preface + self.description, self.format)
 
 
-_CALLABLE: dict[str, type[Fields]] = {"function": FunctionTool, "custom": CustomTool}
+_CALLABLE: dict[str, type[RequestFields]] = {"function": FunctionTool, "custom": CustomTool}
 
 
-class Namespace(Fields):
+class ToolNamespace(RequestFields):
     type: Literal["namespace"]
     name: str
     description: str = ""
     tools: list[Annotated[FunctionTool | CustomTool, by_type(_CALLABLE)]] = Field(fail_fast=True)
 
 
-class BuiltInTool(Fields):
-    """One that OpenAI runs, or whose schema only its models know."""
+class BuiltInTool(RequestFields):
+    """A tool that OpenAI runs, or whose schema only its models know."""
 
     type: str
 
 
 AnyTool = Annotated[
-    FunctionTool | CustomTool | Namespace | BuiltInTool,
-    by_type(_CALLABLE | {"namespace": Namespace}, otherwise=BuiltInTool),
+    FunctionTool | CustomTool | ToolNamespace | BuiltInTool,
+    by_type(_CALLABLE | {"namespace": ToolNamespace}, otherwise=BuiltInTool),
 ]
 
 
 @dataclass(frozen=True)
-class Offer:
+class OfferedTool:
     """A tool as the model sees it, and as the client named it."""
 
     tool: Tool
@@ -75,25 +75,25 @@ def flat_name(namespace: str | None, name: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-def offers(tools: Iterable[AnyTool]) -> dict[str, Offer]:
-    """By the name that the model calls."""
-    by_name: dict[str, Offer] = {}
+def offers(tools: Iterable[AnyTool]) -> dict[str, OfferedTool]:
+    """Return the tools by the name that the model calls."""
+    by_name: dict[str, OfferedTool] = {}
     for offer in _flattened(tools):
         if by_name.setdefault(offer.tool.name, offer) != offer:
             raise ApiError(f"Two tools have the name {offer.tool.name!r}. Rename one.", param="tools")
     return by_name
 
 
-def _flattened(tools: Iterable[AnyTool], group: Namespace | None = None) -> Iterator[Offer]:
+def _flattened(tools: Iterable[AnyTool], group: ToolNamespace | None = None) -> Iterator[OfferedTool]:
     namespace = group.name if group else None
     # A group's description may be long, so only its first tool has it.
     preface = f"{group.name}: {group.description}\n\n" if group and group.description else ""
     for tool in tools:
         if isinstance(tool, BuiltInTool):
             leave_out_tool(tool.type)
-        elif isinstance(tool, Namespace):
+        elif isinstance(tool, ToolNamespace):
             yield from _flattened(tool.tools, tool)
         else:
             translated = tool.translated(flat_name(namespace, tool.name), preface)
-            yield Offer(translated, tool.name, namespace, isinstance(tool, CustomTool))
+            yield OfferedTool(translated, tool.name, namespace, isinstance(tool, CustomTool))
             preface = ""

@@ -1,1 +1,1 @@
-"""The ways in which models write tool calls: how to read each, and how to enforce it."""
+"""Reads and enforces each of the formats in which models write tool calls."""

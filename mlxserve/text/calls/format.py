@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from mlxserve.text.calls.scanner import Reading
+from mlxserve.text.calls.scanner import Parsing
 from mlxserve.text.calls.transcript import Transcript
 from mlxserve.text.grammar.lark import Lark
 from mlxserve.text.reasoning import Effort
 from mlxserve.text.tools import Tool
 
-Call = tuple[str, str]
+CallText = tuple[str, str]
 """A name, and arguments as JSON text."""
 
 
@@ -48,7 +48,7 @@ class CallFormat:
         """Return an earlier message with its fields as the templates of this format expect them."""
         return message
 
-    def read_reply(self, reply: Transcript) -> Reading[None]:
+    def read_reply(self, reply: Transcript) -> Parsing[None]:
         openers = self.openers if reply.tools else ()
         if reply.has_output and not (yield from reply.scanner.sees_any(openers)):
             openers = ()
@@ -59,7 +59,7 @@ class CallFormat:
             if start is not None:
                 yield from self._pass_malformed(opener, start, reply)
 
-    def _pass_malformed(self, opener: str, start: str, reply: Transcript) -> Reading[None]:
+    def _pass_malformed(self, opener: str, start: str, reply: Transcript) -> Parsing[None]:
         """Pass the rest of a malformed call on as text, since a call within it may be only an example."""
         scanner = reply.scanner
         if not (closer := self.closers.get(opener)):
@@ -71,15 +71,15 @@ class CallFormat:
             reply.text(scanner.take(len(tag)))
             depth += 1 if tag == opener else -1
 
-    def _read_from(self, opener: str, reply: Transcript) -> Reading[None]:
+    def _read_from(self, opener: str, reply: Transcript) -> Parsing[None]:
         reply.scanner.take(len(opener))
         yield from self.read_calls(opener, reply)
 
-    def read_calls(self, opener: str, reply: Transcript) -> Reading[None]:
+    def read_calls(self, opener: str, reply: Transcript) -> Parsing[None]:
         """Read what follows an opener, or raise MalformedError."""
         raise NotImplementedError
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[CallText]) -> str:
         """Return calls as text: for a template that does not show them, and as an example for the model."""
         raise NotImplementedError
 

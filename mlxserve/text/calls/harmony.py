@@ -9,8 +9,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mlxserve.text.calls.format import Call, CallFormat
-from mlxserve.text.calls.scanner import MalformedError, Reading
+from mlxserve.text.calls.format import CallFormat, CallText
+from mlxserve.text.calls.scanner import MalformedError, Parsing
 from mlxserve.text.calls.transcript import Transcript
 from mlxserve.text.grammar.lark import Lark
 from mlxserve.text.thinking_tags import HARMONY_PARSER
@@ -46,7 +46,7 @@ class Harmony(CallFormat):
             return {**message, "thinking": f"{reasoning}\n\n{message['content']}", "content": ""}
         return {**message, "thinking": reasoning}
 
-    def read_reply(self, reply: Transcript) -> Reading[None]:
+    def read_reply(self, reply: Transcript) -> Parsing[None]:
         scanner = reply.scanner
         if (yield from scanner.sees(" to=")):
             yield from self._attempt_message(reply)
@@ -56,12 +56,12 @@ class Harmony(CallFormat):
             else:
                 yield from self._attempt_message(reply)
 
-    def _attempt_message(self, reply: Transcript) -> Reading[None]:
-        """A header within a malformed call may be only an example, so it is text."""
+    def _attempt_message(self, reply: Transcript) -> Parsing[None]:
+        """Read a message. After a malformed call the rest is text, as a header there may be an example."""
         if (yield from reply.attempt(self._read_message(reply), takes_any_name=True)) is not None:
             yield from reply.scanner.until(_ENDS, reply.text)
 
-    def _read_message(self, reply: Transcript) -> Reading[None]:
+    def _read_message(self, reply: Transcript) -> Parsing[None]:
         """Read a message, but leave an answer's text and every message's end to the caller."""
         scanner = reply.scanner
         pieces: list[str] = []
@@ -84,7 +84,7 @@ class Harmony(CallFormat):
         elif reply.has_output:
             yield from scanner.until((), reply.text)
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[CallText]) -> str:
         return _NEXT.join(
             f"<|channel|>commentary to=functions.{name}<|message|>{text}" for name, text in calls
         )
@@ -100,7 +100,7 @@ class Harmony(CallFormat):
         return f"{lark.literal('<|channel|>final')} {constraint} {lark.literal('<|message|>')} {answer}"
 
     def reply_rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool, with_text: bool) -> str:
-        """The model stops after one call, so there are no parallel ones."""
+        """Return the grammar of one call. The model stops after it, so there are no parallel ones."""
         channel = lark.literal("<|channel|>commentary")
         named = [(lark.literal(f" to=functions.{t.name}"), lark.arguments(t.parameters)) for t in tools]
         kind = f'(" " {lark.literal("<|constrain|>")}? "json")? {lark.literal("<|message|>")}'

@@ -1,13 +1,17 @@
-"""The formats whose arguments are JSON: those of Hermes, Granite, Mistral and Llama 3."""
+"""Reads and enforces the formats whose arguments are JSON: Hermes, Granite, Mistral and Llama 3.
+
+Slips with only one possible meaning are accepted: keys in another order, `parameters` for `arguments`,
+arguments within a string, and a missing last brace or closing tag.
+"""
 
 import json
 import re
 from collections.abc import Sequence
 from types import MappingProxyType
 
-from mlxserve.text.calls.format import Call, CallFormat, as_json
+from mlxserve.text.calls.format import CallFormat, CallText, as_json
 from mlxserve.text.calls.json_text import JsonText, read_string, sendable
-from mlxserve.text.calls.scanner import MalformedError, Reading, Scanner
+from mlxserve.text.calls.scanner import MalformedError, Parsing, Scanner
 from mlxserve.text.calls.transcript import Transcript
 from mlxserve.text.grammar.lark import Lark
 from mlxserve.text.tools import Tool
@@ -21,8 +25,8 @@ _MISTRAL_ID = re.compile(r"[A-Za-z0-9]*")
 _MISTRAL_ID_RULE = "/[A-Za-z0-9]{9}/"
 
 
-def read_call_object(reply: Transcript, tagged: bool = True) -> Reading[None]:
-    """Reads {"name": ..., "arguments": ...}, in either order.
+def read_call_object(reply: Transcript, tagged: bool = True) -> Parsing[None]:
+    """Read {"name": ..., "arguments": ...}, in either order.
 
     JSON that is not `tagged` may as well be an answer, so it must have arguments.
     """
@@ -54,8 +58,11 @@ def read_call_object(reply: Transcript, tagged: bool = True) -> Reading[None]:
     reply.finish_call()
 
 
-def _calls_go_on(reply: Transcript) -> Reading[bool]:
-    """Whether what follows an object shows that it has ended. Before a closing tag, only another one does."""
+def _calls_go_on(reply: Transcript) -> Parsing[bool]:
+    """Return whether what follows an object shows that it has ended.
+
+    Before a closing tag, only another one does.
+    """
     scanner = reply.scanner
     if not reply.has_closer:
         return (yield from scanner.sees_any(_AFTER_OBJECT))
@@ -65,7 +72,7 @@ def _calls_go_on(reply: Transcript) -> Reading[bool]:
         return (yield from scanner.accept_after_space("{")) and (yield from scanner.sees_any(keys))
 
 
-def _read_key(scanner: Scanner) -> Reading[str]:
+def _read_key(scanner: Scanner) -> Parsing[str]:
     yield from scanner.space()
     key = yield from read_string(scanner)
     yield from scanner.space()
@@ -74,13 +81,13 @@ def _read_key(scanner: Scanner) -> Reading[str]:
     return key
 
 
-def _skip_label(scanner: Scanner, key: str) -> Reading[None]:
+def _skip_label(scanner: Scanner, key: str) -> Parsing[None]:
     if key not in _LABEL_KEYS:
         raise MalformedError
     yield from JsonText(scanner, len).value()
 
 
-def _read_arguments(reply: Transcript) -> Reading[None]:
+def _read_arguments(reply: Transcript) -> Parsing[None]:
     if not (yield from reply.scanner.sees('"')):
         yield from reply.json_arguments()
         return
@@ -93,8 +100,8 @@ def _read_arguments(reply: Transcript) -> Reading[None]:
     reply.arguments(arguments)
 
 
-def read_call_objects(reply: Transcript) -> Reading[None]:
-    """One object or a list of them."""
+def read_call_objects(reply: Transcript) -> Parsing[None]:
+    """Read one call object, or a list of them."""
     scanner = reply.scanner
     yield from scanner.space()
     is_list = yield from scanner.accept("[")
@@ -107,7 +114,7 @@ def read_call_objects(reply: Transcript) -> Reading[None]:
         yield from scanner.accept_after_space("]")
 
 
-def call_object(call: Call, key: str = "arguments") -> str:
+def call_object(call: CallText, key: str = "arguments") -> str:
     return f'{{"name": {as_json(call[0])}, "{key}": {call[1]}}}'
 
 
@@ -125,18 +132,18 @@ def _list_rule(item: str, parallel: bool) -> str:
 
 
 class Hermes(CallFormat):
-    """Qwen2.5, Qwen3 and Granite 4, and what a model that knows no format is taught."""
+    """The format of Qwen2.5, Qwen3 and Granite 4. A model that knows no format is taught this one."""
 
     openers = ("<tool_call>",)
     tags = ("</tool_call>",)
     closers = MappingProxyType({"<tool_call>": "</tool_call>"})
     gap = "\n"
 
-    def read_calls(self, opener: str, reply: Transcript) -> Reading[None]:
+    def read_calls(self, opener: str, reply: Transcript) -> Parsing[None]:
         yield from read_call_objects(reply)
         yield from reply.scanner.accept_after_space("</tool_call>")
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[CallText]) -> str:
         return "\n".join(f"<tool_call>\n{call_object(call)}\n</tool_call>" for call in calls)
 
     def calls_rule(self, lark: Lark, opener: str, tools: Sequence[Tool], parallel: bool) -> str:
@@ -145,15 +152,15 @@ class Hermes(CallFormat):
 
 
 class Granite(CallFormat):
-    """Granite 3: a list. Models write the opener as its token or in plain letters."""
+    """Granite 3's format, a list of calls. Models write the opener as its token or in plain letters."""
 
     openers = ("<|tool_call|>", "<tool_call>")
     gap = ""
 
-    def read_calls(self, opener: str, reply: Transcript) -> Reading[None]:
+    def read_calls(self, opener: str, reply: Transcript) -> Parsing[None]:
         return read_call_objects(reply)
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[CallText]) -> str:
         return f"{self.openers[0]}[{', '.join(map(call_object, calls))}]"
 
     def calls_rule(self, lark: Lark, opener: str, tools: Sequence[Tool], parallel: bool) -> str:
@@ -170,7 +177,7 @@ class Mistral(CallFormat):
         self._is_list = "[ARGS]" not in template
         self._has_id = "[CALL_ID]" in template
 
-    def read_calls(self, opener: str, reply: Transcript) -> Reading[None]:
+    def read_calls(self, opener: str, reply: Transcript) -> Parsing[None]:
         scanner = reply.scanner
         yield from scanner.space()
         if not (name := (yield from scanner.run(_MISTRAL_NAME))):
@@ -185,7 +192,7 @@ class Mistral(CallFormat):
         yield from reply.check_arguments_ended()
         reply.finish_call()
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[CallText]) -> str:
         return f"[TOOL_CALLS][{', '.join(map(call_object, calls))}]"
 
     def calls_rule(self, lark: Lark, opener: str, tools: Sequence[Tool], parallel: bool) -> str:
@@ -201,12 +208,12 @@ class Mistral(CallFormat):
 
 
 class Llama(CallFormat):
-    """Llama 3: the whole reply is an object, with or without the opener. Semicolons join several."""
+    """Llama 3's format: the whole reply is an object, with or without the opener. Semicolons join several."""
 
     openers = ("<|python_tag|>",)
     end_tags = ("<|eom_id|>",)
 
-    def read_reply(self, reply: Transcript) -> Reading[None]:
+    def read_reply(self, reply: Transcript) -> Parsing[None]:
         reply.text((yield from reply.scanner.space()))
         if reply.tools and not reply.has_output and (yield from reply.scanner.sees("{")):
             start = yield from reply.attempt(self.read_calls("", reply), takes_any_name=False)
@@ -214,7 +221,7 @@ class Llama(CallFormat):
                 yield from self._pass_malformed("", start, reply)
         yield from super().read_reply(reply)
 
-    def read_calls(self, opener: str, reply: Transcript) -> Reading[None]:
+    def read_calls(self, opener: str, reply: Transcript) -> Parsing[None]:
         while True:
             yield from reply.scanner.space()
             yield from read_call_object(reply, tagged=bool(opener))
@@ -223,7 +230,7 @@ class Llama(CallFormat):
                 return
             reply.scanner.put_back("{")
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[CallText]) -> str:
         return "; ".join(call_object(call, "parameters") for call in calls)
 
     def calls_rule(self, lark: Lark, opener: str, tools: Sequence[Tool], parallel: bool) -> str:

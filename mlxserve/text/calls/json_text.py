@@ -3,7 +3,7 @@
 import json
 import re
 
-from mlxserve.text.calls.scanner import Emit, MalformedError, Reading, Scanner
+from mlxserve.text.calls.scanner import Emit, MalformedError, Parsing, Scanner
 
 _PLAIN = re.compile(r'[^"\\\x00-\x1f]*')
 _WORD = re.compile(r"[\w.+-]*")
@@ -18,12 +18,12 @@ _MAX_DEPTH = 100
 
 
 def escaped(text: str) -> str:
-    """As it stands between the quotes of a JSON string."""
+    """Return the text as it stands between the quotes of a JSON string."""
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
 def sendable(value: object) -> str:
-    """As JSON. Raises ValueError for what a client could not read: NaN, or half of a surrogate pair."""
+    """Return JSON text, or raise ValueError for what a client could not read: NaN, or a lone surrogate."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
 
 
@@ -44,11 +44,13 @@ def invalid_ending(start: str) -> str:
 
 
 class JsonText:
+    """Reads one JSON value from a scanner, and emits its text as it comes."""
+
     def __init__(self, scanner: Scanner, emit: Emit) -> None:
         self._scanner = scanner
         self._emit = emit
 
-    def value(self, depth: int = 0) -> Reading[None]:
+    def value(self, depth: int = 0) -> Parsing[None]:
         first = yield from self._scanner.peek()
         if first in ("{", "["):
             yield from self._container(first, depth)
@@ -60,7 +62,7 @@ class JsonText:
                 raise MalformedError
             self._emit(word)
 
-    def string(self) -> Reading[None]:
+    def string(self) -> Parsing[None]:
         scanner = self._scanner
         self._emit((yield from scanner.expect('"')))
         while True:
@@ -76,8 +78,8 @@ class JsonText:
             if letter == '"':
                 return
 
-    def _escape(self) -> Reading[str]:
-        """Half of a surrogate pair becomes U+FFFD, since most clients' parsers refuse it."""
+    def _escape(self) -> Parsing[str]:
+        """Read an escape. Half of a surrogate pair becomes U+FFFD, since most clients' parsers refuse it."""
         scanner = self._scanner
         if not (yield from scanner.sees("\\u")):
             return scanner.take(1) + (yield from self._one_of(_ESCAPES))
@@ -91,18 +93,18 @@ class JsonText:
             scanner.put_back(second)
         return _REPLACEMENT
 
-    def _unicode_escape(self) -> Reading[str]:
+    def _unicode_escape(self) -> Parsing[str]:
         text = self._scanner.take(2)
         for _ in range(4):
             text += yield from self._one_of(_HEX_DIGITS)
         return text
 
-    def _one_of(self, letters: frozenset[str]) -> Reading[str]:
+    def _one_of(self, letters: frozenset[str]) -> Parsing[str]:
         if (yield from self._scanner.peek()) not in letters:
             raise MalformedError
         return self._scanner.take(1)
 
-    def _container(self, opening: str, depth: int) -> Reading[None]:
+    def _container(self, opening: str, depth: int) -> Parsing[None]:
         if depth > _MAX_DEPTH:
             raise MalformedError
         closing = "}" if opening == "{" else "]"
@@ -118,13 +120,13 @@ class JsonText:
                 yield from self._punctuation(",")
         self._emit((yield from self._scanner.expect(closing)))
 
-    def _punctuation(self, sign: str) -> Reading[None]:
+    def _punctuation(self, sign: str) -> Parsing[None]:
         self._emit((yield from self._scanner.space()))
         self._emit((yield from self._scanner.expect(sign)))
         self._emit((yield from self._scanner.space()))
 
 
-def read_string(scanner: Scanner) -> Reading[str]:
+def read_string(scanner: Scanner) -> Parsing[str]:
     pieces: list[str] = []
     yield from JsonText(scanner, pieces.append).string()
     return str(json.loads("".join(pieces)))

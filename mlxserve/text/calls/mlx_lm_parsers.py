@@ -1,4 +1,4 @@
-"""The formats that mlx-lm's parsers read. They take a whole call, so these calls do not stream.
+"""Reads the call formats that only mlx-lm has parsers for. They take a whole call, so these do not stream.
 
 Those parsers trim values, end them at the first tag or brace in them, and skip what they cannot read. So we
 take each value out first, give the parser a placeholder for it, and put the value into the parser's result.
@@ -19,10 +19,10 @@ from types import ModuleType
 from typing import Any
 
 from mlxserve.core.errors import UserError
-from mlxserve.text.calls.format import Call, CallFormat
+from mlxserve.text.calls.format import CallFormat, CallText
 from mlxserve.text.calls.json_calls import call_object, object_rule, read_call_objects
 from mlxserve.text.calls.json_text import sendable
-from mlxserve.text.calls.scanner import MalformedError, Reading, Scanner
+from mlxserve.text.calls.scanner import MalformedError, Parsing, Scanner
 from mlxserve.text.calls.transcript import Ending, Transcript
 from mlxserve.text.calls.xml_text import ValueTags, read_value
 from mlxserve.text.calls.xml_values import argument_type
@@ -70,7 +70,7 @@ _QUOTES = {
 
 @functools.cache
 def _load(name: str) -> ModuleType:
-    """The parsers are plain Python, but mlx_lm itself imports MLX. So they get a package of their own."""
+    """Import one parser, in a package of its own. It is plain Python, but mlx_lm itself imports MLX."""
     found = importlib.util.find_spec("mlx_lm")
     spec = importlib.machinery.ModuleSpec(_PACKAGE, None, is_package=True)
     folders = found and found.submodule_search_locations
@@ -122,8 +122,11 @@ class _Values:
         return self._texts.pop(node, node) if isinstance(node, str) else node
 
 
-class Borrowed(CallFormat):
-    """There is no grammar of these syntaxes. Under one, the model writes JSON between its own tags."""
+class MlxLmFormat(CallFormat):
+    """A format that one of mlx-lm's parsers reads.
+
+    We have no grammar of these syntaxes, so under a grammar the model writes JSON between its own tags.
+    """
 
     def __init__(self, name: str) -> None:
         module = _load(name)
@@ -137,7 +140,7 @@ class Borrowed(CallFormat):
         self.tags = (self._closer,)
         self.closers = {module.tool_call_start: self._closer}
 
-    def read_calls(self, opener: str, reply: Transcript) -> Reading[None]:
+    def read_calls(self, opener: str, reply: Transcript) -> Parsing[None]:
         scanner = reply.scanner
         if (yield from scanner.sees('{"name"')) or (yield from scanner.sees('[{"name"')):
             yield from read_call_objects(reply)
@@ -162,7 +165,7 @@ class Borrowed(CallFormat):
             reply.arguments(arguments)
             reply.finish_call()
 
-    def _read_tagged(self, reply: Transcript, tags: ValueTags, values: _Values) -> Reading[str]:
+    def _read_tagged(self, reply: Transcript, tags: ValueTags, values: _Values) -> Parsing[str]:
         """Read one argument, and return it as the parser is to see it."""
         head: list[str] = []
         while not tags.opening.fullmatch(opening := "".join(head)):
@@ -178,7 +181,7 @@ class Borrowed(CallFormat):
         # Kimi K3 names each value's type itself.
         return opening + values.take_out(text, is_bare='type="string"' not in opening) + tags.closing
 
-    def _calls(self, text: str, values: _Values, reply: Transcript, is_closed: bool) -> list[Call]:
+    def _calls(self, text: str, values: _Values, reply: Transcript, is_closed: bool) -> list[CallText]:
         try:
             found: Any = self._parse(text, [tool.for_template() for tool in reply.tools.values()])
             calls = []
@@ -195,7 +198,7 @@ class Borrowed(CallFormat):
             raise MalformedError
         return calls
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[CallText]) -> str:
         return f"{self.openers[0]}[{', '.join(map(call_object, calls))}]{self._closer}"
 
     def calls_rule(self, lark: Lark, opener: str, tools: Sequence[Tool], parallel: bool) -> str:
@@ -203,7 +206,7 @@ class Borrowed(CallFormat):
         return f"{call} ({lark.literal(opener)} {call})*" if parallel else call
 
 
-def _read_quoted(scanner: Scanner, quote: str, values: _Values) -> Reading[str]:
+def _read_quoted(scanner: Scanner, quote: str, values: _Values) -> Parsing[str]:
     """Read one string, and return it as the parser is to see it."""
     if len(quote) > 1:
         return _GEMMA_QUOTE + values.take_out((yield from _read_gemma_string(scanner, quote))) + _GEMMA_QUOTE
@@ -225,8 +228,8 @@ def _read_quoted(scanner: Scanner, quote: str, values: _Values) -> Reading[str]:
     return f'"{values.take_out(text)}"'
 
 
-def _read_gemma_string(scanner: Scanner, quote: str) -> Reading[str]:
-    """Gemma escapes nothing, so a quote ends a string only where punctuation follows it."""
+def _read_gemma_string(scanner: Scanner, quote: str) -> Parsing[str]:
+    """Read a string of Gemma's. It escapes nothing, so a quote ends one only before punctuation."""
     scanner.take(len(quote))
     pieces: list[str] = []
     is_inner = False  # within a quotation that the string holds

@@ -1,4 +1,4 @@
-"""The names of call formats, and which of them a template has. Quick to import, for the command line."""
+"""Names the call formats, and detects a template's. The command line imports this, so it stays light."""
 
 from mlxserve.core.errors import UserError
 

@@ -1,10 +1,10 @@
-"""Finds the calls in an answer."""
+"""Finds the tool calls in a reply as its text arrives."""
 
 from collections.abc import Callable, Sequence
 
 from mlxserve.text.calls.format import CallFormat
 from mlxserve.text.calls.transcript import Ending, Transcript
-from mlxserve.text.parts import AnswerText, CallStart, Part
+from mlxserve.text.parts import AnswerText, CallStart, ReplyPart
 from mlxserve.text.prompt.call_text_cache import CallTextCache
 from mlxserve.text.reasoning import ReasoningSplitter
 from mlxserve.text.stops import partial_match_start
@@ -12,6 +12,8 @@ from mlxserve.text.tools import Tool
 
 
 class CallReader:
+    """Feeds an answer's text to a call format, and returns the text and the calls that it finds."""
+
     def __init__(
         self,
         call_format: CallFormat,
@@ -30,17 +32,17 @@ class CallReader:
             gap=call_format.gap,
             has_output=has_output,
         )
-        self._reading = call_format.read_reply(self.transcript)
+        self._parsing = call_format.read_reply(self.transcript)
         self._written = written
         self._texts: list[str] = []
         self._kept: list[AnswerText | CallStart] = []
 
-    def push(self, text: str, ending: Ending | None = None) -> list[Part]:
-        """The parts that are now certain. With an `ending`, nothing is held back."""
+    def push(self, text: str, ending: Ending | None = None) -> list[ReplyPart]:
+        """Return the parts that are now certain. With an `ending`, nothing is held back."""
         last = ending is not None
         self.transcript.scanner.feed(text, last)
         self.transcript.ending = ending
-        next(self._reading, None)
+        next(self._parsing, None)
         if last:
             self.transcript.end()
         parts = self.transcript.drain()
@@ -54,11 +56,12 @@ class CallReader:
 
 
 class UnclosedThinking:
-    """Stands before a splitter, and holds thinking back from each opener on.
+    """Finds calls that a model makes without closing its thinking first.
 
-    If nothing but whole calls follows until the model ends its turn, the thinking ended at that opener.
-    Anything else makes it a mention, which stays thinking. So does the closing tag of the thinking, even
-    within an argument: a draft that the model gave up must not swallow the answer.
+    It stands before the splitter, and holds thinking back from each opener on. If nothing but whole calls
+    follows until the model ends its turn, the thinking ended at that opener. Anything else makes it a
+    mention, which stays thinking. So does the closing tag of the thinking, even within an argument: a call
+    that the model gave up must not swallow the answer.
     """
 
     def __init__(

@@ -1,7 +1,7 @@
-"""Text that is still arriving, for parsers that are written as if it were all there.
+"""Lets a parser read text that is still arriving as if it were all there.
 
-A parser is a generator that yields when it needs more text. No answer here depends on where the text
-was split, so neither does a parser's result.
+A parser is a generator that yields when it needs more text. No answer here depends on where the text was
+split, so neither does a parser's result.
 """
 
 import functools
@@ -13,7 +13,7 @@ from typing import TypeVar
 from mlxserve.text.stops import partial_match_start
 
 _T = TypeVar("_T")
-Reading = Generator[None, None, _T]
+Parsing = Generator[None, None, _T]
 Emit = Callable[[str], object]
 
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -29,7 +29,7 @@ def _first_of(markers: tuple[str, ...]) -> re.Pattern[str]:
 
 
 class Scanner:
-    """Moves a position through its buffer, since to copy the rest at each step would take quadratic time."""
+    """A position in the text that has arrived. To copy the rest at each step would take quadratic time."""
 
     def __init__(self) -> None:
         self._buffer = ""
@@ -56,12 +56,12 @@ class Scanner:
         return self._ended and not self._unread_chars
 
     def mark(self) -> str:
-        """Returns the text that was taken since the last mark."""
+        """Return the text that was taken since the last mark."""
         taken, self._taken = "".join(self._taken), []
         return taken
 
     def put_back(self, text: str) -> None:
-        """Undoes the latest takes, which must add up to `text`."""
+        """Undo the latest takes, which must add up to `text`."""
         if len(text) <= self._at:
             self._at -= len(text)
         else:
@@ -72,7 +72,7 @@ class Scanner:
 
     @contextmanager
     def looking_ahead(self) -> Iterator[None]:
-        """Whatever is taken within this is unread again afterwards."""
+        """Put back afterwards whatever is taken within this block."""
         takes = len(self._taken)
         try:
             yield
@@ -85,13 +85,13 @@ class Scanner:
             self._at += len(text)
         return text
 
-    def peek(self) -> Reading[str]:
-        """The next character, or "" at the end."""
+    def peek(self) -> Parsing[str]:
+        """Return the next character, or "" at the end."""
         while not self._unread_chars and not self._ended:
             yield
         return self._buffer[self._at : self._at + 1]
 
-    def sees(self, literal: str) -> Reading[bool]:
+    def sees(self, literal: str) -> Parsing[bool]:
         while not self._ended and self._unread_chars < len(literal) and self._is_start_of(literal):
             yield
         return self._buffer.startswith(literal, self._at)
@@ -99,8 +99,8 @@ class Scanner:
     def _is_start_of(self, literal: str) -> bool:
         return self._unread_chars <= len(literal) and literal.startswith(self._buffer[self._at :])
 
-    def sees_any(self, literals: Sequence[str]) -> Reading[bool]:
-        """Whether one of them comes next, after any whitespace."""
+    def sees_any(self, literals: Sequence[str]) -> Parsing[bool]:
+        """Return whether one of them comes next, after any whitespace."""
         with self.looking_ahead():
             yield from self.space()
             for literal in literals:
@@ -111,20 +111,20 @@ class Scanner:
     def ends_within(self, literal: str) -> bool:
         return self._ended and self._is_start_of(literal)
 
-    def accept(self, literal: str) -> Reading[bool]:
+    def accept(self, literal: str) -> Parsing[bool]:
         if seen := (yield from self.sees(literal)):
             self.take(len(literal))
         return seen
 
-    def expect(self, literal: str) -> Reading[str]:
+    def expect(self, literal: str) -> Parsing[str]:
         if not (yield from self.accept(literal)):
             if self.ends_within(literal):
                 self.take(len(literal))
             raise MalformedError
         return literal
 
-    def run(self, letters: re.Pattern[str], emit: Emit | None = None) -> Reading[str]:
-        """Takes all that a pattern of the form `[...]*` matches."""
+    def run(self, letters: re.Pattern[str], emit: Emit | None = None) -> Parsing[str]:
+        """Take all that a pattern of the form `[...]*` matches."""
         pieces = []
         while (yield from self.peek()) and (match := letters.match(self._buffer, self._at)) and match[0]:
             pieces.append(self.take(len(match[0])))
@@ -132,18 +132,18 @@ class Scanner:
                 emit(pieces[-1])
         return "".join(pieces)
 
-    def space(self) -> Reading[str]:
+    def space(self) -> Parsing[str]:
         return self.run(_SPACE)
 
-    def accept_after_space(self, literal: str) -> Reading[bool]:
-        """Without the literal, the space stays unread too."""
+    def accept_after_space(self, literal: str) -> Parsing[bool]:
+        """Take white space and then the literal. Without the literal, the space stays unread too."""
         space = yield from self.space()
         if not (seen := (yield from self.accept(literal))):
             self.put_back(space)
         return seen
 
-    def until(self, markers: Sequence[str], emit: Emit) -> Reading[str | None]:
-        """Emits the text before the first marker. Returns that marker, unread, or None at the end."""
+    def until(self, markers: Sequence[str], emit: Emit) -> Parsing[str | None]:
+        """Emit the text before the first marker. Return that marker, unread, or None at the end."""
         pattern, longest = _first_of(tuple(markers)), max(map(len, markers), default=0)
         while True:
             found = pattern.search(self._buffer, self._at) if markers else None

@@ -1,4 +1,4 @@
-"""Where a call format writes down what it reads."""
+"""Collects what a call format reads in a reply, and decides when the client hears of a call."""
 
 import re
 import secrets
@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 
 from mlxserve.text.calls.json_text import JsonText, invalid_ending
-from mlxserve.text.calls.scanner import MalformedError, Reading, Scanner
+from mlxserve.text.calls.scanner import MalformedError, Parsing, Scanner
 from mlxserve.text.calls.xml_values import argument_type
-from mlxserve.text.parts import AnswerText, CallArguments, CallStart, Part, ReasoningText
+from mlxserve.text.parts import AnswerText, CallArguments, CallStart, ReasoningText, ReplyPart
 from mlxserve.text.prompt.call_text_cache import CallTextCache
 from mlxserve.text.tools import TOOL_NAME, Tool
 
@@ -17,6 +17,8 @@ _STRAY_CLOSERS = re.compile(r"[\s\]},;]*")
 
 
 class Ending(Enum):
+    """Why a reply ended."""
+
     TURN = auto()
     """The model itself ended the reply."""
     STOP_TOKEN = auto()
@@ -25,7 +27,10 @@ class Ending(Enum):
 
 
 class Transcript:
-    """A call is held back until it is announced. One that fails before that leaves no trace but its text."""
+    """The parts of one reply that a call format has read so far.
+
+    A call is held back until it is announced. One that fails before that leaves no trace but its text.
+    """
 
     def __init__(
         self,
@@ -61,7 +66,7 @@ class Transcript:
         self._markup = (*openers, *tags)
         self._gap = gap
         self._held_chars = held_chars
-        self._parts: list[Part] = []
+        self._parts: list[ReplyPart] = []
         self._space: list[str] = []
         self._has_text = self._after_call = False
         self._started_calls = 0
@@ -74,7 +79,7 @@ class Transcript:
         self._argument_chars = 0
         self._unsent: list[str] = []
 
-    def drain(self) -> list[Part]:
+    def drain(self) -> list[ReplyPart]:
         parts, self._parts = self._parts, []
         return parts
 
@@ -83,7 +88,10 @@ class Transcript:
             self._parts.append(ReasoningText(text))
 
     def text(self, text: str) -> None:
-        """Whitespace waits for what follows it, because around calls it is only layout."""
+        """Add to the answer.
+
+        White space waits for what follows it, because around calls it is only layout.
+        """
         if shown := text.rstrip():
             spaced = "".join(self._space) + shown
             self._space.clear()
@@ -104,18 +112,18 @@ class Transcript:
         return not self._has_text or self._after_call or any("\n" in space for space in self._space)
 
     def tool(self, name: str) -> Tool:
-        """A call of a tool that was not offered is still a call, so that the agent can correct the model."""
+        """Return the tool of this name. One that was not offered counts, so that the agent can object."""
         if not (TOOL_NAME.fullmatch(name) and (name in self.tools or (self.tools and self._takes_any_name))):
             raise MalformedError
         return self.tools.get(name) or Tool(name)
 
     def is_parameter(self, key: str) -> bool:
-        """Whether the tool that is being called has this argument; any tool, if its name is yet unknown."""
+        """Return whether the tool being called has this argument. Before it is named, any tool counts."""
         tools = [self.tool(self._call.name)] if self._call else self.tools.values()
         return any(argument_type(tool.parameters, key, {}).types for tool in tools)
 
     def name(self, name: str, own_id: str = "") -> None:
-        """The id ends in the model's `own_id`, so that a template can be given that back."""
+        """Begin a call. Its id ends in the model's `own_id`, so that a template can be given that back."""
         self.tool(name)
         self._call = CallStart(self._started_calls, f"call_{secrets.token_hex(12)}{own_id}", name)
 
@@ -129,13 +137,13 @@ class Transcript:
             # A brace may be the last one, and must wait until the call is known to be whole.
             self._send(self._call, "".join(self._unsent).removesuffix("}"))
 
-    def json_arguments(self) -> Reading[None]:
+    def json_arguments(self) -> Parsing[None]:
         if not (yield from self.scanner.sees("{")):
             raise MalformedError
         self.has_body = True
         yield from JsonText(self.scanner, self.arguments).value()
 
-    def check_arguments_ended(self) -> Reading[None]:
+    def check_arguments_ended(self) -> Parsing[None]:
         """Raise MalformedError if the JSON only seemed to end, at a quote and a brace within a string.
 
         The rest of the string then comes before the format's next tag.
@@ -151,7 +159,7 @@ class Transcript:
             raise MalformedError
 
     def _send(self, call: CallStart, text: str) -> None:
-        """From here on the call streams, and cannot be taken back."""
+        """Announce the call if it is new, and send more arguments. From here on it cannot be taken back."""
         if not self._announced:
             # What the template will not write again stays in the text, so that the prefix cache holds.
             kept = "" if self._gap is None else "".join(self._space).removesuffix(self._gap)
@@ -165,7 +173,7 @@ class Transcript:
             self._unsent = ["".join(self._unsent)[len(text) :]]
 
     def finish_call(self, values: Mapping[str, str] | None = None) -> None:
-        """`values` are the arguments as the model spelled them, where that was not JSON."""
+        """End the call. `values` are the arguments as the model spelled them, where that was not JSON."""
         if not self._call:
             raise MalformedError
         self._send(self._call, "".join(self._unsent))
@@ -176,8 +184,8 @@ class Transcript:
         self._forget_call()
         self.scanner.mark()
 
-    def attempt(self, calls: Reading[None], takes_any_name: bool) -> Reading[str | None]:
-        """Whatever `calls` takes and cannot read as a call is text, unless it was announced as a call.
+    def attempt(self, calls: Parsing[None], takes_any_name: bool) -> Parsing[str | None]:
+        """Run the parser `calls`. What it cannot read as a call becomes text, unless it was announced.
 
         Return that text if it is the start of a malformed call, and not only a mention of an opener.
         """

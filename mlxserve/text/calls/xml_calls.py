@@ -1,4 +1,4 @@
-"""The calls of Qwen3-Coder and Qwen3.5.
+"""Reads and enforces the calls of Qwen3-Coder and Qwen3.5.
 
 <tool_call>
 <function=NAME>
@@ -16,10 +16,10 @@ from types import MappingProxyType
 from typing import Any
 
 from mlxserve.core.errors import UserError
-from mlxserve.text.calls.format import Call, CallFormat, as_json
+from mlxserve.text.calls.format import CallFormat, CallText, as_json
 from mlxserve.text.calls.json_calls import read_call_objects
 from mlxserve.text.calls.json_text import escaped
-from mlxserve.text.calls.scanner import MalformedError, Reading, Scanner
+from mlxserve.text.calls.scanner import MalformedError, Parsing, Scanner
 from mlxserve.text.calls.transcript import Ending, Transcript
 from mlxserve.text.calls.xml_text import ValueTags, read_value, turn_ends
 from mlxserve.text.calls.xml_values import (
@@ -51,13 +51,15 @@ _OBJECT_KEYWORDS = ANNOTATIONS | {
 
 
 class QwenXml(CallFormat):
+    """The format in which each argument is bare text between tags."""
+
     # Qwen3-Coder often leaves the outer tag out.
     openers = (_OPEN, _FUNCTION)
     inner_openers = (_FUNCTION,)
     closers = MappingProxyType({_OPEN: _CLOSE, _FUNCTION: _FUNCTION_END})
     tags = (_CLOSE, _FUNCTION_END, _PARAMETER, _PARAMETER_END)
 
-    def read_calls(self, opener: str, reply: Transcript) -> Reading[None]:
+    def read_calls(self, opener: str, reply: Transcript) -> Parsing[None]:
         scanner = reply.scanner
         if opener == _OPEN and not (yield from scanner.accept_after_space(_FUNCTION)):
             yield from read_call_objects(reply)
@@ -65,7 +67,7 @@ class QwenXml(CallFormat):
             yield from _read_function(reply, (yield from _read_name(scanner)), is_wrapped=opener == _OPEN)
         yield from scanner.accept_after_space(_CLOSE)
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[CallText]) -> str:
         def parameters(arguments: str) -> str:
             texts = {k: v if isinstance(v, str) else as_json(v) for k, v in json.loads(arguments).items()}
             return "".join(f"{_PARAMETER}{key}>\n{text}\n{_PARAMETER_END}\n" for key, text in texts.items())
@@ -85,13 +87,13 @@ class QwenXml(CallFormat):
         return f"{first} ({between} {function})*" if parallel else first
 
 
-def _read_name(scanner: Scanner) -> Reading[str]:
+def _read_name(scanner: Scanner) -> Parsing[str]:
     name = yield from scanner.run(_NAME)
     yield from scanner.expect(">")
     return name.strip()
 
 
-def _read_function(reply: Transcript, name: str, is_wrapped: bool) -> Reading[None]:
+def _read_function(reply: Transcript, name: str, is_wrapped: bool) -> Parsing[None]:
     scanner = reply.scanner
     reply.has_body = yield from scanner.sees_any((_PARAMETER,))
     reply.name(name)
@@ -111,7 +113,7 @@ def _read_function(reply: Transcript, name: str, is_wrapped: bool) -> Reading[No
     reply.finish_call(arguments.texts)
 
 
-def _check_call_ended(reply: Transcript, is_wrapped: bool) -> Reading[None]:
+def _check_call_ended(reply: Transcript, is_wrapped: bool) -> Parsing[None]:
     """Raise MalformedError if the function may only have seemed to end, at tags within a file's text."""
     scanner = reply.scanner
     if (yield from scanner.sees_any((_CLOSE,))) or (yield from turn_ends(reply, _TAGS)):
@@ -143,7 +145,7 @@ class _Arguments:
         self._separator = ""
         reply.arguments("{")
 
-    def read(self, key: str) -> Reading[None]:
+    def read(self, key: str) -> Parsing[None]:
         kind = argument_type(self._tool.parameters, key, {})
         is_quoted = self._is_quoted(key)
         waits = bool(self._waiting) or ("string" in kind.types and not kind.is_string and not is_quoted)
@@ -192,12 +194,15 @@ def _is_not_null(begun: str, kind: ValueType) -> bool:
 
 
 def _is_quoted(tool: Tool, schema: Any) -> bool:
-    """llguidance can hold a string to a format or a length only as JSON, so a strict tool has it quoted."""
+    """Return whether a string is written as JSON, the only form whose format llguidance can enforce."""
     return tool.strict and not bare_strings(schema, tool.parameters)
 
 
 def _parameters_rule(lark: Lark, tool: Tool) -> str:
-    """Each tag's "<" belongs to the rule before it, since only that tells a value's end from its text."""
+    """Return the grammar of a tool's arguments.
+
+    Each tag's "<" belongs to the rule before it, since only that tells a value's end from its text.
+    """
     root = tool.parameters
     properties, required = properties_of(root), root.get("required", [])
     unplaced = [key for key in root if key not in _OBJECT_KEYWORDS]
@@ -220,7 +225,10 @@ def _parameters_rule(lark: Lark, tool: Tool) -> str:
 
 
 def _any_text_rule(lark: Lark) -> str:
-    """Any text, up to a closing tag that another tag follows and that no argument within the text opened."""
+    """Return the grammar of any text up to a closing tag that another tag follows.
+
+    A closing tag of an argument that opened within the text does not end it.
+    """
     opening, closing = f"/{_OPENING.pattern}/", json.dumps(_PARAMETER_END)
     plain = lark.terminal(f"ANY & ~(ANY {opening} ANY)")
     inner = lark.terminal(f"{opening} (ANY & ~(ANY {closing} ANY)) {closing}")

@@ -7,7 +7,7 @@ call. Only what comes before and after a closing tag tells whether it is the val
 import re
 from dataclasses import dataclass
 
-from mlxserve.text.calls.scanner import Emit, MalformedError, Reading
+from mlxserve.text.calls.scanner import Emit, MalformedError, Parsing
 from mlxserve.text.calls.transcript import Ending, Transcript
 
 
@@ -26,8 +26,8 @@ class ValueTags:
     """What stands between a value and its closing tag, and belongs to neither."""
 
 
-def turn_ends(reply: Transcript, tags: ValueTags) -> Reading[bool]:
-    """Whether the model writes no more than a call's last tags, so that one which it forgot does no harm."""
+def turn_ends(reply: Transcript, tags: ValueTags) -> Parsing[bool]:
+    """Return whether only a call's last tags follow, so that one which the model forgot does no harm."""
     scanner = reply.scanner
     with scanner.looking_ahead():
         for tag in tags.call_ends:
@@ -36,7 +36,7 @@ def turn_ends(reply: Transcript, tags: ValueTags) -> Reading[bool]:
         return not (yield from scanner.peek()) and reply.ending is Ending.TURN
 
 
-def read_value(reply: Transcript, tags: ValueTags, emit: Emit, gap: str | None = None) -> Reading[None]:
+def read_value(reply: Transcript, tags: ValueTags, emit: Emit, gap: str | None = None) -> Parsing[None]:
     """Emit a value's text, and take its closing tag. With a `gap`, only that may come before the next tag."""
     scanner = reply.scanner
     unclosed_end = tags.padding + tags.call_ends[0]
@@ -70,7 +70,7 @@ def read_value(reply: Transcript, tags: ValueTags, emit: Emit, gap: str | None =
 
 
 def _check_closed(reply: Transcript, tags: ValueTags, text: str) -> None:
-    """A value in which a real argument opens has lost its closing tag, and has swallowed that argument.
+    """Raise MalformedError if a value has lost its closing tag, and has swallowed a real argument.
 
     The argument is real if the tool has it, or if another call opens in the value too.
     """
@@ -82,7 +82,7 @@ def _check_closed(reply: Transcript, tags: ValueTags, text: str) -> None:
         raise MalformedError
 
 
-def _tag_follows(reply: Transcript, tags: ValueTags, gap: str | None) -> Reading[bool]:
+def _tag_follows(reply: Transcript, tags: ValueTags, gap: str | None) -> Parsing[bool]:
     scanner = reply.scanner
     with scanner.looking_ahead():
         space = yield from scanner.space()
@@ -92,7 +92,7 @@ def _tag_follows(reply: Transcript, tags: ValueTags, gap: str | None) -> Reading
         return (yield from turn_ends(reply, tags))
 
 
-def _closings_to_end(reply: Transcript, tags: ValueTags, gap: str | None, is_inner: bool) -> Reading[int]:
+def _closings_to_end(reply: Transcript, tags: ValueTags, gap: str | None, is_inner: bool) -> Parsing[int]:
     """Look for a closing tag that no later argument accounts for, which shows that the value goes on.
 
     Return its place among the closing tags that are to come, or 0 if there is none. Unless an argument has
@@ -115,8 +115,8 @@ def _closings_to_end(reply: Transcript, tags: ValueTags, gap: str | None, is_inn
     return 0
 
 
-def _call_ends(reply: Transcript, tags: ValueTags) -> Reading[bool]:
-    """Whether all of a call's last tags come next."""
+def _call_ends(reply: Transcript, tags: ValueTags) -> Parsing[bool]:
+    """Return whether all of a call's last tags come next."""
     with reply.scanner.looking_ahead():
         for tag in tags.call_ends:
             if not (yield from reply.scanner.accept_after_space(tag)):
@@ -124,8 +124,8 @@ def _call_ends(reply: Transcript, tags: ValueTags) -> Reading[bool]:
     return True
 
 
-def _ends_call_again(reply: Transcript, tags: ValueTags) -> Reading[bool]:
-    """Whether a closing tag at the end of the turn is the value's own, though the call seemed whole before.
+def _ends_call_again(reply: Transcript, tags: ValueTags) -> Parsing[bool]:
+    """Return whether a closing tag that ends the turn is the value's own, though the call seemed whole.
 
     It is if all of the call's last tags follow, and it is prose if none does. With some, it could be either.
     """

@@ -1,4 +1,4 @@
-"""In an XML call every value is bare text, so only the schema says what type it has."""
+"""Finds the type of each value in an XML call. Values are bare text there, so only the schema says."""
 
 import ast
 import functools
@@ -71,7 +71,7 @@ class ValueType:
 
 
 def _any_of(options: Iterable[ValueType]) -> ValueType:
-    """An option that says nothing is passed over: it is a branch that does not have the argument."""
+    """Join the types of several branches. One that says nothing lacks the argument, and is passed over."""
     types, strings = set[str](), set[str]()
     for option in options:
         types |= option.types
@@ -184,7 +184,7 @@ def _property_schemas(node: Schema, key: str) -> list[Any]:
 
 @functools.lru_cache(maxsize=256)
 def _matches(pattern: str, key: str) -> bool:
-    """Pydantic's regexes take linear time, so a client's pattern cannot stall the server as in `re`."""
+    """Match with Pydantic's regexes, which take linear time. In `re`, a pattern could stall the server."""
     try:
         return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python(key)
     except SchemaError:
@@ -209,7 +209,7 @@ def properties_of(parameters: Schema) -> Schema:
 
 
 def bare_strings(schema: Any, root: Schema, depth: int = 0) -> list[str] | bool:
-    """Which strings a grammar can leave unquoted: all (True), those listed, or none (False)."""
+    """Return which strings a grammar can leave unquoted: all (True), those listed, or none (False)."""
     if not isinstance(schema, Mapping) or depth > _MAX_DEPTH:
         return False
     keywords = schema.keys() - ANNOTATIONS

@@ -51,7 +51,7 @@ def loosened(schema: Mapping[str, Any]) -> Lenient:
 
 @functools.lru_cache(maxsize=64)
 def _warn_once(keywords: str) -> None:
-    """Clients send the same schemas with every request."""
+    """Log these keywords only once, since clients send the same schemas with every request."""
     logger.warning("A schema that is not strict has parts that no grammar can enforce: %s.", keywords)
 
 
@@ -72,7 +72,7 @@ def _rewritten(node: Any, change: Callable[[Schema], None]) -> Any:
 
 
 def _loosen(node: Schema, left_out: set[str]) -> None:
-    """llguidance itself skips a keyword that it lacks, but fails on some values of those that it has."""
+    """Remove the values that llguidance fails on. A keyword that it lacks, it skips by itself."""
     if isinstance(pattern := node.get("pattern"), str) and not _compiles(
         {"type": "string", "pattern": pattern}
     ):
@@ -104,7 +104,10 @@ def _compiles(schema: Schema) -> bool:
 
 
 def _without_look_around(pattern: str) -> str:
-    """What remains matches all that `pattern` does, and keeps a Decimal to digits, for example."""
+    """Return the pattern without look-arounds. It still matches all that `pattern` does.
+
+    That keeps a Decimal to digits, for example.
+    """
     kept, depth = [], 0
     for token in _REGEX_TOKEN.findall(pattern):
         if token.startswith("(?") or (depth and token == "("):

@@ -12,6 +12,8 @@ _TAG = re.compile(r"(<[^<>]+>|\[/?[A-Z_]+\])")
 
 
 class Lark:
+    """Collects the rules and terminals of one grammar, and gives each a name."""
+
     def __init__(
         self, vocabulary: Vocabulary, thinking_tag: str | None = None, has_output: bool = False
     ) -> None:
@@ -25,7 +27,7 @@ class Lark:
         self._names: dict[tuple[str, str, str], str] = {}
 
     def grammar(self, start: str, user_text: str) -> str:
-        """`user_text` holds the schemas and patterns in it."""
+        """Return the whole grammar. `user_text` holds the client's schemas and patterns that are in it."""
         rules = (f"{name}{options}: {body}" for (_, options, body), name in self._names.items())
         # llguidance forces fixed text as the tokenizer would split it, and then refuses a tag's token in it.
         spells_tag = any(map(self.token, _TAG.findall(user_text.replace("\\", ""))))
@@ -47,7 +49,7 @@ class Lark:
         return None if token is None else f"<[{token}]>"
 
     def literal(self, text: str) -> str:
-        """Tags in it are tokens where the model has them so."""
+        """Match this text, with each tag in it as a token if the model has one for it."""
         pieces = (self.token(piece) or json.dumps(piece) for piece in _TAG.split(text) if piece)
         return f"({' '.join(pieces)})"
 
@@ -55,7 +57,7 @@ class Lark:
         return self.rule(json_rule(schema, ARGUMENT_SPACING))
 
     def text_without(self, markers: Sequence[str], not_first: str | None = None) -> str:
-        """Some text in which no marker is spelled out. A reader could not tell that from the token."""
+        """Match text in which no marker is spelled out. A reader could not tell that from the token."""
         if self._thinking_tag and self.token(self._thinking_tag):
             markers = [*markers, self._thinking_tag]  # it could begin more thinking, beyond any budget
         # One alternation costs llguidance's lexer far less than a negation for each marker.
@@ -64,7 +66,7 @@ class Lark:
         return self.terminal(" & ".join(["/(?s:.+)/", *(f"~({part})" for part in barred)]))
 
     def text_through(self, marker: str, markers: Sequence[str]) -> str:
-        """Any text up to the first of `markers`, and then `marker`."""
+        """Match any text up to the first of `markers`, and then `marker`."""
         text = self.text_without(markers)
         if any(self.token(piece) for piece in _TAG.split(marker)):
             return f"{text}? {self.literal(marker)}"
@@ -74,7 +76,7 @@ class Lark:
         return terminal if tokens is None else self.rule(terminal, f"max_tokens={tokens}")
 
     def anything(self) -> str:
-        """Text, and every added token but the one that opens thinking."""
+        """Match any text, and every added token but the one that opens thinking."""
         text = self.text_without(())
         tokens = ",".join(
             str(token)

@@ -1,4 +1,4 @@
-"""The llguidance grammar of a whole reply: its thinking, then an answer or calls."""
+"""Builds the llguidance grammar of a whole reply: its thinking, then an answer or calls."""
 
 import json
 import re
@@ -34,6 +34,8 @@ _QUOTED_ERROR_CHARS = 300
 
 @dataclass(frozen=True)
 class JsonOutput:
+    """An answer in JSON that matches a schema."""
+
     schema: Mapping[str, Any]
     strict: bool = False
     """A keyword that no grammar can hold is an error. Otherwise it is left unenforced."""
@@ -48,11 +50,15 @@ class GrammarOutput:
 
 @dataclass(frozen=True)
 class RegexOutput:
+    """An answer that matches a regular expression."""
+
     pattern: str
 
 
 @dataclass(frozen=True)
 class ChoiceOutput:
+    """An answer that is one of these strings."""
+
     choices: tuple[str, ...]
 
 
@@ -79,12 +85,12 @@ class ReplyShape:
 
     @property
     def restricts_calls(self) -> bool:
-        """A mask costs time at every token, so a plain offer of tools goes without a grammar."""
+        """Whether calls need a grammar. A mask costs time at every token, so a plain offer goes without."""
         return bool(self.tools) and (self.choice != ToolChoice() or any(tool.strict for tool in self.tools))
 
 
 def reply_grammar(shape: ReplyShape, vocabulary: Vocabulary) -> str | None:
-    """None if the reply is free. Compiling takes a while, but releases the GIL: call this in a thread."""
+    """Return the reply's grammar, or None if it is free. Compiling takes a while: call this in a thread."""
     wrapper = shape.call_format if shape.call_format and shape.call_format.wraps_reply else None
     has_budget = shape.budget_tokens is not None and (wrapper or shape.thinking is not Thinking.OFF)
     if not (shape.output or shape.restricts_calls or has_budget):
@@ -114,7 +120,7 @@ def reply_grammar(shape: ReplyShape, vocabulary: Vocabulary) -> str | None:
 
 
 def _as_enforced(tool: Tool, choice: ToolChoice) -> Tool:
-    """With the schema that the grammar is to hold its arguments to."""
+    """Return the tool with the schema that the grammar is to hold its arguments to."""
     schema = {**tool.parameters, **_ANY_OBJECT}
     if tool.strict:
         schema = with_int64_bounds(schema)

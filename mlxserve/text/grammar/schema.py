@@ -1,4 +1,4 @@
-"""Which JSON schemas llguidance can enforce."""
+"""Decides whether llguidance can enforce a JSON schema, and says why if it cannot."""
 
 import functools
 import json
@@ -40,7 +40,7 @@ def json_rule(schema: Mapping[str, Any], spacing: Mapping[str, Any]) -> str:
 
 
 def grammar_fault(grammar: str) -> str | None:
-    """Compiling a large grammar takes a while, but releases the GIL."""
+    """Return why a grammar does not compile, or None. That takes a while, but releases the GIL."""
     is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     if not is_error:
         return None
@@ -57,7 +57,7 @@ def skipped_keywords(schema: Lenient) -> set[str]:
 
 
 def can_begin(grammar: str) -> bool:
-    """Validation passes a rule that nothing matches. It shows when the first mask is computed."""
+    """Return whether any text matches. Validation does not show that, but the first mask does."""
     matcher = LLMatcher(_byte_tokenizer(), grammar, log_level=0)
     matcher.compute_bitmask()
     return not matcher.get_error().startswith("NoExtension")
@@ -74,7 +74,7 @@ def size_fault(size_chars: int) -> str | None:
 
 
 def schema_fault(schema: Mapping[str, Any]) -> str | None:
-    """Why the schema cannot be enforced, if so."""
+    """Return why the schema cannot be enforced, or None."""
     text = json.dumps(schema, ensure_ascii=False)
     if fault := size_fault(len(text)):
         return fault
@@ -105,7 +105,7 @@ _recent_fault = functools.lru_cache(maxsize=512)(_fault)
 
 
 def resolve(root: Mapping[str, Any], reference: Any) -> Any:
-    """The target of a JSON pointer into `root`. None for any other reference."""
+    """Return the target of a JSON pointer into `root`. None for any other reference."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     node: Any = root
@@ -120,7 +120,7 @@ def resolve(root: Mapping[str, Any], reference: Any) -> Any:
 
 
 def part_of(root: Mapping[str, Any], part: Any) -> Mapping[str, Any]:
-    """A part of a schema as a schema of its own, in which references still find their targets."""
+    """Return a part of a schema as a schema of its own, in which references still find their targets."""
     whole = {"allOf": [part]}
     if any(_references(part)):
         # In JSON text, these letters can only be a key and the start of its value.
@@ -131,7 +131,7 @@ def part_of(root: Mapping[str, Any], part: Any) -> Mapping[str, Any]:
 
 
 def _references(node: Any) -> Iterator[str]:
-    """Those that a schema uses, and so not those in its definitions."""
+    """Yield the references that a schema uses, and so not those in its definitions."""
     if isinstance(node, list):
         for child in node:
             yield from _references(child)
@@ -145,7 +145,7 @@ def _references(node: Any) -> Iterator[str]:
 
 
 def _endless_reference(root: Mapping[str, Any]) -> str | None:
-    """A model that is led into one is stuck there, or nests until its tokens run out."""
+    """Find a reference that can never end. A model would be stuck there, or nest until its limit."""
     targets: dict[str, Any] = {}
     waiting = list(_references(root))
     while waiting:
@@ -195,7 +195,7 @@ def _most_optional_properties(node: Any) -> int:
 
 
 def _reference_levels(schema: Mapping[str, Any]) -> int:
-    """A bound on the nesting once references are followed: a chain enters each target at most once."""
+    """Return a bound on the nesting through references. A chain enters each target at most once."""
     deepest: dict[tuple[int, str], int] = {}
 
     def visit(node: Any, depth: int, scope: int) -> None:

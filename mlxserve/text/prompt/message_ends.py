@@ -22,10 +22,10 @@ def message_ends(
     vocabulary: Vocabulary,
     addition: str = "",
 ) -> tuple[int, ...]:
-    """In tokens: the end of the system messages and tools, and the end of the last message.
+    """Return, in tokens, the end of the system messages and tools, and the end of the last message.
 
-    `text` is the rendered conversation, and `prompt` its tokens. Nothing is tokenised again.
-    `addition` is text of ours that later prompts will have in another place, so an end goes before it too.
+    `text` is the rendered conversation, and `prompt` its tokens. Nothing is tokenised again. `addition` is
+    text of ours that later prompts will have in another place, so an end goes before it too.
     """
     systems = [*itertools.takewhile(lambda m: m["role"] in ("system", "developer"), conversation.messages)]
     opening = replace(conversation, messages=[*systems, _STAND_IN], continue_final_message=False)
@@ -57,7 +57,7 @@ def _shared_start(one: str, other: str) -> str:
 
 
 def _tokens_covering(text: str, tokens: Sequence[int], vocabulary: Vocabulary) -> int:
-    """How many of the first tokens it takes to be as long as the text."""
+    """Return how many of the first tokens it takes to be as long as the text."""
     size_bytes = len(text.encode())
     totals = itertools.accumulate((len(vocabulary.bytes_of(token)) for token in tokens), initial=0)
     return next((count for count, total in enumerate(totals) if total >= size_bytes), len(tokens))

@@ -113,7 +113,7 @@ def _places(
 
 
 def _with_distinct_ids(calls: Sequence[Message]) -> list[Message]:
-    """Templates that do read ids would give every result to the last of the calls that share one."""
+    """Give each call its own id, or a template would give every result to the last that shares one."""
     result, seen = [], set()
     for position, call in enumerate(calls):
         if call["id"] in seen:
@@ -125,7 +125,10 @@ def _with_distinct_ids(calls: Sequence[Message]) -> list[Message]:
 
 
 def _lazy_label(call: Message) -> Callable[[], str]:
-    """The line that names a call is seldom needed. It is short, since any number of results may repeat it."""
+    """Return a function that makes the line naming a call, which is seldom needed.
+
+    The line is short, since any number of results may repeat it.
+    """
     made = ""
 
     def label() -> str:

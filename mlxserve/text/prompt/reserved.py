@@ -1,4 +1,4 @@
-"""The tokens that only a chat template may write: which they are, and how a prompt is tokenised with them."""
+"""Finds the tokens that only a chat template may write, and keeps a message's text from becoming them."""
 
 import bisect
 import functools
@@ -73,7 +73,12 @@ class ReservedTokens:
         )
 
     def escaped(self, messages: Sequence[Message]) -> list[Message]:
-        """Escape all text in the messages, but for the tags that their authors have a use for."""
+        """Escape all text in the messages, but for the tags that their authors have a use for.
+
+        An assistant keeps the tags of its calls and of thinking at its start. A system message keeps those of
+        calls and thinking, to show the model its format, and a user those of them that are not special
+        tokens. A tool's result keeps none, since it may come from anyone.
+        """
         result: list[Message] = []
         awaits_results, is_leading = False, True
         for message in messages:
@@ -136,7 +141,7 @@ class ReservedTokens:
         return self._renamed.encode(text, add_special_tokens, cache_salt)
 
     def _was_forged_by_normalising(self, text: str, tokens: Sequence[int], is_wrapped: bool) -> bool:
-        """NFKC makes a token of its full-width look-alike, in a tokenizer that normalises first."""
+        """Return whether normalising made a reserved token, as NFKC does of a full-width look-alike."""
         if not self._can_normalise_to_tokens:
             return False
         wrapping = self.encoder.encode("", is_wrapped)
@@ -144,7 +149,7 @@ class ReservedTokens:
         return count > len(self.escaper.pattern.findall(text))
 
     def _as_text(self, token: int) -> list[int]:
-        """A vocabulary may hold a reserved token as an ordinary piece too. That one is spelled out."""
+        """Return a reserved token spelled out, for a vocabulary that holds it as an ordinary piece too."""
         if (content := self._tokens[token]) == self._unknown:
             return [token]
         return [piece.id for character in content for piece in self._tokenizer.model.tokenize(character)]

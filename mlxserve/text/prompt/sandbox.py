@@ -87,7 +87,7 @@ class SandboxedTemplate:
             "raise_exception": _raise_exception,
             "strftime_now": lambda layout: datetime.now().strftime(layout),
             # Functions, since a class has attributes that lead out of the sandbox.
-            "dict": lambda *args, **kwargs: dict(*args, **kwargs),
+            "dict": _dict,
             "namespace": lambda *args, **kwargs: _Namespace(*args, **kwargs),
         }
         tree = environment.parse(source)
@@ -154,6 +154,13 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+def _dict(*args: Any, **kwargs: Any) -> dict[Any, Any]:
+    return dict(*args, **kwargs)
+
+
+vars(_dict)["fromkeys"] = dict.fromkeys
+
+
 def _add_steps(block: nodes.For | nodes.Macro) -> None:
     """Call `_step` in each round of a loop and each call of a macro, as a filter, which costs least."""
     step = nodes.Filter(nodes.ContextReference(), _STEP, [], [], None, None, lineno=block.lineno)
@@ -172,7 +179,10 @@ def _end_when_idle(loop: nodes.For) -> None:
     """Break out of a loop once a flag has turned off its whole body, since nothing can turn it on again.
 
     Templates that must run without `break` search in this way. In Gemma 4's, it made the time quadratic.
+    Only a loop over a `range` is changed, since any other may use up a generator that is read again later.
     """
+    if not isinstance(loop.iter, nodes.Call) or loop.iter.node != nodes.Name("range", "load"):
+        return
     if loop.else_ or loop.test or loop.recursive or len(loop.body) != 1:
         return
     if not isinstance(guard := loop.body[0], nodes.If):

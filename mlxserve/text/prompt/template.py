@@ -21,7 +21,7 @@ from mlxserve.text.prompt.pairing import with_results_in_order
 from mlxserve.text.prompt.pieces import ByteCache
 from mlxserve.text.prompt.reserved import ReservedTokens
 from mlxserve.text.prompt.sandbox import SandboxedTemplate, limited
-from mlxserve.text.prompt.template_caps import TemplateCaps, find_habits
+from mlxserve.text.prompt.template_caps import TemplateCaps, probe_caps
 from mlxserve.text.prompt.template_polyfills import Message as Message
 from mlxserve.text.prompt.variables import check_variables
 from mlxserve.text.reasoning import EFFORTS, Effort, nearest_effort
@@ -34,6 +34,8 @@ _TEXT_STAND_IN = re.compile(r"(#[0-9a-f]{32}#)")
 
 @dataclass(frozen=True)
 class Conversation:
+    """All that a chat template renders into a prompt."""
+
     messages: Sequence[Message]
     variables: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
@@ -42,6 +44,8 @@ class Conversation:
 
 
 class ChatTemplate:
+    """Renders conversations with one template, and makes up for what that template cannot show."""
+
     def __init__(
         self,
         source: str,
@@ -73,13 +77,13 @@ class ChatTemplate:
         return CallTextCache(self._call_cache, (work and work.cache_scope) or "")
 
     @functools.cached_property
-    def _habits(self) -> TemplateCaps:
-        habits = find_habits(
+    def _caps(self) -> TemplateCaps:
+        caps = probe_caps(
             lambda messages, tools: self._probe(Conversation(messages, tools=tools)), self._format.openers
         )
         if self._is_native:
-            return habits
-        return replace(habits, shows_tools=False, shows_calls=False, shows_results=False)
+            return caps
+        return replace(caps, shows_tools=False, shows_calls=False, shows_results=False)
 
     @functools.cached_property
     def _efforts(self) -> Sequence[Effort]:
@@ -97,19 +101,19 @@ class ChatTemplate:
     def render(self, conversation: Conversation) -> Prompt:
         check_variables(conversation.variables, "chat_template_kwargs")
         with limited(), cancellation.scratch():
-            prompt = self._render_somehow(self._escaped(conversation))
+            prompt = self._render_with_fallback(self._escaped(conversation))
         cancellation.reserve(sys.getsizeof(prompt.text) + sys.getsizeof(prompt.marked))
         return prompt
 
-    def _render_somehow(self, conversation: Conversation) -> Prompt:
+    def _render_with_fallback(self, conversation: Conversation) -> Prompt:
         try:
-            return self._render_escaped(conversation, self._habits)
+            return self._render_escaped(conversation, self._caps)
         except UserError:
             # A template that takes no arrangement of these calls and results may still take them as text.
             with contextlib.suppress(UserError):
                 if any(m["role"] == "tool" or "tool_calls" in m for m in conversation.messages):
-                    habits = replace(self._habits, shows_calls=False, shows_results=False)
-                    return self._render_escaped(conversation, habits)
+                    caps = replace(self._caps, shows_calls=False, shows_results=False)
+                    return self._render_escaped(conversation, caps)
             raise
 
     def _escaped(self, conversation: Conversation) -> Conversation:
@@ -121,13 +125,13 @@ class ChatTemplate:
             tools=[Tool(*escape([t.name, t.description, t.parameters])) for t in conversation.tools],
         )
 
-    def _render_escaped(self, conversation: Conversation, habits: TemplateCaps) -> Prompt:
+    def _render_escaped(self, conversation: Conversation, caps: TemplateCaps) -> Prompt:
         spellings: dict[str, str] = {}
         messages: Sequence[Message] = with_results_in_order(
-            conversation.messages, habits.shows_lone_results or not habits.shows_results
+            conversation.messages, caps.shows_lone_results or not caps.shows_results
         )
-        messages = self._fit_tools(self._fit_roles(messages), conversation.tools, habits, spellings)
-        tools = conversation.tools if habits.shows_tools else ()
+        messages = self._fit_tools(self._fit_roles(messages), conversation.tools, caps, spellings)
+        tools = conversation.tools if caps.shows_tools else ()
         messages, variables = self._fit_systems(messages), self._fit_effort(conversation.variables)
         text = self._render_any(replace(conversation, messages=messages, variables=variables, tools=tools))
         return Prompt.from_escaped(
@@ -143,36 +147,36 @@ class ChatTemplate:
 
     def _fit_roles(self, messages: Sequence[Message]) -> Sequence[Message]:
         # Templates that know the developer role look for it at the top.
-        start = 1 if "developer" in self.source and self._habits.shows_developer else 0
+        start = 1 if "developer" in self.source and self._caps.shows_developer else 0
         messages = [
             {**message, "role": "system"} if position >= start and message["role"] == "developer" else message
             for position, message in enumerate(messages)
         ]
         return (
-            messages if self._habits.keeps_late_systems else template_polyfills.without_late_systems(messages)
+            messages if self._caps.keeps_late_systems else template_polyfills.without_late_systems(messages)
         )
 
     def _fit_tools(
         self,
         messages: Sequence[Message],
         tools: Sequence[Tool],
-        habits: TemplateCaps,
+        caps: TemplateCaps,
         spellings: dict[str, str],
     ) -> Sequence[Message]:
         if tools and all(message["role"] != "user" for message in messages):
             # Mistral's templates list the tools beside a user's message.
             messages = template_polyfills.with_user_first(messages)
-        if tools and not habits.shows_tools:
+        if tools and not caps.shows_tools:
             text = f"{template_polyfills.tool_list(tools)}\n\n{template_polyfills.how_to_call(self._format)}"
             messages = template_polyfills.with_instructions(messages, text)
-        if not habits.shows_calls:
+        if not caps.shows_calls:
             messages = [
                 template_polyfills.with_calls_as_text(m, self._format, self._whole_answer(m))
                 for m in messages
             ]
-        elif not habits.shows_parallel_calls:
+        elif not caps.shows_parallel_calls:
             messages = template_polyfills.with_single_calls(messages)
-        if not habits.shows_results:
+        if not caps.shows_results:
             messages = template_polyfills.with_results_as_text(messages)
         return [
             {**m, "tool_calls": [self._as_written(call, spellings) for call in m["tool_calls"]]}
@@ -182,9 +186,9 @@ class ChatTemplate:
         ]
 
     def _fit_systems(self, messages: Sequence[Message]) -> Sequence[Message]:
-        if not self._habits.shows_system:
+        if not self._caps.shows_system:
             return template_polyfills.without_system(messages, in_last_user=False)
-        if not self._habits.shows_system_after_tools and messages[-1]["role"] != "user":
+        if not self._caps.shows_system_after_tools and messages[-1]["role"] != "user":
             return template_polyfills.without_system(messages, in_last_user=True)
         return messages
 
@@ -209,7 +213,7 @@ class ChatTemplate:
         ):
             return call
         escape = self._reserved.escaper.value
-        if self._habits.writes_json_arguments:
+        if self._caps.writes_json_arguments:
             arguments = {secrets.token_hex(16): 0}
             spellings[as_json(arguments)] = escape(spelling.json_text)
         else:
@@ -220,24 +224,24 @@ class ChatTemplate:
         try:
             return self._render_fitted(conversation)
         except UserError:
-            for attempt in _concessions(conversation):
+            for attempt in _fallbacks(conversation):
                 with contextlib.suppress(UserError):
                     return self._render_fitted(attempt)
             raise
 
     def _render_fitted(self, conversation: Conversation) -> str:
         """Render after the changes that must come last, since joining messages could undo them."""
-        habits, messages = self._habits, self._fit_systems(conversation.messages)
+        caps, messages = self._caps, self._fit_systems(conversation.messages)
         set_aside: dict[str, str] = {}
-        if not habits.shows_text_with_calls:
+        if not caps.shows_text_with_calls:
             # Where no tag opens a call, text before it in the same message would make it no call.
-            if habits.opens_calls_with_a_tag:
+            if caps.opens_calls_with_a_tag:
                 messages = [_with_text_set_aside(message, set_aside) for message in messages]
             else:
                 messages = template_polyfills.with_text_before_calls(messages)
-        if habits.takes_thinking_parts:
+        if caps.takes_thinking_parts:
             messages = [*map(template_polyfills.with_thinking_part, messages)]
-        messages = [template_polyfills.with_parts(message, habits.roles_in_parts) for message in messages]
+        messages = [template_polyfills.with_parts(message, caps.roles_in_parts) for message in messages]
         text = self._render(replace(conversation, messages=messages))
         return _with_text_put_back(text, set_aside, self._format.openers) if set_aside else text
 
@@ -258,7 +262,7 @@ class ChatTemplate:
             raise UserError(f"The model's chat template refuses these messages: {reason}") from None
 
     def _probe(self, conversation: Conversation) -> str:
-        """Render for all requests. One request's pause would hold up those that wait for the result."""
+        """Render on behalf of all requests, so that one request's pause cannot hold up the others."""
         work = cancellation.current_work.set(None)
         try:
             return self._render(conversation)
@@ -267,7 +271,7 @@ class ChatTemplate:
 
 
 def _with_text_set_aside(message: Message, texts: dict[str, str]) -> Message:
-    """Mistral's templates drop text that comes with calls. A stand-in for it goes in the first one's name."""
+    """Move text beside calls, which Mistral's templates drop, to a stand-in in the first call's name."""
     if not message.get("tool_calls") or not message["content"]:
         return message
     stand_in = f"#{secrets.token_hex(16)}#"
@@ -291,8 +295,8 @@ def _with_text_put_back(prompt: str, texts: Mapping[str, str], openers: Sequence
     return "".join(pieces)
 
 
-def _concessions(conversation: Conversation) -> Iterator[Conversation]:
-    """What to try when a template refuses: each change alone, and then with all before it."""
+def _fallbacks(conversation: Conversation) -> Iterator[Conversation]:
+    """Yield what to try when a template refuses: each change alone, and then with all before it."""
     changes: list[Callable[[Conversation], Conversation]] = [
         lambda c: replace(c, messages=[template_polyfills.with_short_ids(message) for message in c.messages]),
         lambda c: replace(c, messages=template_polyfills.with_paired_results(c.messages)),

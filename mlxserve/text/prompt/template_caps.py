@@ -1,4 +1,4 @@
-"""What a chat template does with each kind of message, found by trying it."""
+"""Finds out what a chat template does with each kind of message, by trying it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ _TOOLS = (Tool("probe", "TOOL-TEXT", {"type": "object", "properties": {"key": {"
 
 @dataclass(frozen=True)
 class TemplateCaps:
+    """What a template can show. template_polyfills.py makes up for whatever it cannot."""
+
     roles_in_parts: frozenset[str]
     """The roles whose content it reads only as a list of parts, as templates of vision models may."""
     shows_developer: bool
@@ -48,13 +50,13 @@ def _calls(count: int) -> list[Message]:
     return [{**_said("assistant", ""), "tool_calls": calls}, *results]
 
 
-def find_habits(
+def probe_caps(
     render: Callable[[Sequence[Message], Sequence[Tool]], str], openers: Sequence[str]
 ) -> TemplateCaps:
     in_parts: set[str] = set()
 
     def shows(messages: Sequence[Message], *texts: str, tools: Sequence[Tool] = _TOOLS) -> bool:
-        """Whether each text is in the prompt once, and in this order."""
+        """Return whether each text is in the prompt once, and in this order."""
         try:
             prompt = render([with_parts(message, in_parts) for message in messages], tools)
         except UserError:

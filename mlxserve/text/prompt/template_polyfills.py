@@ -44,8 +44,11 @@ def joined_answers(answers: Sequence[Message]) -> Message:
 
 
 def without_late_systems(messages: Sequence[Message]) -> list[Message]:
-    """Each joins a neighbour. At the top it would change the prefix, and as a user's message of its own it
-    would make many templates drop the reasoning before it."""
+    """Join each system message after the first to a neighbour.
+
+    At the top it would change the prefix, and as a user's message of its own it would make many templates
+    drop the reasoning before it.
+    """
     result: list[Message] = []
     waiting = ""
     for message in messages:
@@ -65,6 +68,7 @@ def without_late_systems(messages: Sequence[Message]) -> list[Message]:
 
 
 def without_system(messages: Sequence[Message], in_last_user: bool) -> list[Message]:
+    """Move the system prompt into the user's first message, or into the last."""
     first, *rest = messages
     if first["role"] not in SYSTEM_ROLES:
         return list(messages)
@@ -131,7 +135,7 @@ def with_text_before_calls(messages: Sequence[Message]) -> list[Message]:
 
 
 def without_defaults(tool: Tool) -> Tool:
-    """gpt-oss's template takes the default of an enum or a union to be a string."""
+    """Remove the defaults of a tool's arguments. gpt-oss's template takes an enum's to be a string."""
     if not isinstance(properties := tool.parameters.get("properties"), Mapping):
         return tool
     properties = {
@@ -147,6 +151,7 @@ def result_as_text(message: Message) -> Message:
 
 
 def with_results_as_text(messages: Sequence[Message]) -> list[Message]:
+    """Turn each row of tool results into one message of the user's."""
     result: list[Message] = []
     for position, message in enumerate(messages):
         if message["role"] != "tool":
@@ -161,7 +166,10 @@ def with_results_as_text(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_paired_results(messages: Sequence[Message]) -> list[Message]:
-    """Clients trim old calls away from their results, and users interrupt calls before they have one."""
+    """Turn a result without a call into text, and give a result to calls that have none.
+
+    Clients trim old calls away from their results, and users interrupt calls before they have one.
+    """
     result: list[Message] = []
     after_calls = False
     for message in messages:
@@ -176,7 +184,7 @@ def with_paired_results(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_user_first(messages: Sequence[Message]) -> list[Message]:
-    """An empty message of the user's goes before an assistant's greeting, or after a lone system prompt."""
+    """Put an empty message of the user's before an assistant's greeting, or after a lone system prompt."""
     start = len(list(takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages)))
     if start < len(messages) and messages[start]["role"] == "user":
         return list(messages)
@@ -184,7 +192,7 @@ def with_user_first(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_single_calls(messages: Sequence[Message]) -> list[Message]:
-    """Parallel calls become a row of calls, each followed by its result."""
+    """Turn parallel calls into a row of calls, each followed by its result."""
     result: list[Message] = []
     position = 0
     while position < len(messages):
@@ -226,7 +234,7 @@ def without_empty_answers(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_short_ids(message: Message) -> Message:
-    """Mistral's templates take only ids of nine letters and digits."""
+    """Shorten the ids of calls to nine letters and digits, which is all that Mistral's templates take."""
 
     def short(call_id: str) -> str:
         end = _STRICT_ID_END.search(call_id[-STRICT_ID_CHARS:])
@@ -241,7 +249,7 @@ def with_short_ids(message: Message) -> Message:
 
 
 def alternating(messages: Sequence[Message]) -> list[Message]:
-    """For templates that want the user and the assistant to take turns."""
+    """Join neighbouring messages, for templates that want the user and the assistant to take turns."""
     result: list[Message] = []
     for message in messages:
         before = result[-1] if result else {"role": ""}

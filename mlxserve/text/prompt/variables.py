@@ -1,4 +1,4 @@
-"""The variables that may be handed to a chat template. Quick to import, for the command line."""
+"""Checks the variables that are handed to a chat template. The command line imports this."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -155,8 +155,11 @@ def test_omitted_thinking_comes_back_through_the_signature(server, sdk):
     reply = streamed(sdk, tools=[ANTHROPIC_TOOL], thinking=THINKING | {"display": "omitted"})
     assert reply.content[0].thinking == ""
     messages = after_a_call("Rain")
-    foreign = [{"type": "thinking", "thinking": "", "signature": "Eq=="}, {"type": "redacted_thinking"}]
-    messages[1] = {"role": "assistant", "content": [*foreign, reply.content[0].to_dict(), USE]}
+    from_elsewhere = [
+        {"type": "thinking", "thinking": "", "signature": "Eq=="},
+        {"type": "redacted_thinking"},
+    ]
+    messages[1] = {"role": "assistant", "content": [*from_elsewhere, reply.content[0].to_dict(), USE]}
     post(server, messages=messages)
     assert thought("Ask about Ås.") in prompt(server)
 

@@ -36,7 +36,7 @@ def tools(count):
     return [{"type": "function", "name": f"f{n}", "strict": True, "parameters": schema} for n in range(count)]
 
 
-# For each kind of body that costs most: its route, and what is added to a sound one to make it so large.
+# For each kind of body that costs most: its route, and what is added to a valid one to make it so large.
 COSTLIEST = {
     "text": (CHAT, lambda size: said(wide(size))),
     "text of Messages": ("/v1/messages", lambda size: said(wide(size))),
@@ -67,10 +67,10 @@ COSTLIEST = {
 
 def content_of(kind, size):
     path, fields = COSTLIEST[kind]
-    sound = {"input": "Hello"} if path in ("/v1/responses", "/v1/embeddings") else {"messages": HELLO}
+    valid = {"input": "Hello"} if path in ("/v1/responses", "/v1/embeddings") else {"messages": HELLO}
     if path not in ("/v1/embeddings", "/detokenize"):
-        sound["max_tokens"] = 1
-    return path, json.dumps(sound | fields(size), separators=(",", ":"), ensure_ascii=False).encode()
+        valid["max_tokens"] = 1
+    return path, json.dumps(valid | fields(size), separators=(",", ":"), ensure_ascii=False).encode()
 
 
 @pytest.fixture

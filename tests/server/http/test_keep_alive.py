@@ -38,7 +38,7 @@ def gate(api, monkeypatch):
     return semaphore
 
 
-def lines_through_silence(lines, keep_alive):
+def lines_while_waiting(lines, keep_alive):
     seen = []
     while seen.count(keep_alive) < 3:
         seen.append(next(lines))
@@ -46,16 +46,16 @@ def lines_through_silence(lines, keep_alive):
 
 
 @pytest.mark.parametrize("path", APIS)
-def test_silence_is_broken_before_the_first_token_and_after_it(api, gate, path):
+def test_keep_alives_come_before_the_first_token_and_after_it(api, gate, path):
     body, keep_alive = APIS[path]
     with api.http.stream("POST", path, json=body | {"stream": True}) as response:
         lines = response.iter_lines()
-        before = lines_through_silence(lines, keep_alive)
+        before = lines_while_waiting(lines, keep_alive)
         assert not any("choices" in line or "delta" in line for line in before)
         gate.release()
         while '"Hi"' not in next(lines):
             pass
-        assert not any("there" in line for line in lines_through_silence(lines, keep_alive))
+        assert not any("there" in line for line in lines_while_waiting(lines, keep_alive))
         gate.release(2)
         assert any('" there"' in line for line in lines)
 
@@ -87,7 +87,7 @@ def test_omitted_thinking_shows_progress_beside_the_pings(qwen, monkeypatch):
     qwen.engine.say("<think>\nHidden words", then=STALL)
     body = APIS["/v1/messages"][0] | {"stream": True, "thinking": {"type": "adaptive", "display": "omitted"}}
     with qwen.http.stream("POST", "/v1/messages", json=body) as response:
-        lines = lines_through_silence(response.iter_lines(), "event: content_block_delta")
+        lines = lines_while_waiting(response.iter_lines(), "event: content_block_delta")
     assert "event: ping" in lines
     assert not any("Hidden" in line for line in lines)
 
@@ -109,7 +109,7 @@ def test_a_failure_after_a_keep_alive_is_an_event(api, gate, path):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("path", APIS)
-def test_a_client_that_leaves_during_a_silence_cancels_its_request(api, monkeypatch, path, stream):
+def test_a_client_that_leaves_while_it_waits_cancels_its_request(api, monkeypatch, path, stream):
     monkeypatch.setattr(streaming, "KEEP_ALIVE_SECONDS", 0.01)
     api.engine.script = lambda request: [STALL]
     with api.connect(path, APIS[path][0] | {"stream": stream}) as connection:
@@ -124,7 +124,7 @@ def test_a_stream_is_kept_alive_while_its_model_first_loads(api, monkeypatch, pa
     api.engine.info, (body, keep_alive) = None, APIS[path]
     with api.http.stream("POST", path, json=body | {"stream": True, "max_tokens": 999}) as response:
         lines = response.iter_lines()
-        lines_through_silence(lines, keep_alive)
+        lines_while_waiting(lines, keep_alive)
         api.engine.info = INFO
         assert any('" there"' in line for line in lines)
     (request,) = api.engine.requests

@@ -8,8 +8,8 @@ from openai.types.responses import Response
 
 from mlxserve.core.errors import RequestFailedError
 from mlxserve.server.responses import output as output_items
-from mlxserve.server.responses.output import CustomCallItem
-from mlxserve.server.responses.tools import Offer
+from mlxserve.server.responses.tools import OfferedTool
+from mlxserve.server.responses.writer import CustomCallItem
 from mlxserve.text.tools import Tool
 from tests.server import agents
 from tests.server.agents import CITY, OPENAI_TOOL, call, prompt, thought
@@ -138,7 +138,7 @@ def test_a_stream_has_every_event_and_adds_up_to_the_whole(server, reply, fields
 def test_a_custom_input_is_the_same_however_it_is_split(arguments, expected):
     rng = random.Random(0)
     for _ in range(50):
-        item = CustomCallItem("c", Offer(Tool("t"), "t"))
+        item = CustomCallItem("c", OfferedTool(Tool("t"), "t"))
         events = [event for text in random_split(rng, arguments) for event in item.add(text)]
         events += item.closing()
         assert "".join(event.get("delta", "") for event in events) == item.json["input"] == expected
@@ -148,7 +148,7 @@ def test_a_long_custom_input_is_not_parsed_anew_at_every_token(monkeypatch):
     parsed_chars = []
     parse = output_items.custom_input
     monkeypatch.setattr(output_items, "custom_input", lambda t: parsed_chars.append(len(t)) or parse(t))
-    item = CustomCallItem("c", Offer(Tool("t"), "t"))
+    item = CustomCallItem("c", OfferedTool(Tool("t"), "t"))
     events = [event for text in ['{"input": "', *["word"] * 5000, '"}'] for event in item.add(text)]
     events += item.closing()
     assert "".join(event.get("delta", "") for event in events) == "word" * 5000

@@ -240,7 +240,7 @@ def test_an_enforced_call_streams_from_its_first_brace():
         ("gpt-oss", ' to=functions.write<|channel|>commentary json<|message|>{"text":"a\\nb"}'),
     ],
 )
-def test_habits_of_real_models_are_understood(family, text):
+def test_slips_of_real_models_are_understood(family, text):
     reply = Exchange(family).read(text)
     assert (reply.calls, reply.content) == ([("write", {"text": "a\nb"})], "")
 

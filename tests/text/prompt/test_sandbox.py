@@ -78,6 +78,9 @@ def test_real_templates_give_what_transformers_gives():
         "{% set x = 1 %}{% generation %}\n a{% set x = 2 %}{% endgeneration %}{{ x }}",
         "{{ messages | tojson(indent=2, sort_keys=true) }}{{ 'é' | tojson(ensure_ascii=true) }}",
         "{{ dict(a=1) }}{{ namespace({'a': 1}, self=2) }}{{ namespace().b }}",
+        "{{ dict.fromkeys(['a'], 1) }}",
+        "{% set n = namespace(on=false) %}{% set roles = (messages * 3) | map(attribute='role') %}"
+        "{% for role in roles %}{% if n.on %}a{% endif %}{% endfor %}{{ roles | list }}",
         "{{ strftime_now('%Y') }}{{ documents }}",
         "{{ messages[0].items() | list }}{{ messages[0].nothing is defined }}{{ namespace(a=1)['a'] }}",
         # Loops that look like a search, but do not stay idle.
@@ -103,6 +106,7 @@ def test_the_language_is_that_of_transformers(source):
         "namespace(__class__=1)",
         "namespace.__globals__.keys()",
         "dict.clear(messages[0])",
+        "dict.fromkeys.__self__.clear(messages[0])",
         "strftime_now.__globals__.keys()",
         "'{0.__class__.__mro__}'.format(1)",
     ],
