@@ -99,6 +99,16 @@ class KVCacheManager:
         sequence.fetched_keys.update(targets)
         return "reading the disk"
 
+    def pages_needed(self, waiting: Sequence, running: Collection[Sequence]) -> int:
+        """Returns how large a pool a waiting sequence needs, if these are the only ones that run."""
+        page_tokens = self._limits.page_tokens
+        held = {page for each in running for page in (*each.pages, *each.spare_pages)}
+        cached_pages = 0 if self._limits.private_pages else self.unread(waiting).start // page_tokens
+        shared = sum(
+            self._pool.find(waiting.key(index, page_tokens)) in held for index in range(cached_pages)
+        )
+        return len(held) + ceil_div(len(waiting.tokens), page_tokens) - shared
+
     def stop_fetching(self) -> bool:
         """Frees the pages that waiting sequences hold, and returns whether there were any."""
         return self._tier is not None and self._tier.fetcher.end_all()

@@ -6,7 +6,7 @@ groups, each of which is one HTTP request. No step's work here grows with the le
 
 import heapq
 from bisect import bisect_left, insort
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice, repeat
@@ -16,6 +16,8 @@ from mlxserve.core.sequence import Sequence
 
 GRACE_STEPS = 64
 """How long one that is owed a place or memory waits for a reply to end, before another is preempted."""
+# How far beyond a batch's worth the queue is searched for prompts that can pass one that waits for memory.
+_LOOKAHEAD_SEQUENCES = 64
 
 
 @dataclass(eq=False, slots=True)
@@ -95,7 +97,8 @@ class RequestQueue:
         self._clients: dict[str, _Client] = {}
         self._groups: dict[Origin, _Group] = {}
         self._stamps = count()
-        self._next: list[Sequence] | None = None
+        self._upcoming_by_count: dict[int, list[Sequence]] = {}
+        """The front of the queue, remembered until the queue changes."""
         self._blocked: list[_Client] = []
         """The line for memory: clients whose first sequence has found no room."""
         self._client_ring = _Ring()
@@ -148,13 +151,7 @@ class RequestQueue:
 
     def next_up(self) -> list[Sequence]:
         """Returns a batch's worth of the queue. Whoever holds the fewest places gets the next one."""
-        if self._next is None:
-            rounds = (
-                zip(count(len(client.running)), repeat(client.stamp), client.in_turn(self._places))
-                for client in self._clients.values()
-            )
-            self._next = [sequence for *_, sequence in islice(heapq.merge(*rounds), self._places)]
-        return self._next
+        return self._upcoming(self._places)
 
     def lines(self, reading: list[Sequence], free_places: int, may_pass: bool) -> list[Line]:
         """Returns who may read in this step, in order. `may_pass` lets short prompts pass the blocked one."""
@@ -165,9 +162,7 @@ class RequestQueue:
             lines.setdefault(self._line_key(sequence), Line()).sequences.append(sequence)
         for sequence in waiting[:free_places]:
             lines[self._line_key(sequence)].places += 1
-        by_client: dict[str, list[Sequence]] = {}
-        for line in lines.values():
-            by_client.setdefault(line.sequences[0].request.origin.client, []).extend(line.sequences)
+        by_client = _by_client([each for line in lines.values() for each in line.sequences])
         ordered: dict[Hashable, Line] = {}
         for name in map(str, self._client_ring.turn(by_client)):
             own = {each.request.origin: self._line_key(each) for each in by_client[name]}
@@ -209,23 +204,37 @@ class RequestQueue:
 
         Between equal priorities the oldest is therefore the last, so some sequence always advances.
         """
-        most = max(len(client.running) for client in self._clients.values())
-        victims = {self._victim_in(each) for each in self._clients.values() if len(each.running) == most}
-        return next(each for each in reversed(self.running) if each in victims)
+        return self._victim_among(self.running)
 
-    def overdue(self, passers_hinder: bool) -> tuple[Sequence, Sequence] | None:
-        """Call this once a step. Returns one that has waited out its grace, and whom to preempt for it."""
+    def overdue(self, passers_hinder: bool) -> Sequence | None:
+        """Counts one more step of waiting, and returns a sequence that has waited out its grace.
+
+        Its grace then starts again, so each waiting client causes preemptions at most once in `GRACE_STEPS`.
+        """
         blocked, is_full = self.blocked, len(self.running) >= self._places
         for client in self._clients.values() if is_full else self._blocked[:1]:
             if not client.queue:
                 continue
             sequence = client.first
-            passers = self.passers() if passers_hinder and sequence is blocked else []
-            victim = passers[-1] if passers else self._debtor(sequence)
-            sequence.owed_steps = sequence.owed_steps + 1 if victim else 0
-            if victim and sequence.owed_steps >= GRACE_STEPS:
-                return sequence, victim
+            if sequence is blocked:
+                is_owed = bool((passers_hinder and self.passers()) or self._debtor(sequence, self.running))
+            else:  # a place is of use to it only if it may pass the blocked one
+                can_enter = blocked is None or (not passers_hinder and _is_short(sequence, blocked))
+                is_owed = can_enter and bool(self._debtor(sequence, self.running))
+            sequence.owed_steps = sequence.owed_steps + 1 if is_owed else 0
+            if sequence.owed_steps >= GRACE_STEPS:
+                sequence.owed_steps = 0
+                return sequence
         return None
+
+    def preemptible_for(self, sequence: Sequence) -> list[Sequence]:
+        """Returns all that may be preempted for an overdue sequence, in order: its passers, then debtors."""
+        victims = self.passers()[::-1] if sequence is self.blocked else []
+        running = [each for each in self.running if each not in victims]
+        while debtor := self._debtor(sequence, running):
+            victims.append(debtor)
+            running.remove(debtor)
+        return victims
 
     def stalled(self, seconds: float, has_stepped: bool, patience: float) -> list[Sequence]:
         """Counts `seconds` more, and returns the waiting sequences of clients that have stalled too long."""
@@ -252,32 +261,49 @@ class RequestQueue:
         if (blocked := self.blocked) is None:
             return self.next_up()
         admissible = []
-        for sequence in self.next_up():
-            if may_pass and 2 * len(sequence.tokens) <= len(blocked.tokens):
+        for sequence in self._upcoming(self._places + _LOOKAHEAD_SEQUENCES * may_pass):
+            if may_pass and _is_short(sequence, blocked):
                 admissible.append(sequence)
             else:
                 self.block(sequence)
-        return admissible
+        return admissible[: self._places]
 
-    def _victim_in(self, client: _Client) -> Sequence:
-        return max(reversed(client.running), key=lambda each: self._group(each).rank()[:2])
+    def _upcoming(self, most: int) -> list[Sequence]:
+        if most not in self._upcoming_by_count:
+            rounds = (
+                zip(count(len(client.running)), repeat(client.stamp), client.in_turn(most))
+                for client in self._clients.values()
+            )
+            self._upcoming_by_count[most] = [sequence for *_, sequence in islice(heapq.merge(*rounds), most)]
+        return self._upcoming_by_count[most]
 
-    def _debtor(self, sequence: Sequence) -> Sequence | None:
-        """Returns one that should give way. A margin of two keeps a place from going back and forth."""
-        client, group = self._client(sequence), self._group(sequence)
-        if any(len(other.running) >= len(client.running) + 2 for other in self._clients.values()):
-            return self.victim()
-        if not client.running:
+    def _victim_among(self, running: list[Sequence]) -> Sequence:
+        by_client = _by_client(running).values()
+        most = max(map(len, by_client))
+        victims = {_victim_in(each)[0] for each in by_client if len(each) == most}
+        return next(each for each in reversed(running) if each in victims)
+
+    def _debtor(self, sequence: Sequence, running: list[Sequence]) -> Sequence | None:
+        """Returns one of `running` that should give way to a waiting sequence.
+
+        It takes a lead of two places, since with a lead of one the two would only swap roles.
+        """
+        origin, by_client = sequence.request.origin, _by_client(running)
+        own = by_client.get(origin.client, [])
+        if any(len(theirs) >= len(own) + 2 for theirs in by_client.values()):
+            return self._victim_among(running)
+        if not own:
             return None
-        victim = self._victim_in(client)
-        return victim if self._group(victim).rank()[:2] >= (group.priority, group.running + 2) else None
+        victim, rank = _victim_in(own)
+        own_places = sum(each.request.origin == origin for each in own)
+        return victim if rank >= (origin.priority, own_places + 2) else None
 
     def _lift(self, sequence: Sequence) -> tuple[_Client, _Group]:
         """Takes its group out of the client's queue, so that the group's rank may change."""
         client, group = self._client(sequence), self._group(sequence)
         if group.waiting:
             del client.queue[bisect_left(client.queue, group.rank(), key=_Group.rank)]
-        self._next = None
+        self._upcoming_by_count.clear()
         return client, group
 
     def _settle(self, sequence: Sequence, client: _Client, group: _Group) -> None:
@@ -300,3 +326,22 @@ class RequestQueue:
     def _unblock(self, client: _Client) -> None:
         self._blocked.remove(client)
         client.has_yielded = False
+
+
+def _is_short(sequence: Sequence, blocked: Sequence) -> bool:
+    """Tells whether a sequence is short enough to pass the one that waits for memory."""
+    return 2 * len(sequence.tokens) <= len(blocked.tokens)
+
+
+def _by_client(sequences: list[Sequence]) -> dict[str, list[Sequence]]:
+    by_client: dict[str, list[Sequence]] = {}
+    for sequence in sequences:
+        by_client.setdefault(sequence.request.origin.client, []).append(sequence)
+    return by_client
+
+
+def _victim_in(running: list[Sequence]) -> tuple[Sequence, tuple[int, int]]:
+    """Returns which of one client's sequences to preempt, with the priority and places of its group."""
+    places = Counter(each.request.origin for each in running)
+    ranked = ((each, (each.request.origin.priority, places[each.request.origin])) for each in running[::-1])
+    return max(ranked, key=lambda pair: pair[1])

@@ -4,6 +4,7 @@ Every step decodes first, and then reads prompts. `RequestQueue` says whose they
 they run out. Some sequence always advances, so any request that fits the pool alone finishes.
 """
 
+import logging
 import time
 import zlib
 from array import array
@@ -26,6 +27,8 @@ from mlxserve.core.status import EngineStats
 from mlxserve.core.step import PageStore, Start, Step, StepResult
 from mlxserve.core.units import ceil_div
 
+logger = logging.getLogger(__name__)
+
 EngineEvent = tuple[int, Output | Failure]
 
 # The most of a step that short prompts take from the one whose turn it is.
@@ -45,7 +48,7 @@ class Scheduler:
         self._begun: dict[int, Sequence] = {}
         self.queue = RequestQueue(limits.max_num_seqs)
         self._running = self.queue.running
-        self._overdue: tuple[Sequence, Sequence] | None = None
+        self._overdue: Sequence | None = None
         self._prompts: WeakValueDictionary[int, array[int]] = WeakValueDictionary()
         """By checksum, so that copies of a request hold one prompt between them."""
         self._ended: list[int] = []
@@ -131,7 +134,7 @@ class Scheduler:
             return None
         builder = StepBuilder(self._limits, self._sizer)
         preemptions_before = self._totals["preemptions_total"]
-        self._make_way()
+        self._preempt_for_overdue()
         self._make_room()
         for sequence in self._running:
             if sequence.gap == 1 and builder.tokens_left:
@@ -183,12 +186,22 @@ class Scheduler:
             **self._totals,
         )
 
-    def _make_way(self) -> None:
-        """Preempts for the sequence that the last step found overdue, unless either has ended since."""
-        if self._overdue:
-            (owed, victim), self._overdue = self._overdue, None
-            if owed.id in self._sequences and victim.pages:
-                self._preempt(victim, ends_turn=True)
+    def _preempt_for_overdue(self) -> None:
+        """Preempts as many as it takes to admit the sequence that the last step found overdue, or none.
+
+        They go all at once. One by one, each would be admitted again to the room that was not yet enough.
+        """
+        overdue, self._overdue = self._overdue, None
+        if overdue is None or overdue.id not in self._sequences:
+            return
+        candidates = self.queue.preemptible_for(overdue)
+        for count in range(1, len(candidates) + 1):
+            staying = [each for each in self._running if each not in candidates[:count]]
+            # With nobody left, the pool's limit is another model's doing, and that one must yield next.
+            if not staying or self._kv_cache.pages_needed(overdue, staying) <= self.allowed_pages:
+                for victim in candidates[:count]:
+                    self._preempt(victim, ends_turn=True)
+                return
 
     def _make_room(self) -> None:
         """Gets a page for each decode that needs one, before any has a chunk, since any may be preempted."""
@@ -215,6 +228,8 @@ class Scheduler:
         """Whether the sequence that waits for memory would have it, but for those that passed it."""
         if (blocked := self.queue.blocked) is None:
             return False
+        if blocked.has_begun and len(blocked.tokens) > self.admissible_tokens:
+            return False  # the requests behind it may hold the memory that it lacks, until they have run
         passers = self.queue.passers()
         free_pages = self.allowed_pages - self._pool.used_pages + sum(len(each.pages) for each in passers)
         needed_pages = ceil_div(len(blocked.tokens), self._limits.page_tokens)
@@ -353,6 +368,13 @@ class Scheduler:
                 Output(token, finish_reason, logprob, cached_tokens, prompt_logprobs, embedding, seconds)
             )
             prompt_logprobs, seconds = (), 0
+            if finish_reason == "length" and sequence.final_length < sequence.wanted_length:
+                logger.warning(
+                    "A reply ended at a length of %s tokens, short of its %s, because other models or "
+                    "requests hold the memory for more. `mlxserve ps` lists them.",
+                    f"{sequence.final_length:,}",
+                    f"{sequence.wanted_length:,}",
+                )
             if finish_reason:
                 self.remove(sequence.id)
                 break

@@ -116,6 +116,71 @@ def test_very_long_replies_that_hold_everything_give_way(overlaps, newcomer, sho
     assert rig.engine.stats().preemptions_total == 1
 
 
+@pytest.mark.parametrize("prefix_caching", [True, False])
+@pytest.mark.parametrize(
+    ("origins", "preemptions"),
+    [
+        ([("a", 0), ("a", 1), ("b", 2)], 0),
+        ([("", 0), ("", 0), ("", 1)], 0),
+        ([("", 0, 0), ("", 1, 0), ("", 2, -1)], 2),
+    ],
+    ids=["keys", "two choices", "priority"],
+)
+def test_nobody_is_preempted_unless_that_admits_the_waiting_prompt(prefix_caching, origins, preemptions):
+    rig = Rig(pool_tokens=4096, prefix_caching=prefix_caching)
+    rig.add(1000, 250, *origins[0])
+    rig.wait_for(rig.add(500, 250, *origins[1]))
+    rig.wait_for(rig.add(3500, 2, *origins[2]))
+    assert (0 in rig.ended) == (not preemptions)
+    rig.finish()
+    assert rig.engine.stats().preemptions_total == preemptions
+
+
+def test_several_replies_give_way_together_to_a_large_prompt():
+    rig = Rig(pool_tokens=4096)
+    for number in range(6):
+        rig.add(400, 250, "a", number)
+    rig.wait_for(5)
+    steps, _ = rig.wait_for(rig.add(3000, 2, "b", 9))
+    assert steps < GRACE_STEPS + 30
+    assert rig.engine.stats().preemptions_total == 4
+
+
+def test_a_passer_is_not_preempted_for_pages_that_it_shares_with_an_older_reply():
+    rig = Rig(pool_tokens=4096)
+    rig.wait_for(rig.add(1400, 300, "a", 0, salt=7))
+    rig.add(3000, 2, "b", 1)
+    rig.step(3)
+    rig.add(1400, 300, "c", 2, salt=7)
+    rig.step(200)
+    assert (rig.running("c"), rig.engine.stats().preemptions_total) == (1, 0)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MLXSERVE_TEST_SEEDS", 8))))
+def test_mixes_of_long_replies_do_not_thrash(seed):
+    rng = random.Random(seed)
+    rig = Rig(places=rng.choice([2, 4, 16]), pool_tokens=2048, prefix_caching=rng.random() < 0.5)
+    keys = rng.choice(["a", "ab", "abc"])
+    for number in range(8):
+        origin = (rng.choice(keys), number, rng.choice([0, 0, 0, -1]))
+        length, reply_tokens = rng.choice([10, 150, 500, 1500]), rng.choice([5, 150, 300])
+        for _ in range(rng.choice([1, 1, 3])):
+            rig.add(length, reply_tokens, *origin)
+        rig.step(rng.choice([0, 10, 100]))
+    rig.finish()
+    assert rig.engine.stats().preemptions_total <= 2 * len(rig.requests)
+    assert rig.engine.stats().prefill_tokens_total <= 3 * sum(len(each.prompt) for each in rig.requests)
+
+
+def test_a_small_request_passes_more_than_a_batch_of_prompts_that_wait_for_memory():
+    rig = Rig(places=4, pool_tokens=4096)
+    rig.wait_for(rig.add(1500, 300, "", 0))
+    for number in range(1, 20):
+        rig.add(3500, 2, "", number)
+    rig.step(10)
+    assert rig.wait_for(rig.add(2, 2, "", 99))[0] <= 3
+
+
 def test_places_even_out_between_clients_and_then_stay_put():
     rig = Rig(places=7)
     for number in range(20):
