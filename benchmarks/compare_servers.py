@@ -1,6 +1,6 @@
 """Speed of mlxserve as a ratio to llama-server's and mlx_lm.server's, over HTTP, in alternating rounds.
 
-Flags that are not listed here go to `mlxserve serve`. docs/bench.md has the method.
+Flags that are not listed here go to `mlxserve serve`. docs/performance.md has the method.
 """
 
 import argparse

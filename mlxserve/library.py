@@ -103,10 +103,7 @@ class Server:
         self._timeout = timeout
         # Never used, but each client would otherwise load the system's certificates.
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        # Unlike a semaphore, this is safe when the garbage collector closes a stream and so frees its place.
-        self._places: queue.SimpleQueue[None] = queue.SimpleQueue()
-        for _ in range(_MAX_CONNECTIONS):
-            self._places.put(None)
+        self._connections = _ConnectionLimit()
         announced: Future[str] = Future()
         threading.Thread(target=_follow_log, args=(process.stdout, announced), daemon=True).start()
         try:
@@ -192,14 +189,8 @@ class Server:
         if not self._stop.alive:
             raise ServerError("This server is closed. Make a new Server.")
         try:
-            self._places.get(timeout=self._timeout)
-        except queue.Empty:
-            raise ServerError(
-                f"{_MAX_CONNECTIONS} other answers stayed open for {self._timeout:g} s. Close the streams "
-                "that you no longer read, or raise `timeout`."
-            ) from None
-        try:
             with (
+                self._connections.hold(self._timeout),
                 httpx2.Client(timeout=self._timeout, verify=self._tls, trust_env=False) as client,
                 client.stream(
                     method, self.url.removesuffix("/v1") + path, json=body, headers=self._headers
@@ -212,7 +203,43 @@ class Server:
                 yield response
         except httpx2.HTTPError as error:
             raise ServerError(f"The server does not answer ({error}). See the {logger.name} log.") from None
+
+
+class _ConnectionLimit:
+    """Bounds the open connections. A caller waits for its turn, unless that could never come."""
+
+    def __init__(self) -> None:
+        # Unlike a semaphore, this is safe when the garbage collector closes a stream and so frees its place.
+        self._places: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(_MAX_CONNECTIONS):
+            self._places.put(None)
+        self._holders: dict[object, threading.Thread] = {}
+        self._waiting: set[threading.Thread] = set()
+
+    @contextlib.contextmanager
+    def hold(self, timeout: float) -> Iterator[None]:
+        place, thread = object(), threading.current_thread()
+        self._waiting.add(thread)
+        try:
+            holders = self._holders.copy().values()
+            if len(holders) == _MAX_CONNECTIONS and self._waiting.issuperset(holders):
+                raise ServerError(
+                    f"{_MAX_CONNECTIONS} streams are open, and every thread that opened one waits for another. "
+                    "Finish or close some first, or use generate_batch."
+                )
+            self._places.get(timeout=timeout)
+        except queue.Empty:
+            raise ServerError(
+                f"{_MAX_CONNECTIONS} other answers stayed open for {timeout:g} s. Close the streams "
+                "that you no longer read, or raise `timeout`."
+            ) from None
         finally:
+            self._waiting.discard(thread)
+        self._holders[place] = thread
+        try:
+            yield
+        finally:
+            del self._holders[place]
             self._places.put(None)
 
 

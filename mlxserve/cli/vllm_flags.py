@@ -5,6 +5,7 @@ or is refused because leaving it out would change the replies or who can read th
 """
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -24,11 +25,19 @@ _OTHER_NAMES = {
     "-dp": "--data-parallel-size",
     "-ep": "--enable-expert-parallel",
     "-pp": "--pipeline-parallel-size",
+    "-O": "--compilation-config",
     "-q": "--quantization",
     "-sc": "--speculative-config",
     "--device-memory-utilization": "--gpu-memory-utilization",
 }
 _VARIABLES = {"--download-dir": "HF_HUB_CACHE", "--hf-token": "HF_TOKEN"}
+# Whole names that no table here holds, some of which are also the start of another flag.
+_NEVER_SHORT = (
+    *("--config", "--model", "--machine", "--json", "--help", "--isq", "--max-seqs"),
+    *("--rope-scaling", "--rope-theta", "--speculative-model"),
+)
+_NOT_A_DRAFT_MODEL = re.compile(r"(?i)^\[?ngram\]?$|eagle|medusa|speculator")
+"""Matches vLLM's names for n-grams, and the names of heads that need the large model's hidden states."""
 _NEUTRAL_SAMPLING = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
 # Their values are JSON objects, which vLLM also takes key by key, as in --hf-overrides.rope_theta 1e6.
 _OBJECTS = ("--hf-overrides", "--override-generation-config", "--default-chat-template-kwargs")
@@ -46,6 +55,9 @@ _WITHOUT_EFFECT = {
         "enable-chunked-prefill long-prefill-token-threshold* max-num-partial-prefills "
         "max-long-partial-prefills max-num-scheduled-tokens"
     ),
+    "the server sizes the drafts": "num-speculative-tokens ngram-prompt-lookup-*",
+    "the engine always has a process of its own": "disable-frontend-multiprocessing",
+    "/status and /metrics always show the load": "enable-server-load-tracking",
     "clients take turns, and a request's priority is always obeyed": "scheduling-policy",
     "the memory budget lays out the cache, and spills it to the disk": (
         "cpu-offload-* offload-* kv-offloading-* num-gpu-blocks-override preemption-mode *mamba-* "
@@ -81,6 +93,10 @@ _WITHOUT_EFFECT = {
     "there are no such pages": "disable-fastapi-docs enable-offline-docs",
     "--allowed-origins alone says which pages may call": "allow-credentials allowed-methods allowed-headers",
 }
+_STAYS_ON = {
+    "--no-enable-auto-tool-choice": "calls are read whenever a request offers tools",
+    "--no-enable-reasoning": "reasoning is always split from the answer",
+}
 # The remedy, and the flags for which it is one.
 _REFUSED = {
     "Put a proxy with TLS in front of the server.": "ssl-* enable-ssl-refresh",
@@ -115,6 +131,8 @@ def from_vllm(words: list[str], own_flags: set[str]) -> CommandLine:
         return CommandLine(words)
     end = words.index("--") if "--" in words else len(words)
     models, flags = _split(words[len(command) : end])
+    for flag in flags:
+        flag.name = _in_full(flag, own_flags)
     for file in [
         each for each in flags if each.name == "--config" and _YAML.search("".join(each.values[:1]))
     ]:
@@ -182,6 +200,18 @@ def _split(words: list[str]) -> tuple[list[str], list[_Flag]]:
     return leading, flags
 
 
+def _in_full(flag: _Flag, own_flags: set[str]) -> str:
+    """Return a flag's whole name. Like argparse, vLLM takes any start of one that fits no other."""
+    is_known = flag.name in own_flags or _look_up(flag, _WITHOUT_EFFECT) or _look_up(flag, _REFUSED)
+    if is_known or flag.name in _NEVER_SHORT or not flag.name.startswith("--"):
+        return flag.name
+    names = {*own_flags, *_NEVER_SHORT, *_VARIABLES, *_OTHER_NAMES.values()}
+    for patterns in (*_WITHOUT_EFFECT.values(), *_REFUSED.values()):
+        names |= {f"--{pattern.partition('=')[0]}" for pattern in patterns.split()}
+    fitting = [name for name in names if name.startswith(flag.name)]
+    return fitting[0] if len(fitting) == 1 and "*" not in fitting[0] else flag.name
+
+
 def _read_yaml(path: str) -> Iterator[_Flag]:
     """Yield the flags that one of vLLM's config files stands for."""
     import yaml  # not needed for --help
@@ -230,9 +260,13 @@ class _Rewriter:
         if name == "--speculative-config" or (name in _OBJECTS and len(flag.values) == 1):
             self._merge(name, flag.as_object())
         elif name in ("--rope-scaling", "--rope-theta"):
-            self._merge(
-                "--hf-overrides", _Flag(name, (name[2:].replace("-", "_"),), flag.value()).as_object()
-            )
+            keys = (name[2:].replace("-", "_"), *flag.keys)
+            self._merge("--hf-overrides", _Flag(name, keys, flag.value()).as_object())
+        elif name == "--speculative-model":
+            self._merge("--speculative-config", {"model": flag.value()})
+        elif name == "--structured-outputs-config" and (parser := flag.as_object().get("reasoning_parser")):
+            self.notices.append(f"Of {name}, only reasoning_parser applies.")
+            return [f"--reasoning-parser={parser}"]
         elif name == "--generation-config" and flag.values == ["vllm"]:
             self._objects[name] = _NEUTRAL_SAMPLING
         elif name in _VARIABLES:
@@ -240,7 +274,11 @@ class _Rewriter:
         elif name == "--kv-cache-dtype" and flag.values[:1] and flag.values[0].startswith("fp8"):
             self.notices.append(f"{name} {flag.values[0]:.20} is taken as int8, which also has 8 bits.")
             return [f"{name}=int8", *flag.values[1:]]
-        elif name == "--enable-expert-parallel" and self._has_only_data_parallelism:
+        elif name == "--kv-cache-dtype" and flag.values in (["bfloat16"], ["float16"]):
+            self._leave_out(flag, "the cache has the type of --dtype")
+        elif name == "--swap-space" and "--no-enable-prefix-caching" in self._names:
+            self._leave_out(flag, "it sizes the prefix cache on disk, which is off")
+        elif name == "--enable-expert-parallel" and self._has_one_rank:
             self._leave_out(flag, "one copy of the model holds all the experts")
         elif name == "--tokenizer" and any(m == flag.value() or "gguf" in m.lower() for m in self._models):
             self._leave_out(flag, "the tokenizer comes from the model's own files")
@@ -248,6 +286,8 @@ class _Rewriter:
             return flag.words()
         elif reason := _look_up(flag, _WITHOUT_EFFECT):
             self._leave_out(flag, reason)
+        elif name.startswith("--no-") and not flag.keys and flag.attached is None and self._is_off(name):
+            self._leave_out(flag, _STAYS_ON.get(name, "that is off by default"))
         elif remedy := _look_up(flag, _REFUSED):
             raise UserError(f"vLLM's {name} is not supported here. {remedy}")
         else:
@@ -255,9 +295,21 @@ class _Rewriter:
         return []
 
     @property
-    def _has_only_data_parallelism(self) -> bool:
-        splits = {"-tp", "--tensor-parallel-size", "--hostfile"}
-        return "--data-parallel-size" in self._names and not self._names & splits
+    def _has_one_rank(self) -> bool:
+        """Whether the ranks are one. Without a size on the line, a file or a variable may still give one."""
+        if sizes := [
+            each.values[:1] for each in self._flags if each.name in ("-tp", "--tensor-parallel-size")
+        ]:
+            return sizes[-1] == ["1"]
+        elsewhere = ("MLXSERVE_TENSOR_PARALLEL_SIZE", "MLXSERVE_HOSTFILE")
+        return not self._names & {"--hostfile", "--config"} and not any(map(os.environ.get, elsewhere))
+
+    def _is_off(self, name: str) -> bool:
+        """Return whether this --no-X turns off what is not turned on here, or what cannot be turned off."""
+        switch = _Flag(name.replace("no-", "", 1))
+        if switch.name in self._names:
+            return False
+        return name in (*_STAYS_ON, "--no-enable-expert-parallel") or bool(_look_up(switch, _REFUSED))
 
     def _leave_out(self, flag: _Flag, reason: str) -> None:
         if flag.following and not self._models and "--config" not in self._names:
@@ -276,7 +328,7 @@ class _Rewriter:
 
     def _speculation(self, config: Mapping[str, Any]) -> list[str]:
         method = config.get("method") or ("draft_model" if config.get("model") else "ngram")
-        if method == "draft_model" and config.get("model") not in (None, "ngram", "[ngram]"):
+        if method == "draft_model" and not _NOT_A_DRAFT_MODEL.search(str(config.get("model") or "ngram")):
             self.notices.append(
                 "--speculative-config is taken as --draft-model, and the server sizes the drafts."
             )

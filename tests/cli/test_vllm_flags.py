@@ -16,7 +16,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 @pytest.fixture
 def start(monkeypatch, caplog):
-    """The server_config that a command line would start."""
+    """The config that a command line would start."""
     started = []
     monkeypatch.setattr(serve, "run_server", lambda config, chat=None: started.append(config) or 0)
     monkeypatch.setattr(logs, "log_to_terminal", lambda: None)
@@ -56,6 +56,24 @@ def start(monkeypatch, caplog):
             {"draft_model": "m/small"},
         ),
         ("serve m/n -dp 8 --enable-expert-parallel --max-model-len -1", {"enable_expert_parallel": False}),
+        ("serve m/n --enable-expert-parallel", {"enable_expert_parallel": False}),
+        ("serve m/n -tp 1 -dp 8 -ep", {"enable_expert_parallel": False, "tensor_parallel_size": 1}),
+        (
+            "serve m/n --tensor-parallel 4 --gpu-memory-util 0.9 --enable-expert --speculative off",
+            {"tensor_parallel_size": 4, "gpu_memory_utilization": 0.9, "enable_expert_parallel": True}
+            | {"speculative": "off"},
+        ),
+        (
+            "serve m/n --swap-space 16 --no-enable-prefix-caching",
+            {"swap_space": None, "no_enable_prefix_caching": True},
+        ),
+        (
+            "serve m/n --rope-scaling.rope_type yarn --rope-scaling.factor 4.0",
+            {"hf_overrides": '{"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}'},
+        ),
+        ("serve m/n --structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
+        ("""serve m/n --speculative-config '{"model": "m/n-speculator.eagle3"}'""", {"draft_model": None}),
+        ("serve m/n --speculative-model m/small --num-speculative-tokens 5", {"draft_model": "m/small"}),
         ("serve m/n --system_prompt '--be_brief' --api_key a_b c", {"system_prompt": "--be_brief"}),
         ("serve m/n --api_key a_b c --port 9", {"api_key": ["a_b", "c"], "port": 9}),
     ],
@@ -73,6 +91,8 @@ def test_a_line_carries_over(start, line, expected):
         "--async-scheduling --no-enable-chunked-prefill --no-enforce-eager --scheduling-policy priority",
         """--limit-mm-per-prompt '{"image": 0}' --mm-encoder-tp-mode data --cuda-graph-sizes 1 2 4""",
         """--speculative-config '{"method": "qwen3_next_mtp"}' --quantization fp8 --runner pooling""",
+        "--kv-cache-dtype bfloat16 --no-enable-expert-parallel --no-enable-auto-tool-choice --no-enable-lora",
+        "--disable-frontend-multiprocessing --enable-server-load-tracking",
         "--distributed-executor-backend ray --pipeline-parallel-size 2 --generation-config auto",
     ],
 )
@@ -84,7 +104,7 @@ def test_a_flag_without_effect_is_taken_with_a_line_in_the_log(start, caplog, fl
 
 
 def test_short_flags_without_effect_are_named_in_full(start, caplog):
-    assert start("serve m/n -O3 -q awq -cc.cudagraph_mode=FULL") == start("serve m/n")
+    assert start("serve m/n -O3 -O.level=3 -q awq -cc.cudagraph_mode=FULL") == start("serve m/n")
     assert "--optimization-level changes" in caplog.text
     assert "--compilation-config changes" in caplog.text
 
@@ -104,6 +124,16 @@ def test_short_flags_without_effect_are_named_in_full(start, caplog):
 def test_a_flag_that_would_change_the_replies_or_their_secrecy_is_refused(start, flags, remedy):
     with pytest.raises(UserError, match=remedy):
         start(f"serve m/n {flags}")
+
+
+@pytest.mark.parametrize("flag", ["--max-num", "--kv-cache", "--no-max-model-len"])
+def test_the_start_of_several_flags_or_of_none_is_not_guessed_at(flag):
+    assert own_words(["serve", "m/n", flag, "4"]) == ["serve", "m/n", flag, "4"]
+
+
+def test_expert_parallelism_stays_when_a_variable_gives_the_ranks(start):
+    os.environ["MLXSERVE_TENSOR_PARALLEL_SIZE"] = "2"
+    assert start("serve m/n -ep").flags.ranks().expert_parallel
 
 
 def test_a_model_is_never_taken_for_the_value_of_a_flag_that_is_left_out(start):

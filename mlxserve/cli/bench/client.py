@@ -6,6 +6,7 @@ A stream's thread only reads lines and notes the time. They are parsed when the 
 import contextlib
 import http.client
 import json
+import posixpath
 import socket
 import threading
 import time
@@ -61,7 +62,7 @@ class Endpoint:
     def send(
         self, connection: http.client.HTTPConnection, path: str, body: bytes | None
     ) -> http.client.HTTPResponse:
-        target = f"{self._root.raw_path.decode()}/{path}"
+        target = posixpath.normpath(f"{self._root.raw_path.decode()}/{path}")
         sent = self._key.headers()
         connection.request("GET" if body is None else "POST", target, body, _JSON_HEADERS | sent)
         response = connection.getresponse()
@@ -161,6 +162,9 @@ class Stream:
     def has_begun(self) -> bool:
         """Whether an event has come. Nothing is parsed, so many streams can be asked often."""
         return self._has_ended(0) or bool(self._lines)
+
+    def has_ended(self) -> bool:
+        return self._has_ended(0)
 
     def arrivals_so_far(self) -> list[float]:
         """When tokens have come. Raises the request's error, if it has failed."""

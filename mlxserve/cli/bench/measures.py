@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import re
 import statistics
 import time
@@ -21,6 +22,7 @@ _SHORT_PROMPT_DELAY_SECONDS = 0.2
 FAIR_FACTOR = 3
 """A newcomer is to wait no longer than this many times its wait alone, plus the time of one reply."""
 _POLL_SECONDS = 0.01
+_STATUS_SECONDS = 0.05
 _ATTEMPTS = 3
 _FEWEST_TEXT_TOKENS = 8
 # A BOS or a first word may match an earlier prompt by chance.
@@ -156,6 +158,8 @@ class Trial:
             ]
             while not any(stream.has_begun() for stream in streams):
                 time.sleep(_POLL_SECONDS)
+            if crowd == "keys":
+                _wait_until_queued(busy, streams)
             [late] = _together([target.complete(late_prompt, tokens, self.plan.temperature)])
             arrivals = [at for stream in streams for at in stream.arrivals_so_far()]
         if max(arrivals, default=0) < late.sent_at:
@@ -210,6 +214,18 @@ def longest_pause(arrivals: Sequence[float], start: float, end: float) -> float:
         raise _SpoiledError("the running stream ended before the long prompt was read")
     pairs = itertools.pairwise(arrivals)
     return max((later - earlier for earlier, later in pairs if later > start and earlier < end), default=0)
+
+
+def _wait_until_queued(target: Target, streams: Sequence[Stream]) -> None:
+    """Wait until an mlxserve has taken in all these requests.
+
+    Before it knows their keys, it reads requests in the order of arrival. A newcomer within the burst would
+    measure that, and not whether the queue is fair.
+    """
+    while (unfinished := sum(not stream.has_ended() for stream in streams)) > 0:
+        if json.loads(target.endpoint.get("../status"))["requests"]["open"] >= unfinished:
+            return
+        time.sleep(_STATUS_SECONDS)
 
 
 def _together(streams: Iterable[Stream]) -> tuple[Reply, ...]:

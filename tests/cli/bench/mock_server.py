@@ -50,6 +50,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":
             return self._send(401, {"error": {"message": "Wrong key"}})
+        if self.path == "/status":
+            return self._send(200, {"requests": {"open": 0}})
         self._send(200, {"data": self.server.cards})
 
     def do_POST(self):

@@ -88,7 +88,8 @@ def test_fairness_asks_as_two_clients_and_compares_with_the_limit(launches, mock
         for sender, body in zip(mock.senders, mock.requests, strict=True)
     ]
     counts = Counter(sent[2:])
-    assert 1 <= counts.pop((other, 1)) <= 5  # the mock may answer the newcomer before it has read them all
+    assert counts.pop((other, 1)) == 5
+    assert sent[-1] == (ours, 1)  # the newcomer comes only when the server has taken in all the others
     assert counts == {(ours, 5): 1, (ours, 1): 6}
     printed = capsys.readouterr().out
     for crowd in ("batch", "keys"):
