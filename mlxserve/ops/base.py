@@ -20,6 +20,8 @@ from mlxserve.checkpoint.layer_spec import DeltaShape
 from mlxserve.sizing.scratch_sizes import LAYERS_IN_FLIGHT
 
 DELTA_LENGTH_EPS = 1e-6
+MAX_TOP_SCORES = 64
+"""The most that `top_scores` is asked for, and so the count at which its kernel is checked and timed."""
 
 Tensor: TypeAlias = Any
 """An array of the back end's `xp` module. MLX and NumPy share no base type, so only back ends narrow it."""

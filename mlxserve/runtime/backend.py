@@ -1,4 +1,4 @@
-"""Chooses among the three implementations of the ops."""
+"""Chooses among the three back ends of the ops."""
 
 import logging
 from dataclasses import dataclass
@@ -13,9 +13,11 @@ from mlxserve.ops.base import Ops, as_ops
 from mlxserve.ops.cpu import ops as cpu
 from mlxserve.ops.metal import ops as metal
 from mlxserve.ops.metal.choice import KernelChoice, Timing
+from mlxserve.ops.metal.decode import unsupported_reason
+from mlxserve.ops.metal.registry import ATTENTION, usable_kernels
+from mlxserve.ops.metal.shape import KernelShape
 from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.runtime.autotune.self_check import check_kernels
-from mlxserve.runtime.autotune.shape import KernelShape
 from mlxserve.runtime.autotune.tuning import tuned
 from mlxserve.sizing.backend_choice import BackendChoice, resolve_backend
 
@@ -24,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Backend:
+    """Holds the chosen ops, and the words in which start-up reports the choice."""
+
     ops: Ops
     note: str
 
@@ -55,30 +59,32 @@ def _gpu_backend(chip: str, shapes: list[KernelShape], settings: EngineSettings)
     """Return the Metal back end, with the kernels that pass their check for every shape that uses them."""
     dtype, checked = shapes[0].dtype, shapes if settings.attention == "auto" else []
     failures = {kernel: failure for shape in checked for kernel, failure in check_kernels(shape).items()}
-    reasons = (metal.unsupported_reason(each.query_heads, each.kv_heads, each.head_size) for each in shapes)
+    reasons = (unsupported_reason(each.query_heads, each.kv_heads, each.head_size) for each in shapes)
     reason = next(filter(None, reasons), None)
     consequence = "Attention falls back to gathering pages, which is slower at depth"
-    is_paged = _use_kernels(reason or failures.get("attention"), settings, consequence)
+    is_paged = _use_kernels(reason or failures.get(ATTENTION.name), settings, consequence)
     for kernel, failure in failures.items():
-        if kernel != "attention":
+        if kernel != ATTENTION.name:
             logger.warning("The %s kernel gives way to plain MLX: %s.", kernel, failure.rstrip("."))
     if settings.attention == "kernel":
         return Backend(as_ops(metal.MetalOps(dtype)), "paged attention kernels, self-check skipped")
-    sound = {kernel for shape in shapes for kernel in shape.kernels if kernel not in failures}
-    if settings.attention == "gather" or not sound:
+    verified = {kernel for shape in shapes for kernel in usable_kernels(shape) if kernel not in failures}
+    if settings.attention == "gather" or not verified:
         return Backend(as_ops(MlxOps(dtype)), "gathered attention")
 
     timings: tuple[Timing, ...] = ()
     for shape in shapes:
-        kernels = [kernel for kernel in shape.kernels if kernel in sound]
+        kernels = [kernel for kernel in usable_kernels(shape) if kernel in verified]
         timings += tuned(shape, kernels, chip, settings.sharing.name, settings.sharing.home).timings
     notes = [
         "paged attention kernels" if is_paged else "gathered attention",
         f"self-check failed for {' and '.join(failures)}" if failures else "self-check passed",
     ]
-    if lost := sum(timing.twin_wins for timing in timings):
+    if lost := sum(timing.fallback_wins for timing in timings):
         notes.append(f"plain MLX where it is faster ({lost} of {len(timings)} timings)")
-    return Backend(as_ops(metal.MetalOps(dtype, KernelChoice(frozenset(sound), timings))), ", ".join(notes))
+    return Backend(
+        as_ops(metal.MetalOps(dtype, KernelChoice(frozenset(verified), timings))), ", ".join(notes)
+    )
 
 
 def _cpu_backend(choice: BackendChoice, dtype: mx.Dtype | None, settings: EngineSettings) -> Backend:

@@ -1,4 +1,4 @@
-"""The checks of `doctor` that need MLX.
+"""Runs the checks of `doctor` that need MLX.
 
 `python -m mlxserve.runtime.checkup HOME [--time-kernels]` prints them as JSON lines.
 """
@@ -33,11 +33,12 @@ from mlxserve.core.units import MIB, format_size
 from mlxserve.models.decoder import Decoder
 from mlxserve.ops.base import Linear, Matrix, Ops, Tensor, as_ops
 from mlxserve.ops.cpu import ops as cpu
-from mlxserve.ops.metal.choice import KERNELS, Kernel, KernelChoice, Timing
+from mlxserve.ops.metal.choice import KernelChoice, Timing
 from mlxserve.ops.metal.ops import MetalOps
+from mlxserve.ops.metal.registry import KERNELS
+from mlxserve.ops.metal.shape import KernelShape
 from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.runtime.autotune.self_check import check_kernels
-from mlxserve.runtime.autotune.shape import KernelShape
 from mlxserve.runtime.autotune.tuning import FOLDER, Tuning, stored_tunings, tuned
 from mlxserve.runtime.device import Device, detect_device, unwire_at_exit
 from mlxserve.runtime.paged.pools import KvPool
@@ -63,7 +64,7 @@ _GROUP_SIZE = 64
 
 
 class _RandomParameters:
-    """The same weights for every implementation of the ops."""
+    """Makes the same random weights for every back end."""
 
     def __init__(self, ops: Ops, bits: int | None) -> None:
         self._ops = ops
@@ -142,11 +143,11 @@ def run_checks(device: Device, home: Path, time_kernels: bool) -> Iterator[Check
         return
     failures = _self_check()
     yield _metal_check(failures)
-    sound = [kernel for kernel in KERNELS if kernel not in failures]
+    verified = [kernel for kernel in KERNELS if kernel not in failures]
     yield choice_check(stored_tunings(device.info.name, home), home)
-    if time_kernels and sound:
-        yield timing_check(tuned(_TIMED_SHAPE, sound, device.info.name, REFERENCE_SHAPE_NAME, home=None))
-    ops = as_ops(MetalOps(mx.bfloat16, KernelChoice(frozenset(sound))))
+    if time_kernels and verified:
+        yield timing_check(tuned(_TIMED_SHAPE, verified, device.info.name, REFERENCE_SHAPE_NAME, home=None))
+    ops = as_ops(MetalOps(mx.bfloat16, KernelChoice(frozenset(verified))))
     yield from pool_checks(ops, device.wire if wiring.status == "ok" else lambda: None, is_gpu=True)
 
 
@@ -177,7 +178,7 @@ def wiring_check(device: Device) -> Check:
     return Check("wiring", "ok", "MLX accepts a wired limit for weights and pool")
 
 
-def _self_check() -> Mapping[Kernel, str]:
+def _self_check() -> Mapping[str, str]:
     # The probe model is dense and its vocabulary small, which would leave kernels out.
     shape = replace(
         KernelShape.of(CONFIG, PAGE_TOKENS, False, mx.bfloat16)[0], experts=128, top_k=8, vocab_size=10_000
@@ -185,7 +186,7 @@ def _self_check() -> Mapping[Kernel, str]:
     return check_kernels(replace(shape, delta_sizes="2 4 128 128 4"))
 
 
-def _metal_check(failures: Mapping[Kernel, str]) -> Check:
+def _metal_check(failures: Mapping[str, str]) -> Check:
     if failures:
         detail = "; ".join(f"{kernel}: {reason}" for kernel, reason in failures.items())
         remedy = f"The server runs plain MLX in their place, which is slower. Update macOS, or {_REPORT}."
@@ -211,16 +212,18 @@ def timing_check(tuning: Tuning) -> Check:
 
 
 def _measurements(tuning: Tuning) -> dict[str, object]:
-    timings = [asdict(each) | {"choice": "plain" if each.twin_wins else "kernel"} for each in tuning.timings]
+    timings = [
+        asdict(each) | {"choice": "plain" if each.fallback_wins else "kernel"} for each in tuning.timings
+    ]
     return {"model": tuning.model, "shape": tuning.shape, "timings": timings}
 
 
 def _choices(tuning: Tuning) -> str:
     def bucket(timing: Timing) -> str:
-        depth = f", depth {timing.depth_tokens:,}" if timing.kernel == "attention" else ""
+        depth = f", depth {timing.depth_tokens:,}" if KERNELS[timing.kernel].timed_at_depths else ""
         return f"{timing.kernel} (batch {timing.rows}{depth})"
 
-    lost = [bucket(timing) for timing in tuning.timings if timing.twin_wins]
+    lost = [bucket(timing) for timing in tuning.timings if timing.fallback_wins]
     summary = f"kernels in {len(tuning.timings) - len(lost)} of {len(tuning.timings)} timings"
     summary += f", plain MLX for {', '.join(lost)}" if lost else ""
     return summary + (f", then {tuning.problem}" if tuning.problem else "")
@@ -248,7 +251,7 @@ def cpu_kernels_check(ops: Ops) -> Check:
 
 
 def _logprobs(ops: Ops, bits: int | None) -> list[float]:
-    """Of a prompt that crosses a page, and whose last chunk is a single token, as in decoding."""
+    """Score a prompt that crosses a page, and whose last chunk is a single token, as in decoding."""
     engine = probe_engine(ops, _SMALL_POOL_TOKENS, bits)
     engine.add(0, Request(tuple(range(3 * STEP_TOKENS + 1)), 1, _GREEDY, logprobs=0, prompt_logprobs=0))
     values = []
@@ -290,7 +293,7 @@ def _decoding(ops: Ops, pool_tokens: int, wire: Callable[[], None]) -> Engine:
 
 
 def _best_step_seconds(ops: Ops, steps: list[Callable[[], object]]) -> list[float]:
-    """In turns, and the best of each, so that a busy machine does not tell them apart."""
+    """Time the steps in turns and keep the best of each, so that a busy machine does not tell them apart."""
     best = [math.inf] * len(steps)
     for _ in range(_MEASURED_STEPS):
         for index, step in enumerate(steps):

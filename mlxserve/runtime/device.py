@@ -1,4 +1,4 @@
-"""The seam between the engine and the machine. Every call that only works on a Mac is in MacDevice.
+"""Describes the machine to the engine, and wires its memory. Every Mac-only call is in MacDevice.
 
 A process that ends with much memory wired can leave that memory unusable until the Mac is rebooted.
 """
@@ -26,6 +26,8 @@ _LINUX_RAM_SHARE = 0.9
 
 
 class Device(Protocol):
+    """Gives the engine the limits of a machine, and keeps its memory from being paged out."""
+
     info: DeviceInfo
 
     @property
@@ -40,6 +42,8 @@ class Device(Protocol):
 
 
 class MacDevice:
+    """Stands for a Mac's GPU, whose memory macOS pages out unless it is wired."""
+
     def __init__(self, before_wiring: Callable[[int], None]) -> None:
         """`before_wiring` is told each new wired limit, in bytes."""
         self._before_wiring = before_wiring
@@ -79,6 +83,8 @@ class MacDevice:
 
 
 class CpuDevice:
+    """Stands for a machine without Metal, whose limit is its RAM or its cgroup's."""
+
     cannot_wire = "there is no GPU"
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Runs Metal kernels on the CPU of a Linux machine. docs/metal-kernels.md says what that proves."""
+"""Runs Metal kernels on the CPU of a Linux machine. docs/kernels.md says what that proves."""
 
 import contextlib
 

@@ -4,8 +4,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlxserve.ops.base import AttentionSpec, Span
-from mlxserve.ops.metal.decode import PagedDecode, plan_decode
-from mlxserve.runtime.autotune.shape import KernelShape
+from mlxserve.ops.metal.decode import paged_decode, plan_decode
+from mlxserve.ops.metal.registry import ATTENTION, load_programs
+from mlxserve.ops.metal.shape import KernelShape
 
 # Half a unit in the last place, since the kernels compute in float32 and round once.
 ROUNDING = {mx.float32: 2**-24, mx.float16: 2**-11, mx.bfloat16: 2**-8}
@@ -70,7 +71,7 @@ def assert_decode_matches_numpy(spec, dtype, lengths, sharpness=3.0, first_page=
     plan = plan_decode(
         spec, [Span(n - 1, 1, table + first_page) for n, table in zip(lengths, tables, strict=True)]
     )
-    attended = PagedDecode()(queries, pool, plan)
+    attended = paged_decode(load_programs([ATTENTION]), queries, pool, plan)
 
     assert attended.dtype == dtype
     expected = _attend(spec, to_numpy(queries), meaning, slots)

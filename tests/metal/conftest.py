@@ -17,6 +17,18 @@ def _metal():
 
 
 @pytest.fixture
+def dispatched(monkeypatch):
+    make_kernel, names = mx.fast.metal_kernel, []
+
+    def recording(**definition):
+        kernel = make_kernel(**definition)
+        return lambda **call: names.append(definition["name"]) or kernel(**call)
+
+    monkeypatch.setattr(mx.fast, "metal_kernel", recording)
+    return names
+
+
+@pytest.fixture
 def child_kernel(tmp_path, monkeypatch):
     """Call it with a Python expression, and child processes use that as mx.fast.metal_kernel."""
 

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from mlxserve.ops.base import Span
-from mlxserve.ops.metal.decode import plan_decode
-from mlxserve.ops.metal.ops import HEAD_SIZES, MAX_GROUP_HEADS
+from mlxserve.ops.metal.decode import HEAD_SIZES, MAX_GROUP_HEADS, plan_decode
 from tests.metal.cases import ROUNDING, assert_decode_matches_numpy, make_spec
 from tests.metal.faults import Fault, with_fault
 

@@ -6,7 +6,8 @@ import pytest
 
 from mlxserve.ops.base import HeadNorms, Matrix, Span
 from mlxserve.ops.metal.choice import KernelChoice
-from mlxserve.ops.metal.ops import MetalOps, unsupported_reason
+from mlxserve.ops.metal.decode import unsupported_reason
+from mlxserve.ops.metal.ops import MetalOps
 from mlxserve.ops.mlx.ops import MlxOps
 from tests.metal.cases import SHAPE, make_spec, shuffled_tables, to_numpy
 
@@ -53,18 +54,6 @@ def test_mixed_steps_equal_the_plain_ops(group, head_size, int8_kv, dtype, toler
     )
 
 
-@pytest.fixture
-def dispatched(monkeypatch):
-    make_kernel, names = mx.fast.metal_kernel, []
-
-    def recording(**definition):
-        kernel = make_kernel(**definition)
-        return lambda **call: names.append(definition["name"]) or kernel(**call)
-
-    monkeypatch.setattr(mx.fast, "metal_kernel", recording)
-    return names
-
-
 def test_a_step_takes_one_dispatch_and_merges_only_when_deep(dispatched):
     run_steps(MetalOps(mx.float32, KernelChoice(frozenset({"attention"}))), make_spec())
     assert dispatched == ["paged_decode"] + ["paged_decode", "merge_partitions"] * 2
@@ -92,15 +81,17 @@ def run_experts(ops, tokens):
 
 @pytest.mark.parametrize("tokens", [1, 20, 40])
 @pytest.mark.parametrize(
-    ("sound", "files"),
+    ("verified", "files"),
     [
         ({"route", "swiglu", "combine"}, ["route_experts", "sort_pairs", "swiglu", "combine_experts"]),
         ({"route"}, ["route_experts", "sort_pairs"]),
         ({"combine"}, ["combine_experts"]),
     ],
 )
-def test_experts_equal_the_plain_ops_with_any_mix_of_kernels_and_twins(sound, files, tokens, dispatched):
-    got = run_experts(MetalOps(mx.float32, KernelChoice(frozenset(sound))), tokens)
+def test_experts_equal_the_plain_ops_with_any_mix_of_kernels_and_fallbacks(
+    verified, files, tokens, dispatched
+):
+    got = run_experts(MetalOps(mx.float32, KernelChoice(frozenset(verified))), tokens)
     np.testing.assert_allclose(got, run_experts(MlxOps(mx.float32), tokens), atol=1e-4, equal_nan=False)
     assert dispatched == [name for name in files if name != "sort_pairs" or tokens == 20]
 
@@ -138,10 +129,21 @@ def test_unsupported_shapes_name_the_cause(shape, cause):
     assert cause in unsupported_reason(*shape)
 
 
-def test_an_unsupported_shape_takes_the_twins(dispatched):
+def test_an_unsupported_shape_takes_the_fallbacks(dispatched):
     spec = make_spec(head_size=32)
     np.testing.assert_array_equal(run_steps(MetalOps(mx.float32), spec), run_steps(MlxOps(mx.float32), spec))
     assert not dispatched
+
+
+def attended_cache(ops, pages, count, spec=SHAPE.spec):
+    cache, plan = ops.new_cache(spec, pages), ops.plan(spec, [Span(0, count, np.arange(4, dtype=np.int32))])
+    ops.attention(
+        mx.ones((count, (spec.query_heads + 2 * spec.kv_heads) * spec.head_size), ops.kv_dtype),
+        None,
+        cache,
+        plan,
+    )
+    return cache
 
 
 @pytest.mark.parametrize(("count", "added"), [(1, [0, 8]), (20, [0, 0])], ids=["decode", "prefill"])
@@ -152,7 +154,17 @@ def test_a_larger_pool_closes_no_more_command_buffers_in_a_decode_step(monkeypat
     )
     page_elements = spec.page_tokens * 2 * spec.kv_heads * spec.head_size
     for pages in (4, -(-8 * 2**20 // page_elements)):
-        ops.plan(spec, [Span(0, count, np.arange(4, dtype=np.int32))])
-        ops.submit([], [ops.new_cache(spec, pages)])
+        ops.submit([], [attended_cache(ops, pages, count)])
     afterwards = mx.config.get("MLX_MAX_MB_PER_BUFFER", 50)
     assert [limit - afterwards for limit in limits] == added
+
+
+@pytest.mark.parametrize(("head_size", "added"), [(64, 2), (32, 0)], ids=["paged", "gathered"])
+def test_the_limit_goes_by_every_layer_of_the_step(monkeypatch, head_size, added):
+    ops, limits = MetalOps(mx.float16), []
+    caches = [attended_cache(ops, 4, 1, make_spec(head_size=head_size)), attended_cache(ops, 256, 1)]
+    monkeypatch.setattr(
+        mx, "async_eval", lambda *_: limits.append(mx.config.get("MLX_MAX_MB_PER_BUFFER", 50))
+    )
+    ops.submit([], caches)
+    assert limits == [mx.config.get("MLX_MAX_MB_PER_BUFFER", 50) + added]

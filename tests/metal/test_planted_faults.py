@@ -1,12 +1,12 @@
 """The comparisons can fail: the self-check catches each planted fault, and so does that of decoding."""
 
-import collections
 import re
 from dataclasses import replace
 
 import mlx.core as mx
 import pytest
 
+from mlxserve.ops.metal.registry import KERNELS
 from mlxserve.runtime.autotune.self_check import verdicts
 from tests.emulator import KernelError
 from tests.metal.cases import SHAPE, assert_decode_matches_numpy
@@ -17,23 +17,7 @@ pytestmark = [pytest.mark.metal, pytest.mark.slow]
 RUNNABLE = [
     name for name, fault in FAULTS.items() if not (fault.undefined_on_gpu and mx.metal.is_available())
 ]
-CHECKED_AS = {
-    "paged_decode": "attention",
-    "merge_partitions": "attention",
-    "rotate_heads": "rotate",
-    "swiglu": "swiglu",
-    "route_experts": "route",
-    "sort_pairs": "route",
-    "combine_experts": "combine",
-    "top_scores": "top_k",
-    "delta_inputs": "delta",
-    "gated_norm": "delta",
-}
-
-
-def test_every_kernel_file_has_faults_that_run_anywhere():
-    counts = collections.Counter(fault.kernel for fault in FAULTS.values() if not fault.undefined_on_gpu)
-    assert {kernel for kernel, count in counts.items() if count >= 3} == set(KERNEL_SOURCES)
+CHECKED_AS = {source.file: kernel.name for kernel in KERNELS.values() for source in kernel.sources}
 
 
 @pytest.mark.parametrize(

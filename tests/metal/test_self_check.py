@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from mlxserve.ops.metal.choice import KERNELS
+from mlxserve.ops.metal.registry import KERNELS, usable_kernels
 from mlxserve.runtime.autotune import self_check
 from mlxserve.runtime.autotune.self_check import check_kernels, verdicts
 from tests.metal.cases import SHAPE
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.metal
         | {"experts": 4, "top_k": 2, "normalize": False, "adds_residual": False},
     ],
 )
-def test_sound_kernels_pass(changes):
+def test_correct_kernels_pass(changes):
     assert dict(verdicts(replace(SHAPE, **changes), KERNELS)) == dict.fromkeys(KERNELS)
 
 
@@ -50,8 +50,11 @@ def test_a_hang_gives_a_reason(child_kernel, monkeypatch):
 
 
 def test_only_kernels_that_a_model_can_use_are_checked():
-    assert replace(SHAPE, head_size=80, experts=0, top_k=0, delta_sizes="").kernels == ("swiglu", "top_k")
-    assert "route" not in replace(SHAPE, top_k=33).kernels
+    assert usable_kernels(replace(SHAPE, head_size=80, experts=0, top_k=0, delta_sizes="")) == (
+        "swiglu",
+        "top_k",
+    )
+    assert "route" not in usable_kernels(replace(SHAPE, top_k=33))
 
 
 def test_modules_in_the_working_directory_are_not_imported(child_kernel, tmp_path_factory, monkeypatch):

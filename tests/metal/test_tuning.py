@@ -1,4 +1,4 @@
-"""Timing kernels against their twins, keeping the result, and choosing by it."""
+"""Timing kernels against their fallbacks, keeping the result, and choosing by it."""
 
 import itertools
 import json
@@ -11,8 +11,9 @@ import pytest
 
 from mlxserve.core.settings import EngineSettings, SharingSettings
 from mlxserve.ops.base import Span
-from mlxserve.ops.metal.choice import KERNELS, KernelChoice, Timing
+from mlxserve.ops.metal.choice import KernelChoice, Timing
 from mlxserve.ops.metal.ops import MetalOps
+from mlxserve.ops.metal.registry import ATTENTION, KERNELS, ROUTE, SWIGLU
 from mlxserve.runtime import backend, checkup
 from mlxserve.runtime import checkup as probe_model
 from mlxserve.runtime.autotune import timing as kernel_timing
@@ -57,7 +58,7 @@ def test_both_sides_really_run_in_turns_and_the_best_round_counts(int8_kv, monke
         "ROUNDS": 2,
     }.items():
         monkeypatch.setattr(kernel_timing, name, value)
-    # Kernel, twin, kernel, twin: the first round is slow, as compiling makes it.
+    # Kernel, fallback, kernel, fallback: the first round is slow, as compiling makes it.
     readings = itertools.cycle([0, 50, 0, 90, 0, 6, 0, 4])
     make_kernel, events = mx.fast.metal_kernel, []
 
@@ -78,7 +79,7 @@ def test_both_sides_really_run_in_turns_and_the_best_round_counts(int8_kv, monke
 
 def test_no_bucket_takes_much_memory():
     wide = replace(SHAPE, query_heads=32, kv_heads=32, head_size=128)
-    assert max(rows * depth for rows, depth in kernel_timing.buckets("attention", wide)) == 16384
+    assert max(rows * depth for rows, depth, _ in kernel_timing.buckets(ATTENTION, wide)) == 16384
 
 
 def test_a_step_goes_by_the_nearest_timing():
@@ -89,8 +90,8 @@ def test_a_step_goes_by_the_nearest_timing():
 
     assert [is_paged(1, depth) for depth in (0, 600, 900, 100_000)] == [False, False, True, True]
     assert [is_paged(rows, 100) for rows in (3, 5, 64)] == [False, True, True]
-    assert ops.choice.uses("swiglu", 1)  # the twin's lead is within the noise
-    assert ops.choice.uses("route", 1)
+    assert ops.choice.uses(SWIGLU, 1)  # the fallback's lead is within the noise
+    assert ops.choice.uses(ROUTE, 1)
 
 
 def test_timings_are_made_once_for_each_machine_software_and_shape(tmp_path, children, monkeypatch):
@@ -103,7 +104,10 @@ def test_timings_are_made_once_for_each_machine_software_and_shape(tmp_path, chi
         monkeypatch.setattr(owner, name, lambda *_: "newer")
         assert not tuning.stored_tunings("M0", tmp_path)
         tuned(tmp_path)
-    assert len(children) == 6
+    monkeypatch.setattr(tuning, "__version__", "newer")
+    assert not tuning.stored_tunings("M0", tmp_path)
+    tuned(tmp_path)
+    assert len(children) == 7
 
 
 @pytest.mark.parametrize(
@@ -115,6 +119,7 @@ def test_timings_are_made_once_for_each_machine_software_and_shape(tmp_path, chi
         lambda text: text.replace('"version": 1', '"version": 2'),
         lambda text: text.replace('"rows": 16', '"rows": 0'),
         lambda text: text.replace('"rows": 16', '"rows": "16"'),
+        lambda text: text.replace('"kernel": "swiglu"', '"kernel": "retired"'),
         lambda text: json.dumps(json.loads(text) | {"timings": None}),
     ],
 )
@@ -137,7 +142,7 @@ def test_a_folder_that_cannot_be_written_costs_only_the_timing(tmp_path, childre
 def test_a_hang_leaves_the_kernels_in_use_and_is_not_repeated(tmp_path, child_kernel, monkeypatch):
     child_kernel("lambda **_: time.sleep(600)")
     monkeypatch.setattr(tuning, "TIME_LIMIT_SECONDS", 1)
-    assert KernelChoice(timings=tuned(tmp_path).timings).uses("attention", 1)
+    assert KernelChoice(timings=tuned(tmp_path).timings).uses(ATTENTION, 1)
     monkeypatch.delattr(tuning, "run_child")
     check = checkup.choice_check([tuned(tmp_path)], tmp_path)
     assert check.status == "warning"

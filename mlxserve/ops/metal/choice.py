@@ -1,40 +1,51 @@
-"""Where each Metal kernel runs, and where its twin in plain MLX does."""
+"""Decides where each Metal kernel runs, and where its fallback in plain MLX does."""
 
 import math
 from dataclasses import dataclass
-from typing import Literal, get_args
 
-Kernel = Literal["attention", "rotate", "swiglu", "route", "combine", "top_k", "delta"]
-KERNELS: tuple[Kernel, ...] = get_args(Kernel)
+from mlxserve.ops.metal.registry import KERNELS, Kernel, kernel_named
 
-# A twin has to win by more than the noise of a timing.
-_TWIN_MARGIN = 0.9
+# A fallback has to win by more than the noise of a timing.
+_FALLBACK_MARGIN = 0.9
 
 
 @dataclass(frozen=True)
 class Timing:
-    kernel: Kernel
+    """Records how long a kernel and its fallback took on one size of step. The fields are stored as JSON."""
+
+    kernel: str
     rows: int
     depth_tokens: int
-    """1 for every kernel but attention, since no other depends on it."""
+    """1 for a kernel that is not timed at depths."""
     kernel_seconds: float
     twin_seconds: float
+    """The fallback's time."""
+
+    def __post_init__(self) -> None:
+        kernel_named(self.kernel)
 
     @property
-    def twin_wins(self) -> bool:
-        return self.twin_seconds < _TWIN_MARGIN * self.kernel_seconds
+    def fallback_wins(self) -> bool:
+        return self.twin_seconds < _FALLBACK_MARGIN * self.kernel_seconds
 
 
 @dataclass(frozen=True)
 class KernelChoice:
-    sound: frozenset[Kernel] = frozenset(KERNELS)
+    """Holds the names of the kernels that passed the self-check, and their timings."""
+
+    verified: frozenset[str] = frozenset(KERNELS)
     timings: tuple[Timing, ...] = ()
 
+    def __post_init__(self) -> None:
+        for name in self.verified:
+            kernel_named(name)
+
     def uses(self, kernel: Kernel, rows: int, depth_tokens: int = 1) -> bool:
-        """Goes by the nearest timing. With none, a sound kernel is used."""
+        """Go by the nearest timing. With none, a verified kernel is used."""
 
         def distance(timing: Timing) -> float:
             return abs(math.log(timing.rows / rows)) + abs(math.log(timing.depth_tokens / depth_tokens))
 
-        nearest = min((each for each in self.timings if each.kernel == kernel), key=distance, default=None)
-        return kernel in self.sound and not (nearest and nearest.twin_wins)
+        timings = (each for each in self.timings if each.kernel == kernel.name)
+        nearest = min(timings, key=distance, default=None)
+        return kernel.name in self.verified and not (nearest and nearest.fallback_wins)

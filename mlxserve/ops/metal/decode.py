@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from mlxserve.ops.base import AttentionSpec, Span
-from mlxserve.ops.metal.source import load_kernel, replayed
+from mlxserve.ops.metal.source import Program, Programs, replayed
+
+HEAD_SIZES = (64, 128, 256)
+MAX_GROUP_HEADS = 16
 
 # These five restate constants of the kernels.
 _DECODE_THREADS = 128
@@ -27,9 +29,22 @@ _UNSPLIT_TOKENS = 256
 _PADDING = [0] * 8
 
 
+def unsupported_reason(query_heads: int, kv_heads: int, head_size: int) -> str | None:
+    """Why the attention kernels cannot serve a model of this shape, or None if they can."""
+    if head_size not in HEAD_SIZES:
+        sizes = ", ".join(map(str, HEAD_SIZES))
+        return f"the Metal kernels take head sizes {sizes}, and this model's is {head_size}"
+    if query_heads % kv_heads or query_heads > MAX_GROUP_HEADS * kv_heads:
+        return (
+            f"the Metal kernels take 1 to {MAX_GROUP_HEADS} query heads for each KV head, "
+            f"and this model has {query_heads} for {kv_heads}"
+        )
+    return None
+
+
 @dataclass(frozen=True)
 class DecodePlan:
-    """The kernels' inputs for the short spans of a step. The .metal files draw their layouts."""
+    """Holds the kernels' inputs for the short spans of a step. The .metal files draw their layouts."""
 
     spec: AttentionSpec
     row_count: int
@@ -75,29 +90,20 @@ def _head_blocks(spec: AttentionSpec) -> int:
     return -(-spec.query_heads // (spec.kv_heads * _HEADS_PER_THREADGROUP))
 
 
-class PagedDecode:
-    """The two kernels. Only the type and the head size are compiled in, so variants are few."""
+def paged_decode(programs: Programs, queries: mx.array, pool: mx.array, plan: DecodePlan) -> mx.array:
+    """Return [rows, query_heads * head_size] for the plan's rows, which are the first of `queries`.
 
-    def __init__(self) -> None:
-        self._decode = load_kernel(
-            "paged_decode",
-            inputs=["queries", "pool", "tables", "partitions", "page_tokens", "scale"],
-            outputs=["attended", "log_sums"],
-        )
-        self._merge = load_kernel(
-            "merge_partitions", inputs=["partials", "log_sums", "row_starts"], outputs=["attended"]
-        )
-
-    def __call__(self, queries: mx.array, pool: mx.array, plan: DecodePlan) -> mx.array:
-        """[rows, query_heads * head_size] for the plan's rows, which are the first of `queries`."""
-        sizes = (plan.row_count, plan.partition_count, queries.size, pool.size, plan.tables.size)
-        launch = _attend(self._decode, self._merge, plan.spec, sizes)
-        attended: mx.array = launch(queries, pool, plan.tables, plan.partitions, plan.row_starts)
-        return attended
+    Only the type and the head size are compiled in, so variants are few.
+    """
+    sizes = (plan.row_count, plan.partition_count, queries.size, pool.size, plan.tables.size)
+    launch = _attend(programs["paged_decode"], programs["merge_partitions"], plan.spec, sizes)
+    return launch(queries, pool, plan.tables, plan.partitions, plan.row_starts)
 
 
 @replayed
-def _attend(decode: Any, merge: Any, spec: AttentionSpec, sizes: tuple[int, ...], *arrays: mx.array) -> Any:
+def _attend(
+    decode: Program, merge: Program, spec: AttentionSpec, sizes: tuple[int, ...], *arrays: mx.array
+) -> mx.array:
     rows, partition_count = sizes[:2]
     queries, pool, tables, partitions, row_starts = arrays
     is_split = partition_count > rows

@@ -1,17 +1,17 @@
 """Launches the kernels that each stand for several of MLX's ops. The .metal files draw their buffers."""
 
-from typing import Any
-
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxserve.ops.base import AttentionSpec, HeadNorms
-from mlxserve.ops.metal.source import load_kernel, replayed
+from mlxserve.checkpoint.layer_spec import DeltaShape
+from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms
+from mlxserve.ops.metal.source import Program, Programs, replayed
 from mlxserve.ops.mlx import int8
 from mlxserve.ops.mlx.experts import MlxRouting, pair_tokens
 
 LANES = 32
+MAX_ROUTED_EXPERTS = LANES
 _SIMDGROUP = (LANES, 1, 1)
 _THREADGROUP = (256, 1, 1)
 _ROTATED_PER_LANE = 8
@@ -20,64 +20,59 @@ _CHUNK_SCORES = 4096
 
 
 def rotation_table(spec: AttentionSpec, positions: NDArray[np.int32]) -> mx.array:
-    """Worked out once a step, rather than for each head of each layer."""
+    """Return the cosines and sines of RoPE, once a step rather than for each head of each layer."""
     angles = np.multiply(positions[:, None], spec.inverse_frequencies, dtype=np.float32)
     return mx.array(np.concatenate([np.cos(angles), np.sin(angles)], axis=1))
 
 
-class FusedKernels:
-    """MLX compiles each at its first use."""
+def rotate(
+    programs: Programs, qkv: mx.array, norms: HeadNorms | None, spec: AttentionSpec, rotations: mx.array
+) -> tuple[mx.array, mx.array]:
+    eps, weights = (norms.eps, (norms.query, norms.key)) if norms else (0, ())
+    queries, entries = _rotate(programs["rotate_heads"], qkv.shape[0], spec, eps)(qkv, rotations, *weights)
+    return queries, entries
 
-    def __init__(self) -> None:
-        self._rotate = load_kernel(
-            "rotate_heads",
-            inputs=["qkv", "rotations", "query_norm", "key_norm", "eps", "query_heads"],
-            outputs=["queries", "entries"],
-        )
-        self._swiglu = load_kernel("swiglu", inputs=["gate_up", "width"], outputs=["activated"])
-        self._route = load_kernel("route_experts", inputs=["logits", "top_k"], outputs=["experts", "weights"])
-        self._sort = load_kernel(
-            "sort_pairs", inputs=["chosen", "top_k"], outputs=["experts", "tokens", "places"]
-        )
-        self._combine = load_kernel(
-            "combine_experts", inputs=["products", "weights", "places", "residual"], outputs=["combined"]
-        )
-        self._top = load_kernel(
-            "top_scores", inputs=["scores", "labels", "count"], outputs=["best", "tokens"]
-        )
 
-    def rotate(
-        self, qkv: mx.array, norms: HeadNorms | None, spec: AttentionSpec, rotations: mx.array
-    ) -> tuple[mx.array, mx.array]:
-        eps, weights = (norms.eps, (norms.query, norms.key)) if norms else (0, ())
-        queries, entries = _rotate(self._rotate, qkv.shape[0], spec, eps)(qkv, rotations, *weights)
-        return queries, entries
+def swiglu(programs: Programs, gate_up: mx.array) -> mx.array:
+    return _swiglu(programs["swiglu"], gate_up.shape)(gate_up)
 
-    def swiglu(self, gate_up: mx.array) -> mx.array:
-        activated: mx.array = _swiglu(self._swiglu, gate_up.shape)(gate_up)
-        return activated
 
-    def route(self, logits: mx.array, top_k: int, normalize: bool) -> MlxRouting:
-        """The pairs stay in the order of their tokens. `top_k` is at most LANES."""
-        tokens = logits.shape[0]
-        experts, weights = _route(self._route, tokens, top_k, normalize)(logits)
-        return MlxRouting(weights, experts, pair_tokens(tokens, top_k))
+def route(programs: Programs, logits: mx.array, top_k: int, normalize: bool) -> MlxRouting:
+    """Leave the pairs in the order of their tokens. `top_k` is at most MAX_ROUTED_EXPERTS."""
+    tokens = logits.shape[0]
+    experts, weights = _route(programs["route_experts"], tokens, top_k, normalize)(logits)
+    return MlxRouting(weights, experts, pair_tokens(tokens, top_k))
 
-    def sort(self, routing: MlxRouting) -> MlxRouting:
-        return MlxRouting(routing.weights, *_sort(self._sort, *routing.weights.shape)(routing.experts))
 
-    def combine(self, products: mx.array, routing: MlxRouting, residual: mx.array | None) -> mx.array:
-        pairs = products.shape[0]
-        places = pair_tokens(pairs, 1) if routing.places is None else routing.places
-        combined: mx.array = _combine(self._combine, pairs)(products, routing.weights, places, residual)
-        return combined
+def sort(programs: Programs, routing: MlxRouting) -> MlxRouting:
+    experts, tokens, places = _sort(programs["sort_pairs"], *routing.weights.shape)(routing.experts)
+    return MlxRouting(routing.weights, experts, tokens, places)
 
-    def top_scores(self, scores: mx.array, count: int) -> tuple[mx.array, mx.array]:
-        chunks = -(-scores.shape[1] // _CHUNK_SCORES)
-        best, tokens = _top(self._top, scores.shape, chunks, count)(scores, None)
-        if chunks > 1:
-            best, tokens = _top(self._top, best.shape, 1, count)(best, tokens)
-        return best, tokens
+
+def combine(
+    programs: Programs, products: mx.array, routing: MlxRouting, residual: mx.array | None
+) -> mx.array:
+    pairs = products.shape[0]
+    places = pair_tokens(pairs, 1) if routing.places is None else routing.places
+    return _combine(programs["combine_experts"], pairs)(products, routing.weights, places, residual)
+
+
+def top_scores(programs: Programs, scores: mx.array, count: int) -> tuple[mx.array, mx.array]:
+    program, chunks = programs["top_scores"], -(-scores.shape[1] // _CHUNK_SCORES)
+    best, tokens = _top(program, scores.shape, chunks, count)(scores, None)
+    if chunks > 1:
+        best, tokens = _top(program, best.shape, 1, count)(best, tokens)
+    return best, tokens
+
+
+def convolve(programs: Programs, mixed: mx.array, history: mx.array, weights: DeltaWeights) -> list[mx.array]:
+    launch = _delta_inputs(programs["delta_inputs"], weights.shape, *mixed.shape[:2])
+    return list(launch(mixed, history, weights.convolution, weights.log_decay, weights.step_bias))
+
+
+def gated_norm(programs: Programs, answers: mx.array, mixed: mx.array, weights: DeltaWeights) -> mx.array:
+    launch = _gated_norm(programs["gated_norm"], weights.shape, len(mixed), weights.eps)
+    return launch(answers, mixed, weights.norm)
 
 
 # A kernel must be given every input. Where it does not read one, another stands in.
@@ -85,10 +80,16 @@ class FusedKernels:
 
 @replayed
 def _rotate(
-    kernel: Any, rows: int, spec: AttentionSpec, eps: float, qkv: mx.array, table: mx.array, *norms: mx.array
-) -> Any:
+    program: Program,
+    rows: int,
+    spec: AttentionSpec,
+    eps: float,
+    qkv: mx.array,
+    table: mx.array,
+    *norms: mx.array,
+) -> list[mx.array]:
     entry_size = int8.head_words(spec.head_size) if spec.int8_kv else spec.head_size
-    return kernel(
+    return program(
         inputs=[qkv, table, *(norms or (qkv, qkv)), mx.array(eps, mx.float32), mx.array(spec.query_heads)],
         template=[("HEAD_SIZE", spec.head_size), ("NORMED", bool(norms)), ("IS_INT8", spec.int8_kv)],
         grid=(-(-qkv.shape[1] // (_ROTATED_PER_LANE * LANES)) * LANES, rows, 1),
@@ -99,9 +100,9 @@ def _rotate(
 
 
 @replayed
-def _swiglu(kernel: Any, shape: tuple[int, ...], gate_up: mx.array) -> Any:
+def _swiglu(program: Program, shape: tuple[int, ...], gate_up: mx.array) -> mx.array:
     width = shape[-1] // 2
-    return kernel(
+    return program(
         inputs=[gate_up, mx.array(width)],
         template=[("T", gate_up.dtype)],
         grid=(width, shape[0], 1),
@@ -112,8 +113,8 @@ def _swiglu(kernel: Any, shape: tuple[int, ...], gate_up: mx.array) -> Any:
 
 
 @replayed
-def _route(kernel: Any, tokens: int, top_k: int, normalize: bool, logits: mx.array) -> Any:
-    return kernel(
+def _route(program: Program, tokens: int, top_k: int, normalize: bool, logits: mx.array) -> list[mx.array]:
+    return program(
         inputs=[logits, mx.array(top_k)],
         template=[("T", logits.dtype), ("AMONG_CHOSEN", normalize)],
         grid=(LANES, tokens, 1),
@@ -124,8 +125,8 @@ def _route(kernel: Any, tokens: int, top_k: int, normalize: bool, logits: mx.arr
 
 
 @replayed
-def _sort(kernel: Any, tokens: int, top_k: int, experts: mx.array) -> Any:
-    return kernel(
+def _sort(program: Program, tokens: int, top_k: int, experts: mx.array) -> list[mx.array]:
+    return program(
         inputs=[experts, mx.array(top_k)],
         grid=(tokens * top_k, 1, 1),
         threadgroup=_THREADGROUP,
@@ -136,15 +137,15 @@ def _sort(kernel: Any, tokens: int, top_k: int, experts: mx.array) -> Any:
 
 @replayed
 def _combine(
-    kernel: Any,
+    program: Program,
     pairs: int,
     products: mx.array,
     weights: mx.array,
     places: mx.array,
     residual: mx.array | None,
-) -> Any:
+) -> mx.array:
     tokens, hidden = pairs // weights.shape[1], products.shape[2]
-    return kernel(
+    return program(
         inputs=[products, weights, places, products if residual is None else residual],
         template=[("T", products.dtype), ("ADDS_RESIDUAL", residual is not None)],
         grid=(hidden, tokens, 1),
@@ -156,9 +157,14 @@ def _combine(
 
 @replayed
 def _top(
-    kernel: Any, shape: tuple[int, int], chunks: int, count: int, scores: mx.array, labels: mx.array | None
-) -> Any:
-    return kernel(
+    program: Program,
+    shape: tuple[int, int],
+    chunks: int,
+    count: int,
+    scores: mx.array,
+    labels: mx.array | None,
+) -> list[mx.array]:
+    return program(
         inputs=[scores, scores if labels is None else labels, mx.array(count)],
         template=[("LABELLED", labels is not None)],
         grid=(chunks * LANES, shape[0], 1),
@@ -166,3 +172,31 @@ def _top(
         output_shapes=[(shape[0], chunks * count)] * 2,
         output_dtypes=[mx.float32, mx.int32],
     )
+
+
+@replayed
+def _delta_inputs(
+    program: Program, shape: DeltaShape, sequences: int, tokens: int, *arrays: mx.array
+) -> list[mx.array]:
+    mixed, history = arrays[:2]
+    keys, heads = (sequences, tokens, shape.key_heads, shape.key_size), (sequences, tokens, shape.value_heads)
+    return program(
+        inputs=list(arrays),
+        template=[("T", mixed.dtype), *((name.upper(), size) for name, size in vars(shape).items())],
+        grid=(LANES, 2 * shape.key_heads + shape.value_heads, sequences * tokens),
+        threadgroup=_SIMDGROUP,
+        output_shapes=[keys, keys, (*heads, shape.value_size), heads, heads, history.shape],
+        output_dtypes=[*[mixed.dtype] * 3, mx.float32, mx.float32, mixed.dtype],
+    )
+
+
+@replayed
+def _gated_norm(program: Program, shape: DeltaShape, rows: int, eps: float, *arrays: mx.array) -> mx.array:
+    return program(
+        inputs=[*arrays, mx.array(shape.channels), mx.array(eps, mx.float32)],
+        template=[("T", arrays[0].dtype)],
+        grid=(LANES, shape.value_heads, rows),
+        threadgroup=_SIMDGROUP,
+        output_shapes=[(rows, shape.values)],
+        output_dtypes=[arrays[0].dtype],
+    )[0]

@@ -1,17 +1,59 @@
-"""From the files of metal_kernels/ to kernels that MLX can run."""
+"""Turns the files of metal_kernels/ into programs that MLX can launch."""
 
 import functools
 import hashlib
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from importlib import resources
-from typing import Any
+from typing import Protocol, TypeAlias, TypeVar, cast
 
 import mlx.core as mx
 
 _BODY_MARKER = "// ---- kernel body ----\n"
 _OWN_INCLUDE = re.compile(r'^#include "(.+)"$', re.M)
 _KEPT_TRACES = 32
+
+OutputT = TypeVar("OutputT")
+
+
+class Program(Protocol):
+    """Launches one .metal file. MLX compiles it at its first use."""
+
+    def __call__(
+        self,
+        *,
+        inputs: Sequence[mx.array],
+        grid: tuple[int, int, int],
+        threadgroup: tuple[int, int, int],
+        output_shapes: Sequence[Sequence[int]],
+        output_dtypes: Sequence[mx.Dtype],
+        template: Sequence[tuple[str, int | mx.Dtype]] = (),
+    ) -> list[mx.array]: ...
+
+
+Programs: TypeAlias = Mapping[str, Program]
+"""By the name of the file, without .metal."""
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """Names a .metal file and its buffers, in the order in which they are passed."""
+
+    file: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+    def load(self) -> Program:
+        header, body = kernel_sources()[self.file].split(_BODY_MARKER)
+        program = mx.fast.metal_kernel(
+            name=self.file,
+            input_names=list(self.inputs),
+            output_names=list(self.outputs),
+            header=header,
+            source=body,
+        )
+        return cast(Program, program)
 
 
 @functools.cache
@@ -30,14 +72,7 @@ def sources_digest() -> str:
     return hashlib.sha256(repr(kernel_sources()).encode()).hexdigest()[:16]
 
 
-def load_kernel(name: str, inputs: list[str], outputs: list[str]) -> Any:
-    header, body = kernel_sources()[name].split(_BODY_MARKER)
-    return mx.fast.metal_kernel(
-        name=name, input_names=inputs, output_names=outputs, header=header, source=body
-    )
-
-
-def replayed(launch: Callable[..., Any]) -> Callable[..., Callable[..., Any]]:
+def replayed(launch: Callable[..., OutputT]) -> Callable[..., Callable[..., OutputT]]:
     """`replayed(launch)(*settings)(*arrays)` is `launch(*settings, *arrays)`, traced once for all layers.
 
     MLX writes out a kernel's source at every call, which takes several times as long as replaying a trace.
@@ -46,7 +81,7 @@ def replayed(launch: Callable[..., Any]) -> Callable[..., Callable[..., Any]]:
     """
 
     @functools.lru_cache(maxsize=_KEPT_TRACES)
-    def traced(*settings: Hashable) -> Callable[..., Any]:
+    def traced(*settings: Hashable) -> Callable[..., OutputT]:
         return mx.compile(lambda *arrays: launch(*settings, *arrays))
 
     return traced

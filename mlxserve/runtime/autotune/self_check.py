@@ -9,9 +9,9 @@ from typing import Any
 
 from mlxserve.core import child_process
 from mlxserve.core.terminal import printable_line
-from mlxserve.ops.metal.choice import Kernel
-from mlxserve.runtime.autotune.checks import MismatchError, compare
-from mlxserve.runtime.autotune.shape import KernelShape
+from mlxserve.ops.metal.checks import MismatchError
+from mlxserve.ops.metal.registry import kernel_named, load_programs, usable_kernels
+from mlxserve.ops.metal.shape import KernelShape
 
 _MAX_REASON_CHARS = 300
 # Tells a finding from whatever a library prints.
@@ -21,9 +21,9 @@ TIME_LIMIT_SECONDS = 60.0
 
 
 def run_child(
-    module: str, task: str, shape: KernelShape, kernels: Sequence[Kernel], limit_seconds: float
+    module: str, task: str, shape: KernelShape, kernels: Sequence[str], limit_seconds: float
 ) -> tuple[list[Any], str | None]:
-    """What `module` reported, and one line on why it stopped early, if it did."""
+    """Return what `module` reported, and one line on why it stopped early, if it did."""
     command = [*child_process.module_command(module), json.dumps(asdict(shape)), *kernels]
     try:
         child = child_process.run_child(command, limit_seconds)
@@ -39,8 +39,8 @@ def run_child(
     return child.json_lines(_MARK), problem
 
 
-def serve_parent(work: Callable[[KernelShape, Any], Iterable[Any]]) -> None:
-    """The child's side. Each finding leaves at once, so that a later crash does not lose it."""
+def serve_parent(work: Callable[[KernelShape, Sequence[str]], Iterable[object]]) -> None:
+    """Run `work` in the child. Each finding leaves at once, so that a later crash does not lose it."""
     for finding in work(KernelShape(**json.loads(sys.argv[1])), sys.argv[2:]):
         print(_MARK + json.dumps(finding), flush=True)
 
@@ -49,26 +49,27 @@ def one_line(text: str) -> str:
     return printable_line(" ".join(text.split()))[:_MAX_REASON_CHARS]
 
 
-def check_kernels(shape: KernelShape) -> dict[Kernel, str]:
-    """For each kernel of this shape that is not proved right, one line that says why.
+def check_kernels(shape: KernelShape) -> dict[str, str]:
+    """Return one line of reason for each kernel of this shape that is not verified.
 
     A crash or a hang also fails the kernels that were still to be checked.
     """
-    findings, problem = run_child(__name__, "the kernel check", shape, shape.kernels, TIME_LIMIT_SECONDS)
-    verdicts = dict.fromkeys(shape.kernels, problem or "the kernel check gave no verdict") | dict(findings)
+    kernels = usable_kernels(shape)
+    findings, problem = run_child(__name__, "the kernel check", shape, kernels, TIME_LIMIT_SECONDS)
+    verdicts = dict.fromkeys(kernels, problem or "the kernel check gave no verdict") | dict(findings)
     return {kernel: reason for kernel, reason in verdicts.items() if reason}
 
 
-def verdicts(shape: KernelShape, kernels: Sequence[Kernel]) -> Iterator[tuple[Kernel, str | None]]:
-    for kernel in kernels:
+def verdicts(shape: KernelShape, kernels: Sequence[str]) -> Iterator[tuple[str, str | None]]:
+    for kernel in map(kernel_named, kernels):
         try:
-            compare(kernel, shape)
+            kernel.check(load_programs([kernel]), shape)
         except MismatchError as mismatch:
-            yield kernel, str(mismatch)
+            yield kernel.name, str(mismatch)
         except Exception as error:
-            yield kernel, one_line(f"it did not run: {error}")
+            yield kernel.name, one_line(f"it did not run: {error}")
         else:
-            yield kernel, None
+            yield kernel.name, None
 
 
 if __name__ == "__main__":

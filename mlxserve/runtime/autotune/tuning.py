@@ -11,11 +11,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from mlxserve import __version__
 from mlxserve.core.files import atomic_write
-from mlxserve.ops.metal.choice import KERNELS, Kernel, Timing
+from mlxserve.ops.metal.choice import Timing
+from mlxserve.ops.metal.shape import KernelShape
 from mlxserve.ops.metal.source import sources_digest
 from mlxserve.runtime.autotune.self_check import run_child, serve_parent
-from mlxserve.runtime.autotune.shape import KernelShape
 from mlxserve.runtime.autotune.timing import time_kernels
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class Tuning:
-    """What one file holds, beside its version."""
+    """Holds what one file stores, beside its version."""
 
     machine: dict[str, str]
     shape: dict[str, Any]
@@ -38,7 +39,7 @@ class Tuning:
     """Why the timing stopped early. That is kept too, or a hang would delay every start."""
 
 
-def tuned(shape: KernelShape, kernels: Sequence[Kernel], chip: str, model: str, home: Path | None) -> Tuning:
+def tuned(shape: KernelShape, kernels: Sequence[str], chip: str, model: str, home: Path | None) -> Tuning:
     machine = _machine(chip)
     key = json.dumps([_VERSION, machine, asdict(shape), list(kernels)])
     path = home / FOLDER / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json" if home else None
@@ -58,7 +59,7 @@ def tuned(shape: KernelShape, kernels: Sequence[Kernel], chip: str, model: str, 
 
 
 def stored_tunings(chip: str, home: Path) -> list[Tuning]:
-    """Those that still hold for this machine and its software."""
+    """Return those that still hold for this machine and its software."""
     paths: list[Path] = []
     with contextlib.suppress(OSError):
         paths = sorted((home / FOLDER).glob("*.json"))
@@ -71,12 +72,14 @@ def _machine(chip: str) -> dict[str, str]:
         "chip": chip,
         "os": f"{platform.mac_ver()[0]} {platform.version()}",
         "mlx": metadata.version("mlx"),
+        # A release may launch or time the same source in another way.
+        "mlxserve": __version__,
         "kernels": sources_digest(),
     }
 
 
 def _read(path: Path) -> Tuning | None:
-    """None for a file that is missing, damaged or of another version."""
+    """Return None for a file that is missing, damaged, of another version, or names an unknown kernel."""
     try:
         fields = json.loads(path.read_bytes())
         if fields.pop("version") != _VERSION:
@@ -89,11 +92,11 @@ def _read(path: Path) -> Tuning | None:
 
 def _is_plausible(timing: Timing) -> bool:
     numbers = (timing.rows, timing.depth_tokens, timing.kernel_seconds, timing.twin_seconds)
-    return timing.kernel in KERNELS and all(0 < number < 1e9 for number in numbers)
+    return all(0 < number < 1e9 for number in numbers)
 
 
 def _write(path: Path, tuning: Tuning) -> None:
-    """In one step, since another server may be reading or writing it."""
+    """Write in one step, since another server may be reading or writing it."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with atomic_write(path) as file:
         file.write(json.dumps({"version": _VERSION, **asdict(tuning)}, indent=1).encode())

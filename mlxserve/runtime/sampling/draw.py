@@ -10,10 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlxserve.core.request import Sampling
-from mlxserve.ops.base import Ops, Tensor
-
-CANDIDATES = 64
-"""A top-k up to this looks at this many tokens alone, so a tie for its last place ends there too."""
+from mlxserve.ops.base import MAX_TOP_SCORES, Ops, Tensor
 
 _GREEDY_BELOW = 1e-5
 _SMALLEST_SHARE = 1e-37
@@ -35,7 +32,7 @@ def pick(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: Sequence[fl
     rows_by_way: dict[Callable[..., Tensor], list[int]] = {}
     for row, rule in enumerate(rules):
         if rule.temperature >= _GREEDY_BELOW:
-            way = _draw_from_best if 0 < rule.top_k <= CANDIDATES else _draw_from_all
+            way = _draw_from_best if 0 < rule.top_k <= MAX_TOP_SCORES else _draw_from_all
             rows_by_way.setdefault(way, []).append(row)
     for way, rows in rows_by_way.items():
         if len(rows) == len(rules):
@@ -48,7 +45,8 @@ def pick(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: Sequence[fl
 
 
 def _draw_from_best(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: Sequence[float]) -> Tensor:
-    xp, count = ops.xp, min(CANDIDATES, scores.shape[-1])
+    """Looks at the best tokens alone, so a tie for the last of them ends there too."""
+    xp, count = ops.xp, min(MAX_TOP_SCORES, scores.shape[-1])
     best, tokens = ops.top_scores(scores, count)
     columns = _columns(xp, rules, draws, count)
     weights = xp.exp((best - best[:, :1]) / columns.temperature)

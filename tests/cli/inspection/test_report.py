@@ -19,7 +19,8 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.memory.ledger import Entry, LedgerState
 from mlxserve.core.status import Check, DeviceInfo
 from mlxserve.core.units import GIB
-from mlxserve.ops.metal.choice import KERNELS, Timing
+from mlxserve.ops.metal.choice import Timing
+from mlxserve.ops.metal.registry import KERNELS
 from mlxserve.runtime import checkup
 from mlxserve.runtime.autotune.tuning import Tuning
 from tests.cli.bench.conftest import mock  # noqa: F401

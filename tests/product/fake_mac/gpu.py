@@ -120,8 +120,8 @@ def install(machine):
     if "mlxserve.runtime.autotune.tuning" in sys.orig_argv:
         from mlxserve.runtime.autotune import timing
 
-        def best_seconds(kernel, shape, rows, depth_tokens, clock):
-            machine.record("time", kernel=kernel, rows=rows, depth_tokens=depth_tokens)
-            return [3e-5 if kernel in model.slow_kernels else 1e-5, 2e-5]
+        def best_seconds(kernel, shape, bucket, clock):
+            machine.record("time", kernel=kernel.name, rows=bucket.rows, depth_tokens=bucket.depth_tokens)
+            return [3e-5 if kernel.name in model.slow_kernels else 1e-5, 2e-5]
 
         timing.best_seconds = best_seconds

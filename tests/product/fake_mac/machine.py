@@ -27,7 +27,7 @@ class Model:
     kernel_prefix: str = ""
     """Metal source that goes before each kernel's body."""
     slow_kernels: tuple = ()
-    """Those that lose against their twins, since the emulator's speed says nothing of a GPU's."""
+    """Those that lose against their fallbacks, since the emulator's speed says nothing of a GPU's."""
 
     @property
     def major_version(self):

@@ -1,4 +1,4 @@
-"""As much of a model as checking and timing the Metal kernels needs."""
+"""Describes as much of a model as checking and timing the Metal kernels needs."""
 
 from dataclasses import astuple, dataclass
 
@@ -8,15 +8,13 @@ import numpy as np
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.layer_spec import DeltaShape
 from mlxserve.ops.base import AttentionSpec, dtype_name
-from mlxserve.ops.metal import ops
-from mlxserve.ops.metal.choice import KERNELS, Kernel
 
 _ROPE_THETA = 1e6
 
 
 @dataclass(frozen=True)
 class KernelShape:
-    """Plain data, since it goes to a child process and into the key of a cache."""
+    """Holds a model's sizes as plain data, since they go to a child process and into the key of a cache."""
 
     dtype_name: str
     query_heads: int
@@ -84,15 +82,3 @@ class KernelShape:
     @property
     def qkv_width(self) -> int:
         return (self.query_heads + 2 * self.kv_heads) * self.head_size
-
-    @property
-    def kernels(self) -> tuple[Kernel, ...]:
-        """Those that such a model can use."""
-        unused = {
-            "attention": ops.unsupported_reason(self.query_heads, self.kv_heads, self.head_size),
-            "rotate": self.head_size not in ops.HEAD_SIZES,
-            "route": not 0 < self.top_k <= ops.MAX_ROUTED_EXPERTS,
-            "combine": not self.experts,
-            "delta": not self.delta_sizes,
-        }
-        return tuple(kernel for kernel in KERNELS if not unused.get(kernel))

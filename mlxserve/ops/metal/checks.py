@@ -1,21 +1,19 @@
 """Compares each Metal kernel with NumPy, since MLX's own float32 products are less exact on some chips."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxserve.ops.base import DELTA_LENGTH_EPS, AttentionSpec, DeltaWeights, HeadNorms, Span
-from mlxserve.ops.metal.choice import Kernel
-from mlxserve.ops.metal.decode import PagedDecode, plan_decode
-from mlxserve.ops.metal.delta import DeltaKernels
-from mlxserve.ops.metal.fused import FusedKernels, rotation_table
+from mlxserve.ops.base import DELTA_LENGTH_EPS, MAX_TOP_SCORES, AttentionSpec, DeltaWeights, HeadNorms, Span
+from mlxserve.ops.metal import fused
+from mlxserve.ops.metal.decode import paged_decode, plan_decode
+from mlxserve.ops.metal.shape import KernelShape
+from mlxserve.ops.metal.source import Programs
 from mlxserve.ops.mlx import int8
 from mlxserve.ops.mlx.experts import MlxRouting
-from mlxserve.runtime.autotune.shape import KernelShape
-from mlxserve.runtime.sampling.draw import CANDIDATES
 
 # Beyond the rounding of the output, which the check allows for by type.
 _ARITHMETIC_TOLERANCE = 2e-4
@@ -28,26 +26,17 @@ _BATCHES = (1, 9)
 _NORM_EPS = 0.01
 
 
+KernelCheck: TypeAlias = Callable[[Programs, KernelShape], None]
+"""Raises MismatchError, or whatever compiling and running the kernel raises."""
+
+
 class MismatchError(Exception):
-    pass
-
-
-def compare(kernel: Kernel, shape: KernelShape) -> None:
-    """Raises MismatchError, or whatever compiling and running the kernel raises."""
-    if kernel == "attention":
-        for lengths in _depths(shape.page_tokens):
-            _attention(_Case(shape, len(lengths)), lengths)
-        return
-    if kernel == "delta":
-        # A span shorter than the convolution keeps part of its history.
-        for sequences, tokens in ((1, 1), (3, 2), (2, shape.delta.taps + 1)):
-            _delta(_Case(shape, sequences * tokens), sequences, tokens)
-        return
-    for rows in _BATCHES:
-        _FUSED_CHECKS[kernel](_Case(shape, rows), FusedKernels())
+    """Says that a kernel ran, and gave a wrong result."""
 
 
 class _Case:
+    """Makes the seeded inputs of one batch, and compares its outputs."""
+
     def __init__(self, shape: KernelShape, rows: int) -> None:
         self.shape = shape
         self.rows = rows
@@ -60,13 +49,25 @@ class _Case:
     def held(self, values: NDArray[Any]) -> mx.array:
         return mx.array(values).astype(self.shape.dtype)
 
-    def expect(self, what: str, got: mx.array, wanted: NDArray[Any], slack: Any = 0.0) -> None:
+    def expect(
+        self, what: str, got: mx.array, wanted: NDArray[Any], slack: NDArray[Any] | float = 0.0
+    ) -> None:
         errors = np.abs(_floats(got).reshape(wanted.shape) - wanted)
         rounding = mx.finfo(got.dtype).eps if mx.issubdtype(got.dtype, mx.floating) else 0
         if not (errors <= rounding * np.abs(wanted) + _ARITHMETIC_TOLERANCE + slack).all():
             raise MismatchError(
                 f"{what} differ from the reference by {errors.max():.2g} in a batch of {self.rows}"
             )
+
+
+def _in_batches(compare: Callable[[Programs, _Case], None]) -> KernelCheck:
+    """Make a check that runs `compare` on a batch of each size."""
+
+    def check(programs: Programs, shape: KernelShape) -> None:
+        for rows in _BATCHES:
+            compare(programs, _Case(shape, rows))
+
+    return check
 
 
 def _floats(array: mx.array) -> NDArray[np.float32]:
@@ -91,7 +92,12 @@ def _depths(page_tokens: int) -> list[list[int]]:
     ]
 
 
-def _attention(case: _Case, lengths: Sequence[int]) -> None:
+def attention(programs: Programs, shape: KernelShape) -> None:
+    for lengths in _depths(shape.page_tokens):
+        _attention(programs, _Case(shape, len(lengths)), lengths)
+
+
+def _attention(programs: Programs, case: _Case, lengths: Sequence[int]) -> None:
     spec = case.shape.spec
     page_counts = [-(-length // spec.page_tokens) for length in lengths]
     pages = case.rng.permutation(sum(page_counts) + 1).astype(np.int32)
@@ -112,7 +118,7 @@ def _attention(case: _Case, lengths: Sequence[int]) -> None:
 
     plan = plan_decode(spec, [Span(n - 1, 1, table) for n, table in zip(lengths, tables, strict=True)])
     held = mx.array(pool.view(np.uint32)) if spec.int8_kv else case.held(pool)
-    attended = PagedDecode()(case.held(queries), held, plan)
+    attended = paged_decode(programs, case.held(queries), held, plan)
     for row, length in enumerate(lengths):
         case.expect(f"its outputs at depth {length}", attended[row], expected[row])
 
@@ -129,7 +135,8 @@ def _int8_scales(heads: NDArray[Any]) -> NDArray[Any]:
     return scales
 
 
-def _rotate(case: _Case, kernels: FusedKernels) -> None:
+@_in_batches
+def rotate(programs: Programs, case: _Case) -> None:
     spec = case.shape.spec
     heads = case.random(case.rows, spec.query_heads + 2 * spec.kv_heads, spec.head_size)
     heads[1:2, -1] = 0  # a head without a scale
@@ -153,27 +160,30 @@ def _rotate(case: _Case, kernels: FusedKernels) -> None:
         pairs = (low + 1j * high) * turns
         return np.concatenate([pairs.real, pairs.imag], axis=-1)
 
-    queries, entries = kernels.rotate(qkv, norms, spec, rotation_table(spec, positions))
+    queries, entries = fused.rotate(programs, qkv, norms, spec, fused.rotation_table(spec, positions))
     case.expect("its queries", queries, turned(q))
-    wanted, slack = np.concatenate([turned(k), v], axis=1), 0.0
+    wanted = np.concatenate([turned(k), v], axis=1)
+    slack: NDArray[Any] | float = 0.0
     if spec.int8_kv:
         case.expect("its scales", entries[..., -1:].view(mx.float32), _int8_scales(wanted))
         entries, slack = int8.unpack(entries, mx.float32), _int8_scales(wanted) / 2
     case.expect("its keys and values", entries, wanted, slack)
 
 
-def _swiglu(case: _Case, kernels: FusedKernels) -> None:
+@_in_batches
+def swiglu(programs: Programs, case: _Case) -> None:
     gate_up = case.random(case.rows, 2 * case.shape.mlp_width, deviation=_SCORE_DEVIATION)
     gate_up[0, :2] = -200, 200  # beyond the range of exp
     gate, up = np.split(gate_up.astype(np.float64), 2, axis=-1)
-    case.expect("its outputs", kernels.swiglu(case.held(gate_up)), _silu(gate) * up)
+    case.expect("its outputs", fused.swiglu(programs, case.held(gate_up)), _silu(gate) * up)
 
 
 def _best_columns(scores: NDArray[Any], count: int) -> NDArray[Any]:
     return np.argsort(-scores, axis=-1, kind="stable")[:, :count]
 
 
-def _route(case: _Case, kernels: FusedKernels) -> None:
+@_in_batches
+def route(programs: Programs, case: _Case) -> None:
     shape = case.shape
     logits = case.random(case.rows, shape.experts)
     # Ties, negative values alone, and values beyond the range of exp.
@@ -183,18 +193,19 @@ def _route(case: _Case, kernels: FusedKernels) -> None:
         weights = _softmax(np.take_along_axis(logits, experts, axis=-1))
     else:
         weights = np.take_along_axis(_softmax(logits), experts, axis=-1)
-    routing = kernels.route(case.held(logits), shape.top_k, shape.normalize)
+    routing = fused.route(programs, case.held(logits), shape.top_k, shape.normalize)
     case.expect("its experts", routing.experts, experts)
     case.expect("its weights", routing.weights, weights)
 
-    order, routing = np.argsort(experts.ravel(), kind="stable"), kernels.sort(routing)
+    order, routing = np.argsort(experts.ravel(), kind="stable"), fused.sort(programs, routing)
     assert routing.places is not None
     case.expect("its sorted experts", routing.experts, experts.ravel()[order])
     case.expect("its sorted tokens", routing.tokens, order // shape.top_k)
     case.expect("its places", routing.places, np.argsort(order))
 
 
-def _combine(case: _Case, kernels: FusedKernels) -> None:
+@_in_batches
+def combine(programs: Programs, case: _Case) -> None:
     shape = case.shape
     places = case.rng.permutation(case.rows * shape.top_k).astype(np.uint32)
     products = case.random(len(places), 1, shape.hidden_size)
@@ -202,12 +213,15 @@ def _combine(case: _Case, kernels: FusedKernels) -> None:
     wanted = np.einsum("tk,tkh->th", weights, products[places].reshape(*weights.shape, -1))
     unread = mx.array(places)
     routing = MlxRouting(case.held(weights), unread, unread, mx.array(places))
-    got = kernels.combine(case.held(products), routing, case.held(residual) if shape.adds_residual else None)
+    got = fused.combine(
+        programs, case.held(products), routing, case.held(residual) if shape.adds_residual else None
+    )
     case.expect("its sums", got, wanted + residual * shape.adds_residual)
 
 
-def _top_k(case: _Case, kernels: FusedKernels) -> None:
-    count = min(CANDIDATES, case.shape.vocab_size)
+@_in_batches
+def top_k(programs: Programs, case: _Case) -> None:
+    count = min(MAX_TOP_SCORES, case.shape.vocab_size)
     scores = case.random(case.rows, case.shape.vocab_size)
     # Ties, negative values alone, a mask that leaves too few, and the best all at one end.
     scores[1:2], scores[2:3] = np.round(scores[1:2]), -np.abs(scores[2:3])
@@ -215,7 +229,7 @@ def _top_k(case: _Case, kernels: FusedKernels) -> None:
     wanted = _best_columns(scores, count)
     # Penalties and masks turn the scores into float32, which is another variant of the kernel.
     for held in (case.held(scores), mx.array(scores)):
-        best, tokens = kernels.top_scores(held, count)
+        best, tokens = fused.top_scores(programs, held, count)
         case.expect("its tokens", tokens, wanted)
         case.expect("its scores", mx.maximum(best, -99), np.take_along_axis(scores, wanted, -1).clip(-99))
 
@@ -225,8 +239,14 @@ def _silu(x: NDArray[Any]) -> NDArray[Any]:
     return activated
 
 
-def _delta(case: _Case, sequences: int, tokens: int) -> None:
-    shape, kernels = case.shape.delta, DeltaKernels()
+def delta(programs: Programs, shape: KernelShape) -> None:
+    # A span shorter than the convolution keeps part of its history.
+    for sequences, tokens in ((1, 1), (3, 2), (2, shape.delta.taps + 1)):
+        _delta(programs, _Case(shape, sequences * tokens), sequences, tokens)
+
+
+def _delta(programs: Programs, case: _Case, sequences: int, tokens: int) -> None:
+    shape = case.shape.delta
     taps, norm = case.random(shape.taps, shape.channels), case.random(shape.value_size)
     log_decay, step_bias = -np.abs(case.random(shape.value_heads)), case.random(shape.value_heads)
     weights = DeltaWeights(
@@ -254,20 +274,11 @@ def _delta(case: _Case, sequences: int, tokens: int) -> None:
         "rates": np.exp(-np.logaddexp(-betas, 0)),
         "histories": inputs[:, tokens:],
     }
-    outputs = kernels.convolve(case.held(mixed), case.held(history), weights)
+    outputs = fused.convolve(programs, case.held(mixed), case.held(history), weights)
     for (what, expected), got in zip(wanted.items(), outputs, strict=True):
         case.expect(f"its {what}", got, expected)
 
     answers = case.random(case.rows, shape.value_heads, shape.value_size, deviation=0.1)
     normed = answers * norm / np.sqrt(np.square(answers).mean(axis=-1, keepdims=True) + _NORM_EPS)
-    got = kernels.gated_norm(case.held(answers), case.held(mixed.reshape(case.rows, -1)), weights)
+    got = fused.gated_norm(programs, case.held(answers), case.held(mixed.reshape(case.rows, -1)), weights)
     case.expect("its gated norms", got, normed * _silu(gates).reshape(normed.shape))
-
-
-_FUSED_CHECKS: dict[Kernel, Callable[[_Case, FusedKernels], None]] = {
-    "rotate": _rotate,
-    "swiglu": _swiglu,
-    "route": _route,
-    "combine": _combine,
-    "top_k": _top_k,
-}

@@ -1,0 +1,102 @@
+"""Builds the work on which each Metal kernel is timed against its fallback.
+
+A workload calls the op of whichever back end it is given, so both sides do the same work.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import mlx.core as mx
+import numpy as np
+
+from mlxserve.ops.base import MAX_TOP_SCORES, DeltaWeights, HeadNorms, Span
+from mlxserve.ops.metal.shape import KernelShape
+from mlxserve.ops.mlx.ops import LayoutT, MlxBase, MlxOps
+
+_NORM_EPS = 1e-6
+
+
+class Bucket(NamedTuple):
+    """Gives the size of a step that is timed."""
+
+    rows: int
+    depth_tokens: int = 1
+    is_prefill: bool = False
+    """Whether the rows are one prompt, rather than a token of each sequence."""
+
+
+class Work(NamedTuple):
+    """Holds an input, and the op as a function of it. The next call waits for the op's last output."""
+
+    x: mx.array
+    op: Callable[[mx.array], Sequence[mx.array]]
+
+
+class Workload(Protocol):
+    """Builds a kernel's work, on either back end."""
+
+    def __call__(self, ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> Work: ...
+
+
+def attention(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> Work:
+    spans = _decode_spans(shape, bucket)
+    plan = ops.plan(shape.spec, spans)
+    cache = ops.new_cache(shape.spec, sum(len(span.pages) for span in spans))
+    queries = _random(shape, bucket.rows, shape.query_heads, shape.head_size)
+    # Only a first chunk reads its own rows instead of the pool, so those can be anything.
+    return Work(queries, lambda x: [ops.attend(x, x, cache, plan)])
+
+
+def rotate(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> Work:
+    plan, weight = ops.plan(shape.spec, _decode_spans(shape, bucket)), _random(shape, shape.head_size)
+    norms = HeadNorms(weight, weight, _NORM_EPS) if shape.qk_norm else None
+    return Work(_random(shape, bucket.rows, shape.qkv_width), lambda x: ops.rotate(x, norms, plan))
+
+
+def swiglu(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> Work:
+    return Work(_random(shape, bucket.rows, 2 * shape.mlp_width), lambda x: [ops.swiglu(x)])
+
+
+def route(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> Work:
+    def op(logits: mx.array) -> list[mx.array]:
+        routing = ops.route(logits, shape.top_k, shape.normalize)
+        return [part for part in reversed(routing) if isinstance(part, mx.array)]
+
+    return Work(_random(shape, bucket.rows, shape.experts), op)
+
+
+def combine(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> Work:
+    rows = bucket.rows
+    routing = MlxOps(shape.dtype).route(_random(shape, rows, shape.experts), shape.top_k, shape.normalize)
+    residual = _random(shape, rows, shape.hidden_size) if shape.adds_residual else None
+    products = _random(shape, rows * shape.top_k, 1, shape.hidden_size)
+    return Work(products, lambda x: [ops.combine(x, routing, residual)])
+
+
+def top_k(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> Work:
+    count = min(MAX_TOP_SCORES, shape.vocab_size)
+    return Work(_random(shape, bucket.rows, shape.vocab_size), lambda x: ops.top_scores(x, count))
+
+
+def delta(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> Work:
+    """Leaves out MLX's delta rule, which runs between the two kernels and is the same on both sides."""
+    sizes, sequences = shape.delta, 1 if bucket.is_prefill else bucket.rows
+    heads, taps = mx.ones(sizes.value_heads), mx.ones((sizes.taps, sizes.channels))
+    weights = DeltaWeights(sizes, taps, -heads, heads, mx.ones(sizes.value_size), _NORM_EPS)
+    history = mx.ones((sequences, sizes.taps - 1, sizes.channels), shape.dtype)
+
+    def op(mixed: mx.array) -> list[mx.array]:
+        outputs = ops.convolve(mixed.reshape(sequences, -1, sizes.mixed_width), history, weights)
+        return [*outputs, ops.gated_norm(outputs[2].flatten(0, 1), mixed, weights)]
+
+    return Work(_random(shape, bucket.rows, sizes.mixed_width), op)
+
+
+def _random(shape: KernelShape, *sizes: int) -> mx.array:
+    return mx.random.normal(sizes, shape.dtype, key=mx.random.key(0))
+
+
+def _decode_spans(shape: KernelShape, bucket: Bucket) -> list[Span]:
+    pages = -(-bucket.depth_tokens // shape.page_tokens)
+    tables = np.arange(bucket.rows * pages, dtype=np.int32).reshape(bucket.rows, pages)
+    return [Span(bucket.depth_tokens - 1, 1, table) for table in tables]
