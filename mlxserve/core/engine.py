@@ -9,6 +9,8 @@ from mlxserve.core.step import Runner, Step
 
 
 class Engine:
+    """Runs the step loop of one model. It is a plain object, so tests run it in their own process."""
+
     def __init__(
         self,
         scheduler: Scheduler,
@@ -22,7 +24,7 @@ class Engine:
         self.made_progress = False
         """Whether the last `advance` found anything to do."""
         self.before_launch: Callable[[list[Step]], None] = lambda steps: None
-        """Is told the steps in flight, and the one about to join them."""
+        """This is called with the steps in flight, the last of which is about to be launched."""
 
     @property
     def busy(self) -> bool:
@@ -38,7 +40,7 @@ class Engine:
         return self._scheduler.stats()
 
     def advance(self) -> list[EngineEvent]:
-        """Launch one step and collect one. On a device that overlaps, that is the one launched before."""
+        """Launches one step and collects one. On a device that overlaps, it collects the one before."""
         step = self._scheduler.schedule()
         in_flight = self._scheduler.in_flight
         if step is not None:
@@ -54,7 +56,7 @@ class Engine:
         return events
 
     def shrink(self, pages: int) -> list[EngineEvent]:
-        """Give memory back: cached pages first, then by preempting."""
+        """Shrinks the pool to this size, first by evicting cached pages and then by preempting."""
         # A sequence must not be preempted and admitted again with a token still in flight.
         events = self._collect() if self._scheduler.in_flight else []
         self._runner.shrink(pages, self._scheduler.shrink(pages))

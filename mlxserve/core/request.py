@@ -1,4 +1,4 @@
-"""What every API asks of the engine, and what it gets back."""
+"""Defines what every API asks of the engine, and what it gets back."""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ def packed(tokens: Iterable[int]) -> "array[int]":
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """How a token is chosen. Each default leaves the model's distribution alone."""
+    """Says how a token is chosen. Each default leaves the model's distribution alone."""
 
     temperature: float = 1.0
     top_k: int = 0
@@ -35,7 +35,7 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """Who sent a request. It decides the request's turn, and never its reply."""
+    """Says who sent a request. It decides the request's turn, and never its reply."""
 
     client: str = ""
     """The name of the API key."""
@@ -47,10 +47,10 @@ class Origin:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """One sequence to generate. The front process has already checked every field."""
+    """Asks for one sequence to be generated. The front process has already checked every field."""
 
     prompt: Sequence[int]
-    """Best `packed`. Copies of a request share it, so nobody may change it."""
+    """This is best `packed`. Copies of a request share it, so nobody may change it."""
     max_tokens: int
     """At least 1. Generation also ends at the context limit."""
     sampling: Sampling = Sampling()
@@ -76,7 +76,7 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """The model's own log-probability of a token: before temperature, penalties and masks."""
+    """Holds the model's own log-probability of a token, before temperature, penalties and masks."""
 
     value: float
     top: tuple[tuple[int, float], ...] = ()
@@ -123,7 +123,7 @@ class Logprobs(Sequence[Logprob]):
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    """One sampled token. A stop token is reported too, with the finish reason "stop"."""
+    """Reports one sampled token. A stop token is reported too, with the finish reason "stop"."""
 
     token: int
     finish_reason: FinishReason | None = None
@@ -131,11 +131,11 @@ class Output:
     cached_tokens: int = 0
     """How much of the prompt came from the prefix cache."""
     prompt_logprobs: Sequence[Logprob] = ()
-    """For prompt[1:], on a request's first output only."""
+    """These are for prompt[1:], and on a request's first output only."""
     embedding: bytes = b""
     """The final hidden states, pooled as the model's files say, in float32."""
     prefill_seconds: float = field(default=0, compare=False)
-    """From when its sequence first joined the batch. On a request's first output only."""
+    """The time since its sequence first joined the batch, on a request's first output only."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,6 +144,6 @@ class Failure:
 
     message: str
     can_retry: bool = False
-    """The request itself is sound: there was no room for it in time."""
+    """The request itself is valid: there was no room for it in time."""
     is_bad_request: bool = False
     """It asks for what cannot be done, so the client must change it."""

@@ -1,4 +1,4 @@
-"""The scheduler's record of one request."""
+"""Holds the scheduler's record of one request."""
 
 from array import array
 from collections import abc
@@ -9,7 +9,7 @@ from mlxserve.core.request import FinishReason, Logprobs, Request, packed
 
 
 class _Joined(abc.Sequence[int]):
-    """A prompt and the reply so far, read as one without a copy of the prompt."""
+    """Presents a prompt and the reply so far as one sequence, without a copy of the prompt."""
 
     def __init__(self, prompt: "array[int]", generated: "array[int]") -> None:
         self._prompt, self._generated = prompt, generated
@@ -32,9 +32,10 @@ class _Joined(abc.Sequence[int]):
 
 
 class Sequence:
-    """Has tokens known and tokens computed; every step narrows the gap.
+    """Tracks one request's tokens, pages and progress.
 
-    "Computed" includes steps that are launched and not yet collected, since later steps run after them.
+    It has tokens known and tokens computed, and every step narrows the gap. "Computed" includes steps that
+    are launched and not yet collected, since later steps run after them.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class Sequence:
     ) -> None:
         self.arrived_at = arrived_at
         self.queued_at = queued_at
-        """On the engine's count of time awake, unlike `arrived_at`."""
+        """This is on the engine's count of time awake, unlike `arrived_at`."""
         self.passed_id: int | None = None
         """While it runs: the sequence that was waiting for memory when this one was admitted."""
         self.owed_steps = 0
@@ -56,23 +57,23 @@ class Sequence:
         self.id = sequence_id
         self.request = request
         self.tokens: abc.Sequence[int] = ()
-        """Its own array while it runs. While it waits, the prompt is the one that its copies share."""
+        """The prompt and the reply. It has its own array while it runs, and else shares the prompt."""
         self._share_prompt(request.generated)
         self.wanted_length = min(len(request.prompt) + request.max_tokens, max_model_len)
         self.final_length = self.wanted_length
-        """Once it has begun, no more than there can be memory for."""
+        """The length at which it ends. Once it has begun, that is no more than there can be memory for."""
         self.promised_length = 0
         """Once it has begun: the part of its final length for which other models must leave room."""
         self.computed = 0
         self.drafted = 0
-        """Positions that the draft model has computed."""
+        """How many of its positions the draft model has computed."""
         self.found_pages = 0
         """While it waits: how many of its pages were last seen in the cache."""
         self.samples_in_flight = 0
         self.pages: list[int] = []
         self.spare_pages: list[int] = []
         self.snapshots_due: list[int] = []
-        """Positions, the nearest last."""
+        """The positions at which to take a snapshot, the nearest last."""
         self.snapshot_keys: list[bytes] = []
         self.stored_tokens = 0
         """The position of its last snapshot that went to disk."""
@@ -92,19 +93,22 @@ class Sequence:
 
     @property
     def continues_another(self) -> bool:
+        """Whether most of its prompt came from the cache, as with a later turn of a conversation."""
         return 2 * (self.cached_tokens or 0) > len(self.request.prompt)
 
     @property
     def gap(self) -> int:
+        """How many known tokens are not yet computed: 1 in decode, more in prefill, and 0 at its end."""
         known = len(self.tokens) + self.samples_in_flight
         return known - self.computed if known < self.final_length else 0
 
     @property
     def reusable_tokens(self) -> int:
-        """How much may come from the cache: not a position whose logits are still wanted."""
+        """How many tokens may come from the cache, which excludes any whose logits are still wanted."""
         return self.unscored.start if self.unscored else len(self.tokens) - 1
 
     def key(self, page_index: int, page_tokens: int) -> bytes:
+        """Returns the prefix cache's key for one of its full pages."""
         if page_index < 0:
             return root_key(self.request.cache_salt)
         for index in range(len(self._keys) // KEY_BYTES, page_index + 1):
@@ -113,12 +117,12 @@ class Sequence:
         return bytes(self._keys[page_index * KEY_BYTES : (page_index + 1) * KEY_BYTES])
 
     def snapshot_key(self, position: int, page_tokens: int) -> bytes:
-        """It has fewer tokens of its own than a page, so it is no page's key."""
+        """Returns the key for a snapshot. It hashes fewer tokens than a page has, so it is no page's key."""
         index, unfinished = divmod(position, page_tokens)
         return page_key(self.key(index - 1, page_tokens), self.tokens[position - unfinished : position])
 
     def announce_pages(self) -> tuple[int, ...]:
-        """The pages that the runner has not yet been told of."""
+        """Returns the pages that the runner has not yet been told of, and counts them as told."""
         first, self.announced_pages = self.announced_pages, len(self.pages)
         return tuple(self.pages[first:])
 

@@ -1,4 +1,4 @@
-"""What an engine reports about itself."""
+"""Defines what an engine reports about itself."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,6 +10,8 @@ RunnerName = Literal["paged", "compat"]
 
 @dataclass(frozen=True)
 class Check:
+    """Holds the result of one of `mlxserve doctor`'s checks."""
+
     name: str
     status: Literal["ok", "warning", "failed"]
     detail: str
@@ -20,6 +22,8 @@ class Check:
 
 @dataclass(frozen=True, slots=True)
 class DeviceInfo:
+    """Describes the GPU or CPU that an engine runs on."""
+
     name: str
     is_gpu: bool
     limit_bytes: int
@@ -31,6 +35,8 @@ class DeviceInfo:
 
 @dataclass(frozen=True, slots=True)
 class RankInfo:
+    """Describes one process of a model that is split over several."""
+
     rank: int
     host: str
     pid: int
@@ -39,7 +45,7 @@ class RankInfo:
 
 @dataclass(frozen=True, slots=True)
 class EngineInfo:
-    """Fixed once the model is loaded."""
+    """Describes a loaded model. Nothing in it changes while the engine runs."""
 
     pid: int
     backend: str
@@ -59,7 +65,7 @@ class EngineInfo:
     embedding_size: int = 0
     prefix_caching: bool = True
     ranks: tuple[RankInfo, ...] = ()
-    """If there are several. The sizes above are then those of rank 0."""
+    """These are given if there are several. The sizes above are then those of rank 0."""
     max_step_tokens: int = 0
     runner: tuple[str, ...] = ()
     """Which one serves the model and what that costs, as lines of the start-up summary."""
@@ -71,14 +77,14 @@ class EngineInfo:
         return self.kv_capacity_tokens * self.kv_bytes_per_token
 
     def context_tokens(self, clients: int) -> int:
-        """The context that each of this many clients can hold at once."""
+        """Returns the context that each of this many clients can hold at once."""
         pages_each = self.kv_capacity_tokens // self.page_tokens // clients
         return min(self.max_model_len, pages_each * self.page_tokens)
 
 
 @dataclass(frozen=True, slots=True)
 class EngineStats:
-    """A snapshot after a step. The fields that end in `_total` only ever grow."""
+    """Holds an engine's counts after a step. The fields that end in `_total` only ever grow."""
 
     running: int = 0
     waiting: int = 0
@@ -89,14 +95,14 @@ class EngineStats:
     """Prompt tokens of admitted requests, cached ones included."""
     cached_tokens_total: int = 0
     prefill_tokens_total: int = 0
-    """Tokens that were really read, which counts those read again after a preemption."""
+    """The tokens that were prefilled, including those prefilled again after a preemption."""
     generated_tokens_total: int = 0
     preemptions_total: int = 0
     restarts_total: int = 0
-    """Counted by the supervisor. The other totals start again with each engine."""
+    """The supervisor counts these. The other totals start again with each engine."""
     guessed_tokens_total: int = 0
     accepted_tokens_total: int = 0
-    """Guesses that were right."""
+    """The draft tokens that were accepted, of the `guessed_tokens_total` that were verified."""
     disk_hit_tokens_total: int = 0
     """The cached tokens that had to be read from the disk."""
     disk_read_bytes_total: int = 0

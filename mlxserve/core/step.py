@@ -1,4 +1,7 @@
-"""What the scheduler asks of a runner. A step carries only changes, so its size does not grow with depth."""
+"""Defines what the scheduler asks of a runner, as plain data.
+
+A step carries only changes, so its size does not grow with depth.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +12,7 @@ from mlxserve.core.request import Logprob, Request
 
 @dataclass(frozen=True, slots=True)
 class Start:
-    """A sequence joins the batch, for the first time or after a preemption."""
+    """Tells the runner that a sequence joins the batch, for the first time or after a preemption."""
 
     sequence_id: int
     request: Request
@@ -25,7 +28,7 @@ class Start:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Positions `start` to `start + count - 1` of one sequence."""
+    """Asks for positions `start` to `start + count - 1` of one sequence, as a prefill or a decode."""
 
     sequence_id: int
     start: int
@@ -33,27 +36,27 @@ class Chunk:
     tokens: tuple[int, ...] | None
     """None stands for the one token that the step before samples, which only the runner knows yet."""
     new_pages: tuple[int, ...]
-    """Appended to the sequence's page table."""
+    """These are appended to the sequence's page table."""
     samples: bool
     scored: range
     """Prompt positions whose next token's logprob is wanted."""
     draft_count: int = 0
-    """How many of the last positions hold guesses. Those that `tokens` lacks, the draft model makes.
+    """How many of the last positions hold drafts. Those that `tokens` lacks, the draft model makes.
 
-    Every position from the one before them is sampled, for as long as the samples equal the guesses.
+    Every position from the one before them is sampled, for as long as the samples equal the drafts.
     """
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """Applied in the order of its fields."""
+    """Describes one forward pass. A runner applies the fields in their order."""
 
     pool_pages: int
     ended: tuple[int, ...]
     started: tuple[Start, ...]
     chunks: tuple[Chunk, ...]
     draft_chunks: tuple[Chunk, ...] = ()
-    """What the draft model reads first. Its KV has the same page numbers."""
+    """The draft model computes these first. Its KV has the same page numbers."""
 
     @property
     def speculates(self) -> bool:
@@ -62,12 +65,12 @@ class Step:
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
-    """Each mapping is by sequence id."""
+    """Holds what one step produced. Each mapping is by sequence id."""
 
     tokens: dict[int, list[int]]
-    """The guesses that were right, and one token more."""
+    """The drafts that were accepted, and one token more."""
     seconds: float = 0
-    """From its launch, or from the end of the step before if that came later."""
+    """Its time, counted from its launch or from the end of the step before, whichever came later."""
     logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     embeddings: dict[int, bytes] = field(default_factory=dict)
@@ -75,13 +78,13 @@ class StepResult:
 
 
 class PageStore(Protocol):
-    """The contents of pages. Each call takes effect at once, after the steps that were launched."""
+    """Holds the contents of pages. Each call takes effect at once, after the steps that were launched."""
 
     def reserve(self, pages: int) -> None:
-        """Have at least this many."""
+        """Grows the store to at least this many pages."""
 
     def read(self, pages: Sequence[int]) -> list[bytes]:
-        """Of full pages, whoever holds them, and of those of snapshots."""
+        """Returns the bytes of full pages, whoever holds them, or of a snapshot's pages."""
 
     def write(self, contents: Mapping[int, bytes]) -> None:
         """Puts back what `read` gave, perhaps in another process and at another page number."""
@@ -90,10 +93,12 @@ class PageStore(Protocol):
         """Fills `snapshot_pages` pages with all that a running sequence has beyond its full pages."""
 
     def vacate(self, sequence_id: int) -> None:
-        """With private pages only: the sequence has left the batch, and its full pages must outlast it."""
+        """Keeps the full pages of a sequence that has left the batch. Only private pages need this."""
 
 
 class Runner(Protocol):
+    """Runs steps on a model. `launch` and `collect` are apart, so that the device need never be idle."""
+
     @property
     def store(self) -> PageStore: ...
 
@@ -102,10 +107,10 @@ class Runner(Protocol):
         """Whether `launch` returns while the device still works, so that the next step can be built."""
 
     def launch(self, step: Step) -> None:
-        """Steps take effect in the order of their launch."""
+        """Starts a step. Steps take effect in the order of their launch."""
 
     def collect(self) -> StepResult:
-        """The result of the oldest step not yet collected."""
+        """Waits for the oldest step not yet collected, and returns its result."""
 
     def shrink(self, pages: int, moves: Mapping[int, int]) -> None:
-        """Keep only the first `pages`, after moving some from beyond them. No step is in flight."""
+        """Keeps only the first `pages`, after moving some from beyond them. No step is in flight."""

@@ -1,4 +1,4 @@
-"""The messages between the front process and its engine, and their framing.
+"""Defines the messages between the front process and its engine, and their framing.
 
 They are pickled: both ends are ours, and the socket pair has no address for anyone else to reach.
 """
@@ -20,17 +20,19 @@ _SHARED_FIELDS = ("prompt", "grammar", "stop_token_ids", "message_ends", "cache_
 
 @dataclass(frozen=True, slots=True)
 class DescribeDevice:
-    """In place of EngineSettings as the first message: the process answers with DeviceInfo and exits."""
+    """Asks, in place of EngineSettings as the first message, for DeviceInfo. The process then exits."""
 
 
 @dataclass(frozen=True, slots=True)
 class Add:
+    """Gives the engine a request."""
+
     request_id: int
     request: Request
     arrived_at: float
     """Seconds since 1970. It sets the engine's place in the line for memory."""
     repeated: tuple[str, ...] = ()
-    """The fields that are left out of `request`, since the last Add had the same. Decoder puts them back."""
+    """These fields are left out of `request`, as the last Add had the same. FrameReader restores them."""
 
     def after(self, previous: Request | None) -> "Add":
         """Returns this message without what it repeats, so that a prompt with `n` copies is sent once."""
@@ -54,6 +56,8 @@ def _with(request: Request, shared: dict[str, Any]) -> Request:
 
 @dataclass(frozen=True, slots=True)
 class Cancel:
+    """Ends a request, if the engine still has it."""
+
     request_id: int
 
 
@@ -66,6 +70,8 @@ class Forget:
 
 @dataclass(frozen=True, slots=True)
 class Progress:
+    """Reports how far loading has come."""
+
     label: str
     done_bytes: int = 0
     total_bytes: int = 0
@@ -74,12 +80,16 @@ class Progress:
 
 @dataclass(frozen=True, slots=True)
 class Log:
+    """Passes one of the engine's log records to the front process."""
+
     level: int
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Report:
+    """Carries a step's outputs and failures, and the engine's counts."""
+
     events: list[EngineEvent]
     stats: EngineStats
 
@@ -91,28 +101,28 @@ class Ping:
 
 @dataclass(frozen=True, slots=True)
 class Stepping:
-    """The requests that the device works on from now on, so that a crash can be laid at their door."""
+    """Names the requests that the device works on from now on, so that a crash can be traced to them."""
 
     request_ids: frozenset[int]
 
 
 @dataclass(frozen=True, slots=True)
 class Wiring:
-    """The engine is about to have this much memory wired, which takes time now and again at its exit."""
+    """Says that the engine is about to wire this much memory, which takes time now and again at its exit."""
 
     size_bytes: int
 
 
 @dataclass(frozen=True, slots=True)
 class Fatal:
-    """The engine's last words."""
+    """Says why the engine is about to exit with an error."""
 
     message: str
 
 
 @dataclass(frozen=True, slots=True)
 class Unloading:
-    """The engine exits to make room for another. It has begun none of its open requests."""
+    """Says that the engine exits to make room for another. It has begun none of its open requests."""
 
 
 ToEngine = EngineSettings | DescribeDevice | Add | Cancel | Forget | Ping

@@ -1,9 +1,10 @@
-"""The order in which free pages that are still findable are given up."""
+"""Decides the order in which the prefix cache evicts its pages."""
 
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
 
 # A sequence's pages count as used for as long as it takes other requests to fill this many times as many.
+# A conversation, which came mostly from the cache, gets the larger figure.
 # Plain recency would let a client's short side requests, for titles and the like, evict its conversation.
 _GRACE, _CONVERSATION_GRACE = 8, 16
 _SPARE_ENTRIES = 1024
@@ -12,17 +13,20 @@ _Rank = tuple[int, int]
 
 
 class EvictionQueue:
-    """Time is counted in fresh pages taken."""
+    """Evicts the least recently used page, after a grace that grows with the length of its prompt.
+
+    Time is counted in fresh pages taken.
+    """
 
     def __init__(self) -> None:
         self._now = self._additions = 0
         self._overruled_until = 0
         """The end of the longest grace that an eviction has cut short."""
         self._kept_until: dict[int, int] = {}
-        """Remembered while a page is held again, so that a short borrower cannot shorten it."""
+        """This is kept while a page is held again, so that a short request cannot shorten its grace."""
         self._ranks: dict[int, _Rank] = {}
         self._heap: list[tuple[_Rank, int]] = []
-        """May hold entries that `_ranks` has since replaced."""
+        """It may hold entries that `_ranks` has since replaced."""
 
     def __len__(self) -> int:
         return len(self._ranks)
@@ -47,8 +51,8 @@ class EvictionQueue:
         for page in pages:
             self._kept_until[page] = max(until, self._kept_until.get(page, 0))
 
-    def note_regret(self) -> None:
-        """An evicted page was wanted again, so prompts that have begun to be evicted lose their grace.
+    def note_wanted_again(self) -> None:
+        """Notes that an evicted page was wanted again: prompts that are partly evicted lose their grace.
 
         Otherwise a long conversation that is over would outlast a shorter one that goes on.
         """

@@ -1,4 +1,4 @@
-"""The prefix cache as the scheduler sees it: pages and snapshots, in the pool or on the disk."""
+"""Allocates and frees the KV pages of sequences, reusing the prefix cache in the pool and on the disk."""
 
 from collections.abc import Collection
 from itertools import islice, takewhile
@@ -13,7 +13,7 @@ from mlxserve.core.sequence import Sequence
 from mlxserve.core.step import PageStore, Start
 from mlxserve.core.units import ceil_div
 
-Obstacle = Literal["no room", "reading the disk"]
+Obstacle = Literal["no room", "fetching from disk"]
 
 
 def forget(keys: Collection[bytes], limits: SchedulerConfig, pool: PagePool, tier: DiskTier | None) -> None:
@@ -29,6 +29,8 @@ def forget(keys: Collection[bytes], limits: SchedulerConfig, pool: PagePool, tie
 
 
 class KVCacheManager:
+    """Gives the scheduler pages for a sequence, starting with its longest cached prefix."""
+
     def __init__(
         self, limits: SchedulerConfig, pool: PagePool, store: PageStore, tier: DiskTier | None
     ) -> None:
@@ -38,14 +40,17 @@ class KVCacheManager:
         self._tier = tier
         self.snapshots = Snapshots(limits, pool, store, tier)
         self._searches: dict[int, tuple[tuple[int, ...], PrefixMatch]] = {}
-        """By sequence id: what was found, and in which circumstances. One that waits asks at every step."""
+        """Each waiting sequence's last prefix match and what it depended on, as it asks at every step."""
 
     @property
     def is_fetching(self) -> bool:
         return self._tier is not None and self._tier.fetcher.is_busy
 
-    def unread(self, sequence: Sequence) -> range:
-        """For one that waits this is an estimate, since the pages found earlier may have been evicted."""
+    def uncomputed(self, sequence: Sequence) -> range:
+        """Returns the positions that a sequence has yet to compute.
+
+        For one that waits this is an estimate, since the pages found earlier may have been evicted.
+        """
         if sequence.pages:
             return range(sequence.computed, len(sequence.tokens))
         while (key := self._next_key(sequence)) and self._is_cached(key, 1):
@@ -53,9 +58,9 @@ class KVCacheManager:
         return range(sequence.found_pages * self._limits.page_tokens, len(sequence.tokens))
 
     def follows_another(self, sequence: Sequence, running: Collection[Sequence], room_tokens: int) -> bool:
-        """Whether a running sequence is about to compute the page or snapshot that this one needs next."""
+        """Tells whether a running sequence is about to compute the page or snapshot that this one needs."""
         page_tokens = self._limits.page_tokens
-        end = self.unread(sequence).start + page_tokens
+        end = self.uncomputed(sequence).start + page_tokens
         if self._limits.has_state:
             reached = self._match(sequence, room_tokens).position
             return any(self.snapshots.will_serve(other, sequence, reached) for other in running)
@@ -66,10 +71,13 @@ class KVCacheManager:
         )
 
     def allocate(self, sequence: Sequence, room_tokens: int) -> Start | Obstacle:
-        """Gives it pages for all its tokens, so that no prefill starts which cannot end."""
+        """Allocates pages for all of a waiting sequence's tokens, or says why it must go on waiting.
+
+        All are taken at once, so that no prefill starts which cannot end.
+        """
         if self._tier:
             if self._tier.fetcher.is_reading_for(sequence.id):
-                return "reading the disk"
+                return "fetching from disk"
             self._tier.fetcher.end(sequence.id)
         needed_pages = ceil_div(len(sequence.tokens), self._limits.page_tokens)
         # Spares the walk along its prefix at every step that it waits.
@@ -82,7 +90,7 @@ class KVCacheManager:
         snapshot_pages = self._limits.snapshot_pages if match.snapshot_key else 0
         fresh_count = needed_pages + snapshot_pages + spare_count - len(found)
         if missing and self._tier and any(map(self._tier.fetcher.is_reading, missing)):
-            return "reading the disk"
+            return "fetching from disk"
         if (pages := self._pool.acquire(found, fresh_count)) is None:
             return "no room"
         del self._searches[sequence.id]
@@ -97,13 +105,13 @@ class KVCacheManager:
         targets = {key: list(islice(unused, count)) for key, count in missing.items()}
         self._tier.fetcher.begin(sequence.id, pages, targets)
         sequence.fetched_keys.update(targets)
-        return "reading the disk"
+        return "fetching from disk"
 
     def pages_needed(self, waiting: Sequence, running: Collection[Sequence]) -> int:
         """Returns how large a pool a waiting sequence needs, if these are the only ones that run."""
         page_tokens = self._limits.page_tokens
         held = {page for each in running for page in (*each.pages, *each.spare_pages)}
-        cached_pages = 0 if self._limits.private_pages else self.unread(waiting).start // page_tokens
+        cached_pages = 0 if self._limits.private_pages else self.uncomputed(waiting).start // page_tokens
         shared = sum(
             self._pool.find(waiting.key(index, page_tokens)) in held for index in range(cached_pages)
         )
@@ -119,29 +127,32 @@ class KVCacheManager:
             self._tier.fetcher.end(sequence.id)
 
     def publish(self, sequence: Sequence) -> None:
-        """Pages are findable once scheduled, so that copies of a prompt in one step share them."""
+        """Enters a sequence's full pages in the prefix cache.
+
+        That happens as soon as they are scheduled, so that copies of a prompt in one step share them.
+        """
         for index in range(sequence.published_pages, self._full_pages(sequence)):
             self._pool.publish(sequence.pages[index], key := sequence.key(index, self._limits.page_tokens))
             sequence.published_pages = index + 1
             if self._tier and is_worth_writing(sequence.request):
                 self._tier.spill.note(key, index)
 
-    def release(self, sequence: Sequence) -> None:
-        """What it has computed stays in the cache."""
+    def free(self, sequence: Sequence) -> None:
+        """Frees a sequence's pages. What it has computed stays in the prefix cache."""
         self.publish(sequence)
         if self._tier and is_worth_writing(sequence.request) and (keys := self._keys(sequence)):
             self._tier.spill.note_wanted(keys)
-        self._free(sequence)
+        self._release_pages(sequence)
 
     def discard(self, sequence: Sequence) -> None:
-        """Nothing that it has read or computed is used again, as any of it may be why it failed."""
+        """Frees a failed sequence's pages and takes them out of the cache, as they may be why it failed."""
         keys = self._keys(sequence) + sequence.snapshot_keys
         self._pool.withdraw(keys)
         if self._tier:
             self._tier.spill.discard(keys)
-        self._free(sequence)
+        self._release_pages(sequence)
 
-    def _free(self, sequence: Sequence) -> None:
+    def _release_pages(self, sequence: Sequence) -> None:
         if self._limits.private_pages:
             self._store.vacate(sequence.id)
         self._pool.drafted.update(sequence.pages[: sequence.drafted // self._limits.page_tokens])
@@ -157,7 +168,7 @@ class KVCacheManager:
         return [sequence.key(index, self._limits.page_tokens) for index in range(self._full_pages(sequence))]
 
     def _next_key(self, sequence: Sequence) -> bytes | None:
-        """Of the first page that a waiting sequence could reuse and has not found."""
+        """Returns the key of the first page that a waiting sequence could reuse and has not found."""
         index, page_tokens = sequence.found_pages, self._limits.page_tokens
         can_reuse = self._limits.prefix_caching and index < sequence.reusable_tokens // page_tokens
         return sequence.key(index, page_tokens) if can_reuse else None
@@ -178,7 +189,7 @@ class KVCacheManager:
         return search[1]
 
     def _locate(self, match: PrefixMatch) -> tuple[list[int], dict[bytes, int]]:
-        """The pages that the pool has, in order, and the number of pages of each key that it lacks."""
+        """Returns the match's pages that the pool has, and the number of pages of each key that it lacks."""
         counts = dict.fromkeys(match.page_keys, 1)
         if match.snapshot_key:
             counts[match.snapshot_key] = self._limits.snapshot_pages

@@ -1,4 +1,4 @@
-"""Who holds each page of the KV pool, and which pages can be found again by their contents."""
+"""Tracks who holds each page of the KV pool, and finds cached pages by a hash of their tokens."""
 
 import hashlib
 from array import array
@@ -16,7 +16,7 @@ KEY_BYTES = 16
 
 
 def root_key(salt: str) -> bytes:
-    """Hashed apart from pages, so that no salt can pass for the pages under another."""
+    """Returns the key before a first page. It is hashed apart, so that no salt can pass for a page's key."""
     return hashlib.blake2b(
         salt.encode(errors="surrogatepass"), digest_size=KEY_BYTES, person=b"salt"
     ).digest()
@@ -28,12 +28,15 @@ def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
 
 
 def part_keys(key: bytes, pages: int) -> list[bytes]:
-    """Names the pages of something that takes several."""
+    """Returns a key for each page of something that takes several, such as a snapshot."""
     return [key, *(page_key(key, [index]) for index in range(1, pages))]
 
 
 class PagePool:
-    """Every allocated page is held (by one or more sequences), cached (free, but findable) or blank."""
+    """Counts references to page numbers, which vLLM calls blocks. The runner holds their contents.
+
+    Every allocated page is held (by one or more sequences), cached (free, but findable) or blank.
+    """
 
     def __init__(
         self,
@@ -72,7 +75,7 @@ class PagePool:
         return self._page_by_key.get(key)
 
     def find_all(self, keys: Sequence[bytes]) -> list[int]:
-        """All their pages, or none."""
+        """Returns the pages of all these keys, or none if any is missing."""
         pages = [self._page_by_key[key] for key in keys if key in self._page_by_key]
         return pages if len(pages) == len(keys) else []
 
@@ -80,24 +83,25 @@ class PagePool:
         return page in self._holders
 
     def publish(self, page: int, key: bytes) -> None:
-        """Make a held, full page findable. A twin keeps the name only if it is held too."""
-        if (twin := self.find(key)) is not None and twin in self._cached:
+        """Makes a held, full page findable. Another page with this key keeps it only if it is held too."""
+        if (duplicate := self.find(key)) is not None and duplicate in self._cached:
             self.withdraw([key])
         if key not in self._page_by_key:
             self._page_by_key[key] = page
             self._key_by_page[page] = key
         if key in self._evicted_keys:
             del self._evicted_keys[key]
-            self._cached.note_regret()
+            self._cached.note_wanted_again()
 
     def publish_together(self, pages: Sequence[int], keys: Sequence[bytes]) -> None:
-        """For the parts of a snapshot, which must never be mixed with those of its twin."""
+        """Publishes the parts of a snapshot, which must never be mixed with those of a duplicate."""
         if len(keys) > 1:
             self.withdraw(keys)
         for page, key in zip(pages, keys, strict=True):
             self.publish(page, key)
 
     def withdraw(self, keys: Sequence[bytes]) -> None:
+        """Takes these keys out of the prefix cache."""
         for key in keys:
             if (page := self._page_by_key.pop(key, None)) is None:
                 continue
@@ -107,7 +111,7 @@ class PagePool:
                 self._blank.append(page)
 
     def acquire(self, shared: Sequence[int], fresh_count: int) -> list[int] | None:
-        """Hold the `shared` pages and that many fresh ones, or nothing if they do not all fit."""
+        """Holds the `shared` pages and that many fresh ones, or returns None if they do not all fit."""
         needed_pages = self.used_pages + fresh_count + sum(page in self._cached for page in shared)
         if needed_pages > self.capacity_pages:
             return None
@@ -124,7 +128,7 @@ class PagePool:
         return [*shared, *fresh]
 
     def release(self, pages: Sequence[int], is_conversation: bool = False, depth_pages: int = 0) -> None:
-        """A snapshot is worth as much as the `depth_pages` before it."""
+        """Drops one reference to each page. A snapshot is cached as long as the `depth_pages` before it."""
         self._cached.note_used(pages, max(len(pages), depth_pages), is_conversation)
         # Last page first, so that a prefix is evicted from its end and its start stays of use.
         for page in reversed(pages):

@@ -1,4 +1,4 @@
-"""From where a sequence can go on, and where it should leave snapshots for later ones."""
+"""Finds a sequence's longest cached prefix, and the positions at which it should leave snapshots."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,15 +13,17 @@ _INTERVAL_FACTOR = 2
 
 @dataclass(frozen=True, slots=True)
 class PrefixMatch:
+    """Names the cached pages and snapshot from which a sequence can resume, and the position."""
+
     position: int
     page_keys: list[bytes]
-    """Of the full pages before the position."""
+    """The keys of the full pages before the position."""
     snapshot_key: bytes | None
     matched_tokens: int
     """How far its pages are cached. Without a snapshot there, they are of no use to a model with state."""
 
     def tokens_owed_to(self, keys: set[bytes], page_tokens: int) -> int:
-        """How much of the prefix came from these keys. A snapshot stands for all that is before it."""
+        """Returns how much of the prefix came from these keys. A snapshot stands for all before it."""
         if self.snapshot_key in keys:
             return self.position
         return len(keys.intersection(self.page_keys)) * page_tokens
@@ -30,7 +32,10 @@ class PrefixMatch:
 def find_prefix_match(
     sequence: Sequence, limits: SchedulerConfig, snapshot_pages: int, is_cached: Callable[[bytes, int], bool]
 ) -> PrefixMatch:
-    """`is_cached` takes a key and a number of pages. With no `snapshot_pages`, snapshots are passed over."""
+    """Returns the longest cached prefix from which a sequence can resume.
+
+    `is_cached` takes a key and a number of pages. With no `snapshot_pages`, snapshots are passed over.
+    """
     page_tokens, keys = limits.page_tokens, []
     reusable_tokens = sequence.reusable_tokens if limits.prefix_caching else 0
     for index in range(reusable_tokens // page_tokens):
@@ -40,7 +45,7 @@ def find_prefix_match(
     matched_tokens = len(keys) * page_tokens
     least = 0 if limits.has_state else matched_tokens
     if snapshot_pages:
-        # Trying every position costs a thousandth of reading it.
+        # Trying every position costs a thousandth of prefilling it.
         for position in range(min(matched_tokens + page_tokens - 1, reusable_tokens), least, -1):
             if is_cached(key := sequence.snapshot_key(position, page_tokens), snapshot_pages):
                 return PrefixMatch(position, keys[: position // page_tokens], key, matched_tokens)
@@ -48,13 +53,13 @@ def find_prefix_match(
 
 
 def snapshot_positions(sequence: Sequence, limits: SchedulerConfig, match: PrefixMatch) -> list[int]:
-    """Those ahead of it, the nearest last."""
+    """Returns the positions ahead of a sequence at which to take a snapshot, the nearest last."""
     if not (limits.snapshot_pages and limits.prefix_caching):
         return []
     prompt_tokens = len(sequence.request.prompt)
     positions = {prompt_tokens}
     if limits.has_state:
-        # A prompt without messages is likeliest to come again as it is, and its last token is always read.
+        # A prompt without messages is likeliest to recur unchanged, and its last token is always computed.
         positions.update(sequence.request.message_ends or [prompt_tokens - 1])
         interval = max(_LEAST_INTERVAL_TOKENS, _INTERVAL_FACTOR * limits.snapshot_pages * limits.page_tokens)
         positions.update(range(interval, sequence.final_length, interval))

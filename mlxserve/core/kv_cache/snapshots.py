@@ -13,6 +13,8 @@ from mlxserve.core.step import PageStore
 
 
 class Snapshots:
+    """Takes the snapshots of running sequences, and holds those that a step is about to restore."""
+
     def __init__(
         self, limits: SchedulerConfig, pool: PagePool, store: PageStore, tier: DiskTier | None
     ) -> None:
@@ -20,23 +22,23 @@ class Snapshots:
         self._pool = pool
         self._store = store
         self._tier = tier
-        self._lent: list[tuple[list[int], int]] = []
-        """Held for the launch that starts from them, each with the length of its sequence in pages."""
+        self._restoring: list[tuple[list[int], int]] = []
+        """The snapshots that the next launch restores, each with the length of its sequence in pages."""
         self.taken = 0
 
     def note_start(self, sequence: Sequence, key: bytes | None, pages: list[int]) -> None:
         sequence.snapshot_keys, sequence.stored_tokens = [key] if key else [], 0
         if key:
-            self._lent.append((pages, len(sequence.pages)))
+            self._restoring.append((pages, len(sequence.pages)))
             if self._tier and self._tier.disk.has(key):
                 sequence.stored_tokens = sequence.computed
                 self._tier.spill.note_wanted([key], len(pages))
 
-    def take_back(self) -> None:
-        """Call this once the last step has been launched."""
-        for pages, depth_pages in self._lent:
+    def release_restored(self) -> None:
+        """Releases the snapshots that were held for a step. Call this once that step has been launched."""
+        for pages, depth_pages in self._restoring:
             self._release(pages, depth_pages, is_conversation=True)
-        self._lent.clear()
+        self._restoring.clear()
 
     def take_due(self, running: Iterable[Sequence]) -> None:
         for sequence in running:
@@ -45,7 +47,7 @@ class Snapshots:
                 self.take(sequence)
 
     def take(self, sequence: Sequence) -> None:
-        """Of where it is now, if there is room. A snapshot is never worth a preemption."""
+        """Takes a snapshot of where a sequence is now, if there is room. It is never worth a preemption."""
         limits, position = self._limits, sequence.computed
         is_of_use = limits.has_state or position % limits.page_tokens
         if not (limits.snapshot_pages and limits.prefix_caching and is_of_use):
@@ -72,7 +74,7 @@ class Snapshots:
             self._tier.spill.note(key, position // limits.page_tokens, len(keys))
 
     def will_serve(self, running: Sequence, waiting: Sequence, reached: int) -> bool:
-        """Whether one is about to leave a snapshot that takes the other well beyond `reached`."""
+        """Tells whether `running` is about to leave a snapshot that takes `waiting` well beyond `reached`."""
         page_tokens = self._limits.page_tokens
         most = min(waiting.reusable_tokens, len(running.tokens))
         for position in reversed(running.snapshots_due):

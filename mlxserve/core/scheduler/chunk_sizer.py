@@ -1,4 +1,4 @@
-"""Sizes prompt chunks by time, from how long the last ones took."""
+"""Sizes prefill chunks by time, from how long the last ones took."""
 
 import math
 
@@ -12,11 +12,14 @@ _DECODE_WEIGHT = 0.25
 LEAST_CHUNK_TOKENS = 16
 """Shorter chunks are hardly quicker, since every step reads the weights."""
 UNMEASURED_STEP_TOKENS = 64
-"""What a step reads until one has been timed. Two are launched by then, and a GPU may read 30 a second."""
+"""A step prefills this many until one is timed. Two are launched by then, and a GPU may do 30 a second."""
 
 
 class ChunkSizer:
-    """Counts work in tokens at depth 0. At `even_depth_tokens`, attention has doubled a token's cost."""
+    """Estimates how much prefill fits into a step without pausing the streams for long.
+
+    Work is counted in tokens at depth 0. At `even_depth_tokens`, attention has doubled a token's cost.
+    """
 
     def __init__(self, step_seconds: float | None, even_depth_tokens: int) -> None:
         self._step_seconds = step_seconds
@@ -28,12 +31,12 @@ class ChunkSizer:
         return count * (1 + (start + count / 2) / self._even_depth_tokens)
 
     def tokens_within(self, start: int, work: float) -> float:
-        """The inverse of `work`."""
+        """Returns how many tokens from `start` on amount to this much work."""
         depth = self._even_depth_tokens + start
         return math.sqrt(depth * depth + 2 * self._even_depth_tokens * max(work, 0)) - depth
 
     def allowed_work(self, is_streaming: bool) -> float:
-        """Returns how much of the prompts the next step may read."""
+        """Returns how much prefill work the next step may hold."""
         if self._step_seconds is not None and self._seconds_per_work is None:
             return self.work(0, UNMEASURED_STEP_TOKENS)
         if not self._seconds_per_work:
@@ -43,13 +46,13 @@ class ChunkSizer:
     def note(self, step: Step, seconds: float) -> None:
         if self._step_seconds is None or step.speculates:
             return
-        reads = [chunk for chunk in step.chunks if chunk.count > 1]
-        if not reads:
+        prefills = [chunk for chunk in step.chunks if chunk.count > 1]
+        if not prefills:
             self._decode_seconds += _DECODE_WEIGHT * (seconds - self._decode_seconds)
             return
-        rate = seconds / sum(self.work(chunk.start, chunk.count) for chunk in reads)
+        rate = seconds / sum(self.work(chunk.start, chunk.count) for chunk in prefills)
         # A short prompt is dear by the token, which says nothing against long chunks unless it overran.
-        has_overrun = seconds > self._allowed_seconds(is_streaming=len(reads) < len(step.chunks))
+        has_overrun = seconds > self._allowed_seconds(is_streaming=len(prefills) < len(step.chunks))
         if not self._seconds_per_work or rate < self._seconds_per_work or has_overrun:
             self._seconds_per_work = rate
 

@@ -1,10 +1,12 @@
-"""The bounds within which a scheduler fills its steps."""
+"""Defines the bounds within which a scheduler fills its steps."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class SchedulerConfig:
+    """Holds the scheduler's limits, and what it must know about the model and its runner."""
+
     page_tokens: int
     max_model_len: int
     max_num_seqs: int
@@ -15,7 +17,7 @@ class SchedulerConfig:
     """Bounds chunk length times context, because macOS kills GPU work that runs for seconds on end."""
     prefix_caching: bool = True
     step_seconds: float | None = None
-    """How long reading prompts may hold up a stream."""
+    """Prefill may hold up a stream for this long."""
     even_depth_tokens: int = 4096
     """The depth at which attention costs a token as much as the weights do."""
     ngram_drafts: bool = False
@@ -29,5 +31,5 @@ class SchedulerConfig:
 
     @property
     def max_step_sampled(self) -> int:
-        """A step with guesses scores no prompt, so they take over the scratch of that."""
+        """The most rows sampled in a step. Drafts use the scratch of prompt scoring, as no step has both."""
         return self.max_num_seqs + min(self.max_step_scored, 16)

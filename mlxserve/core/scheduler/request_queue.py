@@ -1,7 +1,11 @@
-"""The queue, and whose turn it is for a place in the batch, for prefill time and for memory.
+"""Queues the waiting sequences, and decides whose turn it is for a place, for prefill time and for memory.
 
-Turns go round the clients. Within a client the lowest priority goes first, and then turns go round its
-groups, each of which is one HTTP request. No step's work here grows with the length of the queue.
+A place is one of the batch's `max_num_seqs`. Turns go round the clients. Within a client the lowest priority
+goes first, and then turns go round its groups, each of which is one HTTP request. No step's work here grows
+with the length of the queue.
+
+A sequence is *blocked* when it is first in the line for memory. A *passer* is a short one that was admitted
+meanwhile. A *debtor* is a running one whose client or group holds more than its share of places.
 """
 
 import heapq
@@ -15,13 +19,15 @@ from mlxserve.core.request import Origin
 from mlxserve.core.sequence import Sequence
 
 GRACE_STEPS = 64
-"""How long one that is owed a place or memory waits for a reply to end, before another is preempted."""
+"""A sequence that is owed a place or memory waits this long for a reply to end before it preempts."""
 # How far beyond a batch's worth the queue is searched for prompts that can pass one that waits for memory.
 _LOOKAHEAD_SEQUENCES = 64
 
 
 @dataclass(eq=False, slots=True)
 class _Group:
+    """Holds the sequences of one HTTP request, which share one turn."""
+
     priority: int
     stamp: int
     """When it arrived, or when its last turn ended. No two stamps are equal."""
@@ -36,6 +42,8 @@ class _Group:
 
 @dataclass(eq=False, slots=True)
 class _Client:
+    """Holds the sequences of one API key."""
+
     stamp: int
     running: list[Sequence] = field(default_factory=list)
     queue: list[_Group] = field(default_factory=list)
@@ -50,6 +58,7 @@ class _Client:
         return next(iter(self.queue[0].waiting))
 
     def in_turn(self, most: int) -> Iterator[Sequence]:
+        """Yields its waiting sequences in the order of their turns, from at most `most` groups."""
         rounds = (
             zip(repeat(group.priority), count(group.running), repeat(group.stamp), group.waiting)
             for group in self.queue[:most]
@@ -58,11 +67,11 @@ class _Client:
 
 
 @dataclass(slots=True)
-class Line:
-    """Sequences whose prompts are read one after another, on the turns of all their groups.
+class PrefillLine:
+    """Holds sequences that are prefilled one after another, on the turns of all their groups.
 
-    A group with several prompts has a line of its own. A client's single prompts have one between them,
-    since prompts that were read side by side would all end as late as the last.
+    A group with several prompts has a line of its own. A client's single prompts have one between them, since
+    prompts that were prefilled side by side would all end as late as the last.
     """
 
     sequences: list[Sequence] = field(default_factory=list)
@@ -71,14 +80,14 @@ class Line:
 
 
 class _Ring:
-    """Who leads a step goes to the back, behind those that have arrived meanwhile."""
+    """Keeps a round-robin order. Whoever leads a step goes to the back, behind any new arrivals."""
 
     def __init__(self) -> None:
         self._order: list[Hashable] = []
         self.leader: Hashable = None
 
     def turn(self, present: Iterable[Hashable]) -> dict[Hashable, int]:
-        """Returns the position of each."""
+        """Moves the last leader to the back, and returns the position of each of those present."""
         members = dict.fromkeys(present)
         order = [*dict.fromkeys([*(each for each in self._order if each in members), *members])]
         self._order = sorted(order, key=lambda each: each == self.leader)
@@ -90,6 +99,8 @@ class _Ring:
 
 
 class RequestQueue:
+    """Orders the waiting sequences fairly, and chooses which running sequence to preempt."""
+
     def __init__(self, places: int) -> None:
         self._places = places
         self.running: list[Sequence] = []
@@ -113,9 +124,9 @@ class RequestQueue:
             self._groups[origin].is_batch = True
         else:
             self._groups[origin] = _Group(origin.priority, next(self._stamps))
-        client, group = self._lift(sequence)
+        client, group = self._take_out(sequence)
         group.waiting[sequence] = None
-        self._settle(sequence, client, group)
+        self._put_back(sequence, client, group)
 
     def admit(self, sequence: Sequence) -> None:
         blocked = self.blocked
@@ -123,47 +134,47 @@ class RequestQueue:
         sequence.owed_steps = 0
         if (client := self._client(sequence)) in self._blocked and client.first is sequence:
             self._unblock(client)
-        client, group = self._lift(sequence)
+        client, group = self._take_out(sequence)
         del group.waiting[sequence]
         group.running += 1
         client.running.append(sequence)
         self.running.append(sequence)
-        self._settle(sequence, client, group)
+        self._put_back(sequence, client, group)
 
     def requeue(self, sequence: Sequence, ends_turn: bool) -> None:
-        """It keeps its place among its client's requests, unless it was preempted to let another in."""
-        client, group = self._lift(sequence)
+        """Queues a preempted sequence. It keeps its turn, unless it was preempted to let another in."""
+        client, group = self._take_out(sequence)
         self._leave(sequence, client, group)
         group.waiting[sequence] = None
         group.waiting.move_to_end(sequence, last=ends_turn and sequence.passed_id is not None)
         if ends_turn:
             group.stamp = next(self._stamps)
-        self._settle(sequence, client, group)
+        self._put_back(sequence, client, group)
 
     def remove(self, sequence: Sequence) -> None:
-        client, group = self._lift(sequence)
+        client, group = self._take_out(sequence)
         if sequence in group.waiting:
             del group.waiting[sequence]
         else:
             self._leave(sequence, client, group)
             group.stamp = next(self._stamps)
-        self._settle(sequence, client, group)
+        self._put_back(sequence, client, group)
 
     def next_up(self) -> list[Sequence]:
         """Returns a batch's worth of the queue. Whoever holds the fewest places gets the next one."""
         return self._upcoming(self._places)
 
-    def lines(self, reading: list[Sequence], free_places: int, may_pass: bool) -> list[Line]:
-        """Returns who may read in this step, in order. `may_pass` lets short prompts pass the blocked one."""
+    def lines(self, prefilling: list[Sequence], free_places: int, may_pass: bool) -> list[PrefillLine]:
+        """Returns who may prefill in this step, in order. `may_pass` lets short ones pass the blocked one."""
         waiting = self._admissible(may_pass) if free_places else []
-        sequences = reading + waiting
-        lines: dict[Hashable, Line] = {}
+        sequences = prefilling + waiting
+        lines: dict[Hashable, PrefillLine] = {}
         for sequence in sequences:
-            lines.setdefault(self._line_key(sequence), Line()).sequences.append(sequence)
+            lines.setdefault(self._line_key(sequence), PrefillLine()).sequences.append(sequence)
         for sequence in waiting[:free_places]:
             lines[self._line_key(sequence)].places += 1
         by_client = _by_client([each for line in lines.values() for each in line.sequences])
-        ordered: dict[Hashable, Line] = {}
+        ordered: dict[Hashable, PrefillLine] = {}
         for name in map(str, self._client_ring.turn(by_client)):
             own = {each.request.origin: self._line_key(each) for each in by_client[name]}
             positions = self._group_rings[name].turn(own)
@@ -171,8 +182,8 @@ class RequestQueue:
                 ordered.setdefault(own[origin], lines[own[origin]])
         return list(ordered.values())
 
-    def note_leading(self, line: Line) -> None:
-        """This line was the first to read in the step, so its client's turn and one group's are spent."""
+    def note_leading(self, line: PrefillLine) -> None:
+        """Notes the line that prefilled first in the step, which spends its client's and a group's turn."""
         origins = [each.request.origin for each in line.sequences]
         ring = self._group_rings[origins[0].client]
         self._client_ring.leader = origins[0].client
@@ -184,7 +195,7 @@ class RequestQueue:
         return self._blocked[0].first if self._blocked else None
 
     def block(self, sequence: Sequence) -> None:
-        """It has found no room. If it is its client's first, the client joins the line for memory."""
+        """Notes that a sequence has found no room. If it is its client's first, it waits for memory."""
         client = self._client(sequence)
         if client.first is not sequence or client in self._blocked:
             return
@@ -236,14 +247,14 @@ class RequestQueue:
             running.remove(debtor)
         return victims
 
-    def stalled(self, seconds: float, has_stepped: bool, patience: float) -> list[Sequence]:
+    def stalled(self, seconds: float, has_stepped: bool, timeout_seconds: float) -> list[Sequence]:
         """Counts `seconds` more, and returns the waiting sequences of clients that have stalled too long."""
         stalled: list[Sequence] = []
         for client in self._clients.values():
             has_advanced = has_stepped and (client.has_run or client.running)
             client.stalled_seconds = 0 if has_advanced else client.stalled_seconds + seconds
             client.has_run = False
-            if client.stalled_seconds > patience:
+            if client.stalled_seconds > timeout_seconds:
                 stalled += (sequence for group in client.queue for sequence in group.waiting)
         return stalled
 
@@ -298,7 +309,7 @@ class RequestQueue:
         own_places = sum(each.request.origin == origin for each in own)
         return victim if rank >= (origin.priority, own_places + 2) else None
 
-    def _lift(self, sequence: Sequence) -> tuple[_Client, _Group]:
+    def _take_out(self, sequence: Sequence) -> tuple[_Client, _Group]:
         """Takes its group out of the client's queue, so that the group's rank may change."""
         client, group = self._client(sequence), self._group(sequence)
         if group.waiting:
@@ -306,7 +317,8 @@ class RequestQueue:
         self._upcoming_by_count.clear()
         return client, group
 
-    def _settle(self, sequence: Sequence, client: _Client, group: _Group) -> None:
+    def _put_back(self, sequence: Sequence, client: _Client, group: _Group) -> None:
+        """Undoes `_take_out`, and drops the group and the client if they have no sequence left."""
         origin = sequence.request.origin
         if group.waiting:
             insort(client.queue, group, key=_Group.rank)

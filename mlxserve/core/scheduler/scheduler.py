@@ -1,7 +1,8 @@
-"""Continuous batching over a paged KV pool.
+"""Schedules continuous batching over a paged KV pool.
 
-Every step decodes first, and then reads prompts. `RequestQueue` says whose they are, and who gives up its pages when
-they run out. Some sequence always advances, so any request that fits the pool alone finishes.
+Every step decodes first, and then prefills chunks of prompts. `RequestQueue` says whose turn it is, and who
+is preempted when pages run out. Some sequence always advances, so any request that fits the pool alone
+finishes.
 """
 
 import logging
@@ -19,7 +20,7 @@ from mlxserve.core.kv_cache.page_pool import PagePool
 from mlxserve.core.request import Failure, Logprobs, Output, Request, packed
 from mlxserve.core.scheduler.chunk_sizer import ChunkSizer
 from mlxserve.core.scheduler.config import SchedulerConfig
-from mlxserve.core.scheduler.request_queue import Line, RequestQueue
+from mlxserve.core.scheduler.request_queue import PrefillLine, RequestQueue
 from mlxserve.core.scheduler.step_builder import StepBuilder
 from mlxserve.core.sequence import Sequence
 from mlxserve.core.spec_decode.policy import Proposal, Speculator
@@ -31,11 +32,17 @@ logger = logging.getLogger(__name__)
 
 EngineEvent = tuple[int, Output | Failure]
 
-# The most of a step that short prompts take from the one whose turn it is.
+# Short prompts may take this share of a step from the long prompt whose turn it is.
 _PASSING_SHARE = 0.75
 
 
 class Scheduler:
+    """Chooses the tokens that each step computes, and turns each step's result into outputs.
+
+    It holds no tensors and has no phases. A sequence has tokens known and tokens computed, and a step narrows
+    the gap, which covers chunked prefill, prefix cache hits, decode and preemption.
+    """
+
     def __init__(
         self, limits: SchedulerConfig, pool: PagePool, store: PageStore, tier: DiskTier | None = None
     ) -> None:
@@ -50,7 +57,7 @@ class Scheduler:
         self._running = self.queue.running
         self._overdue: Sequence | None = None
         self._prompts: WeakValueDictionary[int, array[int]] = WeakValueDictionary()
-        """By checksum, so that copies of a request hold one prompt between them."""
+        """The prompts by checksum, so that copies of a request share one."""
         self._ended: list[int] = []
         self._totals: Counter[str] = Counter()
         self.in_flight: deque[Step] = deque()
@@ -62,16 +69,16 @@ class Scheduler:
         self.attainable_tokens = self.admissible_tokens
         """The longest that a sequence which begins now may become, once idle models have unloaded."""
         self.allowed_pages = pool.capacity_pages
-        """How large the pool may be just now."""
+        """The size that the memory budget allows the pool just now."""
 
     @property
     def sequences(self) -> Collection[Sequence]:
-        """Oldest first."""
+        """All open sequences, oldest first."""
         return self._sequences.values()
 
     @property
     def begun(self) -> Collection[Sequence]:
-        """Those that run, or have been preempted."""
+        """The sequences that run, or that have run and been preempted."""
         return self._begun.values()
 
     @property
@@ -85,14 +92,14 @@ class Scheduler:
                 f"cannot run in a context of {self._limits.max_model_len}"
             )
         prompt = packed(request.prompt)
-        twin = self._prompts.setdefault(zlib.crc32(prompt), prompt)
-        request = replace(request, prompt=twin if twin == prompt else prompt)
+        known = self._prompts.setdefault(zlib.crc32(prompt), prompt)
+        request = replace(request, prompt=known if known == prompt else prompt)
         sequence = Sequence(sequence_id, request, self._limits.max_model_len, arrived_at, queued_at)
         self._sequences[sequence_id] = sequence
         self.queue.add(sequence)
 
     def remove(self, sequence_id: int, has_failed: bool = False) -> None:
-        """Finish or cancel a sequence. Unless it has failed, what it computed stays in the prefix cache."""
+        """Finishes or cancels a sequence. Unless it has failed, its KV stays in the prefix cache."""
         sequence = self._sequences.pop(sequence_id, None)
         if sequence is None:
             return
@@ -108,15 +115,16 @@ class Scheduler:
             self._kv_cache.discard(sequence)
         else:
             self._kv_cache.snapshots.take(sequence)
-            self._kv_cache.release(sequence)
+            self._kv_cache.free(sequence)
 
     def refuse(self, sequence_id: int, reason: str) -> EngineEvent:
+        """Removes a sequence, and returns the failure that tells its client to try again."""
         self.remove(sequence_id)
         return sequence_id, Failure(reason, can_retry=True)
 
     def shrink(self, pages: int) -> dict[int, int]:
-        """Returns the pages that have moved."""
-        self._kv_cache.snapshots.take_back()
+        """Shrinks the pool, preempting if it must. Returns the new number of each page that has moved."""
+        self._kv_cache.snapshots.release_restored()
         self._kv_cache.stop_fetching()
         while self._pool.used_pages > pages:
             self._preempt(self.queue.victim())
@@ -127,24 +135,27 @@ class Scheduler:
         return moves
 
     def schedule(self) -> Step | None:
-        """None also when the next step depends on the result of one in flight."""
-        self._kv_cache.snapshots.take_back()
+        """Chooses the next step's decodes, prefill chunks and drafts.
+
+        Returns None when there is no work, or when the step in flight must finish first.
+        """
+        self._kv_cache.snapshots.release_restored()
         self._kv_cache.snapshots.take_due(self._running)
         if self.in_flight and (self.in_flight[-1].speculates or self._proposals()):
             return None
         builder = StepBuilder(self._limits, self._sizer)
         preemptions_before = self._totals["preemptions_total"]
         self._preempt_for_overdue()
-        self._make_room()
+        self._allocate_for_decodes()
         for sequence in self._running:
             if sequence.gap == 1 and builder.tokens_left:
-                self._advance(sequence, builder)
+                self._schedule_chunk(sequence, builder)
         decoding = len(builder.chunks)
         # A sequence that was just preempted may have a token in flight.
         may_admit = self._totals["preemptions_total"] == preemptions_before
         self._schedule_prefills(builder, may_admit)
         if may_admit and len(self._sequences) > len(self._running):
-            self._overdue = self.queue.overdue(self._is_blocked_ones_turn())
+            self._overdue = self.queue.overdue(self._passers_hinder())
         if not builder.chunks:
             return None
         if not self.in_flight and decoding == len(builder.chunks) == len(self._running):
@@ -156,10 +167,10 @@ class Scheduler:
         return step
 
     def update(self, result: StepResult) -> list[EngineEvent]:
-        """Take in a step's result. Sequences that have ended since its launch are passed over."""
+        """Applies the result of the oldest step in flight, skipping sequences that have ended meanwhile."""
         self._totals["steps_total"] += 1
         step = self.in_flight.popleft()
-        self._kv_cache.snapshots.take_back()
+        self._kv_cache.snapshots.release_restored()
         self._sizer.note(step, result.seconds)
         events: list[EngineEvent] = []
         for sequence_id, message in result.failures.items():
@@ -203,8 +214,11 @@ class Scheduler:
                     self._preempt(victim, ends_turn=True)
                 return
 
-    def _make_room(self) -> None:
-        """Gets a page for each decode that needs one, before any has a chunk, since any may be preempted."""
+    def _allocate_for_decodes(self) -> None:
+        """Allocates a page for each decode that needs one.
+
+        This comes before any chunk is scheduled, since any sequence may be preempted for the page.
+        """
         page_tokens = self._limits.page_tokens
         for sequence in [each for each in self._running if each.computed >= len(each.pages) * page_tokens]:
             while sequence.pages and sequence.gap == 1:
@@ -215,17 +229,18 @@ class Scheduler:
                     self._preempt(self.queue.victim())
 
     def _preempt(self, sequence: Sequence, ends_turn: bool = False) -> None:
+        """Frees a sequence's pages and queues it again. It later resumes from the prefix cache."""
         self.queue.requeue(sequence, ends_turn)
         self._ended.append(sequence.id)
         self._kv_cache.snapshots.take(sequence)
-        self._kv_cache.release(sequence)
+        self._kv_cache.free(sequence)
         sequence.note_preempted()
         if self._speculator:
             self._speculator.drop_ngram_index(sequence.id)
         self._totals["preemptions_total"] += 1
 
-    def _is_blocked_ones_turn(self) -> bool:
-        """Whether the sequence that waits for memory would have it, but for those that passed it."""
+    def _passers_hinder(self) -> bool:
+        """Tells whether the sequence that waits for memory is kept out only by those that passed it."""
         if (blocked := self.queue.blocked) is None:
             return False
         if blocked.has_begun and len(blocked.tokens) > self.admissible_tokens:
@@ -236,16 +251,18 @@ class Scheduler:
         return needed_pages <= free_pages or len(passers) == len(self._running)
 
     def _schedule_prefills(self, builder: StepBuilder, may_admit: bool) -> None:
+        """Fills the rest of the step with prefill chunks, admitting waiting sequences in their turn."""
+
         def free_places() -> int:
             return self._limits.max_num_seqs - len(self._running) if may_admit else 0
 
-        reading = [sequence for sequence in self._running if sequence.gap > 1]
-        if not (reading or (free_places() and self.queue.next_up())):
+        prefilling = [sequence for sequence in self._running if sequence.gap > 1]
+        if not (prefilling or (free_places() and self.queue.next_up())):
             return
         builder.work_left = self._sizer.allowed_work(is_streaming=True)
         if free_places() and (blocked := self.queue.blocked):
-            self._prefill(blocked, builder, Line([blocked], places=1))
-        lines = self.queue.lines(reading, free_places(), may_pass=not self._is_blocked_ones_turn())
+            self._prefill(blocked, builder, PrefillLine([blocked], places=1))
+        lines = self.queue.lines(prefilling, free_places(), may_pass=not self._passers_hinder())
         has_leader = False
         for line in lines:
             chunks_before = len(builder.chunks)
@@ -254,41 +271,44 @@ class Scheduler:
                 has_leader = True
                 self.queue.note_leading(line)
 
-    def _prefill_line(self, line: Line, builder: StepBuilder, is_alone: bool) -> None:
+    def _prefill_line(self, line: PrefillLine, builder: StepBuilder, is_alone: bool) -> None:
         first, others = line.sequences[0], line.sequences[1:]
         if not self._try_admit(first, builder, line):
             return
-        # They go before it, so that it gets whatever they cannot use.
-        with builder.keeping(1 - _PASSING_SHARE, first):
+        # Short prompts go before the first, so that it gets whatever they cannot use.
+        with builder.reserving(1 - _PASSING_SHARE, first):
             for sequence in self._passing(first, others):
                 self._prefill(sequence, builder, line)
         # Pages come from the disk a buffer a step, so long steps would hold them up.
         if is_alone and not builder.chunks and not self._kv_cache.is_fetching:
             builder.work_left = self._sizer.allowed_work(is_streaming=False)
         if first.pages:
-            self._advance(first, builder)
+            self._schedule_chunk(first, builder)
         for sequence in others:
             if sequence.id not in builder.chunks and not self._prefill(sequence, builder, line):
                 return
 
     def _passing(self, first: Sequence, others: list[Sequence]) -> list[Sequence]:
-        """Those with at most half as much to read as the first, shortest first."""
+        """Returns those of `others` with at most half as much to prefill as the first, shortest first."""
         # One that was preempted was here before, and must get its pages back before they are evicted.
         if any(sequence.has_begun and not sequence.pages for sequence in (first, *others)):
             others = [sequence for sequence in others if sequence.pages]
-        lengths = {sequence: len(self._kv_cache.unread(sequence)) for sequence in (first, *others)}
+        lengths = {sequence: len(self._kv_cache.uncomputed(sequence)) for sequence in (first, *others)}
         short = [sequence for sequence in others if 2 * lengths[sequence] <= lengths[first]]
         return sorted(short, key=lengths.__getitem__)
 
-    def _prefill(self, sequence: Sequence, builder: StepBuilder, line: Line) -> bool:
-        """False if there is no room for it."""
+    def _prefill(self, sequence: Sequence, builder: StepBuilder, line: PrefillLine) -> bool:
+        """Schedules a prefill chunk for the sequence. Returns False if there is no room for it."""
         has_room = self._try_admit(sequence, builder, line)
         if has_room and sequence.pages:
-            self._advance(sequence, builder)
+            self._schedule_chunk(sequence, builder)
         return has_room
 
-    def _try_admit(self, sequence: Sequence, builder: StepBuilder, line: Line) -> bool:
-        """False if there is no room for it. Otherwise it now runs, or waits for pages on their way."""
+    def _try_admit(self, sequence: Sequence, builder: StepBuilder, line: PrefillLine) -> bool:
+        """Admits a sequence that is waiting, and returns False if there is no room for it.
+
+        After True it runs, or it waits for pages that the disk or another sequence is about to supply.
+        """
         if not builder.has_room:
             return False
         if sequence.pages or self._kv_cache.follows_another(sequence, self._running, self.admissible_tokens):
@@ -302,8 +322,8 @@ class Scheduler:
         if outcome == "no room":
             was_first = self.queue.blocked is sequence
             self.queue.block(sequence)
-            # Those behind it may hold pages for what they read from the disk.
-            may_take = self.queue.blocked is sequence and (not was_first or self._is_blocked_ones_turn())
+            # Those behind it may hold pages for what they fetch from the disk.
+            may_take = self.queue.blocked is sequence and (not was_first or self._passers_hinder())
             if may_take and self._kv_cache.stop_fetching():
                 outcome = self._kv_cache.allocate(sequence, self.admissible_tokens)
         if isinstance(outcome, Start):
@@ -325,9 +345,9 @@ class Scheduler:
             self._totals["disk_hit_tokens_total"] += min(sequence.disk_hit_tokens, cached_tokens)
             sequence.admitted_at = time.monotonic()
 
-    def _advance(self, sequence: Sequence, builder: StepBuilder) -> None:
-        is_reading = sequence.gap > 1 or sequence.computed < len(sequence.request.prompt)
-        self._totals["prefill_tokens_total"] += is_reading * builder.advance(sequence)
+    def _schedule_chunk(self, sequence: Sequence, builder: StepBuilder) -> None:
+        is_prefill = sequence.gap > 1 or sequence.computed < len(sequence.request.prompt)
+        self._totals["prefill_tokens_total"] += is_prefill * builder.advance(sequence)
         self._kv_cache.publish(sequence)
 
     def _proposals(self) -> list[Proposal]:
@@ -343,17 +363,19 @@ class Scheduler:
         )
 
     def _speculate(self, builder: StepBuilder) -> None:
+        """Adds drafts to a step that holds only decodes."""
         builder.work_left = self._sizer.allowed_work(is_streaming=True)
         for proposal in self._proposals():
             sequence = proposal.sequence
             needed_pages = ceil_div(sequence.computed + proposal.draft_count, self._limits.page_tokens)
-            # A guess is never worth a preemption.
+            # A draft is never worth a preemption.
             if (pages := self._pool.acquire((), max(needed_pages - len(sequence.pages), 0))) is not None:
                 sequence.pages += pages
                 builder.add_drafts(proposal)
                 self._totals["guessed_tokens_total"] += proposal.draft_count
 
     def _accept(self, sequence: Sequence, tokens: list[int], result: StepResult) -> list[Output]:
+        """Appends a step's tokens to their sequence, and ends it if one of them finishes it."""
         prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs or (), None
         logprobs, embedding = result.logprobs.get(sequence.id), result.embeddings.get(sequence.id, b"")
         cached_tokens = sequence.cached_tokens or 0
@@ -362,7 +384,7 @@ class Scheduler:
         sequence.samples_in_flight -= 1
         outputs: list[Output] = []
         for index, token in enumerate(tokens):
-            sequence.computed += index > 0  # the token before it was a guess, and right
+            sequence.computed += index > 0  # the token before it was a draft, and was accepted
             finish_reason, logprob = sequence.append(token), logprobs[index] if logprobs else None
             outputs.append(
                 Output(token, finish_reason, logprob, cached_tokens, prompt_logprobs, embedding, seconds)

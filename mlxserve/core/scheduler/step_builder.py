@@ -1,4 +1,4 @@
-"""A step while it is being filled."""
+"""Builds one step from decodes, prefill chunks and drafts."""
 
 import math
 from collections.abc import Iterator
@@ -13,6 +13,8 @@ from mlxserve.core.step import Chunk, Start
 
 
 class StepBuilder:
+    """Collects the chunks of one step, within its budgets of tokens, scored rows and time."""
+
     def __init__(self, limits: SchedulerConfig, sizer: ChunkSizer) -> None:
         self._limits = limits
         self._sizer = sizer
@@ -21,7 +23,7 @@ class StepBuilder:
         self.work_left = math.inf
         self.started: list[Start] = []
         self.chunks: dict[int, Chunk] = {}
-        """By sequence id."""
+        """The chunks so far, by sequence id."""
         self.draft_chunks: list[Chunk] = []
 
     @property
@@ -29,8 +31,8 @@ class StepBuilder:
         return self.tokens_left > 0 and self.work_left > 0
 
     @contextmanager
-    def keeping(self, share: float, sequence: Sequence) -> Iterator[None]:
-        """Meanwhile holds back this share of what is left, and the rows that `sequence` has to score."""
+    def reserving(self, share: float, sequence: Sequence) -> Iterator[None]:
+        """Holds back, within the block, a share of what is left and the rows that `sequence` must score."""
         tokens, scored = math.ceil(share * self.tokens_left), min(len(sequence.unscored), self.scored_left)
         work = share * self.work_left if math.isfinite(self.work_left) else 0
         self.tokens_left -= tokens
@@ -66,7 +68,7 @@ class StepBuilder:
         return count
 
     def add_drafts(self, proposal: Proposal) -> None:
-        """The sequence already has its chunk, and pages for the guesses."""
+        """Extends a sequence's decode by a proposal. The pages for the drafts are already allocated."""
         sequence, prefill = proposal.sequence, proposal.prefill
         chunk = self.chunks[sequence.id]
         self.chunks[sequence.id] = replace(
@@ -76,7 +78,7 @@ class StepBuilder:
             new_pages=chunk.new_pages + sequence.announce_pages(),
             draft_count=proposal.draft_count,
         )
-        # The draft model is the smaller, so what the served one could read in a step is safe for it.
+        # The draft model is the smaller, so what the served one could prefill in a step is safe for it.
         prefill = (
             prefill if proposal.draft_count else prefill[: self._within_bounds(prefill.start, len(prefill))]
         )

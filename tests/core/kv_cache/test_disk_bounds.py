@@ -17,7 +17,7 @@ from tests.core.test_engine import PAGE
 
 @pytest.mark.parametrize("count", [12_000, pytest.param(100_000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("dates", [3, 10**9])
-def test_a_survey_removes_the_oldest_files_in_memory_that_does_not_grow(folder, count, dates):  # noqa: F811
+def test_a_scan_removes_the_oldest_files_in_memory_that_does_not_grow(folder, count, dates):  # noqa: F811
     (own := folder / "v1" / fingerprint("m")).mkdir(parents=True)
     rng, now_ns = random.Random(0), own.stat().st_mtime_ns
     for number in range(count):

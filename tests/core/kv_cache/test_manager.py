@@ -162,7 +162,7 @@ def test_random_traffic_with_restarts_and_damage_gets_the_right_tokens(folder, k
 
 
 @every_kind
-def test_a_restarted_engine_reads_nothing_twice_and_writes_nothing_twice(folder, kind):
+def test_a_restarted_engine_prefills_nothing_twice_and_writes_nothing_twice(folder, kind):
     assert Rig(folder, kind).ask(prompt(101)) == 0
     before = {path: path.stat().st_ino for path in paths(folder)}
     rig = Rig(folder, kind)

@@ -31,7 +31,7 @@ def token_times(engine, runner, request_id, until_id):
 
 @both_modes
 @pytest.mark.parametrize(("step_seconds", "pauses"), [(0.2, False), (None, True)])
-def test_a_stream_does_not_pause_while_a_long_prompt_is_read(overlaps, step_seconds, pauses):
+def test_a_stream_does_not_pause_while_a_long_prompt_is_prefilled(overlaps, step_seconds, pauses):
     engine, runner = paced(overlaps, step_seconds=step_seconds)
     engine.add(0, Request(prompt(20), 5000))
     token_times(engine, runner, 0, 0)
@@ -74,7 +74,7 @@ def test_a_flood_of_short_prompts_does_not_starve_a_long_one(overlaps):
 
 @both_modes
 @pytest.mark.parametrize("seed", range(10))
-def test_a_shared_prefix_is_read_once_whoever_passes(overlaps, seed):
+def test_a_shared_prefix_is_prefilled_once_whoever_passes(overlaps, seed):
     engine, _ = make(overlaps, pages=2000, max_step_tokens=16)
     rng = random.Random(seed)
     tails = [rng.choice([2, 30, 400]) for _ in range(5)]

@@ -29,7 +29,7 @@ def tokens(length, salt):
 
 
 class Rig:
-    """An engine that reads 1,000 tokens a second."""
+    """An engine that prefills 1,000 tokens a second."""
 
     def __init__(self, overlaps=True, places=16, pool_tokens=2**17, **limits):
         limits = SchedulerConfig(
@@ -96,7 +96,7 @@ def test_a_newcomer_beside_200_prompts_waits_at_most_thrice_its_time_and_one_rep
             rig.add(theirs, reply_tokens, "a", number if keys == 2 else 0)
         rig.step(head_start)
         _, seconds = rig.wait_for(rig.add(ours, 2, "b" if keys == 2 else "a", 999))
-        # With no room for it, the reply that it waits for may still have its prompt to read.
+        # With no room for it, the reply that it waits for may still have its prompt to prefill.
         reply_seconds = reply_tokens * DECODE_SECONDS + (theirs / 1000 if pool_tokens < 2**17 else 0)
         assert seconds <= 3 * alone_seconds + reply_seconds
 
@@ -228,7 +228,7 @@ def test_priority_takes_prefill_time_and_a_place_from_its_own_client_only():
     assert rig.ended == [urgent, usual]
 
 
-def test_one_clients_single_prompts_are_read_one_after_another():
+def test_one_clients_single_prompts_are_prefilled_one_after_another():
     rig = Rig()
     for number in range(4):
         rig.add(4000, 1, "a", number)
@@ -236,7 +236,7 @@ def test_one_clients_single_prompts_are_read_one_after_another():
     assert seconds < 6
 
 
-def test_copies_read_their_prompt_once_while_another_client_takes_turns():
+def test_copies_prefill_their_prompt_once_while_another_client_takes_turns():
     rig = Rig()
     for _ in range(8):
         rig.add(100 * PAGE + 1, 4, "a", 0, salt=77)
@@ -273,7 +273,7 @@ def test_under_endless_traffic_each_clients_wait_is_bounded(overlaps, seed):
     pool_tokens, step_tokens = rng.choice([512, 1024, 8192]), 128
     rig = Rig(overlaps, rng.randint(1, 6), pool_tokens, max_step_tokens=step_tokens, step_seconds=None)
     sizes = {client: rng.choice([[5], [400], [5, 60, 400]]) for client in "abc"}
-    # In its turn each of the three may read its longest prompt and write its longest reply, twice over.
+    # In its turn each of the three may prefill its longest prompt and write its longest reply, twice over.
     bound_steps = 2 * 3 * (400 // step_tokens + 3 + reply_tokens)
     open_ids, advanced_at = defaultdict(set), dict.fromkeys("abc", 0)
     for _ in range(400):

@@ -1,4 +1,7 @@
-"""The engine's view of its files. No call waits for a read or a write, and none raises."""
+"""Reads and writes the disk cache's files on other threads. No call waits for the disk, and none raises.
+
+A fault costs only prefill: what cannot be read is computed again, and what cannot be written is dropped.
+"""
 
 import logging
 import threading
@@ -20,6 +23,7 @@ _Result = TypeVar("_Result")
 logger = logging.getLogger(__name__)
 
 _READERS = 2
+# A disk that is full, read-only or stalled is left alone for the second of these.
 _LAG_SECONDS, _REST_SECONDS = 10, 30
 _PAUSE_SECONDS = 1
 # These keep the bookkeeping to a few MiB, however small the pages and however slow the disk.
@@ -30,8 +34,8 @@ Missing = dict[bytes, tuple[int, int]]
 """Keys that have no file, each with its number of pages and when it was wanted."""
 
 
-class Background(Executor):
-    """With one thread, jobs run in order."""
+class DaemonExecutor(Executor):
+    """Runs jobs on daemon threads, so that a stalled disk cannot hold up the exit. One thread keeps order."""
 
     def __init__(self, threads: int) -> None:
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -64,6 +68,8 @@ class Background(Executor):
 
 @dataclass(frozen=True, slots=True)
 class _Job:
+    """Records one piece of work that the writing thread has been given."""
+
     future: Future[Missing]
     began_at: float
     written_key: bytes | None = None
@@ -71,7 +77,10 @@ class _Job:
 
 
 class Disk:
-    """`buffer_pages` is how many pages may be on their way in each direction."""
+    """Queues one engine's reads and writes, and rests after a fault.
+
+    `buffer_pages` is how many pages may be on their way in each direction.
+    """
 
     def __init__(
         self,
@@ -79,7 +88,7 @@ class Disk:
         space: Space,
         page_bytes: int,
         buffer_pages: int,
-        threads: Callable[[int], Executor] = Background,
+        threads: Callable[[int], Executor] = DaemonExecutor,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._files = files
@@ -91,11 +100,11 @@ class Disk:
         self._jobs: deque[_Job] = deque()
         self._unwritten: dict[bytes, list[bytes]] = {}
         self._unreadable: set[bytes] = set()
-        """Not asked for again, in case they cannot be removed."""
+        """These are not asked for again, in case they cannot be removed."""
         self._reads_from = self._writes_from = 0.0
         self._has_warned = False
         self.unwritten_pages = self.written_bytes = self._touched_keys = 0
-        # The first survey of a large folder takes seconds, which the first pages should not wait for.
+        # The first scan of a large folder takes seconds, which the first pages should not wait for.
         self.touch({}, 1)
 
     @property
@@ -112,7 +121,7 @@ class Disk:
 
     @property
     def longest_pages(self) -> int:
-        """A longer prompt would push out its own start, and be written again at every turn."""
+        """The most pages kept of one prompt. More would push out its start, and be written at every turn."""
         return self._space.bound_bytes * 3 // 4 // file_bytes(1, self._page_bytes)
 
     def has(self, key: bytes) -> bool:
@@ -136,7 +145,7 @@ class Disk:
         self._unreadable.add(key)
 
     def pause_reads(self) -> None:
-        """Take every file for missing for a moment, as when no file descriptor is left."""
+        """Treats every file as missing for a moment, as when no file descriptor is left."""
         self._reads_from = max(self._reads_from, self.clock() + _PAUSE_SECONDS)
 
     def note_stalled(self) -> None:
@@ -154,7 +163,7 @@ class Disk:
             )
 
     def touch(self, wanted_ns: dict[bytes, int], pages_each: int) -> None:
-        """`settle` later gives the keys of those that have no file, as far as the bound has room for them."""
+        """Renews these files' dates. `settle` later returns the keys that have no file, if they would fit."""
 
         def touch_all() -> Missing:
             # While the bound is too low for any write, only this finds out that it has risen.
@@ -178,7 +187,7 @@ class Disk:
         self._jobs.append(_Job(self._writer.submit(remove_all), self.clock()))
 
     def settle(self) -> Missing:
-        """Takes in the jobs that are done. Logging belongs on this thread."""
+        """Takes in the finished jobs, and returns the keys found missing. Logging belongs on this thread."""
         missing: Missing = {}
         while self._jobs and self._jobs[0].future.done():
             job = self._jobs.popleft()
@@ -214,7 +223,7 @@ class Disk:
         lacks_descriptors = getattr(error, "errno", None) in OUT_OF_DESCRIPTORS
         self._writes_from = self.clock() + (_PAUSE_SECONDS if lacks_descriptors else _REST_SECONDS)
         for job in self._jobs:
-            if job.written_key:  # it would fail too, perhaps after a survey of its own
+            if job.written_key:  # it would fail too, perhaps after a scan of its own
                 job.future.cancel()
         if not self._has_warned:
             self._has_warned = True

@@ -1,4 +1,4 @@
-"""The disk cache's folder: FOLDER/v1/MODEL/KEY, a file for each page or snapshot.
+"""Stores the disk cache as FOLDER/v1/MODEL/KEY, with a file for each page or snapshot.
 
     file:  "MLXSKV01" | CRC-32 | page count | each page's length | each page's bytes
 
@@ -52,7 +52,7 @@ def file_bytes(pages: int, content_bytes: int) -> int:
 
 
 class PageFiles:
-    """One model's files. Any number of threads and processes may use them at once."""
+    """Reads and writes one model's files. Any number of threads and processes may use them at once."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class PageFiles:
         return os.path.exists(self._path(key))
 
     def read(self, key: bytes, count: int, most_page_bytes: int) -> list[bytes] | None:
-        """None for a file that is missing or damaged. A damaged one is removed.
+        """Returns a file's pages, or None if it is missing or damaged. A damaged one is removed.
 
         Raises OSError if no file descriptor is left, which says nothing about the file.
         """
@@ -104,7 +104,7 @@ class PageFiles:
             os.utime(unfinished, ns=(wanted_ns, wanted_ns))
 
     def touch(self, key: bytes, wanted_ns: int) -> bool:
-        """False if there is no such file."""
+        """Sets when a file was last wanted. Returns False if there is no such file."""
         try:
             os.utime(self._path(key), ns=(wanted_ns, wanted_ns))
         except OSError:

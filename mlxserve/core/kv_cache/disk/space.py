@@ -1,4 +1,4 @@
-"""How much of the disk the cache has, over all models, how much it may have, and for how long."""
+"""Keeps the disk cache of all models within its size and age, removing what was used longest ago."""
 
 import contextlib
 import errno
@@ -19,10 +19,11 @@ KEPT_SECONDS = 14 * 24 * 3600
 """How long a prompt stays without being used."""
 _DEFAULT_SHARE = 1 / 4
 _RESERVE_SHARE, _MOST_RESERVE_BYTES = 0.05, 8 * GIB
-# A survey frees two portions, and its writer fills one before the next. So two writers stay in bounds.
+# A scan frees two portions, and its writer fills one before the next. So two servers on one folder stay
+# within the bound, and each further one may overshoot it by a portion.
 _PORTIONS = 16
 _ABANDONED_SECONDS = 600
-# A survey keeps at most this many dates, however many files there are.
+# A scan keeps at most this many dates, however many files there are.
 _MOST_DATES = 4096
 # The cache may be linked into a folder that holds other things, so only names that we make are touched.
 _HASH = re.compile("[0-9a-f]{32}")
@@ -30,6 +31,8 @@ _FILE_NAME = re.compile(rf"{_HASH.pattern}|tmp\w{{8}}{re.escape(UNFINISHED_SUFFI
 
 
 class CachedFile(NamedTuple):
+    """Describes one file of the cache."""
+
     wanted_ns: int
     path: str
     size_bytes: int
@@ -66,7 +69,7 @@ def remove_everywhere(folder: Path, keys: Collection[bytes]) -> None:
 
 
 def bound_bytes(folder: Path, asked_bytes: int | None, used_bytes: int) -> int:
-    """Even a size that was asked for never takes the last of the disk."""
+    """Returns the most that the cache may take. Even a size that was asked for never fills the disk."""
     disk = shutil.disk_usage(next(each for each in (folder, *folder.absolute().parents) if each.exists()))
     spare_bytes = disk.free + used_bytes - int(min(disk.total * _RESERVE_SHARE, _MOST_RESERVE_BYTES))
     if asked_bytes is None:
@@ -75,20 +78,20 @@ def bound_bytes(folder: Path, asked_bytes: int | None, used_bytes: int) -> int:
 
 
 class Space:
-    """One writer's account. It surveys the folder only now and then, since that reads every name."""
+    """Accounts for one writer's room. It scans the folder only now and then, since that reads every name."""
 
     def __init__(self, folder: Path, asked_bytes: int | None) -> None:
         self._folder = folder
         self._asked_bytes = asked_bytes
         self._allowance_bytes = self._used_bytes = 0
         self.bound_bytes = DEFAULT_MOST_BYTES if asked_bytes is None else asked_bytes
-        """As of the last call."""
+        """The bound as of the last call."""
 
     def make_room(self, size_bytes: int) -> None:
-        """For a file. The bound follows the free disk, which other programs change at any time."""
+        """Makes room for a file. The bound follows the free disk, which other programs change at any time."""
         self.bound_bytes = bound_bytes(self._folder, self._asked_bytes, self._used_bytes)
         if size_bytes > min(self._allowance_bytes, self.bound_bytes - self._used_bytes):
-            self._survey(size_bytes)
+            self._scan(size_bytes)
         if size_bytes > self._allowance_bytes:
             raise OSError(errno.ENOSPC, "the disk is nearly full, or --swap-space is too small")
 
@@ -96,7 +99,7 @@ class Space:
         self._allowance_bytes -= size_bytes
         self._used_bytes += size_bytes
 
-    def _survey(self, wanted_bytes: int) -> None:
+    def _scan(self, wanted_bytes: int) -> None:
         dates = _bytes_by_date(_all_files(self._folder))
         used_bytes = sum(size_bytes for _, size_bytes in dates)
         self.bound_bytes = bound_bytes(self._folder, self._asked_bytes, used_bytes)
@@ -108,7 +111,7 @@ class Space:
         self._allowance_bytes, self._used_bytes = portion_bytes, used_bytes
 
     def _remove_oldest(self, dates: list[tuple[int, int]], excess_bytes: int) -> int:
-        """Remove at least this much, and return what is left. It reads the folder again, to keep no names."""
+        """Removes at least this much, and returns what is left. It scans again, so as to keep no names."""
         cutoff_ns = left_bytes = 0
         for cutoff_ns, size_bytes in dates:  # noqa: B007
             if size_bytes >= excess_bytes:
@@ -126,7 +129,7 @@ class Space:
 
 
 def _bytes_by_date(files: Iterable[CachedFile]) -> list[tuple[int, int]]:
-    """Return the files' sizes by date, oldest first. Among many, neighbours share the later date."""
+    """Returns the files' sizes by date, oldest first. Among many, neighbours share the later date."""
     sizes: dict[int, int] = {}
     for file in files:
         sizes[file.wanted_ns] = sizes.get(file.wanted_ns, 0) + file.size_bytes
@@ -167,7 +170,7 @@ def _pruned(model_folder: Path) -> Iterator[CachedFile]:
 
 
 def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
-    """Raises OSError only for a lack of file descriptors, which must not pass for an empty folder."""
+    """Lists a folder. Raises OSError only for a lack of file descriptors, which is not an empty folder."""
     try:
         with os.scandir(folder) as entries:
             yield from (entry for entry in entries if not entry.is_symlink())

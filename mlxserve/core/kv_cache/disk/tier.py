@@ -24,8 +24,10 @@ _LAST_WRITES_SECONDS = 1.5
 
 @dataclass
 class _Fetch:
+    """Tracks the files that one waiting sequence needs from the disk."""
+
     held: list[int]
-    """As many as its sequence will need, so that the reading is not in vain."""
+    """All the pages that its sequence will need, so that the fetch is not in vain."""
     targets: dict[bytes, list[int]]
     """Where each file that has not arrived goes."""
     unasked: deque[bytes]
@@ -33,14 +35,14 @@ class _Fetch:
 
 
 class Fetcher:
-    """What arrives becomes findable in the pool, where its sequence then finds it like any other prefix."""
+    """Reads pages from the disk into the pool, where their sequence finds them like any cached prefix."""
 
     def __init__(self, disk: Disk, pool: PagePool, store: PageStore) -> None:
         self._disk = disk
         self._pool = pool
         self._store = store
         self._fetches: dict[int, _Fetch] = {}
-        """By sequence id."""
+        """The fetches under way, by sequence id."""
         self._heard_at = 0.0
         self.read_bytes = 0
 
@@ -70,14 +72,14 @@ class Fetcher:
             self._pool.release(fetch.held)
 
     def end_all(self) -> bool:
-        """For when pages are short. Returns whether there were any to end."""
+        """Ends every fetch, to free its pages. Returns whether there were any."""
         had_any = bool(self._fetches)
         for sequence_id in list(self._fetches):
             self.end(sequence_id)
         return had_any
 
     def work(self) -> bool:
-        """Call this between steps. Returns whether anything has arrived."""
+        """Installs what has arrived and asks for more, between steps. Returns whether anything arrived."""
         if not self.is_busy:
             return False
         arrived: dict[bytes, dict[int, bytes]] = {}
@@ -122,38 +124,42 @@ class Fetcher:
 
 
 def is_worth_writing(request: Request) -> bool:
-    """Texts are embedded once and by the thousand, which would wear the SSD and push out conversations."""
+    """Excludes embeddings, which come once and by the thousand, wear the SSD and push out conversations."""
     return not request.embeds
 
 
 @dataclass(frozen=True, slots=True)
 class _Due:
+    """Describes a page or snapshot that has yet to be written."""
+
     pages: int
     wanted_ns: int
     noted_at: float
 
 
 class Spill:
+    """Writes full pages from the pool to the disk, each once, about a second after it fills."""
+
     def __init__(self, disk: Disk, pool: PagePool, store: PageStore) -> None:
         self._disk = disk
         self._pool = pool
         self._store = store
         self._due: OrderedDict[bytes, _Due] = OrderedDict()
-        pool.on_evict = self._rescue
+        pool.on_evict = self._write_before_eviction
 
     @property
     def is_busy(self) -> bool:
         return bool(self._due) or self._disk.is_writing
 
     def note(self, key: bytes, depth_pages: int, pages: int = 1) -> None:
-        """A page, or a snapshot of several, is in the pool once the step being scheduled is launched."""
+        """Queues a page or a snapshot, which is in the pool once the step being scheduled is launched."""
         if depth_pages + pages <= self._disk.longest_pages and self._disk.takes_writes:
             self._due.setdefault(
                 key, _Due(pages, time.time_ns() - depth_pages * _DEPTH_NS, self._disk.clock())
             )
 
     def note_wanted(self, keys: Sequence[bytes], pages_each: int = 1) -> None:
-        """A sequence's pages in order, or a snapshot. Those that the disk has lost are written again."""
+        """Renews a sequence's pages, or a snapshot, on the disk. Those that it has lost are written again."""
         now_ns = time.time_ns()
         self._disk.touch({key: now_ns - index * _DEPTH_NS for index, key in enumerate(keys)}, pages_each)
 
@@ -163,7 +169,7 @@ class Spill:
         self._disk.remove(keys)
 
     def work(self, is_idle: bool) -> None:
-        """Call this between steps."""
+        """Copies the pages that are due and hands them to the disk. Call this between steps."""
         for key, (pages, wanted_ns) in self._disk.settle().items():
             self._due.setdefault(key, _Due(pages, wanted_ns, self._disk.clock()))
         if not self._due:
@@ -181,8 +187,8 @@ class Spill:
                 room_pages -= due.pages
         return taken
 
-    def _rescue(self, key: bytes) -> None:
-        """Evictions may overfill the buffer. Beyond that they are lost, rather than hold up a step."""
+    def _write_before_eviction(self, key: bytes) -> None:
+        """Writes a page that is due. Beyond twice the buffer it is lost, rather than hold up a step."""
         due = self._due.pop(key, None)
         has_room = self._disk.unwritten_pages < 2 * self._disk.buffer_pages
         if due and has_room and self._disk.takes_writes and not self._disk.has(key):
@@ -198,6 +204,8 @@ class Spill:
 
 
 class DiskTier:
+    """Extends a pool's prefix cache to the disk, through a `Spill` and a `Fetcher`."""
+
     def __init__(self, disk: Disk, pool: PagePool, store: PageStore) -> None:
         self.disk = disk
         self.spill = Spill(disk, pool, store)
@@ -209,7 +217,7 @@ class DiskTier:
         return self.fetcher.is_busy or (self.spill.is_busy and not self.disk.is_lagging)
 
     def work(self, is_idle: bool) -> bool:
-        """Call this between steps. Returns whether pages have arrived."""
+        """Moves pages both ways, between steps. Returns whether pages have arrived."""
         self.spill.work(is_idle)
         return self.fetcher.work()
 
