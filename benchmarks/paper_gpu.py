@@ -78,7 +78,7 @@ class PaperGpu:
             self.dispatches = _count(_arrays([trees, self.state()]))
         _blank_out([trees, self.state()])
         _evaluate(mx.random.state)
-        # The first array is the tokens. They never repeat, so that nothing can be guessed from them.
+        # The first array is the tokens. They never repeat, so that nothing can be drafted from them.
         tokens = _arrays(trees)[0]
         if tokens.ndim == 1:
             tokens[...] = mx.array([next(self._tokens) for _ in range(tokens.size)], tokens.dtype)

@@ -67,9 +67,9 @@ class Clients:
         rng, turns = random.Random(seed), itertools.count(seed)
         while not stop.is_set():
             kind, began_at = KINDS[next(turns) % len(KINDS)], time.monotonic()
-            patience_seconds = rng.uniform(0, self._recent_seconds) if disconnects else self._request_seconds
+            timeout_seconds = rng.uniform(0, self._recent_seconds) if disconnects else self._request_seconds
             try:
-                async with asyncio.timeout(patience_seconds):
+                async with asyncio.timeout(timeout_seconds):
                     await self._ask(kind, rng)
                 outcome, self._recent_seconds = "completed", time.monotonic() - began_at
                 self.tally.completed_by_kind[kind] += 1
@@ -153,8 +153,8 @@ def _texts(events: list[Json]) -> Iterator[str]:
 
 
 def check_marks(text: str, own: str, issued: set[str]) -> None:
-    if foreign := issued.intersection(_MARK.findall(text)) - {own}:
-        raise WrongReplyError(f"the reply to {own} holds {min(foreign)}, the mark of another request")
+    if others := issued.intersection(_MARK.findall(text)) - {own}:
+        raise WrongReplyError(f"the reply to {own} holds {min(others)}, the mark of another request")
 
 
 def check_same_answer(alone: Json, now: Json) -> None:

@@ -1,4 +1,4 @@
-"""The Python API: a server in processes of its own, and a client of it."""
+"""The Python API starts a server in processes of its own, and generates from it over HTTP."""
 
 import collections
 import contextlib
@@ -117,14 +117,14 @@ class Server:
             raise
 
     def generate(self, messages: Messages, **fields: Any) -> str:
-        """The answer to one user's message, or to a list of messages. Keywords are a chat completion's.
+        """Return the answer to one user's message, or to a list of them. Keywords are a chat completion's.
 
         Raises ServerError if the answer is cut by anything but the `max_tokens` of this call.
         """
         return "".join(self.stream(messages, **fields))
 
     def generate_batch(self, conversations: Iterable[Messages], **fields: Any) -> list[str]:
-        """The answers to a list of what `generate` takes, in order. It waits while the server is full.
+        """Return the answers to a list of what `generate` takes, in order. It waits while the server is full.
 
         One failure stops no other item. The ServerError at the end, or a KeyboardInterrupt, has the finished
         answers in `answers`.
@@ -136,7 +136,7 @@ class Server:
         return batch.run(self._timeout)
 
     def stream(self, messages: Messages, **fields: Any) -> Iterator[str]:
-        """The same, piece by piece. Closing the iterator stops the model."""
+        """Yield the answer piece by piece. Closing the iterator stops the model."""
         _check_fields(fields)
         return self._pieces(self._body(messages, fields))
 
@@ -181,7 +181,7 @@ class Server:
 
     @contextlib.contextmanager
     def _response(self, method: str, path: str, body: object = None) -> Iterator[httpx2.Response]:
-        """Each call has a client of its own.
+        """Send a request on a client of its own.
 
         A shared pool closes, as idle, a connection that it has just given to another thread. That thread then
         uses a closed descriptor, or waits on one that now belongs to a third.
@@ -224,7 +224,7 @@ class _ConnectionLimit:
             holders = self._holders.copy().values()
             if len(holders) == _MAX_CONNECTIONS and self._waiting.issuperset(holders):
                 raise ServerError(
-                    f"{_MAX_CONNECTIONS} streams are open, and every thread that opened one waits for another. "
+                    f"{_MAX_CONNECTIONS} streams are open, and each thread that holds one waits for more. "
                     "Finish or close some first, or use generate_batch."
                 )
             self._places.get(timeout=timeout)
@@ -307,7 +307,7 @@ class _Batch:
 
 
 def _check_fields(fields: Mapping[str, Any]) -> None:
-    """The server would pass over a misspelt field, since it has to serve clients that it does not know."""
+    """Refuse a misspelt field. The server passes over one, as it serves clients that it does not know."""
     if beyond := sorted(fields.keys() & _BEYOND_TEXT):
         raise ServerError(f"This gives only text. For {beyond[0]}, point an OpenAI client at `url`.")
     if unknown := sorted(fields.keys() - _FIELDS):
@@ -360,7 +360,7 @@ def _check_whole(finish_reason: str | None, answer_tokens: int, body: Mapping[st
 def _launch(
     models: list[str], config: str | os.PathLike[str] | None, keywords: dict[str, Any]
 ) -> tuple[list[str], dict[str, str]]:
-    """The command's words, and the variables that carry what must not show among them."""
+    """Return the command's words, and the variables that carry what must not show among them."""
     try:
         given = from_keywords(keywords)
         served = read_server_config(models, given, Path(config) if config else None, defaults={"port": 0})

@@ -1,4 +1,4 @@
-"""The Hugging Face cache, in the layout that other tools share.
+"""Reads and writes the Hugging Face cache, in the layout that other tools share.
 
 models--OWNER--NAME/
     blobs/DIGEST                a file's contents; DIGEST.incomplete while it downloads
@@ -130,7 +130,7 @@ def cached_repos() -> list[RepoCache]:
 
 
 def repo_cache(repo_id: str) -> RepoCache:
-    """The hub ignores letter case in ids, so a copy under another spelling is the same model."""
+    """Find a repository's folder, under any letter case, which the hub ignores in ids."""
     exact = RepoCache(Path(constants.HF_HUB_CACHE).absolute() / (_PREFIX + repo_id.replace("/", "--")))
     if os.path.isdir(exact.folder):
         return exact

@@ -1,4 +1,4 @@
-"""What a model's headers say about it. Quick: no tokenizer is built and no weight is read."""
+"""Reads what a model's headers say about it. That is quick, as it builds no tokenizer and reads no weight."""
 
 from collections import Counter
 from collections.abc import Iterable

@@ -1,13 +1,13 @@
-"""Every model on this disk, each under a name that `locate` resolves to it."""
+"""Lists every model on this disk, each under a name that `locate` resolves to it."""
 
 import os
 from dataclasses import dataclass
 
-from mlxserve.catalog import lm_studio, ollama
+from mlxserve.catalog import ollama
 from mlxserve.catalog.aliases import aliases
 from mlxserve.catalog.cache import cached_repos
 from mlxserve.catalog.examine import examine
-from mlxserve.catalog.local import LocalModel
+from mlxserve.catalog.local import LocalModel, lm_studio_models
 from mlxserve.catalog.variants import quantization_in
 
 
@@ -29,7 +29,7 @@ def list_models() -> list[ListedModel]:
     # In `locate`'s order: a name that an earlier source answers to needs its prefix.
     taken: set[str] = set()
     listed = []
-    for models in (cached, ollama.models(), lm_studio.models()):
+    for models in (cached, ollama.models(), lm_studio_models()):
         listed += [_describe(model, taken) for model in models]
         taken |= {name.casefold() for model in models for name in _answers_to(model)}
     return listed

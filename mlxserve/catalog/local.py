@@ -1,5 +1,6 @@
-"""A model on this disk, and the models in one folder."""
+"""Describes a model on this disk, and finds those in one folder or in LM Studio's. It only ever reads."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from mlxserve.catalog.variants import Variant, choose_variant, find_variants, variants_named
+from mlxserve.checkpoint.files import read_json, read_text
 from mlxserve.checkpoint.safetensors import INDEX_FILE, shard_names
 from mlxserve.core.errors import UserError
 
@@ -26,11 +28,11 @@ class LocalModel:
     """Why it cannot run, as far as is known without opening its weights."""
     variant: Variant | None = None
     is_other_format: bool = False
-    """True if it is sound, but its program keeps it in a form that we do not read."""
+    """True if it is intact, but its program keeps it in a form that we do not read."""
 
 
 def entries(folder: Path) -> list[Path]:
-    """Nothing for a folder that is absent or unreadable."""
+    """Return what a folder holds, or nothing if it is absent or unreadable."""
     try:
         return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except (OSError, ValueError):
@@ -45,7 +47,7 @@ def file_bytes(path: Path) -> int:
 
 
 def models_in(folder: Path, name: str, source: Source) -> list[LocalModel]:
-    """Its safetensors model, if any, then each GGUF quantisation in it or one level down."""
+    """Find a folder's safetensors model, if any, then each GGUF quantisation in it or one level down."""
     top = entries(folder)
     files = [path for entry in top for path in (entry, *entries(entry)) if os.path.isfile(path)]
     sizes = {path.relative_to(folder).as_posix(): file_bytes(path) for path in files}
@@ -81,7 +83,7 @@ def _incomplete(folder: Path, missing: Sequence[str]) -> str | None:
 
 
 def select(models: Sequence[LocalModel], name: str, tag: str | None) -> LocalModel | None:
-    """The one that `name:tag` means among the models of a repository, if it is there."""
+    """Return the one of a repository's models that `name:tag` means, if it is there."""
     if tag is not None:
         named = variants_named([model.variant for model in models if model.variant], tag)
         models = [model for model in models if model.variant in named]
@@ -90,3 +92,28 @@ def select(models: Sequence[LocalModel], name: str, tag: str | None) -> LocalMod
         return models[0] if models else None
     by_variant = {model.variant: model for model in reversed(models) if model.variant}
     return by_variant[choose_variant(name, list(reversed(by_variant)), tag)]
+
+
+def lm_studio_models(repo_id: str | None = None) -> list[LocalModel]:
+    """Return LM Studio's models, or those of one repository. Each is PUBLISHER/MODEL, as on the hub."""
+    found: dict[str, LocalModel] = {}
+    owners = (owner for root in _lm_studio_roots() for owner in entries(root))
+    for folder in (folder for owner in owners for folder in entries(owner)):
+        name = f"{folder.parent.name}/{folder.name}"
+        if repo_id is None or name.casefold() == repo_id.casefold():
+            for model in models_in(folder, name, "lmstudio"):
+                found.setdefault(model.name.casefold(), model)
+    return list(found.values())
+
+
+def _lm_studio_roots() -> list[Path]:
+    homes = [Path.home() / ".lmstudio", Path.home() / ".cache" / "lm-studio"]
+    with contextlib.suppress(UserError):
+        homes.insert(0, Path(read_text(Path.home() / ".lmstudio-home-pointer").strip().strip('"')))
+    roots = []
+    for home in homes:
+        with contextlib.suppress(UserError, ValueError, RecursionError):
+            if isinstance(chosen := read_json(home / "settings.json").get("downloadsFolder"), str):
+                roots.append(Path(os.path.expanduser(chosen)))
+        roots.append(home / "models")
+    return [root for root in dict.fromkeys(roots) if root.is_absolute()]

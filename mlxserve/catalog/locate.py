@@ -1,4 +1,4 @@
-"""From MODEL as the user typed it to files on this disk.
+"""Resolves MODEL as the user typed it to files on this disk, and downloads them if need be.
 
 A path comes first, then the Hugging Face cache, then Ollama, then LM Studio; only then is anything
 downloaded. A prefix such as `ollama:` picks one source.
@@ -12,11 +12,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from mlxserve.catalog import lm_studio, ollama
+from mlxserve.catalog import ollama
 from mlxserve.catalog.aliases import alias_target, aliases
 from mlxserve.catalog.cache import repo_cache
 from mlxserve.catalog.hub_name import MAIN, HubName, parse_hub_name
-from mlxserve.catalog.local import LocalModel, models_in, select
+from mlxserve.catalog.local import LocalModel, lm_studio_models, models_in, select
 from mlxserve.catalog.variants import choose_variant
 from mlxserve.core.errors import UserError
 from mlxserve.core.wire import Progress
@@ -28,7 +28,7 @@ _PREFIXED = re.compile(r"(?:(hf|ollama|lmstudio):(?!//))?(.*)", re.I | re.S)
 
 
 def locate(model: str, report: Callable[[Progress], None], refresh: bool = False) -> Path:
-    """What `open_model` takes. A cached model needs no network, unless `refresh` asks the hub anyway."""
+    """Return the path for `open_model`. A cached model needs no network, unless `refresh` is set."""
     return _locate(model, lambda name, cached: _download(name, cached, report), refresh)
 
 
@@ -140,11 +140,11 @@ def _in_apps(source: str, name: str) -> LocalModel | None:
     if source == "ollama":
         return None
     repo_id, _, tag = (target or name).partition(":")
-    return select(lm_studio.models(repo_id), repo_id, tag or None)
+    return select(lm_studio_models(repo_id), repo_id, tag or None)
 
 
 def _unsupported_part(model: LocalModel) -> str | None:
-    """Returns what we lack to run a sound GGUF model. Damage does not count: pulling it again mends that."""
+    """Return what we lack to run an intact GGUF model. Damage does not count, as pulling again mends it."""
     from mlxserve.checkpoint.fields import UnsupportedError
     from mlxserve.sizing.preflight import read_headers  # brings the gguf package and NumPy
 

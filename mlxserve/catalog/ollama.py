@@ -1,4 +1,4 @@
-"""The models in Ollama's store, which is only ever read.
+"""Finds the models in Ollama's store, and never writes there.
 
 manifests/HOST/NAMESPACE/MODEL/TAG      JSON that names layers by digest
 blobs/sha256-HEX                        a layer; the model's is a GGUF file
@@ -28,7 +28,7 @@ _UNUSED_LAYERS = {"template": "its template (the GGUF file's own is used)", "mes
 
 
 class _OtherFormatError(UserError):
-    """The model is sound, but Ollama does not hold it as one GGUF file."""
+    """The model is intact, but Ollama does not hold it as one GGUF file."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def find(name: str) -> LocalModel | None:
 
 
 def short_names(name: str) -> list[str]:
-    """All that a model answers to. One that Ollama pulled from Hugging Face answers to its id there."""
+    """Return all that a model answers to. One that came from Hugging Face answers to its id there."""
     host, _, rest = name.partition("/")
     names = [name, rest] if host in HUB_HOSTS else [name]
     return [*names, *(each.removesuffix(":latest") for each in names)]
@@ -129,7 +129,7 @@ def _model_blob(store: Path, manifest: Path) -> Path:
 
 
 def _layers(store: Path, manifest: Path) -> list[Any]:
-    """Of the manifest, or, where it lists one for each of Ollama's runners, of the one with a GGUF file."""
+    """Return a manifest's layers. If it lists one for each of Ollama's runners, take the one with a GGUF."""
     content = _read_manifest(manifest)
     if "manifests" not in content:
         return list(content["layers"] or [])

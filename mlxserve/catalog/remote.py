@@ -1,4 +1,4 @@
-"""What Hugging Face says about a repository: its files at one commit, or why it refuses."""
+"""Asks Hugging Face for a repository's files at one commit, and explains a refusal."""
 
 import re
 import textwrap

@@ -24,7 +24,7 @@ CONNECTION_ERRORS = (httpx2.TransportError, SOCKSError)
 # One pause for each attempt in a row that brings nothing new. Together they outlast a change of Wi-Fi.
 _PAUSES_SECONDS = (1, 2, 4, 8, 16, 30, 30)
 # The hub counts requests in windows of five minutes, so this waits out two.
-_RATE_LIMIT_PATIENCE_SECONDS = 600
+_RATE_LIMIT_WAIT_SECONDS = 600
 _SHORTEST_SLEEP_SECONDS = 5
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
@@ -85,7 +85,7 @@ class Retries:
         if self._failures < len(_PAUSES_SECONDS):
             seconds = max(asked_seconds or 0, _PAUSES_SECONDS[self._failures])
             self._limited_seconds += seconds
-            if self._limited_seconds <= _RATE_LIMIT_PATIENCE_SECONDS:
+            if self._limited_seconds <= _RATE_LIMIT_WAIT_SECONDS:
                 logger.warning(
                     "%s: Hugging Face's rate limit is reached. Waiting %s s.%s",
                     self._subject,

@@ -251,7 +251,7 @@ class Snapshot:
 
     @contextmanager
     def _locked(self, file: RemoteFile, report: Callable[[int], None]) -> Iterator[None]:
-        """The lock that huggingface_hub takes. Waits for as long as its holder's download grows."""
+        """Hold the lock that huggingface_hub takes. This waits for as long as its holder's download grows."""
         path = self._cache.lock(file.digest)
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(path)

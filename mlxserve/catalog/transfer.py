@@ -41,7 +41,7 @@ class RemoteFile:
 
 
 def is_intact(path: Path, file: RemoteFile, report: Callable[[int], None]) -> bool:
-    """`report` is told how many bytes have been read."""
+    """Return whether a file has the right checksum. `report` is told how many bytes have been read."""
     if not path.is_file() or file_bytes(path) != file.size_bytes:
         return False
     is_large = len(file.digest) == _SHA256_DIGITS

@@ -1,4 +1,4 @@
-"""The quantisations among a repository's or a folder's GGUF files, going by the files' names."""
+"""Finds the quantisations among a repository's or a folder's GGUF files, going by the files' names."""
 
 import logging
 import re
@@ -45,7 +45,7 @@ def quantization_in(name: str) -> str | None:
 
 
 def find_variants(sizes: Mapping[str, int]) -> list[Variant]:
-    """From the size of each file by its relative path. Smallest first."""
+    """Return the quantisations, smallest first, given the size of each file by its relative path."""
     by_stem: dict[str, Variant] = {}
     # The shortest name first: a model that is offered both whole and split is taken whole.
     for name in sorted(sizes, key=lambda name: (len(name), name)):
@@ -80,7 +80,7 @@ def variants_named(variants: Sequence[Variant], tag: str) -> list[Variant]:
 
 
 def choose_variant(model: str, variants: Sequence[Variant], tag: str | None) -> Variant:
-    """`model` is the name of the repository or folder, for messages."""
+    """Choose the quantisation to use. `model` is the name of the repository or folder, for messages."""
     if not variants:
         raise UserError(f"{model} has no GGUF model files. Leave out :{tag}, or choose a GGUF repository.")
     if tag is None:

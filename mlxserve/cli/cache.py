@@ -1,4 +1,4 @@
-"""`cache`: what the disk cache holds, and clearing it."""
+"""The `cache` command shows what the disk cache holds, or clears it."""
 
 import contextlib
 import json
@@ -48,7 +48,7 @@ def print_cache(as_json: bool) -> None:
 
 
 def clear_cache(name: str | None) -> None:
-    """Safe beside running servers, which at worst read a prompt again."""
+    """Clear the disk cache. That is safe beside running servers, which at worst prefill a prompt again."""
     folders = model_folders(cache_folder(home_folder()))
     if name is not None:
         # As paths, since a shell's completion ends a folder with a slash.

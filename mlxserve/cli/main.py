@@ -1,4 +1,4 @@
-"""The `mlxserve` command."""
+"""Declares the `mlxserve` command and its subcommands."""
 
 import dataclasses
 import functools
@@ -71,7 +71,7 @@ def _spread(
 
 
 def typed_flags(context: typer.Context, flags: ServerFlags) -> dict[str, Any]:
-    """The flags on the command line, even those that give a default value."""
+    """Return the flags on the command line, even those that give a default value."""
     return {
         name: value
         for name, value in vars(flags).items()
@@ -80,7 +80,7 @@ def typed_flags(context: typer.Context, flags: ServerFlags) -> dict[str, Any]:
 
 
 def _model_argument(more_help: str = "", metavar: str | None = None) -> object:
-    """The shell completes aliases, and files where none matches."""
+    """Declare a MODEL argument, for which the shell completes aliases, and files where none matches."""
 
     def complete(incomplete: str) -> list[str]:
         from mlxserve.catalog.aliases import aliases

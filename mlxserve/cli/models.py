@@ -1,4 +1,4 @@
-"""`pull` and `list`."""
+"""The `pull` and `list` commands download a model, and show those on this disk."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""`service`: a launchd agent that runs the server from login, and again if it fails."""
+"""The `service` commands manage a launchd agent, which runs the server from login and restarts it."""
 
 import contextlib
 import os

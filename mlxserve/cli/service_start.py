@@ -14,7 +14,7 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.terminal import printable_line
 from mlxserve.launcher import child
 
-SILENCE_SECONDS = 600.0
+STALL_SECONDS = 600.0
 _POLL_SECONDS = 0.25
 _ENDPOINT = re.compile(r"^Endpoint +(\S+)/v1$", re.MULTILINE)
 _PROTECTED_IN_HOME = ("Desktop", "Documents", "Downloads", "Library/Mobile Documents", "Library/CloudStorage")
@@ -55,7 +55,7 @@ def wait_until_healthy(output: LogTail, log: LogTail, protected: Sequence[Path])
     The URL comes from the server's own summary, so that another program on its port cannot pass for it.
     Raises UserError if the server ends.
     """
-    deadline = time.monotonic() + SILENCE_SECONDS
+    deadline = time.monotonic() + STALL_SECONDS
     with httpx2.Client(trust_env=False) as client:
         while time.monotonic() < deadline:
             job = launchd.find_job()
@@ -70,7 +70,7 @@ def wait_until_healthy(output: LogTail, log: LogTail, protected: Sequence[Path])
                     if client.get(f"{announced[1]}/health").is_success:
                         return announced[1]
             elif news:
-                deadline = time.monotonic() + SILENCE_SECONDS
+                deadline = time.monotonic() + STALL_SECONDS
             time.sleep(_POLL_SECONDS)
     return None
 

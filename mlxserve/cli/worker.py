@@ -1,4 +1,4 @@
-"""`worker`: joins a server as one of its ranks, and again whenever that server restarts them."""
+"""The `worker` command joins a server as one of its ranks, and again whenever that server restarts them."""
 
 import logging
 import math

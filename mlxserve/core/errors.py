@@ -1,4 +1,4 @@
-"""Failures that a user can act on. Their text names the cause and the remedy, and is shown as it is."""
+"""Defines the failures that a user can act on. Their text names cause and remedy, and is shown as it is."""
 
 
 class UserError(Exception):

@@ -1,4 +1,4 @@
-"""Where the ranks of one model run, and how a rank is asked to join."""
+"""Describes where the ranks of one model run, and how a rank is asked to join."""
 
 import json
 import signal
@@ -58,7 +58,7 @@ class RankSettings:
         return len(self.hosts)
 
     def beside(self, rank: int) -> list[int]:
-        """The ranks on the machine of this one, itself included."""
+        """Return the ranks on the machine of this one, itself included."""
         return [other for other, host in enumerate(self.hosts) if host.name == self.hosts[rank].name]
 
     def label(self, rank: int) -> str:
@@ -107,7 +107,7 @@ def checked_secret(secret: str | None) -> str:
 
 
 def explain_status(status: int, last_line: str) -> str:
-    """Why a rank's process ended, with no full stop."""
+    """Say why a rank's process ended, with no full stop."""
     if status < 0:
         return f"it was ended by the signal '{signal.strsignal(-status)}'"
     return last_line.strip().rstrip(".") or f"it exited with status {status}"

@@ -1,4 +1,4 @@
-"""Sizes as people write and read them."""
+"""Reads and writes sizes as people spell them."""
 
 import re
 

@@ -55,7 +55,7 @@ class Chunk(BaseModel):
 
 
 def explain_error(body: bytes, status: int | None) -> str:
-    """The endpoint's own message and a remedy. `status` is None for a failure within a stream."""
+    """Return the endpoint's own message and a remedy. `status` is None for a failure within a stream."""
     message, code = _message_and_code(body)
     message = " ".join(message.split())[:_MESSAGE_CHARACTERS].rstrip(".") or "No reason given"
     return f"{message}. {_remedy(status, code)}".rstrip()
@@ -92,7 +92,7 @@ class Model:
 
 
 def api_root(typed: str) -> httpx2.URL:
-    """The URL that ends in /v1, from an address with or without scheme, /v1 or a last slash."""
+    """Return the URL that ends in /v1, from an address with or without scheme, /v1 or a last slash."""
     text = typed.strip()
     try:
         url = httpx2.URL(text if "://" in text else f"http://{text}")

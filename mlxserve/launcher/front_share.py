@@ -53,8 +53,7 @@ class FrontShare:
 
     def _keep(self) -> None:
         while not self._leaving.is_set():
-            self.room.review()
-            if self.room.problem():
+            if self.room.review():
                 gc.collect()
             self._leaving.wait(_REVIEW_SECONDS)
         self._tenant.leave()

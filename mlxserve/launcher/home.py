@@ -1,4 +1,4 @@
-"""Where state lives."""
+"""Finds the folder that holds the ledger, the disk cache and all other state."""
 
 import os
 from pathlib import Path

@@ -74,7 +74,7 @@ def access_to(listener: socket.socket, flags: ServerFlags) -> Access:
 
 
 def local_url(listener: socket.socket) -> str:
-    """How a client on this machine reaches the socket."""
+    """Return the URL at which a client on this machine reaches the socket."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

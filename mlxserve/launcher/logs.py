@@ -1,4 +1,4 @@
-"""Where log lines go: the terminal, or a file while the chat has the terminal."""
+"""Sends log lines to the terminal, or to a file while the chat has the terminal."""
 
 import contextlib
 import io
@@ -162,7 +162,7 @@ def _install(handler: logging.Handler) -> None:
 
 
 def log_to_terminal(*, in_background: bool = False) -> None:
-    """A server logs `in_background`. Other commands keep their log lines in order with their output."""
+    """Log to standard error. A server does so `in_background`; other commands keep their lines in order."""
     _install(_BackgroundHandler(_StderrHandler()) if in_background else _StderrHandler())
 
 
@@ -174,7 +174,7 @@ def flush() -> None:
 
 
 def log_to_file(path: Path) -> bool:
-    """False if the file cannot be written; logs are then dropped rather than break into the chat."""
+    """Log to a file. If it cannot be written, return False and drop the lines, which would break the chat."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         _install(_BackgroundHandler(_FileHandler(path, "a", _LOG_FILE_BYTES, 1, "utf-8")))

@@ -1,4 +1,4 @@
-"""The engines' supervisors and the HTTP server, on a thread of their own: the main one is the terminal's."""
+"""Runs the engines' supervisors and the HTTP server on a thread, since the main one is the terminal's."""
 
 import asyncio
 import socket

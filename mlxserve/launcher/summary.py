@@ -1,4 +1,4 @@
-"""What the server says about itself: once at start-up, and every few seconds while it is busy."""
+"""Describes the server to its user: once at start-up, and every few seconds while it is busy."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ _NEXT_LINE = "\n" + " " * 10
 
 
 def startup_summary(models: Mapping[str, tuple[EngineInfo | None, RequestDefaults]], url: str) -> str:
-    """A model without an EngineInfo loads on demand."""
+    """Return the text that is printed at start-up. A model without an EngineInfo loads on demand."""
     blocks = [
         (_model_rows(name, info) if info else {"Model": f"{name}, loaded on demand"})
         | _default_rows(defaults)

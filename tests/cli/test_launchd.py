@@ -150,7 +150,7 @@ def test_protected_folders_are_found_through_links(home):
 
 
 def test_a_server_that_is_not_healthy_is_no_success(install, monkeypatch):
-    monkeypatch.setattr(service_start, "SILENCE_SECONDS", 1)
+    monkeypatch.setattr(service_start, "STALL_SECONDS", 1)
     with pytest.raises(UserError, match="does not answer yet"):
         install(argument="503")
     assert launchd.find_job().pid

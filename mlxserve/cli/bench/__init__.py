@@ -1,1 +1,1 @@
-"""`bench`: measures any OpenAI-compatible endpoint."""
+"""The `bench` command measures any OpenAI-compatible endpoint."""

@@ -1,4 +1,4 @@
-"""HTTP with as little work as can be for each token, since the client may share its cores with the server.
+"""Sends the benchmark's requests with the least work a token, since it may share cores with the server.
 
 A stream's thread only reads lines and notes the time. They are parsed when the timing is over.
 """
@@ -167,12 +167,12 @@ class Stream:
         return self._has_ended(0)
 
     def arrivals_so_far(self) -> list[float]:
-        """When tokens have come. Raises the request's error, if it has failed."""
+        """Return when tokens have come. Raises the request's error, if it has failed."""
         self._has_ended(0)
         return Progress(self._lines[:]).arrivals
 
     def arrivals_until(self, enough: Callable[[list[float]], bool]) -> list[float]:
-        """When tokens have come so far, once that is `enough` or the stream has ended."""
+        """Return when tokens have come, once that is `enough` or the stream has ended."""
         while True:
             has_ended = self._has_ended(_POLL_SECONDS)
             arrivals = Progress(self._lines[:]).arrivals

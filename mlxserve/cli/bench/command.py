@@ -1,4 +1,4 @@
-"""`bench`, for a model or for a URL."""
+"""Runs `bench`, for a model or for a URL."""
 
 import contextlib
 import json
@@ -67,7 +67,7 @@ def run_bench(
             key = as_variables(flags.api_key)
             launch = Launch([*SERVE, path, *as_words(server_flags)], key, model=path)
             may_speculate = asks_for_speculation(launch) or flags.draft_model is not None
-            # Answers to random words loop, and speculation would guess them all.
+            # Answers to random words loop, and speculation would draft them all.
             for_sweeps = launch if may_speculate else replace(launch, environment={**key, **NO_SPECULATION})
             exit_on_signals()
             launches = {"text": launch, "fairness": with_two_keys(for_sweeps)}

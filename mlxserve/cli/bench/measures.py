@@ -1,4 +1,4 @@
-"""One round of one case. Every count of tokens is the server's own, from usage."""
+"""Measures one round of one case. Every count of tokens is the server's own, from usage."""
 
 import contextlib
 import itertools
@@ -209,7 +209,7 @@ class Trial:
 
 
 def longest_pause(arrivals: Sequence[float], start: float, end: float) -> float:
-    """Of the pauses that reach into the time from `start` to `end`."""
+    """Return the longest of the pauses that reach into the time from `start` to `end`."""
     if len(arrivals) < 2 or arrivals[-1] < end:
         raise _SpoiledError("the running stream ended before the long prompt was read")
     pairs = itertools.pairwise(arrivals)

@@ -1,4 +1,4 @@
-"""What to measure: the flags, and the cases that they ask for."""
+"""Declares the flags of `bench`, and turns them into the cases to measure."""
 
 import math
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ class Plan:
     timeout: Annotated[float, _option("The longest that one request may take.", "SECONDS")] = 900.0
 
     def cases(self) -> dict[str, list[Case]]:
-        """By measure. Refuses a plan that makes no sense."""
+        """Return the cases of each measure. A plan that makes no sense is refused."""
         if self.decode_tokens < 2:
             raise UserError("--decode-tokens must be at least 2: decode is timed from the first token on.")
         if self.rounds < 1:

@@ -1,4 +1,4 @@
-"""The document as a picture: a panel for each measure, a colour for each server."""
+"""Draws the results as a picture, with a panel for each measure and a colour for each server."""
 
 import importlib.util
 import math
@@ -40,7 +40,7 @@ def check_writable(path: Path, overwrite: bool = False) -> None:
 
 
 def check_plot(path: Path, overwrite: bool = False) -> None:
-    """Everything that can be refused before minutes of measuring."""
+    """Raise UserError for all that can be refused before minutes of measuring."""
     if path.suffix.lower() not in (".png", ".svg"):
         raise UserError(f"--plot {path} must end in .png or .svg.")
     check_writable(path, overwrite)

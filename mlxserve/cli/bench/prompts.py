@@ -1,4 +1,4 @@
-"""Random words for the sweeps, and real tasks for `text`."""
+"""Makes the prompts: random words for the sweeps, and real tasks for `text`."""
 
 import colorsys
 import fnmatch
@@ -44,12 +44,12 @@ _QUESTIONS = (
 
 
 def random_words(seed: str, count: int) -> str:
-    """With one seed, fewer words are the start of more."""
+    """Return random words. With one seed, fewer words are the start of more."""
     return "".join(f" {word}" for word in random.Random(seed).choices(WORDS, k=count))
 
 
 def tasks(workload: str, turn: int) -> list[str]:
-    """A message for each client. Each `turn` takes other subjects, so that no one answer decides."""
+    """Return a message for each client. Each `turn` takes other subjects, so that no one answer decides."""
     if workload == "copy":
         return [f"Repeat the following text exactly, word for word, and add nothing.\n\n{_PASSAGE}"]
     if workload == "edit":
@@ -67,7 +67,7 @@ def tasks(workload: str, turn: int) -> list[str]:
 
 
 def repeated_share(prompt: str, answer: str) -> float:
-    """The share of the answer's words that end a run of three seen before: what an n-gram draft can guess."""
+    """Return the share of words that end a run of three seen before, which n-grams can draft."""
     before, words = (re.findall(r"\w{1,12}|\S", text) for text in (prompt, answer))
     everything = before + words
     seen, repeats = set(), 0

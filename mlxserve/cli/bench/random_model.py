@@ -84,7 +84,7 @@ def build(folder: Path, config: Json) -> None:
 
 
 def _write_tokenizer(folder: Path, vocab_size: int) -> None:
-    """Text is read byte by byte. The other ids get a text too, so that any may be sampled and streamed."""
+    """Write a tokenizer of bytes. The other ids get a text too, so that any may be sampled and streamed."""
     symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
     symbols += [f"Ġt{token}" for token in range(len(symbols), vocab_size)]
     tokenizer = Tokenizer(models.BPE({symbol: token for token, symbol in enumerate(symbols)}, []))

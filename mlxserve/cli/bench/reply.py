@@ -1,4 +1,4 @@
-"""From the timed lines of a stream to when its tokens came."""
+"""Works out when a reply's tokens came, from the timed lines of its stream."""
 
 import itertools
 import json
@@ -38,12 +38,12 @@ class Reply:
 
     @property
     def decoded_tokens(self) -> float:
-        """Those that came in `decode_seconds`."""
+        """Return how many tokens came in `decode_seconds`."""
         return self.completion_tokens - self.chunk_tokens[0]
 
     @property
     def inter_token_seconds(self) -> list[float]:
-        """One for each token: the wait for a chunk is shared among its tokens."""
+        """Return the wait for each token. The wait for a chunk is shared among its tokens."""
         waits = (later - earlier for earlier, later in itertools.pairwise(self.arrivals))
         return [
             wait / tokens

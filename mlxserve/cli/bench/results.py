@@ -1,4 +1,4 @@
-"""From samples to the JSON document. The tables and the plot are drawn from that."""
+"""Turns samples into the JSON document, from which the tables and the plot are drawn."""
 
 import itertools
 import statistics
@@ -20,7 +20,7 @@ _LOOPING_SHARE = 0.3
 
 
 def document(plan: Plan, results: Mapping[str, Outcomes], not_speculating: Sequence[str]) -> Json:
-    """`not_speculating` names the servers that are known not to, in the sweeps."""
+    """Build the document. `not_speculating` names the servers that are known to make no drafts."""
     servers = []
     for name, outcomes in results.items():
         rows = [_row(case, outcome) for case, outcome in outcomes.items()]
@@ -43,7 +43,7 @@ def spread(values: Sequence[float]) -> Json:
 
 
 def ratios(results: Mapping[str, Outcomes], pairs: Sequence[tuple[str, str]]) -> list[Json]:
-    """Each is taken within a round, whose two figures are close in time."""
+    """Return the ratios of each pair. Each is taken within a round, whose two figures are close in time."""
     rows = []
     for name, baseline in pairs:
         for case, outcome in results[name].items():

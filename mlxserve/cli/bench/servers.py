@@ -1,4 +1,4 @@
-"""Servers that are started for a benchmark, and always ended with it."""
+"""Starts servers for a benchmark, and always ends them with it."""
 
 import contextlib
 import itertools
@@ -55,7 +55,7 @@ def with_two_keys(launch: Launch) -> Launch:
 
 
 def exit_on_signals() -> None:
-    """By default these would end this process at once, and leave its servers running."""
+    """Exit cleanly on SIGTERM and SIGHUP, which would otherwise leave the servers running."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: sys.exit(128 + received))
 

@@ -27,7 +27,7 @@ Outcomes = dict[Case, Outcome]
 
 
 def run_plan(plan: Plan, contenders: Mapping[str, Contender]) -> dict[str, Outcomes]:
-    """What was measured is kept when a case fails, or on Ctrl-C."""
+    """Measure every case. What was measured is kept when a case fails, or on Ctrl-C."""
     cases = plan.cases()
     results = {name: {case: Outcome() for row in cases.values() for case in row} for name in contenders}
     try:
@@ -48,7 +48,7 @@ def run_plan(plan: Plan, contenders: Mapping[str, Contender]) -> dict[str, Outco
 
 
 def schedule(row: Sequence[Case], rounds: int, keeps_every_prefix: bool) -> list[tuple[Case, int]]:
-    """Each round goes over all the cases, so that a drift in the machine's speed is no trend.
+    """Order the cases in rounds that each go over all, so that a drift in the machine's speed is no trend.
 
     But a server that keeps one sequence for each slot forgets the long prompt when it gets a shorter one.
     There the first round climbs through the depths, and the others are all taken on the way down.

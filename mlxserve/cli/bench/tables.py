@@ -1,4 +1,4 @@
-"""The document as text."""
+"""Prints the results as tables of text."""
 
 from collections.abc import Sequence
 

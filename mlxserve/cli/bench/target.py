@@ -1,4 +1,4 @@
-"""A model at an endpoint, and what first requests showed about how to ask it."""
+"""Describes the model under test, and finds out by first requests how it must be asked."""
 
 import itertools
 import secrets
@@ -41,7 +41,7 @@ class Target:
     """The same server with another key, for which it is another client."""
 
     def words(self, seed: str, prompt_tokens: int) -> str:
-        """Text, not token ids, because every server takes that."""
+        """Return a prompt of about so many tokens. It is text, because not every server takes token ids."""
         return random_words(
             seed, max(1, round((prompt_tokens - self.overhead_tokens) / self.tokens_per_word))
         )
@@ -77,7 +77,7 @@ def _message(text: str) -> dict[str, Any]:
 
 
 def probe(endpoint: Endpoint, model: str | None) -> Target:
-    """Also warms the server up."""
+    """Find out how to ask this model, which also warms the server up."""
     named = _find_model(endpoint, model)
     refusals = []
     for chat_only, takes_extensions in itertools.product((False, True), (True, False)):

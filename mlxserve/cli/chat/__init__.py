@@ -1,1 +1,1 @@
-"""The terminal chat, a client of the endpoint."""
+"""The terminal chat is a client of the endpoint."""

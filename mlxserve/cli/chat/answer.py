@@ -1,4 +1,4 @@
-"""One answer as it arrives, and its figures."""
+"""Collects one answer as it arrives, and works out its figures."""
 
 from dataclasses import dataclass
 
@@ -33,7 +33,7 @@ class Answer:
         return reasoning, content
 
     def figures(self, context_tokens: int | None) -> str:
-        """Token counts are the endpoint's: a chunk may hold any number of tokens."""
+        """Describe the answer's speed. Counts are the endpoint's, as a chunk may hold several tokens."""
         parts = []
         if self.usage:
             generated_tokens = self.usage.completion_tokens

@@ -1,4 +1,4 @@
-"""Starts the chat."""
+"""Starts the chat on a terminal, or answers one question from a pipe as plain text."""
 
 import asyncio
 import contextlib
@@ -6,13 +6,16 @@ import io
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
+from mlxserve.checkpoint.files import decode_text
+from mlxserve.cli.chat.answer import Answer
+from mlxserve.cli.chat.conversation import Conversation
 from mlxserve.cli.chat.interactive import InteractiveChat
-from mlxserve.cli.chat.piped import answer_once, read_question
 from mlxserve.core.errors import UserError
-from mlxserve.core.terminal import printable_prose
-from mlxserve.launcher.client import Endpoint
+from mlxserve.core.terminal import encodable, printable_prose
+from mlxserve.launcher.client import WHOLE_ENDINGS, Chunk, Endpoint, Model
 
 _SIGNAL_STATUS = 128
 
@@ -48,3 +51,43 @@ async def _chat(endpoint: Endpoint, name: str | None, home: Path, question: str 
             await InteractiveChat(endpoint, model, home).run()
         else:
             await answer_once(endpoint, model, question)
+
+
+def read_question() -> str:
+    question = decode_text("The input", sys.stdin.buffer.read() if sys.stdin else b"")
+    if not question.strip():
+        raise UserError("The input is empty. Pipe a question in, or run the chat on a terminal.")
+    return question.strip("\n")
+
+
+async def answer_once(endpoint: Endpoint, model: Model, question: str) -> None:
+    """Raises UserError, after writing what has come, if the answer is not whole."""
+    answer = Answer(time.perf_counter())
+
+    def write(chunk: Chunk) -> None:
+        _write(answer.add(chunk, time.perf_counter())[1])
+
+    try:
+        await endpoint.stream(model, Conversation().request(question), write)
+    finally:
+        if answer.content and not answer.content.endswith("\n"):
+            _write("\n")
+    if answer.finish_reason in WHOLE_ENDINGS:
+        return
+    if answer.finish_reason != "length":
+        raise UserError(f"The answer was cut short by the endpoint ({answer.finish_reason}). See its log.")
+    if answer.fills(model.context_tokens):
+        raise UserError(
+            "The answer was cut short: the context is full. Send less text, or start the server with a "
+            "larger --max-model-len."
+        )
+    raise UserError("The answer was cut short by the endpoint's token limit. Raise that, or ask for less.")
+
+
+def _write(text: str) -> None:
+    """Write UTF-8 unchanged to a file or a pipe, in any locale, but keep it from driving a terminal."""
+    if sys.stdout is None or sys.stdout.isatty():
+        print(printable_prose(text), end="", flush=True)
+    else:
+        sys.stdout.buffer.write(encodable(text).encode())
+        sys.stdout.buffer.flush()

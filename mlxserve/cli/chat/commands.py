@@ -77,7 +77,7 @@ class Command:
 
 
 def run_command(session: Session, line: str) -> bool:
-    """False if the line is a message. Raises EOFError to leave the chat."""
+    """Run a slash command. Returns False if the line is a message, and raises EOFError to leave."""
     match = _COMMAND.fullmatch(line.rstrip())
     if not match:
         return False
@@ -98,7 +98,7 @@ def run_command(session: Session, line: str) -> bool:
 
 
 def typed_path(text: str) -> Path:
-    """A path that is bare, quoted, or escaped as a terminal does for a dropped file."""
+    """Read a path that is bare, quoted, or escaped as a terminal does for a dropped file."""
     try:
         words = shlex.split(text)
     except ValueError:

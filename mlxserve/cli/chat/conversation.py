@@ -1,4 +1,4 @@
-"""What has been said, and how the next answer is asked for."""
+"""Holds what has been said, and builds the request for the next answer."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -61,7 +61,7 @@ class Conversation:
     messages: list[Message] = field(default_factory=list)
 
     def request(self, question: str) -> dict[str, Any]:
-        """The fields of a chat completion that asks `question` next."""
+        """Return the fields of a chat completion that asks `question` next."""
         turns = [("system", self.system)] if self.system else []
         turns += [(message.role, message.content) for message in self.messages]
         turns.append(("user", question))

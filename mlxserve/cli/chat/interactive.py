@@ -1,4 +1,4 @@
-"""The chat on a terminal: read a line, then run a command or stream an answer."""
+"""Runs the chat on a terminal: it reads a line, then runs a command or streams an answer."""
 
 import asyncio
 import time
@@ -65,7 +65,7 @@ class InteractiveChat:
             session.say("No answer came. The conversation is as it was; Up brings your message back.", "dim")
 
     async def _stream(self, question: str, answer: Answer) -> bool:
-        """False if the user stopped the answer."""
+        """Stream one answer. Returns False if the user stopped it."""
         session = self._session
         view = AnswerView(session.console)
         stream = asyncio.create_task(

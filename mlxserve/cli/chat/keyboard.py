@@ -1,4 +1,4 @@
-"""The prompt, and the keys that are pressed while an answer streams."""
+"""Reads the user's input at the prompt, and the keys that are pressed while an answer streams."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 
 from mlxserve.core.terminal import encodable
-from mlxserve.launcher.history_file import expire_history, history_path, opened
+from mlxserve.launcher.retention import expire_history, history_path, open_history
 
 
 class PrivateHistory(FileHistory):
@@ -36,7 +36,7 @@ class PrivateHistory(FileHistory):
     def store_string(self, string: str) -> None:
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with opened(self._path, os.O_CREAT):
+            with open_history(self._path, os.O_CREAT):
                 super().store_string(encodable(string))
 
 

@@ -66,7 +66,7 @@ def draw_markdown(console: Console, source: str) -> list[Line]:
 
 
 def draw_markdown_end(console: Console, source: str, height: int) -> list[Line]:
-    """The last lines only, without highlighting the code that lies above them."""
+    """Draw only the last lines, without highlighting the code that lies above them."""
     tokens = _parse(source)
     for token in tokens:
         if token.tag == "code":

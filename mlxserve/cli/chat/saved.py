@@ -1,4 +1,4 @@
-"""Saved chats. Every version that was ever written must open, so a change of meaning takes a new version."""
+"""Saves and loads chats. Every version ever written must open, so a change of meaning takes a new version."""
 
 import json
 import os
@@ -69,7 +69,7 @@ def save(path: Path, conversation: Conversation, model: str) -> None:
 
 
 def _read_document(path: Path) -> dict[str, Any]:
-    """The JSON of a saved chat whose version this program knows."""
+    """Return the JSON of a saved chat whose version this program knows."""
     # Reading a pipe or a device could wait for ever.
     if not os.path.isfile(path):
         problem = "is not a file" if os.path.exists(path) else "does not exist"

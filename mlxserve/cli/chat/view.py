@@ -54,7 +54,7 @@ class MarkdownFlow:
 
 
 def _block_starts(lines: list[str]) -> list[tuple[int, bool]]:
-    """The first line of each outermost block or list item, and whether it is an item."""
+    """Find the first line of each outermost block or list item, and whether it is an item."""
     starts = []
     for token in PARSER.parse("\n".join(lines)):
         is_item = token.type == "list_item_open" and token.level == 1

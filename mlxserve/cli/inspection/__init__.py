@@ -1,1 +1,1 @@
-"""The commands that look and change nothing: `plan`, `doctor` and `ps`."""
+"""Holds the commands that look and change nothing: `plan`, `doctor` and `ps`."""

@@ -1,4 +1,4 @@
-"""`doctor`: checks this machine, and says what to do about each problem."""
+"""The `doctor` command checks this machine, and says what to do about each problem."""
 
 import contextlib
 import fcntl
@@ -31,7 +31,7 @@ _STATUS_COLUMNS, _NAME_COLUMNS = 9, 15
 
 
 def run_checks(time_kernels: bool = False) -> list[Check]:
-    """`time_kernels` also times every Metal kernel, which otherwise only a model's first start does."""
+    """Run every check. `time_kernels` also times the Metal kernels, as a model's first start does."""
     return [
         *engine_checks(time_kernels),
         memory_check(SystemStatsReader()()),

@@ -1,4 +1,4 @@
-"""`plan`: shows what fits, as text or as JSON."""
+"""The `plan` command shows what fits, as text or as JSON."""
 
 import json
 import sys

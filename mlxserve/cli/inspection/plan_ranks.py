@@ -34,7 +34,7 @@ class LinkPlan:
 
 
 def plan_link(config: ModelConfig, ranks: RankSettings, element_bytes: int, is_gpu: bool) -> LinkPlan:
-    """For one client's decoding."""
+    """Work out what the link between the ranks costs while one client decodes."""
     is_local = len(ranks.beside(0)) == ranks.size
     medium = _RDMA if ranks.backend != "ring" else _LOOPBACK if is_local else _TCP
     size_bytes, neighbours = config.hidden_size * element_bytes, ranks.size - 1
@@ -73,7 +73,7 @@ class OneRank:
 
 
 def on_separate_macs(ranks: RankSettings) -> RankSettings:
-    """With a profile and no hostfile, the question is about several such Macs."""
+    """Put each rank on a Mac of its own, which is what --machine without a hostfile asks about."""
     return replace(ranks, hosts=tuple(Host(f"mac{rank + 1}") for rank in range(ranks.size)))
 
 
@@ -93,7 +93,7 @@ def plan_ranks(ranks: RankSettings, footprints: Sequence[Footprint], pages: int)
 
 
 def read_bytes(ranks: RankSettings | None, footprints: Sequence[Footprint], depth_tokens: int) -> int:
-    """What the busiest machine reads for a token. Ranks on one machine share its memory's bandwidth."""
+    """Return what the busiest machine reads for a token. Ranks on one machine share its bandwidth."""
     sizes = [each.active_weights_bytes + depth_tokens * each.shape.bytes_per_token for each in footprints]
     if ranks is None:
         return sizes[0]

@@ -1,4 +1,4 @@
-"""What fits on a machine, by the arithmetic with which the server starts."""
+"""Works out what fits on a machine, by the same arithmetic with which the server starts."""
 
 import asyncio
 import tempfile
@@ -81,7 +81,7 @@ def this_machine() -> Machine:
 
 
 def known_bandwidth(device: DeviceInfo) -> int | None:
-    """In bytes a second, for a device that Metal names like "Apple M4 Max"."""
+    """Return the bytes a second of a device that Metal names like "Apple M4 Max"."""
     chip = "-".join(device.name.lower().removeprefix("apple ").split())
     gb_per_second: int | None = (
         _profiles()["bandwidth"].get(chip, {}).get(str((device.memory_bytes or 0) // GIB))

@@ -1,4 +1,4 @@
-"""`ps`: the running instances and their memory, as the ledger has them."""
+"""The `ps` command lists the running instances and their memory, as the ledger has them."""
 
 import json
 from dataclasses import asdict, dataclass

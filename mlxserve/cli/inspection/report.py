@@ -1,4 +1,4 @@
-"""`doctor --report`: writes what this machine did with our kernels into one file, to send to us."""
+"""Runs `doctor --report`, which writes what this machine did with our kernels into one file to send to us."""
 
 import asyncio
 import contextlib
@@ -48,7 +48,7 @@ RANDOM_CONFIG: Json = random_model.BASE_CONFIG | {
     "head_dim": 128,
     "vocab_size": 4096,
 }
-# Answers to random words loop, which speculation would guess, and they have no place in the disk cache.
+# Answers to random words loop, which speculation would draft, and they have no place in the disk cache.
 _SERVER_FLAGS = ("--speculative=off", "--swap-space=0", "--queue-timeout=60")
 # Any other variable could change what is measured, or have the server download a draft model.
 _OBEYED_SETTINGS = ("memory_limit", "gpu_memory_utilization")

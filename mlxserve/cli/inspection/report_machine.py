@@ -1,4 +1,4 @@
-"""The hardware and the versions, for a report. A fact that cannot be had is left out."""
+"""Describes the hardware and the versions for a report. A fact that cannot be had is left out."""
 
 import contextlib
 import os

@@ -60,7 +60,7 @@ def read_config(path: Path) -> ConfigFile:
 
 
 def _quote_line(text: str, fault: str) -> str:
-    """Escaped, so that curly quotes and invisible characters show."""
+    """Quote the faulty line, escaped so that curly quotes and invisible characters show, but never a key."""
     match = re.search(r"\(at line (\d+),", fault)
     line = text.split("\n")[int(match[1]) - 1] if match else text.rstrip().rpartition("\n")[2]
     before = text.split("\n")[: int(match[1])] if match else text.split("\n")
@@ -125,7 +125,7 @@ def _model(name: str, table: dict[str, Any], folder: Path) -> ModelTable:
 
 
 def _by_name(table: dict[str, Any], known: Collection[str], prefix: str) -> dict[str, Any]:
-    """The table with underscores for dashes."""
+    """Return the table with underscores for dashes, and refuse a key that is not `known`."""
     values = {}
     for key, value in table.items():
         name = key.replace("-", "_")
@@ -160,7 +160,7 @@ def _settings(values: dict[str, Any], prefix: str, folder: Path) -> Settings:
 
 
 def _beside(folder: Path, model: str) -> str:
-    """A path is relative to the file; a hub id or an alias stays as it is."""
+    """Resolve a path relative to the file. A hub id or an alias stays as it is."""
     stem = model.rpartition(":")[0] or model
     is_path = model.startswith(".") or os.path.exists(folder / model) or os.path.isdir(folder / stem)
     return str(folder / model) if is_path else model

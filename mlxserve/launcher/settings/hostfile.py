@@ -1,4 +1,4 @@
-"""From the flags for several ranks, and MLX's hostfile, to where each rank runs."""
+"""Works out where each rank runs, from the flags for several ranks and MLX's hostfile."""
 
 import ipaddress
 import json
@@ -20,7 +20,7 @@ _VARIABLE = re.compile(r"([A-Za-z_]\w*)=([^\0]*)")
 def rank_settings(
     size: int | None, hostfile: Path | None, expert_parallel: bool, by_hand: bool, address: str | None
 ) -> RankSettings | None:
-    """None for one rank."""
+    """Return where the ranks run, or None for one rank."""
     ranks = read_hostfile(hostfile) if hostfile else RankSettings((Host(),) * (size or 1))
     if size not in (None, ranks.size):
         raise UserError(

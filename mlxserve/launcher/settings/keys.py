@@ -1,4 +1,4 @@
-"""Where API keys come from, for a server and for its clients. No message here quotes a key."""
+"""Reads the API keys of a server and of its clients. No message here quotes a key."""
 
 import contextlib
 import itertools

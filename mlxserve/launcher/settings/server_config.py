@@ -1,4 +1,4 @@
-"""Which models a server has, and the settings of each: flags over variables over the config file."""
+"""Works out a server's models and the settings of each: flags over variables over the config file."""
 
 import os
 import shlex

@@ -14,9 +14,10 @@ import pytest
 from mlxserve.core.errors import UserError
 from mlxserve.core.memory.ledger import Entry, Ledger, Membership
 from mlxserve.core.memory.shares import spendable_bytes
-from mlxserve.core.ranks import SECRET_VARIABLE, Host, RankSettings
+from mlxserve.core.ranks import SECRET_VARIABLE, Host, Invitation, RankSettings
 from mlxserve.core.settings import SharingSettings
 from mlxserve.core.units import MIB
+from mlxserve.runtime.ranks import launching
 from tests import tiny
 from tests.product.support import COMMAND
 from tests.runtime.ranks.support import (
@@ -29,7 +30,7 @@ from tests.runtime.ranks.support import (
     supervised,
 )
 from tests.runtime.support import logprob_errors
-from tests.waiting import until
+from tests.waiting import until, wait_for
 
 TWO_HOSTS = (Host("near"), Host("far"))
 # Like ssh, it passes on no variables of its caller's choosing, and the command is outside our process group.
@@ -75,6 +76,22 @@ def test_over_ssh_a_killed_rank_is_named_and_the_request_resumes_from_disk(
 
     asyncio.run(scenario())
     assert (tmp_path / "ssh.calls").read_text().splitlines()[0].endswith("-m mlxserve.launcher.rank_watchdog")
+
+
+@pytest.mark.parametrize(
+    ("missing", "advice"),
+    [
+        ("mlxserve.no_such_package.rank_watchdog", "another release of mlxserve. Install mlxserve "),
+        ("mlxserve.no_such_module", "another release of mlxserve. Install mlxserve "),
+        ("no_mlxserve.launcher", "mlxserve be installed for"),
+    ],
+)
+def test_a_host_with_another_release_is_told_from_one_with_none(monkeypatch, missing, advice):
+    monkeypatch.setattr(launching, "_SSH", ("sh", "-c", 'exec sh -c "$3"', "ssh"))
+    monkeypatch.setattr(launching, "WATCHDOG_MODULE", missing)
+    child = launching.Child(RankSettings(TWO_HOSTS), Invitation("127.0.0.1", 1, 1, "secret"))
+    wait_for(lambda: child.has_ended)
+    assert advice in child.advice()
 
 
 @pytest.fixture
