@@ -23,7 +23,7 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request
 from mlxserve.core.settings import EngineSettings
 from mlxserve.runtime.compat.building import build
-from mlxserve.runtime.compat.model import Model
+from mlxserve.runtime.compat.model import CompatModel
 from mlxserve.runtime.compat.options import refuse_ignored_options
 from mlxserve.runtime.device import detect_device
 from mlxserve.runtime.startup import start_engine
@@ -145,7 +145,7 @@ def _served_logprobs(folder: Path) -> Any:
         recipe = Recipe.of(checkpoint.config, checkpoint.tensors, settings, device.info)
         module, dtype = build(recipe)
         refuse_ignored_options(recipe.config)
-        model = Model(module, [], dtype)
+        model = CompatModel(module, [], dtype)
         return _of_prompt(model.raw_logits(mx.array([_PROMPT]), model.new_caches(), len(_PROMPT))[0])
     engine, _, _ = start_engine(settings, device)
     engine.add(0, Request(_PROMPT, 1, prompt_logprobs=0))

@@ -34,7 +34,7 @@ from mlxserve.core.memory.elastic import ElasticEngine
 from mlxserve.core.request import Output, Request, Sampling
 from mlxserve.core.settings import EngineSettings
 from mlxserve.runtime.compat.library import brief
-from mlxserve.runtime.compat.patches import mend_model
+from mlxserve.runtime.compat.patches import patch_model
 from mlxserve.runtime.device import detect_device
 from mlxserve.runtime.startup import start_engine
 
@@ -64,7 +64,7 @@ def write_model(name: str, folder: Path) -> Any:
     write_tokenizer(folder)
     model, _ = load_model(folder)
     if name in ("glm", "jamba"):
-        mend_model(model, CompatConfig(name, config, name, ""))
+        patch_model(model, CompatConfig(name, config, name, ""))
     mx.eval(model(mx.array([[1, 2]]), cache=make_prompt_cache(model)))
     return model
 

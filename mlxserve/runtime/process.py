@@ -152,9 +152,9 @@ def run(channel: Channel) -> None:
     if order.ranks is None:
         _run_engine(channel, *start_engine(order, device, channel.send))
         return
-    from mlxserve.runtime.ranks.group import Group  # it brings pydantic, which one rank does without
+    from mlxserve.runtime.ranks.group import RankGroup  # it brings pydantic; one rank needs none
 
-    with Group(order.ranks, order, device.info, channel.send) as group:
+    with RankGroup(order.ranks, order, device.info, channel.send) as group:
         _run_engine(channel, *start_engine(order, device, channel.send, group))
 
 

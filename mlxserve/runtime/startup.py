@@ -25,7 +25,7 @@ from mlxserve.sizing.footprint import Footprint, grammar_room_bytes, has_standin
 from mlxserve.sizing.scratch_sizes import served_context
 
 if TYPE_CHECKING:
-    from mlxserve.runtime.ranks.group import Group
+    from mlxserve.runtime.ranks.group import RankGroup
 
 
 def open_factory(settings: EngineSettings, device: DeviceInfo) -> RunnerFactory:
@@ -39,7 +39,7 @@ def start_engine(
     settings: EngineSettings,
     device: Device,
     report: Report = lambda progress: None,
-    group: "Group | None" = None,
+    group: "RankGroup | None" = None,
 ) -> tuple[ElasticEngine, EngineInfo, Intake]:
     admission = MemoryReservation(settings, device.info.limit_bytes, report)
     memory = replace(settings.memory, others_limit_bytes=admission.tenant.snapshot.limit_bytes)

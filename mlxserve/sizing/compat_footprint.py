@@ -1,4 +1,4 @@
-"""The memory that a model on mlx-lm's classes will need, from a survey of its unevaluated graph."""
+"""Estimates the memory that a model on mlx-lm's classes will need, from a probe of its unevaluated graph."""
 
 from dataclasses import dataclass, replace
 
@@ -41,7 +41,7 @@ _MLX_LM_BYTES = 40 * MIB
 
 
 @dataclass(frozen=True)
-class Survey:
+class ProbedSizes:
     weights_bytes: int
     active_weights_bytes: int
     element_bytes: int
@@ -78,28 +78,28 @@ def refuse_settings(config: CompatConfig, settings: EngineSettings) -> None:
         raise needs_own_decoder(asked.paged_only, config, asked.remedy)
 
 
-def estimate_compat(survey: Survey, settings: EngineSettings, device: DeviceInfo) -> ForeignFootprint:
-    if survey.is_cut_to_window and (settings.max_model_len or 0) > survey.model_tokens:
+def estimate_compat(sizes: ProbedSizes, settings: EngineSettings, device: DeviceInfo) -> ForeignFootprint:
+    if sizes.is_cut_to_window and (settings.max_model_len or 0) > sizes.model_tokens:
         raise UserError(
             f"--max-model-len {settings.max_model_len} is more than the model's sliding window of "
-            f"{survey.model_tokens}, which mlx-lm's class for it does not implement. Lower it."
+            f"{sizes.model_tokens}, which mlx-lm's class for it does not implement. Lower it."
         )
-    settings = with_useful_steps(settings, device, lambda each: _estimate(survey, each, device).footprint)
-    return _estimate(survey, settings, device)
+    settings = with_useful_steps(settings, device, lambda each: _estimate(sizes, each, device).footprint)
+    return _estimate(sizes, settings, device)
 
 
-def _estimate(survey: Survey, settings: EngineSettings, device: DeviceInfo) -> ForeignFootprint:
-    engine_bytes, front_bytes = process_sizes(survey.vocab_size)
-    engine_bytes += standing_grammar_bytes(survey.vocab_size, settings, device)
+def _estimate(sizes: ProbedSizes, settings: EngineSettings, device: DeviceInfo) -> ForeignFootprint:
+    engine_bytes, front_bytes = process_sizes(sizes.vocab_size)
+    engine_bytes += standing_grammar_bytes(sizes.vocab_size, settings, device)
     allowed = allowed_bytes(device.limit_bytes, settings.memory)
-    free_bytes = max(allowed - survey.weights_bytes - engine_bytes - front_bytes, 0)
+    free_bytes = max(allowed - sizes.weights_bytes - engine_bytes - front_bytes, 0)
     in_flight = _GPU_LAYERS_IN_FLIGHT if device.is_gpu else 1
-    token_bytes = survey.bytes_per_token or max(ceil_div(survey.state_bytes, _STATE_TOKENS), 1)
+    token_bytes = sizes.bytes_per_token or max(ceil_div(sizes.state_bytes, _STATE_TOKENS), 1)
     # A join or a cache that grows holds a layer twice, and a GPU has several layers under way.
-    shape = PoolShape(max(survey.growing_layers // in_flight, 1), settings.page_tokens, token_bytes)
+    shape = PoolShape(max(sizes.growing_layers // in_flight, 1), settings.page_tokens, token_bytes)
 
-    limits = _limits(survey, settings, device, free_bytes, token_bytes)
-    limits, states_bytes = with_state(limits, survey.state_bytes, shape.page_bytes, free_bytes)
+    limits = _limits(sizes, settings, device, free_bytes, token_bytes)
+    limits, states_bytes = with_state(limits, sizes.state_bytes, shape.page_bytes, free_bytes)
     context_tokens = limits.max_model_len
     if settings.max_model_len is None:
         context_tokens = max(min(context_tokens, free_bytes // token_bytes), settings.page_tokens)
@@ -112,60 +112,60 @@ def _estimate(survey: Survey, settings: EngineSettings, device: DeviceInfo) -> F
     scratch_bytes = (
         # A step makes each recurrent state anew, beside the old one.
         states_bytes
-        + states_bytes * in_flight // max(survey.layers, in_flight)
-        + spare_tokens * survey.bytes_per_token
-        + context_tokens * survey.expanded_per_token * survey.element_bytes * in_flight
-        + limits.max_chunk_pairs * _pair_bytes(survey)
-        + logits_bytes(survey, limits, device)
-        + activations_bytes(survey, limits, device)
+        + states_bytes * in_flight // max(sizes.layers, in_flight)
+        + spare_tokens * sizes.bytes_per_token
+        + context_tokens * sizes.expanded_per_token * sizes.element_bytes * in_flight
+        + limits.max_chunk_pairs * _pair_bytes(sizes)
+        + logits_bytes(sizes, limits, device)
+        + activations_bytes(sizes, limits, device)
     )
     buffer_cache_bytes = min(scratch_bytes, int(free_bytes * _BUFFER_CACHE_SHARE))
     footprint = Footprint(
-        weights_bytes=survey.weights_bytes,
+        weights_bytes=sizes.weights_bytes,
         scratch_bytes=scratch_bytes + buffer_cache_bytes,
         engine_process_bytes=engine_bytes + _MLX_LM_BYTES,
         front_process_bytes=front_bytes,
-        active_weights_bytes=survey.active_weights_bytes,
+        active_weights_bytes=sizes.active_weights_bytes,
         shape=shape,
         limits=replace(limits, max_model_len=context_tokens),
     )
     return ForeignFootprint(footprint, padding_tokens, buffer_cache_bytes)
 
 
-def activations_bytes(survey: Survey, limits: SchedulerConfig, device: DeviceInfo) -> int:
+def activations_bytes(sizes: ProbedSizes, limits: SchedulerConfig, device: DeviceInfo) -> int:
     """For the largest step. Start-up measures this part, since no formula suits every architecture."""
     in_flight = _GPU_LAYERS_IN_FLIGHT if device.is_gpu else 1
-    per_token = _ACTIVATION_COPIES * in_flight * survey.layer_outputs
-    per_token += 0 if survey.has_head else survey.vocab_size
-    return limits.max_step_tokens * per_token * (survey.element_bytes if device.is_gpu else FLOAT32_BYTES)
+    per_token = _ACTIVATION_COPIES * in_flight * sizes.layer_outputs
+    per_token += 0 if sizes.has_head else sizes.vocab_size
+    return limits.max_step_tokens * per_token * (sizes.element_bytes if device.is_gpu else FLOAT32_BYTES)
 
 
-def logits_bytes(survey: Survey, limits: SchedulerConfig, device: DeviceInfo) -> int:
+def logits_bytes(sizes: ProbedSizes, limits: SchedulerConfig, device: DeviceInfo) -> int:
     sampled_copies = _SAMPLED_COPIES if device.is_gpu else _CPU_SAMPLED_COPIES
     rows = sampled_copies * limits.max_num_seqs + _SCORED_COPIES * limits.max_step_scored
-    return rows * survey.vocab_size * FLOAT32_BYTES
+    return rows * sizes.vocab_size * FLOAT32_BYTES
 
 
-def _pair_bytes(survey: Survey) -> int:
+def _pair_bytes(sizes: ProbedSizes) -> int:
     """Not every class reaches MLX's fused attention, so the scores are always allowed for."""
-    return _SCORE_COPIES * survey.query_heads * survey.element_bytes
+    return _SCORE_COPIES * sizes.query_heads * sizes.element_bytes
 
 
 def _limits(
-    survey: Survey, settings: EngineSettings, device: DeviceInfo, free_bytes: int, token_bytes: int
+    sizes: ProbedSizes, settings: EngineSettings, device: DeviceInfo, free_bytes: int, token_bytes: int
 ) -> SchedulerConfig:
     on_stock_cpu = not device.is_gpu and settings.attention == "gather"
-    limits = step_limits(survey.model_tokens, settings, device.is_gpu, on_stock_cpu)
+    limits = step_limits(sizes.model_tokens, settings, device.is_gpu, on_stock_cpu)
     step_tokens = limits.max_step_tokens
     if device.is_gpu and settings.max_step_tokens is None:
         step_tokens = max(_GPU_STEP_TOKENS, settings.max_num_seqs)
-    affordable_pairs = max(int(free_bytes * _SCORES_SHARE) // _pair_bytes(survey), _LEAST_CHUNK_PAIRS)
+    affordable_pairs = max(int(free_bytes * _SCORES_SHARE) // _pair_bytes(sizes), _LEAST_CHUNK_PAIRS)
     affordable_seqs = max(int(free_bytes * _GROWTH_SHARE) // (GROWTH_TOKENS * token_bytes), 1)
     return replace(
         limits,
         max_num_seqs=min(limits.max_num_seqs, affordable_seqs),
         max_step_tokens=step_tokens,
         max_chunk_pairs=min(limits.max_chunk_pairs, step_tokens * limits.max_model_len, affordable_pairs),
-        prefix_caching=settings.prefix_caching and survey.is_reusable,
+        prefix_caching=settings.prefix_caching and sizes.is_reusable,
         private_pages=True,
     )

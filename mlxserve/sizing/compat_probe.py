@@ -1,4 +1,4 @@
-"""Gets a survey from a child process, for a caller that must not import MLX."""
+"""Probes a model's sizes in a child process, for a caller that must not import MLX."""
 
 import json
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from mlxserve.core.child_process import module_command, run_child
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import DType, EngineSettings
 from mlxserve.core.status import DeviceInfo
-from mlxserve.sizing.compat_footprint import Survey, estimate_compat, refuse_settings
+from mlxserve.sizing.compat_footprint import ProbedSizes, estimate_compat, refuse_settings
 from mlxserve.sizing.footprint import Footprint
 
 _LIMIT_SECONDS = 120
@@ -47,11 +47,11 @@ def ask_footprint(
 ) -> tuple[int, Footprint]:
     """And the context that the model was made for."""
     refuse_settings(config, settings)
-    survey = ask_survey(Recipe.of(config, tensors, settings, device))
-    return survey.model_tokens, estimate_compat(survey, settings, device).footprint
+    sizes = probe_in_child(Recipe.of(config, tensors, settings, device))
+    return sizes.model_tokens, estimate_compat(sizes, settings, device).footprint
 
 
-def ask_survey(recipe: Recipe) -> Survey:
+def probe_in_child(recipe: Recipe) -> ProbedSizes:
     """Builds the model in a child process, and raises UserError if mlx-lm cannot build or run it."""
     failure = f"{recipe.config.origin}: mlx-lm could not size this model"
     command = module_command("mlxserve.runtime.compat.probe")
@@ -63,4 +63,4 @@ def ask_survey(recipe: Recipe) -> Survey:
     answer = child.json_lines()[-1]
     if isinstance(answer, str):
         raise UserError(answer)
-    return Survey(**answer)
+    return ProbedSizes(**answer)

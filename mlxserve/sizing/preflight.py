@@ -18,7 +18,7 @@ from mlxserve.checkpoint.overrides import override_gguf, read_model_config
 from mlxserve.checkpoint.safetensors import read_tensor_table, shard_names
 from mlxserve.checkpoint.text.embedding import read_embedding
 from mlxserve.core.errors import UserError
-from mlxserve.sizing.compat_probe import Recipe, ask_survey
+from mlxserve.sizing.compat_probe import Recipe, probe_in_child
 
 AnyHeaders = tuple[ModelConfig | CompatConfig, Mapping[str, TensorEntry] | None]
 
@@ -54,7 +54,7 @@ def refuse_unrunnable(path: Path, name: str, files: Collection[str] = ()) -> Non
             describe_gguf(read_parts(path))
         elif isinstance(config := _read_config(path, _MODELOPT_FILE in files), CompatConfig):
             # mlx-lm's classes check nothing beforehand, so only building one shows that it takes the config.
-            ask_survey(Recipe(config, (), "auto", quantize_bits=None, is_gpu=True, on_cpu_kernels=False))
+            probe_in_child(Recipe(config, (), "auto", quantize_bits=None, is_gpu=True, on_cpu_kernels=False))
 
 
 def _read_config(

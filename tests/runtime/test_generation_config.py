@@ -14,7 +14,7 @@ from mlxserve.core.request import Request, Sampling
 from mlxserve.core.settings import EngineSettings
 from mlxserve.launcher.settings.flags import ServerFlags
 from mlxserve.launcher.settings.request_defaults import request_defaults
-from mlxserve.runtime.compat.probe import survey
+from mlxserve.runtime.compat.probe import probe_sizes
 from mlxserve.sizing.compat_probe import Recipe
 from mlxserve.sizing.footprint import estimate_footprint
 from mlxserve.sizing.preflight import read_headers
@@ -205,7 +205,7 @@ def tie_in_name(folder, change):
 def planned_bytes(folder, runner):
     settings, device = EngineSettings(folder, dtype="float32"), UnwiredGpu.info
     if runner == "compat":
-        return survey(Recipe.of(*read_headers(folder), settings, device)).weights_bytes
+        return probe_sizes(Recipe.of(*read_headers(folder), settings, device)).weights_bytes
     return estimate_footprint(*read_headers(folder), settings, device).weights_bytes
 
 

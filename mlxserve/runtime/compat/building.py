@@ -19,7 +19,7 @@ from mlxserve.ops.base import dtype_name
 from mlxserve.runtime.compat import library
 from mlxserve.runtime.compat.cpu_layers import is_packable
 from mlxserve.runtime.compat.modules import find_heads, is_embedding, is_experts, module_at, replace_module
-from mlxserve.runtime.compat.patches import mend_model, mended_weights
+from mlxserve.runtime.compat.patches import patch_model, patched_weights
 from mlxserve.sizing.compat_probe import Recipe
 from mlxserve.sizing.weight_sizes import group_size_for, quantised_twice
 
@@ -29,7 +29,7 @@ _TIED_HEAD_BITS = 8
 
 
 def build_stored(recipe: Recipe) -> Any:
-    """As the files have it, or with no files, as they would."""
+    """Builds the model in the types that its files have, or would have if there are none yet."""
     if not mx.metal.is_available():
         # On a CPU, MLX compiles by calling a C++ compiler, which takes seconds and may be missing.
         mx.disable_compile()
@@ -40,9 +40,9 @@ def build_stored(recipe: Recipe) -> Any:
 
         def new_model(arguments: Any) -> Any:
             model = architecture.Model(arguments)
-            mend_model(model, config)
+            patch_model(model, config)
             sanitize = getattr(model, "sanitize", dict)
-            model.sanitize = lambda weights: weights and sanitize(mended_weights(config.decoder, weights))
+            model.sanitize = lambda weights: weights and sanitize(patched_weights(config.decoder, weights))
             return model
 
         if not recipe.shards:
@@ -73,7 +73,7 @@ def build_stored(recipe: Recipe) -> Any:
 
 
 def build(recipe: Recipe) -> tuple[Any, mx.Dtype]:
-    """As it will run, and the type of its activations."""
+    """Builds the model as it will run, and returns it with the type of its activations."""
     model = build_stored(recipe)
     if recipe.quantize_bits:
         _quantize(model, recipe.quantize_bits, Path(recipe.config.origin).parent)

@@ -1,4 +1,4 @@
-"""A model's matrices on the CPU kernels. Stock MLX multiplies most formats one number at a time."""
+"""Runs a model's matrices on the CPU kernels, as stock MLX multiplies most formats one number at a time."""
 
 from typing import Any
 
@@ -9,21 +9,21 @@ import numpy as np
 from mlxserve.ops.base import Matrix
 from mlxserve.ops.cpu.ops import CpuOps, CpuRouting
 from mlxserve.ops.cpu.weights import Floats
-from mlxserve.runtime.compat.modules import StandIn, is_embedding, is_experts
+from mlxserve.runtime.compat.modules import ModuleProxy, is_embedding, is_experts
 
 _PLAIN = ("Linear", "QuantizedLinear", "Embedding", "QuantizedEmbedding")
 _GROUP_SIZES = (32, 64, 128)
 
 
 def is_packable(module: Any) -> bool:
-    """A subclass may do more than multiply."""
+    """Tells whether the kernels can replace a module. A subclass may do more than multiply, so cannot."""
     if not (any(type(module) is getattr(nn, name) for name in _PLAIN) or is_experts(module)):
         return False
     return not hasattr(module, "bits") or (module.mode == "affine" and module.group_size in _GROUP_SIZES)
 
 
-class _Packed(StandIn):
-    """The module behind it stays unevaluated, unless the model reads its weight."""
+class _Packed(ModuleProxy):
+    """Replaces a module by a packed matrix. The module stays unevaluated, unless its weight is read."""
 
     def __init__(self, module: Any, matrix: Matrix, ops: CpuOps, dtype: mx.Dtype) -> None:
         super().__init__(module)
@@ -36,17 +36,23 @@ class _Packed(StandIn):
 
 
 class _Linear(_Packed):
+    """Replaces a linear layer."""
+
     def __call__(self, x: mx.array) -> mx.array:
         return self.as_linear(x)
 
 
 class _Embedding(_Packed):
+    """Replaces an embedding."""
+
     def __call__(self, tokens: mx.array) -> mx.array:
         out = self._ops.embed(np.asarray(tokens, np.int32).reshape(-1), self.packed)
         return mx.array(out.reshape(*tokens.shape, -1), self._dtype)
 
 
 class _Experts(_Packed):
+    """Replaces one matrix of each of a layer's experts."""
+
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
         """As in `gather_mm`, the indices and all but the last two axes of `x` are broadcast together."""
         shape = np.broadcast_shapes(x.shape[:-1], (*indices.shape, 1))
@@ -61,7 +67,7 @@ class _Experts(_Packed):
 
 
 def pack(module: Any, stored: Any, ops: CpuOps, dtype: mx.Dtype) -> _Packed:
-    """`stored` is the module's twin as the files have it, which is evaluated here and can then be dropped."""
+    """Packs a module for the kernels from `stored`, its form in the files, which can then be dropped."""
     bits, group_size = getattr(stored, "bits", 0), getattr(stored, "group_size", 0)
     bias = None if is_experts(module) else stored.get("bias")
     matrix = Matrix(stored.weight, stored.get("scales"), stored.get("biases"), bits, group_size, bias)

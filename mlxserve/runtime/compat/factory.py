@@ -19,10 +19,10 @@ from mlxserve.ops.cpu import ops as cpu
 from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.runtime.compat import library
 from mlxserve.runtime.compat.batches import states
-from mlxserve.runtime.compat.checks import Findings, check_model
+from mlxserve.runtime.compat.checks import CacheSupport, check_model
 from mlxserve.runtime.compat.layout import probe_layout
-from mlxserve.runtime.compat.model import Model, load_model
-from mlxserve.runtime.compat.probe import survey
+from mlxserve.runtime.compat.model import CompatModel, load_model
+from mlxserve.runtime.compat.probe import probe_sizes
 from mlxserve.runtime.compat.runner import Batching, CompatRunner
 from mlxserve.runtime.compat.store import PrivateStore
 from mlxserve.runtime.disk_cache import identify_files
@@ -45,6 +45,8 @@ _CPU_PROBE_TOKENS, _GPU_PROBE_TOKENS = 32, 256
 
 
 class CompatFactory:
+    """Sizes a model for the budget when it is made, and loads it once there is room."""
+
     def __init__(self, checkpoint: CompatCheckpoint, settings: EngineSettings, device: DeviceInfo) -> None:
         refuse_settings(checkpoint.config, settings)
         if not device.is_gpu and settings.attention == "auto" and (reason := cpu.unavailable_reason()):
@@ -53,13 +55,13 @@ class CompatFactory:
         self._checkpoint, self._settings, self._device = checkpoint, settings, device
         self.files = identify_files(checkpoint.path, {entry.path for entry in checkpoint.tensors.values()})
         self._recipe = Recipe.of(checkpoint.config, checkpoint.tensors, settings, device)
-        self._survey = survey(self._recipe)
-        self._estimate = estimate_compat(self._survey, settings, device)
+        self._sizes = probe_sizes(self._recipe)
+        self._estimate = estimate_compat(self._sizes, settings, device)
         self.footprint = self._estimate.footprint
-        if checkpoint.text.vocab_size > self._survey.vocab_size:
+        if checkpoint.text.vocab_size > self._sizes.vocab_size:
             raise UserError(
                 f"{checkpoint.path}: the tokenizer has {checkpoint.text.vocab_size:,} tokens and the model "
-                f"only {self._survey.vocab_size:,}. Use the tokenizer that came with these weights."
+                f"only {self._sizes.vocab_size:,}. Use the tokenizer that came with these weights."
             )
 
     def load(self, report: Report) -> LoadedModel:
@@ -73,19 +75,19 @@ class CompatFactory:
             report(Progress("Warming up"))
             layout = probe_layout(model)
             text = checkpoint.text.tokenizer.encode(_CHECKED_TEXT).ids or [0]
-            findings = check_model(model, layout, text, self._is_exact(model))
+            support = check_model(model, layout, text, self._is_exact(model))
             unforeseen_bytes = self._unforeseen_scratch_bytes(model)
-        if self._survey.is_cut_to_window:
+        if self._sizes.is_cut_to_window:
             logger.warning(
                 "The context is lowered to the model's sliding window of %s tokens, since mlx-lm's class for "
                 "it has no window.",
-                f"{self._survey.model_tokens:,}",
+                f"{self._sizes.model_tokens:,}",
             )
         self._warn_of_longrope()
         warn_if_lowered(self._settings, footprint.limits)
         ops = as_ops(kernels) if kernels else as_ops(MlxOps(model.dtype))
         limits = footprint.limits
-        limits = replace(limits, prefix_caching=limits.prefix_caching and not findings.cannot_reuse)
+        limits = replace(limits, prefix_caching=limits.prefix_caching and not support.cannot_reuse)
 
         def new_runner(after_resize: Callable[[], None]) -> tuple[Runner, Grammars]:
             after_resize()
@@ -96,7 +98,7 @@ class CompatFactory:
             mx.set_cache_limit(self._estimate.buffer_cache_bytes)
             system.free_large_blocks_at_once()
             store = PrivateStore(model, layout, limits, footprint.shape.page_bytes)
-            batching = None if findings.cannot_batch else self._batching()
+            batching = None if support.cannot_batch else self._batching()
             runner = CompatRunner(model, store, ops, checkpoint.text, batching)
             return runner, runner.grammars
 
@@ -110,10 +112,10 @@ class CompatFactory:
                 limits=limits,
             ),
             weights_bytes,
-            model_tokens=self._survey.model_tokens,
+            model_tokens=self._sizes.model_tokens,
             embedding_size=0,
             backend=ops.backend,
-            runner=self._describe(findings),
+            runner=self._describe(support),
             notes=("vector kernels for matrices" if kernels else "stock MLX ops", f"{type_name} KV"),
             conversions=(),
             layout=(
@@ -139,15 +141,15 @@ class CompatFactory:
                 f"{tokens:,}",
             )
 
-    def _is_exact(self, model: Model) -> bool:
-        """The CPU kernels round the inputs of a quantised matrix."""
+    def _is_exact(self, model: CompatModel) -> bool:
+        """Tells whether all arithmetic is float32. The CPU kernels round a quantised matrix's inputs."""
         is_quantised = self._recipe.quantize_bits or any(
             self._checkpoint.config.text_values.get(key) for key in ("quantization", "quantization_config")
         )
         return model.dtype == mx.float32 and not is_quantised
 
-    def _unforeseen_scratch_bytes(self, model: Model) -> int:
-        """What a chunk takes beyond the estimate. A short one is scaled up, which errs high."""
+    def _unforeseen_scratch_bytes(self, model: CompatModel) -> int:
+        """Measures what a chunk takes beyond the estimate. A short one is scaled up, which errs high."""
         limits = self.footprint.limits
         step_tokens = min(limits.max_step_tokens, limits.max_model_len)
         tokens = min(step_tokens, _GPU_PROBE_TOKENS if self._device.is_gpu else _CPU_PROBE_TOKENS)
@@ -157,23 +159,23 @@ class CompatFactory:
         mx.eval(model.logits(mx.zeros((1, tokens), mx.int32), caches), states(caches))
         mx.synchronize()
         measured_bytes = (mx.get_peak_memory() - mx.get_active_memory()) * step_tokens // tokens
-        return max(measured_bytes - activations_bytes(self._survey, limits, self._device), 0)
+        return max(measured_bytes - activations_bytes(self._sizes, limits, self._device), 0)
 
     def _batching(self) -> Batching:
-        if not (token_bytes := self._survey.bytes_per_token):
+        if not (token_bytes := self._sizes.bytes_per_token):
             return Batching()
-        return Batching(self._estimate.padding_tokens, self._survey.active_weights_bytes / token_bytes)
+        return Batching(self._estimate.padding_tokens, self._sizes.active_weights_bytes / token_bytes)
 
-    def _describe(self, findings: Findings) -> tuple[str, ...]:
-        config, sizes, limits = self._checkpoint.config, self._survey, self.footprint.limits
+    def _describe(self, support: CacheSupport) -> tuple[str, ...]:
+        config, sizes, limits = self._checkpoint.config, self._sizes, self.footprint.limits
         lines = [f"compat, on mlx-lm {library.VERSION}, since our own decoder lacks {config.reason}"]
-        if findings.cannot_batch:
-            lines.append(f"decodes one request at a time, in turns: {findings.cannot_batch}")
+        if support.cannot_batch:
+            lines.append(f"decodes one request at a time, in turns: {support.cannot_batch}")
         else:
             padding = format_size(self._estimate.padding_tokens * sizes.bytes_per_token)
             lines.append(f"batches up to {limits.max_num_seqs} requests, with up to {padding} of padding")
         if sizes.state_bytes:
             lines.append(f"each request and each snapshot holds {format_size(sizes.state_bytes)} of state")
-        if findings.cannot_reuse:
-            lines.append(f"no prefix cache: {findings.cannot_reuse}")
+        if support.cannot_reuse:
+            lines.append(f"no prefix cache: {support.cannot_reuse}")
         return (*lines, "a shared prefix is copied for each request; no speculation, no embeddings")

@@ -9,7 +9,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 from numpy.typing import NDArray
 
-from mlxserve.runtime.compat.model import Model
+from mlxserve.runtime.compat.model import CompatModel
 from mlxserve.sizing.compat_footprint import GROWTH_TOKENS
 
 _SHORT_PROBES, _LONG_PROBES = (8, 16), (512, 1024)
@@ -18,7 +18,7 @@ _HEADER_BYTES_PER_ITEM = 64
 
 
 def leaves(caches: Sequence[Any]) -> list[Any]:
-    """A layer may have a list of caches."""
+    """Returns the caches as a flat list, since a layer may have several."""
     return [leaf for cache in caches for leaf in (leaves(cache.caches) if _is_list(cache) else [cache])]
 
 
@@ -32,7 +32,7 @@ def _is_list(cache: Any) -> bool:
 
 @dataclass(frozen=True)
 class _Vectors:
-    """One token's keys, or its values."""
+    """Describes the shape of one token's keys, or of its values."""
 
     heads: int
     width: int
@@ -45,7 +45,7 @@ class _Vectors:
 
 @dataclass(frozen=True)
 class PagedLeaf:
-    """As bytes, each token is a row: its keys, then its values."""
+    """Copies one cache to and from pages. As bytes, each token is a row: its keys, then its values."""
 
     index: int
     keys: _Vectors
@@ -56,7 +56,7 @@ class PagedLeaf:
         return self.keys.nbytes + self.values.nbytes
 
     def read(self, cache: Any, row: int, length: int, tokens: range) -> NDArray[np.uint8]:
-        """From a lone cache or a batched one, in which this row has `length` tokens after its padding."""
+        """Reads tokens from a lone or batched cache, where the row has `length` tokens after its padding."""
         padding = cache.size() - length
         wanted = slice(padding + tokens.start, padding + tokens.stop)
         parts = [array[row, :, wanted].swapaxes(0, 1).flatten(1) for array in (cache.keys, cache.values)]
@@ -78,12 +78,14 @@ class PagedLeaf:
 
 @dataclass(frozen=True)
 class Layout:
+    """Says which of a model's caches go into pages, and which are state."""
+
     paged: tuple[PagedLeaf, ...]
     state_indices: tuple[int, ...]
     state_bytes: int
-    """At its largest, for one sequence."""
+    """The size of one sequence's state, at its largest."""
     other_bytes_per_token: int
-    """Of caches that grow, and are not plain keys and values."""
+    """The size of the caches that grow, and are not plain keys and values."""
     is_reusable: bool
     has_window: bool
 
@@ -92,8 +94,8 @@ class Layout:
         return sum(leaf.row_bytes for leaf in self.paged) + self.other_bytes_per_token
 
 
-def probe_layout(model: Model) -> Layout:
-    """Only shapes are read, so on a lazy model nothing is computed."""
+def probe_layout(model: CompatModel) -> Layout:
+    """Finds a model's layout. Only shapes are read, so on a lazy model nothing is computed."""
     paged, state_bytes, others = [], {}, []
     short, probed = (_caches_after(model, tokens) for tokens in _SHORT_PROBES)
     for index, cache in enumerate(probed):
@@ -120,7 +122,7 @@ def probe_layout(model: Model) -> Layout:
     )
 
 
-def _caches_after(model: Model, tokens: int) -> list[Any]:
+def _caches_after(model: CompatModel, tokens: int) -> list[Any]:
     caches = model.new_caches()
     model.logits(mx.zeros((1, tokens), mx.int32), caches)
     return leaves(caches)
@@ -136,8 +138,8 @@ def _window_tokens(cache: Any) -> int:
     return cache.max_size if kind(cache) == "RotatingKVCache" else 0
 
 
-def _growth(model: Model, indices: list[int]) -> tuple[int, int]:
-    """The fixed bytes of these caches, and those for each token."""
+def _growth(model: CompatModel, indices: list[int]) -> tuple[int, int]:
+    """Returns the fixed bytes of these caches, and those for each token."""
     probes = [_caches_after(model, tokens) for tokens in _LONG_PROBES]
     shorter, longer = (sum(caches[index].nbytes for index in indices) for caches in probes)
     per_token = -((shorter - longer) // (_LONG_PROBES[1] - _LONG_PROBES[0]))

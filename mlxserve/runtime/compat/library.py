@@ -1,7 +1,8 @@
-"""mlx-lm's modules, without the rest of it.
+"""Imports mlx-lm's model classes without the rest of it.
 
-Importing mlx_lm brings transformers, and torch if that is installed: seconds, and hundreds of megabytes. So
-its files are imported as a package of our own, in which tokenizers are left out.
+Importing `mlx_lm` brings transformers, and torch if that is installed, into every engine: seconds, and up to
+hundreds of megabytes. So its files are imported under a package name of our own, with its tokenizers left
+out. The real `mlx_lm` stays untouched, for a process that imports it too.
 """
 
 import contextlib
@@ -25,7 +26,7 @@ _SHOWN_CHARACTERS = 300
 
 
 def module(name: str) -> Any:
-    """By its name within mlx_lm, such as models.cache."""
+    """Imports a module by its name within mlx_lm, such as models.cache."""
     _prepare_package()
     return importlib.import_module(f"{_PACKAGE}.{name}")
 
@@ -45,7 +46,7 @@ def _prepare_package() -> None:
 
 @contextlib.contextmanager
 def explained(origin: str, doing: str) -> Iterator[None]:
-    """mlx-lm checks nothing, so a config that does not suit it can end in any exception."""
+    """Turns any exception into a UserError, since mlx-lm does not check that a config suits its class."""
     try:
         yield
     except (UserError, MemoryError, ConnectionError):

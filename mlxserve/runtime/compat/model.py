@@ -1,4 +1,4 @@
-"""One of mlx-lm's models, ready to run."""
+"""Loads one of mlx-lm's models, ready to run."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +10,12 @@ from mlxserve.ops.cpu.ops import CpuOps
 from mlxserve.runtime.compat import library
 from mlxserve.runtime.compat.building import build, build_stored, parameters
 from mlxserve.runtime.compat.cpu_layers import is_packable, pack
-from mlxserve.runtime.compat.modules import StandIn, find_heads, is_matrix, module_at, replace_module
+from mlxserve.runtime.compat.modules import ModuleProxy, find_heads, is_matrix, module_at, replace_module
 from mlxserve.sizing.compat_probe import Recipe
 
 
-class _Head(StandIn):
-    """mlx-lm's classes give logits for every position, which for a long chunk would take gigabytes."""
+class _Head(ModuleProxy):
+    """Applies the output head to the last rows only. For all of a long chunk, logits take gigabytes."""
 
     rows = 1
 
@@ -27,7 +27,9 @@ class _Head(StandIn):
         return self._module.as_linear(x[..., -self.rows :, :])
 
 
-class Model:
+class CompatModel:
+    """Wraps one of mlx-lm's models, so that it gives logits only for the rows that are wanted."""
+
     def __init__(self, module: Any, head_paths: list[str], dtype: mx.Dtype) -> None:
         self.dtype = dtype
         self._module = module
@@ -39,19 +41,21 @@ class Model:
         return list(library.module("models.cache").make_prompt_cache(self._module))
 
     def raw_logits(self, tokens: mx.array, caches: list[Any], rows: int) -> Any:
-        """For at least the last `rows` of [batch, length] tokens."""
+        """Returns logits for at least the last `rows` of [batch, length] tokens."""
         for head in self._heads:
             head.rows = rows
         return self._module(tokens, cache=caches)
 
     def logits(self, tokens: mx.array, caches: list[Any], rows: int = 1) -> mx.array:
-        """[batch * rows, vocabulary]."""
+        """Returns logits of the shape [batch * rows, vocabulary]."""
         logits: mx.array = self.raw_logits(tokens, caches, rows)[:, -rows:]
         return logits.reshape(-1, logits.shape[-1])
 
 
-def load_model(recipe: Recipe, ops: CpuOps | None, report: Callable[[Progress], None]) -> tuple[Model, int]:
-    """And the size of its weights. They are read a module at a time, so none is ever held twice."""
+def load_model(
+    recipe: Recipe, ops: CpuOps | None, report: Callable[[Progress], None]
+) -> tuple[CompatModel, int]:
+    """Returns the model and its weights' size. They are read a module at a time, so none is held twice."""
     module, dtype = build(recipe)
     heads = find_heads(module)
     stored = dict(build_stored(recipe).named_modules()) if ops else {}
@@ -69,7 +73,7 @@ def load_model(recipe: Recipe, ops: CpuOps | None, report: Callable[[Progress], 
         report(Progress("Loading weights", min(done_bytes, total_bytes), total_bytes))
     mx.eval(module.parameters())
     weights_bytes = packed_bytes + _size_bytes(module)
-    return Model(module, heads, dtype), weights_bytes
+    return CompatModel(module, heads, dtype), weights_bytes
 
 
 def _size_bytes(module: Any) -> int:

@@ -3,8 +3,8 @@
 from typing import Any
 
 
-class StandIn:
-    """Whatever else a model asks of the module, such as its weight's type, the module still answers."""
+class ModuleProxy:
+    """Takes a module's place, and passes on whatever else is asked of it, such as its weight's type."""
 
     def __init__(self, module: Any) -> None:
         self._module = module
@@ -44,7 +44,7 @@ def is_matrix(module: Any) -> bool:
 
 
 def find_heads(module: Any) -> list[str]:
-    """The paths of those that may be the output head: outside any layer, and as tall as the embedding."""
+    """Returns the paths of possible output heads: outside any layer, and as tall as the embedding."""
     outer = {
         path: each
         for path, each in module.named_modules()

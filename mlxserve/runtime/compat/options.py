@@ -18,7 +18,7 @@ from mlxserve.checkpoint.compat.config import CompatConfig
 from mlxserve.checkpoint.fields import UnsupportedError
 from mlxserve.runtime.compat import library
 from mlxserve.runtime.compat.library import brief
-from mlxserve.runtime.compat.patches import mend_model
+from mlxserve.runtime.compat.patches import patch_model
 
 _GELU_CUBIC_COEFFICIENT = 0.044715
 
@@ -62,7 +62,7 @@ _RARE_ACTIVATIONS = ("hardswish", "laplace", "leaky_relu", "linear", "mish", "qu
 
 @dataclass(frozen=True)
 class Graph:
-    """Two configs give equal graphs only if the class computes the same for both."""
+    """Records a model's operations. Two configs give equal graphs only if the class computes the same."""
 
     steps: tuple[str, ...]
     operations: frozenset[str]
@@ -89,13 +89,13 @@ class Graph:
 
 
 def trace(config: CompatConfig, device: mx.DeviceType = mx.cpu) -> Graph:
-    """On the CPU no class uses a kernel of its own, so the graph is the same on every machine."""
+    """Records a config's graph. On the CPU no class has its own kernel, so every machine gets the same."""
     events: list[dict[str, Any]] = []
     with mx.stream(device), _uncompiled():
         architecture = library.module(f"models.{config.module}")
         mx.random.seed(0)
         model = architecture.Model(architecture.ModelArgs.from_dict(copy.deepcopy(dict(config.values))))
-        mend_model(model, config)
+        patch_model(model, config)
         # A few classes evaluate as they go, and must not bring the weights into memory.
         model.apply(lambda array: mx.broadcast_to(mx.ones((), array.dtype), array.shape))
         model.eval()
@@ -131,7 +131,7 @@ def _has_relu(constants: dict[str, Any], primitives: list[dict[str, Any]]) -> bo
 
 @contextlib.contextmanager
 def _uncompiled() -> Iterator[None]:
-    """A compiled function would be one opaque step of the graph. Without Metal, compiling stays off."""
+    """Turns compiling off, which would hide a function's steps. Without Metal, it stays off."""
     mx.disable_compile()
     try:
         yield

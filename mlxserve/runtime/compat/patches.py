@@ -1,4 +1,4 @@
-"""Where mlx-lm's classes would refuse or misread a checkpoint that transformers runs."""
+"""Patches mlx-lm's classes where they would refuse or misread a checkpoint that transformers runs."""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +19,8 @@ _ERNIE_BIAS = ".moe_statics.e_score_correction_bias"
 _LATENT_NORM_EPS = 1e-6  # transformers keeps this whatever the config says
 
 
-def mend_rope(model: Any, config: CompatConfig) -> None:
+def patch_rope(model: Any, config: CompatConfig) -> None:
+    """Gives a model the RoPE that its config asks for, where its class ignores the scaling or the base."""
     values = config.text_values
     ropes = {path: each for path, each in model.named_modules() if "rope" in type(each).__name__.lower()}
     if config.module == "glm":  # its class turns the whole of a head, which is right only for GLM-Edge
@@ -32,9 +33,9 @@ def mend_rope(model: Any, config: CompatConfig) -> None:
         return
     for rope in ropes.values():
         if type(rope).__name__ == "YarnRoPE":
-            _mend_yarn(rope, values, scaling)
+            _patch_yarn(rope, values, scaling)
         elif type(rope).__name__ == "SuScaledRoPE" and "short_factor" in scaling:
-            _mend_longrope(rope, config, scaling)
+            _patch_longrope(rope, config, scaling)
     is_unscaled = all(
         type(each).__name__ == "RoPE" and each.scale == 1 and each.base == values.get("rope_theta")
         for each in ropes.values()
@@ -57,16 +58,16 @@ def _scaled(plain: Any, wanted: RopeConfig) -> Any:
     return rope
 
 
-def _mend_yarn(rope: Any, values: Mapping[str, Any], scaling: Mapping[str, Any]) -> None:
-    """mlx-lm's YaRN ignores `attention_factor`, and `"truncate": false`, which gpt-oss sets."""
+def _patch_yarn(rope: Any, values: Mapping[str, Any], scaling: Mapping[str, Any]) -> None:
+    """Applies what mlx-lm's YaRN ignores: `attention_factor`, and gpt-oss's `"truncate": false`."""
     rope.mscale = scaling.get("attention_factor") or rope.mscale
     if scaling.get("truncate") is False:
         yarn = RopeConfig(values["rope_theta"], "yarn", scaling)
         rope._freqs = 1 / mx.array(inverse_frequencies(yarn, rope.dims))
 
 
-def _mend_longrope(rope: Any, config: CompatConfig, scaling: Mapping[str, Any]) -> None:
-    """mlx-lm's LongRoPE always takes the long factors, and ignores `attention_factor` and `factor`."""
+def _patch_longrope(rope: Any, config: CompatConfig, scaling: Mapping[str, Any]) -> None:
+    """Applies what mlx-lm's LongRoPE ignores: the short factors, `attention_factor` and `factor`."""
     if factor := scaling.get("factor"):
         rope._scale = math.sqrt(
             1 + math.log(max(factor, 1)) / math.log(rope.original_max_position_embeddings)
@@ -77,8 +78,8 @@ def _mend_longrope(rope: Any, config: CompatConfig, scaling: Mapping[str, Any]) 
         rope._freqs = rope._freqs / mx.array(scaling["long_factor"]) * mx.array(scaling["short_factor"])
 
 
-def mend_routing(model: Any, module: str) -> None:
-    """Call this before the weights are loaded, since ERNIE's blocks get one more."""
+def patch_routing(model: Any, module: str) -> None:
+    """Corrects the routers of Jamba and ERNIE. ERNIE's get one more weight, so call this before loading."""
     for block in (each for each in model.modules() if "switch_mlp" in each):
         if module == "jamba":
             block.__class__ = type("JambaExperts", (type(block),), {"__call__": _jamba_experts})
@@ -120,7 +121,8 @@ def _ernie_experts(block: Any, x: mx.array) -> Any:
     return mixed if block.shared_experts is None else mixed + block.shared_experts(x)
 
 
-def mended_weights(module: str, weights: dict[str, mx.array]) -> dict[str, mx.array]:
+def patched_weights(module: str, weights: dict[str, mx.array]) -> dict[str, mx.array]:
+    """Returns the weights under the names and in the forms that the class expects."""
     if module == "ministral3":
         # MLX reads FP8 as bytes, which this class would multiply by their scale without decoding them.
         for name in [name for name in weights if f"{name}_scale_inv" in weights]:
@@ -145,10 +147,10 @@ def mended_weights(module: str, weights: dict[str, mx.array]) -> dict[str, mx.ar
     return weights
 
 
-def mend_model(model: Any, config: CompatConfig) -> None:
-    """Call this on a model that has been built, before its weights are loaded."""
-    mend_rope(model, config)
-    mend_routing(model, config.module)
+def patch_model(model: Any, config: CompatConfig) -> None:
+    """Applies every patch to a model that has been built. Call this before its weights are loaded."""
+    patch_rope(model, config)
+    patch_routing(model, config.module)
     for path, norm in model.named_modules():
         if config.module == "mamba" and hasattr(norm, "eps"):
             norm.eps = config.values.get("layer_norm_epsilon", norm.eps)

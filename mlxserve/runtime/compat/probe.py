@@ -14,10 +14,10 @@ from mlxserve.core.errors import UserError
 from mlxserve.runtime.compat import library
 from mlxserve.runtime.compat.building import build, cast, parameters
 from mlxserve.runtime.compat.layout import probe_layout
-from mlxserve.runtime.compat.model import Model
+from mlxserve.runtime.compat.model import CompatModel
 from mlxserve.runtime.compat.modules import find_heads, is_embedding, is_experts, is_matrix
 from mlxserve.runtime.compat.options import refuse_ignored_options
-from mlxserve.sizing.compat_footprint import Survey
+from mlxserve.sizing.compat_footprint import ProbedSizes
 from mlxserve.sizing.compat_probe import Recipe
 
 _CONTEXT_KEYS = (
@@ -43,7 +43,8 @@ _TOP_K_KEYS = (
 _USUAL_CONTEXT_TOKENS, _USUAL_HEADS = 32768, 32
 
 
-def survey(recipe: Recipe) -> Survey:
+def probe_sizes(recipe: Recipe) -> ProbedSizes:
+    """Measures a model's weights, caches and context, and refuses options that its class would ignore."""
     module, dtype = build(recipe)
     values = recipe.config.text_values
     with library.explained(recipe.config.origin, "run"):
@@ -52,7 +53,7 @@ def survey(recipe: Recipe) -> Survey:
         cast(module, dtype, set())
         # A few classes evaluate as they go, and must not bring the weights into memory.
         module.apply(lambda array: mx.broadcast_to(mx.ones((), array.dtype), array.shape))
-        model = Model(module, heads, dtype)
+        model = CompatModel(module, heads, dtype)
         layout, layers = probe_layout(model), len(caches := model.new_caches())
         _, rows, vocab_size = model.raw_logits(mx.zeros((1, 2), mx.int32), caches, 1).shape
     refuse_ignored_options(recipe.config)
@@ -62,7 +63,7 @@ def survey(recipe: Recipe) -> Survey:
     window = None if layout.has_window else _window_tokens(values)
     query_heads = _first(values, _HEADS_KEYS) or _USUAL_HEADS
     head_values = sum(_first(values, (key,)) or 0 for key in ("qk_nope_head_dim", "v_head_dim"))
-    return Survey(
+    return ProbedSizes(
         weights_bytes=weights_bytes,
         active_weights_bytes=active_bytes,
         element_bytes=dtype.size,
@@ -93,7 +94,7 @@ def _window_tokens(values: Mapping[str, Any]) -> int | None:
 
 
 def _weigh(module: Any, heads: list[str], top_k: int | None) -> tuple[int, int, int]:
-    """The bytes of all weights and of those that a token reads, and a token's outputs from the layers."""
+    """Returns the bytes of all weights and of those that a token reads, and a token's layer outputs."""
     total_bytes = active_bytes = sum(array.nbytes for array in parameters(module).values())
     outputs = 0
     matrices = {path: each for path, each in module.named_modules() if is_matrix(each)}
@@ -115,7 +116,7 @@ def main() -> None:
     asked = json.load(sys.stdin)
     recipe = Recipe(**asked | {"config": CompatConfig(**asked["config"]), "shards": tuple(asked["shards"])})
     try:
-        answer: object = asdict(survey(recipe))
+        answer: object = asdict(probe_sizes(recipe))
     except UserError as error:
         answer = str(error)
     print(f"\n{json.dumps(answer)}")

@@ -11,9 +11,9 @@ import numpy as np
 from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.core.step import Chunk, Start, Step, StepResult
 from mlxserve.ops.base import Ops, Tensor
-from mlxserve.runtime.compat.batches import Cohort, plan_joins, states
+from mlxserve.runtime.compat.batches import Batch, plan_joins, states
 from mlxserve.runtime.compat.layout import leaves
-from mlxserve.runtime.compat.model import Model
+from mlxserve.runtime.compat.model import CompatModel
 from mlxserve.runtime.compat.store import PrivateStore, trim_window
 from mlxserve.runtime.pending_step import PendingStep
 from mlxserve.runtime.sampling.grammar import Grammars
@@ -24,15 +24,17 @@ from mlxserve.runtime.sampling.token_rules import RuleMasks
 
 @dataclass(frozen=True)
 class Batching:
-    """In tokens of padding: what all batches may have together, and what one join may add."""
+    """Bounds the padding, in tokens: what all batches may have together, and what one join may add."""
 
     allowed_tokens: float = math.inf
     worth_tokens: float = math.inf
 
 
 class CompatRunner:
+    """Runs the scheduler's steps on a model whose sequences each have caches of their own."""
+
     def __init__(
-        self, model: Model, store: PrivateStore, ops: Ops, text: TextAssets, batching: Batching | None
+        self, model: CompatModel, store: PrivateStore, ops: Ops, text: TextAssets, batching: Batching | None
     ) -> None:
         """With no `batching`, sequences take turns."""
         self.store = store
@@ -60,16 +62,16 @@ class CompatRunner:
             for chunk in step.chunks
             if chunk.count == 1 and chunk.samples and chunk.sequence_id not in starts
         }
-        cohorts = self._regroup(decodes)
-        owners = [sequence_id for cohort in cohorts for sequence_id in cohort.lengths]
-        sampled = [self._decode(cohort, decodes) for cohort in cohorts]
+        batches = self._regroup(decodes)
+        owners = [sequence_id for batch in batches for sequence_id in batch.lengths]
+        sampled = [self._decode(batch, decodes) for batch in batches]
         scored: list[tuple[Chunk, mx.array]] = []
         # In order, since one may start from pages that an earlier one fills.
         for chunk in (chunk for chunk in step.chunks if chunk.sequence_id not in decodes):
             if start := starts.get(chunk.sequence_id):
                 self._admit(start, chunk)
-            cohorts.append(cohort := self.store.isolate(chunk.sequence_id))
-            logits = self._read(cohort, chunk)
+            batches.append(batch := self.store.isolate(chunk.sequence_id))
+            logits = self._prefill(batch, chunk)
             if chunk.scored:
                 scored.append((chunk, logits[: len(chunk.scored)]))
             if chunk.samples:
@@ -77,7 +79,7 @@ class CompatRunner:
                 sampled.append(logits[-1:])
         self._score(launch, scored)
         self._sample(launch, owners, sampled)
-        self._submit(launch, cohorts)
+        self._submit(launch, batches)
 
     def collect(self) -> StepResult:
         launch = self._launches.popleft()
@@ -92,7 +94,7 @@ class CompatRunner:
         self.store.shrink(pages, moves)
 
     def _assign_pages(self, chunks: Sequence[Chunk], starts: Mapping[int, Start]) -> None:
-        """What a fresh page held is dropped, since its memory now pays for a sequence's own caches."""
+        """Drops what each fresh page held, since its memory now pays for a sequence's own caches."""
         for chunk in chunks:
             if start := starts.get(chunk.sequence_id):
                 fresh = chunk.new_pages[chunk.start // self.store.page_tokens :]
@@ -107,38 +109,38 @@ class CompatRunner:
         self._samplers[start.sequence_id] = sampler
         self.store.admit(start.sequence_id, chunk.start, chunk.new_pages, start.snapshot)
 
-    def _regroup(self, decodes: Mapping[int, Chunk]) -> list[Cohort]:
-        """A batch advances as a whole, so whoever sits this step out leaves it."""
-        for sequence_id in self.store.cohorts.keys() - decodes.keys():
+    def _regroup(self, decodes: Mapping[int, Chunk]) -> list[Batch]:
+        """Returns the batches that decode. One advances as a whole, so whoever skips this step leaves it."""
+        for sequence_id in self.store.batches.keys() - decodes.keys():
             self.store.isolate(sequence_id)
-        cohorts = list(dict.fromkeys(self.store.cohorts[sequence_id] for sequence_id in decodes))
+        batches = list(dict.fromkeys(self.store.batches[sequence_id] for sequence_id in decodes))
         if self._batching is None:
-            return cohorts
-        groups = plan_joins(cohorts, self._batching.allowed_tokens, self._batching.worth_tokens)
+            return batches
+        groups = plan_joins(batches, self._batching.allowed_tokens, self._batching.worth_tokens)
         for first, *others in groups:
             if others:
-                first.absorb(others)
-                self.store.cohorts |= dict.fromkeys(first.lengths, first)
+                first.merge_in(others)
+                self.store.batches |= dict.fromkeys(first.lengths, first)
         return [group[0] for group in groups]
 
-    def _decode(self, cohort: Cohort, decodes: Mapping[int, Chunk]) -> mx.array:
-        known = {id_: tokens[0] for id_ in cohort.lengths if (tokens := decodes[id_].tokens)}
-        inputs = mx.array([known.get(id_, 0) for id_ in cohort.lengths], mx.int32)
-        if len(known) < len(cohort.lengths):  # the step before is still sampling the others
+    def _decode(self, batch: Batch, decodes: Mapping[int, Chunk]) -> mx.array:
+        known = {id_: tokens[0] for id_ in batch.lengths if (tokens := decodes[id_].tokens)}
+        inputs = mx.array([known.get(id_, 0) for id_ in batch.lengths], mx.int32)
+        if len(known) < len(batch.lengths):  # the step before is still sampling the others
             previous = self._launches[-1]
             assert previous.tokens is not None
             row_of = {owner: row for row, owner in enumerate(previous.sampled)}
-            pending = previous.tokens[mx.array([row_of.get(id_, 0) for id_ in cohort.lengths])]
-            inputs = mx.where(mx.array([id_ in known for id_ in cohort.lengths]), inputs, pending)
-        cohort.advance(1)
-        return self._model.logits(inputs[:, None], cohort.caches)
+            pending = previous.tokens[mx.array([row_of.get(id_, 0) for id_ in batch.lengths])]
+            inputs = mx.where(mx.array([id_ in known for id_ in batch.lengths]), inputs, pending)
+        batch.advance(1)
+        return self._model.logits(inputs[:, None], batch.caches)
 
-    def _read(self, cohort: Cohort, chunk: Chunk) -> mx.array:
-        """The logits from its first scored position on, or else of its last."""
+    def _prefill(self, batch: Batch, chunk: Chunk) -> mx.array:
+        """Computes a chunk, and returns the logits from its first scored position on, or else of its last."""
         rows = chunk.start + chunk.count - chunk.scored.start if chunk.scored else 1
-        logits = self._model.logits(mx.array([list(chunk.tokens or ())], mx.int32), cohort.caches, rows)
-        cohort.advance(chunk.count)
-        for cache in leaves(cohort.caches):
+        logits = self._model.logits(mx.array([list(chunk.tokens or ())], mx.int32), batch.caches, rows)
+        batch.advance(chunk.count)
+        for cache in leaves(batch.caches):
             trim_window(cache)
         return logits
 
@@ -174,8 +176,8 @@ class CompatRunner:
                 xp, logits[rows], launch.tokens[rows], list(wanted.values()), self._vocab_size
             )
 
-    def _submit(self, launch: PendingStep, cohorts: list[Cohort]) -> None:
-        written = [states(cohort.caches) for cohort in cohorts]
+    def _submit(self, launch: PendingStep, batches: list[Batch]) -> None:
+        written = [states(batch.caches) for batch in batches]
         if self._ops.lazy:
             # The step before must let go of the caches first, or this one's writes would copy them.
             mx.synchronize()

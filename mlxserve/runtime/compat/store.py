@@ -1,6 +1,4 @@
-"""Where the contents of the scheduler's pages are, when each running sequence has caches of its own.
-
-The header is each cache's `state`, with {"dtype", "shape"} in the place of an array.
+"""Keeps the contents of the scheduler's pages, when each running sequence has caches of its own.
 
 A full page lives in the caches of the running sequences that hold it, or else here, never both: it moves in
 when a sequence starts and out when the last one leaves. A page of keys and values is each paged cache's rows
@@ -21,15 +19,15 @@ from mlx.utils import tree_map
 from mlxserve import system
 from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.ops.base import dtype_name
-from mlxserve.runtime.compat.batches import Cohort
+from mlxserve.runtime.compat.batches import Batch
 from mlxserve.runtime.compat.layout import Layout, PagedLeaf, kind, leaves
-from mlxserve.runtime.compat.model import Model
+from mlxserve.runtime.compat.model import CompatModel
 
 _LENGTH_BYTES = 4
 
 
 def trim_window(cache: Any) -> None:
-    """After a chunk, a window's cache holds the chunk as well."""
+    """Cuts a window's cache back to its size, since after a chunk it holds the chunk as well."""
     if cache.empty():
         return
     if kind(cache) == "RotatingKVCache" and cache.keys.shape[2] > cache.max_size:
@@ -40,6 +38,10 @@ def trim_window(cache: Any) -> None:
 
 
 def encode_state(caches: Sequence[Any]) -> bytes:
+    """Returns the caches' state as bytes: a JSON header after its length, and then the arrays.
+
+    The header is each cache's `state`, with {"dtype", "shape"} in the place of an array.
+    """
     arrays: list[mx.array] = []
 
     def describe(item: Any) -> Any:
@@ -70,7 +72,9 @@ def decode_state(caches: Sequence[Any], content: bytes) -> None:
 
 
 class PrivateStore:
-    def __init__(self, model: Model, layout: Layout, limits: SchedulerConfig, page_bytes: int) -> None:
+    """Implements `PageStore` by copying pages into and out of mlx-lm's caches."""
+
+    def __init__(self, model: CompatModel, layout: Layout, limits: SchedulerConfig, page_bytes: int) -> None:
         self._model = model
         self._layout = layout
         self.page_tokens = limits.page_tokens
@@ -79,11 +83,11 @@ class PrivateStore:
         self._stored: dict[int, list[bytes]] = {}
         """Pages that have left a sequence are in parts, one for each paged cache, to be moved one by one."""
         self._tables: dict[int, list[int]] = {}
-        self.cohorts: dict[int, Cohort] = {}
-        """By the id of each running sequence."""
+        self.batches: dict[int, Batch] = {}
+        """The batch of each running sequence, by the sequence's id."""
 
     def reserve(self, pages: int) -> None:
-        """A page takes memory only while it has contents."""
+        """Does nothing, since a page takes memory only while it has contents."""
 
     def read(self, pages: Sequence[int]) -> list[bytes]:
         sources = self._sources(pages)
@@ -97,36 +101,38 @@ class PrivateStore:
         self._stored |= {page: [content] for page, content in contents.items()}
 
     def save(self, sequence_id: int, pages: Sequence[int]) -> None:
-        cohort = self.cohorts[sequence_id]
-        caches, row, length = leaves(cohort.caches), cohort.row(sequence_id), cohort.lengths[sequence_id]
+        batch = self.batches[sequence_id]
+        caches, row, length = leaves(batch.caches), batch.row(sequence_id), batch.lengths[sequence_id]
         tail = range(length - length % self.page_tokens, length)
         self._stored[pages[0]] = [
             leaf.read(caches[leaf.index], row, length, tail).tobytes() for leaf in self._layout.paged if tail
         ] or [b""]
         if indices := self._layout.state_indices:
-            state = encode_state([caches[i].extract(row) if cohort.is_batch else caches[i] for i in indices])
+            state = encode_state(
+                [caches[i].extract(row) if batch.has_several_rows else caches[i] for i in indices]
+            )
             if len(state) > (len(pages) - 1) * self._page_bytes:
                 raise ValueError(f"a state of {len(state)} bytes has outgrown its snapshot")
             for index, page in enumerate(pages[1:]):
                 self._stored[page] = [state[index * self._page_bytes : (index + 1) * self._page_bytes]]
 
     def vacate(self, sequence_id: int) -> None:
-        cohort = self.isolate(sequence_id)
+        batch = self.isolate(sequence_id)
         full_pages = self._full_pages(sequence_id) if self._keeps_pages else []
-        del self.cohorts[sequence_id], self._tables[sequence_id]
-        held = {page for other in self.cohorts for page in self._full_pages(other)}
+        del self.batches[sequence_id], self._tables[sequence_id]
+        held = {page for other in self.batches for page in self._full_pages(other)}
         leaving = {index: page for index, page in enumerate(full_pages) if page not in held}
         self._stored |= {page: [] for page in leaving.values()}
-        caches = leaves(cohort.caches)
+        caches = leaves(batch.caches)
         for leaf in self._layout.paged if leaving else ():
-            for page, part in self._parts(leaf, cohort, sequence_id, leaving).items():
+            for page, part in self._parts(leaf, batch, sequence_id, leaving).items():
                 self._stored[page].append(part)
             caches[leaf.index].state = (None, None, 0)
 
-    def isolate(self, sequence_id: int) -> Cohort:
-        if (cohort := self.cohorts[sequence_id]).is_batch:
-            self.cohorts[sequence_id] = cohort = cohort.split_off(sequence_id)
-        return cohort
+    def isolate(self, sequence_id: int) -> Batch:
+        if (batch := self.batches[sequence_id]).has_several_rows:
+            self.batches[sequence_id] = batch = batch.split_off(sequence_id)
+        return batch
 
     def discard(self, pages: Iterable[int]) -> None:
         for page in pages:
@@ -138,8 +144,8 @@ class PrivateStore:
 
     def admit(self, sequence_id: int, length: int, pages: Sequence[int], snapshot: Sequence[int]) -> None:
         """Gives a sequence caches that hold its first `length` tokens."""
-        cohort = Cohort(sequence_id, length, self._model.new_caches())
-        caches, shared = leaves(cohort.caches), pages[: length // self.page_tokens]
+        batch = Batch(sequence_id, length, self._model.new_caches())
+        caches, shared = leaves(batch.caches), pages[: length // self.page_tokens]
         sources = self._sources(shared)
         moving = {page: self._split(self._stored.pop(page)) for page in shared if page in self._stored}
         tail = self._split(self._stored[snapshot[0]]) if snapshot else None
@@ -149,7 +155,7 @@ class PrivateStore:
         if len(snapshot) > 1:
             state = b"".join(part for page in snapshot[1:] for part in self._stored[page])
             decode_state([caches[index] for index in self._layout.state_indices], state)
-        self.cohorts[sequence_id], self._tables[sequence_id] = cohort, list(pages)
+        self.batches[sequence_id], self._tables[sequence_id] = batch, list(pages)
 
     def shrink(self, pages: int, moves: Mapping[int, int]) -> None:
         self.discard(moves.values())
@@ -159,14 +165,14 @@ class PrivateStore:
         system.release_freed_memory()
 
     def _full_pages(self, sequence_id: int) -> list[int]:
-        length = self.cohorts[sequence_id].lengths[sequence_id]
+        length = self.batches[sequence_id].lengths[sequence_id]
         return self._tables[sequence_id][: length // self.page_tokens]
 
     def _sources(self, pages: Iterable[int]) -> dict[int, dict[int, int]]:
-        """For those that are not stored here: by a holder's id, its pages by their index."""
+        """Finds pages that are not stored here. Returns, by a holder's id, its pages by their index."""
         wanted = set(pages) - self._stored.keys()
         sources: dict[int, dict[int, int]] = defaultdict(dict)
-        for sequence_id in self.cohorts if wanted else ():
+        for sequence_id in self.batches if wanted else ():
             for index, page in enumerate(self._full_pages(sequence_id)):
                 if page in wanted:
                     wanted.remove(page)
@@ -176,20 +182,20 @@ class PrivateStore:
     def _copy(self, leaf: PagedLeaf, sources: Mapping[int, Mapping[int, int]]) -> dict[int, bytes]:
         parts: dict[int, bytes] = {}
         for sequence_id, pages in sources.items():
-            parts |= self._parts(leaf, self.cohorts[sequence_id], sequence_id, pages)
+            parts |= self._parts(leaf, self.batches[sequence_id], sequence_id, pages)
         return parts
 
     def _parts(
-        self, leaf: PagedLeaf, cohort: Cohort, sequence_id: int, pages: Mapping[int, int]
+        self, leaf: PagedLeaf, batch: Batch, sequence_id: int, pages: Mapping[int, int]
     ) -> dict[int, bytes]:
         first, size = min(pages), self.page_tokens
         tokens = range(first * size, (max(pages) + 1) * size)
-        cache = leaves(cohort.caches)[leaf.index]
-        rows = leaf.read(cache, cohort.row(sequence_id), cohort.lengths[sequence_id], tokens)
+        cache = leaves(batch.caches)[leaf.index]
+        rows = leaf.read(cache, batch.row(sequence_id), batch.lengths[sequence_id], tokens)
         return {page: rows[(index - first) * size :][:size].tobytes() for index, page in pages.items()}
 
     def _split(self, parts: list[bytes]) -> list[bytes]:
-        """A new list, with a part for each paged cache."""
+        """Returns a page's contents as a new list, with a part for each paged cache."""
         if len(parts) != 1 or not self._layout.paged:
             return list(parts)
         tokens = len(parts[0]) // self._layout.bytes_per_token

@@ -11,7 +11,7 @@ from mlxserve.ops.cpu.threads import usable_threads
 
 
 def take_cores(settings: EngineSettings, rank: int, device: DeviceInfo) -> EngineSettings:
-    """Call it before any thread that computes or communicates starts."""
+    """Gives a rank its share of the cores. Call it before any thread that computes or communicates."""
     if settings.ranks is None or device.is_gpu or settings.attention == "gather":
         return settings
     beside = settings.ranks.beside(rank)

@@ -1,4 +1,4 @@
-"""A worker's layers and its heads of the KV pool, which do as rank 0's do."""
+"""Runs a worker's share of the layers and of the KV pool, in step with rank 0."""
 
 from collections.abc import Callable
 
@@ -17,7 +17,7 @@ from mlxserve.ops.base import Span, Tensor
 from mlxserve.ops.collective import Collective
 from mlxserve.runtime.paged.loading import backend_for
 from mlxserve.runtime.paged.pools import KvPool
-from mlxserve.runtime.ranks.messages import Run, Shrink, Transfer
+from mlxserve.runtime.ranks.messages import RunStep, Shrink, Transfer
 from mlxserve.runtime.runner_factory import Report
 from mlxserve.weights.loader import Loader
 
@@ -25,7 +25,7 @@ _NO_PAGES = np.empty(0, np.int32)
 
 
 class Layers:
-    """Loaded and warm."""
+    """Loads a worker's share of the layers, and warms them up."""
 
     def __init__(
         self, share: Checkpoint, settings: EngineSettings, device: DeviceInfo, report: Report
@@ -54,6 +54,8 @@ class Layers:
 
 
 class Follower:
+    """Repeats on a worker each step, resize and page transfer that rank 0 makes."""
+
     def __init__(
         self, held: Layers, collective: Collective, ranks: int, rank: int, after_resize: Callable[[], None]
     ) -> None:
@@ -68,7 +70,7 @@ class Follower:
     def reserve(self, pages: int) -> None:
         self._pool.reserve(pages)
 
-    def run(self, step: Run) -> None:
+    def run(self, step: RunStep) -> None:
         for sequence_id in step.ended:
             self._pages.pop(sequence_id, None)
         spans = []

@@ -1,4 +1,4 @@
-"""Rank 0's part in starting several ranks: bring them together, check them, and size the pool for all."""
+"""Starts several ranks from rank 0: brings them together, checks them, and sizes the pool for all."""
 
 import os
 import secrets
@@ -21,7 +21,7 @@ from mlxserve.runtime.paged.factory import PagedFactory
 from mlxserve.runtime.paged.runner import PagedRunner
 from mlxserve.runtime.ranks.cores import take_cores
 from mlxserve.runtime.ranks.identity import arithmetic, weights_digest
-from mlxserve.runtime.ranks.messages import Begin, Connect, Done, Loaded, Offer, Orders
+from mlxserve.runtime.ranks.messages import Begin, Connect, Done, Orders, WorkerInfo, WorkerLoaded
 from mlxserve.runtime.ranks.rendezvous import apply_environment, form, free_addresses
 from mlxserve.runtime.ranks.runner import LeadingRunner
 from mlxserve.runtime.ranks.tenants import GroupTenant, measured_footprint
@@ -33,8 +33,8 @@ from mlxserve.sizing.rank_budget import RankMemory, rank_footprint, tightest_pag
 from mlxserve.sizing.splitting import cannot_split_compat, rank_config
 
 
-class Group:
-    """A `Candidate` that brings the other ranks with it. Leaving its `with` block lets them go."""
+class RankGroup:
+    """Acts as the `RunnerFactory` of a model on several ranks. Leaving its `with` block dismisses them."""
 
     def __init__(
         self, ranks: RankSettings, settings: EngineSettings, device: DeviceInfo, report: Report
@@ -50,35 +50,33 @@ class Group:
             raise cannot_split_compat(checkpoint.config)
         rank_config(checkpoint.config, checkpoint.tensors, settings, 0)  # refuses before any rank starts
         addresses = free_addresses(ranks, 0)
-        self._crew = WorkerGroup(ranks, report)
-        self._crew.gather(settings.sharing.queue_seconds)
+        self._workers = WorkerGroup(ranks, report)
+        self._workers.gather(settings.sharing.queue_seconds)
         for_all = replace(
             settings, model_path=settings.model_path.absolute(), draft_model_path=None, pinned_siblings=()
         )
-        self._crew.tell(Orders(for_all, str(Path.home())))
+        self._workers.tell(Orders(for_all, str(Path.home())))
         report(Progress("Comparing the ranks"))
-        self._offers = self._agreed_offers(checkpoint)
+        self._infos = self._checked_infos(checkpoint)
 
         self._own = PagedFactory(checkpoint, take_cores(settings, 0, device), device)
         self.footprint, self.files = self._own.footprint, self._own.files
         self._others = [
             RankMemory(
-                rank_footprint((checkpoint.config, checkpoint.tensors), settings, offer.device, rank),
-                offer.device,
-                offer.limit_bytes,
+                rank_footprint((checkpoint.config, checkpoint.tensors), settings, info.device, rank),
+                info.device,
+                info.limit_bytes,
             )
-            for rank, offer in self._offers.items()
+            for rank, info in self._infos.items()
         ]
         self.capacity_pages(self.footprint, (), kv_bytes=None)  # refuses before any rank loads
-        order = Connect(
-            (addresses, *(offer.addresses for offer in self._offers.values())), secrets.randbits(62)
-        )
+        order = Connect((addresses, *(info.addresses for info in self._infos.values())), secrets.randbits(62))
         report(Progress(CONNECTING))
-        self._crew.tell(order)
-        self._collective = self._crew.collective = form(ranks, 0, order, device.is_gpu)
+        self._workers.tell(order)
+        self._collective = self._workers.collective = form(ranks, 0, order, device.is_gpu)
         report(Progress("Opening the model"))
         self.members: tuple[RankInfo, ...] = ()
-        """Once loaded."""
+        """These are known once the model is loaded."""
 
     def __enter__(self) -> Self:
         return self
@@ -86,15 +84,15 @@ class Group:
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         # After a fault they are wanted again, and must find the link closed instead.
         if kind is None or issubclass(kind, ConnectionError):
-            self._crew.dismiss()
+            self._workers.dismiss()
 
     def load(self, report: Report) -> LoadedModel:
         def report_and_check(progress: Progress) -> None:
-            self._crew.check()
+            self._workers.check()
             report(progress)
 
         served = self._own.load(report_and_check)
-        loaded = self._crew.answers(Loaded)
+        loaded = self._workers.answers(WorkerLoaded)
         scratch_bytes = served.footprint.scratch_bytes
         self.members = (RankInfo(0, self._ranks.hosts[0].name, os.getpid(), served.weights_bytes),)
         for rank, each in loaded.items():
@@ -107,16 +105,16 @@ class Group:
             measured = measured_footprint(memory.footprint, each, scratch_bytes)
             self._others[rank - 1] = replace(memory, footprint=measured)
             self.members += (
-                RankInfo(rank, self._ranks.hosts[rank].name, self._offers[rank].pid, each.weights_bytes),
+                RankInfo(rank, self._ranks.hosts[rank].name, self._infos[rank].pid, each.weights_bytes),
             )
-        self._crew.tell(Begin(scratch_bytes))
-        self._crew.answers(Done)
+        self._workers.tell(Begin(scratch_bytes))
+        self._workers.answers(Done)
 
         def new_runner(after_resize: Callable[[], None]) -> tuple[Runner, Grammars]:
             runner, grammars = served.new_runner(after_resize)
             assert isinstance(runner, PagedRunner)
-            self._crew.begin_serving(self._device.is_gpu)
-            return LeadingRunner(runner, self._crew, self._collective), grammars
+            self._workers.begin_serving(self._device.is_gpu)
+            return LeadingRunner(runner, self._workers, self._collective), grammars
 
         experts = ", each with whole experts" if self._ranks.expert_parallel else ""
         return replace(
@@ -132,26 +130,26 @@ class Group:
         return tightest_pages(self._ranks, [first, *self._others], kv_bytes)
 
     def stored_page_bytes(self) -> int:
-        """On disk, where the ranks' parts of a page lie together."""
+        """Returns a page's size on disk, where the parts of all ranks lie together."""
         return self._ranks.size * self._others[0].footprint.shape.page_bytes
 
     def tenant(self, own: Tenant, page_bytes: int) -> GroupTenant:
-        return GroupTenant(own, self._crew, page_bytes)
+        return GroupTenant(own, self._workers, page_bytes)
 
-    def _agreed_offers(self, checkpoint: Checkpoint) -> dict[int, Offer]:
+    def _checked_infos(self, checkpoint: Checkpoint) -> dict[int, WorkerInfo]:
         digest = weights_digest(checkpoint)
-        offers = self._crew.answers(Offer)
-        for rank, offer in offers.items():
-            if offer.weights_digest != digest:
+        infos = self._workers.answers(WorkerInfo)
+        for rank, info in infos.items():
+            if info.weights_digest != digest:
                 self._refuse(
                     rank,
                     f"has other weights or another config than {checkpoint.path}. Copy that model to it.",
                 )
-            if offer.device.is_gpu != self._device.is_gpu:
+            if info.device.is_gpu != self._device.is_gpu:
                 self._refuse(rank, "and rank 0 differ: only one has a GPU. Use Macs alone, or none.")
-        return offers
+        return infos
 
     def _refuse(self, rank: int, difference: str) -> NoReturn:
         reason = f"The ranks must be alike, but {self._ranks.label(rank)} {difference}"
-        self._crew.dismiss_one(rank, reason)
+        self._workers.dismiss_one(rank, reason)
         raise UserError(reason)

@@ -1,4 +1,4 @@
-"""What all ranks must have in common."""
+"""Identifies what all ranks must have in common: the version, the arithmetic and the weights."""
 
 import hashlib
 import itertools
@@ -18,13 +18,13 @@ _PIECE_BYTES = 4 * KIB
 
 
 def arithmetic(backend: object, kv_dtype: Any) -> str:
-    """Ranks that differ in this would send each other tensors of different sizes."""
+    """Names a rank's types. Ranks that differ in them would send each other tensors of different sizes."""
     kv_type = dtype_name(kv_dtype)
     return f"{kv_type} KV on the CPU kernels" if str(backend).startswith("cpu") else f"{kv_type} on MLX"
 
 
 def weights_digest(checkpoint: Checkpoint) -> str:
-    """Of the config, of every tensor's name, type and shape, and of pieces from all over each tensor.
+    """Hashes the config, every tensor's name, type and shape, and pieces from all over each tensor.
 
     Hashing all of a large model would make every rank read what it does not hold.
     """

@@ -41,11 +41,11 @@ _SSH = ("ssh", "-T", "-oBatchMode=yes", "-oConnectTimeout=8", "-oServerAliveInte
 _STARTING_SECONDS = 90
 _ASKING_SECONDS = 15
 _POLL_SECONDS = 0.2
-_LAST_WORDS_SECONDS = 0.5
+_LAST_OUTPUT_SECONDS = 0.5
 
 
 class Child:
-    """A rank, or the ssh that runs one. It stays in our process group, and ends when its input closes."""
+    """Runs a rank, or the ssh that runs one. It stays in our process group, and ends with its input."""
 
     def __init__(self, ranks: RankSettings, invitation: Invitation) -> None:
         self._is_remote = invitation.rank not in ranks.beside(0)
@@ -74,10 +74,10 @@ class Child:
         return self._process.poll() is not None
 
     def cause_of_end(self) -> str | None:
-        """None if it still runs after a moment."""
-        self._reading.join(_LAST_WORDS_SECONDS)
+        """Returns why it has ended, or None if it still runs after a moment."""
+        self._reading.join(_LAST_OUTPUT_SECONDS)
         try:
-            status = self._process.wait(_LAST_WORDS_SECONDS)
+            status = self._process.wait(_LAST_OUTPUT_SECONDS)
         except subprocess.TimeoutExpired:
             return None
         return explain_status(status, self._last_line[0].decode(errors="replace"))
@@ -99,9 +99,9 @@ class Child:
 
 
 def admit(
-    ranks: RankSettings, patience_seconds: float, report: Report
+    ranks: RankSettings, timeout_seconds: float, report: Report
 ) -> Iterator[tuple[int, Link, Child | None]]:
-    """Each rank as it joins. Nothing listens once the last has."""
+    """Yields each rank as it joins. Nothing listens once the last has."""
     secret = checked_secret(os.environ.get(SECRET_VARIABLE)) if ranks.by_hand else secrets.token_hex(32)
     missing = set(range(1, ranks.size))
     with contextlib.ExitStack() as cleanup:
@@ -113,8 +113,8 @@ def admit(
                 logger.info("Waiting for %s. Run there: %s", ranks.label(rank), command)
             else:
                 children[rank] = Child(ranks, Invitation(host, port, rank, secret, server_pid=os.getppid()))
-        patience_seconds = patience_seconds if ranks.by_hand else _STARTING_SECONDS
-        deadline = time.monotonic() + patience_seconds
+        timeout_seconds = timeout_seconds if ranks.by_hand else _STARTING_SECONDS
+        deadline = time.monotonic() + timeout_seconds
         while missing:
             report(Progress("Waiting for the other ranks"))
             for listener in select.select(listeners, [], [], _POLL_SECONDS)[0]:
@@ -130,7 +130,7 @@ def admit(
                 places = dict.fromkeys("{}:{}".format(*addresses[rank]) for rank in sorted(missing))
                 raise UserError(
                     f"No word came from {' or '.join(map(ranks.label, sorted(missing)))} in "
-                    f"{patience_seconds:g} s. It must run, and reach {' or '.join(places)} (--rank-address)."
+                    f"{timeout_seconds:g} s. It must run, and reach {' or '.join(places)} (--rank-address)."
                 )
 
 

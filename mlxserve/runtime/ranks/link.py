@@ -1,4 +1,4 @@
-"""A connection between rank 0 and a worker, both of which have shown that they know the secret.
+"""Connects rank 0 and a worker, once both have shown that they know the secret.
 
 Each side sends a random challenge and answers the other's. Every frame then carries an HMAC of its
 number and contents, under a key for that connection and direction, so none can be forged or replayed.
@@ -31,7 +31,7 @@ _SEND_SECONDS = 30
 
 BEAT_SECONDS = 0.5
 # Loading holds Python's lock for longer than serving ever does.
-_LOADING_SILENCE_SECONDS = 20
+_LOADING_TIMEOUT_SECONDS = 20
 
 _ending = threading.Lock()
 
@@ -41,6 +41,8 @@ class StrangerError(ConnectionError):
 
 
 class _Signer:
+    """Signs the frames of one direction, each with its number."""
+
     def __init__(self, key: bytes) -> None:
         self._key = key
         self._frames = 0
@@ -51,7 +53,7 @@ class _Signer:
 
 
 class Link:
-    """Any thread may send, and one at a time may receive. Failures are OSErrors."""
+    """Carries signed messages. Any thread may send, and one at a time may receive. Failures are OSErrors."""
 
     def __init__(self, connection: socket.socket, secret: str, is_leader: bool) -> None:
         self._connection = connection
@@ -89,7 +91,7 @@ class Link:
             self._connection.sendall(_LENGTH.pack(len(body)) + self._sign(body) + body)
 
     def receive(self) -> list[Message]:
-        """The messages that one read completes."""
+        """Reads once, and returns the messages that this completes."""
         self._received += self._read(_READ_BYTES)
         messages, head_bytes = [], _LENGTH.size + _DIGEST_BYTES
         while len(self._received) >= head_bytes:
@@ -123,7 +125,7 @@ class Link:
 
 
 def end_process(words: str, status: int) -> NoReturn:
-    """From any thread, whatever the main one is stuck in. The first caller's words are the last output."""
+    """Exits from any thread, whatever the main one is stuck in. Only the first caller's words show."""
     _ending.acquire()
     with contextlib.suppress(OSError):
         errors, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
@@ -137,6 +139,8 @@ def end_process(words: str, status: int) -> NoReturn:
 
 
 class Peer:
+    """Exchanges heartbeats over a link, queues its other messages, and reports when the other side is gone."""
+
     def __init__(
         self,
         link: Link,
@@ -147,9 +151,9 @@ class Peer:
         """One of the last two is called, once, on another thread."""
         self.inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self.heartbeat = Heartbeat(0, 0)
-        """Its latest."""
-        self.silence_seconds: float = _LOADING_SILENCE_SECONDS
-        """After which it is lost."""
+        """The latest that it has sent."""
+        self.timeout_seconds: float = _LOADING_TIMEOUT_SECONDS
+        """It counts as lost once it has sent nothing for this long."""
         self._link = link
         self._collectives = collectives
         self._on_lost, self._on_dismissal = on_lost, on_dismissal
@@ -183,7 +187,7 @@ class Peer:
     def _read_until_dismissed(self) -> Dismissal:
         # Counted wait by wait, so that time in which this side was suspended or asleep does not count.
         silent_seconds = 0.0
-        while silent_seconds < self.silence_seconds:
+        while silent_seconds < self.timeout_seconds:
             silent_seconds += BEAT_SECONDS
             if not select.select([self._link], [], [], BEAT_SECONDS)[0]:
                 continue

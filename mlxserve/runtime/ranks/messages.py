@@ -1,4 +1,4 @@
-"""What the control channel carries, as JSON that is checked against these types. No token is among it."""
+"""Defines the messages between ranks, as JSON that is checked against these types. None has a token."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -12,7 +12,7 @@ from mlxserve.core.wire import Log, Progress
 
 @dataclass(frozen=True)
 class Hello:
-    """A worker's first message. Every version must keep it and `Dismissal` as they are."""
+    """Introduces a worker. Every version must keep this and `Dismissal` as they are."""
 
     rank: int
     version: str
@@ -20,7 +20,7 @@ class Hello:
 
 @dataclass(frozen=True)
 class Dismissal:
-    """The last message of either side."""
+    """Ends the connection, from either side."""
 
     reason: str | None = None
     """None when the server stops."""
@@ -28,19 +28,25 @@ class Dismissal:
 
 @dataclass(frozen=True)
 class Heartbeat:
+    """Shows that a rank is alive, and whether it makes progress."""
+
     collectives: int
     cpu_seconds: float
 
 
 @dataclass(frozen=True)
 class Orders:
+    """Tells a worker which model to open, and with which settings."""
+
     settings: EngineSettings
     home_folder: str
     """The user's, on rank 0's machine. A model under it is also looked for under the worker's."""
 
 
 @dataclass(frozen=True)
-class Offer:
+class WorkerInfo:
+    """Describes a worker's device and weights, for rank 0 to compare with its own."""
+
     pid: int
     device: DeviceInfo
     limit_bytes: int
@@ -51,14 +57,16 @@ class Offer:
 
 @dataclass(frozen=True)
 class Connect:
-    """Form MLX's group, then load."""
+    """Tells a worker to form MLX's group, and then to load."""
 
     addresses: tuple[tuple[str, ...], ...]
     nonce: int
 
 
 @dataclass(frozen=True)
-class Loaded:
+class WorkerLoaded:
+    """Reports that a worker has loaded its share, and what that took."""
+
     arithmetic: str
     """The types of activations and KV."""
     weights_bytes: int
@@ -67,18 +75,22 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Begin:
+    """Tells a worker to reserve its scratch and start serving."""
+
     scratch_bytes: int
     """As rank 0 measured it, with the same layers."""
 
 
 @dataclass(frozen=True)
 class Done:
+    """Confirms that a worker has carried out an order."""
+
     pass
 
 
 @dataclass(frozen=True)
-class Run:
-    """A step. Like `Step` it carries only changes, so its size does not grow with depth."""
+class RunStep:
+    """Tells a worker to run a step. Like `Step` it carries only changes, so it does not grow with depth."""
 
     ended: tuple[int, ...]
     spans: tuple[tuple[int, int, int, tuple[int, ...]], ...]
@@ -87,20 +99,22 @@ class Run:
 
 @dataclass(frozen=True)
 class Reserve:
-    """Grow the pool to this size, and answer with `Done`."""
+    """Tells a worker to grow its pool to this size, and to answer with `Done`."""
 
     pages: int
 
 
 @dataclass(frozen=True)
 class Shrink:
+    """Tells a worker to move pages and shrink its pool, and to answer with `Done`."""
+
     pages: int
     moves: dict[int, int]
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """Pages go to or come from rank 0's disk cache, in one collective."""
+    """Moves pages to or from rank 0's disk cache, in one collective."""
 
     direction: Literal["read", "write"]
     pages: tuple[int, ...]
@@ -108,18 +122,19 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Needs:
-    """Rank 0's entry in its ledger, in pages, for the worker to make in its own."""
+    """Gives rank 0's entry in its ledger, in pages, for the worker to make in its own."""
 
     pool: int
     floor: int
     demand: int
     promised: int
+    lendable: int
     since: float
 
 
 @dataclass(frozen=True)
 class Allowance:
-    """The worker's `Share`, in pages."""
+    """Answers `Needs` with the worker's `Share`, in pages."""
 
     pool: int
     room: int
@@ -130,18 +145,22 @@ class Allowance:
 
 @dataclass(frozen=True)
 class Grow:
+    """Asks a worker to claim a larger pool in its ledger."""
+
     least_pages: int
     most_pages: int
 
 
 @dataclass(frozen=True)
 class Grown:
+    """Answers `Grow` with the size that the worker may hold."""
+
     pages: int
 
 
 Message = (
-    Hello | Dismissal | Heartbeat | Orders | Offer | Connect | Progress | Log | Loaded | Begin | Done
-    | Run | Reserve | Shrink | Transfer | Needs | Allowance | Grow | Grown
+    Hello | Dismissal | Heartbeat | Orders | WorkerInfo | Connect | Progress | Log | WorkerLoaded | Begin | Done
+    | RunStep | Reserve | Shrink | Transfer | Needs | Allowance | Grow | Grown
 )  # fmt: skip
 _ADAPTERS: dict[bytes, TypeAdapter[Any]] = {
     kind.__name__.encode(): TypeAdapter(kind) for kind in get_args(Message)
@@ -154,7 +173,7 @@ def encode(message: Message) -> bytes:
 
 
 def decode(data: bytes) -> Message:
-    """Raises ValueError for anything else."""
+    """Returns the message, and raises ValueError for anything else."""
     kind, _, body = data.partition(b" ")
     if kind not in _ADAPTERS:
         raise ValueError("there is no such message")

@@ -46,7 +46,7 @@ def apply_environment(ranks: RankSettings) -> None:
 
 
 def free_addresses(ranks: RankSettings, rank: int) -> tuple[str, ...]:
-    """Where this rank's back end can listen."""
+    """Returns the addresses, with free ports, at which this rank's back end can listen."""
     if ranks.backend != "ring" and not mx.distributed.is_available("jaccl"):
         raise UserError(
             "The hostfile asks for JACCL, which this machine lacks. It needs macOS 26.2 with RDMA over "
@@ -66,7 +66,7 @@ def free_addresses(ranks: RankSettings, rank: int) -> tuple[str, ...]:
 
 
 def backend_setup(ranks: RankSettings, rank: int, order: Connect) -> tuple[dict[str, str], str, object]:
-    """MLX's variables, then the one that names a file, and what that file holds."""
+    """Returns MLX's variables, one more that names a file, and that file's contents."""
     variables = {"MLX_RANK": str(rank)}
     if ranks.backend == "ring":
         return variables, "MLX_HOSTFILE", order.addresses
@@ -93,8 +93,8 @@ def form(ranks: RankSettings, rank: int, order: Connect, is_gpu: bool) -> Collec
             _sleep_while_waiting(order.addresses[rank])
         collective = Collective(group, is_ring=ranks.backend == "ring")
         # The back ends take whoever connects first, and only our ranks were told the nonce.
-        tickets = collective.gather(np.array([order.nonce + rank], np.int64)).ravel().tolist()
-        if tickets != list(range(order.nonce, order.nonce + ranks.size)):
+        nonces = collective.gather(np.array([order.nonce + rank], np.int64)).ravel().tolist()
+        if nonces != list(range(order.nonce, order.nonce + ranks.size)):
             raise RuntimeError("something else connected to it")
     except (RuntimeError, ValueError) as error:  # JACCL raises the second when a queue pair does not connect
         raise UserError(

@@ -1,4 +1,4 @@
-"""Rank 0's runner: the paged one, with each of its doings passed on to the other ranks."""
+"""Runs steps on rank 0, and passes each of them on to the other ranks."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,22 +8,24 @@ from mlxserve.core.step import Step, StepResult
 from mlxserve.models.sharding import JoinedLayers
 from mlxserve.ops.collective import Collective
 from mlxserve.runtime.paged.runner import PagedRunner
-from mlxserve.runtime.ranks.messages import Done, Reserve, Run, Shrink, Transfer
+from mlxserve.runtime.ranks.messages import Done, Reserve, RunStep, Shrink, Transfer
 from mlxserve.runtime.ranks.worker_group import WorkerGroup
 
 
-def run_of(step: Step) -> Run:
+def run_of(step: Step) -> RunStep:
     chunks = sorted(step.chunks, key=lambda chunk: chunk.count)  # as the paged runner lays them out
-    return Run(step.ended, tuple((c.sequence_id, c.start, c.count, c.new_pages) for c in chunks))
+    return RunStep(step.ended, tuple((c.sequence_id, c.start, c.count, c.new_pages) for c in chunks))
 
 
 class LeadingRunner:
-    def __init__(self, runner: PagedRunner, crew: WorkerGroup, collective: Collective) -> None:
+    """Wraps the paged runner, so that every rank makes the same steps and resizes."""
+
+    def __init__(self, runner: PagedRunner, workers: WorkerGroup, collective: Collective) -> None:
         self._runner = runner
-        self._crew = crew
+        self._workers = workers
         model = runner.model
         model.stack = self._layers = JoinedLayers(model.stack, collective)
-        self.store = _GatheredStore(runner, crew, collective)
+        self.store = _GatheredStore(runner, workers, collective)
 
     @property
     def overlaps(self) -> bool:
@@ -31,28 +33,28 @@ class LeadingRunner:
 
     def launch(self, step: Step) -> None:
         self.store.reserve(step.pool_pages)
-        with self._crew.waiting():
-            self._crew.tell(run_of(step))
+        with self._workers.waiting():
+            self._workers.tell(run_of(step))
             self._runner.launch(step)
             self._layers.submit()
 
     def collect(self) -> StepResult:
-        with self._crew.waiting():
+        with self._workers.waiting():
             return self._runner.collect()
 
     def shrink(self, pages: int, moves: Mapping[int, int]) -> None:
-        self._crew.tell(Shrink(pages, dict(moves)))
+        self._workers.tell(Shrink(pages, dict(moves)))
         self._runner.shrink(pages, moves)
-        self._crew.answers(Done)
+        self._workers.answers(Done)
         self.store.pool_pages = min(self.store.pool_pages, pages)
 
 
 class _GatheredStore:
-    """A page's contents are those of every rank in turn."""
+    """Implements `PageStore` over all ranks. A page's contents are those of every rank in turn."""
 
-    def __init__(self, runner: PagedRunner, crew: WorkerGroup, collective: Collective) -> None:
+    def __init__(self, runner: PagedRunner, workers: WorkerGroup, collective: Collective) -> None:
         self._own = runner.store
-        self._crew = crew
+        self._workers = workers
         self._collective = collective
         self.pool_pages = 0
 
@@ -63,23 +65,23 @@ class _GatheredStore:
         """
         if pages <= self.pool_pages:
             return
-        self._crew.tell(Reserve(pages))
-        with self._crew.waiting():
+        self._workers.tell(Reserve(pages))
+        with self._workers.waiting():
             self._own.reserve(pages)
-        self._crew.answers(Done)
+        self._workers.answers(Done)
         self.pool_pages = pages
 
     def read(self, pages: Sequence[int]) -> list[bytes]:
-        with self._crew.waiting():
-            self._crew.tell(Transfer("read", tuple(pages)))
+        with self._workers.waiting():
+            self._workers.tell(Transfer("read", tuple(pages)))
             own = np.stack([np.frombuffer(page, np.uint8) for page in self._own.read(pages)])
             return [page.tobytes() for page in self._collective.gather(own).swapaxes(0, 1)]
 
     def write(self, contents: Mapping[int, bytes]) -> None:
-        with self._crew.waiting():
-            self._crew.tell(Transfer("write", tuple(contents)))
+        with self._workers.waiting():
+            self._workers.tell(Transfer("write", tuple(contents)))
             rows = np.stack([np.frombuffer(page, np.uint8) for page in contents.values()])
-            rows = rows.reshape(len(contents), self._crew.ranks.size, -1)
+            rows = rows.reshape(len(contents), self._workers.ranks.size, -1)
             self._own.write({page: row[0].tobytes() for page, row in zip(contents, rows, strict=True)})
             self._collective.sum(rows[:, 1:].copy())
 
@@ -87,4 +89,4 @@ class _GatheredStore:
         raise ValueError("only a model with recurrent layers has snapshots, and it runs on one rank")
 
     def vacate(self, sequence_id: int) -> None:
-        """Its pages are in the pools already."""
+        """Does nothing, since the sequence's pages are in the pools already."""

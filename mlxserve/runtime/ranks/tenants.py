@@ -8,13 +8,13 @@ from mlxserve.core.memory.elastic import spare_bytes
 from mlxserve.core.memory.ledger import Entry, LedgerState
 from mlxserve.core.memory.shares import Share
 from mlxserve.core.memory.tenant import Tenant
-from mlxserve.runtime.ranks.messages import Allowance, Grow, Grown, Loaded, Needs
+from mlxserve.runtime.ranks.messages import Allowance, Grow, Grown, Needs, WorkerLoaded
 from mlxserve.runtime.ranks.worker_group import WorkerGroup
 from mlxserve.sizing.footprint import Footprint
 
 
-def measured_footprint(estimate: Footprint, loaded: Loaded, scratch_bytes: int) -> Footprint:
-    """A worker's. The estimates are what `plan` shows, so they stand unless more is measured."""
+def measured_footprint(estimate: Footprint, loaded: WorkerLoaded, scratch_bytes: int) -> Footprint:
+    """Returns a worker's footprint. The estimates are what `plan` shows, so only more replaces them."""
     return replace(
         estimate,
         weights_bytes=max(estimate.weights_bytes, loaded.weights_bytes),
@@ -24,11 +24,11 @@ def measured_footprint(estimate: Footprint, loaded: Loaded, scratch_bytes: int) 
 
 
 class GroupTenant:
-    """Rank 0's tenant, whose share is that of the tightest rank."""
+    """Acts as rank 0's tenant in the ledger, with the share of whichever rank has least."""
 
-    def __init__(self, own: Tenant, crew: WorkerGroup, page_bytes: int) -> None:
+    def __init__(self, own: Tenant, workers: WorkerGroup, page_bytes: int) -> None:
         self._own = own
-        self._crew = crew
+        self._workers = workers
         self._page_bytes = page_bytes
         self._allowances: dict[int, Allowance] = {}
         self.share = self.update()
@@ -54,10 +54,12 @@ class GroupTenant:
         entry, page_bytes = replace(self.entry, **changes), self._page_bytes
         sizes = (entry.pool_bytes, entry.floor_bytes, entry.demand_bytes, entry.promised_bytes)
         pool, floor, demand, promised = (size // page_bytes for size in sizes)
-        self._crew.tell(Needs(pool, floor, demand, promised, entry.since))
+        self._workers.tell(
+            Needs(pool, floor, demand, promised, entry.lendable_bytes // page_bytes, entry.since)
+        )
         self._own.update(**changes)
-        own = _allowance(self._own, page_bytes, len(self._crew.ranks.beside(0)))
-        self._allowances = {0: own} | self._crew.answers(Allowance)
+        own = _allowance(self._own, page_bytes, len(self._workers.ranks.beside(0)))
+        self._allowances = {0: own} | self._workers.answers(Allowance)
         every = self._allowances.values()
         self.share = Share(
             has_turn=self._own.share.has_turn,
@@ -72,18 +74,20 @@ class GroupTenant:
         held_pages = self.entry.pool_bytes // unit_bytes
         pages = self._own.grow_pool(least_units, most_units, unit_bytes) // unit_bytes
         if pages > held_pages:
-            self._crew.tell(Grow(least_units, pages))
-            granted = min(each.pages for each in self._crew.answers(Grown).values())
+            self._workers.tell(Grow(least_units, pages))
+            granted = min(each.pages for each in self._workers.answers(Grown).values())
             if granted < pages:  # the others give back what the tightest cannot match
                 self.update(pool_bytes=granted * unit_bytes)
         return self.entry.pool_bytes
 
     def holdings(self) -> str:
         rank = min(self._allowances, key=lambda rank: self._allowances[rank].room)
-        return f"The tightest is {self._crew.ranks.label(rank)}. {self._allowances[rank].holdings}"
+        return f"The tightest is {self._workers.ranks.label(rank)}. {self._allowances[rank].holdings}"
 
 
 class WorkerTenant:
+    """Enters rank 0's needs in a worker's own ledger, and answers with the worker's share."""
+
     def __init__(self, own: Tenant, page_bytes: int, ranks_here: int) -> None:
         self._own = own
         self._page_bytes = page_bytes
@@ -97,6 +101,7 @@ class WorkerTenant:
             floor_bytes=needs.floor * self._page_bytes,
             demand_bytes=needs.demand * self._page_bytes,
             promised_bytes=needs.promised * self._page_bytes,
+            lendable_bytes=needs.lendable * self._page_bytes,
             since=needs.since,
         )
         return _allowance(self._own, self._page_bytes, self._ranks_here)
@@ -108,7 +113,7 @@ class WorkerTenant:
 
 
 def _allowance(tenant: Tenant, page_bytes: int, ranks_here: int) -> Allowance:
-    """Room is what one could have if all others gave up their pools, which ranks beside it cannot."""
+    """Returns a rank's share in pages. Its room is divided, since ranks beside it need as much."""
     share = tenant.share
     return Allowance(
         pool=share.pool_bytes // page_bytes,

@@ -1,4 +1,4 @@
-"""A rank other than the first: `python -m mlxserve.runtime.ranks.worker`, with an invitation as its input."""
+"""Runs a rank other than the first: `python -m mlxserve.runtime.ranks.worker`, fed an invitation."""
 
 import gc
 import logging
@@ -39,14 +39,14 @@ from mlxserve.sizing.splitting import rank_config
 
 _CONNECT_SECONDS, _RETRY_SECONDS = 3, 0.25
 # Longer than rank 0's, so that it is rank 0 who tells which of them was lost.
-_SILENCE_SECONDS = 12
+_HEARTBEAT_TIMEOUT_SECONDS = 12
 _RING_ERROR_SECONDS = 2
 
 T = TypeVar("T")
 
 
 class Worker(logging.Handler):
-    """Its log goes to rank 0."""
+    """Joins rank 0, loads its share and obeys its orders. As the log handler, it logs to rank 0."""
 
     def __init__(self, invitation: Invitation) -> None:
         super().__init__()
@@ -73,7 +73,7 @@ class Worker(logging.Handler):
         limit_bytes = allowed_bytes(device.info.limit_bytes, settings.memory)
         addresses = free_addresses(ranks, rank)
         self.leader.send(
-            messages.Offer(os.getpid(), device.info, limit_bytes, weights_digest(checkpoint), addresses)
+            messages.WorkerInfo(os.getpid(), device.info, limit_bytes, weights_digest(checkpoint), addresses)
         )
         try:
             self._collective = form(ranks, rank, self._next(messages.Connect), device.info.is_gpu)
@@ -82,19 +82,19 @@ class Worker(logging.Handler):
             end_process(str(error), GROUP_LOST)
 
         footprint = rank_footprint((checkpoint.config, checkpoint.tensors), settings, device.info, rank)
-        admission = MemoryReservation(
+        reservation = MemoryReservation(
             settings, device.info.limit_bytes, self.leader.send, self._invitation.server_pid
         )
-        admission.wait_for_room(footprint)
+        reservation.wait_for_room(footprint)
         warn_if_crowded(footprint.weights_bytes)
         mx.set_cache_limit(0)
-        held = Layers(_share(checkpoint, settings, rank), settings, device.info, admission.report_load)
-        loaded = messages.Loaded(
+        held = Layers(_share(checkpoint, settings, rank), settings, device.info, reservation.report_load)
+        loaded = messages.WorkerLoaded(
             arithmetic(held.ops.backend, held.ops.kv_dtype), held.weights_bytes, held.process_bytes
         )
         self.leader.send(loaded)
         footprint = measured_footprint(footprint, loaded, self._next(messages.Begin).scratch_bytes)
-        admission.wait_for_room(footprint)
+        reservation.wait_for_room(footprint)
         after_resize = after_resize_for(
             footprint, device if settings.wire and not device.cannot_wire else None
         )
@@ -103,7 +103,7 @@ class Worker(logging.Handler):
             f"Serving {settings.sharing.name} with {format_size(held.weights_bytes)} of weights.", flush=True
         )
         return follower, WorkerTenant(
-            admission.tenant, footprint.shape.charged_page_bytes, len(ranks.beside(rank))
+            reservation.tenant, footprint.shape.charged_page_bytes, len(ranks.beside(rank))
         )
 
     def serve(self, follower: Follower, tenant: WorkerTenant) -> NoReturn:
@@ -112,8 +112,8 @@ class Worker(logging.Handler):
         self.leader.send(messages.Done())
         while True:
             match message := self.leader.inbox.get():
-                case messages.Run():
-                    self.leader.silence_seconds = _SILENCE_SECONDS
+                case messages.RunStep():
+                    self.leader.timeout_seconds = _HEARTBEAT_TIMEOUT_SECONDS
                     follower.run(message)
                 case messages.Needs():
                     self.leader.send(tenant.publish(message))
@@ -158,7 +158,7 @@ def _connect(invitation: Invitation) -> Link:
 
 
 def _own_settings(orders: messages.Orders, invitation: Invitation) -> EngineSettings:
-    """Rank 0's, with this machine's files and ledger."""
+    """Returns rank 0's settings, with this machine's files and ledger."""
     settings, rank = orders.settings, invitation.rank
     sharing = replace(
         settings.sharing,

@@ -1,4 +1,4 @@
-"""The other ranks, as rank 0 sees them. The loss of one ends this process, and all are restarted."""
+"""Commands and watches the other ranks from rank 0. The loss of one ends this process, and all restart."""
 
 import contextlib
 import functools
@@ -27,13 +27,15 @@ _RESTING_SHARE = 0.05
 
 logger = logging.getLogger(__name__)
 
-_SILENCE_SECONDS = 10
+_HEARTBEAT_TIMEOUT_SECONDS = 10
 _NAMING_SECONDS = 3
 
 T = TypeVar("T")
 
 
 class StallWatch:
+    """Notices when a wait for the other ranks makes no progress, and finds which of them is stuck."""
+
     def __init__(self, is_gpu: bool = False) -> None:
         self._least_seconds = _LEAST_GPU_SECONDS if is_gpu else _LEAST_SECONDS
         self.seconds = 0.0
@@ -42,7 +44,7 @@ class StallWatch:
         self._first: Sequence[Heartbeat] = ()
 
     def check(self, seconds: float, is_waiting: bool, steps: int, beats: Sequence[Heartbeat]) -> list[int]:
-        """Called every `seconds`. Gives the ranks to blame, which are all if none stands out."""
+        """Returns the ranks that have stalled, or all if none stands out. Call it every `seconds`."""
         marks = (steps, beats[0].collectives)
         if not is_waiting or marks != self._marks:
             self._slowest_seconds = max(self._slowest_seconds, self.seconds)
@@ -59,6 +61,8 @@ class StallWatch:
 
 
 class WorkerGroup:
+    """Sends orders to all workers and collects their answers."""
+
     def __init__(self, ranks: RankSettings, report: Report) -> None:
         self.ranks = ranks
         self.collective: Collective | None = None
@@ -68,9 +72,12 @@ class WorkerGroup:
         self._is_serving = self._is_waiting = False
         self._waits = 0
 
-    def gather(self, patience_seconds: float) -> None:
-        for rank, link, child in admit(self.ranks, patience_seconds, self._report):
-            lost, left = functools.partial(self._lose, rank, child), functools.partial(self._hear_out, rank)
+    def gather(self, timeout_seconds: float) -> None:
+        for rank, link, child in admit(self.ranks, timeout_seconds, self._report):
+            lost, left = (
+                functools.partial(self._handle_loss, rank, child),
+                functools.partial(self._handle_dismissal, rank),
+            )
             self._peers[rank] = Peer(link, self._collectives, lost, left)
 
     def tell(self, message: Message) -> None:
@@ -78,7 +85,7 @@ class WorkerGroup:
             peer.send(message)
 
     def answers(self, kind: type[T]) -> dict[int, T]:
-        """The next message of each, by rank."""
+        """Waits for the next message of each worker, and returns them by rank."""
         with self.waiting():
             return {rank: self._answer(rank, kind) for rank in sorted(self._peers)}
 
@@ -90,12 +97,12 @@ class WorkerGroup:
     def begin_serving(self, is_gpu: bool) -> None:
         self._is_serving = True
         for peer in self._peers.values():
-            peer.silence_seconds = _SILENCE_SECONDS
+            peer.timeout_seconds = _HEARTBEAT_TIMEOUT_SECONDS
         threading.Thread(target=self._watch, args=(StallWatch(is_gpu),), name="stalls", daemon=True).start()
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """Around whatever cannot end without the others."""
+        """Marks a block that cannot end without the other ranks, so that a stall in it is noticed."""
         self._is_waiting = True
         try:
             yield
@@ -130,17 +137,17 @@ class WorkerGroup:
                     Progress(f"{message.label} on rank {rank}", message.done_bytes, message.total_bytes)
                 )
             else:
-                self._lose(rank, None, f"it sent {type(message).__name__} in place of {kind.__name__}")
+                self._handle_loss(rank, None, f"it sent {type(message).__name__} in place of {kind.__name__}")
 
     def _collectives(self) -> int:
         return self.collective.calls if self.collective else 0
 
-    def _hear_out(self, rank: int, dismissal: Dismissal) -> None:
+    def _handle_dismissal(self, rank: int, dismissal: Dismissal) -> None:
         if self._is_serving:
-            self._lose(rank, None, dismissal.reason or "it left")
+            self._handle_loss(rank, None, dismissal.reason or "it left")
         self._refusal = self._refusal or f"From {self.ranks.label(rank)}: {dismissal.reason}"
 
-    def _lose(self, rank: int, child: Child | None, cause: str) -> None:
+    def _handle_loss(self, rank: int, child: Child | None, cause: str) -> None:
         cause = (child and child.cause_of_end()) or cause
         end_process(f"{self.ranks.label(rank)} was lost: {cause}", GROUP_LOST)
 

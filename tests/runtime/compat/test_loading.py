@@ -14,7 +14,7 @@ from mlxserve.core.request import Request, Sampling
 from mlxserve.core.settings import EngineSettings
 from mlxserve.runtime.compat import library
 from mlxserve.runtime.compat.building import build
-from mlxserve.runtime.compat.model import Model
+from mlxserve.runtime.compat.model import CompatModel
 from mlxserve.sizing.compat_probe import Recipe
 from tests import tiny
 from tests.runtime.compat.support import IMPLEMENTATIONS, MODELS, start
@@ -82,20 +82,20 @@ def test_what_mlx_lm_would_ignore_or_lacks_is_refused(tiny_qwen3, edited, change
         ({}, {"draft_model_path": "small"}, "--draft-model is not possible"),
     ],
 )
-def test_a_start_that_cannot_work(foreign, edited, changes, settings, words):
+def test_a_start_that_cannot_work(compat_model, edited, changes, settings, words):
     with pytest.raises(UserError, match=words):
-        start("mlx", edited(foreign("gemma3"), **changes), **settings)
+        start("mlx", edited(compat_model("gemma3"), **changes), **settings)
 
 
-def test_json_saved_on_windows(foreign, edited):
-    folder = edited(foreign("gemma3"))
+def test_json_saved_on_windows(compat_model, edited):
+    folder = edited(compat_model("gemma3"))
     (folder / "config.json").write_bytes((folder / "config.json").read_text().encode("utf-8-sig"))
-    assert max(errors(foreign("gemma3"), start("mlx", folder)[0])) < 0.02
+    assert max(errors(compat_model("gemma3"), start("mlx", folder)[0])) < 0.02
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-def test_quantising_while_loading(foreign, implementation):
-    folder = foreign("deepseek_v3")
+def test_quantising_while_loading(compat_model, implementation):
+    folder = compat_model("deepseek_v3")
     _, whole = start(implementation, folder)
     engine, info = start(implementation, folder, quantize_bits=8)
     assert info.weights_bytes < 0.62 * whole.weights_bytes
@@ -105,8 +105,8 @@ def test_quantising_while_loading(foreign, implementation):
 
 
 @pytest.mark.parametrize("mode", ["affine", "mxfp4"])
-def test_a_conversion_by_mlx_lm_runs_as_it_does_there(foreign, tmp_path, mode):
-    source, folder = foreign("deepseek_v3"), tmp_path / "converted"
+def test_a_conversion_by_mlx_lm_runs_as_it_does_there(compat_model, tmp_path, mode):
+    source, folder = compat_model("deepseek_v3"), tmp_path / "converted"
     convert(str(source), str(folder), quantize=True, q_group_size=32, q_mode=mode, dtype="float32")
     engine, _ = start(IMPLEMENTATIONS[-1], folder)
     (outputs,) = generate(engine, [REQUEST])
@@ -120,9 +120,9 @@ def test_a_conversion_by_mlx_lm_runs_as_it_does_there(foreign, tmp_path, mode):
         start("mlx", folder, quantize_bits=4)
 
 
-def test_a_class_that_batches_wrongly_decodes_in_turns(foreign, monkeypatch):
+def test_a_class_that_batches_wrongly_decodes_in_turns(compat_model, monkeypatch):
     monkeypatch.setattr(library.module("models.cache").BatchKVCache, "make_mask", lambda *a, **k: None)
-    folder = foreign("deepseek_v3")
+    folder = compat_model("deepseek_v3")
     engine, info = start("mlx", folder)
     assert "one request at a time" in info.runner[1]
     asked = [Request(tiny.random_tokens(length, length), 4, logprobs=1) for length in (3, 20)]
@@ -130,37 +130,37 @@ def test_a_class_that_batches_wrongly_decodes_in_turns(foreign, monkeypatch):
         assert max(logprob_errors(folder, each, outputs)) < 0.02
 
 
-def test_a_class_whose_cache_does_not_come_back_gets_no_prefix_cache(foreign, monkeypatch):
+def test_a_class_whose_cache_does_not_come_back_gets_no_prefix_cache(compat_model, monkeypatch):
     monkeypatch.setattr("mlxserve.runtime.compat.store.decode_state", lambda caches, content: None)
-    engine, info = start("mlx", foreign("gemma3"))
+    engine, info = start("mlx", compat_model("gemma3"))
     assert not info.prefix_caching
     request = Request(REQUEST.prompt, 1)
     assert [generate(engine, [request])[0][0].cached_tokens for _ in range(2)] == [0, 0]
 
 
-def test_a_class_that_rules_tokens_out_is_not_taken_for_damaged(foreign, monkeypatch):
+def test_a_class_that_rules_tokens_out_is_not_taken_for_damaged(compat_model, monkeypatch):
     model = library.module("models.deepseek_v3").Model
     logits_of = model.__call__
     monkeypatch.setattr(model, "__call__", lambda *a, **k: logits_of(*a, **k).at[..., 7].add(-mx.inf))
-    engine, info = start("mlx", foreign("deepseek_v3"))
+    engine, info = start("mlx", compat_model("deepseek_v3"))
     assert info.runner[1].startswith("batches")
     assert len(generate(engine, [Request(REQUEST.prompt, 3)])[0]) == 3
 
 
-def test_start_up_never_reads_a_whole_step_in_one_go_on_a_gpu(foreign, monkeypatch):
-    lengths, raw_logits = [], Model.raw_logits
+def test_start_up_never_prefills_a_whole_step_in_one_go_on_a_gpu(compat_model, monkeypatch):
+    lengths, raw_logits = [], CompatModel.raw_logits
 
     def noting(model, tokens, *others):
         lengths.append(tokens.shape[1])
         return raw_logits(model, tokens, *others)
 
-    monkeypatch.setattr(Model, "raw_logits", noting)
-    start("mlx", foreign("gemma3"), max_step_tokens=2048)
+    monkeypatch.setattr(CompatModel, "raw_logits", noting)
+    start("mlx", compat_model("gemma3"), max_step_tokens=2048)
     assert max(lengths) == 256
 
 
-def test_quantising_keeps_8_bits_in_an_embedding_that_is_the_head_too(foreign):
-    checkpoint = open_model(foreign("gemma3"))
+def test_quantising_keeps_8_bits_in_an_embedding_that_is_the_head_too(compat_model):
+    checkpoint = open_model(compat_model("gemma3"))
     settings = EngineSettings(checkpoint.path, quantize_bits=4)
     model, _ = build(Recipe.of(checkpoint.config, checkpoint.tensors, settings, UnwiredGpu.info))
     assert (model.model.embed_tokens.bits, model.layers[0].mlp.up_proj.bits) == (8, 4)

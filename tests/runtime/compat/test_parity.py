@@ -15,9 +15,9 @@ def request(prompt, max_tokens, **fields):
 
 
 @pytest.fixture(scope="module", params=[(n, i) for n in MODELS for i in IMPLEMENTATIONS], ids="-".join)
-def served(request, foreign):
+def served(request, compat_model):
     name, implementation = request.param
-    return foreign(name), start(implementation, foreign(name))[0]
+    return compat_model(name), start(implementation, compat_model(name))[0]
 
 
 def test_alone_past_the_window(served):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from mlxserve.checkpoint.compat.config import CompatConfig
 from mlxserve.core.request import Request
 from mlxserve.core.settings import EngineSettings
-from mlxserve.runtime.compat.probe import survey
+from mlxserve.runtime.compat.probe import probe_sizes
 from mlxserve.sizing.compat_probe import Recipe
 from mlxserve.sizing.footprint import estimate_footprint
 from mlxserve.sizing.preflight import read_headers
@@ -99,7 +99,7 @@ def planned_bytes(folder):
     config, _ = read_headers(folder)
     settings, device = EngineSettings(folder, dtype="float32"), UnwiredGpu.info
     if isinstance(config, CompatConfig):
-        return survey(Recipe.of(config, None, settings, device)).weights_bytes
+        return probe_sizes(Recipe.of(config, None, settings, device)).weights_bytes
     return estimate_footprint(config, None, settings, device).weights_bytes
 
 
@@ -199,8 +199,8 @@ def test_an_affine_conversion_with_mxfp4_on_single_modules_goes_to_compat(tmp_pa
     assert planned_bytes(folder) == info.weights_bytes
 
 
-def test_shards_with_a_stale_index(foreign, tmp_path):
-    source = foreign("gemma3")
+def test_shards_with_a_stale_index(compat_model, tmp_path):
+    source = compat_model("gemma3")
     folder = tmp_path / "stale"
     folder.mkdir()
     tensors = [item for path in source.glob("*.safetensors") for item in load_file(path).items()]

@@ -32,8 +32,8 @@ def settings_for(folder, ranks, **changes):
 @contextlib.asynccontextmanager
 async def supervised(settings):
     # A loaded machine restarts slowly.
-    patience = Timeouts(resume_seconds=200, rank_loss_seconds=200)
-    supervisor, ready = Supervisor(settings, patience), asyncio.Event()
+    timeouts = Timeouts(resume_seconds=200, rank_loss_seconds=200)
+    supervisor, ready = Supervisor(settings, timeouts), asyncio.Event()
     task = asyncio.create_task(supervisor.run(lambda progress: None, ready.set))
     try:
         await asyncio.wait([task, asyncio.create_task(ready.wait())], return_when=asyncio.FIRST_COMPLETED)

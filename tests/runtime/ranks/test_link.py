@@ -88,7 +88,7 @@ def test_silence_is_a_loss_and_heartbeats_are_not_silence(links, monkeypatch):
     assert leader.heartbeat == Heartbeat(3, 1.0)
     assert links[1].receive()[0].collectives == 5
     assert endings.empty()
-    leader.silence_seconds = 0.1
+    leader.timeout_seconds = 0.1
     assert "silent" in endings.get(timeout=30)
     leader.dismiss()
 
