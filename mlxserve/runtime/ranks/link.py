@@ -19,7 +19,7 @@ from typing import NoReturn
 
 from mlxserve.core.units import KIB, MIB
 from mlxserve.runtime.device import unwire_now
-from mlxserve.runtime.ranks.messages import Dismissal, Heartbeat, Message, decode, encode
+from mlxserve.runtime.ranks.messages import Dismissal, Heartbeat, RankMessage, decode, encode
 
 _GREETING = b"mlxserve ranks 1"
 _DIGEST, _DIGEST_BYTES = "sha256", 32
@@ -85,12 +85,12 @@ class Link:
     def fileno(self) -> int:
         return self._connection.fileno()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: RankMessage) -> None:
         body = encode(message)
         with self._sending:
             self._connection.sendall(_LENGTH.pack(len(body)) + self._sign(body) + body)
 
-    def receive(self) -> list[Message]:
+    def receive(self) -> list[RankMessage]:
         """Reads once, and returns the messages that this completes."""
         self._received += self._read(_READ_BYTES)
         messages, head_bytes = [], _LENGTH.size + _DIGEST_BYTES
@@ -139,7 +139,7 @@ def end_process(words: str, status: int) -> NoReturn:
 
 
 class Peer:
-    """Exchanges heartbeats over a link, queues its other messages, and reports when the other side is gone."""
+    """Exchanges heartbeats over a link, queues other messages, and reports when the other side is gone."""
 
     def __init__(
         self,
@@ -149,7 +149,7 @@ class Peer:
         on_dismissal: Callable[[Dismissal], None],
     ) -> None:
         """One of the last two is called, once, on another thread."""
-        self.inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self.inbox: queue.SimpleQueue[RankMessage] = queue.SimpleQueue()
         self.heartbeat = Heartbeat(0, 0)
         """The latest that it has sent."""
         self.timeout_seconds: float = _LOADING_TIMEOUT_SECONDS
@@ -161,7 +161,7 @@ class Peer:
         for work in (self._listen, self._beat):
             threading.Thread(target=work, name="peer", daemon=True).start()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: RankMessage) -> None:
         # The listening thread notices too, and knows better why.
         with contextlib.suppress(OSError):
             self._link.send(message)

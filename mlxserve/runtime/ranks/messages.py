@@ -158,24 +158,24 @@ class Grown:
     pages: int
 
 
-Message = (
-    Hello | Dismissal | Heartbeat | Orders | WorkerInfo | Connect | Progress | Log | WorkerLoaded | Begin | Done
-    | RunStep | Reserve | Shrink | Transfer | Needs | Allowance | Grow | Grown
+RankMessage = (
+    Hello | Dismissal | Heartbeat | Orders | WorkerInfo | Connect | Progress | Log | WorkerLoaded
+    | Begin | Done | RunStep | Reserve | Shrink | Transfer | Needs | Allowance | Grow | Grown
 )  # fmt: skip
 _ADAPTERS: dict[bytes, TypeAdapter[Any]] = {
-    kind.__name__.encode(): TypeAdapter(kind) for kind in get_args(Message)
+    kind.__name__.encode(): TypeAdapter(kind) for kind in get_args(RankMessage)
 }
 
 
-def encode(message: Message) -> bytes:
+def encode(message: RankMessage) -> bytes:
     kind = type(message).__name__.encode()
     return kind + b" " + _ADAPTERS[kind].dump_json(message)
 
 
-def decode(data: bytes) -> Message:
+def decode(data: bytes) -> RankMessage:
     """Returns the message, and raises ValueError for anything else."""
     kind, _, body = data.partition(b" ")
     if kind not in _ADAPTERS:
         raise ValueError("there is no such message")
-    message: Message = _ADAPTERS[kind].validate_json(body, strict=True)
+    message: RankMessage = _ADAPTERS[kind].validate_json(body, strict=True)
     return message

@@ -15,7 +15,7 @@ from mlxserve.core.wire import Log, Progress
 from mlxserve.ops.collective import Collective
 from mlxserve.runtime.ranks.launching import Child, admit
 from mlxserve.runtime.ranks.link import BEAT_SECONDS, Peer, end_process
-from mlxserve.runtime.ranks.messages import Dismissal, Heartbeat, Message
+from mlxserve.runtime.ranks.messages import Dismissal, Heartbeat, RankMessage
 from mlxserve.runtime.runner_factory import Report
 
 _LEAST_SECONDS = 15
@@ -80,7 +80,7 @@ class WorkerGroup:
             )
             self._peers[rank] = Peer(link, self._collectives, lost, left)
 
-    def tell(self, message: Message) -> None:
+    def tell(self, message: RankMessage) -> None:
         for peer in self._peers.values():
             peer.send(message)
 

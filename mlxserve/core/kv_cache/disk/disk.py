@@ -67,7 +67,7 @@ class DaemonExecutor(Executor):
 
 
 @dataclass(frozen=True, slots=True)
-class _Job:
+class _DiskTask:
     """Records one piece of work that the writing thread has been given."""
 
     future: Future[Missing]
@@ -97,7 +97,7 @@ class Disk:
         self.buffer_pages = buffer_pages
         self.clock = clock
         self._writer, self._readers = threads(1), threads(_READERS)
-        self._jobs: deque[_Job] = deque()
+        self._jobs: deque[_DiskTask] = deque()
         self._unwritten: dict[bytes, list[bytes]] = {}
         self._unreadable: set[bytes] = set()
         """These are not asked for again, in case they cannot be removed."""
@@ -159,7 +159,7 @@ class Disk:
             self._unwritten[key] = pages
             self.unwritten_pages += len(pages)
             self._jobs.append(
-                _Job(self._writer.submit(self._write, key, pages, wanted_ns), self.clock(), key)
+                _DiskTask(self._writer.submit(self._write, key, pages, wanted_ns), self.clock(), key)
             )
 
     def touch(self, wanted_ns: dict[bytes, int], pages_each: int) -> None:
@@ -173,7 +173,7 @@ class Disk:
 
         if self.takes_writes and self._touched_keys < _MOST_TOUCHED_KEYS:
             self._touched_keys += len(wanted_ns)
-            self._jobs.append(_Job(self._writer.submit(touch_all), self.clock(), None, len(wanted_ns)))
+            self._jobs.append(_DiskTask(self._writer.submit(touch_all), self.clock(), None, len(wanted_ns)))
 
     def remove(self, keys: Sequence[bytes]) -> None:
         for key in keys:
@@ -184,7 +184,7 @@ class Disk:
             self._files.remove(keys)
             return {}
 
-        self._jobs.append(_Job(self._writer.submit(remove_all), self.clock()))
+        self._jobs.append(_DiskTask(self._writer.submit(remove_all), self.clock()))
 
     def settle(self) -> Missing:
         """Takes in the finished jobs, and returns the keys found missing. Logging belongs on this thread."""

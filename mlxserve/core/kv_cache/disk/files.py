@@ -98,7 +98,7 @@ class PageFiles:
             self._create()
         parts = [struct.pack(f"<{1 + len(pages)}I", len(pages), *map(len, pages)), *pages]
         unfinished = self._own / f"tmp{secrets.token_hex(4)}{UNFINISHED_SUFFIX}"
-        with atomic_write(self._path(key), unfinished) as file:
+        with atomic_write(Path(self._path(key)), unfinished) as file:
             file.writelines([_MAGIC, self._checksum(key, parts), *parts])
             file.flush()
             os.utime(unfinished, ns=(wanted_ns, wanted_ns))
