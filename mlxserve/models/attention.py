@@ -63,6 +63,7 @@ class Attention:
             self.gate_proj = parameters.linear(hidden, {f"{name}.gate_proj": query_size})
         self.o_proj = parameters.linear(query_size, {f"{name}.o_proj": hidden}, attention.output_bias)
         self.norms = None
+        assert attention.qk_norm or not attention.unrotated_size
         if attention.qk_norm:
             self.norms = HeadNorms(
                 parameters.vector(f"{name}.q_norm", attention.head_size),

@@ -32,3 +32,5 @@ class Family:
     """
     pre_tokenizers: Mapping[str, str] = field(default_factory=dict)
     """This gives the right pre-tokenizer for each that the family's GGUF files name wrongly."""
+    last_token_embedders: tuple[str, ...] = ()
+    """The embedding models of these types pool the last token, so their pooling config may be missing."""

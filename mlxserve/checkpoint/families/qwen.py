@@ -60,4 +60,5 @@ FAMILY = Family(
         "qwen3": (*ROPE_OPTIONS, *WINDOW_OPTIONS),
         "qwen3_moe": (*ROPE_OPTIONS, *WINDOW_OPTIONS),
     },
+    last_token_embedders=("qwen3",),
 )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from mlxserve.checkpoint.families import BY_MODEL_TYPE
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.files import read_json, read_json_list, read_optional_json
 from mlxserve.core.errors import UserError
@@ -74,7 +75,8 @@ def read_embedding(folder: Path) -> Embedding:
     prompt = model.section("prompts").text(str(prompt_name)) if prompt_name else ""
     max_tokens = transformer.count("max_seq_length") if transformer.get("max_seq_length") else None
     # mlx-lm's converter leaves out subfolders, and so mlx-community's Qwen3-Embedding has no pooling config.
-    if not pooling_path.exists() and config.get("model_type") == "qwen3":
+    family = BY_MODEL_TYPE.get(model_type := config.text("model_type", ""))
+    if not pooling_path.exists() and family and model_type in family.last_token_embedders:
         return Embedding("lasttoken", normalizes, prompt, max_tokens)
     pooling = Fields(read_json(pooling_path), str(pooling_path))
     mode = _pooling_mode(pooling)
