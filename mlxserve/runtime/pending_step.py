@@ -1,4 +1,4 @@
-"""The outputs of a step, possibly still being computed."""
+"""Holds the outputs of a step, which the device may still be computing."""
 
 import math
 import time
@@ -19,6 +19,8 @@ _NOT_A_NUMBER = (
 
 @dataclass
 class PendingStep:
+    """Collects a step's tensors as a runner builds them, and reads them into a `StepResult` later."""
+
     began_at: float = field(default_factory=time.perf_counter)
     ended_at: float | None = None
     tokens: Tensor | None = None

@@ -1,4 +1,12 @@
-"""Runs Metal kernels on the CPU of a Linux machine. docs/kernels.md says what that proves."""
+"""Runs Metal kernels on the CPU of a Linux machine. docs/kernels.md says what that proves.
+
+These mistakes raise CompileError: mixed address spaces, a write to an input, implicit narrowing, a clash with
+MLX's names, and the C++ that lint.py lists because Metal may refuse it.
+
+These raise KernelError: a missing barrier (each dispatch runs in both thread orders), a barrier or SIMD
+operation that some threads miss, an access outside a buffer, a misaligned load, signed overflow, an endless
+loop, and more than 256 threads or 32 KiB in a threadgroup. Memory that was never written reads as NaN.
+"""
 
 import contextlib
 

@@ -155,7 +155,7 @@ class CpuOps:
     def _shape(self, spec: AttentionSpec) -> tuple[int, ...]:
         return spec.query_heads, spec.kv_heads, spec.head_size, spec.page_tokens, self._kv_type, spec.int8_kv
 
-    def embed(self, tokens: NDArray[np.int32], table: CpuLinear) -> Floats:
+    def embed(self, tokens: Array, table: CpuLinear) -> Floats:
         (part,) = table.parts
         out = np.empty((len(tokens), part.format.inputs), np.float32)
         _cpu.embed(self._context, *part.format, part.packed, np.ascontiguousarray(tokens), out)
@@ -237,7 +237,7 @@ class CpuOps:
         self._run(_cpu.combine, self._context, routing.weights, self._dense(outputs), out, residual)
         return out
 
-    def top_scores(self, scores: Floats, count: int) -> tuple[Floats, NDArray[np.int32]]:
+    def top_scores(self, scores: Floats, count: int) -> tuple[Floats, Array]:
         """Makes two quick passes over each row, in NumPy."""
         columns = np.empty((len(scores), count), np.int32)
         for found, row in zip(columns, scores, strict=True):
@@ -323,7 +323,7 @@ def _held_numbers(held: range) -> NDArray[np.int32]:
 
 
 def _renumber(numbers: Array | memoryview, experts: Array | memoryview, out: Array | memoryview) -> int:
-    np.asarray(numbers).take(experts, out=np.asarray(out), mode="clip")
+    np.asarray(numbers).take(np.asarray(experts), out=np.asarray(out), mode="clip")
     return 0
 
 

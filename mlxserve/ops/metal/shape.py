@@ -36,9 +36,8 @@ class KernelShape:
     @classmethod
     def of(cls, config: ModelConfig, page_tokens: int, int8_kv: bool, dtype: mx.Dtype) -> list["KernelShape"]:
         """Return shapes that between them have every attention, recurrence and set of experts of a model."""
-        attentions, moes, deltas = (
-            dict.fromkeys(blocks) for blocks in (config.attentions, config.moes, config.recurrences)
-        )
+        attentions, moes = dict.fromkeys(config.attentions), dict.fromkeys(config.moes)
+        deltas = dict.fromkeys(config.recurrences)
         shapes = (
             cls(
                 dtype_name=dtype_name(dtype),

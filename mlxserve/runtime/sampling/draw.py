@@ -27,7 +27,7 @@ class _Columns(NamedTuple):
 
 
 def pick(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: Sequence[float]) -> Tensor:
-    """int32 tokens for [rows, vocab_size] scores. A row's token depends on its own rule and draw alone."""
+    """Return int32 tokens for [rows, vocab_size] scores. Each depends on its own rule and draw alone."""
     xp = ops.xp
     rows_by_way: dict[Callable[..., Tensor], list[int]] = {}
     for row, rule in enumerate(rules):
@@ -87,7 +87,7 @@ def _columns(xp: ModuleType, rules: Sequence[Sampling], draws: Sequence[float], 
 
 
 def _lowest_kept(xp: ModuleType, best: Tensor, columns: _Columns) -> Tensor:
-    """The lowest of the descending weights that top-k and top-p keep. Those that tie with it stay too."""
+    """Return the lowest of the descending weights that top-k and top-p keep. Its ties stay too."""
     in_top_k = xp.array(np.arange(best.shape[-1], dtype=np.float32)) < columns.top_k
     running = xp.cumsum(xp.where(in_top_k, best, 0), axis=-1)
     kept = in_top_k & (running - best < columns.top_p * running[:, -1:])

@@ -1,4 +1,4 @@
-"""The model's own log-probabilities, over every row of its output, padding included."""
+"""Computes the model's own log-probabilities, over every row of its output, padding included."""
 
 from collections.abc import Sequence
 from types import ModuleType
@@ -10,7 +10,7 @@ from mlxserve.ops.base import Tensor
 
 
 class PendingLogprobs:
-    """Built with a step's graph, and read once it has run."""
+    """Holds logprobs that are built with a step's graph, and read once it has run."""
 
     def __init__(
         self, xp: ModuleType, logits: Tensor, targets: Tensor, top_counts: Sequence[int], vocab_size: int
@@ -41,7 +41,7 @@ class PendingLogprobs:
 def _score(
     xp: ModuleType, logits: Tensor, targets: Tensor, width: int, vocab_size: int
 ) -> tuple[Tensor, Tensor]:
-    """Each row's target and then its `width` likeliest tokens, and the logprobs of those."""
+    """Return each row's target and then its `width` likeliest tokens, and the logprobs of those."""
     logits = logits.astype(xp.float32)
     shifted = logits - logits.max(axis=-1, keepdims=True)
     log_total = xp.log(xp.exp(shifted).sum(axis=-1, keepdims=True))

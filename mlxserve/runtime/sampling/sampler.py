@@ -1,6 +1,6 @@
 """Chooses each row's next token by its own request's rules.
 
-Written once over `xp`: with MLX it stays on the device and never waits for it, and with NumPy it runs on
+It is written once over `xp`. With MLX it stays on the device and never waits for it. With NumPy it runs on
 the CPU kernels' output. The order is bias, penalties, masks, temperature, top-k, top-p, min-p, and
 the rarer cut-offs.
 """
@@ -30,7 +30,7 @@ _DRAW_BITS = 23
 
 @dataclass(frozen=True, slots=True)
 class _Offsets:
-    """Numbers to add to some tokens' logits. A whole row for each sequence would outweigh a short prompt."""
+    """Holds numbers to add to some logits. A whole row for each sequence would outweigh a short prompt."""
 
     tokens: NDArray[np.int32]
     values: NDArray[np.float32]
@@ -48,7 +48,7 @@ class _Offsets:
 
 
 class SamplerState:
-    """What one sequence carries from token to token."""
+    """Holds what one sequence carries from token to token."""
 
     def __init__(
         self,
@@ -122,7 +122,7 @@ class SamplerState:
         return None if self._in_prompt is None else self._in_prompt + self._counts
 
     def draw(self) -> float:
-        """Uniform in [0, 1), from the seed and the position alone: the batch and preemption play no part."""
+        """Return a number in [0, 1) from the seed and position alone, whatever the batch or preemption."""
         digest = hashlib.blake2b(f"{self._seed:x}:{self._sampled}".encode(), digest_size=4).digest()
         return math.ldexp(int.from_bytes(digest) >> (32 - _DRAW_BITS), -_DRAW_BITS)
 
@@ -168,7 +168,7 @@ class SamplerState:
 
 @dataclass(slots=True)
 class Rows:
-    """One sequence's rows of logits: one for its last token, and one for each draft after that.
+    """Stands for one sequence's rows of logits: one for its last token, and one for each draft after that.
 
     Each row is sampled just as it would be without drafts, had the rows before it given those tokens.
     So drafts change neither the distribution nor what a seed gives.
@@ -184,7 +184,7 @@ class Rows:
         return 1 + len(self.drafts)
 
     def states(self) -> Iterator[SamplerState]:
-        """Each is valid only until the next is asked for."""
+        """Yield the state for each row. Each is valid only until the next is asked for."""
         state = self.state.fork() if self.drafts else self.state
         yield state
         for draft in self.drafts:
@@ -192,7 +192,7 @@ class Rows:
             yield state
 
     def settle(self, sampled: list[int]) -> list[int]:
-        """The samples that count: up to the first that differs from its draft."""
+        """Return the samples that count: up to the first that differs from its draft."""
         if not self.drafts:
             return sampled
         tokens = []
@@ -207,7 +207,7 @@ class Rows:
 
 
 def sample(ops: Ops, logits: Tensor, sequences: Sequence[Rows]) -> Tensor:
-    """int32 tokens for [rows, vocab_size] logits."""
+    """Return int32 tokens for [rows, vocab_size] logits."""
     with np.errstate(invalid="ignore"):  # such a row's request fails, by its peak
         tokens = (_sample_at_once if ops.lazy else _sample_in_turn)(ops, logits, sequences)
     peaks, row = logits.max(axis=-1), 0
@@ -232,7 +232,7 @@ def _sample_at_once(ops: Ops, logits: Tensor, sequences: Sequence[Rows]) -> Tens
 
 
 def _sample_in_turn(ops: Ops, logits: Tensor, sequences: Sequence[Rows]) -> Tensor:
-    """A row's temporaries stay in the processor's cache, and rows after a wrong draft are passed over."""
+    """Sample row by row, which keeps temporaries in the cache and skips the rows after a wrong draft."""
     tokens, first_row = np.zeros(len(logits), np.int32), 0
     for rows in sequences:
         for row, (state, draft) in enumerate(

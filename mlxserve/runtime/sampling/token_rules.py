@@ -15,7 +15,7 @@ _BAN = -1e4
 
 
 class RuleMasks:
-    """One model's rules, as vectors over the vocabulary that all its sequences share."""
+    """Holds one model's rules, as vectors over the vocabulary that all its sequences share."""
 
     def __init__(self, xp: ModuleType, vocab_size: int, rules: TokenRules) -> None:
         self.rules = rules
@@ -52,7 +52,7 @@ class RuleMasks:
 
 
 class _Table:
-    """Numbers to add to logits, each where a sequence of tokens would be completed."""
+    """Holds numbers to add to logits, each where a sequence of tokens would be completed."""
 
     def __init__(self, masks: RuleMasks, values: Mapping[tuple[int, ...], float]) -> None:
         self._masks = masks
