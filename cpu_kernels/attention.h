@@ -50,10 +50,10 @@ void attend_tiles(const AttentionArgs& args, Piece piece, Piece next, const Quer
     alignas(kCacheLineBytes) float scores[kHeight][kSegmentTokens];
     segment.template score<kHeight>(tile, tokens, scores);
     segment.template scale<kHeight>(kKeyScales, tokens, scores);
-    soften<kHeight>(scores, tile, first_token, tokens, to + segment.head_size, stride);
+    softmax<kHeight>(scores, tile, first_token, tokens, to + segment.head_size, stride);
     segment.template scale<kHeight>(kValueScales, tokens, scores);
-    const long done = segment.template weigh<kHeight, tile_vectors(kHeight)>(scores, tokens, 0, to, stride);
-    segment.template weigh<kHeight, kStripeTokens / kLanes>(scores, tokens, done, to, stride);
+    const long done = segment.template sum_values<kHeight, tile_vectors(kHeight)>(scores, tokens, 0, to, stride);
+    segment.template sum_values<kHeight, kStripeTokens / kLanes>(scores, tokens, done, to, stride);
   });
 }
 

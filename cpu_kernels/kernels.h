@@ -1,6 +1,27 @@
 // What each instruction set provides. The kernels trust their arguments:
 // calls.h has checked them.
 //
+// A glossary, with the file that draws or defines each word. Products:
+//
+//   tile     The part of a product that stays in registers: a few rows by a few vectors.      vector.h
+//   Panel    The weights of kPanelWidth neighbouring outputs, for all inputs, as in BLIS.     weights.h
+//   group    The inputs that share a scale and a bias.                                        weights.h
+//   block    32 inputs of a group. Activations are rounded to bytes a block at a time.        weights.h
+//   quad     4 inputs of a block, which one lane of a byte dot product sums.                  weights.h
+//   Plane    Some bits of every code in a block. Codes of 3, 5 and 6 bits take two planes.    weights.h
+//   Strip    As many outputs of one block as fit the registers, with their scales.            quantized_tiles.h
+//
+// Attention:
+//
+//   stripe   The K and V of one KV head for 16 tokens, which lie together in a page.          kv_cache.h
+//   Segment  256 tokens of one KV head's context. It gives a partial softmax, like a split    segment.h
+//            in flash decoding or a partition in our Metal kernel.
+//   Stripes  The addresses of a segment's stripes, found through the page table.              segment.h
+//   run      Some queries of one sequence that share a KV head.                               attention.h
+//   Piece    One run against one segment: the smallest work that a thread is given.           attention.h
+//
+// In delta.h, a strip is the 32 columns of a recurrent state that are updated together.
+//
 // Every standard header that a kernel uses is included here, before any
 // instruction set is switched on, so that no function shared between object
 // files can contain an instruction that the processor lacks.

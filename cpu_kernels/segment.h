@@ -71,6 +71,7 @@ class Lookahead {
   long stripe_bytes_, step_cost_, offset_ = 0, credit_ = 0;
 };
 
+// Multiplies by the K and the V of one segment, whose elements have this type.
 template <class Type>
 struct Segment {
   using Element = typename Type::Element;
@@ -116,9 +117,10 @@ struct Segment {
       }
   }
 
-  // Sums elements from `first` on, as far as whole tiles reach, and returns where it stopped.
+  // Multiplies the softmax's weights by V. It does a head's elements from `first` on, as far as whole tiles
+  // reach, and returns where it stopped.
   template <int Height, int Vectors>
-  long weigh(const float (*weights)[kSegmentTokens], long tokens, long first, float* partials, long stride) {
+  long sum_values(const float (*weights)[kSegmentTokens], long tokens, long first, float* partials, long stride) {
     const float* weight_rows[Height];
     UNROLLED for (int r = 0; r < Height; r++) weight_rows[r] = weights[r];
     for (; first + Vectors * kLanes <= head_size; first += Vectors * kLanes) {
@@ -139,9 +141,10 @@ struct Segment {
 };
 
 // Turns the scores of a segment's first `tokens` into weights, which are 0 where a query cannot see.
+// They are normalised only when the segments are merged, by the two numbers that go to `fields`.
 // The rows go side by side, since each alone is one long chain of latencies.
 template <int Height>
-void soften(float (*scores)[kSegmentTokens], const Query* queries, long first_token, long tokens, float* fields, long stride) {
+void softmax(float (*scores)[kSegmentTokens], const Query* queries, long first_token, long tokens, float* fields, long stride) {
   const Floats hidden = splat(-INFINITY);
   Floats shifts[Height], totals[Height] = {};
   for (int r = 0; r < Height; r++) {

@@ -14,6 +14,7 @@ struct Row {
   float* out;
 };
 
+// The packed weights of kPanelWidth neighbouring outputs.
 struct Panel {
   Format format;
   const uint8_t* data;

@@ -150,7 +150,7 @@ METAL_FUNC void mask_tile(thread float2* scores, int last_token, Cell cell) {
 
 // One step of the online softmax. Turns scores into weights, and returns the factor by which all that was
 // accumulated before must shrink. `top` covers the whole row, `sum` only this lane's columns.
-METAL_FUNC float weigh_tile(thread float2* scores, thread float& top, thread float& sum) {
+METAL_FUNC float online_softmax(thread float2* scores, thread float& top, thread float& sum) {
   float new_top = top;
   MLX_MTL_PRAGMA_UNROLL
   for (int block = 0; block < TILE_BLOCKS; block++) {
@@ -268,7 +268,7 @@ for (int tile = first_tile; tile < end_position; tile += SIMDGROUPS * TILE_TOKEN
     scale_tile(scores, lane_scale, 0, cell);
   }
   mask_tile(scores, last_token, cell);
-  const float shrink = weigh_tile(scores, top, sum);
+  const float shrink = online_softmax(scores, top, sum);
   if (IS_INT8) {
     scale_tile(scores, lane_scale, TILE_TOKENS, cell);
   }
