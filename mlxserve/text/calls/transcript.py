@@ -1,4 +1,7 @@
-"""Collects what a call format reads in a reply, and decides when the client hears of a call."""
+"""Collects what a call format reads in a reply, and decides when the client hears of a call.
+
+Where a reply can be read in two ways, the formats take the one that runs no wrong or partial call.
+"""
 
 import re
 import secrets

@@ -7,7 +7,7 @@ import pytest
 from openai.types.responses import Response
 
 from mlxserve.core.errors import RequestFailedError
-from mlxserve.server.responses import output as output_items
+from mlxserve.server.responses import writer
 from mlxserve.server.responses.tools import OfferedTool
 from mlxserve.server.responses.writer import CustomCallItem
 from mlxserve.text.tools import Tool
@@ -146,8 +146,8 @@ def test_a_custom_input_is_the_same_however_it_is_split(arguments, expected):
 
 def test_a_long_custom_input_is_not_parsed_anew_at_every_token(monkeypatch):
     parsed_chars = []
-    parse = output_items.custom_input
-    monkeypatch.setattr(output_items, "custom_input", lambda t: parsed_chars.append(len(t)) or parse(t))
+    parse = writer.custom_input
+    monkeypatch.setattr(writer, "custom_input", lambda t: parsed_chars.append(len(t)) or parse(t))
     item = CustomCallItem("c", OfferedTool(Tool("t"), "t"))
     events = [event for text in ['{"input": "', *["word"] * 5000, '"}'] for event in item.add(text)]
     events += item.closing()
