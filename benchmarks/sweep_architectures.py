@@ -1,4 +1,4 @@
-"""Serves each of mlx-lm's architectures with tiny random weights, and prints the table in docs/models.md.
+"""Serves each of mlx-lm's architectures with tiny random weights, for the list in docs/models.md.
 
     python benchmarks/sweep_architectures.py [--options] [NAME ...]
 

@@ -100,7 +100,7 @@ def test_mistakes_are_explained(tmp_path):
 
 
 def test_the_manuals_example_runs_and_its_server_ends_with_a_killed_program(tmp_path, tiny_qwen3):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"## Python\n.*?```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S)[1]
     example = example.replace('"qwen3:4b"', repr(str(tiny_qwen3))) + "    print('\\nwaiting'); input()"
     command = [sys.executable, "-u", "-c", example]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
