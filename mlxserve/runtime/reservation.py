@@ -11,7 +11,7 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.memory.budget import headroom_bytes
 from mlxserve.core.memory.elastic import REST_TOKENS
 from mlxserve.core.memory.ledger import Entry, Ledger
-from mlxserve.core.memory.shares import share_of, unpromised_bytes
+from mlxserve.core.memory.shares import share_of, uncommitted_bytes
 from mlxserve.core.memory.tenant import SHARE_GRANTED, Tenant
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.units import MIB, ceil_div, format_size
@@ -76,7 +76,7 @@ class MemoryReservation:
         entry, snapshot = self.tenant.entry, self.tenant.snapshot
         older = (other for other in snapshot.entries if 0 < other.since < entry.since)
         is_in_the_way = any(not share_of(other, snapshot).has_turn for other in older) or any(
-            unpromised_bytes(budget) < 0 for budget in snapshot.budgets_of(entry)
+            uncommitted_bytes(budget) < 0 for budget in snapshot.budgets_of(entry)
         )
         # A process that only waits must not keep out an older need, or each would wait for the other.
         if is_in_the_way and not self._has_share:

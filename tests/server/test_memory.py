@@ -87,10 +87,68 @@ def test_a_key_cannot_take_back_what_a_refused_key_waits_for():
 
 def test_a_running_reply_goes_before_newcomers_but_not_without_bound():
     memory = RequestMemory(FixedRoom(64 * MIB))
-    reply, *_ = fill(memory, "", 14 * MIB)
-    asyncio.run(reply.hold("prepare", 16 * MIB, running=True))
-    assert not memory.reserve("other").try_hold("body", KIB)
-    assert refusal(reply, 17 * MIB, running=True).status == 503
+    reply, other, *_ = fill(memory, "", 14 * MIB)
+
+    async def grow():
+        await reply.hold("reply", 8 * MIB, running=True)  # in the headroom
+        assert memory.problem() is None
+        growing = asyncio.create_task(reply.hold("reply", 16 * MIB, running=True))
+        while not memory.problem():
+            await asyncio.sleep(0.01)
+        assert "Running requests leave no memory" in memory.problem()
+        assert not memory.reserve("other").try_hold("body", 330 * KIB)
+        other.release()
+        assert not memory.reserve("other").try_hold("body", 10 * MIB)
+        await growing
+
+    asyncio.run(asyncio.wait_for(grow(), 30))
+    assert memory.problem() is None
+    assert refusal(reply, 100 * MIB, running=True).status == 413
+
+
+def test_replies_that_fill_the_room_leave_some_for_a_small_request_and_do_not_all_fail():
+    memory = RequestMemory(FixedRoom(16 * MIB))
+
+    async def write(reply):
+        try:
+            for size in range(1, 11):
+                await reply.hold("reply", size * MIB, running=True)
+                small = memory.reserve("")
+                assert small.try_hold("body", 330 * KIB) == (memory.problem() is None)
+                small.release()
+                await asyncio.sleep(0)
+        except ApiError as error:
+            return error.status
+        finally:
+            reply.release()
+        return 200
+
+    async def together():
+        return await asyncio.gather(*(write(memory.reserve("")) for _ in range(2)))
+
+    assert sorted(asyncio.run(asyncio.wait_for(together(), 30))) == [200, 503]
+    assert (memory.held_bytes, memory.room.grown_bytes) == (0, 0)
+
+
+def test_a_full_queue_is_not_ill_health():
+    memory = RequestMemory(FixedRoom(16 * MIB))
+    fill(memory, "", 50 * KIB)
+    assert not memory.reserve("").try_hold("body", 330 * KIB)
+    assert memory.problem() is None
+
+
+def test_a_lone_reply_takes_nothing_from_a_pool_that_needs_all_the_room(tmp_path):
+    engine = Tenant(Ledger(tmp_path), Entry(pid=2, server_pid=1, is_engine=True, limit_bytes=21 * GIB))
+    front = Tenant(Ledger(tmp_path), Entry(pid=1, server_pid=1))
+    room = LedgerRoom(front, lambda: 60 * MIB, lambda: None, 32 * GIB)
+    room.review()
+    room_bytes, fixed_bytes = engine.update().room_bytes, front.entry.fixed_bytes
+    engine.update(promised_bytes=room_bytes, pool_bytes=room_bytes)
+    memory = RequestMemory(room)
+    asyncio.run(memory.reserve("").hold("reply", 262_144 * 400, running=True))
+    room.review()
+    assert front.entry.fixed_wanted_bytes == fixed_bytes
+    assert memory.reserve("").try_hold("body", 330 * KIB)
 
 
 def test_work_that_outlasts_its_request_leaks_nothing():

@@ -33,8 +33,10 @@ _VITALS_SECONDS = 2
 _SPARE_PAGES_SECONDS = 10
 # A resize copies the pool, so needs are stated with some slack, and a shrink goes a little further.
 _SLACK = 1.25
-# An idle model is told to unload this long before a reply needs its memory.
+# This long before a reply needs their memory, idle models unload and reservations stop borrowing it.
 _NOTICE_TOKENS = 256
+# How long a reply waits for reservations to give back what they borrowed of its promise.
+_BORROWED_SECONDS = 60
 # A longer gap between two turns of the loop was a suspension, which the monotonic clock may count.
 _LONGEST_TURN_SECONDS, _LONGEST_TURN_SHARE = 2, 0.25
 _LEFT_TO_OTHER_PROGRAMS_BYTES = 512 * MIB
@@ -244,17 +246,26 @@ class ElasticEngine:
         def promised(sequence: Sequence) -> int:
             return sequence.promised_length or min(sequence.final_length, room_tokens)
 
+        def committed(sequence: Sequence) -> int:
+            return min(promised(sequence), len(sequence.tokens) + _NOTICE_TOKENS)
+
         def soon(sequence: Sequence) -> int:
             needed = len(sequence.tokens) + 1
+            if sequence.has_begun and needed > self._tokens(share.ceiling_bytes):
+                # The engine keeps its turn and its pool, so that the requests which hold the rest can end.
+                needed = room_tokens
             ahead = min(needed * _SLACK + page_tokens, promised(sequence))
             beside = (self._limits.snapshot_pages + len(sequence.spare_pages)) * page_tokens
             return self._pages(max(needed, min(ahead + beside, room_tokens)))
 
         leading = [*begun, *waiting[: len(queue.passers()) == len(queue.running)]]
+        promised_pages = self._pages(max(map(promised, [*begun, *batch]), default=0))
+        committed_pages = self._pages(max(map(committed, [*begun, *batch]), default=0))
         self._tenant.update(
             floor_bytes=max(map(soon, leading), default=0) * self._page_bytes,
             demand_bytes=min(sum(map(soon, batch)), self._pool.capacity_pages) * self._page_bytes,
-            promised_bytes=self._pages(max(map(promised, [*begun, *batch]), default=0)) * self._page_bytes,
+            promised_bytes=promised_pages * self._page_bytes,
+            lendable_bytes=(promised_pages - committed_pages) * self._page_bytes,
             since=self._seniority(),
         )
 
@@ -334,6 +345,7 @@ class ElasticEngine:
         )
 
     def _hopeless(self) -> dict[Sequence, str]:
+        """Return the requests that cannot fit beside the other models, each with its message."""
         ceiling_tokens = self._tokens(self._tenant.share.ceiling_bytes)
         suspects = self._scheduler.begun
         if self._longest_tokens >= ceiling_tokens:
@@ -343,8 +355,12 @@ class ElasticEngine:
         if not too_long or self._hopeless_since is None:
             self._hopeless_since = self._awake_seconds if too_long else None
             return {}
-        if self._awake_seconds - self._hopeless_since < HOPELESS_SECONDS:
+        if (waited_seconds := self._awake_seconds - self._hopeless_since) < HOPELESS_SECONDS:
             return {}
+        if waited_seconds < _BORROWED_SECONDS:
+            reserved_bytes = sum(entry.reserved_bytes for entry in self._tenant.snapshot.entries)
+            returned_tokens = self._tokens(self._tenant.share.ceiling_bytes + reserved_bytes)
+            too_long = [e for e in too_long if not e.has_begun or len(e.tokens) >= returned_tokens]
         return {
             each: f"This request needs memory for {len(each.tokens) + 1:,} tokens, and beside the other "
             f"models there is room for {ceiling_tokens:,}. {self._tenant.holdings()} {_MEMORY_ADVICE}"

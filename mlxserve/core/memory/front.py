@@ -4,6 +4,9 @@
 
 Reservations that fit the present room cause no ledger traffic. What the process really holds beyond them
 counts as its size at rest, and returns to the budget when it is freed.
+
+Running replies grow into a part of the headroom first. Where memory sets the context, a reply's KV may need
+all of the room, and what the front keeps of that reply must not take any of it.
 """
 
 import threading
@@ -11,9 +14,15 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from mlxserve.core.memory.budget import ALLOWANCE_BYTES
+from mlxserve.core.memory.budget import ALLOWANCE_BYTES, headroom_bytes
 from mlxserve.core.memory.ledger import Entry, LedgerState
-from mlxserve.core.memory.shares import UNLIMITED_BYTES, at_rest, reservable_bytes, share_of, unpromised_bytes
+from mlxserve.core.memory.shares import (
+    UNLIMITED_BYTES,
+    at_rest,
+    reservable_bytes,
+    share_of,
+    uncommitted_bytes,
+)
 from mlxserve.core.memory.tenant import HOPELESS_SECONDS, Tenant
 from mlxserve.core.units import MIB, ceil_div, format_size
 
@@ -24,6 +33,7 @@ _FRESH_SECONDS = 0.05
 _TRIM_SECONDS = 5
 # A server is healthy while this share of an engine's least pool is left, which is about 256 tokens.
 _ORDINARY_SHARE = 1 / 8
+_REPLIES_SHARE_OF_HEADROOM = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,10 @@ class Need:
     """When the need arose, in seconds since 1970."""
 
 
+def _overdraft_bytes(limit_bytes: int) -> int:
+    return int(headroom_bytes(limit_bytes) * _REPLIES_SHARE_OF_HEADROOM)
+
+
 class FixedRoom:
     """Room of a constant size, for an app that has no ledger."""
 
@@ -44,9 +58,18 @@ class FixedRoom:
         self.size_bytes = size_bytes
         self.held_bytes = self.lasting_bytes = 0
         """What all reservations hold, and the part of it that outlives requests."""
+        self.grown_bytes = 0
+        """The part that replies have reserved while they ran."""
+        self.overdraft_bytes = _overdraft_bytes(0)
+        """How much of that the headroom covers."""
         self.lock = threading.RLock()
-        """Guards the three sizes. It is never held while the ledger is read or written."""
+        """Guards these sizes. It is never held while the ledger is read or written."""
         self.drop_caches: Callable[[], None] = lambda: None
+
+    @property
+    def charged_bytes(self) -> int:
+        """What the reservations take of the room."""
+        return self.held_bytes - min(self.grown_bytes, self.overdraft_bytes)
 
     def claim(self, need: Need) -> bool:
         """Grow to meet the need if the memory is free, and return whether it is met."""
@@ -91,7 +114,7 @@ class LedgerRoom(FixedRoom):
         self._clock = clock
         self._ledger_lock = threading.Lock()
         self._allowance_bytes = ALLOWANCE_BYTES
-        self._rest_bytes = self._bare_bytes = 0
+        self._rest_bytes = self._bare_bytes = self._healthy_bytes = 0
         self._next_trim_at = 0.0
         self._needs: dict[object, Need] = {}
         self._models: dict[str, Entry] = {}
@@ -124,8 +147,11 @@ class LedgerRoom(FixedRoom):
     def problem(self) -> str | None:
         return self._problem
 
-    def review(self) -> None:
-        """Bring the entry in line with what the process holds. Call it every second or so."""
+    def review(self) -> bool:
+        """Bring the entry in line with what the process holds. Call it every second or so.
+
+        Returns whether the process's own growth has left a model without room, so that it should shrink.
+        """
         self._measure()
         with self._ledger_lock:
             self._publish()
@@ -133,9 +159,15 @@ class LedgerRoom(FixedRoom):
             self._publish()
             # Caches and running replies grow without waiting, so their room is claimed ahead.
             self._claim(Need(self._useful_bytes(), self.lasting_bytes))
-            self._problem = self._find_problem()
-        if self._problem or self._caches_are_in_the_way():
+            self._problem, lacking_bytes = self._find_problem()
+            own_bytes = self._tenant.entry.fixed_bytes - self._tenant.entry.reserved_bytes
+            if not self._problem:
+                self._healthy_bytes = own_bytes
+        # Where a neighbour took the room, dropping caches would hurt the other models and mend nothing.
+        has_outgrown = 0 < lacking_bytes <= own_bytes - self._healthy_bytes
+        if has_outgrown or self._caches_are_in_the_way():
             self.drop_caches()
+        return has_outgrown
 
     def _most_bytes(self, snapshot: LedgerState, need: Need) -> int:
         entry = snapshot.entries[0]  # a tenant's own comes first
@@ -158,7 +190,7 @@ class LedgerRoom(FixedRoom):
         return False
 
     def _useful_bytes(self) -> int:
-        return max(self.lasting_bytes + self._allowance_bytes, self.held_bytes + MARGIN_BYTES)
+        return max(self.lasting_bytes + self._allowance_bytes, self.charged_bytes + MARGIN_BYTES)
 
     def _measure(self) -> None:
         """Work out the size at rest: all that is resident and that no reservation accounts for."""
@@ -183,16 +215,19 @@ class LedgerRoom(FixedRoom):
         """Give back unused room. The allowance gives way where an engine would otherwise lack its pool."""
         entry = self._tenant.entry
         budgets = self._tenant.snapshot.budgets_of(entry)
+        limits = [budget.limit_bytes for budget in budgets]
         spares = [ceiling - model.least_pool_bytes for model, ceiling in self._ceilings()]
-        spare_bytes = min(*spares, *(unpromised_bytes(each) for each in budgets), UNLIMITED_BYTES)
+        spare_bytes = min(*spares, *(uncommitted_bytes(each) for each in budgets), UNLIMITED_BYTES)
         affordable_bytes = entry.fixed_bytes - entry.reserved_bytes + spare_bytes - self._rest_bytes
         with self.lock:
+            self.overdraft_bytes = _overdraft_bytes(min(filter(None, limits), default=0))
             reserved_bytes = self.size_bytes - self._allowance_bytes
             self._allowance_bytes = min(max(affordable_bytes, MARGIN_BYTES), ALLOWANCE_BYTES)
             size_bytes = self._allowance_bytes + reserved_bytes
             if not self._needs:
                 size_bytes = min(size_bytes, self._useful_bytes())
-            self.size_bytes = max(size_bytes, self._allowance_bytes, min(self.held_bytes, self.size_bytes))
+            in_use_bytes = min(self.charged_bytes, self.size_bytes)
+            self.size_bytes = max(size_bytes, self._allowance_bytes, in_use_bytes)
 
     def _publish(self) -> None:
         """Write what it holds, and what it asks for. It asks only for what can be granted."""
@@ -215,6 +250,7 @@ class LedgerRoom(FixedRoom):
             fixed_bytes=fixed_bytes,
             reserved_bytes=reserved_bytes,
             fixed_wanted_bytes=wanted_bytes,
+            wants_reservation=True,
             since=min((need.since for need in needs), default=0),
         )
         self._published_at = now
@@ -238,16 +274,20 @@ class LedgerRoom(FixedRoom):
                 others = (entry for entry in entries if entry.id != engines.get(name, model).id)
                 yield model, share_of(calm, replace(snapshot, entries=(calm, *others))).ceiling_bytes
 
-    def _find_problem(self) -> str | None:
+    def _find_problem(self) -> tuple[str | None, int]:
+        """Return why a model cannot serve an ordinary request, and how many bytes it lacks."""
         loaded = {entry.id for entry in self._tenant.snapshot.entries}
         for model, ceiling_bytes in self._ceilings():
-            if ceiling_bytes < model.least_pool_bytes * (_ORDINARY_SHARE if model.id in loaded else 1):
-                return f"{model.name} has no memory for an ordinary request. {self.holdings()}"
-        return None
+            needed_bytes = int(model.least_pool_bytes * (_ORDINARY_SHARE if model.id in loaded else 1))
+            if ceiling_bytes < needed_bytes:
+                problem = f"{model.name} has no memory for an ordinary request. {self.holdings()}"
+                return problem, needed_bytes - ceiling_bytes
+        return None, 0
 
     def _caches_are_in_the_way(self) -> bool:
-        """Return whether a prompt or a load, of any server, would fit but for this one's caches."""
+        """Return whether a prompt, a reply or a load, of any server, would fit but for this one's caches."""
         snapshot = self._tenant.snapshot
         cached_bytes = min(self.lasting_bytes, self._tenant.entry.reserved_bytes)
         waiting = (e for e in snapshot.entries if e.floor_bytes and e.since and e.id not in snapshot.stopped)
-        return any(0 < e.floor_bytes - share_of(e, snapshot).ceiling_bytes <= cached_bytes for e in waiting)
+        lacks = (max(e.floor_bytes, e.committed_bytes) - share_of(e, snapshot).ceiling_bytes for e in waiting)
+        return any(0 < lacking_bytes <= cached_bytes for lacking_bytes in lacks)

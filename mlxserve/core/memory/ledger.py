@@ -22,12 +22,19 @@ FORMAT_VERSION = 1
 _MAX_ENTRY_BYTES = 1 << 16
 OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 # Entries that release 0.1.0 wrote lack these.
-_ADDED_FIELDS = ("limit_is_devices", "server_limit_bytes", "reserved_bytes", "least_pool_bytes")
+_ADDED_FIELDS = (
+    "limit_is_devices",
+    "server_limit_bytes",
+    "reserved_bytes",
+    "least_pool_bytes",
+    "lendable_bytes",
+    "wants_reservation",
+)
 
 
 @dataclass(frozen=True)
 class Entry:
-    """Later versions may add fields, but must keep the meaning of these."""
+    """What one process holds and needs. Later versions may add fields, but must keep the meaning of these."""
 
     id: str = ""
     pid: int = 0
@@ -62,6 +69,15 @@ class Entry:
     """The part of `fixed_bytes` that goes back when requests end or caches are dropped."""
     least_pool_bytes: int = 0
     """The pool that an ordinary request needs, which no reservation may take."""
+    lendable_bytes: int = 0
+    """The part of `promised_bytes` that no reply needs yet. Reservations may borrow it, and loads may not."""
+    wants_reservation: bool = False
+    """Whether what it wants beyond `fixed_bytes` is a reservation, and not a load."""
+
+    @property
+    def committed_bytes(self) -> int:
+        """The part of its promise that a reply needs now, or within its next tokens."""
+        return self.promised_bytes - self.lendable_bytes
 
     @property
     def held_bytes(self) -> int:

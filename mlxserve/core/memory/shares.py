@@ -6,6 +6,10 @@
 3. The rest is split evenly, as far as each has demand for it.
 4. What still remains may hold cached prefixes.
 
+An admitted request is promised the pool for its longest possible reply, which may be all the room. A load
+never gives memory back, so it leaves the whole promise. A reservation does, and few replies become that long,
+so it leaves only the committed part, which is needed soon.
+
 A server with a limit of its own divides that among its members by the same rules, and each gets the lesser.
 """
 
@@ -20,6 +24,8 @@ UNLIMITED_BYTES = 1 << 62
 
 @dataclass(frozen=True)
 class Share:
+    """What one member may hold just now."""
+
     has_turn: bool
     """Whether its fixed memory and its floor are granted, though others may have yet to give them up."""
     pool_bytes: int
@@ -74,9 +80,10 @@ def reservable_bytes(
 ) -> int:
     """Return the most that a member could reserve once pools had shrunk and on-demand models unloaded.
 
-    Reservations leave what admitted requests were promised, and the pool of an ordinary request. Beyond
+    Reservations leave what is committed to admitted requests, and the pool of an ordinary request. Beyond
     `lasting_bytes` they take at most half of the room for KV, since the requests that hold them have yet to
-    run. None lifts that cap, for a model that is about to load. A model with a need older than `since` stays.
+    run. None stands for a model that is about to load, which has no such cap but leaves whole promises.
+    A model with a need older than `since` stays.
     """
     # A request may be for any of its server's models, so the largest of them keeps its place.
     own = [entry for entry in snapshot.entries if entry.server_pid == member.server_pid and entry.unloadable]
@@ -90,7 +97,8 @@ def reservable_bytes(
         room -= sum(
             entry.held_bytes if entry.id in budget.stopped else entry.fixed_bytes for entry in staying
         )
-        most.append(room - max((max(e.promised_bytes, e.least_pool_bytes) for e in awake), default=0))
+        needs = (e.promised_bytes if lasting_bytes is None else e.committed_bytes for e in awake)
+        most.append(room - max([0, *needs, *(entry.least_pool_bytes for entry in awake)]))
         if lasting_bytes is not None:
             most.append((room + lasting_bytes) // 2)
     return min(most)
@@ -105,6 +113,7 @@ def at_rest(snapshot: LedgerState) -> LedgerState:
             fixed_wanted_bytes=0,
             reserved_bytes=0,
             promised_bytes=0,
+            lendable_bytes=0,
             since=0,
         )
         for entry in snapshot.entries
@@ -112,12 +121,10 @@ def at_rest(snapshot: LedgerState) -> LedgerState:
     return LedgerState(tuple(entries))
 
 
-def unpromised_bytes(snapshot: LedgerState) -> int:
-    """Return the room for KV that is left beside the longest admitted request."""
-    promised_bytes = max(
-        (e.promised_bytes for e in snapshot.entries if e.id not in snapshot.stopped), default=0
-    )
-    return kv_room_bytes(snapshot) - promised_bytes
+def uncommitted_bytes(snapshot: LedgerState) -> int:
+    """Return the room for KV that is left beside what the longest admitted request needs soon."""
+    awake = (entry for entry in snapshot.entries if entry.id not in snapshot.stopped)
+    return kv_room_bytes(snapshot) - max((entry.committed_bytes for entry in awake), default=0)
 
 
 def kv_room_bytes(snapshot: LedgerState) -> int:
@@ -136,8 +143,8 @@ def _share_of(member: Entry, snapshot: LedgerState, affordable_bytes: int) -> Sh
     pools = _fill(floors, {e.id: e.demand_bytes for e in awake if e.id in floors}, max(left, 0))
     left -= sum(pools.values()) - sum(floors.values())
     # A member that waits its turn keeps its cache only from what nobody else can use.
-    wishes = {entry.id: entry.pool_bytes for entry in awake} | {member.id: UNLIMITED_BYTES}
-    pools = _fill(dict.fromkeys(wishes, 0) | pools, wishes, max(left, 0))
+    targets = {entry.id: entry.pool_bytes for entry in awake} | {member.id: UNLIMITED_BYTES}
+    pools = _fill(dict.fromkeys(targets, 0) | pools, targets, max(left, 0))
 
     others = [
         entry for entry in awake if entry.id != member.id and (entry.fixed_bytes or entry.id in staying)
@@ -157,49 +164,54 @@ def _size(entry: Entry) -> int:
 
 
 def _grant_turns(by_age: Sequence[Entry], room: int) -> tuple[dict[str, int], int]:
-    """The floor of each member that has its turn, and the room that is left."""
+    """Return the floor of each member that has its turn, and the room that is left."""
     left = room - sum(entry.fixed_bytes for entry in by_age)
-    # Fixed memory never comes back, so it must leave room for every admitted request to finish.
-    lendable = left - max((entry.promised_bytes for entry in by_age), default=0)
+    for_loads = left - max((entry.promised_bytes for entry in by_age), default=0)
+    for_reservations = left - max((entry.committed_bytes for entry in by_age), default=0)
     floors = {}
     for entry in by_age:
         growth = _size(entry) - entry.fixed_bytes
         # Its oldest request cannot begin until a model unloads, so a turn would only hold up the others.
         if not growth and entry.floor_bytes > entry.promised_bytes:
             continue
-        if growth and (growth > lendable or growth + entry.floor_bytes > left):
+        most_growth = for_reservations if entry.wants_reservation else for_loads
+        if growth and (growth > most_growth or growth + entry.floor_bytes > left):
             if not entry.promised_bytes:
                 continue
             growth = 0  # its admitted requests carry on in what it has
         if growth + entry.floor_bytes <= left or not growth + entry.floor_bytes:
             floors[entry.id] = entry.floor_bytes
             left -= growth + entry.floor_bytes
-            lendable -= growth
+            for_loads -= growth
+            for_reservations -= growth
     return floors, left
 
 
 def _staying(by_age: Sequence[Entry], room: int) -> set[str]:
-    """Who would be loaded if every member that may unload had to earn its place anew."""
+    """Return who would be loaded if every member that may unload had to earn its place anew."""
     staying = {entry.id for entry in by_age if entry.fixed_bytes and not entry.unloadable}
     left = room - sum(_size(entry) for entry in by_age if entry.id in staying)
     # Members that stay can take turns with one pool's worth of memory, so only the largest need counts.
     pool_bytes = 0
+    # No model unloads to make up for what reservations have borrowed, until a reply needs it.
+    unborrowed_bytes = room - sum(_size(e) if e.wants_reservation else e.fixed_bytes for e in by_age)
     for entry in by_age:
         size = 0 if entry.id in staying else _size(entry)
         if size + pool_bytes <= left:
             staying.add(entry.id)
             left -= size
             # One whose own need does not fit yet stays and waits: unloading it would help nobody.
-            if (needed_bytes := max(entry.floor_bytes, entry.promised_bytes)) <= left:
+            promised_bytes = max(entry.committed_bytes, min(entry.promised_bytes, unborrowed_bytes))
+            if (needed_bytes := max(entry.floor_bytes, promised_bytes)) <= left:
                 pool_bytes = max(pool_bytes, needed_bytes)
     return staying
 
 
-def _fill(levels: Mapping[str, int], wishes: Mapping[str, int], amount: int) -> dict[str, int]:
-    """Raises the lowest levels first, each no further than its wish, by `amount` in all."""
+def _fill(levels: Mapping[str, int], targets: Mapping[str, int], amount: int) -> dict[str, int]:
+    """Raise the lowest levels first, each no further than its target, by `amount` in all."""
 
     def at(height: int) -> dict[str, int]:
-        return {member: max(level, min(height, wishes.get(member, 0))) for member, level in levels.items()}
+        return {member: max(level, min(height, targets.get(member, 0))) for member, level in levels.items()}
 
     total = sum(levels.values()) + amount
     low, high = 0, total

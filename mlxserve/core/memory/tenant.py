@@ -15,7 +15,7 @@ from mlxserve.core.memory.shares import (
     reservable_bytes,
     share_of,
     spendable_bytes,
-    unpromised_bytes,
+    uncommitted_bytes,
 )
 from mlxserve.core.units import format_size
 
@@ -133,7 +133,7 @@ class Tenant:
             return True
         if size_bytes > reservable_bytes(self.entry, self.snapshot, self._wall_clock(), lasting_bytes):
             return False
-        return self._claim(keeps_promises=True, **holding)
+        return self._claim(is_reservation=True, **holding)
 
     def ask_to_reserve(self, size_bytes: int) -> bool:
         """Have pools shrink and idle models unload until `reserve` succeeds. Return False if they cannot.
@@ -142,7 +142,7 @@ class Tenant:
         """
         is_possible = size_bytes <= reservable_bytes(self.entry, self.snapshot, self._wall_clock())
         more_bytes = max(size_bytes - self.entry.reserved_bytes, 0) if is_possible else 0
-        self.update(fixed_wanted_bytes=self.entry.fixed_bytes + more_bytes)
+        self.update(fixed_wanted_bytes=self.entry.fixed_bytes + more_bytes, wants_reservation=True)
         return is_possible
 
     def note_spare(self, spare_bytes: int) -> None:
@@ -175,16 +175,16 @@ class Tenant:
         source = limit_source(budget, is_servers_own=budget is not self.snapshot)
         return f"Of the budget of {format_size(budget.limit_bytes)}, {held}. That limit is {source}."
 
-    def _claim(self, keeps_promises: bool = False, **holding: Any) -> bool:
+    def _claim(self, is_reservation: bool = False, **holding: Any) -> bool:
         """Write first and look second. Of two that claim the same bytes, at least one then sees the other."""
         before, wanted = self.entry, replace(self.entry, **holding)
         # A claim that is bound to fail is not written, so that readers do not see it.
         self.snapshot = self._exchange()
-        if not self._fits(wanted.held_bytes - before.held_bytes, keeps_promises):
+        if not self._fits(wanted.held_bytes - before.held_bytes, is_reservation):
             return False
         self.entry = wanted
         self.snapshot = self._exchange()
-        if self._fits(0, keeps_promises):
+        if self._fits(0, is_reservation):
             return True
         self.entry = before
         self.snapshot = self._exchange()
@@ -195,12 +195,12 @@ class Tenant:
         """What nobody holds, of the tighter of its budgets."""
         return min(spendable_bytes(each) - each.used_bytes for each in self.snapshot.budgets_of(self.entry))
 
-    def _fits(self, more_bytes: int, keeps_promises: bool) -> bool:
+    def _fits(self, more_bytes: int, is_reservation: bool) -> bool:
         now, unreadable = self._clock(), self.snapshot.unreadable
         self._unreadable_since = {id_: self._unreadable_since.get(id_, now) for id_ in unreadable}
         if any(now - since < _UNREADABLE_SECONDS for since in self._unreadable_since.values()):
             return False
-        if keeps_promises and more_bytes > min(map(unpromised_bytes, self.snapshot.budgets_of(self.entry))):
+        if is_reservation and more_bytes > min(map(uncommitted_bytes, self.snapshot.budgets_of(self.entry))):
             return False
         return more_bytes <= self.free_bytes
 

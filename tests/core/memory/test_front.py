@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from mlxserve.core.memory import elastic
 from mlxserve.core.memory.budget import ALLOWANCE_BYTES, headroom_bytes
 from mlxserve.core.memory.front import LedgerRoom, Need
 from mlxserve.core.memory.ledger import Entry, Ledger
@@ -124,6 +125,69 @@ def test_what_an_admitted_request_was_promised_is_not_taken(machine, front):
     assert front.reserve(110 * MIB)
 
 
+def test_reservations_borrow_the_promise_of_a_reply_without_a_limit_and_loads_do_not(machine, front):
+    first = machine.add("first", SMALL)
+    saturate(first)
+    machine.finish()
+    call = first.send(request(1, 10**6))
+    front.run(2)
+    second = machine.add("second", SMALL)
+    front.run(2)
+    assert front.reserve(ROOM // 2)
+    front.run(2)
+    assert (call.outcome, second.engine, front.room.problem()) == (None, None, None)
+
+
+def test_no_model_unloads_for_what_a_reservation_has_borrowed(machine, front):
+    first, idle = machine.add("first", SMALL), machine.add("idle", replace(SMALL, unloadable=True))
+    idle.send(request(1))
+    machine.finish()
+    first.send(request(1, 10**6))
+    front.run(2)
+    assert front.reserve(100 * MIB)
+    front.run(3)
+    assert idle.engine
+
+
+def reply_whose_room_is_borrowed(machine, front):
+    first = machine.add("first", replace(SMALL, step_seconds=0.005))
+    call = first.send(request(ROOM // MIB - 60, 10**6))
+    machine.run(0.5)
+    assert front.reserve(ALLOWANCE_BYTES + 20 * MIB)
+    return first, call
+
+
+def test_a_reply_waits_for_what_was_borrowed_and_then_fills_the_whole_room(machine, front, caplog):
+    first, call = reply_whose_room_is_borrowed(machine, front)
+    front.run(15)
+    behind = first.send(request(1))
+    front.run(2)
+    assert (call.outcome, behind.outcome) == (None, "length")
+    front.free(front.room.held_bytes)
+    front.run(1)
+    machine.finish()
+    assert (call.outcome, len(call.tokens) >= 60 * PAGE) == ("length", True)
+    assert first.engine.stats().prefill_tokens_total < len(call.request.prompt) + 8 * PAGE
+    assert (
+        f"ended at a length of {len(call.request.prompt) + len(call.tokens):,} tokens, short of its 10,560"
+        in caplog.text
+    )
+
+
+def test_caches_give_back_what_they_borrowed_before_the_reply_must_wait(machine, front):
+    first, call = reply_whose_room_is_borrowed(machine, front)
+    front.room.lasting_bytes = front.room.held_bytes
+    front.run(8)
+    assert (call.outcome, len(call.tokens) >= 60 * PAGE) == ("length", True)
+
+
+def test_a_reply_whose_room_never_comes_back_fails_with_the_reason(machine, front, monkeypatch):
+    monkeypatch.setattr(elastic, "_BORROWED_SECONDS", 5)
+    _, call = reply_whose_room_is_borrowed(machine, front)
+    front.run(12)
+    assert "front (pid 0) holds" in call.failure
+
+
 def test_an_idle_model_unloads_for_a_reservation_but_the_largest_stays(machine, front):
     small, large = (
         machine.add(f"{size}", replace(SMALL, fixed_bytes=size * MIB, unloadable=True)) for size in (350, 450)
@@ -177,6 +241,7 @@ def test_a_model_that_could_not_load_again_is_ill_health(machine, front):
     neighbour = machine.add("neighbour", replace(SMALL, fixed_bytes=700 * MIB, server_pid=9))
     front.run(2)
     assert "neighbour (pid 2) holds 700 MiB" in front.room.problem()
+    assert not front.drops
     neighbour.kill()
     front.run(1)
     assert front.room.problem() is None
@@ -208,7 +273,9 @@ def test_the_allowance_gives_way_to_a_promise_when_the_process_grows(machine, fr
     call = machine.add("first", SMALL).send(request(ROOM // MIB - 20, 20 * PAGE - 1))
     front.run(1)
     front.rest_bytes += 6 * MIB
-    front.run(20)
+    front.run(2)
+    assert front.room.size_bytes == ALLOWANCE_BYTES - 6 * MIB
+    front.run(18)
     assert all_complete([call])
     assert front.room.size_bytes == ALLOWANCE_BYTES
 

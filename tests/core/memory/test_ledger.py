@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from mlxserve.core.errors import UserError
+from mlxserve.core.files import atomic_write
 from mlxserve.core.memory.ledger import Entry, Ledger
 from mlxserve.core.memory.tenant import Tenant
 from mlxserve.core.units import GIB, MIB
@@ -94,18 +95,18 @@ def test_a_folder_that_cannot_be_written_costs_only_the_sharing(tmp_path, caplog
 def test_a_servers_processes_see_each_other_while_the_ledger_cannot_be_written(
     tmp_path, monkeypatch, at_first
 ):
-    home, private, write_bytes = tmp_path / "home", tmp_path / "private", Path.write_bytes
+    home, private = tmp_path / "home", tmp_path / "private"
 
-    def outside_home(path, data):
+    def outside_home(path, temporary):
         if path.is_relative_to(home):
             raise OSError(errno.EROFS, "Read-only file system")
-        return write_bytes(path, data)
+        return atomic_write(path, temporary)
 
     if at_first:
-        monkeypatch.setattr(Path, "write_bytes", outside_home)
+        monkeypatch.setattr("mlxserve.core.memory.ledger.atomic_write", outside_home)
     first, second = (Tenant(Ledger(home, private_folder=private), Entry(limit_bytes=GIB)) for _ in range(2))
     assert private.exists() == at_first
-    monkeypatch.setattr(Path, "write_bytes", outside_home)
+    monkeypatch.setattr("mlxserve.core.memory.ledger.atomic_write", outside_home)
     assert first.hold_fixed(600 * MIB)
     assert not second.hold_fixed(600 * MIB)
 
