@@ -126,9 +126,12 @@ def test_yarn_written_as_qwens_model_cards_say(tiny_qwen3, tmp_path):
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.05), ("bfloat16", 0.4)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.05), ("bfloat16", 0.3)])
 def test_sixteen_bit_types_stay_close(implementation, dtype, tolerance, tiny_qwen3):
     each = request(tiny.random_tokens(0, 40), 8)
     with engine_on(implementation, tiny_qwen3, dtype=dtype) as engine:
         [outputs] = generate(engine, [each])
-    assert 1e-4 < max(logprob_errors(tiny_qwen3, each, outputs)) < tolerance
+    # Run in bfloat16, transformers is itself up to 0.3 from its float32 here, and 0.045 on average.
+    errors = logprob_errors(tiny_qwen3, each, outputs)
+    assert 1e-4 < max(errors) < tolerance
+    assert sum(errors) / len(errors) < tolerance / 4
