@@ -106,7 +106,9 @@ def edit_weights(folder, change):
 
 @functools.lru_cache(maxsize=2)
 def _reference_model(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    sees = transformers.AutoConfig.from_pretrained(folder).model_type == "mistral3"
+    kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    return kind.from_pretrained(folder, dtype=torch.float32).eval()
 
 
 def reference_logprobs(folder, tokens):

@@ -16,12 +16,14 @@ from tests import to_gguf_hybrid
 
 ARCHITECTURES = {
     "llama": "llama",
+    "mistral": "llama",
+    "ministral3": "mistral3",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
     "qwen3_moe": "qwen3moe",
     "granitemoe": "granitemoe",
 } | to_gguf_hybrid.ARCHITECTURES
-INTERLEAVED = ("llama", "granitemoe")
+INTERLEAVED = ("llama", "granitemoe", "mistral3")
 TYPES = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1")
 LAYER_NAMES = {
     "input_layernorm": "attn_norm",
@@ -111,6 +113,12 @@ def write_config(writer, config):
         writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
     if to_gguf_hybrid.is_hybrid(config):
         to_gguf_hybrid.write_config(writer, config)
+    if architecture == "mistral3":
+        rope = config["rope"]
+        writer.add_rope_scaling_yarn_beta_fast(rope["beta_fast"])
+        writer.add_rope_scaling_yarn_beta_slow(rope["beta_slow"])
+        writer.add_rope_scaling_yarn_log_mul(rope["mscale_all_dim"])
+        writer.add_attn_temperature_scale(rope["llama_4_scaling_beta"])
     if architecture == "granitemoe":
         writer.add_attention_scale(config["attention_multiplier"])
         writer.add_embedding_scale(config["embedding_multiplier"])

@@ -31,6 +31,14 @@ class RopeConfig:
 
 
 @dataclass(frozen=True)
+class QueryScaling:
+    """Multiplies a query by 1 + beta * log(1 + position // period_tokens), to keep deep attention sharp."""
+
+    beta: float
+    period_tokens: int
+
+
+@dataclass(frozen=True)
 class AttentionConfig:
     """Describes causal attention, which keeps a key and a value for every token, in pages."""
 
@@ -43,6 +51,8 @@ class AttentionConfig:
     """RoPE leaves this many elements at the end of a head alone. That needs `qk_norm`, for YaRN's gain."""
     scale: float | None = None
     """This multiplies the scores in place of head_size ** -0.5."""
+    query_scaling: QueryScaling | None = None
+    """This comes before RoPE, so it cannot go with `qk_norm`, which would undo it."""
     qk_norm: bool = False
     qkv_bias: bool = False
     output_bias: bool = False

@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxserve.checkpoint.config import ModelConfig
-from mlxserve.checkpoint.layer_spec import AttentionConfig
+from mlxserve.checkpoint.layer_spec import AttentionConfig, QueryScaling
 from mlxserve.models import rope
 from mlxserve.models.parameters import Parameters
 from mlxserve.ops.base import AttentionSpec, Cache, HeadNorms, LayerCache, Ops, Plan, Tensor
@@ -53,6 +53,7 @@ class Attention:
     ) -> None:
         hidden, query_size, kv_size = config.hidden_size, attention.query_size, attention.kv_size
         self.spec = spec
+        self.query_scaling = attention.query_scaling
         self.qkv_proj = parameters.linear(
             hidden,
             {f"{name}.q_proj": query_size, f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size},
@@ -64,6 +65,7 @@ class Attention:
         self.o_proj = parameters.linear(query_size, {f"{name}.o_proj": hidden}, attention.output_bias)
         self.norms = None
         assert attention.qk_norm or not attention.unrotated_size
+        assert not (attention.qk_norm and attention.query_scaling)
         if attention.qk_norm:
             self.norms = HeadNorms(
                 parameters.vector(f"{name}.q_norm", attention.head_size),
@@ -77,10 +79,21 @@ class Attention:
 
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None, cache: Cache, plan: Plan) -> Tensor:
         qkv = ops.linear(x, self.qkv_proj)
+        if self.query_scaling:
+            qkv = self._with_scaled_queries(ops, qkv, self.query_scaling, plan)
         attended = ops.attention(qkv, self.norms, cast("LayerCache", cache), plan)
         if self.gate_proj is not None:
             attended = ops.sigmoid_gate(attended, ops.linear(x, self.gate_proj))
         return ops.linear(attended, self.o_proj, residual)
+
+    def _with_scaled_queries(self, ops: Ops, qkv: Tensor, scaling: QueryScaling, plan: Plan) -> Tensor:
+        periods = plan.positions // scaling.period_tokens
+        if not periods.any():  # every factor is 1, as in most steps
+            return qkv
+        factors = (1 + scaling.beta * np.log1p(periods[:, None])).astype(np.float32)
+        query_size = self.spec.query_heads * self.spec.head_size
+        queries = qkv[:, :query_size] * ops.xp.array(factors).astype(qkv.dtype)
+        return ops.xp.concatenate([queries, qkv[:, query_size:]], axis=1)
 
 
 def balanced(ops: Ops, norms: HeadNorms) -> HeadNorms:

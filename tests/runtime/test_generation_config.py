@@ -25,7 +25,7 @@ from tests.runtime.support import UnwiredGpu, generate, logprob_errors, tokens_o
 PROMPT = (5, 6, 7, 5, 6, 8, 5)
 LENGTH = 12
 SMALL = {"vocab_size": tiny.TOKENS, "num_hidden_layers": 1, "hidden_size": 64, "head_dim": 16}
-TYPES = {"paged": {"model_type": "qwen3"}, "compat": {"model_type": "mistral", "sliding_window": None}}
+TYPES = {"paged": {"model_type": "qwen3"}, "compat": {"model_type": "mistral", "sliding_window": 1024}}
 
 
 @pytest.fixture(scope="module")

@@ -23,6 +23,7 @@ LONGROPE = {
     "long_factor": [1.0, 2.0, 4.0, 8.0, 16.0, 32.0],
     "partial_rotary_factor": 0.75,
 }
+FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": None}}
 
 
 def worst_error(folder, prompt_tokens=30, **settings):
@@ -40,7 +41,7 @@ def worst_error(folder, prompt_tokens=30, **settings):
         ("glm", {"rope": {"partial_rotary_factor": 0.5}}),
         ("cohere2", {"layer_types": ["sliding_attention", "full_attention"], "tie_word_embeddings": True}),
         ("gemma", {"rope": {"rope_type": "linear", "factor": 4.0}, "tie_word_embeddings": True}),
-        ("mistral", {"rope": {"rope_type": "yarn", "factor": 4.0}, "sliding_window": None}),
+        ("mistral", {"rope": {"rope_type": "yarn", "factor": 4.0}, "sliding_window": 1024}),
         ("ernie4_5_moe", {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32}),
         (
             "jamba",
@@ -63,6 +64,8 @@ def test_longrope_takes_the_factors_for_the_context(tmp_path):
 
 def usual_values(model_type, **changes):
     values = CONFIG_MAPPING[model_type]().to_dict()
+    if model_type == "ministral3":  # only its FP8 takes it to the compat runner
+        values |= FP8
     return values | dict.fromkeys(values.keys() & {"num_hidden_layers", "n_layer"}, 2) | changes
 
 
@@ -105,7 +108,8 @@ def test_the_refusal_needs_only_the_config(tmp_path):
     "name", ["GLM-4.7-Flash", "Ministral-3-3B", "Qwen3-VL-8B", "gemma-3-1b", "gemma-4-26B-A4B", "gpt-oss-20b"]
 )
 def test_a_makers_config_has_nothing_ignored(name, caplog):
-    assert ignored_in(json.loads(third_party_data(f"configs/{name}.json").read_text())) == []
+    values = json.loads(third_party_data(f"configs/{name}.json").read_text())
+    assert ignored_in(values | FP8 if name == "Ministral-3-3B" else values) == []
     assert "could not be tried" not in caplog.text
 
 
