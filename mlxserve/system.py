@@ -1,4 +1,4 @@
-"""What the operating system says about processes and memory. Both processes use it."""
+"""Reads what the operating system says about processes and memory. Both processes use it."""
 
 import contextlib
 import ctypes
@@ -30,8 +30,8 @@ _ATTRIBUTE = b"com.apple.metadata:com_apple_backup_excludeItem"
 _VALUE = plistlib.dumps("com.apple.backupd", fmt=plistlib.FMT_BINARY)
 
 
-def _reading(read: Callable[[], T]) -> T | None:
-    """Returns None if psutil fails, as it does on a macOS whose structures are newer than it knows."""
+def _or_none(read: Callable[[], T]) -> T | None:
+    """Returns a figure, or None if psutil fails, as it does on a macOS that is newer than it knows."""
     try:
         return read()
     except (psutil.Error, OSError, RuntimeError, ValueError, OverflowError):
@@ -45,13 +45,13 @@ def macos_version() -> int | None:
 
 
 def is_stopped(pid: int) -> bool:
-    status = _reading(lambda: psutil.Process(pid).status())
+    status = _or_none(lambda: psutil.Process(pid).status())
     return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
 def cpu_seconds(pid: int) -> float:
     """Returns the processor time that a process has used, or 0 if that cannot be read."""
-    times = _reading(lambda: psutil.Process(pid).cpu_times())
+    times = _or_none(lambda: psutil.Process(pid).cpu_times())
     return times.user + times.system if times else 0
 
 
@@ -61,7 +61,7 @@ def total_memory_bytes() -> int:
 
 def resident_bytes() -> int:
     """Returns the resident size of this process, or 0 if that cannot be read."""
-    return _reading(lambda: psutil.Process().memory_info().rss) or 0
+    return _or_none(lambda: psutil.Process().memory_info().rss) or 0
 
 
 def held_bytes() -> int:
@@ -95,7 +95,7 @@ def free_large_blocks_at_once() -> None:
 
 
 def cgroup_folders(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
-    """This process's groups for a controller and all their ancestors, each with whether it is version 2."""
+    """Yields this process's groups for a controller and their ancestors, and whether each is version 2."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -109,7 +109,7 @@ def cgroup_folders(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
 
 
 def cgroup_memory(root: Path = Path("/")) -> list[tuple[int, int]]:
-    """For each group with a limit: the limit, and the bytes in use that the system cannot simply drop."""
+    """Returns each group's limit, and the bytes in use there that the system cannot simply drop."""
     groups = []
     for folder, is_v2 in cgroup_folders(root, "memory"):
         try:
@@ -154,7 +154,7 @@ def available_memory_bytes() -> int | None:
     """Returns the memory that other programs are not using, or None if the system does not say."""
     # A group of version 1 without a limit has a huge one.
     figures = [limit - used for limit, used in cgroup_memory() if limit <= total_memory_bytes()]
-    if memory := _reading(psutil.virtual_memory):
+    if memory := _or_none(psutil.virtual_memory):
         figures.append(memory.available)
     elif percent := sysctl("kern.memorystatus_level"):
         # This level counts active pages too, and macOS keeps about as many inactive as active.
@@ -169,13 +169,13 @@ class SystemStatsReader:
         self._process = psutil.Process()
 
     def __call__(self) -> SystemStats:
-        """Processor use is that since the call before."""
-        others_percent = _reading(
+        """Returns the present figures, with the processor's use since the call before."""
+        others_percent = _or_none(
             lambda: psutil.cpu_percent() - self._process.cpu_percent() / (os.cpu_count() or 1)
         )
         return SystemStats(
             available_bytes=available_memory_bytes(),
-            swap_bytes=_reading(lambda: psutil.swap_memory().used),
+            swap_bytes=_or_none(lambda: psutil.swap_memory().used),
             under_pressure=is_under_pressure(),
             cores_busy=(others_percent or 0) > 100 * _BUSY_SHARE_OF_CORES,
         )

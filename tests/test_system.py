@@ -1,6 +1,8 @@
 """Readings of the machine that fail, and the power assertion."""
 
 import os
+import struct
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import psutil
@@ -33,8 +35,8 @@ def test_other_programs_active_memory_is_reclaimable_on_a_mac_but_not_available(
     monkeypatch.setattr(system, "cgroup_memory", list)
     memory = psutil.virtual_memory()._replace(available=1000)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-    vitals = system.SystemStatsReader()()
-    assert (vitals.available_bytes, vitals.under_pressure) == (1000, True)
+    system_stats = system.SystemStatsReader()()
+    assert (system_stats.available_bytes, system_stats.under_pressure) == (1000, True)
     assert system.reclaimable_memory_bytes() == system.total_memory_bytes() * 3 // 4
     monkeypatch.setattr(psutil, "virtual_memory", Mock(side_effect=RuntimeError))
     assert system.available_memory_bytes() == system.total_memory_bytes() * 3 // 8
@@ -56,3 +58,23 @@ def test_the_power_assertion_is_one_caffeinate_that_watches_this_process(tmp_pat
         assert arguments == ["-i", "-w", str(os.getpid())]
         assert psutil.pid_exists(int(pid))
     assert not psutil.pid_exists(int(pid))
+
+
+def test_on_a_mac_the_held_memory_is_the_physical_footprint_and_the_zones_are_relieved(monkeypatch):
+    def proc_pid_rusage(pid, flavor, usage):
+        # `rusage_info_v0` has a UUID and then seven 64-bit figures before `ri_phys_footprint`.
+        struct.pack_into("Q", usage, 16 + 7 * 8, 12345)
+        return status
+
+    calls = []
+    library = SimpleNamespace(
+        proc_pid_rusage=proc_pid_rusage, malloc_zone_pressure_relief=lambda zone, goal: calls.append(zone)
+    )
+    monkeypatch.setattr(system, "_C_LIBRARY", library)
+    monkeypatch.setattr(system, "resident_bytes", lambda: 99)
+    status = 0
+    assert system.held_bytes() == 12345
+    status = -1
+    assert system.held_bytes() == 99
+    system.release_freed_memory()
+    assert calls == [None]

@@ -1,4 +1,4 @@
-"""The front process's own entry in the ledger, which is also its view of the whole budget."""
+"""Keeps the front process's own entry in the ledger, which is also its view of the whole budget."""
 
 import gc
 import os

@@ -40,7 +40,7 @@ class GrammarLimits:
 
 
 @dataclass(eq=False)
-class _Bound:
+class _GuidedRequest:
     """An open request that has a grammar."""
 
     add: wire.Add
@@ -58,8 +58,9 @@ class _Bound:
 
 
 class Intake:
-    """Requests wait here with only their grammar's text. The client that holds the fewest grammars is next.
+    """Hands requests to the engine, and books and compiles their grammars first.
 
+    Requests wait here with only their grammar's text. The client that holds the fewest grammars is next.
     If grammars outgrow what can be reserved, the latest leaves the engine, and later goes on where it was.
     """
 
@@ -74,9 +75,9 @@ class Intake:
         self._engine, self._grammars, self._tenant, self._limits = engine, grammars, tenant, limits
         self._clock = clock
         self._threads = ThreadPoolExecutor(_SMALL_THREADS + _LARGE_THREADS, "grammar")
-        self._waiting: dict[int, _Bound] = {}
-        self._admitted: dict[int, _Bound] = {}
-        self._held: dict[Grammar, dict[int, _Bound]] = {}
+        self._waiting: dict[int, _GuidedRequest] = {}
+        self._admitted: dict[int, _GuidedRequest] = {}
+        self._held: dict[Grammar, dict[int, _GuidedRequest]] = {}
         """The grammars that have memory, oldest first, each with its admitted requests."""
         self._compiling: dict[Grammar, Future[None]] = {}
         self._served: dict[str | int, float] = {}
@@ -135,7 +136,7 @@ class Intake:
                 return self._add(message)
             grammar = self._grammars.get(text)
             add = replace(message, request=replace(message.request, grammar=grammar.text))
-            self._waiting[add.request_id] = _Bound(add, grammar, self._awake_seconds)
+            self._waiting[add.request_id] = _GuidedRequest(add, grammar, self._awake_seconds)
             self._review_at = 0
         return []
 
@@ -144,7 +145,7 @@ class Intake:
         for grammar in [grammar for grammar, future in self._compiling.items() if future.done()]:
             self._compiling.pop(grammar).result()
             self._review_at = 0
-            events += [event for bound in self._held[grammar].values() for event in self._add(bound.add)]
+            events += [event for guided in self._held[grammar].values() for event in self._add(guided.add)]
             self._release_if_unused(grammar)
         return events
 
@@ -156,20 +157,20 @@ class Intake:
         return []
 
     def _note(self, request_id: int, outcome: Output | Failure) -> EngineEvent:
-        if bound := self._admitted.get(request_id) or self._waiting.get(request_id):
+        if guided := self._admitted.get(request_id) or self._waiting.get(request_id):
             if isinstance(outcome, Failure) or outcome.finish_reason:
                 self._end(request_id)
             else:
-                bound.tokens.append(outcome.token)
+                guided.tokens.append(outcome.token)
             if isinstance(outcome, Failure) and outcome.message.startswith(FORMAT_FAULT):
                 outcome = replace(outcome, is_bad_request=True)
         return request_id, outcome
 
     def _end(self, request_id: int) -> None:
         self._waiting.pop(request_id, None)
-        if bound := self._admitted.pop(request_id, None):
-            del self._held[bound.grammar][request_id]
-            self._release_if_unused(bound.grammar)
+        if guided := self._admitted.pop(request_id, None):
+            del self._held[guided.grammar][request_id]
+            self._release_if_unused(guided.grammar)
 
     def _release_if_unused(self, grammar: Grammar) -> None:
         if not self._held[grammar] and grammar not in self._compiling:
@@ -196,14 +197,14 @@ class Intake:
     def _needed_bytes(self) -> int:
         return self._index_bytes + sum(grammar.size_bytes for grammar in self._held)
 
-    def _growth_bytes(self, *others: _Bound) -> int:
+    def _growth_bytes(self, *others: _GuidedRequest) -> int:
         """Return what lets any one grammar reach its reply's end. The others can make way for it."""
-        bounds = (*self._firsts(), *others)
-        return max((each.grammar.growth_bytes(each.add.request.max_tokens) for each in bounds), default=0)
+        requests = (*self._firsts(), *others)
+        return max((each.grammar.growth_bytes(each.add.request.max_tokens) for each in requests), default=0)
 
-    def _firsts(self) -> list[_Bound]:
+    def _firsts(self) -> list[_GuidedRequest]:
         """Return the oldest request of each grammar that has memory."""
-        return [next(iter(bounds.values())) for bounds in self._held.values() if bounds]
+        return [next(iter(requests.values())) for requests in self._held.values() if requests]
 
     def _cover(self, needed_bytes: int, growth_bytes: int = 0) -> bool:
         """Have this much booked, with as much of the growth as can be had. Pools may have to shrink first."""
@@ -211,7 +212,7 @@ class Intake:
             size_bytes = ceil_div(size_bytes - self._limits.room_bytes, MIB) * MIB
             if size_bytes <= self._reserved_bytes:
                 return True
-            if self._is_asking:  # an earlier request's wish stands
+            if self._is_asking:  # what an earlier request asked for stands
                 continue
             if self._tenant.reserve(size_bytes):
                 self._reserved_bytes = size_bytes
@@ -230,39 +231,39 @@ class Intake:
         }
         served = self._served = {party: at for party, at in self._served.items() if party in waiting}
 
-        def turn(bound: _Bound) -> tuple[float, ...]:
-            client, group, priority = bound.origin.client, bound.origin.group, bound.origin.priority
+        def turn(guided: _GuidedRequest) -> tuple[float, ...]:
+            client, group, priority = guided.origin.client, guided.origin.group, guided.origin.priority
             return clients[client], served.get(client, -1), priority, groups[group], served.get(group, -1)
 
         events: list[EngineEvent] = []
-        blocked: _Bound | None = None
+        blocked: _GuidedRequest | None = None
         refused_bytes = math.inf
-        for bound in sorted(self._waiting.values(), key=turn):
-            grammar = bound.grammar
+        for guided in sorted(self._waiting.values(), key=turn):
+            grammar = guided.grammar
             if blocked and blocked.passes >= _MOST_PASSES:
                 break
             if grammar not in self._held:
                 if not self._has_thread(grammar):
                     continue
                 index_bytes = 0 if self._limits.has_standing_index else self._grammars.index_bytes
-                if (size_bytes := max(grammar.size_bytes, bound.least_bytes)) >= refused_bytes:
+                if (size_bytes := max(grammar.size_bytes, guided.least_bytes)) >= refused_bytes:
                     continue
                 if not self._could_ever_hold(size_bytes + index_bytes):
-                    events.append(self._refuse(bound, size_bytes + index_bytes))
+                    events.append(self._refuse(guided, size_bytes + index_bytes))
                     continue
                 needed_bytes = self._needed_bytes() - self._index_bytes + index_bytes + size_bytes
                 has_place = len(self._held) < self._limits.most_compiled
-                if not (has_place and self._cover(needed_bytes, self._growth_bytes(bound))):
-                    blocked, refused_bytes = blocked or bound, size_bytes
+                if not (has_place and self._cover(needed_bytes, self._growth_bytes(guided))):
+                    blocked, refused_bytes = blocked or guided, size_bytes
                     continue
                 self._index_bytes, self._held[grammar] = index_bytes, {}
-                grammar.least_bytes = bound.least_bytes
+                grammar.least_bytes = guided.least_bytes
                 self._compiling[grammar] = self._threads.submit(grammar.compile)
-            served[bound.origin.client] = served[bound.origin.group] = self._awake_seconds
-            request_id = bound.add.request_id
+            served[guided.origin.client] = served[guided.origin.group] = self._awake_seconds
+            request_id = guided.add.request_id
             self._held[grammar][request_id] = self._admitted[request_id] = self._waiting.pop(request_id)
             if grammar not in self._compiling:
-                events += self._add(bound.add)
+                events += self._add(guided.add)
             if blocked:
                 blocked.passes += 1
         return events
@@ -278,8 +279,8 @@ class Intake:
         entry = replace(self._tenant.entry, reserved_bytes=0)
         return more_bytes + MIB <= reservable_bytes(entry, at_rest(self._tenant.snapshot), time.time())
 
-    def _refuse(self, bound: _Bound, size_bytes: int) -> EngineEvent:
-        return bound.add.request_id, Failure(
+    def _refuse(self, guided: _GuidedRequest, size_bytes: int) -> EngineEvent:
+        return guided.add.request_id, Failure(
             f"{FORMAT_FAULT} needs {format_size(size_bytes)} of memory, which this model cannot get. "
             f"{self._tenant.holdings()} Use a smaller schema or a lower max_tokens, or raise the limit."
         )
@@ -289,8 +290,8 @@ class Intake:
         booked_bytes = self._limits.room_bytes + self._reserved_bytes
         compiled = [grammar for grammar in self._held if grammar not in self._compiling]
         while len(compiled) > 1 and self._needed_bytes() > booked_bytes:
-            for bound in list(self._held[compiled.pop()].values()):
-                self._requeue(bound)
+            for guided in list(self._held[compiled.pop()].values()):
+                self._requeue(guided)
         if self._compiling or self._needed_bytes() <= booked_bytes:
             return []
         *earlier, latest = self._admitted.values()
@@ -300,15 +301,15 @@ class Intake:
         self._engine.cancel(latest.add.request_id)
         return [self._refuse(latest, self._needed_bytes())]
 
-    def _requeue(self, bound: _Bound) -> None:
+    def _requeue(self, guided: _GuidedRequest) -> None:
         """The engine's next step collects any token of its that is in flight, before it can join again."""
-        request_id, request = bound.add.request_id, bound.add.request
-        least_bytes = bound.grammar.size_bytes
+        request_id, request = guided.add.request_id, guided.add.request
+        least_bytes = guided.grammar.size_bytes
         self._engine.cancel(request_id)
         self._end(request_id)
-        if bound.tokens:
-            request = replace(request, generated=(*request.generated, *bound.tokens), prompt_logprobs=None)
-        again = _Bound(replace(bound.add, request=request), bound.grammar, self._awake_seconds)
+        if guided.tokens:
+            request = replace(request, generated=(*request.generated, *guided.tokens), prompt_logprobs=None)
+        again = _GuidedRequest(replace(guided.add, request=request), guided.grammar, self._awake_seconds)
         again.least_bytes = least_bytes
         self._waiting = {request_id: again} | self._waiting
 
@@ -330,18 +331,18 @@ class Intake:
             self._reserved_bytes = size_bytes
 
     def _timed_out(self) -> list[EngineEvent]:
-        """A request waits for as long as another of its client's has a grammar."""
-        advancing, patience = {b.origin.client for b in self._admitted.values()}, self._limits.queue_seconds
+        """Fail the requests past --queue-timeout. One waits for as long as its client has a grammar."""
+        advancing, timeout = {b.origin.client for b in self._admitted.values()}, self._limits.queue_seconds
         late = []
-        for request_id, bound in self._waiting.items():
-            if bound.origin.client in advancing:
-                bound.since = self._awake_seconds
-            elif self._awake_seconds - bound.since > patience:
+        for request_id, guided in self._waiting.items():
+            if guided.origin.client in advancing:
+                guided.since = self._awake_seconds
+            elif self._awake_seconds - guided.since > timeout:
                 late.append(request_id)
         if not late:
             return []
         message = (
-            f"This request's response format got no memory within {patience:g} s (--queue-timeout). "
+            f"This request's response format got no memory within {timeout:g} s (--queue-timeout). "
             f"{self._tenant.holdings()} Try again later, or raise the limit."
         )
         return [(request_id, Failure(message, can_retry=True)) for request_id in late]

@@ -1,4 +1,4 @@
-"""The engine process: `python -m mlxserve.runtime.process FD`. All MLX work stays on its main thread."""
+"""Runs the engine process: `python -m mlxserve.runtime.process FD`. All MLX work is on its main thread."""
 
 import contextlib
 import gc
@@ -23,13 +23,13 @@ from mlxserve.runtime.startup import start_engine
 
 _READ_BYTES = 64 * KIB
 _MOST_UNSENT_BYTES = MIB
-_LAST_WORDS_SECONDS = 5
+_FLUSH_SECONDS = 5
 
 _HANDOVER_SECONDS = 1.0
 
 
 class Channel:
-    """Raises ConnectionError once the front process is gone, which ends this one.
+    """The engine's socket to the front process. It raises ConnectionError once that process is gone.
 
     Sending never blocks. Behind a suspended front, an engine that stood still would hold its memory
     against every other; this one finishes its requests. What piles up beyond a small buffer waits in a
@@ -39,7 +39,7 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self._connection = connection
-        self._decoder = wire.FrameReader()
+        self._frames = wire.FrameReader()
         self._unsent = bytearray()
         self._overflow: IO[bytes] | None = None
         self._overflow_start = self._overflow_end = 0
@@ -59,7 +59,7 @@ class Channel:
         self._push()
 
     def receive(self, timeout_seconds: float | None) -> list[object]:
-        """Every message that has arrived, waiting this long for a first. None waits until there is one."""
+        """Return every message that has arrived. Wait this long for a first, or with None, for ever."""
         messages: list[object] = []
         while True:
             writers = [self._connection] if self._unsent else []
@@ -71,12 +71,12 @@ class Channel:
             if readable:
                 if not (data := self._connection.recv(_READ_BYTES)):
                     raise ConnectionResetError
-                messages += self._decoder.feed(data)
+                messages += self._frames.feed(data)
             elif not writable:
                 return messages
 
     def close(self) -> None:
-        self._connection.settimeout(_LAST_WORDS_SECONDS)
+        self._connection.settimeout(_FLUSH_SECONDS)
         with self._connection, contextlib.suppress(OSError):
             self._connection.sendall(self._unsent)
             while self._overflow:
@@ -110,7 +110,7 @@ class Channel:
 
 
 class _Forwarder(logging.Handler):
-    """The front process decides where logs go, since it may be showing a chat."""
+    """Sends log lines to the front process, which decides where they go, since it may show a chat."""
 
     def __init__(self, channel: Channel) -> None:
         super().__init__()
@@ -143,19 +143,19 @@ def serve(engine: ElasticEngine, intake: Intake, channel: Channel) -> None:
 
 
 def run(channel: Channel) -> None:
-    (order,) = channel.receive(None)
+    (settings,) = channel.receive(None)
     device = detect_device(lambda size_bytes: channel.send(wire.Wiring(size_bytes)))
-    if not isinstance(order, EngineSettings):
+    if not isinstance(settings, EngineSettings):
         channel.send(device.info)
         return
     unwire_at_exit(device)
-    if order.ranks is None:
-        _run_engine(channel, *start_engine(order, device, channel.send))
+    if settings.ranks is None:
+        _run_engine(channel, *start_engine(settings, device, channel.send))
         return
     from mlxserve.runtime.ranks.group import RankGroup  # it brings pydantic; one rank needs none
 
-    with RankGroup(order.ranks, order, device.info, channel.send) as group:
-        _run_engine(channel, *start_engine(order, device, channel.send, group))
+    with RankGroup(settings.ranks, settings, device.info, channel.send) as group:
+        _run_engine(channel, *start_engine(settings, device, channel.send, group))
 
 
 def _run_engine(channel: Channel, engine: ElasticEngine, info: EngineInfo, intake: Intake) -> None:

@@ -1,9 +1,9 @@
-"""An engine's place in the ledger while it starts."""
+"""Books an engine's memory in the ledger while it starts."""
 
-import contextlib
 import logging
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from mlxserve import system
@@ -12,7 +12,7 @@ from mlxserve.core.memory.budget import headroom_bytes
 from mlxserve.core.memory.elastic import REST_TOKENS
 from mlxserve.core.memory.ledger import Entry, Ledger
 from mlxserve.core.memory.shares import share_of, uncommitted_bytes
-from mlxserve.core.memory.tenant import SHARE_GRANTED, Tenant
+from mlxserve.core.memory.tenant import SHARE_GRANTED, WAITING_FOR_MEMORY, Tenant
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.units import MIB, ceil_div, format_size
 from mlxserve.core.wire import Progress
@@ -50,15 +50,18 @@ class MemoryReservation:
         ledger = Ledger(sharing.home, system.is_stopped, sharing.private_ledger) if sharing.home else None
         self.tenant = Tenant(ledger, entry)
 
-    def wait_to_read_tokenizer(self, model_path: Path) -> None:
-        """Book the process before it reads a tokenizer, where the headroom is too small to cover that."""
-        size_bytes = system.resident_bytes() + _tokenizer_peak_bytes(model_path)
+    def wait_to_read_tokenizer(self, model_paths: Iterable[Path]) -> None:
+        """Book the process before it reads these models' tokenizers, if the headroom cannot cover that."""
+        size_bytes = system.resident_bytes() + max(map(_tokenizer_peak_bytes, model_paths))
         budgets = self.tenant.snapshot.budgets_of(self.tenant.entry)
         limit_bytes = min(each.limit_bytes or self.tenant.entry.limit_bytes for each in budgets)
-        # If even this cannot fit, the refusal comes next, with the model's own sizes.
+        # If even this can never fit, the refusal comes next, with the model's own sizes.
         if size_bytes > headroom_bytes(limit_bytes) and self.tenant.share.ceiling_bytes >= size_bytes:
-            with contextlib.suppress(UserError):
+            try:
                 self.tenant.wait_for_fixed(size_bytes, 0, self._sharing.queue_seconds, self._pause)
+            except UserError:
+                if self.tenant.share.ceiling_bytes >= 0:
+                    raise
 
     def wait_for_room(self, footprint: Footprint) -> None:
         shape = footprint.shape
@@ -81,11 +84,11 @@ class MemoryReservation:
         # A process that only waits must not keep out an older need, or each would wait for the other.
         if is_in_the_way and not self._has_share:
             self.tenant.update(fixed_bytes=0)
-        self._report(Progress("Waiting for memory"))
+        self._report(Progress(WAITING_FOR_MEMORY))
         time.sleep(_POLL_SECONDS)
 
     def report_load(self, progress: Progress) -> None:
-        """Also mends a ledger that is damaged during a long load."""
+        """Pass on a load's progress, and restore the entry in case it was damaged during a long load."""
         self.tenant.update()
         self._report(progress)
 
@@ -106,7 +109,7 @@ def _tokenizer_peak_bytes(model_path: Path) -> int:
 
 
 def warn_if_crowded(weights_bytes: int) -> None:
-    """Not a refusal: the system can usually compress or swap what other programs are not using."""
+    """Warn if other programs leave too little. The system can usually compress or swap their memory."""
     available_bytes = system.reclaimable_memory_bytes()
     if available_bytes is not None and available_bytes < weights_bytes:
         logger.warning(

@@ -1,4 +1,4 @@
-"""From settings to a warm engine: wait for a share of the budget, load, size the pool, wire."""
+"""Starts an engine: it waits for a share of the budget, loads the model, sizes the pool and wires it."""
 
 import os
 from collections.abc import Callable
@@ -41,29 +41,29 @@ def start_engine(
     report: Report = lambda progress: None,
     group: "RankGroup | None" = None,
 ) -> tuple[ElasticEngine, EngineInfo, Intake]:
-    admission = MemoryReservation(settings, device.info.limit_bytes, report)
-    memory = replace(settings.memory, others_limit_bytes=admission.tenant.snapshot.limit_bytes)
+    reservation = MemoryReservation(settings, device.info.limit_bytes, report)
+    memory = replace(settings.memory, others_limit_bytes=reservation.tenant.snapshot.limit_bytes)
     if not group:
         settings = replace(settings, memory=memory)
-        admission.wait_to_read_tokenizer(settings.model_path)
+        reservation.wait_to_read_tokenizer(each.model_path for each in (settings, *settings.pinned_siblings))
     siblings = [open_factory(sibling, device.info).footprint for sibling in settings.pinned_siblings]
-    candidate = group or open_factory(settings, device.info)
+    factory = group or open_factory(settings, device.info)
     system.release_freed_memory()
     limit_bytes = memory_limit_bytes(device.info.limit_bytes, settings.memory)
-    budget = shared_budget([candidate.footprint, *siblings], limit_bytes)
+    budget = shared_budget([factory.footprint, *siblings], limit_bytes)
     try:
-        budget.require(candidate.footprint.shape.charged_page_bytes, device.info)
+        budget.require(factory.footprint.shape.charged_page_bytes, device.info)
     except UserError as error:
         source = own_limit_source(device.info.limit_bytes, settings.memory, os.getppid())
         raise UserError(f"{error} The limit is {source}.") from None
-    admission.wait_for_room(candidate.footprint)
-    read_vitals = system.SystemStatsReader()
-    warn_if_crowded(candidate.footprint.weights_bytes)
+    reservation.wait_for_room(factory.footprint)
+    read_system_stats = system.SystemStatsReader()
+    warn_if_crowded(factory.footprint.weights_bytes)
     # Freed buffers would only add to the peak of loading.
     mx.set_cache_limit(0)
-    served = candidate.load(admission.report_load)
+    loaded = factory.load(reservation.report_load)
 
-    footprint, shape = served.footprint, served.footprint.shape
+    footprint, shape = loaded.footprint, loaded.footprint.shape
     if group:
         capacity_pages = group.capacity_pages(footprint, siblings, settings.memory.kv_bytes)
     else:
@@ -71,47 +71,51 @@ def start_engine(
             shape, settings.memory.kv_bytes, device.info
         )
     max_model_len = served_context(
-        footprint.limits, served.model_tokens, settings.max_model_len, capacity_pages
+        footprint.limits, loaded.model_tokens, settings.max_model_len, capacity_pages
     )
-    admission.wait_for_room(footprint)
-    admission.mention_neighbours(footprint, capacity_pages)
+    reservation.wait_for_room(footprint)
+    reservation.mention_neighbours(footprint, capacity_pages)
 
     unwired_because = device.cannot_wire or (None if settings.wire else "--no-wire")
-    runner, grammars = served.new_runner(after_resize_for(footprint, None if unwired_because else device))
+    runner, grammars = loaded.new_runner(after_resize_for(footprint, None if unwired_because else device))
     settings = replace(settings, prefix_caching=footprint.limits.prefix_caching)
     stored_page_bytes = group.stored_page_bytes() if group else shape.page_bytes
-    disk = open_disk(settings, candidate.files, list(served.layout), stored_page_bytes, limit_bytes)
-    tenant = group.tenant(admission.tenant, shape.charged_page_bytes) if group else admission.tenant
+    disk = open_disk(settings, factory.files, list(loaded.layout), stored_page_bytes, limit_bytes)
+    tenant = group.tenant(reservation.tenant, shape.charged_page_bytes) if group else reservation.tenant
     engine = ElasticEngine(
         runner,
         replace(footprint.limits, max_model_len=max_model_len),
         capacity_pages,
         shape.charged_page_bytes,
         EngineDeps(
-            tenant, settings.sharing, read_vitals, disk=disk, release_freed_memory=system.release_freed_memory
+            tenant,
+            settings.sharing,
+            read_system_stats,
+            disk=disk,
+            release_freed_memory=system.release_freed_memory,
         ),
     )
-    notes = served.notes
+    notes = loaded.notes
     if device.info.is_gpu or not settings.wire:
         notes += (f"not wired ({unwired_because})" if unwired_because else "wired",)
     info = EngineInfo(
         pid=os.getpid(),
-        backend=served.backend,
+        backend=loaded.backend,
         device=device.info.name,
         is_gpu=device.info.is_gpu,
-        runner=served.runner,
+        runner=loaded.runner,
         disk_cache=describe_disk(settings),
         notes=notes,
-        conversions=served.conversions,
-        limit_bytes=min(limit_bytes, admission.tenant.snapshot.limit_bytes),
-        weights_bytes=served.weights_bytes,
+        conversions=loaded.conversions,
+        limit_bytes=min(limit_bytes, reservation.tenant.snapshot.limit_bytes),
+        weights_bytes=loaded.weights_bytes,
         scratch_bytes=footprint.scratch_bytes,
         kv_bytes_per_token=shape.bytes_per_token,
         kv_capacity_tokens=capacity_pages * shape.page_tokens,
         page_tokens=shape.page_tokens,
         max_model_len=max_model_len,
         max_num_seqs=footprint.limits.max_num_seqs,
-        embedding_size=served.embedding_size,
+        embedding_size=loaded.embedding_size,
         max_step_tokens=footprint.limits.max_step_tokens,
         prefix_caching=settings.prefix_caching,
         ranks=group.members if group else (),

@@ -1,4 +1,4 @@
-"""What a job holds in the front and the engine, which it reserves before it is queued and as it grows.
+"""Reserves what a job holds in the front and the engine, before it is queued and as it grows.
 
 The worst case is reserved at once where the client has asked for it: logprobs or several choices, up to its
 own `max_tokens`. Any other reply may fill the whole context and almost never does, so it reserves as
@@ -29,7 +29,7 @@ _BIAS_BYTES = 160
 _ID_BYTES = 100
 _CHOICE_BYTES = 2048
 _OWN_PROMPT_TOKEN_BYTES = 5
-# While a sequence runs, the engine, its ticket and the readers of its text each keep something of a token.
+# The engine, the supervisor and the readers of the text each keep something of a running reply's token.
 _RUNNING_TOKEN_BYTES = 256
 # The last events of a streamed response repeat its text four times, escaped, and each is then copied.
 _RUNNING_CHAR_BYTES = 32

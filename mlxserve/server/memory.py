@@ -1,4 +1,4 @@
-"""The memory that requests hold in the front process, which they reserve before they do the work."""
+"""Books the memory that requests hold in the front process. They reserve it before they do the work."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""The models as the server knows them, and which of them a request means."""
+"""Describes the models that the server offers, and finds the one that a request means."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""The server's view of an engine."""
+"""Defines what the server may ask of a model's engine."""
 
 from collections.abc import AsyncGenerator
 from typing import Literal, Protocol
@@ -13,11 +13,11 @@ REPLACED = "The model's files were replaced during this request. Send it again, 
 
 
 class EngineClient(Protocol):
-    """Used from the server's event loop only."""
+    """Queues requests on one model's engine and reports its state. Use it from the event loop only."""
 
     @property
     def info(self) -> EngineInfo | None:
-        """None until an engine has loaded the present files."""
+        """What the engine said of itself, or None until one has loaded the present files."""
 
     @property
     def state(self) -> State: ...

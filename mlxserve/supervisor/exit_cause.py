@@ -1,4 +1,4 @@
-"""Why an engine process ended, and whether its requests can have had a part in that."""
+"""Works out why an engine process ended, and whether its requests can have had a part in that."""
 
 import math
 import signal
@@ -25,6 +25,8 @@ _VMSTAT = Path("/proc/vmstat")
 
 @dataclass(frozen=True)
 class ExitCause:
+    """Why an engine ended, and what that means for its requests and for the next engine."""
+
     cause: str
     """One line, with no full stop."""
     is_from_outside: bool = False
@@ -38,7 +40,7 @@ class ExitCause:
         return _HELD_UP_DISPLAY in self.cause
 
     def in_group(self, ranks: RankSettings | None) -> Self:
-        """The engine process is itself the first of the ranks."""
+        """Return the cause with its rank named. The engine process is itself the first of the ranks."""
         if ranks is None or self.names_rank:
             return self
         return replace(self, cause=f"{ranks.label(0)} was lost: {self.cause}")
@@ -63,7 +65,7 @@ def diagnose(status: int | None, last_line: str, memory_was_short: bool) -> Exit
     )
 
 
-class MemoryWitness:
+class OomDetector:
     """Tells the system's kill for lack of memory from anybody else's, since the signal is the same.
 
     Linux counts those kills, of any process. macOS only shows pressure, which the kill itself relieves.

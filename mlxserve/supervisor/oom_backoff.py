@@ -1,4 +1,4 @@
-"""The smaller settings of an engine whose predecessor ran out of memory, or took too long over a step."""
+"""Lowers the settings of an engine whose predecessor ran out of memory, or took too long over a step."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ _LEAST_STEP_TOKENS = 64
 
 
 def smaller_budget(settings: EngineSettings, info: EngineInfo, held_tokens: int) -> EngineSettings:
-    """Halves the step, and so its scratch, and lowers the pool's cap. The context is the last to give way."""
+    """Halve the step, and so its scratch, and lower the pool's cap. The context is the last to give way."""
     # A pool that was hardly in use says nothing about how much memory there is.
     was_in_use = held_tokens > _KEPT_SHARE * info.max_model_len
     tokens = int(_KEPT_SHARE * (held_tokens if was_in_use else info.kv_capacity_tokens))
@@ -28,7 +28,7 @@ def smaller_budget(settings: EngineSettings, info: EngineInfo, held_tokens: int)
 
 
 def shorter_steps(settings: EngineSettings, info: EngineInfo | None) -> EngineSettings:
-    """Halves a step's tokens and its time, since either may be the bound that holds.
+    """Halve a step's tokens and its time, since either may be the bound that holds.
 
     `info` is None if no engine has loaded yet.
     """

@@ -1,4 +1,4 @@
-"""One engine process and the socket to it."""
+"""Starts and ends an engine process, and exchanges messages with it over a socket."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.settings import exit_grace_seconds
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import KIB, MIB
-from mlxserve.supervisor.exit_cause import ExitCause, MemoryWitness, diagnose
+from mlxserve.supervisor.exit_cause import ExitCause, OomDetector, diagnose
 from mlxserve.supervisor.reaper import Reaper
 from mlxserve.supervisor.watchdog import Activity, activity_of
 
@@ -39,6 +39,8 @@ ENVIRONMENT = {
 
 
 class EngineProcess:
+    """One running engine process, with its socket and its latest output."""
+
     def __init__(
         self,
         process: asyncio.subprocess.Process,
@@ -50,7 +52,7 @@ class EngineProcess:
         self._reaper = reaper
         self._reader = reader
         self._writer = writer
-        self._memory = MemoryWitness()
+        self._memory = OomDetector()
         self._wired_bytes = 0
         """The most that it may have wired so far."""
         self._last_output: deque[str] = deque(maxlen=40)
@@ -58,7 +60,7 @@ class EngineProcess:
 
     @classmethod
     async def spawn(cls, order: wire.ToEngine) -> Self:
-        """Raises OSError if descriptors, processes or memory are short, and leaves nothing behind."""
+        """Start an engine. If descriptors, processes or memory are short, clean up and raise OSError."""
         ours, theirs = socket.socketpair()
         with theirs, contextlib.ExitStack() as undo:
             undo.callback(ours.close)
@@ -88,18 +90,18 @@ class EngineProcess:
             self._writer.write(wire.encode(message))
 
     async def messages(self) -> AsyncIterator[object]:
-        """Ends when the process does."""
-        decoder = wire.FrameReader()
+        """Yield the engine's messages until the process ends."""
+        frames = wire.FrameReader()
         with contextlib.suppress(ConnectionError):
             while data := await self._reader.read(_READ_BYTES):
-                for message in decoder.feed(data):
+                for message in frames.feed(data):
                     if isinstance(message, wire.Wiring):
                         self._wired_bytes = max(self._wired_bytes, message.size_bytes)
                         self._reaper.extend_grace(exit_grace_seconds(self._wired_bytes))
                     yield message
 
     async def explain_exit(self) -> ExitCause:
-        """Why the messages ended."""
+        """Return why the messages ended."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(asyncio.shield(self._output_task), _EXIT_SECONDS)
             await asyncio.wait_for(self._process.wait(), _EXIT_SECONDS)
@@ -166,7 +168,7 @@ class EngineProcess:
 
 
 async def describe_device() -> DeviceInfo:
-    """Asked of a short-lived engine process, because this one never imports MLX."""
+    """Ask a short-lived engine process for the device, because this process never imports MLX."""
     engine = await EngineProcess.spawn(wire.DescribeDevice())
     try:
         async with asyncio.timeout(_DESCRIBE_SECONDS):

@@ -14,56 +14,63 @@ from mlxserve.supervisor.request_state import RequestState
 
 _MEMORY_SECONDS = 600
 
-# One comes of reading the prompt, and one of a step that decodes.
-_TRIAL_TOKENS = 2
+# A request is cleared after this many tokens: one from its prefill, and one from a decode.
+_ISOLATED_TOKENS = 2
 
 
 def _hash(request: Request) -> int:
     return hash((packed(request.prompt).tobytes(), replace(request, prompt=(), generated=())))
 
 
-class Culprits:
+class RefusedRequests:
+    """Remembers for ten minutes each request that crashed the engine, so that a retry is refused at once."""
+
     def __init__(self) -> None:
-        self._verdicts: dict[int, tuple[float, str]] = {}
+        self._refusals: dict[int, tuple[float, str]] = {}
         """By the request's hash: until when, and the message."""
 
     def add(self, request: Request, message: str) -> None:
-        self._verdicts[_hash(request)] = (time.monotonic() + _MEMORY_SECONDS, message)
+        self._refusals[_hash(request)] = (time.monotonic() + _MEMORY_SECONDS, message)
 
     def check(self, request: Request) -> None:
         now = time.monotonic()
-        self._verdicts = {key: verdict for key, verdict in self._verdicts.items() if verdict[0] > now}
-        if self._verdicts and (verdict := self._verdicts.get(_hash(request))):
-            raise RequestFailedError(verdict[1])
+        self._refusals = {key: refusal for key, refusal in self._refusals.items() if refusal[0] > now}
+        if self._refusals and (refusal := self._refusals.get(_hash(request))):
+            raise RequestFailedError(refusal[1])
 
 
-class Suspects:
+class Quarantine:
+    """Holds the requests that may have caused a crash, until each has run alone for a few tokens."""
+
     def __init__(self) -> None:
         self._cleared_at_tokens: dict[RequestState, int] = {}
 
     @property
-    def on_trial(self) -> RequestState | None:
-        """No other request may run meanwhile."""
+    def isolated(self) -> RequestState | None:
+        """The suspect that now runs alone, if there is one."""
         return next(iter(self._cleared_at_tokens), None)
 
-    def has_passed(self, ticket: RequestState) -> bool:
-        return ticket is self.on_trial and len(ticket.generated) >= self._cleared_at_tokens[ticket]
+    def has_passed(self, state: RequestState) -> bool:
+        return state is self.isolated and len(state.generated) >= self._cleared_at_tokens[state]
 
-    def release(self, ticket: RequestState) -> None:
-        self._cleared_at_tokens.pop(ticket, None)
+    def release(self, state: RequestState) -> None:
+        self._cleared_at_tokens.pop(state, None)
 
-    def accuse(
+    def note_crash(
         self, stepping: Collection[RequestState], present: Collection[RequestState]
     ) -> RequestState | None:
-        """After a crash. `present` are all that the engine had. Returns the culprit, if it is now known."""
-        # A second crash widens the search: a request can also do harm before its first step.
-        accused = stepping if stepping and not any(ticket.crashes for ticket in stepping) else present
-        for ticket in accused:
-            ticket.crashes += 1
-            self._cleared_at_tokens[ticket] = len(ticket.generated) + _TRIAL_TOKENS
-        return next((ticket for ticket in present if len(present) == 1 and ticket.crashes > 1), None)
+        """Quarantine a crash's suspects, and return the culprit if it is now known.
 
-    def pardon(self, tickets: Collection[RequestState]) -> None:
-        """The crashes so far are explained, though one that awaits its trial may be a culprit too."""
-        for ticket in tickets:
-            ticket.crashes = int(ticket in self._cleared_at_tokens)
+        `stepping` are the requests of the last step, and `present` are all that the engine had.
+        """
+        # A second crash widens the search: a request can also do harm before its first step.
+        suspects = stepping if stepping and not any(state.crashes for state in stepping) else present
+        for state in suspects:
+            state.crashes += 1
+            self._cleared_at_tokens[state] = len(state.generated) + _ISOLATED_TOKENS
+        return next((state for state in present if len(present) == 1 and state.crashes > 1), None)
+
+    def reset_crashes(self, states: Collection[RequestState]) -> None:
+        """Forget the crashes that a culprit explains. One that has yet to run alone stays a suspect."""
+        for state in states:
+            state.crashes = int(state in self._cleared_at_tokens)

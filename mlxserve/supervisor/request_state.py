@@ -1,4 +1,4 @@
-"""One open request, with all that it takes to carry it on in another engine."""
+"""Keeps all that it takes to carry an open request on in another engine."""
 
 import asyncio
 from array import array
@@ -18,7 +18,7 @@ _LOGPROB_ENTRY_BYTES, _PROMPT_LOGPROB_COPIES = 9, 6
 
 
 def queued_bytes(request: Request, copies: int = 1) -> int:
-    """Returns the most that the copies of one prompt hold in the engine, its socket and their tickets.
+    """Returns the most that the copies of one prompt hold in the engine, its socket and the supervisor.
 
     The front's packed prompt is included. The KV cache, and a grammar's text and state, are not.
     """
@@ -33,7 +33,7 @@ def queued_bytes(request: Request, copies: int = 1) -> int:
 
 
 class RequestState:
-    """Keeps the next output whole, and those behind it packed, since a slow client leaves many unread."""
+    """One open request and its unread outputs. All but the next are packed, as a slow client leaves many."""
 
     def __init__(self, request: Request | None, arrived_at: float) -> None:
         self.request = request
@@ -44,7 +44,7 @@ class RequestState:
         """Its id while an engine has it. Each sending gets a new one, so late outputs are not taken twice."""
         self.paused_at: float | None = None
         self.crashes = 0
-        """How many deaths of the engine it may have caused."""
+        """How many crashes of the engine it may have caused."""
         self._read = 0
         """How many of `generated` have been read."""
         self._head: Output | None = None
@@ -67,7 +67,7 @@ class RequestState:
         return replace(self.request, generated=self.generated[:], prompt_logprobs=None)
 
     def put(self, item: Output | Exception | None) -> None:
-        """None only wakes the reader. An error is raised once the outputs before it have been read."""
+        """Queue an output, or an error to raise once the outputs are read. None only wakes the reader."""
         if isinstance(item, Output):
             if not self.unread:
                 self._head = item

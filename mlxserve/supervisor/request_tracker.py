@@ -1,4 +1,4 @@
-"""The requests that are open on one model. They outlast an engine that unloads or dies.
+"""Tracks the requests that are open on one model. They outlast an engine that unloads or dies.
 
 A request can be taken from the engine and sent again with the tokens that it has so far. That carries it over
 a restart, lets a suspect run alone, and holds back one whose client does not read.
@@ -15,7 +15,7 @@ from mlxserve.core import wire
 from mlxserve.core.errors import EngineUnavailableError, RequestFailedError, UserError
 from mlxserve.core.request import Failure, Output, Request
 from mlxserve.core.scheduler.scheduler import EngineEvent
-from mlxserve.supervisor.quarantine import Culprits, Suspects
+from mlxserve.supervisor.quarantine import Quarantine, RefusedRequests
 from mlxserve.supervisor.request_state import MAX_UNREAD_TOKENS, RequestState
 
 _MAX_UNEXPLAINED_CRASHES = 4
@@ -27,14 +27,16 @@ def _now() -> float:
 
 
 class RequestTracker:
+    """Sends each open request to the present engine, and routes that engine's outputs back to it."""
+
     def __init__(self) -> None:
         self._ids = itertools.count()
-        self._tickets: dict[RequestState, None] = {}  # an ordered set
+        self._open: dict[RequestState, None] = {}  # an ordered set
         self._open_by_client: Counter[str] = Counter()
         self._sent: dict[int, RequestState] = {}
         self._stepping: list[RequestState] = []
-        self._suspects = Suspects()
-        self._culprits = Culprits()
+        self._quarantine = Quarantine()
+        self._refused = RefusedRequests()
         self._send: Callable[[wire.ToEngine], None] | None = None
         self._last_sent: Request | None = None
         self._max_model_len = 0
@@ -42,7 +44,7 @@ class RequestTracker:
         self._active_at = 0.0
 
     def __len__(self) -> int:
-        return len(self._tickets)
+        return len(self._open)
 
     @property
     def sent(self) -> int:
@@ -51,11 +53,11 @@ class RequestTracker:
 
     @property
     def oldest_arrival(self) -> float | None:
-        return min((ticket.arrived_at for ticket in self._tickets), default=None)
+        return min((state.arrived_at for state in self._open), default=None)
 
     @property
     def idle_seconds(self) -> float:
-        return 0 if self._tickets else _now() - self._active_at
+        return 0 if self._open else _now() - self._active_at
 
     def check_room(self, client: str, sequences: int, most: int) -> None:
         """Refuses them if the queue is full, unless the client would hold at most an even share of it."""
@@ -68,44 +70,44 @@ class RequestTracker:
             )
 
     async def wait(self) -> None:
-        """Until a ticket is open."""
-        while not self._tickets:
+        """Wait until a request is open."""
+        while not self._open:
             self._opened.clear()
             await self._opened.wait()
 
     @contextlib.contextmanager
     def open(self, request: Request | None, arrived_at: float) -> Iterator[RequestState]:
         if request:
-            self._culprits.check(request)
-        ticket = RequestState(request, arrived_at)
-        self._tickets[ticket] = None
+            self._refused.check(request)
+        state = RequestState(request, arrived_at)
+        self._open[state] = None
         if request:
             self._open_by_client[request.origin.client] += 1
         self._opened.set()
-        self._offer(ticket)
+        self._offer(state)
         try:
-            yield ticket
+            yield state
         finally:
-            self._close(ticket)
+            self._close(state)
 
-    async def next(self, ticket: RequestState) -> Output | None:
-        if ticket.paused_at is not None and ticket.unread <= MAX_UNREAD_TOKENS // 2:
-            ticket.paused_at = None
-            self._offer(ticket)
-        return await ticket.next()
+    async def next(self, state: RequestState) -> Output | None:
+        if state.paused_at is not None and state.unread <= MAX_UNREAD_TOKENS // 2:
+            state.paused_at = None
+            self._offer(state)
+        return await state.next()
 
     def attach(self, send: Callable[[wire.ToEngine], None], max_model_len: int) -> None:
-        """For an engine that has just loaded: wakes those who waited for that, and gives it its work."""
+        """Send the open requests to an engine that has just loaded, and wake those who waited for it."""
         self._send, self._max_model_len, self._active_at = send, max_model_len, _now()
-        for ticket in list(self._tickets):
-            if ticket.request is None:
-                ticket.put(None)
+        for state in list(self._open):
+            if state.request is None:
+                state.put(None)
         self._offer_all()
 
     def detach(self) -> None:
         self._send, self._last_sent, self._stepping = None, None, []
-        for ticket in list(self._sent.values()):
-            self._withdraw(ticket)
+        for state in list(self._sent.values()):
+            self._withdraw(state)
 
     def forget(self, keys: frozenset[bytes]) -> None:
         """Tells the engine, if there is one. The next one starts with an empty pool anyway."""
@@ -115,107 +117,107 @@ class RequestTracker:
     def note_stepping(self, request_ids: frozenset[int]) -> None:
         self._stepping = [self._sent[each] for each in sorted(request_ids) if each in self._sent]
 
-    def blame(self, cause: str) -> bool:
-        """In place of `detach`, after a death that a request may have caused. True if that one is found."""
-        stepping = [each for each in self._stepping if each in self._tickets and each.paused_at is None]
-        culprit = self._suspects.accuse(stepping, dict.fromkeys([*stepping, *self._sent.values()]))
+    def note_crash(self, cause: str) -> bool:
+        """Detach after a crash that a request may have caused, and return whether that one is found."""
+        stepping = [each for each in self._stepping if each in self._open and each.paused_at is None]
+        culprit = self._quarantine.note_crash(stepping, dict.fromkeys([*stepping, *self._sent.values()]))
         self.detach()
         if culprit and culprit.request:
             message = (
                 f"This request stopped the engine twice ({cause}), so it is refused. Change or shorten it."
             )
-            self._culprits.add(culprit.request, message)
+            self._refused.add(culprit.request, message)
             self._fail(culprit, RequestFailedError(message))
-            self._suspects.pardon(self._tickets)
-        for ticket in [each for each in self._tickets if each.crashes >= _MAX_UNEXPLAINED_CRASHES]:
-            message = f"The engine stopped {ticket.crashes} times during this request ({cause}). Try again."
-            self._fail(ticket, EngineUnavailableError(message))
+            self._quarantine.reset_crashes(self._open)
+        for state in [each for each in self._open if each.crashes >= _MAX_UNEXPLAINED_CRASHES]:
+            message = f"The engine stopped {state.crashes} times during this request ({cause}). Try again."
+            self._fail(state, EngineUnavailableError(message))
         return culprit is not None
 
     def deliver(self, events: list[EngineEvent]) -> None:
         for request_id, event in events:
-            if (ticket := self._sent.get(request_id)) is None:
+            if (state := self._sent.get(request_id)) is None:
                 continue
             if isinstance(event, Failure):
                 kind = UserError if event.is_bad_request else RequestFailedError
-                ticket.put((EngineUnavailableError if event.can_retry else kind)(event.message))
+                state.put((EngineUnavailableError if event.can_retry else kind)(event.message))
             else:
-                ticket.put(event)
+                state.put(event)
             if isinstance(event, Failure) or event.finish_reason:
                 del self._sent[request_id]
-                ticket.sent_as = None
-                self._close(ticket)
+                state.sent_as = None
+                self._close(state)
                 continue
-            if ticket.unread >= MAX_UNREAD_TOKENS:
-                ticket.paused_at = _now()
-                self._withdraw(ticket)
-            if ticket.paused_at is not None or self._suspects.has_passed(ticket):
-                self._release(ticket)
+            if state.unread >= MAX_UNREAD_TOKENS:
+                state.paused_at = _now()
+                self._withdraw(state)
+            if state.paused_at is not None or self._quarantine.has_passed(state):
+                self._release(state)
 
     def drop_unread(self, after_seconds: float) -> None:
-        """Or clients that never read would fill the queue for good."""
-        for ticket in list(self._tickets):
-            if ticket.paused_at is not None and _now() - ticket.paused_at > after_seconds:
+        """Fail the replies that nobody has read for so long, or they would fill the queue for good."""
+        for state in list(self._open):
+            if state.paused_at is not None and _now() - state.paused_at > after_seconds:
                 message = (
                     f"The client did not read this reply for {after_seconds:g} s. Send the request again."
                 )
-                self._fail(ticket, EngineUnavailableError(message))
+                self._fail(state, EngineUnavailableError(message))
 
     def fail_all(self, reason: str) -> None:
         self.detach()
-        for ticket in list(self._tickets):
-            self._fail(ticket, EngineUnavailableError(reason))
+        for state in list(self._open):
+            self._fail(state, EngineUnavailableError(reason))
 
-    def _offer(self, ticket: RequestState) -> None:
-        is_due = ticket in self._tickets and ticket.sent_as is None and ticket.paused_at is None
-        if not (is_due and self._send and ticket.request and self._suspects.on_trial in (None, ticket)):
+    def _offer(self, state: RequestState) -> None:
+        is_due = state in self._open and state.sent_as is None and state.paused_at is None
+        if not (is_due and self._send and state.request and self._quarantine.isolated in (None, state)):
             return
-        if (tokens := len(ticket.request.prompt) + len(ticket.generated)) >= self._max_model_len:
+        if (tokens := len(state.request.prompt) + len(state.generated)) >= self._max_model_len:
             message = (
                 f"The engine restarted with room for {self._max_model_len:,} tokens, and this request has "
                 f"{tokens:,}. Shorten the prompt."
             )
-            self._fail(ticket, EngineUnavailableError(message))
+            self._fail(state, EngineUnavailableError(message))
             return
         # One that has had its turn goes to the back of the line for memory.
-        since = time.time() if ticket.generated or ticket.crashes else ticket.arrived_at
-        ticket.sent_as = next(self._ids)
-        self._sent[ticket.sent_as] = ticket
-        previous, self._last_sent = self._last_sent, ticket.remainder()
-        self._send(wire.Add(ticket.sent_as, self._last_sent, since).after(previous))
+        since = time.time() if state.generated or state.crashes else state.arrived_at
+        state.sent_as = next(self._ids)
+        self._sent[state.sent_as] = state
+        previous, self._last_sent = self._last_sent, state.remainder()
+        self._send(wire.Add(state.sent_as, self._last_sent, since).after(previous))
 
     def _offer_all(self) -> None:
-        if suspect := self._suspects.on_trial:
+        if suspect := self._quarantine.isolated:
             self._offer(suspect)
             return
-        for ticket in sorted(self._tickets, key=lambda ticket: ticket.arrived_at):
-            self._offer(ticket)
+        for state in sorted(self._open, key=lambda state: state.arrived_at):
+            self._offer(state)
 
-    def _withdraw(self, ticket: RequestState) -> None:
-        if ticket.sent_as is None:
+    def _withdraw(self, state: RequestState) -> None:
+        if state.sent_as is None:
             return
         if self._send:
-            self._send(wire.Cancel(ticket.sent_as))
-        del self._sent[ticket.sent_as]
-        ticket.sent_as = None
+            self._send(wire.Cancel(state.sent_as))
+        del self._sent[state.sent_as]
+        state.sent_as = None
 
-    def _release(self, ticket: RequestState) -> None:
-        """It is no longer a suspect. If it was on trial, the next has its turn, or else everybody."""
-        was_on_trial = ticket is self._suspects.on_trial
-        self._suspects.release(ticket)
-        if was_on_trial:
-            if self._suspects.on_trial:
-                self._withdraw(ticket)
+    def _release(self, state: RequestState) -> None:
+        """Take it out of quarantine. If it ran alone, the next suspect does so, or else all go on."""
+        was_isolated = state is self._quarantine.isolated
+        self._quarantine.release(state)
+        if was_isolated:
+            if self._quarantine.isolated:
+                self._withdraw(state)
             self._offer_all()
 
-    def _fail(self, ticket: RequestState, error: Exception) -> None:
-        ticket.put(error)
-        self._close(ticket)
+    def _fail(self, state: RequestState, error: Exception) -> None:
+        state.put(error)
+        self._close(state)
 
-    def _close(self, ticket: RequestState) -> None:
-        if ticket in self._tickets and ticket.request:
-            self._open_by_client -= Counter([ticket.request.origin.client])
-        self._tickets.pop(ticket, None)
-        self._withdraw(ticket)
-        self._release(ticket)
+    def _close(self, state: RequestState) -> None:
+        if state in self._open and state.request:
+            self._open_by_client -= Counter([state.request.origin.client])
+        self._open.pop(state, None)
+        self._withdraw(state)
+        self._release(state)
         self._active_at = _now()

@@ -3,16 +3,17 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
-from mlxserve.checkpoint.stamp import Stamp
+from mlxserve.checkpoint.stamp import Stamp, total_bytes
 from mlxserve.core import wire
 from mlxserve.core.errors import EngineUnavailableError, GaveUpError, UserError
 from mlxserve.core.kv_cache.disk.files import cache_folder
 from mlxserve.core.kv_cache.disk.space import remove_everywhere
-from mlxserve.core.memory.tenant import SHARE_GRANTED
+from mlxserve.core.memory.tenant import SHARE_GRANTED, WAITING_FOR_MEMORY
 from mlxserve.core.ranks import CONNECTING
 from mlxserve.core.request import Output, Request
 from mlxserve.core.settings import EngineSettings
@@ -32,6 +33,8 @@ logger = logging.getLogger(__name__)
 _STOPPING = "The server is shutting down."
 _DRAIN_CHECK_SECONDS = 0.05
 _SPAWN_RETRY_SECONDS = 0.5
+# A load that has waited this long for memory waits for a reply, since idle models unload sooner.
+_STEP_ASIDE_SECONDS = 3
 # Each failed start may use up one of the few protection domains of an RDMA device, until a reboot.
 _MAX_JACCL_FAILURES = 3
 
@@ -48,25 +51,30 @@ class Neighbours:
     """Held for an on-demand engine from its start until it has a share. The headroom pays for it so long."""
     make_room: Callable[[], Awaitable[bool]] = _no_room
     """Frees what idle models hold, and returns whether there was anything."""
+    queued: "set[Supervisor]" = field(default_factory=set)
+    """Those that wait for `starts`."""
 
 
 def _now() -> float:
-    """The event loop's clock, which in the server leaves out the time for which it was suspended."""
+    """Return the event loop's time, which in the server leaves out the time for which it was suspended."""
     return asyncio.get_running_loop().time()
 
 
 class Supervisor:
-    """An unloadable model is loaded on demand. `prefix` tells its messages from those of other models."""
+    """Starts, watches and restarts one model's engine process. It is the server's EngineClient."""
 
     def __init__(
         self,
         settings: EngineSettings,
-        patience: Timeouts | None = None,
+        timeouts: Timeouts | None = None,
         prefix: str = "",
         files: Stamp = (),
         stamp: Callable[[Stamp], Stamp] | None = None,
     ) -> None:
-        """`stamp` looks at the model's `files` again. Without it they are taken never to change."""
+        """`prefix` tells its log lines from other models'.
+
+        `stamp` looks at the model's `files` again. Without it they are taken never to change.
+        """
         self.info: EngineInfo | None = None
         self.on_demand = settings.sharing.unloadable
         self.queue_seconds = settings.sharing.queue_seconds
@@ -76,18 +84,22 @@ class Supervisor:
         self._has_loaded = self._has_process = self._must_end = False
         self._lacks_share = self._has_waited = False
         """Whether an on-demand engine has yet to get its share of memory, and has begun to wait for it."""
+        self._waiting_since = math.inf
+        """When the starting engine began to wait for memory."""
+        self._passed_by: set[Supervisor] = set()
+        """The smaller models that the present load has let go first."""
         self._neighbours = Neighbours()
         self.prefix = prefix
         self._settings = settings
-        self._patience = patience or Timeouts()
+        self._timeouts = timeouts or Timeouts()
         self._stats = EngineStats()
-        self._demand = RequestTracker()
-        self._silence = Watchdog(self._patience)
+        self._requests = RequestTracker()
+        self._watchdog = Watchdog(self._timeouts)
         self._is_stopping = False
         self._outage = None if self.on_demand else "The model is still loading."
         self._holds_until = 0.0
         """Until then, requests wait for an outage to end."""
-        self._last_death: ExitCause | None = None
+        self._last_exit: ExitCause | None = None
         self._restarts = 0
         self._failed_connections = 0
         """The starts in a row that ended while the ranks were connecting, and one that is doing so now."""
@@ -110,7 +122,7 @@ class Supervisor:
     @property
     def stats(self) -> EngineStats:
         stats = self._stats if self.state == "ready" else EngineStats()
-        held_back = len(self._demand) - self._demand.sent
+        held_back = len(self._requests) - self._requests.sent
         return replace(stats, waiting=stats.waiting + held_back, restarts_total=self._restarts)
 
     async def run(
@@ -119,17 +131,20 @@ class Supervisor:
         on_ready: Callable[[], None],
         neighbours: Neighbours | None = None,
     ) -> None:
-        """Until cancelled. Raises UserError if a pinned model's first load fails, or JACCL keeps failing."""
+        """Run engines until cancelled.
+
+        Raises UserError if a pinned model's first load fails, or JACCL keeps failing.
+        """
         self._neighbours = neighbours or self._neighbours
         try:
             while True:
                 if self.on_demand:
                     self._awake.release()
-                    await self._demand.wait()
+                    await self._requests.wait()
                 try:
                     with self._awake:
-                        death = await self._run_engine(on_progress, on_ready)
-                    must_back_off = death is not None
+                        crash = await self._run_engine(on_progress, on_ready)
+                    must_back_off = crash is not None
                 except UserError as error:
                     if not self.on_demand and not self._has_loaded:
                         raise UserError(f"{self.prefix}{error}") from None
@@ -143,12 +158,12 @@ class Supervisor:
         finally:
             self._awake.release()
             self._is_stopping = True
-            self._demand.fail_all(_STOPPING)
+            self._requests.fail_all(_STOPPING)
 
     async def drain(self) -> None:
-        """Takes no more requests, and returns when the open ones have ended."""
+        """Take no more requests, and return when the open ones have ended."""
         self._is_stopping = True
-        while self._demand:
+        while self._requests:
             await asyncio.sleep(_DRAIN_CHECK_SECONDS)
 
     async def check_files(self) -> None:
@@ -159,17 +174,17 @@ class Supervisor:
                 return
             self._log(logging.INFO, "The model's files have changed, and are read anew.")
             self.files, self.info, self._must_end = files, None, True
-            self._demand.fail_all(REPLACED)
+            self._requests.fail_all(REPLACED)
             if self.state == "ready":
                 self.state = "unloaded" if self.on_demand else "loading"
                 if not self.on_demand:
                     self._note_outage("The model's files were replaced, and it is loading them.")
 
     async def unload_if_idle(self) -> bool:
-        if not self.on_demand or self.state != "ready" or self._demand:
+        if not self.on_demand or self.state != "ready" or self._requests:
             return False
         self._must_end = True
-        self._demand.detach()
+        self._requests.detach()
         self._note_unloaded("to make room for another model")
         while self._has_process and self._must_end:
             await asyncio.sleep(_DRAIN_CHECK_SECONDS)
@@ -178,13 +193,13 @@ class Supervisor:
     def problem(self) -> str | None:
         if self._is_stopping:
             return _STOPPING
-        if self.state == "ready" and self._silence.is_unhealthy:
-            return f"The engine has completed no step for {self._silence.seconds:.0f} s."
+        if self.state == "ready" and self._watchdog.is_unhealthy:
+            return f"The engine has completed no step for {self._watchdog.seconds:.0f} s."
         return self._outage
 
     def admit(self, sequences: int, client: str = "") -> None:
         self._refuse_if_out()
-        self._demand.check_room(client, sequences, self._patience.max_open_sequences)
+        self._requests.check_room(client, sequences, self._timeouts.max_open_sequences)
 
     def _refuse_if_out(self) -> None:
         if self._is_stopping or self._is_out:
@@ -193,15 +208,15 @@ class Supervisor:
     async def describe(self, arrived_at: float) -> EngineInfo:
         self._refuse_if_out()
         while self.info is None:
-            with self._demand.open(None, arrived_at) as ticket:
-                await ticket.next()
+            with self._requests.open(None, arrived_at) as state:
+                await state.next()
         return self.info
 
     async def generate(self, request: Request, arrived_at: float) -> AsyncGenerator[Output, None]:
         self.admit(1, request.origin.client)
         self._awake.hold()
-        with self._demand.open(request, arrived_at) as ticket:
-            while output := await self._demand.next(ticket):
+        with self._requests.open(request, arrived_at) as state:
+            while output := await self._requests.next(state):
                 if output.finish_reason:
                     self._delay_seconds = 0
                 yield output
@@ -209,7 +224,7 @@ class Supervisor:
                     return
 
     async def forget(self, keys: frozenset[bytes]) -> None:
-        self._demand.forget(keys)
+        self._requests.forget(keys)
         if home := self._settings.sharing.home:
             await asyncio.to_thread(remove_everywhere, cache_folder(home), keys)
 
@@ -220,17 +235,20 @@ class Supervisor:
     async def _run_engine(
         self, on_progress: Callable[[wire.Progress], None], on_ready: Callable[[], None]
     ) -> ExitCause | None:
-        """One process, from its start to its end. Raises UserError if it cannot load."""
+        """Run one process from its start to its end, and return any crash.
+
+        Raises UserError if it cannot load.
+        """
         # What looked like a stall may have been a slow step, so the next engine gets longer.
-        had_stalled = self._last_death and self._last_death.is_stall
-        self._silence = Watchdog(self._patience, self._silence.seconds if had_stalled else 0)
+        had_stalled = self._last_exit and self._last_exit.is_stall
+        self._watchdog = Watchdog(self._timeouts, self._watchdog.seconds if had_stalled else 0)
         self.state, self._stats = "loading", EngineStats()
         with contextlib.ExitStack() as start:
             if self.on_demand:
                 await self._wait_to_start()
                 start.callback(self._neighbours.starts.release)
             await self.check_files()
-            if self.on_demand and not self._demand:
+            if self.on_demand and not self._requests:
                 self.state, self._outage = "unloaded", None
                 return None
             self._must_end = False
@@ -239,20 +257,21 @@ class Supervisor:
 
             def on_share() -> None:
                 self._lacks_share = False
+                self._passed_by.clear()
                 start.close()
 
-            reading = asyncio.create_task(self._read(process, on_progress, on_ready, on_share))
+            reader = asyncio.create_task(self._read(process, on_progress, on_ready, on_share))
             try:
-                if death := await self._watch(process, reading):
-                    self._mourn(death, process.last_output)
-                return death
+                if crash := await self._watch(process, reader):
+                    self._handle_crash(crash, process.last_output)
+                return crash
             except asyncio.CancelledError:
                 self._is_stopping = True
-                self._demand.fail_all(_STOPPING)
+                self._requests.fail_all(_STOPPING)
                 raise
             finally:
-                reading.cancel()
-                self._demand.detach()
+                reader.cancel()
+                self._requests.detach()
                 await process.close(gently=self.state in ("ready", "unloaded") and not self._lacks_share)
                 self._has_process = False
                 if self._must_end and self.on_demand:
@@ -260,6 +279,8 @@ class Supervisor:
 
     async def _wait_to_start(self) -> None:
         self._lacks_share = self._has_waited = False
+        self._waiting_since = math.inf
+        self._neighbours.queued.add(self)
         try:
             async with asyncio.timeout(self.queue_seconds):
                 await self._neighbours.starts.acquire()
@@ -267,11 +288,28 @@ class Supervisor:
             raise UserError(
                 "The models before it were still waiting for memory after --queue-timeout. Try again."
             ) from None
+        finally:
+            self._neighbours.queued.remove(self)
+
+    def _steps_aside(self) -> bool:
+        """Return whether a load that waits for memory should let a smaller model, which may fit, start first.
+
+        It does so once for each such model, so that it is not starved.
+        """
+        if _now() - self._waiting_since < _STEP_ASIDE_SECONDS:
+            return False
+        queued = self._neighbours.queued - self._passed_by
+        smaller = {other for other in queued if total_bytes(other.files) < total_bytes(self.files)}
+        self._passed_by |= smaller
+        return bool(smaller)
 
     async def _spawn(self) -> EngineProcess:
-        """Keeps trying for as long as requests wait for a restart. Raises UserError after that."""
+        """Start a process, and keep trying for as long as requests wait for a restart.
+
+        Raises UserError after that.
+        """
         while True:
-            sharing = replace(self._settings.sharing, needed_since=self._demand.oldest_arrival)
+            sharing = replace(self._settings.sharing, needed_since=self._requests.oldest_arrival)
             try:
                 return await EngineProcess.spawn(replace(self._settings, sharing=sharing))
             except OSError as error:
@@ -282,40 +320,43 @@ class Supervisor:
                     ) from None
             await asyncio.sleep(_SPAWN_RETRY_SECONDS)
 
-    async def _watch(self, process: EngineProcess, reading: asyncio.Task[None]) -> ExitCause | None:
-        """None if it was ended on purpose."""
-        while not (await asyncio.wait([reading], timeout=CHECK_EVERY_SECONDS))[0] and not self._must_end:
-            if self._lacks_share and not self._demand:  # other models wait to start behind it
+    async def _watch(self, process: EngineProcess, reader: asyncio.Task[None]) -> ExitCause | None:
+        """Wait until the engine ends or must be ended. Return the cause, or None if that was on purpose."""
+        while not (await asyncio.wait([reader], timeout=CHECK_EVERY_SECONDS))[0] and not self._must_end:
+            if self._lacks_share and not self._requests:  # other models wait to start behind it
                 self.state = "unloaded"
+                self._passed_by.clear()
                 return None
-            self._demand.drop_unread(self._patience.unread_seconds)
+            if self._lacks_share and self._steps_aside():
+                return None
+            self._requests.drop_unread(self._timeouts.unread_seconds)
             if self._outage and self._is_out:
-                self._demand.fail_all(self._outage)
-            if death := self._check_silence(process):
-                return death
-            if self.state == "ready" and self._demand.idle_seconds > self._patience.awake_seconds:
+                self._requests.fail_all(self._outage)
+            if crash := self._check_watchdog(process):
+                return crash
+            if self.state == "ready" and self._requests.idle_seconds > self._timeouts.awake_seconds:
                 self._awake.release()
-            if self.state == "ready" and self._demand.idle_seconds > self._patience.idle_seconds:
-                self._note_unloaded(f"after {self._patience.idle_seconds:g} s without a request")
+            if self.state == "ready" and self._requests.idle_seconds > self._timeouts.idle_seconds:
+                self._note_unloaded(f"after {self._timeouts.idle_seconds:g} s without a request")
                 return None
         if self._must_end:
-            if reading.done():
-                reading.exception()  # what it says of the old files no longer matters
+            if reader.done():
+                reader.exception()  # what it says of the old files no longer matters
             return None
-        if self.state == "ready" and isinstance(last_words := reading.exception(), UserError):
-            return ExitCause(str(last_words).rstrip("."))
-        reading.result()
+        if self.state == "ready" and isinstance(fatal := reader.exception(), UserError):
+            return ExitCause(str(fatal).rstrip("."))
+        reader.result()
         if self.state == "ready":  # the cause takes a moment to find
             self._note_outage("The engine stopped and is restarting.")
         return None if self.state == "unloaded" else await process.explain_exit()
 
-    def _check_silence(self, process: EngineProcess) -> ExitCause | None:
+    def _check_watchdog(self, process: EngineProcess) -> ExitCause | None:
         # A client that gives up on a stalled engine does not make it healthy.
-        if self.state == "ready" and not self._demand.sent and not self._silence.seconds:
-            if self._silence.excuse():
+        if self.state == "ready" and not self._requests.sent and not self._watchdog.seconds:
+            if self._watchdog.note_idle():
                 return None
             process.send(wire.Ping())
-        return self._silence.check(process.observe(), is_loading=self.state == "loading")
+        return self._watchdog.check(process.observe(), is_loading=self.state == "loading")
 
     async def _read(
         self,
@@ -330,21 +371,23 @@ class Supervisor:
                 case wire.Report(events, stats):
                     # One with nothing running is waiting for memory, which --queue-timeout bounds.
                     if events or stats.steps_total != self._stats.steps_total or not stats.running:
-                        self._silence.end(was_step=True)
+                        self._watchdog.reset(was_step=True)
                     self._stats = stats
-                    self._demand.deliver(events)
+                    self._requests.deliver(events)
                 case wire.Stepping():
-                    self._demand.note_stepping(message.request_ids)
+                    self._requests.note_stepping(message.request_ids)
                 case wire.Wiring():
-                    self._silence.allow_for_wiring(message.size_bytes)
+                    self._watchdog.allow_for_wiring(message.size_bytes)
                 case wire.Progress():
-                    self._silence.end()
+                    self._watchdog.reset()
                     if message.label == CONNECTING:
                         self._failed_connections += 1
                     elif stage == CONNECTING:
                         self._failed_connections = 0
                     if message.label == SHARE_GRANTED:
                         on_share()
+                    elif message.label == WAITING_FOR_MEMORY:
+                        self._waiting_since = min(self._waiting_since, _now())
                     stage, self._has_waited = message.label, True
                     on_progress(replace(message, label=self.prefix + message.label))
                 case wire.Log():
@@ -361,68 +404,70 @@ class Supervisor:
                     if self._must_end:
                         return
                     self._note_ready(message, _now() - began_at)
-                    self._demand.attach(process.send, message.max_model_len)
+                    self._requests.attach(process.send, message.max_model_len)
                     on_ready()
 
     def _note_ready(self, info: EngineInfo, load_seconds: float) -> None:
-        if self._outage and self._last_death:
-            self._log(logging.INFO, f"The engine is back. Requests to resume: {len(self._demand)}.")
+        if self._outage and self._last_exit:
+            self._log(logging.INFO, f"The engine is back. Requests to resume: {len(self._requests)}.")
         self.info, self.state, self._outage, self._has_loaded = info, "ready", None, True
         self._load_seconds, self._ready_at = load_seconds, _now()
-        self._silence.is_gpu = info.is_gpu
-        self._silence.end()
+        self._watchdog.is_gpu = info.is_gpu
+        self._watchdog.reset()
 
     def _note_unloaded(self, reason: str) -> None:
-        self.state, self._last_death = "unloaded", None
+        self.state, self._last_exit = "unloaded", None
         self._log(logging.INFO, f"Unloaded {reason}.")
 
     def _note_outage(self, reason: str) -> None:
         self._outage = reason
-        seconds = self._patience.resume_seconds + 2 * self._load_seconds
+        seconds = self._timeouts.resume_seconds + 2 * self._load_seconds
         if self._settings.ranks:  # a machine that is gone may never be back
             # A GPU's stall takes longer to notice than requests would wait.
-            waited_seconds = 0 if self._silence.is_gpu else self._silence.seconds
-            seconds = min(seconds, self._patience.rank_loss_seconds - waited_seconds)
+            waited_seconds = 0 if self._watchdog.is_gpu else self._watchdog.seconds
+            seconds = min(seconds, self._timeouts.rank_loss_seconds - waited_seconds)
         self._holds_until = _now() + seconds
 
     def _note_failed_load(self, reason: str) -> None:
         self._log(logging.ERROR, reason)
-        stopped = f"The engine stopped ({self._last_death.cause}). " if self._last_death else ""
+        stopped = f"The engine stopped ({self._last_exit.cause}). " if self._last_exit else ""
         message = f"{stopped}{self._settings.sharing.name} could not be loaded. {reason}"
-        self._demand.fail_all(message)
+        self._requests.fail_all(message)
+        self._passed_by.clear()
         self.state, self._holds_until = "failed", 0
         self._outage = None if self.on_demand else f"{message} The server keeps trying."
 
-    def _mourn(self, death: ExitCause, last_output: str) -> None:
-        death = death.in_group(self._settings.ranks)
-        is_mended = death.step_was_too_long and self._shorten_steps()
-        if self.state == "loading" and not (is_mended or (death.is_from_outside and self._has_loaded)):
+    def _handle_crash(self, crash: ExitCause, last_output: str) -> None:
+        """Find any request that caused the crash, and lower the settings that may have. Then restart."""
+        crash = crash.in_group(self._settings.ranks)
+        is_mended = crash.step_was_too_long and self._shorten_steps()
+        if self.state == "loading" and not (is_mended or (crash.is_from_outside and self._has_loaded)):
             self._log(logging.DEBUG, f"The engine's last output:\n{last_output}")
-            advice = "Close other programs, or try --quantize 4 or a smaller model. " * death.lacked_memory
+            advice = "Close other programs, or try --quantize 4 or a smaller model. " * crash.lacked_memory
             raise UserError(
-                f"The engine failed to start: {death.cause}. {advice}MLXSERVE_DEBUG=1 shows the details."
+                f"The engine failed to start: {crash.cause}. {advice}MLXSERVE_DEBUG=1 shows the details."
             )
-        self._log(logging.ERROR, f"The engine stopped: {death.cause}.\n{last_output}")
-        has_culprit = not (death.is_from_outside or death.step_was_too_long) and self._demand.blame(
-            death.cause
+        self._log(logging.ERROR, f"The engine stopped: {crash.cause}.\n{last_output}")
+        has_culprit = not (crash.is_from_outside or crash.step_was_too_long) and self._requests.note_crash(
+            crash.cause
         )
         if has_culprit:
             self._log(logging.ERROR, "One request has now stopped the engine twice, and is refused.")
-        elif death.step_was_too_long and not is_mended:
-            self._demand.fail_all(
+        elif crash.step_was_too_long and not is_mended:
+            self._requests.fail_all(
                 "macOS ended even the shortest steps, because they held up the display. Let the display "
                 "sleep, or close other programs that use the GPU, and try again."
             )
-        elif death.lacked_memory and self.info:
-            self._retreat(self.info)
-        is_stable = self.state == "ready" and _now() - self._ready_at > self._patience.stable_seconds
+        elif crash.lacked_memory and self.info:
+            self._lower_budget(self.info)
+        is_stable = self.state == "ready" and _now() - self._ready_at > self._timeouts.stable_seconds
         if has_culprit or is_stable or is_mended:
             self._delay_seconds = 0
-        self.state, self._last_death = "loading", death
+        self.state, self._last_exit = "loading", crash
         self._restarts += 1
-        self._note_outage(f"The engine stopped ({death.cause}) and is restarting. Try again shortly.")
+        self._note_outage(f"The engine stopped ({crash.cause}) and is restarting. Try again shortly.")
 
-    def _retreat(self, info: EngineInfo) -> None:
+    def _lower_budget(self, info: EngineInfo) -> None:
         self._settings = smaller = smaller_budget(self._settings, info, self._stats.kv_allocated_tokens)
         self._log(
             logging.WARNING,
@@ -432,7 +477,7 @@ class Supervisor:
         )
 
     def _shorten_steps(self) -> bool:
-        """Halves the next engine's steps. Returns False if they were already as short as they can be."""
+        """Halve the next engine's steps. Return False if they were already as short as they can be."""
         shorter = shorter_steps(self._settings, self.info)
         if shorter.max_step_tokens == self._settings.max_step_tokens:
             return False
@@ -454,15 +499,16 @@ class Supervisor:
             )
 
     async def _back_off(self) -> None:
-        patience, seconds = self._patience, self._delay_seconds
-        self._delay_seconds = min(2 * seconds or patience.first_delay_seconds, patience.longest_delay_seconds)
+        """Wait before a restart: not at all after one failure, and twice as long for each further one."""
+        timeouts, seconds = self._timeouts, self._delay_seconds
+        self._delay_seconds = min(2 * seconds or timeouts.first_delay_seconds, timeouts.longest_delay_seconds)
         if seconds:
             self._log(logging.INFO, f"Restarting the engine in {seconds:g} s.")
-        if self._outage and seconds > patience.resume_seconds / 2:
+        if self._outage and seconds > timeouts.resume_seconds / 2:
             self._holds_until = 0
-            self._demand.fail_all(self._outage)
+            self._requests.fail_all(self._outage)
         await asyncio.sleep(seconds)
-        if self.on_demand and not self._demand:
+        if self.on_demand and not self._requests:
             self.state, self._outage = "failed", None
 
     def _log(self, level: int, text: str) -> None:

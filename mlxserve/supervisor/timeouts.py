@@ -1,4 +1,4 @@
-"""How long the supervisor waits for each thing, and how much it holds."""
+"""Sets how long the supervisor waits for each thing, and how many sequences it holds."""
 
 import math
 from dataclasses import dataclass
@@ -6,14 +6,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Timeouts:
+    """The supervisor's time limits and the size of its queue."""
+
     unhealthy_seconds: float = 10
     """This and the next two are the least times without a step. They grow for an engine with slow steps."""
     frozen_seconds: float = 20
-    """Until it is killed, if it runs on the CPU and leaves a free processor unused."""
+    """An engine is killed after this long, if it runs on the CPU and leaves a free processor unused."""
     spinning_seconds: float = 60
-    """Until it is killed otherwise."""
+    """Any other engine is killed after this long."""
     dead_seconds: float = 300
-    """The most that any of them grows to, and the silence that a load is allowed."""
+    """The most that any of them grows to, and how long a load may report nothing."""
     ping_seconds: float = 5
     """How often an idle engine must answer."""
     resume_seconds: float = 20
@@ -21,7 +23,7 @@ class Timeouts:
     rank_loss_seconds: float = 25
     """With several ranks, the most that they wait from the last step on, or on a GPU from the loss on."""
     first_delay_seconds: float = 1
-    """Before the second restart in a row. It then doubles."""
+    """The delay before the second restart in a row. It then doubles."""
     longest_delay_seconds: float = 60
     stable_seconds: float = 60
     """An engine that lives this long, or finishes a request, ends a row of failures."""

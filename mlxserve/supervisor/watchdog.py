@@ -20,6 +20,8 @@ _WIRED_BYTES_PER_SECOND = 50 * 10**9
 
 @dataclass(frozen=True)
 class Activity:
+    """What the operating system says about an engine process at one moment."""
+
     cpu_seconds: float = 0
     is_suspended: bool = False
     is_crowded: bool = False
@@ -36,14 +38,14 @@ def activity_of(pid: int) -> Activity:
 
 
 class Watchdog:
-    """The time for which an engine has owed a step.
+    """Measures how long an engine has owed a step, and says when it must be killed.
 
-    It is summed check by check, so time in which this process was suspended or the Mac asleep does not count.
+    It sums check by check, so time in which this process was suspended or the Mac asleep does not count.
     """
 
-    def __init__(self, patience: Timeouts, slowest_seconds: float = 0) -> None:
+    def __init__(self, timeouts: Timeouts, slowest_seconds: float = 0) -> None:
         self.seconds = 0.0
-        self._patience = patience
+        self._timeouts = timeouts
         self._slowest_seconds = slowest_seconds
         self._checked_at = self._heard_at = time.monotonic()
         self._first: tuple[float, Activity] | None = None
@@ -52,40 +54,40 @@ class Watchdog:
 
     @property
     def is_unhealthy(self) -> bool:
-        return self.seconds > self._limit(self._patience.unhealthy_seconds, _UNHEALTHY_STEPS)
+        return self.seconds > self._limit(self._timeouts.unhealthy_seconds, _UNHEALTHY_STEPS)
 
     def allow_for_wiring(self, size_bytes: int) -> None:
         """Counts the wiring of this much memory as a slow step, since any step may have to wait for it."""
         self._slowest_seconds = max(self._slowest_seconds, size_bytes / _WIRED_BYTES_PER_SECOND)
 
-    def end(self, was_step: bool = False) -> None:
+    def reset(self, was_step: bool = False) -> None:
         if was_step:
             self._slowest_seconds = max(self._slowest_seconds, self.seconds)
         self.seconds, self._first = 0, None
         self._checked_at = self._heard_at = time.monotonic()
 
-    def excuse(self) -> bool:
-        """For an engine that owes nothing. False once it is time to ask it for a sign of life."""
+    def note_idle(self) -> bool:
+        """Record that the engine owes nothing. Return False once it is time to ping it."""
         self._checked_at = time.monotonic()
-        return self._checked_at - self._heard_at < self._patience.ping_seconds
+        return self._checked_at - self._heard_at < self._timeouts.ping_seconds
 
     def check(self, activity: Activity, is_loading: bool) -> ExitCause | None:
-        now, patience = time.monotonic(), self._patience
+        now, timeouts = time.monotonic(), self._timeouts
         self.seconds += min(now - self._checked_at, 2 * CHECK_EVERY_SECONDS)
         self._checked_at = now
         since_seconds, first = self._first = self._first or (self.seconds, activity)
         works = activity.cpu_seconds - first.cpu_seconds > _WORKING_SHARE * (self.seconds - since_seconds)
-        if activity.is_suspended and self.seconds > patience.frozen_seconds:
+        if activity.is_suspended and self.seconds > timeouts.frozen_seconds:
             return ExitCause(f"it was suspended for {self.seconds:.0f} s", is_from_outside=True)
         if is_loading:  # it may be waiting for a child, or for a disk
-            limit_seconds = patience.dead_seconds
+            limit_seconds = timeouts.dead_seconds
         elif works or activity.is_crowded or self.is_gpu:
-            limit_seconds = self._limit(patience.spinning_seconds, _SPINNING_STEPS)
+            limit_seconds = self._limit(timeouts.spinning_seconds, _SPINNING_STEPS)
         else:
-            limit_seconds = self._limit(patience.frozen_seconds, _FROZEN_STEPS)
+            limit_seconds = self._limit(timeouts.frozen_seconds, _FROZEN_STEPS)
         if self.seconds > limit_seconds:
             return ExitCause(f"it made no progress for {self.seconds:.0f} s", is_stall=True)
         return None
 
     def _limit(self, least_seconds: float, steps: int) -> float:
-        return min(max(least_seconds, steps * self._slowest_seconds), self._patience.dead_seconds)
+        return min(max(least_seconds, steps * self._slowest_seconds), self._timeouts.dead_seconds)

@@ -124,10 +124,10 @@ class Instance:
         self.loads += 1
         self.runner = SimulatedRunner(model.limits.page_tokens, model.overlaps, self._spend)
         sharing = SharingSettings(queue_seconds=model.queue_seconds)
-        around = EngineDeps(
-            self.tenant, sharing, lambda: self.machine.vitals(), self.machine.clock, self.machine.clock
+        deps = EngineDeps(
+            self.tenant, sharing, lambda: self.machine.system_stats(), self.machine.clock, self.machine.clock
         )
-        self.engine = ElasticEngine(self.runner, model.limits, model.capacity_pages, model.page_bytes, around)
+        self.engine = ElasticEngine(self.runner, model.limits, model.capacity_pages, model.page_bytes, deps)
         for id_, call in self.open_calls.items():
             self.engine.add(id_, call.request, call.arrived_at)
 
@@ -157,7 +157,7 @@ class Machine:
         self.instances = []
         self.stopped = set()
         self.peak_bytes = 0
-        self.vitals = lambda: SystemStats(available_bytes=10 * limit_bytes + 2**40)
+        self.system_stats = lambda: SystemStats(available_bytes=10 * limit_bytes + 2**40)
 
     def clock(self):
         return self.now

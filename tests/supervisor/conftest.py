@@ -19,10 +19,10 @@ def stage(monkeypatch):
         engines.append(Puppet(settings))
         return engines[-1]
 
-    async def supervise(scenario, patience=None, **settings):
+    async def supervise(scenario, timeouts=None, **settings):
         engines.clear()
         supervisor = module.Supervisor(
-            EngineSettings(Path(), **settings), Timeouts(**{"first_delay_seconds": 0} | (patience or {}))
+            EngineSettings(Path(), **settings), Timeouts(**{"first_delay_seconds": 0} | (timeouts or {}))
         )
         running = asyncio.create_task(supervisor.run(lambda progress: None, lambda: None))
         await settle()

@@ -56,10 +56,10 @@ class Puppet:
     async def messages(self):
         while not isinstance(message := await self._outbox.get(), ExitCause):
             yield message
-        self._death = message
+        self._crash = message
 
     async def explain_exit(self):
-        return self._death
+        return self._crash
 
     def observe(self):
         return Activity()

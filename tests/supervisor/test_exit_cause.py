@@ -40,7 +40,7 @@ def test_only_a_new_kill_for_memory_counts(tmp_path, monkeypatch):
     monkeypatch.setattr(exit_cause, "_VMSTAT", path := tmp_path / "vmstat")
     monkeypatch.setattr(exit_cause, "macos_version", lambda: None)
     path.write_text("pgfault 9\noom_kill 3\n")
-    witness = exit_cause.MemoryWitness()
+    witness = exit_cause.OomDetector()
     assert not witness.ran_short()
     path.write_text("pgfault 9\noom_kill 4\n")
     assert witness.ran_short()
@@ -53,7 +53,9 @@ def test_only_a_new_kill_for_memory_counts(tmp_path, monkeypatch):
     [(0, 0, 1, 21), (1, 0, 1, 61), (0, 10, 1, 41), (1, 100, 1, 301), (0, 0, 3600, 21)],
     ids=["frozen", "spinning", "slow", "very slow", "asleep"],
 )
-def test_how_long_silence_is_borne(monkeypatch, share_of_core, slowest_seconds, check_every_seconds, checks):
+def test_how_long_an_engine_may_owe_a_step(
+    monkeypatch, share_of_core, slowest_seconds, check_every_seconds, checks
+):
     count = 0
     monkeypatch.setattr(watchdog.time, "monotonic", lambda: count * check_every_seconds)
     watch = watchdog.Watchdog(Timeouts(), slowest_seconds)

@@ -9,7 +9,7 @@ import pytest
 
 from mlxserve.core import wire
 from mlxserve.core.errors import EngineUnavailableError
-from mlxserve.core.memory.tenant import SHARE_GRANTED
+from mlxserve.core.memory.tenant import SHARE_GRANTED, WAITING_FOR_MEMORY
 from mlxserve.core.settings import EngineSettings, SharingSettings
 from mlxserve.launcher.http_server import AwakeLoop
 from mlxserve.supervisor import supervisor as module
@@ -35,11 +35,15 @@ class House:
         self.engines.append(Puppet(settings))
         return self.engines[-1]
 
-    def add(self, name="pet", on_demand=True, queue_seconds=300, **patience):
+    def add(self, name="pet", on_demand=True, queue_seconds=300, files=None, **timeouts):
         sharing = SharingSettings(name, unloadable=on_demand, queue_seconds=queue_seconds)
-        patience = Timeouts(first_delay_seconds=0, **patience)
+        timeouts = Timeouts(first_delay_seconds=0, **timeouts)
         supervisor = module.Supervisor(
-            EngineSettings(Path(), sharing=sharing), patience, "", self.files, lambda before: self.files
+            EngineSettings(Path(), sharing=sharing),
+            timeouts,
+            "",
+            files or self.files,
+            lambda before: files or self.files,
         )
         self.tasks.append(asyncio.create_task(supervisor.run(print, lambda: None, self.neighbours)))
         return supervisor
@@ -84,6 +88,31 @@ def test_an_engine_starts_only_when_the_one_before_has_its_share_or_is_not_wante
         assert second.is_closed
         assert [engine.settings.sharing.name for engine in house.engines] == ["a", "b", "d"]
 
+    play(scenario)
+
+
+def test_a_load_that_waits_for_memory_lets_each_smaller_model_go_first_once(play, monkeypatch):
+    async def scenario(house):
+        sizes = {"large": 9, "alike": 9, "small": 1}
+        models = {name: house.add(name, files=((name, 0, size, 0, 0),)) for name, size in sizes.items()}
+        request = await ask(models["large"], 1)
+        await (first := await house.engine(0)).say(wire.Progress(WAITING_FOR_MEMORY))
+        alike = await ask(models["alike"], 1)
+        await asyncio.sleep(0.05)
+        assert not first.is_closed
+        alike.cancel()
+        small = await ask(models["small"], 1)
+        await (await house.load(1, models["small"])).emit(finish_reason="length")
+        await small
+        await (await house.engine(2)).say(wire.Progress(WAITING_FOR_MEMORY))
+        await models["small"].unload_if_idle()
+        await ask(models["small"], 2)
+        await asyncio.sleep(0.05)
+        assert [engine.settings.sharing.name for engine in house.engines] == ["large", "small", "large"]
+        await (await house.load(2, models["large"])).emit(finish_reason="length")
+        assert (await request).finish_reason == "length"
+
+    monkeypatch.setattr(module, "_STEP_ASIDE_SECONDS", 0)
     play(scenario)
 
 
@@ -151,7 +180,7 @@ def test_a_load_that_lacks_descriptors_fails_its_request_and_the_next_succeeds(p
     play(scenario)
 
 
-def test_a_suspension_uses_up_no_patience(play, monkeypatch):
+def test_a_suspension_counts_toward_no_timeout(play, monkeypatch):
     async def suspend():
         offsets.append(3600)
         await asyncio.sleep(0.03)

@@ -241,11 +241,11 @@ def test_holding_up_the_display_halves_the_step_until_it_is_the_shortest(stage):
 
 
 @pytest.mark.parametrize(
-    ("death", "has_advice"), [(CRASH, False), (ExitCause("no memory", lacked_memory=True), True)]
+    ("crash", "has_advice"), [(CRASH, False), (ExitCause("no memory", lacked_memory=True), True)]
 )
-def test_only_a_start_that_lacked_memory_gets_advice_on_memory(stage, death, has_advice):
+def test_only_a_start_that_lacked_memory_gets_advice_on_memory(stage, crash, has_advice):
     async def scenario(supervisor, engines):
-        await engines[0].say(death)
+        await engines[0].say(crash)
 
     with pytest.raises(UserError, match="failed to start") as failure:
         stage(scenario)

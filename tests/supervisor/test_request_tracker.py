@@ -39,15 +39,15 @@ def test_queued_requests_take_no_more_than_they_are_charged(prompts, copies, len
     pattern = packed(range(1000, 1000 + length))
 
     async def queue():
-        demand, socket, decoder = RequestTracker(), bytearray(), wire.FrameReader()
+        tracker, socket, decoder = RequestTracker(), bytearray(), wire.FrameReader()
         scheduler = Scheduler(LIMITS, PagePool(4096, 0), None)
-        demand.attach(lambda message: socket.extend(wire.encode(message)), LIMITS.max_model_len)
-        with contextlib.ExitStack() as tickets:
+        tracker.attach(lambda message: socket.extend(wire.encode(message)), LIMITS.max_model_len)
+        with contextlib.ExitStack() as states:
             for number in range(prompts):
                 prompt = packed([number]) + pattern[1:]
                 for seed in range(copies):
                     request = Request(prompt, 1, Sampling(seed=seed), origin=Origin("a", number))
-                    tickets.enter_context(demand.open(request, 0))
+                    states.enter_context(tracker.open(request, 0))
             assert len(socket) < prompts * (4 * length + 1000 * copies)
             for start in range(0, len(socket), 65536):
                 for add in decoder.feed(socket[start : start + 65536]):
@@ -92,29 +92,29 @@ def test_the_engine_gets_each_request_as_it_was_made():
 @pytest.mark.parametrize("top", [None, 0, 3])
 def test_a_ticket_gives_back_what_it_was_given_however_slowly_it_is_read(top):
     async def scenario():
-        rng, ticket, read = random.Random(top), RequestState(Request((1,), 9), 0), []
+        rng, state, read = random.Random(top), RequestState(Request((1,), 9), 0), []
         given = [Output(n, None, None if top is None else logprob(n, top), 7) for n in range(3000)]
         given[0] = replace(given[0], prompt_logprobs=Logprobs([logprob(1)]))
         given[-1] = replace(given[-1], finish_reason="stop")
         for index, output in enumerate(given):
-            ticket.put(output)
-            while ticket.unread > (0 if index % 1400 == 1399 else rng.randint(50, 400)):
-                read.append(await ticket.next())
-        ticket.put(RequestFailedError("late"))
-        read += [await ticket.next() for _ in range(ticket.unread)]
+            state.put(output)
+            while state.unread > (0 if index % 1400 == 1399 else rng.randint(50, 400)):
+                read.append(await state.next())
+        state.put(RequestFailedError("late"))
+        read += [await state.next() for _ in range(state.unread)]
         assert read == given
         with pytest.raises(RequestFailedError):
-            await ticket.next()
+            await state.next()
 
     asyncio.run(scenario())
 
 
 def test_unread_outputs_and_prompt_logprobs_take_no_more_than_they_are_charged():
     async def leave_unread():
-        tickets = [RequestState(streamed, 0) for _ in range(4)]
-        for ticket in tickets:
+        states = [RequestState(streamed, 0) for _ in range(4)]
+        for state in states:
             for n in range(MAX_UNREAD_TOKENS):
-                ticket.put(Output(n, logprob=logprob(n)))
+                state.put(Output(n, logprob=logprob(n)))
 
     async def score():
         output = Output(1, prompt_logprobs=Logprobs(map(logprob, range(len(scored.prompt) - 1))))
@@ -129,20 +129,20 @@ def test_unread_outputs_and_prompt_logprobs_take_no_more_than_they_are_charged()
 
 def test_a_client_that_fills_the_queue_does_not_shut_another_out():
     async def scenario():
-        demand = RequestTracker()
-        with contextlib.ExitStack() as tickets:
+        tracker = RequestTracker()
+        with contextlib.ExitStack() as states:
 
             def fill(client):
                 for count in range(99):
                     try:
-                        demand.check_room(client, 1, 12)
+                        tracker.check_room(client, 1, 12)
                     except EngineUnavailableError:
                         return count
-                    tickets.enter_context(demand.open(Request((1,), 1, origin=Origin(client)), 0))
+                    states.enter_context(tracker.open(Request((1,), 1, origin=Origin(client)), 0))
 
             assert [fill(client) for client in "abca"] == [12, 6, 4, 0]
-        demand.check_room("d", 12, 12)
+        tracker.check_room("d", 12, 12)
         with pytest.raises(EngineUnavailableError, match="queue is full"):
-            demand.check_room("d", 13, 12)
+            tracker.check_room("d", 13, 12)
 
     asyncio.run(scenario())

@@ -15,8 +15,8 @@ from mlxserve.supervisor.timeouts import Timeouts
 
 
 @contextlib.asynccontextmanager
-async def supervised(folder, patience):
-    supervisor, ready = Supervisor(EngineSettings(folder), patience), asyncio.Event()
+async def supervised(folder, timeouts):
+    supervisor, ready = Supervisor(EngineSettings(folder), timeouts), asyncio.Event()
     task = asyncio.create_task(supervisor.run(lambda progress: None, ready.set))
     assert "loading" in supervisor.problem()
     try:

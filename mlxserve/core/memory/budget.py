@@ -1,4 +1,4 @@
-"""How much of a device's memory the KV pool may take, and what context that allows."""
+"""Works out how much of a device's memory the KV pool may take, and what context that allows."""
 
 import logging
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ def allowed_bytes(device_bytes: int, settings: MemorySettings) -> int:
 
 
 def memory_limit_bytes(device_bytes: int, settings: MemorySettings) -> int:
-    """`allowed_bytes`, with a warning if the flags ask for more."""
+    """Return `allowed_bytes`, with a warning if the flags ask for more."""
     if settings.limit_bytes is not None and settings.limit_bytes > device_bytes:
         logger.warning(
             "--memory-limit %s is more than this device offers; using %s.",
@@ -59,13 +59,15 @@ def own_limit_source(device_bytes: int, settings: MemorySettings, server_pid: in
 
 
 def highest_gpu_limit_bytes(memory_bytes: int) -> int:
-    """The most that we advise a Mac's owner to give to the GPU."""
+    """Return the most that we advise a Mac's owner to give to the GPU."""
     system_bytes = min(max(int(memory_bytes * _SYSTEM_SHARE), _MIN_SYSTEM_BYTES), _MAX_SYSTEM_BYTES)
     return memory_bytes - system_bytes
 
 
 @dataclass(frozen=True)
 class PoolShape:
+    """The dimensions of a KV pool, which say what each of its pages costs."""
+
     layers: int
     page_tokens: int
     bytes_per_token: int
@@ -84,6 +86,8 @@ class PoolShape:
 
 @dataclass(frozen=True)
 class Budget:
+    """One server's memory limit, and what its models take of it before any KV."""
+
     limit_bytes: int
     weights_bytes: int
     scratch_bytes: int = 0
@@ -102,7 +106,7 @@ class Budget:
         return self.limit_bytes - self.fixed_bytes - self.headroom_bytes
 
     def require(self, kv_bytes: int, device: DeviceInfo | None = None) -> None:
-        """Refuses, with sizes and remedies, unless a KV cache of this size fits."""
+        """Raise UserError, with sizes and remedies, unless a KV cache of this size fits."""
         if self.free_bytes >= kv_bytes:
             return
         parts = {
@@ -140,7 +144,7 @@ class Budget:
     def capacity_pages(
         self, shape: PoolShape, requested_bytes: int | None = None, device: DeviceInfo | None = None
     ) -> int:
-        """The most pages the pool may grow to."""
+        """Return the most pages that the pool may grow to."""
         self.require(shape.charged_page_bytes, device)
         pages = self.free_bytes // shape.charged_page_bytes
         if shape.max_layer_bytes is not None:
@@ -162,13 +166,13 @@ class Budget:
 
 
 def _limit_that_holds(size_bytes: int) -> int:
-    """With its own headroom, in whole MiB."""
+    """Return the least limit, in whole MiB, that holds this size and its own headroom."""
     limit_bytes = size_bytes + headroom_bytes(int(size_bytes / (1 - _HEADROOM_SHARE)) + MIB)
     return ceil_div(limit_bytes, MIB) * MIB
 
 
 def context_limit(model_tokens: int, requested_tokens: int | None, capacity_tokens: int) -> int:
-    """The longest sequence served: it must fit the pool alone."""
+    """Return the longest sequence that is served, which must fit the pool alone."""
     if requested_tokens is None:
         if capacity_tokens < model_tokens:
             logger.warning(

@@ -1,4 +1,4 @@
-"""An engine whose pool follows its share of the budget."""
+"""Grows and shrinks an engine's KV pool with its share of the budget, and ends hopeless requests."""
 
 import logging
 import time
@@ -29,7 +29,7 @@ _PREFIX_CACHE_FLOOR_TOKENS = 16384
 _CACHE_FLOOR_SNAPSHOTS = 16
 # How often the ledger is consulted.
 _WORKING_SECONDS, _BLOCKED_SECONDS, _IDLE_SECONDS = 0.25, 0.05, 1
-_VITALS_SECONDS = 2
+_SYSTEM_STATS_SECONDS = 2
 _SPARE_PAGES_SECONDS = 10
 # A resize copies the pool, so needs are stated with some slack, and a shrink goes a little further.
 _SLACK = 1.25
@@ -43,18 +43,23 @@ _LEFT_TO_OTHER_PROGRAMS_BYTES = 512 * MIB
 _MEMORY_ADVICE = "Try again later, or stop another model."
 
 
-def spare_bytes(vitals: SystemStats) -> int:
+def spare_bytes(system_stats: SystemStats) -> int:
+    """Return how much more memory may be taken without crowding other programs."""
     # macOS still reports gigabytes as available while it compresses and swaps.
-    available_bytes = UNLIMITED_BYTES if vitals.available_bytes is None else vitals.available_bytes
+    available_bytes = (
+        UNLIMITED_BYTES if system_stats.available_bytes is None else system_stats.available_bytes
+    )
     size_bytes = available_bytes - _LEFT_TO_OTHER_PROGRAMS_BYTES
-    return min(size_bytes, 0) if vitals.under_pressure else size_bytes
+    return min(size_bytes, 0) if system_stats.under_pressure else size_bytes
 
 
 @dataclass(frozen=True)
 class EngineDeps:
+    """What an engine uses of its surroundings. The simulation replaces each of these."""
+
     tenant: Tenancy
     sharing: SharingSettings = field(default_factory=SharingSettings)
-    read_vitals: Callable[[], SystemStats] = SystemStats
+    read_system_stats: Callable[[], SystemStats] = SystemStats
     clock: Callable[[], float] = time.monotonic
     """Stops while the machine sleeps, though not while the process is suspended."""
     wall_clock: Callable[[], float] = time.time
@@ -64,34 +69,36 @@ class EngineDeps:
 
 
 class ElasticEngine:
+    """Wraps an Engine, and between its steps publishes its needs in the ledger and resizes its pool."""
+
     def __init__(
         self,
         runner: Runner,
         limits: SchedulerConfig,
         capacity_pages: int,
         page_bytes: int,
-        around: EngineDeps,
+        deps: EngineDeps,
     ) -> None:
         """`page_bytes` is what a page is charged. The tenant already holds its fixed memory."""
         self._limits = limits
         self._page_bytes = page_bytes
-        self._around = around
-        self._tenant = around.tenant
-        self._guard = ThrashDetector()
+        self._deps = deps
+        self._tenant = deps.tenant
+        self._thrash_detector = ThrashDetector()
         cache_floor_pages = _PREFIX_CACHE_FLOOR_TOKENS // limits.page_tokens
         cache_floor_pages += _CACHE_FLOOR_SNAPSHOTS * limits.snapshot_pages
         self._pool = PagePool(capacity_pages, 0, cache_floor_pages, self._claim)
-        self._tier = DiskTier(around.disk, self._pool, runner.store) if around.disk else None
+        self._tier = DiskTier(deps.disk, self._pool, runner.store) if deps.disk else None
         self._scheduler = Scheduler(limits, self._pool, runner.store, self._tier)
         self._engine = Engine(self._scheduler, runner, self._note_step)
-        self._turned_at = self._worked_at = self._began_at = around.clock()
+        self._turned_at = self._worked_at = self._began_at = deps.clock()
         self._awake_seconds = self._stepped_at = self._reviewed_at = 0.0
         """Time awake, which serves every timeout, and two moments in it."""
         self._has_stepped = False
         """Since the last review."""
         self._longest_tokens = 0
         """No sequence that has yet to begin is longer."""
-        self._next_review_at = self._next_vitals_at = 0.0
+        self._next_review_at = self._next_system_stats_at = 0.0
         self._oldest: Sequence | None = None
         self._hopeless_since: float | None = None
         self._is_blocked = self._has_announced_wait = self._is_at_rest = False
@@ -122,8 +129,8 @@ class ElasticEngine:
 
     def add(self, request_id: int, request: Request, arrived_at: float | None = None) -> None:
         if not self.busy:
-            self._turned_at, self._stepped_at = self._around.clock(), self._awake_seconds
-        arrived_at = self._around.wall_clock() if arrived_at is None else arrived_at
+            self._turned_at, self._stepped_at = self._deps.clock(), self._awake_seconds
+        arrived_at = self._deps.wall_clock() if arrived_at is None else arrived_at
         self._engine.add(request_id, request, arrived_at, queued_at=self._awake_seconds)
         self._longest_tokens = max(self._longest_tokens, len(request.prompt) + len(request.generated))
         self._next_review_at = 0
@@ -132,7 +139,7 @@ class ElasticEngine:
         self._engine.cancel(request_id)
 
     def forget(self, keys: Collection[bytes]) -> None:
-        """Takes these pages and snapshots out of the prefix cache, but for those that are in use."""
+        """Take these pages and snapshots out of the prefix cache, but for those that are in use."""
         forget(keys, self._limits, self._pool, self._tier)
 
     def watch(self, before_launch: Callable[[list[Step]], None]) -> None:
@@ -148,24 +155,24 @@ class ElasticEngine:
         )
 
     def close(self) -> None:
-        """Gives the disk a moment to take the last pages."""
+        """Give the disk a moment to take the last pages."""
         if self._tier:
             self._tier.close()
 
     def advance(self) -> list[EngineEvent]:
-        now = self._around.clock()
-        longest = min(_LONGEST_TURN_SECONDS, _LONGEST_TURN_SHARE * self._around.sharing.queue_seconds)
+        now = self._deps.clock()
+        longest = min(_LONGEST_TURN_SECONDS, _LONGEST_TURN_SHARE * self._deps.sharing.queue_seconds)
         self._awake_seconds += min(now - self._turned_at, longest)
         self._turned_at = now
         is_due = now >= self._next_review_at
         events = self._review(now) if is_due or self.pause_seconds > POLL_SECONDS else []
         if self._tier and self._tier.work(is_idle=not self.busy or self._is_blocked):
             self._stepped_at = self._awake_seconds
-        self._began_at = self._around.clock()
+        self._began_at = self._deps.clock()
         events += self._engine.advance()
         self._is_blocked = not self._engine.made_progress
         if self._engine.made_progress:
-            self._stepped_at, self._worked_at = self._awake_seconds, self._around.clock()
+            self._stepped_at, self._worked_at = self._awake_seconds, self._deps.clock()
             self._has_stepped, self._has_announced_wait = True, False
         return events
 
@@ -177,9 +184,9 @@ class ElasticEngine:
 
     def _review(self, now: float) -> list[EngineEvent]:
         self._next_review_at = now + _WORKING_SECONDS
-        if now >= self._next_vitals_at:
-            self._next_vitals_at = now + _VITALS_SECONDS
-            self._note_vitals(self._around.read_vitals(), now)
+        if now >= self._next_system_stats_at:
+            self._next_system_stats_at = now + _SYSTEM_STATS_SECONDS
+            self._note_system_stats(self._deps.read_system_stats(), now)
         self._publish_needs()
         share = self._tenant.share
         self._scheduler.admissible_tokens = 0 if share.must_unload else self._tokens(share.room_bytes)
@@ -195,18 +202,18 @@ class ElasticEngine:
         return events
 
     def _note_rest(self) -> None:
-        """The allocator keeps what copies of pages took. During work it would only be taken again."""
+        """Trim the allocator when work ends. It keeps what copies of pages took, which work would retake."""
         was_at_rest, self._is_at_rest = self._is_at_rest, not (self.busy or self._awaits_disk)
         if self._is_at_rest and not was_at_rest:
-            self._around.release_freed_memory()
+            self._deps.release_freed_memory()
 
-    def _note_vitals(self, vitals: SystemStats, now: float) -> None:
+    def _note_system_stats(self, system_stats: SystemStats, now: float) -> None:
         # The system shows no sign of a GPU that another engine keeps busy.
         others = (entry for entry in self._tenant.snapshot.entries if entry.id != self._tenant.entry.id)
-        is_busy = vitals.cores_busy or any(entry.demand_bytes for entry in others)
-        self._guard.note_vitals(replace(vitals, cores_busy=is_busy), now)
-        self._tenant.note_spare(spare_bytes(vitals))
-        if not vitals.under_pressure:
+        is_busy = system_stats.cores_busy or any(entry.demand_bytes for entry in others)
+        self._thrash_detector.note_system_stats(replace(system_stats, cores_busy=is_busy), now)
+        self._tenant.note_spare(spare_bytes(system_stats))
+        if not system_stats.under_pressure:
             self._has_announced_pressure = False
         elif self.stats().waiting and not self._has_announced_pressure:
             self._has_announced_pressure = True
@@ -216,7 +223,7 @@ class ElasticEngine:
             )
 
     def _set_final_lengths(self) -> None:
-        """A reply may count on the memory of idle on-demand models, which unload once it is promised that."""
+        """Set how long each reply may become. It may count on the memory of idle on-demand models."""
         share, snapshot = self._tenant.share, self._tenant.snapshot
         idle_bytes = sum(
             entry.fixed_bytes
@@ -234,6 +241,7 @@ class ElasticEngine:
             sequence.final_length = min(length, sequence.wanted_length)
 
     def _publish_needs(self) -> None:
+        """Write the pool that the engine needs at least, could use now, and has promised to a reply."""
         share, queue, begun = self._tenant.share, self._scheduler.queue, self._scheduler.begun
         room_tokens, page_tokens = self._tokens(share.room_bytes), self._limits.page_tokens
         waiting = [*dict.fromkeys([queue.blocked, *queue.next_up()] if queue.blocked else queue.next_up())]
@@ -270,7 +278,7 @@ class ElasticEngine:
         )
 
     def _seniority(self) -> float:
-        """When its oldest request became the oldest, so that a long queue does not buy turn after turn."""
+        """Return when its oldest request became the oldest, so that a long queue buys no extra turns."""
         oldest = next(iter(self._scheduler.sequences), None)
         if oldest is None:
             since = 0.0
@@ -278,18 +286,18 @@ class ElasticEngine:
             # A model that would have to load again keeps its place for all its older requests.
             since = oldest.arrived_at
         else:
-            since = self._tenant.entry.since if oldest is self._oldest else self._around.wall_clock()
+            since = self._tenant.entry.since if oldest is self._oldest else self._deps.wall_clock()
         self._oldest = oldest
         return since
 
     def _allowed_pages(self, now: float) -> int:
         pages = self._tenant.share.pool_bytes // self._page_bytes
-        if (cap_pages := self._guard.cap_pages(now)) is not None:
+        if (cap_pages := self._thrash_detector.cap_pages(now)) is not None:
             pages = min(pages, max(cap_pages, self._tenant.entry.floor_bytes // self._page_bytes))
         return pages
 
     def _claim(self, least_pages: int, most_pages: int) -> int:
-        most_pages = min(max(most_pages, self._pages(REST_TOKENS)), self._allowed_pages(self._around.clock()))
+        most_pages = min(max(most_pages, self._pages(REST_TOKENS)), self._allowed_pages(self._deps.clock()))
         held_bytes = self._tenant.grow_pool(least_pages, most_pages, self._page_bytes)
         return held_bytes // self._page_bytes
 
@@ -308,8 +316,8 @@ class ElasticEngine:
         return events
 
     def _idle_pages(self, idle_seconds: float) -> int:
-        """Pages that hold nothing go soon. The prefix cache stays a while, as agents pause between turns."""
-        if idle_seconds >= self._around.sharing.kv_idle_seconds:
+        """Return an idle pool's size. The prefix cache stays a while, as agents pause between turns."""
+        if idle_seconds >= self._deps.sharing.kv_idle_seconds:
             return self._pages(REST_TOKENS)
         kept_pages = max(self._pages(REST_TOKENS), self._pool.cached_pages)
         if idle_seconds >= _SPARE_PAGES_SECONDS and kept_pages * _SLACK < self._pool.allocated_pages:
@@ -317,17 +325,20 @@ class ElasticEngine:
         return self._pool.allocated_pages
 
     def _give_up(self) -> list[EngineEvent]:
-        """Ends the requests that have waited too long, or for which there can be no room."""
+        """End the requests that have waited too long, or for which there can be no room."""
         reasons = self._timed_out() | self._hopeless()
         return [self._scheduler.refuse(sequence.id, reason) for sequence, reason in reasons.items()]
 
     def _timed_out(self) -> dict[Sequence, str]:
-        """A request waits as long as its client advances, and one that has begun as long as anyone does."""
-        now, patience, queue = self._awake_seconds, self._around.sharing.queue_seconds, self._scheduler.queue
-        stalled = queue.stalled(now - self._reviewed_at, self._has_stepped, patience)
+        """Return the requests that are past --queue-timeout, each with its message.
+
+        A request waits as long as its client advances, and one that has begun as long as anyone does.
+        """
+        now, timeout, queue = self._awake_seconds, self._deps.sharing.queue_seconds, self._scheduler.queue
+        stalled = queue.stalled(now - self._reviewed_at, self._has_stepped, timeout)
         self._reviewed_at, self._has_stepped = now, False
-        late = [each for each in stalled if not each.has_begun and now - each.queued_at > patience]
-        if self._still_seconds > patience:
+        late = [each for each in stalled if not each.has_begun and now - each.queued_at > timeout]
+        if self._still_seconds > timeout:
             late += self._scheduler.begun
         if not late:
             return {}
@@ -341,7 +352,7 @@ class ElasticEngine:
         else:
             cause = "Other clients' prompts were being read. Try again later."
         return dict.fromkeys(
-            late, f"This request's turn did not come within {patience:g} s (--queue-timeout). {cause}"
+            late, f"This request's turn did not come within {timeout:g} s (--queue-timeout). {cause}"
         )
 
     def _hopeless(self) -> dict[Sequence, str]:
@@ -371,8 +382,8 @@ class ElasticEngine:
         # Overlapping steps share the time that passed, which says little unless they are alike.
         if size_class(step) != size_class(launched):
             return
-        now = self._around.clock()
-        if collapse := self._guard.note_step(step, now - self._began_at, now):
+        now = self._deps.clock()
+        if collapse := self._thrash_detector.note_step(step, now - self._began_at, now):
             self._next_review_at = 0
             before, after = (
                 pages * self._page_bytes for pages in (step.pool_pages, self._allowed_pages(now))

@@ -1,4 +1,4 @@
-"""The room that a front process has for reservations, and its entry in the ledger that pays for it.
+"""Keeps the room that a front process has for reservations, and the ledger entry that pays for it.
 
     entry = the process at rest + a standing allowance + what was claimed for larger reservations
 

@@ -1,4 +1,4 @@
-"""Who holds how much of the memory budget, as files that every process of the user can read.
+"""Records who holds how much of the memory budget, in files that every process of the user can read.
 
 Each member writes only its own entry, `ID.json`, and keeps `ID.lock` locked while it lives. The system
 drops that lock when a process dies, which is how its share returns at once. Nothing is ever locked for
@@ -86,7 +86,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class LedgerState:
-    """The live members."""
+    """The entries of the live members, as they were read at one moment."""
 
     entries: tuple[Entry, ...] = ()
     stopped: frozenset[str] = frozenset()
@@ -240,7 +240,7 @@ class _Files:
         return self._lock is not None
 
     def write(self, data: bytes) -> None:
-        """Also mends files that were damaged or removed. Raises OSError if the folder cannot be written."""
+        """Write the entry, and restore damaged or removed files. Raises OSError if that is impossible."""
         path, draft = self._folder / f"{self.id}.json", self._folder / f"{self.id}.new"
         with contextlib.suppress(OSError):
             if self._holds_lock() and _read_bytes(path) == data:

@@ -1,4 +1,4 @@
-"""How the budget is divided. Every member works this out for itself, from the same ledger.
+"""Divides the budget. Every member works this out for itself, from the same ledger.
 
 1. Processes, weights, scratch and reservations come off the top.
 2. Oldest need first, each member gets the least that lets it advance. One for which that is not left

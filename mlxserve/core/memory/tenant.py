@@ -1,4 +1,7 @@
-"""One process's dealings with the ledger: it says what it needs, and takes only what is really free."""
+"""Publishes one process's needs in the ledger, and claims memory for it only where that is free.
+
+The ledger has a member for each engine and each front process. A Tenant is that member's own side of it.
+"""
 
 import logging
 import time
@@ -30,10 +33,12 @@ ANNOUNCE_WAIT_SECONDS = 1
 _RESERVED_SECONDS = 20
 SHARE_GRANTED = "Preparing to load"
 """The progress that an engine reports once the ledger counts its process."""
+WAITING_FOR_MEMORY = "Waiting for memory"
+"""The progress that it reports until then, while others hold what it needs."""
 
 
 class Tenancy(Protocol):
-    """What a running engine asks of its tenant, or of the tenants of all its ranks."""
+    """How a running engine uses the ledger, whether it has one rank or several."""
 
     @property
     def entry(self) -> Entry: ...
@@ -58,7 +63,7 @@ class Tenancy(Protocol):
 
 
 class Tenant:
-    """One member of the ledger. With no ledger it has the budget to itself."""
+    """Keeps one process's entry and its view of the others. With no ledger it has the budget to itself."""
 
     def __init__(
         self,
@@ -97,9 +102,9 @@ class Tenant:
         return is_held
 
     def wait_for_fixed(
-        self, size_bytes: int, floor_bytes: int, patience_seconds: float, pause: Callable[[], None]
+        self, size_bytes: int, floor_bytes: int, timeout_seconds: float, pause: Callable[[], None]
     ) -> None:
-        """`hold_fixed`, for as long as there is hope. Raises UserError otherwise."""
+        """Repeat `hold_fixed` until it succeeds. Raise UserError if it cannot, or after the timeout."""
         began_at = hopeful_at = self._clock()
         has_announced = False
         while not self.hold_fixed(size_bytes, floor_bytes):
@@ -109,7 +114,7 @@ class Tenant:
             if self.share.ceiling_bytes + returning_bytes >= floor_bytes:
                 hopeful_at = now
             needs = f"This model needs {format_size(size_bytes + floor_bytes)}"
-            if now - hopeful_at >= HOPELESS_SECONDS or now - began_at > patience_seconds:
+            if now - hopeful_at >= HOPELESS_SECONDS or now - began_at > timeout_seconds:
                 why = "did not come free in time" if hopeful_at == now else "the others cannot give up"
                 raise UserError(
                     f"{needs}, which {why}. {self.holdings()} Stop another model (`mlxserve ps` lists "
@@ -138,7 +143,7 @@ class Tenant:
     def ask_to_reserve(self, size_bytes: int) -> bool:
         """Have pools shrink and idle models unload until `reserve` succeeds. Return False if they cannot.
 
-        The wish stands until it is met or another replaces it, so one who gives up must ask for 0.
+        The request stands until it is met or another replaces it, so one who gives up must ask for 0.
         """
         is_possible = size_bytes <= reservable_bytes(self.entry, self.snapshot, self._wall_clock())
         more_bytes = max(size_bytes - self.entry.reserved_bytes, 0) if is_possible else 0
@@ -146,7 +151,7 @@ class Tenant:
         return is_possible
 
     def note_spare(self, spare_bytes: int) -> None:
-        """How much more memory other programs leave free just now. May be negative."""
+        """Record how much more memory other programs leave free just now, which may be negative."""
         self._affordable_bytes = self.snapshot.used_bytes + spare_bytes
 
     def grow_pool(self, least_units: int, most_units: int, unit_bytes: int) -> int:
@@ -176,7 +181,10 @@ class Tenant:
         return f"Of the budget of {format_size(budget.limit_bytes)}, {held}. That limit is {source}."
 
     def _claim(self, is_reservation: bool = False, **holding: Any) -> bool:
-        """Write first and look second. Of two that claim the same bytes, at least one then sees the other."""
+        """Take more memory if it is free, and return whether it was.
+
+        It writes first and looks second. Of two that claim the same bytes, at least one then sees the other.
+        """
         before, wanted = self.entry, replace(self.entry, **holding)
         # A claim that is bound to fail is not written, so that readers do not see it.
         self.snapshot = self._exchange()
@@ -205,7 +213,10 @@ class Tenant:
         return more_bytes <= self.free_bytes
 
     def _could_all_live_with_limit(self, ledger: Ledger) -> bool:
-        """Until they can, it binds only this member: a start that fails must not end others' requests."""
+        """Return whether what the others have loaded and admitted fits this member's limit.
+
+        Until it does, the limit binds only this member: a start that fails must not end others' requests.
+        """
         others = [entry for entry in ledger.read().entries if entry.id != self.entry.id]
         fixed_bytes = self.entry.fixed_wanted_bytes + sum(entry.fixed_bytes for entry in others)
         promised_bytes = max((entry.promised_bytes for entry in others), default=0)

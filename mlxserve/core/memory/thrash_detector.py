@@ -29,23 +29,25 @@ class SystemStats:
     swap_bytes: int | None = None
     under_pressure: bool = False
     cores_busy: bool = False
-    """With other programs' work."""
+    """Whether other programs' work keeps the cores busy."""
 
 
 def size_class(step: Step) -> tuple[int, int]:
-    """Within one class, batch and depth each differ by a factor of two at most."""
+    """Return a step's class, within which batch and depth each differ by a factor of two at most."""
     tokens = sum(chunk.count for chunk in step.chunks)
     pairs = sum(chunk.count * (chunk.start + chunk.count) for chunk in step.chunks)
     return tokens.bit_length(), pairs.bit_length()
 
 
 class ThrashDetector:
+    """Compares each step's time with that of earlier steps of its size, and caps the pool on a collapse."""
+
     def __init__(self) -> None:
         self._baselines: dict[tuple[int, int], float] = {}
         self._quick_pages = 0
         """The size of the pool at the last step that was quick."""
         self._slow_steps, self._slow_seconds = 0, 0.0
-        self._vitals: SystemStats | None = None
+        self._system_stats: SystemStats | None = None
         self._swap_mark: tuple[float, int | None] = (0.0, None)
         self._evidence, self._evidence_until = "", 0.0
         self._cap_pages, self._cap_until = 0, 0.0
@@ -54,21 +56,23 @@ class ThrashDetector:
     def cap_pages(self, now: float) -> int | None:
         return self._cap_pages if now < self._cap_until else None
 
-    def note_vitals(self, vitals: SystemStats, now: float) -> None:
+    def note_system_stats(self, system_stats: SystemStats, now: float) -> None:
         marked_at, marked_bytes = self._swap_mark
         growth_bytes = (
-            0 if vitals.swap_bytes is None or marked_bytes is None else vitals.swap_bytes - marked_bytes
+            0
+            if system_stats.swap_bytes is None or marked_bytes is None
+            else system_stats.swap_bytes - marked_bytes
         )
-        if growth_bytes >= _SWAP_GROWTH_BYTES or vitals.under_pressure:
+        if growth_bytes >= _SWAP_GROWTH_BYTES or system_stats.under_pressure:
             swapping = f"swap grew by {format_size(growth_bytes)}"
-            self._evidence = "memory is under pressure" if vitals.under_pressure else swapping
+            self._evidence = "memory is under pressure" if system_stats.under_pressure else swapping
             self._evidence_until = now + _EVIDENCE_SECONDS
         if marked_bytes is None or now - marked_at > _EVIDENCE_SECONDS:
-            self._swap_mark = (now, vitals.swap_bytes)
-        self._vitals = vitals
+            self._swap_mark = (now, system_stats.swap_bytes)
+        self._system_stats = system_stats
 
     def note_step(self, step: Step, seconds: float, now: float) -> str | None:
-        """On a collapse, caps the pool at half its size and says what was seen."""
+        """Record a step's time. On a collapse, cap the pool at half its size and return what was seen."""
         bucket, seconds = size_class(step), max(seconds, _SHORTEST_SECONDS)
         # The pool grows just as the depth does, so a collapse often begins in a class not seen before.
         baseline = self._baselines.get(bucket) or 2 * self._baselines.get((bucket[0], bucket[1] - 1), 0)
@@ -101,7 +105,7 @@ class ThrashDetector:
     def _cause(self, slowdown: float, has_grown: bool, now: float) -> str | None:
         if now < self._evidence_until:
             return self._evidence
-        cores_busy = self._vitals is not None and self._vitals.cores_busy
+        cores_busy = self._system_stats is not None and self._system_stats.cores_busy
         if slowdown >= _UNEXPLAINED_SLOWDOWN and has_grown and not cores_busy:
             return "only the KV pool has changed"
         return None

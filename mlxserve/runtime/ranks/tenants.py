@@ -92,10 +92,10 @@ class WorkerTenant:
         self._own = own
         self._page_bytes = page_bytes
         self._ranks_here = ranks_here
-        self._read_vitals = system.SystemStatsReader()
+        self._read_system_stats = system.SystemStatsReader()
 
     def publish(self, needs: Needs) -> Allowance:
-        self._own.note_spare(spare_bytes(self._read_vitals()))
+        self._own.note_spare(spare_bytes(self._read_system_stats()))
         self._own.update(
             pool_bytes=needs.pool * self._page_bytes,
             floor_bytes=needs.floor * self._page_bytes,

@@ -1,4 +1,4 @@
-"""Token masks from llguidance, in bounded memory.
+"""Computes token masks with llguidance, in bounded memory.
 
 llguidance's lexer keeps every state that any mask has visited. Inside a string with a length, that is a dozen
 new states for each character. So a lexer has a cap on its states, and when it reaches the cap the grammar is
@@ -78,7 +78,7 @@ class _Lexer:
 
     @property
     def is_full(self) -> bool:
-        """A full lexer refuses everything, often without saying why. So this tries what it once allowed."""
+        """Whether it has reached its cap. llguidance may not say so, so this tries what it once allowed."""
         if self.start.is_error():
             return self.has_compiled and "too many" in self.start.get_error()
         probe = self.start.deep_copy()
@@ -170,7 +170,7 @@ class Grammar:
 
 
 def _least_states(text: str) -> int:
-    """A large grammar is slow to compile, so it gets the room to be compiled less often."""
+    """Return a lexer's first cap. A large grammar is slow to compile, so it gets more room."""
     return _LEAST_STATES + len(text) // 4
 
 

@@ -168,14 +168,12 @@ def test_a_reply_waits_for_what_was_borrowed_and_then_fills_the_whole_room(machi
     machine.finish()
     assert (call.outcome, len(call.tokens) >= 60 * PAGE) == ("length", True)
     assert first.engine.stats().prefill_tokens_total < len(call.request.prompt) + 8 * PAGE
-    assert (
-        f"ended at a length of {len(call.request.prompt) + len(call.tokens):,} tokens, short of its 10,560"
-        in caplog.text
-    )
+    length = len(call.request.prompt) + len(call.tokens)
+    assert f"ended at a length of {length:,} tokens, short of its 10,560" in caplog.text
 
 
 def test_caches_give_back_what_they_borrowed_before_the_reply_must_wait(machine, front):
-    first, call = reply_whose_room_is_borrowed(machine, front)
+    _, call = reply_whose_room_is_borrowed(machine, front)
     front.room.lasting_bytes = front.room.held_bytes
     front.run(8)
     assert (call.outcome, len(call.tokens) >= 60 * PAGE) == ("length", True)

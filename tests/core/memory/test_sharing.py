@@ -258,7 +258,7 @@ def test_the_pool_gives_way_to_other_programs_but_requests_still_finish(machine)
     first = machine.add("first", SMALL)
     calls = saturate(first)
     machine.run(3)
-    machine.vitals = lambda: SystemStats(available_bytes=max(0, 900 * MIB - first.real_bytes))
+    machine.system_stats = lambda: SystemStats(available_bytes=max(0, 900 * MIB - first.real_bytes))
     machine.run(7)
     assert 60 < pool_pages(first) <= 90
     machine.finish()
@@ -266,7 +266,7 @@ def test_the_pool_gives_way_to_other_programs_but_requests_still_finish(machine)
 
 
 def test_pressure_that_holds_the_pool_is_said_once(machine, caplog):
-    machine.vitals = lambda: SystemStats(100 * GIB, under_pressure=True)
+    machine.system_stats = lambda: SystemStats(100 * GIB, under_pressure=True)
     calls = saturate(machine.add("first", SMALL))
     machine.finish()
     assert all_complete(calls)
@@ -274,7 +274,7 @@ def test_pressure_that_holds_the_pool_is_said_once(machine, caplog):
 
 
 def test_a_machine_whose_memory_cannot_be_read_keeps_its_whole_budget(machine):
-    machine.vitals = SystemStats
+    machine.system_stats = SystemStats
     first = machine.add("first", SMALL)
     saturate(first)
     machine.run(3)
@@ -282,10 +282,10 @@ def test_a_machine_whose_memory_cannot_be_read_keeps_its_whole_budget(machine):
 
 
 @pytest.mark.parametrize("evidence", ["swap", "pressure", "none"])
-def test_the_guard_shrinks_a_pool_that_has_made_steps_collapse(machine, caplog, evidence):
+def test_the_thrash_detector_shrinks_a_pool_that_has_made_steps_collapse(machine, caplog, evidence):
     first = machine.add("first", SMALL)
     first.slowdown = lambda step: 100 if step.pool_pages > 400 else 1
-    machine.vitals = lambda: SystemStats(
+    machine.system_stats = lambda: SystemStats(
         100 * GIB,
         swap_bytes=int(machine.now * 50 * MIB) * (evidence == "swap"),
         under_pressure=evidence == "pressure" and pool_pages(first) > 600,
@@ -308,7 +308,7 @@ def test_a_spell_of_swapping_is_one_line_and_one_minute(machine, caplog, gradual
     saturate(first, count=24, pages=34, max_tokens=320)
     machine.run(3)
     began_at = machine.now
-    machine.vitals = lambda: SystemStats(
+    machine.system_stats = lambda: SystemStats(
         100 * GIB, swap_bytes=int(min(machine.now, began_at + 20) * 50 * MIB)
     )
     first.slowdown = lambda step: 1.2 ** (machine.now - began_at) if gradual else 6
@@ -321,7 +321,7 @@ def test_a_spell_of_swapping_is_one_line_and_one_minute(machine, caplog, gradual
     assert pool_pages(first) == 660
 
 
-def test_the_guard_ignores_a_slowdown_that_did_not_come_with_a_larger_pool(machine, caplog):
+def test_the_thrash_detector_ignores_a_slowdown_that_did_not_come_with_a_larger_pool(machine, caplog):
     first = machine.add("first", SMALL)
     for pages in (1, 500):
         first.send(request(pages, 40))
@@ -333,7 +333,7 @@ def test_the_guard_ignores_a_slowdown_that_did_not_come_with_a_larger_pool(machi
 
 
 @pytest.mark.parametrize(
-    ("slowdown", "vitals"),
+    ("slowdown", "system_stats"),
     [
         (50, SystemStats(GIB**2, cores_busy=True)),
         (10, SystemStats(GIB**2)),
@@ -341,14 +341,14 @@ def test_the_guard_ignores_a_slowdown_that_did_not_come_with_a_larger_pool(machi
     ],
     ids=["busy cores", "a shared GPU", "pressure that does not slow us"],
 )
-def test_the_guard_leaves_a_merely_busy_machine_alone(machine, caplog, slowdown, vitals):
+def test_the_thrash_detector_leaves_a_merely_busy_machine_alone(machine, caplog, slowdown, system_stats):
     first = machine.add("first", SMALL)
     first.slowdown = lambda step: slowdown if len(first.runner.steps) > 8 else 1
-    machine.vitals = lambda: vitals
+    machine.system_stats = lambda: system_stats
     saturate(first)
     machine.finish()
     assert "shrinking" not in caplog.text
-    assert (pool_pages(first) == 660) != vitals.under_pressure
+    assert (pool_pages(first) == 660) != system_stats.under_pressure
 
 
 @pytest.mark.parametrize("seed", [*range(int(os.environ.get("MLXSERVE_TEST_SEEDS", 30))), *HARD_SEEDS])
@@ -371,7 +371,7 @@ def test_random_traffic_stays_in_budget_and_every_request_ends(machine, seed):
         elif event < 0.9:
             instance.kill()
         else:
-            machine.vitals = functools.partial(SystemStats, rng.choice([0, 600 * MIB, 100 * GIB]))
+            machine.system_stats = functools.partial(SystemStats, rng.choice([0, 600 * MIB, 100 * GIB]))
         machine.run(rng.choice([0, 0.1, 1]))
     machine.finish(seconds=300)
     for instance in machine.instances:
