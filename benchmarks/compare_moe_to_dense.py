@@ -10,13 +10,15 @@ from pathlib import Path
 from compare_servers import checked_plan, compare, parser_for, publish, run
 from contenders import KEEP_CACHE
 
-from mlxserve.cli.bench.plan import Plan
+from mlxserve.cli.bench.plan import BenchPlan
 from mlxserve.cli.bench.random_model import BASE_CONFIG, BYTE_TOKENS, build
 from mlxserve.cli.bench.results import has_failures
 from mlxserve.cli.bench.servers import NO_SPECULATION, SERVE, Launch
 from mlxserve.core.errors import UserError
 
-PLAN = Plan(measures="decode,depth", depths="256,1000,2000,4000,8000,16000,24000,32000", decode_tokens=64)
+PLAN = BenchPlan(
+    measures="decode,depth", depths="256,1000,2000,4000,8000,16000,24000,32000", decode_tokens=64
+)
 MOE = {
     "model_type": "qwen3_moe",
     "num_hidden_layers": 2,

@@ -18,7 +18,7 @@ from typing import NoReturn, get_args
 
 from contenders import LLAMA, OURS, PEERS, choose_contenders
 
-from mlxserve.cli.bench.plan import Plan
+from mlxserve.cli.bench.plan import BenchPlan
 from mlxserve.cli.bench.plot import check_plot, check_writable, save_plot
 from mlxserve.cli.bench.results import Json, document, has_failures, ratios
 from mlxserve.cli.bench.servers import Launch, OwnServer, asks_for_speculation, exit_on_signals
@@ -30,14 +30,14 @@ from mlxserve.cli.inspection.report_machine import describe_machine, output_of, 
 from mlxserve.core.errors import UserError
 from mlxserve.core.terminal import printable_line
 
-HEADLINE = Plan(prefill_tokens="512", depths="4096", clients="8")
+HEADLINE = BenchPlan(prefill_tokens="512", depths="4096", clients="8")
 Launches = Mapping[str, Callable[[str], Launch]]
 
 
-def parser_for(description: str, defaults: Plan) -> argparse.ArgumentParser:
+def parser_for(description: str, defaults: BenchPlan) -> argparse.ArgumentParser:
     """With the flags of `mlxserve bench`."""
     parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
-    for field in dataclasses.fields(Plan):
+    for field in dataclasses.fields(BenchPlan):
         kind, option = get_args(field.type)
         parser.add_argument(
             f"--{field.name.replace('_', '-')}",
@@ -52,8 +52,10 @@ def parser_for(description: str, defaults: Plan) -> argparse.ArgumentParser:
     return parser
 
 
-def checked_plan(arguments: argparse.Namespace) -> Plan:
-    plan = Plan(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Plan)})
+def checked_plan(arguments: argparse.Namespace) -> BenchPlan:
+    plan = BenchPlan(
+        **{field.name: getattr(arguments, field.name) for field in dataclasses.fields(BenchPlan)}
+    )
     plan.cases()
     if arguments.json:
         check_writable(arguments.json, arguments.overwrite)
@@ -62,7 +64,7 @@ def checked_plan(arguments: argparse.Namespace) -> Plan:
     return plan
 
 
-def compare(plan: Plan, launches: Launches, pairs: list[tuple[str, str]]) -> Json:
+def compare(plan: BenchPlan, launches: Launches, pairs: list[tuple[str, str]]) -> Json:
     """`pairs` holds the servers whose ratios are wanted, each with its baseline."""
     exit_on_signals()
     with contextlib.ExitStack() as cleanup:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from mlxserve.cli.bench.command import find_model
 from mlxserve.cli.bench.measures import FREEZE_STREAM_TOKENS
-from mlxserve.cli.bench.plan import Plan
+from mlxserve.cli.bench.plan import BenchPlan
 from mlxserve.cli.bench.servers import NO_SPECULATION, SERVE, Launch
 from mlxserve.core.errors import UserError
 
@@ -38,7 +38,7 @@ class Contenders:
     notes: list[str] = field(default_factory=list)
 
 
-def choose_contenders(arguments: argparse.Namespace, our_flags: list[str], plan: Plan) -> Contenders:
+def choose_contenders(arguments: argparse.Namespace, our_flags: list[str], plan: BenchPlan) -> Contenders:
     peers = [] if arguments.peers == "none" else arguments.peers.split(",")
     if unknown := set(peers) - set(PEERS):
         raise UserError(f"--peers has no {min(unknown)!r}. Choose from {', '.join(PEERS)}; or none.")
@@ -94,7 +94,7 @@ def read_variant(text: str) -> tuple[str, dict[str, str], list[str]]:
     return f"{OURS} {name}", variables, words
 
 
-def llama_launch(program: Path, gguf: Path, flags: list[str], plan: Plan, measure: str) -> Launch:
+def llama_launch(program: Path, gguf: Path, flags: list[str], plan: BenchPlan, measure: str) -> Launch:
     """Each slot has KV of its own, all allocated at the start, so a deep prompt gets a server with one."""
     largest = {name: max(case.size for case in row) for name, row in plan.cases().items() if name != "text"}
     slots, tokens = max(LLAMA_SLOTS, largest.get("concurrency", 0)), largest.get("prefill", 0)

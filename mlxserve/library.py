@@ -24,7 +24,7 @@ import psutil
 
 from mlxserve.core.errors import UserError
 from mlxserve.launcher import child
-from mlxserve.launcher.client import WHOLE_ENDINGS, Chunk, ModelList, explain_error
+from mlxserve.launcher.client import WHOLE_ENDINGS, ModelList, StreamChunk, explain_error
 from mlxserve.launcher.settings.flags import as_words
 from mlxserve.launcher.settings.keys import as_variables, keys_in_environment
 from mlxserve.launcher.settings.server_config import read_server_config
@@ -331,12 +331,12 @@ class _Stoppable(httpx2.SyncByteStream):
         self._stream.close()
 
 
-def _chunks(response: httpx2.Response, stop: threading.Event | None) -> Iterator[Chunk]:
+def _chunks(response: httpx2.Response, stop: threading.Event | None) -> Iterator[StreamChunk]:
     if stop:
         response.stream = _Stoppable(cast(httpx2.SyncByteStream, response.stream), stop)
     for event in httpx2.EventSource(response, max_event_size=None):
         if event.data not in ("", "[DONE]"):
-            if (chunk := Chunk.model_validate_json(event.data)).error:
+            if (chunk := StreamChunk.model_validate_json(event.data)).error:
                 failure = ServerError(explain_error(event.data.encode(), None))
                 code = chunk.error.get("code") if isinstance(chunk.error, dict) else None
                 failure._is_unavailable = code in _UNAVAILABLE_CODES

@@ -29,7 +29,7 @@ Agent = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Job:
+class LaunchdJob:
     """What launchd says of the loaded agent."""
 
     pid: int | None
@@ -96,13 +96,13 @@ def unload() -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def find_job() -> Job | None:
+def find_job() -> LaunchdJob | None:
     """Returns None if the agent is loaded in neither session."""
     for domain in _domains():
         if (result := _launchctl("print", f"{domain}/{LABEL}")).returncode == 0:
             pid = re.search(r"^\tpid = (\d+)", result.stdout, re.MULTILINE)
             end = re.search(r"^\tlast (exit code|terminating signal) = (\w.*)", result.stdout, re.MULTILINE)
-            return Job(int(pid[1]) if pid else None, f"{end[1]} {end[2]}" if end else None)
+            return LaunchdJob(int(pid[1]) if pid else None, f"{end[1]} {end[2]}" if end else None)
     return None
 
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from mlxserve.cli.bench.plan import Plan
+from mlxserve.cli.bench.plan import BenchPlan
 from mlxserve.cli.vllm_flags import from_vllm
 from mlxserve.core.errors import GaveUpError, UserError
 from mlxserve.core.version import __version__
@@ -46,7 +46,7 @@ def with_server_flags(command: Callable[..., None], only: Collection[str] = ()) 
 
 
 def with_plan_flags(command: Callable[..., None]) -> Callable[..., None]:
-    return _spread(command, "plan", Plan, dataclasses.fields(Plan))
+    return _spread(command, "plan", BenchPlan, dataclasses.fields(BenchPlan))
 
 
 def _spread(
@@ -240,7 +240,7 @@ def plan(
 def bench(
     context: typer.Context,
     flags: ServerFlags,
-    plan: Plan,
+    plan: BenchPlan,
     model: Annotated[str | None, _model_argument()] = None,
     url: Annotated[str | None, typer.Option(help="A running endpoint, in place of MODEL.")] = None,
     name: Annotated[

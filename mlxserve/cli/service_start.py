@@ -83,7 +83,7 @@ def protection_advice(protected: Sequence[Path]) -> str:
     )
 
 
-def _explain(job: launchd.Job | None, output: LogTail, protected: Sequence[Path]) -> str:
+def _explain(job: launchd.LaunchdJob | None, output: LogTail, protected: Sequence[Path]) -> str:
     cause = child.failure(output.lines) or f"launchd reports {job.last_end if job else 'no such agent'}"
     advice = f" {protection_advice(protected)}" if protected and _UNREADABLE.search(cause) else ""
     return f"The service did not start: {cause.rstrip('.')}.{advice} Its output is in {output.path}."

@@ -43,14 +43,14 @@ class Choice(BaseModel):
     finish_reason: str | None = None
 
 
-class Usage(BaseModel):
+class StreamUsage(BaseModel):
     prompt_tokens: int = 0
     completion_tokens: int = 0
 
 
-class Chunk(BaseModel):
+class StreamChunk(BaseModel):
     choices: list[Choice] | None = None
-    usage: Usage | None = None
+    usage: StreamUsage | None = None
     error: Any = None
 
 
@@ -86,7 +86,7 @@ def _remedy(status: int | None, code: object) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class RemoteModel:
     name: str
     context_tokens: int | None
 
@@ -144,7 +144,7 @@ class Endpoint:
     async def aclose(self) -> None:
         await self._client.aclose()
 
-    async def find_model(self, name: str | None) -> Model:
+    async def find_model(self, name: str | None) -> RemoteModel:
         with self._explained():
             response = await self._client.get("models", timeout=_CONNECT_SECONDS)
             await self._check(response)
@@ -155,21 +155,25 @@ class Endpoint:
             name = cards[0].id
         # An unlisted name may be an alias, and a server with one model answers to any.
         matches = [card for card in cards if card.id == name or len(cards) == 1]
-        return Model(name, matches[0].max_model_len if matches else None)
+        return RemoteModel(name, matches[0].max_model_len if matches else None)
 
-    async def stream(self, model: Model, fields: dict[str, Any], receive: Callable[[Chunk], None]) -> None:
+    async def stream(
+        self, model: RemoteModel, fields: dict[str, Any], receive: Callable[[StreamChunk], None]
+    ) -> None:
         """Hands over each chunk of one answer. Cancelling closes the connection, which stops the model."""
         body = {"model": model.name, "stream": True, "stream_options": {"include_usage": True}} | fields
         finished = False
         with self._explained():
             async with self._client.sse("chat/completions", method="POST", json=body) as events:
                 await self._check(events.response)
+                # Small servers leave this header out or get it wrong, and httpx2 would refuse their stream.
+                events.response.headers["Content-Type"] = "text/event-stream"
                 async for event in events:
                     if not (data := event.data.strip()):
                         continue
                     if data == "[DONE]":
                         break
-                    chunk = Chunk.model_validate_json(data)
+                    chunk = StreamChunk.model_validate_json(data)
                     if chunk.error:
                         raise UserError(explain_error(data.encode(), None))
                     finished = finished or any(choice.finish_reason for choice in chunk.choices or ())

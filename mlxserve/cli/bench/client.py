@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from http import HTTPStatus
 from typing import Any
 
-from mlxserve.cli.bench.reply import Progress, Reply, TimedLine, error_message, read_reply
+from mlxserve.cli.bench.reply import Reply, TimedLine, TokenArrivals, error_message, read_reply
 from mlxserve.core.errors import UserError
 from mlxserve.launcher.client import api_root
 from mlxserve.launcher.settings.keys import API_KEY_VARIABLE, ClientKey
@@ -34,7 +34,7 @@ class _KeyWantedError(Exception):
     """The request went without the key, which the server has now asked for. It is to be sent again."""
 
 
-class Endpoint:
+class TimedClient:
     """Every failure is a UserError that says what to do."""
 
     def __init__(self, typed_url: str, api_key: str | None, timeout_seconds: float) -> None:
@@ -97,7 +97,7 @@ class Endpoint:
 class Stream:
     """One request, sent at once. Leaving the `with` closes the connection, which stops the server's work."""
 
-    def __init__(self, endpoint: Endpoint, path: str, fields: dict[str, Any]) -> None:
+    def __init__(self, endpoint: TimedClient, path: str, fields: dict[str, Any]) -> None:
         self._endpoint = endpoint
         self._lines: list[TimedLine] = []
         self._error: UserError | None = None
@@ -169,12 +169,12 @@ class Stream:
     def arrivals_so_far(self) -> list[float]:
         """Return when tokens have come. Raises the request's error, if it has failed."""
         self._has_ended(0)
-        return Progress(self._lines[:]).arrivals
+        return TokenArrivals(self._lines[:]).arrivals
 
     def arrivals_until(self, enough: Callable[[list[float]], bool]) -> list[float]:
         """Return when tokens have come, once that is `enough` or the stream has ended."""
         while True:
             has_ended = self._has_ended(_POLL_SECONDS)
-            arrivals = Progress(self._lines[:]).arrivals
+            arrivals = TokenArrivals(self._lines[:]).arrivals
             if has_ended or enough(arrivals):
                 return arrivals

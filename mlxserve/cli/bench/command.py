@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mlxserve.cli.bench.client import Endpoint
-from mlxserve.cli.bench.plan import Plan
+from mlxserve.cli.bench.client import TimedClient
+from mlxserve.cli.bench.plan import BenchPlan
 from mlxserve.cli.bench.plot import check_plot, save_plot
 from mlxserve.cli.bench.results import document, has_failures
 from mlxserve.cli.bench.servers import (
@@ -31,7 +31,7 @@ from mlxserve.launcher.settings.server_config import read_server_config
 
 
 def run_bench(
-    plan: Plan,
+    plan: BenchPlan,
     *,
     model: str | None,
     server_flags: dict[str, Any],
@@ -52,7 +52,7 @@ def run_bench(
             if server_flags:
                 flag = as_words(server_flags)[0].partition("=")[0]
                 raise UserError(f"{flag} is for a server that bench starts. Leave it out, or give a MODEL.")
-            target = probe(Endpoint(url, api_key, plan.timeout), name)
+            target = probe(TimedClient(url, api_key, plan.timeout), name)
             contender, label, may_speculate = (lambda _: target), target.model, True
         elif model is not None and url is None:
             if name or api_key:

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 
 from mlxserve.cli.bench import prompts
 from mlxserve.cli.bench.client import RefusedError, Stream
-from mlxserve.cli.bench.plan import Case, Plan
+from mlxserve.cli.bench.plan import BenchPlan, Case
 from mlxserve.cli.bench.reply import Reply
-from mlxserve.cli.bench.target import Target
+from mlxserve.cli.bench.target import BenchTarget
 
 SHORT_PROMPT_TOKENS = 16
 FREEZE_STREAM_TOKENS = 4096
@@ -66,8 +66,8 @@ class Sample:
 
 @dataclass(frozen=True)
 class Trial:
-    target: Target
-    plan: Plan
+    target: BenchTarget
+    plan: BenchPlan
     run_id: str
     """New for each run, so that no earlier one has left these prompts in a cache."""
     turn: int
@@ -168,7 +168,7 @@ class Trial:
         fairness = Fairness(late.first_token_seconds, alone.first_token_seconds, late.decode_seconds)
         return replace(sample, fairness=fairness)
 
-    def _crowd(self, crowd: str, texts: list[str]) -> tuple[Target, Sequence[str | list[str]]]:
+    def _crowd(self, crowd: str, texts: list[str]) -> tuple[BenchTarget, Sequence[str | list[str]]]:
         """Return the busy client, and the prompts of each of its requests."""
         if crowd == "keys":
             if (endpoint := self.target.second_endpoint) is None:
@@ -216,7 +216,7 @@ def longest_pause(arrivals: Sequence[float], start: float, end: float) -> float:
     return max((later - earlier for earlier, later in pairs if later > start and earlier < end), default=0)
 
 
-def _wait_until_queued(target: Target, streams: Sequence[Stream]) -> None:
+def _wait_until_queued(target: BenchTarget, streams: Sequence[Stream]) -> None:
     """Wait until an mlxserve has taken in all these requests.
 
     Before it knows their keys, it reads requests in the order of arrival. A newcomer within the burst would

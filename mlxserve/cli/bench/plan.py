@@ -33,7 +33,7 @@ def _option(text: str, metavar: str) -> object:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchPlan:
     measures: Annotated[str, _option(f"Any of {', '.join(MEASURES)}; or all.", "A,B")] = ",".join(SWEEPS)
     prefill_tokens: Annotated[str, _option("Prompt lengths for prefill.", "N,N")] = "128,512,2048"
     decode_tokens: Annotated[int, _option("Length of each answer.", "N")] = 128

@@ -52,7 +52,7 @@ class Reply:
         ]
 
 
-class Progress:
+class TokenArrivals:
     """A stream so far."""
 
     def __init__(self, lines: Sequence[TimedLine]) -> None:
@@ -99,7 +99,7 @@ class Progress:
 
 
 def read_reply(sent_at: float, lines: Sequence[TimedLine]) -> Reply:
-    progress = Progress(lines)
+    progress = TokenArrivals(lines)
     if progress.finished_at is None:
         raise UserError("The stream ended before the answer did. Look at the server's log.")
     if not progress.usage.get("completion_tokens"):

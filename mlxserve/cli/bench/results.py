@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mlxserve.cli.bench.plan import SWEEPS, Case, Plan
+from mlxserve.cli.bench.plan import SWEEPS, BenchPlan, Case
 from mlxserve.cli.bench.sweep import Outcome, Outcomes
 from mlxserve.core.version import __version__
 
@@ -19,7 +19,7 @@ _FEWEST_DEPTHS = 3
 _LOOPING_SHARE = 0.3
 
 
-def document(plan: Plan, results: Mapping[str, Outcomes], not_speculating: Sequence[str]) -> Json:
+def document(plan: BenchPlan, results: Mapping[str, Outcomes], not_speculating: Sequence[str]) -> Json:
     """Build the document. `not_speculating` names the servers that are known to make no drafts."""
     servers = []
     for name, outcomes in results.items():
@@ -120,7 +120,7 @@ def _percentiles_ms(seconds: Sequence[float]) -> Json | None:
     return {f"p{percent}": float(value) for percent, value in zip(PERCENTILES, values, strict=True)}
 
 
-def _notes(plan: Plan, rows: Sequence[Json], not_speculating: bool) -> list[str]:
+def _notes(plan: BenchPlan, rows: Sequence[Json], not_speculating: bool) -> list[str]:
     notes = []
     if any(row["cached_tokens"] is None for row in measured(rows, "prefill")):
         notes.append("The server does not report cached tokens. Every prefill prompt was new to it.")

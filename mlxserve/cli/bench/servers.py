@@ -18,8 +18,8 @@ from typing import IO
 import httpx2
 import psutil
 
-from mlxserve.cli.bench.client import Endpoint
-from mlxserve.cli.bench.target import Target, probe
+from mlxserve.cli.bench.client import TimedClient
+from mlxserve.cli.bench.target import BenchTarget, probe
 from mlxserve.core.errors import UserError
 from mlxserve.launcher import child
 from mlxserve.launcher.settings.keys import as_variables, keys_in_environment
@@ -109,16 +109,16 @@ class OwnServer(contextlib.ExitStack):
         self._launch_for = launch_for
         self._timeout_seconds = timeout_seconds
         self._launch: Launch | None = None
-        self._target: Target | None = None
+        self._target: BenchTarget | None = None
 
-    def __call__(self, measure: str) -> Target:
+    def __call__(self, measure: str) -> BenchTarget:
         launch = self._launch_for(measure)
         if launch != self._launch:
             self._launch, self._target = launch, None
             self.close()
             url = self.enter_context(started(launch))
             keys: Sequence[str | None] = keys_in_environment(launch.environment) or [None]
-            first, *others = (Endpoint(url, key, self._timeout_seconds) for key in keys)
+            first, *others = (TimedClient(url, key, self._timeout_seconds) for key in keys)
             self._target = replace(probe(first, launch.model), second_endpoint=next(iter(others), None))
         if self._target is None:
             raise UserError("The server failed for an earlier measure.")

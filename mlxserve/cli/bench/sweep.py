@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mlxserve.cli.bench.measures import Sample, SkippedError, Trial
-from mlxserve.cli.bench.plan import Case, Plan
-from mlxserve.cli.bench.target import Target
+from mlxserve.cli.bench.plan import BenchPlan, Case
+from mlxserve.cli.bench.target import BenchTarget
 from mlxserve.core.errors import UserError
 from mlxserve.core.terminal import printable_line
 
-Contender = Callable[[str], Target]
+Contender = Callable[[str], BenchTarget]
 """Gives the server for a measure."""
 
 
@@ -26,7 +26,7 @@ class Outcome:
 Outcomes = dict[Case, Outcome]
 
 
-def run_plan(plan: Plan, contenders: Mapping[str, Contender]) -> dict[str, Outcomes]:
+def run_plan(plan: BenchPlan, contenders: Mapping[str, Contender]) -> dict[str, Outcomes]:
     """Measure every case. What was measured is kept when a case fails, or on Ctrl-C."""
     cases = plan.cases()
     results = {name: {case: Outcome() for row in cases.values() for case in row} for name in contenders}
@@ -59,7 +59,7 @@ def schedule(row: Sequence[Case], rounds: int, keeps_every_prefix: bool) -> list
 
 
 def _run_measure(
-    plan: Plan, row: Sequence[Case], targets: Mapping[str, Target], results: Mapping[str, Outcomes]
+    plan: BenchPlan, row: Sequence[Case], targets: Mapping[str, BenchTarget], results: Mapping[str, Outcomes]
 ) -> None:
     run_id = secrets.token_hex(8)
     for case, turn in schedule(row, plan.rounds, all(target.is_mlxserve for target in targets.values())):

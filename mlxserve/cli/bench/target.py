@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from mlxserve.cli.bench.client import Endpoint, RefusedError, Stream
+from mlxserve.cli.bench.client import RefusedError, Stream, TimedClient
 from mlxserve.cli.bench.prompts import WORDS, random_words
 from mlxserve.cli.bench.reply import Reply
 from mlxserve.core.errors import UserError
@@ -26,8 +26,8 @@ class _Cards(BaseModel):
 
 
 @dataclass(frozen=True)
-class Target:
-    endpoint: Endpoint
+class BenchTarget:
+    endpoint: TimedClient
     model: str
     context_tokens: int | None = None
     is_mlxserve: bool = False
@@ -37,7 +37,7 @@ class Target:
     tokens_per_word: float = 1
     overhead_tokens: float = 0
     """What a BOS or a chat template adds."""
-    second_endpoint: Endpoint | None = None
+    second_endpoint: TimedClient | None = None
     """The same server with another key, for which it is another client."""
 
     def words(self, seed: str, prompt_tokens: int) -> str:
@@ -76,7 +76,7 @@ def _message(text: str) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": text}]}
 
 
-def probe(endpoint: Endpoint, model: str | None) -> Target:
+def probe(endpoint: TimedClient, model: str | None) -> BenchTarget:
     """Find out how to ask this model, which also warms the server up."""
     named = _find_model(endpoint, model)
     refusals = []
@@ -97,12 +97,12 @@ def probe(endpoint: Endpoint, model: str | None) -> Target:
     raise UserError(f"{refusals[-1]} Check --url and --model.")
 
 
-def _warm_up(target: Target, prompt: str) -> Reply:
+def _warm_up(target: BenchTarget, prompt: str) -> Reply:
     with target.complete(prompt, _WARM_UP_TOKENS) as stream:
         return stream.reply()
 
 
-def _find_model(endpoint: Endpoint, name: str | None) -> Target:
+def _find_model(endpoint: TimedClient, name: str | None) -> BenchTarget:
     try:
         cards = _Cards.model_validate_json(endpoint.get("models")).data
     except (RefusedError, ValidationError):
@@ -117,5 +117,5 @@ def _find_model(endpoint: Endpoint, name: str | None) -> Target:
         name = cards[0].id
     for card in cards:
         if card.id == name or len(cards) == 1:
-            return Target(endpoint, name, card.max_model_len, card.owned_by == "mlxserve")
-    return Target(endpoint, name)
+            return BenchTarget(endpoint, name, card.max_model_len, card.owned_by == "mlxserve")
+    return BenchTarget(endpoint, name)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mlxserve.launcher.client import WHOLE_ENDINGS, Chunk, Usage
+from mlxserve.launcher.client import WHOLE_ENDINGS, StreamChunk, StreamUsage
 
 
 @dataclass(slots=True)
@@ -11,11 +11,11 @@ class Answer:
     content: str = ""
     reasoning: str = ""
     finish_reason: str | None = None
-    usage: Usage | None = None
+    usage: StreamUsage | None = None
     first_text_at: float | None = None
     last_text_at: float = 0.0
 
-    def add(self, chunk: Chunk, now: float) -> tuple[str, str]:
+    def add(self, chunk: StreamChunk, now: float) -> tuple[str, str]:
         """Returns the new reasoning and the new content."""
         self.usage = chunk.usage or self.usage
         reasoning = content = ""

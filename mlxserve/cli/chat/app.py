@@ -11,11 +11,11 @@ from pathlib import Path
 
 from mlxserve.checkpoint.files import decode_text
 from mlxserve.cli.chat.answer import Answer
-from mlxserve.cli.chat.conversation import Conversation
+from mlxserve.cli.chat.conversation import ChatState
 from mlxserve.cli.chat.interactive import InteractiveChat
 from mlxserve.core.errors import UserError
 from mlxserve.core.terminal import encodable, printable_prose
-from mlxserve.launcher.client import WHOLE_ENDINGS, Chunk, Endpoint, Model
+from mlxserve.launcher.client import WHOLE_ENDINGS, Endpoint, RemoteModel, StreamChunk
 
 _SIGNAL_STATUS = 128
 
@@ -60,15 +60,15 @@ def read_question() -> str:
     return question.strip("\n")
 
 
-async def answer_once(endpoint: Endpoint, model: Model, question: str) -> None:
+async def answer_once(endpoint: Endpoint, model: RemoteModel, question: str) -> None:
     """Raises UserError, after writing what has come, if the answer is not whole."""
     answer = Answer(time.perf_counter())
 
-    def write(chunk: Chunk) -> None:
+    def write(chunk: StreamChunk) -> None:
         _write(answer.add(chunk, time.perf_counter())[1])
 
     try:
-        await endpoint.stream(model, Conversation().request(question), write)
+        await endpoint.stream(model, ChatState().request(question), write)
     finally:
         if answer.content and not answer.content.endswith("\n"):
             _write("\n")

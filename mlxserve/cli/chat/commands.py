@@ -16,11 +16,11 @@ from rich.console import Console
 from rich.text import Text
 
 from mlxserve.cli.chat import saved
-from mlxserve.cli.chat.conversation import ALLOWED, Conversation, Settings, setting_name
+from mlxserve.cli.chat.conversation import ALLOWED, ChatSettings, ChatState, setting_name
 from mlxserve.cli.chat.view import AnswerView
 from mlxserve.core.errors import UserError
 from mlxserve.core.terminal import printable_prose
-from mlxserve.launcher.client import Model
+from mlxserve.launcher.client import RemoteModel
 
 RESET = "reset"
 _OVERWRITE = "--overwrite"
@@ -39,11 +39,11 @@ _KEYS = {
 @dataclass(slots=True)
 class Session:
     console: Console
-    model: Model
-    conversation: Conversation = field(default_factory=Conversation)
+    model: RemoteModel
+    conversation: ChatState = field(default_factory=ChatState)
     path: Path | None = None
     """Where this conversation was last saved or loaded."""
-    copies: list[Conversation] = field(default_factory=list)
+    copies: list[ChatState] = field(default_factory=list)
     """This conversation as it was each time that it was saved or loaded. /save may replace any of them."""
 
     def say(self, text: str, style: str = "") -> None:
@@ -137,7 +137,7 @@ def _set(session: Session, argument: str) -> None:
         case []:
             pass
         case [word] if word == RESET:
-            conversation.settings = Settings()
+            conversation.settings = ChatSettings()
         case [name]:
             names = [setting_name(name)]
         case [name, value]:

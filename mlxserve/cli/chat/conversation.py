@@ -9,7 +9,7 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.terminal import encodable
 
 
-class Settings(BaseModel):
+class ChatSettings(BaseModel):
     """None leaves a field to the endpoint. Saved chats hold these, so a range may widen but never narrow."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -29,12 +29,12 @@ class Settings(BaseModel):
 
     def changed(self, name: str, value: str | None) -> "Settings":
         try:
-            return Settings.model_validate(self.chosen() | {name: value})
+            return ChatSettings.model_validate(self.chosen() | {name: value})
         except ValidationError:
             raise UserError(f"{name} takes {ALLOWED[name]}, not {value}.") from None
 
 
-ALLOWED = {name: field.description or "" for name, field in Settings.model_fields.items()}
+ALLOWED = {name: field.description or "" for name, field in ChatSettings.model_fields.items()}
 
 
 def setting_name(typed: str) -> str:
@@ -45,7 +45,7 @@ def setting_name(typed: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Message:
+class ChatEntry:
     role: Literal["user", "assistant"]
     content: str
     reasoning: str = ""
@@ -53,12 +53,12 @@ class Message:
 
 
 @dataclass(slots=True)
-class Conversation:
+class ChatState:
     system: str = ""
-    settings: Settings = field(default_factory=Settings)
+    settings: ChatSettings = field(default_factory=ChatSettings)
     thinking: bool | None = None
     """None leaves the choice to the model's template."""
-    messages: list[Message] = field(default_factory=list)
+    messages: list[ChatEntry] = field(default_factory=list)
 
     def request(self, question: str) -> dict[str, Any]:
         """Return the fields of a chat completion that asks `question` next."""

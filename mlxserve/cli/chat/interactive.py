@@ -9,18 +9,18 @@ from rich.theme import Theme
 
 from mlxserve.cli.chat.answer import Answer
 from mlxserve.cli.chat.commands import CommandCompleter, Session, run_command
-from mlxserve.cli.chat.conversation import Message
+from mlxserve.cli.chat.conversation import ChatEntry
 from mlxserve.cli.chat.keyboard import Keyboard
 from mlxserve.cli.chat.view import AnswerView
 from mlxserve.core.errors import UserError
-from mlxserve.launcher.client import Endpoint, Model
+from mlxserve.launcher.client import Endpoint, RemoteModel
 
 # rich's own styles for code assume a dark terminal.
 _THEME = Theme({"markdown.code": "bold cyan", "markdown.code_block": "none"})
 
 
 class InteractiveChat:
-    def __init__(self, endpoint: Endpoint, model: Model, home: Path) -> None:
+    def __init__(self, endpoint: Endpoint, model: RemoteModel, home: Path) -> None:
         self._endpoint = endpoint
         self._session = Session(Console(theme=_THEME), model)
         self._keyboard = Keyboard(home, CommandCompleter())
@@ -57,8 +57,8 @@ class InteractiveChat:
             session.say(str(error), "red")
         # A question without an answer stays out: many templates refuse two user turns in a row.
         if answer.content.strip():
-            reply = Message("assistant", answer.content, answer.reasoning)
-            session.conversation.messages += [Message("user", question), reply]
+            reply = ChatEntry("assistant", answer.content, answer.reasoning)
+            session.conversation.messages += [ChatEntry("user", question), reply]
             if not complete:
                 session.say("The answer so far is kept, so you can ask the model to go on.", "dim")
         else:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, Field, ValidationError
 
 from mlxserve.checkpoint.files import read_text
-from mlxserve.cli.chat.conversation import Conversation, Message, Settings
+from mlxserve.cli.chat.conversation import ChatEntry, ChatSettings, ChatState
 from mlxserve.core.errors import UserError
 from mlxserve.core.files import atomic_write
 from mlxserve.core.terminal import encodable
@@ -21,21 +21,21 @@ class _Version1(BaseModel):
     model: str | None = None
     system: str | None = None
     thinking: bool | None = None
-    settings: Settings = Field(default_factory=Settings)
-    messages: list[Message]
+    settings: ChatSettings = Field(default_factory=ChatSettings)
+    messages: list[ChatEntry]
 
 
-def load(path: Path) -> Conversation:
+def load(path: Path) -> ChatState:
     try:
         saved = _Version1.model_validate(_read_document(path))
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise UserError(f"{path} is damaged at {place}: {first['msg']}. Mend it in an editor.") from None
-    return Conversation(saved.system or "", saved.settings, saved.thinking, saved.messages)
+    return ChatState(saved.system or "", saved.settings, saved.thinking, saved.messages)
 
 
-def occupant(path: Path) -> Conversation | None:
+def occupant(path: Path) -> ChatState | None:
     """Returns the chat that saving to this path would replace. `save` itself refuses any other content."""
     try:
         return load(path)
@@ -43,7 +43,7 @@ def occupant(path: Path) -> Conversation | None:
         return None
 
 
-def save(path: Path, conversation: Conversation, model: str) -> None:
+def save(path: Path, conversation: ChatState, model: str) -> None:
     document = {
         "format": FORMAT,
         "version": VERSION,

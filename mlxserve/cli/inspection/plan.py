@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
 from mlxserve.cli.inspection.plan_ranks import LinkPlan, OneRank
-from mlxserve.cli.inspection.planning import ModelPlan, Plan, machine_profile, make_plan, this_machine
+from mlxserve.cli.inspection.planning import ModelPlan, ServerPlan, machine_profile, make_plan, this_machine
 from mlxserve.cli.inspection.ps import read_ledger, usage
 from mlxserve.cli.table import table
 from mlxserve.core.memory.budget import headroom_bytes
@@ -38,7 +38,7 @@ def print_plan(
     return 1 if plan.problems else 0
 
 
-def _as_json(plan: Plan, running: LedgerState) -> str:
+def _as_json(plan: ServerPlan, running: LedgerState) -> str:
     report = {
         "fits": not plan.problems,
         "machine": plan.machine.device.name,
@@ -52,7 +52,7 @@ def _as_json(plan: Plan, running: LedgerState) -> str:
     return json.dumps(report, indent=2)
 
 
-def _lines(plan: Plan, running: LedgerState) -> Iterator[str]:
+def _lines(plan: ServerPlan, running: LedgerState) -> Iterator[str]:
     machine = plan.machine
     yield _row("Machine", machine.device.name + (f": {machine.assumption}" if machine.assumption else ""))
     limit_bytes, device_bytes = plan.budget.limit_bytes, machine.device.limit_bytes
@@ -77,7 +77,7 @@ def _row(label: str, text: str) -> str:
     return f"{label:<{_LABEL_COLUMNS}}{printable_line(text)}"
 
 
-def _bar(plan: Plan) -> str:
+def _bar(plan: ServerPlan) -> str:
     budget = plan.budget
     free_bytes = max(budget.free_bytes, 0)
     kv_bytes = min(free_bytes, sum(model.kv_capacity_bytes for model in plan.models))
@@ -105,7 +105,7 @@ def _bar(plan: Plan) -> str:
     return textwrap.indent(f"[{bar[:inside]}]{bar[inside:]}{over}\n{table(legend)}", " " * _LABEL_COLUMNS)
 
 
-def _model_lines(model: ModelPlan, plan: Plan) -> Iterator[str]:
+def _model_lines(model: ModelPlan, plan: ServerPlan) -> Iterator[str]:
     yield _row("Model", model.name)
     origin = ", going by its config" if model.sized_from == "config" else ""
     where = " on rank 0" if model.ranks else ""
@@ -161,7 +161,7 @@ def _link_lines(link: LinkPlan, one: OneRank) -> Iterator[str]:
             yield _row("", f"several are faster where a collective takes under {seconds * 1e6:.0f} us")
 
 
-def _beside_running(plan: Plan, running: LedgerState) -> str:
+def _beside_running(plan: ServerPlan, running: LedgerState) -> str:
     """Running instances give up their pools when asked, but not the rest. The lowest shared limit applies."""
     limit_bytes = min(plan.shared_limit_bytes, running.limit_bytes or plan.shared_limit_bytes)
     kept_bytes = sum(e.fixed_bytes - e.reserved_bytes for e in running.entries if not e.unloadable)

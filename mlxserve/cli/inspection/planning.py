@@ -115,7 +115,7 @@ class ModelPlan:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ServerPlan:
     machine: Machine
     budget: Budget
     """Of rank 0's machine, with the pinned models and the largest that loads on demand."""
@@ -141,7 +141,7 @@ class _Sized:
     unsplit: Footprint | None = None
 
 
-def make_plan(models: Sequence[ModelEntry], flags: ServerFlags, machine: Machine) -> Plan:
+def make_plan(models: Sequence[ModelEntry], flags: ServerFlags, machine: Machine) -> ServerPlan:
     """Plan one server. Each model is sized beside the pinned ones, with their pools empty."""
     limit_bytes = memory_limit_bytes(machine.device.limit_bytes, flags.memory())
     sized = [_size(model.model, model.flags, machine) for model in models]
@@ -164,7 +164,7 @@ def make_plan(models: Sequence[ModelEntry], flags: ServerFlags, machine: Machine
     plans = [_plan_model(each, members(each), budget_of(each), machine) for each in sized]
     budget = min(map(budget_of, sized), key=lambda each: each.free_bytes)
     shared = replace(flags.memory(), utilization=None)
-    return Plan(machine, budget, plans, allowed_bytes(machine.device.limit_bytes, shared))
+    return ServerPlan(machine, budget, plans, allowed_bytes(machine.device.limit_bytes, shared))
 
 
 def _size(model: str, flags: ServerFlags, machine: Machine) -> _Sized:

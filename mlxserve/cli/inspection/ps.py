@@ -16,7 +16,7 @@ _HEADINGS = ("PID", "SERVER AND MODELS", "STATE", "FIXED", "KV POOL", "TOTAL")
 
 
 @dataclass(frozen=True)
-class Model:
+class RunningModel:
     name: str
     pid: int
     state: str
@@ -26,7 +26,7 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Server:
+class RunningServer:
     pid: int
     url: str | None
     """None if the ledger has its engines and not its front process."""
@@ -34,7 +34,7 @@ class Server:
     process_bytes: int
     used_bytes: int
     """With its models."""
-    models: list[Model]
+    models: list[RunningModel]
     limit_bytes: int
     """Its own, from --gpu-memory-utilization; 0 if it has none."""
 
@@ -43,18 +43,18 @@ def read_ledger() -> LedgerState:
     return Ledger(home_folder(), system.is_stopped).read()
 
 
-def servers_in(snapshot: LedgerState) -> list[Server]:
+def servers_in(snapshot: LedgerState) -> list[RunningServer]:
     servers = []
     for pid in sorted({entry.server_pid for entry in snapshot.entries}):
         members = sorted((e for e in snapshot.entries if e.server_pid == pid), key=lambda entry: entry.pid)
         front = next((entry for entry in members if not entry.is_engine), None)
         models = [
-            Model(entry.name, entry.pid, _state(entry, snapshot), entry.fixed_bytes, entry.pool_bytes)
+            RunningModel(entry.name, entry.pid, _state(entry, snapshot), entry.fixed_bytes, entry.pool_bytes)
             for entry in members
             if entry.is_engine
         ]
         servers.append(
-            Server(
+            RunningServer(
                 pid=pid,
                 url=front.name if front else None,
                 state=_state(front, snapshot) if front else "unknown",
@@ -111,7 +111,7 @@ def print_instances(as_json: bool) -> None:
         print("No mlxserve instance is running.")
 
 
-def _rows(server: Server) -> list[tuple[str, ...]]:
+def _rows(server: RunningServer) -> list[tuple[str, ...]]:
     fixed, total = format_size(server.process_bytes), format_size(server.used_bytes)
     heading = (
         (server.url, server.state, fixed) if server.url else ("a worker, or a server that has ended", "", "")

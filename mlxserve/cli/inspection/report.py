@@ -13,9 +13,9 @@ from mlxserve.catalog.aliases import default_model
 from mlxserve.catalog.hub_name import parse_hub_name
 from mlxserve.catalog.listing import list_models
 from mlxserve.cli.bench import random_model
-from mlxserve.cli.bench.client import Endpoint
+from mlxserve.cli.bench.client import TimedClient
 from mlxserve.cli.bench.command import find_model
-from mlxserve.cli.bench.plan import Plan
+from mlxserve.cli.bench.plan import BenchPlan
 from mlxserve.cli.bench.plot import check_writable
 from mlxserve.cli.bench.results import Json, document, has_failures
 from mlxserve.cli.bench.servers import SERVE, Launch, exit_on_signals, started
@@ -36,7 +36,7 @@ from mlxserve.power import StayAwake
 from mlxserve.supervisor.process import describe_device
 
 BENCHMARK_SECONDS = 300.0
-PLAN = Plan(prefill_tokens="512", decode_tokens=32, depths="1024", clients="8", rounds=2, timeout=120)
+PLAN = BenchPlan(prefill_tokens="512", decode_tokens=32, depths="1024", clients="8", rounds=2, timeout=120)
 # Qwen3-0.6B's layers, with a vocabulary of little more than the bytes: 240 MiB.
 RANDOM_CONFIG: Json = random_model.BASE_CONFIG | {
     "model_type": "qwen3",
@@ -166,7 +166,7 @@ def _measure(report: Json, model: str, path: Path, log_path: Path) -> None:
 
     note_wired("before the start")
     with started(launch, log_path) as url:
-        target = probe(Endpoint(url, key, PLAN.timeout), model)
+        target = probe(TimedClient(url, key, PLAN.timeout), model)
         note_wired("with the model loaded")
         report |= document(PLAN, run_plan(PLAN, {model: lambda measure: target}), [model])
         note_wired("after the benchmark")

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from mlxserve.cli.bench import command, random_model, servers
-from mlxserve.cli.bench.plan import Plan
+from mlxserve.cli.bench.plan import BenchPlan
 from mlxserve.cli.bench.servers import Launch, started
 from mlxserve.cli.inspection import doctor
 from mlxserve.core.errors import UserError
@@ -72,14 +72,14 @@ def launches(mock, monkeypatch):
 
 
 def test_only_text_runs_with_the_default_speculation(launches, small_moe):
-    plan = Plan(measures="decode,concurrency,text", decode_tokens=8, rounds=1)
+    plan = BenchPlan(measures="decode,concurrency,text", decode_tokens=8, rounds=1)
     unset = dict.fromkeys(("url", "name", "api_key", "plot"))
     assert command.run_bench(plan, model=str(small_moe), server_flags={}, as_json=True, **unset) == 0
     assert [launch.environment for launch in launches] == [{"MLXSERVE_SPECULATIVE": "off"}, {}]
 
 
 def test_fairness_asks_as_two_clients_and_compares_with_the_limit(launches, mock, small_moe, capsys):
-    plan = Plan(measures="fairness", fairness_prompts=5, decode_tokens=8, rounds=1)
+    plan = BenchPlan(measures="fairness", fairness_prompts=5, decode_tokens=8, rounds=1)
     unset = dict.fromkeys(("url", "name", "api_key", "plot"))
     assert command.run_bench(plan, model=str(small_moe), server_flags={}, as_json=False, **unset) == 0
     ours, other = json.loads(launches[0].environment["MLXSERVE_API_KEY"])
@@ -100,7 +100,7 @@ def test_fairness_asks_as_two_clients_and_compares_with_the_limit(launches, mock
 def test_a_revision_reaches_the_server_with_the_repository_and_not_a_path(launches, small_moe, monkeypatch):
     asked = []
     monkeypatch.setattr(command, "find_model", lambda model: asked.append(model) or small_moe)
-    plan, unset = Plan(measures="decode", rounds=1), dict.fromkeys(("url", "name", "api_key", "plot"))
+    plan, unset = BenchPlan(measures="decode", rounds=1), dict.fromkeys(("url", "name", "api_key", "plot"))
     command.run_bench(plan, model="owner/repo", server_flags={"revision": "v1"}, as_json=True, **unset)
     assert asked == ["owner/repo@v1"]
     assert launches[0].command[-2:] == ["owner/repo@v1", "--revision=v1"]
@@ -154,7 +154,7 @@ def test_commands_are_shown_without_folders_or_keys(benchmarks):
 
 def test_llama_server_has_room_in_every_slot(benchmarks):
     llama_launch = importlib.import_module("contenders").llama_launch
-    plan = Plan(measures="all", depths="4096", clients="12", prefill_tokens="512")
+    plan = BenchPlan(measures="all", depths="4096", clients="12", prefill_tokens="512")
     for measure, (slots, tokens) in {
         "concurrency": (12, 513),
         "depth": (1, 4224),

@@ -1,15 +1,15 @@
 from mlxserve.cli.chat.answer import Answer
-from mlxserve.launcher.client import Chunk
+from mlxserve.launcher.client import StreamChunk
 from tests.cli.chat.mock_endpoint import delta, ending
 
 
 def answered(*text_times, reason="stop"):
     answer = Answer(asked_at=0.0)
-    answer.add(Chunk(**delta(role="assistant", content="")), 0.1)
+    answer.add(StreamChunk(**delta(role="assistant", content="")), 0.1)
     for now in text_times:
-        answer.add(Chunk(**delta(content="x")), now)
+        answer.add(StreamChunk(**delta(content="x")), now)
     for event in ending(reason)[:-1]:
-        answer.add(Chunk(**event), 9.0)
+        answer.add(StreamChunk(**event), 9.0)
     return answer
 
 

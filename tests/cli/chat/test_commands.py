@@ -8,16 +8,16 @@ from rich.console import Console
 
 from mlxserve.cli.chat import saved
 from mlxserve.cli.chat.commands import COMMANDS, CommandCompleter, Session, run_command, typed_path
-from mlxserve.cli.chat.conversation import Conversation, Message
+from mlxserve.cli.chat.conversation import ChatEntry, ChatState
 from mlxserve.core.errors import UserError
-from mlxserve.launcher.client import Model
+from mlxserve.launcher.client import RemoteModel
 
 ASKED = {"messages": [{"role": "user", "content": "q"}]}
 
 
 @pytest.fixture
 def session():
-    return Session(Console(file=io.StringIO()), Model("m", None))
+    return Session(Console(file=io.StringIO()), RemoteModel("m", None))
 
 
 def run(session, *lines):
@@ -52,10 +52,10 @@ def test_think_toggles_and_resets(session):
 
 def test_clear_keeps_the_system_prompt_and_spares_the_saved_file(session, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    session.conversation.messages.append(Message("user", "old"))
+    session.conversation.messages.append(ChatEntry("user", "old"))
     run(session, "/save old.json", "/system Be\nbrief.", "/save", "/clear", "/save")
-    assert session.conversation == Conversation("Be\nbrief.") == saved.load(session.path)
-    assert saved.load(Path("old.json")) == Conversation("Be\nbrief.", messages=[Message("user", "old")])
+    assert session.conversation == ChatState("Be\nbrief.") == saved.load(session.path)
+    assert saved.load(Path("old.json")) == ChatState("Be\nbrief.", messages=[ChatEntry("user", "old")])
     run(session, "/system reset")
     assert session.conversation.request("q") == ASKED
 
@@ -79,7 +79,7 @@ def test_clear_keeps_the_system_prompt_and_spares_the_saved_file(session, tmp_pa
 def test_a_bad_command_says_why_and_changes_nothing(session, line, message):
     with pytest.raises(UserError, match=message):
         run_command(session, line)
-    assert session.conversation == Conversation()
+    assert session.conversation == ChatState()
 
 
 @pytest.mark.parametrize("line", ["/usr/bin is big", "/usr is big", "/set/x", "/* c */", "/ 2 is?", " /exit"])
@@ -113,7 +113,7 @@ def test_completion(typed, offered, tmp_path, monkeypatch):
 
 def test_save_replaces_only_this_conversation_unless_told_to(session, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    other, notes = Conversation(messages=[Message("user", "theirs")]), Path("notes.json")
+    other, notes = ChatState(messages=[ChatEntry("user", "theirs")]), Path("notes.json")
     saved.save(notes, other, "m")
     Path("link.json").symlink_to(notes)
     for name in ("notes.json", "link.json"):
@@ -122,7 +122,7 @@ def test_save_replaces_only_this_conversation_unless_told_to(session, tmp_path, 
     assert (saved.load(notes), session.path) == (other, None)
 
     for line in ("/save a.json", "/save b.json", "/save ./a.json", "/save", "/save --overwrite notes.json"):
-        session.conversation.messages.append(Message("user", f"{line} \ud83d"))
+        session.conversation.messages.append(ChatEntry("user", f"{line} \ud83d"))
         run(session, line)
     assert [len(saved.load(Path(name)).messages) for name in ("a.json", "b.json", notes)] == [4, 2, 5]
     run(session, "/load a.json", "/system Be brief.", "/save", "/clear")
@@ -132,7 +132,7 @@ def test_save_replaces_only_this_conversation_unless_told_to(session, tmp_path, 
 
 
 def test_save_spares_what_another_window_has_saved_since(session, tmp_path):
-    path, other = tmp_path / "chat.json", Conversation(messages=[Message("user", "theirs")])
+    path, other = tmp_path / "chat.json", ChatState(messages=[ChatEntry("user", "theirs")])
     run(session, f"/save {path}")
     saved.save(path, other, "m")
     with pytest.raises(UserError, match="another chat"):

@@ -6,18 +6,18 @@ from pathlib import Path
 import pytest
 
 from mlxserve.cli.chat import saved
-from mlxserve.cli.chat.conversation import Conversation, Message, Settings
+from mlxserve.cli.chat.conversation import ChatEntry, ChatSettings, ChatState
 from mlxserve.core.errors import UserError
 
 # This file stands for the chats that users have saved. It must never be edited.
 VERSION_1 = Path(__file__).with_name("saved_v1.json")
-CONVERSATION = Conversation(
+CONVERSATION = ChatState(
     "Be brief.",
-    Settings(temperature=0.5, max_tokens=200),
+    ChatSettings(temperature=0.5, max_tokens=200),
     True,
     [
-        Message("user", "Où est le café?\nOne line, please."),
-        Message("assistant", "**Là-bas** ☕", "They ask in French."),
+        ChatEntry("user", "Où est le café?\nOne line, please."),
+        ChatEntry("assistant", "**Là-bas** ☕", "They ask in French."),
     ],
 )
 
@@ -36,7 +36,7 @@ def test_version_1_opens_however_an_editor_saved_it(tmp_path, encoding, newline)
 
 def test_save_writes_version_1_privately_and_through_a_link(tmp_path):
     path, link = tmp_path / "chat.json", tmp_path / "link.json"
-    saved.save(path, Conversation(), "other")
+    saved.save(path, ChatState(), "other")
     link.symlink_to(path)
     saved.save(link, CONVERSATION, "HuggingFaceTB/SmolLM2-360M-Instruct")
     assert path.read_bytes() == VERSION_1.read_bytes()
@@ -74,7 +74,7 @@ def test_a_full_disk_leaves_the_earlier_save(tmp_path, monkeypatch):
     saved.save(path, CONVERSATION, "m")
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(UserError, match="No space left"):
-        saved.save(path, Conversation(), "m")
+        saved.save(path, ChatState(), "m")
     assert saved.load(path) == CONVERSATION
     assert list(tmp_path.iterdir()) == [path]
 

@@ -11,7 +11,7 @@ from socketserver import ThreadingTCPServer
 import pytest
 
 from mlxserve.cli import main
-from mlxserve.cli.bench.client import Endpoint, Stream
+from mlxserve.cli.bench.client import Stream, TimedClient
 from mlxserve.cli.chat.app import run_chat
 from mlxserve.core.errors import UserError
 from mlxserve.launcher import serve
@@ -81,7 +81,7 @@ def test_keys_on_a_command_line(command, tmp_path, line, given, models):
         ("serve m --api-key --host 0.0.0.0", "no key after it"),
         ("chat --api-key a4242 --api-key b4242", "one key"),
         ("bench m --api-key a4242 b4242", "one key"),
-        ("plan m --api-key a4242 b4242", "No such option"),
+        ("pull m --api-key a4242 b4242", "No such option"),
         ("serve m --api_keys=a4242", "No such option"),
     ],
 )
@@ -222,7 +222,7 @@ def client(request, monkeypatch, tmp_path):
         run_chat(url, None, tmp_path, key)
 
     def bench(url, key=None):
-        endpoint = Endpoint(url, key, 30)
+        endpoint = TimedClient(url, key, 30)
         endpoint.get("models")
         with Stream(endpoint, "completions", {}) as stream:
             stream.wait()
