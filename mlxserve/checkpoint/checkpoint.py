@@ -1,4 +1,4 @@
-"""A model on disk, checked as far as its headers allow."""
+"""Describes a model on disk, checked as far as its headers allow."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from mlxserve.core.errors import UserError
 
 @dataclass(frozen=True, slots=True)
 class TensorEntry:
+    """Says where a tensor lies in a file, and its type and shape."""
+
     path: Path
     dtype: str
     """As its format names it: BF16, U32, Q4_K and so on."""
@@ -24,6 +26,8 @@ class TensorEntry:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Holds all that the paged runner knows of a model before it reads any weight."""
+
     path: Path
     format: Literal["safetensors", "gguf"]
     config: ModelConfig

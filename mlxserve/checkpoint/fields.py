@@ -1,4 +1,4 @@
-"""Typed reads of a model's settings, with errors that name the file and the key."""
+"""Reads a model's settings by type, with errors that name the file and the key."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ _SHOWN_CHARACTERS = 200
 
 
 class UnsupportedError(UserError):
-    """The file is sound, and asks for something that we do not implement."""
+    """Says that a file is valid, but asks for something that we do not implement."""
 
     def __init__(self, origin: str, what: str, remedy: str) -> None:
         super().__init__(f"{origin}: {what} is not supported. {remedy}")
@@ -18,7 +18,7 @@ class UnsupportedError(UserError):
 
 
 class Fields:
-    """One JSON object, or the metadata of a GGUF file."""
+    """Reads one JSON object, or the metadata of a GGUF file. A null counts as missing."""
 
     def __init__(self, values: Mapping[str, Any], origin: str) -> None:
         self._values = {key: value for key, value in values.items() if value is not None}

@@ -14,7 +14,7 @@ from mlxserve.core.errors import UserError
 
 
 def open_checkpoint(path: Path, overrides: str | None = None) -> Checkpoint:
-    """A folder of safetensors files, or a GGUF file of any name: Ollama's have no extension."""
+    """Open a folder of safetensors files, or a GGUF file of any name: Ollama's have no extension."""
     if path.is_dir():
         return open_safetensors(path, overrides)
     # The gguf package brings NumPy, YAML and more, which a safetensors model need not wait for.
@@ -24,7 +24,7 @@ def open_checkpoint(path: Path, overrides: str | None = None) -> Checkpoint:
 
 
 def check_draft(served: Checkpoint, draft: Checkpoint) -> None:
-    """Control tokens may differ, as between two releases of a family. They only cost a guess."""
+    """Refuse a draft model with other words. Control tokens may differ, and only cost a draft token."""
     ours, theirs = served.text.tokenizer, draft.text.tokenizer
     added = ours.get_added_tokens_decoder().keys() | theirs.get_added_tokens_decoder().keys()
     words = (token for token in range(served.text.vocab_size) if token not in added)
@@ -43,6 +43,8 @@ def check_draft(served: Checkpoint, draft: Checkpoint) -> None:
 
 @dataclass(frozen=True)
 class CompatCheckpoint:
+    """Holds all that the compat runner knows of a model before it reads any weight."""
+
     path: Path
     config: CompatConfig
     tensors: Mapping[str, TensorEntry]
@@ -50,7 +52,7 @@ class CompatCheckpoint:
 
 
 def read_compat_config(path: Path, overrides: str | None = None) -> CompatConfig | None:
-    """None for a model of our own decoder, as every GGUF file is."""
+    """Return the config for the compat runner, or None if our own decoder serves the model."""
     if not path.is_dir():
         return None
     config = parse_any_config(*read_model_config(path, overrides))

@@ -1,4 +1,4 @@
-"""How a config.json says that its weights are quantised."""
+"""Reads how a config.json says that its weights are quantised."""
 
 import re
 from collections.abc import Mapping
@@ -15,13 +15,15 @@ _DECODER_PREFIX = re.compile(r"^((model|language_model)\.)*(layers\.)?")
 
 @dataclass(frozen=True)
 class Affine:
+    """Gives the bits of a code, and how many codes share a scale and a bias."""
+
     bits: int
     group_size: int
 
 
 @dataclass(frozen=True)
 class MlxFormat:
-    """One of MLX's quantised formats."""
+    """Names one of MLX's quantised formats."""
 
     bits: int
     group_size: int
@@ -37,7 +39,7 @@ FLOAT_FORMATS = {
 
 @dataclass(frozen=True)
 class MlxScheme:
-    """The formats of a model that mlx-lm or mlx-vlm has converted. Mixed recipes name single modules."""
+    """Gives the formats of a model that mlx-lm or mlx-vlm converted. Mixed recipes name single modules."""
 
     usual: MlxFormat
     by_module: Mapping[str, MlxFormat | None]

@@ -1,4 +1,4 @@
-"""A folder of safetensors files, whose tensor tables are checked before any weight is read."""
+"""Opens a folder of safetensors files, and checks its tensor tables before any weight is read."""
 
 import json
 import math

@@ -50,7 +50,7 @@ class Layer:
 
     @property
     def spec(self) -> AttentionSpec | None:
-        """A recurrent layer has none."""
+        """Return the spec of its attention, or None for a recurrent layer."""
         return self.mixer.spec if isinstance(self.mixer, Attention) else None
 
     def __call__(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from mlxserve.checkpoint.compat.config import CompatConfig
+from mlxserve.checkpoint.layer_spec import FLOAT32_BYTES
 from mlxserve.checkpoint.opening import needs_own_decoder
 from mlxserve.core.errors import UserError
 from mlxserve.core.memory.budget import PoolShape, allowed_bytes
@@ -17,7 +18,7 @@ from mlxserve.sizing.footprint import (
     step_limits,
     with_useful_steps,
 )
-from mlxserve.sizing.scratch_sizes import FLOAT32_BYTES, with_state
+from mlxserve.sizing.scratch_sizes import with_state
 
 GROWTH_TOKENS = 64
 """A sequence's cache grows by this much at a time."""
@@ -65,7 +66,9 @@ class ProbedSizes:
 
 
 @dataclass(frozen=True)
-class ForeignFootprint:
+class CompatFootprint:
+    """Gives the memory that a compat model needs, and the parts of it that its runner must keep to."""
+
     footprint: Footprint
     padding_tokens: int
     """What the rows of all batches may be padded by, together."""
@@ -78,7 +81,7 @@ def refuse_settings(config: CompatConfig, settings: EngineSettings) -> None:
         raise needs_own_decoder(asked.paged_only, config, asked.remedy)
 
 
-def estimate_compat(sizes: ProbedSizes, settings: EngineSettings, device: DeviceInfo) -> ForeignFootprint:
+def estimate_compat(sizes: ProbedSizes, settings: EngineSettings, device: DeviceInfo) -> CompatFootprint:
     if sizes.is_cut_to_window and (settings.max_model_len or 0) > sizes.model_tokens:
         raise UserError(
             f"--max-model-len {settings.max_model_len} is more than the model's sliding window of "
@@ -88,7 +91,7 @@ def estimate_compat(sizes: ProbedSizes, settings: EngineSettings, device: Device
     return _estimate(sizes, settings, device)
 
 
-def _estimate(sizes: ProbedSizes, settings: EngineSettings, device: DeviceInfo) -> ForeignFootprint:
+def _estimate(sizes: ProbedSizes, settings: EngineSettings, device: DeviceInfo) -> CompatFootprint:
     engine_bytes, front_bytes = process_sizes(sizes.vocab_size)
     engine_bytes += standing_grammar_bytes(sizes.vocab_size, settings, device)
     allowed = allowed_bytes(device.limit_bytes, settings.memory)
@@ -129,11 +132,11 @@ def _estimate(sizes: ProbedSizes, settings: EngineSettings, device: DeviceInfo) 
         shape=shape,
         limits=replace(limits, max_model_len=context_tokens),
     )
-    return ForeignFootprint(footprint, padding_tokens, buffer_cache_bytes)
+    return CompatFootprint(footprint, padding_tokens, buffer_cache_bytes)
 
 
 def activations_bytes(sizes: ProbedSizes, limits: SchedulerConfig, device: DeviceInfo) -> int:
-    """For the largest step. Start-up measures this part, since no formula suits every architecture."""
+    """Estimate the largest step's activations. Start-up measures them, since no formula suits every class."""
     in_flight = _GPU_LAYERS_IN_FLIGHT if device.is_gpu else 1
     per_token = _ACTIVATION_COPIES * in_flight * sizes.layer_outputs
     per_token += 0 if sizes.has_head else sizes.vocab_size

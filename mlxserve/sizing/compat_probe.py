@@ -1,4 +1,4 @@
-"""Probes a model's sizes in a child process, for a caller that must not import MLX."""
+"""Probes a compat model in a child process, for a caller that must not import MLX."""
 
 import json
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ Tensors = Mapping[str, TensorEntry]
 
 @dataclass(frozen=True)
 class Recipe:
-    """What decides the form that a model takes in memory."""
+    """Holds all that decides the form that a model takes in memory."""
 
     config: CompatConfig
     shards: tuple[str, ...]
@@ -45,7 +45,7 @@ class Recipe:
 def ask_footprint(
     config: CompatConfig, tensors: Tensors | None, settings: EngineSettings, device: DeviceInfo
 ) -> tuple[int, Footprint]:
-    """And the context that the model was made for."""
+    """Return the context that the model was made for, and its footprint."""
     refuse_settings(config, settings)
     sizes = probe_in_child(Recipe.of(config, tensors, settings, device))
     return sizes.model_tokens, estimate_compat(sizes, settings, device).footprint

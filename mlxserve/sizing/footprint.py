@@ -98,7 +98,7 @@ def estimate_footprint(
     if draft and (config.recurrences or draft[0].recurrences):
         raise UserError(
             f"--draft-model is not possible: the {'served' if config.recurrences else 'draft'} model has "
-            "recurrent layers, whose state cannot take back a wrong guess. Leave the flag out."
+            "recurrent layers, whose state cannot take back a rejected draft. Leave the flag out."
         )
 
     def estimate(settings: EngineSettings) -> Footprint:
@@ -283,7 +283,7 @@ def _with_draft(
 ) -> tuple[Footprint, Scratch]:
     config, tensors = draft
     settings = draft_settings(config, tensors, settings)
-    # Past its own context it only guesses badly.
+    # Past its own context it only drafts badly.
     config = replace(config, max_position_embeddings=served.limits.max_model_len)
     small, small_scratch = _shallow(config, tensors, settings, device, cpu_problem)
     # One page holds the KV of both. What counts about layers is the share of the largest.

@@ -1,4 +1,4 @@
-"""The KV pool that several ranks can all afford. Each holds its heads of every page."""
+"""Finds the KV pool that several ranks can all afford. Each holds its heads of every page."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +14,8 @@ from mlxserve.sizing.splitting import rank_config
 
 @dataclass(frozen=True)
 class RankMemory:
+    """Gives what one rank needs, and what its machine has."""
+
     footprint: Footprint
     device: DeviceInfo
     limit_bytes: int
@@ -24,14 +26,14 @@ class RankMemory:
 def rank_footprint(
     model: Headers, settings: EngineSettings, device: DeviceInfo, rank: int, draft: Headers | None = None
 ) -> Footprint:
-    """Only rank 0 runs a draft model."""
+    """Return what one rank will need. Only rank 0 runs a draft model."""
     config, tensors = model
     share = rank_config(config, tensors, settings, rank)
     return estimate_footprint(share, tensors, settings, device, None if rank else draft)
 
 
 def machine_budget(ranks: RankSettings, members: Sequence[RankMemory], rank: int) -> Budget:
-    """Of the machine that `rank` is on. That of rank 0 also has the front process."""
+    """Return the budget of the machine that `rank` is on. That of rank 0 also has the front process."""
     held = {each: [members[each].footprint, *members[each].siblings] for each in ranks.beside(rank)}
     limit_bytes = min(members[each].limit_bytes for each in held)
     first = shared_budget(held.pop(0), limit_bytes) if 0 in held else Budget(limit_bytes, 0)
@@ -45,7 +47,7 @@ def machine_budget(ranks: RankSettings, members: Sequence[RankMemory], rank: int
 
 
 def tightest_pages(ranks: RankSettings, members: Sequence[RankMemory], kv_bytes: int | None) -> int:
-    """`kv_bytes` bounds the pool of each rank."""
+    """Return the most pages that every machine can hold. `kv_bytes` bounds the pool of each rank."""
     pages = []
     for rank in sorted({ranks.beside(rank)[0] for rank in range(ranks.size)}):
         shapes = [members[each].footprint.shape for each in ranks.beside(rank)]

@@ -44,7 +44,7 @@ def with_state(
         max_num_seqs=max(min(limits.max_num_seqs, affordable), 1),
         snapshot_pages=1 + ceil_div(state_bytes, page_bytes),
         has_state=state_bytes > 0,
-        # A wrong guess cannot be taken out of a state.
+        # A rejected draft cannot be taken out of a state.
         ngram_drafts=False,
     )
     # One more, for the copy that a snapshot makes.

@@ -18,7 +18,7 @@ _TYPES = {"F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16, "U32": mx.u
 
 @dataclass(frozen=True)
 class Cut:
-    """Of an [outputs, inputs] or [experts, outputs, inputs] weight. None keeps a whole axis."""
+    """Names a part of an [outputs, inputs] or [experts, outputs, inputs] weight. None keeps an axis whole."""
 
     experts: range | None = None
     outputs: range | None = None
@@ -29,7 +29,7 @@ class Cut:
         return [part or range(size) for part, size in zip(parts, shape, strict=True)]
 
     def packed(self, bits: int, group_size: int) -> tuple["Cut", "Cut"]:
-        """The same part of a quantised weight's words, and of its scales."""
+        """Return the same part of a quantised weight's words, and of its scales."""
         if (inputs := self.inputs) is None:
             return self, self
         if len(inputs) % group_size:

@@ -1,4 +1,4 @@
-"""Reshaping matrices, quantised or not."""
+"""Reshapes and joins matrices, quantised or not."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

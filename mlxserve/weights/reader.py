@@ -1,4 +1,4 @@
-"""What the loader needs from a file format."""
+"""Says what the loader needs from a file format."""
 
 from collections.abc import Iterator
 from typing import Protocol
@@ -11,7 +11,7 @@ FLOAT_TYPES = {"F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16}
 
 
 class Reader(Protocol):
-    """Asked by the names that mlx-lm gives Qwen3 and Qwen3-MoE, whatever the file calls a tensor.
+    """Reads tensors by the names that mlx-lm gives Qwen3 and Qwen3-MoE, whatever the file calls them.
 
     A tensor that is missing or of another shape is a UserError. Each is asked for once.
     """
@@ -26,12 +26,12 @@ class Reader(Protocol):
     def has(self, name: str) -> bool: ...
 
     def floats(self, name: str, *shape: int) -> mx.array:
-        """A small tensor, such as `model.norm.weight` or `model.layers.0.self_attn.q_proj.bias`."""
+        """Return a small tensor, such as `model.norm.weight` or `model.layers.0.self_attn.q_proj.bias`."""
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Matrix: ...
 
     def experts(self, module: str, count: int, outputs: int, inputs: int) -> Iterator[Matrix]:
-        """A module such as `model.layers.0.mlp.switch_mlp.up_proj`, in pieces of [some, outputs, inputs]."""
+        """Yield a module such as `...mlp.switch_mlp.up_proj`, in pieces of [some, outputs, inputs]."""
 
     def conversions(self) -> list[str]:
-        """What was converted so far and the memory that it takes, for the start-up summary."""
+        """Return what was converted so far and the memory that it takes, for the start-up summary."""

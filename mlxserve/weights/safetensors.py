@@ -70,6 +70,8 @@ def decoder_prefix(checkpoint: Checkpoint) -> str:
 
 
 class SafetensorsReader:
+    """Finds each module in the files, however they nest the decoder and store its experts."""
+
     def __init__(self, checkpoint: Checkpoint, ops: Ops) -> None:
         self._origin = checkpoint.path
         self._table = checkpoint.tensors

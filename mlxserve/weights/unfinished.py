@@ -9,7 +9,7 @@ from mlxserve.checkpoint.opening import CompatCheckpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import MIB
 
-# Sound matrices may end in rows of zeros, as padding or for unused tokens, but far fewer than this.
+# Intact matrices may end in rows of zeros, as padding or for unused tokens, but far fewer than this.
 _DAMAGED_SHARE = 0.25
 # A layer that was added to a trained model starts out with these at zero.
 _MAY_BE_ZERO = ("o_proj", "down_proj", "attn_output", "ffn_down", "out_proj", "ssm_out")

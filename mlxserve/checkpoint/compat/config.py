@@ -32,7 +32,7 @@ def mlx_lm_folder() -> Path:
 
 @functools.cache
 def architectures() -> dict[str, str]:
-    """The module under mlx_lm/models for each `model_type`."""
+    """Return the module under mlx_lm/models for each `model_type`."""
     sources = {path.stem: path.read_text("utf-8") for path in (mlx_lm_folder() / "models").glob("*.py")}
     modules = {name: name for name, text in sources.items() if re.search(r"\bModel\b(\(|$)", text, re.M)}
     return modules | _table("MODEL_REMAPPING")
@@ -56,6 +56,8 @@ def _table(name: str) -> dict[Any, Any]:
 
 @dataclass(frozen=True)
 class CompatConfig:
+    """Holds the config of a model that runs on one of mlx-lm's classes."""
+
     module: str
     """Under mlx_lm/models."""
     values: Mapping[str, Any]
@@ -82,7 +84,7 @@ class CompatConfig:
 
     @property
     def short_context_tokens(self) -> int | None:
-        """The length up to which LongRoPE takes its short factors. None if no length changes the factors."""
+        """Return the length up to which LongRoPE takes its short factors, or None if they never change."""
         values = self.text_values
         scaling = values.get("rope_scaling")
         if not isinstance(scaling, dict) or all(
@@ -99,7 +101,7 @@ class CompatConfig:
 
     @property
     def decoder(self) -> str:
-        """The module that holds the language model. Mistral's class for images wraps one of several."""
+        """Return the module that holds the language model. Mistral's class for images wraps several."""
         inner = self.text_values.get("model_type")
         return (
             str(inner) if self.module == "mistral3" and inner in ("ministral3", "mistral4") else self.module

@@ -1,4 +1,4 @@
-"""Which quantised models mlx-lm's classes can read, and what they make of them, going by a config alone.
+"""Tells from a config which quantised models mlx-lm's classes can read, and what they make of them.
 
 mlx-lm accepts each method's config for any class, and fails only on meeting the tensors, after the download.
 """

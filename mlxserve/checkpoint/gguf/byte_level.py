@@ -1,4 +1,4 @@
-"""Byte-level BPE, which GGUF calls gpt2. The file names its pre-tokenizer but does not hold its pattern."""
+"""Builds byte-level BPE, which GGUF calls gpt2. The file names its pre-tokenizer but lacks its pattern."""
 
 from dataclasses import dataclass
 
@@ -8,13 +8,15 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from mlxserve.checkpoint.families import BY_GGUF_ARCHITECTURE
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.gguf.header import damaged
-from mlxserve.checkpoint.gguf.vocabulary import Vocabulary, read_list
+from mlxserve.checkpoint.gguf.vocabulary import GgufVocabulary, read_list
 
 _MERGES = "tokenizer.ggml.merges"
 
 
 @dataclass(frozen=True)
 class PreTokenizer:
+    """Says how a text is split into the pieces within which BPE merges."""
+
     patterns: tuple[str, ...]
     """Each splits further the pieces that the one before it left."""
     nfc: bool = False
@@ -89,7 +91,7 @@ def _recognised_pre_tokenizer(fields: Fields) -> str:
     )
 
 
-def build_byte_level(fields: Fields, vocabulary: Vocabulary, pre: PreTokenizer) -> Tokenizer:
+def build_byte_level(fields: Fields, vocabulary: GgufVocabulary, pre: PreTokenizer) -> Tokenizer:
     merges = _read_merges(fields, vocabulary)
     tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, ignore_merges=pre.whole_words))
     if pre.nfc:
@@ -101,7 +103,7 @@ def build_byte_level(fields: Fields, vocabulary: Vocabulary, pre: PreTokenizer) 
     return tokenizer
 
 
-def _read_merges(fields: Fields, vocabulary: Vocabulary) -> list[tuple[str, str]]:
+def _read_merges(fields: Fields, vocabulary: GgufVocabulary) -> list[tuple[str, str]]:
     # Writers leave an empty list out, and a vocabulary of single bytes has no merges.
     if fields.get(_MERGES) is None and all(len(token) == 1 for token in vocabulary.of_type(TokenType.NORMAL)):
         return []

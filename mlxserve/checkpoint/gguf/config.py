@@ -36,6 +36,8 @@ _UNSUPPORTED_TENSORS = {
 
 
 class Heads(NamedTuple):
+    """Gives the numbers of query and KV heads, and their size."""
+
     query: int
     kv: int
     size: int

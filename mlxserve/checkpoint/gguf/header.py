@@ -40,7 +40,7 @@ def damaged(path: Path | str, cause: str) -> UserError:
 
 @dataclass(frozen=True, repr=False)
 class Array:
-    """Left packed until it is needed, since a vocabulary is most of a header."""
+    """Holds a list of the metadata, packed until it is needed, since a vocabulary is most of a header."""
 
     item_type: int
     count: int
@@ -63,7 +63,7 @@ class Array:
 
 @dataclass(frozen=True, slots=True)
 class TensorRecord:
-    """A row of the tensor table, not yet checked against the file."""
+    """Holds a row of the tensor table, not yet checked against the file."""
 
     name: str
     type_id: int
@@ -75,6 +75,8 @@ class TensorRecord:
 
 @dataclass(frozen=True)
 class Header:
+    """Holds the metadata and the tensor table of one GGUF file."""
+
     path: Path
     metadata: Mapping[str, int | float | bool | str | Array]
     tensors: tuple[TensorRecord, ...]
@@ -116,12 +118,14 @@ def _check_magic(path: Path, head: bytes) -> None:
 
 
 def _shortest_decimal(value: float) -> float:
-    """The number that a float32 was written as: 0.6, rather than 0.6000000238418579."""
+    """Return the number that a float32 was written as: 0.6, rather than 0.6000000238418579."""
     rounded = float(f"{value:.6g}")
     return rounded if struct.pack("<f", rounded) == struct.pack("<f", value) else value
 
 
 class _Parser:
+    """Reads the values of a header in order."""
+
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self._path = path
         self._data = data

@@ -1,4 +1,4 @@
-"""The affine format that each quantised GGML type is loaded as."""
+"""Lists the affine format that each quantised GGML type is loaded as."""
 
 from mlxserve.checkpoint.quantization import Affine
 

@@ -1,4 +1,4 @@
-"""A model split into NAME-00001-of-00003.gguf and so on. Only the first part has the model's metadata."""
+"""Finds the parts of a split model, NAME-00001-of-00003.gguf and so on. Only the first has its metadata."""
 
 import re
 from pathlib import Path
@@ -24,7 +24,7 @@ def part_paths(path: Path) -> list[Path]:
 
 
 def read_parts(path: Path) -> list[Header]:
-    """The headers of all the parts, given any one of them."""
+    """Return the headers of all the parts, given any one of them."""
     given = read_header(path)
     # Merging parts leaves a count of zero behind.
     if not given.fields.get("split.count") or (count := given.fields.count("split.count")) == 1:

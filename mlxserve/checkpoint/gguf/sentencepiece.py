@@ -1,18 +1,18 @@
-"""SentencePiece BPE, which GGUF calls llama. The file has a score for each piece, in place of merges."""
+"""Builds SentencePiece BPE, which GGUF calls llama. The file has a score for each piece, and no merges."""
 
 from gguf import TokenType
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.gguf.header import damaged
-from mlxserve.checkpoint.gguf.vocabulary import Vocabulary, read_list
+from mlxserve.checkpoint.gguf.vocabulary import GgufVocabulary, read_list
 
 _SPACE = "▁"
 # Finding a piece's merges takes time in the square of its length. Real ones have a few dozen characters.
 _MAX_PIECE_CHARACTERS = 512
 
 
-def build_sentencepiece(fields: Fields, vocabulary: Vocabulary) -> Tokenizer:
+def build_sentencepiece(fields: Fields, vocabulary: GgufVocabulary) -> Tokenizer:
     unknown = next(iter(vocabulary.of_type(TokenType.UNKNOWN)), None)
     merges = _derive_merges(fields, vocabulary)
     tokenizer = Tokenizer(
@@ -29,7 +29,7 @@ def build_sentencepiece(fields: Fields, vocabulary: Vocabulary) -> Tokenizer:
     return tokenizer
 
 
-def _derive_merges(fields: Fields, vocabulary: Vocabulary) -> list[tuple[str, str]]:
+def _derive_merges(fields: Fields, vocabulary: GgufVocabulary) -> list[tuple[str, str]]:
     """SentencePiece joins the neighbours that make the best-scoring piece, so any split of one is a merge."""
     scores = read_list(fields, "tokenizer.ggml.scores", float, vocabulary.listed)
     ranked = []

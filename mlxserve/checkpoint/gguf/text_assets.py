@@ -1,4 +1,4 @@
-"""The tokenizer, chat template, stop tokens and sampling defaults in a GGUF file's metadata."""
+"""Reads the tokenizer, chat template, stop tokens and sampling defaults in a GGUF file's metadata."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.gguf.byte_level import build_byte_level, read_pre_tokenizer
 from mlxserve.checkpoint.gguf.header import Header
 from mlxserve.checkpoint.gguf.sentencepiece import build_sentencepiece
-from mlxserve.checkpoint.gguf.vocabulary import END_MARKERS, Vocabulary, read_list, read_vocabulary
+from mlxserve.checkpoint.gguf.vocabulary import END_MARKERS, GgufVocabulary, read_list, read_vocabulary
 from mlxserve.checkpoint.text.assets import TextAssets, join_templates
 from mlxserve.checkpoint.text.embedding import read_gguf_embedding
 from mlxserve.checkpoint.text.generation import TokenRules
@@ -92,8 +92,8 @@ def _own_sampling(fields: Fields) -> dict[str, Any]:
     return values
 
 
-def _read_roles(fields: Fields, vocabulary: Vocabulary, defaults: dict[str, int]) -> dict[str, int]:
-    """The ids of the tokens that the file names as bos, eos and so on."""
+def _read_roles(fields: Fields, vocabulary: GgufVocabulary, defaults: dict[str, int]) -> dict[str, int]:
+    """Return the ids of the tokens that the file names as bos, eos and so on."""
     roles = {}
     for role in (*_TEMPLATE_VARIABLES, *_STOP_ROLES):
         key = f"tokenizer.ggml.{role}_token_id"
@@ -106,7 +106,7 @@ def _read_roles(fields: Fields, vocabulary: Vocabulary, defaults: dict[str, int]
     return roles
 
 
-def _stop_tokens(fields: Fields, vocabulary: Vocabulary, roles: dict[str, int]) -> frozenset[int]:
+def _stop_tokens(fields: Fields, vocabulary: GgufVocabulary, roles: dict[str, int]) -> frozenset[int]:
     # Qwen has </s> too, but as a piece of HTML.
     markers = [vocabulary.ids[marker] for marker in (*END_MARKERS, "</s>") if marker in vocabulary.ids]
     stops = {token for token in markers if vocabulary.types[token] == TokenType.CONTROL}
@@ -117,7 +117,7 @@ def _stop_tokens(fields: Fields, vocabulary: Vocabulary, roles: dict[str, int]) 
     return frozenset(stops | {roles[role] for role in _STOP_ROLES if role in roles})
 
 
-def _add_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
+def _add_tokens(tokenizer: Tokenizer, vocabulary: GgufVocabulary) -> None:
     """These are matched whole, before any splitting. Tags such as <think> are added but not special."""
     is_special: dict[int, bool] = {
         TokenType.CONTROL: True,

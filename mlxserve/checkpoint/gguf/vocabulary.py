@@ -1,4 +1,4 @@
-"""The token list of a GGUF file, with each token's type."""
+"""Reads the token list of a GGUF file, with each token's type."""
 
 import re
 from dataclasses import dataclass
@@ -25,8 +25,8 @@ _PADDING = re.compile(r"\[PAD[0-9]+\]")
 
 
 @dataclass(frozen=True)
-class Vocabulary:
-    """Without the padding at its end, which must never be sampled."""
+class GgufVocabulary:
+    """Holds a file's tokens without the padding at their end, which must never be sampled."""
 
     tokens: list[str]
     types: list[int]
@@ -50,7 +50,7 @@ def read_list(fields: Fields, key: str, item: type, length: int | None = None) -
     return values
 
 
-def read_vocabulary(fields: Fields) -> Vocabulary:
+def read_vocabulary(fields: Fields) -> GgufVocabulary:
     tokens = read_list(fields, "tokenizer.ggml.tokens", str)
     listed = len(tokens)
     types: list[int] = [TokenType.NORMAL] * listed
@@ -69,4 +69,4 @@ def read_vocabulary(fields: Fields) -> Vocabulary:
     # Fine-tunes often add their end marker as plain text.
     for marker in ids.keys() & END_MARKERS:
         types[ids[marker]] = TokenType.CONTROL
-    return Vocabulary(tokens, types, ids, listed)
+    return GgufVocabulary(tokens, types, ids, listed)

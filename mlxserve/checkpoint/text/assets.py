@@ -1,4 +1,4 @@
-"""Everything in a checkpoint that concerns text: tokenizer, chat template, stop tokens, sampling."""
+"""Reads all in a checkpoint that concerns text: tokenizer, chat template, stop tokens and sampling."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -34,6 +34,8 @@ TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 
 @dataclass(frozen=True)
 class TextAssets:
+    """Holds what turns a model's text into tokens and back, in whichever format it came."""
+
     tokenizer: Tokenizer
     chat_template: str | None
     special_tokens: Mapping[str, str]
@@ -57,7 +59,7 @@ class TextAssets:
 
     @property
     def vocab_size(self) -> int:
-        """One more than the highest token id. A model's output may have padding rows beyond it."""
+        """Return one more than the highest token id. A model's output may have padding rows beyond it."""
         return vocab_size_of(self.tokenizer)
 
 
@@ -94,7 +96,7 @@ def read_text_assets(folder: Path, overrides: str | None = None) -> TextAssets:
 
 
 def _token_ids(values: Iterable[Any], vocab_size: int) -> frozenset[int]:
-    """Those that name a token. No other is ever sampled, so it could stop nothing."""
+    """Return the ids that name a token. No other is ever sampled, so it could stop nothing."""
     numbers = (value for value in values if type(value) in (int, float))
     return frozenset(int(number) for number in numbers if 0 <= number < vocab_size and number == int(number))
 

@@ -1,4 +1,4 @@
-"""How a model's hidden states become a text's vector, from sentence-transformers' files or GGUF metadata."""
+"""Reads how hidden states become a text's vector, from sentence-transformers' files or GGUF metadata."""
 
 import re
 from collections.abc import Collection
@@ -32,6 +32,8 @@ _REMEDY = "Choose another embedding model, such as Qwen/Qwen3-Embedding-0.6B."
 
 @dataclass(frozen=True)
 class Embedding:
+    """Says how a model's hidden states are pooled into one vector."""
+
     pooling: Pooling = "lasttoken"
     normalizes: bool = True
     """Whether the vector is scaled to length 1."""

@@ -1,4 +1,4 @@
-"""What a model's files say about generating, beyond sampling values. Each key is obeyed or refused."""
+"""Reads what a model's files say about generating, beyond sampling. Each key is obeyed or refused."""
 
 import math
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ _WRITTEN_DEFAULTS = {"do_sample": False, "temperature": 1, "top_k": 50, "top_p":
 
 @dataclass(frozen=True)
 class TokenRules:
-    """The tokens that a model's files ban, favour or force, in every reply."""
+    """Lists the tokens that a model's files ban, favour or force, in every reply."""
 
     banned: tuple[tuple[int, ...], ...] = ()
     """The last token of each sequence is banned wherever the others come just before it."""

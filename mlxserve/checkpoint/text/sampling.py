@@ -1,4 +1,4 @@
-"""A model's default sampling: the values in its own files, or else those that its maker advises."""
+"""Finds a model's default sampling: the values in its own files, or else those that its maker advises."""
 
 import tomllib
 from collections.abc import Mapping

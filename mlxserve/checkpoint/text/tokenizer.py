@@ -1,4 +1,4 @@
-"""A folder's tokenizer: tokenizer.json, with the tokens that transformers adds to it from the other files."""
+"""Reads a folder's tokenizer.json, and adds the tokens that transformers takes from the other files."""
 
 import json
 from collections.abc import Iterator, Mapping

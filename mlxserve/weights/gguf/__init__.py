@@ -1,1 +1,1 @@
-"""A GGUF file's tensors, converted to MLX's format."""
+"""Converts a GGUF file's tensors to MLX's format."""

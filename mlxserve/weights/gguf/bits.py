@@ -10,7 +10,7 @@ Floats: TypeAlias = NDArray[np.float32]
 
 
 def columns(blocks: Bytes, start: int, stop: int) -> Bytes:
-    """A contiguous copy. NumPy moves one wide element much faster than a short run of bytes."""
+    """Return a contiguous copy. NumPy moves one wide element much faster than a short run of bytes."""
     return blocks[:, start:stop].view(f"V{stop - start}").copy().view(np.uint8)
 
 
@@ -19,7 +19,7 @@ def half_at(blocks: Bytes, start: int) -> Floats:
 
 
 def fields(data: Bytes, bits: int, run_bytes: int) -> Bytes:
-    """One code a byte, in GGML's order: the lowest field of every byte in a run, then the next field."""
+    """Return one code a byte, in GGML's order: the lowest field of every byte in a run, then the next."""
     run = np.dtype(f"V{run_bytes}")
     words = data.reshape(-1).view(np.uint32)
     mask = np.uint32((2**bits - 1) * 0x01010101)

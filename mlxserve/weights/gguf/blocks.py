@@ -17,7 +17,7 @@ _FP4_VALUES = np.array(gguf.quants.MXFP4.kvalues, np.int8)
 
 
 class Groups(NamedTuple):
-    """A weight is `scale * code + bias`. Codes, scales and biases are each in the order of the weights."""
+    """Holds codes, scales and biases, each in the order of the weights, which are `scale * code + bias`."""
 
     codes: Bytes
     scales: Floats

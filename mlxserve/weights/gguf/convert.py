@@ -21,6 +21,8 @@ from mlxserve.weights.reader import FLOAT_TYPES
 
 @dataclass(frozen=True)
 class Target:
+    """Says which affine format a GGML type becomes, and whether that loses anything."""
+
     bits: int
     group_size: int
     unpack: Callable[[Bytes], Groups] | None = None
@@ -54,7 +56,7 @@ TARGETS = {
 
 
 class _Buffer:
-    """An MLX array that threads fill through NumPy, since MLX itself must stay on the main thread."""
+    """Holds an MLX array that threads fill through NumPy, since MLX must stay on the main thread."""
 
     def __init__(self, rows: int, row_bytes: int, dtype: mx.Dtype) -> None:
         self.array = mx.zeros((rows, row_bytes // dtype.size), dtype)
@@ -107,7 +109,7 @@ def read_affine(rows: Rows, target: Target, ops: Ops, row_scales: Floats | None 
 
 
 def _rounded(values: Floats, dtype: mx.Dtype) -> tuple[NDArray[Any], Floats]:
-    """The values as `dtype` stores them, and what they then are."""
+    """Return the values as `dtype` stores them, and what they then are."""
     if dtype == mx.bfloat16:
         stored = gguf.quants.BF16.quantize_blocks(values.reshape(1, -1))
         return stored, gguf.quants.BF16.dequantize_blocks(stored).reshape(values.shape)

@@ -27,6 +27,8 @@ _REMEDY = "The file was converted wrongly or is damaged; download it again, or c
 
 
 class GgufReader:
+    """Finds each module under GGUF's name for it, and converts its blocks to MLX's format."""
+
     def __init__(self, checkpoint: Checkpoint, ops: Ops) -> None:
         self._origin = checkpoint.path
         self._table = checkpoint.tensors

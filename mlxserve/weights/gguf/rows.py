@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Rows:
-    """Some rows of a tensor, in the order wanted. Rows are counted through all the experts of a stack."""
+    """Names some rows of a tensor, in the order wanted, counting through all the experts of a stack."""
 
     name: str
     entry: TensorEntry
@@ -52,7 +52,7 @@ class Rows:
         return self._bytes_of(self.width)
 
     def covering(self, columns: range) -> "Rows":
-        """Only the blocks that hold these columns."""
+        """Return only the blocks that hold these columns."""
         block = gguf.GGML_QUANT_SIZES[self.kind][0]
         first, end = columns.start // block * block, ceil_div(columns.stop, block) * block
         return replace(self, width=end - first, first_column=first, whole_width=self.width)
