@@ -134,13 +134,19 @@ def _bytes_by_date(files: Iterable[CachedFile]) -> list[tuple[int, int]]:
     for file in files:
         sizes[file.wanted_ns] = sizes.get(file.wanted_ns, 0) + file.size_bytes
         if len(sizes) > _MOST_DATES:
-            dates, sizes = sorted(sizes.items()), {}
-            most_bytes, run_bytes = 4 * sum(size for _, size in dates) // _MOST_DATES, 0
-            for index, (wanted_ns, size_bytes) in enumerate(dates, 1):
-                run_bytes += size_bytes
-                if index == len(dates) or run_bytes + dates[index][1] > most_bytes:
-                    sizes[wanted_ns], run_bytes = run_bytes, 0
+            sizes = _merged(sorted(sizes.items()))
     return sorted(sizes.items())
+
+
+def _merged(dates: list[tuple[int, int]]) -> dict[int, int]:
+    """Joins runs of neighbouring dates under the last of each, which leaves at most about half of them."""
+    sizes: dict[int, int] = {}
+    most_bytes, run_bytes = 4 * sum(size for _, size in dates) // _MOST_DATES, 0
+    for index, (wanted_ns, size_bytes) in enumerate(dates, 1):
+        run_bytes += size_bytes
+        if index == len(dates) or run_bytes + dates[index][1] > most_bytes:
+            sizes[wanted_ns], run_bytes = run_bytes, 0
+    return sizes
 
 
 def _all_files(folder: Path) -> Iterator[CachedFile]:
