@@ -1,7 +1,7 @@
 """Describes one layer of a decoder, in terms that no model family owns.
 
-A family's file makes a `LayerSpec` for each layer. The decoder, the loader, the sizes, the ranks and the pools
-read only these, so layers may differ from each other in any field.
+A family's file makes a `LayerSpec` for each layer. The decoder, the loader, the sizes, the ranks and the
+pools read only these, so layers may differ from each other in any field.
 """
 
 from collections.abc import Mapping
