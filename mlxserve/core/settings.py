@@ -69,7 +69,7 @@ class SharingSettings:
 
 
 class Kv(Enum):
-    """Says whether a setting changes the bytes of a KV page, and so must be in the disk cache's fingerprint."""
+    """Says whether a setting changes a KV page's bytes, and so belongs in the disk cache's fingerprint."""
 
     SAME = auto()
     """Pages are the same whatever its value."""

@@ -27,7 +27,7 @@ class ChatSettings(BaseModel):
     def chosen(self) -> dict[str, float]:
         return self.model_dump(exclude_none=True)
 
-    def changed(self, name: str, value: str | None) -> "Settings":
+    def changed(self, name: str, value: str | None) -> "ChatSettings":
         try:
             return ChatSettings.model_validate(self.chosen() | {name: value})
         except ValidationError:
