@@ -7,7 +7,7 @@ import torch
 
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request, Sampling
-from mlxserve.models import decoder
+from mlxserve.models import attention
 from mlxserve.models.attention import balanced
 from mlxserve.ops.base import HeadNorms, Span
 from mlxserve.ops.mlx import int8
@@ -70,7 +70,7 @@ def test_outliers_in_the_key_norm_cost_nothing(tmp_path, monkeypatch):
             return mean_error(engine, folder, PROMPT)[0]
 
     assert error() < MEAN_TOLERANCE
-    monkeypatch.setattr(decoder, "balanced", lambda ops, norms: norms)
+    monkeypatch.setattr(attention, "balanced", lambda ops, norms: norms)
     assert error() > 5 * MEAN_TOLERANCE
 
 
