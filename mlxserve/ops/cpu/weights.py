@@ -16,7 +16,7 @@ from mlxserve.ops.base import Matrix
 from mlxserve.ops.cpu.memory import Arena
 
 if TYPE_CHECKING:
-    from mlxserve.ops._cpu import Context
+    import mlxserve.ops._cpu as _cpu
 
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -63,7 +63,7 @@ class CpuLinear:
 class Packer:
     """Quantises and packs matrices, into memory of its own."""
 
-    def __init__(self, kernels: ModuleType, context: "Context") -> None:
+    def __init__(self, kernels: ModuleType, context: "_cpu.Context") -> None:
         """`kernels` is the extension, which may not have been built."""
         self._kernels, self._context = kernels, context
         self._arena = Arena()

@@ -11,8 +11,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from mlxserve import __version__
 from mlxserve.core.files import atomic_write
+from mlxserve.core.version import __version__
 from mlxserve.ops.metal.choice import Timing
 from mlxserve.ops.metal.shape import KernelShape
 from mlxserve.ops.metal.source import sources_digest
