@@ -116,8 +116,8 @@ class ParsedChat:
         # Load tools time the first chunk, so the role waits for the first token.
         delta: Json = {"role": "assistant", "content": ""} if event.first else {}
         delta |= self._reasoning_fields(event.piece.reasoning)
-        if event.piece.content:
-            delta["content"] = event.piece.content
+        if content := event.piece.content:
+            delta["content"] = content
         if calls := _calls(event.piece.parts):
             delta["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
         if delta or event.piece.finish_reason or self._has_logprobs:
