@@ -76,7 +76,7 @@ def test_the_weights_are_wired_once_and_stay_so_until_the_exit(tmp_path, tiny_qw
         status = server.status()
         assert server.get("/status").json()["memory"]["limit_bytes"] == mac.model.working_set_bytes
         assert mac.calls("kernel")[0]["pid"] != status["pid"] == mac.calls("kernel")[-1]["pid"]
-        assert_answers_like_transformers(server, tiny_qwen3, tolerance=0.4)
+        assert_answers_like_transformers(server, tiny_qwen3, tolerance=0.3)
         rested = server.status()
 
         mac.pass_time(8)
@@ -199,7 +199,7 @@ def test_a_kernel_that_is_slower_gives_way_and_doctor_says_so(tmp_path, tiny_qwe
         tmp_path, "run", tiny_qwen3, "--max-num-batched-tokens", "64", environment=mac.environment
     ) as server:
         assert "plain MLX where it is faster (11 of 25 timings)" in server.log
-        assert_answers_like_transformers(server, tiny_qwen3, tolerance=0.4)
+        assert_answers_like_transformers(server, tiny_qwen3, tolerance=0.3)
         pid = server.status()["pid"]
     launched = {call["name"] for call in mac.calls("launch", pid)}
     assert "rotate_heads" in launched
