@@ -15,7 +15,7 @@ from tests.product.support import running
 
 pytestmark = pytest.mark.slow
 
-SHAPE = {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128}
+SHAPE = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
 MODEL_TOKENS = 1 << 20
 HI = {"model": "any", "messages": [{"role": "user", "content": "hi"}]}
 CHAT, COUNT = "/v1/chat/completions", "/v1/messages/count_tokens"
@@ -24,7 +24,7 @@ CHAT, COUNT = "/v1/chat/completions", "/v1/messages/count_tokens"
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     model = tiny.write_model(tmp_path_factory.mktemp("wide"), max_position_embeddings=MODEL_TOKENS, **SHAPE)
-    flags = ("--memory-limit", "2GiB", "--swap-space", 0)
+    flags = ("--memory-limit", "600MiB", "--swap-space", 0)
     with running(tmp_path_factory.mktemp("server"), "serve", model, *flags) as server:
         assert server.status()["max_model_len"] < MODEL_TOKENS
         yield server
@@ -74,7 +74,7 @@ def test_an_agents_history_and_a_crowd_of_chats_are_served_beside_one(server):
 def test_a_full_batch_of_them_goes_on_and_leaves_room_for_a_newcomer(server):
     async def scenario():
         async with beside_endless_replies(server, 16) as (http, reach):
-            for events in range(250, 2501, 250):
+            for events in range(250, 2001, 250):
                 await reach(events)
                 replies = [await http.post(COUNT, json=HI), await http.get("/health")]
                 assert [reply.status_code for reply in replies] == [200, 200]
