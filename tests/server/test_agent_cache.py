@@ -98,7 +98,7 @@ def test_each_prompt_begins_with_the_previous_prompt_and_its_reply(qwen, loop):
         reply = qwen.engine.say(thought(f"City {turn} is next.") + call(city=f"Ås {turn}"))
         next(turns)
         prompt = qwen.engine.requests[-1].prompt
-        assert prompt[: len(known)] == known
+        assert tuple(prompt[: len(known)]) == known
         known = (*prompt, *reply[:-1])
     text = agents.prompt(qwen)
     assert (

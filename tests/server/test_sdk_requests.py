@@ -43,7 +43,7 @@ def test_hints_leave_the_request_as_it_was(qwen, claude):
     assert (
         qwen.sdk.responses.create(model="any", input="Hello", service_tier="flex").service_tier == "default"
     )
-    assert len(set(qwen.engine.requests)) == 1
+    assert qwen.engine.requests == qwen.engine.requests[:1] * 3
     assert claude.beta.messages.create(**MESSAGE, messages=HELLO, speed="fast").content[0].text == "Hi there"
 
 

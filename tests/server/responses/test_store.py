@@ -160,7 +160,7 @@ def test_a_flood_drops_only_its_own_keys_responses(keys, monkeypatch, limit, mos
 def entry(rng, size_bytes, earlier=()):
     tokens = CachedTokens.of("model", "", 16, range(rng.randrange(2000)))
     items = (*earlier, rng.randbytes(size_bytes))
-    return store.Stored(rng.randbytes(100), items, {"id": rng.randbytes(rng.randrange(2))}, tokens)
+    return store.StoredResponse(rng.randbytes(100), items, {"id": rng.randbytes(rng.randrange(2))}, tokens)
 
 
 def test_the_store_reserves_what_it_holds_and_gives_it_all_back():
