@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from mlxserve.core.memory import elastic
 from mlxserve.core.memory.ledger import Entry, Ledger
 from mlxserve.core.memory.shares import spendable_bytes
 from mlxserve.core.memory.tenant import Tenant
@@ -119,6 +120,14 @@ def test_states_survive_preemption_cancellation_and_a_shrinking_pool(folders, im
     kept = [index for index in range(len(requests)) if index != 1]
     assert any(outputs[index][0].cached_tokens >= 39 for index in kept)
     assert_exact(folder, [requests[index] for index in kept], [outputs[index] for index in kept])
+
+
+def test_a_short_reply_advances_when_other_programs_leave_no_memory(folders, monkeypatch):
+    """Its snapshot takes more pages than all its tokens."""
+    monkeypatch.setattr(elastic, "spare_bytes", lambda system_stats: 0)
+    with engine_on(IMPLEMENTATIONS[-1], folders["qwen3_next"]) as engine:
+        engine.add(0, request_for(tiny.random_tokens(0, 20), 3))
+        assert len([event for _ in range(20) for event in engine.advance()]) == 3
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
