@@ -58,8 +58,14 @@ def override_gguf(config: ModelConfig, overrides: str | None) -> ModelConfig:
 
     def overridden_rope(attention: AttentionConfig) -> RopeConfig:
         rope = parse_rope(Fields({"rope_theta": attention.rope.theta} | changes, _FLAG), context_tokens)
-        if changes.keys() & {"rope_scaling", "rope_parameters"}:
-            return rope
-        return replace(attention.rope, theta=rope.theta)
+        if not changes.keys() & {"rope_scaling", "rope_parameters"}:
+            return replace(attention.rope, theta=rope.theta)
+        # The file keeps its scaling in other terms than a config's, so the two cannot be merged.
+        if attention.rope != RopeConfig(attention.rope.theta) or attention.query_scaling:
+            raise UserError(
+                f"{_FLAG} cannot change the RoPE scaling of a GGUF model that has its own. Leave it out, or "
+                "use the model's safetensors."
+            )
+        return rope
 
     return replace(config.with_rope(overridden_rope), max_position_embeddings=context_tokens)

@@ -117,3 +117,8 @@ def test_an_override_is_not_outranked_by_the_files_own_spelling(tmp_path, scaled
 def test_a_gguf_model_refuses_an_override_that_its_tensors_fix(tmp_path, plain):
     with pytest.raises(UserError, match="cannot set 'hidden_size' in a GGUF model"):
         open_model(convert(plain, tmp_path / "m.gguf"), '{"hidden_size": 8}')
+
+
+def test_a_gguf_model_that_has_its_own_scaling_refuses_another(tmp_path, scaled):
+    with pytest.raises(UserError, match="has its own"):
+        open_model(convert(scaled, tmp_path / "m.gguf"), '{"rope_parameters": {"factor": 32}}')

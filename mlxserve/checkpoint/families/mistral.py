@@ -19,6 +19,7 @@ from mlxserve.checkpoint.layer_spec import LayerSpec, QueryScaling, RopeConfig
 if TYPE_CHECKING:
     from mlxserve.checkpoint.gguf.config import GgufConfig
 
+_TIED = "tie_word_embeddings"
 _BETA, _TRAINED_TOKENS = "llama_4_scaling_beta", "original_max_position_embeddings"
 # What transformers takes for a key that is left out, where that differs from Llama. A null is not left out.
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -40,13 +41,20 @@ def from_json(values: Mapping[str, Any], origin: str) -> ModelConfig:
     if values["model_type"] == "mistral3":
         if not outer.section("text_config").values:
             raise outer.unsupported("a mistral3 model without text_config")
-        text_values = {"model_type": "mistral", **values["text_config"]}
+        text_values = {
+            "model_type": "mistral",
+            "vocab_size": values.get("vocab_size"),
+            **values["text_config"],
+        }
+        # Either level may tie them, and transformers does by default. A head among the weights still counts.
+        is_tied = outer.section("text_config").get(_TIED, _TIED not in values) or values.get(_TIED, False)
+        values = {**values, _TIED: is_tied}
     if (decoder := str(text_values["model_type"])) not in _DEFAULTS:
         raise outer.unsupported(f"the language model {decoder!r:.100}")
     source = JsonConfig(values, origin, {**_DEFAULTS[decoder], **text_values})
     fields, attention = source.fields, source.attention()
     context_tokens = fields.count("max_position_embeddings")
-    if fields.get("sliding_window") and fields.count("sliding_window") < context_tokens:
+    if (window := fields.get("sliding_window")) and (not isinstance(window, int) or window < context_tokens):
         raise fields.unsupported("sliding-window attention")
     if attention.qkv_bias or fields.flag("mlp_bias"):
         raise fields.unsupported("a Mistral model with biases")

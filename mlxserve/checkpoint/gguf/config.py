@@ -230,6 +230,8 @@ class GgufConfig:
         if kind not in ("", "default", "none", "linear", "yarn"):
             raise fields.unsupported(f"RoPE scaling of type {kind!r:.100}")
         factor = self.optional_number("rope.scaling.factor", "rope.scale_linear") or 1.0
+        if kind in ("", "default") and factor != 1:
+            raise fields.unsupported(f"a RoPE scaling factor of {factor:g} with the type {kind!r}")
         gain = fields.number(f"{scaling}.attn_factor", 1.0)
         if kind == "yarn":
             # The yarn_* keys are a family's own matter, since llama.cpp reads them for only a few.

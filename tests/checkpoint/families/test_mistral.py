@@ -223,3 +223,29 @@ def test_what_the_decoder_lacks_goes_to_the_compat_runner(change, reason):
 
 def test_a_window_as_long_as_the_context_is_no_window():
     assert parse_any_config(published(sliding_window=262144), "c") == parse_any_config(published(), "c")
+
+
+def test_a_window_for_each_layer_goes_to_the_compat_runner():
+    assert (
+        parse_any_config(published(sliding_window=[None, 4096]), "config").reason
+        == "sliding-window attention"
+    )
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "is_tied"),
+    [
+        (None, None, True),
+        (False, True, True),
+        (True, False, True),
+        (False, None, False),
+        (None, False, False),
+    ],
+)
+def test_either_level_of_the_config_may_tie_the_embedding(outer, inner, is_tied):
+    key = "tie_word_embeddings"
+    values = without(published(), key)
+    values["text_config"] = without(values["text_config"], key)
+    for level, given in ((values, outer), (values["text_config"], inner)):
+        level |= {} if given is None else {key: given}
+    assert parse_any_config(values, "config").tie_word_embeddings == is_tied

@@ -99,6 +99,7 @@ def test_moe_defaults_are_llama_cpps(tmp_path):
         ({"llama.attention.causal": False}, "an embedding model"),
         ({"llama.expert_weights_scale": 2.5}, "scaling the experts' weights"),
         ({"llama.rope.scaling.type": "longrope"}, "'longrope' is not supported"),
+        ({"llama.rope.scaling.type": "", "llama.rope.scaling.factor": 16.0}, "factor of 16 with the type"),
         ({"llama.rope.scaling.attn_factor": 1.2}, "attn_factor without YaRN"),
         ({"llama.rope.freq_base": 1.0}, "freq_base is 1.0"),
         ({"llama.rope.freq_base": float("nan")}, "freq_base is nan"),
