@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m mlxserve`."""
+
 from mlxserve.cli.main import main
 
 main()

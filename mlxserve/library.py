@@ -301,8 +301,10 @@ class _Batch:
             try:
                 return "".join(self._pieces(body, self._stop))
             except ServerError as error:
-                may_pass = error._is_unavailable and time.monotonic() - self._answered_at < timeout
-                if not (may_pass and self._is_healthy(body["model"])) or self._stop.wait(RETRY_AFTER_SECONDS):
+                may_retry = error._is_unavailable and time.monotonic() - self._answered_at < timeout
+                if not (may_retry and self._is_healthy(body["model"])) or self._stop.wait(
+                    RETRY_AFTER_SECONDS
+                ):
                     raise
 
 

@@ -37,7 +37,7 @@ _SPARE_DISK_BYTES = 64 * MIB
 _SHOW_CHECK_FROM_BYTES = 256 * MIB
 _LOCK_POLL_SECONDS = 0.25
 # Longer than the other process needs to exhaust its retries, to wait out a rate limit, or to check a file.
-_LOCK_PATIENCE_SECONDS = 900
+_LOCK_TIMEOUT_SECONDS = 900
 # While files are at different stages, the first of these that applies is shown.
 _DOWNLOADING, _WAITING, _CHECKING = _STAGES = ("Downloading", "Waiting for another download", "Checking")
 
@@ -265,7 +265,7 @@ class Snapshot:
                 done_bytes = max(map(file_bytes, partials), default=0)
             report(done_bytes)
             if done_bytes != seen_bytes:
-                seen_bytes, deadline = done_bytes, time.monotonic() + _LOCK_PATIENCE_SECONDS
+                seen_bytes, deadline = done_bytes, time.monotonic() + _LOCK_TIMEOUT_SECONDS
             elif time.monotonic() > deadline:
                 raise UserError(
                     f"Another process is downloading {file.name} and has stalled. Stop it, then run the "

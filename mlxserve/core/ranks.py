@@ -41,6 +41,8 @@ class Host:
 
 @dataclass(frozen=True)
 class RankSettings:
+    """Says where a model's ranks run and how they connect."""
+
     hosts: tuple[Host, ...]
     """One for each rank. The first is this machine."""
     expert_parallel: bool = False
@@ -67,7 +69,10 @@ class RankSettings:
 
 @dataclass(frozen=True)
 class Invitation:
-    """A rank reads this from its standard input, since anyone can read a command line."""
+    """Holds what a rank needs to join rank 0.
+
+    A rank reads it from its standard input, since anyone can read a command line.
+    """
 
     host: str
     port: int

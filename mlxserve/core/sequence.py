@@ -49,7 +49,7 @@ class Sequence:
         self.arrived_at = arrived_at
         self.queued_at = queued_at
         """This is on the engine's count of time awake, unlike `arrived_at`."""
-        self.passed_id: int | None = None
+        self.overtaken_id: int | None = None
         """While it runs: the sequence that was waiting for memory when this one was admitted."""
         self.owed_steps = 0
         """While it waits: for how long another has held a place or memory that is due to this one."""

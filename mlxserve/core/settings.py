@@ -68,12 +68,12 @@ class SharingSettings:
     """How long an idle engine keeps its prefix cache."""
 
 
-class Kv(Enum):
+class KvEffect(Enum):
     """Says whether a setting changes a KV page's bytes, and so belongs in the disk cache's fingerprint."""
 
-    SAME = auto()
+    NONE = auto()
     """Pages are the same whatever its value."""
-    SHAPES = auto()
+    CHANGES_PAGES = auto()
     """Its value goes into the fingerprint."""
     RESOLVED = auto()
     """What it resolves to goes in instead: the model's files, or the `layout` that the runner reports."""
@@ -97,42 +97,42 @@ _ALL = Runners()
 class EngineSettings:
     """All that an engine process needs to know in order to load and serve one model."""
 
-    model_path: Annotated[Path, Kv.RESOLVED, _ALL]
-    memory: Annotated[MemorySettings, Kv.SAME, _ALL] = MemorySettings()
-    sharing: Annotated[SharingSettings, Kv.SAME, _ALL] = SharingSettings()
-    pinned_siblings: Annotated[tuple["EngineSettings", ...], Kv.SAME, _ALL] = ()
+    model_path: Annotated[Path, KvEffect.RESOLVED, _ALL]
+    memory: Annotated[MemorySettings, KvEffect.NONE, _ALL] = MemorySettings()
+    sharing: Annotated[SharingSettings, KvEffect.NONE, _ALL] = SharingSettings()
+    pinned_siblings: Annotated[tuple["EngineSettings", ...], KvEffect.NONE, _ALL] = ()
     """The server's other models that stay loaded, and so lower this one's capacity for good."""
-    hf_overrides: Annotated[str | None, Kv.SHAPES, _ALL] = None
+    hf_overrides: Annotated[str | None, KvEffect.CHANGES_PAGES, _ALL] = None
     """The user's changes to the model's config, as a JSON object."""
-    max_model_len: Annotated[int | None, Kv.RESOLVED, _ALL] = None
+    max_model_len: Annotated[int | None, KvEffect.RESOLVED, _ALL] = None
     """It chooses between the two RoPE tables of a model that has a long and a short one."""
-    max_num_seqs: Annotated[int, Kv.SAME, _ALL] = 64
-    max_step_tokens: Annotated[int | None, Kv.SAME, _ALL] = None
-    page_tokens: Annotated[int, Kv.SHAPES, _ALL] = 32
-    dtype: Annotated[DType, Kv.SHAPES, _ALL] = "auto"
-    kv_cache_dtype: Annotated[KvCacheDType, Kv.SHAPES, Runners("--kv-cache-dtype int8")] = "auto"
-    quantize_bits: Annotated[int | None, Kv.SHAPES, _ALL] = None
-    prefix_caching: Annotated[bool, Kv.SAME, _ALL] = True
-    swap_bytes: Annotated[int | None, Kv.SAME, _ALL] = None
+    max_num_seqs: Annotated[int, KvEffect.NONE, _ALL] = 64
+    max_step_tokens: Annotated[int | None, KvEffect.NONE, _ALL] = None
+    page_tokens: Annotated[int, KvEffect.CHANGES_PAGES, _ALL] = 32
+    dtype: Annotated[DType, KvEffect.CHANGES_PAGES, _ALL] = "auto"
+    kv_cache_dtype: Annotated[KvCacheDType, KvEffect.CHANGES_PAGES, Runners("--kv-cache-dtype int8")] = "auto"
+    quantize_bits: Annotated[int | None, KvEffect.CHANGES_PAGES, _ALL] = None
+    prefix_caching: Annotated[bool, KvEffect.NONE, _ALL] = True
+    swap_bytes: Annotated[int | None, KvEffect.NONE, _ALL] = None
     """The bound of the disk cache, which lives under `sharing.home`. 0 turns it off."""
-    attention: Annotated[AttentionPath, Kv.RESOLVED, Runners("--attention kernel", "kernel")] = "auto"
-    wire: Annotated[bool, Kv.SAME, _ALL] = True
-    threads: Annotated[int | None, Kv.SAME, _ALL] = None
-    step_seconds: Annotated[float | None, Kv.SAME, _ALL] = 0.2
+    attention: Annotated[AttentionPath, KvEffect.RESOLVED, Runners("--attention kernel", "kernel")] = "auto"
+    wire: Annotated[bool, KvEffect.NONE, _ALL] = True
+    threads: Annotated[int | None, KvEffect.NONE, _ALL] = None
+    step_seconds: Annotated[float | None, KvEffect.NONE, _ALL] = 0.2
     """How long a prefill may hold up a stream. None sizes chunks by tokens alone."""
-    speculative: Annotated[Speculation, Kv.SAME, _ALL] = "ngram"
+    speculative: Annotated[Speculation, KvEffect.NONE, _ALL] = "ngram"
     """This only allows drafts. A runner that cannot verify them makes none, and says so at start-up."""
-    draft_model_path: Annotated[Path | None, Kv.SAME, Runners("--draft-model")] = None
+    draft_model_path: Annotated[Path | None, KvEffect.NONE, Runners("--draft-model")] = None
     ranks: Annotated[
         RankSettings | None,
-        Kv.RESOLVED,
+        KvEffect.RESOLVED,
         Runners("Running on several ranks", remedy="Leave out --tensor-parallel-size and --hostfile."),
     ] = None
     """None for one rank."""
 
     def kv_shaping(self) -> dict[str, Any]:
         """Return the settings whose values go into the disk cache's fingerprint."""
-        return {name: getattr(self, name) for name, kv in _KV.items() if kv is Kv.SHAPES}
+        return {name: getattr(self, name) for name, kv in _KV.items() if kv is KvEffect.CHANGES_PAGES}
 
     def refused_by_compat(self) -> Runners | None:
         """Return the declaration of the first setting that asks for what only the paged runner can do."""
@@ -155,4 +155,4 @@ def declared(settings: type, kind: type[_T]) -> dict[str, _T]:
     return found
 
 
-_KV, _RUNNERS = declared(EngineSettings, Kv), declared(EngineSettings, Runners)
+_KV, _RUNNERS = declared(EngineSettings, KvEffect), declared(EngineSettings, Runners)

@@ -101,6 +101,7 @@ class EngineStats:
     restarts_total: int = 0
     """The supervisor counts these. The other totals start again with each engine."""
     guessed_tokens_total: int = 0
+    """The draft tokens that the model verified."""
     accepted_tokens_total: int = 0
     """The draft tokens that were accepted, of the `guessed_tokens_total` that were verified."""
     disk_hit_tokens_total: int = 0

@@ -1,3 +1,3 @@
-"""Apart from the package's top, which the engine process must not import."""
+"""Holds the version, so that the engine can read it without importing the Python API."""
 
 __version__ = "0.2.0"

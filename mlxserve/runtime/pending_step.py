@@ -9,7 +9,7 @@ import numpy as np
 from mlxserve.core.step import StepResult
 from mlxserve.ops.base import Tensor
 from mlxserve.runtime.sampling.logprobs import PendingLogprobs
-from mlxserve.runtime.sampling.sampler import Rows
+from mlxserve.runtime.sampling.sampler import LogitRows
 
 _NOT_A_NUMBER = (
     "The model's output for this request is not a number (NaN). If that recurs, the weights are damaged or "
@@ -24,7 +24,7 @@ class PendingStep:
     began_at: float = field(default_factory=time.perf_counter)
     ended_at: float | None = None
     tokens: Tensor | None = None
-    sampled: dict[int, Rows] = field(default_factory=dict)
+    sampled: dict[int, LogitRows] = field(default_factory=dict)
     """By sequence id, in the order of the rows of `tokens`."""
     logprobs: PendingLogprobs | None = None
     """For every row of the sequences that want them."""

@@ -22,7 +22,7 @@ from starlette.requests import Request
 from mlxserve.core.units import MIB
 from mlxserve.server.memory import reservation_of
 from mlxserve.server.monitoring.record import record_of
-from mlxserve.text.cancellation import Work, WorkCancelled, check, current_work
+from mlxserve.text.cancellation import RequestWork, WorkCancelled, check, current_work
 
 SMALL_BYTES = 32 << 10
 LARGE_BYTES = MIB
@@ -115,7 +115,7 @@ class _Task:
                 self._queue.leave()
 
     async def _attempt(self, work: Callable[[], _T]) -> _T:
-        control = Work(self._record.cache_scope, pause=self._check_time, hold=self._hold_more)
+        control = RequestWork(self._record.cache_scope, pause=self._check_time, hold=self._hold_more)
         context = contextvars.copy_context()
         context.run(current_work.set, control)
         context.run(_current_task.set, self)

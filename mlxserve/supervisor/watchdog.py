@@ -38,7 +38,7 @@ def activity_of(pid: int) -> Activity:
 
 
 class Watchdog:
-    """Measures how long an engine has owed a step, and says when it must be killed.
+    """Measures how long a busy engine has gone without a step, and says when to kill it.
 
     It sums check by check, so time in which this process was suspended or the Mac asleep does not count.
     """

@@ -1,7 +1,7 @@
 """Lets the server stop, pause and charge a thread that renders and tokenises for a request.
 
 Python cannot interrupt a thread, so the work calls `check` every few milliseconds. A context variable
-carries the request's `Work` there, since the calls between include a template's own code.
+carries the request's `RequestWork` there, since the calls between include a template's own code.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ class WorkCancelled(BaseException):
 
 
 @dataclass(slots=True)
-class Work:
+class RequestWork:
     """What a thread does for one request. What its functions raise ends the work, and reaches its caller."""
 
     cache_scope: str | None = None
@@ -32,7 +32,7 @@ class Work:
     held_bytes: int = UNASKED_BYTES
 
 
-current_work: ContextVar[Work | None] = ContextVar("current_work", default=None)
+current_work: ContextVar[RequestWork | None] = ContextVar("current_work", default=None)
 
 
 def check() -> None:
@@ -59,7 +59,7 @@ def reserve(size_bytes: int) -> None:
 @contextlib.contextmanager
 def scratch(size_bytes: int = 0) -> Iterator[None]:
     """Reserve memory for a block. It can be used again afterwards, with all that the block reserved."""
-    work = current_work.get() or Work()
+    work = current_work.get() or RequestWork()
     before_bytes = work.needed_bytes
     try:
         reserve(size_bytes)

@@ -262,7 +262,7 @@ def test_a_cached_stand_in_needs_no_hub_and_hides_no_exact_quantisation(hub, tmp
 
 
 def test_a_stalled_neighbour_is_not_waited_for_for_ever(cache, monkeypatch):
-    monkeypatch.setattr(snapshot, "_LOCK_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(snapshot, "_LOCK_TIMEOUT_SECONDS", 0)
     with filelock.FileLock(write(cache.lock(DIGEST), b"")), pytest.raises(UserError, match="has stalled"):
         find(MODEL)
 

@@ -1,4 +1,4 @@
-"""Folders as people really have them, sound and damaged."""
+"""Folders as people really have them, intact and damaged."""
 
 import json
 import random

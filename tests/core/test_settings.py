@@ -7,19 +7,21 @@ from typing import Annotated
 import pytest
 
 from mlxserve.core.ranks import Host, RankSettings
-from mlxserve.core.settings import EngineSettings, Kv, Runners, declared
+from mlxserve.core.settings import EngineSettings, KvEffect, Runners, declared
 
 PLAIN = EngineSettings(Path("model"))
 
 
-@pytest.mark.parametrize("kind", [int, Annotated[int, Runners()], Annotated[int, Kv.SAME, Kv.SHAPES]])
+@pytest.mark.parametrize(
+    "kind", [int, Annotated[int, Runners()], Annotated[int, KvEffect.NONE, KvEffect.CHANGES_PAGES]]
+)
 def test_a_new_field_must_declare_once_whether_it_shapes_the_kv(kind):
     @dataclass(frozen=True)
     class Extended(EngineSettings):
         adapter: kind = 0
 
-    with pytest.raises(TypeError, match=r"Extended\.adapter needs one Kv"):
-        declared(Extended, Kv)
+    with pytest.raises(TypeError, match=r"Extended\.adapter needs one KvEffect"):
+        declared(Extended, KvEffect)
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def test_the_engine_gets_each_request_as_it_was_made():
 
 
 @pytest.mark.parametrize("top", [None, 0, 3])
-def test_a_ticket_gives_back_what_it_was_given_however_slowly_it_is_read(top):
+def test_a_request_state_gives_back_what_it_was_given_however_slowly_it_is_read(top):
     async def scenario():
         rng, state, read = random.Random(top), RequestState(Request((1,), 9), 0), []
         given = [Output(n, None, None if top is None else logprob(n, top), 7) for n in range(3000)]

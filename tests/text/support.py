@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, processors, tra
 
 from mlxserve.checkpoint.text.assets import TextAssets, read_text_assets
 from mlxserve.core.request import Sampling
-from mlxserve.text.cancellation import Work, current_work
+from mlxserve.text.cancellation import RequestWork, current_work
 from tests.support import SMOLLM_135M, hub_model, third_party_data
 
 
@@ -58,7 +58,7 @@ def sentencepiece_assets():
 @contextlib.contextmanager
 def working(**settings):
     """Do what follows as the work of one request."""
-    outer = current_work.set(work := Work(**settings))
+    outer = current_work.set(work := RequestWork(**settings))
     try:
         yield work
     finally:

@@ -1,4 +1,4 @@
-"""Files whose headers are sound and whose weights are not."""
+"""Files whose headers are intact and whose weights are not."""
 
 import shutil
 
@@ -42,7 +42,7 @@ def test_a_norm_of_zeros_in_the_middle_of_a_file(folder):
         answers("mlx", folder)
 
 
-def test_padding_rows_of_zeros_at_the_end_of_a_file_are_sound(folder, tmp_path):
+def test_padding_rows_of_zeros_at_the_end_of_a_file_are_not_damage(folder, tmp_path):
     padding = torch.arange(tiny.TOKENS, tiny.VOCAB_SIZE)
     edit_tensor(folder, "lm_head.weight", lambda old: old.index_fill(0, padding, 0))
     path = to_gguf.convert(folder, tmp_path / "model.gguf")

@@ -1,4 +1,4 @@
-"""Finds the family of a model. A family's file is the only code that knows the family by name.
+"""Finds the family of a model. The paged runner knows a family only through its file here.
 
 To add one, write a module here that defines `FAMILY`, and name it in `_MODULES`.
 """

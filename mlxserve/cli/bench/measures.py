@@ -131,13 +131,13 @@ class Trial:
         stream_tokens = min(FREEZE_STREAM_TOKENS, (target.context_tokens or 2 * FREEZE_STREAM_TOKENS) // 2)
         with target.complete(bystander, stream_tokens, self.plan.temperature) as running:
             running.arrivals_until(lambda arrivals: len(arrivals) >= 2)
-            with target.complete(long, 1) as reading:
+            with target.complete(long, 1) as long_request:
                 time.sleep(_SHORT_PROMPT_DELAY_SECONDS)
                 [short_reply] = _together([target.complete(short, 1)])
-                long_reply = reading.reply()
-            read_at = long_reply.arrivals[0]
-            arrivals = running.arrivals_until(lambda arrivals: arrivals[-1] >= read_at)
-        pause_seconds = longest_pause(arrivals, long_reply.sent_at, read_at)
+                long_reply = long_request.reply()
+            prefilled_at = long_reply.arrivals[0]
+            arrivals = running.arrivals_until(lambda arrivals: arrivals[-1] >= prefilled_at)
+        pause_seconds = longest_pause(arrivals, long_reply.sent_at, prefilled_at)
         rate = self._prefill_rate(long_reply, tokens)
         return Sample(rate, (long_reply,), None, pause_seconds, short_reply.first_token_seconds)
 

@@ -1,6 +1,6 @@
-"""Snapshots let a sequence go on where its pages alone would not: inside a page, or with a state.
+"""Saves and restores what whole pages do not hold: a partial page, or a recurrent state.
 
-They are kept in ordinary pages, so they are budgeted, evicted and written to disk like any others.
+These snapshots are kept in ordinary pages, so they are budgeted, evicted and written to disk like any others.
 """
 
 from collections.abc import Iterable

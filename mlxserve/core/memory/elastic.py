@@ -1,4 +1,4 @@
-"""Grows and shrinks an engine's KV pool with its share of the budget, and ends hopeless requests."""
+"""Resizes an engine's KV pool with its share of the budget, and ends requests that cannot get memory."""
 
 import logging
 import time
@@ -266,7 +266,7 @@ class ElasticEngine:
             beside = (self._limits.snapshot_pages + len(sequence.spare_pages)) * page_tokens
             return self._pages(max(needed, min(ahead + beside, room_tokens)))
 
-        leading = [*begun, *waiting[: len(queue.passers()) == len(queue.running)]]
+        leading = [*begun, *waiting[: len(queue.overtakers()) == len(queue.running)]]
         promised_pages = self._pages(max(map(promised, [*begun, *batch]), default=0))
         committed_pages = self._pages(max(map(committed, [*begun, *batch]), default=0))
         floor_pages = max(map(soon, leading), default=0)

@@ -1,4 +1,4 @@
-"""Keeps the room that a front process has for reservations, and the ledger entry that pays for it.
+"""Tracks the memory that the front process may reserve for requests, and its entry in the ledger.
 
     entry = the process at rest + a standing allowance + what was claimed for larger reservations
 

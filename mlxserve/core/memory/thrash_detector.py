@@ -1,4 +1,4 @@
-"""Notices when memory has made the engine collapse, and says how small the pool must become."""
+"""Detects steps that memory pressure or swapping has slowed, and says how small the pool must become."""
 
 from dataclasses import dataclass
 

@@ -4,8 +4,9 @@ A place is one of the batch's `max_num_seqs`. Turns go round the clients. Within
 goes first, and then turns go round its groups, each of which is one HTTP request. No step's work here grows
 with the length of the queue.
 
-A sequence is *blocked* when it is first in the line for memory. A *passer* is a short one that was admitted
-meanwhile. A *debtor* is a running one whose client or group holds more than its share of places.
+A sequence is *blocked* when it is first in the line for memory. An *overtaker* is a short one that was
+admitted meanwhile. A *debtor* is a running one whose client or group holds more than its share of
+places.
 """
 
 import heapq
@@ -20,7 +21,7 @@ from mlxserve.core.sequence import Sequence
 
 GRACE_STEPS = 64
 """A sequence that is owed a place or memory waits this long for a reply to end before it preempts."""
-# How far beyond a batch's worth the queue is searched for prompts that can pass one that waits for memory.
+# How far beyond a batch's worth the queue is searched for prompts that can overtake the blocked one.
 _LOOKAHEAD_SEQUENCES = 64
 
 
@@ -68,7 +69,7 @@ class _Client:
 
 @dataclass(slots=True)
 class PrefillLine:
-    """Holds sequences that are prefilled one after another, on the turns of all their groups.
+    """Holds sequences that are prefilled in order, and that share the round-robin turns of their groups.
 
     A group with several prompts has a line of its own. A client's single prompts have one between them, since
     prompts that were prefilled side by side would all end as late as the last.
@@ -130,7 +131,7 @@ class RequestQueue:
 
     def admit(self, sequence: Sequence) -> None:
         blocked = self.blocked
-        sequence.passed_id = blocked.id if blocked and blocked is not sequence else None
+        sequence.overtaken_id = blocked.id if blocked and blocked is not sequence else None
         sequence.owed_steps = 0
         if (client := self._client(sequence)) in self._blocked and client.first is sequence:
             self._unblock(client)
@@ -146,7 +147,7 @@ class RequestQueue:
         client, group = self._take_out(sequence)
         self._leave(sequence, client, group)
         group.waiting[sequence] = None
-        group.waiting.move_to_end(sequence, last=ends_turn and sequence.passed_id is not None)
+        group.waiting.move_to_end(sequence, last=ends_turn and sequence.overtaken_id is not None)
         if ends_turn:
             group.stamp = next(self._stamps)
         self._put_back(sequence, client, group)
@@ -164,9 +165,12 @@ class RequestQueue:
         """Returns a batch's worth of the queue. Whoever holds the fewest places gets the next one."""
         return self._upcoming(self._places)
 
-    def lines(self, prefilling: list[Sequence], free_places: int, may_pass: bool) -> list[PrefillLine]:
-        """Returns who may prefill in this step, in order. `may_pass` lets short ones pass the blocked one."""
-        waiting = self._admissible(may_pass) if free_places else []
+    def lines(self, prefilling: list[Sequence], free_places: int, may_overtake: bool) -> list[PrefillLine]:
+        """Returns who may prefill in this step, in order.
+
+        `may_overtake` lets short ones overtake the blocked one.
+        """
+        waiting = self._admissible(may_overtake) if free_places else []
         sequences = prefilling + waiting
         lines: dict[Hashable, PrefillLine] = {}
         for sequence in sequences:
@@ -205,10 +209,10 @@ class RequestQueue:
             self._blocked[position].has_yielded = True
         self._blocked.insert(position, client)
 
-    def passers(self) -> list[Sequence]:
+    def overtakers(self) -> list[Sequence]:
         """Returns the running sequences that took room while the blocked one waited for more."""
         blocked = self.blocked
-        return [each for each in self.running if each.passed_id == blocked.id] if blocked else []
+        return [each for each in self.running if each.overtaken_id == blocked.id] if blocked else []
 
     def victim(self) -> Sequence:
         """Returns the sequence to preempt: the youngest of whoever holds the most places.
@@ -217,7 +221,7 @@ class RequestQueue:
         """
         return self._victim_among(self.running)
 
-    def overdue(self, passers_hinder: bool) -> Sequence | None:
+    def overdue(self, blocked_by_overtakers: bool) -> Sequence | None:
         """Counts one more step of waiting, and returns a sequence that has waited out its grace.
 
         Its grace then starts again, so each waiting client causes preemptions at most once in `GRACE_STEPS`.
@@ -228,9 +232,11 @@ class RequestQueue:
                 continue
             sequence = client.first
             if sequence is blocked:
-                is_owed = bool((passers_hinder and self.passers()) or self._debtor(sequence, self.running))
-            else:  # a place is of use to it only if it may pass the blocked one
-                can_enter = blocked is None or (not passers_hinder and _is_short(sequence, blocked))
+                is_owed = bool(
+                    (blocked_by_overtakers and self.overtakers()) or self._debtor(sequence, self.running)
+                )
+            else:  # a place is of use to it only if it may overtake the blocked one
+                can_enter = blocked is None or (not blocked_by_overtakers and _is_short(sequence, blocked))
                 is_owed = can_enter and bool(self._debtor(sequence, self.running))
             sequence.owed_steps = sequence.owed_steps + 1 if is_owed else 0
             if sequence.owed_steps >= GRACE_STEPS:
@@ -239,8 +245,8 @@ class RequestQueue:
         return None
 
     def preemptible_for(self, sequence: Sequence) -> list[Sequence]:
-        """Returns all that may be preempted for an overdue sequence, in order: its passers, then debtors."""
-        victims = self.passers()[::-1] if sequence is self.blocked else []
+        """Returns who may be preempted for an overdue sequence, in order: its overtakers, then debtors."""
+        victims = self.overtakers()[::-1] if sequence is self.blocked else []
         running = [each for each in self.running if each not in victims]
         while debtor := self._debtor(sequence, running):
             victims.append(debtor)
@@ -268,12 +274,12 @@ class RequestQueue:
         origin, group = sequence.request.origin, self._group(sequence)
         return group if group.is_batch else (origin.client, origin.priority)
 
-    def _admissible(self, may_pass: bool) -> list[Sequence]:
+    def _admissible(self, may_overtake: bool) -> list[Sequence]:
         if (blocked := self.blocked) is None:
             return self.next_up()
         admissible = []
-        for sequence in self._upcoming(self._places + _LOOKAHEAD_SEQUENCES * may_pass):
-            if may_pass and _is_short(sequence, blocked):
+        for sequence in self._upcoming(self._places + _LOOKAHEAD_SEQUENCES * may_overtake):
+            if may_overtake and _is_short(sequence, blocked):
                 admissible.append(sequence)
             else:
                 self.block(sequence)
@@ -341,7 +347,7 @@ class RequestQueue:
 
 
 def _is_short(sequence: Sequence, blocked: Sequence) -> bool:
-    """Tells whether a sequence is short enough to pass the one that waits for memory."""
+    """Tells whether a sequence is short enough to overtake the one that waits for memory."""
     return 2 * len(sequence.tokens) <= len(blocked.tokens)
 
 

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 EngineEvent = tuple[int, Output | Failure]
 
 # Short prompts may take this share of a step from the long prompt whose turn it is.
-_PASSING_SHARE = 0.75
+_OVERTAKING_SHARE = 0.75
 
 
 class Scheduler:
@@ -155,7 +155,7 @@ class Scheduler:
         may_admit = self._totals["preemptions_total"] == preemptions_before
         self._schedule_prefills(builder, may_admit)
         if may_admit and len(self._sequences) > len(self._running):
-            self._overdue = self.queue.overdue(self._passers_hinder())
+            self._overdue = self.queue.overdue(self._blocked_by_overtakers())
         if not builder.chunks:
             return None
         if not self.in_flight and decoding == len(builder.chunks) == len(self._running):
@@ -239,16 +239,16 @@ class Scheduler:
             self._speculator.drop_ngram_index(sequence.id)
         self._totals["preemptions_total"] += 1
 
-    def _passers_hinder(self) -> bool:
-        """Tells whether the sequence that waits for memory is kept out only by those that passed it."""
+    def _blocked_by_overtakers(self) -> bool:
+        """Tells whether the sequence that waits for memory is kept out only by those that overtook it."""
         if (blocked := self.queue.blocked) is None:
             return False
         if blocked.has_begun and len(blocked.tokens) > self.admissible_tokens:
             return False  # the requests behind it may hold the memory that it lacks, until they have run
-        passers = self.queue.passers()
-        free_pages = self.allowed_pages - self._pool.used_pages + sum(len(each.pages) for each in passers)
+        overtakers = self.queue.overtakers()
+        free_pages = self.allowed_pages - self._pool.used_pages + sum(len(each.pages) for each in overtakers)
         needed_pages = ceil_div(len(blocked.tokens), self._limits.page_tokens)
-        return needed_pages <= free_pages or len(passers) == len(self._running)
+        return needed_pages <= free_pages or len(overtakers) == len(self._running)
 
     def _schedule_prefills(self, builder: StepBuilder, may_admit: bool) -> None:
         """Fills the rest of the step with prefill chunks, admitting waiting sequences in their turn."""
@@ -262,7 +262,7 @@ class Scheduler:
         builder.work_left = self._sizer.allowed_work(is_streaming=True)
         if free_places() and (blocked := self.queue.blocked):
             self._prefill(blocked, builder, PrefillLine([blocked], places=1))
-        lines = self.queue.lines(prefilling, free_places(), may_pass=not self._passers_hinder())
+        lines = self.queue.lines(prefilling, free_places(), may_overtake=not self._blocked_by_overtakers())
         has_leader = False
         for line in lines:
             chunks_before = len(builder.chunks)
@@ -276,8 +276,8 @@ class Scheduler:
         if not self._try_admit(first, builder, line):
             return
         # Short prompts go before the first, so that it gets whatever they cannot use.
-        with builder.reserving(1 - _PASSING_SHARE, first):
-            for sequence in self._passing(first, others):
+        with builder.reserving(1 - _OVERTAKING_SHARE, first):
+            for sequence in self._overtaking(first, others):
                 self._prefill(sequence, builder, line)
         # Pages come from the disk a buffer a step, so long steps would hold them up.
         if is_alone and not builder.chunks and not self._kv_cache.is_fetching:
@@ -288,7 +288,7 @@ class Scheduler:
             if sequence.id not in builder.chunks and not self._prefill(sequence, builder, line):
                 return
 
-    def _passing(self, first: Sequence, others: list[Sequence]) -> list[Sequence]:
+    def _overtaking(self, first: Sequence, others: list[Sequence]) -> list[Sequence]:
         """Returns those of `others` with at most half as much to prefill as the first, shortest first."""
         # One that was preempted was here before, and must get its pages back before they are evicted.
         if any(sequence.has_begun and not sequence.pages for sequence in (first, *others)):
@@ -323,7 +323,7 @@ class Scheduler:
             was_first = self.queue.blocked is sequence
             self.queue.block(sequence)
             # Those behind it may hold pages for what they fetch from the disk.
-            may_take = self.queue.blocked is sequence and (not was_first or self._passers_hinder())
+            may_take = self.queue.blocked is sequence and (not was_first or self._blocked_by_overtakers())
             if may_take and self._kv_cache.stop_fetching():
                 outcome = self._kv_cache.allocate(sequence, self.admissible_tokens)
         if isinstance(outcome, Start):

@@ -19,7 +19,7 @@ class Timing:
     """1 for a kernel that is not timed at depths."""
     kernel_seconds: float
     twin_seconds: float
-    """The fallback's time."""
+    """The fallback's time. Stored timings and `doctor`'s JSON use this name."""
 
     def __post_init__(self) -> None:
         kernel_named(self.kernel)

@@ -44,7 +44,7 @@ def unsupported_reason(query_heads: int, kv_heads: int, head_size: int) -> str |
 
 @dataclass(frozen=True)
 class DecodePlan:
-    """Holds the kernels' inputs for the short spans of a step. The .metal files draw their layouts."""
+    """Holds the kernels' inputs for the short spans of a step. The .metal files show their layouts."""
 
     spec: AttentionSpec
     row_count: int

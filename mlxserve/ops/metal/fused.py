@@ -1,4 +1,4 @@
-"""Launches the kernels that each stand for several of MLX's ops. The .metal files draw their buffers."""
+"""Launches the kernels that each replace several of MLX's ops. The .metal files document their buffers."""
 
 import mlx.core as mx
 import numpy as np

@@ -25,7 +25,7 @@ class Bucket(NamedTuple):
     """Whether the rows are one prompt, rather than a token of each sequence."""
 
 
-class Work(NamedTuple):
+class TimedOp(NamedTuple):
     """Holds an input, and the op as a function of it. The next call waits for the op's last output."""
 
     x: mx.array
@@ -35,50 +35,50 @@ class Work(NamedTuple):
 class Workload(Protocol):
     """Builds a kernel's work, on either back end."""
 
-    def __call__(self, ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> Work: ...
+    def __call__(self, ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp: ...
 
 
-def attention(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> Work:
+def attention(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:
     spans = _decode_spans(shape, bucket)
     plan = ops.plan(shape.spec, spans)
     cache = ops.new_cache(shape.spec, sum(len(span.pages) for span in spans))
     queries = _random(shape, bucket.rows, shape.query_heads, shape.head_size)
     # Only a first chunk reads its own rows instead of the pool, so those can be anything.
-    return Work(queries, lambda x: [ops.attend(x, x, cache, plan)])
+    return TimedOp(queries, lambda x: [ops.attend(x, x, cache, plan)])
 
 
-def rotate(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> Work:
+def rotate(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:
     plan, weight = ops.plan(shape.spec, _decode_spans(shape, bucket)), _random(shape, shape.head_size)
     norms = HeadNorms(weight, weight, _NORM_EPS) if shape.qk_norm else None
-    return Work(_random(shape, bucket.rows, shape.qkv_width), lambda x: ops.rotate(x, norms, plan))
+    return TimedOp(_random(shape, bucket.rows, shape.qkv_width), lambda x: ops.rotate(x, norms, plan))
 
 
-def swiglu(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> Work:
-    return Work(_random(shape, bucket.rows, 2 * shape.mlp_width), lambda x: [ops.swiglu(x)])
+def swiglu(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:
+    return TimedOp(_random(shape, bucket.rows, 2 * shape.mlp_width), lambda x: [ops.swiglu(x)])
 
 
-def route(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> Work:
+def route(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:
     def op(logits: mx.array) -> list[mx.array]:
         routing = ops.route(logits, shape.top_k, shape.normalize)
         return [part for part in reversed(routing) if isinstance(part, mx.array)]
 
-    return Work(_random(shape, bucket.rows, shape.experts), op)
+    return TimedOp(_random(shape, bucket.rows, shape.experts), op)
 
 
-def combine(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> Work:
+def combine(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:
     rows = bucket.rows
     routing = MlxOps(shape.dtype).route(_random(shape, rows, shape.experts), shape.top_k, shape.normalize)
     residual = _random(shape, rows, shape.hidden_size) if shape.adds_residual else None
     products = _random(shape, rows * shape.top_k, 1, shape.hidden_size)
-    return Work(products, lambda x: [ops.combine(x, routing, residual)])
+    return TimedOp(products, lambda x: [ops.combine(x, routing, residual)])
 
 
-def top_k(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> Work:
+def top_k(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:
     count = min(MAX_TOP_SCORES, shape.vocab_size)
-    return Work(_random(shape, bucket.rows, shape.vocab_size), lambda x: ops.top_scores(x, count))
+    return TimedOp(_random(shape, bucket.rows, shape.vocab_size), lambda x: ops.top_scores(x, count))
 
 
-def delta(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> Work:
+def delta(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:
     """Leaves out MLX's delta rule, which runs between the two kernels and is the same on both sides."""
     sizes, sequences = shape.delta, 1 if bucket.is_prefill else bucket.rows
     heads, taps = mx.ones(sizes.value_heads), mx.ones((sizes.taps, sizes.channels))
@@ -89,7 +89,7 @@ def delta(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> Work:
         outputs = ops.convolve(mixed.reshape(sequences, -1, sizes.mixed_width), history, weights)
         return [*outputs, ops.gated_norm(outputs[2].flatten(0, 1), mixed, weights)]
 
-    return Work(_random(shape, bucket.rows, sizes.mixed_width), op)
+    return TimedOp(_random(shape, bucket.rows, sizes.mixed_width), op)
 
 
 def _random(shape: KernelShape, *sizes: int) -> mx.array:

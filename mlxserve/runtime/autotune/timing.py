@@ -12,7 +12,7 @@ from mlxserve.ops.metal.choice import Timing
 from mlxserve.ops.metal.ops import MetalOps
 from mlxserve.ops.metal.registry import Kernel, kernel_named
 from mlxserve.ops.metal.shape import KernelShape
-from mlxserve.ops.metal.workloads import Bucket, Work
+from mlxserve.ops.metal.workloads import Bucket, TimedOp
 from mlxserve.ops.mlx.ops import MlxOps
 
 DECODE_ROWS = (1, 4, 16, 64)
@@ -59,7 +59,7 @@ def best_seconds(
     return best
 
 
-def _run_chain(work: Work) -> None:
+def _run_chain(work: TimedOp) -> None:
     """Each call waits for the one before, as layers do. Side by side they would hide their latency."""
     x, op = work
     outputs: list[mx.array] = []

@@ -18,7 +18,7 @@ from mlxserve.runtime.compat.store import PrivateStore, trim_window
 from mlxserve.runtime.pending_step import PendingStep
 from mlxserve.runtime.sampling.grammar import Grammars
 from mlxserve.runtime.sampling.logprobs import PendingLogprobs
-from mlxserve.runtime.sampling.sampler import Rows, SamplerState, sample
+from mlxserve.runtime.sampling.sampler import LogitRows, SamplerState, sample
 from mlxserve.runtime.sampling.token_rules import RuleMasks
 
 
@@ -166,7 +166,7 @@ class CompatRunner:
             return
         xp, logits = self._ops.xp, self._joined(sampled)
         samplers = [self._samplers[owner] for owner in owners]
-        launch.sampled = dict(zip(owners, map(Rows, samplers), strict=True))
+        launch.sampled = dict(zip(owners, map(LogitRows, samplers), strict=True))
         launch.tokens = sample(self._ops, logits[:, : self._vocab_size], list(launch.sampled.values()))
         launch.failures |= {id_: why for id_ in owners if (why := self._samplers[id_].failure)}
         wanted = {row: n for row, each in enumerate(samplers) if (n := each.request.logprobs) is not None}

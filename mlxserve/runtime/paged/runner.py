@@ -19,7 +19,7 @@ from mlxserve.runtime.paged.store import PagedStore
 from mlxserve.runtime.pending_step import PendingStep
 from mlxserve.runtime.sampling.grammar import Grammars
 from mlxserve.runtime.sampling.logprobs import PendingLogprobs
-from mlxserve.runtime.sampling.sampler import Rows, SamplerState, sample
+from mlxserve.runtime.sampling.sampler import LogitRows, SamplerState, sample
 from mlxserve.runtime.sampling.token_rules import RuleMasks
 
 
@@ -248,7 +248,9 @@ class PagedRunner:
         top_counts: list[int] = []
         for chunk, end_row in placed:
             drafts = chunk.tokens[chunk.count - chunk.draft_count :] if chunk.tokens else ()
-            launch.sampled[chunk.sequence_id] = rows = Rows(self._members[chunk.sequence_id].sampler, drafts)
+            launch.sampled[chunk.sequence_id] = rows = LogitRows(
+                self._members[chunk.sequence_id].sampler, drafts
+            )
             if (top_count := rows.state.request.logprobs) is not None:
                 scored += range(len(wanted), len(wanted) + rows.count)
                 top_counts += [top_count] * rows.count

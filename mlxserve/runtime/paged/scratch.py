@@ -24,7 +24,7 @@ from mlxserve.runtime.paged.runner import PagedRunner
 
 
 class _Probe(NamedTuple):
-    """Gives the largest step that is really run."""
+    """Describes the largest step that warm-up runs."""
 
     tokens: int
     rows: int

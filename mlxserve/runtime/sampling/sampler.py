@@ -167,7 +167,7 @@ class SamplerState:
 
 
 @dataclass(slots=True)
-class Rows:
+class LogitRows:
     """Stands for one sequence's rows of logits: one for its last token, and one for each draft after that.
 
     Each row is sampled just as it would be without drafts, had the rows before it given those tokens.
@@ -206,7 +206,7 @@ class Rows:
         return tokens
 
 
-def sample(ops: Ops, logits: Tensor, sequences: Sequence[Rows]) -> Tensor:
+def sample(ops: Ops, logits: Tensor, sequences: Sequence[LogitRows]) -> Tensor:
     """Return int32 tokens for [rows, vocab_size] logits."""
     with np.errstate(invalid="ignore"):  # such a row's request fails, by its peak
         tokens = (_sample_at_once if ops.lazy else _sample_in_turn)(ops, logits, sequences)
@@ -219,7 +219,7 @@ def sample(ops: Ops, logits: Tensor, sequences: Sequence[Rows]) -> Tensor:
     return tokens
 
 
-def _sample_at_once(ops: Ops, logits: Tensor, sequences: Sequence[Rows]) -> Tensor:
+def _sample_at_once(ops: Ops, logits: Tensor, sequences: Sequence[LogitRows]) -> Tensor:
     adjusts = any(rows.state.adjusts for rows in sequences)
     scores = logits.astype(ops.xp.float32) if adjusts else logits
     adjusted, rules, draws = [], [], []
@@ -231,7 +231,7 @@ def _sample_at_once(ops: Ops, logits: Tensor, sequences: Sequence[Rows]) -> Tens
     return pick(ops, ops.xp.stack(adjusted) if adjusts else scores, rules, draws)
 
 
-def _sample_in_turn(ops: Ops, logits: Tensor, sequences: Sequence[Rows]) -> Tensor:
+def _sample_in_turn(ops: Ops, logits: Tensor, sequences: Sequence[LogitRows]) -> Tensor:
     """Sample row by row, which keeps temporaries in the cache and skips the rows after a wrong draft."""
     tokens, first_row = np.zeros(len(logits), np.int32), 0
     for rows in sequences:

@@ -79,10 +79,10 @@ class ChoicesRequest(Protocol):
     stream_options: StreamOptions
 
     def whole_choice(self, choice: WholeChoice) -> Json:
-        """Return a choice of a reply that is not streamed. Its long arrays are `Rows`."""
+        """Return a choice of a reply that is not streamed. Each long array is a `LazyArray`."""
 
     def chunk_choice(self, event: TokenEvent) -> Json | None:
-        """Return a token's choice, or None if there is nothing to send. A prompt's logprobs are `Rows`."""
+        """Return a token's choice, or None if there is nothing to send. A prompt's logprobs are lazy."""
 
     def usage(self, usage: Usage) -> Json: ...
 

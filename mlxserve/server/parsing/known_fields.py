@@ -256,7 +256,7 @@ _HINTS: FieldTable = {
     **_hints("backend_sampling cache_control cache_prompt draft_model id_slot n_cache_reuse prediction"),
     **_hints("prompt_cache_key prompt_cache_options prompt_cache_retention speculative.n_max"),
     **_hints("guided_decoding_backend speculative.n_min speculative.p_min"),
-    # The pace of a stream, statistics, and wishes that no model is bound by
+    # The pace of a stream, statistics, and hints that do not change the reply
     **_hints("include return_progress sse_ping_interval stream_interval stream_options"),
     **_hints("timings_per_token verbose"),
     **_hints("reasoning.generate_summary reasoning.summary text.verbosity verbosity"),

@@ -15,7 +15,7 @@ from mlxserve.ops.base import Matrix, Ops
 from mlxserve.weights.gguf import blocks
 from mlxserve.weights.gguf.bits import Bytes, Floats, bit_stream
 from mlxserve.weights.gguf.blocks import Groups
-from mlxserve.weights.gguf.rows import Rows
+from mlxserve.weights.gguf.rows import TensorRows
 from mlxserve.weights.reader import FLOAT_TYPES
 
 
@@ -68,13 +68,13 @@ class _Buffer:
         self._bytes[band] = values.reshape(-1).view(np.uint8).reshape(-1, self._bytes.shape[1])
 
 
-def read_floats(rows: Rows) -> mx.array:
+def read_floats(rows: TensorRows) -> mx.array:
     buffer = _Buffer(len(rows), rows.row_bytes, FLOAT_TYPES[rows.entry.dtype])
     rows.for_each(buffer.write)
     return buffer.array
 
 
-def read_affine(rows: Rows, target: Target, ops: Ops, row_scales: Floats | None = None) -> Matrix:
+def read_affine(rows: TensorRows, target: Target, ops: Ops, row_scales: Floats | None = None) -> Matrix:
     """`row_scales` is [rows, 1], and is only for a type that is decoded to floats."""
     dtype = ops.kv_dtype
     scale_row_bytes = rows.width // target.group_size * dtype.size
@@ -117,7 +117,7 @@ def _rounded(values: Floats, dtype: mx.Dtype) -> tuple[NDArray[Any], Floats]:
     return floats, floats.astype(np.float32, copy=False)
 
 
-def _require_finite(values: Floats, rows: Rows) -> None:
+def _require_finite(values: Floats, rows: TensorRows) -> None:
     if not np.isfinite(values).all():
         raise UserError(
             f"{rows.entry.path}: {rows.name} holds weights that are infinite or not numbers, so the file is "

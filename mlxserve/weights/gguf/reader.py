@@ -17,7 +17,7 @@ from mlxserve.ops.base import Matrix, Ops
 from mlxserve.weights.cuts import WHOLE, Cut, with_inputs
 from mlxserve.weights.gguf.bits import Floats
 from mlxserve.weights.gguf.convert import TARGETS, read_affine, read_floats
-from mlxserve.weights.gguf.rows import Rows
+from mlxserve.weights.gguf.rows import TensorRows
 from mlxserve.weights.matrices import rearranged
 from mlxserve.weights.reader import FLOAT_TYPES
 
@@ -76,7 +76,7 @@ class GgufReader:
             lines.append(f"{kind} {how} {target.bits}-bit: {sizes}")
         return lines
 
-    def _part(self, rows: Rows, count: int, outputs: int, cut: Cut) -> Matrix:
+    def _part(self, rows: TensorRows, count: int, outputs: int, cut: Cut) -> Matrix:
         if cut == WHOLE:
             return self._matrix(rows)
         experts, kept, columns = cut.ranges((count, outputs, rows.width))
@@ -86,7 +86,7 @@ class GgufReader:
         first = columns.start - covering.first_column
         return with_inputs(self._matrix(covering), range(first, first + len(columns)))
 
-    def _matrix(self, rows: Rows) -> Matrix:
+    def _matrix(self, rows: TensorRows) -> Matrix:
         kind = rows.entry.dtype
         if kind in FLOAT_TYPES:
             matrix = Matrix(read_floats(rows))
@@ -97,7 +97,7 @@ class GgufReader:
         self.read_bytes = self._file_bytes.total() + self._skipped_bytes
         return matrix
 
-    def _row_scales(self, rows: Rows) -> Floats | None:
+    def _row_scales(self, rows: TensorRows) -> Floats | None:
         """Returns what multiplies each row. NVFP4 has a scale for each matrix, apart from its blocks."""
         name = rows.name.removesuffix("weight") + "scale"
         if name not in self._table:
@@ -109,16 +109,16 @@ class GgufReader:
         by_matrix: Floats = np.array(self._matrix(scales).weight)
         return by_matrix[rows.indices // outputs]
 
-    def _expert_rows(self, name: str, count: int, outputs: int, inputs: int) -> Rows:
+    def _expert_rows(self, name: str, count: int, outputs: int, inputs: int) -> TensorRows:
         for index, half in enumerate(_HALVES):
             fused = name.replace(half, f".{FUSED_EXPERTS}.")
             if name not in self._table and fused in self._table:
                 entry = self._entry(fused, (count, 2 * outputs, inputs))
                 indices = np.arange(count * 2 * outputs).reshape(count, 2, outputs)[:, index]
-                return Rows(fused, entry, indices.ravel(), inputs)
+                return TensorRows(fused, entry, indices.ravel(), inputs)
         return self._rows(name, (count, outputs, inputs))
 
-    def _rows(self, name: str, shape: tuple[int, ...]) -> Rows:
+    def _rows(self, name: str, shape: tuple[int, ...]) -> TensorRows:
         """A vector has a row for each element, so that a bias moves as its matrix's rows do."""
         entry = self._entry(name, shape)
         width = shape[-1] if len(shape) > 1 else 1
@@ -126,7 +126,7 @@ class GgufReader:
         attention = self._config.attention_of(name) if any(part in name for part in _ROTATED) else None
         if attention and self._config.tensor_rules.gguf_interleaves_rope:
             indices = indices.reshape(-1, attention.head_size // 2, 2).swapaxes(1, 2).ravel()
-        return Rows(name, entry, indices, width)
+        return TensorRows(name, entry, indices, width)
 
     def _entry(self, name: str, shape: tuple[int, ...]) -> TensorEntry:
         if name not in self._table:

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Rows:
+class TensorRows:
     """Names some rows of a tensor, in the order wanted, counting through all the experts of a stack."""
 
     name: str
@@ -51,7 +51,7 @@ class Rows:
     def row_bytes(self) -> int:
         return self._bytes_of(self.width)
 
-    def covering(self, columns: range) -> "Rows":
+    def covering(self, columns: range) -> "TensorRows":
         """Return only the blocks that hold these columns."""
         block = gguf.GGML_QUANT_SIZES[self.kind][0]
         first, end = columns.start // block * block, ceil_div(columns.stop, block) * block

@@ -146,7 +146,7 @@ def test_several_replies_give_way_together_to_a_large_prompt():
     assert rig.engine.stats().preemptions_total == 4
 
 
-def test_a_passer_is_not_preempted_for_pages_that_it_shares_with_an_older_reply():
+def test_an_overtaker_is_not_preempted_for_pages_that_it_shares_with_an_older_reply():
     rig = Rig(pool_tokens=4096)
     rig.wait_for(rig.add(1400, 300, "a", 0, salt=7))
     rig.add(3000, 2, "b", 1)

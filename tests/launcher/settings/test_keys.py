@@ -115,7 +115,7 @@ def test_any_keys_reach_a_child(given):
     assert keys.keys_in_environment(keys.as_variables(given)) == given
 
 
-def lineup_of(tmp_path, text, mode=0o600, **given):
+def server_config_of(tmp_path, text, mode=0o600, **given):
     (path := tmp_path / "team.toml").write_text(text)
     path.chmod(mode)
     return read_server_config(["m"], given, path)
@@ -125,17 +125,17 @@ def test_a_table_names_its_keys_and_other_sources_add_to_it(tmp_path, monkeypatc
     table = '[keys]\nann = "s3cret-a"\n"j.osé" = "s3cret-b"\nkey-1 = "s3cret-c"'
     named = {"ann": "s3cret-a", "j.osé": "s3cret-b", "key-1": "s3cret-c"}
     monkeypatch.setenv("VLLM_API_KEY", "for another program")
-    assert by_name(lineup_of(tmp_path, table).flags.api_key) == named
+    assert by_name(server_config_of(tmp_path, table).flags.api_key) == named
     monkeypatch.setenv("MLXSERVE_API_KEY", "s3cret-b")
-    assert by_name(lineup_of(tmp_path, table).flags.api_key) == named
-    server_config = lineup_of(tmp_path, table, api_key=["s3cret-d"])
+    assert by_name(server_config_of(tmp_path, table).flags.api_key) == named
+    server_config = server_config_of(tmp_path, table, api_key=["s3cret-d"])
     assert by_name(server_config.flags.api_key) == named | {"key-2": "s3cret-d"}
     assert "s3cret" not in repr(server_config) + repr(Access(server_config.flags.api_key).clients)
 
     monkeypatch.setenv("MLXSERVE_API_KEY", keys.as_variables(server_config.flags.api_key)["MLXSERVE_API_KEY"])
-    assert by_name(lineup_of(tmp_path, table).flags.api_key) == by_name(server_config.flags.api_key)
+    assert by_name(server_config_of(tmp_path, table).flags.api_key) == by_name(server_config.flags.api_key)
     with pytest.raises(UserError, match="has another key"):
-        lineup_of(tmp_path, '[keys]\nann = "new"')
+        server_config_of(tmp_path, '[keys]\nann = "new"')
 
 
 def test_a_cache_scope_follows_the_key_and_not_its_name_or_place():
@@ -171,14 +171,18 @@ def test_a_cache_scope_follows_the_key_and_not_its_name_or_place():
 )
 def test_a_faulty_table_is_refused_without_showing_a_key(tmp_path, text, said):
     with pytest.raises(UserError, match=said) as refusal:
-        lineup_of(tmp_path, text)
+        server_config_of(tmp_path, text)
     assert "s3cret" not in str(refusal.value).replace(str(tmp_path), "")
 
 
 @pytest.mark.parametrize("text", ['api-key = "a"', '[keys]\nann = "a"'])
 def test_a_file_of_keys_that_others_can_read_gets_a_warning(tmp_path, text):
-    assert "chmod 600" in lineup_of(tmp_path, text, 0o640).warnings[0]
-    assert lineup_of(tmp_path, text).warnings == lineup_of(tmp_path, "port = 1", 0o644).warnings == ()
+    assert "chmod 600" in server_config_of(tmp_path, text, 0o640).warnings[0]
+    assert (
+        server_config_of(tmp_path, text).warnings
+        == server_config_of(tmp_path, "port = 1", 0o644).warnings
+        == ()
+    )
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -26,7 +26,7 @@ def poisoned(tmp_path_factory, tiny_qwen3):
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 def test_nan_fails_its_own_request_and_leaves_nothing_behind(poisoned, implementation):
     never = ((POISON, -100.0),)
-    sound = [
+    healthy = [
         Request(tiny.random_tokens(seed, 5), 4, Sampling(seed=seed, logit_bias=never)) for seed in range(2)
     ]
     prompt = (POISON, *tiny.random_tokens(9, 17))
@@ -37,11 +37,11 @@ def test_nan_fails_its_own_request_and_leaves_nothing_behind(poisoned, implement
         Request(prompt[:3], 1, embeds=True),
     ]
     with engine_on(implementation, poisoned) as engine:
-        beside = generate(engine, sound + bad)
+        beside = generate(engine, healthy + bad)
         for (failure,) in beside[2:]:
             assert isinstance(failure, Failure)
             assert "NaN" in failure.message
         generate(engine, bad[:1])
         assert engine.stats().cached_tokens_total == 0
-        afterwards = generate(engine, sound)
+        afterwards = generate(engine, healthy)
     assert list(map(tokens_of, beside[:2])) == list(map(tokens_of, afterwards))

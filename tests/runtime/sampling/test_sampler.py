@@ -14,7 +14,7 @@ from mlxserve.checkpoint.text.generation import TokenRules
 from mlxserve.core.request import Request, Sampling
 from mlxserve.ops.cpu.ops import CpuOps
 from mlxserve.ops.mlx.ops import MlxOps
-from mlxserve.runtime.sampling.sampler import Rows, SamplerState, sample
+from mlxserve.runtime.sampling.sampler import LogitRows, SamplerState, sample
 from mlxserve.runtime.sampling.token_rules import RuleMasks
 
 VOCAB_SIZE = 40
@@ -32,7 +32,7 @@ def state(xp, sampling, generated=(), **options):
 
 def step(xp, states):
     ops = MlxOps(mx.float32) if xp is mx else CpuOps(None, threads=1)
-    return sample(ops, xp.array(np.tile(LOGITS, (len(states), 1))), list(map(Rows, states))).tolist()
+    return sample(ops, xp.array(np.tile(LOGITS, (len(states), 1))), list(map(LogitRows, states))).tolist()
 
 
 def expected_distribution(rules, generated):

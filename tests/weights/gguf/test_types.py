@@ -31,7 +31,7 @@ def converted(tmp_path, name, data, ops):
     path = tmp_path / "tensor"
     path.write_bytes(data.tobytes())
     shape = gguf.quant_shape_from_byte_shape(data.shape, Kind[name])
-    source = rows.Rows(
+    source = rows.TensorRows(
         "tensor", TensorEntry(path, name, shape, 0, data.nbytes), np.arange(len(data)), shape[1]
     )
     matrix = read_affine(source, TARGETS[name], ops)

@@ -77,7 +77,7 @@ class _DiskTask:
 
 
 class Disk:
-    """Queues one engine's reads and writes, and rests after a fault.
+    """Queues one engine's reads and writes, and pauses after a disk error.
 
     `buffer_pages` is how many pages may be on their way in each direction.
     """

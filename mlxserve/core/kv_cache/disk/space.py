@@ -78,7 +78,10 @@ def bound_bytes(folder: Path, asked_bytes: int | None, used_bytes: int) -> int:
 
 
 class Space:
-    """Accounts for one writer's room. It scans the folder only now and then, since that reads every name."""
+    """Tracks how much disk space one writer may still use.
+
+    It scans the folder only now and then, since that reads every name.
+    """
 
     def __init__(self, folder: Path, asked_bytes: int | None) -> None:
         self._folder = folder
