@@ -269,18 +269,16 @@ class ElasticEngine:
         leading = [*begun, *waiting[: len(queue.overtakers()) == len(queue.running)]]
         promised_pages = self._pages(max(map(promised, [*begun, *batch]), default=0))
         committed_pages = self._pages(max(map(committed, [*begun, *batch]), default=0))
+        lendable_pages = promised_pages - committed_pages
         floor_pages = max(map(soon, leading), default=0)
         # A floor above the promise says that no turn would help. Pages for a snapshot must not say that.
         if floor_pages <= self._pages(room_tokens):
-            promised_pages, committed_pages = (
-                max(promised_pages, floor_pages),
-                max(committed_pages, floor_pages),
-            )
+            promised_pages = max(promised_pages, floor_pages)
         self._tenant.update(
             floor_bytes=floor_pages * self._page_bytes,
             demand_bytes=min(sum(map(soon, batch)), self._pool.capacity_pages) * self._page_bytes,
             promised_bytes=promised_pages * self._page_bytes,
-            lendable_bytes=(promised_pages - committed_pages) * self._page_bytes,
+            lendable_bytes=lendable_pages * self._page_bytes,
             since=self._seniority(),
         )
 

@@ -122,12 +122,13 @@ def test_states_survive_preemption_cancellation_and_a_shrinking_pool(folders, im
     assert_exact(folder, [requests[index] for index in kept], [outputs[index] for index in kept])
 
 
-def test_a_short_reply_advances_when_other_programs_leave_no_memory(folders, monkeypatch):
-    """Its snapshot takes more pages than all its tokens."""
+@pytest.mark.parametrize("max_tokens", [3, 10**6])
+def test_a_reply_advances_when_other_programs_leave_no_memory(folders, monkeypatch, max_tokens):
+    """Its snapshot takes more pages than all the tokens of a short one."""
     monkeypatch.setattr(elastic, "spare_bytes", lambda system_stats: 0)
     with engine_on(IMPLEMENTATIONS[-1], folders["qwen3_next"]) as engine:
-        engine.add(0, request_for(tiny.random_tokens(0, 20), 3))
-        assert len([event for _ in range(20) for event in engine.advance()]) == 3
+        engine.add(0, request_for(tiny.random_tokens(0, 20), max_tokens))
+        assert len([event for _ in range(20) for event in engine.advance()]) >= min(max_tokens, 10)
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
