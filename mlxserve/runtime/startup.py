@@ -1,5 +1,6 @@
 """Starts an engine: it waits for a share of the budget, loads the model, sizes the pool and wires it."""
 
+import gc
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -62,6 +63,7 @@ def start_engine(
     # Freed buffers would only add to the peak of loading.
     mx.set_cache_limit(0)
     loaded = factory.load(reservation.report_load)
+    gc.collect()  # or the pools of the warm-up's runners would be wired and counted with the weights
 
     footprint, shape = loaded.footprint, loaded.footprint.shape
     if group:
