@@ -68,11 +68,16 @@ class Arguments {
     return {static_cast<T*>(given.data), rows, columns};
   }
 
+  // Takes the next argument only if it is None.
+  bool skips_none() {
+    const bool is_none = next_ != end_ && next_->kind == Argument::kNone;
+    next_ += is_none;
+    return is_none;
+  }
+
   // Null for None.
   const float* optional_floats(const char* name, long rows, long columns) {
-    if (next_ == end_ || next_->kind != Argument::kNone) return array<const float>(name, rows, columns).data;
-    next_++;
-    return nullptr;
+    return skips_none() ? nullptr : array<const float>(name, rows, columns).data;
   }
 
  private:

@@ -186,5 +186,5 @@ void attention(Workspace& workspace, const AttentionArgs& args) {
   const bool split = threads > 1 && most_segments > 1 && long(runs.size()) < kTasksPerThread * threads;
   for_each_row(workspace, tokens.size(), shape.qkv_width(),
                [&](long row) { prepare_row(args, *tokens[row].span, row, tokens[row].position); });
-  split ? attend_split(workspace, args, runs) : attend_whole(workspace, args, runs);
+  if (args.out) split ? attend_split(workspace, args, runs) : attend_whole(workspace, args, runs);
 }

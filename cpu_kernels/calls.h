@@ -207,7 +207,7 @@ inline long attention(Context& context, Arguments& in) {
   require(!args.query_norm == !args.key_norm, "query_norm", "and key_norm must be given together");
   args.eps = in.number("eps");
   args.qkv = in.array<float>("qkv", rows, shape.qkv_width()).data;
-  args.out = in.array<float>("out", rows, shape.query_heads * shape.head_size).data;
+  args.out = in.skips_none() ? nullptr : in.array<float>("out", rows, shape.query_heads * shape.head_size).data;
   context.kernels.attention(context.workspace, args);
   return 0;
 }
@@ -248,6 +248,7 @@ inline long gated_delta(Context& context, Arguments& in) {
   for (long index = 0; index < spans.rows; index++) {
     const StateSpan& span = args.spans[index];
     require(span.start >= 0 && span.count > 0, "a span", "must cover at least one position, from 0 up");
+    require(span.drafts >= 0 && span.drafts < span.count, "a span", "must begin with a row that is no draft");
     require_below(&span.slot, 1, states.rows, "a slot", "is outside the states");
     rows += span.count;
   }

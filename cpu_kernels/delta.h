@@ -17,6 +17,7 @@ inline long prepared_floats(const DeltaShape& shape) { return shape.channels() +
 
 struct DeltaSpan {
   long first_row, count;
+  long drafts;  // These rows follow the `count` that advance the state.
   bool is_new;  // Then its state is not read.
   float* state;
 };
@@ -114,9 +115,16 @@ inline void run_head(const DeltaArgs& args, const DeltaSpan& span, const float* 
   const long size = shape.value_size;
   float* state = span.state + head * shape.head_floats();
   if (span.is_new) memset(state, 0, shape.head_floats() * sizeof(float));
-  for (long first = 0; first < size; first += kDeltaStripValues)
-    run_strip(args, span, prepared, head, first, state + first * shape.key_size);
-  for (long row = span.first_row; row < span.first_row + span.count; row++) {
+  const DeltaSpan drafts = {span.first_row + span.count, span.drafts};
+  std::vector<float> copy;
+  for (long first = 0; first < size; first += kDeltaStripValues) {
+    float* strip = state + first * shape.key_size;
+    run_strip(args, span, prepared, head, first, strip);
+    if (!drafts.count) continue;
+    copy.assign(strip, strip + shape.key_size * kDeltaStripValues);
+    run_strip(args, drafts, prepared + span.count * prepared_floats(shape), head, first, copy.data());
+  }
+  for (long row = span.first_row; row < drafts.first_row + drafts.count; row++) {
     float* out = args.out + row * shape.values() + head * size;
     const float* gate = args.mixed + row * shape.mixed_width() + shape.channels() + head * size;
     normalize_row(out, args.norm, args.eps, size, out);
@@ -141,7 +149,7 @@ void gated_delta(Workspace& workspace, const DeltaArgs& args) {
   std::vector<long> span_of_row;
   for (long index = 0; index < args.span_count; index++) {
     const StateSpan& span = args.spans[index];
-    spans.push_back({long(span_of_row.size()), span.count, span.start == 0,
+    spans.push_back({long(span_of_row.size()), span.count - span.drafts, span.drafts, span.start == 0,
                      args.states + span.slot * shape.state_floats()});
     span_of_row.insert(span_of_row.end(), span.count, index);
   }

@@ -174,7 +174,7 @@ struct AttentionArgs {
   uint8_t* cache;
   const float *query_norm, *key_norm;  // May both be null.
   float eps;
-  float *qkv, *out;
+  float *qkv, *out;  // Without `out`, K and V are only stored.
 };
 
 struct GateArgs {
@@ -200,6 +200,7 @@ struct DeltaShape {
 
 struct StateSpan {
   int32_t start, count, slot;
+  int32_t drafts;  // This many of the last rows get their outputs, but leave the state as it was.
 };
 
 struct DeltaArgs {

@@ -18,6 +18,11 @@ def alias_target(name: str) -> str | None:
     return aliases().get(name.lower().removesuffix(":latest"))
 
 
+def mtp_head_of(name: str) -> str | None:
+    """Return the repository of the MTP head that an alias brings, if it brings one."""
+    return _read_table("mtp_heads.toml").get(alias_target(name) or "")
+
+
 def default_model(is_gpu: bool, limit_bytes: int) -> str:
     """Return the best default model that fits in this much memory."""
     candidates = _read_table("defaults.toml")["gpu" if is_gpu else "cpu"]

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlxserve.catalog import ollama
-from mlxserve.catalog.aliases import alias_target, aliases
+from mlxserve.catalog.aliases import alias_target, aliases, mtp_head_of
 from mlxserve.catalog.cache import repo_cache
 from mlxserve.catalog.hub_name import MAIN, HubName, parse_hub_name
 from mlxserve.catalog.local import LocalModel, lm_studio_models, models_in, select
@@ -30,6 +30,45 @@ _PREFIXED = re.compile(r"(?:(hf|ollama|lmstudio):(?!//))?(.*)", re.I | re.S)
 def locate(model: str, report: Callable[[Progress], None], refresh: bool = False) -> Path:
     """Return the path for `open_model`. A cached model needs no network, unless `refresh` is set."""
     return _locate(model, lambda name, cached: _download(name, cached, report), refresh)
+
+
+def locate_with_head(
+    model: str, report: Callable[[Progress], None], refresh: bool = False, wants_head: bool = True
+) -> tuple[Path, Path | None]:
+    """Like `locate`, and also return the MTP head that an alias brings.
+
+    The head is downloaded only with its model, so a cached model still needs no network.
+    """
+    fetched: list[HubName] = []
+
+    def fetch(name: HubName, cached: LocalModel | None) -> Path:
+        fetched.append(name)
+        return _download(name, cached, report)
+
+    path = _locate(model, fetch, refresh)
+    if not wants_head or (head := head_name(model)) is None:
+        return path, None
+    if fetched:
+        try:
+            return path, locate(f"hf:{head}", report, refresh)
+        except UserError as error:
+            logger.warning("%s will run without its MTP head. %s", model, error)
+            return path, None
+    if (found := cached_head(model)) is None:
+        name = _split_source(model)[1]
+        logger.info("%s may reply faster with its MTP head, which `mlxserve pull %s` fetches.", name, head)
+    return path, found
+
+
+def head_name(model: str) -> str | None:
+    """Return the repository of the MTP head that MODEL brings, if it is an alias that brings one."""
+    source, name = _split_source(model)
+    return None if source in _APPS or _as_path(model) else mtp_head_of(name)
+
+
+def cached_head(model: str) -> Path | None:
+    name = parse_hub_name(head) if (head := head_name(model)) else None
+    return found.path if name and (found := _cached(name)) else None
 
 
 def locate_headers(model: str, folder: Path) -> Path:

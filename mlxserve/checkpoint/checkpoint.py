@@ -24,6 +24,14 @@ class TensorEntry:
     size_bytes: int
 
 
+def is_original_layout(tensors: Mapping[str, TensorEntry]) -> bool:
+    """Tell whether a recurrent model's safetensors are as transformers saves them.
+
+    Converting to MLX both turns the convolution and adds one to centred norms, so the first shows the second.
+    """
+    return any(name.endswith("conv1d.weight") and entry.shape[-1:] != (1,) for name, entry in tensors.items())
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """Holds all that the paged runner knows of a model before it reads any weight."""

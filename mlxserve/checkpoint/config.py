@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from mlxserve.checkpoint.layer_spec import AttentionConfig, DeltaShape, LayerSpec, MoeConfig, RopeConfig
 from mlxserve.checkpoint.quantization import MlxScheme
 from mlxserve.checkpoint.shard import Shard
+from mlxserve.core.errors import UserError
 
 _LAYER_NUMBER = re.compile(r"(?:^|layers\.|^blk\.)(\d{1,9})\.")
 
@@ -24,6 +25,8 @@ class TensorRules:
     """This renames a module, given the names of the stored tensors."""
     centred_norms: re.Pattern[str] | None = None
     """This finds the norms that transformers stores less one. Converters add the one."""
+    is_known_original: bool = False
+    """Whether the norms are known to be centred, although these tensors alone do not show it."""
     joins_recurrent_inputs: bool = False
     """Whether the maker stores a recurrent layer's four input projections as two, qkvz and ba."""
     gguf_names: Mapping[str, str] = field(default_factory=dict, hash=False)
@@ -53,6 +56,10 @@ class ModelConfig:
     """This many outputs and inputs share one scale, in a block-scaled FP8 checkpoint."""
     shard: Shard | None = None
     """This is set when there are several ranks. The layers' heads and widths are then this rank's."""
+    mtp_layer: LayerSpec | None = None
+    """An MTP head of this model has this layer. Only the tensors say whether there is one."""
+    is_mtp_head: bool = False
+    """Whether this describes such a head, which has no embedding and no output head of its own."""
     # These two only size a model whose tensors are not at hand. Loading goes by the tensors.
     affine: MlxScheme | None = field(default=None, compare=False)
     stores_float32: bool = field(default=False, compare=False)
@@ -112,3 +119,9 @@ class ModelConfig:
 
 def is_output_head(tensor: str) -> bool:
     return tensor.removeprefix("language_model.").startswith("lm_head.")
+
+
+def only_a_head(origin: str) -> UserError:
+    return UserError(
+        f"{origin} belongs to an MTP head, which is no model. Give it to its model as --draft-model."
+    )

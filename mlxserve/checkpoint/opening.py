@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
 from mlxserve.checkpoint.compat.config import CompatConfig, parse_any_config
+from mlxserve.checkpoint.mtp import Headers, is_sidecar, read_sidecar
 from mlxserve.checkpoint.output_head import has_own_head
 from mlxserve.checkpoint.overrides import read_model_config
 from mlxserve.checkpoint.safetensors import open_safetensors, read_tensor_table
@@ -67,10 +68,21 @@ def open_model(path: Path, overrides: str | None = None) -> Checkpoint | CompatC
     return CompatCheckpoint(path, config, tensors, read_text_assets(path, overrides))
 
 
-def open_draft(path: Path) -> Checkpoint:
+def open_draft(path: Path, served: Checkpoint) -> Checkpoint:
+    """Open a draft model, or an MTP head that is published apart."""
+    if is_sidecar(path):
+        return head_checkpoint(served, read_sidecar(path, served.config), path)
     if config := read_compat_config(path):
         raise needs_own_decoder("--draft-model", config)
     return open_checkpoint(path)
+
+
+def head_checkpoint(served: Checkpoint, head: Headers, path: Path) -> Checkpoint:
+    """Return an MTP head as the loader takes it. It shares the served model's tokenizer."""
+    config, tensors = head
+    if tensors is None:
+        raise UserError(f"The weights are missing from {path}. Finish the download.")
+    return Checkpoint(path, "safetensors" if path.is_dir() else "gguf", config, tensors, served.text)
 
 
 def needs_own_decoder(feature: str, config: CompatConfig, remedy: str = "Leave the flag out.") -> UserError:

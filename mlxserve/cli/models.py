@@ -5,7 +5,8 @@ import json
 import shlex
 
 from mlxserve.catalog.listing import ListedModel, list_models
-from mlxserve.catalog.locate import locate
+from mlxserve.catalog.locate import locate_with_head
+from mlxserve.checkpoint.mtp import is_sidecar
 from mlxserve.checkpoint.opening import open_model
 from mlxserve.cli.table import table
 from mlxserve.core.terminal import printable_line
@@ -19,9 +20,12 @@ _HEADINGS = ("NAME", "SOURCE", "FORMAT", "SIZE", "RUNS")
 def pull_model(model: str) -> None:
     logs.log_to_terminal()
     with ProgressDisplay() as progress:
-        checkpoint = open_model(locate(model, progress, refresh=True))
-    print(printable_line(f"{model} is ready, in {checkpoint.path}"))
-    print(printable_line(f"Start it with: mlxserve run {shlex.quote(model)}"))
+        path, _ = locate_with_head(model, progress, refresh=True)
+        is_head = is_sidecar(path)
+        path = path if is_head else open_model(path).path
+    print(printable_line(f"{model} is ready, in {path}"))
+    words = f"MODEL --draft-model {shlex.quote(model)}" if is_head else shlex.quote(model)
+    print(printable_line(f"Start it with: mlxserve run {words}"))
 
 
 def print_models(as_json: bool) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from mlxserve import system
-from mlxserve.catalog.locate import locate
+from mlxserve.catalog.locate import locate, locate_with_head
 from mlxserve.checkpoint.opening import open_model
 from mlxserve.cli import launchd
 from mlxserve.cli.service_start import LogTail, protected_paths, protection_advice, wait_until_healthy
@@ -157,10 +157,11 @@ def _output_path() -> Path:
 
 
 def _find_models(server_config: ServerConfig) -> list[Path]:
-    paths = []
+    paths: list[Path] = []
     with ProgressDisplay() as progress:
         for choice in server_config.models:
-            paths.append(open_model(locate(choice.model, progress), choice.flags.hf_overrides).path)
+            path, head = locate_with_head(choice.model, progress, wants_head=choice.flags.wants_mtp)
+            paths += filter(None, [open_model(path, choice.flags.hf_overrides).path, head])
             if draft := choice.flags.draft_model:
                 paths.append(locate(draft, progress))
     return paths

@@ -334,8 +334,8 @@ class _Rewriter:
             )
             return [f"--draft-model={config['model']}"]
         self.notices.append(
-            "--speculative-config changes nothing: drafts come from n-grams, or from a --draft-model, "
-            "wherever that is quicker."
+            "--speculative-config changes nothing: drafts come from n-grams, the model's MTP head or a "
+            "--draft-model, wherever that is quicker."
         )
         return []
 

@@ -22,10 +22,15 @@ _T = TypeVar("_T")
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 KvCacheDType = Literal["auto", "int8"]
 AttentionPath = Literal["auto", "kernel", "gather"]
-Speculation = Literal["off", "ngram"]
+Speculation = Literal["auto", "off", "ngram", "mtp"]
 PAGE_SIZES = (16, 32, 64, 128, 256)
 GPU_STEP_TOKENS = 2048
 """The most tokens in a step on a GPU, unless the user says otherwise."""
+
+
+def wants_mtp(speculative: Speculation, has_draft_model: bool) -> bool:
+    """Returns whether the model's own MTP head should draft, if it has one."""
+    return speculative in ("auto", "mtp") and not has_draft_model
 
 
 def exit_grace_seconds(wired_bytes: int) -> float:
@@ -120,15 +125,27 @@ class EngineSettings:
     threads: Annotated[int | None, KvEffect.NONE, _ALL] = None
     step_seconds: Annotated[float | None, KvEffect.NONE, _ALL] = 0.2
     """How long a prefill may hold up a stream. None sizes chunks by tokens alone."""
-    speculative: Annotated[Speculation, KvEffect.NONE, _ALL] = "ngram"
-    """This only allows drafts. A runner that cannot verify them makes none, and says so at start-up."""
-    draft_model_path: Annotated[Path | None, KvEffect.NONE, Runners("--draft-model")] = None
+    speculative: Annotated[Speculation, KvEffect.RESOLVED, Runners("--speculative mtp", "mtp")] = "auto"
+    """A runner that cannot verify n-grams drafts none, and says so at start-up."""
+    draft_model_path: Annotated[Path | None, KvEffect.RESOLVED, Runners("--draft-model")] = None
+    """A small model, or an MTP head that is published apart."""
+    mtp_head_path: Annotated[Path | None, KvEffect.RESOLVED, _ALL] = None
+    """The head that came with an alias. It stands in for one in the model's own files."""
     ranks: Annotated[
         RankSettings | None,
         KvEffect.RESOLVED,
         Runners("Running on several ranks", remedy="Leave out --tensor-parallel-size and --hostfile."),
     ] = None
     """None for one rank."""
+
+    @property
+    def wants_mtp(self) -> bool:
+        return wants_mtp(self.speculative, has_draft_model=self.draft_model_path is not None)
+
+    @property
+    def needs_drafter(self) -> bool:
+        """Whether the user asked for a draft model or an MTP head, so that doing without is an error."""
+        return self.speculative == "mtp" or self.draft_model_path is not None
 
     def kv_shaping(self) -> dict[str, Any]:
         """Return the settings whose values go into the disk cache's fingerprint."""

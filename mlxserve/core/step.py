@@ -41,10 +41,16 @@ class Chunk:
     scored: range
     """Prompt positions whose next token's logprob is wanted."""
     draft_count: int = 0
-    """How many of the last positions hold drafts. Those that `tokens` lacks, the draft model makes.
+    """How many of the last positions hold drafts. Those that `tokens` lacks, the runner's drafter makes.
 
     Every position from the one before them is sampled, for as long as the samples equal the drafts.
     """
+    next_token: int = 0
+    """The token that follows a chunk which does not sample. An MTP head pairs each position with the next."""
+
+    @property
+    def lacks_drafts(self) -> bool:
+        return self.draft_count > 0 and len(self.tokens or ()) < self.count
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +67,11 @@ class Step:
     @property
     def speculates(self) -> bool:
         return bool(self.draft_chunks) or any(chunk.draft_count for chunk in self.chunks)
+
+    @property
+    def runs_drafter(self) -> bool:
+        """Whether a draft model or an MTP head runs before the served model."""
+        return bool(self.draft_chunks) or any(chunk.lacks_drafts for chunk in self.chunks)
 
 
 @dataclass(frozen=True, slots=True)

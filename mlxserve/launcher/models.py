@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mlxserve import system
 from mlxserve.catalog import ollama
-from mlxserve.catalog.locate import locate
+from mlxserve.catalog.locate import locate, locate_with_head
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.files import read_text
 from mlxserve.checkpoint.opening import (
@@ -51,8 +51,10 @@ def prepare_models(
 
 def _engine_settings(entry: ModelEntry, progress: Callable[[Progress], None]) -> EngineSettings:
     entry.flags.ranks()  # a faulty hostfile is refused before a download
-    path, draft = locate(entry.model, progress), entry.flags.draft_model
-    return entry.flags.engine_settings(path, locate(draft, progress) if draft else None)
+    flags = entry.flags
+    path, head = locate_with_head(entry.model, progress, wants_head=flags.wants_mtp)
+    draft = locate(flags.draft_model, progress) if flags.draft_model else None
+    return replace(flags.engine_settings(path, draft), mtp_head_path=head)
 
 
 def _prepare(
@@ -134,7 +136,7 @@ class _ModelFiles:
         if settings.draft_model_path and checks_draft:
             if isinstance(checkpoint, CompatCheckpoint):
                 raise needs_own_decoder("--draft-model", checkpoint.config)
-            check_draft(checkpoint, open_draft(settings.draft_model_path))
+            check_draft(checkpoint, open_draft(settings.draft_model_path, checkpoint))
         self.runner: RunnerName = "compat" if isinstance(checkpoint, CompatCheckpoint) else "paged"
         return checkpoint.path, checkpoint.text
 

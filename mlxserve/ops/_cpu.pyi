@@ -44,7 +44,7 @@ def combine(context: Context, /, *arguments: _Argument) -> int:
     """weights, outputs, out, residual"""
 
 def attention(context: Context, /, *arguments: _Argument) -> int:
-    """*shape, scale, spans, pages, rotations, cache, query_norm, key_norm, eps, qkv, out"""
+    """*shape, scale, spans, pages, rotations, cache, query_norm, key_norm, eps, qkv, out or None"""
 
 def sigmoid_gate(context: Context, /, *arguments: _Argument) -> int:
     """x, gates, out, residual"""

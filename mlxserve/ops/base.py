@@ -8,6 +8,7 @@ those types are opaque. `as_ops` leads from the one to the other.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol, TypeAlias, TypeVar, cast, runtime_checkable
@@ -110,6 +111,8 @@ class Span:
     """Position p lives in slot p % page_tokens of page pages[p // page_tokens]. May hold spare pages."""
     slot: int | None = None
     """Of its state, if the model has recurrent layers. At position 0 the state is zero, and is not read."""
+    draft_count: int = 0
+    """This many of the last rows are drafts, which enter a state only through `LayerStates.accept`."""
 
 
 class Linear(Protocol):
@@ -155,6 +158,12 @@ class LayerStates(Protocol):
     def write(self, slot: int, contents: Tensor) -> None:
         """The inverse of `read`, for a slot that holds nothing yet."""
 
+    def accept(self, counts: Mapping[int, int]) -> None:
+        """Advance each slot that had drafts in the last step by this many of them, and forget the rest."""
+
+    def rewinding(self, slots: Collection[int]) -> AbstractContextManager[None]:
+        """Undo, at the end of the block, the steps that these slots take in it. No others may take any."""
+
 
 class Plan(Protocol):
     """Holds what a back end has worked out about a step, for the layers of one `AttentionSpec`."""
@@ -197,6 +206,9 @@ class TypedOps(Protocol[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]):
     def load_experts(self, parts: Sequence[Matrix]) -> LinearT:
         """The same for each expert. The parts are [experts, outputs, inputs], and have no bias."""
 
+    def first_outputs(self, layer: LinearT, count: int) -> LinearT:
+        """A one-part layer without a bias, cut to its first outputs. It shares the layer's memory."""
+
     def load_vector(self, vector: mx.array) -> TensorT: ...
 
     def new_cache(self, spec: AttentionSpec, pages: int) -> CacheT: ...
@@ -224,6 +236,9 @@ class TypedOps(Protocol[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]):
         A row of `qkv` is all query heads, then all key heads, then all value heads. Every span's K and V
         are stored before any is read, because a span may read pages that another fills in the same step.
         """
+
+    def store_kv(self, qkv: TensorT, norms: HeadNorms | None, cache: CacheT, plan: PlanT) -> None:
+        """Do what `attention` does to the cache, without attending."""
 
     def gated_delta(self, mixed: TensorT, weights: DeltaWeights, states: StatesT, plan: PlanT) -> TensorT:
         """A recurrent layer between its projections. A row of `mixed` is as `DeltaShape.mixed_width` says.

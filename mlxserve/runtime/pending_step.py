@@ -34,11 +34,14 @@ class PendingStep:
     embedding_owners: list[int] = field(default_factory=list)
     partial_embeddings: list[Tensor] = field(default_factory=list)
     """These are computed with the step, or they would keep its hidden states alive."""
+    mtp_inputs: Tensor | None = None
+    """An MTP head's input for each row of `tokens`."""
     failures: dict[int, str] = field(default_factory=dict)
 
     @property
     def tensors(self) -> list[Tensor]:
-        tensors = [tensor for tensor in (self.tokens, self._peaks, self.embeddings) if tensor is not None]
+        outputs = (self.tokens, self._peaks, self.embeddings, self.mtp_inputs)
+        tensors = [tensor for tensor in outputs if tensor is not None]
         for pending in (self.logprobs, self.prompt_logprobs):
             tensors += pending.tensors if pending else []
         return tensors + self.partial_embeddings

@@ -171,4 +171,5 @@ def _limits(
         max_chunk_pairs=min(limits.max_chunk_pairs, step_tokens * limits.max_model_len, affordable_pairs),
         prefix_caching=settings.prefix_caching and sizes.is_reusable,
         private_pages=True,
+        ngram_drafts=False,
     )

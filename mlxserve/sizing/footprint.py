@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.mtp import Headers, find_head
 from mlxserve.core.errors import UserError
 from mlxserve.core.memory.budget import ALLOWANCE_BYTES, Budget, PoolShape, allowed_bytes, present_limit_bytes
 from mlxserve.core.scheduler.config import SchedulerConfig
@@ -20,6 +21,7 @@ from mlxserve.sizing.backend_choice import resolve_backend
 from mlxserve.sizing.scratch_sizes import (
     Scratch,
     cpu_scratch,
+    draft_rows_bytes,
     mlx_scratch,
     state_copies_bytes,
     widths,
@@ -50,7 +52,10 @@ _GPU_STEP_SCORED, _CPU_STEP_SCORED = 64, 16
 # Attention multiplies floats, and at a lower rate than the weights' products.
 _ATTENTION_SLOWNESS = 2
 
-Headers = tuple[ModelConfig, Mapping[str, TensorEntry] | None]
+# Rounding a head to this many bits hardly changes how often it is right.
+_MTP_BITS = 4
+# An MTP head that nobody asked for may take this much of the room for KV.
+_UNASKED_MTP_SHARE = 1 / 4
 
 
 @dataclass(frozen=True)
@@ -93,18 +98,36 @@ def estimate_footprint(
 ) -> Footprint:
     """Return what a model will need. Without `tensors`, the weights are those that the config describes.
 
-    `cpu_problem` says why the CPU kernels do not load, if they are known not to.
+    `draft` is a draft model, or an MTP head from another file. `cpu_problem` says why the CPU kernels do not
+    load, if they are known not to.
     """
-    if draft and (config.recurrences or draft[0].recurrences):
+
+    def estimate(draft: Headers | None) -> Footprint:
+        def at(settings: EngineSettings) -> Footprint:
+            return _estimate(config, tensors, settings, device, draft, cpu_problem)
+
+        return at(with_useful_steps(settings, device, at))
+
+    if draft is None and tensors and settings.wants_mtp:
+        draft = find_head(config, tensors)
+    # Without the tensors, a model of a family that has heads may yet prove to have one.
+    is_known = draft or tensors or config.mtp_layer is None
+    if settings.speculative == "mtp" and is_known and not (draft and draft[0].is_mtp_head):
         raise UserError(
-            f"--draft-model is not possible: the {'served' if config.recurrences else 'draft'} model has "
-            "recurrent layers, whose state cannot take back a rejected draft. Leave the flag out."
+            f"--speculative mtp is not possible: {settings.draft_model_path or settings.model_path} has no "
+            "MTP head. Give one as --draft-model, or leave the flag out."
         )
-
-    def estimate(settings: EngineSettings) -> Footprint:
-        return _estimate(config, tensors, settings, device, draft, cpu_problem)
-
-    return estimate(with_useful_steps(settings, device, estimate))
+    footprint = estimate(draft)
+    if draft is None or settings.needs_drafter:
+        return footprint
+    plain, limit_bytes = estimate(None), allowed_bytes(device.limit_bytes, settings.memory)
+    wanted_pages = ceil_div(settings.max_model_len or 1, settings.page_tokens)
+    least_bytes = max(
+        (1 - _UNASKED_MTP_SHARE) * plain.budget(limit_bytes).free_bytes,
+        wanted_pages * footprint.shape.charged_page_bytes,
+        settings.memory.kv_bytes or 0,
+    )
+    return footprint if footprint.budget(limit_bytes).free_bytes >= least_bytes else plain
 
 
 def with_useful_steps(
@@ -189,8 +212,8 @@ def _estimate(
     draft: Headers | None,
     cpu_problem: str | None,
 ) -> Footprint:
-    shallow, scratch = _shallow(config, tensors, settings, device, cpu_problem)
-    if draft:
+    shallow, scratch = _shallow(config, tensors, settings, device, cpu_problem, draft)
+    if draft and not draft[0].is_mtp_head:
         shallow, scratch = _with_draft(shallow, scratch, draft, settings, device, cpu_problem)
     context_tokens = settings.max_model_len or _affordable_context(shallow, scratch, settings, device)
     return replace(
@@ -206,8 +229,12 @@ def _shallow(
     settings: EngineSettings,
     device: DeviceInfo,
     cpu_problem: str | None,
+    draft: Headers | None = None,
 ) -> tuple[Footprint, Scratch]:
-    """Return the footprint without the scratch that grows with depth, and the scratch itself."""
+    """Return the footprint without the scratch that grows with depth, and the scratch itself.
+
+    It includes an MTP head. Of a draft model it includes only the states, which limit the batch.
+    """
     backend = resolve_backend(config, settings, device, cpu_problem)
     element_bytes, on_cpu_kernels = backend.element_bytes, backend.kind == "cpu_kernels"
     int8_kv = settings.kv_cache_dtype == "int8"
@@ -222,14 +249,27 @@ def _shallow(
         step_limits(config.max_position_embeddings, settings, device.is_gpu, backend.kind == "stock_cpu"),
         even_depth_tokens=_even_depth_tokens(config),
     )
-    token_bytes = config.kv_bytes_per_token(element_bytes, int8_kv)
+    token_bytes, draft_state_bytes = config.kv_bytes_per_token(element_bytes, int8_kv), 0
+    if draft and draft[0].is_mtp_head:
+        head_loading = replace(loading, quantize_bits=mtp_bits((config, tensors), draft, settings))
+        weights_bytes += weight_sizes.weights_bytes(
+            draft[0], weight_sizes.stored_tensors(*draft), head_loading
+        )[0]
+        token_bytes += draft[0].kv_bytes_per_token(element_bytes, int8_kv)
+        limits = replace(limits, mtp=True)
+    elif draft:
+        draft_state_bytes = 2 * draft[0].state_bytes  # a copy is kept while it drafts
+        limits = replace(limits, draft_model=True, draft_has_state=draft_state_bytes > 0)
     # A resize and the device's largest buffer go by one layer's share, so it must be the largest layer's.
     layer_bytes = max(attention.bytes_per_token(element_bytes, int8_kv) for attention in config.attentions)
     shape = PoolShape(token_bytes // layer_bytes, settings.page_tokens, token_bytes, device.max_buffer_bytes)
-    free_bytes, states_bytes = allowed_bytes(device.limit_bytes, settings.memory) - weights_bytes, 0
+    free_bytes = allowed_bytes(device.limit_bytes, settings.memory) - weights_bytes
+    states_bytes = limits.max_num_seqs * draft_state_bytes
     if config.recurrences:
-        copies_bytes = 0 if on_cpu_kernels else state_copies_bytes(config, weights_bytes)
-        limits, states_bytes = _with_states(config, limits, shape, copies_bytes, free_bytes)
+        copies_bytes = 0 if on_cpu_kernels else state_copies_bytes(config, weights_bytes, limits.speculates)
+        limits, states_bytes = _with_states(
+            config, limits, shape, copies_bytes + draft_state_bytes, free_bytes
+        )
     if device.is_gpu:
         limits = with_affordable_scores(config, limits, element_bytes, free_bytes)
     if on_cpu_kernels:
@@ -259,7 +299,17 @@ def _with_states(
     free_bytes = free_bytes * state_bytes // (state_bytes + copies_bytes)
     limits, states_bytes = with_state(limits, state_bytes, shape.page_bytes, free_bytes)
     # A snapshot is copied once more, into the layout of the pool.
-    return limits, states_bytes + state_bytes + limits.max_num_seqs * copies_bytes
+    return limits, states_bytes + state_bytes + limits.max_num_seqs * copies_bytes + draft_rows_bytes(
+        config, limits
+    )
+
+
+def mtp_bits(served: Headers, head: Headers, settings: EngineSettings) -> int | None:
+    """Return the bits to quantise a head to. A head in floats would be slow beside a quantised model."""
+    model_is, head_is = (
+        weight_sizes.is_quantised(weight_sizes.stored_tensors(*each)) for each in (served, head)
+    )
+    return _MTP_BITS if (model_is or settings.quantize_bits) and not head_is else None
 
 
 def draft_settings(
@@ -282,7 +332,7 @@ def _with_draft(
     cpu_problem: str | None,
 ) -> tuple[Footprint, Scratch]:
     config, tensors = draft
-    settings = draft_settings(config, tensors, settings)
+    settings = replace(draft_settings(config, tensors, settings), max_num_seqs=served.limits.max_num_seqs)
     # Past its own context it only drafts badly.
     config = replace(config, max_position_embeddings=served.limits.max_model_len)
     small, small_scratch = _shallow(config, tensors, settings, device, cpu_problem)
@@ -297,7 +347,6 @@ def _with_draft(
         scratch_bytes=scratch.fixed_bytes,
         engine_process_bytes=served.engine_process_bytes + _ENGINE_BYTES_PER_TOKEN * config.vocab_size,
         shape=replace(served.shape, bytes_per_token=bytes_per_token, layers=bytes_per_token // layer_bytes),
-        limits=replace(served.limits, draft_model=True),
     ), scratch
 
 
@@ -325,7 +374,7 @@ def step_limits(
         max_step_scored=_GPU_STEP_SCORED if is_gpu else _CPU_STEP_SCORED,
         prefix_caching=settings.prefix_caching,
         step_seconds=settings.step_seconds,
-        ngram_drafts=settings.speculative == "ngram",
+        ngram_drafts=settings.speculative in ("auto", "ngram"),
     )
 
 

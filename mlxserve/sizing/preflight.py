@@ -13,6 +13,7 @@ from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.gguf.config import ROPE_DIVISORS
 from mlxserve.checkpoint.gguf.model import describe_gguf
 from mlxserve.checkpoint.gguf.parts import read_parts
+from mlxserve.checkpoint.mtp import is_sidecar
 from mlxserve.checkpoint.output_head import has_own_head, with_own_head
 from mlxserve.checkpoint.overrides import override_gguf, read_model_config
 from mlxserve.checkpoint.safetensors import read_tensor_table, shard_names
@@ -50,6 +51,8 @@ def refuse_unrunnable(path: Path, name: str, files: Collection[str] = ()) -> Non
     is what errors call the model, and `files` are the names in its repository.
     """
     with _named(path if path.is_dir() else path.parent, name):
+        if is_sidecar(path):  # whether it fits shows only beside its model
+            return
         if not path.is_dir():
             describe_gguf(read_parts(path))
         elif isinstance(config := _read_config(path, _MODELOPT_FILE in files), CompatConfig):

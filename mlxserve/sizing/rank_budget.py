@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from mlxserve.checkpoint.mtp import Headers
 from mlxserve.core.errors import UserError
 from mlxserve.core.memory.budget import Budget, PoolShape
 from mlxserve.core.ranks import RankSettings
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
-from mlxserve.sizing.footprint import Footprint, Headers, estimate_footprint, shared_budget
+from mlxserve.sizing.footprint import Footprint, estimate_footprint, shared_budget
 from mlxserve.sizing.splitting import rank_config
 
 

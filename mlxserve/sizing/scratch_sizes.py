@@ -44,8 +44,6 @@ def with_state(
         max_num_seqs=max(min(limits.max_num_seqs, affordable), 1),
         snapshot_pages=1 + ceil_div(state_bytes, page_bytes),
         has_state=state_bytes > 0,
-        # A rejected draft cannot be taken out of a state.
-        ngram_drafts=False,
     )
     # One more, for the copy that a snapshot makes.
     return limits, (limits.max_num_seqs + 1) * state_bytes
@@ -124,15 +122,24 @@ def gathers_in_flight(config: ModelConfig) -> int:
     return min(ceil_div(LAYERS_IN_FLIGHT * len(config.attentions), len(config.layers)) + 1, LAYERS_IN_FLIGHT)
 
 
-def state_copies_bytes(config: ModelConfig, weights_bytes: int) -> int:
+def draft_rows_bytes(config: ModelConfig, limits: SchedulerConfig) -> int:
+    """Return what the recurrent layers keep of a step's rows until its drafts are accepted or rejected."""
+    row_floats = sum(shape.mixed_width for shape in config.recurrences)
+    return limits.speculates * limits.max_step_sampled * row_floats * FLOAT32_BYTES
+
+
+def state_copies_bytes(config: ModelConfig, weights_bytes: int, speculates: bool) -> int:
     """Return what each sequence's state needs on MLX beside itself.
 
-    MLX writes a new state beside the old, after a copy if the batch has changed.
+    MLX writes a new state beside the old, after a copy if the batch has changed. After drafts it writes
+    one more, for those that were accepted.
     """
     # Weights count towards closing a command buffer, and an element of them has at most four bytes.
     layers = len(config.layers)
     layers_per_buffer = ceil_div(_BUFFER_ELEMENTS * FLOAT32_BYTES * layers, weights_bytes)
-    return 2 * config.state_bytes * min(_BUFFERS_IN_FLIGHT * layers_per_buffer, layers) // layers
+    return (
+        (2 + speculates) * config.state_bytes * min(_BUFFERS_IN_FLIGHT * layers_per_buffer, layers) // layers
+    )
 
 
 def with_affordable_scores(

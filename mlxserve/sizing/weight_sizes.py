@@ -149,9 +149,13 @@ def _modules(config: ModelConfig) -> _Modules:
     A layer's names begin with its number, and a block's norms and biases are given as one vector.
     """
     hidden = config.hidden_size
-    yield "model.embed_tokens", (config.vocab_size, hidden)
-    if not config.tie_word_embeddings:
-        yield "lm_head", (config.vocab_size, hidden)
+    if config.is_mtp_head:
+        yield "model.fc", (hidden, 2 * hidden)
+        yield "model.pre_fc_norms", (2 * hidden,)
+    else:
+        yield "model.embed_tokens", (config.vocab_size, hidden)
+        if not config.tie_word_embeddings:
+            yield "lm_head", (config.vocab_size, hidden)
     yield "model.norm", (hidden,)
     for index, layer in enumerate(config.layers):
         if isinstance(layer.mixer, AttentionConfig):

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxserve.checkpoint.checkpoint import Checkpoint
+from mlxserve.checkpoint.checkpoint import Checkpoint, is_original_layout
 from mlxserve.checkpoint.layer_spec import AttentionConfig, DeltaShape
 from mlxserve.core.errors import UserError
 from mlxserve.ops.base import Matrix
@@ -30,10 +30,8 @@ class LayoutReader:
     def __init__(self, checkpoint: Checkpoint, inner: Reader) -> None:
         self._inner, self._origin, self._config = inner, checkpoint.path, checkpoint.config
         self._is_gguf = checkpoint.format == "gguf"
-        # Converting to MLX both turns the convolution and adds the one, so the first shows the second.
-        self._is_original = not self._is_gguf and any(
-            name.endswith("conv1d.weight") and entry.shape[-1:] != (1,)
-            for name, entry in checkpoint.tensors.items()
+        self._is_original = not self._is_gguf and (
+            checkpoint.config.tensor_rules.is_known_original or is_original_layout(checkpoint.tensors)
         )
         self._is_tiled = self._config.tensor_rules.has_tiled_values
         self._split_off: dict[str, Matrix] = {}
@@ -60,6 +58,9 @@ class LayoutReader:
         if isinstance(mixer, DeltaShape):
             return self._recurrent_floats(mixer, name, *sizes)
         vector, centred = self._inner.floats(name, *sizes), self._config.tensor_rules.centred_norms
+        # Conversions may copy an MTP head as it was. Its first norm is below 1, so centred it is negative.
+        if name.endswith(".pre_fc_norm_embedding.weight") and vector.astype(mx.float32).mean() < 0:
+            self._is_original = True
         if self._is_original and centred and centred.search(name):
             vector = vector.astype(mx.float32) + 1
         if mixer and mixer.unrotated_size and name.endswith(("q_norm.weight", "k_norm.weight")):

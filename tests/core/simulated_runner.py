@@ -36,6 +36,7 @@ class SimulatedRunner:
         self._page_tokens = page_tokens
         self._pages, self._draft_pages = {}, {}
         self._tables = {}
+        self._sampled = set()
         self._results = deque()
 
     @property
@@ -50,6 +51,7 @@ class SimulatedRunner:
         self._on_launch(step)
         for sequence_id in step.ended:
             del self._tables[sequence_id]
+            self._sampled.discard(sequence_id)
         for start in step.started:
             assert start.sequence_id not in self._tables
             self._tables[start.sequence_id] = []
@@ -62,6 +64,8 @@ class SimulatedRunner:
             tokens = chunk.tokens or self._results[-1].tokens[chunk.sequence_id]
             if chunk.sequence_id in draft_chunks:
                 tokens = (*tokens, *self._draft(draft_chunks[chunk.sequence_id], chunk.draft_count))
+            elif chunk.lacks_drafts:
+                tokens = (*tokens, *self._draft_by_head(chunk))
             assert len(tokens) == chunk.count
             self._write(self._pages, self._tables[chunk.sequence_id], chunk.start, bytes(tokens))
             written[chunk.sequence_id] = tokens
@@ -69,6 +73,7 @@ class SimulatedRunner:
         self.seconds += result.seconds
         for chunk in step.chunks:
             if chunk.samples:
+                self._sampled.add(chunk.sequence_id)
                 result.tokens[chunk.sequence_id] = self._sample(chunk, written[chunk.sequence_id])
             if chunk.scored:
                 assert chunk.start <= chunk.scored.start < chunk.scored.stop <= chunk.start + chunk.count
@@ -122,6 +127,13 @@ class SimulatedRunner:
                 bytes(chunk.tokens[-1:]), self._read(self._pages, table, length - 1)
             ), "the draft model has read other tokens than the served one"
             drafts.append(self.predict_draft(digest, length))
+        return drafts
+
+    def _draft_by_head(self, chunk):
+        assert chunk.sequence_id in self._sampled, "an MTP head has no state to go on from"
+        drafts, before = [], self._read(self._pages, self._tables[chunk.sequence_id], chunk.start)
+        for length in range(chunk.start + 1, chunk.start + chunk.count):
+            drafts.append(self.predict_draft(zlib.crc32(bytes([*chunk.tokens, *drafts]), before), length))
         return drafts
 
     def _write(self, store, table, position, tokens):

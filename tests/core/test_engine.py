@@ -60,6 +60,7 @@ def test_random_traffic_ends_with_the_right_tokens_and_no_page_held(overlaps, se
         "ngram_drafts": rng.random() < 0.5,
         "draft_model": rng.random() < 0.5,
     }
+    limits["mtp"] = not limits["draft_model"] and seed % 2 == 0
     engine, runner = make(overlaps, pages, **limits)
     if limits["ngram_drafts"]:
         runner.predict = mostly_periodic

@@ -20,7 +20,7 @@ def three_turns(server):
 def test_turn_three_reuses_the_whole_of_turn_twos_prompt(tmp_path):
     with running(tmp_path, "serve", tiny.write_model(tmp_path / "model", **tiny.NEXT)) as server:
         _, second, third = three_turns(server)
-        assert "no speculation" in server.log
+        assert "speculation by n-grams" in server.log
     assert third.prompt_tokens_details.cached_tokens >= second.prompt_tokens
 
 

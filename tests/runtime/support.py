@@ -8,6 +8,7 @@ import mlx.core as mx
 import pytest
 
 from mlxserve.core.settings import EngineSettings, MemorySettings
+from mlxserve.core.spec_decode.cost_model import CostModel
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import GIB
 from mlxserve.runtime.device import CpuDevice
@@ -39,6 +40,20 @@ def engine_on(implementation, folder, kv_bytes=None, **settings):
         assert info.backend.startswith(implementation)
         yield engine
         mx.synchronize()
+
+
+def draft_whatever_it_costs(monkeypatch, counts=lambda sequences: [3] * sequences):
+    """Takes the clock out of speculation. `counts` gives the number of drafts for each sequence of a step."""
+
+    def worth_verifying(self, source, chances, most):
+        return [
+            min(len(each), n, most // len(chances))
+            for each, n in zip(chances, counts(len(chances)), strict=True)
+        ]
+
+    monkeypatch.setattr(CostModel, "plain_seconds", lambda self, batch, depth: 1e6)
+    monkeypatch.setattr(CostModel, "worth_verifying", worth_verifying)
+    monkeypatch.setattr(CostModel, "note", lambda self, step, seconds: (1e6, 0))
 
 
 def generate(engine, requests):

@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Mapping
 from typing import Any
 
-from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.config import ModelConfig, only_a_head
 from mlxserve.checkpoint.families.family import Family
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.json_config import refuse_on_any_runner
@@ -19,10 +19,17 @@ BY_MODEL_TYPE = {name: family for family in _FAMILIES for name in family.model_t
 BY_GGUF_ARCHITECTURE = {name: family for family in _FAMILIES for name in family.gguf_architectures}
 
 
+def is_sidecar_config(values: Mapping[str, Any]) -> bool:
+    """Tell whether a config.json belongs to an MTP head that is published apart from its model."""
+    return any(values.get("model_type") in family.mtp_types for family in _FAMILIES)
+
+
 def parse_config(values: Mapping[str, Any], origin: str) -> ModelConfig:
     """Return the model that a config.json describes, or raise UnsupportedError if the decoder lacks it."""
     fields = Fields(values, origin)
     model_type = fields.get("model_type")
+    if is_sidecar_config(values):
+        raise only_a_head(origin)
     if not isinstance(model_type, str) or model_type not in BY_MODEL_TYPE:
         raise fields.unsupported(
             f"the architecture {model_type!r}", f"Choose a model of one of these: {', '.join(BY_MODEL_TYPE)}."

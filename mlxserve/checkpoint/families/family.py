@@ -32,5 +32,7 @@ class Family:
     """
     pre_tokenizers: Mapping[str, str] = field(default_factory=dict)
     """This gives the right pre-tokenizer for each that the family's GGUF files name wrongly."""
+    mtp_types: tuple[str, ...] = ()
+    """A folder with one of these values of `model_type` holds only the MTP head of one of its models."""
     last_token_embedders: tuple[str, ...] = ()
     """The embedding models of these types pool the last token, so their pooling config may be missing."""

@@ -41,7 +41,7 @@ _GGUF_NAMES = {
 }
 _RULES = TensorRules(
     unused=re.compile(r"(^|\.)(visual|vision_tower|mtp)\."),
-    centred_norms=re.compile(r"(layernorm|[qk]_norm|^model\.norm)\.weight$"),
+    centred_norms=re.compile(r"(layernorm|[qk]_norm|^model\.norm|pre_fc_norm_\w+)\.weight$"),
     gguf_names=_GGUF_NAMES,
 )
 
@@ -63,7 +63,7 @@ def from_json(values: Mapping[str, Any], origin: str) -> ModelConfig:
     )
     mixers = _mixers(fields, attention, shape, _recurrent_layers(fields, source.layer_count))
     rules = replace(_RULES, joins_recurrent_inputs=model_type == "qwen3_next")
-    return source.model(model_type, map(LayerSpec, mixers, _json_mlps(source, model_type)), rules)
+    return _with_mtp(source.model(model_type, map(LayerSpec, mixers, _json_mlps(source, model_type)), rules))
 
 
 def _recurrent_layers(fields: Fields, count: int) -> list[bool]:
@@ -88,13 +88,13 @@ def _json_mlps(source: JsonConfig, model_type: str) -> list[MlpConfig | MoeConfi
 
 def from_gguf(source: "GgufConfig") -> ModelConfig:
     fields, model_type = source.fields, _GGUF_TYPES[source.architecture]
+    layers = range(source.count_layers(may_have_predictors=True))
     mlp: MlpConfig | MoeConfig
     if model_type == "qwen3_5":
         mlp = source.mlp()
     else:
         mlp = replace(source.moe(), shared_width=source.tensor("blk.0.ffn_up_shexp.weight").shape[0])
     # The metadata has said which layers are recurrent in several ways, and the first files not at all.
-    layers = range(source.count_layers(may_have_predictors=True))
     recurrent = [f"blk.{index}.ssm_conv1d.weight" in source.tensors for index in layers]
     mixers = _mixers(fields, source.attention(may_rotate_part=True), _gguf_shape(source), recurrent)
     # Ollama labels a Qwen3-Next that it imports as Qwen3.5, but leaves its tensors as they were.
@@ -104,7 +104,12 @@ def from_gguf(source: "GgufConfig") -> ModelConfig:
         joins_recurrent_inputs=is_next,
         has_tiled_values=fields.flag(source.key("ssm.v_head_reordered"), not is_next),
     )
-    return source.model(model_type, [LayerSpec(mixer, mlp) for mixer in mixers], rules)
+    return _with_mtp(source.model(model_type, [LayerSpec(mixer, mlp) for mixer in mixers], rules))
+
+
+def _with_mtp(config: ModelConfig) -> ModelConfig:
+    """An MTP head always attends, and has an MLP of the model's kind."""
+    return replace(config, mtp_layer=LayerSpec(config.attentions[-1], config.layers[-1].mlp))
 
 
 def _gguf_shape(source: "GgufConfig") -> DeltaShape:
@@ -146,4 +151,5 @@ FAMILY = Family(
     gguf_architectures=tuple(_GGUF_TYPES),
     from_gguf=from_gguf,
     compat_options=dict.fromkeys(_GGUF_TYPES.values(), ("attention_bias",)),
+    mtp_types=("qwen3_5_mtp",),
 )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlxserve.checkpoint.checkpoint import TensorEntry
-from mlxserve.checkpoint.config import ModelConfig, TensorRules
+from mlxserve.checkpoint.config import ModelConfig, TensorRules, only_a_head
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.gguf.header import Array, damaged
 from mlxserve.checkpoint.gguf.names import is_known_tensor
@@ -128,6 +128,8 @@ class GgufConfig:
         if may_have_predictors and self.get("nextn_predict_layers"):
             predictors = self.count("nextn_predict_layers")
             present -= {name.split(".")[1] for name in self.tensors if ".nextn." in name}
+            if not present:
+                raise only_a_head(self.fields.origin)
         if self.count("block_count") not in (len(present), len(present) + predictors) or not present:
             raise self.fields.invalid(self.key("block_count"), f"the {len(present)} layers that have tensors")
         return len(present)

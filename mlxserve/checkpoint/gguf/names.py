@@ -5,6 +5,12 @@ import re
 from mlxserve.checkpoint.config import TensorRules
 
 _TOP_LEVEL = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
+# An MTP head is read as a model of one layer, which has these beside it.
+_AROUND_MTP_LAYER = {
+    "model.fc": "nextn.eh_proj",
+    "model.pre_fc_norm_embedding": "nextn.enorm",
+    "model.pre_fc_norm_hidden": "nextn.hnorm",
+}
 _IN_A_LAYER = {
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
@@ -37,8 +43,8 @@ def is_known_tensor(name: str, rules: TensorRules) -> bool:
 def gguf_name(name: str, rules: TensorRules) -> str:
     """Return `blk.3.attn_q.bias` for `model.layers.3.self_attn.q_proj.bias`."""
     module, _, part = name.rpartition(".")
-    if module in _TOP_LEVEL:
-        return f"{_TOP_LEVEL[module]}.{part}"
+    if outer := _TOP_LEVEL.get(module) or _AROUND_MTP_LAYER.get(module):
+        return f"{outer}.{part}"
     layer, _, inner = module.removeprefix("model.layers.").partition(".")
     names = _in_a_layer(rules)
     # A tensor that is neither a weight nor a bias is listed by its whole name.

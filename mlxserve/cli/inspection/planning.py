@@ -9,8 +9,10 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from mlxserve.catalog.locate import locate_headers
+from mlxserve.catalog.locate import cached_head, head_name, locate_headers
 from mlxserve.checkpoint.compat.config import CompatConfig
+from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.mtp import Headers, described_head, is_sidecar, read_sidecar
 from mlxserve.checkpoint.opening import needs_own_decoder
 from mlxserve.cli.inspection.plan_ranks import (
     LinkPlan,
@@ -32,7 +34,6 @@ from mlxserve.launcher.settings.server_config import ModelEntry
 from mlxserve.sizing.compat_probe import ask_footprint
 from mlxserve.sizing.footprint import (
     Footprint,
-    Headers,
     estimate_footprint,
     shared_budget,
     warn_if_lowered,
@@ -179,7 +180,12 @@ def _size(model: str, flags: ServerFlags, machine: Machine) -> _Sized:
             raise cannot_split_compat(config)
         model_tokens, footprint = ask_footprint(config, tensors, settings, device)
         return _Sized(model, model_tokens, tensors is not None, settings, [footprint])
-    draft = _fetch_draft(flags.draft_model) if flags.draft_model else None
+    draft = _fetch_draft(flags.draft_model, config) if flags.draft_model else None
+    if flags.wants_mtp and config.mtp_layer and head_name(model):
+        if head := cached_head(model):
+            draft = read_sidecar(head, config)
+        elif tensors is None:  # it will be downloaded with the model
+            draft = described_head(config), None
     whole = estimate_footprint(config, tensors, settings, device, draft)
     sized = _Sized(
         model, config.max_position_embeddings, tensors is not None, settings, [whole], config.state_bytes
@@ -198,8 +204,11 @@ def _size(model: str, flags: ServerFlags, machine: Machine) -> _Sized:
     )
 
 
-def _fetch_draft(model: str) -> Headers:
-    config, tensors = _fetch_headers(model)
+def _fetch_draft(model: str, served: ModelConfig) -> Headers:
+    with tempfile.TemporaryDirectory(prefix="mlxserve-plan-") as folder:
+        if is_sidecar(path := locate_headers(model, Path(folder))):
+            return read_sidecar(path, served)
+        config, tensors = read_headers(path)
     if isinstance(config, CompatConfig):
         raise needs_own_decoder("--draft-model", config)
     return config, tensors

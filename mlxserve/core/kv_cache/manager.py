@@ -216,7 +216,7 @@ class KVCacheManager:
         sequence.disk_hit_tokens = match.tokens_owed_to(sequence.fetched_keys, self._limits.page_tokens)
         sequence.fetched_keys.clear()
         drafted_pages = len(list(takewhile(self._pool.drafted.__contains__, shared)))
-        sequence.drafted = drafted_pages * self._limits.page_tokens
+        sequence.drafted = 0 if self._limits.draft_has_state else drafted_pages * self._limits.page_tokens
         sequence.snapshots_due = snapshot_positions(sequence, self._limits, match)
         self.snapshots.note_start(sequence, match.snapshot_key, snapshot)
         generated = tuple(sequence.tokens[len(sequence.request.prompt) :])

@@ -22,12 +22,20 @@ class SchedulerConfig:
     """The depth at which attention costs a token as much as the weights do."""
     ngram_drafts: bool = False
     draft_model: bool = False
+    draft_has_state: bool = False
+    """The draft model has recurrent layers, so it can reuse neither cached pages nor its own drafts."""
+    mtp: bool = False
+    """An MTP head drafts. Its KV is in the served model's pages, so it never has a prompt to prefill."""
     snapshot_pages: int = 0
     """The size of a snapshot: a sequence's unfinished page, and its state. 0 takes none."""
     has_state: bool = False
     """Some layers keep a state in place of pages, so a sequence can go on only from a snapshot."""
     private_pages: bool = False
     """The runner copies a sequence's pages into a cache of its own, so a page costs once for each holder."""
+
+    @property
+    def speculates(self) -> bool:
+        return self.ngram_drafts or self.draft_model or self.mtp
 
     @property
     def max_step_sampled(self) -> int:

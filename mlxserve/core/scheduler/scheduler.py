@@ -23,7 +23,8 @@ from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.scheduler.request_queue import PrefillLine, RequestQueue
 from mlxserve.core.scheduler.step_builder import StepBuilder
 from mlxserve.core.sequence import Sequence
-from mlxserve.core.spec_decode.policy import Proposal, Speculator
+from mlxserve.core.spec_decode.policy import Speculator
+from mlxserve.core.spec_decode.proposers import Proposal
 from mlxserve.core.status import EngineStats
 from mlxserve.core.step import PageStore, Start, Step, StepResult
 from mlxserve.core.units import ceil_div
@@ -63,7 +64,7 @@ class Scheduler:
         self.in_flight: deque[Step] = deque()
         """The steps that `schedule` has returned and whose results `update` has yet to get, oldest first."""
         self._sizer = ChunkSizer(limits.step_seconds, limits.even_depth_tokens)
-        self._speculator = Speculator(limits) if limits.ngram_drafts or limits.draft_model else None
+        self._speculator = Speculator(limits) if limits.speculates else None
         self.admissible_tokens = pool.capacity_pages * limits.page_tokens
         """The longest sequence that there is room for beside the loaded models. A longer prompt waits."""
         self.attainable_tokens = self.admissible_tokens
@@ -98,7 +99,7 @@ class Scheduler:
         self._sequences[sequence_id] = sequence
         self.queue.add(sequence)
 
-    def remove(self, sequence_id: int, has_failed: bool = False) -> None:
+    def remove(self, sequence_id: int, has_failed: bool = False, takes_snapshot: bool = True) -> None:
         """Finishes or cancels a sequence. Unless it has failed, its KV stays in the prefix cache."""
         sequence = self._sequences.pop(sequence_id, None)
         if sequence is None:
@@ -113,9 +114,10 @@ class Scheduler:
         self._ended.append(sequence_id)
         if has_failed:
             self._kv_cache.discard(sequence)
-        else:
+            return
+        if takes_snapshot:
             self._kv_cache.snapshots.take(sequence)
-            self._kv_cache.free(sequence)
+        self._kv_cache.free(sequence)
 
     def refuse(self, sequence_id: int, reason: str) -> EngineEvent:
         """Removes a sequence, and returns the failure that tells its client to try again."""
@@ -236,7 +238,7 @@ class Scheduler:
         self._kv_cache.free(sequence)
         sequence.note_preempted()
         if self._speculator:
-            self._speculator.drop_ngram_index(sequence.id)
+            self._speculator.note_preempted(sequence.id)
         self._totals["preemptions_total"] += 1
 
     def _blocked_by_overtakers(self) -> bool:
@@ -398,7 +400,8 @@ class Scheduler:
                     f"{sequence.wanted_length:,}",
                 )
             if finish_reason:
-                self.remove(sequence.id)
+                # If its length was cut during the step, its state has taken in drafts beyond its end.
+                self.remove(sequence.id, takes_snapshot=index == len(tokens) - 1)
                 break
         self._totals["generated_tokens_total"] += len(outputs)
         self._totals["accepted_tokens_total"] += len(outputs) - 1

@@ -8,7 +8,7 @@ from dataclasses import replace
 from mlxserve.core.scheduler.chunk_sizer import LEAST_CHUNK_TOKENS, ChunkSizer
 from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.sequence import Sequence
-from mlxserve.core.spec_decode.policy import Proposal
+from mlxserve.core.spec_decode.proposers import Proposal
 from mlxserve.core.step import Chunk, Start
 
 
@@ -58,6 +58,7 @@ class StepBuilder:
             new_pages=sequence.announce_pages(),
             samples=count == gap,
             scored=scored,
+            next_token=0 if count == gap else sequence.tokens[start + count],
         )
         self.tokens_left -= count
         self.scored_left -= len(scored)

@@ -6,6 +6,7 @@ from typing import Literal
 from mlxserve.core.step import Step
 
 Source = Literal["ngram", "model"]
+"""A model is a draft model or an MTP head, of which an engine has at most one."""
 
 # The cost of one draft is counted in plain steps, for a batch of one. Before it has been measured, it only
 # has to be low enough for drafts to be tried.
@@ -49,12 +50,16 @@ class CostModel:
         expected, best_gain, best_count = float(batch), _LEAST_GAIN, 0
         for count, (chance, _) in enumerate(ranked[:most], 1):
             expected += chance
-            if (gain := expected / (batch + count * self._cost(source, batch, count))) > best_gain:
+            if (gain := self.gain(source, batch, count, expected)) > best_gain:
                 best_gain, best_count = gain, count
         counts = [0] * batch
         for _, row in ranked[:best_count]:
             counts[row] += 1
         return counts
+
+    def gain(self, source: Source, batch: int, drafts: int, expected_tokens: float) -> float:
+        """Returns the tokens a second of a step with these drafts, over those of a plain step."""
+        return expected_tokens / (batch + drafts * self._cost(source, batch, drafts))
 
     def note(self, step: Step, seconds: float) -> tuple[float | None, float]:
         """Learns from a finished step.
@@ -71,7 +76,7 @@ class CostModel:
         if not (plain_seconds and step.speculates):
             return plain_seconds, 0
         if drafts := sum(chunk.draft_count for chunk in step.chunks):
-            source: Source = "model" if step.draft_chunks else "ngram"
+            source: Source = "model" if step.runs_drafter else "ngram"
             # The smoothed cost is returned, so that a hiccup of the machine puts no sequence in debt.
             cost = self._note_drafts(source, batch, drafts, seconds / plain_seconds)
             return plain_seconds, cost * drafts / batch

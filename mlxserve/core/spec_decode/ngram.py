@@ -13,7 +13,7 @@ _FIRST_CHANCES = (0.0, 0.0, 0.4, 0.55, 0.75, 0.88, 0.95)
 _LEARNING_RATE = 1 / 16
 
 
-class NgramProposer:
+class NgramIndex:
     """Proposes one sequence's drafts from its own earlier tokens.
 
     It compares its prediction with every token, drafted or not, so it learns its own accuracy for free.

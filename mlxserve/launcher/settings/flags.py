@@ -28,6 +28,7 @@ from mlxserve.core.settings import (
     SharingSettings,
     Speculation,
     declared,
+    wants_mtp,
 )
 from mlxserve.core.units import MIB, parse_size
 from mlxserve.launcher.settings.flag_values import parse_count, parse_generation_config, parse_object
@@ -261,10 +262,10 @@ class ServerFlags:
     ] = None
 
     speculative: Annotated[
-        Speculation, _option("ngram drafts text that repeats, where that is quicker."), _MODEL
+        Speculation, _option("Where drafts come from. auto takes n-grams and any MTP head."), _MODEL
     ] = EngineSettings.speculative
     draft_model: Annotated[
-        str | None, _option("A small model with the same tokenizer, to draft ahead.", metavar="MODEL"), _MODEL
+        str | None, _option("A small model with the same tokenizer, or an MTP head.", metavar="MODEL"), _MODEL
     ] = None
 
     tensor_parallel_size: Annotated[
@@ -438,6 +439,10 @@ class ServerFlags:
             raise UserError(
                 f"--swap-space: {self.swap_space!r} is not a size. Write 16, 512MiB or 0."
             ) from None
+
+    @property
+    def wants_mtp(self) -> bool:
+        return wants_mtp(self.speculative, has_draft_model=bool(self.draft_model))
 
     def engine_settings(self, model_path: Path, draft_model_path: Path | None = None) -> EngineSettings:
         step_tokens = self.max_num_batched_tokens

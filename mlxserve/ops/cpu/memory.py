@@ -3,13 +3,17 @@
 import contextlib
 import mmap
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 _SLAB_BYTES = 64 << 20
 _CACHE_LINE_BYTES = 64
+
+Advance: TypeAlias = Callable[[NDArray[np.int32], NDArray[np.uint8], NDArray[np.float32]], object]
+"""Takes spans, the states and the spans' rows of inputs through a recurrent layer."""
 
 
 def _map(size_bytes: int) -> mmap.mmap:
@@ -89,6 +93,8 @@ class CpuStates:
 
     def __init__(self, state_bytes: int) -> None:
         self._rows = CpuCache(1, state_bytes)
+        self._drafts: dict[int, NDArray[np.float32]] = {}
+        self._advance: Advance | None = None
 
     @property
     def pages(self) -> NDArray[np.uint8]:
@@ -103,3 +109,21 @@ class CpuStates:
 
     def write(self, slot: int, contents: NDArray[np.uint8]) -> None:
         self.pages[slot] = contents
+
+    def hold_drafts(self, inputs: dict[int, NDArray[np.float32]], advance: Advance) -> None:
+        """Keep each slot's rows of drafts, so that the accepted ones can go through the layer again."""
+        self._drafts, self._advance = inputs, advance
+
+    def accept(self, counts: Mapping[int, int]) -> None:
+        accepted = {slot: rows[: counts[slot]] for slot, rows in self._drafts.items() if counts[slot]}
+        self._drafts = {}
+        if accepted and self._advance:
+            # Of a span's start, the kernel only asks whether it is 0.
+            spans = np.array([(1, len(rows), slot, 0) for slot, rows in accepted.items()], np.int32)
+            self._advance(spans, self.pages, np.concatenate(list(accepted.values())))
+
+    @contextlib.contextmanager
+    def rewinding(self, slots: Collection[int]) -> Iterator[None]:
+        before = self.pages[list(slots)]
+        yield
+        self.pages[list(slots)] = before

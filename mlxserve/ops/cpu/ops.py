@@ -78,6 +78,8 @@ class CpuPlan:
     out_shape: tuple[int, int]
     state_spans: memoryview | None
     """The spans with their slots. None for a model without recurrent layers."""
+    draft_rows: dict[int, slice]
+    """The rows that hold drafts, by slot."""
 
     @property
     def positions(self) -> NDArray[np.int32]:
@@ -123,6 +125,13 @@ class CpuOps:
     def load_experts(self, parts: Sequence[Matrix]) -> CpuLinear:
         return self.load_linear(parts)
 
+    def first_outputs(self, layer: CpuLinear, count: int) -> CpuLinear:
+        (whole,) = layer.parts
+        form = whole.format._replace(outputs=count)
+        # Outputs are packed in panels, one after the other.
+        packed = whole.packed[..., : _cpu.packed_bytes(self._context, *form)]
+        return CpuLinear((whole._replace(format=form, packed=packed),), count)
+
     def load_vector(self, vector: mx.array) -> Floats:
         return as_floats(vector)
 
@@ -143,13 +152,21 @@ class CpuOps:
         angles = np.multiply(positions[:, None], spec.inverse_frequencies, dtype=np.float32)
         rotations = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
         arrays = (np.array(table, np.int32).data, pages.data, rotations.data)
-        slots = [(span.start, span.count, span.slot) for span in spans if span.slot is not None]
+        slots = [
+            (each.start, each.count, each.slot, each.draft_count) for each in spans if each.slot is not None
+        ]
+        ends = itertools.accumulate(span.count for span in spans)
         return CpuPlan(
             row_positions=positions,
             context=self._context,
             arguments=(*self._shape(spec), float(spec.scale), *arrays),
             out_shape=(len(positions), spec.query_heads * spec.head_size),
             state_spans=np.array(slots, np.int32).data if slots else None,
+            draft_rows={
+                span.slot: slice(end - span.draft_count, end)
+                for span, end in zip(spans, ends, strict=True)
+                if span.draft_count and span.slot is not None
+            },
         )
 
     def _shape(self, spec: AttentionSpec) -> tuple[int, ...]:
@@ -176,11 +193,13 @@ class CpuOps:
         return out
 
     def attention(self, qkv: Floats, norms: HeadNorms | None, cache: CpuCache, plan: CpuPlan) -> Floats:
-        norm_arguments = (None, None, 0.0) if norms is None else (norms.query, norms.key, norms.eps)
         qkv = self._dense(qkv)
         out = self._empty(plan.out_shape, np.float32)
-        self._run_on_cache(_attend, cache, plan, *norm_arguments, qkv, out)
+        self._run_on_cache(_attend, cache, plan, *_norm_arguments(norms), qkv, out)
         return out
+
+    def store_kv(self, qkv: Floats, norms: HeadNorms | None, cache: CpuCache, plan: CpuPlan) -> None:
+        self._run_on_cache(_attend, cache, plan, *_norm_arguments(norms), self._dense(qkv), None)
 
     def gated_delta(self, mixed: Floats, weights: DeltaWeights, states: CpuStates, plan: CpuPlan) -> Floats:
         out = self._empty((len(mixed), weights.shape.values), np.float32)
@@ -306,11 +325,27 @@ if TYPE_CHECKING:  # mypy fails here when the class departs from the contract
     _conforms: TypedOps[Array, CpuLinear, CpuCache, CpuStates, CpuPlan, CpuRouting] = CpuOps(None)
 
 
+def _norm_arguments(norms: HeadNorms | None) -> tuple[_Argument, ...]:
+    return (None, None, 0.0) if norms is None else (norms.query, norms.key, norms.eps)
+
+
 def _attend(cache: CpuCache, plan: CpuPlan, *arguments: _Argument) -> int:
     return _cpu.attention(plan.context, *plan.arguments, cache.pages, *arguments)
 
 
 def _recur(states: CpuStates, plan: CpuPlan, *arguments: _Argument) -> int:
+    if plan.draft_rows:
+        *layer, mixed, out = arguments
+        width = np.asarray(out).shape[1]
+
+        def advance(spans: NDArray[np.int32], rows: NDArray[np.uint8], inputs: Floats) -> None:
+            _cpu.gated_delta(
+                plan.context, spans, rows, *layer, inputs, np.empty((len(inputs), width), np.float32)
+            )
+
+        states.hold_drafts(
+            {slot: np.asarray(mixed)[at].copy() for slot, at in plan.draft_rows.items()}, advance
+        )
     return _cpu.gated_delta(plan.context, plan.state_spans, states.pages, *arguments)
 
 

@@ -1,12 +1,14 @@
 """Implements the gated delta layer, its states and the sigmoid gate in plain MLX."""
 
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from mlxserve.checkpoint.layer_spec import DeltaShape
 from mlxserve.ops.base import DELTA_LENGTH_EPS, DeltaWeights, Span
@@ -20,6 +22,7 @@ class Run(NamedTuple):
     rows: slice
     slots: tuple[int, ...]
     is_new: bool
+    draft_count: int
 
 
 class State(NamedTuple):
@@ -31,12 +34,44 @@ class State(NamedTuple):
     """[sequences, taps - 1, channels]: the convolution's last inputs."""
 
 
+class Unsettled(NamedTuple):
+    """Holds the inputs of a run with drafts until it is known how many of them count.
+
+    A state cannot be wound back, and keeping one for each row would take far more memory than these.
+    """
+
+    draft_count: int
+    mixed: mx.array
+    """[sequences, tokens, mixed_width]."""
+    rule_inputs: Sequence[mx.array]
+    """The queries, keys, values, decays and rates."""
+
+    def advance(self, state: State, accepted: Sequence[int]) -> State:
+        """Return the state after each sequence's known tokens and accepted drafts."""
+        counts = np.array(accepted, np.int32)[:, None] + (self.mixed.shape[1] - self.draft_count)
+        most, (_, held_rows, channels) = int(counts.max()), state.history.shape
+        queries, keys, values, decays, rates = (each[:, :most] for each in self.rule_inputs)
+        inputs = mx.concatenate([state.history, self.mixed[:, :most, :channels]], axis=1)
+        if counts.min() == most:
+            history = mx.contiguous(inputs[:, most:])
+        else:
+            # A decay of 1 and a rate of 0 leave the memory as it is.
+            counted = mx.array((np.arange(most) < counts)[..., None].tolist())
+            decays, rates = mx.where(counted, decays, 1), mx.where(counted, rates, 0)
+            last_rows = counts + np.arange(held_rows, dtype=np.int32)
+            history = mx.take_along_axis(inputs, mx.array(last_rows[..., None]), axis=1)
+        _, memory = mx.fast.gated_delta_update(queries, keys, values, decays, rates, state.memory)
+        return State(memory, history)
+
+
 def plan_runs(spans: Sequence[Span]) -> tuple[Run, ...]:
     runs, first_row = [], 0
-    with_state = [(span.count, span.start == 0, span.slot) for span in spans if span.slot is not None]
-    for (count, is_new), members in itertools.groupby(with_state, lambda member: member[:2]):
-        slots = tuple(slot for _, _, slot in members)
-        runs.append(Run(slice(first_row, first_row := first_row + count * len(slots)), slots, is_new))
+    with_state = [
+        (span.count, span.start == 0, span.draft_count, span.slot) for span in spans if span.slot is not None
+    ]
+    for (count, is_new, drafts), members in itertools.groupby(with_state, lambda member: member[:3]):
+        slots = tuple(slot for *_, slot in members)
+        runs.append(Run(slice(first_row, first_row := first_row + count * len(slots)), slots, is_new, drafts))
     return tuple(runs)
 
 
@@ -49,6 +84,8 @@ class MlxStates:
 
     def __init__(self, shape: DeltaShape, dtype: mx.Dtype) -> None:
         self.slots: dict[tuple[int, ...], State] = {}
+        self.unsettled: dict[tuple[int, ...], Unsettled] = {}
+        """A batch that is here has, in `slots`, its state from before the last step."""
         self._shape, self._dtype = shape, dtype
         self._memory_shape = (shape.value_heads, shape.value_size, shape.key_size)
         self._history_shape = (shape.taps - 1, shape.channels)
@@ -61,8 +98,10 @@ class MlxStates:
         self.slots = {held: state for held, state in batches if max(held) != _GONE}
 
     def read(self, slot: int) -> mx.array:
-        state, row = next((state, held.index(slot)) for held, state in self.slots.items() if slot in held)
-        parts = [part[row].flatten().view(mx.uint8) for part in state]
+        held, state = next((held, state) for held, state in self.slots.items() if slot in held)
+        if held in self.unsettled:
+            state = self.unsettled[held].advance(state, [0] * len(held))
+        parts = [part[held.index(slot)].flatten().view(mx.uint8) for part in state]
         unused_bytes = self._shape.state_bytes - sum(part.size for part in parts)
         return mx.concatenate([*parts, mx.zeros(unused_bytes, mx.uint8)])
 
@@ -73,6 +112,17 @@ class MlxStates:
             contents[:middle].view(mx.float32).reshape(1, *self._memory_shape),
             contents[middle:end].view(self._dtype).reshape(1, *self._history_shape),
         )
+
+    def accept(self, counts: Mapping[int, int]) -> None:
+        for held, inputs in self.unsettled.items():
+            self.slots[held] = inputs.advance(self.slots[held], [counts[slot] for slot in held])
+        self.unsettled = {}
+
+    @contextlib.contextmanager
+    def rewinding(self, slots: Collection[int]) -> Iterator[None]:
+        before = dict(self.slots)
+        yield
+        self.slots = before
 
     def take(self, runs: Sequence[Run]) -> list[State]:
         """The state of each run, which the caller must put back."""

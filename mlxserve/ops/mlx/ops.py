@@ -178,6 +178,13 @@ class MlxBase(ABC, Generic[LayoutT]):
             arrays = [array.astype(self.kv_dtype) for array in arrays]
         return mx.concatenate(arrays, axis)
 
+    def first_outputs(self, layer: MlxLinear, count: int) -> MlxLinear:
+        (whole,) = layer.parts
+        scales, biases = (None if each is None else each[:count] for each in (whole.scales, whole.biases))
+        matrix = replace(whole, weight=whole.weight[:count], scales=scales, biases=biases)
+        mx.eval(vars(matrix))
+        return MlxLinear((matrix,))
+
     def load_vector(self, vector: mx.array) -> mx.array:
         vector = vector.astype(self.kv_dtype)
         mx.eval(vector)
@@ -251,6 +258,10 @@ class MlxBase(ABC, Generic[LayoutT]):
         cache.slots[plan.write_slots] = kv
         return self.attend(q, kv, cache, plan)
 
+    def store_kv(self, qkv: mx.array, norms: HeadNorms | None, cache: MlxCache, plan: LayoutT) -> None:
+        cache.slots[plan.write_slots] = self.rotate(qkv, norms, plan)[1]
+        cache.was_gathered = False
+
     def rotate(self, qkv: mx.array, norms: HeadNorms | None, plan: LayoutT) -> tuple[mx.array, mx.array]:
         """[rows, query_heads, head_size], and each row's slot of the pool."""
         spec = plan.spec
@@ -283,9 +294,12 @@ class MlxBase(ABC, Generic[LayoutT]):
         answers = []
         for run, state in zip(plan.runs, states.take(plan.runs), strict=True):
             batch = mixed[run.rows].reshape(len(run.slots), -1, mixed.shape[1])
-            queries, keys, values, decays, rates, history = self.convolve(batch, state.history, weights)
+            *inputs, history = self.convolve(batch, state.history, weights)
+            queries, keys, values, decays, rates = inputs
             answer, memory = mx.fast.gated_delta_update(queries, keys, values, decays, rates, state.memory)
-            states.slots[run.slots] = delta.State(memory, history)
+            if run.draft_count:
+                states.unsettled[run.slots] = delta.Unsettled(run.draft_count, batch, inputs)
+            states.slots[run.slots] = state if run.draft_count else delta.State(memory, history)
             answers.append(answer.flatten(0, 1))
         return self.gated_norm(mx.concatenate(answers), mixed, weights)
 

@@ -1,28 +1,36 @@
-"""Loads and measures a model of our own decoder, with its draft model, for the paged runner."""
+"""Loads and measures a model of our own decoder, with its draft model or MTP head, for the paged runner."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 
 from mlxserve import system
 from mlxserve.checkpoint.checkpoint import Checkpoint
-from mlxserve.checkpoint.opening import open_draft
+from mlxserve.checkpoint.mtp import find_head
+from mlxserve.checkpoint.opening import head_checkpoint, open_draft
+from mlxserve.core.errors import UserError
+from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.step import Runner
 from mlxserve.core.units import format_size
 from mlxserve.core.wire import Progress
+from mlxserve.models.decoder import Decoder
+from mlxserve.models.mtp import MtpHead
 from mlxserve.ops.base import dtype_name
 from mlxserve.ops.cpu import ops as cpu
 from mlxserve.runtime.backend import Backend
 from mlxserve.runtime.disk_cache import identify_files
-from mlxserve.runtime.paged.drafter import Drafter
-from mlxserve.runtime.paged.loading import backend_for, load, load_draft
+from mlxserve.runtime.paged.drafter import Drafter, ModelDrafter, MtpDrafter
+from mlxserve.runtime.paged.loading import backend_for, load, load_draft, load_head
 from mlxserve.runtime.paged.runner import PagedRunner
 from mlxserve.runtime.paged.scratch import measure_scratch_bytes
 from mlxserve.runtime.runner_factory import LoadedModel, Report
 from mlxserve.runtime.sampling.grammar import Grammars
-from mlxserve.sizing.footprint import Footprint, estimate_footprint, warn_if_lowered
+from mlxserve.sizing.footprint import Footprint, estimate_footprint, mtp_bits, warn_if_lowered
 from mlxserve.sizing.splitting import rank_config
+
+logger = logging.getLogger(__name__)
 
 
 class PagedFactory:
@@ -33,10 +41,13 @@ class PagedFactory:
             settings = replace(settings, prefix_caching=False)
         config = rank_config(checkpoint.config, checkpoint.tensors, settings, 0)
         self._checkpoint = replace(checkpoint, config=config)
-        self._draft = open_draft(settings.draft_model_path) if settings.draft_model_path else None
         self._settings = settings
         self._device = device
-        self.files = identify_files(checkpoint.path, {entry.path for entry in checkpoint.tensors.values()})
+        self._draft = self._open_drafter()
+        tensors = [*checkpoint.tensors.values()]
+        if self._draft and self._draft.config.is_mtp_head:  # its KV is in the pages too
+            tensors += self._draft.tensors.values()
+        self.files = identify_files(checkpoint.path, {entry.path for entry in tensors})
         self.footprint = self._estimate(cpu_problem=None)
 
     def load(self, report: Report) -> LoadedModel:
@@ -45,20 +56,25 @@ class PagedFactory:
         backend = backend_for(checkpoint, settings, device)
         process_bytes = system.resident_bytes()
         served = load(checkpoint, settings, backend, report)
-        small = load_draft(draft, settings, device, backend, report) if draft else None
-        weights_bytes = served.weights_bytes + (small.weights_bytes if small else 0)
-
         # Only now is it known whether the CPU kernels load.
-        footprint = self._estimate(None if device.is_gpu else cpu.unavailable_reason())
+        cpu_problem = None if device.is_gpu else cpu.unavailable_reason()
+        limits = self._estimate(cpu_problem).limits
+        small = load_draft(draft, settings, device, backend, report) if draft and limits.draft_model else None
+        head, head_bytes = self._load_head(served.model, limits, report)
+        weights_bytes = served.weights_bytes + (small.weights_bytes if small else 0) + head_bytes
+        footprint = self._estimate(cpu_problem)
         warn_if_lowered(settings, footprint.limits)
         scratch_bytes = measure_scratch_bytes(served.model, checkpoint.text, footprint.limits, device.is_gpu)
 
         def new_runner(after_resize: Callable[[], None]) -> tuple[Runner, Grammars]:
-            drafter = None
+            pool = served.new_pool(after_resize, head)
+            drafter: Drafter | None = None
+            if head:
+                drafter = MtpDrafter(head, pool.caches[-1], checkpoint.text.vocab_size)
             if small and draft:
                 vocab_size = min(checkpoint.text.vocab_size, draft.text.vocab_size)
-                drafter = Drafter(small.model, small.new_pool(after_resize), vocab_size)
-            runner = PagedRunner(served.model, served.new_pool(after_resize), checkpoint.text, drafter)
+                drafter = ModelDrafter(small.model, small.new_pool(after_resize), vocab_size)
+            runner = PagedRunner(served.model, pool, checkpoint.text, drafter)
             return runner, runner.grammars
 
         return LoadedModel(
@@ -75,10 +91,49 @@ class PagedFactory:
             embedding_size=checkpoint.config.hidden_size,
             backend=backend.ops.backend,
             runner=_describe_runner(checkpoint.config.state_bytes, footprint.limits.max_num_seqs),
-            notes=_notes(backend, settings, footprint.limits.has_state),
+            notes=_notes(backend, settings, footprint.limits),
             conversions=served.conversions,
-            layout=(backend.ops.backend, str(backend.ops.kv_dtype)),
+            layout=(backend.ops.backend, str(backend.ops.kv_dtype), *["mtp"] * bool(head)),
         )
+
+    def _open_drafter(self) -> Checkpoint | None:
+        checkpoint, settings = self._checkpoint, self._settings
+        if settings.draft_model_path:
+            return open_draft(settings.draft_model_path, checkpoint)
+        if not settings.wants_mtp:
+            return None
+        if own := find_head(checkpoint.config, checkpoint.tensors):
+            return head_checkpoint(checkpoint, own, checkpoint.path)
+        try:
+            return open_draft(settings.mtp_head_path, checkpoint) if settings.mtp_head_path else None
+        except UserError as error:
+            self._do_without_head(error)
+            return None
+
+    def _load_head(
+        self, model: Decoder, limits: SchedulerConfig, report: Report
+    ) -> tuple[MtpHead | None, int]:
+        served, head = self._checkpoint, self._draft
+        if head is None or limits.draft_model:
+            return None, 0
+        if not limits.mtp:
+            logger.info(
+                "The MTP head is left out, as the KV cache needs its memory. --speculative mtp loads it."
+            )
+            return None, 0
+        bits = mtp_bits((served.config, served.tensors), (head.config, head.tensors), self._settings)
+        try:
+            return load_head(head, model, bits, report)
+        except UserError as error:
+            self._do_without_head(error)
+            return None, 0
+
+    def _do_without_head(self, error: UserError) -> None:
+        """A damaged head must not stop a model whose user never asked for it."""
+        if self._settings.needs_drafter:
+            raise error
+        logger.warning("The model runs without its MTP head. %s", error)
+        self._draft, self._settings = None, replace(self._settings, speculative="ngram")
 
     def _estimate(self, cpu_problem: str | None) -> Footprint:
         checkpoint, draft = self._checkpoint, self._draft
@@ -93,12 +148,9 @@ def _describe_runner(state_bytes: int, max_num_seqs: int) -> tuple[str, ...]:
     return (f"paged, for up to {max_num_seqs} requests at once", *[state] * bool(state_bytes))
 
 
-def _notes(backend: Backend, settings: EngineSettings, has_state: bool) -> tuple[str, ...]:
+def _notes(backend: Backend, settings: EngineSettings, limits: SchedulerConfig) -> tuple[str, ...]:
     kv_type = "int8" if settings.kv_cache_dtype == "int8" else dtype_name(backend.ops.kv_dtype)
     notes = (backend.note, f"{kv_type} KV")
-    if has_state:
-        return (*notes, "no speculation (a recurrent state cannot take back a draft)")
-    proposers = ["n-grams"] * (settings.speculative == "ngram") + ["a draft model"] * bool(
-        settings.draft_model_path
-    )
-    return (*notes, f"speculation by {' and '.join(proposers)}") if proposers else notes
+    sources = {"n-grams": limits.ngram_drafts, "a draft model": limits.draft_model, "an MTP head": limits.mtp}
+    used = [name for name, is_used in sources.items() if is_used]
+    return (*notes, f"speculation by {' and '.join(used)}") if used else notes

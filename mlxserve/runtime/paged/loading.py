@@ -8,6 +8,7 @@ from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.wire import Progress
 from mlxserve.models.decoder import Decoder
+from mlxserve.models.mtp import MtpHead
 from mlxserve.ops.cpu import ops
 from mlxserve.runtime.backend import Backend, choose_backend
 from mlxserve.runtime.paged.pools import KvPool
@@ -25,8 +26,10 @@ class WarmDecoder:
     weights_bytes: int
     conversions: tuple[str, ...]
 
-    def new_pool(self, after_resize: Callable[[], None]) -> KvPool:
-        return KvPool(self.model.ops, self.model.stack.specs, 1, after_resize)
+    def new_pool(self, after_resize: Callable[[], None], head: MtpHead | None = None) -> KvPool:
+        """An MTP head's KV is the pool's last layer."""
+        specs = [*self.model.stack.specs, *(head.stack.specs if head else ())]
+        return KvPool(self.model.ops, specs, 1, after_resize)
 
 
 def backend_for(checkpoint: Checkpoint, settings: EngineSettings, device: DeviceInfo) -> Backend:
@@ -60,3 +63,13 @@ def load_draft(
     return load(
         checkpoint, settings, served if shares_threads else backend_for(checkpoint, settings, device), report
     )
+
+
+def load_head(
+    checkpoint: Checkpoint, model: Decoder, quantize_bits: int | None, report: Callable[[Progress], None]
+) -> tuple[MtpHead, int]:
+    """Return an MTP head, and the size of its weights."""
+    loader = Loader(checkpoint, model.ops, quantize_bits, report)
+    head = MtpHead(checkpoint.config, loader, model)
+    loader.finish()
+    return head, loader.loaded_bytes

@@ -1,13 +1,15 @@
 """Holds the memory behind the scheduler's page numbers, and the states of recurrent layers."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mlxserve.checkpoint.layer_spec import DeltaShape
-from mlxserve.ops.base import AttentionSpec, Ops, Tensor
+from mlxserve.models.decoder import LayerStack
+from mlxserve.ops.base import AttentionSpec, Cache, LayerCache, Ops, Tensor
 
 
 class StatePool:
@@ -41,10 +43,29 @@ class StatePool:
         for layer, part in zip(self.layers, contents, strict=True):
             layer.write(self.slots[sequence_id], part)
 
+    def accept(self, counts: Mapping[int, int]) -> None:
+        """Advance each sequence that had drafts in the last step by this many of them."""
+        for layer in self.layers:
+            layer.accept({self.slots[sequence_id]: count for sequence_id, count in counts.items()})
+
+    @contextlib.contextmanager
+    def rewinding(self, sequence_ids: Sequence[int]) -> Iterator[None]:
+        """Undo, at the end of the block, the steps that these sequences take in it."""
+        with contextlib.ExitStack() as stack:
+            for layer in self.layers if sequence_ids else ():
+                stack.enter_context(layer.rewinding([self.slots[each] for each in sequence_ids]))
+            yield
+
     def _keep(self) -> None:
         slots = set(self.slots.values())
         for layer in self.layers:
             layer.keep(slots)
+
+
+def layer_caches(stack: LayerStack, pages: Sequence[LayerCache], states: StatePool) -> list[Cache]:
+    """Return each layer's cache, which is the next of `pages` or of the states."""
+    paged, recurrent = iter(pages), iter(states.layers)
+    return [next(paged) if layer.spec else next(recurrent) for layer in stack.layers]
 
 
 class KvPool:

@@ -1,5 +1,6 @@
 """Runs steps on our own models, as one flat batch over the paged pool."""
 
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,9 +13,9 @@ from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.checkpoint.text.embedding import Pooling
 from mlxserve.core.step import Chunk, Start, Step, StepResult
 from mlxserve.models.decoder import Decoder
-from mlxserve.ops.base import Cache, Span, Tensor
-from mlxserve.runtime.paged.drafter import Drafter
-from mlxserve.runtime.paged.pools import KvPool, StatePool
+from mlxserve.ops.base import Span, Tensor
+from mlxserve.runtime.paged.drafter import Drafter, ModelDrafter, MtpDrafter, PendingDrafts
+from mlxserve.runtime.paged.pools import KvPool, StatePool, layer_caches
 from mlxserve.runtime.paged.store import PagedStore
 from mlxserve.runtime.pending_step import PendingStep
 from mlxserve.runtime.sampling.grammar import Grammars
@@ -75,12 +76,11 @@ class PagedRunner:
         self._xp = model.ops.xp
         self._pool = pool
         self._drafter = drafter
-        self._pools = [pool, drafter.pool] if drafter else [pool]
+        self._mtp = drafter if isinstance(drafter, MtpDrafter) else None
+        self._pools = [pool, drafter.pool] if isinstance(drafter, ModelDrafter) else [pool]
         self._states = StatePool(model.ops, model.stack.state_shapes)
-        paged, recurrent = iter(pool.caches), iter(self._states.layers)
-        self._caches: list[Cache] = [
-            next(paged) if layer.spec else next(recurrent) for layer in model.stack.layers
-        ]
+        self._caches = layer_caches(model.stack, pool.caches, self._states)
+        self._written = [*self._caches, self._mtp.cache] if self._mtp else self._caches
         self.store = PagedStore(self._pools, self._states, self._unfinished_page)
         self._vocab_size = text.vocab_size
         self._masks = RuleMasks(self._xp, self._vocab_size, text.token_rules)
@@ -110,13 +110,13 @@ class PagedRunner:
                 member = self._members[chunk.sequence_id]
                 member.pages = np.concatenate([member.pages, np.array(chunk.new_pages, np.int32)])
         self._start_states(step)
-        chunks = self._with_drafts(step) if step.draft_chunks else step.chunks
-        self._build(launch, sorted(chunks, key=lambda chunk: chunk.count))
+        drafts = self._drafter.draft(step, self._members) if self._drafter else {}
+        self._build(launch, sorted(step.chunks, key=lambda chunk: chunk.count), drafts)
         # The step before must let go of the pool first, or this one's writes would copy it.
         self._ops.wait()
         if self._launches:
             self._launches[-1].note_end()
-        self._ops.submit(launch.tensors, self._caches)
+        self._ops.submit(launch.tensors, self._written)
         self._launches.append(launch)
 
     def collect(self) -> StepResult:
@@ -125,7 +125,9 @@ class PagedRunner:
             self._ops.wait()
         result = launch.read(self._ended_at)
         self._ended_at = launch.note_end()
-        return result
+        if self._mtp:
+            self._note_mtp_inputs(self._mtp, launch, result)
+        return self._accept_drafts(launch, result) if self._states.layers else result
 
     def shrink(self, pages: int, moves: Mapping[int, int]) -> None:
         for pool in self._pools:
@@ -147,22 +149,29 @@ class PagedRunner:
                 raise ValueError(
                     f"a state of {member.computed_tokens} tokens cannot go on from {chunk.start}"
                 )
-            member.computed_tokens += chunk.count
+            member.computed_tokens += chunk.count - chunk.draft_count
+
+    def _accept_drafts(self, launch: PendingStep, result: StepResult) -> StepResult:
+        """Advance the states by the accepted drafts, and add the time that this takes to the step's."""
+        counts = {id_: len(result.tokens[id_]) - 1 for id_, rows in launch.sampled.items() if rows.drafts}
+        if not counts:
+            return result
+        self._states.accept(counts)
+        for sequence_id, count in counts.items():
+            self._members[sequence_id].computed_tokens += count
+        return replace(result, seconds=result.seconds + time.perf_counter() - self._ended_at)
+
+    def _note_mtp_inputs(self, mtp: MtpDrafter, launch: PendingStep, result: StepResult) -> None:
+        first_row = 0
+        for sequence_id, rows in launch.sampled.items():
+            if sequence_id in self._members:  # a later step may have ended it
+                mtp.note_tokens(sequence_id, result.tokens[sequence_id], launch.mtp_inputs, first_row)
+            first_row += rows.count
 
     def _unfinished_page(self, sequence_id: int) -> int | None:
         member = self._members[sequence_id]
         index, filled_tokens = divmod(member.computed_tokens, self._pool.page_tokens)
         return int(member.pages[index]) if filled_tokens else None
-
-    def _with_drafts(self, step: Step) -> list[Chunk]:
-        assert self._drafter is not None
-        counts = {chunk.sequence_id: chunk.draft_count for chunk in step.chunks}
-        pages = {sequence_id: self._members[sequence_id].pages for sequence_id in counts}
-        drafts = self._drafter.propose(step.draft_chunks, counts, pages)
-        return [
-            replace(chunk, tokens=(*(chunk.tokens or ()), *drafts.get(chunk.sequence_id, ())))
-            for chunk in step.chunks
-        ]
 
     def _join(self, start: Start) -> _Member:
         request = start.request
@@ -172,20 +181,25 @@ class PagedRunner:
             PooledStates(self._xp, self._pooling, len(request.prompt)) if request.embeds else None,
         )
 
-    def _build(self, launch: PendingStep, chunks: Sequence[Chunk]) -> None:
+    def _build(
+        self, launch: PendingStep, chunks: Sequence[Chunk], drafts: Mapping[int, PendingDrafts]
+    ) -> None:
         members, slots = self._members, self._states.slots
         spans = [
-            Span(chunk.start, chunk.count, members[chunk.sequence_id].pages, slots.get(chunk.sequence_id))
-            for chunk in chunks
+            Span(c.start, c.count, members[c.sequence_id].pages, slots.get(c.sequence_id), c.draft_count)
+            for c in chunks
         ]
-        hidden = self._model.hidden_states(self._input_tokens(chunks), self._caches, spans)
+        hidden = self._model.hidden_states(self._input_tokens(chunks, drafts), self._caches, spans)
         placed = list(zip(chunks, accumulate(chunk.count for chunk in chunks), strict=True))
         self._score_prompts(launch, hidden, [(chunk, end) for chunk, end in placed if chunk.scored])
         self._embed(launch, hidden, placed)
         sampled = [
             (chunk, end) for chunk, end in placed if chunk.samples and not members[chunk.sequence_id].pooled
         ]
-        self._sample(launch, hidden, sampled)
+        sampled_rows = self._sample(launch, hidden, sampled, drafts)
+        if self._mtp:
+            inputs = self._mtp.store(hidden, self._next_tokens(launch, chunks), spans)
+            launch.mtp_inputs = self._take(inputs, sampled_rows) if sampled_rows else None
 
     def _embed(self, launch: PendingStep, hidden: Tensor, placed: list[tuple[Chunk, int]]) -> None:
         finished = []
@@ -202,24 +216,42 @@ class PagedRunner:
         if finished:
             launch.embeddings = self._xp.stack(finished)
 
-    def _input_tokens(self, chunks: Sequence[Chunk]) -> Tensor:
-        """Tokens that the step before is still sampling are picked from its output, on the device."""
-        xp = self._xp
-        if all(chunk.tokens is not None for chunk in chunks):
-            return xp.array([token for chunk in chunks for token in chunk.tokens or ()], xp.int32)
-        previous = self._launches[-1]
-        assert previous.tokens is not None
-        row_of = {owner: row for row, owner in enumerate(previous.sampled)}
-        known: list[int] = []
-        picks: list[int] = []
+    def _input_tokens(self, chunks: Sequence[Chunk], drafts: Mapping[int, PendingDrafts]) -> Tensor:
+        """Drafts, and tokens that the step before is still sampling, are picked on the device."""
+        source, rows = None, {sequence_id: each.rows for sequence_id, each in drafts.items()}
+        if drafts:
+            source = next(iter(drafts.values())).tokens
+        elif any(chunk.tokens is None for chunk in chunks):
+            previous = self._launches[-1]
+            source, rows = previous.tokens, {owner: [row] for row, owner in enumerate(previous.sampled)}
+        parts = [
+            (chunk.tokens or (), rows[chunk.sequence_id] if len(chunk.tokens or ()) < chunk.count else ())
+            for chunk in chunks
+        ]
+        return self._joined(source, parts)
+
+    def _next_tokens(self, launch: PendingStep, chunks: Sequence[Chunk]) -> Tensor:
+        """Return the token after each row. For a sampled row it is the sample, even if a draft differs."""
+        parts: list[tuple[Sequence[int], Sequence[int]]] = []
+        first_row = 0
         for chunk in chunks:
-            if chunk.tokens is None:
-                picks.append(row_of[chunk.sequence_id])
+            later = (chunk.tokens or ())[1 : chunk.count - chunk.draft_count]
+            if rows := launch.sampled.get(chunk.sequence_id):
+                parts.append((later, range(first_row, first_row := first_row + rows.count)))
             else:
-                picks += range(len(row_of) + len(known), len(row_of) + len(known) + chunk.count)
-                known += chunk.tokens
-        source = xp.concatenate([previous.tokens, xp.array(known, xp.int32)]) if known else previous.tokens
-        return self._take(source, picks)
+                parts.append(((*later, chunk.next_token), ()))
+        return self._joined(launch.tokens, parts)
+
+    def _joined(self, source: Tensor | None, parts: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Tensor:
+        """Return, for each part in turn, its known tokens and then its rows of `source`."""
+        xp, known = self._xp, [token for tokens, _ in parts for token in tokens]
+        if source is None:
+            return xp.array(known, xp.int32)
+        picks: list[int] = []
+        first_known = len(source)
+        for tokens, rows in parts:
+            picks += (*range(first_known, first_known := first_known + len(tokens)), *rows)
+        return self._take(xp.concatenate([source, xp.array(known, xp.int32)]) if known else source, picks)
 
     def _take(self, tensor: Tensor, rows: list[int]) -> Tensor:
         return tensor if rows == list(range(tensor.shape[0])) else tensor[self._xp.array(rows)]
@@ -240,16 +272,23 @@ class PagedRunner:
             )
             launch.prompt_logprobs = PendingLogprobs(self._xp, logits, tokens, top_counts, self._vocab_size)
 
-    def _sample(self, launch: PendingStep, hidden: Tensor, placed: list[tuple[Chunk, int]]) -> None:
+    def _sample(
+        self,
+        launch: PendingStep,
+        hidden: Tensor,
+        placed: list[tuple[Chunk, int]],
+        drafts: Mapping[int, PendingDrafts],
+    ) -> list[int]:
+        """Add the choice of the chunks' tokens to the step, and return the rows that it samples."""
         if not placed:
-            return
+            return []
         wanted: list[int] = []
         scored: list[int] = []
         top_counts: list[int] = []
         for chunk, end_row in placed:
-            drafts = chunk.tokens[chunk.count - chunk.draft_count :] if chunk.tokens else ()
+            known = (chunk.tokens or ())[chunk.count - chunk.draft_count :]
             launch.sampled[chunk.sequence_id] = rows = LogitRows(
-                self._members[chunk.sequence_id].sampler, drafts
+                self._members[chunk.sequence_id].sampler, drafts.get(chunk.sequence_id, known)
             )
             if (top_count := rows.state.request.logprobs) is not None:
                 scored += range(len(wanted), len(wanted) + rows.count)
@@ -263,3 +302,4 @@ class PagedRunner:
         if scored:
             logits, tokens = self._take(logits, scored), self._take(launch.tokens, scored)
             launch.logprobs = PendingLogprobs(self._xp, logits, tokens, top_counts, self._vocab_size)
+        return wanted

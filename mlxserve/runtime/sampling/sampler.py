@@ -94,6 +94,11 @@ class SamplerState:
         parts = (self._bias, self._stop_mask, self._counts, self.matcher)
         return self._masks.adjusts or self._keeps_history or any(part is not None for part in parts)
 
+    @property
+    def needs_tokens(self) -> bool:
+        """Whether a token changes the rules for the next, by more than moving the position."""
+        return self._keeps_history or self._counts is not None or self.matcher is not None
+
     def adjust(self, scores: Tensor) -> Tensor:
         xp, sampling, masks = self._xp, self.sampling, self._masks
         self._match()
@@ -121,9 +126,9 @@ class SamplerState:
             return self._masks.vector(dict.fromkeys(self._history[-self._window :], 1))
         return None if self._in_prompt is None else self._in_prompt + self._counts
 
-    def draw(self) -> float:
+    def draw(self, ahead: int = 0) -> float:
         """Return a number in [0, 1) from the seed and position alone, whatever the batch or preemption."""
-        digest = hashlib.blake2b(f"{self._seed:x}:{self._sampled}".encode(), digest_size=4).digest()
+        digest = hashlib.blake2b(f"{self._seed:x}:{self._sampled + ahead}".encode(), digest_size=4).digest()
         return math.ldexp(int.from_bytes(digest) >> (32 - _DRAW_BITS), -_DRAW_BITS)
 
     @property
@@ -187,8 +192,9 @@ class LogitRows:
         """Yield the state for each row. Each is valid only until the next is asked for."""
         state = self.state.fork() if self.drafts else self.state
         yield state
-        for draft in self.drafts:
-            state.record_known(draft)
+        for index in range(len(self.drafts)):
+            # Drafts that the device is still computing are waited for only if they matter.
+            state.record_known(self.drafts[index] if state.needs_tokens else 0)
             yield state
 
     def settle(self, sampled: list[int]) -> list[int]:

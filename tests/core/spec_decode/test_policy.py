@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from mlxserve.core.request import Request, packed
-from mlxserve.core.spec_decode.ngram import NgramProposer
+from mlxserve.core.spec_decode.ngram import NgramIndex
 from tests.core.simulated_runner import expected_tokens
 from tests.core.test_engine import both_modes, drain, make, prompt
 
@@ -38,7 +38,7 @@ def speedup(
 
         def step_seconds(step, noise=noise):
             rows = sum(chunk.count for chunk in step.chunks)
-            passes = max(max(chunk.draft_count for chunk in step.chunks), 1) if step.draft_chunks else 0
+            passes = max(max(chunk.draft_count for chunk in step.chunks), 1) if step.runs_drafter else 0
             draft = draft_cost * (passes + row_cost * sum(chunk.count for chunk in step.draft_chunks))
             return 0.01 * (1 + row_cost * (rows - 1) + draft) * noise.uniform(0.9, 1.1)
 
@@ -65,6 +65,12 @@ def test_a_good_draft_model_speeds_up_prose(overlaps, clients, least):
     assert speedup(overlaps, prose, clients, draft_model=True) > least
 
 
+@both_modes
+@pytest.mark.parametrize(("clients", "least"), [(1, 1.5), (8, 1.1)])
+def test_an_mtp_head_speeds_up_prose_beside_misleading_ngrams(overlaps, clients, least):
+    assert speedup(overlaps, prose, clients, draft_errs_in=5, mtp=True, ngram_drafts=True) > least
+
+
 def test_the_first_long_prompt_earns_the_prefill_of_a_much_smaller_draft_model():
     rounds = [[Request(prompt(4000), 250)]]
     assert speedup(True, prose, draft_cost=0.03, rounds=rounds, draft_model=True) > 1.15
@@ -84,8 +90,15 @@ def test_short_replies_do_not_each_lose_the_draft_models_prefill():
         (edits, {"ngram_drafts": True, "row_cost": 1.0}),
         (prose, {"draft_model": True, "draft_errs_in": 1}),
         (prose, {"draft_model": True, "draft_cost": 1.0}),
+        (prose, {"mtp": True, "draft_errs_in": 1}),
     ],
-    ids=["misleading text", "no spare arithmetic", "a wrong draft model", "a slow draft model"],
+    ids=[
+        "misleading text",
+        "no spare arithmetic",
+        "a wrong draft model",
+        "a slow draft model",
+        "a wrong head",
+    ],
 )
 def test_it_backs_off(overlaps, clients, predict, case):
     assert speedup(overlaps, predict, clients, **case) > 0.95
@@ -119,7 +132,7 @@ def test_the_draft_model_does_not_prefill_a_cached_prefix_again():
 
 
 def looked_up(tokens, count):
-    lookup = NgramProposer(tokens)
+    lookup = NgramIndex(tokens)
     lookup.index_back(len(tokens))
     return lookup.propose(count, 0)[0]
 
@@ -136,7 +149,7 @@ def test_lookup_continues_a_loop_beyond_its_end():
 def test_a_full_batch_of_long_prompts_keeps_small_tables_that_still_draft():
     tokens = packed(range(113_000))
     tracemalloc.start()
-    lookups = [NgramProposer(tokens, batch=64) for _ in range(64)]
+    lookups = [NgramIndex(tokens, batch=64) for _ in range(64)]
     size_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert size_bytes < 17 * 2**20

@@ -11,20 +11,20 @@ import pytest
 from mlxserve.checkpoint.opening import check_draft, open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request, Sampling
-from mlxserve.core.spec_decode.cost_model import CostModel
 from tests import tiny
-from tests.runtime.support import IMPLEMENTATIONS, engine_on, generate, logprob_errors, tokens_of
+from tests.runtime.support import (
+    IMPLEMENTATIONS,
+    draft_whatever_it_costs,
+    engine_on,
+    generate,
+    logprob_errors,
+    tokens_of,
+)
 
 
 @pytest.fixture(autouse=True)
-def draft_whatever_it_costs(monkeypatch):
-    monkeypatch.setattr(CostModel, "plain_seconds", lambda self, batch, depth: 1e6)
-    monkeypatch.setattr(
-        CostModel,
-        "worth_verifying",
-        lambda self, source, chances, most: [min(len(each), 3, most // len(chances)) for each in chances],
-    )
-    monkeypatch.setattr(CostModel, "note", lambda self, step, seconds: (1e6, 0))
+def drafts(monkeypatch):
+    draft_whatever_it_costs(monkeypatch)
 
 
 # Biased towards two tokens, so that a random model repeats itself, but not always.
@@ -54,7 +54,7 @@ def test_greedy_and_seeded_output_is_unchanged(implementation, tiny_qwen3):
 def test_a_draft_model_that_is_the_served_one_is_always_right(tiny_qwen3):
     with engine_on(IMPLEMENTATIONS[0], tiny_qwen3, draft_model_path=tiny_qwen3) as engine:
         for _ in range(2):  # the second time from the cache, whose pages hold the draft model's KV too
-            generate(engine, REQUESTS[:1])
+            generate(engine, [REQUESTS[0], Request((1, 2, 3), 24, Sampling(seed=5, top_p=0.9))])
         assert engine.stats().accepted_tokens_total == engine.stats().guessed_tokens_total > 20
 
 

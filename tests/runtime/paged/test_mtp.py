@@ -1,0 +1,143 @@
+"""An MTP head is found in every published form, and computes what transformers' does."""
+
+import logging
+
+import numpy as np
+import pytest
+
+from mlxserve.checkpoint.opening import open_checkpoint, open_draft, open_model
+from mlxserve.core.errors import UserError
+from mlxserve.core.request import Request, Sampling
+from mlxserve.core.settings import EngineSettings
+from mlxserve.runtime.device import CpuDevice
+from mlxserve.runtime.paged import drafter
+from mlxserve.runtime.paged.factory import PagedFactory
+from tests import mtp, tiny
+from tests.runtime.support import IMPLEMENTATIONS, draft_whatever_it_costs, engine_on, generate, tokens_of
+
+MODELS = {"dense": tiny.HYBRID, "moe": tiny.HYBRID_MOE, "next": tiny.NEXT}
+REQUEST = Request(tiny.random_tokens(0, 70), 4, Sampling(temperature=0))
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    return {name: mtp.write_model(tmp_path_factory.mktemp(name), **each) for name, each in MODELS.items()}
+
+
+@pytest.fixture
+def head_logits(monkeypatch):
+    """Collects the logits of each round's first draft, by the number of tokens that were known."""
+    seen, logits_of = {}, drafter.MtpDrafter._logits
+
+    def noting(self, wanted, states):
+        logits = logits_of(self, wanted, states)
+        seen.setdefault(wanted[0].position + 1, np.array(logits[0]))
+        return logits
+
+    draft_whatever_it_costs(monkeypatch, lambda sequences: [2] * sequences)
+    monkeypatch.setattr(drafter.MtpDrafter, "_logits", noting)
+    return seen
+
+
+def assert_equal_to_transformers(folder, request, reply, head_logits):
+    assert head_logits
+    for known, logits in head_logits.items():
+        expected = mtp.reference_logits(folder, [*request.prompt, *tokens_of(reply)][:known])
+        assert np.abs(logits - expected).max() < 0.01 < expected.std()
+
+
+def published(form, original, folder):
+    """Returns the model's path and that of its sidecar."""
+    if form == "original":
+        return original, None
+    if form == "gguf":
+        return mtp.write_gguf(original, folder / "model.gguf"), None
+    headless = mtp.write_without_head(original, folder / "model")
+    if form == "gguf sidecar":
+        return headless, mtp.write_gguf(original, folder / "mtp-model.gguf", is_sidecar=True)
+    return headless, mtp.write_sidecar(original, folder / "head", adds_one=form == "sidecar")
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        *((name, form) for name in ("dense", "moe") for form in ("original", "sidecar", "gguf")),
+        *(("next", "original"), ("dense", "gguf sidecar"), ("dense", "sidecar with centred norms")),
+    ],
+)
+def test_its_logits_equal_transformers(originals, name, form, implementation, head_logits, tmp_path):
+    model, sidecar = published(form, originals[name], tmp_path)
+    with engine_on(implementation, model, speculative="mtp", draft_model_path=sidecar) as engine:
+        [reply] = generate(engine, [REQUEST])
+    assert_equal_to_transformers(originals[name], REQUEST, reply, head_logits)
+
+
+def test_its_logits_still_equal_transformers_after_accepted_and_rejected_drafts(head_logits, tmp_path):
+    folder = mtp.write_model(tmp_path, is_trained=True, **tiny.HYBRID)
+    request = Request((*tiny.random_tokens(0, 20), 39), 12, Sampling(temperature=0))
+    with engine_on("mlx", folder, speculative="mtp") as engine:
+        [reply] = generate(engine, [request])
+        assert 2 < engine.stats().accepted_tokens_total < engine.stats().guessed_tokens_total
+    assert_equal_to_transformers(folder, request, reply, head_logits)
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+def test_it_drafts_among_common_tokens_until_a_reply_uses_others(
+    implementation, head_logits, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(drafter, "COMMON_TOKENS", 100)
+    folder = mtp.write_model(tmp_path, is_trained=True, **tiny.HYBRID)
+    with engine_on(implementation, folder, speculative="mtp", quantize_bits=8) as engine:
+        generate(engine, [Request((87,), 24, Sampling(temperature=0))])
+    (known, first), *_, (_, last) = head_logits.items()
+    assert (len(first), first.argmax(), len(last)) == (100, 87 + known, tiny.VOCAB_SIZE)
+
+
+def loaded(model, **settings):
+    factory = PagedFactory(open_checkpoint(model), EngineSettings(model, **settings), CpuDevice().info)
+    return factory.footprint, factory.load(lambda progress: None)
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_it_is_on_by_default_and_its_weights_and_kv_are_in_the_budget(originals, bits):
+    estimate, model = loaded(originals["dense"], quantize_bits=bits)
+    plain_estimate, plain = loaded(originals["dense"], quantize_bits=bits, speculative="ngram")
+    assert "speculation by n-grams and an MTP head" in model.notes
+    added_bytes = model.weights_bytes - plain.weights_bytes
+    assert estimate.weights_bytes - plain_estimate.weights_bytes == pytest.approx(added_bytes, rel=0.01)
+    assert estimate.shape.bytes_per_token == 2 * plain_estimate.shape.bytes_per_token
+
+
+def test_a_config_that_names_a_head_which_the_files_lack_loads_without_one(originals, tmp_path):
+    folder = mtp.write_without_head(originals["dense"], tmp_path / "model")
+    tiny.edit_json(folder / "config.json", mtp_num_hidden_layers=1)
+    assert "speculation by n-grams" in loaded(folder)[1].notes
+    with pytest.raises(UserError, match="has no MTP head"):
+        loaded(folder, speculative="mtp")
+
+
+def test_a_damaged_head_stops_the_model_only_if_it_was_asked_for(originals, tmp_path, caplog):
+    folder = mtp.write_without_head(originals["dense"], tmp_path / "model")
+    weights = mtp.read_weights(originals["dense"])
+    del weights["mtp.fc.weight"]
+    mtp.write_weights(folder, weights)
+    with caplog.at_level(logging.WARNING):
+        _, model = loaded(folder)
+    assert "runs without its MTP head" in caplog.text
+    assert "speculation by n-grams" in model.notes
+    assert not model.footprint.limits.mtp
+    with pytest.raises(UserError, match=r"mtp\.fc\.weight is missing"):
+        loaded(folder, speculative="mtp")
+
+
+@pytest.mark.parametrize("form", ["sidecar", "gguf sidecar"])
+def test_a_sidecar_is_refused_alone_and_beside_another_model(originals, form, tiny_qwen3, tmp_path):
+    _, sidecar = published(form, originals["dense"], tmp_path)
+    with pytest.raises(UserError, match="Give it to its model as --draft-model"):
+        open_model(sidecar)
+    with pytest.raises(UserError, match="a qwen3 model has none"):
+        open_draft(sidecar, open_checkpoint(tiny_qwen3))
+    wider = tiny.write_model(tmp_path / "wider", **tiny.HYBRID, hidden_size=192)
+    with pytest.raises(UserError, match="its hidden size is 128, and the model's 192"):
+        open_draft(sidecar, open_checkpoint(wider))
