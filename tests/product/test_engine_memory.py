@@ -39,7 +39,10 @@ def test_48_schemas_with_long_strings_stay_within_the_limit(tmp_path):
         replies, peak_bytes = replies_and_peak(
             server, [("a", {"guided_json": schema, "max_tokens": 2000}) for schema in schemas]
         )
-        assert {reply.finish_reason for reply in replies} == {"length"}
+        # Tokens of several characters let a reply reach its least length early, and end.
+        assert all(
+            reply.finish_reason == "length" or len(json.loads(reply.text)) >= 2000 for reply in replies
+        )
         assert peak_bytes <= 450 * MIB
         properties = {f"p{number}": {"type": "boolean"} for number in range(501)}
         schema = {"type": "object", "properties": properties, "additionalProperties": False}

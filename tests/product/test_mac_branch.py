@@ -225,7 +225,9 @@ def test_overrides(tmp_path, tiny_qwen3):
     with running(tmp_path, "run", tiny_qwen3, *flags, environment=mac.environment) as server:
         assert "not wired (--no-wire)" in server.log
         assert "--threads has no effect" in server.log
-        assert server.get("/status").json()["memory"]["limit_bytes"] == mac.model.working_set_bytes // 2
+        assert (
+            server.get("/status").json()["memory"]["server_limit_bytes"] == mac.model.working_set_bytes // 2
+        )
     assert not mac.calls("wire") + mac.calls("kernel") + mac.calls("time")
 
 
