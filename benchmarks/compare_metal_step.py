@@ -28,6 +28,7 @@ from tokenizers.models import WordLevel
 
 from benchmarks.paper_gpu import PaperGpu, blank
 from mlxserve.checkpoint.families import parse_config
+from mlxserve.checkpoint.layer_spec import DeltaShape
 from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.core.engine import Engine
 from mlxserve.core.kv_cache.page_pool import PagePool
@@ -35,8 +36,9 @@ from mlxserve.core.request import Request, Sampling
 from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.scheduler.scheduler import Scheduler
 from mlxserve.models.decoder import Decoder
-from mlxserve.ops.base import Matrix
+from mlxserve.ops.base import DeltaWeights, Matrix
 from mlxserve.ops.metal.ops import MetalOps
+from mlxserve.ops.metal.submission import StepStyle
 from mlxserve.ops.mlx.ops import MlxLinear
 from mlxserve.runtime.paged.pools import KvPool
 from mlxserve.runtime.paged.runner import PagedRunner
@@ -61,7 +63,28 @@ CONFIG = {
     "max_position_embeddings": 40960,
     "tie_word_embeddings": False,
 }
-SAMPLINGS = {"greedy": Sampling(temperature=0), "top-k": Sampling(temperature=0.6, top_k=20, top_p=0.95)}
+# Qwen3.6-35B-A3B.
+HYBRID_CONFIG = CONFIG | {
+    "model_type": "qwen3_5_moe_text",
+    "vocab_size": 248320,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "num_experts": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
+SAMPLINGS = {
+    "greedy": Sampling(temperature=0),
+    "top-k": Sampling(temperature=0.6, top_k=20, top_p=0.95),
+    "top-p": Sampling(top_p=0.95),
+}
 DTYPE, BITS, ROUTER_BITS, GROUP_SIZE, PAGE_TOKENS = mx.bfloat16, 4, 8, 64, 32
 MAX_TOKENS = 2000
 STEPS_PER_ROUND = 10
@@ -70,6 +93,14 @@ Advance = Callable[[], Any]
 
 
 class BlankParameters:
+    def __init__(self) -> None:
+        self.arrays: list[mx.array] = []
+        """Those of all the matrices."""
+
+    def delta(self, name: str, shape: DeltaShape, eps: float) -> DeltaWeights:
+        sizes = ((shape.taps, shape.channels), [shape.value_heads], [shape.value_heads], [shape.value_size])
+        return DeltaWeights(shape, *(blank(each, mx.float32) for each in sizes), eps)
+
     def vector(self, name: str, size: int) -> mx.array:
         return blank([size], DTYPE)
 
@@ -85,6 +116,7 @@ class BlankParameters:
     def _quantised(self, rows: list[int], inputs: int, bits: int) -> MlxLinear:
         scales, biases = (blank([*rows, inputs // GROUP_SIZE], DTYPE) for _ in range(2))
         codes = blank([*rows, inputs * bits // 32], mx.uint32)
+        self.arrays += (codes, scales, biases)
         return MlxLinear((Matrix(codes, scales, biases, bits, GROUP_SIZE),))
 
 
@@ -94,12 +126,22 @@ def text_assets() -> TextAssets:
     return TextAssets(tokenizer, None, {}, frozenset(), Sampling())
 
 
-def ours(gpu: PaperGpu, batch: int, depth: int, sampling: Sampling) -> Advance:
-    """The server's scheduler and runner, with the prompts already read."""
-    config, ops = parse_config(CONFIG, "Qwen3-30B-A3B"), MetalOps(DTYPE)
-    pages = batch * -(-(depth + MAX_TOKENS) // PAGE_TOKENS)
-    model = Decoder(config, BlankParameters(), ops, PAGE_TOKENS)
+def ours(
+    gpu: PaperGpu,
+    batch: int,
+    depth: int,
+    sampling: Sampling,
+    values: Mapping[str, Any] = CONFIG,
+    pool_tokens: int = 0,
+    style: StepStyle | None = None,
+) -> Advance:
+    """The server's scheduler and runner, with the prompts already read. `style` holds from then on."""
+    config, ops, parameters = parse_config(values, "the counted model"), MetalOps(DTYPE), BlankParameters()
+    pages = max(batch * -(-(depth + MAX_TOKENS) // PAGE_TOKENS), pool_tokens // PAGE_TOKENS)
+    model = Decoder(config, parameters, ops, PAGE_TOKENS)
     pool = KvPool(ops, model.stack.specs, pages)
+    gpu.weights, gpu.pools = parameters.arrays, pool.caches
+    gpu.state = lambda: list(ops.submitter.built.stage_ends) if ops.submitter.built else []
     runner = PagedRunner(model, pool, text_assets())
     limits = SchedulerConfig(
         PAGE_TOKENS, depth + MAX_TOKENS, batch, batch * depth, max_chunk_pairs=2**40, ngram_drafts=True
@@ -109,6 +151,7 @@ def ours(gpu: PaperGpu, batch: int, depth: int, sampling: Sampling) -> Advance:
         engine.add(row, Request((row,) * depth, MAX_TOKENS, replace(sampling, seed=row)))
     while len(engine.advance()) < batch:
         pass
+    ops.submitter.style = style or StepStyle(is_traced=True)
     return engine.advance
 
 
@@ -163,6 +206,18 @@ def dispatches(side: Callable[..., Advance], *case: Any) -> collections.Counter[
     return gpu.dispatches
 
 
+def command_buffers(pool_tokens: int, style: StepStyle) -> int:
+    """Those of one of our steps, for a batch of one."""
+    gpu = PaperGpu(counting=True)
+
+    def decode() -> int:
+        return gpu.command_buffers(
+            ours(gpu, 1, 300, SAMPLINGS["greedy"], pool_tokens=pool_tokens, style=style)
+        )
+
+    return gpu.run(decode)
+
+
 def host_seconds(rounds: int, *case: Any) -> list[float]:
     """The median of a step, ours and then mlx-lm's, in alternating rounds."""
     gpu = PaperGpu(counting=False)
@@ -184,6 +239,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7, choices=range(1, 101), metavar="1..100")
     parser.add_argument("--details", action="store_true", help="list the dispatches by op")
     arguments = parser.parse_args()
+    for style, pool_tokens in itertools.product((StepStyle(), StepStyle(1, True)), (2_000, 1_000_000)):
+        count = command_buffers(pool_tokens, style)
+        print(f"{count} command buffers with a pool of {pool_tokens:,} tokens, for {style}")
     print("sampling  batch  depth   dispatches: ours  mlx-lm  ratio   host ms: ours  mlx-lm  ratio")
     for name, batch, depth in itertools.product(SAMPLINGS, (1, 8), (200, 800, 8000)):
         case = (batch, depth, SAMPLINGS[name])

@@ -8,6 +8,7 @@ an input with awkward strides, since the graph does not show them.
 
 import collections
 import contextlib
+import copy
 import io
 import itertools
 import math
@@ -31,6 +32,8 @@ _INPUT_EDGE = re.compile(r"-> (\d+)$", re.M)
 # As in MLX's Metal back end. A Max or an Ultra takes two passes from 1,024 keys on.
 _TWO_PASS_KEYS = 4096
 _SORT_BLOCK = 2048
+# The defaults of a Max or an Ultra.
+_BUFFER_LIMITS = {"MLX_MAX_OPS_PER_BUFFER": 50, "MLX_MAX_MB_PER_BUFFER": 50}
 _evaluate = mx.eval
 
 
@@ -51,6 +54,9 @@ class PaperGpu:
         """Spent here, and so not by the host."""
         self.state: Callable[[], Any] = list
         """The arrays that a step updates without submitting them."""
+        self.weights: list[mx.array] = []
+        self.pools: list[Any] = []
+        """The caches, whose `slots` are the only large arrays beside the weights."""
         self._tokens = itertools.count(100)
 
     def run(self, work: Callable[[], Result]) -> Result:
@@ -60,6 +66,9 @@ class PaperGpu:
             (mx, "dequantize"): _dequantize,
             (mx.fast, "rms_norm"): lambda x, weight, eps: mx.depends(x, weight),
             (mx.fast, "rope"): _rope,
+            (mx.fast, "gated_delta_update"): lambda q, k, v, decays, rates, state: mx.depends(
+                [v, state], [q, k, decays, rates]
+            ),
             (mx.fast, "scaled_dot_product_attention"): self._attention,
         }
         if self.counting:
@@ -71,6 +80,37 @@ class PaperGpu:
                 stack.enter_context(mock.patch.object(module, name, stub))
             mx.export_function(lambda _: None, lambda x: results.append(work()) or x + 1, mx.array(0))
         return results[0]
+
+    def command_buffers(self, advance: Callable[[], Any]) -> int:
+        """Count those of one step by MLX's rule, with the limits that were set at each submission.
+
+        MLX commits a buffer after an op that takes it past either limit, and at the end of a submission. An
+        array counts once in a buffer, and whole. Activations are left out, as they are small.
+        """
+        arrays = [*self.weights, *(copy.copy(cache.slots) for cache in self.pools)]
+        large = {f"large{number}": array for number, array in enumerate(arrays)}
+        submissions, submitted = [], []
+
+        def note(*trees: Any) -> None:
+            submitted.extend(_arrays(trees))
+            mx.export_to_dot(dot := io.StringIO(), *submitted, **large)
+            limits = [mx.config.get(name, default) for name, default in _BUFFER_LIMITS.items()]
+            submissions.append((_dispatched_inputs(dot.getvalue()), *limits))
+
+        with mock.patch.object(mx, "async_eval", note), mock.patch.object(mx, "eval"):
+            advance()
+        buffers = encoded = 0
+        for graph, most_dispatches, most_mi_elements in submissions:
+            dispatches, bound = 0, set()
+            for inputs in graph[encoded:]:  # each graph begins with the one before
+                dispatches, bound = dispatches + 1, bound | (large.keys() & inputs)
+                if (
+                    dispatches > most_dispatches
+                    or sum(large[each].size for each in bound) >> 20 > most_mi_elements
+                ):
+                    buffers, dispatches, bound = buffers + 1, 0, set()
+            buffers, encoded = buffers + (dispatches > 0), len(graph)
+        return buffers
 
     def _submit(self, *trees: Any) -> None:
         started_at = time.perf_counter()
@@ -128,6 +168,19 @@ def _blank_out(trees: Any) -> None:
     for array in _arrays(trees):
         array[...] = blank(array.shape, array.dtype)
         _evaluate(array)
+
+
+def _dispatched_inputs(dot: str) -> list[list[str]]:
+    """The arrays that each dispatch reads, in an order in which they can run."""
+    dispatches, pools = [], {}
+    _, *parts = _NODE.split(dot)
+    for name, edges in zip(parts[1::3], parts[2::3], strict=True):
+        inputs = [pools.get(each, each) for each in re.findall(r'^"(\w+)" ->', edges, re.M)]
+        if name == "Scatter":  # it writes in place
+            pools[re.findall(r'-> "(\w+)"', edges)[0]] = inputs[0]
+        if name not in _VIEWS:
+            dispatches += [[each] for each in inputs] if name == "Concatenate" else [inputs]
+    return dispatches
 
 
 def _count(outputs: list[mx.array]) -> collections.Counter[str]:

@@ -89,7 +89,6 @@ def write_sidecar(folder, out, adds_one=True):
     write_weights(out, head)
     config = {"model_type": "qwen3_5_mtp", "text_config": json.loads((folder / "config.json").read_text())}
     (out / "config.json").write_text(json.dumps(config))
-    tiny.write_tokenizer(out)
     return out
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from mlxserve.catalog.cache import repo_cache
 from mlxserve.catalog.hub_name import MAIN, HubName
-from mlxserve.catalog.local import REQUIRED_FILES
+from mlxserve.catalog.local import required_files
 from mlxserve.catalog.remote import Listing, explained
 from mlxserve.catalog.snapshot import Snapshot
 from mlxserve.catalog.transfer import RemoteFile, fill
@@ -122,7 +122,7 @@ def _checked_safetensors(listing: Listing, folder: Path) -> tuple[list[RemoteFil
     """Returns the small files and the shards, or refuses a model that cannot run."""
     _fetch_config(listing, folder)
     small = (
-        *REQUIRED_FILES,
+        *required_files(folder),
         *sorted(listing.sizes.keys() & _OPTIONAL_FILES),
         *embedding_files(listing.sizes),
     )
@@ -135,7 +135,7 @@ def _fetch_config(listing: Listing, folder: Path) -> None:
         (folder / name).parent.mkdir(exist_ok=True)
         fill(folder / name, listing.file(name))
     refuse_unrunnable(folder, listing.repo_id, listing.sizes)
-    if "tokenizer.json" not in listing.sizes:
+    if "tokenizer.json" in required_files(folder) and "tokenizer.json" not in listing.sizes:
         raise UserError(
             f"{listing.repo_id} has no tokenizer.json, and mlxserve reads no other tokenizer file and runs "
             "no code from a repository. Choose a conversion that has one."

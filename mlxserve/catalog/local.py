@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Literal
 
 from mlxserve.catalog.variants import Variant, choose_variant, find_variants, variants_named
+from mlxserve.checkpoint.families import is_sidecar_config
 from mlxserve.checkpoint.files import read_json, read_text
 from mlxserve.checkpoint.safetensors import INDEX_FILE, shard_names
 from mlxserve.core.errors import UserError
 
 Source = Literal["hf", "ollama", "lmstudio", "path"]
-REQUIRED_FILES = ("config.json", "tokenizer.json")
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def models_in(folder: Path, name: str, source: Source) -> list[LocalModel]:
     # GGUF repositories often carry a config.json too.
     if weights or INDEX_FILE in sizes or ("config.json" in sizes and not models):
         try:
-            needed = (*REQUIRED_FILES, *shard_names(folder))
+            needed = (*required_files(folder), *shard_names(folder))
             problem = _incomplete(folder, [file for file in needed if file not in sizes])
         except UserError as error:
             problem = str(error)
@@ -76,6 +76,14 @@ def models_in(folder: Path, name: str, source: Source) -> list[LocalModel]:
         size_bytes = sum(map(file_bytes, weights))
         models.insert(0, LocalModel(name, source, "safetensors", folder, size_bytes, problem))
     return models
+
+
+def required_files(folder: Path) -> tuple[str, ...]:
+    """Return what a safetensors model needs beside its weights. An MTP head uses its model's tokenizer."""
+    with contextlib.suppress(UserError):
+        if is_sidecar_config(read_json(folder / "config.json")):
+            return ("config.json",)
+    return ("config.json", "tokenizer.json")
 
 
 def _incomplete(folder: Path, missing: Sequence[str]) -> str | None:

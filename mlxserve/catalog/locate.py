@@ -48,13 +48,13 @@ def locate_with_head(
     path = _locate(model, fetch, refresh)
     if not wants_head or (head := head_name(model)) is None:
         return path, None
-    if fetched:
+    if fetched or (refresh and path.is_dir()):
         try:
             return path, locate(f"hf:{head}", report, refresh)
         except UserError as error:
             logger.warning("%s will run without its MTP head. %s", model, error)
             return path, None
-    if (found := cached_head(model)) is None:
+    if (found := cached_head(model)) is None and path.is_dir():  # a GGUF file mostly has its own
         name = _split_source(model)[1]
         logger.info("%s may reply faster with its MTP head, which `mlxserve pull %s` fetches.", name, head)
     return path, found

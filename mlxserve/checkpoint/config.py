@@ -108,13 +108,17 @@ class ModelConfig:
 
     def with_rope(self, change: Callable[[AttentionConfig], RopeConfig]) -> "ModelConfig":
         """Return the config with the RoPE that `change` gives for each attention layer."""
-        layers = tuple(
-            replace(layer, mixer=replace(layer.mixer, rope=change(layer.mixer)))
-            if isinstance(layer.mixer, AttentionConfig)
-            else layer
-            for layer in self.layers
+
+        def changed(layer: LayerSpec) -> LayerSpec:
+            if not isinstance(layer.mixer, AttentionConfig):
+                return layer
+            return replace(layer, mixer=replace(layer.mixer, rope=change(layer.mixer)))
+
+        return replace(
+            self,
+            layers=tuple(map(changed, self.layers)),
+            mtp_layer=self.mtp_layer and changed(self.mtp_layer),
         )
-        return replace(self, layers=layers)
 
 
 def is_output_head(tensor: str) -> bool:

@@ -40,7 +40,7 @@ def attention_specs(
 
 
 class Attention:
-    """Projects to queries, keys and values, attends over the layer's pages, and projects back."""
+    """Projects to queries, keys and values, and attends over the pages. The layer applies `out_proj`."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Attention:
         self.gate_proj = None
         if attention.output_gate:
             self.gate_proj = parameters.linear(hidden, {f"{name}.gate_proj": query_size})
-        self.o_proj = parameters.linear(query_size, {f"{name}.o_proj": hidden}, attention.output_bias)
+        self.out_proj = parameters.linear(query_size, {f"{name}.o_proj": hidden}, attention.output_bias)
         self.norms = None
         assert attention.qk_norm or not attention.unrotated_size
         assert not (attention.qk_norm and attention.query_scaling)
@@ -77,14 +77,14 @@ class Attention:
             if spec.int8_kv:
                 self.norms = balanced(ops, self.norms)
 
-    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None, cache: Cache, plan: Plan) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, cache: Cache, plan: Plan) -> Tensor:
         qkv = ops.linear(x, self.qkv_proj)
         if self.query_scaling:
             qkv = self._with_scaled_queries(ops, qkv, self.query_scaling, plan)
         attended = ops.attention(qkv, self.norms, cast("LayerCache", cache), plan)
-        if self.gate_proj is not None:
-            attended = ops.sigmoid_gate(attended, ops.linear(x, self.gate_proj))
-        return ops.linear(attended, self.o_proj, residual)
+        return (
+            attended if self.gate_proj is None else ops.sigmoid_gate(attended, ops.linear(x, self.gate_proj))
+        )
 
     def _with_scaled_queries(self, ops: Ops, qkv: Tensor, scaling: QueryScaling, plan: Plan) -> Tensor:
         periods = plan.positions // scaling.period_tokens

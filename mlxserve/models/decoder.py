@@ -9,7 +9,7 @@ from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.layer_spec import AttentionConfig, MlpConfig
 from mlxserve.models.attention import Attention, attention_specs
 from mlxserve.models.delta_net import DeltaNet
-from mlxserve.models.mlp import Mlp, Moe, MoeWithSharedExpert
+from mlxserve.models.mlp import Mlp, Moe
 from mlxserve.models.parameters import Parameters
 from mlxserve.ops.base import AttentionSpec, Cache, Ops, Plan, Span, Tensor
 
@@ -41,12 +41,11 @@ class Layer:
         self.post_attention_layernorm = parameters.vector(
             f"{name}.post_attention_layernorm", config.hidden_size
         )
-        self.mlp: Mlp | Moe | MoeWithSharedExpert
+        self.mlp: Mlp | Moe
         if isinstance(mlp, MlpConfig):
             self.mlp = Mlp(config, mlp, parameters, f"{name}.mlp")
         else:
-            block = MoeWithSharedExpert if mlp.shared_width else Moe
-            self.mlp = block(config, mlp, parameters, f"{name}.mlp")
+            self.mlp = Moe(config, mlp, parameters, f"{name}.mlp")
 
     @property
     def spec(self) -> AttentionSpec | None:
@@ -56,25 +55,22 @@ class Layer:
     def __call__(
         self, ops: Ops, x: Tensor, cache: Cache, plan: Plan, rank_sum: RankSum | None = None
     ) -> Tensor:
-        x = self._add(ops, x, rank_sum, self.input_layernorm, self.mixer, cache, plan)
-        return self._add(ops, x, rank_sum, self.post_attention_layernorm, self.mlp)
+        mixed = self.mixer(ops, ops.rms_norm(x, self.input_layernorm, self.eps), cache, plan)
+        return self._finish(ops, x, mixed, rank_sum) if rank_sum else ops.stateless(self._finish, x, mixed)
 
-    def _add(
-        self,
-        ops: Ops,
-        x: Tensor,
-        rank_sum: RankSum | None,
-        norm: Tensor,
-        block: Callable[..., Tensor],
-        *context: Cache | Plan,
-    ) -> Tensor:
-        """Return x plus what a block makes of its norm."""
-        normed = ops.rms_norm(x, norm, self.eps)
+    def _finish(self, ops: Ops, x: Tensor, mixed: Tensor, rank_sum: RankSum | None = None) -> Tensor:
+        """Do all that follows the mixing of tokens: the mixer's output projection, and the MLP."""
+        x = self._add(x, rank_sum, functools.partial(ops.linear, mixed, self.mixer.out_proj))
+        normed = ops.rms_norm(x, self.post_attention_layernorm, self.eps)
+        return self._add(x, rank_sum, functools.partial(self.mlp, ops, normed))
+
+    def _add(self, x: Tensor, rank_sum: RankSum | None, block: Callable[[Tensor | None], Tensor]) -> Tensor:
+        """Return x plus a block's output. The block takes a residual to add, or None."""
         if rank_sum:
-            return rank_sum(x, block(ops, normed, None, *context), self.residual_multiplier)
-        if self.residual_multiplier == 1:  # the block's last op then adds the residual itself
-            return block(ops, normed, x, *context)
-        return x + self.residual_multiplier * block(ops, normed, None, *context)
+            return rank_sum(x, block(None), self.residual_multiplier)
+        if self.residual_multiplier == 1:
+            return block(x)
+        return x + self.residual_multiplier * block(None)
 
 
 class LayerStack:

@@ -20,6 +20,6 @@ class DeltaNet:
         self.weights = parameters.delta(name, shape, config.rms_norm_eps)
         self.out_proj = parameters.linear(shape.values, {f"{name}.out_proj": config.hidden_size})
 
-    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None, cache: Cache, plan: Plan) -> Tensor:
-        answers = ops.gated_delta(ops.linear(x, self.in_proj), self.weights, cast("LayerStates", cache), plan)
-        return ops.linear(answers, self.out_proj, residual)
+    def __call__(self, ops: Ops, x: Tensor, cache: Cache, plan: Plan) -> Tensor:
+        """Return what goes into `out_proj`."""
+        return ops.gated_delta(ops.linear(x, self.in_proj), self.weights, cast("LayerStates", cache), plan)

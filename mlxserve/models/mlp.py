@@ -3,7 +3,7 @@
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.layer_spec import MlpConfig, MoeConfig
 from mlxserve.models.parameters import Parameters
-from mlxserve.ops.base import Ops, Tensor
+from mlxserve.ops.base import ExpertWeights, Ops, SharedExpert, Tensor
 
 
 class Mlp:
@@ -21,35 +21,26 @@ class Mlp:
 
 
 class Moe:
-    """Takes each token through the few experts that a router chooses for it."""
+    """Takes each token through the few experts that a router chooses for it, and any shared one."""
 
     def __init__(self, config: ModelConfig, moe: MoeConfig, parameters: Parameters, name: str) -> None:
         hidden, experts = config.hidden_size, f"{name}.switch_mlp"
         self.moe = moe
         self.held = config.shard.held_experts(moe.experts) if config.shard else None
         self.gate = parameters.router(f"{name}.gate", hidden, moe.experts)
-        self.gate_up_proj = parameters.experts(
+        gate_up = parameters.experts(
             moe.experts, hidden, {f"{experts}.gate_proj": moe.width, f"{experts}.up_proj": moe.width}
         )
-        self.down_proj = parameters.experts(moe.experts, moe.width, {f"{experts}.down_proj": hidden})
+        down = parameters.experts(moe.experts, moe.width, {f"{experts}.down_proj": hidden})
+        shared = None
+        if moe.shared_width:
+            mlp = Mlp(config, MlpConfig(moe.shared_width), parameters, f"{name}.shared_expert")
+            gate = parameters.router(f"{name}.shared_expert_gate", hidden, 1)
+            shared = SharedExpert(mlp.gate_up_proj, mlp.down_proj, gate)
+        self.weights = ExpertWeights(gate_up, down, shared)
 
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None) -> Tensor:
         routing = ops.route(ops.linear(x, self.gate), self.moe.top_k, self.moe.normalize)
         if self.held:
             routing = ops.keep_experts(routing, self.held)
-        gate_up = ops.expert_linear(x, self.gate_up_proj, routing, per_token=True)
-        outputs = ops.expert_linear(ops.swiglu(gate_up), self.down_proj, routing, per_token=False)
-        return ops.combine(outputs, routing, residual)
-
-
-class MoeWithSharedExpert:
-    """Adds to the routed experts a gated one that every token goes through."""
-
-    def __init__(self, config: ModelConfig, moe: MoeConfig, parameters: Parameters, name: str) -> None:
-        self.routed = Moe(config, moe, parameters, name)
-        self.shared_expert = Mlp(config, MlpConfig(moe.shared_width), parameters, f"{name}.shared_expert")
-        self.shared_expert_gate = parameters.router(f"{name}.shared_expert_gate", config.hidden_size, 1)
-
-    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None) -> Tensor:
-        shared, gates = self.shared_expert(ops, x, None), ops.linear(x, self.shared_expert_gate)
-        return self.routed(ops, x, ops.sigmoid_gate(shared, gates, residual))
+        return ops.experts(x, self.weights, routing, residual)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Protocol, TypeAlias, TypeVar, cast, runtime_checkable
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar, cast, runtime_checkable
 
 import mlx.core as mx
 import numpy as np
@@ -185,6 +185,24 @@ PlanT = TypeVar("PlanT", bound=Plan)
 RoutingT = TypeVar("RoutingT")
 
 
+@dataclass(frozen=True)
+class SharedExpert(Generic[LinearT]):
+    """Holds an expert that every token goes through, weighted by the sigmoid of a gate of its own."""
+
+    gate_up: LinearT
+    down: LinearT
+    gate: LinearT
+
+
+@dataclass(frozen=True)
+class ExpertWeights(Generic[LinearT]):
+    """Holds the SwiGLU blocks of a mixture of experts."""
+
+    gate_up: LinearT
+    down: LinearT
+    shared: SharedExpert[LinearT] | None = None
+
+
 class TypedOps(Protocol[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]):
     """Lists what a back end implements, in terms of its own types."""
 
@@ -273,6 +291,17 @@ class TypedOps(Protocol[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]):
     def combine(self, outputs: TensorT, routing: RoutingT, residual: TensorT | None = None) -> TensorT:
         """The weighted sum of each token's rows of `outputs`."""
 
+    def experts(
+        self, x: TensorT, weights: ExpertWeights[LinearT], routing: RoutingT, residual: TensorT | None = None
+    ) -> TensorT:
+        """Each token's experts and their weighted sum, as `run_experts` computes them from the ops above."""
+
+    def top_p_floor(self, weights: TensorT, shares: TensorT) -> TensorT:
+        """Each row's lowest weight whose betters together have less than its share of the row's sum.
+
+        Weights are float32, and a row's highest is 1. `shares` and the result are [rows, 1].
+        """
+
     def top_scores(self, scores: TensorT, count: int) -> tuple[TensorT, TensorT]:
         """Each row's `count` highest scores as float32, and their columns. Of equal ones the first leads."""
 
@@ -287,8 +316,19 @@ class TypedOps(Protocol[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]):
         changes from step to step must reach it through its arguments.
         """
 
+    def stateless(self, block: Callable[..., TensorT], *inputs: TensorT) -> TensorT:
+        """`block(ops, *inputs)`, for a part of a layer that reads no cache or plan. It may be traced once."""
+
     def submit(self, outputs: Sequence[TensorT], caches: Sequence[CacheT | StatesT]) -> None:
         """Start computing `outputs` and the pending writes to `caches`."""
+
+    def submit_step(
+        self, outputs: Sequence[TensorT], caches: Sequence[CacheT | StatesT], on_idle: Callable[[], object]
+    ) -> None:
+        """Submit the step that a chain has just built, without copying a pool that earlier work still holds.
+
+        `on_idle` is called as soon as all earlier work is known to be done.
+        """
 
     def wait(self) -> None:
         """Return once everything submitted is done and has let go of its inputs."""
@@ -330,6 +370,23 @@ def run_layers(
     for layer, cache, plan in zip(layers, caches, plans, strict=True):
         x = layer(ops, x, cache, plan)
     return x
+
+
+def run_experts(
+    ops: TypedOps[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT],
+    x: TensorT,
+    weights: ExpertWeights[LinearT],
+    routing: RoutingT,
+    residual: TensorT | None,
+) -> TensorT:
+    """Run a mixture of experts op by op, which is the plain way to implement `experts`."""
+    if shared := weights.shared:
+        output = ops.linear(ops.swiglu(ops.linear(x, shared.gate_up)), shared.down)
+        residual = ops.sigmoid_gate(output, ops.linear(x, shared.gate), residual)
+    activated = ops.swiglu(ops.expert_linear(x, weights.gate_up, routing, per_token=True))
+    return ops.combine(
+        ops.expert_linear(activated, weights.down, routing, per_token=False), routing, residual
+    )
 
 
 def dtype_name(dtype: mx.Dtype) -> str:

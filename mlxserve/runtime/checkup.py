@@ -125,6 +125,7 @@ _TIMED_SHAPE = KernelShape(
     vocab_size=151_936,
     experts=128,
     top_k=8,
+    has_shared_expert=True,
     delta_sizes="16 32 128 128 4",
 )
 
@@ -183,7 +184,7 @@ def _self_check() -> Mapping[str, str]:
     shape = replace(
         KernelShape.of(CONFIG, PAGE_TOKENS, False, mx.bfloat16)[0], experts=128, top_k=8, vocab_size=10_000
     )
-    return check_kernels(replace(shape, delta_sizes="2 4 128 128 4"))
+    return check_kernels(replace(shape, has_shared_expert=True, delta_sizes="2 4 128 128 4"))
 
 
 def _metal_check(failures: Mapping[str, str]) -> Check:

@@ -1,6 +1,7 @@
 """Starts an engine: it waits for a share of the budget, loads the model, sizes the pool and wires it."""
 
 import gc
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,11 +23,19 @@ from mlxserve.runtime.intake import GrammarLimits, Intake
 from mlxserve.runtime.paged.factory import PagedFactory
 from mlxserve.runtime.reservation import MemoryReservation, warn_if_crowded
 from mlxserve.runtime.runner_factory import Report, RunnerFactory
-from mlxserve.sizing.footprint import Footprint, grammar_room_bytes, has_standing_index, shared_budget
+from mlxserve.sizing.footprint import (
+    Footprint,
+    grammar_room_bytes,
+    has_room_for_heads,
+    has_standing_index,
+    shared_budget,
+)
 from mlxserve.sizing.scratch_sizes import served_context
 
 if TYPE_CHECKING:
     from mlxserve.runtime.ranks.group import RankGroup
+
+logger = logging.getLogger(__name__)
 
 
 def open_factory(settings: EngineSettings, device: DeviceInfo) -> RunnerFactory:
@@ -49,8 +58,17 @@ def start_engine(
         reservation.wait_to_read_tokenizer(each.model_path for each in (settings, *settings.pinned_siblings))
     siblings = [open_factory(sibling, device.info).footprint for sibling in settings.pinned_siblings]
     factory = group or open_factory(settings, device.info)
-    system.release_freed_memory()
     limit_bytes = memory_limit_bytes(device.info.limit_bytes, settings.memory)
+    neighbours = list(zip(siblings, settings.pinned_siblings, strict=True))
+    keeps_heads = has_room_for_heads([(factory.footprint, settings), *neighbours], limit_bytes)
+    # The pinned models decide among themselves, whatever loads beside them later.
+    if not (has_room_for_heads(neighbours, limit_bytes) if settings.sharing.unloadable else keeps_heads):
+        siblings = [each.headless or each for each in siblings]
+    if factory.footprint.headless and not keeps_heads:
+        logger.info("The MTP head is left out, as the KV cache needs its memory. --speculative mtp loads it.")
+        del factory  # it holds a tokenizer
+        factory = open_factory(settings := replace(settings, speculative="ngram"), device.info)
+    system.release_freed_memory()
     budget = shared_budget([factory.footprint, *siblings], limit_bytes)
     try:
         budget.require(factory.footprint.shape.charged_page_bytes, device.info)

@@ -22,6 +22,8 @@ from mlxserve.sizing.scratch_sizes import (
     Scratch,
     cpu_scratch,
     draft_rows_bytes,
+    large_buffer_sequences,
+    layers_in_flight,
     mlx_scratch,
     state_copies_bytes,
     widths,
@@ -71,6 +73,10 @@ class Footprint:
     shape: PoolShape
     limits: SchedulerConfig
     """`max_model_len` is the context that the scratch allows for. The pool may hold less."""
+    large_buffer_sequences: int = 0
+    """The scratch allows for a decode step of this many sequences to have all its layers in flight."""
+    headless: "Footprint | None" = None
+    """What the model needs without its MTP head, if it has one that nobody asked for."""
 
     def budget(self, limit_bytes: int) -> Budget:
         """Return the budget of a server that has the limit to itself."""
@@ -118,16 +124,29 @@ def estimate_footprint(
             "MTP head. Give one as --draft-model, or leave the flag out."
         )
     footprint = estimate(draft)
-    if draft is None or settings.needs_drafter:
-        return footprint
-    plain, limit_bytes = estimate(None), allowed_bytes(device.limit_bytes, settings.memory)
-    wanted_pages = ceil_div(settings.max_model_len or 1, settings.page_tokens)
-    least_bytes = max(
-        (1 - _UNASKED_MTP_SHARE) * plain.budget(limit_bytes).free_bytes,
-        wanted_pages * footprint.shape.charged_page_bytes,
-        settings.memory.kv_bytes or 0,
+    return (
+        footprint if draft is None or settings.needs_drafter else replace(footprint, headless=estimate(None))
     )
-    return footprint if footprint.budget(limit_bytes).free_bytes >= least_bytes else plain
+
+
+def has_room_for_heads(models: Sequence[tuple[Footprint, EngineSettings]], limit_bytes: int) -> bool:
+    """Tell whether models that are loaded together should keep the MTP heads that nobody asked for."""
+    footprints = [footprint for footprint, _ in models]
+    if not any(each.headless for each in footprints):
+        return True
+    free_bytes = shared_budget(footprints, limit_bytes).free_bytes
+    headless_bytes = shared_budget([each.headless or each for each in footprints], limit_bytes).free_bytes
+    return free_bytes >= (1 - _UNASKED_MTP_SHARE) * headless_bytes and all(
+        free_bytes >= _asked_pages(each.shape, settings) * each.shape.charged_page_bytes
+        for each, settings in models
+    )
+
+
+def _asked_pages(shape: PoolShape, settings: EngineSettings) -> int:
+    return max(
+        ceil_div(settings.max_model_len or 1, shape.page_tokens),
+        (settings.memory.kv_bytes or 0) // shape.page_bytes,
+    )
 
 
 def with_useful_steps(
@@ -143,10 +162,7 @@ def with_useful_steps(
     usual = estimate(replace(settings, max_num_seqs=usual_seqs, max_step_tokens=None))
     limit_bytes, shape = allowed_bytes(device.limit_bytes, settings.memory), usual.shape
     free_bytes = usual.budget(limit_bytes).free_bytes
-    asked_pages = max(
-        ceil_div(settings.max_model_len or 1, shape.page_tokens),
-        (settings.memory.kv_bytes or 0) // shape.page_bytes,
-    )
+    asked_pages = _asked_pages(shape, settings)
     spare_bytes = min(free_bytes * _LARGER_STEPS_SHARE, free_bytes - asked_pages * shape.charged_page_bytes)
     # The context is held still, since a shorter one would hide part of the cost.
     held = replace(settings, max_model_len=usual.limits.max_model_len)
@@ -249,6 +265,7 @@ def _shallow(
         step_limits(config.max_position_embeddings, settings, device.is_gpu, backend.kind == "stock_cpu"),
         even_depth_tokens=_even_depth_tokens(config),
     )
+    in_flight = layers_in_flight(config, weights_bytes)
     token_bytes, draft_state_bytes = config.kv_bytes_per_token(element_bytes, int8_kv), 0
     if draft and draft[0].is_mtp_head:
         head_loading = replace(loading, quantize_bits=mtp_bits((config, tensors), draft, settings))
@@ -266,7 +283,7 @@ def _shallow(
     free_bytes = allowed_bytes(device.limit_bytes, settings.memory) - weights_bytes
     states_bytes = limits.max_num_seqs * draft_state_bytes
     if config.recurrences:
-        copies_bytes = 0 if on_cpu_kernels else state_copies_bytes(config, weights_bytes, limits.speculates)
+        copies_bytes = 0 if on_cpu_kernels else state_copies_bytes(config, in_flight)
         limits, states_bytes = _with_states(
             config, limits, shape, copies_bytes + draft_state_bytes, free_bytes
         )
@@ -287,6 +304,7 @@ def _shallow(
         active_weights_bytes=active_bytes,
         shape=shape,
         limits=limits,
+        large_buffer_sequences=large_buffer_sequences(config, in_flight, limits),
     )
     return shallow, scratch
 
@@ -299,9 +317,8 @@ def _with_states(
     free_bytes = free_bytes * state_bytes // (state_bytes + copies_bytes)
     limits, states_bytes = with_state(limits, state_bytes, shape.page_bytes, free_bytes)
     # A snapshot is copied once more, into the layout of the pool.
-    return limits, states_bytes + state_bytes + limits.max_num_seqs * copies_bytes + draft_rows_bytes(
-        config, limits
-    )
+    states_bytes += state_bytes + (limits.max_num_seqs + limits.speculates) * copies_bytes
+    return limits, states_bytes + draft_rows_bytes(config, limits)
 
 
 def mtp_bits(served: Headers, head: Headers, settings: EngineSettings) -> int | None:

@@ -128,18 +128,30 @@ def draft_rows_bytes(config: ModelConfig, limits: SchedulerConfig) -> int:
     return limits.speculates * limits.max_step_sampled * row_floats * FLOAT32_BYTES
 
 
-def state_copies_bytes(config: ModelConfig, weights_bytes: int, speculates: bool) -> int:
+def layers_in_flight(config: ModelConfig, weights_bytes: int) -> int:
+    """Count the layers that MLX's usual command buffers can hold at once, given the model's own weights."""
+    # Weights count towards closing a command buffer, and an element of them has at most four bytes.
+    layers_per_buffer = ceil_div(_BUFFER_ELEMENTS * FLOAT32_BYTES * len(config.layers), weights_bytes)
+    return min(_BUFFERS_IN_FLIGHT * layers_per_buffer, len(config.layers))
+
+
+def state_copies_bytes(config: ModelConfig, in_flight: int) -> int:
     """Return what each sequence's state needs on MLX beside itself.
 
-    MLX writes a new state beside the old, after a copy if the batch has changed. After drafts it writes
-    one more, for those that were accepted.
+    MLX writes a new state beside the old, after a copy if the batch has changed.
     """
-    # Weights count towards closing a command buffer, and an element of them has at most four bytes.
-    layers = len(config.layers)
-    layers_per_buffer = ceil_div(_BUFFER_ELEMENTS * FLOAT32_BYTES * layers, weights_bytes)
-    return (
-        (2 + speculates) * config.state_bytes * min(_BUFFERS_IN_FLIGHT * layers_per_buffer, layers) // layers
-    )
+    return 2 * config.state_bytes * in_flight // len(config.layers)
+
+
+def large_buffer_sequences(config: ModelConfig, in_flight: int, limits: SchedulerConfig) -> int:
+    """Return the largest batch that may have all its layers in flight, as large command buffers allow.
+
+    The budget has copies of a full batch's states for a few layers, or of a few sequences' for all.
+    """
+    if not config.recurrences:
+        return limits.max_num_seqs
+    sequences = limits.max_drafting_seqs if limits.speculates else limits.max_num_seqs
+    return sequences * in_flight // len(config.layers)
 
 
 def with_affordable_scores(

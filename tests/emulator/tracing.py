@@ -2,7 +2,8 @@
 
 An emulated kernel runs at once, which it cannot do on the placeholders of a trace. So the traced function
 returns its launches, with their inputs, and they are run after each replay. As on a Mac, Python code in a
-compiled function then runs only once for each shape.
+compiled function then runs only once for each shape. A compiled function that calls another, and so may give
+a kernel's output to an op, cannot be split like that, and runs untraced.
 """
 
 import functools
@@ -31,6 +32,10 @@ class Launch:
     outputs: list
 
 
+class _NestedTraceError(Exception):
+    pass
+
+
 def is_tracing():
     return bool(_traces)
 
@@ -55,9 +60,20 @@ def compile_with_kernels(function, *options, **named_options):
     # MLX keeps the values that are not arrays with the trace, and returns them again at each replay.
     compiled = mlx_compile(traced, *options, **named_options)
 
+    is_nesting = False
+
     @functools.wraps(function)
     def replay(*arguments, **keywords):
-        result, launches = compiled(*arguments, **keywords)
+        nonlocal is_nesting
+        if is_tracing():
+            raise _NestedTraceError
+        if is_nesting:
+            return function(*arguments, **keywords)
+        try:
+            result, launches = compiled(*arguments, **keywords)
+        except _NestedTraceError:
+            is_nesting = True
+            return function(*arguments, **keywords)
         computed = {}
 
         def resolve(value):

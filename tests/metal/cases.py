@@ -24,6 +24,7 @@ SHAPE = KernelShape(
     vocab_size=4200,
     experts=70,
     top_k=8,
+    has_shared_expert=True,
     delta_sizes="2 4 20 40 4",
 )
 

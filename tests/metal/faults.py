@@ -65,6 +65,23 @@ FAULTS = {
     "norm without epsilon": Fault("gated_norm", " + eps", ""),
     "one lane's squares": Fault("gated_norm", "simd_sum(squares)", "squares"),
     "first head's gates": Fault("gated_norm", "first_gate + head * size", "first_gate"),
+    "no decay": Fault("delta_step", "memory[first + i * LANES] * decay", "memory[first + i * LANES]"),
+    "every head has the first key": Fault("delta_step", "head / GROUP * KEY_SIZE", "0"),
+    "answers from the old memory": Fault(
+        "delta_step", "answer += held[i] *", "answer += (held[i] - key[i] * change) *"
+    ),
+    "history stands still": Fault(
+        "delta_step", "[past - CHANNELS] = seen", "[past - CHANNELS] = history[past - CHANNELS]"
+    ),
+    "ups are gates": Fault("expert_gate_up", "gate_at + ulong(width) * ulong(hidden)", "gate_at"),
+    "drops the last inputs": Fault("expert_gate_up", "input < hidden;", "input < min(hidden, 512);"),
+    "unsorted experts": Fault("expert_gate_up", "places[token * top_k + slot]", "token * top_k + slot"),
+    "no biases": Fault("expert_down", " + static_cast<float>(biases[group]) * sum", ""),
+    "shared expert without its sigmoid": Fault("expert_down", "? logistic(", "? ("),
+    "experts without the residual": Fault("expert_down", "(ADDS_RESIDUAL ?", "(false ?"),
+    "forgets the weight above": Fault("top_p_floor", "above += masses[digit];", ""),
+    "one row's share for all": Fault("top_p_floor", "shares[row]", "shares[0]"),
+    "a share of 0 keeps nothing": Fault("top_p_floor", "min(found, as_type<uint>(1.0f))", "found"),
 } | {
     f"no barrier {number} in {kernel}": Fault(kernel, barrier, "", undefined_on_gpu=True)
     for kernel, source in KERNEL_SOURCES.items()

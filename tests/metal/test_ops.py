@@ -9,7 +9,7 @@ from mlxserve.ops.metal.choice import KernelChoice
 from mlxserve.ops.metal.decode import unsupported_reason
 from mlxserve.ops.metal.ops import MetalOps
 from mlxserve.ops.mlx.ops import MlxOps
-from tests.metal.cases import SHAPE, make_spec, shuffled_tables, to_numpy
+from tests.metal.cases import make_spec, shuffled_tables, to_numpy
 
 pytestmark = pytest.mark.metal
 
@@ -133,38 +133,3 @@ def test_an_unsupported_shape_takes_the_fallbacks(dispatched):
     spec = make_spec(head_size=32)
     np.testing.assert_array_equal(run_steps(MetalOps(mx.float32), spec), run_steps(MlxOps(mx.float32), spec))
     assert not dispatched
-
-
-def attended_cache(ops, pages, count, spec=SHAPE.spec):
-    cache, plan = ops.new_cache(spec, pages), ops.plan(spec, [Span(0, count, np.arange(4, dtype=np.int32))])
-    ops.attention(
-        mx.ones((count, (spec.query_heads + 2 * spec.kv_heads) * spec.head_size), ops.kv_dtype),
-        None,
-        cache,
-        plan,
-    )
-    return cache
-
-
-@pytest.mark.parametrize(("count", "added"), [(1, [0, 8]), (20, [0, 0])], ids=["decode", "prefill"])
-def test_a_larger_pool_closes_no_more_command_buffers_in_a_decode_step(monkeypatch, count, added):
-    ops, spec, limits = MetalOps(mx.float16), SHAPE.spec, []
-    monkeypatch.setattr(
-        mx, "async_eval", lambda *_: limits.append(mx.config.get("MLX_MAX_MB_PER_BUFFER", 50))
-    )
-    page_elements = spec.page_tokens * 2 * spec.kv_heads * spec.head_size
-    for pages in (4, -(-8 * 2**20 // page_elements)):
-        ops.submit([], [attended_cache(ops, pages, count)])
-    afterwards = mx.config.get("MLX_MAX_MB_PER_BUFFER", 50)
-    assert [limit - afterwards for limit in limits] == added
-
-
-@pytest.mark.parametrize(("head_size", "added"), [(64, 2), (32, 0)], ids=["paged", "gathered"])
-def test_the_limit_goes_by_every_layer_of_the_step(monkeypatch, head_size, added):
-    ops, limits = MetalOps(mx.float16), []
-    caches = [attended_cache(ops, 4, 1, make_spec(head_size=head_size)), attended_cache(ops, 256, 1)]
-    monkeypatch.setattr(
-        mx, "async_eval", lambda *_: limits.append(mx.config.get("MLX_MAX_MB_PER_BUFFER", 50))
-    )
-    ops.submit([], caches)
-    assert limits == [mx.config.get("MLX_MAX_MB_PER_BUFFER", 50) + added]

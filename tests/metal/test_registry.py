@@ -52,7 +52,10 @@ def test_a_workload_runs_its_sources_if_verified_and_else_its_fallbacks(name, di
         return set(dispatched), fell_back
 
     assert run({name}) == ({source.file for source in kernel.sources}, set())
-    assert run(set(KERNELS) - {name}) == (set(), set(kernel.fallbacks))
+    assert run(set())[0] == set()
+    # A fallback may itself use other kernels.
+    others, fallbacks = run(set(KERNELS) - {name})
+    assert (others & {source.file for source in kernel.sources}, fallbacks) == (set(), set(kernel.fallbacks))
 
 
 @pytest.mark.parametrize(

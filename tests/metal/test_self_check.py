@@ -39,7 +39,16 @@ def test_a_kernel_that_does_not_compile_fails_alone(child_kernel):
 def test_a_crash_fails_what_was_not_yet_proved(ending, symptom, child_kernel):
     child_kernel(f"lambda **k: (lambda **_: {ending}) if k['name'] == 'swiglu' else working_kernel(**k)")
     failures = check_kernels(replace(SHAPE, query_heads=17, kv_heads=1))
-    assert list(failures) == ["swiglu", "route", "combine", "top_k", "delta"]
+    assert list(failures) == [
+        "swiglu",
+        "route",
+        "combine",
+        "top_k",
+        "delta",
+        "delta_step",
+        "experts",
+        "top_p",
+    ]
     assert all(symptom in reason for reason in failures.values())
 
 
@@ -53,6 +62,7 @@ def test_only_kernels_that_a_model_can_use_are_checked():
     assert usable_kernels(replace(SHAPE, head_size=80, experts=0, top_k=0, delta_sizes="")) == (
         "swiglu",
         "top_k",
+        "top_p",
     )
     assert "route" not in usable_kernels(replace(SHAPE, top_k=33))
 

@@ -5,8 +5,19 @@ import itertools
 import mlx.core as mx
 import pytest
 
-from benchmarks.compare_metal_step import CONFIG, SAMPLINGS, dispatches, mlx_lm, ours
+from benchmarks.compare_metal_step import (
+    CONFIG,
+    HYBRID_CONFIG,
+    SAMPLINGS,
+    command_buffers,
+    dispatches,
+    mlx_lm,
+    ours,
+)
 from benchmarks.paper_gpu import PaperGpu, blank
+from mlxserve.ops.metal.ops import MetalOps
+from mlxserve.ops.metal.submission import StepStyle
+from mlxserve.ops.mlx.ops import MlxBase
 from tests.emulator import _mlx_metal_kernel
 
 LAYERS = CONFIG["num_hidden_layers"]
@@ -35,12 +46,44 @@ def test_at_most_60_percent_of_mlx_lms_dispatches(batch):
     # At this depth we already merge partitions, and MLX's attention still takes one pass.
     case = (batch, 300, SAMPLINGS["greedy"])
     our_count, their_count = (dispatches(side, *case).total() for side in (ours, mlx_lm))
-    assert 14 * LAYERS < our_count <= 0.6 * their_count
+    assert 12 * LAYERS < our_count <= 0.6 * their_count
     assert their_count < 40 * LAYERS
 
 
-def test_a_small_top_k_sorts_nothing():
-    counts = dispatches(ours, 8, 10, SAMPLINGS["top-k"])
+def dispatches_with(values, **changes):
+    return dispatches(ours, 1, 300, SAMPLINGS["greedy"], values | changes).total()
+
+
+def test_a_layer_takes_at_most_13_dispatches():
+    counts = [dispatches_with(CONFIG, num_hidden_layers=layers) for layers in (1, 2)]
+    assert 0 < counts[1] - counts[0] <= 13
+
+
+def test_a_recurrent_layer_takes_at_most_12_dispatches():
+    counts = [
+        dispatches_with(HYBRID_CONFIG, num_hidden_layers=layers, full_attention_interval=layers)
+        for layers in (2, 3)
+    ]
+    assert 0 < counts[1] - counts[0] <= 12
+
+
+def test_tracing_a_layer_changes_no_dispatch(monkeypatch):
+    case = (2, 10, SAMPLINGS["greedy"], HYBRID_CONFIG | {"num_hidden_layers": 4})
+    traced = dispatches(ours, *case)
+    monkeypatch.setattr(MetalOps, "stateless", MlxBase.stateless)
+    assert traced == dispatches(ours, *case)
+
+
+def test_a_step_takes_at_most_12_command_buffers_whatever_the_pool():
+    small, large = (command_buffers(tokens, StepStyle(1, is_staggered=True)) for tokens in (2000, 1_000_000))
+    assert 4 <= small == large <= 12
+    # With the usual limits, each layer's stack of experts is nearly enough to close one.
+    assert command_buffers(2000, StepStyle()) >= LAYERS
+
+
+@pytest.mark.parametrize("sampling", ["top-k", "top-p"])
+def test_a_usual_request_sorts_nothing(sampling):
+    counts = dispatches(ours, 8, 10, SAMPLINGS[sampling])
     assert counts["CumSum"]
     assert not [name for name in counts if "Sort" in name or "Partition" in name]
 

@@ -64,7 +64,7 @@ def test_both_sides_really_run_in_turns_and_the_best_round_counts(int8_kv, monke
 
     def recording(**definition):
         kernel = make_kernel(**definition)
-        return lambda **call: events.append("k") or kernel(**call)
+        return lambda **call: events.append(f" {definition['name']} ") or kernel(**call)
 
     monkeypatch.setattr(mx.fast, "metal_kernel", recording)
     mx.disable_compile()  # a replayed trace would launch its kernel without calling the recorder
@@ -73,7 +73,14 @@ def test_both_sides_really_run_in_turns_and_the_best_round_counts(int8_kv, monke
     timings = list(kernel_timing.time_kernels(shape, KERNELS, lambda: events.append("|") or next(readings)))
     assert {timing.kernel for timing in timings} == set(KERNELS)
     assert {(timing.kernel_seconds, timing.twin_seconds) for timing in timings} == {(3, 2)}
-    ran_kernels = [bool(part) for part in "".join(events).split("|")[1::2]]
+    # A fallback may use other kernels.
+    own_files = [
+        {source.file for source in KERNELS[each.kernel].sources} for each in timings for _ in range(4)
+    ]
+    parts = "".join(events).split("|")[1::2]
+    ran_kernels = [
+        bool(files.intersection(part.split())) for files, part in zip(own_files, parts, strict=True)
+    ]
     assert ran_kernels == [True, False] * 2 * len(timings)
 
 
@@ -157,7 +164,7 @@ def chosen(tmp_path, attention):
 def test_a_kernel_that_fails_its_check_is_neither_timed_nor_used(tmp_path, children, monkeypatch, caplog):
     monkeypatch.setattr(backend, "check_kernels", lambda shape: {"rotate": "it is wrong"})
     found = chosen(tmp_path, "auto")
-    assert children == [["attention", "swiglu", "top_k"]]
+    assert children == [["attention", "swiglu", "top_k", "top_p"]]
     assert found.ops.choice == KernelChoice(frozenset(children[0]), TIMINGS)
     assert "self-check failed for rotate" in found.note
     assert "The rotate kernel gives way to plain MLX: it is wrong." in caplog.text

@@ -156,13 +156,14 @@ def test_a_real_hybrid_config_is_charged_its_text_weights_and_its_states():
     assert tight.max_model_len > 100_000
 
 
-@pytest.mark.parametrize(("served", "draft"), [("hybrid", "qwen2"), ("qwen2", "hybrid")])
-def test_a_model_with_states_takes_no_part_in_speculation(models, served, draft):
-    config, small = (open_checkpoint(models[name]).config for name in (served, draft))
-    settings = EngineSettings(ROOT, speculative="ngram")
-    assert estimate_footprint(config, None, settings, GPU).limits.ngram_drafts == (served != "hybrid")
-    with pytest.raises(UserError, match="--draft-model is not possible"):
-        estimate_footprint(config, None, settings, GPU, (small, None))
+@pytest.mark.parametrize("served", ["hybrid", "qwen2"])
+def test_a_draft_models_states_and_their_copies_are_in_the_budget(models, served):
+    config, small = (open_checkpoint(models[name]).config for name in (served, "hybrid"))
+    alone, both = (
+        estimate_footprint(config, None, EngineSettings(ROOT), GPU, each) for each in (None, (small, None))
+    )
+    assert both.limits.draft_has_state
+    assert both.scratch_bytes - alone.scratch_bytes >= 2 * both.limits.max_num_seqs * small.state_bytes
 
 
 @on_linux

@@ -1,6 +1,8 @@
 """Works out what fits on a machine, by the same arithmetic with which the server starts."""
 
 import asyncio
+import contextlib
+import itertools
 import tempfile
 import tomllib
 from collections.abc import Sequence
@@ -12,7 +14,7 @@ from typing import Any
 from mlxserve.catalog.locate import cached_head, head_name, locate_headers
 from mlxserve.checkpoint.compat.config import CompatConfig
 from mlxserve.checkpoint.config import ModelConfig
-from mlxserve.checkpoint.mtp import Headers, described_head, is_sidecar, read_sidecar
+from mlxserve.checkpoint.mtp import Headers, described_head, find_head, is_sidecar, read_sidecar
 from mlxserve.checkpoint.opening import needs_own_decoder
 from mlxserve.cli.inspection.plan_ranks import (
     LinkPlan,
@@ -35,6 +37,7 @@ from mlxserve.sizing.compat_probe import ask_footprint
 from mlxserve.sizing.footprint import (
     Footprint,
     estimate_footprint,
+    has_room_for_heads,
     shared_budget,
     warn_if_lowered,
 )
@@ -146,7 +149,9 @@ def make_plan(models: Sequence[ModelEntry], flags: ServerFlags, machine: Machine
     """Plan one server. Each model is sized beside the pinned ones, with their pools empty."""
     limit_bytes = memory_limit_bytes(machine.device.limit_bytes, flags.memory())
     sized = [_size(model.model, model.flags, machine) for model in models]
-    pinned = [each for each, model in zip(sized, models, strict=True) if model.idle_seconds is None]
+    is_pinned = [model.idle_seconds is None for model in models]
+    sized = _with_affordable_heads(sized, is_pinned, limit_bytes)
+    pinned = list(itertools.compress(sized, is_pinned))
 
     def members(model: _Sized) -> list[RankMemory]:
         others = [each.footprints for each in pinned if each is not model]
@@ -181,11 +186,8 @@ def _size(model: str, flags: ServerFlags, machine: Machine) -> _Sized:
         model_tokens, footprint = ask_footprint(config, tensors, settings, device)
         return _Sized(model, model_tokens, tensors is not None, settings, [footprint])
     draft = _fetch_draft(flags.draft_model, config) if flags.draft_model else None
-    if flags.wants_mtp and config.mtp_layer and head_name(model):
-        if head := cached_head(model):
-            draft = read_sidecar(head, config)
-        elif tensors is None:  # it will be downloaded with the model
-            draft = described_head(config), None
+    if flags.wants_mtp and not (tensors and find_head(config, tensors)):
+        draft = _head_of_alias(model, config, is_downloaded=tensors is not None)
     whole = estimate_footprint(config, tensors, settings, device, draft)
     sized = _Sized(
         model, config.max_position_embeddings, tensors is not None, settings, [whole], config.state_bytes
@@ -202,6 +204,31 @@ def _size(model: str, flags: ServerFlags, machine: Machine) -> _Sized:
         link=plan_link(config, ranks, element_bytes, device.is_gpu),
         unsplit=whole,
     )
+
+
+def _head_of_alias(model: str, config: ModelConfig, is_downloaded: bool) -> Headers | None:
+    """A head that is not here comes with its model's download. The server does without a damaged one."""
+    if config.mtp_layer is None or head_name(model) is None:
+        return None
+    if head := cached_head(model):
+        with contextlib.suppress(UserError):
+            return read_sidecar(head, config)
+    return None if is_downloaded else (described_head(config), None)
+
+
+def _without_head(model: _Sized) -> _Sized:
+    return replace(model, footprints=[each.headless or each for each in model.footprints])
+
+
+def _with_affordable_heads(sized: list[_Sized], is_pinned: list[bool], limit_bytes: int) -> list[_Sized]:
+    """As at start-up, the pinned models decide together, and each of the others beside them."""
+    pinned = list(itertools.compress(sized, is_pinned))
+
+    def keeps_head(model: _Sized) -> bool:
+        together = [model, *(each for each in pinned if each is not model)]
+        return has_room_for_heads([(each.footprints[0], each.settings) for each in together], limit_bytes)
+
+    return [each if keeps_head(each) else _without_head(each) for each in sized]
 
 
 def _fetch_draft(model: str, served: ModelConfig) -> Headers:

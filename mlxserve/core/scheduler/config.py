@@ -38,6 +38,14 @@ class SchedulerConfig:
         return self.ngram_drafts or self.draft_model or self.mtp
 
     @property
+    def max_drafting_seqs(self) -> int:
+        """The largest batch that gets drafts.
+
+        A state with drafts takes three copies. The budget has two for each sequence, and for one more.
+        """
+        return 2 * (self.max_num_seqs + 1) // 3 if self.has_state else self.max_num_seqs
+
+    @property
     def max_step_sampled(self) -> int:
         """The most rows sampled in a step. Drafts use the scratch of prompt scoring, as no step has both."""
         return self.max_num_seqs + min(self.max_step_scored, 16)

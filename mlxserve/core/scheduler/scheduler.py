@@ -357,6 +357,7 @@ class Scheduler:
         if (
             not self._speculator
             or not 0 < len(batch) < limits.max_step_tokens
+            or len(batch) > limits.max_drafting_seqs
             or any(each.gap > 1 for each in batch)
         ):
             return []

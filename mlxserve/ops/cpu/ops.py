@@ -20,11 +20,13 @@ from mlxserve.core.errors import UserError
 from mlxserve.ops.base import (
     AttentionSpec,
     DeltaWeights,
+    ExpertWeights,
     HeadNorms,
     LayerFunction,
     Matrix,
     Span,
     TypedOps,
+    run_experts,
     run_layers,
 )
 from mlxserve.ops.cpu.memory import CpuCache, CpuStates
@@ -256,6 +258,25 @@ class CpuOps:
         self._run(_cpu.combine, self._context, routing.weights, self._dense(outputs), out, residual)
         return out
 
+    def experts(
+        self,
+        x: Floats,
+        weights: ExpertWeights[CpuLinear],
+        routing: CpuRouting,
+        residual: Floats | None = None,
+    ) -> Floats:
+        return run_experts(self, x, weights, routing, residual)
+
+    def top_p_floor(self, weights: Floats, shares: Floats) -> Floats:
+        """Sorts only the few weights that can matter."""
+        floors = np.ones((len(weights), 1), np.float32)
+        for floor, row, (share,) in zip(floors, weights, shares, strict=True):
+            total = row.sum(dtype=np.float64)
+            # All that weigh less than this have less than the rest of the share between them.
+            best = np.sort(row[row >= np.float32((1 - share) * total / len(row))])[::-1]
+            floor[0] = best[np.cumsum(best, dtype=np.float64) - best < share * total].min(initial=1)
+        return floors
+
     def top_scores(self, scores: Floats, count: int) -> tuple[Floats, Array]:
         """Makes two quick passes over each row, in NumPy."""
         columns = np.empty((len(scores), count), np.int32)
@@ -274,6 +295,9 @@ class CpuOps:
             functools.partial(run_layers, self, layers),
             functools.partial(_cpu.combine, self._context),
         )
+
+    def stateless(self, block: Callable[..., Floats], *inputs: Floats) -> Floats:
+        return block(self, *inputs)
 
     def _record(
         self,
@@ -294,6 +318,11 @@ class CpuOps:
 
     def submit(self, outputs: Sequence[Floats], caches: Sequence[CpuCache | CpuStates]) -> None:
         """Every op has already run."""
+
+    def submit_step(
+        self, outputs: Sequence[Floats], caches: Sequence[CpuCache | CpuStates], on_idle: Callable[[], object]
+    ) -> None:
+        on_idle()
 
     def wait(self) -> None:
         """Every op has already run."""

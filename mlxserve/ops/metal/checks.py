@@ -7,13 +7,26 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxserve.ops.base import DELTA_LENGTH_EPS, MAX_TOP_SCORES, AttentionSpec, DeltaWeights, HeadNorms, Span
+from mlxserve.ops.base import (
+    DELTA_LENGTH_EPS,
+    MAX_TOP_SCORES,
+    AttentionSpec,
+    DeltaWeights,
+    ExpertWeights,
+    HeadNorms,
+    Matrix,
+    SharedExpert,
+    Span,
+)
+from mlxserve.ops.metal import experts as expert_kernels
 from mlxserve.ops.metal import fused
 from mlxserve.ops.metal.decode import paged_decode, plan_decode
 from mlxserve.ops.metal.shape import KernelShape
 from mlxserve.ops.metal.source import Programs
 from mlxserve.ops.mlx import int8
+from mlxserve.ops.mlx.delta import State
 from mlxserve.ops.mlx.experts import MlxRouting
+from mlxserve.ops.mlx.ops import MlxLinear
 
 # Beyond the rounding of the output, which the check allows for by type.
 _ARITHMETIC_TOLERANCE = 2e-4
@@ -245,40 +258,155 @@ def delta(programs: Programs, shape: KernelShape) -> None:
         _delta(programs, _Case(shape, sequences * tokens), sequences, tokens)
 
 
+class _DeltaCase:
+    """Makes the inputs of a recurrent layer, and works out all that comes before its rule."""
+
+    def __init__(self, case: _Case, sequences: int, tokens: int) -> None:
+        shape = case.shape.delta
+        taps, self._norm = case.random(shape.taps, shape.channels), case.random(shape.value_size)
+        log_decay, step_bias = -np.abs(case.random(shape.value_heads)), case.random(shape.value_heads)
+        self.weights = DeltaWeights(
+            shape, mx.array(taps), mx.array(log_decay), mx.array(step_bias), mx.array(self._norm), _NORM_EPS
+        )
+        mixed = case.random(sequences, tokens, shape.mixed_width)
+        history = case.random(sequences, shape.taps - 1, shape.channels)
+        mixed[0, 0, -2:] = -200, 200  # beyond the range of exp
+        self.mixed, self.history = case.held(mixed), case.held(history)
+        channels, self._gates, betas, alphas = np.split(
+            mixed, np.cumsum([shape.channels, shape.values, shape.value_heads]), axis=-1
+        )
+        inputs = np.concatenate([history, channels], axis=1)
+        convolved = _silu(
+            np.sum([inputs[:, tap : tap + tokens] * taps[tap] for tap in range(shape.taps)], axis=0)
+        )
+        heads = convolved[..., : 2 * shape.keys].reshape(case.rows, 2, -1, shape.key_size)
+        heads = heads / np.sqrt(np.square(heads).sum(axis=-1, keepdims=True) + DELTA_LENGTH_EPS)
+        self.wanted = {
+            "queries": heads[:, 0] * shape.key_size**-0.5,
+            "keys": heads[:, 1],
+            "values": convolved[..., 2 * shape.keys :],
+            "decays": np.exp(log_decay * np.logaddexp(alphas + step_bias, 0)),
+            "rates": np.exp(-np.logaddexp(-betas, 0)),
+            "histories": inputs[:, tokens:],
+        }
+
+    def gains(self, answers: NDArray[Any]) -> NDArray[Any]:
+        """Return what the gated norm multiplies each answer by."""
+        lengths = np.sqrt(np.square(answers).mean(axis=-1, keepdims=True) + _NORM_EPS)
+        gains: NDArray[Any] = self._norm / lengths * _silu(self._gates).reshape(answers.shape)
+        return gains
+
+
 def _delta(programs: Programs, case: _Case, sequences: int, tokens: int) -> None:
-    shape = case.shape.delta
-    taps, norm = case.random(shape.taps, shape.channels), case.random(shape.value_size)
-    log_decay, step_bias = -np.abs(case.random(shape.value_heads)), case.random(shape.value_heads)
-    weights = DeltaWeights(
-        shape, mx.array(taps), mx.array(log_decay), mx.array(step_bias), mx.array(norm), _NORM_EPS
-    )
-    mixed, history = (
-        case.random(sequences, tokens, shape.mixed_width),
-        case.random(sequences, shape.taps - 1, shape.channels),
-    )
-    mixed[0, 0, -2:] = -200, 200  # beyond the range of exp
-    channels, gates, betas, alphas = np.split(
-        mixed, np.cumsum([shape.channels, shape.values, shape.value_heads]), axis=-1
-    )
-    inputs = np.concatenate([history, channels], axis=1)
-    convolved = _silu(
-        np.sum([inputs[:, tap : tap + tokens] * taps[tap] for tap in range(shape.taps)], axis=0)
-    )
-    heads = convolved[..., : 2 * shape.keys].reshape(case.rows, 2, -1, shape.key_size)
-    heads = heads / np.sqrt(np.square(heads).sum(axis=-1, keepdims=True) + DELTA_LENGTH_EPS)
-    wanted = {
-        "queries": heads[:, 0] * shape.key_size**-0.5,
-        "keys": heads[:, 1],
-        "values": convolved[..., 2 * shape.keys :],
-        "decays": np.exp(log_decay * np.logaddexp(alphas + step_bias, 0)),
-        "rates": np.exp(-np.logaddexp(-betas, 0)),
-        "histories": inputs[:, tokens:],
-    }
-    outputs = fused.convolve(programs, case.held(mixed), case.held(history), weights)
-    for (what, expected), got in zip(wanted.items(), outputs, strict=True):
+    shape, layer = case.shape.delta, _DeltaCase(case, sequences, tokens)
+    outputs = fused.convolve(programs, layer.mixed, layer.history, layer.weights)
+    for (what, expected), got in zip(layer.wanted.items(), outputs, strict=True):
         case.expect(f"its {what}", got, expected)
 
     answers = case.random(case.rows, shape.value_heads, shape.value_size, deviation=0.1)
-    normed = answers * norm / np.sqrt(np.square(answers).mean(axis=-1, keepdims=True) + _NORM_EPS)
-    got = fused.gated_norm(programs, case.held(answers), case.held(mixed.reshape(case.rows, -1)), weights)
-    case.expect("its gated norms", got, normed * _silu(gates).reshape(normed.shape))
+    got = fused.gated_norm(programs, case.held(answers), layer.mixed.flatten(0, 1), layer.weights)
+    case.expect("its gated norms", got, answers * layer.gains(answers))
+
+
+def delta_step(programs: Programs, shape: KernelShape) -> None:
+    for sequences in (1, 3):
+        _delta_step(programs, _Case(shape, sequences))
+
+
+def _delta_step(programs: Programs, case: _Case) -> None:
+    shape, layer = case.shape.delta, _DeltaCase(case, case.rows, 1)
+    before = case.random(case.rows, shape.value_heads, shape.value_size, shape.key_size)
+    gated, state = fused.delta_step(
+        programs, layer.mixed, State(mx.array(before), layer.history), layer.weights
+    )
+    *heads, values, decays, rates, histories = layer.wanted.values()
+    case.expect("its histories", state.history, histories)
+
+    # The kernel rounds queries, keys, values and answers. The slack is what that can add up to.
+    rounding = mx.finfo(case.shape.dtype).eps
+    queries, keys = (each.repeat(shape.value_heads // shape.key_heads, axis=1)[:, :, None] for each in heads)
+    decayed, rates = before * decays.reshape(case.rows, -1, 1, 1), rates.reshape(case.rows, -1, 1)
+    values = values.reshape(before.shape[:3])
+    memory = decayed + (rates * (values - (decayed * keys).sum(axis=-1)))[..., None] * keys
+    sizes = np.abs(values) + np.abs(decayed * keys).sum(axis=-1)
+    case.expect("its memories", state.memory, memory, rounding * (rates * sizes)[..., None] * np.abs(keys))
+
+    terms = _floats(state.memory) * queries
+    gains = layer.gains(terms.sum(axis=-1))
+    slack = 2 * rounding * np.abs(gains) * np.abs(terms).sum(axis=-1)
+    case.expect("its outputs", gated, terms.sum(axis=-1) * gains, slack)
+
+
+@_in_batches
+def experts(programs: Programs, case: _Case) -> None:
+    """Sizes are only data to these kernels, so small ones that take each loop round twice will do."""
+    shape, hidden, width = case.shape, 576, 64
+    count = shape.top_k + 1
+
+    def linear(bits: int, *sizes: int) -> tuple[MlxLinear, NDArray[Any]]:
+        group_size = 256 // bits
+        codes = case.rng.integers(0, 2**bits, sizes, np.uint8)
+        groups = (*sizes[:-1], sizes[-1] // group_size)
+        scales = case.random(*groups, deviation=4 * sizes[-1] ** -0.5 / 2**bits)
+        biases = _floats(case.held(-scales * 2 ** (bits - 1)))
+        words = (codes if bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4).view(np.uint32)
+        matrix = Matrix(mx.array(words), case.held(scales), case.held(biases), bits, group_size)
+        return MlxLinear((matrix,)), codes * scales.repeat(group_size, -1) + biases.repeat(group_size, -1)
+
+    def swiglu_terms(x: NDArray[Any], gate_up: NDArray[Any], down: NDArray[Any]) -> NDArray[Any]:
+        gate, up = np.split(gate_up.astype(np.float64) @ x, 2)
+        terms: NDArray[Any] = down * (_silu(gate) * up)
+        return terms
+
+    for up_bits, down_bits in (expert_kernels.BITS, expert_kernels.BITS[::-1]):
+        (gate_up, gate_ups), (down, downs) = (
+            linear(up_bits, count, 2 * width, hidden),
+            linear(down_bits, count, hidden, width),
+        )
+        (shared_up, shared_ups), (shared_down, shared_downs) = (
+            linear(up_bits, 2 * width, hidden),
+            linear(down_bits, hidden, width),
+        )
+        x, residual = case.random(2, case.rows, hidden)
+        weights, gates = case.random(case.rows, shape.top_k), case.random(case.rows, 1)
+        chosen = case.rng.integers(0, count, weights.size, np.uint32)
+        places = case.rng.permutation(weights.size).astype(np.uint32)
+        terms = np.zeros((case.rows, shape.top_k + 1, hidden, width))
+        for (token, slot), expert in zip(np.ndindex(weights.shape), chosen[places], strict=True):
+            terms[token, slot] = weights[token, slot] * swiglu_terms(
+                x[token], gate_ups[expert], downs[expert]
+            )
+        for token in range(case.rows * shape.has_shared_expert):
+            terms[token, -1] = swiglu_terms(x[token], shared_ups, shared_downs) / (1 + np.exp(-gates[token]))
+        shared = SharedExpert(shared_up, shared_down, shared_up) if shape.has_shared_expert else None
+        got = expert_kernels.run(
+            programs,
+            case.held(x),
+            ExpertWeights(gate_up, down, shared),
+            MlxRouting(case.held(weights), mx.array(chosen), mx.array(chosen), mx.array(places)),
+            case.held(gates) if shared else None,
+            case.held(residual) if shape.adds_residual else None,
+        )
+        # The first kernel rounds each of the second's terms.
+        slack = mx.finfo(shape.dtype).eps / 2 * np.abs(terms).sum(axis=(1, 3))
+        case.expect("its sums", got, terms.sum(axis=(1, 3)) + residual * shape.adds_residual, slack)
+
+
+@_in_batches
+def top_p(programs: Programs, case: _Case) -> None:
+    scores = case.random(case.rows, case.shape.vocab_size, deviation=_SCORE_DEVIATION)
+    # Ties, and a mask that leaves few.
+    scores[1:2], scores[2:3, 3:-3] = np.round(scores[1:2]), -np.inf
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    shares = np.array([0.9, 0.7, 0.8, 0, 2, 0.3, 0.5, 0.95, 0.99], np.float32)[: case.rows, None]
+    floors = _floats(fused.top_p_floor(programs, mx.array(weights), mx.array(shares)))
+    # A float32 sum may put the boundary a token away, so it is the shares that are compared.
+    sums = [
+        np.where(kept, weights, 0).sum(-1, np.float64, keepdims=True)
+        for kept in (weights > floors, weights >= floors)
+    ]
+    without, with_floor = np.array(sums) / weights.sum(-1, np.float64, keepdims=True)
+    case.expect("its shares", mx.array(shares.clip(without, with_floor)), shares.clip(0, 1))
+    case.expect(
+        "its counts of kept tokens", mx.array((weights >= floors).sum(-1).clip(0, 1)), np.ones(case.rows)
+    )

@@ -48,4 +48,5 @@ class KernelChoice:
 
         timings = (each for each in self.timings if each.kernel == kernel.name)
         nearest = min(timings, key=distance, default=None)
-        return kernel.name in self.verified and not (nearest and nearest.fallback_wins)
+        is_usable = kernel.name in self.verified and rows <= kernel.most_rows
+        return is_usable and not (nearest and nearest.fallback_wins)

@@ -8,6 +8,7 @@ from mlxserve.checkpoint.layer_spec import DeltaShape
 from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms
 from mlxserve.ops.metal.source import Program, Programs, replayed
 from mlxserve.ops.mlx import int8
+from mlxserve.ops.mlx.delta import State
 from mlxserve.ops.mlx.experts import MlxRouting, pair_tokens
 
 LANES = 32
@@ -63,6 +64,20 @@ def top_scores(programs: Programs, scores: mx.array, count: int) -> tuple[mx.arr
     if chunks > 1:
         best, tokens = _top(program, best.shape, 1, count)(best, tokens)
     return best, tokens
+
+
+def top_p_floor(programs: Programs, weights: mx.array, shares: mx.array) -> mx.array:
+    return _top_p_floor(programs["top_p_floor"], weights.shape)(weights, shares)
+
+
+def delta_step(
+    programs: Programs, mixed: mx.array, state: State, weights: DeltaWeights
+) -> tuple[mx.array, State]:
+    """`mixed` is [sequences, 1, mixed_width]."""
+    launch = _delta_step(programs["delta_step"], weights.shape, len(mixed), weights.eps)
+    vectors = (weights.convolution, weights.log_decay, weights.step_bias, weights.norm)
+    gated, memory, history = launch(mixed, state.memory, state.history, *vectors)
+    return gated, State(memory, history)
 
 
 def convolve(programs: Programs, mixed: mx.array, history: mx.array, weights: DeltaWeights) -> list[mx.array]:
@@ -199,4 +214,30 @@ def _gated_norm(program: Program, shape: DeltaShape, rows: int, eps: float, *arr
         threadgroup=_SIMDGROUP,
         output_shapes=[(rows, shape.values)],
         output_dtypes=[arrays[0].dtype],
+    )[0]
+
+
+@replayed
+def _delta_step(
+    program: Program, shape: DeltaShape, sequences: int, eps: float, *arrays: mx.array
+) -> list[mx.array]:
+    mixed, memory, history = arrays[:3]
+    return program(
+        inputs=[*arrays, mx.array(eps, mx.float32)],
+        template=[("T", mixed.dtype), *((name.upper(), size) for name, size in vars(shape).items())],
+        grid=(_THREADGROUP[0], shape.value_heads, sequences),
+        threadgroup=_THREADGROUP,
+        output_shapes=[(sequences, shape.values), memory.shape, history.shape],
+        output_dtypes=[mixed.dtype, mx.float32, mixed.dtype],
+    )
+
+
+@replayed
+def _top_p_floor(program: Program, shape: tuple[int, int], weights: mx.array, shares: mx.array) -> mx.array:
+    return program(
+        inputs=[weights, shares],
+        grid=(_THREADGROUP[0], shape[0], 1),
+        threadgroup=_THREADGROUP,
+        output_shapes=[(shape[0], 1)],
+        output_dtypes=[mx.float32],
     )[0]

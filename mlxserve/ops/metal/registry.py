@@ -4,6 +4,7 @@ Loading, the self-check, the timing, the choice between a kernel and its fallbac
 go by these records, so no other file keeps a list of kernels.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -32,6 +33,8 @@ class Kernel:
     """Whether its speed depends on the length of the context."""
     timed_in_prefill: bool = True
     """Whether it ever gets as many rows as a prompt has."""
+    most_rows: float = math.inf
+    """A step with more rows takes the fallback."""
 
 
 ATTENTION = Kernel(
@@ -122,8 +125,67 @@ DELTA = Kernel(
     workload=workloads.delta,
     fits=lambda shape: bool(shape.delta_sizes),
 )
+DELTA_STEP = Kernel(
+    "delta_step",
+    sources=(
+        KernelSource(
+            "delta_step",
+            inputs=("mixed", "memory", "history", "convolution", "log_decay", "step_bias", "norm", "eps"),
+            outputs=("gated", "next_memory", "next_history"),
+        ),
+    ),
+    fallbacks=(MlxOps.recur,),
+    check=checks.delta_step,
+    workload=workloads.delta_step,
+    fits=lambda shape: bool(shape.delta_sizes),
+    timed_in_prefill=False,
+    most_rows=16,
+)
+_MATRICES = ("codes", "scales", "biases", "shared_codes", "shared_scales", "shared_biases")
+EXPERTS = Kernel(
+    "experts",
+    sources=(
+        KernelSource(
+            "expert_gate_up",
+            inputs=("x", "experts", "places", *_MATRICES, "top_k", "group_shift"),
+            outputs=("activated",),
+        ),
+        KernelSource(
+            "expert_down",
+            inputs=(
+                "activated",
+                "experts",
+                "places",
+                "weights",
+                *_MATRICES,
+                "shared_gates",
+                "residual",
+                "group_shift",
+            ),
+            outputs=("out",),
+        ),
+    ),
+    fallbacks=(MlxOps.experts,),
+    check=checks.experts,
+    workload=workloads.experts,
+    fits=lambda shape: shape.experts > 0,
+    timed_in_prefill=False,
+    # Each token reads its experts anew. In a larger step so many share one that MLX's products are better.
+    most_rows=16,
+)
+TOP_P = Kernel(
+    "top_p",
+    sources=(KernelSource("top_p_floor", inputs=("weights", "shares"), outputs=("floors",)),),
+    fallbacks=(MlxOps.top_p_floor,),
+    check=checks.top_p,
+    workload=workloads.top_p,
+    timed_in_prefill=False,
+)
 
-KERNELS = {kernel.name: kernel for kernel in (ATTENTION, ROTATE, SWIGLU, ROUTE, COMBINE, TOP_K, DELTA)}
+KERNELS = {
+    kernel.name: kernel
+    for kernel in (ATTENTION, ROTATE, SWIGLU, ROUTE, COMBINE, TOP_K, DELTA, DELTA_STEP, EXPERTS, TOP_P)
+}
 
 
 def kernel_named(name: str) -> Kernel:

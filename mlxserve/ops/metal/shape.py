@@ -29,6 +29,7 @@ class KernelShape:
     experts: int = 0
     top_k: int = 0
     normalize: bool = True
+    has_shared_expert: bool = False
     adds_residual: bool = True
     delta_sizes: str = ""
     """The fields of a DeltaShape, with spaces between. JSON would not give a tuple back."""
@@ -53,6 +54,7 @@ class KernelShape:
                 experts=moe.experts if moe else 0,
                 top_k=moe.top_k if moe else 0,
                 normalize=moe.normalize if moe else True,
+                has_shared_expert=bool(moe and moe.shared_width),
                 adds_residual=any(layer.residual_multiplier == 1 for layer in config.layers),
                 delta_sizes=" ".join(map(str, astuple(delta))) if delta else "",
             )

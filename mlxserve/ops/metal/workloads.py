@@ -9,11 +9,22 @@ from typing import NamedTuple, Protocol
 import mlx.core as mx
 import numpy as np
 
-from mlxserve.ops.base import MAX_TOP_SCORES, DeltaWeights, HeadNorms, Span
+from mlxserve.ops.base import (
+    MAX_TOP_SCORES,
+    DeltaWeights,
+    ExpertWeights,
+    HeadNorms,
+    Matrix,
+    SharedExpert,
+    Span,
+)
 from mlxserve.ops.metal.shape import KernelShape
-from mlxserve.ops.mlx.ops import LayoutT, MlxBase, MlxOps
+from mlxserve.ops.mlx.delta import State
+from mlxserve.ops.mlx.ops import LayoutT, MlxBase, MlxLinear, MlxOps
 
 _NORM_EPS = 1e-6
+# Experts are timed in the commonest format, and so few that they take at most about 200 MiB.
+_BITS, _GROUP_SIZE, _MOST_EXPERT_WEIGHTS = 4, 64, 360_000_000
 
 
 class Bucket(NamedTuple):
@@ -81,8 +92,7 @@ def top_k(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:
 def delta(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:
     """Leaves out MLX's delta rule, which runs between the two kernels and is the same on both sides."""
     sizes, sequences = shape.delta, 1 if bucket.is_prefill else bucket.rows
-    heads, taps = mx.ones(sizes.value_heads), mx.ones((sizes.taps, sizes.channels))
-    weights = DeltaWeights(sizes, taps, -heads, heads, mx.ones(sizes.value_size), _NORM_EPS)
+    weights = _delta_weights(shape)
     history = mx.ones((sequences, sizes.taps - 1, sizes.channels), shape.dtype)
 
     def op(mixed: mx.array) -> list[mx.array]:
@@ -90,6 +100,60 @@ def delta(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:
         return [*outputs, ops.gated_norm(outputs[2].flatten(0, 1), mixed, weights)]
 
     return TimedOp(_random(shape, bucket.rows, sizes.mixed_width), op)
+
+
+def delta_step(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:
+    sizes, weights = shape.delta, _delta_weights(shape)
+    state = State(
+        mx.ones((bucket.rows, sizes.value_heads, sizes.value_size, sizes.key_size)),
+        mx.ones((bucket.rows, sizes.taps - 1, sizes.channels), shape.dtype),
+    )
+
+    def op(mixed: mx.array) -> list[mx.array]:
+        gated, after = ops.recur(mixed, state, weights)
+        return [*after, gated]
+
+    return TimedOp(_random(shape, bucket.rows, 1, sizes.mixed_width), op)
+
+
+def experts(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:
+    hidden, width = (size + -size % _GROUP_SIZE for size in (shape.hidden_size, shape.mlp_width))
+    count = max(min(shape.experts, _MOST_EXPERT_WEIGHTS // (3 * hidden * width)), shape.top_k)
+
+    def linear(*rows: int, inputs: int) -> MlxLinear:
+        codes = mx.ones((*rows, inputs * _BITS // 32), mx.uint32)
+        scales = mx.full((*rows, inputs // _GROUP_SIZE), 1 / inputs, shape.dtype)
+        return MlxLinear((Matrix(codes, scales, -scales, _BITS, _GROUP_SIZE),))
+
+    shared = SharedExpert(
+        linear(2 * width, inputs=hidden), linear(hidden, inputs=width), linear(1, inputs=hidden)
+    )
+    weights = ExpertWeights(
+        linear(count, 2 * width, inputs=hidden),
+        linear(count, hidden, inputs=width),
+        shared if shape.has_shared_expert else None,
+    )
+    routing = MlxOps(shape.dtype).route(_random(shape, bucket.rows, count), shape.top_k, shape.normalize)
+    return TimedOp(
+        _random(shape, bucket.rows, hidden),
+        lambda x: [ops.experts(x, weights, routing, x if shape.adds_residual else None)],
+    )
+
+
+def top_p(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:
+    scores, shares = (
+        3 * _random(shape, bucket.rows, shape.vocab_size).astype(mx.float32),
+        mx.full((bucket.rows, 1), 0.95),
+    )
+    return TimedOp(
+        mx.exp(scores - scores.max(axis=-1, keepdims=True)), lambda x: [ops.top_p_floor(x, shares)]
+    )
+
+
+def _delta_weights(shape: KernelShape) -> DeltaWeights:
+    sizes = shape.delta
+    heads, taps = mx.ones(sizes.value_heads), mx.ones((sizes.taps, sizes.channels))
+    return DeltaWeights(sizes, taps, -heads, heads, mx.ones(sizes.value_size), _NORM_EPS)
 
 
 def _random(shape: KernelShape, *sizes: int) -> mx.array:

@@ -17,14 +17,17 @@ from mlxserve.core.errors import UserError
 from mlxserve.ops.base import (
     AttentionSpec,
     DeltaWeights,
+    ExpertWeights,
     HeadNorms,
     LayerFunction,
     Matrix,
     Span,
     TypedOps,
+    run_experts,
     run_layers,
 )
-from mlxserve.ops.mlx import delta, experts, int8
+from mlxserve.ops.mlx import delta, int8
+from mlxserve.ops.mlx import experts as mlx_experts
 from mlxserve.ops.mlx.delta import MlxStates
 from mlxserve.ops.mlx.experts import MlxRouting
 from mlxserve.sizing.scratch_sizes import gather_scratch
@@ -66,8 +69,6 @@ class MlxCache:
                 )
             width, dtype = int8.head_words(width), mx.uint32
         self.slots = mx.zeros((pages * spec.page_tokens, 2 * spec.kv_heads, width), dtype)
-        self.was_gathered = True
-        """Whether the last step copied a context out, rather than reading it only through a kernel."""
         mx.eval(self.slots)
 
     @property
@@ -154,7 +155,7 @@ class MlxBase(ABC, Generic[LayoutT]):
         return MlxLinear(tuple(self._join(list(run)) for _, run in runs))
 
     def load_experts(self, parts: Sequence[Matrix]) -> MlxLinear:
-        experts.check_supported(parts, self.kv_dtype)
+        mlx_experts.check_supported(parts, self.kv_dtype)
         return self.load_linear(parts)
 
     def _join(self, parts: list[Matrix]) -> Matrix:
@@ -260,7 +261,6 @@ class MlxBase(ABC, Generic[LayoutT]):
 
     def store_kv(self, qkv: mx.array, norms: HeadNorms | None, cache: MlxCache, plan: LayoutT) -> None:
         cache.slots[plan.write_slots] = self.rotate(qkv, norms, plan)[1]
-        cache.was_gathered = False
 
     def rotate(self, qkv: mx.array, norms: HeadNorms | None, plan: LayoutT) -> tuple[mx.array, mx.array]:
         """[rows, query_heads, head_size], and each row's slot of the pool."""
@@ -291,17 +291,32 @@ class MlxBase(ABC, Generic[LayoutT]):
     def gated_delta(
         self, mixed: mx.array, weights: DeltaWeights, states: MlxStates, plan: LayoutT
     ) -> mx.array:
-        answers = []
+        outputs = []
         for run, state in zip(plan.runs, states.take(plan.runs), strict=True):
             batch = mixed[run.rows].reshape(len(run.slots), -1, mixed.shape[1])
-            *inputs, history = self.convolve(batch, state.history, weights)
-            queries, keys, values, decays, rates = inputs
-            answer, memory = mx.fast.gated_delta_update(queries, keys, values, decays, rates, state.memory)
             if run.draft_count:
+                gated, _, inputs = self._recur(batch, state, weights)
+                states.slots[run.slots] = state
                 states.unsettled[run.slots] = delta.Unsettled(run.draft_count, batch, inputs)
-            states.slots[run.slots] = state if run.draft_count else delta.State(memory, history)
-            answers.append(answer.flatten(0, 1))
-        return self.gated_norm(mx.concatenate(answers), mixed, weights)
+            else:
+                gated, states.slots[run.slots] = self.recur(batch, state, weights)
+            outputs.append(gated)
+        return mx.concatenate(outputs)
+
+    def recur(
+        self, mixed: mx.array, state: delta.State, weights: DeltaWeights
+    ) -> tuple[mx.array, delta.State]:
+        """The layer's [rows, values] and the next state, for [sequences, tokens, mixed_width]."""
+        return self._recur(mixed, state, weights)[:2]
+
+    def _recur(
+        self, mixed: mx.array, state: delta.State, weights: DeltaWeights
+    ) -> tuple[mx.array, delta.State, list[mx.array]]:
+        *inputs, history = self.convolve(mixed, state.history, weights)
+        queries, keys, values, decays, rates = inputs
+        answers, memory = mx.fast.gated_delta_update(queries, keys, values, decays, rates, state.memory)
+        gated = self.gated_norm(answers.flatten(0, 1), mixed.flatten(0, 1), weights)
+        return gated, delta.State(memory, history), inputs
 
     def convolve(self, mixed: mx.array, history: mx.array, weights: DeltaWeights) -> list[mx.array]:
         return delta.convolve(mixed, history, weights)
@@ -317,17 +332,31 @@ class MlxBase(ABC, Generic[LayoutT]):
         return gate * mx.sigmoid(gate) * up
 
     def route(self, logits: mx.array, top_k: int, normalize: bool) -> MlxRouting:
-        return experts.route(logits, top_k, normalize)
+        return mlx_experts.route(logits, top_k, normalize)
 
     def keep_experts(self, routing: MlxRouting, held: range) -> MlxRouting:
-        return experts.keep(routing, held)
+        return mlx_experts.keep(routing, held)
 
     def expert_linear(self, x: mx.array, layer: MlxLinear, routing: MlxRouting, per_token: bool) -> mx.array:
-        return experts.multiply(x, layer.parts, routing, per_token)
+        return mlx_experts.multiply(x, layer.parts, routing, per_token)
 
     def combine(self, outputs: mx.array, routing: MlxRouting, residual: mx.array | None = None) -> mx.array:
-        y = experts.combine(outputs, routing)
+        y = mlx_experts.combine(outputs, routing)
         return y if residual is None else residual + y
+
+    def experts(
+        self,
+        x: mx.array,
+        weights: ExpertWeights[MlxLinear],
+        routing: MlxRouting,
+        residual: mx.array | None = None,
+    ) -> mx.array:
+        return run_experts(self, x, weights, routing, residual)
+
+    def top_p_floor(self, weights: mx.array, shares: mx.array) -> mx.array:
+        best = mx.sort(weights, axis=-1)[:, ::-1]
+        running = mx.cumsum(best, axis=-1)
+        return mx.where(running - best < shares * running[:, -1:], best, 1).min(axis=-1, keepdims=True)
 
     def top_scores(self, scores: mx.array, count: int) -> tuple[mx.array, mx.array]:
         columns = mx.argsort(-scores, axis=-1)[:, :count]
@@ -338,8 +367,21 @@ class MlxBase(ABC, Generic[LayoutT]):
     ) -> Callable[[mx.array, Sequence[MlxCache | MlxStates], Sequence[LayoutT]], mx.array]:
         return functools.partial(run_layers, self, layers)
 
+    def stateless(self, block: Callable[..., mx.array], *inputs: mx.array) -> mx.array:
+        return block(self, *inputs)
+
     def submit(self, outputs: Sequence[mx.array], caches: Sequence[MlxCache | MlxStates]) -> None:
         mx.async_eval(*outputs, *(cache.slots for cache in caches))
+
+    def submit_step(
+        self,
+        outputs: Sequence[mx.array],
+        caches: Sequence[MlxCache | MlxStates],
+        on_idle: Callable[[], object],
+    ) -> None:
+        self.wait()
+        on_idle()
+        self.submit(outputs, caches)
 
     def wait(self) -> None:
         # Not mx.eval: on Metal, completion handlers hold their inputs a little past the event that it

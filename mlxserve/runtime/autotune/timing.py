@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 import mlx.core as mx
 
 from mlxserve.core.units import MIB
-from mlxserve.ops.metal.choice import Timing
+from mlxserve.ops.metal.choice import KernelChoice, Timing
 from mlxserve.ops.metal.ops import MetalOps
 from mlxserve.ops.metal.registry import Kernel, kernel_named
 from mlxserve.ops.metal.shape import KernelShape
 from mlxserve.ops.metal.workloads import Bucket, TimedOp
-from mlxserve.ops.mlx.ops import MlxOps
 
 DECODE_ROWS = (1, 4, 16, 64)
 PREFILL_ROWS = 512
@@ -29,7 +28,7 @@ def time_kernels(
 ) -> Iterator[Timing]:
     for kernel in map(kernel_named, names):
         for bucket in buckets(kernel, shape):
-            seconds = best_seconds(kernel, shape, bucket, clock)
+            seconds = best_seconds(kernel, shape, bucket, clock, frozenset(names))
             yield Timing(kernel.name, bucket.rows, bucket.depth_tokens, *seconds)
 
 
@@ -37,17 +36,22 @@ def buckets(kernel: Kernel, shape: KernelShape) -> list[Bucket]:
     """Return the sizes of step at which the kernel is timed."""
     most_tokens = _MAX_CONTEXT_BYTES // (2 * shape.kv_heads * shape.head_size * shape.dtype.size)
     sizes = itertools.product(DECODE_ROWS, DEPTHS_TOKENS if kernel.timed_at_depths else (1,))
-    decodes = [Bucket(rows, depth) for rows, depth in sizes if rows * depth <= most_tokens]
+    decodes = [
+        Bucket(rows, depth)
+        for rows, depth in sizes
+        if rows * depth <= most_tokens and rows <= kernel.most_rows
+    ]
     return [*decodes, Bucket(PREFILL_ROWS, is_prefill=True)] if kernel.timed_in_prefill else decodes
 
 
 def best_seconds(
-    kernel: Kernel, shape: KernelShape, bucket: Bucket, clock: Callable[[], float]
+    kernel: Kernel, shape: KernelShape, bucket: Bucket, clock: Callable[[], float], verified: frozenset[str]
 ) -> list[float]:
     """Time one call of the kernel and of its fallback. They take turns, so a busy GPU slows both alike."""
+    # A fallback may use other kernels, as it would in a step.
     works = [
-        kernel.workload(MetalOps(shape.dtype), shape, bucket),
-        kernel.workload(MlxOps(shape.dtype), shape, bucket),
+        kernel.workload(MetalOps(shape.dtype, KernelChoice(names)), shape, bucket)
+        for names in (verified, verified - {kernel.name})
     ]
     best = [math.inf, math.inf]
     for _ in range(ROUNDS):  # the first also compiles, and so is never the best

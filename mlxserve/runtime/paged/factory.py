@@ -19,6 +19,9 @@ from mlxserve.models.decoder import Decoder
 from mlxserve.models.mtp import MtpHead
 from mlxserve.ops.base import dtype_name
 from mlxserve.ops.cpu import ops as cpu
+from mlxserve.ops.metal.ops import MetalOps
+from mlxserve.ops.metal.submission import StepStyle
+from mlxserve.runtime.autotune.step_style import choose_step_style, trace_small_steps
 from mlxserve.runtime.backend import Backend
 from mlxserve.runtime.disk_cache import identify_files
 from mlxserve.runtime.paged.drafter import Drafter, ModelDrafter, MtpDrafter
@@ -68,6 +71,7 @@ class PagedFactory:
 
         def new_runner(after_resize: Callable[[], None]) -> tuple[Runner, Grammars]:
             pool = served.new_pool(after_resize, head)
+            self._set_step_style(served.model, footprint)  # only now are the weights wired
             drafter: Drafter | None = None
             if head:
                 drafter = MtpDrafter(head, pool.caches[-1], checkpoint.text.vocab_size)
@@ -96,6 +100,20 @@ class PagedFactory:
             layout=(backend.ops.backend, str(backend.ops.kv_dtype), *["mtp"] * bool(head)),
         )
 
+    def _set_step_style(self, model: Decoder, footprint: Footprint) -> None:
+        """Ranks keep the fallback, since they must all submit their sums alike."""
+        ops: object = model.ops
+        if not isinstance(ops, MetalOps) or self._settings.ranks:
+            return
+        best = StepStyle(footprint.large_buffer_sequences, is_staggered=True, is_traced=True)
+        text = self._checkpoint.text
+        if self._settings.attention == "kernel":
+            ops.submitter.style = best
+        else:
+            choose_step_style(model, text, ops.submitter, best, footprint.scratch_bytes)
+            if ops.submitter.style.is_traced and footprint.limits.speculates:
+                trace_small_steps(model, text)
+
     def _open_drafter(self) -> Checkpoint | None:
         checkpoint, settings = self._checkpoint, self._settings
         if settings.draft_model_path:
@@ -115,11 +133,6 @@ class PagedFactory:
     ) -> tuple[MtpHead | None, int]:
         served, head = self._checkpoint, self._draft
         if head is None or limits.draft_model:
-            return None, 0
-        if not limits.mtp:
-            logger.info(
-                "The MTP head is left out, as the KV cache needs its memory. --speculative mtp loads it."
-            )
             return None, 0
         bits = mtp_bits((served.config, served.tensors), (head.config, head.tensors), self._settings)
         try:

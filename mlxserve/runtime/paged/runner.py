@@ -112,11 +112,8 @@ class PagedRunner:
         self._start_states(step)
         drafts = self._drafter.draft(step, self._members) if self._drafter else {}
         self._build(launch, sorted(step.chunks, key=lambda chunk: chunk.count), drafts)
-        # The step before must let go of the pool first, or this one's writes would copy it.
-        self._ops.wait()
-        if self._launches:
-            self._launches[-1].note_end()
-        self._ops.submit(launch.tensors, self._written)
+        note_end = self._launches[-1].note_end if self._launches else lambda: None
+        self._ops.submit_step(launch.tensors, self._written, note_end)
         self._launches.append(launch)
 
     def collect(self) -> StepResult:

@@ -89,14 +89,7 @@ def _scored_prompt(rows: int) -> list[Request]:
 
 def _run(model: Decoder, text: TextAssets, requests: Sequence[Request]) -> tuple[int, list[EngineEvent]]:
     """Run the requests as one batch on a pool of their own, and return the peak in bytes and the events."""
-    page_tokens = model.stack.specs[0].page_tokens
-    pages = sum(ceil_div(len(each.prompt) + each.max_tokens, page_tokens) for each in requests)
-    tokens = pages * page_tokens
-    limits = SchedulerConfig(page_tokens, tokens, len(requests), tokens, max_step_scored=tokens)
-    runner = PagedRunner(model, KvPool(model.ops, model.stack.specs, pages), text)
-    engine = Engine(Scheduler(limits, PagePool(pages, pages), runner.store), runner)
-    for request_id, request in enumerate(requests):
-        engine.add(request_id, request)
+    engine = probe_engine(model, text, requests)
     events: list[EngineEvent] = []
 
     def run() -> None:
@@ -104,3 +97,20 @@ def _run(model: Decoder, text: TextAssets, requests: Sequence[Request]) -> tuple
             events.extend(engine.advance())
 
     return model.ops.peak_bytes(run), events
+
+
+def probe_engine(
+    model: Decoder, text: TextAssets, requests: Sequence[Request], least_pages: int = 1
+) -> Engine:
+    """Return an engine that has these requests, and a pool that holds them all."""
+    page_tokens = model.stack.specs[0].page_tokens
+    pages = max(
+        sum(ceil_div(len(each.prompt) + each.max_tokens, page_tokens) for each in requests), least_pages
+    )
+    tokens = pages * page_tokens
+    limits = SchedulerConfig(page_tokens, tokens, len(requests), tokens, max_step_scored=tokens)
+    runner = PagedRunner(model, KvPool(model.ops, model.stack.specs, pages), text)
+    engine = Engine(Scheduler(limits, PagePool(pages, pages), runner.store), runner)
+    for request_id, request in enumerate(requests):
+        engine.add(request_id, request)
+    return engine

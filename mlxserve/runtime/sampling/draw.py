@@ -32,7 +32,13 @@ def pick(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: Sequence[fl
     rows_by_way: dict[Callable[..., Tensor], list[int]] = {}
     for row, rule in enumerate(rules):
         if rule.temperature >= _GREEDY_BELOW:
-            way = _draw_from_best if 0 < rule.top_k <= MAX_TOP_SCORES else _draw_from_all
+            way = (
+                _draw_from_all
+                if not rule.top_k
+                else _draw_from_best
+                if rule.top_k <= MAX_TOP_SCORES
+                else _draw_from_many
+            )
             rows_by_way.setdefault(way, []).append(row)
     for way, rows in rows_by_way.items():
         if len(rows) == len(rules):
@@ -55,24 +61,34 @@ def _draw_from_best(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: 
     return xp.take_along_axis(tokens, places[:, None], axis=-1)[:, 0]
 
 
-def _draw_from_all(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: Sequence[float]) -> Tensor:
+def _draw_from_many(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: Sequence[float]) -> Tensor:
+    """Serves a top-k that is too large for `top_scores`, by a sort."""
     xp, vocab_size = ops.xp, scores.shape[-1]
     columns = _columns(xp, rules, draws, vocab_size)
-    scores = scores.astype(xp.float32)
-    # The likeliest token gets weight 1, so min_p is a plain threshold.
-    weights = xp.exp((scores - scores.max(axis=-1, keepdims=True)) / columns.temperature)
-    threshold = columns.min_p
-    ranked = [bool(rule.top_k or rule.top_p < 1) for rule in rules]
-    if any(ranked):
-        width = max(rule.top_k or vocab_size for rule in rules if rule.top_k or rule.top_p < 1)
-        best = weights
-        if width < vocab_size:
-            best = xp.partition(weights, vocab_size - width, axis=-1)[:, vocab_size - width :]
-        lowest = _lowest_kept(xp, xp.sort(best, axis=-1)[:, ::-1], columns)
-        threshold = xp.maximum(xp.where(xp.array(ranked)[:, None], lowest, 0), threshold)
-    if any(ranked) or any(rule.min_p for rule in rules):
-        weights = xp.where(weights >= threshold, weights, 0)
+    best = weights = _weights(xp, scores, columns)
+    if (width := max(rule.top_k for rule in rules)) < vocab_size:
+        best = xp.partition(weights, vocab_size - width, axis=-1)[:, vocab_size - width :]
+    threshold = xp.maximum(_lowest_kept(xp, xp.sort(best, axis=-1)[:, ::-1], columns), columns.min_p)
+    weights = xp.where(weights >= threshold, weights, 0)
     return _drawn(xp, _cut_further(xp, weights, rules), columns).astype(xp.int32)
+
+
+def _draw_from_all(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: Sequence[float]) -> Tensor:
+    xp = ops.xp
+    columns = _columns(xp, rules, draws, scores.shape[-1])
+    weights = _weights(xp, scores, columns)
+    if any(rule.top_p < 1 for rule in rules):
+        threshold = xp.maximum(ops.top_p_floor(weights, columns.top_p), columns.min_p)
+        weights = xp.where(weights >= threshold, weights, 0)
+    elif any(rule.min_p for rule in rules):
+        weights = xp.where(weights >= columns.min_p, weights, 0)
+    return _drawn(xp, _cut_further(xp, weights, rules), columns).astype(xp.int32)
+
+
+def _weights(xp: ModuleType, scores: Tensor, columns: _Columns) -> Tensor:
+    """The likeliest token gets weight 1, so min_p is a plain threshold."""
+    scores = scores.astype(xp.float32)
+    return xp.exp((scores - scores.max(axis=-1, keepdims=True)) / columns.temperature)
 
 
 def _columns(xp: ModuleType, rules: Sequence[Sampling], draws: Sequence[float], width: int) -> _Columns:

@@ -211,6 +211,7 @@ def test_a_whole_report_of_a_mac(tmp_path):
     assert {each["kernel"] for each in checks["kernel timings"]["measurements"][0]["timings"]} == set(KERNELS)
     assert "MLX_MAX_MB_PER_BUFFER" in checks["step time"]["detail"]
     assert all(len(row["rounds"]) == 2 for row in written["servers"][0]["results"])
+    assert " ms plainly" in "".join(written["server_log"])
     assert "self-check passed" in "".join(written["server_log"])
     for private in ("takeover", "k3y-of-mine", tmp_path.name, f"{Path.home()}/", sys.prefix):
         assert private not in text

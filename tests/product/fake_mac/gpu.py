@@ -120,7 +120,7 @@ def install(machine):
     if "mlxserve.runtime.autotune.tuning" in sys.orig_argv:
         from mlxserve.runtime.autotune import timing
 
-        def best_seconds(kernel, shape, bucket, clock):
+        def best_seconds(kernel, shape, bucket, clock, verified):
             machine.record("time", kernel=kernel.name, rows=bucket.rows, depth_tokens=bucket.depth_tokens)
             return [3e-5 if kernel.name in model.slow_kernels else 1e-5, 2e-5]
 

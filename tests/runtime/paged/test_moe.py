@@ -73,7 +73,7 @@ def load(folder, ops, bits=None):
 def test_quantize_covers_experts_and_spares_routers(tmp_path):
     block = load(tiny.write_model(tmp_path, **MOE), MlxOps(mx.bfloat16), bits=4).stack.layers[0].mlp
     assert [
-        part.bits for layer in (block.gate, block.gate_up_proj, block.down_proj) for part in layer.parts
+        part.bits for layer in (block.gate, block.weights.gate_up, block.weights.down) for part in layer.parts
     ] == [0, 4, 4]
 
 

@@ -1,19 +1,28 @@
 """An MTP head is found in every published form, and computes what transformers' does."""
 
+import json
 import logging
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from mlxserve.checkpoint.families import parse_config
+from mlxserve.checkpoint.mtp import described_head, find_head
 from mlxserve.checkpoint.opening import open_checkpoint, open_draft, open_model
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request, Sampling
-from mlxserve.core.settings import EngineSettings
+from mlxserve.core.settings import EngineSettings, MemorySettings
+from mlxserve.core.status import DeviceInfo
+from mlxserve.core.units import GIB
+from mlxserve.runtime import startup
 from mlxserve.runtime.device import CpuDevice
 from mlxserve.runtime.paged import drafter
 from mlxserve.runtime.paged.factory import PagedFactory
+from mlxserve.sizing.footprint import estimate_footprint, has_room_for_heads
 from tests import mtp, tiny
 from tests.runtime.support import IMPLEMENTATIONS, draft_whatever_it_costs, engine_on, generate, tokens_of
+from tests.support import third_party_data
 
 MODELS = {"dense": tiny.HYBRID, "moe": tiny.HYBRID_MOE, "next": tiny.NEXT}
 REQUEST = Request(tiny.random_tokens(0, 70), 4, Sampling(temperature=0))
@@ -141,3 +150,47 @@ def test_a_sidecar_is_refused_alone_and_beside_another_model(originals, form, ti
     wider = tiny.write_model(tmp_path / "wider", **tiny.HYBRID, hidden_size=192)
     with pytest.raises(UserError, match="its hidden size is 128, and the model's 192"):
         open_draft(sidecar, open_checkpoint(wider))
+
+
+def test_an_override_of_rope_reaches_the_head_of_a_gguf_file(originals, tmp_path):
+    model = open_checkpoint(mtp.write_gguf(originals["dense"], tmp_path / "m.gguf"), '{"rope_theta": 5000}')
+    assert find_head(model.config, model.tensors)[0].attentions[0].rope.theta == 5000
+
+
+def sized(gib, **settings):
+    """Returns Qwen3.6-35B-A3B at 4 bits with its head, on a GPU, and its settings."""
+    config = parse_config(
+        json.loads(third_party_data("configs/Qwen3.6-35B-A3B-4bit.json").read_text()), "35B"
+    )
+    settings, device = EngineSettings(Path("m"), **settings), DeviceInfo("GPU", True, int(gib * GIB))
+    head = (described_head(config), None) if settings.wants_mtp else None
+    return estimate_footprint(config, None, settings, device, head), settings
+
+
+@pytest.mark.parametrize("gib", [24, 27, 36, 48])
+def test_speculation_costs_a_hybrid_no_place_in_the_batch_but_for_the_heads_weights(gib):
+    off, ngram, auto = (
+        sized(gib, speculative=mode)[0].limits.max_num_seqs for mode in ("off", "ngram", "auto")
+    )
+    assert off == ngram >= auto
+
+
+@pytest.mark.parametrize(("models", "roomy_gib", "tight_gib"), [(1, 27, 22), (2, 56, 46)])
+def test_heads_that_nobody_asked_for_give_way_to_the_kv_cache_of_all_pinned_models(
+    models, roomy_gib, tight_gib
+):
+    def keeps(gib, **settings):
+        return has_room_for_heads([sized(gib, max_num_seqs=4, **settings)] * models, gib * GIB)
+
+    assert keeps(roomy_gib)
+    assert not keeps(tight_gib)
+    assert not keeps(roomy_gib, max_model_len=262144, memory=MemorySettings(kv_bytes=roomy_gib * GIB // 2))
+    assert keeps(tight_gib, speculative="mtp")
+
+
+def test_a_server_leaves_out_a_head_that_the_asked_pool_has_no_room_for(originals, monkeypatch, caplog):
+    monkeypatch.setattr(startup, "has_room_for_heads", lambda models, limit_bytes: False)
+    with caplog.at_level(logging.INFO):
+        _, info, _ = startup.start_engine(EngineSettings(originals["dense"]), CpuDevice())
+    assert "speculation by n-grams" in info.notes
+    assert "The MTP head is left out" in caplog.text

@@ -13,6 +13,8 @@ from mlxserve.checkpoint.families import parse_config
 from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.models.decoder import Decoder, LayerStack
+from mlxserve.models.mlp import Moe
+from mlxserve.ops.base import ExpertWeights
 from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.sizing.rank_budget import rank_footprint
 from mlxserve.sizing.splitting import rank_config
@@ -124,19 +126,17 @@ def test_four_shares_make_the_whole(kind, tmp_path):
     for expert_parallel in {False, bool(config.moes)}:
         settings = settings_for(tmp_path, local(4, expert_parallel=expert_parallel))
         layers, sizes = zip(*(load(checkpoint, settings, rank) for rank in range(4)), strict=True)
-        attention, mlp = [layer.mixer for layer in layers], [layer.mlp for layer in layers]
+        attention, mlp = [layer.mixer for layer in layers], [mlp_of(layer) for layer in layers]
         assert_split_by_outputs(whole.mixer.qkv_proj, [a.qkv_proj for a in attention], [64] * 3, [1, 2, 2])
-        assert_split_by_inputs(whole.mixer.o_proj, [a.o_proj for a in attention])
+        assert_split_by_inputs(whole.mixer.out_proj, [a.out_proj for a in attention])
         if expert_parallel:
-            for name in ("gate_up_proj", "down_proj"):
+            for name in ("gate_up", "down"):
                 held = np.concatenate([values(getattr(each, name))[0] for each in mlp])
-                assert np.array_equal(held, values(getattr(whole.mlp, name))[0])
+                assert np.array_equal(held, values(getattr(mlp_of(whole), name))[0])
         else:
             width = config.layers[0].mlp.width // 4
-            assert_split_by_outputs(
-                whole.mlp.gate_up_proj, [m.gate_up_proj for m in mlp], [width] * 2, [1, 1]
-            )
-            assert_split_by_inputs(whole.mlp.down_proj, [m.down_proj for m in mlp])
+            assert_split_by_outputs(mlp_of(whole).gate_up, [m.gate_up for m in mlp], [width] * 2, [1, 1])
+            assert_split_by_inputs(mlp_of(whole).down, [m.down for m in mlp])
 
         assert max(sizes[1:]) < 0.3 * whole_bytes
         for rank, size_bytes in enumerate(sizes):
@@ -164,3 +164,8 @@ def qwen(name):
 def test_a_size_that_does_not_divide(name, size, options, message, tmp_path):
     with pytest.raises(UserError, match=message):
         rank_config(qwen(name), None, settings_for(tmp_path, local(size), **options), 0)
+
+
+def mlp_of(layer):
+    mlp = layer.mlp
+    return mlp.weights if isinstance(mlp, Moe) else ExpertWeights(mlp.gate_up_proj, mlp.down_proj)
