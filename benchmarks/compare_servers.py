@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn, get_args
 
-from contenders import LLAMA, OURS, PEERS, choose_contenders
+from contenders import IK_LLAMA, LLAMA, OURS, PEERS, choose_contenders
 
 from mlxserve.cli.bench.plan import BenchPlan
 from mlxserve.cli.bench.plot import check_plot, check_writable, save_plot
@@ -140,6 +140,7 @@ def read_arguments(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add("--mlx-model", metavar="MODEL", help="What mlx_lm.server serves. Default: the same folder.")
     add("--llama-server", default=LLAMA, metavar="PATH", help="A build for this very processor.")
     add("--llama-flags", default="", metavar="FLAGS", help="More flags for it, as --llama-flags='-fa off'.")
+    add("--ik-llama-server", metavar="PATH", help="ik_llama.cpp's llama-server, as one more peer, with -rtr.")
     add(
         "--variant",
         action="append",
@@ -161,14 +162,14 @@ def main(words: list[str]) -> bool:
     contenders = choose_contenders(arguments, our_flags, plan)
     for note in contenders.notes:
         print(printable_line(note), file=sys.stderr)
-    llama = contenders.launches.get(LLAMA)
+    llamas = {name: each for name, each in contenders.launches.items() if name in (LLAMA, IK_LLAMA)}
     about = {
         "notes": contenders.notes,
         "machine": describe_machine(),
-        "versions": versions() | ({LLAMA: llama_version(llama("decode"))} if llama else {}),
+        "versions": versions() | {name: llama_version(each("decode")) for name, each in llamas.items()},
     }
-    ours = [name for name in contenders.launches if name not in PEERS]
-    pairs = [(name, peer) for peer in contenders.launches if peer in PEERS for name in ours]
+    ours = [name for name in contenders.launches if name not in (*PEERS, IK_LLAMA)]
+    pairs = [(name, peer) for peer in contenders.launches if peer not in ours for name in ours]
     report = compare(plan, contenders.launches, pairs + [(name, OURS) for name in ours[1:]]) | about
     if arguments.report:  # only now has a first start timed the kernels
         report["doctor"] = doctor.checks_document(doctor.run_checks())

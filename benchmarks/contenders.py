@@ -20,6 +20,8 @@ from mlxserve.core.errors import UserError
 
 OURS, LLAMA, MLX_LM = "mlxserve", "llama-server", "mlx_lm.server"
 PEERS = (LLAMA, MLX_LM)
+IK_LLAMA = "ik_llama.cpp"
+"""A fork of llama.cpp, which is a peer only when its path is given."""
 LLAMA_SLOTS = 8
 # Room for a short prompt or a text task, and for a long prompt that came out longer than was asked.
 SPARE_TOKENS = 512
@@ -52,12 +54,16 @@ def choose_contenders(arguments: argparse.Namespace, our_flags: list[str], plan:
         command = [*SERVE, str(model), *threads, *our_flags, *flags]
         launch = Launch(command, NO_SPECULATION | KEEP_CACHE | variables, str(model))
         contenders.launches[name] = lambda _, launch=launch: launch
-    for name in peers:
+    for name in [*peers, *[IK_LLAMA] * bool(arguments.ik_llama_server)]:
         try:
-            if name == LLAMA:
-                program = _llama_program(arguments.llama_server)
+            if name in (LLAMA, IK_LLAMA):
+                program = (
+                    _llama_program(arguments.llama_server)
+                    if name == LLAMA
+                    else _ik_program(arguments.ik_llama_server)
+                )
                 weights = _weights(arguments.gguf, model, Path.is_file, "a GGUF file with --gguf")
-                flags = [*threads, *split_words(arguments.llama_flags)]
+                flags = [*threads, *(split_words(arguments.llama_flags) if name == LLAMA else ["-rtr"])]
                 contenders.launches[name] = functools.partial(llama_launch, program, weights, flags, plan)
             else:
                 if importlib.util.find_spec("mlx_lm") is None:
@@ -113,6 +119,14 @@ def _llama_program(typed: str) -> Path:
         return Path(found).absolute()
     how = "Run `brew install llama.cpp`" if sys.platform == "darwin" else "Build it for this processor"
     raise UnavailableError(f"{typed} was not found. {how}, or give its path with --llama-server.")
+
+
+def _ik_program(typed: str) -> Path:
+    if (found := shutil.which(typed)) is None:
+        raise UserError(
+            f"--ik-llama-server {typed} is not a program. Give the path of the fork's llama-server."
+        )
+    return Path(found).absolute()
 
 
 def _library_path(program: Path) -> dict[str, str]:
