@@ -69,7 +69,7 @@ template <int Bits>
 void quantized_row(const Panel& panel, const Row& row) {
   Floats sums[1][kPanelVectors] = {}, totals[1][kPanelVectors];
   const FloatType type = panel.format.type;
-  Stream<8> stream(panel.data);
+  Stream<8, true> stream(panel.data);
   prefetch_outputs(panel, &row, 1);
   for_each_block<Bits>(panel, [&](auto adds_bias, const uint8_t* group, const uint8_t* block, long index) ALWAYS_INLINE {
     stream.reach(block + Block<Bits>::kBytes);

@@ -22,9 +22,22 @@ struct Panel {
   long first_output;
 };
 
-// Fetches weights from memory one window ahead of their use. A window is two pages, taken side by side: the
-// processor's own prefetcher follows each page by itself, and two streams draw about 15% more than one.
-template <int StepLines>
+inline bool is_amd() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+// Fetches weights from memory ahead of their use.
+//
+// Most processors do best one window ahead. A window is two pages, taken side by side: the processor's own
+// prefetcher follows each page by itself, and two streams draw about 15% more than one.
+//
+// AMD's do better on one stream, a short way ahead. A single row waits for nothing but memory, and draws about
+// 15% more if it fetches only into the second-level cache, which can have more lines on their way.
+template <int StepLines, bool IsSingleRow = false>
 class Stream {
  public:
   static constexpr long kStepBytes = StepLines * kCacheLineBytes;
@@ -34,10 +47,15 @@ class Stream {
   INLINE bool is_behind(const uint8_t* at) const { return used_ < reinterpret_cast<uintptr_t>(at); }
 
   INLINE void step() {
-    const uintptr_t line = used_ - used_ % kWindowBytes / 2 + kWindowBytes;
-    UNROLLED for (long offset = 0; offset < kStepBytes / 2; offset += kCacheLineBytes) {
-      __builtin_prefetch(reinterpret_cast<const void*>(line + offset));
-      __builtin_prefetch(reinterpret_cast<const void*>(line + offset + kWindowBytes / 2));
+    if (is_amd_) {
+      UNROLLED for (long offset = 0; offset < kStepBytes; offset += kCacheLineBytes)
+        __builtin_prefetch(reinterpret_cast<const void*>(used_ + kAmdLeadBytes + offset), 0, IsSingleRow ? 2 : 3);
+    } else {
+      const uintptr_t line = used_ - used_ % kWindowBytes / 2 + kWindowBytes;
+      UNROLLED for (long offset = 0; offset < kStepBytes / 2; offset += kCacheLineBytes) {
+        __builtin_prefetch(reinterpret_cast<const void*>(line + offset));
+        __builtin_prefetch(reinterpret_cast<const void*>(line + offset + kWindowBytes / 2));
+      }
     }
     used_ += kStepBytes;
   }
@@ -47,7 +65,8 @@ class Stream {
   }
 
  private:
-  static constexpr uintptr_t kWindowBytes = 8192;
+  static constexpr uintptr_t kWindowBytes = 8192, kAmdLeadBytes = IsSingleRow ? 1024 : 2048;
+  const bool is_amd_ = is_amd();
   uintptr_t used_;
 };
 
@@ -85,7 +104,7 @@ void float_tile(const Panel& panel, const Row* rows) {
   Floats sums[Height][kPanelVectors] = {}, totals[Height][kPanelVectors];
   const uint8_t* at = panel.data;
   prefetch_outputs(panel, rows, Height);
-  Stream<4> stream(at);
+  Stream<4, Height == 1> stream(at);
   for (long input = 0; input < panel.format.inputs; input++, at += kPanelVectors * kVectorBytes) {
     stream.reach(at);
     const void* weights[kPanelVectors];
