@@ -99,6 +99,12 @@ class CpuDevice:
         """Nothing is ever wired here."""
 
 
+def keep_gpu_warm() -> None:
+    """Start one small product. A Mac lowers an idle GPU's clock, and is reported to raise it only slowly."""
+    square = mx.ones((64, 64))
+    mx.async_eval(square @ square)
+
+
 def detect_device(before_wiring: Callable[[int], None] = lambda size_bytes: None) -> Device:
     return MacDevice(before_wiring) if mx.metal.is_available() else CpuDevice()
 

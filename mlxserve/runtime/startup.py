@@ -17,7 +17,7 @@ from mlxserve.core.memory.elastic import ElasticEngine, EngineDeps
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo, EngineInfo
 from mlxserve.runtime.compat.factory import CompatFactory
-from mlxserve.runtime.device import Device
+from mlxserve.runtime.device import Device, keep_gpu_warm
 from mlxserve.runtime.disk_cache import describe_disk, open_disk
 from mlxserve.runtime.intake import GrammarLimits, Intake
 from mlxserve.runtime.paged.factory import PagedFactory
@@ -113,6 +113,7 @@ def start_engine(
             read_system_stats,
             disk=disk,
             release_freed_memory=system.release_freed_memory,
+            keep_warm=keep_gpu_warm if device.info.is_gpu else None,
         ),
     )
     notes = loaded.notes

@@ -8,6 +8,9 @@ import pytest
 
 from mlxserve.core.engine import Engine
 from mlxserve.core.kv_cache.page_pool import PagePool
+from mlxserve.core.memory.elastic import ElasticEngine, EngineDeps
+from mlxserve.core.memory.ledger import Entry, Ledger
+from mlxserve.core.memory.tenant import Tenant
 from mlxserve.core.request import Origin, Request
 from mlxserve.core.scheduler import request_queue
 from mlxserve.core.scheduler.config import SchedulerConfig
@@ -229,3 +232,17 @@ def test_abandoned_conversations_do_not_outlast_a_live_one(rival):
         cached_tokens(prompt(33, 10 + turn) if rival == "side requests" else prompt(length, salt=5))
     # Its first turn cannot be told from a side request.
     assert misses <= 1
+
+
+def test_an_engine_keeps_its_device_warm_for_two_minutes_after_its_work(tmp_path):
+    now, ticks = [0.0], []
+    tenant = Tenant(Ledger(tmp_path), Entry(limit_bytes=2**30))
+    deps = EngineDeps(tenant, clock=lambda: now[0], keep_warm=lambda: ticks.append(now[0]))
+    engine = ElasticEngine(SimulatedRunner(PAGE, False), SchedulerConfig(PAGE, 64, 1, 16), 16, 1024, deps)
+    now[0] = 1000
+    engine.add(0, Request(prompt(5), 3))
+    assert (len(drain(engine)[0]), ticks) == (3, [])
+    while now[0] < 1300:
+        now[0] += engine.pause_seconds
+        engine.advance()
+    assert ticks == [1000 + half / 2 for half in range(1, 240)]

@@ -29,6 +29,7 @@ _PREFIX_CACHE_FLOOR_TOKENS = 16384
 _CACHE_FLOOR_SNAPSHOTS = 16
 # How often the ledger is consulted.
 _WORKING_SECONDS, _BLOCKED_SECONDS, _IDLE_SECONDS = 0.25, 0.05, 1
+_WARM_SECONDS, _WARM_INTERVAL_SECONDS = 120, 0.5
 _SYSTEM_STATS_SECONDS = 2
 _SPARE_PAGES_SECONDS = 10
 # A resize copies the pool, so needs are stated with some slack, and a shrink goes a little further.
@@ -66,6 +67,8 @@ class EngineDeps:
     """Orders the needs in the ledger, which other processes read."""
     disk: Disk | None = None
     release_freed_memory: Callable[[], None] = lambda: None
+    keep_warm: Callable[[], None] | None = None
+    """Gives the device a little work, so that it does not slow down during an agent's pause."""
 
 
 class ElasticEngine:
@@ -117,7 +120,14 @@ class ElasticEngine:
             return 0
         if self._awaits_disk:
             return POLL_SECONDS
-        return _BLOCKED_SECONDS if self.busy else _IDLE_SECONDS
+        if self.busy:
+            return _BLOCKED_SECONDS
+        return _WARM_INTERVAL_SECONDS if self._keeps_warm else _IDLE_SECONDS
+
+    @property
+    def _keeps_warm(self) -> bool:
+        is_pausing = not self.busy and self._deps.clock() - self._worked_at < _WARM_SECONDS
+        return is_pausing and self._deps.keep_warm is not None
 
     @property
     def _awaits_disk(self) -> bool:
@@ -174,6 +184,8 @@ class ElasticEngine:
         if self._engine.made_progress:
             self._stepped_at, self._worked_at = self._awake_seconds, self._deps.clock()
             self._has_stepped, self._has_announced_wait = True, False
+        elif self._deps.keep_warm and self._keeps_warm:
+            self._deps.keep_warm()
         return events
 
     def _pages(self, tokens: float) -> int:
