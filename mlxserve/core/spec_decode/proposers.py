@@ -14,9 +14,7 @@ from mlxserve.core.units import ceil_div
 _MOST_NGRAM_DRAFTS, _MOST_MODEL_DRAFTS = 15, 7
 _LEAST_NGRAM_CHANCE = 0.25
 _INDEXED_TOKENS_PER_STEP = 256
-# A model's acceptance rate starts from a guess that weighs as much as a few drafts. The record of real drafts
-# fades with every step, drafted or not, so a model that was wrong is tried again.
-_GUESSED_ACCEPTANCE, _GUESS_DRAFTS, _FADING = 0.8, 3, 0.98
+_GUESSED_ACCEPTANCE = 0.8
 # The draft model's first pass of a step takes in this many tokens at no cost worth counting.
 _FREE_PREFILL_TOKENS = _MOST_NGRAM_DRAFTS + 1
 _UNTIMED_PREFILL_TOKENS = 64
@@ -90,21 +88,38 @@ class NgramProposer:
         self._indexes.pop(sequence_id, None)
 
 
+@dataclass(slots=True)
+class _Record:
+    """Counts a model's drafts. It fades with every step, drafted or not, so a wrong model is tried again."""
+
+    fading: float
+    guess_drafts: float
+    """A guess of the acceptance rate weighs as much as this many drafts."""
+    accepted: float = 0
+    judged: float = 0
+    """Drafts after a rejected one say nothing, and are not counted."""
+
+    def next_acceptance(self, guess: float) -> float:
+        self.accepted, self.judged = self.fading * self.accepted, self.fading * self.judged
+        return (self.accepted + guess * self.guess_drafts) / (self.judged + self.guess_drafts)
+
+
 class _ModelProposer(ABC):
     """Asks the runner for drafts, as many as the acceptance rate so far makes worthwhile."""
 
     def __init__(self, costs: CostModel) -> None:
         self._costs = costs
-        self._accepted = self._judged = 0.0
-        """Recent drafts. Those after a rejected one say nothing, and are not counted."""
+        self._records = (_Record(fading=0.999, guess_drafts=8), _Record(fading=0.98, guess_drafts=3))
+        """The long record, of the model, is the guess for the short one, of the text at hand."""
 
     @abstractmethod
     def _ready(self, batch: list[Sequence], spare_seconds: float) -> set[Sequence]:
         """Returns the sequences for which the runner can draft."""
 
     def propose(self, batch: list[Sequence], most_drafts: int, spare_seconds: float) -> Offer:
-        acceptance = (self._accepted + _GUESSED_ACCEPTANCE * _GUESS_DRAFTS) / (self._judged + _GUESS_DRAFTS)
-        self._accepted, self._judged = _FADING * self._accepted, _FADING * self._judged
+        acceptance = _GUESSED_ACCEPTANCE
+        for record in self._records:
+            acceptance = record.next_acceptance(acceptance)
         chances = [acceptance**ahead for ahead in range(1, _MOST_MODEL_DRAFTS + 1)]
         ready = self._ready(batch, spare_seconds)
         rows = [chances[: _draft_room(each, len(chances))] if each in ready else [] for each in batch]
@@ -112,9 +127,9 @@ class _ModelProposer(ABC):
         return Offer([Proposal(each, n) for each, n in zip(batch, counts, strict=True) if n], gain)
 
     def note(self, sequence: Sequence, chunk: Chunk, accepted: int) -> None:
-        if chunk.lacks_drafts:
-            self._accepted += accepted
-            self._judged += min(accepted + 1, chunk.draft_count)
+        for record in self._records if chunk.lacks_drafts else ():
+            record.accepted += accepted
+            record.judged += min(accepted + 1, chunk.draft_count)
 
 
 class MtpProposer(_ModelProposer):
