@@ -246,3 +246,15 @@ def test_an_engine_keeps_its_device_warm_for_two_minutes_after_its_work(tmp_path
         now[0] += engine.pause_seconds
         engine.advance()
     assert ticks == [1000 + half / 2 for half in range(1, 240)]
+
+
+def test_a_batch_of_prompts_does_not_hold_up_a_newcomers_first_token():
+    engine, runner = make(max_step_tokens=64, pages=200)
+    for request_id in range(24):
+        engine.add(request_id, Request(prompt(6, request_id), 3, origin=Origin("a", 0)))
+    engine.advance()
+    engine.add(99, Request(prompt(6, 99), 3, origin=Origin("a", 1)))
+    drain(engine)
+    started = [[start.sequence_id for start in step.started] for step in runner.steps if step.started]
+    assert [len(each) for each in started[:3]] == [8, 1, 7]
+    assert started[1] == [99]

@@ -265,12 +265,16 @@ class Scheduler:
         if free_places() and (blocked := self.queue.blocked):
             self._prefill(blocked, builder, PrefillLine([blocked], places=1))
         lines = self.queue.lines(prefilling, free_places(), may_overtake=not self._blocked_by_overtakers())
-        has_leader = False
+        has_leader = is_leader_done = False
         for line in lines:
+            # Another's many prompts would hold up a lone one's first token. They lead the next step.
+            if is_leader_done and len(line.sequences) > 1:
+                continue
             chunks_before = len(builder.chunks)
             self._prefill_line(line, builder, is_alone=len(lines) == 1)
             if not has_leader and len(builder.chunks) > chunks_before:
                 has_leader = True
+                is_leader_done = len(line.sequences) == 1 and list(builder.chunks.values())[-1].samples
                 self.queue.note_leading(line)
 
     def _prefill_line(self, line: PrefillLine, builder: StepBuilder, is_alone: bool) -> None:
