@@ -101,11 +101,14 @@ def read_variant(text: str) -> tuple[str, dict[str, str], list[str]]:
 
 
 def llama_launch(program: Path, gguf: Path, flags: list[str], plan: BenchPlan, measure: str) -> Launch:
-    """Each slot has KV of its own, all allocated at the start, so a deep prompt gets a server with one."""
+    """Each slot has KV of its own, all allocated at the start, so a deep prompt gets a server with one.
+
+    So does any lone request: ik_llama.cpp slows down as idle slots fill with the prompts of earlier rounds.
+    """
     largest = {name: max(case.size for case in row) for name, row in plan.cases().items() if name != "text"}
     slots, tokens = max(LLAMA_SLOTS, largest.get("concurrency", 0)), largest.get("prefill", 0)
-    if measure == "depth":
-        slots, tokens = 1, largest["depth"]
+    if measure in ("prefill", "decode", "depth"):
+        slots, tokens = 1, largest[measure]
     elif measure == "freeze":
         slots, tokens = 3, max(largest["freeze"], FREEZE_STREAM_TOKENS)
     context = slots * (tokens + tokens // 20 + plan.decode_tokens + SPARE_TOKENS)

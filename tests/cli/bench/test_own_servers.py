@@ -157,6 +157,7 @@ def test_llama_server_has_room_in_every_slot(benchmarks):
     plan = BenchPlan(measures="all", depths="4096", clients="12", prefill_tokens="512")
     for measure, (slots, tokens) in {
         "concurrency": (12, 513),
+        "prefill": (1, 513),
         "depth": (1, 4224),
         "freeze": (3, 6001),
     }.items():
