@@ -14,8 +14,6 @@ from mlxserve.models.decoder import Decoder
 from mlxserve.models.mtp import MtpHead
 from mlxserve.ops.base import Cache, LayerCache, Ops, Span, Tensor
 from mlxserve.runtime.paged.pools import KvPool, StatePool, layer_caches
-from mlxserve.runtime.sampling.draw import pick
-from mlxserve.runtime.sampling.sampler import SamplerState
 
 # A BPE vocabulary begins with its commonest tokens, and reading the whole output head is most of a draft's
 # cost. The whole is still used for a reply that has many later tokens, as Chinese text has.
@@ -27,7 +25,6 @@ class Member(Protocol):
     """Gives what a drafter needs to know of a sequence in the batch."""
 
     pages: NDArray[np.int32]
-    sampler: SamplerState
 
 
 class PendingDrafts(Sequence[int]):
@@ -60,7 +57,11 @@ class _Wanted(NamedTuple):
 
 
 class Drafter(ABC):
-    """Drafts one token for all sequences in each pass, and feeds it to the next pass on the device."""
+    """Drafts one token for all sequences in each pass, and feeds it to the next pass on the device.
+
+    It drafts greedily. Drawing with the number that will draw the real token is accepted less often, because
+    the sampler's intervals move with any difference between the two distributions.
+    """
 
     def __init__(self, ops: Ops, caches: Sequence[Cache], vocab_size: int) -> None:
         self._ops, self._caches, self._vocab_size = ops, caches, vocab_size
@@ -83,13 +84,8 @@ class Drafter(ABC):
             active = [each for each in wanted if each.draft_count > ahead]
             if ahead:
                 states = self._advance(active, ahead, passes[-1][: len(active)], states[: len(active)])
-            # Drawn with the number that will draw the real token, a draft follows it to unlikely tokens too.
-            samplers = [each.member.sampler for each in active]
-            rules, draws = [each.sampling for each in samplers], [each.draw(ahead) for each in samplers]
-            with np.errstate(invalid="ignore"):  # a NaN only makes a wrong draft
-                passes.append(
-                    pick(self._ops, self._logits(active, states)[:, : self._vocab_size], rules, draws)
-                )
+            logits = self._logits(active, states)[:, : self._vocab_size]
+            passes.append(self._ops.xp.argmax(logits, axis=-1).astype(self._ops.xp.int32))
             self._submit(passes[-1])
         tokens = self._ops.xp.concatenate(passes)
         first_rows = list(itertools.accumulate(map(len, passes), initial=0))

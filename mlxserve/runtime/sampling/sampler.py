@@ -126,9 +126,9 @@ class SamplerState:
             return self._masks.vector(dict.fromkeys(self._history[-self._window :], 1))
         return None if self._in_prompt is None else self._in_prompt + self._counts
 
-    def draw(self, ahead: int = 0) -> float:
+    def draw(self) -> float:
         """Return a number in [0, 1) from the seed and position alone, whatever the batch or preemption."""
-        digest = hashlib.blake2b(f"{self._seed:x}:{self._sampled + ahead}".encode(), digest_size=4).digest()
+        digest = hashlib.blake2b(f"{self._seed:x}:{self._sampled}".encode(), digest_size=4).digest()
         return math.ldexp(int.from_bytes(digest) >> (32 - _DRAW_BITS), -_DRAW_BITS)
 
     @property

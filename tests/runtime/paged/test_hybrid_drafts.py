@@ -7,7 +7,6 @@ from collections import defaultdict
 import pytest
 import torch
 
-from mlxserve.core.request import Request, Sampling
 from mlxserve.core.settings import SharingSettings
 from tests import mtp, tiny
 from tests.runtime.paged.test_hybrid import assert_exact, request_for
@@ -57,7 +56,7 @@ def test_greedy_and_seeded_output_is_unchanged(hybrid, trained, implementation, 
 
 @pytest.mark.parametrize("implementation", ["mlx", *IMPLEMENTATIONS[2:]])
 def test_a_recurrent_draft_model_that_is_the_served_one_is_always_right(hybrid, implementation):
-    requests = [request_for(tiny.random_tokens(0, 40), 24), Request((1, 2, 3), 24, Sampling(seed=5))]
+    requests = [request_for(tiny.random_tokens(0, 40), 24), request_for((1, 2, 3), 17)]
     with engine_on(implementation, hybrid, draft_model_path=hybrid) as engine:
         for _ in range(2):  # the second time from a snapshot, which does not hold the draft model's state
             generate(engine, requests)

@@ -54,7 +54,7 @@ def test_greedy_and_seeded_output_is_unchanged(implementation, tiny_qwen3):
 def test_a_draft_model_that_is_the_served_one_is_always_right(tiny_qwen3):
     with engine_on(IMPLEMENTATIONS[0], tiny_qwen3, draft_model_path=tiny_qwen3) as engine:
         for _ in range(2):  # the second time from the cache, whose pages hold the draft model's KV too
-            generate(engine, [REQUESTS[0], Request((1, 2, 3), 24, Sampling(seed=5, top_p=0.9))])
+            generate(engine, REQUESTS[:1])
         assert engine.stats().accepted_tokens_total == engine.stats().guessed_tokens_total > 20
 
 
