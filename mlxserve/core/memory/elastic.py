@@ -385,10 +385,13 @@ class ElasticEngine:
             return {}
         if (waited_seconds := self._awake_seconds - self._hopeless_since) < HOPELESS_SECONDS:
             return {}
+        suspect_count = len(too_long)
         if waited_seconds < _BORROWED_SECONDS:
             reserved_bytes = sum(entry.reserved_bytes for entry in self._tenant.snapshot.entries)
             returned_tokens = self._tokens(self._tenant.share.ceiling_bytes + reserved_bytes)
             too_long = [e for e in too_long if not e.has_begun or len(e.tokens) >= returned_tokens]
+        if len(too_long) == suspect_count:  # a retry gets a wait of its own
+            self._hopeless_since = None
         return {
             each: f"This request needs memory for {len(each.tokens) + 1:,} tokens, and beside the other "
             f"models there is room for {ceiling_tokens:,}. {self._tenant.holdings()} {_MEMORY_ADVICE}"
