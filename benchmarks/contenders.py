@@ -22,6 +22,8 @@ OURS, LLAMA, MLX_LM = "mlxserve", "llama-server", "mlx_lm.server"
 PEERS = (LLAMA, MLX_LM)
 IK_LLAMA = "ik_llama.cpp"
 """A fork of llama.cpp, which is a peer only when its path is given."""
+# It repacks weights at load, which is its fastest, and writes no log file into the current folder.
+IK_FLAGS = ("-rtr", "--log-disable")
 LLAMA_SLOTS = 8
 # Room for a short prompt or a text task, and for a long prompt that came out longer than was asked.
 SPARE_TOKENS = 512
@@ -63,7 +65,7 @@ def choose_contenders(arguments: argparse.Namespace, our_flags: list[str], plan:
                     else _ik_program(arguments.ik_llama_server)
                 )
                 weights = _weights(arguments.gguf, model, Path.is_file, "a GGUF file with --gguf")
-                flags = [*threads, *(split_words(arguments.llama_flags) if name == LLAMA else ["-rtr"])]
+                flags = [*threads, *(split_words(arguments.llama_flags) if name == LLAMA else list(IK_FLAGS))]
                 contenders.launches[name] = functools.partial(llama_launch, program, weights, flags, plan)
             else:
                 if importlib.util.find_spec("mlx_lm") is None:

@@ -198,7 +198,7 @@ def test_a_kernel_that_is_slower_gives_way_and_doctor_says_so(tmp_path, tiny_qwe
     with running(
         tmp_path, "run", tiny_qwen3, "--max-num-batched-tokens", "64", environment=mac.environment
     ) as server:
-        assert "plain MLX where it is faster (11 of 25 timings)" in server.log
+        assert "plain MLX where it is faster (11 of 29 timings)" in server.log
         assert_answers_like_transformers(server, tiny_qwen3, tolerance=0.3)
         pid = server.status()["pid"]
     launched = {call["name"] for call in mac.calls("launch", pid)}
@@ -207,15 +207,16 @@ def test_a_kernel_that_is_slower_gives_way_and_doctor_says_so(tmp_path, tiny_qwe
 
     report = json.loads(run_command(tmp_path, "doctor", "--json", environment=mac.environment).stdout)
     [check] = [check for check in report["checks"] if check["name"] == "kernel choice"]
-    assert "kernels in 14 of 25 timings, plain MLX for attention (batch 1, depth 256)" in check["detail"]
+    assert "kernels in 18 of 29 timings, plain MLX for attention (batch 1, depth 256)" in check["detail"]
     choices = {(each["kernel"], each["choice"]) for each in check["measurements"][0]["timings"]}
     assert choices == {
         ("attention", "plain"),
         ("rotate", "kernel"),
         ("swiglu", "kernel"),
         ("top_k", "kernel"),
+        ("top_p", "kernel"),
     }
-    assert len(mac.calls("time")) == 25
+    assert len(mac.calls("time")) == 29
 
 
 @pytest.mark.slow

@@ -45,6 +45,7 @@ def left_running(folder):
 def test_bench_starts_and_ends_a_server(small_moe, tmp_path):
     flags = "--measures all --prefill-tokens 100 --depths 50,100,200,7000 --clients 2 --freeze-tokens 200"
     flags += " --workloads prose --decode-tokens 8 --rounds 1 --max-model-len 6000 --threads 1 --json"
+    flags += " --max-num-seqs 3"  # so that the busy client's prompts are still queued when the newcomer comes
     result = run_command(tmp_path, "bench", small_moe, *flags.split())
     assert result.returncode == 0, result.stderr
     rows = {(row["measure"], row["size"]): row for row in json.loads(result.stdout)["servers"][0]["results"]}
