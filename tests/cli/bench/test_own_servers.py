@@ -44,7 +44,7 @@ def left_running(folder):
 @pytest.mark.slow
 def test_bench_starts_and_ends_a_server(small_moe, tmp_path):
     flags = "--measures all --prefill-tokens 100 --depths 50,100,200,7000 --clients 2 --freeze-tokens 200"
-    flags += " --workloads prose --decode-tokens 8 --rounds 1 --max-model-len 6000 --threads 1 --json"
+    flags += " --workloads prose --decode-tokens 64 --rounds 1 --max-model-len 6000 --threads 1 --json"
     flags += " --max-num-seqs 3"  # so that the busy client's prompts are still queued when the newcomer comes
     result = run_command(tmp_path, "bench", small_moe, *flags.split())
     assert result.returncode == 0, result.stderr
@@ -52,7 +52,7 @@ def test_bench_starts_and_ends_a_server(small_moe, tmp_path):
     assert "the context holds 6,000" in rows["depth", 7000]["skipped"]
     assert (rows["prefill", 100]["prompt_tokens"], rows["prefill", 100]["cached_tokens"]) == (100, 0)
     assert rows["depth", 200]["cached_tokens"] >= 64
-    assert rows["concurrency", 2]["completion_tokens"] == 8
+    assert rows["concurrency", 2]["completion_tokens"] == 64
     assert rows["freeze", 200]["longest_pause_ms"]["median"] > 0
     assert all(rows["fairness", crowd]["share_of_limit"]["median"] > 0 for crowd in ("batch", "keys"))
     assert not left_running(small_moe)
