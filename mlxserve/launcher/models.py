@@ -50,8 +50,8 @@ def prepare_models(
 
 
 def _engine_settings(entry: ModelEntry, progress: Callable[[Progress], None]) -> EngineSettings:
-    entry.flags.ranks()  # a faulty hostfile is refused before a download
     flags = entry.flags
+    flags.ranks()  # a faulty hostfile is refused before a download
     path, head = locate_with_head(entry.model, progress, wants_head=flags.wants_mtp)
     draft = locate(flags.draft_model, progress) if flags.draft_model else None
     return replace(flags.engine_settings(path, draft), mtp_head_path=head)

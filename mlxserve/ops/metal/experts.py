@@ -3,6 +3,7 @@
 import mlx.core as mx
 
 from mlxserve.ops.base import ExpertWeights, Matrix
+from mlxserve.ops.metal.fused import LANES
 from mlxserve.ops.metal.source import Program, Programs, replayed
 from mlxserve.ops.mlx.experts import MlxRouting, pair_tokens
 from mlxserve.ops.mlx.ops import MlxLinear
@@ -10,8 +11,8 @@ from mlxserve.ops.mlx.ops import MlxLinear
 BITS = (4, 8)
 
 # These restate constants of the kernels.
-_LANES, _GATE_UP_COLUMNS, _DOWN_COLUMNS = 32, 4, 2
-_THREADGROUP = (2 * _LANES, 1, 1)
+_GATE_UP_COLUMNS, _DOWN_COLUMNS = 4, 2
+_THREADGROUP = (2 * LANES, 1, 1)
 
 
 def takes(weights: ExpertWeights[MlxLinear]) -> bool:
@@ -71,7 +72,7 @@ def _experts(
     (activated,) = gate_up(
         inputs=[x, experts, places, *first, mx.array(top_k), mx.array(up_group.bit_length() - 1)],
         template=[("T", x.dtype), ("BITS", up_bits), ("HAS_SHARED", has_shared)],
-        grid=(width // _GATE_UP_COLUMNS * _LANES, top_k + has_shared, tokens),
+        grid=(width // _GATE_UP_COLUMNS * LANES, top_k + has_shared, tokens),
         threadgroup=_THREADGROUP,
         output_shapes=[(tokens, top_k + has_shared, width)],
         output_dtypes=[x.dtype],
@@ -93,7 +94,7 @@ def _experts(
             ("HAS_SHARED", has_shared),
             ("ADDS_RESIDUAL", residual is not None),
         ],
-        grid=(hidden // _DOWN_COLUMNS * _LANES, tokens, 1),
+        grid=(hidden // _DOWN_COLUMNS * LANES, tokens, 1),
         threadgroup=_THREADGROUP,
         output_shapes=[(tokens, hidden)],
         output_dtypes=[x.dtype],

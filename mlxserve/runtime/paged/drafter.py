@@ -53,7 +53,7 @@ class _Wanted(NamedTuple):
     sequence_id: int
     position: int
     draft_count: int
-    member: Member
+    pages: NDArray[np.int32]
 
 
 class Drafter(ABC):
@@ -103,7 +103,8 @@ class Drafter(ABC):
 def _wanted(step: Step, members: Mapping[int, Member]) -> list[_Wanted]:
     chunks = sorted((each for each in step.chunks if each.lacks_drafts), key=lambda each: -each.draft_count)
     return [
-        _Wanted(each.sequence_id, each.start, each.draft_count, members[each.sequence_id]) for each in chunks
+        _Wanted(each.sequence_id, each.start, each.draft_count, members[each.sequence_id].pages)
+        for each in chunks
     ]
 
 
@@ -137,9 +138,7 @@ class ModelDrafter(Drafter):
 
     def _advance(self, wanted: Sequence[_Wanted], ahead: int, tokens: Tensor, states: Tensor) -> Tensor:
         slots = self._states.slots
-        spans = [
-            Span(each.position + ahead, 1, each.member.pages, slots.get(each.sequence_id)) for each in wanted
-        ]
+        spans = [Span(each.position + ahead, 1, each.pages, slots.get(each.sequence_id)) for each in wanted]
         return self._model.hidden_states(tokens, self._caches, spans)
 
     def _logits(self, wanted: Sequence[_Wanted], states: Tensor) -> Tensor:
@@ -197,7 +196,7 @@ class MtpDrafter(Drafter):
         return self._states(wanted, ahead, self._head.inputs(states, tokens))
 
     def _states(self, wanted: Sequence[_Wanted], ahead: int, inputs: Tensor) -> Tensor:
-        spans = [Span(each.position - 1 + ahead, 1, each.member.pages) for each in wanted]
+        spans = [Span(each.position - 1 + ahead, 1, each.pages) for each in wanted]
         return self._head.final_states(inputs, self.cache, spans)
 
     def _logits(self, wanted: Sequence[_Wanted], states: Tensor) -> Tensor:

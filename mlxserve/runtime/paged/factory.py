@@ -59,13 +59,14 @@ class PagedFactory:
         backend = backend_for(checkpoint, settings, device)
         process_bytes = system.resident_bytes()
         served = load(checkpoint, settings, backend, report)
-        # Only now is it known whether the CPU kernels load.
-        cpu_problem = None if device.is_gpu else cpu.unavailable_reason()
-        limits = self._estimate(cpu_problem).limits
-        small = load_draft(draft, settings, device, backend, report) if draft and limits.draft_model else None
-        head, head_bytes = self._load_head(served.model, limits, report)
+        small, head, head_bytes = None, None, 0
+        if draft and draft.config.is_mtp_head:
+            head, head_bytes = self._load_head(draft, served.model, report)
+        elif draft:
+            small = load_draft(draft, settings, device, backend, report)
         weights_bytes = served.weights_bytes + (small.weights_bytes if small else 0) + head_bytes
-        footprint = self._estimate(cpu_problem)
+        # Only now is it known whether the CPU kernels load.
+        footprint = self._estimate(None if device.is_gpu else cpu.unavailable_reason())
         warn_if_lowered(settings, footprint.limits)
         scratch_bytes = measure_scratch_bytes(served.model, checkpoint.text, footprint.limits, device.is_gpu)
 
@@ -128,12 +129,8 @@ class PagedFactory:
             self._do_without_head(error)
             return None
 
-    def _load_head(
-        self, model: Decoder, limits: SchedulerConfig, report: Report
-    ) -> tuple[MtpHead | None, int]:
-        served, head = self._checkpoint, self._draft
-        if head is None or limits.draft_model:
-            return None, 0
+    def _load_head(self, head: Checkpoint, model: Decoder, report: Report) -> tuple[MtpHead | None, int]:
+        served = self._checkpoint
         bits = mtp_bits((served.config, served.tensors), (head.config, head.tensors), self._settings)
         try:
             return load_head(head, model, bits, report)

@@ -32,14 +32,7 @@ def pick(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: Sequence[fl
     rows_by_way: dict[Callable[..., Tensor], list[int]] = {}
     for row, rule in enumerate(rules):
         if rule.temperature >= _GREEDY_BELOW:
-            way = (
-                _draw_from_all
-                if not rule.top_k
-                else _draw_from_best
-                if rule.top_k <= MAX_TOP_SCORES
-                else _draw_from_many
-            )
-            rows_by_way.setdefault(way, []).append(row)
+            rows_by_way.setdefault(_way(rule), []).append(row)
     for way, rows in rows_by_way.items():
         if len(rows) == len(rules):
             return way(ops, scores, rules, draws)
@@ -48,6 +41,12 @@ def pick(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: Sequence[fl
         index = xp.array(rows)
         tokens[index] = way(ops, scores[index], [rules[row] for row in rows], [draws[row] for row in rows])
     return tokens
+
+
+def _way(rule: Sampling) -> Callable[..., Tensor]:
+    if not rule.top_k:
+        return _draw_from_all
+    return _draw_from_best if rule.top_k <= MAX_TOP_SCORES else _draw_from_many
 
 
 def _draw_from_best(ops: Ops, scores: Tensor, rules: Sequence[Sampling], draws: Sequence[float]) -> Tensor:
