@@ -6,8 +6,10 @@
 //
 //   queries     any    [rows, query heads, HEAD_SIZE]
 //   pool        PoolT  [slots, K heads then V heads, HEAD_SIZE]    slot = page * page_tokens + offset
+//   unstored    PoolT  more slots, which hold the drafts of a round
 //   tables      int    the pages of every row, end to end
-//   partitions  int    [partitions, 4]: row, where its pages start in tables, first position, end position
+//   partitions  int    [partitions, 4]: row, where its pages start in tables, first position, end position.
+//                      With -1 for the pages, the positions are slots of `unstored`.
 //   attended    OutT   [partitions, query heads, HEAD_SIZE]        normalised within the partition
 //   log_sums    float  [partitions, query heads]                   log2 of the softmax's denominator
 //
@@ -226,6 +228,7 @@ const int row = partitions[partition * PARTITION_FIELDS];
 const int table_start = partitions[partition * PARTITION_FIELDS + 1];
 const int first_position = partitions[partition * PARTITION_FIELDS + 2];
 const int end_position = partitions[partition * PARTITION_FIELDS + 3];
+const bool is_stored = table_start >= 0;
 
 // Scores are kept in base 2, whose exponential is one instruction.
 const float query_scale = scale * M_LOG2E_F;
@@ -255,8 +258,8 @@ const int first_tile = first_position + simd_index * TILE_TOKENS;
 for (int tile = first_tile; tile < end_position; tile += SIMDGROUPS * TILE_TOKENS) {
   // Keeps the compiler from hoisting the staged queries out of the loop and into registers.
   simdgroup_barrier(mem_flags::mem_threadgroup);
-  const int slot = tables[table_start + tile / page_tokens] * page_tokens + tile % page_tokens;
-  const device PoolT* keys = pool + ulong(slot) * ulong(slot_size) + kv_head * HEAD_STRIDE;
+  const int slot = is_stored ? tables[table_start + tile / page_tokens] * page_tokens + tile % page_tokens : tile;
+  const device PoolT* keys = (is_stored ? pool : unstored) + ulong(slot) * ulong(slot_size) + kv_head * HEAD_STRIDE;
   const device PoolT* values = keys + kv_heads * HEAD_STRIDE;
   const int last_token = end_position - 1 - tile;
   const float lane_scale = load_scale(keys, values, slot_size, last_token, lane, HEAD_QUADS);

@@ -113,6 +113,12 @@ class Span:
     """Of its state, if the model has recurrent layers. At position 0 the state is zero, and is not read."""
     draft_count: int = 0
     """This many of the last rows are drafts, which enter a state only through `LayerStates.accept`."""
+    unstored: int = 0
+    """In a pass that drafts, this many of the last positions, its one row included, need not enter the pool.
+
+    The passes of a round count up from 1, and each has the first few spans of the one before. MLX holds such
+    KV beside the pool, since it would copy a pool that an earlier pass still reads in order to write to it.
+    """
 
 
 class Linear(Protocol):

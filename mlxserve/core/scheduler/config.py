@@ -23,7 +23,7 @@ class SchedulerConfig:
     ngram_drafts: bool = False
     draft_model: bool = False
     draft_has_state: bool = False
-    """The draft model has recurrent layers, so it can reuse neither cached pages nor its own drafts."""
+    """The draft model has recurrent layers, so it cannot reuse cached pages."""
     mtp: bool = False
     """An MTP head drafts. Its KV is in the served model's pages, so it never has a prompt to prefill."""
     snapshot_pages: int = 0

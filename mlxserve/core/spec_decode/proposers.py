@@ -182,12 +182,6 @@ class DraftModelProposer(_ModelProposer):
             proposals.append(Proposal(each.sequence, each.draft_count, prefill=prefill))
         return Offer(proposals[: max(self._limits.max_step_tokens // _FREE_PREFILL_TOKENS, 1)], gain)
 
-    def note(self, sequence: Sequence, chunk: Chunk, accepted: int) -> None:
-        super().note(sequence, chunk, accepted)
-        if chunk.lacks_drafts and not self._limits.draft_has_state:
-            # The draft model has computed the KV of all its drafts but the last.
-            sequence.drafted += min(accepted, chunk.draft_count - 1)
-
     def release(self, sequence_id: int) -> None:
         """Does nothing, since the sequence itself records how far the draft model has come."""
 

@@ -27,6 +27,8 @@ _MIN_PARTITION_TOKENS = 128
 _UNSPLIT_TOKENS = 256
 # MLX passes an input of under 8 elements in another address space, and so would compile the kernel again.
 _PADDING = [0] * 8
+# In place of where a partition's pages start, for one whose slots lie beside the pool.
+_UNSTORED = -1
 
 
 def unsupported_reason(query_heads: int, kv_heads: int, head_size: int) -> str | None:
@@ -64,8 +66,10 @@ def plan_decode(spec: AttentionSpec, spans: Sequence[Span]) -> DecodePlan:
     for span, table in zip(spans, tables, strict=True):
         for length in range(span.start + 1, span.start + span.count + 1):
             row = len(row_starts) - 1
-            for first in range(0, length, partition_tokens):
-                partitions += (row, table_start, first, min(first + partition_tokens, length))
+            for first in range(0, stored := length - span.unstored, partition_tokens):
+                partitions += (row, table_start, first, min(first + partition_tokens, stored))
+            if span.unstored:
+                partitions += (row, _UNSTORED, row * span.unstored, (row + 1) * span.unstored)
             row_starts.append(len(partitions) // _PARTITION_FIELDS)
         table_start += len(table)
     return DecodePlan(
@@ -90,14 +94,17 @@ def _head_blocks(spec: AttentionSpec) -> int:
     return -(-spec.query_heads // (spec.kv_heads * _HEADS_PER_THREADGROUP))
 
 
-def paged_decode(programs: Programs, queries: mx.array, pool: mx.array, plan: DecodePlan) -> mx.array:
+def paged_decode(
+    programs: Programs, queries: mx.array, pool: mx.array, plan: DecodePlan, unstored: mx.array | None = None
+) -> mx.array:
     """Return [rows, query_heads * head_size] for the plan's rows, which are the first of `queries`.
 
     Only the type and the head size are compiled in, so variants are few.
     """
-    sizes = (plan.row_count, plan.partition_count, queries.size, pool.size, plan.tables.size)
+    beside = pool if unstored is None else unstored
+    sizes = (plan.row_count, plan.partition_count, queries.size, pool.size, beside.size, plan.tables.size)
     launch = _attend(programs["paged_decode"], programs["merge_partitions"], plan.spec, sizes)
-    return launch(queries, pool, plan.tables, plan.partitions, plan.row_starts)
+    return launch(queries, pool, beside, plan.tables, plan.partitions, plan.row_starts)
 
 
 @replayed
@@ -105,7 +112,7 @@ def _attend(
     decode: Program, merge: Program, spec: AttentionSpec, sizes: tuple[int, ...], *arrays: mx.array
 ) -> mx.array:
     rows, partition_count = sizes[:2]
-    queries, pool, tables, partitions, row_starts = arrays
+    queries, pool, unstored, tables, partitions, row_starts = arrays
     is_split = partition_count > rows
     partial_dtype = mx.float32 if is_split else queries.dtype
     width = spec.query_heads * spec.head_size
@@ -113,6 +120,7 @@ def _attend(
         inputs=[
             queries,
             pool,
+            unstored,
             tables,
             partitions,
             mx.array(spec.page_tokens),

@@ -135,7 +135,8 @@ class MetalOps(MlxBase[MetalPlan]):
     def attend(self, q: mx.array, kv: mx.array, cache: MlxCache, plan: MetalPlan) -> mx.array:
         if plan.decode is None:
             return super().attend(q, kv, cache, plan)
-        decoded = paged_decode(self._programs, q, cache.slots, plan.decode)
+        unstored = cache.unstored if plan.unstored else None
+        decoded = paged_decode(self._programs, q, cache.slots, plan.decode, unstored)
         return mx.concatenate([decoded, super().attend(q, kv, cache, plan)]) if plan.gathers else decoded
 
     def recur(

@@ -42,7 +42,7 @@ ATTENTION = Kernel(
     sources=(
         KernelSource(
             "paged_decode",
-            inputs=("queries", "pool", "tables", "partitions", "page_tokens", "scale"),
+            inputs=("queries", "pool", "unstored", "tables", "partitions", "page_tokens", "scale"),
             outputs=("attended", "log_sums"),
         ),
         KernelSource(

@@ -70,10 +70,20 @@ class MlxCache:
             width, dtype = int8.head_words(width), mx.uint32
         self.slots = mx.zeros((pages * spec.page_tokens, 2 * spec.kv_heads, width), dtype)
         mx.eval(self.slots)
+        self.unstored: mx.array | None = None
+        """The KV of a round of drafts, as [sequences, passes] slots."""
 
     @property
     def nbytes(self) -> int:
         return self.slots.nbytes
+
+    def store(self, kv: mx.array, plan: "StepLayout") -> None:
+        if not plan.unstored:
+            self.slots[plan.write_slots] = kv
+        elif plan.unstored == 1 or self.unstored is None:
+            self.unstored = mx.expand_dims(kv, 1)
+        else:
+            self.unstored = mx.concatenate([self.unstored[: len(kv)], mx.expand_dims(kv, 1)], axis=1)
 
     def grow(self, pages: int) -> None:
         added_slots = pages * self._page_tokens - self.slots.shape[0]
@@ -105,7 +115,7 @@ class MlxCache:
 
 @dataclass(frozen=True)
 class Gather:
-    """Says how one span attends: its rows of the step, and the slots of its whole context."""
+    """Says how one span attends: its rows of the step, and the slots of its stored context."""
 
     rows: slice
     slots: mx.array | None
@@ -124,6 +134,7 @@ class StepLayout:
     periods: mx.array
     gathers: tuple[Gather, ...]
     runs: tuple[delta.Run, ...]
+    unstored: int
 
 
 @dataclass(frozen=True)
@@ -209,10 +220,10 @@ class MlxBase(ABC, Generic[LayoutT]):
             end = span.start + span.count
             if index >= first_gathered:
                 gathered = None
-                if span.start:
+                if span.start or span.unstored:
                     pages = span.pages[: -(-end // page_tokens), None]
                     slots = pages * page_tokens + np.arange(page_tokens, dtype=np.int32)
-                    gathered = mx.array(slots.ravel()[:end])
+                    gathered = mx.array(slots.ravel()[: end - span.unstored])
                 gathers.append(Gather(slice(len(positions), len(positions) + span.count), gathered))
             # In plain Python, which for the usual span of one token is several times quicker than NumPy.
             positions += (covered := range(span.start, end))
@@ -227,6 +238,7 @@ class MlxBase(ABC, Generic[LayoutT]):
             periods=_periods(spec),
             gathers=tuple(gathers),
             runs=delta.plan_runs(spans),
+            unstored=spans[0].unstored,
         )
 
     def embed(self, tokens: mx.array, table: MlxLinear) -> mx.array:
@@ -256,11 +268,11 @@ class MlxBase(ABC, Generic[LayoutT]):
 
     def attention(self, qkv: mx.array, norms: HeadNorms | None, cache: MlxCache, plan: LayoutT) -> mx.array:
         q, kv = self.rotate(qkv, norms, plan)
-        cache.slots[plan.write_slots] = kv
+        cache.store(kv, plan)
         return self.attend(q, kv, cache, plan)
 
     def store_kv(self, qkv: mx.array, norms: HeadNorms | None, cache: MlxCache, plan: LayoutT) -> None:
-        cache.slots[plan.write_slots] = self.rotate(qkv, norms, plan)[1]
+        cache.store(self.rotate(qkv, norms, plan)[1], plan)
 
     def rotate(self, qkv: mx.array, norms: HeadNorms | None, plan: LayoutT) -> tuple[mx.array, mx.array]:
         """[rows, query_heads, head_size], and each row's slot of the pool."""
@@ -278,6 +290,8 @@ class MlxBase(ABC, Generic[LayoutT]):
         attended = []
         for gather in plan.gathers:
             context = kv[gather.rows] if gather.slots is None else cache.slots[gather.slots]
+            if plan.unstored and cache.unstored is not None:
+                context = mx.concatenate([context, cache.unstored[gather.rows.start]])
             if plan.spec.int8_kv:
                 context = int8.unpack(context, q.dtype)
             keys, values = mx.split(context.swapaxes(0, 1)[None], 2, axis=1)

@@ -59,6 +59,8 @@ class _Wanted(NamedTuple):
 class Drafter(ABC):
     """Drafts one token for all sequences in each pass, and feeds it to the next pass on the device.
 
+    No pass waits for another. Only the first of a round may write to a pool, so none makes MLX copy one.
+
     It drafts greedily. Drawing with the number that will draw the real token is accepted less often, because
     the sampler's intervals move with any difference between the two distributions.
     """
@@ -86,18 +88,13 @@ class Drafter(ABC):
                 states = self._advance(active, ahead, passes[-1][: len(active)], states[: len(active)])
             logits = self._logits(active, states)[:, : self._vocab_size]
             passes.append(self._ops.xp.argmax(logits, axis=-1).astype(self._ops.xp.int32))
-            self._submit(passes[-1])
+            self._ops.submit(passes[-1:], self._caches)
         tokens = self._ops.xp.concatenate(passes)
         first_rows = list(itertools.accumulate(map(len, passes), initial=0))
         return {
             each.sequence_id: PendingDrafts(tokens, [row + index for row in first_rows[: each.draft_count]])
             for index, each in enumerate(wanted)
         }
-
-    def _submit(self, *outputs: Tensor) -> None:
-        # The pass before must let go of the pool first, or this one's writes would copy it.
-        self._ops.wait()
-        self._ops.submit(outputs, self._caches)
 
 
 def _wanted(step: Step, members: Mapping[int, Member]) -> list[_Wanted]:
@@ -128,17 +125,20 @@ class ModelDrafter(Drafter):
         tokens = xp.array([token for chunk in chunks for token in chunk.tokens or ()], xp.int32)
         hidden = self._model.hidden_states(tokens, self._caches, spans)
         if not (wanted := _wanted(step, members)):
-            self._submit()
+            self._ops.submit((), self._caches)
             return {}
         ends = itertools.accumulate(chunk.count for chunk in chunks)
         last_rows = {chunk.sequence_id: end - 1 for chunk, end in zip(chunks, ends, strict=True)}
-        # A state forgets its drafts. The next prefill takes in those that were accepted.
+        # The drafts are forgotten. The next round's first pass takes in those that were accepted.
         with self._states.rewinding([each.sequence_id for each in wanted if each.draft_count > 1]):
             return self._chain(wanted, hidden[xp.array([last_rows[each.sequence_id] for each in wanted])])
 
     def _advance(self, wanted: Sequence[_Wanted], ahead: int, tokens: Tensor, states: Tensor) -> Tensor:
         slots = self._states.slots
-        spans = [Span(each.position + ahead, 1, each.pages, slots.get(each.sequence_id)) for each in wanted]
+        spans = [
+            Span(each.position + ahead, 1, each.pages, slots.get(each.sequence_id), unstored=ahead)
+            for each in wanted
+        ]
         return self._model.hidden_states(tokens, self._caches, spans)
 
     def _logits(self, wanted: Sequence[_Wanted], states: Tensor) -> Tensor:
@@ -196,7 +196,7 @@ class MtpDrafter(Drafter):
         return self._states(wanted, ahead, self._head.inputs(states, tokens))
 
     def _states(self, wanted: Sequence[_Wanted], ahead: int, inputs: Tensor) -> Tensor:
-        spans = [Span(each.position - 1 + ahead, 1, each.pages) for each in wanted]
+        spans = [Span(each.position - 1 + ahead, 1, each.pages, unstored=ahead + 1) for each in wanted]
         return self._head.final_states(inputs, self.cache, spans)
 
     def _logits(self, wanted: Sequence[_Wanted], states: Tensor) -> Tensor:

@@ -110,10 +110,16 @@ class PagedRunner:
                 member = self._members[chunk.sequence_id]
                 member.pages = np.concatenate([member.pages, np.array(chunk.new_pages, np.int32)])
         self._start_states(step)
+        if step.runs_drafter:  # the last round must let go of the pools, or this one's writes would copy them
+            self._ops.wait()
         drafts = self._drafter.draft(step, self._members) if self._drafter else {}
         self._build(launch, sorted(step.chunks, key=lambda chunk: chunk.count), drafts)
-        note_end = self._launches[-1].note_end if self._launches else lambda: None
-        self._ops.submit_step(launch.tensors, self._written, note_end)
+        if step.runs_drafter:
+            # The drafts still read an MTP head's KV. Its write is left for whatever needs it next.
+            self._ops.submit(launch.tensors, self._caches)
+        else:
+            note_end = self._launches[-1].note_end if self._launches else lambda: None
+            self._ops.submit_step(launch.tensors, self._written, note_end)
         self._launches.append(launch)
 
     def collect(self) -> StepResult:

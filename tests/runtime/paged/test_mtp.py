@@ -4,6 +4,7 @@ import json
 import logging
 from pathlib import Path
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -15,6 +16,7 @@ from mlxserve.core.request import Request, Sampling
 from mlxserve.core.settings import EngineSettings, MemorySettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import GIB
+from mlxserve.ops.base import Span
 from mlxserve.runtime import startup
 from mlxserve.runtime.device import CpuDevice
 from mlxserve.runtime.paged import drafter
@@ -101,6 +103,46 @@ def test_it_drafts_among_common_tokens_until_a_reply_uses_others(
         generate(engine, [Request((87,), 24, Sampling(temperature=0))])
     (known, first), *_, (_, last) = head_logits.items()
     assert (len(first), first.argmax(), len(last)) == (100, 87 + known, tiny.VOCAB_SIZE)
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS[:2])
+def test_drafts_beside_the_pool_equal_drafts_in_it(originals, implementation, monkeypatch):
+    seen, logits_of = [], drafter.MtpDrafter._logits
+    draft_whatever_it_costs(monkeypatch, lambda sequences: [3, 1, 2][:sequences])
+    monkeypatch.setattr(
+        drafter.MtpDrafter, "_logits", lambda *each: seen.append(logits_of(*each)) or seen[-1]
+    )
+    requests = [Request(tiny.random_tokens(n, n), 6, Sampling(temperature=0)) for n in (1, 15, 30)]
+
+    def all_logits():
+        seen.clear()
+        with engine_on(implementation, originals["dense"], speculative="mtp") as engine:
+            generate(engine, requests)
+            return np.concatenate(seen)
+
+    beside = all_logits()
+    assert [len(each) for each in seen[:3]] == [3, 2, 1]
+    monkeypatch.setattr(drafter, "Span", lambda *fields, unstored: Span(*fields))
+    np.testing.assert_allclose(beside, all_logits(), atol=1e-4)
+
+
+@pytest.mark.parametrize("source", ["head", "model"])
+def test_a_round_waits_once_and_copies_no_pool(originals, tiny_qwen3, source, monkeypatch):
+    draft_whatever_it_costs(monkeypatch)
+    settings = {"speculative": "mtp"} if source == "head" else {"draft_model_path": tiny_qwen3}
+    with engine_on("mlx", originals["dense"] if source == "head" else tiny_qwen3, **settings) as engine:
+        runner, waits = engine._engine._runner, []
+        runner.store.reserve(2048)
+        engine.add(0, Request(tiny.random_tokens(0, 9), 60, Sampling(temperature=0)))
+        while not engine.stats().guessed_tokens_total:
+            engine.advance()
+        for name in ("synchronize", "eval"):
+            monkeypatch.setattr(mx, name, lambda *each, call=getattr(mx, name): waits.append(call(*each)))
+        drafts = engine.stats().guessed_tokens_total
+        peak_bytes = runner.model.ops.peak_bytes(lambda: [engine.advance() for _ in range(10)])
+        # Two of the waits are those of `peak_bytes`.
+        assert (engine.stats().guessed_tokens_total - drafts, len(waits) - 2) == (15, 5)
+        assert peak_bytes < runner._pool.caches[0].nbytes / 2
 
 
 def loaded(model, **settings):
