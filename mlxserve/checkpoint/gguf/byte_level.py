@@ -7,10 +7,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from mlxserve.checkpoint.families import BY_GGUF_ARCHITECTURE
 from mlxserve.checkpoint.fields import Fields
-from mlxserve.checkpoint.gguf.header import damaged
-from mlxserve.checkpoint.gguf.vocabulary import GgufVocabulary, read_list
-
-_MERGES = "tokenizer.ggml.merges"
+from mlxserve.checkpoint.gguf.vocabulary import GgufVocabulary, has_merges, read_list, read_merges
 
 
 @dataclass(frozen=True)
@@ -41,6 +38,34 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _CASED_WORDS = r"[^\r\n\p{L}\p{N}]?" + f"(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
 _TEKKEN = "|".join((_CASED_WORDS, r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES))
 
+
+def _o200k(upper: str, lower: str, symbols: str) -> str:
+    """Returns a pattern that splits words where their case changes, and keeps a contraction with its word."""
+    shapes = (f"{upper}*{lower}+", f"{upper}+{lower}*")
+    words = (rf"[^\r\n\p{{L}}\p{{N}}]?{shape}(?i:'s|'t|'re|'ve|'m|'ll|'d)?" for shape in shapes)
+    return "|".join((*words, r"\p{N}{1,3}", symbols, _SPACES))
+
+
+_GPT4O = _o200k(_UPPER, _LOWER, r" ?[^\s\p{L}\p{N}]+[\r\n/]*")
+_KIMI_K2 = r"\p{Han}+|" + _o200k(rf"[{_UPPER}&&\P{{Han}}]", rf"[{_LOWER}&&\P{{Han}}]", _SYMBOLS)
+# DeepSeek-V2's words are of the letters that have a case, but for these ranges.
+_LEFT_OUT = "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d\ua790-\uab6f"
+_LEFT_OUT += "\U00010570-\U000105bf\U00010d50-\U00010d8f\U00016e40-\U0001dfff"
+_DEEPSEEK_V2 = (
+    r"[\r\n]",
+    rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_LEFT_OUT}]]+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+$",
+    "[\u0800-\u9fa5\uac00-\ud7ff]+",
+    r"\p{N}",
+)
+_DEEPSEEK_V3_WORDS = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+_DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    "|".join((_DEEPSEEK_V3_WORDS, r" ?[\p{P}\p{S}]+[\r\n]*", _SPACES)),
+)
+
 # The names are those of llama.cpp, for the models that have an architecture of ours.
 PRE_TOKENIZERS = {
     name: pre_tokenizer
@@ -52,22 +77,35 @@ PRE_TOKENIZERS = {
             "llama-bpe llama3 llama-v3 falcon3 pixtral midm-2.0",
             PreTokenizer((_LLAMA3,), whole_words=True, add_bos=True),
         ),
-        ("smaug-bpe dbrx", PreTokenizer((_LLAMA3,))),
+        ("smaug-bpe dbrx chatglm-bpe", PreTokenizer((_LLAMA3,))),
+        ("glm4 glm5", PreTokenizer((_LLAMA3,), whole_words=True)),
+        ("gpt-4o kanana2", PreTokenizer((_GPT4O,), whole_words=True)),
+        ("kimi-k2", PreTokenizer((_KIMI_K2,), whole_words=True)),
         ("tekken", PreTokenizer((_TEKKEN,), whole_words=True, add_bos=True)),
         ("smollm refact starcoder minerva-7b", PreTokenizer((r"\p{N}", _GPT2))),
         ("gpt-2 mellum trillion", PreTokenizer((_GPT2,))),
         ("seed-coder", PreTokenizer((_SEED_CODER,))),
         ("deepseek-coder", PreTokenizer(_DEEPSEEK_CODER)),
+        ("deepseek-llm", PreTokenizer(_DEEPSEEK_V2)),
+        ("deepseek-v3 joyai-llm", PreTokenizer(_DEEPSEEK_V3)),
     )
     for name in names.split()
 }
 # A special token at its own id marks the vocabulary that a pre-tokenizer was made for.
-_IDENTIFYING_TOKENS = {"llama-bpe": (128009, "<|eot_id|>"), "qwen2": (151643, "<|endoftext|>")}
+_IDENTIFYING_TOKENS = {
+    "llama-bpe": (128009, "<|eot_id|>"),
+    "qwen2": (151643, "<|endoftext|>"),
+    "gpt-4o": (200002, "<|return|>"),
+    "deepseek-v3": (128803, "<｜User｜>"),
+}
+# Only Ollama writes these architectures, and it too disregards the pre-tokenizer that such a file names.
+_OLLAMA_PRE_TOKENIZERS = {"gptoss": "gpt-4o", "glm4moelite": "glm4"}
 
 
 def read_pre_tokenizer(fields: Fields) -> PreTokenizer:
-    name = fields.text("tokenizer.ggml.pre", "") or "default"
-    if family := BY_GGUF_ARCHITECTURE.get(fields.text("general.architecture", "")):
+    architecture = fields.text("general.architecture", "")
+    name = _OLLAMA_PRE_TOKENIZERS.get(architecture) or fields.text("tokenizer.ggml.pre", "") or "default"
+    if family := BY_GGUF_ARCHITECTURE.get(architecture):
         name = family.pre_tokenizers.get(name, name)
     if name == "default":
         name = _recognised_pre_tokenizer(fields)
@@ -92,7 +130,9 @@ def _recognised_pre_tokenizer(fields: Fields) -> str:
 
 
 def build_byte_level(fields: Fields, vocabulary: GgufVocabulary, pre: PreTokenizer) -> Tokenizer:
-    merges = _read_merges(fields, vocabulary)
+    # Writers leave an empty list out, and a vocabulary of single bytes has no merges.
+    needs_merges = has_merges(fields) or any(len(token) > 1 for token in vocabulary.of_type(TokenType.NORMAL))
+    merges = read_merges(fields, vocabulary) if needs_merges else []
     tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, ignore_merges=pre.whole_words))
     if pre.nfc:
         tokenizer.normalizer = normalizers.NFC()
@@ -101,17 +141,3 @@ def build_byte_level(fields: Fields, vocabulary: GgufVocabulary, pre: PreTokeniz
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
-
-
-def _read_merges(fields: Fields, vocabulary: GgufVocabulary) -> list[tuple[str, str]]:
-    # Writers leave an empty list out, and a vocabulary of single bytes has no merges.
-    if fields.get(_MERGES) is None and all(len(token) == 1 for token in vocabulary.of_type(TokenType.NORMAL)):
-        return []
-    merges, ids = [], vocabulary.ids
-    for merge in read_list(fields, _MERGES, str):
-        left, _, right = merge.partition(" ")
-        # Tokenizers panics on some bad merges, which prints a Rust trace.
-        if left not in ids or right not in ids or left + right not in ids:
-            raise damaged(fields.origin, f"the merge {merge!r:.100} does not join two tokens into a third")
-        merges.append((left, right))
-    return merges

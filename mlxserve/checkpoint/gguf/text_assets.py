@@ -9,8 +9,15 @@ from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.gguf.byte_level import build_byte_level, read_pre_tokenizer
 from mlxserve.checkpoint.gguf.header import Header
 from mlxserve.checkpoint.gguf.sentencepiece import build_sentencepiece
-from mlxserve.checkpoint.gguf.vocabulary import END_MARKERS, GgufVocabulary, read_list, read_vocabulary
+from mlxserve.checkpoint.gguf.vocabulary import (
+    END_MARKERS,
+    GgufVocabulary,
+    has_merges,
+    read_list,
+    read_vocabulary,
+)
 from mlxserve.checkpoint.text.assets import TextAssets, join_templates
+from mlxserve.checkpoint.text.chat_formats import GEMMA4, ChatFormat
 from mlxserve.checkpoint.text.embedding import read_gguf_embedding
 from mlxserve.checkpoint.text.generation import TokenRules
 from mlxserve.checkpoint.text.sampling import LLAMA_CPP_PENALTY_WINDOW, default_sampling, sampling_values
@@ -35,24 +42,30 @@ _SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 _NO_TOKEN = (None, -1, 2**32 - 1)
 
 
-def read_text_assets(header: Header) -> TextAssets:
+def require_known_tokenizer(fields: Fields) -> None:
+    """Refuses a kind of tokenizer or pre-tokenizer that we lack, without building it."""
+    if _tokenizer_model(fields) == "gpt2":
+        read_pre_tokenizer(fields)
+
+
+def read_text_assets(header: Header, embedding_rows: int | None = None) -> TextAssets:
+    """Added tokens beyond the `embedding_rows` are left out, unless the chat template writes them."""
     fields = header.fields
-    if (model := fields.text("tokenizer.ggml.model")) not in ("gpt2", "llama"):
-        raise fields.unsupported(f"the tokenizer {model!r:.100}", "Use the model's safetensors.")
-    vocabulary = read_vocabulary(fields)
+    model, architecture = _tokenizer_model(fields), fields.text("general.architecture")
+    own_template = _own_template(fields)
+    vocabulary = read_vocabulary(fields, embedding_rows, own_template or "")
     if model == "gpt2":
         pre = read_pre_tokenizer(fields)
         tokenizer, add_bos = build_byte_level(fields, vocabulary, pre), pre.add_bos
     else:
-        tokenizer, add_bos = build_sentencepiece(fields, vocabulary), True
+        tokenizer, add_bos = build_sentencepiece(fields, vocabulary, lists_merges=model == "gemma4"), True
     roles = _read_roles(fields, vocabulary, _SENTENCEPIECE_IDS if model == "llama" else {})
     _add_tokens(tokenizer, vocabulary)
-    add_bos = _wrap_texts(tokenizer, fields, roles, add_bos)
-    default, for_tools = (
-        fields.text(f"tokenizer.chat_template{name}", "").removeprefix("\ufeff").replace("\r\n", "\n")
-        for name in ("", ".tool_use")
-    )
-    template, architecture = join_templates(default, for_tools) or None, fields.text("general.architecture")
+    # Gemma 4 needs its BOS, and llama.cpp too overrules the early files that say otherwise.
+    add_bos = _wrap_texts(tokenizer, fields, roles, add_bos, needs_bos=model == "gemma4" and "bos" in roles)
+    template, builtin = own_template, ""
+    if not template and (known := vocabulary.chat_format) and architecture in known.architectures:
+        template, builtin = _builtin_template(fields, known), known.name
     sampling, source = default_sampling(_own_sampling(fields), "the GGUF file", architecture, template)
     special = {
         name: vocabulary.tokens[roles[role]] for role, name in _TEMPLATE_VARIABLES.items() if role in roles
@@ -62,9 +75,10 @@ def read_text_assets(header: Header) -> TextAssets:
         tokenizer=tokenizer,
         chat_template=template,
         special_tokens=special,
-        stop_token_ids=_stop_tokens(fields, vocabulary, roles).union(turn_ends(template, tokenizer, special)),
+        stop_token_ids=_stop_tokens(fields, vocabulary, roles, turn_ends(template, tokenizer, special)),
         sampling=sampling,
         sampling_source=source,
+        builtin_template=builtin,
         add_bos_token=add_bos,
         embedding=read_gguf_embedding(fields, architecture),
         token_rules=TokenRules(
@@ -79,6 +93,28 @@ def refuse_other_samplers(fields: Fields) -> None:
             raise fields.unsupported(
                 f"{key} = {value!r:.80}", f"Use a copy without it: gguf-new-metadata --remove-metadata {key}."
             )
+
+
+def _tokenizer_model(fields: Fields) -> str:
+    if (model := fields.text("tokenizer.ggml.model")) not in ("gpt2", "llama", "gemma4"):
+        raise fields.unsupported(f"the tokenizer {model!r:.100}", "Use the model's safetensors.")
+    # Ollama calls Gemma 4's tokenizer llama, although its scores are only the tokens' ids.
+    names = (fields.text("general.architecture", ""), fields.text("tokenizer.ggml.pre", ""))
+    return "gemma4" if model == "llama" and "gemma4" in names and has_merges(fields) else model
+
+
+def _own_template(fields: Fields) -> str | None:
+    default, for_tools = (
+        fields.text(f"tokenizer.chat_template{name}", "").removeprefix("\ufeff").replace("\r\n", "\n")
+        for name in ("", ".tool_use")
+    )
+    return join_templates(default, for_tools) or None
+
+
+def _builtin_template(fields: Fields, chat_format: ChatFormat) -> str:
+    # E2B and E4B, which alone have embeddings for each layer, get no empty thought when thinking is off.
+    is_edge_model = chat_format is GEMMA4 and fields.get("gemma4.embedding_length_per_layer_input")
+    return ("{% set is_edge_model = true %}" if is_edge_model else "") + chat_format.template()
 
 
 def _own_sampling(fields: Fields) -> dict[str, Any]:
@@ -106,7 +142,9 @@ def _read_roles(fields: Fields, vocabulary: GgufVocabulary, defaults: dict[str, 
     return roles
 
 
-def _stop_tokens(fields: Fields, vocabulary: GgufVocabulary, roles: dict[str, int]) -> frozenset[int]:
+def _stop_tokens(
+    fields: Fields, vocabulary: GgufVocabulary, roles: dict[str, int], in_template: set[int]
+) -> frozenset[int]:
     # Qwen has </s> too, but as a piece of HTML.
     markers = [vocabulary.ids[marker] for marker in (*END_MARKERS, "</s>") if marker in vocabulary.ids]
     stops = {token for token in markers if vocabulary.types[token] == TokenType.CONTROL}
@@ -114,7 +152,11 @@ def _stop_tokens(fields: Fields, vocabulary: GgufVocabulary, roles: dict[str, in
         stops |= {
             token for token in read_list(fields, _OLLAMA_STOPS, int) if 0 <= token < len(vocabulary.tokens)
         }
-    return frozenset(stops | {roles[role] for role in _STOP_ROLES if role in roles})
+    stops |= in_template | {roles[role] for role in _STOP_ROLES if role in roles}
+    if known := vocabulary.chat_format:
+        stops |= {vocabulary.ids[marker] for marker in known.stops}
+        stops -= {vocabulary.ids[marker] for marker in known.never_stops}
+    return frozenset(stops)
 
 
 def _add_tokens(tokenizer: Tokenizer, vocabulary: GgufVocabulary) -> None:
@@ -133,7 +175,9 @@ def _add_tokens(tokenizer: Tokenizer, vocabulary: GgufVocabulary) -> None:
     )
 
 
-def _wrap_texts(tokenizer: Tokenizer, fields: Fields, roles: dict[str, int], add_bos: bool) -> bool:
+def _wrap_texts(
+    tokenizer: Tokenizer, fields: Fields, roles: dict[str, int], add_bos: bool, needs_bos: bool
+) -> bool:
     """Makes the tokenizer add what the file asks for around a text, and tells whether that includes BOS."""
 
     def wanted(role: str, default: bool) -> list[str]:
@@ -145,7 +189,7 @@ def _wrap_texts(tokenizer: Tokenizer, fields: Fields, roles: dict[str, int], add
             )
         return [role]
 
-    before, after = wanted("bos", add_bos), wanted("eos", False)
+    before, after = ["bos"] if needs_bos else wanted("bos", add_bos), wanted("eos", False)
     if before or after:
         # Named by role, because a template cannot hold a token with a space or a colon in it.
         tokens = [

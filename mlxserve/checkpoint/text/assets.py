@@ -47,6 +47,8 @@ class TextAssets:
     """False for an embedding model that was saved without an output head."""
     sampling_source: str = ""
     """Where `sampling` is from, in words for the user. Empty if nothing is known of the model."""
+    builtin_template: str = ""
+    """The name of the format whose built-in template `chat_template` is. Empty if it is the model's own."""
     add_bos_token: bool = False
     """Whether a chat prompt must begin with `bos_token` even if its template writes none.
 
