@@ -188,6 +188,8 @@ class ChatTemplate:
     def _fit_systems(self, messages: Sequence[Message]) -> Sequence[Message]:
         if not self._caps.shows_system:
             return template_polyfills.without_system(messages, in_last_user=False)
+        if not self._caps.shows_lone_system and messages[-1]["role"] in template_polyfills.SYSTEM_ROLES:
+            messages = template_polyfills.with_user_first(messages)
         if not self._caps.shows_system_after_tools and messages[-1]["role"] != "user":
             return template_polyfills.without_system(messages, in_last_user=True)
         return messages

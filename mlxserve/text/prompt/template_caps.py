@@ -20,6 +20,8 @@ class TemplateCaps:
     """The roles whose content it reads only as a list of parts, as templates of vision models may."""
     shows_developer: bool
     shows_system: bool
+    shows_lone_system: bool
+    """Gemma 3's template shows it only within a user's message."""
     shows_system_after_tools: bool
     """Mistral Nemo's template drops it unless the last message is a user's."""
     keeps_late_systems: bool
@@ -27,6 +29,7 @@ class TemplateCaps:
     shows_calls: bool
     shows_parallel_calls: bool
     shows_text_with_calls: bool
+    """Gemma 4's template moves it behind the results, and then ends the turn that the model is to go on."""
     opens_calls_with_a_tag: bool
     shows_results: bool
     shows_lone_results: bool
@@ -82,22 +85,25 @@ def probe_caps(
             if not shows(messages, text, tools=tools):
                 in_parts.remove(role)
     explained = [ask, {**loop[1], "content": "ANSWER"}, loop[2]]
-    shows_calls = shows(loop, "VALUE-0")
+    shows_calls, shows_lone_results = shows(loop, "VALUE-0"), shows([ask, answer, loop[2]], "RESULT-0")
+    # DeepSeek's templates refuse arguments that are not a string, but show the results of calls in the text.
+    shows_results = shows(loop, "RESULT-0") or (shows_lone_results and not shows_calls)
     thought = with_thinking_part({**answer, "reasoning_content": "THOUGHT"})
     return TemplateCaps(
         roles_in_parts=frozenset(in_parts),
         shows_developer=shows([_said("developer", "SYSTEM-0"), ask], "SYSTEM-0", tools=()),
         shows_system=shows([first, ask], "SYSTEM-0", tools=()),
+        shows_lone_system=shows([first], "SYSTEM-0", tools=()),
         shows_system_after_tools=not shows_calls or shows([first, *loop], "SYSTEM-0"),
         keeps_late_systems=shows_in_place(first, late, ask, answer, last, again)
         and shows_in_place(ask, late, answer, again, last),
         shows_tools=shows([ask], "TOOL-TEXT"),
         shows_calls=shows_calls,
         shows_parallel_calls=shows([ask, *_calls(2)], "VALUE-0", "VALUE-1"),
-        shows_text_with_calls=shows(explained, "ANSWER"),
+        shows_text_with_calls=shows(explained, "ANSWER", *["RESULT-0"] * shows_results),
         opens_calls_with_a_tag=any(shows(loop, "USER-0", tag, "VALUE-0", tools=()) for tag in openers),
-        shows_results=shows(loop, "RESULT-0"),
-        shows_lone_results=shows([ask, answer, loop[2]], "RESULT-0"),
+        shows_results=shows_results,
+        shows_lone_results=shows_lone_results,
         writes_json_arguments=shows(loop, '{"key": "VALUE-0"}'),
         takes_thinking_parts=shows([ask, thought, again], f"{MISTRAL.open}THOUGHT{MISTRAL.close}", tools=()),
     )
