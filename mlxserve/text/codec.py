@@ -2,17 +2,18 @@
 
 import os
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.checkpoint.text.turn_ends import turn_ends
 from mlxserve.core.errors import UserError
 from mlxserve.text.calls.format import CallFormat
+from mlxserve.text.calls.gemma_calls import FunctionGemma, Gemma
 from mlxserve.text.calls.harmony import Harmony
-from mlxserve.text.calls.json_calls import Granite, Hermes, Llama, Mistral
+from mlxserve.text.calls.json_calls import DeepSeek, Granite, Hermes, Llama, Mistral
 from mlxserve.text.calls.mlx_lm_parsers import MlxLmFormat
 from mlxserve.text.calls.names import detect, parser_name
-from mlxserve.text.calls.xml_calls import QwenXml
+from mlxserve.text.calls.xml_calls import Glm, QwenXml
 from mlxserve.text.defaults import RequestDefaults
 from mlxserve.text.prompt.escaping import Prompt
 from mlxserve.text.prompt.pieces import ByteCache
@@ -22,18 +23,24 @@ from mlxserve.text.reasoning import Thinking
 from mlxserve.text.thinking_tags import HARMONY_PARSER, OPEN_PARSER, THINK, detect_tags, parser_tags
 from mlxserve.text.vocabulary import Vocabulary
 
-_OWN: dict[str, type[CallFormat]] = {
+_OWN: dict[str, Callable[[], CallFormat]] = {
     "openai": Harmony,
     "qwen3_coder": QwenXml,
     "granite": Granite,
     "hermes": Hermes,
     "llama3_json": Llama,
+    "gemma4": Gemma,
+    "function_gemma": FunctionGemma,
+    "deepseek_v3": lambda: DeepSeek(is_fenced=True),
+    "deepseek_v31": lambda: DeepSeek(is_fenced=False),
 }
+# Their syntax differs between versions, which only the template tells apart.
+_BY_TEMPLATE: dict[str, Callable[[str], CallFormat]] = {"mistral": Mistral, "glm47": Glm}
 
 
 def call_format(name: str, template: str) -> CallFormat:
-    if name == "mistral":
-        return Mistral(template)
+    if name in _BY_TEMPLATE:
+        return _BY_TEMPLATE[name](template)
     return _OWN[name]() if name in _OWN else MlxLmFormat(name)
 
 
@@ -54,7 +61,8 @@ class TextCodec:
         # Its thread pool would compete with the engine, and queue short prompts behind long ones.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         source = assets.chat_template if chat_template is None else chat_template
-        detected = detect(source or "")
+        self.vocabulary = Vocabulary(assets.tokenizer)
+        detected = detect(source or "", self.vocabulary.added.__contains__)
         name = parser_name(tool_call_parser) if tool_call_parser else detected or "hermes"
         self.call_format = call_format(name, source or "")
         self.call_cache = ByteCache()
@@ -87,9 +95,12 @@ class TextCodec:
         self._chat_bos: int | None = assets.tokenizer.token_to_id(bos) if assets.add_bos_token else None
         self.defaults = defaults or RequestDefaults(assets.sampling)
         self.vocab_size = assets.vocab_size
-        self.vocabulary = Vocabulary(assets.tokenizer)
-        tags = {self.vocabulary.added.get(tag) for tag in (THINK.open, THINK.close)}
-        self.control_tokens = frozenset(token for token in self.vocabulary.special if token not in tags)
+        self.control_tokens = frozenset(
+            token
+            for tag, token in self.vocabulary.added.items()
+            if (token in self.vocabulary.special or tag in self.call_format.special_tags)
+            and tag not in (THINK.open, THINK.close)
+        )
         """The special tokens that replies leave out. <think> and </think> stay, to be read as text."""
         markup = (*self.call_format.openers, *self.call_format.tags)
         self.call_tokens = frozenset(

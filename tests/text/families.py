@@ -6,11 +6,13 @@ import re
 
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.core.request import Output, Sampling
 from mlxserve.runtime.sampling.grammar import Grammars
 from mlxserve.server.openai.chat import ParsedChat
+from mlxserve.text.calls.names import deepseek_tag
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.parts import AnswerText, CallArguments, CallStart, merged
 from mlxserve.text.reply import ReplyReader
@@ -40,7 +42,17 @@ KIMI = """
 {{- call.function.arguments | tojson }}<|tool_call_end|>
 {%- endfor %}<|tool_calls_section_end|>{% endif %}<|im_end|>
 {%- endfor %}{{ "<|assistant|>" if add_generation_prompt }}"""
+# DeepSeek V3.1's layout. Its own template lists no tools, and takes arguments only as a string.
+DEEPSEEK = """
+{%- for m in messages %}
+{%- if m.role == "tool" %}<|tool output begin|>{{ m.content }}<|tool output end|>
+{%- else %}<|{{ m.role }}|>{{ m.content }}
+{%- if m.tool_calls %}<|tool calls begin|>{% for call in m.tool_calls -%}
+<|tool call begin|>{{ call.function.name + "<|tool sep|>" + call.function.arguments }}<|tool call end|>
+{%- endfor %}<|tool calls end|>{% endif %}<|im_end|>{% endif %}
+{%- endfor %}{{ "<|assistant|>" if add_generation_prompt }}"""
 SHARED_TEMPLATES = [
+    "gemma4",
     "gpt-oss",
     "mistral-nemo",
     "mistral-small-3.2",
@@ -53,8 +65,11 @@ SHARED_TEMPLATES = [
     "qwen3.5-think",
     "qwen3.6",
 ]
-FAMILIES = [*SHARED_TEMPLATES, "granite", "kimi", "llama", "smollm"]
+FAMILIES = [*SHARED_TEMPLATES, "deepseek", "gemma3", "glm", "granite", "kimi", "llama", "smollm"]
 ONE_OF_EACH = [
+    "deepseek",
+    "gemma4",
+    "glm",
     "gpt-oss",
     "granite",
     "kimi",
@@ -66,6 +81,11 @@ ONE_OF_EACH = [
     "smollm",
 ]
 ONE_CALL_A_REPLY = {"gpt-oss"}
+# What llama.cpp makes user-defined tokens of.
+_VISIBLE_IN_GGUF = {
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
+    *('<|"|>', "<|channel|>", "<|message|>", "<|start|>", "<|constrain|>"),
+}
 QUESTION = {"role": "user", "content": "Is it warm?"}
 
 
@@ -86,6 +106,11 @@ def written(family, *calls):
     dump = functools.partial(json.dumps, ensure_ascii=False)
     objects = [dump({"name": name, "arguments": arguments}) for name, arguments in calls]
     match family:
+        case "deepseek":
+            each = (f"<|tool call begin|>{n}<|tool sep|>{dump(a)}<|tool call end|>" for n, a in calls)
+            return with_deepseeks_letters(f"<|tool calls begin|>{''.join(each)}<|tool calls end|>")
+        case "gemma4" | "glm" | "glm-4.7-flash":
+            return rendered(family, calls)
         case "gpt-oss":
             ((name, arguments),) = calls
             return f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{dump(arguments)}"
@@ -113,6 +138,18 @@ def written(family, *calls):
     return "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in objects)
 
 
+def with_deepseeks_letters(text):
+    return re.sub(r"<\|tool ([a-z ]+)\|>", lambda tag: deepseek_tag(tag[1]), text)
+
+
+def rendered(family, calls):
+    """Calls as the family's own template writes them, with nothing of ours between."""
+    entries = [{"function": {"name": name, "arguments": arguments}} for name, arguments in calls]
+    messages = [{"role": "assistant", "content": "", "tool_calls": entries}]
+    (text,), _ = render_jinja_template([messages], chat_template=source_of(family))
+    return re.search(r"<\|?tool_call>.*</?tool_call\|?>", text, re.DOTALL)[0]
+
+
 def xml(function, /, **values):
     parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in values.items())
     return f"<tool_call>\n<function={function}>\n{parameters}</function>\n</tool_call>"
@@ -128,17 +165,28 @@ def source_of(family):
             return json.load(config)["chat_template"]
     if family == "smollm":
         return smollm_assets().chat_template
-    return {"llama": LLAMA, "kimi": KIMI}.get(family) or template(family)
+    if family == "glm":  # GLM-4.7-Flash, thinking only when it is asked to
+        return "{% set enable_thinking = enable_thinking | default(false) %}" + template("glm-4.7-flash")
+    return {"llama": LLAMA, "kimi": KIMI, "deepseek": with_deepseeks_letters(DEEPSEEK)}.get(
+        family
+    ) or template(family)
 
 
 @functools.cache
-def codec_of(family):
+def codec_of(family, flipped=False):
+    """With `flipped`, the tags of calls and thinking are special if they were not, and the reverse."""
     if family == "smollm":
         return TextCodec(smollm_assets())
     source = source_of(family)
     tokenizer = Tokenizer.from_file(str(third_party_data("tokenizers/qwen3-4k/tokenizer.json")))
-    tags = re.findall(r'<\|[\w"]+\|?>|<\w+\|>|\[/?[A-Z_]+\]', source)
-    tokenizer.add_special_tokens(sorted({*tags, "<|python_tag|>", "<|constrain|>"}))
+    tags = re.findall(r'<\|[\w"]+\|?>|<\w+\|>|\[/?[A-Z_]+\]|<\w+_of_turn>', source)
+    special = {*tags, "<|python_tag|>", "<|constrain|>"}
+    plain = set(re.findall(r"</?arg_\w+>|<\uff5c\S+?\uff5c>", source))
+    if flipped:
+        special, plain = special - _VISIBLE_IN_GGUF | plain, special & _VISIBLE_IN_GGUF
+        special |= {tag for tag in ("<tool_call>", "</tool_call>", "<think>", "</think>") if tag in source}
+    tokenizer.add_special_tokens(sorted(special))
+    tokenizer.add_tokens(sorted(plain))
     stops = frozenset({tokenizer.token_to_id("<|im_end|>")})
     return TextCodec(
         TextAssets(tokenizer, source, {"bos_token": "", "eos_token": "<|im_end|>"}, stops, Sampling())
@@ -146,13 +194,13 @@ def codec_of(family):
 
 
 @functools.cache
-def _grammars(family):
-    return Grammars(codec_of(family).assets)
+def _grammars(codec):
+    return Grammars(codec.assets)
 
 
-def allows(family, grammar, text):
+def allows(codec, grammar, text):
     """Whether the engine's masks let a model write the text and end its turn."""
-    assets, matcher = codec_of(family).assets, _grammars(family).matcher(grammar, ())
+    assets, matcher = codec.assets, _grammars(codec).matcher(grammar, ())
     for token in [*ids(assets, text), max(assets.stop_token_ids)]:
         if not matcher.allowed()[token]:
             return False
@@ -164,8 +212,8 @@ def allows(family, grammar, text):
 class Exchange:
     """A chat request, and replies to it that the test writes."""
 
-    def __init__(self, family, messages=(QUESTION,), tools=TOOLS, **fields):
-        self.family, self.codec = family, codec_of(family)
+    def __init__(self, family, messages=(QUESTION,), tools=TOOLS, flipped=False, **fields):
+        self.family, self.codec = family, codec_of(family, True) if flipped else codec_of(family)
         body = json.dumps({"messages": messages, "tools": tools, **fields}).encode()
         self.job = ParsedChat(body, self.codec, 100_000).job
         (self.request,) = self.job.requests
@@ -186,11 +234,11 @@ class Exchange:
         return Reply(self.pieces(ids(self.codec.assets, text), cut_off))
 
     def allows(self, text):
-        return allows(self.family, self.request.grammar, text)
+        return allows(self.codec, self.request.grammar, text)
 
     def sampled(self, choose):
         """The tokens of a reply for which `choose` picks among those that the grammar allows."""
-        matcher, tokens = _grammars(self.family).matcher(self.request.grammar, ()), []
+        matcher, tokens = _grammars(self.codec).matcher(self.request.grammar, ()), []
         while (token := int(choose(matcher.allowed().nonzero()[0]))) not in self.codec.assets.stop_token_ids:
             tokens.append(token)
             matcher.consume(token)

@@ -28,6 +28,8 @@ class CallFormat:
     """The openers that belong behind another, which a model may leave out."""
     tags: tuple[str, ...] = ()
     """Other markup, which may be special tokens."""
+    special_tags: tuple[str, ...] = ()
+    """Tokens that are special in the maker's tokenizer, and so here, though a GGUF file may not say so."""
     end_tags: tuple[str, ...] = ()
     """Tokens that end a reply, though a checkpoint may not list them."""
     gap: str | None = None

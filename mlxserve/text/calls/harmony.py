@@ -28,6 +28,7 @@ class Harmony(CallFormat):
     """gpt-oss's format, in which a call is a message like the thinking and the answer."""
 
     tags = (*_HEADER_STARTS, "<|message|>", "<|constrain|>", *_ENDS)
+    special_tags = tags
     end_tags = ("<|call|>", "<|return|>")
     wraps_reply = True
     reasoning_parser = HARMONY_PARSER

@@ -1,4 +1,4 @@
-"""Reads and enforces the formats whose arguments are JSON: Hermes, Granite, Mistral and Llama 3.
+"""Reads and enforces the formats whose arguments are JSON: Hermes, Granite, Mistral, Llama 3 and DeepSeek.
 
 Slips with only one possible meaning are accepted: keys in another order, `parameters` for `arguments`,
 arguments within a string, and a missing last brace or closing tag.
@@ -11,6 +11,7 @@ from types import MappingProxyType
 
 from mlxserve.text.calls.format import CallFormat, CallText, as_json
 from mlxserve.text.calls.json_text import JsonText, read_string, sendable
+from mlxserve.text.calls.names import deepseek_tag
 from mlxserve.text.calls.scanner import MalformedError, Parsing, Scanner
 from mlxserve.text.calls.transcript import Transcript
 from mlxserve.text.grammar.lark import Lark
@@ -23,6 +24,10 @@ _AFTER_OBJECT = ("]", ",", ";", "{")
 _MISTRAL_NAME = re.compile(r"[^\s\[\]{}]*")
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]*")
 _MISTRAL_ID_RULE = "/[A-Za-z0-9]{9}/"
+_DEEPSEEK_NAME = re.compile(r"[^\s<{]*")
+_CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR = (
+    deepseek_tag(words) for words in ("calls begin", "calls end", "call begin", "call end", "sep")
+)
 
 
 def read_call_object(reply: Transcript, tagged: bool = True) -> Parsing[None]:
@@ -205,6 +210,55 @@ class Mistral(CallFormat):
             for tool in tools
         )
         return f"{call} ({lark.literal(opener)} {call})*" if parallel else call
+
+
+class DeepSeek(CallFormat):
+    """Reads both of DeepSeek's syntaxes: V3.1's, and that of V3 and R1, whose arguments are a code block."""
+
+    openers = (_CALLS_BEGIN,)
+    tags = (_CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR)
+    closers = MappingProxyType({_CALLS_BEGIN: _CALLS_END})
+    gap = ""
+
+    def __init__(self, is_fenced: bool) -> None:
+        self._head = _CALL_BEGIN + (
+            f"function{_SEPARATOR}{{}}\n```json\n" if is_fenced else f"{{}}{_SEPARATOR}"
+        )
+        self._tail = "\n```" * is_fenced + _CALL_END
+        self._between = "\n" * is_fenced
+
+    def read_calls(self, opener: str, reply: Transcript) -> Parsing[None]:
+        scanner = reply.scanner
+        if not (yield from scanner.sees_any((_CALL_BEGIN,))):
+            raise MalformedError
+        while (yield from scanner.accept_after_space(_CALL_BEGIN)):
+            reply.has_body = True
+            name = yield from scanner.run(_DEEPSEEK_NAME)
+            yield from scanner.expect(_SEPARATOR)
+            if name == "function":
+                name = (yield from scanner.run(_DEEPSEEK_NAME)) or name
+            reply.name(name)
+            yield from scanner.accept_after_space("```json")
+            yield from scanner.space()
+            yield from reply.json_arguments()
+            yield from scanner.accept_after_space("```")
+            yield from reply.check_arguments_ended()
+            reply.finish_call()
+            yield from scanner.accept_after_space(_CALL_END)
+        yield from scanner.accept_after_space(_CALLS_END)
+
+    def write(self, calls: Sequence[CallText]) -> str:
+        each = (self._head.format(name) + arguments + self._tail for name, arguments in calls)
+        return _CALLS_BEGIN + self._between.join(each) + _CALLS_END
+
+    def calls_rule(self, lark: Lark, opener: str, tools: Sequence[Tool], parallel: bool) -> str:
+        named = lark.either(
+            f"{lark.literal(self._head.format(tool.name))} {lark.arguments(tool.parameters)}"
+            for tool in tools
+        )
+        call = lark.rule(f"{named} {lark.literal(self._tail)}")
+        more = f'("\\n"? {call})*' if parallel else ""
+        return f"{call} {more} {lark.literal(_CALLS_END)}"
 
 
 class Llama(CallFormat):

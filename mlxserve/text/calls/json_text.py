@@ -6,8 +6,8 @@ import re
 from mlxserve.text.calls.scanner import Emit, MalformedError, Parsing, Scanner
 
 _PLAIN = re.compile(r'[^"\\\x00-\x1f]*')
-_WORD = re.compile(r"[\w.+-]*")
-_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+WORD = re.compile(r"[\w.+-]*")
+SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _ESCAPES = frozenset('"\\/bfnrt')
 _HEX_DIGITS = frozenset("0123456789abcdefABCDEF")
 _HIGH_SURROGATES, _LOW_SURROGATES = range(0xD800, 0xDC00), range(0xDC00, 0xE000)
@@ -57,10 +57,13 @@ class JsonText:
         elif first == '"':
             yield from self.string()
         else:
-            word = yield from self._scanner.run(_WORD)
-            if not _SCALAR.fullmatch(word):
+            word = yield from self._scanner.run(WORD)
+            if not SCALAR.fullmatch(word):
                 raise MalformedError
             self._emit(word)
+
+    def key(self) -> Parsing[None]:
+        return self.string()
 
     def string(self) -> Parsing[None]:
         scanner = self._scanner
@@ -112,7 +115,7 @@ class JsonText:
         more = not (yield from self._scanner.sees(closing))
         while more:
             if opening == "{":
-                yield from self.string()
+                yield from self.key()
                 yield from self._punctuation(":")
             yield from self.value(depth + 1)
             self._emit((yield from self._scanner.space()))

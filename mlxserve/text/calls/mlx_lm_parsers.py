@@ -24,20 +24,13 @@ from mlxserve.text.calls.json_calls import call_object, object_rule, read_call_o
 from mlxserve.text.calls.json_text import sendable
 from mlxserve.text.calls.scanner import MalformedError, Parsing, Scanner
 from mlxserve.text.calls.transcript import Ending, Transcript
-from mlxserve.text.calls.xml_text import ValueTags, read_value
+from mlxserve.text.calls.xml_text import ValueTags, keyed_tags, read_opening, read_value
 from mlxserve.text.calls.xml_values import argument_type
 from mlxserve.text.grammar.lark import Lark
 from mlxserve.text.tools import Tool
 
 _PACKAGE = "_mlx_lm_tool_parsers"
-_GEMMA_QUOTE = '<|"|>'
 _CDATA = re.compile(r"\s*<!\[CDATA\[(.*)\]\]>\s*", re.DOTALL)
-
-
-def _keyed(prefix: str) -> ValueTags:
-    key, value = f"{prefix}arg_key>", f"{prefix}arg_value>"
-    opening = re.compile(rf"<{key}([^<>]*)</{key}(?:\\n|\s)*<{value}")
-    return ValueTags(f"<{key}", opening, f"</{value}", (f"</{prefix}tool_call>",))
 
 
 def _named(tag: str, *call_ends: str) -> ValueTags:
@@ -47,8 +40,7 @@ def _named(tag: str, *call_ends: str) -> ValueTags:
 
 # The formats whose values are bare text between tags.
 _VALUE_TAGS = {
-    "glm47": _keyed(""),
-    "longcat": _keyed("longcat_"),
+    "longcat": keyed_tags("longcat_"),
     "minicpm5": _named("param", "</function>"),
     "minimax_m2": _named("parameter", "</invoke>", "</minimax:tool_call>"),
     "muse_spark": _named("atem:parameter", "</atem:invoke>", "</atem:function_calls>"),
@@ -59,13 +51,8 @@ _VALUE_TAGS = {
         ("<|close|>call<|sep|>", "<|close|>tools<|sep|>"),
     ),
 }
-# The formats whose strings are quoted.
-_QUOTES = {
-    "function_gemma": ("<escape>",),
-    "gemma4": (_GEMMA_QUOTE,),
-    "kimi_k2": ('"', "'"),
-    "pythonic": ('"', "'"),
-}
+# The strings of all other formats are quoted.
+_QUOTES = ('"', "'")
 
 
 @functools.cache
@@ -130,11 +117,9 @@ class MlxLmFormat(CallFormat):
 
     def __init__(self, name: str) -> None:
         module = _load(name)
-        # FunctionGemma's own parser cannot read lists or objects. Its syntax is Gemma 4's, but for the quote.
-        self._parse = (_load("gemma4") if name == "function_gemma" else module).parse_tool_call
+        self._parse = module.parse_tool_call
         self._closer: str = module.tool_call_end
         self._value_tags = _VALUE_TAGS.get(name)
-        self._quotes = _QUOTES.get(name, ())
         self._has_cdata = name == "minicpm5"
         self.openers = (module.tool_call_start,)
         self.tags = (self._closer,)
@@ -148,7 +133,7 @@ class MlxLmFormat(CallFormat):
             return
         pieces: list[str] = []
         values, tags = _Values(), self._value_tags
-        starts = (tags.start,) if tags else self._quotes
+        starts = (tags.start,) if tags else _QUOTES
         while (
             marker := (yield from scanner.until((opener, self._closer, *starts), pieces.append))
         ) in starts:
@@ -167,12 +152,7 @@ class MlxLmFormat(CallFormat):
 
     def _read_tagged(self, reply: Transcript, tags: ValueTags, values: _Values) -> Parsing[str]:
         """Read one argument, and return it as the parser is to see it."""
-        head: list[str] = []
-        while not tags.opening.fullmatch(opening := "".join(head)):
-            # No format has more than three tags before a value.
-            if opening.count(">") >= 3 or not (yield from reply.scanner.until((">",), head.append)):
-                raise MalformedError
-            head.append(reply.scanner.take(1))
+        opening = (yield from read_opening(reply.scanner, tags))[0]
         pieces: list[str] = []
         yield from read_value(reply, tags, pieces.append)
         text = "".join(pieces)
@@ -187,9 +167,7 @@ class MlxLmFormat(CallFormat):
             calls = []
             for call in found if isinstance(found, list) else [found]:
                 name, arguments = call["name"], {**call["arguments"]}
-                # GLM's parser makes a call of any text: the first word is the name, and the rest is "raw".
-                is_prose = isinstance(raw := arguments.get("raw"), str) and text.strip().endswith(raw)
-                if is_prose or not (name in reply.tools or arguments or is_closed):
+                if not (name in reply.tools or arguments or is_closed):
                     raise MalformedError
                 calls.append((name, sendable(values.put_into(arguments, reply.tool(name)))))
         except Exception as error:  # they raise whatever they run into
@@ -208,8 +186,6 @@ class MlxLmFormat(CallFormat):
 
 def _read_quoted(scanner: Scanner, quote: str, values: _Values) -> Parsing[str]:
     """Read one string, and return it as the parser is to see it."""
-    if len(quote) > 1:
-        return _GEMMA_QUOTE + values.take_out((yield from _read_gemma_string(scanner, quote))) + _GEMMA_QUOTE
     if (yield from scanner.sees(quote * 3)):
         quote *= 3
     pieces = [scanner.take(len(quote))]
@@ -226,22 +202,3 @@ def _read_quoted(scanner: Scanner, quote: str, values: _Values) -> Parsing[str]:
         except (ValueError, SyntaxError):
             raise MalformedError from None
     return f'"{values.take_out(text)}"'
-
-
-def _read_gemma_string(scanner: Scanner, quote: str) -> Parsing[str]:
-    """Read a string of Gemma's. It escapes nothing, so a quote ends one only before punctuation."""
-    scanner.take(len(quote))
-    pieces: list[str] = []
-    is_inner = False  # within a quotation that the string holds
-    recent: list[str] = []  # the text since the last quote
-    while (yield from scanner.until((quote,), recent.append)):
-        scanner.take(len(quote))
-        pieces.append("".join(recent))
-        recent.clear()
-        with scanner.looking_ahead():
-            yield from scanner.space()
-            following = yield from scanner.peek()
-        if following in (",", ":", "]", "}") and not is_inner:
-            return quote.join(pieces)
-        is_inner = not is_inner and pieces[-1].endswith((":", "["))
-    raise MalformedError

@@ -7,7 +7,8 @@ call. Only what comes before and after a closing tag tells whether it is the val
 import re
 from dataclasses import dataclass
 
-from mlxserve.text.calls.scanner import Emit, MalformedError, Parsing
+from mlxserve.text.calls.json_text import JsonText
+from mlxserve.text.calls.scanner import Emit, MalformedError, Parsing, Scanner
 from mlxserve.text.calls.transcript import Ending, Transcript
 
 
@@ -26,6 +27,24 @@ class ValueTags:
     """What stands between a value and its closing tag, and belongs to neither."""
 
 
+def keyed_tags(prefix: str = "") -> ValueTags:
+    """Return GLM's tags, in which the key and the value each have a pair. LongCat gives them a prefix."""
+    key, value = f"{prefix}arg_key>", f"{prefix}arg_value>"
+    opening = re.compile(rf"<{key}([^<>]*)</{key}(?:\\n|\s)*<{value}")
+    return ValueTags(f"<{key}", opening, f"</{value}", (f"</{prefix}tool_call>",))
+
+
+def read_opening(scanner: Scanner, tags: ValueTags) -> Parsing[re.Match[str]]:
+    """Take all that comes before a value."""
+    head: list[str] = []
+    while not (opening := tags.opening.fullmatch(text := "".join(head))):
+        # No format has more than three tags before a value.
+        if text.count(">") >= 3 or not (yield from scanner.until((">",), head.append)):
+            raise MalformedError
+        head.append(scanner.take(1))
+    return opening
+
+
 def turn_ends(reply: Transcript, tags: ValueTags) -> Parsing[bool]:
     """Return whether only a call's last tags follow, so that one which the model forgot does no harm."""
     scanner = reply.scanner
@@ -34,6 +53,24 @@ def turn_ends(reply: Transcript, tags: ValueTags) -> Parsing[bool]:
             yield from scanner.accept_after_space(tag)
         yield from scanner.space()
         return not (yield from scanner.peek()) and reply.ending is Ending.TURN
+
+
+def read_json_value(scanner: Scanner, tags: ValueTags, emit: Emit) -> Parsing[bool]:
+    """Read a value and its closing tag, if the value is JSON. No tag counts within its strings."""
+    start = scanner.position_chars
+    with scanner.looking_ahead():
+        try:
+            yield from JsonText(scanner, len).value()
+        except MalformedError:
+            return False
+        chars = scanner.position_chars - start
+        if not (yield from scanner.accept(tags.padding + tags.closing)):
+            return False
+        if not (yield from scanner.sees_any((tags.start, tags.call_ends[0]))):
+            return False
+    emit(scanner.take(chars))
+    scanner.take(len(tags.padding + tags.closing))
+    return True
 
 
 def read_value(reply: Transcript, tags: ValueTags, emit: Emit, gap: str | None = None) -> Parsing[None]:

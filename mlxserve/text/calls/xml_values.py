@@ -39,6 +39,15 @@ ANNOTATIONS = frozenset(
         "writeOnly",
     }
 )
+OBJECT_KEYWORDS = ANNOTATIONS | {
+    "type",
+    "properties",
+    "required",
+    "additionalProperties",
+    "$defs",
+    "definitions",
+}
+"""What a grammar can hold an object to when it lists the properties itself."""
 # References may go round, or fan out.
 _MAX_NODES = 2000
 _MAX_DEPTH = 32

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from mlxserve.text.grammar.schema import ARGUMENT_SPACING, json_rule
@@ -25,18 +25,25 @@ class Lark:
         self._not_first = [json.dumps(thinking_tag)] if thinking_tag else []
         self._thinking_tag = thinking_tag
         self._names: dict[tuple[str, str, str], str] = {}
+        self._spelled: list[str] = []
 
     def grammar(self, start: str, user_text: str) -> str:
         """Return the whole grammar. `user_text` holds the client's schemas and patterns that are in it."""
         rules = (f"{name}{options}: {body}" for (_, options, body), name in self._names.items())
         # llguidance forces fixed text as the tokenizer would split it, and then refuses a tag's token in it.
-        spells_tag = any(map(self.token, _TAG.findall(user_text.replace("\\", ""))))
+        fixed_text = " ".join([user_text.replace("\\", ""), *self._spelled])
+        spells_tag = any(map(self.token, _TAG.findall(fixed_text)))
         options = ['%llguidance {"no_forcing": true}'] if spells_tag else []
         return "\n".join([*options, f"start: {start}", "ANY: /(?s:.*)/", *rules])
 
     def rule(self, body: str, options: str = "") -> str:
         key = ("rule", options and f"[{options}]", body)
         return self._names.setdefault(key, f"rule_{len(self._names)}")
+
+    def recursive(self, name: str, body: Callable[[str], str]) -> str:
+        """Return a rule whose body refers to the rule itself. The `name` must stand for only this body."""
+        self._names["rule", "", body(name)] = name
+        return name
 
     def terminal(self, body: str) -> str:
         return self._names.setdefault(("terminal", "", body), f"TERMINAL_{len(self._names)}")
@@ -52,6 +59,14 @@ class Lark:
         """Match this text, with each tag in it as a token if the model has one for it."""
         pieces = (self.token(piece) or json.dumps(piece) for piece in _TAG.split(text) if piece)
         return f"({' '.join(pieces)})"
+
+    def spelled(self, text: str) -> str:
+        """Match this text as letters, so that it can be part of a terminal.
+
+        The engine allows a tag's token wherever its letters are allowed.
+        """
+        self._spelled.append(text)
+        return json.dumps(text)
 
     def arguments(self, schema: Mapping[str, Any]) -> str:
         return self.rule(json_rule(schema, ARGUMENT_SPACING))

@@ -23,8 +23,6 @@ _TAG = re.compile(r"<.+>|\[.+\]")
 _ROLE_TAGS = tuple(f"<|{role}|>" for role in (*SYSTEM_ROLES, "user", "assistant", "tool"))
 # Gemma 4's makers tell users to turn thinking on with this token, in the system prompt.
 _THINKING_SWITCH = "<|think|>"
-# What GLM and Gemma 4 write within a call.
-_ARGUMENT_TAGS = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", '<|"|>')
 _OPENING_QUOTE = re.compile(r"""(?<![^\s(\[])[`'"]\Z""")
 
 
@@ -52,7 +50,7 @@ class ReservedTokens:
         self._thinking = thinking = thinking or THINK
         call_tags = call_format.call_tags
         known = {*call_tags, thinking.open, thinking.close, *RESULT_TAGS, *_ROLE_TAGS}
-        known.update(assets.special_tokens.values())
+        known.update(assets.special_tokens.values(), call_format.special_tags)
         self._tokens = {
             token: entry.content
             for token, entry in self._added.items()
@@ -63,8 +61,9 @@ class ReservedTokens:
         }
         self.escaper = Escaper(set(self._tokens.values()), source)
         special = {entry.content for entry in self._added.values() if entry.special}
+        special.update(call_format.special_tags)
         # The tags of the model's own replies. Outside those replies they begin and end nothing.
-        self._call_tags = {*call_tags, *_ARGUMENT_TAGS}
+        self._call_tags = set(call_tags)
         reply_tags = {*self._call_tags, thinking.open, thinking.close}
         self._user_tags = reply_tags - special
         self._system_tags = {*reply_tags, _THINKING_SWITCH}

@@ -196,7 +196,7 @@ def test_a_turn_that_ends_within_a_value_makes_no_call(name):
         ("pythonic", '<|tool_call_start|>[set(text="say "hi" now")]<|tool_call_end|>'),
     ],
 )
-def test_what_a_borrowed_parser_would_guess_at_is_text(name, text):
+def test_what_could_only_be_guessed_at_is_text(name, text):
     assert read(name, {}, text) == [AnswerText(text)]
 
 

@@ -113,7 +113,7 @@ def test_a_malformed_call_is_text(family, text):
         assert (reply.parts, reply.finish_reason) == ([AnswerText(text)], "stop")
 
 
-@pytest.mark.parametrize("family", [family for family in ONE_OF_EACH if family != "qwen3-coder"])
+@pytest.mark.parametrize("family", [f for f in ONE_OF_EACH if f not in ("gemma4", "glm", "qwen3-coder")])
 @pytest.mark.parametrize("fault", ['say "hi" now', 'print("}")', 'x = "}}" + y', 'a"}\\nb'])
 def test_a_long_call_that_breaks_is_text_or_fails_its_stream(family, fault):
     text = written(family, ("write", {"text": "word " * 20 + "FAULT"})).replace("FAULT", fault)

@@ -91,7 +91,7 @@ LOOSE = {
 
 def held_to(output, thinking=Thinking.OFF):
     grammar = reply_grammar(ReplyShape(thinking, output=output), codec_of("qwen3").vocabulary)
-    return lambda text: allows("qwen3", grammar, text)
+    return lambda text: allows(codec_of("qwen3"), grammar, text)
 
 
 @pytest.mark.parametrize("name", LOOSE)

@@ -138,8 +138,10 @@ def test_a_strict_xml_call_has_its_plain_strings_bare():
 
 @pytest.mark.parametrize("family", ONE_OF_EACH)
 def test_schemas_that_llguidance_refuses_do_not_break_other_tools(family):
+    # Gemma's template itself refuses a `type` or a `required` that is not a string or a list.
+    tools = [t for t in AWKWARD if family != "gemma4" or t["function"]["name"] not in ("odd", "wrong")]
     for fields in ({}, {"tool_choice": "required"}, {"parallel_tool_calls": False}):
-        exchange = Exchange(family, tools=AWKWARD, **fields)
+        exchange = Exchange(family, tools=tools, **fields)
         call = ("search", {"url": "AB1", "tags": ["x"]})
         assert exchange.read(written(family, call)).calls == [call]
         assert not fields or family == "kimi" or exchange.allows(written(family, call))

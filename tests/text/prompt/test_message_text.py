@@ -20,6 +20,7 @@ REPLY_TAGS = {
     *("<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>", "<|think|>"),
     *("<tool_call>", "</tool_call>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_call|>"),
     *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|python_tag|>", "<tool_response>", "</tool_response>"),
+    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
 }
 
 

@@ -69,7 +69,8 @@ def test_real_templates_give_what_transformers_gives():
             continues = messages[-1] is answer and thinks
             variables = {"tools": tools, "enable_thinking": thinks, "eos_token": "</s>"}
             shown.append(assert_as_transformers(source, messages, continues, **variables))
-        assert sum(map(bool, shown)) >= 12, name
+        # Gemma 3's template refuses every history with a tool's result.
+        assert sum(map(bool, shown)) >= (4 if name == "gemma3" else 12), name
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,8 @@ def test_the_call_that_a_template_shows_reads_back(family):
 
 
 # Mistral Nemo writes its id after a call has had to get ours, and mlx-lm's parsers give only values.
-@pytest.mark.parametrize("family", [f for f in FAMILIES if f not in ("mistral-nemo", "kimi")])
+# Unless it thinks, Gemma's prompt ends in an empty block that its template later leaves out.
+@pytest.mark.parametrize("family", [f for f in FAMILIES if f not in ("mistral-nemo", "kimi", "gemma4")])
 def test_a_call_that_is_sent_back_continues_the_cached_text(family):
     messages = [SYSTEM, QUESTION]
     for turn in range(2):
