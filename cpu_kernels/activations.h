@@ -8,7 +8,10 @@ struct RoundedBlock {
   float scale;
   // For centred weights, what their middle code takes from this block's product. For others, the sum of the
   // group's activations in its last block, where it meets the bias, and 0 in the blocks before.
-  float sum;
+  union {
+    float sum;
+    int16_t half_sums[2];  // For NVFP4, what the middle code adds to each half's product of whole numbers.
+  };
 };
 
 // An odd number of cache lines, so that neighbouring rows fall into different cache sets.
@@ -63,7 +66,25 @@ void round_row(const Format& format, int code_offset, const float* x, RoundedBlo
     const float sum = round_block(x + block * kBlockInputs, row[block]) * row[block].scale;
     const bool ends_group = (block & last_in_group) == last_in_group;
     group_sum += sum;
-    row[block].sum = format.centred ? centre * sum : ends_group ? group_sum : 0;
+    row[block].sum = !format.has_biases() ? centre * sum : ends_group ? group_sum : 0;
     if (ends_group) group_sum = 0;
+  }
+}
+
+// For NVFP4, whose quads are four neighbouring inputs.
+inline void round_halves(const Format& format, const float* x, RoundedBlock* row) {
+  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+  constexpr long kHalf = kBlockInputs / 2;
+  for (RoundedBlock* block = row; block < row + format.inputs / kBlockInputs; block++, x += kBlockInputs) {
+    block->scale = largest_magnitude(x, kBlockInputs) / INT8_MAX;
+    for (int half = 0; half < 2; half++) {
+      Ints sums = {};
+      for (long i = half * kHalf; i < (half + 1) * kHalf; i += kLanes) {
+        const Ints codes = nearest(load<Floats>(x + i) * (1 / block->scale));
+        store(reinterpret_cast<int8_t*>(block->quads) + i, __builtin_convertvector(codes, Bytes));
+        sums += codes;
+      }
+      block->half_sums[half] = int16_t(kFp4Middle * fold<Fold::kSum>(sums));
+    }
   }
 }

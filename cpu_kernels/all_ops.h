@@ -11,7 +11,6 @@
 #include "weights.h"
 
 constexpr Kernels kAllOps = {
-    packed_bytes, pack,  quantize,      embed,   linear,    rms_norm,
-    swiglu,       route, expert_linear, combine, attention, attention_depth_bytes,
-    sigmoid_gate, gated_delta,
+    packed_bytes,  pack,          quantize, embed,     linear,                rms_norm,     swiglu,      route,
+    route_sigmoid, expert_linear, combine,  attention, attention_depth_bytes, sigmoid_gate, gated_delta,
 };

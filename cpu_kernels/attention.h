@@ -20,17 +20,23 @@ struct QueryRun {
   long visible_tokens(const AttentionShape& shape) const {
     return span->start + (first + count - 1) / shape.group() + 1;
   }
-  long segments(const AttentionShape& shape) const { return ceil_div(visible_tokens(shape), kSegmentTokens); }
+  long first_visible(const AttentionShape& shape) const { return shape.first_visible(span->start + first / shape.group()); }
+  long first_segment(const AttentionShape& shape) const { return first_visible(shape) / kSegmentTokens; }
+  long segments(const AttentionShape& shape) const {
+    return ceil_div(visible_tokens(shape), kSegmentTokens) - first_segment(shape);
+  }
 };
 
 // One segment of one run.
 struct Piece {
   const QueryRun* run;  // Null for none.
-  long segment;
+  long segment;         // Counted from the run's first.
 
+  long index(const AttentionShape& shape) const { return run->first_segment(shape) + segment; }
   Stripes stripes(const AttentionArgs& args) const {
-    return run ? Stripes({args, *run->span, run->kv_head}, segment, run->visible_tokens(args.shape))
-               : Stripes();
+    if (!run) return {};
+    const AttentionShape& shape = args.shape;
+    return {{args, *run->span, run->kv_head}, index(shape), run->first_visible(shape), run->visible_tokens(shape)};
   }
 };
 
@@ -40,20 +46,21 @@ template <class Type>
 void attend_tiles(const AttentionArgs& args, Piece piece, Piece next, const Query* queries, float* partials) {
   const Stripes own = piece.stripes(args), coming = next.stripes(args);
   const long count = piece.run->count, stride = partial_floats(args.shape),
-             first_token = piece.segment * kSegmentTokens;
-  Segment<Type> segment = {own, args.shape.head_size, {coming, args.shape, ceil_div(count, kTileRows)}};
+             first_token = piece.index(args.shape) * kSegmentTokens;
+  Segment<Type> segment = {own, args.shape, {coming, args.shape, ceil_div(count, kTileRows)}};
   for_each_tile(count, [&](long first, auto height) {
     constexpr int kHeight = height();
     const Query* tile = queries + first;
     float* to = partials + first * stride;
-    const long tokens = smaller(kSegmentTokens, tile[kHeight - 1].visible_tokens - first_token);
+    const Reach reach = {larger(tile[0].first_visible - first_token, 0L) / kStripeTokens * kStripeTokens,
+                         smaller(kSegmentTokens, tile[kHeight - 1].visible_tokens - first_token)};
     alignas(kCacheLineBytes) float scores[kHeight][kSegmentTokens];
-    segment.template score<kHeight>(tile, tokens, scores);
-    segment.template scale<kHeight>(kKeyScales, tokens, scores);
-    softmax<kHeight>(scores, tile, first_token, tokens, to + segment.head_size, stride);
-    segment.template scale<kHeight>(kValueScales, tokens, scores);
-    const long done = segment.template sum_values<kHeight, tile_vectors(kHeight)>(scores, tokens, 0, to, stride);
-    segment.template sum_values<kHeight, kStripeTokens / kLanes>(scores, tokens, done, to, stride);
+    if (reach.first < reach.end) segment.template scaled_scores<kHeight>(tile, reach, scores);
+    softmax<kHeight>(scores, tile, first_token, reach, to + args.shape.value_size(), stride);
+    segment.template scale<kHeight>(kValueScales, reach, scores);
+    if (args.shape.latent_size) return segment.template sum_latents<kHeight>(scores, reach, to, stride);
+    const long done = segment.template sum_values<kHeight, tile_vectors(kHeight)>(scores, reach, 0, to, stride);
+    segment.template sum_values<kHeight, kStripeTokens / kLanes>(scores, reach, done, to, stride);
   });
 }
 
@@ -69,7 +76,7 @@ inline void attend(const AttentionArgs& args, Piece piece, Piece next, const Que
 
 // Folds a later segment's partials into the running ones.
 inline void merge(const AttentionShape& shape, long count, const float* partials, float* running) {
-  const long size = shape.head_size, stride = partial_floats(shape);
+  const long size = shape.value_size(), stride = partial_floats(shape);
   for (long query = 0; query < count; query++, partials += stride, running += stride) {
     const float* added = partials + size;
     float* kept = running + size;
@@ -90,10 +97,10 @@ struct RunQueries {
     const AttentionShape& shape = args.shape;
     const long group = shape.group();
     for (long index = 0, token = run.first / group, head = run.first % group; index < run.count; index++) {
-      const long row = run.first_row + token, offset = (run.kv_head * group + head) * shape.head_size;
-      queries[index] = {args.qkv + row * shape.qkv_width() + offset,
-                        args.out + row * shape.query_heads * shape.head_size + offset,
-                        run.span->start + token + 1};
+      const long row = run.first_row + token, own = run.kv_head * group + head, position = run.span->start + token;
+      queries[index] = {args.qkv + row * shape.qkv_width() + own * shape.head_size,
+                        args.out + (row * shape.query_heads + own) * shape.value_size(),
+                        shape.first_visible(position), position + 1, args.sinks ? args.sinks[own] : -INFINITY};
       if (++head == group) head = 0, token++;
     }
   }
@@ -102,8 +109,11 @@ struct RunQueries {
 inline void write_attended(const AttentionShape& shape, long count, const Query* queries,
                            const float* merged) {
   for (const Query* query = queries; query < queries + count; query++, merged += partial_floats(shape)) {
-    const float factor = 1 / merged[shape.head_size + kTotalWeight];
-    for (long i = 0; i < shape.head_size; i += kLanes)
+    const float* fields = merged + shape.value_size();
+    // A sink is one more score, with no value. If its weight overflows, the output is rightly 0.
+    const float sink_weight = query->sink > -INFINITY ? expf(query->sink - fields[kLargestScore]) : 0;
+    const float factor = 1 / (fields[kTotalWeight] + sink_weight);
+    for (long i = 0; i < shape.value_size(); i += kLanes)
       store(query->out + i, load<Floats>(merged + i) * factor);
   }
 }
@@ -161,6 +171,7 @@ inline void attend_split(Workspace& workspace, const AttentionArgs& args, const 
 }
 
 long attention_depth_bytes(const AttentionShape& shape, long context_tokens, int threads) {
+  if (shape.window_tokens) context_tokens = smaller(context_tokens, shape.window_tokens + kTaskQueries + kSegmentTokens);
   const long queries = threads > 1 ? kTasksPerThread * threads * kTaskQueries : 0;
   return queries * ceil_div(context_tokens, kSegmentTokens) * partial_floats(shape) * sizeof(float);
 }

@@ -13,3 +13,7 @@ INLINE Words widen(Shorts x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); 
 INLINE Ints widen_signed(const void* from) {
   return Ints(_mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
 }
+INLINE Words look_up(const uint8_t* table, Words bytes) {
+  const __m128i entries = _mm_load_si128(reinterpret_cast<const __m128i*>(table));
+  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), __m512i(bytes)));
+}

@@ -27,8 +27,12 @@ inline Format format(Arguments& in) {
   constexpr long kMostInputs = 1 << 24;
   const Format f = {in.integer("outputs", 1), in.integer("inputs", 1, kMostInputs),
                     in.integer("bits", 0, 8), in.integer("group_size", 0),
-                    float_type(in),           bool(in.integer("centred", 0, 1))};
-  if (f.bits) {
+                    float_type(in),           Coding(in.integer("coding", 0, 3))};
+  if (f.is_fp4()) {
+    require(f.bits == 4, "bits", "must be 4 for FP4");
+    require(f.group_size == (f.coding == Coding::kMxfp4 ? 32 : 16), "group_size", "must be 32 for MXFP4 and 16 for NVFP4");
+    require(f.inputs % 32 == 0, "inputs", "must be a multiple of 32");
+  } else if (f.bits) {
     require(f.bits != 1 && f.bits != 7, "bits", "must be 2, 3, 4, 5, 6 or 8");
     require(f.group_size == 32 || f.group_size == 64 || f.group_size == 128, "group_size",
             "must be 32, 64 or 128");
@@ -45,7 +49,7 @@ Matrix matrix(Arguments& in, const Format& f) {
   };
   if (!f.bits) return {f, rows_of("weight", f.weight_row_bytes()), nullptr, nullptr};
   return {f, rows_of("weight", f.weight_row_bytes()), rows_of("scales", f.scale_row_bytes()),
-          f.centred ? nullptr : rows_of("biases", f.scale_row_bytes())};
+          f.has_biases() ? rows_of("biases", f.scale_row_bytes()) : nullptr};
 }
 
 template <class Byte>
@@ -60,7 +64,12 @@ inline AttentionShape attention_shape(Arguments& in) {
                                 in.integer("head_size", 1, kLargestHead),
                                 in.integer("page_tokens", 16, 256),
                                 float_type(in),
-                                bool(in.integer("int8_kv", 0, 1))};
+                                bool(in.integer("int8_kv", 0, 1)),
+                                in.integer("window_tokens", 0),
+                                in.integer("latent_size", 0, kLargestHead),
+                                bool(in.integer("has_own_kv", 0, 1))};
+  require(shape.latent_size % 16 == 0 && shape.latent_size < shape.head_size, "latent_size",
+          "must be a multiple of 16, and less than head_size");
   require(shape.query_heads % shape.kv_heads == 0, "query_heads", "must be a multiple of kv_heads");
   require(shape.head_size % 16 == 0, "head_size", "must be a multiple of 16");
   require((shape.page_tokens & (shape.page_tokens - 1)) == 0, "page_tokens", "must be a power of two");
@@ -82,7 +91,8 @@ inline long check_spans(const AttentionArgs& args, long table_pages, long cache_
     const long end = index + 1 < args.span_count ? args.spans[index + 1].first_page : table_pages;
     require(span.first_page >= 0 && span.first_page + used <= std::min(end, table_pages), "a span",
             "has too few pages for its positions");
-    require_below(args.pages + span.first_page, used, cache_pages, "a page", "is outside the cache");
+    const long passed = args.shape.first_visible(span.start) / args.shape.page_tokens;
+    require_below(args.pages + span.first_page + passed, used - passed, cache_pages, "a page", "is outside the cache");
     rows += span.count;
   }
   return rows;
@@ -99,7 +109,7 @@ inline long pack(Context& context, Arguments& in) {
 inline long quantize(Context& context, Arguments& in) {
   const Format f = format(in);
   require(f.bits, "bits", "must be 2, 3, 4, 5, 6 or 8");
-  require(!f.centred, "centred", "must be false");
+  require(f.has_biases(), "coding", "must be affine");
   const auto source = in.array<const uint8_t>("source", f.outputs, f.inputs * size_of(f.type));
   context.kernels.quantize(context.workspace, source.data, matrix<uint8_t>(in, f));
   return 0;
@@ -133,33 +143,56 @@ inline long rms_norm(Context& context, Arguments& in) {
   const auto weight = in.array<const float>("weight", 1, x.columns);
   const float eps = in.number("eps");
   const auto out = in.array<float>("out", x.rows, x.columns);
+  const float* residual = in.optional_floats("residual", x.rows, x.columns);
+  const float factor = in.number("factor");
   if (out.size())
-    context.kernels.rms_norm(context.workspace, x.data, weight.data, eps, x.rows, x.columns, out.data);
+    context.kernels.rms_norm(context.workspace, {x.data, weight.data, residual, eps, factor, x.rows, x.columns, out.data});
   return 0;
 }
 
 inline long swiglu(Context& context, Arguments& in) {
-  const auto gate_up = in.array<const float>("gate_up");
-  require(gate_up.columns % 2 == 0, "gate_up", "must have an even width");
-  const auto out = in.array<float>("out", gate_up.rows, gate_up.columns / 2);
-  if (out.size()) context.kernels.swiglu(context.workspace, gate_up.data, out.rows, out.columns, out.data);
+  const Activation activation = {float(in.number("slope")), float(in.number("cubic")), float(in.number("limit")),
+                                 float(in.number("up_offset"))};
+  const auto gates = in.array<const float>("gate_up");
+  const float* ups = in.optional_floats("ups", gates.rows, gates.columns);
+  require(ups || gates.columns % 2 == 0, "gate_up", "must have an even width");
+  const auto out = in.array<float>("out", gates.rows, ups ? gates.columns : gates.columns / 2);
+  if (out.size())
+    context.kernels.swiglu(context.workspace, {activation, gates.data, ups ? ups : gates.data + out.columns, out.rows,
+                                               out.columns, gates.columns, out.data});
   return 0;
 }
 
-inline long route(Context& context, Arguments& in) {
+inline RouteArgs route_arguments(Arguments& in) {
   const auto logits = in.array<const float>("logits");
   const long top_k = in.integer("top_k", 1, logits.columns);
   const bool normalize = in.integer("normalize", 0, 1);
   const auto experts = in.array<int32_t>("experts", logits.rows, top_k);
   const auto weights = in.array<float>("weights", logits.rows, top_k);
-  context.kernels.route(context.workspace, {logits.data, logits.rows, logits.columns, top_k, normalize,
-                                            experts.data, weights.data});
+  return {logits.data, logits.rows, logits.columns, top_k, normalize, nullptr, experts.data, weights.data};
+}
+
+inline long route(Context& context, Arguments& in) {
+  RouteArgs args = route_arguments(in);
+  args.scales = in.optional_floats("scales", 1, args.expert_count);
+  context.kernels.route(context.workspace, args);
+  return 0;
+}
+
+inline long route_sigmoid(Context& context, Arguments& in) {
+  const RouteArgs args = route_arguments(in);
+  const float* bias = in.array<const float>("bias", 1, args.expert_count).data;
+  const long groups = in.integer("groups", 1, std::max(args.expert_count / 2, 1L));
+  require(args.expert_count % groups == 0, "groups", "must divide the experts");
+  const SigmoidRule rule = {bias, groups, in.integer("top_groups", 1, groups), float(in.number("scale"))};
+  context.kernels.route_sigmoid(context.workspace, args, rule);
   return 0;
 }
 
 inline long expert_linear(Context& context, Arguments& in) {
   const Format f = format(in);
   const auto stack = in.array<const uint8_t>("packed", kAny, context.kernels.packed_bytes(f));
+  const float* bias = in.optional_floats("bias", stack.rows, f.outputs);
   const long first = in.integer("first_output", 0);
   const auto experts = in.array<const int32_t>("experts");
   for (long pair = 0; pair < experts.size(); pair++)
@@ -171,7 +204,7 @@ inline long expert_linear(Context& context, Arguments& in) {
   require(first + f.outputs <= out.columns, "out", "is too narrow");
   if (experts.size())
     context.kernels.expert_linear(
-        context.workspace, {Packed{f, const_cast<uint8_t*>(stack.data)}, stack.rows, experts.data,
+        context.workspace, {Packed{f, const_cast<uint8_t*>(stack.data)}, stack.rows, bias, experts.data,
                             experts.size(), experts.size() / x.rows, x.data, out.data + first, out.columns});
   return 0;
 }
@@ -196,18 +229,19 @@ inline long attention(Context& context, Arguments& in) {
   args.span_count = spans.rows;
   const auto pages = in.array<const int32_t>("pages", 1);
   args.pages = pages.data;
-  const auto rotations = in.array<const float>("rotations", kAny, shape.head_size);
+  const auto rotations = in.array<const float>("rotations", kAny, shape.rotary_size());
   args.rotations = rotations.data;
   const auto cache = in.array<uint8_t>("cache", kAny, shape.page_bytes());
   args.cache = cache.data;
   const long rows = check_spans(args, pages.size(), cache.rows);
   require(rotations.rows == rows, "rotations", "must have a row for each position");
-  args.query_norm = in.optional_floats("query_norm", 1, shape.head_size);
-  args.key_norm = in.optional_floats("key_norm", 1, shape.head_size);
-  require(!args.query_norm == !args.key_norm, "query_norm", "and key_norm must be given together");
+  args.query_norm = in.optional_floats("query_norm", 1, shape.value_size());
+  args.key_norm = in.optional_floats("key_norm", 1, shape.value_size());
+  args.norms_values = in.integer("norms_values", 0, !shape.latent_size);
   args.eps = in.number("eps");
+  args.sinks = in.optional_floats("sinks", 1, shape.query_heads);
   args.qkv = in.array<float>("qkv", rows, shape.qkv_width()).data;
-  args.out = in.skips_none() ? nullptr : in.array<float>("out", rows, shape.query_heads * shape.head_size).data;
+  args.out = in.skips_none() ? nullptr : in.array<float>("out", rows, shape.query_heads * shape.value_size()).data;
   context.kernels.attention(context.workspace, args);
   return 0;
 }
@@ -281,6 +315,7 @@ constexpr Call kCalls[] = {
     {"rms_norm", calls::rms_norm},
     {"swiglu", calls::swiglu},
     {"route", calls::route},
+    {"route_sigmoid", calls::route_sigmoid},
     {"expert_linear", calls::expert_linear},
     {"combine", calls::combine},
     {"attention", calls::attention},

@@ -20,6 +20,10 @@ INLINE Words widen(Shorts x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); 
 INLINE Ints widen_signed(const void* from) {
   return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
 }
+INLINE Words look_up(const uint8_t* table, Words bytes) {
+  const __m128i entries = _mm_load_si128(reinterpret_cast<const __m128i*>(table));
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), __m256i(bytes)));
+}
 
 INLINE Ints byte_pairs(Words codes, Words x) {
   return Ints(_mm256_maddubs_epi16(__m256i(codes), __m256i(x)));

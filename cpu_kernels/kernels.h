@@ -9,6 +9,7 @@
 //   block    32 inputs of a group. Activations are rounded to bytes a block at a time.        weights.h
 //   quad     4 inputs of a block, which one lane of a byte dot product sums.                  weights.h
 //   Plane    Some bits of every code in a block. Codes of 3, 5 and 6 bits take two planes.    weights.h
+//   Codec    How the codes and scales of a quantised format become numbers.                   weights.h
 //   Strip    As many outputs of one block as fit the registers, with their scales.            quantized_tiles.h
 //
 // Attention:
@@ -81,19 +82,31 @@ class Workspace {
   long scratch_bytes_ = 0;
 };
 
+enum class Coding {
+  kAffine,
+  kCentred,  // Every bias is -middle_code() * scale, so none is stored.
+  kMxfp4,    // Codes are 4-bit floats. A byte of exponent scales each 32.
+  kNvfp4,    // The same, with an 8-bit float for each 16.
+};
+
+// Twice the largest 4-bit float. Doubled, all of them are whole numbers.
+constexpr int kFp4Middle = 12;
+
 struct Format {
   long outputs, inputs;
   long bits, group_size;  // Both 0 when unquantised.
-  FloatType type;         // Of the scales and biases, or of unquantised weights.
-  bool centred;           // Every bias is -middle_code() * scale, so none is stored.
+  FloatType type;         // Of the scales and biases, or of unquantised weights. FP4's scales are bytes.
+  Coding coding;
 
-  long middle_code() const { return 1L << bits >> 1; }
+  bool has_biases() const { return coding == Coding::kAffine; }
+  bool is_fp4() const { return coding == Coding::kMxfp4 || coding == Coding::kNvfp4; }
+  long middle_code() const { return is_fp4() ? kFp4Middle : 1L << bits >> 1; }
   long groups() const { return bits ? inputs / group_size : 0; }
   long weight_row_bytes() const { return bits ? inputs * bits / 8 : inputs * size_of(type); }
-  long scale_row_bytes() const { return groups() * size_of(type); }
+  long scale_row_bytes() const { return groups() * (is_fp4() ? 1 : size_of(type)); }
 };
 
-// MLX's layout: row after row, in three arrays. have only the first, and centred ones the first two.
+// MLX's layout: row after row, in three arrays. Those that the format lacks are null.
 struct Matrix {
   Format format;
   uint8_t *weight, *scales, *biases;
@@ -118,8 +131,35 @@ struct RouteArgs {
   const float* logits;
   long tokens, expert_count, top_k;
   bool normalize;
+  const float* scales;  // May be null. One for each expert, which multiplies its weight.
   int32_t* experts;
   float* weights;
+};
+
+struct SigmoidRule {
+  const float* bias;
+  long groups, top_groups;
+  float scale;
+};
+
+struct NormArgs {
+  const float *x, *weight;
+  const float* residual;  // May be null.
+  float eps, factor;
+  long rows, width;
+  float* out;
+};
+
+// As Activation in mlxserve/checkpoint/layer_spec.py.
+struct Activation {
+  float slope, cubic, limit, up_offset;
+};
+
+struct SwigluArgs {
+  Activation activation;
+  const float *gates, *ups;
+  long rows, width, stride;
+  float* out;
 };
 
 // In place of an expert that another rank holds. The pair's outputs are zero.
@@ -128,6 +168,7 @@ constexpr int32_t kElsewhere = -1;
 struct ExpertLinearArgs {
   Packed weights;  // The first expert's. The others follow it.
   long expert_count;
+  const float* bias;       // May be null. A row for each expert.
   const int32_t* experts;  // One for each pair of a token and a chosen expert.
   long pairs, pairs_per_input;
   const float* x;
@@ -154,14 +195,23 @@ constexpr long kStripeTokens = 16;
 struct AttentionShape {
   long query_heads, kv_heads, head_size, page_tokens;
   FloatType kv_type;
-  bool int8_kv;  // Then kv_type means nothing.
+  bool int8_kv;        // Then kv_type means nothing.
+  long window_tokens;  // 0 for none.
+  long latent_size;    // If not 0, a value is this many first elements of its key, and RoPE turns the rest.
+  bool has_own_kv;     // If not, the rows are queries alone, and another layer has filled the cache.
 
   long group() const { return query_heads / kv_heads; }
-  long qkv_width() const { return (query_heads + 2 * kv_heads) * head_size; }
-  // Of one key, or one value.
-  long vector_bytes() const { return int8_kv ? head_size + sizeof(float) : head_size * size_of(kv_type); }
-  long stripe_bytes() const { return 2 * kStripeTokens * vector_bytes(); }
-  long page_bytes() const { return 2 * kv_heads * page_tokens * vector_bytes(); }
+  long value_size() const { return latent_size ? latent_size : head_size; }
+  long rotary_size() const { return head_size - latent_size; }
+  // Of one KV head and token.
+  long stored_elements() const { return latent_size ? head_size : 2 * head_size; }
+  long token_bytes() const {
+    return int8_kv ? stored_elements() + 2 * sizeof(float) : stored_elements() * size_of(kv_type);
+  }
+  long qkv_width() const { return query_heads * head_size + has_own_kv * kv_heads * stored_elements(); }
+  long stripe_bytes() const { return kStripeTokens * token_bytes(); }
+  long page_bytes() const { return kv_heads * page_tokens * token_bytes(); }
+  long first_visible(long position) const { return window_tokens ? std::max(position + 1 - window_tokens, 0L) : 0; }
 };
 
 struct AttentionArgs {
@@ -170,10 +220,12 @@ struct AttentionArgs {
   const Span* spans;
   long span_count;
   const int32_t* pages;
-  const float* rotations;  // For each row, head_size / 2 cosines and then as many sines.
+  const float* rotations;  // For each row, rotary_size() / 2 cosines and then as many sines.
   uint8_t* cache;
-  const float *query_norm, *key_norm;  // May both be null.
+  const float *query_norm, *key_norm;  // Either may be null. Of a latent, the key's covers only the value.
+  bool norms_values;
   float eps;
+  const float* sinks;  // May be null. One for each query head.
   float *qkv, *out;  // Without `out`, K and V are only stored.
 };
 
@@ -220,10 +272,10 @@ struct Kernels {
   void (*quantize)(Workspace&, const uint8_t* weights, const Matrix& to);
   void (*embed)(Workspace&, const Packed&, const int32_t* tokens, long rows, float* out);
   void (*linear)(Workspace&, const LinearArgs&);
-  void (*rms_norm)(Workspace&, const float* x, const float* weight, float eps, long rows, long width,
-                   float* out);
-  void (*swiglu)(Workspace&, const float* gate_up, long rows, long width, float* out);
+  void (*rms_norm)(Workspace&, const NormArgs&);
+  void (*swiglu)(Workspace&, const SwigluArgs&);
   void (*route)(Workspace&, const RouteArgs&);
+  void (*route_sigmoid)(Workspace&, const RouteArgs&, const SigmoidRule&);
   void (*expert_linear)(Workspace&, const ExpertLinearArgs&);
   void (*combine)(Workspace&, const CombineArgs&);
   void (*attention)(Workspace&, const AttentionArgs&);

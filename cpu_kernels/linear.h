@@ -16,13 +16,14 @@ inline void multiply_panel(const Panel& panel, const Row* rows, long count) {
     });
   const long height = ceil_div(count, ceil_div(count, kQuantizedTileRows));
   for (long first = 0; first < count; first += height)
-    with_bits(panel.format.bits, [&](auto bits) {
-      quantized_tile<bits()>(panel, rows + first, smaller(height, count - first));
+    with_codec(panel.format, [&](auto codec) {
+      quantized_tile<decltype(codec)>(panel, rows + first, smaller(height, count - first));
     });
 }
 
 inline void round_input(const Format& format, const float* x, uint8_t* to) {
-  with_bits(format.bits, [&](auto bits) {
+  if (format.coding == Coding::kNvfp4) return round_halves(format, x, reinterpret_cast<RoundedBlock*>(to));
+  with_bits(format.is_fp4() ? kFp4DotBits : format.bits, [&](auto bits) {
     using D = Dot<bits()>;
     round_row<D::kBoundsPairs>(format, D::kCodeOffset, x, reinterpret_cast<RoundedBlock*>(to));
   });
@@ -58,19 +59,19 @@ class Product {
 
   const uint8_t* input(long row) const { return inputs_ + row * input_bytes_; }
 
-  void add(const uint8_t* weights, long first_row, long count) {
+  void add(const uint8_t* weights, const float* bias, long first_row, long count) {
     const long blocks = ceil_div(count * input_bytes_, kTaskActivationBytes);
     const long block_rows = round_up(ceil_div(count, blocks), kTileRows);
     for (long done = 0; done < count; done += block_rows)
-      blocks_[block_count_++] = {weights, rows + first_row + done, smaller(block_rows, count - done)};
+      blocks_[block_count_++] = {weights, bias, rows + first_row + done, smaller(block_rows, count - done)};
   }
 
-  void run(const float* bias) {
+  void run() {
     const long panels = panel_count(format_), stride = panel_bytes(format_);
     pool_.run(block_count_ * panels, [=](long task, int thread) {
       const RowBlock& block = blocks_[task / panels];
       const long index = task % panels;
-      multiply_panel({format_, block.weights + index * stride, bias, index * kPanelWidth}, block.rows,
+      multiply_panel({format_, block.weights + index * stride, block.bias, index * kPanelWidth}, block.rows,
                      block.count);
     });
   }
@@ -81,6 +82,7 @@ class Product {
  private:
   struct RowBlock {
     const uint8_t* weights;
+    const float* bias;  // May be null.
     const Row* rows;
     long count;
   };
@@ -100,6 +102,6 @@ void linear(Workspace& workspace, const LinearArgs& args) {
     product.rows[row] = {product.input(row), args.residual ? args.residual + offset : nullptr,
                          args.out + offset};
   }
-  product.add(args.weights.data, 0, args.rows);
-  product.run(args.bias);
+  product.add(args.weights.data, args.bias, 0, args.rows);
+  product.run();
 }

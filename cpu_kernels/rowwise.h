@@ -3,22 +3,30 @@
 
 #include "vector.h"
 
-// `out` may be `x`.
-inline void normalize_row(const float* x, const float* weight, float eps, long width, float* out) {
+inline float norm_gain(const float* x, float eps, long width) {
   Floats squares = {};
   for (long i = 0; i < width; i += kLanes) {
     const Floats some = load_some(x + i, width - i);
     squares = multiply_add(some, some, squares);
   }
-  const float factor = 1 / sqrtf(fold<Fold::kSum>(squares) / width + eps);
-  for (long i = 0; i < width; i += kLanes)
-    store_some(out + i, load_some(x + i, width - i) * factor * load_some(weight + i, width - i), width - i);
+  return 1 / sqrtf(fold<Fold::kSum>(squares) / width + eps);
 }
 
-void rms_norm(Workspace& workspace, const float* x, const float* weight, float eps, long rows, long width,
-              float* out) {
-  for_each_row(workspace, rows, width,
-               [&](long row) { normalize_row(x + row * width, weight, eps, width, out + row * width); });
+// `out` may be `x`, and `weight` may be null.
+inline void normalize_row(const float* x, const float* weight, float eps, long width, float* out) {
+  const float gain = norm_gain(x, eps, width);
+  for (long i = 0, left = width; left > 0; i += kLanes, left -= kLanes)
+    store_some(out + i, load_some(x + i, left) * gain * (weight ? load_some(weight + i, left) : splat(1)), left);
+}
+
+void rms_norm(Workspace& workspace, const NormArgs& args) {
+  for_each_row(workspace, args.rows, args.width, [&](long row) {
+    const long first = row * args.width;
+    normalize_row(args.x + first, args.weight, args.eps, args.width, args.out + first);
+    if (!args.residual) return;
+    for (long i = first, left = args.width; left > 0; i += kLanes, left -= kLanes)
+      store_some(args.out + i, (load_some(args.out + i, left) + load_some(args.residual + i, left)) * args.factor, left);
+  });
 }
 
 INLINE Floats silu(Floats x) {
@@ -26,19 +34,23 @@ INLINE Floats silu(Floats x) {
   return (x < 0 ? x * decay : x) / (1 + decay);
 }
 
-void swiglu(Workspace& workspace, const float* gate_up, long rows, long width, float* out) {
-  for_each_row(workspace, rows, width, [=](long row) {
-    const float *gate = gate_up + 2 * row * width, *up = gate + width;
-    for (long i = 0; i < width; i += kLanes) {
-      const long left = width - i;
-      store_some(out + row * width + i, silu(load_some(gate + i, left)) * load_some(up + i, left), left);
-    }
-  });
-}
-
 INLINE Floats sigmoid(Floats x) {
   const Floats decay = exp_negative(smaller(x, -x));
   return (x < 0 ? decay : splat(1)) / (1 + decay);
+}
+
+void swiglu(Workspace& workspace, const SwigluArgs& args) {
+  const Activation rule = args.activation;
+  for_each_row(workspace, args.rows, args.width, [&](long row) {
+    const float *gates = args.gates + row * args.stride, *ups = args.ups + row * args.stride;
+    const Floats limit = splat(rule.limit);
+    for (long i = 0, left = args.width; left > 0; i += kLanes, left -= kLanes) {
+      const Floats gate = smaller(limit, load_some(gates + i, left));
+      const Floats up = larger(-limit, smaller(limit, load_some(ups + i, left))) + rule.up_offset;
+      const Floats slope = multiply_add(gate * rule.cubic, gate, splat(rule.slope));
+      store_some(args.out + row * args.width + i, gate * sigmoid(slope * gate) * up, left);
+    }
+  });
 }
 
 void sigmoid_gate(Workspace& workspace, const GateArgs& args) {

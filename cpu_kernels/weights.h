@@ -5,13 +5,15 @@
 //
 //   unquantised panel   input 0: W weights | input 1: W weights | ...
 //   quantised panel     group | group | ...
-//   group               W scales | W biases, unless centred | block | block ...
+//   group               W scales | W biases, if it has any | block | block ...
+//   NVFP4's two groups  W scales | W scales | block
 //   block               32 inputs, as `bits` lines
 //   line                W 32-bit words, one for each output
 //
 // Quad q of a block is the codes of inputs q, q + 8, q + 16 and q + 24, one in each byte of a word. Narrow
 // codes share the bytes with those of the next quads. Widths that do not divide a byte lie in two planes, low
-// bits first: 3 = 2 + 1, 5 = 4 + 1 and 6 = 4 + 2.
+// bits first: 3 = 2 + 1, 5 = 4 + 1 and 6 = 4 + 2. In NVFP4, quad q is inputs 4q to 4q + 3 instead, so that no
+// quad has two scales.
 #pragma once
 
 #include "vector.h"
@@ -24,10 +26,40 @@ constexpr uint32_t kEveryByte = 0x01010101;
 inline long panel_count(const Format& format) { return ceil_div(format.outputs, kPanelWidth); }
 
 inline long panel_bytes(const Format& format) {
-  return kPanelWidth * (format.weight_row_bytes() + (format.centred ? 1 : 2) * format.scale_row_bytes());
+  return kPanelWidth * (format.weight_row_bytes() + (format.has_biases() ? 2 : 1) * format.scale_row_bytes());
 }
 
 long packed_bytes(const Format& format) { return panel_count(format) * panel_bytes(format); }
+
+// FP4's codes are looked up as whole numbers from 0 to 2 * kFp4Middle, which have this many bits.
+constexpr int kFp4DotBits = 5;
+
+// `Fp4Scales` is the number of scales in a block of FP4, and 0 for the other codings.
+template <int Bits, int Fp4Scales = 0>
+struct Codec {
+  static constexpr int kBits = Bits, kFp4Scales = Fp4Scales;
+
+  static constexpr int input(int quad, int byte) { return Fp4Scales == 2 ? 4 * quad + byte : quad + byte * kBlockQuads; }
+};
+
+template <class Body>
+INLINE void with_codec(const Format& format, const Body& body) {
+  if (format.coding == Coding::kMxfp4) return body(Codec<4, 1>{});
+  if (format.coding == Coding::kNvfp4) return body(Codec<4, 2>{});
+  with_bits(format.bits, [&](auto bits) { body(Codec<bits()>{}); });
+}
+
+// Twice the value of each FP4 code, plus kFp4Middle.
+alignas(16) constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+// Reads kLanes of FP4's scales, halved to go with kFp4Levels.
+template <int Fp4Scales>
+INLINE Floats read_fp4_scales(const uint8_t* from) {
+  const Words bytes = Words(widen_signed(from)) & 0xff;
+  if (Fp4Scales == 1) return Floats(bytes << 23) * 0.5f;
+  // Moved into a float16, an e4m3 number is 256 times too small.
+  return from_float16(__builtin_convertvector((bytes & 0x7f) << 7 | (bytes & 0x80) << 8, Shorts)) * 128.0f;
+}
 
 // `Width` bits of every code in a block, from bit `FirstBit` up. They fill as many lines, from that line on.
 template <int FirstBit, int Width>
@@ -64,11 +96,12 @@ struct Block {
   }
 
   // `stream` is MLX's bit stream for 32 inputs, with an output in each lane.
+  template <class C>
   static INLINE void write(uint8_t* block, const Words* stream) {
     Words lines[Bits] = {};
     UNROLLED for (int quad = 0; quad < kBlockQuads; quad++) {
       Words codes = {};
-      UNROLLED for (int i = 0; i < 4; i++) codes |= stream_code(stream, quad + i * kBlockQuads) << 8 * i;
+      UNROLLED for (int i = 0; i < 4; i++) codes |= stream_code(stream, C::input(quad, i)) << 8 * i;
       Low::add(lines, quad, codes);
       if constexpr (Bits > kLowBits) High::add(lines, quad, codes);
     }
@@ -108,26 +141,35 @@ inline void pack_float_panel(const Matrix& from, long first_row, uint8_t* to) {
     to = gather_floats(format.type, from.weight + first_row * row_bytes + offset, row_bytes, rows, to);
 }
 
-template <int Bits>
+// Packs one group's scales and biases, or those of NVFP4's two groups.
+inline uint8_t* pack_scales(const Matrix& from, long first_row, long group, uint8_t* to) {
+  const Format format = from.format;
+  const long row_bytes = format.scale_row_bytes(), rows = format.outputs - first_row;
+  if (format.is_fp4()) {
+    for (long each = group; each < group + kBlockInputs / format.group_size; each++, to += kPanelWidth)
+      gather_column<uint8_t, kPanelWidth>(from.scales + first_row * row_bytes + each, row_bytes, rows, to);
+    return to;
+  }
+  const long offset = first_row * row_bytes + group * size_of(format.type);
+  to = gather_floats(format.type, from.scales + offset, row_bytes, rows, to);
+  return format.has_biases() ? gather_floats(format.type, from.biases + offset, row_bytes, rows, to) : to;
+}
+
+template <class C>
 void pack_quantized_panel(const Matrix& from, long first_row, uint8_t* to) {
   const Format format = from.format;
   const long row_bytes = format.weight_row_bytes(), rows = format.outputs - first_row;
   const uint8_t* codes = from.weight + first_row * row_bytes;
-  for (long group = 0; group < format.groups(); group++) {
-    const long offset = first_row * format.scale_row_bytes() + group * size_of(format.type);
-    to = gather_floats(format.type, from.scales + offset, format.scale_row_bytes(), rows, to);
-    if (!format.centred) to = gather_floats(format.type, from.biases + offset, format.scale_row_bytes(), rows, to);
-    for (long input = 0; input < format.group_size; input += kBlockInputs) {
-      for (long row = 0; row < kPanelWidth; row += kLanes) {
-        Words stream[Bits];
-        for (int word = 0; word < Bits; word++)
-          gather_column<uint32_t, kLanes>(codes + row * row_bytes + 4 * word, row_bytes, rows - row,
-                                          &stream[word]);
-        Block<Bits>::write(to + 4 * row, stream);
-      }
-      codes += 4 * Bits;
-      to += Block<Bits>::kBytes;
+  for (long input = 0; input < format.inputs; input += kBlockInputs) {
+    if (input % format.group_size == 0) to = pack_scales(from, first_row, input / format.group_size, to);
+    for (long row = 0; row < kPanelWidth; row += kLanes) {
+      Words stream[C::kBits];
+      for (int word = 0; word < C::kBits; word++)
+        gather_column<uint32_t, kLanes>(codes + row * row_bytes + 4 * word, row_bytes, rows - row, &stream[word]);
+      Block<C::kBits>::template write<C>(to + 4 * row, stream);
     }
+    codes += 4 * C::kBits;
+    to += Block<C::kBits>::kBytes;
   }
 }
 
@@ -135,8 +177,7 @@ void pack(Workspace& workspace, const Matrix& from, const Packed& to) {
   workspace.pool.run(panel_count(to.format), [&](long panel, int) {
     uint8_t* data = to.data + panel * panel_bytes(to.format);
     if (!to.format.bits) return pack_float_panel(from, panel * kPanelWidth, data);
-    with_bits(to.format.bits,
-              [&](auto bits) { pack_quantized_panel<bits()>(from, panel * kPanelWidth, data); });
+    with_codec(to.format, [&](auto codec) { pack_quantized_panel<decltype(codec)>(from, panel * kPanelWidth, data); });
   });
 }
 
@@ -150,8 +191,8 @@ void dequantize_column(const Format& format, const uint8_t* panel, long column, 
   const long scales_bytes = kPanelWidth * size_of(format.type);
   for (long group = 0; group < format.groups(); group++) {
     const float scale = read_column(format.type, panel, column);
-    const float bias = format.centred ? -format.middle_code() * scale : read_column(format.type, panel + scales_bytes, column);
-    panel += (format.centred ? 1 : 2) * scales_bytes;
+    const float bias = format.has_biases() ? read_column(format.type, panel + scales_bytes, column) : -format.middle_code() * scale;
+    panel += (format.has_biases() ? 2 : 1) * scales_bytes;
     for (long input = 0; input < format.group_size; input += kBlockInputs) {
       for (int quad = 0; quad < kBlockQuads; quad++) {
         const uint32_t codes = Block<Bits>::template read_quad<uint32_t>(panel + 4 * column, quad);
@@ -163,6 +204,20 @@ void dequantize_column(const Format& format, const uint8_t* panel, long column, 
   }
 }
 
+template <class C>
+void decode_fp4_column(const Format& format, const uint8_t* panel, long column, float* out) {
+  for (long input = 0; input < format.inputs; input += kBlockInputs) {
+    const uint8_t *scales = panel + column / kLanes * kLanes, *block = panel + C::kFp4Scales * kPanelWidth;
+    for (int quad = 0; quad < kBlockQuads; quad++) {
+      const long group = quad * C::kFp4Scales / kBlockQuads;
+      const float scale = read_fp4_scales<C::kFp4Scales>(scales + group * kPanelWidth)[column % kLanes];
+      const uint32_t codes = Block<4>::read_quad<uint32_t>(block + 4 * column, quad);
+      for (int i = 0; i < 4; i++) out[input + C::input(quad, i)] = scale * (kFp4Levels[codes >> 8 * i & 0xf] - kFp4Middle);
+    }
+    panel = block + Block<4>::kBytes;
+  }
+}
+
 void embed(Workspace& workspace, const Packed& table, const int32_t* tokens, long rows, float* out) {
   const Format format = table.format;
   for_each_row(workspace, rows, format.inputs, [&](long row) {
@@ -170,7 +225,13 @@ void embed(Workspace& workspace, const Packed& table, const int32_t* tokens, lon
     const long column = tokens[row] % kPanelWidth;
     float* to = out + row * format.inputs;
     if (format.bits)
-      return with_bits(format.bits, [&](auto bits) { dequantize_column<bits()>(format, panel, column, to); });
+      return with_codec(format, [&](auto codec) {
+        using C = decltype(codec);
+        if constexpr (C::kFp4Scales > 0)
+          decode_fp4_column<C>(format, panel, column, to);
+        else
+          dequantize_column<C::kBits>(format, panel, column, to);
+      });
     for (long input = 0; input < format.inputs; input++)
       to[input] = read_column(format.type, panel + input * kPanelWidth * size_of(format.type), column);
   });

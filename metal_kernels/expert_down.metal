@@ -6,11 +6,12 @@
 //   experts           uint  [pairs], and places [tokens, top_k] gives each pair's entry
 //   weights           T     [tokens, top_k]
 //   codes             uint  [all experts, hidden, width * BITS / 32]
-//   scales, biases    T     [all experts, hidden, width >> group_shift]
-//   shared_...              the same for one expert, whose weight is the sigmoid of shared_gates [tokens, 1]
+//   scales, biases    T     [all experts, hidden, width >> group_shift], or bytes of scales for FP4
+//   shared_...              the same for one expert, weighted by the sigmoid of shared_gates [tokens, 1] if IS_GATED
+//   offsets           T     [all experts, hidden], added to the products if HAS_BIAS
 //   residual, out     T     [tokens, hidden]
 
-#include "affine.h"
+#include "quantized.h"
 #include "sigmoid.h"
 
 static constant constexpr int COLUMNS = 2;
@@ -33,8 +34,10 @@ for (int at = lane * CHUNK; at < token_inputs; at += LANES * CHUNK) {
   const int pair = token * top_k + slot;
   const bool is_shared = HAS_SHARED && slot == top_k;
   const ulong first_row = is_shared ? 0ul : ulong(experts[places[pair]]) * ulong(hidden);
-  const float weight =
-      is_shared ? logistic(static_cast<float>(shared_gates[token])) : static_cast<float>(weights[pair]);
+  float weight = is_shared ? 1.0f : static_cast<float>(weights[pair]);
+  if (IS_GATED && is_shared) {
+    weight = logistic(static_cast<float>(shared_gates[token]));
+  }
   const auto own_codes = is_shared ? shared_codes : codes;
   const auto own_scales = is_shared ? shared_scales : scales;
   const auto own_biases = is_shared ? shared_biases : biases;
@@ -42,7 +45,10 @@ for (int at = lane * CHUNK; at < token_inputs; at += LANES * CHUNK) {
   const float sum = load_inputs<CHUNK>(activated + token * token_inputs + at, inputs);
   for (int column = 0; column < COLUMNS; column++) {
     const ulong first = (first_row + ulong(first_column + column)) * ulong(width) + ulong(at - slot * width);
-    totals[column] += weight * chunk_product<BITS>(own_codes, own_scales, own_biases, first, group_shift, inputs, sum);
+    totals[column] += weight * chunk_product<BITS, MODE>(own_codes, own_scales, own_biases, first, group_shift, inputs, sum);
+    if (HAS_BIAS && at == slot * width) {
+      totals[column] += weight * static_cast<float>(offsets[first_row + ulong(first_column + column)]);
+    }
   }
 }
 

@@ -4,12 +4,13 @@
 //   x                 T     [tokens, hidden]
 //   experts           uint  [pairs], and places [tokens, top_k] gives each pair's entry
 //   codes             uint  [all experts, gates then ups, hidden * BITS / 32]
-//   scales, biases    T     [all experts, gates then ups, hidden >> group_shift]
+//   scales, biases    T     [all experts, gates then ups, hidden >> group_shift], or bytes of scales for FP4
 //   shared_...              the same for one expert
+//   offsets           T     [all experts, gates then ups], added to the products if HAS_BIAS
 //   activated         T     [tokens, slots, width]
 
-#include "affine.h"
-#include "sigmoid.h"
+#include "activation.h"
+#include "quantized.h"
 
 static constant constexpr int COLUMNS = 4;
 
@@ -37,16 +38,20 @@ for (int input = lane * CHUNK; input < hidden; input += LANES * CHUNK) {
   for (int column = 0; column < COLUMNS; column++) {
     const ulong gate_at = (first_row + ulong(first_column + column)) * ulong(hidden) + ulong(input);
     const ulong up_at = gate_at + ulong(width) * ulong(hidden);
-    gates[column] += chunk_product<BITS>(own_codes, own_scales, own_biases, gate_at, group_shift, inputs, sum);
-    ups[column] += chunk_product<BITS>(own_codes, own_scales, own_biases, up_at, group_shift, inputs, sum);
+    gates[column] += chunk_product<BITS, MODE>(own_codes, own_scales, own_biases, gate_at, group_shift, inputs, sum);
+    ups[column] += chunk_product<BITS, MODE>(own_codes, own_scales, own_biases, up_at, group_shift, inputs, sum);
   }
 }
 
 for (int column = 0; column < COLUMNS; column++) {
-  const float gate = simd_sum(gates[column]);
-  const float up = simd_sum(ups[column]);
+  float gate = simd_sum(gates[column]);
+  float up = simd_sum(ups[column]);
   if (lane == 0) {
+    if (HAS_BIAS) {
+      gate += static_cast<float>(offsets[first_row + ulong(first_column + column)]);
+      up += static_cast<float>(offsets[first_row + ulong(width + first_column + column)]);
+    }
     const int pair = token * (top_k + int(HAS_SHARED)) + slot;
-    activated[pair * width + first_column + column] = static_cast<T>(gate * logistic(gate) * up);
+    activated[pair * width + first_column + column] = static_cast<T>(activate(gate, up, rule));
   }
 }

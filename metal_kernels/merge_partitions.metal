@@ -1,4 +1,4 @@
-// Joins the partitions of paged_decode.metal: each counts by its share of the softmax's denominator.
+// Joins the partitions of a decode kernel: each counts by its share of the softmax's denominator.
 //
 // A threadgroup serves one query head of one row, and its simdgroups take turns at the partitions.
 //

@@ -3,6 +3,7 @@
 //   logits   T     [tokens, all experts]
 //   experts  uint  [tokens, top_k], the likeliest first
 //   weights  T     [tokens, top_k]: a softmax over the chosen if AMONG_CHOSEN, and else over all
+//   scales   float [all experts], which multiply the weights if SCALED
 
 #include "ranking.h"
 
@@ -36,5 +37,5 @@ sum = simd_sum(sum);
 
 if (lane < top_k) {
   experts[token * top_k + lane] = uint(expert);
-  weights[token * top_k + lane] = static_cast<T>(weight / sum);
+  weights[token * top_k + lane] = static_cast<T>(weight / sum * (SCALED ? static_cast<float>(scales[expert]) : 1.0f));
 }

@@ -24,7 +24,10 @@ _IMPLIED_PREFIX = re.compile(r"^(registry\.ollama\.ai/|ollama\.com/)?(library/)?
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 _LAYER = "application/vnd.ollama.image."
 _MAX_MANIFEST_BYTES = 16 * MIB
-_UNUSED_LAYERS = {"template": "its template (the GGUF file's own is used)", "messages": "its messages"}
+_UNUSED_LAYERS = {
+    "template": "its template (the GGUF file's own is used, or a built-in one)",
+    "messages": "its messages",
+}
 
 
 class _OtherFormatError(UserError):

@@ -3,15 +3,17 @@
 An option that the decoder lacks is refused, never ignored. The model then goes to the compat runner.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from mlxserve.checkpoint.config import ModelConfig, TensorRules
+from mlxserve.checkpoint.config import ModelConfig, TensorRules, require_full_attention
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.layer_spec import AttentionConfig, LayerSpec, MlpConfig, MoeConfig, RopeConfig
 from mlxserve.checkpoint.quantization import (
     AFFINE_BITS,
     AFFINE_GROUP_SIZES,
+    FP4_FORMATS,
     REMEDY,
     MlxScheme,
     read_method,
@@ -23,9 +25,14 @@ _MOST_LAYERS = 10_000
 _ROPE_FIELDS = {
     "default": (),
     "linear": ("factor",),
+    "proportional": ("factor", "partial_rotary_factor"),
     "yarn": ("factor", "original_max_position_embeddings"),
     "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
 }
+_PROPORTIONAL = {"factor": 1, "partial_rotary_factor": 1}
+_WINDOW_TYPES = ("full_attention", "sliding_attention")
+# transformers has written all these names.
+_EXPERT_COUNTS = ("num_experts", "n_routed_experts", "num_local_experts")
 _OPTIONAL_YARN_FIELDS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
 
 
@@ -33,14 +40,22 @@ class JsonConfig:
     """Gives a family the usual parts of a layer, which it then changes with `dataclasses.replace`."""
 
     def __init__(
-        self, values: Mapping[str, Any], origin: str, text_values: Mapping[str, Any] | None = None
+        self,
+        values: Mapping[str, Any],
+        origin: str,
+        text_values: Mapping[str, Any] | None = None,
+        obeys: Container[str] = (),
     ) -> None:
-        """`text_values` are the language model's settings, where they are not simply `values`."""
+        """`text_values` are the language model's settings, where they are not simply `values`.
+
+        `obeys` names what the family reads itself, of "layer_types", "per_layer_config" and "mxfp4".
+        """
+        self._obeys = obeys
         self._outer = Fields(values, origin)
         if text_values is not None and self._outer.get("text_config"):
             origin = f"{origin}, in text_config"
         self.fields = Fields(values if text_values is None else text_values, origin)
-        _refuse_missing_features(self.fields)
+        _refuse_missing_features(self.fields, obeys)
 
     @property
     def layer_count(self) -> int:
@@ -49,10 +64,16 @@ class JsonConfig:
         return count
 
     def attention(
-        self, usual_head_size: int | None = None, usual_rotary_share: float | None = None
+        self,
+        usual_head_size: int | None = None,
+        usual_rotary_share: float | None = None,
+        changes: Mapping[str, Any] | None = None,
     ) -> AttentionConfig:
-        """Return plain attention. Partial RoPE is refused unless the family gives its usual share."""
-        fields = self.fields
+        """Return plain attention. Partial RoPE is refused unless the family gives its usual share.
+
+        `changes` are the settings in which one kind of layer differs.
+        """
+        fields = Fields({**self.fields.values, **(changes or {})}, self.fields.origin)
         query_heads = fields.count("num_attention_heads")
         kv_heads = fields.count("num_key_value_heads", query_heads)
         if query_heads % kv_heads:
@@ -60,7 +81,8 @@ class JsonConfig:
         head_size = fields.count("head_dim", usual_head_size or fields.count("hidden_size") // query_heads)
         if head_size % 2:
             raise fields.invalid("head_dim", "even")
-        rotary_share = _rotary_share(fields, usual_rotary_share or 1)
+        rope = parse_rope(fields, fields.count("max_position_embeddings"))
+        rotary_share = 1 if rope.kind == "proportional" else _rotary_share(fields, usual_rotary_share or 1)
         if rotary_share != 1 and usual_rotary_share is None:
             raise fields.unsupported("partial_rotary_factor")
         has_bias = fields.flag("attention_bias")
@@ -68,27 +90,38 @@ class JsonConfig:
             query_heads,
             kv_heads,
             head_size,
-            parse_rope(fields, fields.count("max_position_embeddings")),
+            rope,
             unrotated_size=head_size - int(head_size * rotary_share),
             qkv_bias=has_bias,
             output_bias=has_bias,
         )
 
+    def windows(self, usual_period: int) -> list[int]:
+        """Return each layer's sliding window, or 0. Without `layer_types`, one layer in a period has none."""
+        fields, count = self.fields, self.layer_count
+        usual = [_WINDOW_TYPES[(index + 1) % usual_period > 0] for index in range(count)]
+        kinds = fields.get("layer_types", usual)
+        if not isinstance(kinds, list) or len(kinds) != count:
+            raise fields.invalid("layer_types", f"a list with one for each of the {count} layers")
+        if other := [kind for kind in kinds if kind not in _WINDOW_TYPES]:
+            raise fields.unsupported(f"a layer of type {other[0]!r:.40}")
+        return [fields.count("sliding_window") if kind == "sliding_attention" else 0 for kind in kinds]
+
     def mlp(self) -> MlpConfig:
         return MlpConfig(self.fields.count("intermediate_size"))
 
-    def moe(self, width_key: str, normalize: bool) -> MoeConfig:
+    def moe(self, width_key: str, normalize: bool, top_k_key: str = "num_experts_per_tok") -> MoeConfig:
         fields = self.fields
-        # transformers has written both names.
-        experts = fields.count("num_experts" if fields.get("num_experts") else "num_local_experts")
-        if (top_k := fields.count("num_experts_per_tok")) > experts:
-            raise fields.invalid("num_experts_per_tok", f"at most the {experts} experts")
+        experts = fields.count(next((key for key in _EXPERT_COUNTS if fields.get(key)), _EXPERT_COUNTS[-1]))
+        if (top_k := fields.count(top_k_key)) > experts:
+            raise fields.invalid(top_k_key, f"at most the {experts} experts")
         return MoeConfig(experts, top_k, fields.count(width_key), normalize)
 
     def model(self, model_type: str, layers: Iterable[LayerSpec], rules: TensorRules) -> ModelConfig:
         """Return the model that has these layers."""
         outer, fields = self._outer, self.fields
-        return ModelConfig(
+        has_mxfp4_experts = "mxfp4" in self._obeys and read_method(outer)[0] == "mxfp4"
+        config = ModelConfig(
             model_type=model_type,
             vocab_size=fields.count("vocab_size"),
             hidden_size=fields.count("hidden_size"),
@@ -97,10 +130,19 @@ class JsonConfig:
             rms_norm_eps=fields.number("rms_norm_eps", 1e-6),
             tie_word_embeddings=outer.flag("tie_word_embeddings", fields.flag("tie_word_embeddings")),
             tensor_rules=rules,
-            fp8_block=_parse_fp8_block(outer),
-            affine=_parse_affine(outer),
+            fp8_block=None if has_mxfp4_experts else _parse_fp8_block(outer),
+            scheme=_parse_scheme(outer),
             stores_float32=fields.get("dtype", fields.get("torch_dtype")) == "float32",
         )
+        require_full_attention(config, fields)
+        if has_mxfp4_experts and config.scheme is None:
+            stacks = (
+                f"{i}.mlp.switch_mlp.{part}_proj"
+                for i in range(len(config.layers))
+                for part in ("gate", "up", "down")
+            )
+            return replace(config, scheme=MlxScheme(None, dict.fromkeys(stacks, FP4_FORMATS["mxfp4"])))
+        return config
 
 
 def refuse_on_any_runner(config: Fields) -> None:
@@ -114,12 +156,13 @@ def refuse_on_any_runner(config: Fields) -> None:
         raise config.unsupported("naming another file of weights (transformers_weights)")
 
 
-def _refuse_missing_features(fields: Fields) -> None:
-    if fields.get("per_layer_config"):
+def _refuse_missing_features(fields: Fields, obeys: Container[str]) -> None:
+    if fields.get("per_layer_config") and "per_layer_config" not in obeys:
         raise fields.unsupported("per_layer_config")
     if (activation := fields.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise fields.unsupported(f"the activation {activation!r}")
-    if fields.get("use_sliding_window") or "sliding_attention" in str(fields.get("layer_types")):
+    has_windows = fields.get("use_sliding_window") or "sliding_attention" in str(fields.get("layer_types"))
+    if has_windows and "layer_types" not in obeys:
         raise fields.unsupported("sliding-window attention")
     if fields.get("rope_interleaved") or fields.get("rope_traditional"):
         raise fields.unsupported("interleaved RoPE")
@@ -140,10 +183,12 @@ def _parse_fp8_block(fields: Fields) -> tuple[int, int] | None:
     return block[0], block[1]
 
 
-def _parse_affine(fields: Fields) -> MlxScheme | None:
+def _parse_scheme(fields: Fields) -> MlxScheme | None:
     """Refuses MLX's other formats, even on a single module."""
     scheme = read_mlx_scheme(fields)
     for each in scheme.formats if scheme else ():
+        if each in FP4_FORMATS.values():
+            continue
         if each.mode != "affine":
             raise fields.unsupported(f"{each.mode:.40} quantisation", REMEDY)
         if each.bits not in AFFINE_BITS or each.group_size not in AFFINE_GROUP_SIZES:
@@ -169,7 +214,9 @@ def parse_rope(fields: Fields, max_positions: int) -> RopeConfig:
     kind = rope.get("rope_type", rope.get("type", "default"))
     if not isinstance(kind, str) or kind not in _ROPE_FIELDS:
         raise fields.unsupported(f"RoPE scaling of type {kind!r}")
-    defaults = {"original_max_position_embeddings": max_positions}
+    defaults = {"original_max_position_embeddings": max_positions} | (
+        _PROPORTIONAL if kind == "proportional" else {}
+    )
     parameters = {key: rope.number(key, defaults.get(key)) for key in _ROPE_FIELDS[kind]}
     if (key := "original_max_position_embeddings") in parameters:  # transformers prefers the outer one
         parameters[key] = fields.number(key, parameters[key])

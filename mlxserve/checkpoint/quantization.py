@@ -14,14 +14,6 @@ _DECODER_PREFIX = re.compile(r"^((model|language_model)\.)*(layers\.)?")
 
 
 @dataclass(frozen=True)
-class Affine:
-    """Gives the bits of a code, and how many codes share a scale and a bias."""
-
-    bits: int
-    group_size: int
-
-
-@dataclass(frozen=True)
 class MlxFormat:
     """Names one of MLX's quantised formats."""
 
@@ -29,19 +21,20 @@ class MlxFormat:
     group_size: int
     mode: str = "affine"
 
+    def bytes_per_weight(self, float_bytes: int) -> float:
+        """An affine group has two floats of this size, and any other one byte of scale."""
+        return self.bits / 8 + (2 * float_bytes if self.mode == "affine" else 1) / self.group_size
 
-FLOAT_FORMATS = {
-    "mxfp4": MlxFormat(4, 32, "mxfp4"),
-    "mxfp8": MlxFormat(8, 32, "mxfp8"),
-    "nvfp4": MlxFormat(4, 16, "nvfp4"),
-}
+
+FP4_FORMATS = {"mxfp4": MlxFormat(4, 32, "mxfp4"), "nvfp4": MlxFormat(4, 16, "nvfp4")}
+FLOAT_FORMATS = {**FP4_FORMATS, "mxfp8": MlxFormat(8, 32, "mxfp8")}
 
 
 @dataclass(frozen=True)
 class MlxScheme:
     """Gives the formats of a model that mlx-lm or mlx-vlm converted. Mixed recipes name single modules."""
 
-    usual: MlxFormat
+    usual: MlxFormat | None
     by_module: Mapping[str, MlxFormat | None]
     """None stands for a module that is left unquantised."""
 
@@ -50,7 +43,7 @@ class MlxScheme:
 
     @property
     def formats(self) -> list[MlxFormat]:
-        return [self.usual, *filter(None, self.by_module.values())]
+        return list(filter(None, (self.usual, *self.by_module.values())))
 
 
 def read_mlx_scheme(config: Fields) -> MlxScheme | None:
@@ -76,9 +69,11 @@ def _read_format(entry: Fields) -> MlxFormat:
 
 
 def _within_decoder(module: str) -> str:
-    """Converters nest the decoder in different ways, and Granite has its own names for its experts' block."""
+    """Converters nest the decoder in different ways, and makers name the experts' block differently."""
     module = _DECODER_PREFIX.sub("", module).replace(".block_sparse_moe.", ".mlp.")
-    return module.replace(".mlp.router.layer", ".mlp.gate")
+    module = re.sub(r"(\.mlp)?\.router(\.layer|\.proj)?$", ".mlp.gate", module)
+    module = re.sub(r"\.(mlp\.experts|experts\.switch_glu)\.", ".mlp.switch_mlp.", module)
+    return module.replace(".shared_experts.", ".shared_expert.")
 
 
 def read_method(config: Fields) -> tuple[str | None, Fields]:

@@ -27,7 +27,7 @@ _NUMBERED_SHARD = re.compile(
 )
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100 * MIB
-_ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U32": 4, "F8_E4M3": 1}
+_ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U32": 4, "U8": 1, "F8_E4M3": 1}
 
 
 def open_safetensors(folder: Path, overrides: str | None = None) -> Checkpoint:

@@ -41,12 +41,15 @@ class Engine:
 
     def advance(self) -> list[EngineEvent]:
         """Launches one step and collects one. On a device that overlaps, it collects the one before."""
+        if self._scheduler.groups.rebalanced:
+            self.made_progress = True
+            return self.shrink(None)
         step = self._scheduler.schedule()
         in_flight = self._scheduler.in_flight
         if step is not None:
             self.before_launch(list(in_flight))
             self._runner.launch(step)
-        self.made_progress = bool(in_flight)
+        self.made_progress = bool(in_flight or self._scheduler.groups.rebalanced)
         if len(in_flight) <= (1 if step is not None and self._runner.overlaps else 0):
             return []
         done = in_flight[0]
@@ -55,11 +58,14 @@ class Engine:
             self._on_done(done, step)
         return events
 
-    def shrink(self, pages: int) -> list[EngineEvent]:
-        """Shrinks the pool to this size, first by evicting cached pages and then by preempting."""
+    def shrink(self, pages: int | None) -> list[EngineEvent]:
+        """Shrinks the pools to this size, first by evicting and then by preempting. None rebalances them."""
         # A sequence must not be preempted and admitted again with a token still in flight.
         events = self._collect() if self._scheduler.in_flight else []
-        self._runner.shrink(pages, self._scheduler.shrink(pages))
+        full, *windowed = self._scheduler.shrink(pages)
+        self._runner.shrink(*full)
+        if windowed and self._runner.window_store:
+            self._runner.window_store.shrink(*windowed[0])
         return events
 
     def _collect(self) -> list[EngineEvent]:

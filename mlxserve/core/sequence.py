@@ -72,6 +72,11 @@ class Sequence:
         self.samples_in_flight = 0
         self.pages: list[int] = []
         self.spare_pages: list[int] = []
+        self.window_pages: list[int] = []
+        """Its table for the layers with a window. It holds those from `window_start` on."""
+        self.window_start = self.announced_window_pages = self.published_window_pages = 0
+        self.kept_window_pages: set[int] = set()
+        """The places in that table that a later prompt is likely to resume from."""
         self.snapshots_due: list[int] = []
         """The positions at which to take a snapshot, the nearest last."""
         self.snapshot_keys: list[bytes] = []
@@ -125,6 +130,10 @@ class Sequence:
         """Returns the pages that the runner has not yet been told of, and counts them as told."""
         first, self.announced_pages = self.announced_pages, len(self.pages)
         return tuple(self.pages[first:])
+
+    def announce_window_pages(self) -> tuple[int, ...]:
+        first, self.announced_window_pages = self.announced_window_pages, len(self.window_pages)
+        return tuple(self.window_pages[first:])
 
     def note_running(self) -> None:
         self.tokens = packed(self.tokens[:])

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from mlxserve.core.kv_cache.window import Window, pages_for, tokens_within
+
 REFERENCE_SHAPE_NAME = "reference shape"
 """Stands for a model in the timings that are made for a report."""
 RunnerName = Literal["paged", "compat"]
@@ -71,6 +73,7 @@ class EngineInfo:
     """Which one serves the model and what that costs, as lines of the start-up summary."""
     disk_cache: str = ""
     is_gpu: bool = False
+    window: Window | None = None
 
     @property
     def kv_capacity_bytes(self) -> int:
@@ -79,7 +82,11 @@ class EngineInfo:
     def context_tokens(self, clients: int) -> int:
         """Returns the context that each of this many clients can hold at once."""
         pages_each = self.kv_capacity_tokens // self.page_tokens // clients
-        return min(self.max_model_len, pages_each * self.page_tokens)
+        return min(self.max_model_len, tokens_within(pages_each, self.page_tokens, self.window))
+
+    def pool_tokens(self, context_tokens: int) -> int:
+        """Returns how much of the KV cache's capacity one context of this length takes."""
+        return pages_for(context_tokens, self.page_tokens, self.window) * self.page_tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +96,7 @@ class EngineStats:
     running: int = 0
     waiting: int = 0
     kv_allocated_tokens: int = 0
+    """The pages of a sliding window count as so many tokens of the other layers as have their size."""
     kv_used_tokens: int = 0
     steps_total: int = 0
     prompt_tokens_total: int = 0

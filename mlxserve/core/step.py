@@ -47,6 +47,8 @@ class Chunk:
     """
     next_token: int = 0
     """The token that follows a chunk which does not sample. An MTP head pairs each position with the next."""
+    new_window_pages: tuple[int, ...] = ()
+    """These are appended to its table for the layers with a window. Any page may stand for one outside it."""
 
     @property
     def lacks_drafts(self) -> bool:
@@ -63,6 +65,7 @@ class Step:
     chunks: tuple[Chunk, ...]
     draft_chunks: tuple[Chunk, ...] = ()
     """The draft model computes these first. Its KV has the same page numbers."""
+    window_pool_pages: int = 0
 
     @property
     def speculates(self) -> bool:
@@ -88,7 +91,7 @@ class StepResult:
     failures: dict[int, str] = field(default_factory=dict)
 
 
-class PageStore(Protocol):
+class PageContents(Protocol):
     """Holds the contents of pages. Each call takes effect at once, after the steps that were launched."""
 
     def reserve(self, pages: int) -> None:
@@ -99,6 +102,17 @@ class PageStore(Protocol):
 
     def write(self, contents: Mapping[int, bytes]) -> None:
         """Puts back what `read` gave, perhaps in another process and at another page number."""
+
+
+class WindowStore(PageContents, Protocol):
+    """Holds the pages of the layers that have a sliding window."""
+
+    def shrink(self, pages: int, moves: Mapping[int, int]) -> None:
+        """Does for these pages what `Runner.shrink` does for the others."""
+
+
+class PageStore(PageContents, Protocol):
+    """Holds the pages of the other layers, and snapshots."""
 
     def save(self, sequence_id: int, pages: Sequence[int]) -> None:
         """Fills `snapshot_pages` pages with all that a running sequence has beyond its full pages."""
@@ -112,6 +126,9 @@ class Runner(Protocol):
 
     @property
     def store(self) -> PageStore: ...
+
+    @property
+    def window_store(self) -> WindowStore | None: ...
 
     @property
     def overlaps(self) -> bool:

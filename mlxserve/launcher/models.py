@@ -1,6 +1,7 @@
 """Turns each model of a server's config into its supervisor and the ServedModel that the routes use."""
 
 import gc
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -31,6 +32,8 @@ from mlxserve.supervisor.supervisor import Supervisor
 from mlxserve.supervisor.timeouts import Timeouts
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.defaults import RequestDefaults
+
+logger = logging.getLogger(__name__)
 
 # The peak of reading Qwen3's tokenizer is 950 bytes a token on Linux, of which 380 stay.
 _CODEC_BYTES_PER_TOKEN = 1120
@@ -98,6 +101,12 @@ class _ModelFiles:
         self._template = read_text(entry.flags.chat_template) if entry.flags.chat_template else None
         self.first_stamp = self.stamp()
         self.path, assets = self._open(checks_draft=True)
+        if assets.builtin_template and self._template is None:
+            logger.info(
+                "%s has no chat template, so the built-in one for %s is used.",
+                entry.model,
+                assets.builtin_template,
+            )
         self.defaults = self._defaults(assets)
         self._first_assets = assets if entry.idle_seconds is None else None
         if entry.idle_seconds is not None:

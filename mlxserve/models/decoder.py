@@ -7,9 +7,10 @@ from typing import TypeAlias
 
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.layer_spec import AttentionConfig, MlpConfig
-from mlxserve.models.attention import Attention, attention_specs
+from mlxserve.models.attention import Attention, LatentAttention, attention_specs
 from mlxserve.models.delta_net import DeltaNet
-from mlxserve.models.mlp import Mlp, Moe
+from mlxserve.models.layer_inputs import InputGate, LayerInputs
+from mlxserve.models.mlp import Mlp, Moe, MoeBesideMlp
 from mlxserve.models.parameters import Parameters
 from mlxserve.ops.base import AttentionSpec, Cache, Ops, Plan, Span, Tensor
 
@@ -33,36 +34,72 @@ class Layer:
         self.eps = config.rms_norm_eps
         self.residual_multiplier = layer.residual_multiplier
         self.input_layernorm = parameters.vector(f"{name}.input_layernorm", config.hidden_size)
-        self.mixer: Attention | DeltaNet
-        if isinstance(mixer, AttentionConfig):
-            self.mixer = Attention(config, mixer, specs[mixer], parameters, ops, f"{name}.self_attn")
-        else:
+        self.mixer: Attention | LatentAttention | DeltaNet
+        self.kv_layer = mixer.kv_layer if isinstance(mixer, AttentionConfig) else None
+        if not isinstance(mixer, AttentionConfig):
             self.mixer = DeltaNet(config, mixer, parameters, f"{name}.linear_attn")
-        self.post_attention_layernorm = parameters.vector(
-            f"{name}.post_attention_layernorm", config.hidden_size
-        )
-        self.mlp: Mlp | Moe
+        elif mixer.latent:
+            self.mixer = LatentAttention(config, mixer, specs[mixer], parameters, f"{name}.self_attn")
+        else:
+            self.mixer = Attention(config, mixer, specs[mixer], parameters, ops, f"{name}.self_attn")
+
+        def norm(place: str) -> Tensor:
+            return parameters.vector(f"{name}.{place}_layernorm", config.hidden_size)
+
+        self.output_norms = (norm("post_attention"), norm("post_feedforward")) if layer.output_norms else None
+        self.mlp_norm = norm("pre_feedforward" if layer.output_norms else "post_attention")
+        self.mlp: Mlp | Moe | MoeBesideMlp
         if isinstance(mlp, MlpConfig):
             self.mlp = Mlp(config, mlp, parameters, f"{name}.mlp")
+        elif mlp.shared == "apart":
+            self.mlp = MoeBesideMlp(config, mlp, parameters, ops, name)
         else:
-            self.mlp = Moe(config, mlp, parameters, f"{name}.mlp")
+            self.mlp = Moe(config, mlp, parameters, ops, f"{name}.mlp")
+        self.input_gate = InputGate(config, layer, parameters, name) if layer.input_size else None
+        self.scalar = float(parameters.floats(f"{name}.layer_scalar", 1)[0]) if layer.output_scalar else 1.0
 
     @property
     def spec(self) -> AttentionSpec | None:
         """Return the spec of its attention, or None for a recurrent layer."""
-        return self.mixer.spec if isinstance(self.mixer, Attention) else None
+        return None if isinstance(self.mixer, DeltaNet) else self.mixer.spec
 
     def __call__(
-        self, ops: Ops, x: Tensor, cache: Cache, plan: Plan, rank_sum: RankSum | None = None
+        self,
+        ops: Ops,
+        x: Tensor,
+        cache: Cache,
+        plan: Plan,
+        own_input: Tensor | None,
+        rank_sum: RankSum | None = None,
     ) -> Tensor:
         mixed = self.mixer(ops, ops.rms_norm(x, self.input_layernorm, self.eps), cache, plan)
+        if self.output_norms:
+            return ops.stateless(
+                self._finish_with_norms, x, mixed, *([] if own_input is None else [own_input])
+            )
         return self._finish(ops, x, mixed, rank_sum) if rank_sum else ops.stateless(self._finish, x, mixed)
 
     def _finish(self, ops: Ops, x: Tensor, mixed: Tensor, rank_sum: RankSum | None = None) -> Tensor:
         """Do all that follows the mixing of tokens: the mixer's output projection, and the MLP."""
         x = self._add(x, rank_sum, functools.partial(ops.linear, mixed, self.mixer.out_proj))
-        normed = ops.rms_norm(x, self.post_attention_layernorm, self.eps)
+        normed = ops.rms_norm(x, self.mlp_norm, self.eps)
         return self._add(x, rank_sum, functools.partial(self.mlp, ops, normed))
+
+    def _finish_with_norms(
+        self, ops: Ops, x: Tensor, mixed: Tensor, own_input: Tensor | None = None
+    ) -> Tensor:
+        """Do the same for a layer that norms each block's output before it adds it."""
+        assert self.output_norms is not None
+        attention_norm, output_norm = self.output_norms
+        x = ops.add_norm(ops.linear(mixed, self.mixer.out_proj), attention_norm, self.eps, x)
+        normed = ops.rms_norm(x, self.mlp_norm, self.eps)
+        output = (
+            self.mlp(ops, x, normed) if isinstance(self.mlp, MoeBesideMlp) else self.mlp(ops, normed, None)
+        )
+        if self.input_gate:
+            x = ops.add_norm(output, output_norm, self.eps, x)
+            output, output_norm = self.input_gate(ops, x, own_input), self.input_gate.output_norm
+        return ops.add_norm(output, output_norm, self.eps, x, self.scalar)
 
     def _add(self, x: Tensor, rank_sum: RankSum | None, block: Callable[[Tensor | None], Tensor]) -> Tensor:
         """Return x plus a block's output. The block takes a residual to add, or None."""
@@ -78,11 +115,11 @@ class LayerStack:
 
     def __init__(self, ops: Ops, layers: Sequence[Layer], rank_sum: RankSum | None = None) -> None:
         self.ops, self.layers = ops, layers
-        self.specs = [layer.spec for layer in layers if layer.spec]
+        self.specs = [layer.spec for layer in layers if layer.spec and layer.spec.has_own_kv]
         """There is one for each layer that keeps pages."""
         self.state_shapes = [each.mixer.weights.shape for each in layers if isinstance(each.mixer, DeltaNet)]
         """There is one for each layer that keeps a state."""
-        self._distinct_specs = list(dict.fromkeys(self.specs))
+        self._distinct_specs = list(dict.fromkeys(layer.spec for layer in layers if layer.spec))
         # A recurrent layer needs only the spans, which every plan has.
         self._plan_indices = [self._distinct_specs.index(each.spec) if each.spec else 0 for each in layers]
         self._chain = ops.chain(
@@ -98,13 +135,28 @@ class LayerStack:
 
     def last(self, count: int) -> "LayerStack":
         """Return the last `count` layers, or as many more as it takes to have one that attends."""
+        if any(layer.kv_layer is not None for layer in self.layers):  # they name others by their number
+            return self
         last_attending = max(index for index, layer in enumerate(self.layers) if layer.spec)
         return LayerStack(self.ops, self.layers[min(max(len(self.layers) - count, 0), last_attending) :])
 
-    def __call__(self, x: Tensor, caches: Sequence[Cache], spans: Sequence[Span]) -> Tensor:
-        """`caches` has one for each layer. The step is planned once for each distinct spec."""
-        plans = [self.ops.plan(spec, spans) for spec in self._distinct_specs]
-        return self._chain(x, caches, [plans[index] for index in self._plan_indices])
+    def __call__(
+        self, x: Tensor, caches: Sequence[Cache], spans: Sequence[Span], inputs: Sequence[Tensor] = ()
+    ) -> Tensor:
+        """`caches` and any `inputs` have one for each layer. The step is planned once for each spec."""
+        windowed = spans
+        if spans[0].window_pages is not None:
+            windowed = [
+                Span(each.start, each.count, each.window_pages)
+                for each in spans
+                if each.window_pages is not None
+            ]
+        plans = [
+            self.ops.plan(spec, windowed if spec.window_tokens else spans) for spec in self._distinct_specs
+        ]
+        return self._chain(
+            x, caches, [plans[index] for index in self._plan_indices], inputs or [None] * len(caches)
+        )
 
 
 class Decoder:
@@ -120,6 +172,7 @@ class Decoder:
         self.lm_head = self.embed_tokens
         if not config.tie_word_embeddings:
             self.lm_head = parameters.linear(config.hidden_size, {"lm_head": config.vocab_size})
+        self.layer_inputs = LayerInputs(config, parameters) if config.layers[0].input_size else None
         self.stack = LayerStack.load(config, parameters, ops, page_tokens, int8_kv)
         self.norm = parameters.vector("model.norm", config.hidden_size)
 
@@ -131,16 +184,21 @@ class Decoder:
 
     def hidden_states(self, tokens: Tensor, caches: Sequence[Cache], spans: Sequence[Span]) -> Tensor:
         x = _scaled(self.ops.embed(tokens, self.embed_tokens), self.config.embedding_multiplier)
-        return self.stack(x, caches, spans)
+        inputs = self.layer_inputs(self.ops, tokens, x)[-len(caches) :] if self.layer_inputs else ()
+        return self.stack(x, caches, spans, inputs)
 
     def final_states(self, hidden: Tensor) -> Tensor:
         return self.ops.rms_norm(hidden, self.norm, self.config.rms_norm_eps)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Run the head. This is apart from `hidden_states`, so that it runs only on the wanted rows."""
-        return self.ops.linear(
-            _scaled(self.final_states(hidden), self.config.logits_multiplier), self.lm_head
-        )
+        cap = self.config.logit_cap
+        states = _scaled(self.final_states(hidden), self.config.logits_multiplier / (cap or 1))
+        logits = self.ops.linear(states, self.lm_head)
+        if cap:
+            logits = self.ops.xp.tanh(logits)
+            logits *= cap
+        return logits
 
 
 def _scaled(x: Tensor, multiplier: float) -> Tensor:

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Protocol, runtime_checkable
 
+import numpy as np
+from numpy.typing import NDArray
+
 from mlxserve.checkpoint.layer_spec import DeltaShape
 from mlxserve.ops.base import DeltaWeights, Linear, Tensor
 
@@ -12,13 +15,16 @@ class Parameters(Protocol):
 
     def vector(self, name: str, size: int) -> Tensor: ...
 
+    def floats(self, name: str, size: int) -> NDArray[np.float32]:
+        """Return a small tensor that is no norm, by its whole name."""
+
     def linear(self, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> Linear:
         """Return the modules named in `outputs`, joined into one layer."""
 
-    def router(self, name: str, inputs: int, experts: int) -> Linear:
+    def router(self, name: str, inputs: int, experts: int, bias: bool = False) -> Linear:
         """Like `linear`, but never quantised while loading: a small error here picks another expert."""
 
-    def experts(self, count: int, inputs: int, outputs: Mapping[str, int]) -> Linear:
+    def experts(self, count: int, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> Linear:
         """Like `linear`, for each of `count` experts."""
 
 

@@ -17,6 +17,8 @@ def inverse_frequencies(rope: RopeConfig, head_size: int) -> NDArray[np.float32]
     speeds = rope.theta ** -(np.arange(0, head_size, 2) / head_size)
     if rope.divisors:
         speeds /= rope.divisors
+    if rope.kind == "proportional":  # the slowest pairs do not turn at all
+        speeds[int(rope.parameters["partial_rotary_factor"] * head_size // 2) :] = 0
     if rope.kind == "default":
         return speeds.astype(np.float32)
     slowed = np.ones_like(speeds)

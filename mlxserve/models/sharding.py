@@ -15,8 +15,10 @@ class JoinedLayers(LayerStack):
         self._collective = collective
         self._unsubmitted: list[Tensor] = []
 
-    def __call__(self, x: Tensor, caches: Sequence[Cache], spans: Sequence[Span]) -> Tensor:
-        hidden = super().__call__(self._collective.sum(x), caches, spans)
+    def __call__(
+        self, x: Tensor, caches: Sequence[Cache], spans: Sequence[Span], inputs: Sequence[Tensor] = ()
+    ) -> Tensor:
+        hidden = super().__call__(self._collective.sum(x), caches, spans, inputs)
         self._unsubmitted.append(hidden)
         return hidden
 

@@ -1,8 +1,9 @@
 """The extension built from cpu_kernels/. A wrong type, shape or index raises ValueError.
 
 A format is six numbers: outputs, inputs, bits, group_size, a float type (0 float32, 1 float16,
-2 bfloat16) and centred. An attention shape is query_heads, kv_heads, head_size, page_tokens, a float type
-and int8_kv. Weights and caches are passed as uint8.
+2 bfloat16) and a coding (0 affine, 1 centred, 2 MXFP4, 3 NVFP4). An attention shape is query_heads, kv_heads,
+head_size, page_tokens, a float type, int8_kv, window_tokens, latent_size and has_own_kv. Weights and caches
+are passed as uint8.
 """
 
 from typing import Any, TypeAlias
@@ -19,7 +20,7 @@ def instruction_sets() -> list[str]:
 def new_context(instruction_set: str, threads: int, /) -> Context: ...
 def packed_bytes(context: Context, /, *format: int) -> int: ...
 def pack(context: Context, /, *arguments: _Argument) -> int:
-    """*format, packed, weight, and if quantised scales, and unless centred biases"""
+    """*format, packed, weight, and if quantised scales, and if affine biases"""
 
 def quantize(context: Context, /, *arguments: _Argument) -> int:
     """*format, source, weight, scales, biases"""
@@ -30,21 +31,27 @@ def embed(context: Context, /, *arguments: _Argument) -> int:
 def linear(context: Context, /, *arguments: _Argument) -> int:
     """*format, packed, bias, first_output, x, out, residual"""
 
-def rms_norm(
-    context: Context, x: NDArray[Any], weight: NDArray[Any], eps: float, out: NDArray[Any], /
-) -> int: ...
-def swiglu(context: Context, gate_up: NDArray[Any], out: NDArray[Any], /) -> int: ...
+def rms_norm(context: Context, /, *arguments: _Argument) -> int:
+    """x, weight, eps, out, residual, factor"""
+
+def swiglu(context: Context, /, *arguments: _Argument) -> int:
+    """the four numbers of an Activation, gate_up, ups, out"""
+
 def route(context: Context, /, *arguments: _Argument) -> int:
-    """logits, top_k, normalize, experts, weights"""
+    """logits, top_k, normalize, experts, weights, scales"""
+
+def route_sigmoid(context: Context, /, *arguments: _Argument) -> int:
+    """logits, top_k, normalize, experts, weights, bias, groups, top_groups, scale"""
 
 def expert_linear(context: Context, /, *arguments: _Argument) -> int:
-    """*format, packed (a row for each expert), first_output, experts, per_token, x, out"""
+    """*format, packed (a row for each expert), bias, first_output, experts, per_token, x, out"""
 
 def combine(context: Context, /, *arguments: _Argument) -> int:
     """weights, outputs, out, residual"""
 
 def attention(context: Context, /, *arguments: _Argument) -> int:
-    """*shape, scale, spans, pages, rotations, cache, query_norm, key_norm, eps, qkv, out or None"""
+    """*shape, scale, spans, pages, rotations, cache, query_norm, key_norm, norms_values, eps, sinks, qkv, out
+    or None"""
 
 def sigmoid_gate(context: Context, /, *arguments: _Argument) -> int:
     """x, gates, out, residual"""

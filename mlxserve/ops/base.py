@@ -17,7 +17,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxserve.checkpoint.layer_spec import DeltaShape
+from mlxserve.checkpoint.layer_spec import SILU, Activation, DeltaShape, SigmoidRouter
 from mlxserve.sizing.scratch_sizes import LAYERS_IN_FLIGHT
 
 DELTA_LENGTH_EPS = 1e-6
@@ -33,7 +33,8 @@ class Matrix:
     """Holds an [outputs, inputs] or [experts, outputs, inputs] weight in MLX's format, by mlx-lm's names.
 
     When quantised, `weight` is uint32 holding a little-endian stream of `bits`-wide codes, and each
-    `group_size` inputs of a row are `scales * code + biases`.
+    `group_size` inputs of a row are `scales * code + biases`. In the modes mxfp4 and nvfp4, a code is a 4-bit
+    float, a scale is one byte, and there are no biases.
     """
 
     weight: mx.array
@@ -43,6 +44,7 @@ class Matrix:
     group_size: int = 0
     bias: mx.array | None = None
     """Added to the outputs. Not to be confused with the quantiser's `biases`."""
+    mode: str = "affine"
 
     @property
     def outputs(self) -> int:
@@ -69,7 +71,7 @@ class AttentionSpec:
     scale: float
     """Multiplies the scores before the softmax."""
     inverse_frequencies: NDArray[np.float32]
-    """RoPE turns elements i and i + head_size / 2 of a head by position * inverse_frequencies[i]."""
+    """RoPE turns elements i and i + rotary_size / 2 of a head by position * inverse_frequencies[i]."""
     int8_kv: bool = False
     """Each key and each value is then stored as head_size int8 codes and one float32 scale.
 
@@ -77,6 +79,26 @@ class AttentionSpec:
     """
     gathers_in_flight: int = LAYERS_IN_FLIGHT
     """On MLX, the attention layers whose scratch may be alive at once."""
+    window_tokens: int = 0
+    """With a window, a token sees only this many, itself included. Earlier pages are never read."""
+    latent_size: int = 0
+    """If not 0, the one KV head is a latent of this size and then a rotated key, and its value is the latent.
+
+    In int8, each of the two parts has a scale.
+    """
+    has_own_kv: bool = True
+    """If not, the rows hold only queries, and an earlier layer of the step has filled the cache."""
+
+    @property
+    def rotary_size(self) -> int:
+        return self.head_size - self.latent_size
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.head_size
+
+    def first_visible(self, position: int) -> int:
+        return max(position + 1 - self.window_tokens, 0) if self.window_tokens else 0
 
 
 @dataclass(frozen=True)
@@ -86,6 +108,8 @@ class HeadNorms:
     query: Tensor
     key: Tensor
     eps: float
+    norms_values: bool = False
+    """Whether values are normed too, without weights."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +143,8 @@ class Span:
     The passes of a round count up from 1, and each has the first few spans of the one before. MLX holds such
     KV beside the pool, since it would copy a pool that an earlier pass still reads in order to write to it.
     """
+    window_pages: NDArray[np.int32] | None = None
+    """The table of the layers with a window, if they have their own pool. Ops are given it as `pages`."""
 
 
 class Linear(Protocol):
@@ -193,11 +219,11 @@ RoutingT = TypeVar("RoutingT")
 
 @dataclass(frozen=True)
 class SharedExpert(Generic[LinearT]):
-    """Holds an expert that every token goes through, weighted by the sigmoid of a gate of its own."""
+    """Holds an expert that every token goes through, weighted by the sigmoid of its gate if it has one."""
 
     gate_up: LinearT
     down: LinearT
-    gate: LinearT
+    gate: LinearT | None
 
 
 @dataclass(frozen=True)
@@ -207,6 +233,7 @@ class ExpertWeights(Generic[LinearT]):
     gate_up: LinearT
     down: LinearT
     shared: SharedExpert[LinearT] | None = None
+    activation: Activation = SILU
 
 
 class TypedOps(Protocol[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]):
@@ -228,7 +255,7 @@ class TypedOps(Protocol[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]):
         """One linear layer whose outputs are those of `parts`, side by side. Their formats may differ."""
 
     def load_experts(self, parts: Sequence[Matrix]) -> LinearT:
-        """The same for each expert. The parts are [experts, outputs, inputs], and have no bias."""
+        """The same for each expert. Parts are [experts, outputs, inputs], and a bias [experts, outputs]."""
 
     def first_outputs(self, layer: LinearT, count: int) -> LinearT:
         """A one-part layer without a bias, cut to its first outputs. It shares the layer's memory."""
@@ -252,13 +279,40 @@ class TypedOps(Protocol[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]):
 
     def rms_norm(self, x: TensorT, weight: TensorT, eps: float) -> TensorT: ...
 
+    def add_norm(
+        self, x: TensorT, weight: TensorT, eps: float, residual: TensorT, factor: float = 1
+    ) -> TensorT:
+        """(residual + rms_norm(x)) * factor."""
+
     def linear(self, x: TensorT, layer: LinearT, residual: TensorT | None = None) -> TensorT: ...
 
-    def attention(self, qkv: TensorT, norms: HeadNorms | None, cache: CacheT, plan: PlanT) -> TensorT:
+    def head_linear(self, x: TensorT, layer: LinearT, heads: int) -> TensorT:
+        """Each head of a row times its own matrix. The layer is loaded as that many experts."""
+
+    def attention(
+        self, qkv: TensorT, norms: HeadNorms | None, cache: CacheT, plan: PlanT, sinks: TensorT | None = None
+    ) -> TensorT:
         """Norm, rotate, store K and V, then attend causally. May overwrite `qkv`.
 
         A row of `qkv` is all query heads, then all key heads, then all value heads. Every span's K and V
         are stored before any is read, because a span may read pages that another fills in the same step.
+        `sinks` has one more score for each query head, in float32, which takes its share of the softmax.
+        """
+
+    def latent_attention(
+        self,
+        plain: TensorT,
+        rotary: TensorT,
+        kv: TensorT,
+        norm: TensorT,
+        eps: float,
+        cache: CacheT,
+        plan: PlanT,
+    ) -> TensorT:
+        """The same over latents, which gives a sum of latents for each head.
+
+        `plain` and `rotary` are the two parts of the query heads. A row of `kv` is a latent, which gets the
+        RMS `norm`, and then the key that is rotated.
         """
 
     def store_kv(self, qkv: TensorT, norms: HeadNorms | None, cache: CacheT, plan: PlanT) -> None:
@@ -279,11 +333,19 @@ class TypedOps(Protocol[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]):
     def sigmoid_gate(self, x: TensorT, gates: TensorT, residual: TensorT | None = None) -> TensorT:
         """x * sigmoid(gates), with a gate for each element or one for each row."""
 
-    def swiglu(self, gate_up: TensorT) -> TensorT:
-        """silu(first half of a row) * its second half."""
+    def swiglu(self, gate_up: TensorT, activation: Activation = SILU, ups: TensorT | None = None) -> TensorT:
+        """The activation of a row's first half, the gates, and its second. With `ups`, all of it is gates."""
 
-    def route(self, logits: TensorT, top_k: int, normalize: bool) -> RoutingT:
-        """Each row's `top_k` likeliest experts, weighted by a softmax over those alone or else over all."""
+    def route(self, logits: TensorT, top_k: int, normalize: bool, scales: TensorT | None = None) -> RoutingT:
+        """Each row's `top_k` likeliest experts, weighted by a softmax over those alone or else over all.
+
+        `scales` has a float32 for each expert, which multiplies its weight.
+        """
+
+    def route_sigmoid(
+        self, logits: TensorT, top_k: int, normalize: bool, router: SigmoidRouter, bias: TensorT
+    ) -> RoutingT:
+        """The same by the router's rule. `bias` has a float32 for each expert."""
 
     def keep_experts(self, routing: RoutingT, held: range) -> RoutingT:
         """For a layer that has only these experts. The other pairs then add nothing in `combine`."""
@@ -315,8 +377,10 @@ class TypedOps(Protocol[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]):
 
     def chain(
         self, layers: Sequence["LayerFunction[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]"]
-    ) -> Callable[[TensorT, Sequence[CacheT | StatesT], Sequence[PlanT]], TensorT]:
-        """A function of (x, caches, plans) that takes x through each `layer(ops, x, cache, plan)` in turn.
+    ) -> "ChainFunction[TensorT, CacheT, StatesT, PlanT]":
+        """A function of (x, caches, plans, inputs) that runs each `layer(ops, x, cache, plan, input)`.
+
+        A layer's input is a tensor with a row for each of x, or None.
 
         A layer may do any arithmetic with `xp`. It may be called only once for many steps, so whatever
         changes from step to step must reach it through its arguments.
@@ -347,14 +411,22 @@ class TypedOps(Protocol[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]):
 
 
 LayerFunction: TypeAlias = Callable[
-    [TypedOps[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT], TensorT, CacheT | StatesT, PlanT], TensorT
+    [
+        TypedOps[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT],
+        TensorT,
+        CacheT | StatesT,
+        PlanT,
+        TensorT | None,
+    ],
+    TensorT,
+]
+ChainFunction: TypeAlias = Callable[
+    [TensorT, Sequence[CacheT | StatesT], Sequence[PlanT], Sequence[TensorT | None]], TensorT
 ]
 
 Cache: TypeAlias = LayerCache | LayerStates
 Ops: TypeAlias = TypedOps[Tensor, Linear, LayerCache, LayerStates, Plan, Routing]
 """Any back end, as a model sees it."""
-Chain: TypeAlias = Callable[[Tensor, Sequence[Cache], Sequence[Plan]], Tensor]
-"""What `Ops.chain` returns."""
 
 
 def as_ops(ops: TypedOps[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]) -> Ops:
@@ -371,10 +443,11 @@ def run_layers(
     x: TensorT,
     caches: Sequence[CacheT | StatesT],
     plans: Sequence[PlanT],
+    inputs: Sequence[TensorT | None],
 ) -> TensorT:
     """Take x through the layers op by op, which is the plain way to implement `chain`."""
-    for layer, cache, plan in zip(layers, caches, plans, strict=True):
-        x = layer(ops, x, cache, plan)
+    for layer, cache, plan, own_input in zip(layers, caches, plans, inputs, strict=True):
+        x = layer(ops, x, cache, plan, own_input)
     return x
 
 
@@ -387,9 +460,14 @@ def run_experts(
 ) -> TensorT:
     """Run a mixture of experts op by op, which is the plain way to implement `experts`."""
     if shared := weights.shared:
-        output = ops.linear(ops.swiglu(ops.linear(x, shared.gate_up)), shared.down)
-        residual = ops.sigmoid_gate(output, ops.linear(x, shared.gate), residual)
-    activated = ops.swiglu(ops.expert_linear(x, weights.gate_up, routing, per_token=True))
+        activated = ops.swiglu(ops.linear(x, shared.gate_up), weights.activation)
+        if shared.gate is None:
+            residual = ops.linear(activated, shared.down, residual)
+        else:
+            residual = ops.sigmoid_gate(
+                ops.linear(activated, shared.down), ops.linear(x, shared.gate), residual
+            )
+    activated = ops.swiglu(ops.expert_linear(x, weights.gate_up, routing, per_token=True), weights.activation)
     return ops.combine(
         ops.expert_linear(activated, weights.down, routing, per_token=False), routing, residual
     )

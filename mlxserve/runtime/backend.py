@@ -14,7 +14,7 @@ from mlxserve.ops.cpu import ops as cpu
 from mlxserve.ops.metal import ops as metal
 from mlxserve.ops.metal.choice import KernelChoice, Timing
 from mlxserve.ops.metal.decode import unsupported_reason
-from mlxserve.ops.metal.registry import ATTENTION, usable_kernels
+from mlxserve.ops.metal.registry import ATTENTION, WIDE_ATTENTION, usable_kernels
 from mlxserve.ops.metal.shape import KernelShape
 from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.runtime.autotune.self_check import check_kernels
@@ -33,12 +33,14 @@ class Backend:
 
 
 def choose_backend(
-    device: DeviceInfo, config: ModelConfig, stored: mx.Dtype, settings: EngineSettings
+    device: DeviceInfo, config: ModelConfig, stored: mx.Dtype, settings: EngineSettings, fp4_mode: str = ""
 ) -> Backend:
     asked = None if settings.dtype == "auto" else getattr(mx, settings.dtype)
     if device.is_gpu:
-        dtype = asked or (mx.bfloat16 if stored == mx.float32 else stored)
-        shapes = KernelShape.of(config, settings.page_tokens, settings.kv_cache_dtype == "int8", dtype)
+        dtype = asked or (mx.bfloat16 if stored == mx.float32 or config.overflows_float16 else stored)
+        shapes = KernelShape.of(
+            config, settings.page_tokens, settings.kv_cache_dtype == "int8", dtype, fp4_mode
+        )
         backend = _gpu_backend(device.name, shapes, settings)
         if not all(map(metal.has_fused_delta_rule, config.recurrences)):
             logger.warning(
@@ -59,12 +61,12 @@ def _gpu_backend(chip: str, shapes: list[KernelShape], settings: EngineSettings)
     """Return the Metal back end, with the kernels that pass their check for every shape that uses them."""
     dtype, checked = shapes[0].dtype, shapes if settings.attention == "auto" else []
     failures = {kernel: failure for shape in checked for kernel, failure in check_kernels(shape).items()}
-    reasons = (unsupported_reason(each.query_heads, each.kv_heads, each.head_size) for each in shapes)
-    reason = next(filter(None, reasons), None)
+    attentions = (ATTENTION.name, WIDE_ATTENTION.name)
+    reasons = [*(unsupported_reason(each.spec) for each in shapes), *map(failures.get, attentions)]
     consequence = "Attention falls back to gathering pages, which is slower at depth"
-    is_paged = _use_kernels(reason or failures.get(ATTENTION.name), settings, consequence)
+    is_paged = _use_kernels(next(filter(None, reasons), None), settings, consequence)
     for kernel, failure in failures.items():
-        if kernel != ATTENTION.name:
+        if kernel not in attentions:
             logger.warning("The %s kernel gives way to plain MLX: %s.", kernel, failure.rstrip("."))
     if settings.attention == "kernel":
         return Backend(as_ops(metal.MetalOps(dtype)), "paged attention kernels, self-check skipped")

@@ -9,7 +9,7 @@ import math
 import platform
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
@@ -35,7 +35,7 @@ from mlxserve.ops.base import Linear, Matrix, Ops, Tensor, as_ops
 from mlxserve.ops.cpu import ops as cpu
 from mlxserve.ops.metal.choice import KernelChoice, Timing
 from mlxserve.ops.metal.ops import MetalOps
-from mlxserve.ops.metal.registry import KERNELS
+from mlxserve.ops.metal.registry import KERNELS, share_out
 from mlxserve.ops.metal.shape import KernelShape
 from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.runtime.autotune.self_check import check_kernels
@@ -74,6 +74,8 @@ class _RandomParameters:
     def vector(self, name: str, size: int) -> Tensor:
         return self._ops.load_vector(mx.array(self._rng.uniform(0.5, 1.5, size).astype(np.float32)))
 
+    floats = vector
+
     def linear(self, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> Linear:
         shape = (sum(outputs.values()), inputs)
         weight = mx.array(self._rng.standard_normal(shape, np.float32) * inputs**-0.5)
@@ -82,10 +84,10 @@ class _RandomParameters:
         codes, scales, biases = mx.quantize(weight, _GROUP_SIZE, self._bits)
         return self._ops.load_linear([Matrix(codes, scales, biases, self._bits, _GROUP_SIZE)])
 
-    def router(self, name: str, inputs: int, experts: int) -> Linear:
+    def router(self, name: str, inputs: int, experts: int, bias: bool = False) -> Linear:
         raise NotImplementedError("the probe model is dense")
 
-    def experts(self, count: int, inputs: int, outputs: Mapping[str, int]) -> Linear:
+    def experts(self, count: int, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> Linear:
         raise NotImplementedError("the probe model is dense")
 
 
@@ -130,6 +132,12 @@ _TIMED_SHAPE = KernelShape(
 )
 
 
+def _with_latents(shape: KernelShape) -> dict[KernelShape, tuple[str, ...]]:
+    """Share all the kernels out between a shape and one like GLM's, which takes those that it cannot."""
+    latent = replace(shape, query_heads=20, kv_heads=1, head_size=576, latent_size=512)
+    return share_out([shape, replace(latent, sigmoid_groups=1, top_groups=1, norms_outputs=True)])
+
+
 def run_checks(device: Device, home: Path, time_kernels: bool) -> Iterator[Check]:
     system = f"macOS {platform.mac_ver()[0]}" if device.info.is_gpu else platform.system()
     kind = "GPU" if device.info.is_gpu else "CPU"
@@ -147,7 +155,7 @@ def run_checks(device: Device, home: Path, time_kernels: bool) -> Iterator[Check
     verified = [kernel for kernel in KERNELS if kernel not in failures]
     yield choice_check(stored_tunings(device.info.name, home), home)
     if time_kernels and verified:
-        yield timing_check(tuned(_TIMED_SHAPE, verified, device.info.name, REFERENCE_SHAPE_NAME, home=None))
+        yield timing_check(_time_kernels(verified, device.info.name))
     ops = as_ops(MetalOps(mx.bfloat16, KernelChoice(frozenset(verified))))
     yield from pool_checks(ops, device.wire if wiring.status == "ok" else lambda: None, is_gpu=True)
 
@@ -184,7 +192,18 @@ def _self_check() -> Mapping[str, str]:
     shape = replace(
         KernelShape.of(CONFIG, PAGE_TOKENS, False, mx.bfloat16)[0], experts=128, top_k=8, vocab_size=10_000
     )
-    return check_kernels(replace(shape, has_shared_expert=True, delta_sizes="2 4 128 128 4"))
+    shares = _with_latents(replace(shape, has_shared_expert=True, delta_sizes="2 4 128 128 4"))
+    return {
+        name: why for each, kernels in shares.items() for name, why in check_kernels(each, kernels).items()
+    }
+
+
+def _time_kernels(verified: Collection[str], chip: str) -> Tuning:
+    first, second = (
+        tuned(shape, [name for name in kernels if name in verified], chip, REFERENCE_SHAPE_NAME, home=None)
+        for shape, kernels in _with_latents(_TIMED_SHAPE).items()
+    )
+    return replace(first, timings=first.timings + second.timings, problem=first.problem or second.problem)
 
 
 def _metal_check(failures: Mapping[str, str]) -> Check:

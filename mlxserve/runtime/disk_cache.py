@@ -1,12 +1,13 @@
 """Opens an engine's part of the disk cache, under a name that no other model or layout can have."""
 
+import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from mlxserve.core.kv_cache.disk.disk import Disk
+from mlxserve.core.kv_cache.disk.disk import DaemonExecutor, Disk
 from mlxserve.core.kv_cache.disk.files import PageFiles, cache_folder
 from mlxserve.core.kv_cache.disk.space import DEFAULT_MOST_BYTES, Space, bound_bytes, files_of, model_folders
 from mlxserve.core.memory.budget import headroom_bytes
@@ -35,25 +36,32 @@ def identify_files(model_path: Path, weight_files: Iterable[Path]) -> list[objec
     return identity
 
 
-def open_disk(
-    settings: EngineSettings, files: list[object], layout: list[object], page_bytes: int, limit_bytes: int
-) -> Disk | None:
-    """Open this model's disk cache, or return None if it is off.
+def open_disks(
+    settings: EngineSettings,
+    files: list[object],
+    layout: list[object],
+    pages_bytes: Sequence[int],
+    limit_bytes: int,
+) -> list[Disk]:
+    """Open this model's disk cache for each group of layers, given its page size, or none if it is off.
 
     `layout` is what shapes a page besides the settings, as chosen at start-up: back end, types and runner.
     """
     if (folder := _folder(settings)) is None:
-        return None
-    # No checksum can tell that another release computed a page differently, or laid it out differently.
-    identity = [files, settings.kv_shaping(), layout, page_bytes, __version__]
-    fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
-    buffer_bytes = min(int(headroom_bytes(limit_bytes) * _BUFFER_SHARE), _MOST_BUFFER_BYTES)
-    return Disk(
-        PageFiles(folder, fingerprint, settings.sharing.name, exclude_from_time_machine),
-        Space(folder, settings.swap_bytes),
-        page_bytes,
-        min(max(buffer_bytes // page_bytes, 1), _MOST_BUFFER_PAGES),
+        return []
+    buffer_bytes = min(int(headroom_bytes(limit_bytes) * _BUFFER_SHARE), _MOST_BUFFER_BYTES) // len(
+        pages_bytes
     )
+    # One thread writes for all, so that they can keep one count of the folder's size.
+    space, threads, disks = Space(folder, settings.swap_bytes), functools.cache(DaemonExecutor), []
+    for group, page_bytes in enumerate(pages_bytes):
+        # No checksum can tell that another release computed a page differently, or laid it out differently.
+        identity = [files, settings.kv_shaping(), layout, group, page_bytes, __version__]
+        fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
+        page_files = PageFiles(folder, fingerprint, settings.sharing.name, exclude_from_time_machine)
+        buffer_pages = min(max(buffer_bytes // page_bytes, 1), _MOST_BUFFER_PAGES)
+        disks.append(Disk(page_files, space, page_bytes, buffer_pages, threads))
+    return disks
 
 
 def describe_disk(settings: EngineSettings) -> str:

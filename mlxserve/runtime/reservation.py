@@ -14,7 +14,7 @@ from mlxserve.core.memory.ledger import Entry, Ledger
 from mlxserve.core.memory.shares import share_of, uncommitted_bytes
 from mlxserve.core.memory.tenant import SHARE_GRANTED, WAITING_FOR_MEMORY, Tenant
 from mlxserve.core.settings import EngineSettings
-from mlxserve.core.units import MIB, ceil_div, format_size
+from mlxserve.core.units import MIB, format_size
 from mlxserve.core.wire import Progress
 from mlxserve.runtime.runner_factory import Report
 from mlxserve.sizing.footprint import Footprint
@@ -64,11 +64,10 @@ class MemoryReservation:
                     raise
 
     def wait_for_room(self, footprint: Footprint) -> None:
-        shape = footprint.shape
         fixed_bytes = footprint.engine_process_bytes + footprint.weights_bytes + footprint.scratch_bytes
         # A load that left room for next to no context would spoil its neighbours too.
         useful_tokens = min(footprint.limits.max_model_len // 2, REST_TOKENS)
-        floor_bytes = ceil_div(useful_tokens, shape.page_tokens) * shape.charged_page_bytes
+        floor_bytes = footprint.pool_bytes(useful_tokens)
         self.tenant.update(least_pool_bytes=floor_bytes)
         self.tenant.wait_for_fixed(fixed_bytes, floor_bytes, self._sharing.queue_seconds, self._pause)
         if not self._has_share:

@@ -18,7 +18,7 @@ from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo, EngineInfo
 from mlxserve.runtime.compat.factory import CompatFactory
 from mlxserve.runtime.device import Device, keep_gpu_warm
-from mlxserve.runtime.disk_cache import describe_disk, open_disk
+from mlxserve.runtime.disk_cache import describe_disk, open_disks
 from mlxserve.runtime.intake import GrammarLimits, Intake
 from mlxserve.runtime.paged.factory import PagedFactory
 from mlxserve.runtime.reservation import MemoryReservation, warn_if_crowded
@@ -71,7 +71,7 @@ def start_engine(
     system.release_freed_memory()
     budget = shared_budget([factory.footprint, *siblings], limit_bytes)
     try:
-        budget.require(factory.footprint.shape.charged_page_bytes, device.info)
+        budget.require(factory.footprint.pool_bytes(1), device.info)
     except UserError as error:
         source = own_limit_source(device.info.limit_bytes, settings.memory, os.getppid())
         raise UserError(f"{error} The limit is {source}.") from None
@@ -99,8 +99,10 @@ def start_engine(
     unwired_because = device.cannot_wire or (None if settings.wire else "--no-wire")
     runner, grammars = loaded.new_runner(after_resize_for(footprint, None if unwired_because else device))
     settings = replace(settings, prefix_caching=footprint.limits.prefix_caching)
-    stored_page_bytes = group.stored_page_bytes() if group else shape.page_bytes
-    disk = open_disk(settings, factory.files, list(loaded.layout), stored_page_bytes, limit_bytes)
+    pages_bytes = [group.stored_page_bytes() if group else shape.page_bytes]
+    if window := footprint.limits.window:
+        pages_bytes.append(window.bytes_per_token * shape.page_tokens)
+    disks = iter(open_disks(settings, factory.files, list(loaded.layout), pages_bytes, limit_bytes))
     tenant = group.tenant(reservation.tenant, shape.charged_page_bytes) if group else reservation.tenant
     engine = ElasticEngine(
         runner,
@@ -111,7 +113,8 @@ def start_engine(
             tenant,
             settings.sharing,
             read_system_stats,
-            disk=disk,
+            disk=next(disks, None),
+            window_disk=next(disks, None),
             release_freed_memory=system.release_freed_memory,
             keep_warm=keep_gpu_warm if device.info.is_gpu else None,
         ),
@@ -140,6 +143,7 @@ def start_engine(
         max_step_tokens=footprint.limits.max_step_tokens,
         prefix_caching=settings.prefix_caching,
         ranks=group.members if group else (),
+        window=window,
     )
     present_bytes = present_limit_bytes(device.info.limit_bytes, settings.memory)
     grammar_limits = GrammarLimits(

@@ -5,6 +5,7 @@ from typing import Literal
 
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.layer_spec import FLOAT32_BYTES
+from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
 
@@ -31,10 +32,23 @@ def resolve_backend(
     config: ModelConfig, settings: EngineSettings, device: DeviceInfo, cpu_problem: str | None = None
 ) -> BackendChoice:
     """Choose the back end. `cpu_problem` says why the CPU kernels do not load, if that is known."""
-    if device.is_gpu:
-        return BackendChoice("gpu", settings.dtype == "float32")
-    obstacles = (cpu_problem, *(cpu_kernels_obstacle(each.head_size) for each in config.attentions))
-    obstacle = next(filter(None, obstacles), None)
+    choice = (
+        BackendChoice("gpu", settings.dtype == "float32")
+        if device.is_gpu
+        else _on_cpu(config, settings, cpu_problem)
+    )
+    # The CPU kernels compute in float32, whatever the cache's type.
+    if config.overflows_float16 and settings.dtype == "float16" and choice.kind != "cpu_kernels":
+        raise UserError(
+            f"--dtype float16 is not possible: a {config.model_type} model's activations overflow it. "
+            "Use bfloat16, or leave the flag out."
+        )
+    return choice
+
+
+def _on_cpu(config: ModelConfig, settings: EngineSettings, cpu_problem: str | None) -> BackendChoice:
+    sizes = (size for each in config.attentions for size in (each.head_size, each.latent_size))
+    obstacle = next(filter(None, (cpu_problem, *map(cpu_kernels_obstacle, sizes))), None)
     if obstacle or settings.attention == "gather":
         # Only float32 reaches BLAS in stock MLX.
         return BackendChoice("stock_cpu", settings.dtype in ("float32", "auto"), obstacle)

@@ -6,16 +6,18 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.mtp import Headers, find_head
 from mlxserve.core.errors import UserError
+from mlxserve.core.kv_cache.window import PROMISED_CHUNK_TOKENS, Window
 from mlxserve.core.memory.budget import ALLOWANCE_BYTES, Budget, PoolShape, allowed_bytes, present_limit_bytes
 from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.settings import GPU_STEP_TOKENS, EngineSettings
 from mlxserve.core.status import DeviceInfo
-from mlxserve.core.units import MIB, ceil_div
+from mlxserve.core.units import MIB
 from mlxserve.sizing import weight_sizes
 from mlxserve.sizing.backend_choice import resolve_backend
 from mlxserve.sizing.scratch_sizes import (
@@ -82,6 +84,10 @@ class Footprint:
         """Return the budget of a server that has the limit to itself."""
         return shared_budget([self], limit_bytes)
 
+    def pool_bytes(self, context_tokens: int) -> int:
+        """Return what one sequence of this length is charged for its KV."""
+        return self.limits.pages_for(context_tokens) * self.shape.charged_page_bytes
+
 
 def shared_budget(footprints: Sequence[Footprint], limit_bytes: int) -> Budget:
     """Return the budget of one server with all these models: an engine each, and one front for all."""
@@ -137,15 +143,15 @@ def has_room_for_heads(models: Sequence[tuple[Footprint, EngineSettings]], limit
     free_bytes = shared_budget(footprints, limit_bytes).free_bytes
     headless_bytes = shared_budget([each.headless or each for each in footprints], limit_bytes).free_bytes
     return free_bytes >= (1 - _UNASKED_MTP_SHARE) * headless_bytes and all(
-        free_bytes >= _asked_pages(each.shape, settings) * each.shape.charged_page_bytes
+        free_bytes >= _asked_pages(each, settings) * each.shape.charged_page_bytes
         for each, settings in models
     )
 
 
-def _asked_pages(shape: PoolShape, settings: EngineSettings) -> int:
+def _asked_pages(footprint: Footprint, settings: EngineSettings) -> int:
     return max(
-        ceil_div(settings.max_model_len or 1, shape.page_tokens),
-        (settings.memory.kv_bytes or 0) // shape.page_bytes,
+        footprint.limits.pages_for(settings.max_model_len or 1),
+        (settings.memory.kv_bytes or 0) // footprint.shape.page_bytes,
     )
 
 
@@ -162,7 +168,7 @@ def with_useful_steps(
     usual = estimate(replace(settings, max_num_seqs=usual_seqs, max_step_tokens=None))
     limit_bytes, shape = allowed_bytes(device.limit_bytes, settings.memory), usual.shape
     free_bytes = usual.budget(limit_bytes).free_bytes
-    asked_pages = _asked_pages(shape, settings)
+    asked_pages = _asked_pages(usual, settings)
     spare_bytes = min(free_bytes * _LARGER_STEPS_SHARE, free_bytes - asked_pages * shape.charged_page_bytes)
     # The context is held still, since a shorter one would hide part of the cost.
     held = replace(settings, max_model_len=usual.limits.max_model_len)
@@ -278,8 +284,20 @@ def _shallow(
         draft_state_bytes = 2 * draft[0].state_bytes  # a copy is kept while it drafts
         limits = replace(limits, draft_model=True, draft_has_state=draft_state_bytes > 0)
     # A resize and the device's largest buffer go by one layer's share, so it must be the largest layer's.
-    layer_bytes = max(attention.bytes_per_token(element_bytes, int8_kv) for attention in config.attentions)
-    shape = PoolShape(token_bytes // layer_bytes, settings.page_tokens, token_bytes, device.max_buffer_bytes)
+    full = (each for each in config.attentions if not each.window_tokens)
+    layers = token_bytes // max(each.bytes_per_token(element_bytes, int8_kv) for each in full)
+    if window_bytes := config.window_bytes_per_token(element_bytes, int8_kv):
+        windowed = (each for each in config.attentions if each.window_tokens)
+        layers = min(
+            layers, window_bytes // max(each.bytes_per_token(element_bytes, int8_kv) for each in windowed)
+        )
+        chunk_tokens = min(limits.max_step_tokens, PROMISED_CHUNK_TOKENS)
+        cost = Fraction(window_bytes, token_bytes)
+        limits = replace(
+            limits,
+            window=Window(config.window_tokens, window_bytes, cost, settings.page_tokens, chunk_tokens),
+        )
+    shape = PoolShape(layers, settings.page_tokens, token_bytes, device.max_buffer_bytes)
     free_bytes = allowed_bytes(device.limit_bytes, settings.memory) - weights_bytes
     states_bytes = limits.max_num_seqs * draft_state_bytes
     if config.recurrences:
@@ -355,7 +373,16 @@ def _with_draft(
     small, small_scratch = _shallow(config, tensors, settings, device, cpu_problem)
     # One page holds the KV of both. What counts about layers is the share of the largest.
     bytes_per_token = served.shape.bytes_per_token + small.shape.bytes_per_token
-    layer_bytes = max(each.shape.bytes_per_token // each.shape.layers for each in (served, small))
+    # Even the draft model's layers with a window keep theirs there.
+    bytes_per_token += small.limits.window.bytes_per_token if small.limits.window else 0
+    layers = bytes_per_token // max(
+        each.shape.bytes_per_token // each.shape.layers for each in (served, small)
+    )
+    if window := served.limits.window:
+        window, layers = (
+            replace(window, page_cost=Fraction(window.bytes_per_token, bytes_per_token)),
+            served.shape.layers,
+        )
     # They take turns, so they share their scratch.
     scratch = Scratch.shared_by([served_scratch, small_scratch])
     return replace(
@@ -363,7 +390,8 @@ def _with_draft(
         weights_bytes=served.weights_bytes + small.weights_bytes,
         scratch_bytes=scratch.fixed_bytes,
         engine_process_bytes=served.engine_process_bytes + _ENGINE_BYTES_PER_TOKEN * config.vocab_size,
-        shape=replace(served.shape, bytes_per_token=bytes_per_token, layers=bytes_per_token // layer_bytes),
+        shape=replace(served.shape, bytes_per_token=bytes_per_token, layers=layers),
+        limits=replace(served.limits, window=window),
     ), scratch
 
 
@@ -400,7 +428,9 @@ def _even_depth_tokens(config: ModelConfig) -> int:
     qkv, inner, _ = widths(config)
     attended = max(attention.query_size for attention in config.attentions)
     layer_products = config.hidden_size * (qkv + attended + 3 * inner)
-    weight_products = layer_products * len(config.layers) // len(config.attentions)
+    weight_products = (
+        layer_products * len(config.layers) // sum(not each.window_tokens for each in config.attentions)
+    )
     return max(weight_products // (2 * attended * _ATTENTION_SLOWNESS), 1)
 
 

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.layer_spec import FLOAT32_BYTES, MoeConfig
+from mlxserve.core.errors import UserError
 from mlxserve.core.memory.budget import context_limit
 from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.units import MIB, ceil_div
@@ -28,6 +29,7 @@ _GPU_ELEMENTS_IN_FLIGHT = _BUFFERS_IN_FLIGHT * _BUFFER_ELEMENTS
 LAYERS_IN_FLIGHT = 4
 # For these head sizes, MLX's attention on Metal holds the score matrix only for a short span.
 FUSED_HEAD_SIZES, SHORT_SPAN_TOKENS = (64, 72, 80, 96, 128), 8
+_LEAST_WINDOW_BLOCK_TOKENS = 256
 # Of what the weights leave. At the least, a chunk still has 128 tokens at a depth of 65,536.
 _SCORES_SHARE, _LEAST_CHUNK_PAIRS = 1 / 8, 2**23
 # Each of the CPU kernels' threads keeps a partial result, a head and a cache line, for 3 queries in 4 keys.
@@ -56,7 +58,9 @@ def served_context(
     needs_room = requested_tokens is None and limits.has_state and limits.prefix_caching
     if needs_room and 2 * limits.snapshot_pages <= capacity_pages:
         capacity_pages -= limits.snapshot_pages
-    return context_limit(model_tokens, requested_tokens, capacity_pages * limits.page_tokens)
+    if not (capacity_tokens := limits.tokens_within(capacity_pages)):
+        raise UserError("The KV cache cannot hold one page for every layer. Raise --kv-cache-memory.")
+    return context_limit(model_tokens, requested_tokens, capacity_tokens)
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,11 @@ class HeadShape(Protocol):
     def head_size(self) -> int: ...
 
 
+def window_block_tokens(window_tokens: int) -> int:
+    """Return how many rows of a chunk MLX attends at once, in a layer with this window."""
+    return max(window_tokens, _LEAST_WINDOW_BLOCK_TOKENS)
+
+
 def gather_scratch(
     heads: HeadShape, element_bytes: int, is_gpu: bool, int8_kv: bool, in_flight: int, pairs: int
 ) -> Scratch:
@@ -97,6 +106,7 @@ def gather_scratch(
 
     `in_flight` is the number of layers whose scratch may be alive at once.
     """
+    # A latent's values are copied out of it.
     gathered, scores = 2 * heads.kv_heads * heads.head_size, pairs * heads.query_heads
     codes_bytes = gathered if int8_kv else 0  # alive beside what they unpack to
     if is_gpu and heads.head_size in FUSED_HEAD_SIZES:
@@ -118,8 +128,9 @@ def widths(config: ModelConfig) -> tuple[int, int, int]:
 
 
 def gathers_in_flight(config: ModelConfig) -> int:
-    """Count the attention layers among those in flight, and one to spare where they are not all."""
-    return min(ceil_div(LAYERS_IN_FLIGHT * len(config.attentions), len(config.layers)) + 1, LAYERS_IN_FLIGHT)
+    """Count the layers in flight that gather a whole context, and one to spare where they are not all."""
+    full = sum(not attention.window_tokens for attention in config.attentions)
+    return min(ceil_div(LAYERS_IN_FLIGHT * full, len(config.layers)) + 1, LAYERS_IN_FLIGHT)
 
 
 def draft_rows_bytes(config: ModelConfig, limits: SchedulerConfig) -> int:
@@ -169,9 +180,11 @@ def cpu_scratch(config: ModelConfig, limits: SchedulerConfig, threads: int | Non
     """Return the CPU kernels' scratch. Each op runs at once, so only its inputs and outputs are alive."""
     threads = threads or min(os.cpu_count() or 1, _USUAL_THREADS)
     qkv, inner, expert_outputs = widths(config)
-    per_token = 5 * config.hidden_size + max(3 * qkv, 4 * inner + expert_outputs)
+    per_token = 5 * config.hidden_size + max(3 * qkv, 4 * inner + expert_outputs) + _layer_inputs_size(config)
     rows = limits.max_num_seqs + limits.max_step_scored
-    vocabulary_rows = rows + _PENALTY_ROWS * limits.max_num_seqs + _CPU_TEMPORARY_ROWS
+    vocabulary_rows = (
+        rows * (2 if config.logit_cap else 1) + _PENALTY_ROWS * limits.max_num_seqs + _CPU_TEMPORARY_ROWS
+    )
     floats = (limits.max_step_tokens + rows) * per_token + vocabulary_rows * config.vocab_size
     head_size = max(attention.head_size for attention in config.attentions)
     partial_floats = threads * _CPU_PARTIALS_PER_KEY * (head_size + _CACHE_LINE_FLOATS)
@@ -187,12 +200,37 @@ def mlx_scratch(
     rows = _MLX_SAMPLED_COPIES * limits.max_num_seqs + _MLX_SCORED_COPIES * limits.max_step_scored
     pairs = min(limits.max_chunk_pairs, limits.max_step_tokens * limits.max_model_len)
     gathers = _gathers(config, element_bytes, is_gpu, int8_kv, pairs)
+    activations += limits.max_step_tokens * _layer_inputs_size(config)
     fixed_bytes = activations * element_bytes + rows * config.vocab_size * FLOAT32_BYTES
+    fixed_bytes += _window_gathers_bytes(config, limits.max_step_tokens, element_bytes, is_gpu, int8_kv)
     return replace(gathers, fixed_bytes=fixed_bytes + gathers.fixed_bytes)
 
 
 def _gathers(config: ModelConfig, element_bytes: int, is_gpu: bool, int8_kv: bool, pairs: int) -> Scratch:
     in_flight = gathers_in_flight(config)
     return Scratch.shared_by(
-        [gather_scratch(each, element_bytes, is_gpu, int8_kv, in_flight, pairs) for each in config.attentions]
+        [
+            gather_scratch(each, element_bytes, is_gpu, int8_kv, in_flight, pairs)
+            for each in config.attentions
+            if not each.window_tokens
+        ]
     )
+
+
+def _window_gathers_bytes(
+    config: ModelConfig, step_tokens: int, element_bytes: int, is_gpu: bool, int8_kv: bool
+) -> int:
+    """Each block of a chunk gathers its own rows and a window, whatever the depth."""
+    block = window_block_tokens(config.window_tokens)
+    context = block + config.window_tokens
+    scratches = (
+        gather_scratch(each, element_bytes, is_gpu, int8_kv, LAYERS_IN_FLIGHT, step_tokens * context)
+        for each in config.attentions
+        if each.window_tokens
+    )
+    return max((each.at_depth(ceil_div(step_tokens, block) * context) for each in scratches), default=0)
+
+
+def _layer_inputs_size(config: ModelConfig) -> int:
+    """A token has its layers' own inputs, and the two tensors that they are made from."""
+    return 3 * sum(layer.input_size for layer in config.layers)

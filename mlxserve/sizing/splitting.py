@@ -29,13 +29,27 @@ def rank_config(
     if settings.ranks is None:
         return config
     size, whole_experts = settings.ranks.size, settings.ranks.expert_parallel
-    if config.recurrences:
-        raise UserError(f"Several ranks cannot share a model with recurrent layers. {_ONE_RANK}")
+    if lacking := next(filter(None, map(_unsplittable, config.layers)), None):
+        raise UserError(f"Several ranks cannot share a model with {lacking}. {_ONE_RANK}")
     if whole_experts and not config.moes:
         raise UserError("This model has no experts. Leave out --enable-expert-parallel.")
     _require_divisible(config, size, whole_experts, _group_size(config, tensors, settings))
     layers = tuple(_split(layer, size, whole_experts) for layer in config.layers)
     return replace(config, layers=layers, shard=Shard(rank, size, whole_experts))
+
+
+def _unsplittable(layer: LayerSpec) -> str | None:
+    """Name what a layer has that the ranks' sum does not serve."""
+    attention = layer.mixer
+    if not isinstance(attention, AttentionConfig):
+        return "recurrent layers"
+    features = {
+        "sliding windows": attention.window_tokens,
+        "latent attention": attention.latent,
+        "attention sinks": attention.sinks,
+        "norms after its blocks": layer.output_norms,
+    }
+    return next((name for name, is_present in features.items() if is_present), None)
 
 
 def _split(layer: LayerSpec, size: int, whole_experts: bool) -> LayerSpec:
@@ -101,8 +115,8 @@ def _group_size(
     sizes = [
         LOADED_FORMATS[e.dtype].group_size for e in (tensors or {}).values() if e.dtype in LOADED_FORMATS
     ]
-    if config.affine:
-        sizes += [each.group_size for each in config.affine.formats]
+    if config.scheme:
+        sizes += [each.group_size for each in config.scheme.formats]
     if settings.quantize_bits or config.fp8_block:
         sizes.append(group_size_for(config.hidden_size) or 1)
     return max(sizes, default=1)

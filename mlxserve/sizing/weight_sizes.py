@@ -10,22 +10,31 @@ from typing import NamedTuple
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.gguf.loaded_formats import LOADED_FORMATS
-from mlxserve.checkpoint.layer_spec import AttentionConfig, DeltaShape, MlpConfig, MoeConfig
+from mlxserve.checkpoint.layer_spec import AttentionConfig, DeltaShape, Latent, MlpConfig, MoeConfig
+from mlxserve.checkpoint.quantization import MlxFormat
 from mlxserve.core.errors import UserError
 
 FP8_LOADED_BITS = 8
 _GROUP_SIZES = (64, 32)  # in order of preference
 _FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
-_FP8, _PACKED = "F8_E4M3", "U32"
-_ROUTER = re.compile(r"\.(gate|router|router\.layer|ffn_gate_inp(_shexp)?|shared_expert_gate)\.weight$")
+_FP8, _PACKED, _BYTES = "F8_E4M3", "U32", "U8"
+_ROUTER = re.compile(
+    r"\.(gate|router|router\.layer|router\.proj|ffn_gate_inp(_shexp)?|shared_expert_gate)\.weight$"
+)
 _EXPERTS = re.compile(r"\.(experts|switch_mlp|input_linear|output_linear)\.|_exps\.")
 _EMBEDDING = re.compile(r"\.embed_tokens\.|^token_embd\.")
+_LAYER_EMBEDDING = re.compile(r"\.embed_tokens_per_layer\.|^per_layer_token_embd\.")
+_KEYS = re.compile(r"\.(k_proj|attn_k)\.")
+_EXPERT_BIAS = re.compile(r"(_proj[._]|_exps\.)bias$")
 _VOCABULARY = re.compile(rf"{_EMBEDDING.pattern}|(^|\.)lm_head\.|^output\.")
 _KV = re.compile(r"\.([kv]_proj|attn_[kv])\.")
-# The small weights of a recurrent layer, which are always held in float32.
-_RECURRENT = re.compile(r"\.linear_attn\.(conv1d|norm|A_log|dt_bias)|\.ssm_(conv1d|norm|a$|dt)")
+# The small weights that are always held in float32: a recurrent layer's, sinks, and a router's own.
+_FLOAT32 = re.compile(
+    r"\.linear_attn\.(conv1d|norm|A_log|dt_bias)|\.ssm_(conv1d|norm|a$|dt)"
+    r"|sinks|scale$|scalar$|layer_output_scale|e_score_correction_bias|exp_probs_b"
+)
 
-_FP8_MODULES = re.compile(r"_proj(_qkvz?|_z)?$")
+_FP8_MODULES = re.compile(r"_proj(_qkvz?|_z|_with_mqa)?$|embed_q$|unembed_out$")
 
 _Modules = Iterator[tuple[str, tuple[int, ...]]]
 
@@ -66,12 +75,12 @@ def stored_tensors(config: ModelConfig, tensors: Mapping[str, TensorEntry] | Non
     return {
         name: Stored(entry.dtype, entry.shape)
         for name, entry in tensors.items()
-        if not config.is_unused(name) and not name.endswith(("_scale_inv", ".scale"))
+        if not config.is_unused(name) and not name.endswith("_scale_inv")
     }
 
 
 def is_quantised(tensors: Mapping[str, Stored]) -> bool:
-    return any(tensor.dtype in (_FP8, _PACKED, *LOADED_FORMATS) for tensor in tensors.values())
+    return any(tensor.dtype in (_FP8, _PACKED, _BYTES, *LOADED_FORMATS) for tensor in tensors.values())
 
 
 def weights_bytes(config: ModelConfig, tensors: Mapping[str, Stored], loading: Loading) -> tuple[int, int]:
@@ -80,11 +89,16 @@ def weights_bytes(config: ModelConfig, tensors: Mapping[str, Stored], loading: L
     for name, tensor in tensors.items():
         size = math.prod(tensor.shape) * _bytes_per_element(name, tensor, loading)
         size *= _held_share(name, tensor, config)
+        attention = config.attention_of(name)
+        if attention and attention.value_is_key and _KEYS.search(name):  # it is loaded as the values' too
+            size *= 2
         total += size
         layer = config.layer_of(name) if _EXPERTS.search(name) else None
         if layer and isinstance(layer.mlp, MoeConfig):
             active += size * layer.mlp.top_k / layer.mlp.experts
-        elif config.tie_word_embeddings or not _EMBEDDING.search(name):
+        elif not _LAYER_EMBEDDING.search(name) and (
+            config.tie_word_embeddings or not _EMBEDDING.search(name)
+        ):
             active += size
     return round(total), round(active)
 
@@ -106,14 +120,13 @@ def _held_share(name: str, tensor: Stored, config: ModelConfig) -> float:
 
 
 def _bytes_per_element(name: str, tensor: Stored, loading: Loading) -> float:
-    def affine(bits: int, group_size: int, scale_bytes: int) -> float:
-        return bits / 8 + 2 * scale_bytes / group_size
-
-    if tensor.dtype == _PACKED or _RECURRENT.search(name):
+    if tensor.dtype == _PACKED or _FLOAT32.search(name):
         return 4
+    if tensor.dtype == _BYTES:
+        return 1
     if target := LOADED_FORMATS.get(tensor.dtype):
-        return affine(target.bits, target.group_size, loading.element_bytes)
-    if len(tensor.shape) < 2:
+        return target.bytes_per_weight(loading.element_bytes)
+    if len(tensor.shape) < 2 or _EXPERT_BIAS.search(name):
         return 4 if loading.keeps_float_types else loading.element_bytes
     float_bytes, bits = loading.element_bytes, loading.quantize_bits
     if tensor.dtype == _FP8:
@@ -122,7 +135,7 @@ def _bytes_per_element(name: str, tensor: Stored, loading: Loading) -> float:
         float_bytes = _FLOAT_BYTES.get(tensor.dtype, float_bytes)
     group_size = group_size_for(tensor.shape[-1])
     if bits and group_size and not _ROUTER.search(name):
-        return affine(bits, group_size, float_bytes)
+        return MlxFormat(bits, group_size).bytes_per_weight(float_bytes)
     return float_bytes
 
 
@@ -131,12 +144,13 @@ def _described_tensors(config: ModelConfig) -> Iterator[tuple[str, Stored]]:
     floats = "F32" if config.stores_float32 else "BF16"
     for module, shape in _modules(config):
         name, is_matrix = f"{module}.weight", len(shape) > 1
-        affine = config.affine.format_of(module) if config.affine and is_matrix else None
-        if affine and shape[-1] % affine.group_size == 0:
+        form = config.scheme.format_of(module) if config.scheme and is_matrix else None
+        if form and shape[-1] % form.group_size == 0:
             *rows, inputs = shape
-            yield name, Stored(_PACKED, (*rows, inputs * affine.bits // 32))
-            for part in ("scales", "biases"):
-                yield f"{module}.{part}", Stored(floats, (*rows, inputs // affine.group_size))
+            yield name, Stored(_PACKED, (*rows, inputs * form.bits // 32))
+            parts = {"scales": floats, "biases": floats} if form.mode == "affine" else {"scales": _BYTES}
+            for part, dtype in parts.items():
+                yield f"{module}.{part}", Stored(dtype, (*rows, inputs // form.group_size))
         elif config.fp8_block and _FP8_MODULES.search(module):
             yield name, Stored(_FP8, shape)
         else:
@@ -157,17 +171,26 @@ def _modules(config: ModelConfig) -> _Modules:
         if not config.tie_word_embeddings:
             yield "lm_head", (config.vocab_size, hidden)
     yield "model.norm", (hidden,)
+    if width := sum(layer.input_size for layer in config.layers):
+        yield "model.embed_tokens_per_layer", (config.vocab_size, width)
+        yield "model.per_layer_model_projection", (width, hidden)
     for index, layer in enumerate(config.layers):
         if isinstance(layer.mixer, AttentionConfig):
             mixing = _attention(layer.mixer, hidden)
         else:
             mixing = _recurrence(layer.mixer, hidden, config.tensor_rules.joins_recurrent_inputs)
-        yield f"{index}.norms", (2 * hidden,)
+        yield f"{index}.norms", ((2 + 2 * layer.output_norms + bool(layer.input_size)) * hidden,)
+        if layer.input_size:
+            yield f"{index}.per_layer_input_gate", (layer.input_size, hidden)
+            yield f"{index}.per_layer_projection", (hidden, layer.input_size)
         for name, shape in (*mixing, *_feed_forward(layer.mlp, hidden)):
             yield f"{index}.{name}", shape
 
 
 def _attention(attention: AttentionConfig, hidden: int) -> _Modules:
+    if attention.latent:
+        yield from _latent_attention(attention, attention.latent, hidden)
+        return
     query_size, kv_size = attention.query_size, attention.kv_size
     vector_size = (
         attention.qk_norm * 2 * attention.head_size
@@ -176,9 +199,23 @@ def _attention(attention: AttentionConfig, hidden: int) -> _Modules:
     )
     yield "self_attn.vectors", (vector_size,)
     yield "self_attn.q_proj", ((1 + attention.output_gate) * query_size, hidden)
-    yield "self_attn.k_proj", (kv_size, hidden)
-    yield "self_attn.v_proj", (kv_size, hidden)
+    if attention.kv_layer is None:
+        for letter in "k" if attention.value_is_key else "kv":
+            yield f"self_attn.{letter}_proj", (kv_size, hidden)
     yield "self_attn.o_proj", (hidden, query_size)
+
+
+def _latent_attention(attention: AttentionConfig, latent: Latent, hidden: int) -> _Modules:
+    heads, rank = attention.query_heads, latent.query_rank
+    yield "self_attn.vectors", (rank + attention.latent_size,)
+    if rank:
+        yield "self_attn.q_a_proj", (rank, hidden)
+    queries = heads * (latent.plain_size + attention.rotary_size)
+    yield f"self_attn.{'q_b' if rank else 'q'}_proj", (queries, rank or hidden)
+    yield "self_attn.kv_a_proj_with_mqa", (attention.head_size, hidden)
+    yield "self_attn.embed_q", (heads, attention.latent_size, latent.plain_size)
+    yield "self_attn.unembed_out", (heads, latent.value_size, attention.latent_size)
+    yield "self_attn.o_proj", (hidden, heads * latent.value_size)
 
 
 def _recurrence(delta: DeltaShape, hidden: int, joins_inputs: bool) -> _Modules:
@@ -202,7 +239,10 @@ def _feed_forward(mlp: MlpConfig | MoeConfig, hidden: int) -> _Modules:
         yield from swiglu("mlp", mlp.width)
         return
     if mlp.shared_width:
-        yield "mlp.shared_expert_gate", (1, hidden)
-        yield from swiglu("mlp.shared_expert", mlp.shared_width)
+        yield from swiglu("mlp" if mlp.shared == "apart" else "mlp.shared_expert", mlp.shared_width)
+        if mlp.shared == "gated":
+            yield "mlp.shared_expert_gate", (1, hidden)
+    biases = mlp.bias * mlp.experts * (1 + 2 * mlp.width + hidden)
+    yield "mlp.vectors", (biases + (mlp.shared == "apart") * 4 * hidden,)
     yield "mlp.gate", (mlp.experts, hidden)
     yield from swiglu("mlp.switch_mlp", mlp.width, mlp.experts)

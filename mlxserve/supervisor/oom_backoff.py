@@ -13,15 +13,19 @@ _LEAST_STEP_TOKENS = 64
 
 def smaller_budget(settings: EngineSettings, info: EngineInfo, held_tokens: int) -> EngineSettings:
     """Halve the step, and so its scratch, and lower the pool's cap. The context is the last to give way."""
+    context_tokens = info.pool_tokens(info.max_model_len)
     # A pool that was hardly in use says nothing about how much memory there is.
-    was_in_use = held_tokens > _KEPT_SHARE * info.max_model_len
+    was_in_use = held_tokens > _KEPT_SHARE * context_tokens
     tokens = int(_KEPT_SHARE * (held_tokens if was_in_use else info.kv_capacity_tokens))
-    is_one_context = info.kv_capacity_tokens < info.max_model_len + info.page_tokens
+    is_one_context = info.kv_capacity_tokens < context_tokens + info.page_tokens
     if is_one_context and info.max_model_len > _LEAST_CONTEXT_TOKENS:
         # The engine then takes the context that the pool holds.
-        tokens, settings = max(tokens, _LEAST_CONTEXT_TOKENS), replace(settings, max_model_len=None)
+        tokens, settings = (
+            max(tokens, info.pool_tokens(_LEAST_CONTEXT_TOKENS)),
+            replace(settings, max_model_len=None),
+        )
     else:
-        tokens = max(tokens, info.max_model_len)
+        tokens = max(tokens, context_tokens)
     pool_bytes = ceil_div(tokens, info.page_tokens) * info.page_tokens * info.kv_bytes_per_token
     settings = replace(settings, memory=replace(settings.memory, kv_bytes=pool_bytes))
     return _with_half_the_tokens(settings, info.max_step_tokens)

@@ -13,7 +13,14 @@ from mlxserve.core.units import MIB
 from mlxserve.ops.base import Matrix
 
 _BAND_BYTES = 4 * MIB
-_TYPES = {"F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16, "U32": mx.uint32, "F8_E4M3": mx.uint8}
+_TYPES = {
+    "F32": mx.float32,
+    "F16": mx.float16,
+    "BF16": mx.bfloat16,
+    "U32": mx.uint32,
+    "U8": mx.uint8,
+    "F8_E4M3": mx.uint8,
+}
 
 
 @dataclass(frozen=True)
@@ -49,8 +56,7 @@ def with_inputs(matrix: Matrix, inputs: range) -> Matrix:
     if len(inputs) == matrix.inputs:
         return matrix
 
-    def part(array: mx.array | None, cut: Cut) -> mx.array:
-        assert array is not None
+    def part(array: mx.array, cut: Cut) -> mx.array:
         columns = cut.ranges(array.shape)[-1]
         return mx.contiguous(array[..., columns.start : columns.stop])
 
@@ -58,7 +64,9 @@ def with_inputs(matrix: Matrix, inputs: range) -> Matrix:
     if not matrix.bits:
         return replace(matrix, weight=part(matrix.weight, cut))
     of_words, of_groups = cut.packed(matrix.bits, matrix.group_size)
-    scales, biases = part(matrix.scales, of_groups), part(matrix.biases, of_groups)
+    scales, biases = (
+        None if each is None else part(each, of_groups) for each in (matrix.scales, matrix.biases)
+    )
     return replace(matrix, weight=part(matrix.weight, of_words), scales=scales, biases=biases)
 
 

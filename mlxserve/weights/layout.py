@@ -1,6 +1,5 @@
 """Presents a model's tensors in the one layout that the decoder knows, whatever the file's is."""
 
-import functools
 from collections.abc import Iterator
 
 import mlx.core as mx
@@ -8,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, is_original_layout
-from mlxserve.checkpoint.layer_spec import AttentionConfig, DeltaShape
+from mlxserve.checkpoint.layer_spec import AttentionConfig, DeltaShape, Latent
 from mlxserve.core.errors import UserError
-from mlxserve.ops.base import Matrix
-from mlxserve.weights.matrices import rearranged
+from mlxserve.ops.base import Matrix, Ops
+from mlxserve.weights.latent import rope_order, split_kv_b, split_queries
+from mlxserve.weights.matrices import rearranged, with_rows
 from mlxserve.weights.reader import Reader
 
 Order = NDArray[np.intp]
@@ -22,12 +22,15 @@ class LayoutReader:
 
     - With an output gate, `q_proj` is the queries alone, and `self_attn.gate_proj` the gates between them.
     - With partial RoPE, a head's rotated elements are spread over both halves, where ours looks for pairs.
+    - Where values come from the keys' projection, `v_proj` is a copy of it.
+    - Latent attention has the modules of latent.py.
     - A centred norm has its one added.
     - A recurrent layer has four input projections, and value heads that share a key are neighbours.
     - Its convolution is [taps, channels], and `log_decay` stands for -exp(A_log).
     """
 
-    def __init__(self, checkpoint: Checkpoint, inner: Reader) -> None:
+    def __init__(self, checkpoint: Checkpoint, inner: Reader, ops: Ops) -> None:
+        self._ops = ops
         self._inner, self._origin, self._config = inner, checkpoint.path, checkpoint.config
         self._is_gguf = checkpoint.format == "gguf"
         self._is_original = not self._is_gguf and (
@@ -51,6 +54,16 @@ class LayoutReader:
         return self._inner.conversions()
 
     def experts(self, module: str, count: int, outputs: int, inputs: int) -> Iterator[Matrix]:
+        if module in self._split_off:
+            return iter([self._split_off.pop(module)])
+        mixer, (block, _, part) = self._mixer_of(module), module.rpartition(".")
+        if part == "embed_q" and not self._inner.has(f"{module}.weight"):
+            assert isinstance(mixer, AttentionConfig)
+            assert mixer.latent is not None
+            keys, self._split_off[f"{block}.unembed_out"] = split_kv_b(
+                self._inner, block, mixer, mixer.latent, self._ops
+            )
+            return iter([keys])
         return self._inner.experts(module, count, outputs, inputs)
 
     def floats(self, name: str, *sizes: int) -> mx.array:
@@ -73,15 +86,34 @@ class LayoutReader:
         mixer = self._mixer_of(module)
         if isinstance(mixer, DeltaShape):
             return self._recurrent_matrix(mixer, module, outputs, inputs)
+        if mixer and mixer.latent:
+            return self._latent_matrix(mixer, mixer.latent, module, outputs, inputs)
         if mixer and mixer.output_gate and module.endswith(".q_proj"):
             both = self._inner.matrix(module, 2 * outputs, inputs)
             heads = np.arange(2 * outputs).reshape(-1, 2, mixer.head_size)
-            self._split_off[module.replace(".q_proj", ".gate_proj")] = _rows(both, heads[:, 1])
-            return _rows(both, heads[:, 0, _pairs_apart(mixer)])
+            self._split_off[module.replace(".q_proj", ".gate_proj")] = with_rows(both, heads[:, 1])
+            return with_rows(both, heads[:, 0, _pairs_apart(mixer)])
         matrix = self._inner.matrix(module, outputs, inputs)
+        if mixer and mixer.value_is_key and module.endswith(".k_proj"):
+            self._split_off[module.replace(".k_proj", ".v_proj")] = matrix
         if mixer and mixer.unrotated_size and module.endswith((".q_proj", ".k_proj")):
-            return _rows(matrix, np.arange(outputs).reshape(-1, mixer.head_size)[:, _pairs_apart(mixer)])
+            return with_rows(matrix, np.arange(outputs).reshape(-1, mixer.head_size)[:, _pairs_apart(mixer)])
         return matrix
+
+    def _latent_matrix(
+        self, attention: AttentionConfig, latent: Latent, module: str, outputs: int, inputs: int
+    ) -> Matrix:
+        block, _, part = module.rpartition(".")
+        if part == "q_plain_proj":
+            plain, self._split_off[f"{block}.q_rotary_proj"] = split_queries(
+                self._inner, block, attention, latent, inputs
+            )
+            return plain
+        matrix = self._inner.matrix(module, outputs, inputs)
+        if part != "kv_a_proj_with_mqa":
+            return matrix
+        size = attention.latent_size
+        return with_rows(matrix, np.concatenate([np.arange(size), size + rope_order(attention, latent)]))
 
     def _mixer_of(self, name: str) -> AttentionConfig | DeltaShape | None:
         """Return the mixer that a tensor is part of, if it is part of one."""
@@ -122,15 +154,15 @@ class LayoutReader:
         fused = self._inner.matrix(module, shape.key_heads * sum(sizes), inputs)
         by_key = np.arange(fused.outputs).reshape(shape.key_heads, -1)
         *first, second = np.split(by_key, np.cumsum(sizes[:-1]), axis=1)
-        self._split_off[f"{block}.in_proj_{last}"] = _rows(fused, second)
-        return _rows(fused, np.concatenate([part.ravel() for part in first]))
+        self._split_off[f"{block}.in_proj_{last}"] = with_rows(fused, second)
+        return with_rows(fused, np.concatenate([part.ravel() for part in first]))
 
     def _untiled(self, shape: DeltaShape, part: str, matrix: Matrix) -> Matrix:
         heads, size = shape.value_heads, shape.value_size
         if part == "in_proj_qkv":
-            return _rows(matrix, self._channel_order(shape))
+            return with_rows(matrix, self._channel_order(shape))
         if part != "out_proj":
-            return _rows(matrix, self._value_order(shape, matrix.outputs // heads))
+            return with_rows(matrix, self._value_order(shape, matrix.outputs // heads))
         if heads == shape.key_heads:
             return matrix
         if matrix.bits and size % matrix.group_size:
@@ -158,7 +190,3 @@ def _pairs_apart(attention: AttentionConfig) -> Order:
     parts = np.split(np.arange(attention.head_size), [attention.rotary_size])
     turning, still = (np.split(part, 2) for part in parts)
     return np.concatenate([turning[0], still[0], turning[1], still[1]])
-
-
-def _rows(matrix: Matrix, order: Order) -> Matrix:
-    return rearranged(matrix, functools.partial(mx.take, indices=mx.array(order.ravel()), axis=0))

@@ -5,9 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
 from mlxserve.checkpoint.checkpoint import Checkpoint
-from mlxserve.checkpoint.layer_spec import DeltaShape
+from mlxserve.checkpoint.gguf.loaded_formats import LOADED_FORMATS
+from mlxserve.checkpoint.layer_spec import FLOAT32_BYTES, DeltaShape
 from mlxserve.core.errors import UserError
 from mlxserve.core.wire import Progress
 from mlxserve.ops.base import DeltaWeights, Linear, Matrix, Ops, Tensor
@@ -37,6 +40,20 @@ def stored_dtype(checkpoint: Checkpoint) -> mx.Dtype:
     return FLOAT_TYPES.get(norm.dtype, mx.bfloat16) if norm else mx.bfloat16
 
 
+def fp4_mode(checkpoint: Checkpoint) -> str:
+    """Return the mode of a checkpoint's FP4 weights, or nothing if it has none."""
+    scheme = checkpoint.config.scheme
+    stored = (LOADED_FORMATS.get(entry.dtype) for entry in checkpoint.tensors.values())
+    return next(
+        (
+            each.mode
+            for each in (*(scheme.formats if scheme else ()), *stored)
+            if each and each.mode != "affine"
+        ),
+        "",
+    )
+
+
 def _release_last_module() -> None:
     """MLX keeps freed arrays for reuse, and the next module seldom has their size."""
     mx.clear_cache()
@@ -56,7 +73,7 @@ class Loader:
         files = _READERS[checkpoint.format](checkpoint, ops)
         config = checkpoint.config
         share: Reader = ShardReader(config, config.shard, files) if config.shard else files
-        self._reader: Reader = LayoutReader(checkpoint, share)
+        self._reader: Reader = LayoutReader(checkpoint, share, ops)
         self._total_bytes = sum(
             entry.size_bytes
             for name, entry in checkpoint.tensors.items()
@@ -72,23 +89,30 @@ class Loader:
         self.loaded_bytes += vector.nbytes
         return vector
 
+    def floats(self, name: str, size: int) -> NDArray[np.float32]:
+        self.loaded_bytes += size * FLOAT32_BYTES
+        return np.array(self._reader.floats(name, size).astype(mx.float32))
+
     def linear(self, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> Linear:
         _release_last_module()
-        parts = []
-        for module, size in outputs.items():
-            matrix = self._quantized(self._reader.matrix(module, size, inputs))
-            parts.append(
-                replace(matrix, bias=self._reader.floats(f"{module}.bias", size)) if bias else matrix
-            )
+        parts = [
+            self._with_bias(self._quantized(self._reader.matrix(module, size, inputs)), module, bias)
+            for module, size in outputs.items()
+        ]
         return self._counted(self._ops.load_linear(parts))
 
-    def router(self, name: str, inputs: int, experts: int) -> Linear:
-        return self._counted(self._ops.load_linear([self._reader.matrix(name, experts, inputs)]))
+    def router(self, name: str, inputs: int, experts: int, bias: bool = False) -> Linear:
+        matrix = self._with_bias(self._reader.matrix(name, experts, inputs), name, bias)
+        return self._counted(self._ops.load_linear([matrix]))
 
-    def experts(self, count: int, inputs: int, outputs: Mapping[str, int]) -> Linear:
+    def experts(self, count: int, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> Linear:
         _release_last_module()
         parts = [
-            concatenate(list(map(self._quantized, self._reader.experts(module, count, size, inputs))))
+            self._with_bias(
+                concatenate(list(map(self._quantized, self._reader.experts(module, count, size, inputs)))),
+                module,
+                bias,
+            )
             for module, size in outputs.items()
         ]
         return self._counted(self._ops.load_experts(parts))
@@ -124,6 +148,13 @@ class Loader:
             )
         _release_last_module()
         return self._reader.conversions()
+
+    def _with_bias(self, matrix: Matrix, module: str, has_bias: bool) -> Matrix:
+        return (
+            replace(matrix, bias=self._reader.floats(f"{module}.bias", *matrix.weight.shape[:-1]))
+            if has_bias
+            else matrix
+        )
 
     def _counted(self, linear: Linear) -> Linear:
         self.loaded_bytes += linear.nbytes

@@ -1,10 +1,13 @@
 """Reshapes and joins matrices, quantised or not."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
 from mlxserve.ops.base import Matrix
 
@@ -15,6 +18,10 @@ def rearranged(matrix: Matrix, change: Callable[[mx.array], mx.array]) -> Matrix
     """`change` may move whole rows or experts, since the three arrays agree on every axis but the last."""
     arrays: dict[str, Any] = {name: change(a) for name in _ARRAYS if (a := getattr(matrix, name)) is not None}
     return replace(matrix, **arrays)
+
+
+def with_rows(matrix: Matrix, order: NDArray[np.intp]) -> Matrix:
+    return rearranged(matrix, functools.partial(mx.take, indices=mx.array(order.ravel()), axis=0))
 
 
 def concatenate(pieces: Sequence[Matrix]) -> Matrix:

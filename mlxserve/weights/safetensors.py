@@ -1,6 +1,6 @@
 """Reads a safetensors checkpoint one module at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
-from mlxserve.checkpoint.quantization import AFFINE_BITS, AFFINE_GROUP_SIZES
+from mlxserve.checkpoint.quantization import AFFINE_BITS, AFFINE_GROUP_SIZES, FP4_FORMATS
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import ceil_div, format_size
 from mlxserve.ops.base import Matrix, Ops
@@ -88,7 +88,10 @@ class SafetensorsReader:
         return self._stored_name(name) in self._table
 
     def floats(self, name: str, *shape: int) -> mx.array:
-        return self._floats(self._stored_name(name), *shape)
+        name = self._stored_name(name)
+        if name.endswith("_proj.bias") and self._is_interleaved(name):
+            return self._interleaved(name.removesuffix(".bias"), "_bias", self._floats, *shape)
+        return self._floats(name, *shape)
 
     def matrix(self, module: str, outputs: int, inputs: int, cut: Cut = WHOLE) -> Matrix:
         return self._matrix(self._stored_name(module), cut, outputs, inputs)
@@ -99,6 +102,9 @@ class SafetensorsReader:
         module = self._stored_name(module)
         if f"{module}.weight" in self._table:
             yield self._matrix(module, cut, count, outputs, inputs)
+            return
+        if self._is_interleaved(module):
+            yield self._interleaved_experts(module, count, outputs, inputs)
             return
         block, _, projection = module.partition(".switch_mlp.")
         for gate_up, down in _FUSED_EXPERTS:
@@ -141,11 +147,43 @@ class SafetensorsReader:
         gate, self._up_halves[name] = mx.split(self._floats(name, count, 2 * outputs, inputs), 2, axis=1)
         return gate
 
+    def _is_interleaved(self, name: str) -> bool:
+        return self._config.tensor_rules.interleaves_experts and ".switch_mlp." in name
+
+    def _interleaved_experts(self, module: str, count: int, outputs: int, inputs: int) -> Matrix:
+        form = FP4_FORMATS["mxfp4"]
+        if f"{module.partition('.switch_mlp.')[0]}.experts.down_proj_blocks" not in self._table:
+
+            def transposed(name: str, count: int, outputs: int, inputs: int) -> mx.array:
+                return self._floats(name, count, inputs, outputs).swapaxes(1, 2)
+
+            return Matrix(self._interleaved(module, "", transposed, count, outputs, inputs))
+        groups = (count, outputs, inputs // form.group_size)
+        blocks = self._interleaved(module, "_blocks", self._bytes, *groups, form.group_size * form.bits // 8)
+        scales = self._interleaved(module, "_scales", self._bytes, *groups)
+        return Matrix(
+            blocks.flatten(2).view(mx.uint32), scales, None, form.bits, form.group_size, mode=form.mode
+        )
+
+    def _interleaved(
+        self, module: str, suffix: str, read: Callable[..., mx.array], count: int, outputs: int, *rest: int
+    ) -> mx.array:
+        """Return a projection's part of a tensor in which the rows of gates and ups alternate."""
+        block, _, projection = module.partition(".switch_mlp.")
+        if projection == "down_proj":
+            return mx.contiguous(read(f"{block}.experts.down_proj{suffix}", count, outputs, *rest))
+        name = f"{block}.experts.gate_up_proj{suffix}"
+        if projection == "up_proj":
+            return self._up_halves.pop(name)
+        both = read(name, count, 2 * outputs, *rest)
+        self._up_halves[name] = mx.contiguous(both[:, 1::2])
+        return mx.contiguous(both[:, ::2])
+
     def _matrix(self, module: str, cut: Cut, *shape: int) -> Matrix:
         if self._config.fp8_block and f"{module}.weight_scale_inv" in self._table:
             return self._fp8(module, cut, shape, self._config.fp8_block)
-        if f"{module}.scales" in self._table:
-            return self._affine(module, cut, shape)
+        if scales := self._table.get(f"{module}.scales"):
+            return self._fp4(module, cut, shape) if scales.dtype == "U8" else self._affine(module, cut, shape)
         return Matrix(self._floats(f"{module}.weight", *shape, cut=cut))
 
     def _affine(self, module: str, cut: Cut, shape: tuple[int, ...]) -> Matrix:
@@ -162,6 +200,19 @@ class SafetensorsReader:
         )
         return Matrix(self._read(f"{module}.weight", of_words), scales, biases, bits, group_size)
 
+    def _fp4(self, module: str, cut: Cut, shape: tuple[int, ...]) -> Matrix:
+        """The two modes differ in their groups, so the shapes say which one this is."""
+        *rows, inputs = shape
+        entry, groups = self._entry(f"{module}.weight"), self._table[f"{module}.scales"].shape
+        form = next(
+            (each for each in FP4_FORMATS.values() if groups == (*rows, inputs / each.group_size)), None
+        )
+        if form is None or (entry.dtype, entry.shape) != ("U32", (*rows, inputs * form.bits / 32)):
+            raise self._wrong_shape(f"{module}.weight", shape)
+        of_words, of_groups = cut.packed(form.bits, form.group_size)
+        words, scales = self._read(f"{module}.weight", of_words), self._read(f"{module}.scales", of_groups)
+        return Matrix(words, scales, None, form.bits, form.group_size, mode=form.mode)
+
     def _fp8(self, module: str, cut: Cut, shape: tuple[int, ...], block: tuple[int, int]) -> Matrix:
         name = f"{module}.weight"
         if self._entry(name).dtype != "F8_E4M3" or len(shape) != 2:
@@ -176,7 +227,13 @@ class SafetensorsReader:
         return matrix
 
     def _floats(self, name: str, *shape: int, cut: Cut = WHOLE) -> mx.array:
-        if self._entry(name).dtype not in FLOAT_TYPES:
+        return self._typed(name, FLOAT_TYPES, shape, cut)
+
+    def _bytes(self, name: str, *shape: int) -> mx.array:
+        return self._typed(name, ("U8",), shape, WHOLE)
+
+    def _typed(self, name: str, types: Container[str], shape: tuple[int, ...], cut: Cut) -> mx.array:
+        if self._entry(name).dtype not in types:
             raise self._wrong_type(name)
         if self._table[name].shape != shape:
             raise self._wrong_shape(name, shape)
@@ -214,7 +271,7 @@ class SafetensorsReader:
     def _wrong_type(self, name: str) -> UserError:
         return UserError(
             f"{self._origin}: {name} is of type {self._table[name].dtype}, which is not supported there. "
-            "Use bfloat16, float16, float32, block-scaled FP8 or MLX's affine quantisation."
+            "Use bfloat16, float16, float32, block-scaled FP8, or MLX's affine or FP4 quantisation."
         )
 
     def _wrong_shape(self, name: str, wanted: tuple[int, ...]) -> UserError:

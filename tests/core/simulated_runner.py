@@ -22,6 +22,8 @@ def expected_tokens(request, max_model_len, predict=lambda digest, length: diges
 class SimulatedRunner:
     """A page holds its tokens and, like real KV, depends on all before it: (digest of those, tokens)."""
 
+    window_store = None
+
     def __init__(self, page_tokens, overlaps, on_launch=lambda step: None):
         self.overlaps = overlaps
         self.steps = []

@@ -2,10 +2,12 @@
 #pragma once
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/maddubs.h>
+#include <simde/x86/avx512/shuffle.h>
 
 #define AVX512_FEATURES "avx2,fma,f16c"
 #define AVX512_VNNI_FEATURES AVX512_FEATURES
@@ -19,6 +21,7 @@ OUT_OF_LINE __m512i portable_dpbusd(__m512i sums, __m512i a, __m512i b) {
 }
 OUT_OF_LINE __m512i portable_maddubs(__m512i a, __m512i b) { return simde_mm512_maddubs_epi16(a, b); }
 OUT_OF_LINE __m512i portable_madd(__m512i a, __m512i b) { return simde_mm512_madd_epi16(a, b); }
+OUT_OF_LINE __m512i portable_shuffle(__m512i a, __m512i b) { return simde_mm512_shuffle_epi8(a, b); }
 
 // Not every SIMDe has the conversions. Each is its AVX2 namesake on both halves.
 template <class To, class ToHalf, class FromHalf, class From, class Convert>
@@ -39,6 +42,8 @@ OUT_OF_LINE To by_halves(From from, Convert convert) {
 #undef _mm512_cvtepi8_epi32
 #undef _mm512_maddubs_epi16
 #undef _mm512_madd_epi16
+#undef _mm512_shuffle_epi8
+#define _mm512_shuffle_epi8 portable_shuffle
 #define _mm512_maddubs_epi16 portable_maddubs
 #define _mm512_madd_epi16 portable_madd
 #define _mm512_fmadd_ps portable_fmadd

@@ -12,7 +12,7 @@ import torch
 from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.request import Request, Sampling
 from mlxserve.ops.metal.submission import DecodeStep, StepStyle, Submitter
-from mlxserve.ops.mlx.ops import MlxCache
+from mlxserve.ops.mlx.cache import MlxCache
 from mlxserve.runtime.autotune import step_style
 from tests import tiny
 from tests.metal.cases import SHAPE

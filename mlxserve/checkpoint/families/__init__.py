@@ -12,7 +12,7 @@ from mlxserve.checkpoint.families.family import Family
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.json_config import refuse_on_any_runner
 
-_MODULES = ("llama", "qwen", "granite", "qwen_hybrid", "mistral")
+_MODULES = ("llama", "qwen", "granite", "qwen_hybrid", "mistral", "gemma", "gpt_oss", "deepseek")
 
 _FAMILIES: list[Family] = [importlib.import_module(f"{__name__}.{name}").FAMILY for name in _MODULES]
 BY_MODEL_TYPE = {name: family for family in _FAMILIES for name in family.model_types}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlxserve.checkpoint.checkpoint import TensorEntry
-from mlxserve.checkpoint.config import ModelConfig, TensorRules, only_a_head
+from mlxserve.checkpoint.config import ModelConfig, TensorRules, only_a_head, require_full_attention
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.gguf.header import Array, damaged
 from mlxserve.checkpoint.gguf.names import is_known_tensor
@@ -97,7 +97,6 @@ class GgufConfig:
         """`tensors` are in the standard layout."""
         self.fields, self.architecture, self.tensors = fields, architecture, tensors
         self.context_tokens = self.count("context_length")
-        self._heads = read_heads(fields, architecture)
         self._refuse_missing_features()
 
     def key(self, name: str) -> str:
@@ -134,15 +133,39 @@ class GgufConfig:
             raise self.fields.invalid(self.key("block_count"), f"the {len(present)} layers that have tensors")
         return len(present)
 
-    def attention(self, may_rotate_part: bool = False) -> AttentionConfig:
-        query_heads, kv_heads, head_size = self._heads
+    def by_layer(self, name: str, layers: int) -> list[int]:
+        """Return a size that is given once, or for each layer."""
+        if not isinstance(self.get(name), Array):
+            return [self.count(name)] * layers
+        if min(sizes := read_list(self.fields, self.key(name), int, layers)) < 1:
+            raise self.fields.invalid(self.key(name), "positive for every layer")
+        return sizes
+
+    def windows(self, layers: int, usual_period: int) -> list[int]:
+        """Return each layer's sliding window, or 0. A file lists the layers with one, or their period."""
+        if not self.get("attention.sliding_window"):
+            return [0] * layers
+        window, pattern = self.count("attention.sliding_window"), "attention.sliding_window_pattern"
+        if isinstance(self.get(pattern), Array):
+            return [window * has_one for has_one in read_list(self.fields, self.key(pattern), bool, layers)]
+        return [window * ((index + 1) % self.count(pattern, usual_period) > 0) for index in range(layers)]
+
+    def attention(
+        self, may_rotate_part: bool = False, has_windows: bool = False, usual_scaling: str = "linear"
+    ) -> AttentionConfig:
+        query_heads, kv_heads, head_size = read_heads(self.fields, self.architecture)
+        window = "attention.sliding_window"
+        if not has_windows and self.get(window) and self.count(window) < self.context_tokens:
+            raise self.fields.unsupported("sliding-window attention")
+        if self.get("attention.value_length", 0) not in (0, head_size):
+            raise self.fields.unsupported("a value size other than the key size")
         if not may_rotate_part and self.get("rope.dimension_count", head_size) != head_size:
             raise self.fields.unsupported("partial rotary embedding")
         return AttentionConfig(
             query_heads,
             kv_heads,
             head_size,
-            self._rope(),
+            self.rope(usual_scaling=usual_scaling),
             unrotated_size=head_size - self.count("rope.dimension_count", head_size),
             qkv_bias="blk.0.attn_q.bias" in self.tensors,
             output_bias="blk.0.attn_output.bias" in self.tensors,
@@ -153,7 +176,9 @@ class GgufConfig:
             raise self.fields.unsupported(f"a {self.architecture} model with experts")
         return MlpConfig(self.count("feed_forward_length"), bias="blk.0.ffn_up.bias" in self.tensors)
 
-    def moe(self, width_name: str = "expert_feed_forward_length") -> MoeConfig:
+    def moe(self, width_name: str = "expert_feed_forward_length", obeys_scale: bool = False) -> MoeConfig:
+        if not obeys_scale and self.get("expert_weights_scale", 0) not in (0, 1):
+            raise self.fields.unsupported("scaling the experts' weights")
         experts = self.count("expert_count")
         if (top_k := self.count("expert_used_count")) > experts:
             raise self.fields.invalid(self.key("expert_used_count"), f"at most the {experts} experts")
@@ -161,7 +186,9 @@ class GgufConfig:
             return MoeConfig(experts, top_k, self.count(width_name), normalize=True)
         return MoeConfig(experts, top_k, self.tensor("blk.0.ffn_down_exps.weight").shape[-1], normalize=True)
 
-    def model(self, model_type: str, layers: Iterable[LayerSpec], rules: TensorRules) -> ModelConfig:
+    def model(
+        self, model_type: str, layers: Iterable[LayerSpec], rules: TensorRules, usual_eps: float | None = None
+    ) -> ModelConfig:
         """Return the model that has these layers, once its tensors are seen to agree."""
         config = ModelConfig(
             model_type=model_type,
@@ -169,22 +196,17 @@ class GgufConfig:
             hidden_size=self.count("embedding_length"),
             layers=tuple(layers),
             max_position_embeddings=self.context_tokens,
-            rms_norm_eps=self.fields.number(self.key("attention.layer_norm_rms_epsilon")),
+            rms_norm_eps=self.fields.number(self.key("attention.layer_norm_rms_epsilon"), usual_eps),
             tie_word_embeddings="output.weight" not in self.tensors,
             tensor_rules=rules,
         )
+        require_full_attention(config, self.fields)
         self._check_sizes(config)
         self._refuse_unknown_tensors(config)
         return config
 
     def _refuse_missing_features(self) -> None:
-        window, value_size = "attention.sliding_window", self.get("attention.value_length", 0)
-        needs = {
-            "sliding-window attention": self.get(window) and self.count(window) < self.context_tokens,
-            "a value size other than the key size": value_size not in (0, self._heads.size),
-            "an embedding model whose attention is not causal": self.get("attention.causal") is False,
-            "scaling the experts' weights": self.get("expert_weights_scale", 0) not in (0, 1),
-        }
+        needs = {"an embedding model whose attention is not causal": self.get("attention.causal") is False}
         for part, what in _UNSUPPORTED_TENSORS.items():
             needs[what] = any(part in name for name in self.tensors)
         for what, needed in needs.items():
@@ -221,14 +243,14 @@ class GgufConfig:
                     entry.path, f"tensor {name} has the shape {entry.shape}, and should have {shape}"
                 )
 
-    def _rope(self) -> RopeConfig:
+    def rope(self, usual_theta: float = 10000.0, usual_scaling: str = "linear") -> RopeConfig:
         fields, scaling = self.fields, self.key("rope.scaling")
-        theta = fields.number(self.key("rope.freq_base"), 10000.0)
+        theta = fields.number(self.key("rope.freq_base"), usual_theta)
         if theta <= 1:
             raise fields.invalid(self.key("rope.freq_base"), "more than 1")
         # A factor without a type is linear, and early files keep it under another key. For a model without
         # scaling, Ollama's converter may write the type of its config, which is empty or "default".
-        kind = fields.text(f"{scaling}.type", "linear")
+        kind = fields.text(f"{scaling}.type", usual_scaling)
         if kind not in ("", "default", "none", "linear", "yarn"):
             raise fields.unsupported(f"RoPE scaling of type {kind!r:.100}")
         factor = self.optional_number("rope.scaling.factor", "rope.scale_linear") or 1.0
@@ -256,11 +278,24 @@ def _telling_shapes(layer: LayerSpec, hidden: int) -> dict[str, tuple[int, ...]]
     """Return the shapes of a few modules that between them hold every size of a layer."""
     mixer, mlp = layer.mixer, layer.mlp
     shapes: dict[str, tuple[int, ...]]
-    if isinstance(mixer, AttentionConfig):
-        query_rows = (1 + mixer.output_gate) * mixer.query_size
-        shapes = {"attn_q": (query_rows, hidden), "attn_k": (mixer.kv_size, hidden)}
+    if isinstance(mixer, AttentionConfig) and (latent := mixer.latent):
+        heads, rank = mixer.query_heads, latent.query_rank
+        shapes = {
+            "attn_q_b" if rank else "attn_q": (
+                heads * (latent.plain_size + mixer.rotary_size),
+                rank or hidden,
+            ),
+            "attn_kv_a_mqa": (mixer.head_size, hidden),
+            "attn_output": (hidden, heads * latent.value_size),
+        }
+    elif isinstance(mixer, AttentionConfig):
+        shapes = {"attn_q": ((1 + mixer.output_gate) * mixer.query_size, hidden)}
+        if mixer.kv_layer is None:
+            shapes["attn_k"] = (mixer.kv_size, hidden)
     else:
         shapes = {"ssm_conv1d": (mixer.channels, mixer.taps), "ssm_out": (hidden, mixer.values)}
+    if layer.input_size:
+        shapes["inp_gate"] = (layer.input_size, hidden)
     if isinstance(mlp, MoeConfig):
         return shapes | {"ffn_down_exps": (mlp.experts, hidden, mlp.width)}
     return shapes | {"ffn_down": (hidden, mlp.width)}

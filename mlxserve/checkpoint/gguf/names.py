@@ -4,7 +4,14 @@ import re
 
 from mlxserve.checkpoint.config import TensorRules
 
-_TOP_LEVEL = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
+_TOP_LEVEL = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+    "model.embed_tokens_per_layer": "per_layer_token_embd",
+    "model.per_layer_model_projection": "per_layer_model_proj",
+    "model.per_layer_projection_norm": "per_layer_proj_norm",
+}
 # An MTP head is read as a model of one layer, which has these beside it.
 _AROUND_MTP_LAYER = {
     "model.fc": "nextn.eh_proj",
@@ -27,6 +34,9 @@ _IN_A_LAYER = {
     "mlp.switch_mlp.gate_proj": "ffn_gate_exps",
     "mlp.switch_mlp.up_proj": "ffn_up_exps",
     "mlp.switch_mlp.down_proj": "ffn_down_exps",
+    "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
+    "mlp.shared_expert.up_proj": "ffn_up_shexp",
+    "mlp.shared_expert.down_proj": "ffn_down_shexp",
 }
 FUSED_EXPERTS = "ffn_gate_up_exps"
 """llama.cpp's converter can store the experts' gate and up matrices as the halves of one tensor."""
@@ -48,7 +58,7 @@ def gguf_name(name: str, rules: TensorRules) -> str:
     layer, _, inner = module.removeprefix("model.layers.").partition(".")
     names = _in_a_layer(rules)
     # A tensor that is neither a weight nor a bias is listed by its whole name.
-    return f"blk.{layer}." + (names.get(f"{inner}.{part}") or f"{names[inner]}.{part}")
+    return f"blk.{layer}." + (names.get(f"{inner}.{part}".lstrip(".")) or f"{names[inner]}.{part}")
 
 
 def _in_a_layer(rules: TensorRules) -> dict[str, str]:

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -17,19 +17,25 @@ from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.gguf.header import Header, TensorRecord, damaged
 from mlxserve.core.errors import UserError
 
-# Ollama keeps the vision tower, its projector and the multi-token prediction head in the model's file. An
-# input scale is for kernels that round their inputs to four bits, which ours do not.
-_UNUSED = re.compile(r"^(v|mm|mtp)\.|\.input_scale$")
-_OLLAMA_STEP_BIAS = re.compile(r"blk\.\d+\.ssm_dt")
+# Ollama keeps the towers for images and sound, their projector and the multi-token prediction head in the
+# model's file. An input scale is for kernels that round their inputs to four bits, which ours do not.
+_UNUSED = re.compile(r"^(v|a|mm|mtp|model\.vision_tower)\.|\.input_scale$")
+_OLLAMA_ENDINGS = {
+    ".ssm_dt": ".ssm_dt.bias",
+    ".attn_out.weight": ".attn_output.weight",
+    ".attn_out.bias": ".attn_output.bias",
+    ".attn_sinks": ".attn_sinks.weight",
+    ".ffn_gate_inp.per_expert_scale": ".ffn_down_exps.scale",
+}
 _FUSED_QKV = re.compile(r"(?P<layer>blk\.\d+)\.attn_qkv\.(?P<part>weight|bias)")
 
 _TYPES = {kind.value: kind for kind in GGMLQuantizationType}
 
 
-def standard_layout(tensors: Mapping[str, TensorEntry], kv_rows: int) -> dict[str, TensorEntry]:
+def standard_layout(tensors: Mapping[str, TensorEntry], kv_rows: Callable[[], int]) -> dict[str, TensorEntry]:
     """Returns the language model's tensors, as llama.cpp's converter writes them by default.
 
-    `kv_rows` is the height of a layer's key matrix, which says where a fused one divides.
+    `kv_rows` gives the height of a layer's key matrix, which says where a fused one divides.
     """
     table = {}
     for name, entry in tensors.items():
@@ -38,10 +44,10 @@ def standard_layout(tensors: Mapping[str, TensorEntry], kv_rows: int) -> dict[st
         fused = _FUSED_QKV.fullmatch(name)
         # A recurrent layer has a tensor of the same name, which stays whole.
         if fused and f"{fused['layer']}.ssm_conv1d.weight" not in tensors:
-            for letter, part in zip("qkv", _split_qkv(name, entry, kv_rows), strict=True):
+            for letter, part in zip("qkv", _split_qkv(name, entry, kv_rows()), strict=True):
                 table[f"{fused['layer']}.attn_{letter}.{fused['part']}"] = part
-        elif _OLLAMA_STEP_BIAS.fullmatch(name):
-            table[f"{name}.bias"] = entry
+        elif ending := next(filter(name.endswith, _OLLAMA_ENDINGS), None):
+            table[name.removesuffix(ending) + _OLLAMA_ENDINGS[ending]] = entry
         else:
             table[name] = entry
     return table

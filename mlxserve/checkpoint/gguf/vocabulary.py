@@ -48,7 +48,12 @@ def read_list(fields: Fields, key: str, item: type, length: int | None = None) -
     except UnicodeDecodeError as error:
         raise damaged(fields.origin, f"{key} holds {error.object[:40]!r}, which is not UTF-8") from None
     if values is None or length not in (None, len(values)) or (values and type(values[0]) is not item):
-        items = {str: "strings", int: "whole numbers", float: "floating-point numbers"}[item]
+        items = {
+            str: "strings",
+            bool: "true or false",
+            int: "whole numbers",
+            float: "floating-point numbers",
+        }[item]
         raise fields.invalid(key, f"a list of {items}" if length is None else f"a list of {length:,} {items}")
     return values
 

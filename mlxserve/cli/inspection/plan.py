@@ -117,6 +117,9 @@ def _model_lines(model: ModelPlan, plan: ServerPlan) -> Iterator[str]:
     capacity = f"{format_size(model.kv_capacity_bytes)}, {model.kv_capacity_tokens:,} tokens"
     growth = f"; grows on demand to {capacity}" if model.kv_capacity_tokens else ""
     yield _row("KV cache", f"{model.kv_bytes_per_token:,} bytes a token{where}{growth}")
+    if model.window_tokens:
+        size = format_size(model.window_tokens * model.window_bytes_per_token)
+        yield _row("Window", f"{size} of that a sequence, for its last {model.window_tokens:,} tokens")
     if model.ranks:
         yield _rank_table(model)
     if model.problem:

@@ -96,7 +96,8 @@ def read_bytes(ranks: RankSettings | None, footprints: Sequence[Footprint], dept
     """Return what the busiest machine reads for a token. Ranks on one machine share its bandwidth."""
     sizes = [each.active_weights_bytes + depth_tokens * each.shape.bytes_per_token for each in footprints]
     if ranks is None:
-        return sizes[0]
+        window = footprints[0].limits.window
+        return sizes[0] + (min(depth_tokens, window.tokens) * window.bytes_per_token if window else 0)
     return max(sum(sizes[each] for each in ranks.beside(rank)) for rank in range(ranks.size))
 
 

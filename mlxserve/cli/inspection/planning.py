@@ -30,7 +30,7 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.memory.budget import Budget, allowed_bytes, memory_limit_bytes
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
-from mlxserve.core.units import GIB, ceil_div
+from mlxserve.core.units import GIB
 from mlxserve.launcher.settings.flags import ServerFlags
 from mlxserve.launcher.settings.server_config import ModelEntry
 from mlxserve.sizing.compat_probe import ask_footprint
@@ -112,6 +112,9 @@ class ModelPlan:
     max_num_seqs: int
     state_bytes: int
     """Of one sequence, in a model with recurrent layers."""
+    window_tokens: int
+    window_bytes_per_token: int
+    """What the layers with a sliding window hold, beside `kv_bytes_per_token`, of each token within it."""
     ranks: list[RankPlan]
     """Empty for one rank. With several, the sizes above are those of rank 0."""
     link: LinkPlan | None
@@ -257,8 +260,7 @@ def _plan_model(model: _Sized, members: list[RankMemory], budget: Budget, machin
         else:
             pages = budget.capacity_pages(shape, kv_bytes, machine.device)
         if wanted_tokens := model.settings.max_model_len:
-            wanted_pages = ceil_div(wanted_tokens, shape.page_tokens)
-            budget.require(wanted_pages * shape.charged_page_bytes, machine.device)
+            budget.require(footprint.pool_bytes(wanted_tokens), machine.device)
         context_tokens = served_context(footprint.limits, model.model_tokens, wanted_tokens, pages)
     except UserError as error:
         problem = str(error)
@@ -271,6 +273,7 @@ def _plan_model(model: _Sized, members: list[RankMemory], budget: Budget, machin
             model.link,
             machine.bandwidth_bytes_per_second,
         )
+    window = footprint.limits.window
     most_clients = footprint.limits.max_num_seqs if footprint.limits.has_state else max(_CLIENT_COUNTS)
     return ModelPlan(
         name=model.name,
@@ -283,7 +286,7 @@ def _plan_model(model: _Sized, members: list[RankMemory], budget: Budget, machin
         kv_capacity_tokens=pages * shape.page_tokens,
         max_model_len=context_tokens,
         context_by_concurrency={
-            clients: min(context_tokens, pages // clients * shape.page_tokens)
+            clients: min(context_tokens, footprint.limits.tokens_within(pages // clients))
             for clients in _CLIENT_COUNTS
             if clients <= most_clients
         },
@@ -291,6 +294,8 @@ def _plan_model(model: _Sized, members: list[RankMemory], budget: Budget, machin
         problem=problem,
         max_num_seqs=footprint.limits.max_num_seqs,
         state_bytes=model.state_bytes,
+        window_tokens=window.tokens if window else 0,
+        window_bytes_per_token=window.bytes_per_token if window else 0,
         ranks=plan_ranks(ranks, model.footprints, pages) if ranks else [],
         link=model.link,
         one_rank=one_rank,

@@ -25,6 +25,8 @@ class EvictionQueue:
         self._kept_until: dict[int, int] = {}
         """This is kept while a page is held again, so that a short request cannot shorten its grace."""
         self._ranks: dict[int, _Rank] = {}
+        self.expendable: set[int] = set()
+        """The pages that have had no grace at all, and so go first."""
         self._heap: list[tuple[_Rank, int]] = []
         """It may hold entries that `_ranks` has since replaced."""
 
@@ -45,6 +47,7 @@ class EvictionQueue:
     def take(self, pages: Sequence[int]) -> None:
         for page in pages:
             self._ranks.pop(page, None)
+        self.expendable.difference_update(pages)
 
     def note_used(self, pages: Sequence[int], worth_pages: int, is_conversation: bool) -> None:
         until = self._now + worth_pages * (_CONVERSATION_GRACE if is_conversation else _GRACE)
@@ -60,7 +63,9 @@ class EvictionQueue:
 
     def add(self, page: int) -> None:
         self._additions += 1
-        self._ranks[page] = rank = (self._kept_until[page], self._additions)
+        self._ranks[page] = rank = (self._kept_until.get(page, 0), self._additions)
+        if not rank[0]:
+            self.expendable.add(page)
         heapq.heappush(self._heap, (rank, page))
         if len(self._heap) > 2 * len(self._ranks) + _SPARE_ENTRIES:
             self._rebuild()
@@ -70,6 +75,7 @@ class EvictionQueue:
             rank, page = heapq.heappop(self._heap)
             if self._ranks.get(page) == rank:
                 del self._ranks[page]
+                self.expendable.discard(page)
                 self._overruled_until = max(self._overruled_until, rank[0])
                 return page
 
@@ -77,6 +83,7 @@ class EvictionQueue:
         for page, target in moves.items():
             self._kept_until[target] = self._kept_until.pop(page, 0)
         self._ranks = {moves.get(page, page): rank for page, rank in self._ranks.items()}
+        self.expendable = {moves.get(page, page) for page in self.expendable}
         self._rebuild()
 
     def _rebuild(self) -> None:

@@ -1,12 +1,14 @@
 """Allocates and frees the KV pages of sequences, reusing the prefix cache in the pool and on the disk."""
 
 from collections.abc import Collection
-from itertools import islice, takewhile
+from itertools import takewhile
 from typing import Literal
 
 from mlxserve.core.kv_cache.disk.tier import DiskTier, is_worth_writing
+from mlxserve.core.kv_cache.groups import PageGroups, Sizes
 from mlxserve.core.kv_cache.page_pool import PagePool, part_keys
 from mlxserve.core.kv_cache.prefix_match import PrefixMatch, find_prefix_match, snapshot_positions
+from mlxserve.core.kv_cache.sliding import SlidingWindows
 from mlxserve.core.kv_cache.snapshots import Snapshots
 from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.sequence import Sequence
@@ -31,20 +33,21 @@ def forget(keys: Collection[bytes], limits: SchedulerConfig, pool: PagePool, tie
 class KVCacheManager:
     """Gives the scheduler pages for a sequence, starting with its longest cached prefix."""
 
-    def __init__(
-        self, limits: SchedulerConfig, pool: PagePool, store: PageStore, tier: DiskTier | None
-    ) -> None:
+    def __init__(self, limits: SchedulerConfig, groups: PageGroups, store: PageStore) -> None:
         self._limits = limits
-        self._pool = pool
+        self._groups = groups
+        self._pool, self._tier, self._is_cached = groups.full.pool, groups.full.tier, groups.full.is_cached
         self._store = store
-        self._tier = tier
-        self.snapshots = Snapshots(limits, pool, store, tier)
+        self._windows = (
+            SlidingWindows(limits.window, groups.windowed) if limits.window and groups.windowed else None
+        )
+        self.snapshots = Snapshots(limits, self._pool, store, self._tier)
         self._searches: dict[int, tuple[tuple[int, ...], PrefixMatch]] = {}
         """Each waiting sequence's last prefix match and what it depended on, as it asks at every step."""
 
     @property
     def is_fetching(self) -> bool:
-        return self._tier is not None and self._tier.fetcher.is_busy
+        return any(tier.fetcher.is_busy for tier in self._groups.tiers)
 
     def uncomputed(self, sequence: Sequence) -> range:
         """Returns the positions that a sequence has yet to compute.
@@ -53,7 +56,7 @@ class KVCacheManager:
         """
         if sequence.pages:
             return range(sequence.computed, len(sequence.tokens))
-        while (key := self._next_key(sequence)) and self._is_cached(key, 1):
+        while (key := self._reusable_key(sequence, sequence.found_pages)) and self._is_cached(key, 1):
             sequence.found_pages += 1
         return range(sequence.found_pages * self._limits.page_tokens, len(sequence.tokens))
 
@@ -64,67 +67,124 @@ class KVCacheManager:
         if self._limits.has_state:
             reached = self._match(sequence, room_tokens).position
             return any(self.snapshots.will_serve(other, sequence, reached) for other in running)
-        key = self._next_key(sequence)
+        index = sequence.found_pages
+        if self._windows:  # pages beyond the last cached window must be computed again
+            index = len(self._match(sequence, room_tokens).page_keys)
+            end = (index + 1) * page_tokens
+        key = self._reusable_key(sequence, index)
         return key is not None and any(
-            other.computed < end <= len(other.tokens) and other.key(sequence.found_pages, page_tokens) == key
+            other.computed < end <= len(other.tokens) and other.key(index, page_tokens) == key
             for other in running
         )
 
-    def allocate(self, sequence: Sequence, room_tokens: int) -> Start | Obstacle:
+    def allocate(self, sequence: Sequence, room_tokens: int, allowed_pages: int) -> Start | Obstacle:
         """Allocates pages for all of a waiting sequence's tokens, or says why it must go on waiting.
 
-        All are taken at once, so that no prefill starts which cannot end.
+        All are taken at once, so that no prefill starts which cannot end. Only a window's come later.
         """
-        if self._tier:
-            if self._tier.fetcher.is_reading_for(sequence.id):
-                return "fetching from disk"
-            self._tier.fetcher.end(sequence.id)
+        groups = self._groups
+        if any(tier.fetcher.is_reading_for(sequence.id) for tier in groups.tiers):
+            return "fetching from disk"
+        for tier in groups.tiers:
+            tier.fetcher.end(sequence.id)
         needed_pages = ceil_div(len(sequence.tokens), self._limits.page_tokens)
         # Spares the walk along its prefix at every step that it waits.
         if self._pool.used_pages + needed_pages - sequence.found_pages > self._pool.capacity_pages:
             return "no room"
         match = self._match(sequence, room_tokens)
-        found, missing = self._locate(match)
-        spare_count = sum(map(self._pool.is_held, found[: len(match.page_keys)]))
-        spare_count *= self._limits.private_pages
-        snapshot_pages = self._limits.snapshot_pages if match.snapshot_key else 0
-        fresh_count = needed_pages + snapshot_pages + spare_count - len(found)
-        if missing and self._tier and any(map(self._tier.fetcher.is_reading, missing)):
+        counts = dict.fromkeys(match.page_keys, 1)
+        if match.snapshot_key:
+            counts[match.snapshot_key] = self._limits.snapshot_pages
+        located = [groups.full.locate(counts)]
+        spare_count = (
+            sum(map(self._pool.is_held, located[0].found[: len(match.page_keys)]))
+            * self._limits.private_pages
+        )
+        totals = [needed_pages + bool(match.snapshot_key) * self._limits.snapshot_pages + spare_count]
+        if windows := self._windows:
+            located.append(windows.group.locate(dict.fromkeys(windows.keys_of(match), 1)))
+            totals.append(windows.pages_at_start(sequence, match.position))
+        by_group = list(zip(groups.all, located, strict=True))
+        if any(group.is_being_read(each) for group, each in by_group):
             return "fetching from disk"
-        if (pages := self._pool.acquire(found, fresh_count)) is None:
+        wanted = [(each.found, total - len(each.found)) for each, total in zip(located, totals, strict=True)]
+        if (held := groups.acquire(wanted, allowed_pages)) is None:
             return "no room"
         del self._searches[sequence.id]
-        fresh = pages[len(found) :]
-        if not missing:
+        if not any(each.missing for each in located):
+            if windows:
+                windows.start(sequence, match, held[1])
+            found, fresh = located[0].found, held[0][len(located[0].found) :]
             return self._start(sequence, match, found, fresh[spare_count:], fresh[:spare_count])
-        if not all(self._is_cached(key, count) for key, count in missing.items()):  # evicted since the search
-            self._pool.release(pages)
-            return self.allocate(sequence, room_tokens)
-        assert self._tier is not None
-        unused = iter(fresh)
-        targets = {key: list(islice(unused, count)) for key, count in missing.items()}
-        self._tier.fetcher.begin(sequence.id, pages, targets)
-        sequence.fetched_keys.update(targets)
+        if not all(group.is_cached(*item) for group, each in by_group for item in each.missing.items()):
+            groups.release(held)  # it was evicted since the search
+            return self.allocate(sequence, room_tokens, allowed_pages)
+        for (group, each), pages in zip(by_group, held, strict=True):
+            group.fetch(sequence.id, each, pages)
+            sequence.fetched_keys.update(each.missing)
         return "fetching from disk"
+
+    def extend(self, sequence: Sequence, end: int, allowed_pages: int) -> bool:
+        """Allocates the pages that a sequence lacks to compute up to `end`. Returns whether it could."""
+        counts = [max(ceil_div(end, self._limits.page_tokens) - len(sequence.pages), 0)]
+        if self._windows:
+            counts.append(self._windows.lacking_pages(sequence, end))
+        if not any(counts):
+            return True
+        if (held := self._groups.acquire([((), count) for count in counts], allowed_pages)) is None:
+            return False
+        for table, pages in zip((sequence.pages, sequence.window_pages), held, strict=False):
+            table += pages
+        return True
+
+    def slide_windows(self, running: Collection[Sequence]) -> None:
+        if self._windows:
+            for sequence in running:
+                self.publish(sequence)
+                self._windows.slide(sequence)
+
+    def cover(self, sequence: Sequence, count: int, allowed_pages: int) -> int:
+        """Allocates a chunk's window pages as far as they are free, and returns the length they allow."""
+        window, group = self._limits.window, self._groups.windowed
+        if not (window and group and self._windows):
+            return count
+        if lacking := self._windows.lacking_pages(sequence, sequence.computed + count):
+            pool = group.pool
+            pages = pool.acquire((), lacking) or pool.acquire(
+                (), max(min(pool.allocated_pages - pool.used_pages, lacking), 0)
+            )
+            sequence.window_pages += pages or ()
+            if owed := self._windows.lacking_pages(
+                sequence, sequence.computed + min(count, window.chunk_tokens)
+            ):
+                self._groups.ask_for(Sizes(self._pool.used_pages, pool.used_pages + owed), allowed_pages)
+        return min(count, len(sequence.window_pages) * window.page_tokens - sequence.computed)
+
+    def held_pages(self, sequences: Collection[Sequence]) -> int:
+        """Returns the pages of a budget that these running sequences hold between them."""
+        full = {page for each in sequences for page in (*each.pages, *each.spare_pages)}
+        windows = {page for each in sequences for page in each.window_pages[each.window_start :]}
+        return self._groups.total(Sizes(len(full), len(windows)))
 
     def pages_needed(self, waiting: Sequence, running: Collection[Sequence]) -> int:
         """Returns how large a pool a waiting sequence needs, if these are the only ones that run."""
         page_tokens = self._limits.page_tokens
-        held = {page for each in running for page in (*each.pages, *each.spare_pages)}
-        cached_pages = 0 if self._limits.private_pages else self.uncomputed(waiting).start // page_tokens
+        held = {page for each in running for page in each.pages}
+        shares_pages = not (self._limits.private_pages or self._windows)
+        cached_pages = self.uncomputed(waiting).start // page_tokens if shares_pages else 0
         shared = sum(
             self._pool.find(waiting.key(index, page_tokens)) in held for index in range(cached_pages)
         )
-        return len(held) + ceil_div(len(waiting.tokens), page_tokens) - shared
+        return self.held_pages(running) + self._limits.pages_for(len(waiting.tokens)) - shared
 
     def stop_fetching(self) -> bool:
         """Frees the pages that waiting sequences hold, and returns whether there were any."""
-        return self._tier is not None and self._tier.fetcher.end_all()
+        return sum(tier.fetcher.end_all() for tier in self._groups.tiers) > 0
 
     def forget_waiting(self, sequence: Sequence) -> None:
         self._searches.pop(sequence.id, None)
-        if self._tier:
-            self._tier.fetcher.end(sequence.id)
+        for tier in self._groups.tiers:
+            tier.fetcher.end(sequence.id)
 
     def publish(self, sequence: Sequence) -> None:
         """Enters a sequence's full pages in the prefix cache.
@@ -136,23 +196,29 @@ class KVCacheManager:
             sequence.published_pages = index + 1
             if self._tier and is_worth_writing(sequence.request):
                 self._tier.spill.note(key, index)
+        if self._windows:
+            self._windows.publish(sequence, self._full_pages(sequence))
 
     def free(self, sequence: Sequence) -> None:
         """Frees a sequence's pages. What it has computed stays in the prefix cache."""
         self.publish(sequence)
-        if self._tier and is_worth_writing(sequence.request) and (keys := self._keys(sequence)):
+        keys = self._keys(sequence) if self._tier and is_worth_writing(sequence.request) else []
+        if self._tier and keys:
             self._tier.spill.note_wanted(keys)
-        self._release_pages(sequence)
+        self._release_pages(sequence, keys)
 
     def discard(self, sequence: Sequence) -> None:
         """Frees a failed sequence's pages and takes them out of the cache, as they may be why it failed."""
         keys = self._keys(sequence) + sequence.snapshot_keys
-        self._pool.withdraw(keys)
-        if self._tier:
-            self._tier.spill.discard(keys)
-        self._release_pages(sequence)
+        for group in self._groups.all:
+            group.pool.withdraw(keys)
+            if group.tier:
+                group.tier.spill.discard(keys)
+        self._release_pages(sequence, [])
 
-    def _release_pages(self, sequence: Sequence) -> None:
+    def _release_pages(self, sequence: Sequence, written_keys: list[bytes]) -> None:
+        if self._windows:
+            self._windows.free(sequence, written_keys)
         if self._limits.private_pages:
             self._store.vacate(sequence.id)
         self._pool.drafted.update(sequence.pages[: sequence.drafted // self._limits.page_tokens])
@@ -167,39 +233,25 @@ class KVCacheManager:
     def _keys(self, sequence: Sequence) -> list[bytes]:
         return [sequence.key(index, self._limits.page_tokens) for index in range(self._full_pages(sequence))]
 
-    def _next_key(self, sequence: Sequence) -> bytes | None:
-        """Returns the key of the first page that a waiting sequence could reuse and has not found."""
-        index, page_tokens = sequence.found_pages, self._limits.page_tokens
+    def _reusable_key(self, sequence: Sequence, index: int) -> bytes | None:
+        """Returns the key of one of a waiting sequence's pages, if it could reuse that page."""
+        page_tokens = self._limits.page_tokens
         can_reuse = self._limits.prefix_caching and index < sequence.reusable_tokens // page_tokens
         return sequence.key(index, page_tokens) if can_reuse else None
 
-    def _is_cached(self, key: bytes, pages: int) -> bool:
-        if self._pool.find(key) is not None and self._pool.find_all(part_keys(key, pages)):
-            return True
-        return self._tier is not None and self._tier.disk.has(key)
-
     def _match(self, sequence: Sequence, room_tokens: int) -> PrefixMatch:
-        limits = self._limits
+        limits, windows = self._limits, self._windows
         most_pages = min(room_tokens // limits.page_tokens, self._pool.capacity_pages)
         has_room = ceil_div(len(sequence.tokens), limits.page_tokens) + limits.snapshot_pages <= most_pages
-        circumstances = (sequence.found_pages, self.snapshots.taken, has_room)
+        additions = windows.prompt_pages_published if windows else self.snapshots.taken
+        circumstances = (sequence.found_pages, additions, has_room)
         if (search := self._searches.get(sequence.id)) is None or search[0] != circumstances:
             match = find_prefix_match(sequence, limits, limits.snapshot_pages * has_room, self._is_cached)
-            self._searches[sequence.id] = search = (circumstances, match)
+            self._searches[sequence.id] = search = (
+                circumstances,
+                windows.resumable(match) if windows else match,
+            )
         return search[1]
-
-    def _locate(self, match: PrefixMatch) -> tuple[list[int], dict[bytes, int]]:
-        """Returns the match's pages that the pool has, and the number of pages of each key that it lacks."""
-        counts = dict.fromkeys(match.page_keys, 1)
-        if match.snapshot_key:
-            counts[match.snapshot_key] = self._limits.snapshot_pages
-        found, missing = [], {}
-        for key, count in counts.items():
-            if pages := self._pool.find_all(part_keys(key, count)):
-                found += pages
-            else:
-                missing[key] = count
-        return found, missing
 
     def _start(
         self,

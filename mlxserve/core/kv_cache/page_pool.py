@@ -46,7 +46,7 @@ class PagePool:
         claim: Callable[[int, int], int] = lambda least_pages, most_pages: most_pages,
     ) -> None:
         """`claim` is asked before growing, and answers with the size that the pool may then have."""
-        self._claim = claim
+        self.claim = claim
         self._cache_floor_pages = cache_floor_pages
         self.capacity_pages = capacity_pages
         self.allocated_pages = 0
@@ -110,9 +110,13 @@ class PagePool:
                 self._cached.take([page])
                 self._blank.append(page)
 
+    def used_with(self, shared: Sequence[int], fresh_count: int) -> int:
+        """Returns how many pages would be in use after `acquire`."""
+        return self.used_pages + fresh_count + sum(page in self._cached for page in shared)
+
     def acquire(self, shared: Sequence[int], fresh_count: int) -> list[int] | None:
         """Holds the `shared` pages and that many fresh ones, or returns None if they do not all fit."""
-        needed_pages = self.used_pages + fresh_count + sum(page in self._cached for page in shared)
+        needed_pages = self.used_with(shared, fresh_count)
         if needed_pages > self.capacity_pages:
             return None
         self._grow_for(needed_pages, fresh_count)
@@ -131,7 +135,11 @@ class PagePool:
         """Drops one reference to each page. A snapshot is cached as long as the `depth_pages` before it."""
         self._cached.note_used(pages, max(len(pages), depth_pages), is_conversation)
         # Last page first, so that a prefix is evicted from its end and its start stays of use.
-        for page in reversed(pages):
+        self.release_expendable(pages[::-1])
+
+    def release_expendable(self, pages: Sequence[int]) -> None:
+        """The same, but unless another holder gave them a grace, they are evicted before the pool grows."""
+        for page in pages:
             self._holders[page] -= 1
             if self._holders[page]:
                 continue
@@ -159,7 +167,8 @@ class PagePool:
 
     def _grow_for(self, needed_pages: int, fresh_count: int) -> None:
         self._cache_limit_pages = max(self._cache_limit_pages, _CACHE_FACTOR * needed_pages)
-        shortfall = fresh_count - len(self._blank)
+        spare_pages = len(self._blank) + len(self._cached.expendable)
+        shortfall = max(fresh_count - spare_pages, needed_pages - self.allocated_pages)
         if shortfall <= 0 or self.allocated_pages >= min(self._cache_limit_pages, self.capacity_pages):
             return
         most_pages = max(self.allocated_pages + shortfall, int(self.allocated_pages * _GROWTH_FACTOR))
@@ -167,7 +176,10 @@ class PagePool:
         # For the cache's sake alone, a small step is not worth a resize.
         halfway_pages = (self.allocated_pages + most_pages + 1) // 2
         least_pages = needed_pages if needed_pages > self.allocated_pages else halfway_pages
-        self._grow_to(self._claim(least_pages, most_pages))
+        self.grow(least_pages, most_pages)
+
+    def grow(self, least_pages: int, most_pages: int) -> None:
+        self._grow_to(self.claim(least_pages, most_pages))
 
     def _grow_to(self, pages: int) -> None:
         pages = min(pages, self.capacity_pages)

@@ -52,17 +52,24 @@ def find_prefix_match(
     return PrefixMatch(least, keys[: least // page_tokens], None, matched_tokens)
 
 
+def resume_points(sequence: Sequence, size_tokens: int) -> set[int]:
+    """Returns where later prompts are likely to leave this one. Each costs as much as `size_tokens` of KV."""
+    prompt_tokens, interval = (
+        len(sequence.request.prompt),
+        max(_LEAST_INTERVAL_TOKENS, _INTERVAL_FACTOR * size_tokens),
+    )
+    # A prompt without messages is likeliest to recur unchanged, and its last token is always computed.
+    ends = sequence.request.message_ends or [prompt_tokens - 1]
+    return {prompt_tokens, *ends, *range(interval, sequence.final_length, interval)}
+
+
 def snapshot_positions(sequence: Sequence, limits: SchedulerConfig, match: PrefixMatch) -> list[int]:
     """Returns the positions ahead of a sequence at which to take a snapshot, the nearest last."""
     if not (limits.snapshot_pages and limits.prefix_caching):
         return []
-    prompt_tokens = len(sequence.request.prompt)
-    positions = {prompt_tokens}
+    positions = {len(sequence.request.prompt)}
     if limits.has_state:
-        # A prompt without messages is likeliest to recur unchanged, and its last token is always computed.
-        positions.update(sequence.request.message_ends or [prompt_tokens - 1])
-        interval = max(_LEAST_INTERVAL_TOKENS, _INTERVAL_FACTOR * limits.snapshot_pages * limits.page_tokens)
-        positions.update(range(interval, sequence.final_length, interval))
+        positions = resume_points(sequence, limits.snapshot_pages * limits.page_tokens)
         # Where two prompts have parted, a third may too.
         if match.matched_tokens - match.position > limits.snapshot_pages + 2 * limits.page_tokens:
             positions.add(match.matched_tokens)

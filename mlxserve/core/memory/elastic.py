@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from mlxserve.core.engine import Engine
 from mlxserve.core.kv_cache.disk.disk import Disk
-from mlxserve.core.kv_cache.disk.tier import POLL_SECONDS, DiskTier
+from mlxserve.core.kv_cache.disk.tier import POLL_SECONDS, DiskTier, close_tiers
 from mlxserve.core.kv_cache.manager import forget
 from mlxserve.core.kv_cache.page_pool import PagePool
 from mlxserve.core.memory.shares import UNLIMITED_BYTES
@@ -66,6 +66,7 @@ class EngineDeps:
     wall_clock: Callable[[], float] = time.time
     """Orders the needs in the ledger, which other processes read."""
     disk: Disk | None = None
+    window_disk: Disk | None = None
     release_freed_memory: Callable[[], None] = lambda: None
     keep_warm: Callable[[], None] | None = None
     """Gives the device a little work, so that it does not slow down during an agent's pause."""
@@ -90,9 +91,11 @@ class ElasticEngine:
         self._thrash_detector = ThrashDetector()
         cache_floor_pages = _PREFIX_CACHE_FLOOR_TOKENS // limits.page_tokens
         cache_floor_pages += _CACHE_FLOOR_SNAPSHOTS * limits.snapshot_pages
-        self._pool = PagePool(capacity_pages, 0, cache_floor_pages, self._claim)
-        self._tier = DiskTier(deps.disk, self._pool, runner.store) if deps.disk else None
-        self._scheduler = Scheduler(limits, self._pool, runner.store, self._tier)
+        pool = PagePool(capacity_pages, 0, cache_floor_pages, self._claim)
+        tier = DiskTier(deps.disk, pool, runner.store) if deps.disk else None
+        self._scheduler = Scheduler(limits, pool, runner.store, tier, runner.window_store, deps.window_disk)
+        self._groups, self._tiers = self._scheduler.groups, self._scheduler.groups.tiers
+        self._rest_pages = min(ceil_div(REST_TOKENS, limits.page_tokens), capacity_pages)
         self._engine = Engine(self._scheduler, runner, self._note_step)
         self._turned_at = self._worked_at = self._began_at = deps.clock()
         self._awake_seconds = self._stepped_at = self._reviewed_at = 0.0
@@ -131,7 +134,7 @@ class ElasticEngine:
 
     @property
     def _awaits_disk(self) -> bool:
-        return self._tier is not None and self._tier.is_awaited
+        return any(tier.is_awaited for tier in self._tiers)
 
     @property
     def _still_seconds(self) -> float:
@@ -150,24 +153,23 @@ class ElasticEngine:
 
     def forget(self, keys: Collection[bytes]) -> None:
         """Take these pages and snapshots out of the prefix cache, but for those that are in use."""
-        forget(keys, self._limits, self._pool, self._tier)
+        for group in self._groups.all:
+            forget(keys, self._limits, group.pool, group.tier)
 
     def watch(self, before_launch: Callable[[list[Step]], None]) -> None:
         self._engine.before_launch = before_launch
 
     def stats(self) -> EngineStats:
-        if self._tier is None:
+        if not self._tiers:
             return self._engine.stats()
         return replace(
             self._engine.stats(),
-            disk_read_bytes_total=self._tier.fetcher.read_bytes,
-            disk_written_bytes_total=self._tier.disk.written_bytes,
+            disk_read_bytes_total=sum(tier.fetcher.read_bytes for tier in self._tiers),
+            disk_written_bytes_total=sum(tier.disk.written_bytes for tier in self._tiers),
         )
 
     def close(self) -> None:
-        """Give the disk a moment to take the last pages."""
-        if self._tier:
-            self._tier.close()
+        close_tiers(self._tiers)
 
     def advance(self) -> list[EngineEvent]:
         now = self._deps.clock()
@@ -176,8 +178,9 @@ class ElasticEngine:
         self._turned_at = now
         is_due = now >= self._next_review_at
         events = self._review(now) if is_due or self.pause_seconds > POLL_SECONDS else []
-        if self._tier and self._tier.work(is_idle=not self.busy or self._is_blocked):
-            self._stepped_at = self._awake_seconds
+        for tier in self._tiers:
+            if tier.work(is_idle=not self.busy or self._is_blocked):
+                self._stepped_at = self._awake_seconds
         self._began_at = self._deps.clock()
         events += self._engine.advance()
         self._is_blocked = not self._engine.made_progress
@@ -189,10 +192,10 @@ class ElasticEngine:
         return events
 
     def _pages(self, tokens: float) -> int:
-        return min(ceil_div(int(tokens), self._limits.page_tokens), self._pool.capacity_pages)
+        return min(self._limits.pages_for(int(tokens)), self._groups.capacity_pages)
 
     def _tokens(self, size_bytes: int) -> int:
-        return max(size_bytes, 0) // self._page_bytes * self._limits.page_tokens
+        return self._limits.tokens_within(max(size_bytes, 0) // self._page_bytes)
 
     def _review(self, now: float) -> list[EngineEvent]:
         self._next_review_at = now + _WORKING_SECONDS
@@ -202,7 +205,7 @@ class ElasticEngine:
         self._publish_needs()
         share = self._tenant.share
         self._scheduler.admissible_tokens = 0 if share.must_unload else self._tokens(share.room_bytes)
-        self._scheduler.allowed_pages = min(self._allowed_pages(now), self._pool.capacity_pages)
+        self._scheduler.allowed_pages = min(self._allowed_pages(now), self._groups.capacity_pages)
         self._set_final_lengths()
         events = self._give_up() + self._shrink(now)
         self._note_rest()
@@ -288,7 +291,7 @@ class ElasticEngine:
             promised_pages = max(promised_pages, floor_pages)
         self._tenant.update(
             floor_bytes=floor_pages * self._page_bytes,
-            demand_bytes=min(sum(map(soon, batch)), self._pool.capacity_pages) * self._page_bytes,
+            demand_bytes=min(sum(map(soon, batch)), self._groups.capacity_pages) * self._page_bytes,
             promised_bytes=promised_pages * self._page_bytes,
             lendable_bytes=lendable_pages * self._page_bytes,
             since=self._seniority(),
@@ -314,12 +317,12 @@ class ElasticEngine:
         return pages
 
     def _claim(self, least_pages: int, most_pages: int) -> int:
-        most_pages = min(max(most_pages, self._pages(REST_TOKENS)), self._allowed_pages(self._deps.clock()))
+        most_pages = min(max(most_pages, self._rest_pages), self._allowed_pages(self._deps.clock()))
         held_bytes = self._tenant.grow_pool(least_pages, most_pages, self._page_bytes)
         return held_bytes // self._page_bytes
 
     def _shrink(self, now: float) -> list[EngineEvent]:
-        held_pages = self._pool.allocated_pages
+        held_pages = self._groups.allocated_pages
         pages = self._allowed_pages(now)
         if pages < held_pages:
             needed_pages = self._tenant.entry.demand_bytes // self._page_bytes
@@ -335,11 +338,11 @@ class ElasticEngine:
     def _idle_pages(self, idle_seconds: float) -> int:
         """Return an idle pool's size. The prefix cache stays a while, as agents pause between turns."""
         if idle_seconds >= self._deps.sharing.kv_idle_seconds:
-            return self._pages(REST_TOKENS)
-        kept_pages = max(self._pages(REST_TOKENS), self._pool.cached_pages)
-        if idle_seconds >= _SPARE_PAGES_SECONDS and kept_pages * _SLACK < self._pool.allocated_pages:
+            return self._rest_pages
+        kept_pages = max(self._rest_pages, self._groups.cached_pages)
+        if idle_seconds >= _SPARE_PAGES_SECONDS and kept_pages * _SLACK < self._groups.allocated_pages:
             return kept_pages
-        return self._pool.allocated_pages
+        return self._groups.allocated_pages
 
     def _give_up(self) -> list[EngineEvent]:
         """End the requests that have waited too long, or for which there can be no room."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from mlxserve.core.kv_cache.window import Window, pages_for, tokens_within
+
 
 @dataclass(frozen=True)
 class SchedulerConfig:
@@ -32,6 +34,14 @@ class SchedulerConfig:
     """Some layers keep a state in place of pages, so a sequence can go on only from a snapshot."""
     private_pages: bool = False
     """The runner copies a sequence's pages into a cache of its own, so a page costs once for each holder."""
+    window: Window | None = None
+    """This is set if the layers with a sliding window have a pool of their own."""
+
+    def pages_for(self, tokens: int) -> int:
+        return pages_for(tokens, self.page_tokens, self.window)
+
+    def tokens_within(self, pages: int) -> int:
+        return tokens_within(pages, self.page_tokens, self.window)
 
     @property
     def speculates(self) -> bool:

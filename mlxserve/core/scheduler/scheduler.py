@@ -14,7 +14,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
+from mlxserve.core.kv_cache.disk.disk import Disk
 from mlxserve.core.kv_cache.disk.tier import DiskTier
+from mlxserve.core.kv_cache.groups import PageGroup, PageGroups, Sizes
 from mlxserve.core.kv_cache.manager import KVCacheManager
 from mlxserve.core.kv_cache.page_pool import PagePool
 from mlxserve.core.request import Failure, Logprobs, Output, Request, packed
@@ -26,8 +28,7 @@ from mlxserve.core.sequence import Sequence
 from mlxserve.core.spec_decode.policy import Speculator
 from mlxserve.core.spec_decode.proposers import Proposal
 from mlxserve.core.status import EngineStats
-from mlxserve.core.step import PageStore, Start, Step, StepResult
-from mlxserve.core.units import ceil_div
+from mlxserve.core.step import PageStore, Start, Step, StepResult, WindowStore
 
 logger = logging.getLogger(__name__)
 
@@ -45,13 +46,19 @@ class Scheduler:
     """
 
     def __init__(
-        self, limits: SchedulerConfig, pool: PagePool, store: PageStore, tier: DiskTier | None = None
+        self,
+        limits: SchedulerConfig,
+        pool: PagePool,
+        store: PageStore,
+        tier: DiskTier | None = None,
+        window_store: WindowStore | None = None,
+        window_disk: Disk | None = None,
     ) -> None:
-        if limits.max_model_len > pool.capacity_pages * limits.page_tokens:
+        if limits.max_model_len > limits.tokens_within(pool.capacity_pages):
             raise ValueError("the pool cannot hold one sequence of max_model_len")
         self._limits = limits
-        self._pool = pool
-        self._kv_cache = KVCacheManager(limits, pool, store, tier)
+        self.groups = PageGroups(PageGroup(pool, tier), limits.window, window_store, window_disk)
+        self._kv_cache = KVCacheManager(limits, self.groups, store)
         self._sequences: dict[int, Sequence] = {}
         self._begun: dict[int, Sequence] = {}
         self.queue = RequestQueue(limits.max_num_seqs)
@@ -65,7 +72,7 @@ class Scheduler:
         """The steps that `schedule` has returned and whose results `update` has yet to get, oldest first."""
         self._sizer = ChunkSizer(limits.step_seconds, limits.even_depth_tokens)
         self._speculator = Speculator(limits) if limits.speculates else None
-        self.admissible_tokens = pool.capacity_pages * limits.page_tokens
+        self.admissible_tokens = limits.tokens_within(pool.capacity_pages)
         """The longest sequence that there is room for beside the loaded models. A longer prompt waits."""
         self.attainable_tokens = self.admissible_tokens
         """The longest that a sequence which begins now may become, once idle models have unloaded."""
@@ -124,22 +131,37 @@ class Scheduler:
         self.remove(sequence_id)
         return sequence_id, Failure(reason, can_retry=True)
 
-    def shrink(self, pages: int) -> dict[int, int]:
-        """Shrinks the pool, preempting if it must. Returns the new number of each page that has moved."""
+    def shrink(self, pages: int | None) -> list[tuple[int, dict[int, int]]]:
+        """Shrinks the pools to this many pages in all, preempting if it must. With None it rebalances them.
+
+        Returns, for each group, the size that is left and the new number of each page that has moved.
+        """
+        groups, sizes = self.groups, self.groups.rebalanced
+        groups.rebalanced = None
         self._kv_cache.snapshots.release_restored()
         self._kv_cache.stop_fetching()
-        while self._pool.used_pages > pages:
-            self._preempt(self.queue.victim())
-        moves = self._pool.shrink_to(pages)
+        if pages is not None:
+            while groups.used_pages > pages:
+                self._preempt(self.queue.victim())
+            sizes = groups.sizes_within(pages)
+        assert sizes is not None
+        kept = Sizes(*map(min, groups.allocated, map(max, sizes, groups.used)))
+        moves = [group.pool.shrink_to(size) for group, size in zip(groups.all, kept, strict=False)]
         for sequence in self._running:
-            sequence.pages = [moves.get(page, page) for page in sequence.pages]
-            sequence.spare_pages = [moves.get(page, page) for page in sequence.spare_pages]
-        return moves
+            sequence.pages = [moves[0].get(page, page) for page in sequence.pages]
+            sequence.spare_pages = [moves[0].get(page, page) for page in sequence.spare_pages]
+            sequence.window_pages = [moves[-1].get(page, page) for page in sequence.window_pages]
+        # At once, or the pool that gave way would take the memory back for its cache.
+        for group, size in zip(groups.all, sizes, strict=False):
+            if pages is None and size > group.pool.allocated_pages:
+                group.pool.grow(group.pool.allocated_pages + 1, size)
+        return list(zip(kept, moves, strict=False))
 
     def schedule(self) -> Step | None:
         """Chooses the next step's decodes, prefill chunks and drafts.
 
-        Returns None when there is no work, or when the step in flight must finish first.
+        Returns None when there is no work, or when the step in flight must finish or the pools be
+        rebalanced first.
         """
         self._kv_cache.snapshots.release_restored()
         self._kv_cache.snapshots.take_due(self._running)
@@ -148,7 +170,8 @@ class Scheduler:
         builder = StepBuilder(self._limits, self._sizer)
         preemptions_before = self._totals["preemptions_total"]
         self._preempt_for_overdue()
-        self._allocate_for_decodes()
+        if not self._allocate_next_tokens():
+            return None
         for sequence in self._running:
             if sequence.gap == 1 and builder.tokens_left:
                 self._schedule_chunk(sequence, builder)
@@ -164,7 +187,8 @@ class Scheduler:
             self._speculate(builder)
         ended, self._ended = tuple(self._ended), []
         chunks, draft_chunks = tuple(builder.chunks.values()), tuple(builder.draft_chunks)
-        step = Step(self._pool.allocated_pages, ended, tuple(builder.started), chunks, draft_chunks)
+        sizes = self.groups.allocated
+        step = Step(sizes.full, ended, tuple(builder.started), chunks, draft_chunks, sizes.window)
         self.in_flight.append(step)
         return step
 
@@ -194,8 +218,8 @@ class Scheduler:
         return EngineStats(
             running=len(self._running),
             waiting=len(self._sequences) - len(self._running),
-            kv_allocated_tokens=self._pool.allocated_pages * self._limits.page_tokens,
-            kv_used_tokens=self._pool.used_pages * self._limits.page_tokens,
+            kv_allocated_tokens=self.groups.allocated_pages * self._limits.page_tokens,
+            kv_used_tokens=self.groups.used_pages * self._limits.page_tokens,
             **self._totals,
         )
 
@@ -216,19 +240,22 @@ class Scheduler:
                     self._preempt(victim, ends_turn=True)
                 return
 
-    def _allocate_for_decodes(self) -> None:
-        """Allocates a page for each decode that needs one.
+    def _allocate_next_tokens(self) -> bool:
+        """Gives each running sequence the pages for its next token, or returns False to rebalance first.
 
-        This comes before any chunk is scheduled, since any sequence may be preempted for the page.
+        This comes before any chunk is scheduled, since any sequence may be preempted for a page.
         """
+        self._kv_cache.slide_windows(self._running)
         page_tokens = self._limits.page_tokens
-        for sequence in [each for each in self._running if each.computed >= len(each.pages) * page_tokens]:
-            while sequence.pages and sequence.gap == 1:
-                if (pages := self._pool.acquire((), 1)) is not None:
-                    sequence.pages += pages
+        for sequence in [each for each in self._running if each.computed % page_tokens == 0]:
+            while sequence.pages and sequence.gap:
+                if self._kv_cache.extend(sequence, sequence.computed + 1, self.allowed_pages):
                     break
+                if self.groups.rebalanced:
+                    return False
                 if not self._kv_cache.stop_fetching():
                     self._preempt(self.queue.victim())
+        return True
 
     def _preempt(self, sequence: Sequence, ends_turn: bool = False) -> None:
         """Frees a sequence's pages and queues it again. It later resumes from the prefix cache."""
@@ -248,8 +275,8 @@ class Scheduler:
         if blocked.has_begun and len(blocked.tokens) > self.admissible_tokens:
             return False  # the requests behind it may hold the memory that it lacks, until they have run
         overtakers = self.queue.overtakers()
-        free_pages = self.allowed_pages - self._pool.used_pages + sum(len(each.pages) for each in overtakers)
-        needed_pages = ceil_div(len(blocked.tokens), self._limits.page_tokens)
+        free_pages = self.allowed_pages - self.groups.used_pages + self._kv_cache.held_pages(overtakers)
+        needed_pages = self._limits.pages_for(len(blocked.tokens))
         return needed_pages <= free_pages or len(overtakers) == len(self._running)
 
     def _schedule_prefills(self, builder: StepBuilder, may_admit: bool) -> None:
@@ -324,14 +351,14 @@ class Scheduler:
         if not sequence.has_begun and len(sequence.tokens) >= self.admissible_tokens:
             self.queue.block(sequence)
             return False
-        outcome = self._kv_cache.allocate(sequence, self.admissible_tokens)
+        outcome = self._kv_cache.allocate(sequence, self.admissible_tokens, self.allowed_pages)
         if outcome == "no room":
             was_first = self.queue.blocked is sequence
             self.queue.block(sequence)
             # Those behind it may hold pages for what they fetch from the disk.
             may_take = self.queue.blocked is sequence and (not was_first or self._blocked_by_overtakers())
             if may_take and self._kv_cache.stop_fetching():
-                outcome = self._kv_cache.allocate(sequence, self.admissible_tokens)
+                outcome = self._kv_cache.allocate(sequence, self.admissible_tokens, self.allowed_pages)
         if isinstance(outcome, Start):
             line.places -= 1
             self._admit(sequence)
@@ -352,8 +379,11 @@ class Scheduler:
             sequence.admitted_at = time.monotonic()
 
     def _schedule_chunk(self, sequence: Sequence, builder: StepBuilder) -> None:
+        count = 1
+        if sequence.gap > 1:
+            count = self._kv_cache.cover(sequence, builder.affordable(sequence), self.allowed_pages)
         is_prefill = sequence.gap > 1 or sequence.computed < len(sequence.request.prompt)
-        self._totals["prefill_tokens_total"] += is_prefill * builder.advance(sequence)
+        self._totals["prefill_tokens_total"] += is_prefill * builder.advance(sequence, count)
         self._kv_cache.publish(sequence)
 
     def _proposals(self) -> list[Proposal]:
@@ -374,10 +404,8 @@ class Scheduler:
         builder.work_left = self._sizer.allowed_work(is_streaming=True)
         for proposal in self._proposals():
             sequence = proposal.sequence
-            needed_pages = ceil_div(sequence.computed + proposal.draft_count, self._limits.page_tokens)
             # A draft is never worth a preemption.
-            if (pages := self._pool.acquire((), max(needed_pages - len(sequence.pages), 0))) is not None:
-                sequence.pages += pages
+            if self._kv_cache.extend(sequence, sequence.computed + proposal.draft_count, self.allowed_pages):
                 builder.add_drafts(proposal)
                 self._totals["guessed_tokens_total"] += proposal.draft_count
 

@@ -43,10 +43,9 @@ class StepBuilder:
         self.scored_left += scored
         self.work_left += work
 
-    def advance(self, sequence: Sequence) -> int:
-        """Adds as much of the sequence's gap as fits, and returns how much that is."""
+    def advance(self, sequence: Sequence, count: int) -> int:
+        """Adds this much of the sequence's gap, and returns how much that is."""
         start, gap = sequence.computed, sequence.gap
-        count = 1 if gap == 1 else self._affordable(sequence)
         if not count:
             return 0
         scored = sequence.unscored[: max(0, start + count - sequence.unscored.start)]
@@ -59,6 +58,7 @@ class StepBuilder:
             samples=count == gap,
             scored=scored,
             next_token=0 if count == gap else sequence.tokens[start + count],
+            new_window_pages=sequence.announce_window_pages(),
         )
         self.tokens_left -= count
         self.scored_left -= len(scored)
@@ -78,6 +78,7 @@ class StepBuilder:
             tokens=(sequence.tokens[-1], *proposal.tokens),
             new_pages=chunk.new_pages + sequence.announce_pages(),
             draft_count=proposal.draft_count,
+            new_window_pages=chunk.new_window_pages + sequence.announce_window_pages(),
         )
         # The draft model is the smaller, so what the served one could prefill in a step is safe for it.
         prefill = (
@@ -92,7 +93,8 @@ class StepBuilder:
             )
             sequence.drafted = prefill.stop
 
-    def _affordable(self, sequence: Sequence) -> int:
+    def affordable(self, sequence: Sequence) -> int:
+        """Returns how much of a prefill fits the rest of the step."""
         count = self._within_bounds(sequence.computed, sequence.gap)
         if sequence.snapshots_due:
             count = min(count, sequence.snapshots_due[-1] - sequence.computed)

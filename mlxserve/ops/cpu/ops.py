@@ -15,7 +15,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxserve.checkpoint.layer_spec import DeltaShape, kv_vector_bytes
+from mlxserve.checkpoint.layer_spec import SILU, Activation, DeltaShape, SigmoidRouter, kv_head_bytes
 from mlxserve.core.errors import UserError
 from mlxserve.ops.base import (
     AttentionSpec,
@@ -32,7 +32,7 @@ from mlxserve.ops.base import (
 from mlxserve.ops.cpu.memory import CpuCache, CpuStates
 from mlxserve.ops.cpu.replay import Placeholder, Replay, refuse
 from mlxserve.ops.cpu.threads import usable_threads
-from mlxserve.ops.cpu.weights import CpuLinear, Floats, Packer, as_floats, float_type
+from mlxserve.ops.cpu.weights import CpuLinear, Floats, Packer, Part, as_floats, float_type
 
 try:
     import mlxserve.ops._cpu as _cpu
@@ -78,6 +78,7 @@ class CpuPlan:
     """The attention shape, the scale, the spans, their page tables, and the rotations: for
     each row, the cosines of its RoPE angles and then their sines."""
     out_shape: tuple[int, int]
+    query_heads: int
     state_spans: memoryview | None
     """The spans with their slots. None for a model without recurrent layers."""
     draft_rows: dict[int, slice]
@@ -138,8 +139,8 @@ class CpuOps:
         return as_floats(vector)
 
     def new_cache(self, spec: AttentionSpec, pages: int) -> CpuCache:
-        vector_bytes = kv_vector_bytes(spec.head_size, self.kv_dtype.size, spec.int8_kv)
-        return CpuCache(pages, 2 * spec.kv_heads * spec.page_tokens * vector_bytes)
+        head_bytes = kv_head_bytes(spec.head_size, spec.latent_size, self.kv_dtype.size, spec.int8_kv)
+        return CpuCache(pages, spec.kv_heads * spec.page_tokens * head_bytes)
 
     def new_states(self, shape: DeltaShape) -> CpuStates:
         return CpuStates(shape.state_bytes)
@@ -162,7 +163,8 @@ class CpuOps:
             row_positions=positions,
             context=self._context,
             arguments=(*self._shape(spec), float(spec.scale), *arrays),
-            out_shape=(len(positions), spec.query_heads * spec.head_size),
+            out_shape=(len(positions), spec.query_heads * spec.value_size),
+            query_heads=spec.query_heads,
             state_spans=np.array(slots, np.int32).data if slots else None,
             draft_rows={
                 span.slot: slice(end - span.draft_count, end)
@@ -172,7 +174,8 @@ class CpuOps:
         )
 
     def _shape(self, spec: AttentionSpec) -> tuple[int, ...]:
-        return spec.query_heads, spec.kv_heads, spec.head_size, spec.page_tokens, self._kv_type, spec.int8_kv
+        sizes = (spec.query_heads, spec.kv_heads, spec.head_size, spec.page_tokens)
+        return *sizes, self._kv_type, spec.int8_kv, spec.window_tokens, spec.latent_size, spec.has_own_kv
 
     def embed(self, tokens: Array, table: CpuLinear) -> Floats:
         (part,) = table.parts
@@ -182,7 +185,12 @@ class CpuOps:
 
     def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
         out = self._empty(x.shape, np.float32)
-        self._run(_cpu.rms_norm, self._context, self._dense(x), weight, eps, out)
+        self._run(_cpu.rms_norm, self._context, self._dense(x), weight, eps, out, None, 1)
+        return out
+
+    def add_norm(self, x: Floats, weight: Floats, eps: float, residual: Floats, factor: float = 1) -> Floats:
+        x, residual, out = self._dense(x), self._dense(residual), self._empty(x.shape, np.float32)
+        self._run(_cpu.rms_norm, self._context, x, weight, eps, out, residual, factor)
         return out
 
     def linear(self, x: Floats, layer: CpuLinear, residual: Floats | None = None) -> Floats:
@@ -194,14 +202,48 @@ class CpuOps:
             self._run(_cpu.linear, self._context, *form, packed, bias, first_output, x, out, residual)
         return out
 
-    def attention(self, qkv: Floats, norms: HeadNorms | None, cache: CpuCache, plan: CpuPlan) -> Floats:
+    def head_linear(self, x: Floats, layer: CpuLinear, heads: int) -> Floats:
+        (part,), x, out = (
+            layer.parts,
+            self._dense(x),
+            self._empty((len(x), heads * layer.outputs), np.float32),
+        )
+        experts = np.tile(np.arange(heads, dtype=np.int32), (len(x), 1))
+        self._run(_multiply_heads, self._context, part, experts, x, out)
+        return out
+
+    def attention(
+        self,
+        qkv: Floats,
+        norms: HeadNorms | None,
+        cache: CpuCache,
+        plan: CpuPlan,
+        sinks: Floats | None = None,
+    ) -> Floats:
         qkv = self._dense(qkv)
         out = self._empty(plan.out_shape, np.float32)
-        self._run_on_cache(_attend, cache, plan, *_norm_arguments(norms), qkv, out)
+        self._run_on_cache(_attend, cache, plan, *_norm_arguments(norms), sinks, qkv, out)
+        return out
+
+    def latent_attention(
+        self,
+        plain: Floats,
+        rotary: Floats,
+        kv: Floats,
+        norm: Floats,
+        eps: float,
+        cache: CpuCache,
+        plan: CpuPlan,
+    ) -> Floats:
+        parts = [self._dense(each) for each in (plain, rotary, kv)]
+        joined = self._empty((len(kv), (plan.query_heads + 1) * kv.shape[1]), np.float32)
+        self._run(_join_heads, *parts, joined)
+        out = self._empty(plan.out_shape, np.float32)
+        self._run_on_cache(_attend, cache, plan, None, norm, False, eps, None, joined, out)
         return out
 
     def store_kv(self, qkv: Floats, norms: HeadNorms | None, cache: CpuCache, plan: CpuPlan) -> None:
-        self._run_on_cache(_attend, cache, plan, *_norm_arguments(norms), self._dense(qkv), None)
+        self._run_on_cache(_attend, cache, plan, *_norm_arguments(norms), None, self._dense(qkv), None)
 
     def gated_delta(self, mixed: Floats, weights: DeltaWeights, states: CpuStates, plan: CpuPlan) -> Floats:
         out = self._empty((len(mixed), weights.shape.values), np.float32)
@@ -218,15 +260,28 @@ class CpuOps:
         self._run(_cpu.sigmoid_gate, self._context, self._dense(x), self._dense(gates), out, residual)
         return out
 
-    def swiglu(self, gate_up: Floats) -> Floats:
-        out = self._empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
-        self._run(_cpu.swiglu, self._context, self._dense(gate_up), out)
+    def swiglu(self, gate_up: Floats, activation: Activation = SILU, ups: Floats | None = None) -> Floats:
+        if ups is not None:
+            ups = self._dense(ups)
+        out = self._empty((len(gate_up), gate_up.shape[1] // (2 if ups is None else 1)), np.float32)
+        self._run(_cpu.swiglu, self._context, *vars(activation).values(), self._dense(gate_up), ups, out)
         return out
 
-    def route(self, logits: Floats, top_k: int, normalize: bool) -> CpuRouting:
+    def route(self, logits: Floats, top_k: int, normalize: bool, scales: Floats | None = None) -> CpuRouting:
+        return self._route(_cpu.route, logits, top_k, normalize, scales)
+
+    def route_sigmoid(
+        self, logits: Floats, top_k: int, normalize: bool, router: SigmoidRouter, bias: Floats
+    ) -> CpuRouting:
+        rule = (bias, router.groups, router.top_groups, router.scale)
+        return self._route(_cpu.route_sigmoid, logits, top_k, normalize, *rule)
+
+    def _route(
+        self, kernel: Callable[..., int], logits: Floats, top_k: int, normalize: bool, *rule: _Argument
+    ) -> CpuRouting:
         shape = (len(logits), top_k)
         routing = CpuRouting(self._empty(shape, np.int32), self._empty(shape, np.float32))
-        self._run(_cpu.route, self._context, self._dense(logits), top_k, normalize, *routing)
+        self._run(kernel, self._context, self._dense(logits), top_k, normalize, *routing, *rule)
         return routing
 
     def keep_experts(self, routing: CpuRouting, held: range) -> CpuRouting:
@@ -237,12 +292,13 @@ class CpuOps:
     def expert_linear(self, x: Floats, layer: CpuLinear, routing: CpuRouting, per_token: bool) -> Floats:
         x = self._dense(x)
         out = self._empty((routing.experts.size, layer.outputs), np.float32)
-        for form, packed, _, first_output in layer.parts:
+        for form, packed, bias, first_output in layer.parts:
             self._run(
                 _cpu.expert_linear,
                 self._context,
                 *form,
                 packed,
+                bias,
                 first_output,
                 routing.experts,
                 per_token,
@@ -305,15 +361,16 @@ class CpuOps:
         first: Placeholder,
         caches: Sequence[CpuCache | CpuStates],
         plans: Sequence[CpuPlan],
+        inputs: Sequence[Placeholder | None],
     ) -> Array:
         """Run the layers with placeholders for arrays, on a copy of the ops that only notes its calls."""
         recorder, tape, x = copy.copy(self), first.tape, cast(Array, first)
         vars(recorder).update(
             _run=tape.record, _run_on_cache=tape.record_on_cache, _empty=tape.empty, _dense=tape.dense
         )
-        for layer, cache, plan in zip(layers, caches, plans, strict=True):
+        for layer, cache, plan, own_input in zip(layers, caches, plans, inputs, strict=True):
             tape.begin_layer(cache, blind_plan := replace(plan, row_positions=None))
-            x = layer(recorder, x, cache, blind_plan)
+            x = layer(recorder, x, cache, blind_plan, cast("Array | None", own_input))
         return x
 
     def submit(self, outputs: Sequence[Floats], caches: Sequence[CpuCache | CpuStates]) -> None:
@@ -355,7 +412,30 @@ if TYPE_CHECKING:  # mypy fails here when the class departs from the contract
 
 
 def _norm_arguments(norms: HeadNorms | None) -> tuple[_Argument, ...]:
-    return (None, None, 0.0) if norms is None else (norms.query, norms.key, norms.eps)
+    return (
+        (None, None, False, 0.0) if norms is None else (norms.query, norms.key, norms.norms_values, norms.eps)
+    )
+
+
+def _multiply_heads(
+    context: "_cpu.Context",
+    part: Part,
+    experts: Array | memoryview,
+    x: Array | memoryview,
+    out: Array | memoryview,
+) -> int:
+    by_head = np.asarray(x).reshape(-1, part.format.inputs), np.asarray(out).reshape(-1, part.format.outputs)
+    return _cpu.expert_linear(context, *part.format, part.packed, None, 0, experts, False, *by_head)
+
+
+def _join_heads(*arrays: Array | memoryview) -> int:
+    """Lay out each head's two parts side by side, then the latent with its key, as `attention` wants."""
+    plain, rotary, kv, joined = map(np.asarray, arrays)
+    heads = joined.reshape(len(kv), -1, kv.shape[1])
+    shape = (len(kv), heads.shape[1] - 1, -1)
+    np.concatenate([plain.reshape(shape), rotary.reshape(shape)], axis=2, out=heads[:, :-1])
+    heads[:, -1] = kv
+    return 0
 
 
 def _attend(cache: CpuCache, plan: CpuPlan, *arguments: _Argument) -> int:

@@ -136,6 +136,8 @@ def _plain(argument: object) -> object:
 @dataclass(frozen=True)
 class _Recording:
     first: Floats
+    inputs: list[Floats]
+    """Where the layers' own inputs go, if they have any."""
     calls: list[KernelCall]
     last: Floats
 
@@ -148,8 +150,10 @@ class Replay(Generic[CacheT, PlanT]):
 
     def __init__(
         self,
-        record: Callable[[Placeholder, Sequence[CacheT], Sequence[PlanT]], object],
-        run: Callable[[Floats, Sequence[CacheT], Sequence[PlanT]], Floats],
+        record: Callable[
+            [Placeholder, Sequence[CacheT], Sequence[PlanT], Sequence[Placeholder | None]], object
+        ],
+        run: Callable[[Floats, Sequence[CacheT], Sequence[PlanT], Sequence[Floats | None]], Floats],
         combine: Callable[..., int],
     ) -> None:
         self._record, self._run, self._combine = record, run, combine
@@ -157,11 +161,17 @@ class Replay(Generic[CacheT, PlanT]):
         self._kept_buffers = Buffers(_KEPT_ROWS)
         self.is_recordable = True
 
-    def __call__(self, x: Floats, caches: Sequence[CacheT], plans: Sequence[PlanT]) -> Floats:
-        recording = self._kept.get(len(x)) or self._new_recording(x.shape, caches, plans)
+    def __call__(
+        self, x: Floats, caches: Sequence[CacheT], plans: Sequence[PlanT], inputs: Sequence[Floats | None]
+    ) -> Floats:
+        recording = self._kept.get(len(x)) or self._new_recording(x.shape, caches, plans, inputs)
         if recording is None:
-            return self._run(x, caches, plans)
+            return self._run(x, caches, plans, inputs)
         recording.first[:] = x
+        for target, given in zip(
+            recording.inputs, (each for each in inputs if each is not None), strict=False
+        ):
+            target[:] = given
         for kernel, arguments, layer in recording.calls:
             if layer is None:
                 kernel(*arguments)
@@ -170,21 +180,28 @@ class Replay(Generic[CacheT, PlanT]):
         return recording.last.copy() if len(x) <= _KEPT_ROWS else recording.last
 
     def _new_recording(
-        self, shape: tuple[int, ...], caches: Sequence[CacheT], plans: Sequence[PlanT]
+        self,
+        shape: tuple[int, ...],
+        caches: Sequence[CacheT],
+        plans: Sequence[PlanT],
+        inputs: Sequence[Floats | None],
     ) -> _Recording | None:
         if not self.is_recordable:
             return None
         rows = shape[0]
         tape = Tape(rows, self._kept_buffers if rows <= _KEPT_ROWS else Buffers(rows), self._combine)
         first = tape.empty(shape, np.float32)
+        held = [None if each is None else tape.empty(each.shape, np.float32) for each in inputs]
         try:
-            last = tape.dense(self._record(first, caches, plans))
+            last = tape.dense(self._record(first, caches, plans, held))
         except (TypeError, AttributeError, ValueError) as error:
             # No kernel has run yet. If the layer is simply wrong, it raises again when it is run.
             logger.debug("The layers run op by op, since they cannot be recorded: %s.", error)
             self.is_recordable = False
             return None
-        recording = _Recording(first.array, tape.calls, last.array)
+        recording = _Recording(
+            first.array, [each.array for each in held if each is not None], tape.calls, last.array
+        )
         if rows <= _KEPT_ROWS:
             self._kept[rows] = recording
         return recording

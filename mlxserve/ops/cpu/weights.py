@@ -22,6 +22,8 @@ Floats: TypeAlias = NDArray[np.float32]
 
 # In the order of FloatType in cpu_kernels/kernels.h.
 _FLOAT_TYPES = (mx.float32, mx.float16, mx.bfloat16)
+# In the order of Coding there. Centred is affine with a zero for its middle code, as most GGUF types are.
+_CODINGS = ("affine", "centred", "mxfp4", "nvfp4")
 _COMPARED_GROUPS = 1 << 16
 
 
@@ -34,8 +36,8 @@ class Format(NamedTuple):
     group_size: int
     float_type: int
     """Of the scales and biases, or of unquantised weights."""
-    centred: bool = False
-    """Whether the middle code of every group is zero, as in most GGUF types. The biases are then not kept."""
+    coding: int = 0
+    """Only affine weights keep biases."""
 
 
 class Part(NamedTuple):
@@ -98,12 +100,16 @@ class Packer:
         return CpuLinear(tuple(packed), outputs)
 
     def _pack_run(self, run: list[Matrix], first_output: int) -> Part:
-        inputs, bits, group_size, dtype, has_bias = _joinable(run[0])
-        outputs, centred = sum(matrix.outputs for matrix in run), all(map(_is_centred, run))
-        form = Format(outputs, inputs, bits, group_size, float_type(dtype), centred)
+        inputs, bits, group_size, mode, dtype, has_bias = _joinable(run[0])
+        outputs, coding = (
+            sum(matrix.outputs for matrix in run),
+            "centred" if all(map(_is_centred, run)) else mode,
+        )
+        scale_type = float_type(dtype) if mode == "affine" else 0
+        form = Format(outputs, inputs, bits, group_size, scale_type, _CODINGS.index(coding))
         sources = [[_bytes(matrix.weight) for matrix in run]]
         if bits:
-            names = ("scales",) if centred else ("scales", "biases")
+            names = ("scales", "biases") if coding == "affine" else ("scales",)
             sources += [[_bytes(getattr(m, name).astype(dtype)) for m in run] for name in names]
         experts, matrix_bytes = run[0].weight.shape[:-2], self._kernels.packed_bytes(self._context, *form)
         packed = self._arena.take(math.prod(experts) * matrix_bytes).reshape(*experts, matrix_bytes)
@@ -112,7 +118,7 @@ class Packer:
             joined = [_stack([part[expert] for part in source]) for source in sources]
             self._kernels.pack(self._context, *form, packed[expert], *joined)
         biases = [as_floats(matrix.bias) for matrix in run if matrix.bias is not None]
-        return Part(form, packed, np.concatenate(biases) if has_bias else None, first_output)
+        return Part(form, packed, np.concatenate(biases, axis=-1) if has_bias else None, first_output)
 
 
 def as_floats(vector: mx.array) -> Floats:
@@ -125,12 +131,12 @@ def float_type(dtype: mx.Dtype) -> int:
     return _FLOAT_TYPES.index(dtype)
 
 
-def _joinable(matrix: Matrix) -> tuple[int, int, int, mx.Dtype, bool]:
+def _joinable(matrix: Matrix) -> tuple[int, int, int, str, mx.Dtype, bool]:
     """What neighbouring matrices must share to be packed as one."""
-    dtype = matrix.weight.dtype
-    if matrix.scales is not None and matrix.biases is not None:
-        dtype = matrix.scales.dtype if matrix.scales.dtype == matrix.biases.dtype else mx.float32
-    return matrix.inputs, matrix.bits, matrix.group_size, dtype, matrix.bias is not None
+    dtype = (matrix.weight if matrix.scales is None else matrix.scales).dtype
+    if matrix.biases is not None and matrix.biases.dtype != dtype:
+        dtype = mx.float32
+    return matrix.inputs, matrix.bits, matrix.group_size, matrix.mode, dtype, matrix.bias is not None
 
 
 def _is_centred(matrix: Matrix) -> bool:

@@ -1,4 +1,4 @@
-"""Plans and launches the paged decode kernel and its merge."""
+"""Plans and launches the two paged decode kernels and their merge."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,16 +9,20 @@ import numpy as np
 from mlxserve.ops.base import AttentionSpec, Span
 from mlxserve.ops.metal.source import Program, Programs, replayed
 
-HEAD_SIZES = (64, 128, 256)
+HEAD_SIZES = (64, 128, 256, 512)
 MAX_GROUP_HEADS = 16
+LATENT_SIZES, ROTARY_SIZES = (128, 256, 512), (16, 32, 64, 128)
 
-# These five restate constants of the kernels.
+# These restate constants of the kernels.
 _DECODE_THREADS = 128
-_MERGE_THREADS = 256
-_HEADS_PER_THREADGROUP = 8
+_WIDE_THREADS = _MERGE_THREADS = 256
+_HEADS_PER_BLOCK = 8
 _PARTITION_FIELDS = 4
+_TILE_TOKENS = 16
 _ROUND_TOKENS = 64  # One tile for each simdgroup.
 
+# The wide kernel holds the queries and the outputs of this many blocks of heads in registers.
+_MOST_WIDE_BLOCKS = 3
 # About six for each core of the largest GPU, so that even one sequence fills it.
 _TARGET_THREADGROUPS = 512
 # Below this, writing and merging a partition's output is no longer small beside reading its K and V.
@@ -31,15 +35,26 @@ _PADDING = [0] * 8
 _UNSTORED = -1
 
 
-def unsupported_reason(query_heads: int, kv_heads: int, head_size: int) -> str | None:
-    """Why the attention kernels cannot serve a model of this shape, or None if they can."""
-    if head_size not in HEAD_SIZES:
+def is_wide(spec: AttentionSpec) -> bool:
+    """Tell whether attention of this shape is for the wide kernel."""
+    return bool(spec.latent_size) or spec.head_size == HEAD_SIZES[-1]
+
+
+def unsupported_reason(spec: AttentionSpec) -> str | None:
+    """Why the attention kernels cannot serve a layer of this shape, or None if they can."""
+    if spec.latent_size:
+        if spec.latent_size in LATENT_SIZES and spec.rotary_size in ROTARY_SIZES:
+            return None
+        return (
+            f"the Metal kernels do not take a latent of {spec.latent_size} with a key of {spec.rotary_size}"
+        )
+    if spec.head_size not in HEAD_SIZES:
         sizes = ", ".join(map(str, HEAD_SIZES))
-        return f"the Metal kernels take head sizes {sizes}, and this model's is {head_size}"
-    if query_heads % kv_heads or query_heads > MAX_GROUP_HEADS * kv_heads:
+        return f"the Metal kernels take head sizes {sizes}, and this model's is {spec.head_size}"
+    if spec.query_heads % spec.kv_heads or spec.query_heads > MAX_GROUP_HEADS * spec.kv_heads:
         return (
             f"the Metal kernels take 1 to {MAX_GROUP_HEADS} query heads for each KV head, "
-            f"and this model has {query_heads} for {kv_heads}"
+            f"and this model has {spec.query_heads} for {spec.kv_heads}"
         )
     return None
 
@@ -58,23 +73,30 @@ class DecodePlan:
 
 def plan_decode(spec: AttentionSpec, spans: Sequence[Span]) -> DecodePlan:
     """Cut each row's context into partitions. They form one list, so a deep row costs others nothing."""
-    lengths = [span.start + row + 1 for span in spans for row in range(span.count)]
-    partition_tokens = _partition_tokens(spec, lengths)
-    tables = [span.pages[: (span.start + span.count - 1) // spec.page_tokens + 1] for span in spans]
-    partitions: list[int] = []
+    positions = [span.start + row for span in spans for row in range(span.count)]
+    partition_tokens = _partition_tokens(spec, [each + 1 - spec.first_visible(each) for each in positions])
+    tables, partitions = [], []
     row_starts, table_start = [0], 0
-    for span, table in zip(spans, tables, strict=True):
-        for length in range(span.start + 1, span.start + span.count + 1):
+    for span in spans:
+        # The kernels count positions from the first page that is read.
+        first_page = spec.first_visible(span.start) // spec.page_tokens
+        skipped = first_page * spec.page_tokens
+        tables.append(span.pages[first_page : (span.start + span.count - 1) // spec.page_tokens + 1])
+        for position in range(span.start, span.start + span.count):
             row = len(row_starts) - 1
-            for first in range(0, stored := length - span.unstored, partition_tokens):
-                partitions += (row, table_start, first, min(first + partition_tokens, stored))
+            first, end = spec.first_visible(position) - skipped, position + 1 - span.unstored - skipped
+            while first < end:
+                # A partition that begins inside a tile is that much longer, so that the next begins a tile.
+                stop = min(first + -first % _TILE_TOKENS + partition_tokens, end)
+                partitions += [row, table_start, first, stop]
+                first = stop
             if span.unstored:
-                partitions += (row, _UNSTORED, row * span.unstored, (row + 1) * span.unstored)
+                partitions += [row, _UNSTORED, row * span.unstored, (row + 1) * span.unstored]
             row_starts.append(len(partitions) // _PARTITION_FIELDS)
-        table_start += len(table)
+        table_start += len(tables[-1])
     return DecodePlan(
         spec=spec,
-        row_count=len(lengths),
+        row_count=len(positions),
         partition_count=row_starts[-1],
         tables=mx.array(np.concatenate([*tables, _PADDING], dtype=np.int32)),
         partitions=mx.array(partitions + _PADDING, mx.int32),
@@ -85,50 +107,79 @@ def plan_decode(spec: AttentionSpec, spans: Sequence[Span]) -> DecodePlan:
 def _partition_tokens(spec: AttentionSpec, lengths: Sequence[int]) -> int:
     if max(lengths) <= _UNSPLIT_TOKENS:
         return _UNSPLIT_TOKENS
-    work_tokens = sum(lengths) * spec.kv_heads * _head_blocks(spec)
+    work_tokens = sum(lengths) * spec.kv_heads * _head_groups(spec)[0]
     rounds = -(-work_tokens // (_TARGET_THREADGROUPS * _ROUND_TOKENS))
     return max(_MIN_PARTITION_TOKENS, rounds * _ROUND_TOKENS)
 
 
-def _head_blocks(spec: AttentionSpec) -> int:
-    return -(-spec.query_heads // (spec.kv_heads * _HEADS_PER_THREADGROUP))
+def _head_groups(spec: AttentionSpec) -> tuple[int, int]:
+    """Return how many threadgroups share a KV head's query heads, and how many blocks of them each takes."""
+    blocks = -(-spec.query_heads // (spec.kv_heads * _HEADS_PER_BLOCK))
+    each = min(blocks, _MOST_WIDE_BLOCKS) if is_wide(spec) else 1
+    return -(-blocks // each), each
 
 
 def paged_decode(
-    programs: Programs, queries: mx.array, pool: mx.array, plan: DecodePlan, unstored: mx.array | None = None
+    programs: Programs,
+    queries: mx.array,
+    pool: mx.array,
+    plan: DecodePlan,
+    unstored: mx.array | None = None,
+    sinks: mx.array | None = None,
 ) -> mx.array:
-    """Return [rows, query_heads * head_size] for the plan's rows, which are the first of `queries`.
+    """Return [rows, query_heads * value_size] for the plan's rows, which are the first of `queries`.
 
-    Only the type and the head size are compiled in, so variants are few.
+    Only types and sizes of heads are compiled in, so variants are few. The wide kernel takes no sinks.
     """
     beside = pool if unstored is None else unstored
     sizes = (plan.row_count, plan.partition_count, queries.size, pool.size, beside.size, plan.tables.size)
-    launch = _attend(programs["paged_decode"], programs["merge_partitions"], plan.spec, sizes)
-    return launch(queries, pool, beside, plan.tables, plan.partitions, plan.row_starts)
+    decode = programs["wide_decode" if is_wide(plan.spec) else "paged_decode"]
+    launch = _attend(decode, programs["merge_partitions"], plan.spec, sizes)
+    return launch(queries, pool, beside, plan.tables, plan.partitions, plan.row_starts, sinks)
 
 
 @replayed
 def _attend(
-    decode: Program, merge: Program, spec: AttentionSpec, sizes: tuple[int, ...], *arrays: mx.array
+    decode: Program,
+    merge: Program,
+    spec: AttentionSpec,
+    sizes: tuple[int, ...],
+    queries: mx.array,
+    pool: mx.array,
+    unstored: mx.array,
+    tables: mx.array,
+    partitions: mx.array,
+    row_starts: mx.array,
+    sinks: mx.array | None,
 ) -> mx.array:
     rows, partition_count = sizes[:2]
-    queries, pool, unstored, tables, partitions, row_starts = arrays
     is_split = partition_count > rows
     partial_dtype = mx.float32 if is_split else queries.dtype
-    width = spec.query_heads * spec.head_size
+    width, (groups, blocks) = spec.query_heads * spec.value_size, _head_groups(spec)
+    inputs = [
+        queries,
+        pool,
+        unstored,
+        tables,
+        partitions,
+        mx.array(spec.page_tokens),
+        mx.array(spec.scale, mx.float32),
+    ]
+    if is_wide(spec):
+        assert sinks is None
+        rotary_size = spec.rotary_size if spec.latent_size else 0
+        threads, shape = (
+            _WIDE_THREADS,
+            {"VALUE_SIZE": spec.value_size, "ROTARY_SIZE": rotary_size, "HEAD_BLOCKS": blocks},
+        )
+    else:
+        inputs.append(tables if sinks is None else sinks)
+        threads, shape = _DECODE_THREADS, {"HEAD_SIZE": spec.head_size, "HAS_SINKS": sinks is not None}
     partials, log_sums = decode(
-        inputs=[
-            queries,
-            pool,
-            unstored,
-            tables,
-            partitions,
-            mx.array(spec.page_tokens),
-            mx.array(spec.scale, mx.float32),
-        ],
-        template=[("PoolT", pool.dtype), ("OutT", partial_dtype), ("HEAD_SIZE", spec.head_size)],
-        grid=(_DECODE_THREADS * _head_blocks(spec), spec.kv_heads, partition_count),
-        threadgroup=(_DECODE_THREADS, 1, 1),
+        inputs=inputs,
+        template=[("PoolT", pool.dtype), ("OutT", partial_dtype), *shape.items()],
+        grid=(threads * groups, spec.kv_heads, partition_count),
+        threadgroup=(threads, 1, 1),
         output_shapes=[(partition_count, width), (partition_count, spec.query_heads)],
         output_dtypes=[partial_dtype, mx.float32],
     )
@@ -136,7 +187,7 @@ def _attend(
         return partials
     return merge(
         inputs=[partials, log_sums, row_starts],
-        template=[("T", queries.dtype), ("HEAD_SIZE", spec.head_size)],
+        template=[("T", queries.dtype), ("HEAD_SIZE", spec.value_size)],
         grid=(_MERGE_THREADS, spec.query_heads, rows),
         threadgroup=(_MERGE_THREADS, 1, 1),
         output_shapes=[(rows, width)],

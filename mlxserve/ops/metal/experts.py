@@ -1,9 +1,12 @@
 """Launches the two kernels that run a mixture of experts from its routing to its sum."""
 
+from typing import NamedTuple
+
 import mlx.core as mx
 
+from mlxserve.checkpoint.layer_spec import Activation
 from mlxserve.ops.base import ExpertWeights, Matrix
-from mlxserve.ops.metal.fused import LANES
+from mlxserve.ops.metal.fused import LANES, activation_rule
 from mlxserve.ops.metal.source import Program, Programs, replayed
 from mlxserve.ops.mlx.experts import MlxRouting, pair_tokens
 from mlxserve.ops.mlx.ops import MlxLinear
@@ -11,8 +14,30 @@ from mlxserve.ops.mlx.ops import MlxLinear
 BITS = (4, 8)
 
 # These restate constants of the kernels.
+_MODES = ("affine", "mxfp4", "nvfp4")
 _GATE_UP_COLUMNS, _DOWN_COLUMNS = 4, 2
 _THREADGROUP = (2 * LANES, 1, 1)
+
+
+class _Format(NamedTuple):
+    """Gives what a kernel must know of a matrix beside its arrays."""
+
+    bits: int
+    group_size: int
+    mode: str
+    has_bias: bool
+
+    @staticmethod
+    def of(matrix: Matrix) -> "_Format":
+        return _Format(matrix.bits, matrix.group_size, matrix.mode, matrix.bias is not None)
+
+    @property
+    def template(self) -> list[tuple[str, int]]:
+        return [("BITS", self.bits), ("MODE", _MODES.index(self.mode)), ("HAS_BIAS", self.has_bias)]
+
+    @property
+    def group_shift(self) -> mx.array:
+        return mx.array(self.group_size.bit_length() - 1)
 
 
 def takes(weights: ExpertWeights[MlxLinear]) -> bool:
@@ -20,13 +45,13 @@ def takes(weights: ExpertWeights[MlxLinear]) -> bool:
     layers = (weights.gate_up, weights.down)
     if not all(len(each.parts) == 1 and each.parts[0].bits in BITS for each in layers):
         return False
-    shared = weights.shared
-    return shared is None or _formats(shared.gate_up, shared.down) == _formats(*layers)
+    if (shared := weights.shared) is None:
+        return True
+    return weights.down.parts[0].bias is None and _layouts(shared.gate_up, shared.down) == _layouts(*layers)
 
 
-def _formats(*layers: MlxLinear) -> list[tuple[object, ...]]:
-    parts = (part for layer in layers for part in layer.parts)
-    return [(each.weight.shape[-2:], each.bits, each.group_size, each.bias is None) for each in parts]
+def _layouts(*layers: MlxLinear) -> list[tuple[object, ...]]:
+    return [(part.weight.shape[-2:], _Format.of(part)) for layer in layers for part in layer.parts]
 
 
 def run(
@@ -41,14 +66,20 @@ def run(
     # A kernel must be given every input. Without a shared expert, the others stand in for it.
     shared = weights.shared or weights
     places = pair_tokens(routing.weights.size, 1) if routing.places is None else routing.places
-    formats = ((gate_up.bits, gate_up.group_size), (down.bits, down.group_size))
-    launch = _experts(programs["expert_gate_up"], programs["expert_down"], len(x), formats)
+    rule = (_Format.of(gate_up), _Format.of(down), weights.activation, weights.shared is not None)
+    launch = _experts(programs["expert_gate_up"], programs["expert_down"], len(x), rule)
     first, second = _arrays(gate_up, shared.gate_up.parts[0]), _arrays(down, shared.down.parts[0])
     return launch(x, routing.experts, places, routing.weights, shared_gates, residual, *first, *second)
 
 
-def _arrays(*matrices: Matrix) -> list[mx.array | None]:
-    return [array for each in matrices for array in (each.weight, each.scales, each.biases)]
+def _arrays(routed: Matrix, shared: Matrix) -> list[mx.array | None]:
+    """Scales stand in for the biases that FP4 lacks, and for a bias that there is not."""
+    arrays = [
+        array
+        for each in (routed, shared)
+        for array in (each.weight, each.scales, each.scales if each.biases is None else each.biases)
+    ]
+    return [*arrays, routed.scales if routed.bias is None else routed.bias]
 
 
 @replayed
@@ -56,7 +87,7 @@ def _experts(
     gate_up: Program,
     down: Program,
     tokens: int,
-    formats: tuple[tuple[int, int], tuple[int, int]],
+    rule: tuple[_Format, _Format, Activation, bool],
     x: mx.array,
     experts: mx.array,
     places: mx.array,
@@ -65,35 +96,34 @@ def _experts(
     residual: mx.array | None,
     *matrices: mx.array,
 ) -> mx.array:
-    (up_bits, up_group), (down_bits, down_group) = formats
+    up_format, down_format, activation, has_shared = rule
     first, second = matrices[: len(matrices) // 2], matrices[len(matrices) // 2 :]
     top_k, width, hidden = weights.shape[1], first[0].shape[1] // 2, x.shape[1]
-    has_shared = shared_gates is not None
     (activated,) = gate_up(
-        inputs=[x, experts, places, *first, mx.array(top_k), mx.array(up_group.bit_length() - 1)],
-        template=[("T", x.dtype), ("BITS", up_bits), ("HAS_SHARED", has_shared)],
+        inputs=[
+            x,
+            experts,
+            places,
+            *first,
+            activation_rule(activation),
+            mx.array(top_k),
+            up_format.group_shift,
+        ],
+        template=[("T", x.dtype), *up_format.template, ("HAS_SHARED", has_shared)],
         grid=(width // _GATE_UP_COLUMNS * LANES, top_k + has_shared, tokens),
         threadgroup=_THREADGROUP,
         output_shapes=[(tokens, top_k + has_shared, width)],
         output_dtypes=[x.dtype],
     )
     optional = [x if each is None else each for each in (shared_gates, residual)]
+    options = {
+        "HAS_SHARED": has_shared,
+        "IS_GATED": shared_gates is not None,
+        "ADDS_RESIDUAL": residual is not None,
+    }
     return down(
-        inputs=[
-            activated,
-            experts,
-            places,
-            weights,
-            *second,
-            *optional,
-            mx.array(down_group.bit_length() - 1),
-        ],
-        template=[
-            ("T", x.dtype),
-            ("BITS", down_bits),
-            ("HAS_SHARED", has_shared),
-            ("ADDS_RESIDUAL", residual is not None),
-        ],
+        inputs=[activated, experts, places, weights, *second, *optional, down_format.group_shift],
+        template=[("T", x.dtype), *down_format.template, *options.items()],
         grid=(hidden // _DOWN_COLUMNS * LANES, tokens, 1),
         threadgroup=_THREADGROUP,
         output_shapes=[(tokens, hidden)],

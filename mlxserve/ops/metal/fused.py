@@ -1,13 +1,17 @@
 """Launches the kernels that each replace several of MLX's ops. The .metal files document their buffers."""
 
+import functools
+from collections.abc import Sequence
+from dataclasses import astuple
+
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxserve.checkpoint.layer_spec import DeltaShape
+from mlxserve.checkpoint.layer_spec import SILU, Activation, DeltaShape, SigmoidRouter
 from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms
 from mlxserve.ops.metal.source import Program, Programs, replayed
-from mlxserve.ops.mlx import int8
+from mlxserve.ops.mlx.cache import slot_shape
 from mlxserve.ops.mlx.delta import State
 from mlxserve.ops.mlx.experts import MlxRouting, pair_tokens
 
@@ -16,6 +20,7 @@ MAX_ROUTED_EXPERTS = LANES
 _SIMDGROUP = (LANES, 1, 1)
 _THREADGROUP = (256, 1, 1)
 _ROTATED_PER_LANE = 8
+_MOST_SIGMOID_EXPERTS = 4096
 # About the square root of a large vocabulary times the count, so that both dispatches do as much.
 _CHUNK_SCORES = 4096
 
@@ -29,20 +34,62 @@ def rotation_table(spec: AttentionSpec, positions: NDArray[np.int32]) -> mx.arra
 def rotate(
     programs: Programs, qkv: mx.array, norms: HeadNorms | None, spec: AttentionSpec, rotations: mx.array
 ) -> tuple[mx.array, mx.array]:
-    eps, weights = (norms.eps, (norms.query, norms.key)) if norms else (0, ())
-    queries, entries = _rotate(programs["rotate_heads"], qkv.shape[0], spec, eps)(qkv, rotations, *weights)
+    rule, weights = ((norms.eps, norms.norms_values), (norms.query, norms.key)) if norms else ((0, False), ())
+    queries, entries = _rotate(programs["rotate_heads"], len(qkv), spec, *rule)(qkv, rotations, *weights)
     return queries, entries
 
 
-def swiglu(programs: Programs, gate_up: mx.array) -> mx.array:
-    return _swiglu(programs["swiglu"], gate_up.shape)(gate_up)
+def rotate_latents(
+    programs: Programs, inputs: Sequence[mx.array], eps: float, spec: AttentionSpec, rotations: mx.array
+) -> tuple[mx.array, mx.array]:
+    """`inputs` are the plain and the rotary queries, the latents with their keys, and the latents' norm."""
+    queries, entries = _rotate_latents(programs["rotate_latents"], len(rotations), spec, eps)(
+        *inputs, rotations
+    )
+    return queries, entries
 
 
-def route(programs: Programs, logits: mx.array, top_k: int, normalize: bool) -> MlxRouting:
+def add_norm(
+    programs: Programs, x: mx.array, weight: mx.array, eps: float, residual: mx.array, factor: float
+) -> mx.array:
+    return _add_norm(programs["add_norm"], x.shape, eps)(x, weight, residual, _scalar(factor))
+
+
+@functools.cache
+def _scalar(number: float) -> mx.array:
+    return mx.array(number, mx.float32)
+
+
+def swiglu(
+    programs: Programs, gate_up: mx.array, activation: Activation = SILU, ups: mx.array | None = None
+) -> mx.array:
+    return _swiglu(programs["swiglu"], gate_up.shape, activation)(gate_up, ups)
+
+
+def activation_rule(activation: Activation) -> mx.array:
+    """Return an activation as activation.h reads it."""
+    return mx.array(list(astuple(activation)), mx.float32)
+
+
+def route(
+    programs: Programs, logits: mx.array, top_k: int, normalize: bool, scales: mx.array | None = None
+) -> MlxRouting:
     """Leave the pairs in the order of their tokens. `top_k` is at most MAX_ROUTED_EXPERTS."""
     tokens = logits.shape[0]
-    experts, weights = _route(programs["route_experts"], tokens, top_k, normalize)(logits)
+    experts, weights = _route(programs["route_experts"], tokens, top_k, normalize)(logits, scales)
     return MlxRouting(weights, experts, pair_tokens(tokens, top_k))
+
+
+def takes_sigmoid(experts: int, top_k: int, groups: int) -> bool:
+    return max(top_k, groups) <= LANES and experts <= _MOST_SIGMOID_EXPERTS
+
+
+def route_sigmoid(
+    programs: Programs, logits: mx.array, top_k: int, normalize: bool, router: SigmoidRouter, bias: mx.array
+) -> MlxRouting:
+    launch = _route_sigmoid(programs["route_sigmoid"], len(logits), top_k, normalize, router)
+    experts, weights = launch(logits, bias)
+    return MlxRouting(weights, experts, pair_tokens(len(logits), top_k))
 
 
 def sort(programs: Programs, routing: MlxRouting) -> MlxRouting:
@@ -99,27 +146,62 @@ def _rotate(
     rows: int,
     spec: AttentionSpec,
     eps: float,
+    norms_values: bool,
     qkv: mx.array,
     table: mx.array,
     *norms: mx.array,
 ) -> list[mx.array]:
-    entry_size = int8.head_words(spec.head_size) if spec.int8_kv else spec.head_size
+    lanes = qkv.shape[1] // spec.head_size * min(spec.head_size // _ROTATED_PER_LANE, LANES)
+    options = {"NORMED": bool(norms), "NORMS_VALUES": norms_values, "IS_INT8": spec.int8_kv}
     return program(
         inputs=[qkv, table, *(norms or (qkv, qkv)), mx.array(eps, mx.float32), mx.array(spec.query_heads)],
-        template=[("HEAD_SIZE", spec.head_size), ("NORMED", bool(norms)), ("IS_INT8", spec.int8_kv)],
-        grid=(-(-qkv.shape[1] // (_ROTATED_PER_LANE * LANES)) * LANES, rows, 1),
+        template=[("HEAD_SIZE", spec.head_size), *options.items()],
+        grid=(lanes + -lanes % LANES, rows, 1),
         threadgroup=_SIMDGROUP,
-        output_shapes=[(rows, spec.query_heads, spec.head_size), (rows, 2 * spec.kv_heads, entry_size)],
+        output_shapes=[(rows, spec.query_heads, spec.head_size), (rows, *slot_shape(spec))],
         output_dtypes=[qkv.dtype, mx.uint32 if spec.int8_kv else qkv.dtype],
     )
 
 
 @replayed
-def _swiglu(program: Program, shape: tuple[int, ...], gate_up: mx.array) -> mx.array:
-    width = shape[-1] // 2
+def _rotate_latents(
+    program: Program, rows: int, spec: AttentionSpec, eps: float, *arrays: mx.array
+) -> list[mx.array]:
+    dtype = arrays[0].dtype
     return program(
-        inputs=[gate_up, mx.array(width)],
-        template=[("T", gate_up.dtype)],
+        inputs=[*arrays, mx.array(eps, mx.float32)],
+        template=[
+            ("LATENT_SIZE", spec.latent_size),
+            ("ROTARY_SIZE", spec.rotary_size),
+            ("IS_INT8", spec.int8_kv),
+        ],
+        grid=(LANES, spec.query_heads + 1, rows),
+        threadgroup=_SIMDGROUP,
+        output_shapes=[(rows, spec.query_heads, spec.head_size), (rows, *slot_shape(spec))],
+        output_dtypes=[dtype, mx.uint32 if spec.int8_kv else dtype],
+    )
+
+
+@replayed
+def _add_norm(program: Program, shape: tuple[int, int], eps: float, *arrays: mx.array) -> mx.array:
+    return program(
+        inputs=[*arrays, mx.array(eps, mx.float32)],
+        template=[("T", arrays[0].dtype)],
+        grid=(_THREADGROUP[0], shape[0], 1),
+        threadgroup=_THREADGROUP,
+        output_shapes=[shape],
+        output_dtypes=[arrays[0].dtype],
+    )[0]
+
+
+@replayed
+def _swiglu(
+    program: Program, shape: tuple[int, ...], activation: Activation, gate_up: mx.array, ups: mx.array | None
+) -> mx.array:
+    width = shape[-1] // 2 if ups is None else shape[-1]
+    return program(
+        inputs=[gate_up, gate_up if ups is None else ups, activation_rule(activation), mx.array(width)],
+        template=[("T", gate_up.dtype), ("IS_JOINED", ups is None)],
         grid=(width, shape[0], 1),
         threadgroup=_THREADGROUP,
         output_shapes=[(*shape[:-1], width)],
@@ -128,10 +210,33 @@ def _swiglu(program: Program, shape: tuple[int, ...], gate_up: mx.array) -> mx.a
 
 
 @replayed
-def _route(program: Program, tokens: int, top_k: int, normalize: bool, logits: mx.array) -> list[mx.array]:
+def _route(
+    program: Program, tokens: int, top_k: int, normalize: bool, logits: mx.array, scales: mx.array | None
+) -> list[mx.array]:
     return program(
-        inputs=[logits, mx.array(top_k)],
-        template=[("T", logits.dtype), ("AMONG_CHOSEN", normalize)],
+        inputs=[logits, logits if scales is None else scales, mx.array(top_k)],
+        template=[("T", logits.dtype), ("AMONG_CHOSEN", normalize), ("SCALED", scales is not None)],
+        grid=(LANES, tokens, 1),
+        threadgroup=_SIMDGROUP,
+        output_shapes=[(tokens * top_k,), (tokens, top_k)],
+        output_dtypes=[mx.uint32, logits.dtype],
+    )
+
+
+@replayed
+def _route_sigmoid(
+    program: Program,
+    tokens: int,
+    top_k: int,
+    normalize: bool,
+    router: SigmoidRouter,
+    logits: mx.array,
+    bias: mx.array,
+) -> list[mx.array]:
+    sizes = {"EXPERTS": len(bias), "GROUPS": router.groups, "TOP_GROUPS": router.top_groups}
+    return program(
+        inputs=[logits, bias, mx.array(top_k), mx.array(router.scale, mx.float32)],
+        template=[("T", logits.dtype), ("NORMALIZE", normalize), *sizes.items()],
         grid=(LANES, tokens, 1),
         threadgroup=_SIMDGROUP,
         output_shapes=[(tokens * top_k,), (tokens, top_k)],

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import mlx.core as mx
 
-from mlxserve.checkpoint.layer_spec import DeltaShape
+from mlxserve.checkpoint.layer_spec import SILU, Activation, DeltaShape, SigmoidRouter
 from mlxserve.ops.base import (
     AttentionSpec,
+    ChainFunction,
     DeltaWeights,
     ExpertWeights,
     HeadNorms,
@@ -21,11 +22,12 @@ from mlxserve.ops.base import (
 from mlxserve.ops.metal import experts as expert_kernels
 from mlxserve.ops.metal import fused, registry
 from mlxserve.ops.metal.choice import KernelChoice
-from mlxserve.ops.metal.decode import HEAD_SIZES, DecodePlan, paged_decode, plan_decode, unsupported_reason
+from mlxserve.ops.metal.decode import DecodePlan, is_wide, paged_decode, plan_decode, unsupported_reason
 from mlxserve.ops.metal.submission import STAGES, DecodeStep, Submitter
 from mlxserve.ops.mlx import delta
 from mlxserve.ops.mlx import experts as mlx_experts
-from mlxserve.ops.mlx.ops import MlxBase, MlxCache, MlxLinear, OpsOnMlx, StepLayout
+from mlxserve.ops.mlx.cache import MlxCache, StepLayout, lay_out
+from mlxserve.ops.mlx.ops import MlxBase, MlxLinear, OpsOnMlx
 
 # Each row reads its context anew, so a longer span is better off gathering it once.
 MAX_DECODED_SPAN_TOKENS = 16
@@ -72,25 +74,31 @@ class MetalOps(MlxBase[MetalPlan]):
 
     def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> MetalPlan:
         decoded = self._decoded_spans(spec, spans)
-        plain = self._lay_out(spec, spans, first_gathered=len(decoded))
+        plain = lay_out(spec, spans, first_gathered=len(decoded))
         rotations = None
-        if spec.head_size in HEAD_SIZES and self._uses(registry.ROTATE, plain.positions.size):
+        kernel = registry.ROTATE_LATENTS if spec.latent_size else registry.ROTATE
+        if registry.can_rotate(spec) and self._uses(kernel, plain.positions.size):
             rotations = fused.rotation_table(spec, plain.positions)
         decode = plan_decode(spec, decoded) if decoded else None
         return MetalPlan(**vars(plain), sequences=len(spans), decode=decode, rotations=rotations)
 
     def chain(
         self, layers: Sequence["_Layer"]
-    ) -> Callable[[mx.array, Sequence[MlxCache | delta.MlxStates], Sequence[MetalPlan]], mx.array]:
+    ) -> ChainFunction[mx.array, MlxCache, delta.MlxStates, MetalPlan]:
         bounds = [len(layers) * stage // STAGES for stage in range(STAGES + 1)]
 
         def run(
-            x: mx.array, caches: Sequence[MlxCache | delta.MlxStates], plans: Sequence[MetalPlan]
+            x: mx.array,
+            caches: Sequence[MlxCache | delta.MlxStates],
+            plans: Sequence[MetalPlan],
+            inputs: Sequence[mx.array | None],
         ) -> mx.array:
             ends = []
             for part in itertools.starmap(slice, itertools.pairwise(bounds)):
-                ends.append(x := run_layers(self, layers[part], x, caches[part], plans[part]))
-            step = DecodeStep(len(x), plans[0].sequences, ends if len(layers) >= STAGES else (), bounds[-2])
+                ends.append(x := run_layers(self, layers[part], x, caches[part], plans[part], inputs[part]))
+            # A layer that reads another's pool would hold it until the next step had written to it.
+            has_stages = len(layers) >= STAGES and plans[-1].spec.has_own_kv
+            step = DecodeStep(len(x), plans[0].sequences, ends if has_stages else (), bounds[-2])
             self.submitter.built = None if any(plan.gathers for plan in plans) else step
             return x
 
@@ -120,24 +128,45 @@ class MetalOps(MlxBase[MetalPlan]):
 
     def _decoded_spans(self, spec: AttentionSpec, spans: Sequence[Span]) -> Sequence[Span]:
         count = next((i for i, span in enumerate(spans) if span.count > MAX_DECODED_SPAN_TOKENS), len(spans))
-        if not count or unsupported_reason(spec.query_heads, spec.kv_heads, spec.head_size):
+        if not count or unsupported_reason(spec):
             return ()
         short = spans[:count]
         rows = sum(span.count for span in short)
         mean_depth = sum(span.count * (span.start + span.count) for span in short) // rows
-        return short if self.choice.uses(registry.ATTENTION, rows, mean_depth) else ()
+        kernel = registry.WIDE_ATTENTION if is_wide(spec) else registry.ATTENTION
+        return (
+            short if self.choice.uses(kernel, rows, min(mean_depth, spec.window_tokens or mean_depth)) else ()
+        )
+
+    def add_norm(
+        self, x: mx.array, weight: mx.array, eps: float, residual: mx.array, factor: float = 1
+    ) -> mx.array:
+        if self._uses(registry.ADD_NORM, len(x)):
+            return fused.add_norm(self._programs, x, weight, eps, residual, factor)
+        return super().add_norm(x, weight, eps, residual, factor)
 
     def rotate(self, qkv: mx.array, norms: HeadNorms | None, plan: MetalPlan) -> tuple[mx.array, mx.array]:
         if plan.rotations is None:
             return super().rotate(qkv, norms, plan)
         return fused.rotate(self._programs, qkv, norms, plan.spec, plan.rotations)
 
-    def attend(self, q: mx.array, kv: mx.array, cache: MlxCache, plan: MetalPlan) -> mx.array:
+    def rotate_latents(
+        self, plain: mx.array, rotary: mx.array, kv: mx.array, norm: mx.array, eps: float, plan: MetalPlan
+    ) -> tuple[mx.array, mx.array]:
+        if plan.rotations is None:
+            return super().rotate_latents(plain, rotary, kv, norm, eps, plan)
+        return fused.rotate_latents(self._programs, (plain, rotary, kv, norm), eps, plan.spec, plan.rotations)
+
+    def attend(
+        self, q: mx.array, kv: mx.array, cache: MlxCache, plan: MetalPlan, sinks: mx.array | None = None
+    ) -> mx.array:
         if plan.decode is None:
-            return super().attend(q, kv, cache, plan)
+            return super().attend(q, kv, cache, plan, sinks)
         unstored = cache.unstored if plan.unstored else None
-        decoded = paged_decode(self._programs, q, cache.slots, plan.decode, unstored)
-        return mx.concatenate([decoded, super().attend(q, kv, cache, plan)]) if plan.gathers else decoded
+        decoded = paged_decode(self._programs, q, cache.slots, plan.decode, unstored, sinks)
+        return (
+            mx.concatenate([decoded, super().attend(q, kv, cache, plan, sinks)]) if plan.gathers else decoded
+        )
 
     def recur(
         self, mixed: mx.array, state: delta.State, weights: DeltaWeights
@@ -160,16 +189,35 @@ class MetalOps(MlxBase[MetalPlan]):
         gated: mx.array = self._sigmoid_gate(x, gates, residual)
         return gated
 
-    def swiglu(self, gate_up: mx.array) -> mx.array:
+    def swiglu(
+        self, gate_up: mx.array, activation: Activation = SILU, ups: mx.array | None = None
+    ) -> mx.array:
         if self._uses(registry.SWIGLU, gate_up.shape[0]):
-            return fused.swiglu(self._programs, gate_up)
-        return super().swiglu(gate_up)
+            return fused.swiglu(self._programs, gate_up, activation, ups)
+        return super().swiglu(gate_up, activation, ups)
 
-    def route(self, logits: mx.array, top_k: int, normalize: bool) -> mlx_experts.MlxRouting:
-        tokens, experts = logits.shape
-        if top_k > fused.MAX_ROUTED_EXPERTS or not self._uses(registry.ROUTE, tokens):
-            return super().route(logits, top_k, normalize)
-        routing, pairs = fused.route(self._programs, logits, top_k, normalize), tokens * top_k
+    def route(
+        self, logits: mx.array, top_k: int, normalize: bool, scales: mx.array | None = None
+    ) -> mlx_experts.MlxRouting:
+        if top_k > fused.MAX_ROUTED_EXPERTS or not self._uses(registry.ROUTE, len(logits)):
+            return super().route(logits, top_k, normalize, scales)
+        return self._sorted(fused.route(self._programs, logits, top_k, normalize, scales), logits.shape[1])
+
+    def route_sigmoid(
+        self, logits: mx.array, top_k: int, normalize: bool, router: SigmoidRouter, bias: mx.array
+    ) -> mlx_experts.MlxRouting:
+        if not (
+            fused.takes_sigmoid(len(bias), top_k, router.groups)
+            and self._uses(registry.ROUTE_SIGMOID, len(logits))
+        ):
+            return super().route_sigmoid(logits, top_k, normalize, router, bias)
+        return self._sorted(
+            fused.route_sigmoid(self._programs, logits, top_k, normalize, router, bias), len(bias)
+        )
+
+    def _sorted(self, routing: mlx_experts.MlxRouting, experts: int) -> mlx_experts.MlxRouting:
+        """Sort the pairs by expert, where there are enough for that to pay."""
+        pairs = routing.weights.size
         if pairs < mlx_experts.SORT_FROM_PAIRS:
             return routing
         if pairs < min(_GROUPED_PAIRS_PER_EXPERT * experts, _MAX_KERNEL_SORTED_PAIRS):
@@ -192,7 +240,7 @@ class MetalOps(MlxBase[MetalPlan]):
     ) -> mx.array:
         if not (self._uses(registry.EXPERTS, len(x)) and expert_kernels.takes(weights)):
             return super().experts(x, weights, routing, residual)
-        gates = self.linear(x, weights.shared.gate) if weights.shared else None
+        gates = self.linear(x, weights.shared.gate) if weights.shared and weights.shared.gate else None
         return expert_kernels.run(self._programs, x, weights, routing, gates, residual)
 
     def top_p_floor(self, weights: mx.array, shares: mx.array) -> mx.array:

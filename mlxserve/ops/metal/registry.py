@@ -6,11 +6,14 @@ go by these records, so no other file keeps a list of kernels.
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from mlxserve.ops.metal import checks, workloads
-from mlxserve.ops.metal.decode import HEAD_SIZES, unsupported_reason
-from mlxserve.ops.metal.fused import MAX_ROUTED_EXPERTS
+from mlxserve.ops.base import AttentionSpec
+from mlxserve.ops.metal import workloads
+from mlxserve.ops.metal.checks import attention, feed_forward, recurrence, sampling
+from mlxserve.ops.metal.checks.case import KernelCheck
+from mlxserve.ops.metal.decode import HEAD_SIZES, is_wide, unsupported_reason
+from mlxserve.ops.metal.fused import MAX_ROUTED_EXPERTS, takes_sigmoid
 from mlxserve.ops.metal.shape import KernelShape
 from mlxserve.ops.metal.source import KernelSource, Programs
 from mlxserve.ops.mlx.ops import MlxOps
@@ -25,7 +28,7 @@ class Kernel:
     sources: tuple[KernelSource, ...]
     fallbacks: tuple[Callable[..., object], ...]
     """These plain ops run where the kernel is wrong or slower. `MetalOps` overrides each of them."""
-    check: checks.KernelCheck
+    check: KernelCheck
     workload: workloads.Workload
     fits: Callable[[KernelShape], bool] = lambda shape: True
     """Whether a model of this shape can use the kernel."""
@@ -37,24 +40,33 @@ class Kernel:
     """A step with more rows takes the fallback."""
 
 
+def can_rotate(spec: AttentionSpec) -> bool:
+    """Tell whether the kernel for this kind of attention can prepare its heads."""
+    return not unsupported_reason(spec) if spec.latent_size else spec.head_size in HEAD_SIZES
+
+
+_DECODE_INPUTS = ("queries", "pool", "unstored", "tables", "partitions", "page_tokens", "scale")
+_MERGE = KernelSource(
+    "merge_partitions", inputs=("partials", "log_sums", "row_starts"), outputs=("attended",)
+)
 ATTENTION = Kernel(
     "attention",
     sources=(
-        KernelSource(
-            "paged_decode",
-            inputs=("queries", "pool", "unstored", "tables", "partitions", "page_tokens", "scale"),
-            outputs=("attended", "log_sums"),
-        ),
-        KernelSource(
-            "merge_partitions", inputs=("partials", "log_sums", "row_starts"), outputs=("attended",)
-        ),
+        KernelSource("paged_decode", inputs=(*_DECODE_INPUTS, "sinks"), outputs=("attended", "log_sums")),
+        _MERGE,
     ),
     fallbacks=(MlxOps.attend,),
-    check=checks.attention,
+    check=attention.attention,
     workload=workloads.attention,
-    fits=lambda shape: not unsupported_reason(shape.query_heads, shape.kv_heads, shape.head_size),
+    fits=lambda shape: not unsupported_reason(shape.spec) and not is_wide(shape.spec),
     timed_at_depths=True,
     timed_in_prefill=False,
+)
+WIDE_ATTENTION = replace(
+    ATTENTION,
+    name="wide_attention",
+    sources=(KernelSource("wide_decode", inputs=_DECODE_INPUTS, outputs=("attended", "log_sums")), _MERGE),
+    fits=lambda shape: not unsupported_reason(shape.spec) and is_wide(shape.spec),
 )
 ROTATE = Kernel(
     "rotate",
@@ -66,27 +78,68 @@ ROTATE = Kernel(
         ),
     ),
     fallbacks=(MlxOps.rotate,),
-    check=checks.rotate,
+    check=attention.rotate,
     workload=workloads.rotate,
-    fits=lambda shape: shape.head_size in HEAD_SIZES,
+    fits=lambda shape: can_rotate(shape.spec) and not shape.latent_size,
+)
+ROTATE_LATENTS = Kernel(
+    "rotate_latents",
+    sources=(
+        KernelSource(
+            "rotate_latents",
+            inputs=("plain", "rotary", "kv", "norm", "rotations", "eps"),
+            outputs=("queries", "entries"),
+        ),
+    ),
+    fallbacks=(MlxOps.rotate_latents,),
+    check=attention.rotate_latents,
+    workload=workloads.rotate_latents,
+    fits=lambda shape: can_rotate(shape.spec) and shape.latent_size > 0,
+)
+ADD_NORM = Kernel(
+    "add_norm",
+    sources=(
+        KernelSource("add_norm", inputs=("x", "weight", "residual", "factor", "eps"), outputs=("out",)),
+    ),
+    fallbacks=(MlxOps.add_norm,),
+    check=feed_forward.add_norm,
+    workload=workloads.add_norm,
+    fits=lambda shape: shape.norms_outputs,
 )
 SWIGLU = Kernel(
     "swiglu",
-    sources=(KernelSource("swiglu", inputs=("gate_up", "width"), outputs=("activated",)),),
+    sources=(KernelSource("swiglu", inputs=("gate_up", "ups", "rule", "width"), outputs=("activated",)),),
     fallbacks=(MlxOps.swiglu,),
-    check=checks.swiglu,
+    check=feed_forward.swiglu,
     workload=workloads.swiglu,
+    fits=lambda shape: shape.mlp_width > 0,
 )
+_SORT = KernelSource("sort_pairs", inputs=("chosen", "top_k"), outputs=("experts", "tokens", "places"))
 ROUTE = Kernel(
     "route",
     sources=(
-        KernelSource("route_experts", inputs=("logits", "top_k"), outputs=("experts", "weights")),
-        KernelSource("sort_pairs", inputs=("chosen", "top_k"), outputs=("experts", "tokens", "places")),
+        KernelSource("route_experts", inputs=("logits", "scales", "top_k"), outputs=("experts", "weights")),
+        _SORT,
     ),
     fallbacks=(MlxOps.route,),
-    check=checks.route,
+    check=feed_forward.route,
     workload=workloads.route,
-    fits=lambda shape: 0 < shape.top_k <= MAX_ROUTED_EXPERTS,
+    fits=lambda shape: 0 < shape.top_k <= MAX_ROUTED_EXPERTS and not shape.sigmoid_groups,
+)
+ROUTE_SIGMOID = Kernel(
+    "route_sigmoid",
+    sources=(
+        KernelSource(
+            "route_sigmoid", inputs=("logits", "bias", "top_k", "scale"), outputs=("experts", "weights")
+        ),
+        _SORT,
+    ),
+    fallbacks=(MlxOps.route_sigmoid,),
+    check=feed_forward.route_sigmoid,
+    workload=workloads.route,
+    fits=lambda shape: (
+        shape.sigmoid_groups > 0 and takes_sigmoid(shape.experts, shape.top_k, shape.sigmoid_groups)
+    ),
 )
 COMBINE = Kernel(
     "combine",
@@ -96,7 +149,7 @@ COMBINE = Kernel(
         ),
     ),
     fallbacks=(MlxOps.combine,),
-    check=checks.combine,
+    check=feed_forward.combine,
     workload=workloads.combine,
     fits=lambda shape: shape.experts > 0,
 )
@@ -104,8 +157,9 @@ TOP_K = Kernel(
     "top_k",
     sources=(KernelSource("top_scores", inputs=("scores", "labels", "count"), outputs=("best", "tokens")),),
     fallbacks=(MlxOps.top_scores,),
-    check=checks.top_k,
+    check=sampling.top_k,
     workload=workloads.top_k,
+    fits=lambda shape: shape.vocab_size > 0,
     timed_in_prefill=False,
 )
 DELTA = Kernel(
@@ -121,7 +175,7 @@ DELTA = Kernel(
         ),
     ),
     fallbacks=(MlxOps.convolve, MlxOps.gated_norm),
-    check=checks.delta,
+    check=recurrence.delta,
     workload=workloads.delta,
     fits=lambda shape: bool(shape.delta_sizes),
 )
@@ -135,19 +189,19 @@ DELTA_STEP = Kernel(
         ),
     ),
     fallbacks=(MlxOps.recur,),
-    check=checks.delta_step,
+    check=recurrence.delta_step,
     workload=workloads.delta_step,
     fits=lambda shape: bool(shape.delta_sizes),
     timed_in_prefill=False,
     most_rows=16,
 )
-_MATRICES = ("codes", "scales", "biases", "shared_codes", "shared_scales", "shared_biases")
+_MATRICES = ("codes", "scales", "biases", "shared_codes", "shared_scales", "shared_biases", "offsets")
 EXPERTS = Kernel(
     "experts",
     sources=(
         KernelSource(
             "expert_gate_up",
-            inputs=("x", "experts", "places", *_MATRICES, "top_k", "group_shift"),
+            inputs=("x", "experts", "places", *_MATRICES, "rule", "top_k", "group_shift"),
             outputs=("activated",),
         ),
         KernelSource(
@@ -166,7 +220,7 @@ EXPERTS = Kernel(
         ),
     ),
     fallbacks=(MlxOps.experts,),
-    check=checks.experts,
+    check=feed_forward.experts,
     workload=workloads.experts,
     fits=lambda shape: shape.experts > 0,
     timed_in_prefill=False,
@@ -177,14 +231,30 @@ TOP_P = Kernel(
     "top_p",
     sources=(KernelSource("top_p_floor", inputs=("weights", "shares"), outputs=("floors",)),),
     fallbacks=(MlxOps.top_p_floor,),
-    check=checks.top_p,
+    check=sampling.top_p,
     workload=workloads.top_p,
+    fits=lambda shape: shape.vocab_size > 0,
     timed_in_prefill=False,
 )
 
 KERNELS = {
     kernel.name: kernel
-    for kernel in (ATTENTION, ROTATE, SWIGLU, ROUTE, COMBINE, TOP_K, DELTA, DELTA_STEP, EXPERTS, TOP_P)
+    for kernel in (
+        ATTENTION,
+        ROTATE,
+        SWIGLU,
+        ROUTE,
+        COMBINE,
+        TOP_K,
+        DELTA,
+        DELTA_STEP,
+        EXPERTS,
+        TOP_P,
+        WIDE_ATTENTION,
+        ROTATE_LATENTS,
+        ADD_NORM,
+        ROUTE_SIGMOID,
+    )
 }
 
 
@@ -197,6 +267,16 @@ def kernel_named(name: str) -> Kernel:
 def usable_kernels(shape: KernelShape) -> tuple[str, ...]:
     """Return the names of the kernels that a model of this shape can use."""
     return tuple(name for name, kernel in KERNELS.items() if kernel.fits(shape))
+
+
+def share_out(shapes: Iterable[KernelShape]) -> dict[KernelShape, tuple[str, ...]]:
+    """Give each kernel to the first of these shapes that can use it."""
+    shares: dict[KernelShape, tuple[str, ...]] = {}
+    for shape in shapes:
+        shares[shape] = tuple(
+            name for name in usable_kernels(shape) if not any(name in each for each in shares.values())
+        )
+    return shares
 
 
 def load_programs(kernels: Iterable[Kernel]) -> Programs:

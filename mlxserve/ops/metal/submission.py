@@ -17,8 +17,8 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from mlxserve.ops.mlx.cache import MlxCache
 from mlxserve.ops.mlx.delta import MlxStates
-from mlxserve.ops.mlx.ops import MlxCache
 
 STAGES = 4
 # MLX closes a command buffer after about 50 dispatches, or once its arrays hold about 50 Mi elements. It
@@ -49,7 +49,7 @@ class DecodeStep:
     rows: int
     sequences: int
     stage_ends: Sequence[mx.array]
-    """The hidden states after each stage. There are none for a model of fewer layers than stages."""
+    """The hidden states after each stage. There are none if the model cannot be staggered."""
     last_stage_layer: int
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import mlx.core as mx
 import numpy as np
 
+from mlxserve.checkpoint.quantization import FP4_FORMATS
 from mlxserve.ops.base import (
     MAX_TOP_SCORES,
     DeltaWeights,
@@ -55,13 +56,36 @@ def attention(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> Time
     cache = ops.new_cache(shape.spec, sum(len(span.pages) for span in spans))
     queries = _random(shape, bucket.rows, shape.query_heads, shape.head_size)
     # Only a first chunk reads its own rows instead of the pool, so those can be anything.
-    return TimedOp(queries, lambda x: [ops.attend(x, x, cache, plan)])
+    sinks = mx.ones(shape.query_heads) if shape.has_sinks else None
+    return TimedOp(queries, lambda x: [ops.attend(x, x, cache, plan, sinks)])
 
 
 def rotate(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:
     plan, weight = ops.plan(shape.spec, _decode_spans(shape, bucket)), _random(shape, shape.head_size)
-    norms = HeadNorms(weight, weight, _NORM_EPS) if shape.qk_norm else None
-    return TimedOp(_random(shape, bucket.rows, shape.qkv_width), lambda x: ops.rotate(x, norms, plan))
+    norms = HeadNorms(weight, weight, _NORM_EPS, shape.norms_values) if shape.qk_norm else None
+    return TimedOp(
+        _random(shape, bucket.rows, shape.qkv_width),
+        lambda x: ops.rotate(x, norms, plan)[: 1 + shape.has_own_kv],
+    )
+
+
+def rotate_latents(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:
+    spec, rows = shape.spec, bucket.rows
+    plan, norm = ops.plan(spec, _decode_spans(shape, bucket)), _random(shape, spec.latent_size)
+    plain, rotary = (
+        _random(shape, rows, spec.query_heads * size) for size in (spec.latent_size, spec.rotary_size)
+    )
+    return TimedOp(
+        _random(shape, rows, spec.head_size),
+        lambda x: ops.rotate_latents(plain, rotary, x, norm, _NORM_EPS, plan),
+    )
+
+
+def add_norm(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:
+    weight = _random(shape, shape.hidden_size)
+    return TimedOp(
+        _random(shape, bucket.rows, shape.hidden_size), lambda x: [ops.add_norm(x, weight, _NORM_EPS, x)]
+    )
 
 
 def swiglu(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:
@@ -69,8 +93,13 @@ def swiglu(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp
 
 
 def route(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:
+    ones = mx.ones(shape.experts)
+
     def op(logits: mx.array) -> list[mx.array]:
-        routing = ops.route(logits, shape.top_k, shape.normalize)
+        if shape.sigmoid_groups:
+            routing = ops.route_sigmoid(logits, shape.top_k, shape.normalize, shape.router, ones)
+        else:
+            routing = ops.route(logits, shape.top_k, shape.normalize, ones if shape.scales_experts else None)
         return [part for part in reversed(routing) if isinstance(part, mx.array)]
 
     return TimedOp(_random(shape, bucket.rows, shape.experts), op)
@@ -122,11 +151,17 @@ def experts(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedO
 
     def linear(*rows: int, inputs: int) -> MlxLinear:
         codes = mx.ones((*rows, inputs * _BITS // 32), mx.uint32)
+        bias = mx.ones(rows, shape.dtype) if shape.has_expert_bias else None
+        if form := FP4_FORMATS.get(shape.fp4_mode):
+            scales = mx.ones((*rows, inputs // form.group_size), mx.uint8)
+            return MlxLinear((Matrix(codes, scales, None, _BITS, form.group_size, bias, form.mode),))
         scales = mx.full((*rows, inputs // _GROUP_SIZE), 1 / inputs, shape.dtype)
-        return MlxLinear((Matrix(codes, scales, -scales, _BITS, _GROUP_SIZE),))
+        return MlxLinear((Matrix(codes, scales, -scales, _BITS, _GROUP_SIZE, bias),))
 
     shared = SharedExpert(
-        linear(2 * width, inputs=hidden), linear(hidden, inputs=width), linear(1, inputs=hidden)
+        linear(2 * width, inputs=hidden),
+        linear(hidden, inputs=width),
+        linear(1, inputs=hidden) if shape.gates_shared_expert else None,
     )
     weights = ExpertWeights(
         linear(count, 2 * width, inputs=hidden),

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from mlxserve.checkpoint.layer_spec import SigmoidRouter
 from mlxserve.core.errors import UserError
 from mlxserve.ops.base import Matrix
 
 # Below this many pairs of token and expert, few share an expert and sorting costs more than it saves.
 SORT_FROM_PAIRS = 64
+_LEAST_TOTAL = 1e-20
 
 
 class MlxRouting(NamedTuple):
@@ -40,12 +42,33 @@ def check_supported(parts: Sequence[Matrix], dtype: mx.Dtype) -> None:
         )
 
 
-def route(logits: mx.array, top_k: int, normalize: bool) -> MlxRouting:
+def route(logits: mx.array, top_k: int, normalize: bool, scales: mx.array | None = None) -> MlxRouting:
     experts = mx.argpartition(logits, -top_k, axis=-1)[:, -top_k:]
     if normalize:
         weights = mx.softmax(mx.take_along_axis(logits, experts, axis=-1), axis=-1, precise=True)
     else:
         weights = mx.take_along_axis(mx.softmax(logits, axis=-1, precise=True), experts, axis=-1)
+    return _routing(weights if scales is None else (weights * scales[experts]).astype(logits.dtype), experts)
+
+
+def route_sigmoid(
+    logits: mx.array, top_k: int, normalize: bool, router: SigmoidRouter, bias: mx.array
+) -> MlxRouting:
+    shares = mx.sigmoid(logits.astype(mx.float32))
+    scores = shares + bias
+    if dropped := router.groups - router.top_groups:
+        by_group = scores.reshape(len(scores), router.groups, -1)
+        sums = mx.topk(by_group, 2, axis=-1).sum(axis=-1, keepdims=True)
+        worst = mx.argpartition(sums, dropped - 1, axis=1)[:, :dropped]
+        scores = mx.put_along_axis(by_group, worst, mx.array(-mx.inf), axis=1).flatten(1)
+    experts = mx.argpartition(scores, -top_k, axis=-1)[:, -top_k:]
+    weights = mx.take_along_axis(shares, experts, axis=-1)
+    if normalize:
+        weights = weights / (weights.sum(axis=-1, keepdims=True) + _LEAST_TOTAL)
+    return _routing((weights * router.scale).astype(logits.dtype), experts)
+
+
+def _routing(weights: mx.array, experts: mx.array) -> MlxRouting:
     routing = MlxRouting(weights, experts.flatten(), pair_tokens(*experts.shape))
     return routing if experts.size < SORT_FROM_PAIRS else grouped(routing)
 
@@ -79,6 +102,11 @@ def multiply(x: mx.array, parts: Sequence[Matrix], routing: MlxRouting, per_toke
 
 
 def _multiply(x: mx.array, matrix: Matrix, rows: mx.array | None, routing: MlxRouting) -> mx.array:
+    products = _products(x, matrix, rows, routing)
+    return products if matrix.bias is None else products + mx.expand_dims(matrix.bias[routing.experts], 1)
+
+
+def _products(x: mx.array, matrix: Matrix, rows: mx.array | None, routing: MlxRouting) -> mx.array:
     if matrix.scales is None:
         weight = matrix.weight.swapaxes(1, 2)
         return mx.gather_mm(x, weight, rows, routing.experts, sorted_indices=routing.is_grouped)
@@ -91,6 +119,7 @@ def _multiply(x: mx.array, matrix: Matrix, rows: mx.array | None, routing: MlxRo
         routing.experts,
         group_size=matrix.group_size,
         bits=matrix.bits,
+        mode=matrix.mode,
         sorted_indices=routing.is_grouped,
     )
 

@@ -22,7 +22,11 @@ def pack(heads: mx.array) -> mx.array:
     return mx.concatenate([codes.view(mx.uint32), scales.view(mx.uint32)], axis=-1)
 
 
-def unpack(words: mx.array, dtype: mx.Dtype) -> mx.array:
+def unpack(words: mx.array, dtype: mx.Dtype, latent_size: int = 0) -> mx.array:
+    """A latent is packed apart from the key that follows it."""
+    if latent_size:
+        parts = mx.split(words, [head_words(latent_size)], axis=-1)
+        return mx.concatenate([unpack(part, dtype) for part in parts], axis=-1)
     # Multiplied in `dtype`: a float32 copy of a deep context would take much of what int8 saves.
     codes = words.view(mx.int8)[..., :-CODES_PER_WORD]
     return codes.astype(dtype) * words[..., -1:].view(mx.float32).astype(dtype)

@@ -3,19 +3,17 @@
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
 
 import mlx.core as mx
-import numpy as np
-from numpy.typing import NDArray
 
-from mlxserve.checkpoint.layer_spec import DeltaShape
-from mlxserve.core.errors import UserError
+from mlxserve.checkpoint.layer_spec import SILU, Activation, DeltaShape, SigmoidRouter
 from mlxserve.ops.base import (
     AttentionSpec,
+    ChainFunction,
     DeltaWeights,
     ExpertWeights,
     HeadNorms,
@@ -28,12 +26,10 @@ from mlxserve.ops.base import (
 )
 from mlxserve.ops.mlx import delta, int8
 from mlxserve.ops.mlx import experts as mlx_experts
+from mlxserve.ops.mlx.cache import MlxCache, StepLayout, lay_out
 from mlxserve.ops.mlx.delta import MlxStates
 from mlxserve.ops.mlx.experts import MlxRouting
 from mlxserve.sizing.scratch_sizes import gather_scratch
-
-# Stands for a pair that does not turn, whose period would be infinite.
-_SLOWEST_FREQUENCY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -49,92 +45,6 @@ class MlxLinear:
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
-
-
-class MlxCache:
-    """Holds one layer's KV as [pages * page_tokens, 2 * kv_heads, head_size]: K heads, then V heads.
-
-    With int8 KV, a head is the words of int8.py instead.
-    MLX scatters in place only while nothing else holds the array, so never keep a view of `slots`.
-    """
-
-    def __init__(self, spec: AttentionSpec, pages: int, dtype: mx.Dtype) -> None:
-        self._page_tokens = spec.page_tokens
-        width = spec.head_size
-        if spec.int8_kv:
-            if width % int8.CODES_PER_WORD:
-                raise UserError(
-                    f"--kv-cache-dtype int8 needs a head size that is a multiple of 4, not {width}. "
-                    "Leave the flag out."
-                )
-            width, dtype = int8.head_words(width), mx.uint32
-        self.slots = mx.zeros((pages * spec.page_tokens, 2 * spec.kv_heads, width), dtype)
-        mx.eval(self.slots)
-        self.unstored: mx.array | None = None
-        """The KV of a round of drafts, as [sequences, passes] slots."""
-
-    @property
-    def nbytes(self) -> int:
-        return self.slots.nbytes
-
-    def store(self, kv: mx.array, plan: "StepLayout") -> None:
-        if not plan.unstored:
-            self.slots[plan.write_slots] = kv
-        elif plan.unstored == 1 or self.unstored is None:
-            self.unstored = mx.expand_dims(kv, 1)
-        else:
-            self.unstored = mx.concatenate([self.unstored[: len(kv)], mx.expand_dims(kv, 1)], axis=1)
-
-    def grow(self, pages: int) -> None:
-        added_slots = pages * self._page_tokens - self.slots.shape[0]
-        self._replace(mx.pad(self.slots, [(0, added_slots), (0, 0), (0, 0)]))
-
-    def shrink(self, pages: int, moves: Mapping[int, int]) -> None:
-        # A slice would keep the whole buffer alive; a gather makes a new one.
-        sources = np.arange(pages, dtype=np.int32)
-        sources[list(moves.values())] = list(moves)
-        self._replace(self.slots[self._slots_of(sources)])
-
-    def read(self, pages: Sequence[int]) -> mx.array:
-        return self.slots[self._slots_of(pages)].view(mx.uint8).reshape(len(pages), -1)
-
-    def write(self, pages: Sequence[int], contents: mx.array) -> None:
-        self.slots[self._slots_of(pages)] = contents.view(self.slots.dtype).reshape(-1, *self.slots.shape[1:])
-
-    def _slots_of(self, pages: Sequence[int] | NDArray[np.int32]) -> mx.array:
-        first_slots = np.asarray(pages, np.int32)[:, None] * self._page_tokens
-        return mx.array((first_slots + np.arange(self._page_tokens, dtype=np.int32)).ravel())
-
-    def _replace(self, slots: mx.array) -> None:
-        self.slots = slots
-        mx.eval(self.slots)
-        # The old array is of no use to any later request for memory, so hand it back now.
-        mx.synchronize()
-        mx.clear_cache()
-
-
-@dataclass(frozen=True)
-class Gather:
-    """Says how one span attends: its rows of the step, and the slots of its stored context."""
-
-    rows: slice
-    slots: mx.array | None
-    """None for a first chunk, whose context is its own rows."""
-
-
-@dataclass(frozen=True)
-class StepLayout:
-    """Says where each row of a step belongs. Both back ends on MLX extend it into their plan."""
-
-    spec: AttentionSpec
-    positions: NDArray[np.int32]
-    offsets: mx.array
-    """The positions again, on the device."""
-    write_slots: mx.array
-    periods: mx.array
-    gathers: tuple[Gather, ...]
-    runs: tuple[delta.Run, ...]
-    unstored: int
 
 
 @dataclass(frozen=True)
@@ -162,7 +72,9 @@ class MlxBase(ABC, Generic[LayoutT]):
         return Matrix(weight, scales, biases, bits, group_size, matrix.bias)
 
     def load_linear(self, parts: Sequence[Matrix]) -> MlxLinear:
-        runs = itertools.groupby(parts, key=lambda part: (part.bits, part.group_size, part.bias is None))
+        runs = itertools.groupby(
+            parts, key=lambda part: (part.bits, part.group_size, part.mode, part.bias is None)
+        )
         return MlxLinear(tuple(self._join(list(run)) for _, run in runs))
 
     def load_experts(self, parts: Sequence[Matrix]) -> MlxLinear:
@@ -185,7 +97,7 @@ class MlxBase(ABC, Generic[LayoutT]):
         return matrix
 
     def _concatenate(self, arrays: list[mx.array], axis: int) -> mx.array:
-        if arrays[0].dtype != mx.uint32:
+        if mx.issubdtype(arrays[0].dtype, mx.floating):
             # Scales of another type would silently widen every activation after them.
             arrays = [array.astype(self.kv_dtype) for array in arrays]
         return mx.concatenate(arrays, axis)
@@ -211,51 +123,23 @@ class MlxBase(ABC, Generic[LayoutT]):
     @abstractmethod
     def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> LayoutT: ...
 
-    def _lay_out(self, spec: AttentionSpec, spans: Sequence[Span], first_gathered: int) -> StepLayout:
-        page_tokens = spec.page_tokens
-        positions: list[int] = []
-        write_slots: list[int] = []
-        gathers = []
-        for index, span in enumerate(spans):
-            end = span.start + span.count
-            if index >= first_gathered:
-                gathered = None
-                if span.start or span.unstored:
-                    pages = span.pages[: -(-end // page_tokens), None]
-                    slots = pages * page_tokens + np.arange(page_tokens, dtype=np.int32)
-                    gathered = mx.array(slots.ravel()[: end - span.unstored])
-                gathers.append(Gather(slice(len(positions), len(positions) + span.count), gathered))
-            # In plain Python, which for the usual span of one token is several times quicker than NumPy.
-            positions += (covered := range(span.start, end))
-            write_slots += [
-                span.pages.item(p // page_tokens) * page_tokens + p % page_tokens for p in covered
-            ]
-        return StepLayout(
-            spec=spec,
-            positions=np.array(positions, np.int32),
-            offsets=mx.array(positions, mx.int32),
-            write_slots=mx.array(write_slots, mx.int32),
-            periods=_periods(spec),
-            gathers=tuple(gathers),
-            runs=delta.plan_runs(spans),
-            unstored=spans[0].unstored,
-        )
-
     def embed(self, tokens: mx.array, table: MlxLinear) -> mx.array:
         (matrix,) = table.parts
-        if matrix.scales is None or matrix.biases is None:
+        if matrix.scales is None:
             rows: mx.array = matrix.weight[tokens]
             return rows
-        return mx.dequantize(
-            matrix.weight[tokens],
-            matrix.scales[tokens],
-            matrix.biases[tokens],
-            matrix.group_size,
-            matrix.bits,
-        )
+        biases = None if matrix.biases is None else matrix.biases[tokens]
+        form = (matrix.group_size, matrix.bits, matrix.mode)
+        return mx.dequantize(matrix.weight[tokens], matrix.scales[tokens], biases, *form, dtype=self.kv_dtype)
 
     def rms_norm(self, x: mx.array, weight: mx.array, eps: float) -> mx.array:
         return mx.fast.rms_norm(x, weight, eps)
+
+    def add_norm(
+        self, x: mx.array, weight: mx.array, eps: float, residual: mx.array, factor: float = 1
+    ) -> mx.array:
+        total = residual + mx.fast.rms_norm(x, weight, eps)
+        return total if factor == 1 else total * factor
 
     def linear(self, x: mx.array, layer: MlxLinear, residual: mx.array | None = None) -> mx.array:
         parts = layer.parts
@@ -266,8 +150,34 @@ class MlxBase(ABC, Generic[LayoutT]):
         )
         return y if residual is None else residual + y
 
-    def attention(self, qkv: mx.array, norms: HeadNorms | None, cache: MlxCache, plan: LayoutT) -> mx.array:
+    def head_linear(self, x: mx.array, layer: MlxLinear, heads: int) -> mx.array:
+        by_head = x.reshape(len(x), heads, -1).swapaxes(0, 1)
+        return _multiply(by_head, layer.parts[0]).swapaxes(0, 1).flatten(1)
+
+    def attention(
+        self,
+        qkv: mx.array,
+        norms: HeadNorms | None,
+        cache: MlxCache,
+        plan: LayoutT,
+        sinks: mx.array | None = None,
+    ) -> mx.array:
         q, kv = self.rotate(qkv, norms, plan)
+        if plan.spec.has_own_kv:
+            cache.store(kv, plan)
+        return self.attend(q, kv, cache, plan, sinks)
+
+    def latent_attention(
+        self,
+        plain: mx.array,
+        rotary: mx.array,
+        kv: mx.array,
+        norm: mx.array,
+        eps: float,
+        cache: MlxCache,
+        plan: LayoutT,
+    ) -> mx.array:
+        q, kv = self.rotate_latents(plain, rotary, kv, norm, eps, plan)
         cache.store(kv, plan)
         return self.attend(q, kv, cache, plan)
 
@@ -275,29 +185,54 @@ class MlxBase(ABC, Generic[LayoutT]):
         cache.store(self.rotate(qkv, norms, plan)[1], plan)
 
     def rotate(self, qkv: mx.array, norms: HeadNorms | None, plan: LayoutT) -> tuple[mx.array, mx.array]:
-        """[rows, query_heads, head_size], and each row's slot of the pool."""
+        """[rows, query_heads, head_size], and each row's slot of the pool if it has keys."""
         spec = plan.spec
         heads = qkv.reshape(qkv.shape[0], -1, spec.head_size)
-        q, k, v = mx.split(heads, [spec.query_heads, spec.query_heads + spec.kv_heads], axis=1)
+        q, k, v = mx.split(
+            heads, [spec.query_heads, spec.query_heads + spec.kv_heads * spec.has_own_kv], axis=1
+        )
+        q = _rotate(q if norms is None else mx.fast.rms_norm(q, norms.query, norms.eps), plan)
+        if not spec.has_own_kv:
+            return q, k
         if norms is not None:
-            q = mx.fast.rms_norm(q, norms.query, norms.eps)
             k = mx.fast.rms_norm(k, norms.key, norms.eps)
+            v = mx.fast.rms_norm(v, None, norms.eps) if norms.norms_values else v
         kv = mx.concatenate([_rotate(k, plan), v], axis=1)
-        return _rotate(q, plan), int8.pack(kv) if spec.int8_kv else kv
+        return q, int8.pack(kv) if spec.int8_kv else kv
 
-    def attend(self, q: mx.array, kv: mx.array, cache: MlxCache, plan: LayoutT) -> mx.array:
-        """[rows, query_heads * head_size] for the gathered spans."""
-        attended = []
+    def rotate_latents(
+        self, plain: mx.array, rotary: mx.array, kv: mx.array, norm: mx.array, eps: float, plan: LayoutT
+    ) -> tuple[mx.array, mx.array]:
+        """The same from the inputs of `latent_attention`."""
+        spec, by_head = plan.spec, (len(kv), plan.spec.query_heads, -1)
+        q = mx.concatenate([plain.reshape(by_head), _rotate(rotary.reshape(by_head), plan)], axis=-1)
+        latent, key = mx.split(mx.expand_dims(kv, 1), [spec.latent_size], axis=-1)
+        parts = [mx.fast.rms_norm(latent, norm, eps), _rotate(key, plan)]
+        return q, mx.concatenate(list(map(int8.pack, parts)) if spec.int8_kv else parts, axis=-1)
+
+    def attend(
+        self, q: mx.array, kv: mx.array, cache: MlxCache, plan: LayoutT, sinks: mx.array | None = None
+    ) -> mx.array:
+        """[rows, query_heads * value_size] for the gathered spans."""
+        spec, attended = plan.spec, []
+        sinks = None if sinks is None else sinks.astype(q.dtype)
         for gather in plan.gathers:
-            context = kv[gather.rows] if gather.slots is None else cache.slots[gather.slots]
-            if plan.unstored and cache.unstored is not None:
-                context = mx.concatenate([context, cache.unstored[gather.rows.start]])
-            if plan.spec.int8_kv:
-                context = int8.unpack(context, q.dtype)
-            keys, values = mx.split(context.swapaxes(0, 1)[None], 2, axis=1)
+            context = (
+                kv[gather.rows]
+                if gather.slots is None
+                else cache.gather(gather.slots, gather.rows.start, plan)
+            )
+            if spec.int8_kv:
+                context = int8.unpack(context, q.dtype, spec.latent_size)
+            context = context.swapaxes(0, 1)[None]
+            keys, values = (
+                (context, context[..., : spec.latent_size])
+                if spec.latent_size
+                else mx.split(context, 2, axis=1)
+            )
             queries = q[gather.rows].swapaxes(0, 1)[None]
             out = mx.fast.scaled_dot_product_attention(
-                queries, keys, values, scale=plan.spec.scale, mask="causal"
+                queries, keys, values, scale=spec.scale, mask=gather.mask, sinks=sinks
             )
             attended.append(out.squeeze(0).swapaxes(0, 1))
         return mx.concatenate(attended).flatten(1)
@@ -341,12 +276,28 @@ class MlxBase(ABC, Generic[LayoutT]):
     def sigmoid_gate(self, x: mx.array, gates: mx.array, residual: mx.array | None = None) -> mx.array:
         return delta.sigmoid_gate(x, gates, residual)
 
-    def swiglu(self, gate_up: mx.array) -> mx.array:
-        gate, up = mx.split(gate_up, 2, axis=-1)
-        return gate * mx.sigmoid(gate) * up
+    def swiglu(
+        self, gate_up: mx.array, activation: Activation = SILU, ups: mx.array | None = None
+    ) -> mx.array:
+        gate, up = mx.split(gate_up, 2, axis=-1) if ups is None else (gate_up, ups)
+        if activation == SILU:
+            return gate * mx.sigmoid(gate) * up
+        if (limit := activation.limit) < SILU.limit:
+            gate, up = mx.minimum(gate, limit), mx.clip(up, -limit, limit)
+        slope = (
+            activation.slope + activation.cubic * mx.square(gate) if activation.cubic else activation.slope
+        )
+        return gate * mx.sigmoid(slope * gate) * (up + activation.up_offset if activation.up_offset else up)
 
-    def route(self, logits: mx.array, top_k: int, normalize: bool) -> MlxRouting:
-        return mlx_experts.route(logits, top_k, normalize)
+    def route(
+        self, logits: mx.array, top_k: int, normalize: bool, scales: mx.array | None = None
+    ) -> MlxRouting:
+        return mlx_experts.route(logits, top_k, normalize, scales)
+
+    def route_sigmoid(
+        self, logits: mx.array, top_k: int, normalize: bool, router: SigmoidRouter, bias: mx.array
+    ) -> MlxRouting:
+        return mlx_experts.route_sigmoid(logits, top_k, normalize, router, bias)
 
     def keep_experts(self, routing: MlxRouting, held: range) -> MlxRouting:
         return mlx_experts.keep(routing, held)
@@ -378,7 +329,7 @@ class MlxBase(ABC, Generic[LayoutT]):
 
     def chain(
         self, layers: Sequence[LayerFunction[mx.array, MlxLinear, MlxCache, MlxStates, LayoutT, MlxRouting]]
-    ) -> Callable[[mx.array, Sequence[MlxCache | MlxStates], Sequence[LayoutT]], mx.array]:
+    ) -> ChainFunction[mx.array, MlxCache, MlxStates, LayoutT]:
         return functools.partial(run_layers, self, layers)
 
     def stateless(self, block: Callable[..., mx.array], *inputs: mx.array) -> mx.array:
@@ -411,6 +362,8 @@ class MlxBase(ABC, Generic[LayoutT]):
         return max(0, mx.get_peak_memory() - before)
 
     def depth_scratch_bytes(self, spec: AttentionSpec, context_tokens: int, pairs: int) -> int:
+        if spec.window_tokens:  # its scratch stops growing within one chunk
+            return 0
         is_gpu = mx.default_device() == mx.Device(mx.gpu)
         scratch = gather_scratch(
             spec, self.kv_dtype.size, is_gpu, spec.int8_kv, spec.gathers_in_flight, pairs
@@ -424,7 +377,7 @@ class MlxOps(MlxBase[MlxPlan]):
     backend = "mlx"
 
     def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> MlxPlan:
-        return MlxPlan(**vars(self._lay_out(spec, spans, first_gathered=0)))
+        return MlxPlan(**vars(lay_out(spec, spans, first_gathered=0)))
 
 
 if TYPE_CHECKING:  # mypy fails here when the class departs from the contract
@@ -433,24 +386,19 @@ if TYPE_CHECKING:  # mypy fails here when the class departs from the contract
 
 def _multiply(x: mx.array, matrix: Matrix) -> mx.array:
     if matrix.scales is None:
-        y = x @ matrix.weight.T
+        y = x @ matrix.weight.swapaxes(-1, -2)
     else:
         y = mx.quantized_matmul(
-            x, matrix.weight, matrix.scales, matrix.biases, True, matrix.group_size, matrix.bits
+            x, matrix.weight, matrix.scales, matrix.biases, True, matrix.group_size, matrix.bits, matrix.mode
         )
     return y if matrix.bias is None else y + matrix.bias
-
-
-@functools.lru_cache(maxsize=16)
-def _periods(spec: AttentionSpec) -> mx.array:
-    return mx.array(1 / np.maximum(spec.inverse_frequencies, np.float32(_SLOWEST_FREQUENCY)))
 
 
 def _rotate(heads: mx.array, plan: StepLayout) -> mx.array:
     # Each row is a sequence of length one with its own offset, so a ragged batch takes one call.
     return mx.fast.rope(
         mx.expand_dims(heads, 2),
-        plan.spec.head_size,
+        plan.spec.rotary_size,
         traditional=False,
         base=None,
         scale=1.0,

@@ -9,7 +9,7 @@ from typing import Any
 
 from mlxserve.core import child_process
 from mlxserve.core.terminal import printable_line
-from mlxserve.ops.metal.checks import MismatchError
+from mlxserve.ops.metal.checks.case import MismatchError
 from mlxserve.ops.metal.registry import kernel_named, load_programs, usable_kernels
 from mlxserve.ops.metal.shape import KernelShape
 
@@ -49,12 +49,12 @@ def one_line(text: str) -> str:
     return printable_line(" ".join(text.split()))[:_MAX_REASON_CHARS]
 
 
-def check_kernels(shape: KernelShape) -> dict[str, str]:
-    """Return one line of reason for each kernel of this shape that is not verified.
+def check_kernels(shape: KernelShape, kernels: Sequence[str] = ()) -> dict[str, str]:
+    """Return one line of reason for each of these kernels, or of all that fit, that is not verified.
 
     A crash or a hang also fails the kernels that were still to be checked.
     """
-    kernels = usable_kernels(shape)
+    kernels = kernels or usable_kernels(shape)
     findings, problem = run_child(__name__, "the kernel check", shape, kernels, TIME_LIMIT_SECONDS)
     verdicts = dict.fromkeys(kernels, problem or "the kernel check gave no verdict") | dict(findings)
     return {kernel: reason for kernel, reason in verdicts.items() if reason}

@@ -33,6 +33,8 @@ class Batching:
 class CompatRunner:
     """Runs the scheduler's steps on a model whose sequences each have caches of their own."""
 
+    window_store = None
+
     def __init__(
         self, model: CompatModel, store: PrivateStore, ops: Ops, text: TextAssets, batching: Batching | None
     ) -> None:

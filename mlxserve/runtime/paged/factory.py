@@ -71,7 +71,7 @@ class PagedFactory:
         scratch_bytes = measure_scratch_bytes(served.model, checkpoint.text, footprint.limits, device.is_gpu)
 
         def new_runner(after_resize: Callable[[], None]) -> tuple[Runner, Grammars]:
-            pool = served.new_pool(after_resize, head)
+            pool, window_pool = served.new_pools(after_resize, head)
             self._set_step_style(served.model, footprint)  # only now are the weights wired
             drafter: Drafter | None = None
             if head:
@@ -79,7 +79,7 @@ class PagedFactory:
             if small and draft:
                 vocab_size = min(checkpoint.text.vocab_size, draft.text.vocab_size)
                 drafter = ModelDrafter(small.model, small.new_pool(after_resize), vocab_size)
-            runner = PagedRunner(served.model, pool, checkpoint.text, drafter)
+            runner = PagedRunner(served.model, pool, checkpoint.text, drafter, window_pool)
             return runner, runner.grammars
 
         return LoadedModel(
@@ -95,7 +95,7 @@ class PagedFactory:
             model_tokens=checkpoint.config.max_position_embeddings,
             embedding_size=checkpoint.config.hidden_size,
             backend=backend.ops.backend,
-            runner=_describe_runner(checkpoint.config.state_bytes, footprint.limits.max_num_seqs),
+            runner=_describe_runner(checkpoint.config.state_bytes, footprint.limits),
             notes=_notes(backend, settings, footprint.limits),
             conversions=served.conversions,
             layout=(backend.ops.backend, str(backend.ops.kv_dtype), *["mtp"] * bool(head)),
@@ -153,9 +153,14 @@ class PagedFactory:
         )
 
 
-def _describe_runner(state_bytes: int, max_num_seqs: int) -> tuple[str, ...]:
-    state = f"each request and each snapshot holds {format_size(state_bytes)} of state"
-    return (f"paged, for up to {max_num_seqs} requests at once", *[state] * bool(state_bytes))
+def _describe_runner(state_bytes: int, limits: SchedulerConfig) -> tuple[str, ...]:
+    lines = [f"paged, for up to {limits.max_num_seqs} requests at once"]
+    if state_bytes:
+        lines.append(f"each request and each snapshot holds {format_size(state_bytes)} of state")
+    if window := limits.window:
+        size = format_size(window.tokens * window.bytes_per_token)
+        lines.append(f"each request holds {size} for its sliding window of {window.tokens:,} tokens")
+    return tuple(lines)
 
 
 def _notes(backend: Backend, settings: EngineSettings, limits: SchedulerConfig) -> tuple[str, ...]:

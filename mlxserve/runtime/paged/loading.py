@@ -15,7 +15,7 @@ from mlxserve.runtime.paged.pools import KvPool
 from mlxserve.runtime.paged.scratch import warm_up
 from mlxserve.sizing.backend_choice import resolve_backend
 from mlxserve.sizing.footprint import draft_settings
-from mlxserve.weights.loader import Loader, stored_dtype
+from mlxserve.weights.loader import Loader, fp4_mode, stored_dtype
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,24 @@ class WarmDecoder:
     weights_bytes: int
     conversions: tuple[str, ...]
 
-    def new_pool(self, after_resize: Callable[[], None], head: MtpHead | None = None) -> KvPool:
-        """An MTP head's KV is the pool's last layer."""
-        specs = [*self.model.stack.specs, *(head.stack.specs if head else ())]
-        return KvPool(self.model.ops, specs, 1, after_resize)
+    def new_pool(self, after_resize: Callable[[], None]) -> KvPool:
+        """Return one pool for all the layers, as a draft model needs, whose pages are the served model's."""
+        return KvPool(self.model.ops, self.model.stack.specs, 1, after_resize)
+
+    def new_pools(
+        self, after_resize: Callable[[], None], head: MtpHead | None
+    ) -> tuple[KvPool, KvPool | None]:
+        """Return the pool of the layers without a window, an MTP head's last, and that of the others."""
+        ops, specs = self.model.ops, self.model.stack.specs
+        full = [*(spec for spec in specs if not spec.window_tokens), *(head.stack.specs if head else ())]
+        windowed = [spec for spec in specs if spec.window_tokens]
+        return KvPool(ops, full, 1, after_resize), KvPool(
+            ops, windowed, 1, after_resize
+        ) if windowed else None
 
 
 def backend_for(checkpoint: Checkpoint, settings: EngineSettings, device: DeviceInfo) -> Backend:
-    return choose_backend(device, checkpoint.config, stored_dtype(checkpoint), settings)
+    return choose_backend(device, checkpoint.config, stored_dtype(checkpoint), settings, fp4_mode(checkpoint))
 
 
 def load(

@@ -62,14 +62,25 @@ class StatePool:
             layer.keep(slots)
 
 
-def layer_caches(stack: LayerStack, pages: Sequence[LayerCache], states: StatePool) -> list[Cache]:
-    """Return each layer's cache, which is the next of `pages` or of the states."""
+def layer_caches(
+    stack: LayerStack, pages: Sequence[LayerCache], states: StatePool, window_pages: Sequence[LayerCache] = ()
+) -> list[Cache]:
+    """Return each layer's cache: the next of its kind, or that of the layer whose KV it reads."""
     paged, recurrent = iter(pages), iter(states.layers)
-    return [next(paged) if layer.spec else next(recurrent) for layer in stack.layers]
+    windowed = iter(window_pages) if window_pages else paged
+    caches: list[Cache] = []
+    for layer in stack.layers:
+        if layer.kv_layer is not None:
+            caches.append(caches[layer.kv_layer])
+        elif layer.spec is None:
+            caches.append(next(recurrent))
+        else:
+            caches.append(next(windowed if layer.spec.window_tokens else paged))
+    return caches
 
 
 class KvPool:
-    """Holds every attention layer's keys and values. A page is cut among the layers by their own sizes.
+    """Holds the keys and values of a group of layers. A page is cut among the layers by their own sizes.
 
     Resizes go one layer at a time, so that their peak is the larger pool and one layer more.
     """

@@ -8,6 +8,7 @@ from itertools import accumulate
 from types import ModuleType
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.checkpoint.text.embedding import Pooling
@@ -16,7 +17,7 @@ from mlxserve.models.decoder import Decoder
 from mlxserve.ops.base import Span, Tensor
 from mlxserve.runtime.paged.drafter import Drafter, ModelDrafter, MtpDrafter, PendingDrafts
 from mlxserve.runtime.paged.pools import KvPool, StatePool, layer_caches
-from mlxserve.runtime.paged.store import PagedStore
+from mlxserve.runtime.paged.store import PagedStore, PagedWindowStore
 from mlxserve.runtime.pending_step import PendingStep
 from mlxserve.runtime.sampling.grammar import Grammars
 from mlxserve.runtime.sampling.logprobs import PendingLogprobs
@@ -57,8 +58,18 @@ class _Member:
         self.sampler = sampler
         self.request = sampler.request
         self.pages = np.empty(0, np.int32)
+        self.window_pages: NDArray[np.int32] | None = None
         self.computed_tokens = 0
         """This is counted only for a model with states."""
+
+
+def _extended(table: NDArray[np.int32] | None, pages: Sequence[int]) -> NDArray[np.int32]:
+    added = np.array(pages, np.int32)
+    return added if table is None else np.concatenate([table, added])
+
+
+def _renumbered(table: NDArray[np.int32], moves: Mapping[int, int]) -> NDArray[np.int32]:
+    return np.array([moves.get(page, page) for page in table.tolist()], np.int32)
 
 
 class PagedRunner:
@@ -69,8 +80,14 @@ class PagedRunner:
     """
 
     def __init__(
-        self, model: Decoder, pool: KvPool, text: TextAssets, drafter: Drafter | None = None
+        self,
+        model: Decoder,
+        pool: KvPool,
+        text: TextAssets,
+        drafter: Drafter | None = None,
+        window_pool: KvPool | None = None,
     ) -> None:
+        """Without a `window_pool`, any layers that have a window keep all their pages, in `pool`."""
         self._model = model
         self._ops = model.ops
         self._xp = model.ops.xp
@@ -79,7 +96,10 @@ class PagedRunner:
         self._mtp = drafter if isinstance(drafter, MtpDrafter) else None
         self._pools = [pool, drafter.pool] if isinstance(drafter, ModelDrafter) else [pool]
         self._states = StatePool(model.ops, model.stack.state_shapes)
-        self._caches = layer_caches(model.stack, pool.caches, self._states)
+        self._caches = layer_caches(
+            model.stack, pool.caches, self._states, window_pool.caches if window_pool else ()
+        )
+        self.window_store = PagedWindowStore(window_pool, self._renumber_windows) if window_pool else None
         self._written = [*self._caches, self._mtp.cache] if self._mtp else self._caches
         self.store = PagedStore(self._pools, self._states, self._unfinished_page)
         self._vocab_size = text.vocab_size
@@ -101,14 +121,18 @@ class PagedRunner:
     def launch(self, step: Step) -> None:
         launch = PendingStep()
         self.store.reserve(step.pool_pages)
+        if self.window_store:
+            self.window_store.reserve(step.window_pool_pages)
         for sequence_id in step.ended:
             del self._members[sequence_id]
         for start in step.started:
             self._members[start.sequence_id] = self._join(start)
         for chunk in step.chunks:
+            member = self._members[chunk.sequence_id]
             if chunk.new_pages:
-                member = self._members[chunk.sequence_id]
-                member.pages = np.concatenate([member.pages, np.array(chunk.new_pages, np.int32)])
+                member.pages = _extended(member.pages, chunk.new_pages)
+            if chunk.new_window_pages:
+                member.window_pages = _extended(member.window_pages, chunk.new_window_pages)
         self._start_states(step)
         if step.runs_drafter:  # the last round must let go of the pools, or this one's writes would copy them
             self._ops.wait()
@@ -136,7 +160,7 @@ class PagedRunner:
         for pool in self._pools:
             pool.shrink(pages, moves)
         for member in self._members.values():
-            member.pages = np.array([moves.get(page, page) for page in member.pages.tolist()], np.int32)
+            member.pages = _renumbered(member.pages, moves)
 
     def _start_states(self, step: Step) -> None:
         if not self._states.layers:
@@ -171,6 +195,11 @@ class PagedRunner:
                 mtp.note_tokens(sequence_id, result.tokens[sequence_id], launch.mtp_inputs, first_row)
             first_row += rows.count
 
+    def _renumber_windows(self, moves: Mapping[int, int]) -> None:
+        for member in self._members.values():
+            if member.window_pages is not None:
+                member.window_pages = _renumbered(member.window_pages, moves)
+
     def _unfinished_page(self, sequence_id: int) -> int | None:
         member = self._members[sequence_id]
         index, filled_tokens = divmod(member.computed_tokens, self._pool.page_tokens)
@@ -189,8 +218,16 @@ class PagedRunner:
     ) -> None:
         members, slots = self._members, self._states.slots
         spans = [
-            Span(c.start, c.count, members[c.sequence_id].pages, slots.get(c.sequence_id), c.draft_count)
+            Span(
+                c.start,
+                c.count,
+                m.pages,
+                slots.get(c.sequence_id),
+                c.draft_count,
+                window_pages=m.window_pages,
+            )
             for c in chunks
+            for m in [members[c.sequence_id]]
         ]
         hidden = self._model.hidden_states(self._input_tokens(chunks, drafts), self._caches, spans)
         placed = list(zip(chunks, accumulate(chunk.count for chunk in chunks), strict=True))

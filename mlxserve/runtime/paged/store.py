@@ -54,6 +54,27 @@ class PagedStore:
         """Do nothing, since its pages are in the pool already."""
 
 
+class PagedWindowStore:
+    """Reads, writes and resizes the pool of the layers that have a sliding window."""
+
+    def __init__(self, pool: KvPool, renumber: Callable[[Mapping[int, int]], None]) -> None:
+        """`renumber` is told which pages have moved."""
+        self.pool, self._renumber = pool, renumber
+
+    def reserve(self, pages: int) -> None:
+        self.pool.reserve(pages)
+
+    def read(self, pages: Sequence[int]) -> list[bytes]:
+        return self.pool.read(pages)
+
+    def write(self, contents: Mapping[int, bytes]) -> None:
+        self.pool.write(contents)
+
+    def shrink(self, pages: int, moves: Mapping[int, int]) -> None:
+        self.pool.shrink(pages, moves)
+        self._renumber(moves)
+
+
 def _recut(xp: ModuleType, pieces: Sequence[Tensor], sizes: Sequence[int]) -> Iterator[Tensor]:
     """Yield the same bytes in pieces of other sizes, and zeros once they run out."""
     left = deque(pieces)

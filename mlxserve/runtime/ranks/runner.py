@@ -20,6 +20,8 @@ def run_of(step: Step) -> RunStep:
 class LeadingRunner:
     """Wraps the paged runner, so that every rank makes the same steps and resizes."""
 
+    window_store = None
+
     def __init__(self, runner: PagedRunner, workers: WorkerGroup, collective: Collective) -> None:
         self._runner = runner
         self._workers = workers

@@ -13,7 +13,6 @@ from mlxserve.checkpoint.gguf.loaded_formats import MERGED_GROUP_SIZE
 from mlxserve.weights.gguf.bits import Bytes, Floats, columns, fields, half_at
 
 _IQ4_VALUES = np.array(gguf.quants.IQ4_NL.kvalues, np.int8)
-_FP4_VALUES = np.array(gguf.quants.MXFP4.kvalues, np.int8)
 
 
 class Groups(NamedTuple):
@@ -89,10 +88,9 @@ def iq4_xs(blocks: Bytes) -> Groups:
     return _merged(_IQ4_VALUES.take(fields(columns(blocks, 8, 136), 4, 16)), steps, from_bits=8, bits=6)
 
 
-def mxfp4(blocks: Bytes) -> Groups:
-    """exponent 1 | codebook indices 16. Doubled, the codebook is whole numbers from -12 to 12."""
-    scales = np.ldexp(np.float32(1), blocks[:, :1].astype(np.int32) - 128)
-    return _signed(_FP4_VALUES.take(_nibbles(blocks, 1)), scales, bits=5)
+def mxfp4(blocks: Bytes) -> tuple[Bytes, Bytes]:
+    """exponent 1 | codes 16. MLX has the same format, so this returns only the codes and the exponents."""
+    return _nibbles(blocks, 1), columns(blocks, 0, 1)
 
 
 def tq1_0(blocks: Bytes) -> Groups:

@@ -39,7 +39,6 @@ _EXACT = {
     "Q5_K": blocks.q5_k,
     "Q8_0": blocks.q8_0,
     "IQ4_NL": blocks.iq4_nl,
-    "MXFP4": blocks.mxfp4,
     "TQ1_0": blocks.tq1_0,
     "TQ2_0": blocks.tq2_0,
 }
@@ -52,6 +51,7 @@ _MERGED = {
 TARGETS = {
     kind: Target(form.bits, form.group_size, (_EXACT | _MERGED).get(kind), exact=kind in _EXACT)
     for kind, form in LOADED_FORMATS.items()
+    if form.mode == "affine"
 }
 
 
@@ -72,6 +72,22 @@ def read_floats(rows: TensorRows) -> mx.array:
     buffer = _Buffer(len(rows), rows.row_bytes, FLOAT_TYPES[rows.entry.dtype])
     rows.for_each(buffer.write)
     return buffer.array
+
+
+def read_mxfp4(rows: TensorRows) -> Matrix:
+    form = LOADED_FORMATS["MXFP4"]
+    weight = _Buffer(len(rows), rows.width * form.bits // 8, mx.uint32)
+    scales = _Buffer(len(rows), rows.width // form.group_size, mx.uint8)
+
+    def repack(band: slice, data: Bytes) -> None:
+        codes, exponents = blocks.mxfp4(data.reshape(-1, rows.block_bytes))
+        # The highest exponent stands for NaN, and the two below it overflow with the largest codes.
+        _require_finite(np.ldexp(np.float32(6), exponents.max(keepdims=True).astype(np.int32) - 127), rows)
+        weight.write(band, bit_stream(codes, form.bits))
+        scales.write(band, exponents)
+
+    rows.for_each(repack)
+    return Matrix(weight.array, scales.array, None, form.bits, form.group_size, mode=form.mode)
 
 
 def read_affine(rows: TensorRows, target: Target, ops: Ops, row_scales: Floats | None = None) -> Matrix:

@@ -16,7 +16,7 @@ from mlxserve.core.units import format_size
 from mlxserve.ops.base import Matrix, Ops
 from mlxserve.weights.cuts import WHOLE, Cut, with_inputs
 from mlxserve.weights.gguf.bits import Floats
-from mlxserve.weights.gguf.convert import TARGETS, read_affine, read_floats
+from mlxserve.weights.gguf.convert import TARGETS, read_affine, read_floats, read_mxfp4
 from mlxserve.weights.gguf.rows import TensorRows
 from mlxserve.weights.matrices import rearranged
 from mlxserve.weights.reader import FLOAT_TYPES
@@ -90,6 +90,8 @@ class GgufReader:
         kind = rows.entry.dtype
         if kind in FLOAT_TYPES:
             matrix = Matrix(read_floats(rows))
+        elif kind == "MXFP4":
+            matrix = read_mxfp4(rows)
         else:
             matrix = read_affine(rows, TARGETS[kind], self._ops, self._row_scales(rows))
             self._loaded_bytes[kind] += matrix.nbytes
@@ -100,7 +102,8 @@ class GgufReader:
     def _row_scales(self, rows: TensorRows) -> Floats | None:
         """Returns what multiplies each row. NVFP4 has a scale for each matrix, apart from its blocks."""
         name = rows.name.removesuffix("weight") + "scale"
-        if name not in self._table:
+        # A family may name this tensor as one that the decoder applies itself.
+        if name not in self._table or name.endswith(tuple(self._config.tensor_rules.gguf_names.values())):
             return None
         *experts, outputs, _ = rows.entry.shape
         scales = self._rows(name, (math.prod(experts),))

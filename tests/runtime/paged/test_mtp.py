@@ -137,7 +137,8 @@ def test_a_round_waits_once_and_copies_no_pool(originals, tiny_qwen3, source, mo
         while not engine.stats().guessed_tokens_total:
             engine.advance()
         for name in ("synchronize", "eval"):
-            monkeypatch.setattr(mx, name, lambda *each, call=getattr(mx, name): waits.append(call(*each)))
+            real = getattr(mx, name)
+            monkeypatch.setattr(mx, name, lambda *each, call=real: waits.append(call(*each)))
         drafts = engine.stats().guessed_tokens_total
         peak_bytes = runner.model.ops.peak_bytes(lambda: [engine.advance() for _ in range(10)])
         # Two of the waits are those of `peak_bytes`.

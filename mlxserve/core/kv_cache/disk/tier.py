@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from mlxserve.core.kv_cache.disk.disk import Disk
 from mlxserve.core.kv_cache.page_pool import PagePool, part_keys
 from mlxserve.core.request import Request
-from mlxserve.core.step import PageStore
+from mlxserve.core.step import PageContents
 
 _STALL_SECONDS = 10
 
@@ -37,7 +37,7 @@ class _Fetch:
 class Fetcher:
     """Reads pages from the disk into the pool, where their sequence finds them like any cached prefix."""
 
-    def __init__(self, disk: Disk, pool: PagePool, store: PageStore) -> None:
+    def __init__(self, disk: Disk, pool: PagePool, store: PageContents) -> None:
         self._disk = disk
         self._pool = pool
         self._store = store
@@ -140,7 +140,7 @@ class _Due:
 class Spill:
     """Writes full pages from the pool to the disk, each once, about a second after it fills."""
 
-    def __init__(self, disk: Disk, pool: PagePool, store: PageStore) -> None:
+    def __init__(self, disk: Disk, pool: PagePool, store: PageContents) -> None:
         self._disk = disk
         self._pool = pool
         self._store = store
@@ -206,7 +206,7 @@ class Spill:
 class DiskTier:
     """Extends a pool's prefix cache to the disk, through a `Spill` and a `Fetcher`."""
 
-    def __init__(self, disk: Disk, pool: PagePool, store: PageStore) -> None:
+    def __init__(self, disk: Disk, pool: PagePool, store: PageContents) -> None:
         self.disk = disk
         self.spill = Spill(disk, pool, store)
         self.fetcher = Fetcher(disk, pool, store)
@@ -221,9 +221,13 @@ class DiskTier:
         self.spill.work(is_idle)
         return self.fetcher.work()
 
-    def close(self) -> None:
-        deadline = time.monotonic() + _LAST_WRITES_SECONDS
-        while self.spill.is_busy and time.monotonic() < deadline:
-            self.spill.work(is_idle=True)
-            time.sleep(POLL_SECONDS)
-        self.disk.close()
+
+def close_tiers(tiers: Sequence[DiskTier]) -> None:
+    """Gives the disk a moment to take the last pages. The tiers share their threads, so they end together."""
+    deadline = time.monotonic() + _LAST_WRITES_SECONDS
+    while any(tier.spill.is_busy for tier in tiers) and time.monotonic() < deadline:
+        for tier in tiers:
+            tier.spill.work(is_idle=True)
+        time.sleep(POLL_SECONDS)
+    for tier in tiers:
+        tier.disk.close()
