@@ -1,6 +1,6 @@
 """GPU dispatches and host time of one decode step of Qwen3-30B-A3B at 4 bits: ours against mlx-lm's.
 
-python -m benchmarks.compare_metal_step [--details]
+python -m benchmarks.compare_metal_step [--details] [--config FILE]
 
 It needs neither weights nor a Mac: paper_gpu.py says how it counts. Host time is that of scheduling a step
 and building its graph, on this machine. It leaves out MLX's encoding, which only a Mac can do.
@@ -11,18 +11,23 @@ import collections
 import functools
 import importlib
 import itertools
+import json
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx import nn
 from mlx.utils import tree_map
 from mlx_lm import sample_utils
 from mlx_lm.generate import BatchGenerator, generate_step
-from mlx_lm.models import qwen3_moe
+from mlx_lm.models import gemma4_text
+from mlx_lm.utils import _get_classes
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
@@ -104,20 +109,25 @@ class BlankParameters:
     def vector(self, name: str, size: int) -> mx.array:
         return blank([size], DTYPE)
 
+    def floats(self, name: str, size: int) -> NDArray[np.float32]:
+        return np.ones(size, np.float32)
+
     def linear(self, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> MlxLinear:
-        return self._quantised([sum(outputs.values())], inputs, BITS)
+        return self._quantised([sum(outputs.values())], inputs, BITS, bias)
 
-    def router(self, name: str, inputs: int, experts: int) -> MlxLinear:
-        return self._quantised([experts], inputs, ROUTER_BITS)
+    def router(self, name: str, inputs: int, experts: int, bias: bool = False) -> MlxLinear:
+        return self._quantised([experts], inputs, ROUTER_BITS, bias)
 
-    def experts(self, count: int, inputs: int, outputs: Mapping[str, int]) -> MlxLinear:
-        return self._quantised([count, sum(outputs.values())], inputs, BITS)
+    def experts(self, count: int, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> MlxLinear:
+        return self._quantised([count, sum(outputs.values())], inputs, BITS, bias)
 
-    def _quantised(self, rows: list[int], inputs: int, bits: int) -> MlxLinear:
+    def _quantised(self, rows: list[int], inputs: int, bits: int, bias: bool) -> MlxLinear:
         scales, biases = (blank([*rows, inputs // GROUP_SIZE], DTYPE) for _ in range(2))
         codes = blank([*rows, inputs * bits // 32], mx.uint32)
         self.arrays += (codes, scales, biases)
-        return MlxLinear((Matrix(codes, scales, biases, bits, GROUP_SIZE),))
+        return MlxLinear(
+            (Matrix(codes, scales, biases, bits, GROUP_SIZE, blank(rows, DTYPE) if bias else None),)
+        )
 
 
 @functools.cache
@@ -156,27 +166,36 @@ def ours(
 
 
 @functools.cache
-def mlx_lm_model() -> nn.Module:
-    model = qwen3_moe.Model(qwen3_moe.ModelArgs.from_dict(CONFIG))
+def mlx_lm_model(config: str) -> nn.Module:
+    # The same single dispatch. During an export, mlx-lm's shapeless one keeps the first width that it meets.
+    gemma4_text.geglu = mx.compile(lambda gate, up: nn.gelu_approx(gate) * up)
+    model_class, arguments = _get_classes(values := json.loads(config))
+    model = model_class(arguments.from_dict(values))
     model.set_dtype(DTYPE)
 
     def quantised(path: str, module: nn.Module) -> Any:
-        return hasattr(module, "to_quantized") and model.quant_predicate(path, module)
+        return hasattr(module, "to_quantized") and getattr(model, "quant_predicate", lambda *_: True)(
+            path, module
+        )
 
     nn.quantize(model, GROUP_SIZE, BITS, class_predicate=quantised)
     model.update(tree_map(lambda array: blank(array.shape, array.dtype), model.parameters()))
     return model
 
 
-def mlx_lm(gpu: PaperGpu, batch: int, depth: int, sampling: Sampling) -> Advance:
+def mlx_lm(
+    gpu: PaperGpu, batch: int, depth: int, sampling: Sampling, values: Mapping[str, Any] = CONFIG
+) -> Advance:
     """Its leaner loop for one sequence, and its BatchGenerator for more."""
-    inner, caches = mlx_lm_model(), []
+    inner, caches = mlx_lm_model(json.dumps(values)), []
 
     def model(tokens: mx.array, cache: list[Any]) -> mx.array:
         caches[:] = cache
         return inner(tokens, cache)
 
     model.layers = inner.layers
+    if hasattr(inner, "make_cache"):
+        model.make_cache = inner.make_cache
     gpu.state = lambda: [vars(cache) for cache in caches]
     # Anew, or its compiled functions would keep the stubs of an earlier run.
     sampler = importlib.reload(sample_utils).make_sampler(
@@ -194,7 +213,7 @@ def mlx_lm(gpu: PaperGpu, batch: int, depth: int, sampling: Sampling) -> Advance
 
 
 def dispatches(side: Callable[..., Advance], *case: Any) -> collections.Counter[str]:
-    """`case` is the batch, the depth and the sampling."""
+    """`case` is the batch, the depth, the sampling and perhaps a config."""
     gpu = PaperGpu(counting=True)
 
     def decode() -> None:
@@ -238,13 +257,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=7, choices=range(1, 101), metavar="1..100")
     parser.add_argument("--details", action="store_true", help="list the dispatches by op")
+    parser.add_argument("--config", type=Path, help="another model's config.json, for the table")
     arguments = parser.parse_args()
+    values = json.loads(arguments.config.read_text()) if arguments.config else CONFIG
     for style, pool_tokens in itertools.product((StepStyle(), StepStyle(1, True)), (2_000, 1_000_000)):
         count = command_buffers(pool_tokens, style)
         print(f"{count} command buffers with a pool of {pool_tokens:,} tokens, for {style}")
     print("sampling  batch  depth   dispatches: ours  mlx-lm  ratio   host ms: ours  mlx-lm  ratio")
     for name, batch, depth in itertools.product(SAMPLINGS, (1, 8), (200, 800, 8000)):
-        case = (batch, depth, SAMPLINGS[name])
+        case = (batch, depth, SAMPLINGS[name], values)
         counts = [dispatches(side, *case) for side in (ours, mlx_lm)]
         our_count, their_count = (count.total() for count in counts)
         our_ms, their_ms = (1000 * seconds for seconds in host_seconds(arguments.rounds, *case))

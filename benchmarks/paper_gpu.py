@@ -64,7 +64,7 @@ class PaperGpu:
             (mx, "eval"): self._retire,
             (mx, "async_eval"): self._submit,
             (mx, "dequantize"): _dequantize,
-            (mx.fast, "rms_norm"): lambda x, weight, eps: mx.depends(x, weight),
+            (mx.fast, "rms_norm"): lambda x, weight, eps: mx.depends(x, x if weight is None else weight),
             (mx.fast, "rope"): _rope,
             (mx.fast, "gated_delta_update"): lambda q, k, v, decays, rates, state: mx.depends(
                 [v, state], [q, k, decays, rates]
@@ -131,12 +131,15 @@ class PaperGpu:
         self.seconds += time.perf_counter() - started_at
 
     def _attention(self, q: mx.array, k: mx.array, v: mx.array, *, mask: Any = None, **_: Any) -> mx.array:
-        attended = mx.depends(q, [k, v, mask] if isinstance(mask, mx.array) else [k, v])
+        answers = (
+            q if q.shape[-1] == v.shape[-1] else mx.broadcast_to(q[..., :1], (*q.shape[:-1], v.shape[-1]))
+        )
+        attended = mx.depends(answers, [k, v, mask] if isinstance(mask, mx.array) else [k, v])
         return mx.depends(attended, k) if self.counting and k.shape[2] >= _TWO_PASS_KEYS else attended
 
 
 def _dequantize(
-    codes: mx.array, scales: mx.array, biases: mx.array, group_size: int, bits: int, **_: Any
+    codes: mx.array, scales: mx.array, biases: mx.array, group_size: int, bits: int, *_: Any, **__: Any
 ) -> mx.array:
     shape = (*scales.shape[:-1], scales.shape[-1] * group_size)
     return mx.depends(mx.broadcast_to(scales[..., :1], shape), [codes, biases])

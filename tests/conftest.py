@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 import sys
@@ -38,3 +39,18 @@ def tiny_qwen3(tmp_path_factory):
     from tests import tiny
 
     return tiny.write_model(tmp_path_factory.mktemp("tiny_qwen3"))
+
+
+@pytest.fixture(scope="session")
+def shrunk_models(tmp_path_factory):
+    """Gives the folder of one of `shrunk.MODELS`. Copy it before changing it."""
+    from tests import shrunk
+
+    return functools.cache(lambda name: shrunk.write_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def mxfp4_gpt_oss(shrunk_models, tmp_path_factory):
+    from tests import shrunk
+
+    return shrunk.in_mxfp4(shrunk_models("gpt-oss"), *map(tmp_path_factory.mktemp, ("mxfp4", "rounded")))

@@ -1,6 +1,7 @@
 """Small random models of Gemma, gpt-oss, GLM and DeepSeek, made by shrinking their makers' configs."""
 
 import json
+from collections import namedtuple
 
 import mlx.core as mx
 import numpy as np
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from tests import tiny
 from tests.support import third_party_data
 
+Quantised = namedtuple("Quantised", ["folder", "rounded"])
 WINDOW = 16
 _SMALL = {"vocab_size": tiny.VOCAB_SIZE, "hidden_size": 128, "max_position_embeddings": 4096}
 _SMALL |= {"pad_token_id": None, "bos_token_id": None, "eos_token_id": tiny.IM_END}
@@ -132,4 +134,4 @@ def in_mxfp4(source, folder, rounded):
         save_file(tensors, target / "model.safetensors", {"format": "pt"})
         (target / "config.json").write_text(json.dumps(values))
         tiny.write_tokenizer(target)
-    return folder, rounded
+    return Quantised(folder, rounded)

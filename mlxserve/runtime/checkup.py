@@ -16,6 +16,7 @@ from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
@@ -72,9 +73,10 @@ class _RandomParameters:
         self._rng = np.random.default_rng(0)
 
     def vector(self, name: str, size: int) -> Tensor:
-        return self._ops.load_vector(mx.array(self._rng.uniform(0.5, 1.5, size).astype(np.float32)))
+        return self._ops.load_vector(mx.array(self.floats(name, size)))
 
-    floats = vector
+    def floats(self, name: str, size: int) -> NDArray[np.float32]:
+        return self._rng.uniform(0.5, 1.5, size).astype(np.float32)
 
     def linear(self, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> Linear:
         shape = (sum(outputs.values()), inputs)

@@ -15,6 +15,7 @@ from mlxserve.core.request import Failure
 from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.settings import SharingSettings
 from tests.core.simulated_runner import SimulatedRunner, expected_tokens
+from tests.core.windowed_runner import WindowedRunner
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,11 @@ class Instance:
 
     @property
     def real_bytes(self):
-        return self.model.fixed_bytes + self.runner.pool_pages * self.model.page_bytes if self.engine else 0
+        if not self.engine:
+            return 0
+        window = self.model.limits.window
+        window_pages = self.runner.window_store.pool_pages * window.page_cost if window else 0
+        return self.model.fixed_bytes + (self.runner.pool_pages + window_pages) * self.model.page_bytes
 
     def spawn(self):
         machine, self.pid = self.machine, next(self.machine.pids)
@@ -122,7 +127,10 @@ class Instance:
         if not self.tenant.hold_fixed(model.fixed_bytes, model.page_bytes):
             return
         self.loads += 1
-        self.runner = SimulatedRunner(model.limits.page_tokens, model.overlaps, self._spend)
+        if model.limits.window:
+            self.runner = WindowedRunner(model.limits, model.overlaps, self._spend)
+        else:
+            self.runner = SimulatedRunner(model.limits.page_tokens, model.overlaps, self._spend)
         sharing = SharingSettings(queue_seconds=model.queue_seconds)
         deps = EngineDeps(
             self.tenant, sharing, lambda: self.machine.system_stats(), self.machine.clock, self.machine.clock

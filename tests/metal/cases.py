@@ -1,11 +1,13 @@
 """Random decode steps, and what NumPy makes of them."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import numpy as np
 
 from mlxserve.ops.base import AttentionSpec, Span
 from mlxserve.ops.metal.decode import paged_decode, plan_decode
-from mlxserve.ops.metal.registry import ATTENTION, load_programs
+from mlxserve.ops.metal.registry import ATTENTION, load_programs, share_out
 from mlxserve.ops.metal.shape import KernelShape
 
 # Half a unit in the last place, since the kernels compute in float32 and round once.
@@ -27,12 +29,24 @@ SHAPE = KernelShape(
     has_shared_expert=True,
     delta_sizes="2 4 20 40 4",
 )
+# How gpt-oss, Gemma 4 and DeepSeek differ from it.
+SINKS = {"has_sinks": True, "has_expert_bias": True, "has_shared_expert": False, "fp4_mode": "mxfp4"}
+WIDE = {"head_size": 512, "norms_values": True, "norms_outputs": True, "scales_experts": True}
+LATENT = {"query_heads": 10, "kv_heads": 1, "head_size": 144, "latent_size": 128}
+LATENT |= {"sigmoid_groups": 7, "top_groups": 3, "gates_shared_expert": False}
+# A shape for each kernel.
+SHAPE_OF = {
+    name: shape
+    for shape, names in share_out([SHAPE, replace(SHAPE, **LATENT, norms_outputs=True)]).items()
+    for name in names
+}
 
 
-def make_spec(group=4, kv_heads=2, head_size=64, page_tokens=16, int8_kv=False):
-    frequencies = (1e4 ** -np.linspace(0, 1, head_size // 2, endpoint=False)).astype(np.float32)
+def make_spec(group=4, kv_heads=2, head_size=64, page_tokens=16, int8_kv=False, **more):
+    turned = head_size - more.get("latent_size", 0)
+    frequencies = (1e4 ** -np.linspace(0, 1, turned // 2, endpoint=False)).astype(np.float32)
     return AttentionSpec(
-        group * kv_heads, kv_heads, head_size, page_tokens, head_size**-0.5, frequencies, int8_kv
+        group * kv_heads, kv_heads, head_size, page_tokens, head_size**-0.5, frequencies, int8_kv, **more
     )
 
 

@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from mlxserve.ops.metal.source import kernel_sources
 from tests.emulator import metal_kernel
+from tests.metal.cases import LATENT, SINKS, WIDE
 
 KERNEL_SOURCES = kernel_sources()
 
@@ -30,7 +31,50 @@ FAULTS = {
     "ignores the offset in a page": Fault("paged_decode", " + tile % page_tokens", ""),
     "values are keys": Fault("paged_decode", "keys + kv_heads * HEAD_STRIDE", "keys"),
     "wrong logarithm": Fault("paged_decode", "metal::log2", "metal::log"),
-    "writes padding heads": Fault("paged_decode", " && cell.row < head_count", "", undefined_on_gpu=True),
+    "writes padding heads": Fault(
+        "paged_decode", "cell.column == 0 && cell.row < head_count", "cell.column == 0", undefined_on_gpu=True
+    ),
+    "sees before its window": Fault("paged_decode", "partition.first_position - tile", "0"),
+    "no drafts": Fault("paged_decode", "return unstored + tile", "return unstored + 0 * tile"),
+    "a sink in every partition": Fault("paged_decode", "HAS_SINKS && is_first", "HAS_SINKS", shape=SINKS),
+    "one sink for all heads": Fault("paged_decode", "sinks[first_head + cell.row]", "sinks[0]", shape=SINKS),
+    "ignores the rotated key": Fault(
+        "wide_decode", "ROW_ELEMENTS < ROTARY_SIZE", "ROW_ELEMENTS < 0", shape=LATENT
+    ),
+    "adds too few slices": Fault("wide_decode", "other < SIMDGROUPS", "other < SIMDGROUPS - 1", shape=LATENT),
+    "the key has the latent's scale": Fault(
+        "wide_decode", "        ROTARY_SIZE / 4,", "-1,", shape=LATENT | INT8
+    ),
+    "wide values are keys": Fault("wide_decode", "keys + kv_heads * VALUE_STRIDE", "keys", shape=WIDE),
+    "wide heads see too far": Fault("wide_decode", "partition.first_position - tile", "0", shape=WIDE),
+    "latent without epsilon": Fault("rotate_latents", " + eps", "", shape=LATENT),
+    "one row's angles": Fault(
+        "rotate_latents", "rotations + row * ulong(ROTARY_SIZE)", "rotations", shape=LATENT
+    ),
+    "one scale for both": Fault(
+        "rotate_latents", "2 * HALF_QUADS, key_scale", "2 * HALF_QUADS, latent_scale", shape=LATENT | INT8
+    ),
+    "values without their norm": Fault(
+        "rotate_heads", "else if (NORMS_VALUES)", "else if (false)", shape=WIDE
+    ),
+    "half of a wide head": Fault("rotate_heads", "HEAD_LANES * PAIRS;", "HEAD_LANES;", shape=WIDE),
+    "no factor": Fault("add_norm", " * factor);", ");", shape=WIDE),
+    "one simdgroup's squares": Fault("add_norm", "lane < SIMDGROUPS ?", "lane < 1 ?", shape=WIDE),
+    "the first row's residual": Fault("add_norm", "residual[at]", "residual[i]", shape=WIDE),
+    "chooses without the bias": Fault("route_sigmoid", " + bias[i]", "", shape=LATENT),
+    "a group's best alone": Fault("route_sigmoid", "best + second", "best", shape=LATENT),
+    "unscaled weights": Fault("route_sigmoid", "total * scale", "total", shape=LATENT),
+    "unscaled experts": Fault("route_experts", "(SCALED ?", "(false ?", shape=WIDE),
+    "unclipped gates": Fault("swiglu", "gate > limit ? limit : gate", "gate"),
+    "ups from the gates": Fault("swiglu", ": ups[row_start", ": gate_up[row_start", shape=WIDE),
+    "ups have the gates' bias": Fault(
+        "expert_gate_up", "ulong(width + first_column", "ulong(first_column", shape=SINKS
+    ),
+    "a bias for every chunk": Fault("expert_down", " && at == slot * width", "", shape=SINKS),
+    "no sign in FP4": Fault(
+        "expert_down", "? -magnitude : magnitude", "? magnitude : magnitude", shape=SINKS
+    ),
+    "NVFP4's smallest scales": Fault("expert_down", "rest < 8u ?", "false ?", shape={"fp4_mode": "nvfp4"}),
     "scales values as keys": Fault("paged_decode", "lane_scale, TILE_TOKENS", "lane_scale, 0", shape=INT8),
     "reads unused scales": Fault(
         "paged_decode", "min(last_token, lane % TILE_TOKENS)", "lane % 16", shape=INT8
@@ -42,7 +86,7 @@ FAULTS = {
     "forgets epsilon": Fault("rotate_heads", " + eps", ""),
     "truncates codes": Fault("rotate_heads", "metal::rint", "", shape=INT8),
     "writes padding lanes": Fault("rotate_heads", "min(wanted_head, heads - 1)", "wanted_head", True),
-    "no gate": Fault("swiglu", "gate * logistic(gate)", "logistic(gate)"),
+    "no gate": Fault("swiglu", "return gate * logistic", "return logistic"),
     "wrong for negative gates": Fault("swiglu", "x < 0.0f ? decay : 1.0f", "1.0f"),
     "every row's up is the first's": Fault("swiglu", "2 * row_start + ulong(width)", "ulong(width)"),
     "misorders negative logits": Fault("route_experts", "0x80000000u - magnitude", "magnitude"),
@@ -77,13 +121,19 @@ FAULTS = {
     "drops the last inputs": Fault("expert_gate_up", "input < hidden;", "input < min(hidden, 512);"),
     "unsorted experts": Fault("expert_gate_up", "places[token * top_k + slot]", "token * top_k + slot"),
     "no biases": Fault("expert_down", " + static_cast<float>(biases[group]) * sum", ""),
-    "shared expert without its sigmoid": Fault("expert_down", "? logistic(", "? ("),
+    "shared expert without its sigmoid": Fault("expert_down", "weight = logistic(", "weight = ("),
     "experts without the residual": Fault("expert_down", "(ADDS_RESIDUAL ?", "(false ?"),
     "forgets the weight above": Fault("top_p_floor", "above += masses[digit];", ""),
     "one row's share for all": Fault("top_p_floor", "shares[row]", "shares[0]"),
     "a share of 0 keeps nothing": Fault("top_p_floor", "min(found, as_type<uint>(1.0f))", "found"),
 } | {
-    f"no barrier {number} in {kernel}": Fault(kernel, barrier, "", undefined_on_gpu=True)
+    f"no barrier {number} in {kernel}": Fault(
+        kernel,
+        barrier,
+        "",
+        undefined_on_gpu=True,
+        shape=WIDE if kernel in ("wide_decode", "add_norm") else {},
+    )
     for kernel, source in KERNEL_SOURCES.items()
     for number, barrier in enumerate(re.findall(r"threadgroup_barrier.*", source), 1)
 }

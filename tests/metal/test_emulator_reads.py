@@ -1,14 +1,18 @@
 """How often decode attention loads each byte of the pool. With -s, the tests print the counts."""
 
 import functools
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
+from mlxserve.ops.metal.checks import attention as checks
+from mlxserve.ops.metal.checks.case import Case
+from mlxserve.ops.metal.registry import WIDE_ATTENTION, load_programs
 from tests.emulator import metal_kernel
 from tests.emulator.dispatch import Reads
-from tests.metal.cases import assert_decode_matches_numpy, make_spec
+from tests.metal.cases import SHAPE, assert_decode_matches_numpy, make_spec
 from tests.metal.test_emulator import run
 
 pytestmark = pytest.mark.metal
@@ -43,3 +47,15 @@ def test_a_group_of_8_loads_each_byte_once(int8_kv, monkeypatch):
 
 def test_a_group_of_16_loads_each_byte_twice(monkeypatch):
     assert loads_per_byte(monkeypatch, 16, False, 320) == 2
+
+
+@pytest.mark.parametrize("int8_kv", [False, True])
+def test_all_20_heads_of_glm_share_one_load_of_each_latent(int8_kv, monkeypatch):
+    reads = Reads("pool")
+    monkeypatch.setattr(mx.fast, "metal_kernel", functools.partial(metal_kernel, reads=reads))
+    shape = replace(SHAPE, query_heads=20, kv_heads=1, head_size=576, latent_size=512, int8_kv=int8_kv)
+    checks._attention(load_programs([WIDE_ATTENTION]), Case(shape, 1), shape.spec, [320], 0)
+    [counts] = reads.dispatches
+    # Each simdgroup loads the four bytes of a scale for itself.
+    assert np.count_nonzero(counts == 1) == 320 * 576 * (1 if int8_kv else 2)
+    assert np.count_nonzero(counts > 1) == 320 * 8 * int8_kv

@@ -9,7 +9,7 @@ import pytest
 from mlxserve.ops.metal.registry import KERNELS
 from mlxserve.runtime.autotune.self_check import verdicts
 from tests.emulator import KernelError
-from tests.metal.cases import SHAPE, assert_decode_matches_numpy
+from tests.metal.cases import SHAPE, SINKS, assert_decode_matches_numpy
 from tests.metal.faults import FAULTS, KERNEL_SOURCES, with_fault
 
 pytestmark = [pytest.mark.metal, pytest.mark.slow]
@@ -17,12 +17,18 @@ pytestmark = [pytest.mark.metal, pytest.mark.slow]
 RUNNABLE = [
     name for name, fault in FAULTS.items() if not (fault.undefined_on_gpu and mx.metal.is_available())
 ]
-CHECKED_AS = {source.file: kernel.name for kernel in KERNELS.values() for source in kernel.sources}
+CHECKED_AS = {source.file: kernel.name for kernel in reversed(KERNELS.values()) for source in kernel.sources}
+# That comparison has neither a window, drafts nor sinks.
+IN_PLAIN_DECODING = [
+    name
+    for name in RUNNABLE
+    if CHECKED_AS[FAULTS[name].kernel] == "attention"
+    and FAULTS[name].shape != SINKS
+    and name not in ("sees before its window", "no drafts")
+]
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in RUNNABLE if CHECKED_AS[FAULTS[name].kernel] == "attention"]
-)
+@pytest.mark.parametrize("name", IN_PLAIN_DECODING)
 def test_the_comparison_with_numpy_catches(name, monkeypatch):
     fault = FAULTS[name]
     spec = replace(SHAPE, **fault.shape).spec

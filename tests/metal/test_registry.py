@@ -7,21 +7,21 @@ import pytest
 
 from mlxserve.ops.metal.choice import KernelChoice, Timing
 from mlxserve.ops.metal.ops import MetalOps
-from mlxserve.ops.metal.registry import KERNELS, usable_kernels
+from mlxserve.ops.metal.registry import KERNELS
 from mlxserve.ops.metal.workloads import Bucket
 from mlxserve.ops.mlx.ops import MlxBase
 from mlxserve.runtime import checkup
 from mlxserve.runtime.autotune.self_check import verdicts
 from mlxserve.runtime.autotune.timing import time_kernels
-from tests.metal.cases import SHAPE
+from tests.metal.cases import SHAPE, SHAPE_OF
 from tests.metal.faults import FAULTS, KERNEL_SOURCES
 
 ALL_FALLBACKS = [fallback for kernel in KERNELS.values() for fallback in kernel.fallbacks]
 
 
-def test_every_kernel_file_is_in_exactly_one_record():
-    files = [source.file for kernel in KERNELS.values() for source in kernel.sources]
-    assert sorted(files) == sorted(KERNEL_SOURCES)
+def test_every_kernel_file_is_described_once():
+    sources = {source for kernel in KERNELS.values() for source in kernel.sources}
+    assert sorted(source.file for source in sources) == sorted(KERNEL_SOURCES)
 
 
 def test_every_kernel_file_has_faults_that_run_anywhere():
@@ -31,7 +31,8 @@ def test_every_kernel_file_has_faults_that_run_anywhere():
 
 
 def test_the_tests_and_doctor_use_shapes_that_every_kernel_fits():
-    assert usable_kernels(SHAPE) == usable_kernels(checkup._TIMED_SHAPE) == tuple(KERNELS)
+    timed = [name for names in checkup._with_latents(checkup._TIMED_SHAPE).values() for name in names]
+    assert sorted(SHAPE_OF) == sorted(timed) == sorted(KERNELS)
 
 
 @pytest.mark.metal
@@ -45,7 +46,9 @@ def test_a_workload_runs_its_sources_if_verified_and_else_its_fallbacks(name, di
     def run(verified):
         # Large enough that attention merges partitions and routing sorts its pairs.
         bucket = Bucket(9, 300 if kernel.timed_at_depths else 1)
-        x, op = kernel.workload(MetalOps(SHAPE.dtype, KernelChoice(frozenset(verified))), SHAPE, bucket)
+        x, op = kernel.workload(
+            MetalOps(SHAPE.dtype, KernelChoice(frozenset(verified))), SHAPE_OF[name], bucket
+        )
         dispatched.clear()
         fell_back.clear()
         mx.eval(op(x))

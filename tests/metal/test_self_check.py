@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from mlxserve.ops.metal.registry import KERNELS, usable_kernels
+from mlxserve.ops.metal.registry import usable_kernels
 from mlxserve.runtime.autotune import self_check
 from mlxserve.runtime.autotune.self_check import check_kernels, verdicts
-from tests.metal.cases import SHAPE
+from tests.metal.cases import LATENT, SHAPE, SINKS, WIDE
 
 pytestmark = pytest.mark.metal
 
@@ -18,10 +18,15 @@ pytestmark = pytest.mark.metal
         | {"delta_sizes": "1 3 128 128 4"},
         {"dtype_name": "float16", "query_heads": 16, "kv_heads": 1, "head_size": 256, "page_tokens": 256}
         | {"experts": 4, "top_k": 2, "normalize": False, "adds_residual": False},
+        SINKS,
+        WIDE | {"has_own_kv": False, "fp4_mode": "nvfp4"},
+        LATENT | {"int8_kv": True},
     ],
 )
 def test_correct_kernels_pass(changes):
-    assert dict(verdicts(replace(SHAPE, **changes), KERNELS)) == dict.fromkeys(KERNELS)
+    kernels = usable_kernels(shape := replace(SHAPE, **changes))
+    assert len(kernels) >= 10
+    assert dict(verdicts(shape, kernels)) == dict.fromkeys(kernels)
 
 
 def test_a_kernel_that_does_not_compile_fails_alone(child_kernel):
@@ -55,7 +60,9 @@ def test_a_crash_fails_what_was_not_yet_proved(ending, symptom, child_kernel):
 def test_a_hang_gives_a_reason(child_kernel, monkeypatch):
     child_kernel("lambda **_: time.sleep(600)")
     monkeypatch.setattr(self_check, "TIME_LIMIT_SECONDS", 1.5)
-    assert check_kernels(SHAPE) == dict.fromkeys(KERNELS, "the kernel check did not finish in 1.5 s")
+    assert check_kernels(SHAPE) == dict.fromkeys(
+        usable_kernels(SHAPE), "the kernel check did not finish in 1.5 s"
+    )
 
 
 def test_only_kernels_that_a_model_can_use_are_checked():

@@ -1,6 +1,7 @@
 """What a decode step of Qwen3-30B-A3B costs, by counts on the graph that a Mac would run."""
 
 import itertools
+import json
 
 import mlx.core as mx
 import pytest
@@ -19,6 +20,7 @@ from mlxserve.ops.metal.ops import MetalOps
 from mlxserve.ops.metal.submission import StepStyle
 from mlxserve.ops.mlx.ops import MlxBase
 from tests.emulator import _mlx_metal_kernel
+from tests.support import third_party_data
 
 LAYERS = CONFIG["num_hidden_layers"]
 
@@ -48,6 +50,16 @@ def test_at_most_60_percent_of_mlx_lms_dispatches(batch):
     our_count, their_count = (dispatches(side, *case).total() for side in (ours, mlx_lm))
     assert 12 * LAYERS < our_count <= 0.6 * their_count
     assert their_count < 40 * LAYERS
+
+
+@pytest.mark.parametrize("name", ["gemma-3-1b", "gemma-4-26B-A4B", "gpt-oss-20b", "GLM-4.7-Flash"])
+def test_other_families_too_take_at_most_60_percent(name):
+    values = json.loads(third_party_data(f"configs/{name}.json").read_text())
+    our_count, their_count = (
+        dispatches(side, 1, 300, SAMPLINGS["greedy"], values) for side in (ours, mlx_lm)
+    )
+    layers = values.get("text_config", values)["num_hidden_layers"]
+    assert 10 * layers < our_count.total() <= 0.6 * their_count.total() < 40 * layers
 
 
 def dispatches_with(values, **changes):

@@ -23,7 +23,7 @@ from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.runtime.paged import scratch
 from mlxserve.sizing.footprint import estimate_footprint, warn_if_lowered
 from mlxserve.weights.loader import Loader
-from tests import tiny, to_gguf
+from tests import shrunk, tiny, to_gguf
 from tests.ops.support import CountingCpuOps
 from tests.support import ROOT, SMOLLM_135M, hub_model, third_party_data
 
@@ -91,6 +91,27 @@ def test_weights_are_those_that_loading_gives(models, name, bits, dtype, device)
     for tensors in [checkpoint.tensors] if name == "gguf" else [checkpoint.tensors, None]:
         estimate = estimate_footprint(checkpoint.config, tensors, settings, device)
         assert estimate.weights_bytes == pytest.approx(loaded_bytes, rel=0 if device.is_gpu else 0.02)
+
+
+@pytest.mark.parametrize("device", [GPU, pytest.param(CPU, marks=on_linux)], ids=lambda device: device.name)
+@pytest.mark.parametrize("name", [*shrunk.MODELS, "mxfp4"])
+def test_other_families_weights_too(shrunk_models, mxfp4_gpt_oss, name, device):
+    checkpoint = open_checkpoint(mxfp4_gpt_oss.folder if name == "mxfp4" else shrunk_models(name))
+    ops, bits = (MlxOps if device.is_gpu else CountingCpuOps)(mx.bfloat16), None if name == "mxfp4" else 8
+    loaded_bytes = load(checkpoint, ops, bits)[1] - getattr(ops, "packing_bytes", 0)
+    settings = EngineSettings(checkpoint.path, dtype="bfloat16", quantize_bits=bits)
+    for tensors in (checkpoint.tensors, None):
+        estimate = estimate_footprint(checkpoint.config, tensors, settings, device)
+        assert estimate.weights_bytes == pytest.approx(loaded_bytes, rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["gemma-3-1b", "gemma-4-26B-A4B", "GLM-4.7-Flash"])
+def test_other_families_real_configs_have_the_parameters_that_transformers_counts(name):
+    values, footprint = qwen(name)
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(**values.get("text_config", values))
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    assert footprint.weights_bytes == pytest.approx(2 * model.num_parameters(), rel=0.01)
 
 
 def test_quantising_twice_is_refused(models):

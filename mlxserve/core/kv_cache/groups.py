@@ -131,11 +131,13 @@ class PageGroups:
             group.pool.release(pages)
 
     def ask_for(self, needed: Sizes, allowed_pages: int) -> None:
-        """Shares what is spare evenly, so that two growing pools take from each other only a few times."""
+        """Shares what is spare evenly, so that two growing pools take from each other only a few times.
+
+        Only what is held counts as spare, since a neighbour gives up no more than the pools need together.
+        """
         allocated = self.allocated
-        spare_pages = max(allowed_pages, self.total(allocated)) - self.total(needed)
-        if self._window and spare_pages >= 0:
-            half = spare_pages // 2
+        if self._window and self.total(needed) <= max(allowed_pages, self.total(allocated)):
+            half = max(self.total(allocated) - self.total(needed), 0) // 2
             sizes = Sizes(needed.full + half, needed.window + self._window.pages_within(half))
             if allocated.full > sizes.full or allocated.window > sizes.window:
                 self.rebalanced = sizes

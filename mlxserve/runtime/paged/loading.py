@@ -37,9 +37,8 @@ class WarmDecoder:
         ops, specs = self.model.ops, self.model.stack.specs
         full = [*(spec for spec in specs if not spec.window_tokens), *(head.stack.specs if head else ())]
         windowed = [spec for spec in specs if spec.window_tokens]
-        return KvPool(ops, full, 1, after_resize), KvPool(
-            ops, windowed, 1, after_resize
-        ) if windowed else None
+        window_pool = KvPool(ops, windowed, 1, after_resize) if windowed else None
+        return KvPool(ops, full, 1, after_resize), window_pool
 
 
 def backend_for(checkpoint: Checkpoint, settings: EngineSettings, device: DeviceInfo) -> Backend:

@@ -59,6 +59,29 @@ def test_a_large_pool_on_a_large_mac(command, config_only):
     assert re.search(r"\[█+▓+▒+░+ +·+\]", text)
 
 
+@pytest.mark.parametrize(
+    ("name", "bytes_per_token", "window_tokens", "window_bytes_per_token"),
+    [
+        # Layers, by keys and values, by KV heads, by the size of a head, by two bytes.
+        ("gemma-4-26B-A4B", 5 * 2 * 2 * 512 * 2, 1024, 25 * 2 * 8 * 256 * 2),
+        ("gpt-oss-20b", 12 * 2 * 8 * 64 * 2, 128, 12 * 2 * 8 * 64 * 2),
+        # Layers, by a latent and its rotated key.
+        ("GLM-4.7-Flash", 47 * (512 + 64) * 2, 0, 0),
+    ],
+)
+def test_only_what_a_layer_holds_is_counted(
+    command, config_only, name, bytes_per_token, window_tokens, window_bytes_per_token
+):
+    words = (config_only(name), "--machine", "m3-ultra-512")
+    (model,) = planned(command, *words)["models"]
+    assert model["kv_bytes_per_token"] == bytes_per_token
+    assert (model["window_tokens"], model["window_bytes_per_token"]) == (
+        window_tokens,
+        window_bytes_per_token,
+    )
+    assert ("Window" in command("plan", *words).stdout) == bool(window_tokens)
+
+
 def test_what_does_not_fit_fails_with_the_remedy(command, config_only):
     words = (config_only("Qwen3-32B"), "--machine", "m4-24", "--quantize", 4)
     assert "iogpu.wired_limit_mb=" in planned(command, *words, status=1)["models"][0]["problem"]

@@ -66,6 +66,7 @@ class Rig:
             self.files, Space(folder, swap), PAGE_BYTES, buffer, lambda _: self, lambda: self.now
         )
         self.tier = DiskTier(self.disk, self.pool, self.runner) if swap else None
+        self.tiers = [self.tier] if self.tier else []
         self.engine = Engine(Scheduler(self.limits, self.pool, self.runner, self.tier), self.runner)
 
     def submit(self, job, *arguments):
@@ -81,8 +82,8 @@ class Rig:
                     future.set_result(job(*arguments))
                 except OSError as error:
                     future.set_exception(error)
-        if self.tier:
-            self.tier.work(is_idle=not self.engine.busy)
+        for tier in self.tiers:
+            tier.work(is_idle=not self.engine.busy)
         self.take(self.engine.advance())
 
     def take(self, events):
@@ -96,7 +97,7 @@ class Rig:
 
     def drain(self):
         for _ in range(10_000):
-            if not (self.engine.busy or (self.tier and self.tier.spill.is_busy)):
+            if not (self.engine.busy or any(tier.spill.is_busy for tier in self.tiers)):
                 return
             self.tick()
         pytest.fail("the engine never became idle")
