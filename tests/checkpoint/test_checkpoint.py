@@ -87,7 +87,7 @@ def test_no_corrupt_header_escapes_as_a_crash(folder):
         ({"rope_scaling": "yarn"}, "should be an object"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq quantisation"),
-        ({"quantization": {"mode": "mxfp4"}}, "mxfp4 quantisation"),
+        ({"quantization": {"mode": "mxfp8"}}, "mxfp8 quantisation"),
         ({"hidden_size": "128"}, "hidden_size is '128'"),
         ({"max_position_embeddings": None}, "max_position_embeddings is missing"),
         ({"num_key_value_heads": 3}, "a divisor"),

@@ -7,7 +7,7 @@ import numpy as np
 
 from mlxserve.ops.base import AttentionSpec, Span
 from mlxserve.ops.metal.decode import paged_decode, plan_decode
-from mlxserve.ops.metal.registry import ATTENTION, load_programs, share_out
+from mlxserve.ops.metal.registry import ATTENTION, WIDE_ATTENTION, load_programs, share_out
 from mlxserve.ops.metal.shape import KernelShape
 
 # Half a unit in the last place, since the kernels compute in float32 and round once.
@@ -86,7 +86,7 @@ def assert_decode_matches_numpy(spec, dtype, lengths, sharpness=3.0, first_page=
     plan = plan_decode(
         spec, [Span(n - 1, 1, table + first_page) for n, table in zip(lengths, tables, strict=True)]
     )
-    attended = paged_decode(load_programs([ATTENTION]), queries, pool, plan)
+    attended = paged_decode(load_programs([ATTENTION, WIDE_ATTENTION]), queries, pool, plan)
 
     assert attended.dtype == dtype
     expected = _attend(spec, to_numpy(queries), meaning, slots)

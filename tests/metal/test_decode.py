@@ -13,8 +13,15 @@ pytestmark = pytest.mark.metal
 
 
 @pytest.mark.parametrize("dtype", ROUNDING, ids=str)
-@pytest.mark.parametrize("head_size", HEAD_SIZES)
-@pytest.mark.parametrize("group", range(1, MAX_GROUP_HEADS + 1))
+@pytest.mark.parametrize(
+    ("group", "head_size"),
+    # Heads of 512 are slow to emulate, so they get the groups at the edges of their blocks of 8.
+    [
+        (group, size)
+        for size in HEAD_SIZES
+        for group in (range(1, MAX_GROUP_HEADS + 1) if size < 512 else (1, 8, 9, 16))
+    ],
+)
 def test_every_shape_with_and_without_the_merge(group, head_size, dtype):
     spec = make_spec(group=group, head_size=head_size)
     assert assert_decode_matches_numpy(spec, dtype, [3, 90]).partition_count == 2
@@ -66,7 +73,7 @@ def test_scores_far_beyond_the_range_of_exp(lengths):
 
 def test_offsets_beyond_32_bits(monkeypatch):
     # Moving the pool's start back by 2**33 elements stands in for allocating them.
-    moved = Fault("paged_decode", "= pool + ", "= pool - (ulong(1) << 33) + ")
+    moved = Fault("paged_decode", "return pool + ", "return pool - (ulong(1) << 33) + ")
     monkeypatch.setattr(mx.fast, "metal_kernel", with_fault(moved))
     spec = make_spec()
     page_elements = spec.page_tokens * 2 * spec.kv_heads * spec.head_size

@@ -1,5 +1,7 @@
 """MetalOps against the plain MLX ops, over whole steps."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -117,16 +119,29 @@ def test_decoding_does_not_copy_the_pool(int8_kv):
     assert ops.peak_bytes(decode) < cache.nbytes / 10
 
 
-@pytest.mark.parametrize("shape", [(9, 3, 64), (32, 4, 128), (16, 1, 256), (8, 8, 64)])
-def test_supported_shapes(shape):
-    assert unsupported_reason(*shape) is None
+def reason_against(query_heads, kv_heads, head_size, latent_size=0):
+    spec = make_spec(kv_heads=kv_heads, head_size=head_size, latent_size=latent_size)
+    return unsupported_reason(replace(spec, query_heads=query_heads))
 
 
 @pytest.mark.parametrize(
-    ("shape", "cause"), [((8, 2, 96), "is 96"), ((34, 2, 64), "34 for 2"), ((9, 2, 64), "9 for 2")]
+    "shape", [(9, 3, 64), (32, 4, 128), (16, 1, 256), (8, 8, 64), (16, 2, 512), (128, 1, 576, 512)]
+)
+def test_supported_shapes(shape):
+    assert reason_against(*shape) is None
+
+
+@pytest.mark.parametrize(
+    ("shape", "cause"),
+    [
+        ((8, 2, 96), "is 96"),
+        ((34, 2, 64), "34 for 2"),
+        ((9, 2, 64), "9 for 2"),
+        ((4, 1, 48, 32), "a latent of 32"),
+    ],
 )
 def test_unsupported_shapes_name_the_cause(shape, cause):
-    assert cause in unsupported_reason(*shape)
+    assert cause in reason_against(*shape)
 
 
 def test_an_unsupported_shape_takes_the_fallbacks(dispatched):

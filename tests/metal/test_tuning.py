@@ -18,7 +18,7 @@ from mlxserve.runtime import backend, checkup
 from mlxserve.runtime import checkup as probe_model
 from mlxserve.runtime.autotune import timing as kernel_timing
 from mlxserve.runtime.autotune import tuning
-from tests.metal.cases import SHAPE
+from tests.metal.cases import SHAPE, SHAPE_OF
 from tests.runtime.support import UnwiredGpu
 
 pytestmark = pytest.mark.metal
@@ -69,8 +69,13 @@ def test_both_sides_really_run_in_turns_and_the_best_round_counts(int8_kv, monke
     monkeypatch.setattr(mx.fast, "metal_kernel", recording)
     mx.disable_compile()  # a replayed trace would launch its kernel without calling the recorder
     request.addfinalizer(mx.enable_compile)
-    shape = replace(SHAPE, int8_kv=int8_kv)
-    timings = list(kernel_timing.time_kernels(shape, KERNELS, lambda: events.append("|") or next(readings)))
+    timings = [
+        timing
+        for name, shape in SHAPE_OF.items()
+        for timing in kernel_timing.time_kernels(
+            replace(shape, int8_kv=int8_kv), [name], lambda: events.append("|") or next(readings)
+        )
+    ]
     assert {timing.kernel for timing in timings} == set(KERNELS)
     assert {(timing.kernel_seconds, timing.twin_seconds) for timing in timings} == {(3, 2)}
     # A fallback may use other kernels.

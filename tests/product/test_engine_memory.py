@@ -10,7 +10,6 @@ import pytest
 from mlxserve.core.units import MIB
 from tests import tiny
 from tests.product.support import running
-from tests.runtime.compat.support import MODELS
 
 pytestmark = pytest.mark.slow
 
@@ -53,8 +52,10 @@ def test_48_schemas_with_long_strings_stay_within_the_limit(tmp_path):
 def test_the_compat_runners_copies_of_ragged_batches_stay_within_the_limit(tmp_path):
     shape = {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 8, "num_hidden_layers": 6}
     shape |= {"sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"] * 3}
-    model, rng = tiny.write_model(tmp_path / "model", **MODELS["gemma3"] | shape), random.Random(0)
+    shape |= {"model_type": "exaone4", "hidden_size": 64, "sliding_window_pattern": "LG"}
+    model, rng = tiny.write_model(tmp_path / "model", **shape), random.Random(0)
     with running(tmp_path, "serve", model, "--memory-limit", "700MiB") as server:
+        assert "Runner    compat" in server.log
         for _ in range(2):
             prompts = [rng.choices(range(256), k=rng.randrange(10, 130)) for _ in range(32)]
             _, peak_bytes = replies_and_peak(

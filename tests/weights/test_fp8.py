@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from mlxserve.checkpoint.families import parse_config
 from mlxserve.core.request import Request
 from mlxserve.weights import safetensors
-from tests import tiny
+from tests import shrunk, tiny
 from tests.runtime.support import IMPLEMENTATIONS, engine_on, generate, logprob_errors
 from tests.support import third_party_data
 
@@ -72,3 +72,22 @@ def test_qwens_own_configs(name):
     assert {(moe.experts, moe.top_k) for moe in config.moes} == (
         set() if name == "Qwen3-32B-FP8" else {(128, 8)}
     )
+
+
+def test_deepseek_as_its_maker_publishes_it(tmp_path):
+    reference = shrunk.write_model(tmp_path / "decoded", "deepseek")
+    folder, generator = shutil.copytree(reference, tmp_path / "fp8"), np.random.default_rng(0)
+    stored, decoded = (load_file(reference / "model.safetensors") for _ in range(2))
+    for name in [name for name in stored if "_proj" in name]:
+        stored[name], stored[f"{name}_scale_inv"], decoded[name] = encode(stored[name], generator)
+    stored["model.layers.2.eh_proj.weight"] = stored["model.norm.weight"].clone()  # of its MTP layer
+    save_file(stored, folder / "model.safetensors")
+    save_file(decoded, reference / "model.safetensors", {"format": "pt"})
+    scheme = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [BLOCK] * 2}
+    tiny.edit_json(folder / "config.json", quantization_config=scheme)
+    request = Request(tiny.random_tokens(0, 40), 1, logprobs=0, prompt_logprobs=0)
+    errors = []
+    for model, bits in ((folder, None), (reference, 8)):
+        with engine_on("mlx", model, quantize_bits=bits) as engine:
+            errors.append(np.median(logprob_errors(reference, request, *generate(engine, [request]))))
+    assert errors[0] < 1.5 * errors[1] < 0.2

@@ -188,4 +188,5 @@ FAMILY = Family(
     from_json=from_json,
     gguf_architectures=("deepseek2", "glm4moelite"),
     from_gguf=from_gguf,
+    fixed_pre_tokenizers={"glm4moelite": "glm4"},
 )

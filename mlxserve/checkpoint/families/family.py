@@ -32,6 +32,8 @@ class Family:
     """
     pre_tokenizers: Mapping[str, str] = field(default_factory=dict)
     """This gives the right pre-tokenizer for each that the family's GGUF files name wrongly."""
+    fixed_pre_tokenizers: Mapping[str, str] = field(default_factory=dict)
+    """This gives one for each architecture that only Ollama writes, which ignores what such a file names."""
     mtp_types: tuple[str, ...] = ()
     """A folder with one of these values of `model_type` holds only the MTP head of one of its models."""
     last_token_embedders: tuple[str, ...] = ()

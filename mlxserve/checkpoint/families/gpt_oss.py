@@ -96,4 +96,5 @@ FAMILY = Family(
     gguf_architectures=("gpt-oss", "gptoss"),
     from_gguf=from_gguf,
     pre_tokenizers={"default": "gpt-4o", "gpt-2": "gpt-4o"},
+    fixed_pre_tokenizers={"gptoss": "gpt-4o"},
 )

@@ -98,15 +98,13 @@ _IDENTIFYING_TOKENS = {
     "gpt-4o": (200002, "<|return|>"),
     "deepseek-v3": (128803, "<｜User｜>"),
 }
-# Only Ollama writes these architectures, and it too disregards the pre-tokenizer that such a file names.
-_OLLAMA_PRE_TOKENIZERS = {"gptoss": "gpt-4o", "glm4moelite": "glm4"}
 
 
 def read_pre_tokenizer(fields: Fields) -> PreTokenizer:
     architecture = fields.text("general.architecture", "")
-    name = _OLLAMA_PRE_TOKENIZERS.get(architecture) or fields.text("tokenizer.ggml.pre", "") or "default"
+    name = fields.text("tokenizer.ggml.pre", "") or "default"
     if family := BY_GGUF_ARCHITECTURE.get(architecture):
-        name = family.pre_tokenizers.get(name, name)
+        name = family.fixed_pre_tokenizers.get(architecture) or family.pre_tokenizers.get(name, name)
     if name == "default":
         name = _recognised_pre_tokenizer(fields)
     if name not in PRE_TOKENIZERS:

@@ -86,11 +86,12 @@ def read_vocabulary(
     types: list[int] = [TokenType.NORMAL] * listed
     if fields.get("tokenizer.ggml.token_type") is not None:
         types = read_list(fields, "tokenizer.ggml.token_type", int, listed)
-    rows = listed if embedding_rows is None else embedding_rows
+    # With an ordinary token beyond the rows the model is refused anyway, and by its true size.
+    rows = listed if embedding_rows is None or TokenType.NORMAL in types[embedding_rows:] else embedding_rows
     while tokens and (
         types[-1] == TokenType.UNUSED
         or _PADDING.fullmatch(tokens[-1])
-        or (len(tokens) > rows and types[-1] != TokenType.NORMAL and tokens[-1] not in needed_text)
+        or (len(tokens) > rows and tokens[-1] not in needed_text)
     ):
         del tokens[-1], types[-1]
     if not tokens:

@@ -14,12 +14,18 @@ NAMES = {*BY_MODEL_TYPE, *BY_GGUF_ARCHITECTURE}
 SUSPECT = re.compile("|".join([r"\.hybrid", "model_type", *(f"{name}[\"']" for name in NAMES)]))
 # The compat runner names mlx-lm's classes. Formats of calls and of reasoning go by a template, and some have
 # a family's name.
-EXEMPT = ("checkpoint/families/", "checkpoint/compat/", "runtime/compat/", "text/")
+EXEMPT = (
+    "checkpoint/families/",
+    "checkpoint/compat/",
+    "runtime/compat/",
+    "text/",
+    "checkpoint/text/chat_formats.py",
+)
 # GGUF has tokenizers with the names of families.
 TOKENIZERS = {
     ("checkpoint/gguf/byte_level.py", "qwen2"),
     ("checkpoint/gguf/byte_level.py", "qwen35"),
-    ("checkpoint/gguf/model.py", "llama"),
+    ("checkpoint/gguf/text_assets.py", "gemma4"),
     ("checkpoint/gguf/text_assets.py", "llama"),
 }
 

@@ -97,7 +97,6 @@ def test_moe_defaults_are_llama_cpps(tmp_path):
         ({"llama.attention.value_length": 16}, "a value size other than the key size"),
         ({"llama.pooling_type": 4}, "an embedding model"),
         ({"llama.attention.causal": False}, "an embedding model"),
-        ({"llama.expert_weights_scale": 2.5}, "scaling the experts' weights"),
         ({"llama.rope.scaling.type": "longrope"}, "'longrope' is not supported"),
         ({"llama.rope.scaling.type": "", "llama.rope.scaling.factor": 16.0}, "factor of 16 with the type"),
         ({"llama.rope.scaling.attn_factor": 1.2}, "attn_factor without YaRN"),

@@ -73,8 +73,8 @@ def test_an_old_mac_with_wrong_kernels(tmp_path):
 @on_linux
 def test_a_wrong_cpu_kernel_fails():
     class Wrong(CpuOps):
-        def swiglu(self, gate_up):
-            return super().swiglu(gate_up) * 1.01
+        def swiglu(self, *arguments):
+            return super().swiglu(*arguments) * 1.01
 
     assert checkup.cpu_kernels_check(Wrong(mx.float32)).status == "failed"
 

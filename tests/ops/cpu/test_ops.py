@@ -8,9 +8,14 @@ import numpy as np
 import pytest
 
 from mlxserve.checkpoint.layer_spec import DeltaShape
+from mlxserve.checkpoint.opening import open_checkpoint
+from mlxserve.models.decoder import Decoder
 from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms, Matrix, Span
 from mlxserve.ops.cpu.ops import CpuOps
+from mlxserve.runtime.paged.pools import KvPool, StatePool, layer_caches
+from mlxserve.weights.loader import Loader
 from mlxserve.weights.matrices import concatenate, rearranged
+from tests import tiny
 from tests.cpu_kernels.emulation import INSTRUCTION_SETS, select
 from tests.ops.delta import plain_delta, sigmoid
 
@@ -409,3 +414,32 @@ def test_sigmoid_gate(ops, rng, gate_columns):
     expected = x * sigmoid(gates.astype(np.float64))
     np.testing.assert_allclose(ops.sigmoid_gate(x, gates), expected, atol=2e-6)
     np.testing.assert_allclose(ops.sigmoid_gate(x, gates, residual), expected + residual, atol=2e-6)
+
+
+@pytest.mark.parametrize("mode", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("rows", [1, 3, 40])
+def test_four_bit_floats(ops, rng, mode, rows):
+    words, scales = mx.quantize(mx.array(normal(rng, 70, 192)), mode=mode)
+    weights = wide(mx.dequantize(words, scales, mode=mode, dtype=mx.float32))
+    layer = ops.load_linear([Matrix(words, scales, None, 4, 192 // scales.shape[1], mode=mode)])
+    x = unrounded_rows(rng, rows, 192)
+    assert_close(ops.linear(x, layer), x @ weights.T, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["gemma4-small", "gpt-oss", "deepseek"])
+@pytest.mark.parametrize(("int8_kv", "tolerance"), [(False, 1e-3), (True, 0.1)])
+def test_windows_sinks_and_latents_equal_transformers(ops, shrunk_models, name, int8_kv, tolerance):
+    checkpoint, tokens = open_checkpoint(shrunk_models(name)), tiny.random_tokens(0, 39)
+    model = Decoder(checkpoint.config, Loader(checkpoint, ops, None, lambda progress: None), ops, 16, int8_kv)
+    caches = layer_caches(model.stack, KvPool(ops, model.stack.specs, 3).caches, StatePool(ops, ()))
+    states = [
+        model.hidden_states(
+            np.int32(tokens[start:end]), caches, [Span(start, end - start, np.int32([2, 0, 1]))]
+        )
+        for start, end in pairwise((0, 35, 38, 39))
+    ]
+    logits = model.logits(np.concatenate(states))
+    errors = np.abs(
+        logits - np.logaddexp.reduce(logits, -1)[:, None] - tiny.reference_logprobs(checkpoint.path, tokens)
+    )
+    assert (np.median if int8_kv else np.max)(errors) < tolerance

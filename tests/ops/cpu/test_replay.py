@@ -34,8 +34,8 @@ def test_replayed_steps_equal_eager_ones_to_the_last_bit(model):
         plan = ops.plan(spec, [Span(start, count, np.arange(pages, dtype=np.int32))])
         expected = x = rng.standard_normal((count, model.config.hidden_size), np.float32)
         for layer, cache in zip(model.stack.layers, eager_caches, strict=True):
-            expected = layer(ops, expected, cache, plan)
-        results.append((replay(x, caches, [plan] * len(caches)), expected))
+            expected = layer(ops, expected, cache, plan, None)
+        results.append((replay(x, caches, [plan] * len(caches), [None] * len(caches)), expected))
         start += count
     assert replay.is_recordable
     # Only now, so that a result which a later step overwrites would show.
@@ -51,7 +51,9 @@ def test_more_layers_take_no_more_buffers(model):
 
     def peak_bytes(count):
         return ops.peak_bytes(
-            lambda: ops.chain(model.stack.layers[:1] * count)(x, [cache] * count, [plan] * count)
+            lambda: ops.chain(model.stack.layers[:1] * count)(
+                x, [cache] * count, [plan] * count, [None] * count
+            )
         )
 
     assert peak_bytes(8) < 1.1 * peak_bytes(2)
@@ -68,13 +70,13 @@ def assert_chain_equals_loop(layers, specs, width):
     for start in range(0, 6, 2):
         plans = [ops.plan(spec, [Span(start, 2, np.zeros(1, np.int32))]) for spec in specs]
         x = rng.standard_normal((2, width), np.float32)
-        expected = run_layers(ops, layers, x.copy(), eager_caches, plans)
-        np.testing.assert_array_equal(replay(x, caches, plans), expected)
+        expected = run_layers(ops, layers, x.copy(), eager_caches, plans, [None] * len(layers))
+        np.testing.assert_array_equal(replay(x, caches, plans, [None] * len(layers)), expected)
     return replay
 
 
 def test_each_layer_is_replayed_with_its_own_plan():
-    layers = [lambda ops, x, cache, plan: ops.attention(x, None, cache, plan)] * 2
+    layers = [lambda ops, x, cache, plan, _: ops.attention(x, None, cache, plan)] * 2
     assert assert_chain_equals_loop(layers, [small_spec(4, 2), small_spec(2, 1)], 128).is_recordable
 
 
@@ -92,7 +94,7 @@ OWN_WORK = {
 
 @pytest.mark.parametrize("work", OWN_WORK)
 def test_a_layer_that_cannot_be_recorded_runs_op_by_op(work):
-    def layer(ops, x, cache, plan):
+    def layer(ops, x, cache, plan, _):
         return ops.attention(OWN_WORK[work](x, plan), None, cache, plan)
 
     assert not assert_chain_equals_loop([layer], [small_spec(2, 1)], 64).is_recordable

@@ -7,7 +7,7 @@ import time
 import mlx.core as mx
 
 from mlxserve.ops.mlx import experts
-from mlxserve.ops.mlx.ops import MlxBase
+from mlxserve.ops.mlx.ops import MlxOps
 from tests.emulator import metal_kernel
 from tests.product.fake_mac.machine import real_monotonic
 
@@ -112,10 +112,13 @@ def install(machine):
     mx.set_wired_limit = gpu.set_wired_limit
     mx.fast.metal_kernel = make_kernel
     if {"mlxserve.runtime.process", "mlxserve.runtime.ranks.worker"} & set(sys.orig_argv):
-        plan, async_eval = MlxBase._lay_out, mx.async_eval
-        MlxBase._lay_out = lambda ops, spec, spans, **more: (
-            gpu.note_step(spans) or plan(ops, spec, spans, **more)
-        )
+        from mlxserve.ops.metal.ops import MetalOps
+
+        for kind in (MlxOps, MetalOps):
+            kind.plan = lambda ops, spec, spans, plan=kind.plan: (
+                gpu.note_step(spans) or plan(ops, spec, spans)
+            )
+        async_eval = mx.async_eval
         mx.async_eval = lambda *arrays: gpu.run_step() or async_eval(*arrays)
     if "mlxserve.runtime.autotune.tuning" in sys.orig_argv:
         from mlxserve.runtime.autotune import timing

@@ -1,4 +1,4 @@
-"""Tiny models of architectures that only the compat runner serves."""
+"""Tiny models of architectures for the compat runner."""
 
 import sys
 

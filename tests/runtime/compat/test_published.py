@@ -182,10 +182,10 @@ def test_awq_of_a_dense_model(tmp_path):
     assert planned_bytes(tmp_path) == info.weights_bytes
 
 
-def test_an_affine_conversion_with_mxfp4_on_single_modules_goes_to_compat(tmp_path):
+def test_an_affine_conversion_with_mxfp8_on_single_modules_goes_to_compat(tmp_path):
     def recipe(path, module):
         if "switch_mlp" in path:
-            return {"mode": "mxfp4", "bits": 4, "group_size": 32}
+            return {"mode": "mxfp8", "bits": 8, "group_size": 32}
         return {"bits": 8, "group_size": 32} if path.endswith("v_proj") else True
 
     write_published(source := tmp_path / "source", "Qwen3-30B-A3B", num_hidden_layers=2)
@@ -194,7 +194,7 @@ def test_an_affine_conversion_with_mxfp4_on_single_modules_goes_to_compat(tmp_pa
     mlx_lm.convert(str(source), str(folder), **options)
     logprobs, info = served(folder)
     assert "compat" in info.runner[0]
-    assert "mxfp4 quantisation" in info.runner[0]
+    assert "mxfp8 quantisation" in info.runner[0]
     assert abs(logprobs - of_prompt(mlx_lm.load(str(folder))[0](mx.array([PROMPT])))).max() < 0.02
     assert planned_bytes(folder) == info.weights_bytes
 

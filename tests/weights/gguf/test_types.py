@@ -10,7 +10,7 @@ import pytest
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.weights.gguf import rows
-from mlxserve.weights.gguf.convert import TARGETS, read_affine
+from mlxserve.weights.gguf.convert import TARGETS, read_affine, read_mxfp4
 from mlxserve.weights.reader import FLOAT_TYPES
 from tests import llama_cpp, to_gguf
 from tests.weights.gguf.support import ALL_OPS, floats_of, rewrite
@@ -58,7 +58,7 @@ def can_decode(kind):
 
 
 def test_every_type_that_the_gguf_package_decodes_is_read():
-    assert {kind.name for kind in Kind if can_decode(kind)} == {*TARGETS, *FLOAT_TYPES}
+    assert {kind.name for kind in Kind if can_decode(kind)} == {*TARGETS, "MXFP4", *FLOAT_TYPES}
 
 
 @pytest.mark.parametrize("name", EXACT)
@@ -68,6 +68,16 @@ def test_repacking_is_exact(name, tmp_path, monkeypatch):
     data = random_blocks(name, 3 * 101).reshape(101, -1)
     expected = gguf.quants.dequantize(data, Kind[name])
     np.testing.assert_array_equal(converted(tmp_path, name, data, MlxOps(mx.float32)), expected)
+
+
+def test_mxfp4_keeps_its_codes_and_exponents(tmp_path):
+    data = np.random.default_rng(0).integers(0, 256, (9, 4, 17), np.uint8)
+    data[..., 0] = data[..., 0] // 4 + 96
+    (path := tmp_path / "tensor").write_bytes(data.tobytes())
+    entry = TensorEntry(path, "MXFP4", (9, 128), 0, data.nbytes)
+    matrix = read_mxfp4(rows.TensorRows("tensor", entry, np.arange(9), 128))
+    values = mx.dequantize(matrix.weight, matrix.scales, mode="mxfp4", dtype=mx.float32)
+    np.testing.assert_array_equal(np.array(values), gguf.quants.dequantize(data.reshape(9, -1), Kind.MXFP4))
 
 
 @pytest.mark.parametrize("name", TARGETS)
