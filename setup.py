@@ -14,7 +14,7 @@ PACKAGES = [*find_namespace_packages(include=["mlxserve*"]), "mlxserve.configs",
 CPU_KERNELS = Extension(
     "mlxserve.ops._cpu",
     sources=sorted(glob("cpu_kernels/*.cpp")),
-    depends=sorted(glob("cpu_kernels/*.h")),
+    depends=[*sorted(glob("cpu_kernels/*.h")), "metal_kernels/gguf_blocks.h"],
     language="c++",
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     # Left to itself, a compiler fuses multiplications and additions differently in tiles of different

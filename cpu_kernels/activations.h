@@ -10,7 +10,8 @@ struct RoundedBlock {
   // group's activations in its last block, where it meets the bias, and 0 in the blocks before.
   union {
     float sum;
-    int16_t half_sums[2];  // For NVFP4, what the middle code adds to each half's product of whole numbers.
+    int32_t offsets[2];  // For centred weights in two parts, what the middle code adds to each one's product.
+    float sums[2];       // For others in two parts, the sum of each one's activations.
   };
 };
 
@@ -71,7 +72,7 @@ void round_row(const Format& format, int code_offset, const float* x, RoundedBlo
   }
 }
 
-// For NVFP4, whose quads are four neighbouring inputs.
+// For blocks of two parts, whose quads are four neighbouring inputs.
 inline void round_halves(const Format& format, const float* x, RoundedBlock* row) {
   typedef int8_t Bytes __attribute__((vector_size(kLanes)));
   constexpr long kHalf = kBlockInputs / 2;
@@ -84,7 +85,10 @@ inline void round_halves(const Format& format, const float* x, RoundedBlock* row
         store(reinterpret_cast<int8_t*>(block->quads) + i, __builtin_convertvector(codes, Bytes));
         sums += codes;
       }
-      block->half_sums[half] = int16_t(kFp4Middle * fold<Fold::kSum>(sums));
+      if (format.has_biases())
+        block->sums[half] = fold<Fold::kSum>(sums) * block->scale;
+      else
+        block->offsets[half] = int32_t(format.middle_code() * fold<Fold::kSum>(sums));
     }
   }
 }

@@ -6,9 +6,9 @@
 #include "delta.h"
 #include "experts.h"
 #include "linear.h"
+#include "panels.h"
 #include "quantize.h"
 #include "rowwise.h"
-#include "weights.h"
 
 constexpr Kernels kAllOps = {
     packed_bytes,  pack,          quantize, embed,     linear,                rms_norm,     swiglu,      route,

@@ -14,20 +14,33 @@ struct Context {
   const Kernels& kernels;
   Workspace workspace;
   std::mutex busy;
+  Codebook codebooks[std::size(kGgufTypes)] = {};
 };
 
 namespace calls {
 
 constexpr long kAny = Arguments::kAny;
 constexpr long kMostHeads = 1 << 16, kLargestHead = 1 << 16;
+// Python names a GGUF type by this plus its id.
+constexpr long kFirstGgufCoding = 100;
 
 inline FloatType float_type(Arguments& in) { return FloatType(in.integer("the float type", 0, 2)); }
 
-inline Format format(Arguments& in) {
+inline Format gguf_format(Context& context, long outputs, long inputs, long id) {
+  const GgufType* type = find_gguf_type(id);
+  require(type, "coding", "is out of range");
+  require(inputs % type->inputs == 0, "inputs", "must be whole blocks");
+  const FloatType scales = type->inputs == kSuperInputs ? FloatType::kFloat32 : FloatType::kFloat16;
+  return {outputs, inputs, type->bits, 32, scales, type->coding, type, &context.codebooks[type - kGgufTypes]};
+}
+
+inline Format format(Context& context, Arguments& in) {
   constexpr long kMostInputs = 1 << 24;
-  const Format f = {in.integer("outputs", 1), in.integer("inputs", 1, kMostInputs),
-                    in.integer("bits", 0, 8), in.integer("group_size", 0),
-                    float_type(in),           Coding(in.integer("coding", 0, 3))};
+  Format f = {in.integer("outputs", 1), in.integer("inputs", 1, kMostInputs), in.integer("bits", 0, 8),
+              in.integer("group_size", 0), float_type(in), Coding::kAffine};
+  const long coding = in.integer("coding", 0);
+  if (coding > long(Coding::kNvfp4)) return gguf_format(context, f.outputs, f.inputs, coding - kFirstGgufCoding);
+  f.coding = Coding(coding);
   if (f.is_fp4()) {
     require(f.bits == 4, "bits", "must be 4 for FP4");
     require(f.group_size == (f.coding == Coding::kMxfp4 ? 32 : 16), "group_size", "must be 32 for MXFP4 and 16 for NVFP4");
@@ -47,14 +60,14 @@ Matrix matrix(Arguments& in, const Format& f) {
   auto rows_of = [&](const char* name, long row_bytes) {
     return const_cast<uint8_t*>(in.array<Byte>(name, f.outputs, row_bytes).data);
   };
-  if (!f.bits) return {f, rows_of("weight", f.weight_row_bytes()), nullptr, nullptr};
+  if (!f.bits || f.gguf) return {f, rows_of("weight", f.weight_row_bytes()), nullptr, nullptr};
   return {f, rows_of("weight", f.weight_row_bytes()), rows_of("scales", f.scale_row_bytes()),
           f.has_biases() ? rows_of("biases", f.scale_row_bytes()) : nullptr};
 }
 
 template <class Byte>
 Packed packed(Context& context, Arguments& in) {
-  const Format f = format(in);
+  const Format f = format(context, in);
   return {f, const_cast<uint8_t*>(in.array<Byte>("packed", 1, context.kernels.packed_bytes(f)).data)};
 }
 
@@ -98,7 +111,17 @@ inline long check_spans(const AttentionArgs& args, long table_pages, long cache_
   return rows;
 }
 
-inline long packed_bytes(Context& context, Arguments& in) { return context.kernels.packed_bytes(format(in)); }
+inline long packed_bytes(Context& context, Arguments& in) { return context.kernels.packed_bytes(format(context, in)); }
+
+inline long set_codebook(Context& context, Arguments& in) {
+  const Format f = gguf_format(context, 1, kSuperInputs, in.integer("the type", 0));
+  const auto table = in.array<const int32_t>("codebook", 1);
+  require(table.size() >= Codebook::kLevels && table.size() <= Codebook::kLevels + Codebook::kEntries, "codebook", "has a wrong size");
+  Codebook& codebook = context.codebooks[f.gguf - kGgufTypes];
+  for (long i = 0; i < Codebook::kLevels; i++) codebook.levels[i] = uint8_t(table.data[i] + f.middle_code());
+  std::copy(table.data + Codebook::kLevels, table.data + table.size(), codebook.grid);
+  return 0;
+}
 
 inline long pack(Context& context, Arguments& in) {
   const Packed to = packed<uint8_t>(context, in);
@@ -107,9 +130,9 @@ inline long pack(Context& context, Arguments& in) {
 }
 
 inline long quantize(Context& context, Arguments& in) {
-  const Format f = format(in);
+  const Format f = format(context, in);
   require(f.bits, "bits", "must be 2, 3, 4, 5, 6 or 8");
-  require(f.has_biases(), "coding", "must be affine");
+  require(f.has_biases() && !f.gguf, "coding", "must be affine");
   const auto source = in.array<const uint8_t>("source", f.outputs, f.inputs * size_of(f.type));
   context.kernels.quantize(context.workspace, source.data, matrix<uint8_t>(in, f));
   return 0;
@@ -190,7 +213,7 @@ inline long route_sigmoid(Context& context, Arguments& in) {
 }
 
 inline long expert_linear(Context& context, Arguments& in) {
-  const Format f = format(in);
+  const Format f = format(context, in);
   const auto stack = in.array<const uint8_t>("packed", kAny, context.kernels.packed_bytes(f));
   const float* bias = in.optional_floats("bias", stack.rows, f.outputs);
   const long first = in.integer("first_output", 0);
@@ -308,6 +331,7 @@ struct Call {
 
 constexpr Call kCalls[] = {
     {"packed_bytes", calls::packed_bytes},
+    {"set_codebook", calls::set_codebook},
     {"pack", calls::pack},
     {"quantize", calls::quantize},
     {"embed", calls::embed},

@@ -10,6 +10,8 @@
 //   quad     4 inputs of a block, which one lane of a byte dot product sums.                  weights.h
 //   Plane    Some bits of every code in a block. Codes of 3, 5 and 6 bits take two planes.    weights.h
 //   Codec    How the codes and scales of a quantised format become numbers.                   weights.h
+//   part     The inputs of a block that share a scale: all 32, or each half.                  weights.h
+//   superblock  256 inputs of a GGUF type, whose blocks' scales are stored as small factors.  gguf.h
 //   Strip    As many outputs of one block as fit the registers, with their scales.            quantized_tiles.h
 //
 // Attention:
@@ -32,6 +34,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <iterator>
 #include <memory>
 #include <new>
 #include <type_traits>
@@ -87,6 +90,62 @@ enum class Coding {
   kCentred,  // Every bias is -middle_code() * scale, so none is stored.
   kMxfp4,    // Codes are 4-bit floats. A byte of exponent scales each 32.
   kNvfp4,    // The same, with an 8-bit float for each 16.
+  // Only GGUF has the rest.
+  kLevels,        // Codes of 4 bits choose among a codebook's levels.
+  kHalves,        // Centred, with a scale for each half of a block.
+  kAffineHalves,  // With a scale and a bias for each half.
+  kGrid,          // Indices into a codebook's grid, which expand to kHalves with codes of 7 bits.
+};
+
+constexpr bool has_biases(Coding coding) { return coding == Coding::kAffine || coding == Coding::kAffineHalves; }
+
+constexpr long kSuperInputs = 256;
+
+// One of GGUF's block types. metal_kernels/gguf_blocks.h has their layouts.
+struct GgufType {
+  int id;
+  Coding coding;
+  int bits, inputs, bytes;
+  int odd_half_at;        // Where the float16 lies that fills no word, if there is one.
+  int first_header_word;  // The words with scales begin here, and may go on at the block's start.
+
+  constexpr long header_bytes() const { return coding == Coding::kGrid ? bytes : bytes - inputs * bits / 8; }
+};
+
+constexpr GgufType kGgufTypes[] = {
+    {2, Coding::kCentred, 4, 32, 18, 0, 0},          // Q4_0
+    {3, Coding::kAffine, 4, 32, 20, 0, 0},           // Q4_1
+    {6, Coding::kCentred, 5, 32, 22, 0, 0},          // Q5_0
+    {7, Coding::kAffine, 5, 32, 24, 0, 0},           // Q5_1
+    {8, Coding::kCentred, 8, 32, 34, 0, 0},          // Q8_0
+    {10, Coding::kAffineHalves, 2, 256, 84, 0, 20},  // Q2_K
+    {11, Coding::kHalves, 3, 256, 110, 108, 24},     // Q3_K
+    {12, Coding::kAffine, 4, 256, 144, 0, 0},        // Q4_K
+    {13, Coding::kAffine, 5, 256, 176, 0, 0},        // Q5_K
+    {14, Coding::kHalves, 6, 256, 210, 208, 48},     // Q6_K
+    {16, Coding::kGrid, 8, 256, 66, 0, 0},           // IQ2_XXS
+    {17, Coding::kGrid, 8, 256, 74, 0, 0},           // IQ2_XS
+    {18, Coding::kGrid, 8, 256, 98, 0, 0},           // IQ3_XXS
+    {19, Coding::kGrid, 8, 256, 50, 0, 0},           // IQ1_S
+    {20, Coding::kLevels, 4, 32, 18, 0, 0},          // IQ4_NL
+    {21, Coding::kGrid, 8, 256, 110, 0, 0},          // IQ3_S
+    {22, Coding::kGrid, 8, 256, 82, 0, 0},           // IQ2_S
+    {23, Coding::kLevels, 4, 256, 136, 0, 0},        // IQ4_XS
+    {29, Coding::kGrid, 8, 256, 56, 0, 0},           // IQ1_M
+};
+
+constexpr const GgufType* find_gguf_type(long id) {
+  for (const GgufType& type : kGgufTypes)
+    if (type.id == id) return &type;
+  return nullptr;
+}
+
+// The tables of one of GGUF's IQ types. They come from Python, at run time.
+struct Codebook {
+  static constexpr long kLevels = 16, kEntries = 2048;
+
+  alignas(16) uint8_t levels[kLevels];  // Each plus the format's middle_code().
+  uint32_t grid[kEntries];
 };
 
 // Twice the largest 4-bit float. Doubled, all of them are whole numbers.
@@ -97,16 +156,23 @@ struct Format {
   long bits, group_size;  // Both 0 when unquantised.
   FloatType type;         // Of the scales and biases, or of unquantised weights. FP4's scales are bytes.
   Coding coding;
+  const GgufType* gguf = nullptr;  // With it, `type` is that of the scales as a tile meets them.
+  const Codebook* codebook = nullptr;
 
-  bool has_biases() const { return coding == Coding::kAffine; }
+  bool has_biases() const { return mlxserve::has_biases(coding); }
+  bool has_superblocks() const { return gguf && gguf->inputs == kSuperInputs; }
   bool is_fp4() const { return coding == Coding::kMxfp4 || coding == Coding::kNvfp4; }
-  long middle_code() const { return is_fp4() ? kFp4Middle : 1L << bits >> 1; }
-  long groups() const { return bits ? inputs / group_size : 0; }
-  long weight_row_bytes() const { return bits ? inputs * bits / 8 : inputs * size_of(type); }
+  long middle_code() const {
+    return is_fp4() ? kFp4Middle : coding == Coding::kLevels ? 128 : coding == Coding::kGrid ? 64 : 1L << bits >> 1;
+  }
+  long groups() const { return bits && !gguf ? inputs / group_size : 0; }
+  long weight_row_bytes() const {
+    return gguf ? inputs / gguf->inputs * gguf->bytes : bits ? inputs * bits / 8 : inputs * size_of(type);
+  }
   long scale_row_bytes() const { return groups() * (is_fp4() ? 1 : size_of(type)); }
 };
 
-// MLX's layout: row after row, in three arrays. Those that the format lacks are null.
+// MLX's layout: row after row, in three arrays, or GGUF's in the first. Those that the format lacks are null.
 struct Matrix {
   Format format;
   uint8_t *weight, *scales, *biases;
@@ -298,9 +364,12 @@ extern const Kernels kAvx512VnniKernels, kAvx512BwKernels, kAvx2Kernels, kNeonKe
 #define BEGIN_TARGET(features) \
   PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define END_TARGET PRAGMA(clang attribute pop)
+#define OUT_OF_LINE __attribute__((noinline))
 #else
 #define BEGIN_TARGET(features) \
   PRAGMA(GCC push_options)     \
   PRAGMA(GCC target(features))
 #define END_TARGET PRAGMA(GCC pop_options)
+// With only noinline, GCC 12 takes some loops that fill a buffer to have no effect, and drops their calls.
+#define OUT_OF_LINE __attribute__((noipa))
 #endif

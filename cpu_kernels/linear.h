@@ -22,10 +22,13 @@ inline void multiply_panel(const Panel& panel, const Row* rows, long count) {
 }
 
 inline void round_input(const Format& format, const float* x, uint8_t* to) {
-  if (format.coding == Coding::kNvfp4) return round_halves(format, x, reinterpret_cast<RoundedBlock*>(to));
-  with_bits(format.is_fp4() ? kFp4DotBits : format.bits, [&](auto bits) {
-    using D = Dot<bits()>;
-    round_row<D::kBoundsPairs>(format, D::kCodeOffset, x, reinterpret_cast<RoundedBlock*>(to));
+  with_codec(format, [&](auto codec) {
+    using C = decltype(codec);
+    using D = Dot<C::kDotBits>;
+    if constexpr (C::kParts == 2)
+      round_halves(format, x, reinterpret_cast<RoundedBlock*>(to));
+    else
+      round_row<D::kBoundsPairs>(format, D::kCodeOffset, x, reinterpret_cast<RoundedBlock*>(to));
   });
 }
 

@@ -1,40 +1,54 @@
 // The tiles of quantised weights. Both give every output the same arithmetic in the same order.
 #pragma once
 
+#include "panels.h"
 #include "tiles.h"
 
 // The totals of so many rows stay in the L1 cache.
 constexpr long kQuantizedTileRows = 48;
 
-// A block's codes for `Vectors` vectors of outputs, with their group's scales.
-template <int Bits, bool AddsBias, int Vectors>
-struct AffineStrip {
-  using Sums = Dot<Bits>;
+// A block's codes for `Vectors` vectors of outputs.
+template <class C>
+struct StripCodes {
+  const uint8_t *block, *levels;
 
-  const uint8_t* block;
-  Floats scales[Vectors], biases[Vectors];
-
-  INLINE AffineStrip(FloatType type, const uint8_t* group, const uint8_t* whole_block, int first_vector)
-      : block(whole_block + first_vector * sizeof(Words)) {
-    with_type(type, [&](auto stored) ALWAYS_INLINE {
-      using Type = decltype(stored);
-      const auto* from = reinterpret_cast<const typename Type::Element*>(group) + first_vector * kLanes;
-    UNROLLED for (int v = 0; v < Vectors; v++) {
-        scales[v] = Type::read(from + v * kLanes);
-        if (AddsBias) biases[v] = Type::read(from + kPanelWidth + v * kLanes);
-      }
-    });
-    if (AddsBias && Dot<Bits>::kCodeOffset)
-      UNROLLED for (int v = 0; v < Vectors; v++)
-        biases[v] = multiply_add(scales[v], splat(Dot<Bits>::kCodeOffset), biases[v]);
-  }
+  INLINE StripCodes(const Format& format, const BlockView& view, int first_vector)
+      : block(view.codes + first_vector * sizeof(Words)),
+        levels(C::kCoding == Coding::kLevels ? format.codebook->levels : kFp4Levels) {}
 
   INLINE Words codes(int quad, int v) const {
-    return Block<Bits>::template read_quad<Words>(block + v * sizeof(Words), quad);
+    const Words stored = Block<C::kBits>::template read_quad<Words>(block + v * sizeof(Words), quad);
+    constexpr bool kLooksUp = C::kCoding == Coding::kLevels || C::kCoding == Coding::kMxfp4 || C::kCoding == Coding::kNvfp4;
+    return kLooksUp ? look_up(levels, stored) : stored;
+  }
+};
+
+// The same with their group's scales, for blocks of one part.
+template <class C, bool AddsBias, int Vectors>
+struct WholeStrip : StripCodes<C> {
+  using Sums = Dot<C::kDotBits>;
+
+  Floats scales[Vectors], biases[Vectors];
+
+  INLINE WholeStrip(const Format& format, const BlockView& view, int first_vector) : StripCodes<C>(format, view, first_vector) {
+    if constexpr (C::kCoding == Coding::kMxfp4) {
+      UNROLLED for (int v = 0; v < Vectors; v++) scales[v] = read_fp4_scales<1>(view.group + (first_vector + v) * kLanes);
+    } else {
+      with_type(format.type, [&](auto stored) ALWAYS_INLINE {
+        using Type = decltype(stored);
+        const auto* from = reinterpret_cast<const typename Type::Element*>(view.group) + first_vector * kLanes;
+        UNROLLED for (int v = 0; v < Vectors; v++) {
+          scales[v] = Type::read(from + v * kLanes);
+          if (AddsBias) biases[v] = Type::read(from + kPanelWidth + v * kLanes);
+        }
+      });
+    }
+    if (AddsBias && Sums::kCodeOffset)
+      UNROLLED for (int v = 0; v < Vectors; v++) biases[v] = multiply_add(scales[v], splat(Sums::kCodeOffset), biases[v]);
   }
 
   // Codes were multiplied exactly, as integers. Now total += scale * sum(code * x) + bias * sum(x).
-  INLINE void finish(const RoundedBlock& x, const Dot<Bits>* dots, Floats* totals) const {
+  INLINE void finish(const RoundedBlock& x, const Sums* dots, Floats* totals) const {
     const Floats scale = splat(x.scale), sum = splat(x.sum);
     UNROLLED for (int v = 0; v < Vectors; v++) {
       const Floats product = to_floats(dots[v].sums);
@@ -45,65 +59,45 @@ struct AffineStrip {
 };
 
 // The products of each half of a block, apart.
+template <int Bits>
 struct HalfDots {
-  Dot<kFp4DotBits> halves[2];
+  Dot<Bits> halves[2];
 
   INLINE void add(int quad, Words codes, Words x) { halves[2 * quad / kBlockQuads].add(quad % (kBlockQuads / 2), codes, x); }
 };
 
-template <int Scales, int Vectors>
-struct Fp4Strip {
-  using Sums = std::conditional_t<Scales == 1, Dot<kFp4DotBits>, HalfDots>;
+// For blocks of two parts.
+template <class C, int Vectors>
+struct HalvesStrip : StripCodes<C> {
+  using Sums = HalfDots<C::kDotBits>;
 
-  const uint8_t* block;
-  Floats scales[Scales][Vectors];
+  Floats scales[2][Vectors];
+  const uint8_t* biases;
 
-  INLINE Fp4Strip(FloatType, const uint8_t* group, const uint8_t* whole_block, int first_vector)
-      : block(whole_block + first_vector * sizeof(Words)) {
-    UNROLLED for (int s = 0; s < Scales; s++)
-      UNROLLED for (int v = 0; v < Vectors; v++)
-        scales[s][v] = read_fp4_scales<Scales>(group + s * kPanelWidth + (first_vector + v) * kLanes);
-  }
-
-  INLINE Words codes(int quad, int v) const {
-    return look_up(kFp4Levels, Block<4>::read_quad<Words>(block + v * sizeof(Words), quad));
+  INLINE HalvesStrip(const Format& format, const BlockView& view, int first_vector)
+      : StripCodes<C>(format, view, first_vector), biases(view.group + 2 * kLineBytes + first_vector * sizeof(Floats)) {
+    UNROLLED for (int part = 0; part < 2; part++)
+      UNROLLED for (int v = 0; v < Vectors; v++) {
+        const long first = part * kPanelWidth + (first_vector + v) * kLanes;
+        scales[part][v] = C::kCoding == Coding::kNvfp4 ? read_fp4_scales<2>(view.group + first) : load<Floats>(view.group + 4 * first);
+      }
   }
 
   INLINE void finish(const RoundedBlock& x, const Sums* dots, Floats* totals) const {
-    const Floats scale = splat(x.scale);
+    constexpr bool kHasBiases = has_biases(C::kCoding);
     UNROLLED for (int v = 0; v < Vectors; v++) {
-      if constexpr (Scales == 1) {
-        totals[v] = multiply_add(multiply_add(to_floats(dots[v].sums), scale, splat(x.sum)), scales[0][v], totals[v]);
-      } else {
-        const Floats low = to_floats(dots[v].halves[0].sums - int32_t(x.half_sums[0])) * scales[0][v];
-        const Floats both = multiply_add(to_floats(dots[v].halves[1].sums - int32_t(x.half_sums[1])), scales[1][v], low);
-        totals[v] = multiply_add(both, scale, totals[v]);
+      Floats products[2], total = totals[v];
+      UNROLLED for (int part = 0; part < 2; part++) {
+        products[part] = to_floats(dots[v].halves[part].sums - (kHasBiases ? 0 : x.offsets[part]));
+        if (kHasBiases) total = multiply_add(load<Floats>(biases + part * kLineBytes + v * sizeof(Floats)), splat(x.sums[part]), total);
       }
+      totals[v] = multiply_add(multiply_add(products[1], scales[1][v], products[0] * scales[0][v]), splat(x.scale), total);
     }
   }
 };
 
 template <class C, bool AddsBias, int Vectors>
-using Strip = std::conditional_t<C::kFp4Scales == 0, AffineStrip<C::kBits, AddsBias, Vectors>, Fp4Strip<C::kFp4Scales, Vectors>>;
-
-// Calls body(adds_bias, group, block, block_index) along a panel. A group's last block adds its bias.
-template <class C, class Body>
-INLINE void for_each_block(const Panel& panel, const Body& body) {
-  const Format format = panel.format;
-  const bool has_biases = !C::kFp4Scales && format.has_biases();
-  const long header_bytes = kPanelWidth * (C::kFp4Scales ? C::kFp4Scales : size_of(format.type) * (has_biases ? 2 : 1));
-  const long blocks = format.inputs / kBlockInputs, group_blocks = ceil_div(format.group_size, kBlockInputs);
-  const uint8_t* at = panel.data;
-  for (long block = 0; block < blocks;) {
-    const uint8_t* group = at;
-    at += header_bytes;
-    for (const long end = block + group_blocks; block < end; block++, at += Block<C::kBits>::kBytes)
-      if (!has_biases || block + 1 < end)
-        body(std::false_type{}, group, at, block);
-      else
-        body(std::true_type{}, group, at, block);
-  }
-}
+using Strip = std::conditional_t<C::kParts == 1, WholeStrip<C, AddsBias, Vectors>, HalvesStrip<C, Vectors>>;
 
 INLINE const RoundedBlock& input_block(const Row& row, long index) {
   return reinterpret_cast<const RoundedBlock*>(row.input)[index];
@@ -113,14 +107,14 @@ INLINE const RoundedBlock& input_block(const Row& row, long index) {
 template <class C>
 void quantized_row(const Panel& panel, const Row& row) {
   Floats sums[1][kPanelVectors] = {}, totals[1][kPanelVectors];
-  const FloatType type = panel.format.type;
+  const Format format = panel.format;
   Stream<8, true> stream(panel.data);
   prefetch_outputs(panel, &row, 1);
-  for_each_block<C>(panel, [&](auto adds_bias, const uint8_t* group, const uint8_t* block, long index) ALWAYS_INLINE {
-    stream.reach(block + Block<C::kBits>::kBytes);
+  for_each_block<C>(format, panel.data, [&](auto adds_bias, const BlockView& view) ALWAYS_INLINE {
+    stream.reach(view.end);
     using S = Strip<C, adds_bias(), kPanelVectors>;
-    const S strip(type, group, block, 0);
-    const RoundedBlock& x = input_block(row, index);
+    const S strip(format, view, 0);
+    const RoundedBlock& x = input_block(row, view.index);
     typename S::Sums dots[kPanelVectors];
     UNROLLED for (int quad = 0; quad < kBlockQuads; quad++)
       UNROLLED for (int v = 0; v < kPanelVectors; v++) dots[v].add(quad, strip.codes(quad, v), splat_word(x.quads[quad]));
@@ -170,17 +164,17 @@ void quantized_tile(const Panel& panel, const Row* rows, long count) {
   Floats totals[kQuantizedTileRows][kPanelVectors];
   for (long r = 0; r < count; r++)
     UNROLLED for (Floats& total : totals[r]) total = Floats{};
-  const FloatType type = panel.format.type;
+  const Format format = panel.format;
   const long last_block = panel.format.inputs / kBlockInputs - 1;
   long prefetched_rows = 0;
   RowsStream stream(panel.data);
-  for_each_block<C>(panel, [&](auto adds_bias, const uint8_t* group, const uint8_t* block, long index) ALWAYS_INLINE {
+  for_each_block<C>(format, panel.data, [&](auto adds_bias, const BlockView& view) ALWAYS_INLINE {
     // Two rows a block, towards the end.
-    for (; prefetched_rows < count - 2 * (last_block - index); prefetched_rows++)
+    for (; prefetched_rows < count - 2 * (last_block - view.index); prefetched_rows++)
       prefetch_outputs(panel, rows + prefetched_rows, 1);
     for (int first = 0; first < kPanelVectors; first += kStripVectors)
-      add_strip(Strip<C, adds_bias(), kStripVectors>(type, group, block, first), rows, count, index, &totals[0][first],
-                stream, block + Block<C::kBits>::kBytes / kPanelVectors * (first + kStripVectors));
+      add_strip(Strip<C, adds_bias(), kStripVectors>(format, view, first), rows, count, view.index, &totals[0][first],
+                stream, view.end - Block<C::kBits>::kBytes / kPanelVectors * (kPanelVectors - first - kStripVectors));
   });
   write_tile(panel, rows, count, totals);
 }

@@ -91,8 +91,7 @@ INLINE void write_outputs(const Panel& panel, const Row& row, const Floats* tota
 }
 
 // Not inlined: the handling of a ragged last panel is long, and the same for every tile.
-__attribute__((noinline)) void write_tile(const Panel& panel, const Row* rows, int height,
-                                          const Floats (*totals)[kPanelVectors]) {
+OUT_OF_LINE void write_tile(const Panel& panel, const Row* rows, int height, const Floats (*totals)[kPanelVectors]) {
   for (int r = 0; r < height; r++) write_outputs(panel, rows[r], totals[r]);
 }
 

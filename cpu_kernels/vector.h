@@ -46,6 +46,13 @@ INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Words splat_word(uint32_t value) { return value + Words{}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
+INLINE Words gather(const uint32_t* table, Words indices) {
+  uint32_t entries[kLanes];
+  store(entries, indices);
+  UNROLLED for (uint32_t& entry : entries) entry = table[entry];
+  return load<Words>(entries);
+}
+
 INLINE Ints lane_numbers() {
   static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(kNumbers);

@@ -12,8 +12,8 @@
 //
 // Quad q of a block is the codes of inputs q, q + 8, q + 16 and q + 24, one in each byte of a word. Narrow
 // codes share the bytes with those of the next quads. Widths that do not divide a byte lie in two planes, low
-// bits first: 3 = 2 + 1, 5 = 4 + 1 and 6 = 4 + 2. In NVFP4, quad q is inputs 4q to 4q + 3 instead, so that no
-// quad has two scales.
+// bits first: 3 = 2 + 1, 5 = 4 + 1 and 6 = 4 + 2. Where a block has two parts, quad q is inputs 4q to 4q + 3
+// instead, so that no quad has two scales.
 #pragma once
 
 #include "vector.h"
@@ -31,22 +31,32 @@ inline long panel_bytes(const Format& format) {
 
 long packed_bytes(const Format& format) { return panel_count(format) * panel_bytes(format); }
 
-// FP4's codes are looked up as whole numbers from 0 to 2 * kFp4Middle, which have this many bits.
-constexpr int kFp4DotBits = 5;
-
-// `Fp4Scales` is the number of scales in a block of FP4, and 0 for the other codings.
-template <int Bits, int Fp4Scales = 0>
+// kAffine here includes kCentred.
+template <Coding Kind, int Bits>
 struct Codec {
-  static constexpr int kBits = Bits, kFp4Scales = Fp4Scales;
+  static constexpr Coding kCoding = Kind;
+  static constexpr int kBits = Bits;
+  static constexpr int kParts = Kind == Coding::kAffine || Kind == Coding::kMxfp4 || Kind == Coding::kLevels ? 1 : 2;
+  // Of the codes as they are multiplied. Without VNNI, codes of under 5 bits would be summed across the parts.
+  static constexpr int kDotBits = Kind == Coding::kAffine ? Bits : Kind == Coding::kLevels ? 8 : Kind == Coding::kGrid ? 7 : std::max(Bits, 5);
 
-  static constexpr int input(int quad, int byte) { return Fp4Scales == 2 ? 4 * quad + byte : quad + byte * kBlockQuads; }
+  static constexpr int input(int quad, int byte) { return kParts == 2 ? 4 * quad + byte : quad + byte * kBlockQuads; }
 };
+
+template <Coding Kind, int Bits>
+using CodecOf = Codec<Kind == Coding::kCentred ? Coding::kAffine : Kind, Bits>;
 
 template <class Body>
 INLINE void with_codec(const Format& format, const Body& body) {
-  if (format.coding == Coding::kMxfp4) return body(Codec<4, 1>{});
-  if (format.coding == Coding::kNvfp4) return body(Codec<4, 2>{});
-  with_bits(format.bits, [&](auto bits) { body(Codec<bits()>{}); });
+  switch (format.coding) {
+    case Coding::kMxfp4: return body(Codec<Coding::kMxfp4, 4>{});
+    case Coding::kNvfp4: return body(Codec<Coding::kNvfp4, 4>{});
+    case Coding::kLevels: return body(Codec<Coding::kLevels, 4>{});
+    case Coding::kHalves: return with_one_of<6, 3>(format.bits, [&](auto bits) { body(Codec<Coding::kHalves, bits()>{}); });
+    case Coding::kAffineHalves: return body(Codec<Coding::kAffineHalves, 2>{});
+    case Coding::kGrid: return body(Codec<Coding::kGrid, 8>{});
+    default: with_bits(format.bits, [&](auto bits) { body(Codec<Coding::kAffine, bits()>{}); });
+  }
 }
 
 // Twice the value of each FP4 code, plus kFp4Middle.
@@ -98,10 +108,29 @@ struct Block {
   // `stream` is MLX's bit stream for 32 inputs, with an output in each lane.
   template <class C>
   static INLINE void write(uint8_t* block, const Words* stream) {
-    Words lines[Bits] = {};
-    UNROLLED for (int quad = 0; quad < kBlockQuads; quad++) {
+    write_quads(block, [&](int quad) ALWAYS_INLINE {
       Words codes = {};
       UNROLLED for (int i = 0; i < 4; i++) codes |= stream_code(stream, C::input(quad, i)) << 8 * i;
+      return codes;
+    });
+  }
+
+  // The same from a code in each byte.
+  template <class C>
+  static INLINE void write_bytes(uint8_t* block, const Words* bytes) {
+    write_quads(block, [&](int quad) ALWAYS_INLINE {
+      if (C::kParts == 2) return bytes[quad];
+      Words codes = {};
+      UNROLLED for (int i = 0; i < 4; i++) codes |= Block<8>::stream_code(bytes, C::input(quad, i)) << 8 * i;
+      return codes;
+    });
+  }
+
+  template <class Codes>
+  static INLINE void write_quads(uint8_t* block, const Codes& codes_of) {
+    Words lines[Bits] = {};
+    UNROLLED for (int quad = 0; quad < kBlockQuads; quad++) {
+      const Words codes = codes_of(quad);
       Low::add(lines, quad, codes);
       if constexpr (Bits > kLowBits) High::add(lines, quad, codes);
     }
@@ -173,66 +202,7 @@ void pack_quantized_panel(const Matrix& from, long first_row, uint8_t* to) {
   }
 }
 
-void pack(Workspace& workspace, const Matrix& from, const Packed& to) {
-  workspace.pool.run(panel_count(to.format), [&](long panel, int) {
-    uint8_t* data = to.data + panel * panel_bytes(to.format);
-    if (!to.format.bits) return pack_float_panel(from, panel * kPanelWidth, data);
-    with_codec(to.format, [&](auto codec) { pack_quantized_panel<decltype(codec)>(from, panel * kPanelWidth, data); });
-  });
-}
-
 // One of kPanelWidth neighbouring floats.
 INLINE float read_column(FloatType type, const uint8_t* floats, long column) {
   return read_floats(type, floats + column / kLanes * kLanes * size_of(type))[column % kLanes];
-}
-
-template <int Bits>
-void dequantize_column(const Format& format, const uint8_t* panel, long column, float* out) {
-  const long scales_bytes = kPanelWidth * size_of(format.type);
-  for (long group = 0; group < format.groups(); group++) {
-    const float scale = read_column(format.type, panel, column);
-    const float bias = format.has_biases() ? read_column(format.type, panel + scales_bytes, column) : -format.middle_code() * scale;
-    panel += (format.has_biases() ? 2 : 1) * scales_bytes;
-    for (long input = 0; input < format.group_size; input += kBlockInputs) {
-      for (int quad = 0; quad < kBlockQuads; quad++) {
-        const uint32_t codes = Block<Bits>::template read_quad<uint32_t>(panel + 4 * column, quad);
-        for (int i = 0; i < 4; i++) out[quad + i * kBlockQuads] = scale * (codes >> 8 * i & 0xff) + bias;
-      }
-      panel += Block<Bits>::kBytes;
-      out += kBlockInputs;
-    }
-  }
-}
-
-template <class C>
-void decode_fp4_column(const Format& format, const uint8_t* panel, long column, float* out) {
-  for (long input = 0; input < format.inputs; input += kBlockInputs) {
-    const uint8_t *scales = panel + column / kLanes * kLanes, *block = panel + C::kFp4Scales * kPanelWidth;
-    for (int quad = 0; quad < kBlockQuads; quad++) {
-      const long group = quad * C::kFp4Scales / kBlockQuads;
-      const float scale = read_fp4_scales<C::kFp4Scales>(scales + group * kPanelWidth)[column % kLanes];
-      const uint32_t codes = Block<4>::read_quad<uint32_t>(block + 4 * column, quad);
-      for (int i = 0; i < 4; i++) out[input + C::input(quad, i)] = scale * (kFp4Levels[codes >> 8 * i & 0xf] - kFp4Middle);
-    }
-    panel = block + Block<4>::kBytes;
-  }
-}
-
-void embed(Workspace& workspace, const Packed& table, const int32_t* tokens, long rows, float* out) {
-  const Format format = table.format;
-  for_each_row(workspace, rows, format.inputs, [&](long row) {
-    const uint8_t* panel = table.data + tokens[row] / kPanelWidth * panel_bytes(format);
-    const long column = tokens[row] % kPanelWidth;
-    float* to = out + row * format.inputs;
-    if (format.bits)
-      return with_codec(format, [&](auto codec) {
-        using C = decltype(codec);
-        if constexpr (C::kFp4Scales > 0)
-          decode_fp4_column<C>(format, panel, column, to);
-        else
-          dequantize_column<C::kBits>(format, panel, column, to);
-      });
-    for (long input = 0; input < format.inputs; input++)
-      to[input] = read_column(format.type, panel + input * kPanelWidth * size_of(format.type), column);
-  });
 }

@@ -1,4 +1,4 @@
-// What the two decode kernels share: partitions, 16-token tiles, 8x8 matrix products and the online softmax.
+// What the two decode kernels share: partitions, 16-token tiles and the online softmax.
 //
 //   queries     any    [rows, query heads, head size]
 //   pool        PoolT  [slots, K heads then V heads, head size]    slot = page * page_tokens + offset
@@ -12,36 +12,13 @@
 // Memory is read in quads, which are vectors of four elements. In an int8 pool, PoolT is uint: a word holds
 // the codes of a quad, and each head ends in one more word, its float scale.
 
-#include <metal_simdgroup>
-#include <metal_simdgroup_matrix>
+#include "matrices.h"
 
-static constant constexpr int LANES = 32;
-static constant constexpr int SIDE = 8;
 // No page is smaller, so a tile never straddles two.
 static constant constexpr int TILE_TOKENS = 16;
 static constant constexpr int TILE_BLOCKS = TILE_TOKENS / SIDE;
 static constant constexpr int LANES_PER_ROW = 4;
 static constant constexpr int PARTITION_FIELDS = 4;
-
-// A lane holds cells (row, column) and (row, column + 1) of an 8x8 matrix. MLX's matrix kernels rely on the
-// same layout:
-//
-//   columns    0-1  2-3  4-5  6-7
-//   row 0        0    1    8    9
-//   row 1        2    3   10   11
-//   row 2        4    5   12   13
-//   row 3        6    7   14   15      and rows 4 to 7 likewise, in lanes 16 to 31
-struct Cell {
-  int row;
-  int column;
-};
-
-METAL_FUNC Cell cell_of(int lane) {
-  Cell cell;
-  cell.row = (lane / 16) * 4 + (lane / 2) % 4;
-  cell.column = ((lane / 8) % 2) * 4 + (lane % 2) * 2;
-  return cell;
-}
 
 METAL_FUNC float row_max(float x) {
   x = max(x, simd_shuffle_xor(x, ushort(1)));
@@ -51,19 +28,6 @@ METAL_FUNC float row_max(float x) {
 METAL_FUNC float row_sum(float x) {
   x += simd_shuffle_xor(x, ushort(1));
   return x + simd_shuffle_xor(x, ushort(8));
-}
-
-// This lane's cells of a * b + c, from its cells of each.
-METAL_FUNC float2 multiply_add(float2 a, float2 b, float2 c) {
-  metal::simdgroup_matrix<float, 8, 8> left;
-  metal::simdgroup_matrix<float, 8, 8> right;
-  metal::simdgroup_matrix<float, 8, 8> addend;
-  metal::simdgroup_matrix<float, 8, 8> result;
-  reinterpret_cast<thread float2&>(left.thread_elements()) = a;
-  reinterpret_cast<thread float2&>(right.thread_elements()) = b;
-  reinterpret_cast<thread float2&>(addend.thread_elements()) = c;
-  simdgroup_multiply_accumulate(result, left, right, addend);
-  return reinterpret_cast<thread float2&>(result.thread_elements());
 }
 
 // The slots past a tile's last token may hold NaN, which even a weight of zero would let through. So they

@@ -150,7 +150,8 @@ prepare_environment() {
     once dependencies "$(cksum <"$root/requirements.lock")" install_exactly -r "$root/requirements.lock"
     # The folder and the compiler count too: the install points at one, and builds the kernels with the other.
     local sources
-    sources=$(find "$root/pyproject.toml" "$root/setup.py" "$root/cpu_kernels" -type f -exec cksum {} + | sort | cksum)
+    sources=$(find "$root/pyproject.toml" "$root/setup.py" "$root/cpu_kernels" "$root/metal_kernels/gguf_blocks.h" \
+        -type f -exec cksum {} + | sort | cksum)
     once mlxserve "$sources $(command -v "${CXX:-c++}" || true)" pip_install --no-deps --editable "$root"
     if $is_mac; then
         # The mark stays on files that were moved or copied from a hidden folder.

@@ -43,7 +43,12 @@ def _overridden(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[s
             kinds = ("rope_type", "type") if "type" in given else ()
             result["rope_parameters"] = {key: stored[key] for key in stored if key not in kinds} | given
     if "rope_theta" in changes and isinstance(result.get("rope_parameters"), dict):
-        result["rope_parameters"] = result["rope_parameters"] | {"rope_theta": changes["rope_theta"]}
+        parameters, theta = result["rope_parameters"], {"rope_theta": changes["rope_theta"]}
+        # Where each kind of layer has its own, this key stands for that of the layers without a window.
+        full = parameters.get("full_attention")
+        result["rope_parameters"] = parameters | (
+            {"full_attention": full | theta} if isinstance(full, dict) else theta
+        )
     return result
 
 

@@ -64,6 +64,8 @@ def read_mlx_scheme(config: Fields) -> MlxScheme | None:
 def _read_format(entry: Fields) -> MlxFormat:
     """A module's entry inherits nothing from the model's: what it leaves out has MLX's default."""
     mode = entry.text("mode", "affine")
+    if entry.get("global_scale"):
+        raise entry.unsupported("NVFP4 with a scale for each expert (global_scale)", REMEDY)
     usual = FLOAT_FORMATS.get(mode, MlxFormat(4, 64))
     return MlxFormat(entry.count("bits", usual.bits), entry.count("group_size", usual.group_size), mode)
 

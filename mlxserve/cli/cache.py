@@ -1,6 +1,7 @@
 """The `cache` command shows what the disk cache holds, or clears it."""
 
 import contextlib
+import itertools
 import json
 from dataclasses import asdict, dataclass
 from datetime import datetime
@@ -28,7 +29,7 @@ class CachedModel:
 def print_cache(as_json: bool) -> None:
     sweep(home_folder())
     folder = cache_folder(home_folder())
-    models = [model for each in model_folders(folder) if (model := _describe(each))]
+    models = [model for each in _folders_by_model(folder) if (model := _describe(each))]
     models.sort(key=lambda model: -model.size_bytes)
     used_bytes = sum(model.size_bytes for model in models)
     default_bytes = bound_bytes(folder, None, used_bytes)
@@ -49,16 +50,18 @@ def print_cache(as_json: bool) -> None:
 
 def clear_cache(name: str | None) -> None:
     """Clear the disk cache. That is safe beside running servers, which at worst prefill a prompt again."""
-    folders = model_folders(cache_folder(home_folder()))
+    models = _folders_by_model(cache_folder(home_folder()))
     if name is not None:
         # As paths, since a shell's completion ends a folder with a slash.
-        folders = [
-            each for each in folders if Path(name) in map(Path, (_name(each), each.name, each.name[:8]))
+        models = [
+            folders
+            for folders in models
+            if any(Path(name) in map(Path, (_name(each), each.name, each.name[:8])) for each in folders)
         ]
-        if not folders:
+        if not models:
             raise UserError(f"The disk cache has nothing of {name!r}. `mlxserve cache` lists its models.")
     freed_bytes = 0
-    for folder in folders:
+    for folder in itertools.chain(*models):
         try:
             freed_bytes += _clear(folder)
         except OSError as error:
@@ -76,13 +79,19 @@ def _clear(folder: Path) -> int:
     return sum(file.size_bytes for file in files)
 
 
-def _describe(folder: Path) -> CachedModel | None:
-    if not (files := list(files_of(folder))):
+def _folders_by_model(cache: Path) -> list[list[Path]]:
+    """A model has a folder for each group of its layers, and their names differ only in the last digit."""
+    by_model = itertools.groupby(sorted(model_folders(cache)), lambda each: each.name[:-1])
+    return [list(folders) for _, folders in by_model]
+
+
+def _describe(folders: list[Path]) -> CachedModel | None:
+    if not (files := [file for folder in folders for file in files_of(folder)]):
         return None
     last_used = datetime.fromtimestamp(max(files).wanted_ns // 10**9).astimezone()
     size_bytes = sum(file.size_bytes for file in files)
     return CachedModel(
-        _name(folder), folder.name, len(files), size_bytes, last_used.isoformat(" ", "minutes")
+        _name(folders[0]), folders[0].name, len(files), size_bytes, last_used.isoformat(" ", "minutes")
     )
 
 

@@ -41,7 +41,7 @@ def _model_rows(name: str, info: EngineInfo) -> dict[str, str]:
             f"{each.rank} on {each.host} (pid {each.pid}) holds {format_size(each.weights_bytes)}"
             for each in info.ranks
         ),
-        "Converted": _NEXT_LINE.join(info.conversions),
+        "Formats": _NEXT_LINE.join(info.conversions),
         "KV cache": f"grows on demand to {capacity}",
         "Disk": info.disk_cache,
         "Context": f"{info.context_tokens(1):,} tokens for 1 client, {info.context_tokens(8):,} each for 8",

@@ -1,9 +1,10 @@
 """The extension built from cpu_kernels/. A wrong type, shape or index raises ValueError.
 
 A format is six numbers: outputs, inputs, bits, group_size, a float type (0 float32, 1 float16,
-2 bfloat16) and a coding (0 affine, 1 centred, 2 MXFP4, 3 NVFP4). An attention shape is query_heads, kv_heads,
-head_size, page_tokens, a float type, int8_kv, window_tokens, latent_size and has_own_kv. Weights and caches
-are passed as uint8.
+2 bfloat16) and a coding (0 affine, 1 centred, 2 MXFP4, 3 NVFP4). A coding of 100 plus the id of a GGUF type
+stands for the three numbers before it too. An attention shape is query_heads, kv_heads, head_size,
+page_tokens, a float type, int8_kv, window_tokens, latent_size and has_own_kv. Weights and caches are passed
+as uint8.
 """
 
 from typing import Any, TypeAlias
@@ -19,6 +20,9 @@ def instruction_sets() -> list[str]:
 
 def new_context(instruction_set: str, threads: int, /) -> Context: ...
 def packed_bytes(context: Context, /, *format: int) -> int: ...
+def set_codebook(context: Context, /, *arguments: _Argument) -> int:
+    """the id of a GGUF type, its levels and its grid"""
+
 def pack(context: Context, /, *arguments: _Argument) -> int:
     """*format, packed, weight, and if quantised scales, and if affine biases"""
 

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxserve.checkpoint.layer_spec import SILU, Activation, DeltaShape, SigmoidRouter
+from mlxserve.ops.gguf_blocks import block_size
 from mlxserve.sizing.scratch_sizes import LAYERS_IN_FLIGHT
 
 DELTA_LENGTH_EPS = 1e-6
@@ -34,7 +35,8 @@ class Matrix:
 
     When quantised, `weight` is uint32 holding a little-endian stream of `bits`-wide codes, and each
     `group_size` inputs of a row are `scales * code + biases`. In the modes mxfp4 and nvfp4, a code is a 4-bit
-    float, a scale is one byte, and there are no biases.
+    float, a scale is one byte, and there are no biases. If the mode is a type of GGUF's, `weight` is the
+    bytes of its blocks, and a group is a block.
     """
 
     weight: mx.array
@@ -45,6 +47,17 @@ class Matrix:
     bias: mx.array | None = None
     """Added to the outputs. Not to be confused with the quantiser's `biases`."""
     mode: str = "affine"
+    input_order: mx.array | None = None
+    """The input that each column meets, where blocks keep the columns from being put in order."""
+
+    @staticmethod
+    def of_blocks(blocks: mx.array, kind: str) -> "Matrix":
+        inputs, size_bytes = block_size(kind)
+        return Matrix(blocks, bits=8 * size_bytes // inputs, group_size=inputs, mode=kind)
+
+    @property
+    def is_blocks(self) -> bool:
+        return self.bits > 0 and self.scales is None
 
     @property
     def outputs(self) -> int:
@@ -52,6 +65,8 @@ class Matrix:
 
     @property
     def inputs(self) -> int:
+        if self.is_blocks:
+            return self.weight.shape[-1] // block_size(self.mode)[1] * self.group_size
         return self.weight.shape[-1] * 32 // self.bits if self.bits else self.weight.shape[-1]
 
     @property
@@ -246,6 +261,8 @@ class TypedOps(Protocol[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]):
     lazy: bool
     """Whether ops only build a graph, which `submit` then starts."""
     kv_dtype: mx.Dtype
+    block_types: frozenset[str]
+    """It is given matrices of these types of GGUF's as blocks, and the others converted."""
 
     # Loading
 

@@ -1,11 +1,13 @@
 """Chooses among the three back ends of the ops."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
 from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.gguf.loaded_formats import BLOCK_TYPES
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
@@ -30,10 +32,17 @@ class Backend:
 
     ops: Ops
     note: str
+    faster_repacked: frozenset[str] = frozenset()
+    """MLX's own products were timed as faster than our kernel for these types of GGUF's."""
 
 
 def choose_backend(
-    device: DeviceInfo, config: ModelConfig, stored: mx.Dtype, settings: EngineSettings, fp4_mode: str = ""
+    device: DeviceInfo,
+    config: ModelConfig,
+    stored: mx.Dtype,
+    settings: EngineSettings,
+    fp4_mode: str = "",
+    block_types: Collection[str] = (),
 ) -> Backend:
     asked = None if settings.dtype == "auto" else getattr(mx, settings.dtype)
     if device.is_gpu:
@@ -41,6 +50,7 @@ def choose_backend(
         shapes = KernelShape.of(
             config, settings.page_tokens, settings.kv_cache_dtype == "int8", dtype, fp4_mode
         )
+        shapes[0] = replace(shapes[0], block_types=" ".join(sorted(block_types)))
         backend = _gpu_backend(device.name, shapes, settings)
         if not all(map(metal.has_fused_delta_rule, config.recurrences)):
             logger.warning(
@@ -82,18 +92,21 @@ def _gpu_backend(chip: str, shapes: list[KernelShape], settings: EngineSettings)
         "paged attention kernels" if is_paged else "gathered attention",
         f"self-check failed for {' and '.join(failures)}" if failures else "self-check passed",
     ]
-    if lost := sum(timing.fallback_wins for timing in timings):
-        notes.append(f"plain MLX where it is faster ({lost} of {len(timings)} timings)")
-    return Backend(
-        as_ops(metal.MetalOps(dtype, KernelChoice(frozenset(verified), timings))), ", ".join(notes)
-    )
+    by_size = [timing for timing in timings if timing.kernel not in BLOCK_TYPES]
+    if lost := sum(timing.fallback_wins for timing in by_size):
+        notes.append(f"plain MLX where it is faster ({lost} of {len(by_size)} timings)")
+    choice = KernelChoice(frozenset(verified), timings)
+    faster_repacked = frozenset(filter(choice.is_slower_throughout, BLOCK_TYPES))
+    return Backend(as_ops(metal.MetalOps(dtype, choice)), ", ".join(notes), faster_repacked)
 
 
 def _cpu_backend(choice: BackendChoice, dtype: mx.Dtype | None, settings: EngineSettings) -> Backend:
     consequence = "Running on stock MLX ops, which are many times slower on a CPU"
     if _use_kernels(choice.obstacle, settings, consequence):
         return Backend(as_ops(cpu.CpuOps(dtype, settings.threads)), "vector kernels")
-    return Backend(as_ops(MlxOps(dtype or mx.float32)), "stock MLX ops, gathered attention")
+    return Backend(
+        as_ops(MlxOps(dtype or mx.float32, choice.block_types)), "stock MLX ops, gathered attention"
+    )
 
 
 def _use_kernels(obstacle: str | None, settings: EngineSettings, consequence: str) -> bool:

@@ -135,9 +135,14 @@ _TIMED_SHAPE = KernelShape(
 
 
 def _with_latents(shape: KernelShape) -> dict[KernelShape, tuple[str, ...]]:
-    """Share all the kernels out between a shape and one like GLM's, which takes those that it cannot."""
+    """Share the kernels out between a shape and one like GLM's. Of GGUF's types, it takes Q4_K_M's."""
     latent = replace(shape, query_heads=20, kv_heads=1, head_size=576, latent_size=512)
-    return share_out([shape, replace(latent, sigmoid_groups=1, top_groups=1, norms_outputs=True)])
+    return share_out(
+        [
+            replace(shape, block_types="Q4_K Q6_K"),
+            replace(latent, sigmoid_groups=1, top_groups=1, norms_outputs=True),
+        ]
+    )
 
 
 def run_checks(device: Device, home: Path, time_kernels: bool) -> Iterator[Check]:

@@ -52,13 +52,16 @@ def open_disks(
     buffer_bytes = min(int(headroom_bytes(limit_bytes) * _BUFFER_SHARE), _MOST_BUFFER_BYTES) // len(
         pages_bytes
     )
+    # No checksum can tell that another release computed a page differently, or laid it out differently.
+    identity = [files, settings.kv_shaping(), layout, *pages_bytes, __version__]
+    fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:31]
     # One thread writes for all, so that they can keep one count of the folder's size.
     space, threads, disks = Space(folder, settings.swap_bytes), functools.cache(DaemonExecutor), []
     for group, page_bytes in enumerate(pages_bytes):
-        # No checksum can tell that another release computed a page differently, or laid it out differently.
-        identity = [files, settings.kv_shaping(), layout, group, page_bytes, __version__]
-        fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
-        page_files = PageFiles(folder, fingerprint, settings.sharing.name, exclude_from_time_machine)
+        # Only the last digit differs, so that `mlxserve cache` sees one model.
+        page_files = PageFiles(
+            folder, f"{fingerprint}{group}", settings.sharing.name, exclude_from_time_machine
+        )
         buffer_pages = min(max(buffer_bytes // page_bytes, 1), _MOST_BUFFER_PAGES)
         disks.append(Disk(page_files, space, page_bytes, buffer_pages, threads))
     return disks

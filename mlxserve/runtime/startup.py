@@ -69,13 +69,26 @@ def start_engine(
         del factory  # it holds a tokenizer
         factory = open_factory(settings := replace(settings, speculative="ngram"), device.info)
     system.release_freed_memory()
-    budget = shared_budget([factory.footprint, *siblings], limit_bytes)
-    try:
-        budget.require(factory.footprint.pool_bytes(1), device.info)
-    except UserError as error:
-        source = own_limit_source(device.info.limit_bytes, settings.memory, os.getppid())
-        raise UserError(f"{error} The limit is {source}.") from None
-    reservation.wait_for_room(factory.footprint)
+
+    def reserve(footprint: Footprint) -> None:
+        try:
+            shared_budget([footprint, *siblings], limit_bytes).require(footprint.pool_bytes(1), device.info)
+        except UserError as error:
+            source = own_limit_source(device.info.limit_bytes, settings.memory, os.getppid())
+            raise UserError(f"{error} The limit is {source}.") from None
+        reservation.wait_for_room(footprint)
+
+    def leaves_the_context(larger: Footprint) -> bool:
+        beside_others = reservation.tenant.share.room_bytes + planned.weights_bytes - larger.weights_bytes
+        free_bytes = min(shared_budget([larger, *siblings], limit_bytes).free_bytes, beside_others)
+        return free_bytes >= max(
+            planned.pool_bytes(planned.limits.max_model_len), settings.memory.kv_bytes or 0
+        )
+
+    reserve(planned := factory.footprint)
+    if isinstance(factory, PagedFactory):
+        factory.prepare(reservation.report_load, leaves_the_context)
+        reserve(factory.footprint)
     read_system_stats = system.SystemStatsReader()
     warn_if_crowded(factory.footprint.weights_bytes)
     # Freed buffers would only add to the peak of loading.

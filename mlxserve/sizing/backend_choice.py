@@ -1,9 +1,10 @@
 """Decides which kind of back end runs a model, without MLX, so that `plan` and the engine cannot disagree."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.gguf.loaded_formats import BLOCK_TYPES, REPACKABLE_TYPES
 from mlxserve.checkpoint.layer_spec import FLOAT32_BYTES
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
@@ -22,6 +23,8 @@ class BackendChoice:
     """Whether the KV cache is float32, and on MLX the activations too. Otherwise they have 16 bits."""
     obstacle: str | None = None
     """This says why the CPU kernels cannot run, on a CPU where they cannot."""
+    block_types: frozenset[str] = frozenset(BLOCK_TYPES)
+    """These types of GGUF's stay as they are in the file, unless a self-check or a timing says no."""
 
     @property
     def element_bytes(self) -> int:
@@ -37,6 +40,8 @@ def resolve_backend(
         if device.is_gpu
         else _on_cpu(config, settings, cpu_problem)
     )
+    if device.is_gpu and settings.attention == "gather":
+        choice = replace(choice, block_types=frozenset())
     # The CPU kernels compute in float32, whatever the cache's type.
     if config.overflows_float16 and settings.dtype == "float16" and choice.kind != "cpu_kernels":
         raise UserError(
@@ -51,7 +56,8 @@ def _on_cpu(config: ModelConfig, settings: EngineSettings, cpu_problem: str | No
     obstacle = next(filter(None, (cpu_problem, *map(cpu_kernels_obstacle, sizes))), None)
     if obstacle or settings.attention == "gather":
         # Only float32 reaches BLAS in stock MLX.
-        return BackendChoice("stock_cpu", settings.dtype in ("float32", "auto"), obstacle)
+        is_float32 = settings.dtype in ("float32", "auto")
+        return BackendChoice("stock_cpu", is_float32, obstacle, frozenset(BLOCK_TYPES) - REPACKABLE_TYPES)
     return BackendChoice("cpu_kernels", settings.dtype == "float32")
 
 

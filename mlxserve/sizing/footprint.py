@@ -10,6 +10,7 @@ from fractions import Fraction
 
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.gguf.loaded_formats import LOADED_FORMATS
 from mlxserve.checkpoint.mtp import Headers, find_head
 from mlxserve.core.errors import UserError
 from mlxserve.core.kv_cache.window import PROMISED_CHUNK_TOKENS, Window
@@ -79,6 +80,9 @@ class Footprint:
     """The scratch allows for a decode step of this many sequences to have all its layers in flight."""
     headless: "Footprint | None" = None
     """What the model needs without its MTP head, if it has one that nobody asked for."""
+    kept_types: tuple[str, ...] = ()
+    converted_types: tuple[str, ...] = ()
+    """The quantised types of a GGUF file that stay as they are in it, and those that do not."""
 
     def budget(self, limit_bytes: int) -> Budget:
         """Return the budget of a server that has the limit to itself."""
@@ -133,6 +137,20 @@ def estimate_footprint(
     return (
         footprint if draft is None or settings.needs_drafter else replace(footprint, headless=estimate(None))
     )
+
+
+def with_block_types(
+    footprint: Footprint, model: Headers, settings: EngineSettings, device: DeviceInfo, kept: frozenset[str]
+) -> Footprint:
+    """Return a model's footprint on a GPU if only these types of GGUF's stay as they are in the file."""
+    backend, stored = resolve_backend(model[0], settings, device), weight_sizes.stored_tensors(*model)
+    (planned, _), (now, _) = (
+        weight_sizes.weights_bytes(
+            model[0], stored, weight_sizes.Loading(backend.element_bytes, False, None, each)
+        )
+        for each in (backend.block_types, kept)
+    )
+    return replace(footprint, weights_bytes=footprint.weights_bytes + now - planned)
 
 
 def has_room_for_heads(models: Sequence[tuple[Footprint, EngineSettings]], limit_bytes: int) -> bool:
@@ -264,7 +282,7 @@ def _shallow(
     stored = weight_sizes.stored_tensors(config, tensors)
     if settings.quantize_bits and weight_sizes.is_quantised(stored):
         raise weight_sizes.quantised_twice(settings.model_path)
-    loading = weight_sizes.Loading(element_bytes, on_cpu_kernels, settings.quantize_bits)
+    loading = weight_sizes.Loading(element_bytes, on_cpu_kernels, settings.quantize_bits, backend.block_types)
     weights_bytes, active_bytes = weight_sizes.weights_bytes(config, stored, loading)
 
     limits = replace(
@@ -299,6 +317,9 @@ def _shallow(
         )
     shape = PoolShape(layers, settings.page_tokens, token_bytes, device.max_buffer_bytes)
     free_bytes = allowed_bytes(device.limit_bytes, settings.memory) - weights_bytes
+    if window_bytes:  # each place in the batch takes scratch, which is lost if its window would not fit
+        windows = max(free_bytes // (config.window_tokens * window_bytes), 1)
+        limits = replace(limits, max_num_seqs=min(limits.max_num_seqs, windows))
     states_bytes = limits.max_num_seqs * draft_state_bytes
     if config.recurrences:
         copies_bytes = 0 if on_cpu_kernels else state_copies_bytes(config, in_flight)
@@ -314,6 +335,7 @@ def _shallow(
     scratch = replace(scratch, fixed_bytes=scratch.fixed_bytes + states_bytes)
     engine_bytes, front_bytes = process_sizes(config.vocab_size)
     engine_bytes += standing_grammar_bytes(config.vocab_size, settings, device)
+    kinds = {each.dtype for each in stored.values()} & (LOADED_FORMATS.keys() - {"MXFP4"})
     shallow = Footprint(
         weights_bytes=weights_bytes,
         scratch_bytes=scratch.fixed_bytes,
@@ -323,6 +345,8 @@ def _shallow(
         shape=shape,
         limits=limits,
         large_buffer_sequences=large_buffer_sequences(config, in_flight, limits),
+        kept_types=tuple(sorted(kinds & backend.block_types)),
+        converted_types=tuple(sorted(kinds - backend.block_types)),
     )
     return shallow, scratch
 
@@ -440,7 +464,13 @@ def _affordable_context(
     """Scratch for a context that the pool cannot hold would only take room from the pool."""
     shape = shallow.shape
     free_bytes = shallow.budget(allowed_bytes(device.limit_bytes, settings.memory)).free_bytes
-    pages = free_bytes // (shape.charged_page_bytes + shape.page_tokens * scratch.bytes_per_context_token)
+    page_bytes, depth_bytes = shape.charged_page_bytes, shape.page_tokens * scratch.bytes_per_context_token
+    pages = free_bytes // (page_bytes + depth_bytes)
+    if window := shallow.limits.window:  # the context is longer than the window, or else it all counts twice
+        pages = max(
+            (free_bytes - window.cost(window.most_pages) * page_bytes) // (page_bytes + depth_bytes),
+            free_bytes // (page_bytes * (1 + window.page_cost) + depth_bytes),
+        )
     if settings.memory.kv_bytes is not None:
         pages = min(pages, settings.memory.kv_bytes // shape.page_bytes)
     return min(shallow.limits.max_model_len, max(pages, 1) * shape.page_tokens)

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
-from mlxserve.checkpoint.gguf.loaded_formats import LOADED_FORMATS
+from mlxserve.checkpoint.gguf.loaded_formats import BLOCK_TYPES, LOADED_FORMATS
 from mlxserve.checkpoint.layer_spec import AttentionConfig, DeltaShape, Latent, MlpConfig, MoeConfig
 from mlxserve.checkpoint.quantization import MlxFormat
 from mlxserve.core.errors import UserError
@@ -27,6 +29,7 @@ _LAYER_EMBEDDING = re.compile(r"\.embed_tokens_per_layer\.|^per_layer_token_embd
 _KEYS = re.compile(r"\.(k_proj|attn_k)\.")
 _EXPERT_BIAS = re.compile(r"(_proj[._]|_exps\.)bias$")
 _VOCABULARY = re.compile(rf"{_EMBEDDING.pattern}|(^|\.)lm_head\.|^output\.")
+_CUT_BY_INPUTS = re.compile(r"\.(attn_output|ffn_down)")
 _KV = re.compile(r"\.([kv]_proj|attn_[kv])\.")
 # The small weights that are always held in float32: a recurrent layer's, sinks, and a router's own.
 _FLOAT32 = re.compile(
@@ -55,6 +58,8 @@ class Loading:
     keeps_float_types: bool
     """The CPU kernels read matrices in their stored type, and vectors as float32. MLX converts both."""
     quantize_bits: int | None
+    block_types: frozenset[str]
+    """These types of GGUF's stay as they are in the file."""
 
 
 def group_size_for(inputs: int) -> int | None:
@@ -79,6 +84,10 @@ def stored_tensors(config: ModelConfig, tensors: Mapping[str, TensorEntry] | Non
     }
 
 
+def block_types_in(tensors: Mapping[str, TensorEntry]) -> frozenset[str]:
+    return frozenset(entry.dtype for entry in tensors.values()).intersection(BLOCK_TYPES)
+
+
 def is_quantised(tensors: Mapping[str, Stored]) -> bool:
     return any(tensor.dtype in (_FP8, _PACKED, _BYTES, *LOADED_FORMATS) for tensor in tensors.values())
 
@@ -87,7 +96,10 @@ def weights_bytes(config: ModelConfig, tensors: Mapping[str, Stored], loading: L
     """Return the size of all the weights, and of those that decoding one token reads."""
     total = active = 0.0
     for name, tensor in tensors.items():
-        size = math.prod(tensor.shape) * _bytes_per_element(name, tensor, loading)
+        size = math.prod(tensor.shape) * (
+            _block_bytes_per_element(name, tensor, config, loading)
+            or _bytes_per_element(name, tensor, loading)
+        )
         size *= _held_share(name, tensor, config)
         attention = config.attention_of(name)
         if attention and attention.value_is_key and _KEYS.search(name):  # it is loaded as the values' too
@@ -117,6 +129,16 @@ def _held_share(name: str, tensor: Stored, config: ModelConfig) -> float:
         return 1
     attention = config.attention_of(name) if _KV.search(name) else None
     return 1 / (attention.kv_parts if attention else shard.ranks)
+
+
+def _block_bytes_per_element(name: str, tensor: Stored, config: ModelConfig, loading: Loading) -> float:
+    """Return 0 unless a tensor keeps its blocks. A rank converts one whose blocks it would cut through."""
+    if tensor.dtype not in loading.block_types:
+        return 0
+    inputs, size_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[tensor.dtype]]
+    shard = config.shard
+    is_cut = shard and _CUT_BY_INPUTS.search(name) and not (shard.expert_parallel and _EXPERTS.search(name))
+    return 0 if shard and is_cut and tensor.shape[-1] % (shard.ranks * inputs) else size_bytes / inputs
 
 
 def _bytes_per_element(name: str, tensor: Stored, loading: Loading) -> float:

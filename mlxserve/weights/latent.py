@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from mlxserve.checkpoint.layer_spec import AttentionConfig, Latent
 from mlxserve.ops.base import Matrix, Ops
+from mlxserve.ops.gguf_blocks import decoded
 from mlxserve.sizing.weight_sizes import group_size_for
 from mlxserve.weights.matrices import rearranged, with_rows
 from mlxserve.weights.reader import Reader
@@ -46,10 +47,12 @@ def split_kv_b(
     by_head = rearranged(both, lambda array: array.reshape(heads, -1, array.shape[-1]))
     keys = rearranged(by_head, lambda array: mx.contiguous(array[:, :plain_size]))
     values = rearranged(by_head, lambda array: mx.contiguous(array[:, plain_size:]))
-    if keys.scales is None:
+    if not keys.bits:
         return Matrix(mx.contiguous(keys.weight.swapaxes(1, 2))), values
-    floats = mx.dequantize(
-        keys.weight, keys.scales, keys.biases, keys.group_size, keys.bits, keys.mode, dtype=ops.kv_dtype
-    )
+    if keys.scales is None:
+        floats = mx.array(decoded(np.asarray(keys.weight), keys.mode)).astype(ops.kv_dtype)
+    else:
+        form = (keys.group_size, keys.bits, keys.mode)
+        floats = mx.dequantize(keys.weight, keys.scales, keys.biases, *form, dtype=ops.kv_dtype)
     transposed, group_size = Matrix(mx.contiguous(floats.swapaxes(1, 2))), group_size_for(plain_size)
     return ops.quantize(transposed, _TRANSPOSED_BITS, group_size) if group_size else transposed, values

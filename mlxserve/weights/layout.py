@@ -1,6 +1,7 @@
 """Presents a model's tensors in the one layout that the decoder knows, whatever the file's is."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -165,6 +166,10 @@ class LayoutReader:
             return with_rows(matrix, self._value_order(shape, matrix.outputs // heads))
         if heads == shape.key_heads:
             return matrix
+        if matrix.is_blocks and size % matrix.group_size:
+            return replace(
+                matrix, input_order=mx.array(np.argsort(self._value_order(shape, size)).astype(np.int32))
+            )
         if matrix.bits and size % matrix.group_size:
             raise UserError(
                 f"{self._origin}: value heads of {size} elements cannot be reordered once they are quantised "

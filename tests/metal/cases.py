@@ -34,10 +34,12 @@ SINKS = {"has_sinks": True, "has_expert_bias": True, "has_shared_expert": False,
 WIDE = {"head_size": 512, "norms_values": True, "norms_outputs": True, "scales_experts": True}
 LATENT = {"query_heads": 10, "kv_heads": 1, "head_size": 144, "latent_size": 128}
 LATENT |= {"sigmoid_groups": 7, "top_groups": 3, "gates_shared_expert": False}
-# A shape for each kernel.
+# A shape for each kernel, with two of GGUF's types for all.
 SHAPE_OF = {
     name: shape
-    for shape, names in share_out([SHAPE, replace(SHAPE, **LATENT, norms_outputs=True)]).items()
+    for shape, names in share_out(
+        [replace(SHAPE, block_types="Q4_K Q6_K"), replace(SHAPE, **LATENT, norms_outputs=True)]
+    ).items()
     for name in names
 }
 

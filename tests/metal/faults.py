@@ -23,7 +23,28 @@ class Fault:
     """How a model must differ from cases.SHAPE to meet it."""
 
 
-INT8 = {"int8_kv": True}
+INT8, BLOCKS = {"int8_kv": True}, {"block_types": "Q4_K"}
+DECODER_FAULTS = {
+    "Q4_0": ("half_at(0), 8.0f", "half_at(0), 7.0f"),
+    "Q4_1": ("nibbles(block, 4, quad)", "nibbles(block, 0, quad)"),
+    "Q5_0": ("block.word(2) >> (4 * quad)", "block.word(2) >> quad"),
+    "Q5_1": ("block.word(4) >> (4 * quad)", "block.word(4)"),
+    "Q8_0": (" ^ 0x80808080u", ""),
+    "Q2_K": ("-block.half_at(82)", "block.half_at(82)"),
+    "Q3_K": ("part % 4 * 4 + part / 4", "part"),
+    "Q4_K": (" | (shared >> 6) << 4", ""),
+    "Q5_K": ("plane(block, 16, sub, quad, 1)", "plane(block, 16, 0, quad, 1)"),
+    "Q6_K": (" ^ 128u) - 128.0f", ")"),
+    "IQ4_NL": ("TYPE >= IQ2_XXS", "false"),
+    "IQ4_XS": ("8 + sub, 2)", "sub, 2)"),
+    "IQ2_XXS": ("parity ^= parity >> 2;", ""),
+    "IQ2_XS": ("both & 511u", "both & 255u"),
+    "IQ2_S": ("entry(block, 74, group / 2, 4)", "entry(block, 74, sub, 4)"),
+    "IQ3_XXS": ("half_at(0) * 0.25f", "half_at(0) * 0.5f"),
+    "IQ3_S": (" | entry(block, 66, group, 1) << 8", ""),
+    "IQ1_S": ("(rest >> 15) * 255u", "rest >> 15"),
+    "IQ1_M": ("group / 2 % 4 * 3", "group / 2 % 4 * 4"),
+}
 FAULTS = {
     "no rescaling": Fault("paged_decode", "sum *= shrink;", ""),
     "mask one short": Fault("paged_decode", "token + 1 > last_token", "token > last_token"),
@@ -123,16 +144,39 @@ FAULTS = {
     "no biases": Fault("expert_down", " + static_cast<float>(biases[group]) * sum", ""),
     "shared expert without its sigmoid": Fault("expert_down", "weight = logistic(", "weight = ("),
     "experts without the residual": Fault("expert_down", "(ADDS_RESIDUAL ?", "(false ?"),
+    "copies only the first chunk": Fault(
+        "block_product", " + chunk * CHUNK_UNITS + i]", " + i]", shape=BLOCKS
+    ),
+    "one row for all": Fault("block_product", "min(row, rows - 1)", "0", shape=BLOCKS),
+    "the first pair's expert": Fault("block_product", "experts[pair]", "experts[0]", shape=BLOCKS),
+    "reads past the last output": Fault(
+        "block_product", "column < columns; column++", "column < COLUMNS; column++", True, BLOCKS
+    ),
+    "decodes before the copy": Fault(
+        "block_product",
+        "simdgroup_barrier(mem_flags::mem_threadgroup); // The chunk is copied.",
+        "",
+        True,
+        BLOCKS,
+    ),
+    "one expert for a tile": Fault("block_tiles", "experts[end] == experts[start]", "true", shape=BLOCKS),
+    "overwrites earlier experts": Fault("block_tiles", "row >= start && ", "", shape=BLOCKS),
+    "ignores the sources": Fault("block_tiles", "int(sources[loaded_row])", "loaded_row", shape=BLOCKS),
     "forgets the weight above": Fault("top_p_floor", "above += masses[digit];", ""),
     "one row's share for all": Fault("top_p_floor", "shares[row]", "shares[0]"),
     "a share of 0 keeps nothing": Fault("top_p_floor", "min(found, as_type<uint>(1.0f))", "found"),
-} | {
+}
+FAULTS |= {
+    f"{kind}: its decoder": Fault("block_rows", *change, shape={"block_types": kind})
+    for kind, change in DECODER_FAULTS.items()
+}
+FAULTS |= {
     f"no barrier {number} in {kernel}": Fault(
         kernel,
         barrier,
         "",
         undefined_on_gpu=True,
-        shape=WIDE if kernel in ("wide_decode", "add_norm") else {},
+        shape={"wide_decode": WIDE, "add_norm": WIDE, "block_tiles": BLOCKS}.get(kernel, {}),
     )
     for kernel, source in KERNEL_SOURCES.items()
     for number, barrier in enumerate(re.findall(r"threadgroup_barrier.*", source), 1)

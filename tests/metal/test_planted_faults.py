@@ -44,5 +44,7 @@ def test_the_self_check_catches(name, monkeypatch):
     fault = FAULTS[name]
     assert KERNEL_SOURCES[fault.kernel].count(fault.old) == 1
     monkeypatch.setattr(mx.fast, "metal_kernel", with_fault(fault))
-    [(_, reason)] = verdicts(replace(SHAPE, **fault.shape), [CHECKED_AS[fault.kernel]])
+    [(_, reason)] = verdicts(
+        replace(SHAPE, **fault.shape), [fault.shape.get("block_types") or CHECKED_AS[fault.kernel]]
+    )
     assert re.search("order of threads|outside a buffer" if fault.undefined_on_gpu else "differ from", reason)

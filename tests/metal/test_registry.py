@@ -5,6 +5,7 @@ import collections
 import mlx.core as mx
 import pytest
 
+from mlxserve.checkpoint.gguf.loaded_formats import BLOCK_TYPES
 from mlxserve.ops.metal.choice import KernelChoice, Timing
 from mlxserve.ops.metal.ops import MetalOps
 from mlxserve.ops.metal.registry import KERNELS
@@ -30,13 +31,17 @@ def test_every_kernel_file_has_faults_that_run_anywhere():
     assert not [name for name, fault in FAULTS.items() if KERNEL_SOURCES[fault.kernel].count(fault.old) != 1]
 
 
+def test_every_decoder_has_a_fault():
+    assert {name.partition(":")[0] for name in FAULTS} >= set(BLOCK_TYPES)
+
+
 def test_the_tests_and_doctor_use_shapes_that_every_kernel_fits():
     timed = [name for names in checkup._with_latents(checkup._TIMED_SHAPE).values() for name in names]
-    assert sorted(SHAPE_OF) == sorted(timed) == sorted(KERNELS)
+    assert sorted(SHAPE_OF) == sorted(timed) == sorted(KERNELS.keys() - BLOCK_TYPES | {"Q4_K", "Q6_K"})
 
 
 @pytest.mark.metal
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", [name for name in KERNELS if name not in BLOCK_TYPES])
 def test_a_workload_runs_its_sources_if_verified_and_else_its_fallbacks(name, dispatched, monkeypatch):
     kernel, fell_back = KERNELS[name], set()
     for fallback in ALL_FALLBACKS:

@@ -76,7 +76,7 @@ def test_both_sides_really_run_in_turns_and_the_best_round_counts(int8_kv, monke
             replace(shape, int8_kv=int8_kv), [name], lambda: events.append("|") or next(readings)
         )
     ]
-    assert {timing.kernel for timing in timings} == set(KERNELS)
+    assert {timing.kernel for timing in timings} == SHAPE_OF.keys() - {"Q6_K"}  # nothing could take its place
     assert {(timing.kernel_seconds, timing.twin_seconds) for timing in timings} == {(3, 2)}
     # A fallback may use other kernels.
     own_files = [

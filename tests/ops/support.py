@@ -4,7 +4,7 @@ from mlxserve.ops.cpu.ops import CpuOps
 
 
 class CountingCpuOps(CpuOps):
-    """The estimate is of MLX's format. Packing pads narrow matrices and drops the biases of centred ones."""
+    """The estimate is of MLX's format. Packing drops the biases of centred matrices, and widens a bias."""
 
     packing_bytes = 0
 

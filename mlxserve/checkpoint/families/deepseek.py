@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from mlxserve.checkpoint.config import ModelConfig, TensorRules
-from mlxserve.checkpoint.families.family import Family
+from mlxserve.checkpoint.families.family import ROPE_OPTIONS, Family
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.json_config import JsonConfig
 from mlxserve.checkpoint.layer_spec import (
@@ -188,5 +188,6 @@ FAMILY = Family(
     from_json=from_json,
     gguf_architectures=("deepseek2", "glm4moelite"),
     from_gguf=from_gguf,
+    compat_options=dict.fromkeys(_DEFAULTS, (*ROPE_OPTIONS, "moe_layer_freq", "attention_bias")),
     fixed_pre_tokenizers={"glm4moelite": "glm4"},
 )

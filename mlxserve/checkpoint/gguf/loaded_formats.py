@@ -1,4 +1,4 @@
-"""Lists the format of MLX's that each quantised GGML type is loaded as."""
+"""Lists the quantised GGML types that our kernels read, and the format of MLX's that each can become."""
 
 from mlxserve.checkpoint.quantization import FP4_FORMATS, MlxFormat
 
@@ -31,3 +31,9 @@ LOADED_FORMATS = {
     "IQ1_M": MlxFormat(3, 64),
     "IQ1_S": MlxFormat(3, 64),
 }
+
+# MXFP4 is missing because MLX has it at the same size.
+BLOCK_TYPES = tuple(kind for kind in LOADED_FORMATS if kind not in ("MXFP4", "NVFP4", "TQ1_0", "TQ2_0"))
+"""Our kernels read these as they are in the file."""
+REPACKABLE_TYPES = frozenset({"Q4_0", "Q4_1", "Q4_K", "Q5_0", "Q5_1", "Q5_K", "Q8_0", "IQ4_NL"})
+"""Of those, these keep their codes in MLX's format."""

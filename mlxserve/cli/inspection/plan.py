@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
+from mlxserve.checkpoint.gguf.loaded_formats import REPACKABLE_TYPES
 from mlxserve.cli.inspection.plan_ranks import LinkPlan, OneRank
 from mlxserve.cli.inspection.planning import ModelPlan, ServerPlan, machine_profile, make_plan, this_machine
 from mlxserve.cli.inspection.ps import read_ledger, usage
@@ -110,6 +111,12 @@ def _model_lines(model: ModelPlan, plan: ServerPlan) -> Iterator[str]:
     origin = ", going by its config" if model.sized_from == "config" else ""
     where = " on rank 0" if model.ranks else ""
     yield _row("Weights", f"{format_size(model.weights_bytes)}{where} once loaded{origin}")
+    if model.kept_types:
+        yield _row("Formats", f"{', '.join(model.kept_types)} as in the file")
+        if plan.machine.device.is_gpu and (kinds := sorted(REPACKABLE_TYPES.intersection(model.kept_types))):
+            yield _row("", f"start-up repacks {', '.join(kinds)} if that is faster and leaves this context")
+    if model.converted_types:
+        yield _row("" if model.kept_types else "Formats", f"{', '.join(model.converted_types)} converted")
     if model.state_bytes:
         yield _row(
             "State", f"{format_size(model.state_bytes)} a sequence, for at most {model.max_num_seqs} at once"
@@ -118,8 +125,8 @@ def _model_lines(model: ModelPlan, plan: ServerPlan) -> Iterator[str]:
     growth = f"; grows on demand to {capacity}" if model.kv_capacity_tokens else ""
     yield _row("KV cache", f"{model.kv_bytes_per_token:,} bytes a token{where}{growth}")
     if model.window_tokens:
-        size = format_size(model.window_tokens * model.window_bytes_per_token)
-        yield _row("Window", f"{size} of that a sequence, for its last {model.window_tokens:,} tokens")
+        size, tokens = format_size(model.window_bytes), f"{model.window_tokens:,} tokens"
+        yield _row("Window", f"up to {size} of that a sequence, for its last {tokens} and a prompt's chunk")
     if model.ranks:
         yield _rank_table(model)
     if model.problem:

@@ -115,6 +115,11 @@ class ModelPlan:
     window_tokens: int
     window_bytes_per_token: int
     """What the layers with a sliding window hold, beside `kv_bytes_per_token`, of each token within it."""
+    window_bytes: int
+    """The most that they hold of one sequence."""
+    kept_types: list[str]
+    """These types of a GGUF file stay as they are in it."""
+    converted_types: list[str]
     ranks: list[RankPlan]
     """Empty for one rank. With several, the sizes above are those of rank 0."""
     link: LinkPlan | None
@@ -274,7 +279,9 @@ def _plan_model(model: _Sized, members: list[RankMemory], budget: Budget, machin
             machine.bandwidth_bytes_per_second,
         )
     window = footprint.limits.window
-    most_clients = footprint.limits.max_num_seqs if footprint.limits.has_state else max(_CLIENT_COUNTS)
+    most_clients = (
+        footprint.limits.max_num_seqs if footprint.limits.has_state or window else max(_CLIENT_COUNTS)
+    )
     return ModelPlan(
         name=model.name,
         sized_from="tensors" if model.has_tensors else "config",
@@ -296,6 +303,9 @@ def _plan_model(model: _Sized, members: list[RankMemory], budget: Budget, machin
         state_bytes=model.state_bytes,
         window_tokens=window.tokens if window else 0,
         window_bytes_per_token=window.bytes_per_token if window else 0,
+        window_bytes=window.most_bytes if window else 0,
+        kept_types=list(footprint.kept_types),
+        converted_types=list(footprint.converted_types),
         ranks=plan_ranks(ranks, model.footprints, pages) if ranks else [],
         link=model.link,
         one_rank=one_rank,

@@ -29,6 +29,10 @@ class Window:
         """A sequence needs this many: a window, the page that it is filling, and a chunk."""
         return ceil_div(self.tokens - 1, self.page_tokens) + 1 + ceil_div(self.chunk_tokens, self.page_tokens)
 
+    @property
+    def most_bytes(self) -> int:
+        return self.most_pages * self.page_tokens * self.bytes_per_token
+
     def first_page(self, position: int) -> int:
         """Return the first page needed to go on from this position, or from the start of its page."""
         return max(position - position % self.page_tokens + 1 - self.tokens, 0) // self.page_tokens

@@ -15,6 +15,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxserve.checkpoint.gguf.loaded_formats import BLOCK_TYPES
 from mlxserve.checkpoint.layer_spec import SILU, Activation, DeltaShape, SigmoidRouter, kv_head_bytes
 from mlxserve.core.errors import UserError
 from mlxserve.ops.base import (
@@ -101,6 +102,7 @@ class CpuOps:
 
     xp: ModuleType = np
     lazy = False
+    block_types = frozenset(BLOCK_TYPES)
     # `_record` replaces these four on a copy.
     _run: Callable[..., object] = operator.call
     _run_on_cache: Callable[..., object] = operator.call
@@ -119,6 +121,11 @@ class CpuOps:
         self._context = _cpu.new_context(instruction_set, self.threads)
         self._packer = Packer(_cpu, self._context)
 
+    @property
+    def padding_bytes(self) -> int:
+        """What the loaded layers hold beyond their `nbytes`."""
+        return self._packer.padding_bytes
+
     def quantize(self, matrix: Matrix, bits: int, group_size: int) -> Matrix:
         return self._packer.quantize(matrix, bits, group_size)
 
@@ -133,7 +140,7 @@ class CpuOps:
         form = whole.format._replace(outputs=count)
         # Outputs are packed in panels, one after the other.
         packed = whole.packed[..., : _cpu.packed_bytes(self._context, *form)]
-        return CpuLinear((whole._replace(format=form, packed=packed),), count)
+        return CpuLinear((whole._replace(format=form, packed=packed),), count, packed.nbytes)
 
     def load_vector(self, vector: mx.array) -> Floats:
         return as_floats(vector)
@@ -195,6 +202,8 @@ class CpuOps:
 
     def linear(self, x: Floats, layer: CpuLinear, residual: Floats | None = None) -> Floats:
         x = self._dense(x)
+        if layer.input_order is not None:
+            self._run(_take_columns, x, layer.input_order, x := self._empty(x.shape, np.float32))
         if residual is not None:
             residual = self._dense(residual)
         out = self._empty((len(x), layer.outputs), np.float32)
@@ -426,6 +435,11 @@ def _multiply_heads(
 ) -> int:
     by_head = np.asarray(x).reshape(-1, part.format.inputs), np.asarray(out).reshape(-1, part.format.outputs)
     return _cpu.expert_linear(context, *part.format, part.packed, None, 0, experts, False, *by_head)
+
+
+def _take_columns(x: Array | memoryview, order: Array | memoryview, out: Array | memoryview) -> int:
+    np.asarray(x).take(np.asarray(order), axis=1, out=np.asarray(out), mode="clip")
+    return 0
 
 
 def _join_heads(*arrays: Array | memoryview) -> int:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from mlxserve.core.errors import UserError
 from mlxserve.ops.base import Matrix
 from mlxserve.ops.cpu.memory import Arena
+from mlxserve.ops.gguf_blocks import codebook, type_id
 
 if TYPE_CHECKING:
     import mlxserve.ops._cpu as _cpu
@@ -24,7 +25,10 @@ Floats: TypeAlias = NDArray[np.float32]
 _FLOAT_TYPES = (mx.float32, mx.float16, mx.bfloat16)
 # In the order of Coding there. Centred is affine with a zero for its middle code, as most GGUF types are.
 _CODINGS = ("affine", "centred", "mxfp4", "nvfp4")
+# kFirstGgufCoding in cpu_kernels/calls.h.
+_FIRST_GGUF_CODING = 100
 _COMPARED_GROUPS = 1 << 16
+_WIDEST_PANEL = 64
 
 
 class Format(NamedTuple):
@@ -56,10 +60,9 @@ class CpuLinear:
 
     parts: tuple[Part, ...]
     outputs: int
-
-    @property
-    def nbytes(self) -> int:
-        return sum(part.packed.nbytes + (0 if part.bias is None else part.bias.nbytes) for part in self.parts)
+    nbytes: int
+    """This leaves out the zeros that fill a last panel, whose width depends on the processor."""
+    input_order: NDArray[np.int32] | None = None
 
 
 class Packer:
@@ -69,6 +72,7 @@ class Packer:
         """`kernels` is the extension, which may not have been built."""
         self._kernels, self._context = kernels, context
         self._arena = Arena()
+        self.padding_bytes = 0
 
     def quantize(self, matrix: Matrix, bits: int, group_size: int) -> Matrix:
         dtype = matrix.weight.dtype
@@ -97,7 +101,18 @@ class Packer:
         for _, run in itertools.groupby(parts, key=_joinable):
             packed.append(self._pack_run(list(run), outputs))
             outputs += packed[-1].format.outputs
-        return CpuLinear(tuple(packed), outputs)
+        padding_bytes = sum(map(self._padding_bytes, packed))
+        self.padding_bytes += padding_bytes
+        held_bytes = sum(
+            part.packed.nbytes + (0 if part.bias is None else part.bias.nbytes) for part in packed
+        )
+        order = None if parts[0].input_order is None else np.array(parts[0].input_order, np.int32)
+        return CpuLinear(tuple(packed), outputs, held_bytes - padding_bytes, order)
+
+    def _padding_bytes(self, part: Part) -> int:
+        output_bytes = self._kernels.packed_bytes(self._context, *part.format._replace(outputs=_WIDEST_PANEL))
+        used_bytes = part.format.outputs * output_bytes // _WIDEST_PANEL
+        return int(part.packed.nbytes - math.prod(part.packed.shape[:-1]) * used_bytes)
 
     def _pack_run(self, run: list[Matrix], first_output: int) -> Part:
         inputs, bits, group_size, mode, dtype, has_bias = _joinable(run[0])
@@ -106,9 +121,12 @@ class Packer:
             "centred" if all(map(_is_centred, run)) else mode,
         )
         scale_type = float_type(dtype) if mode == "affine" else 0
-        form = Format(outputs, inputs, bits, group_size, scale_type, _CODINGS.index(coding))
+        if run[0].is_blocks:
+            self._kernels.set_codebook(self._context, type_id(mode), codebook(mode))
+        number = _FIRST_GGUF_CODING + type_id(mode) if run[0].is_blocks else _CODINGS.index(coding)
+        form = Format(outputs, inputs, bits, group_size, scale_type, number)
         sources = [[_bytes(matrix.weight) for matrix in run]]
-        if bits:
+        if run[0].scales is not None:
             names = ("scales", "biases") if coding == "affine" else ("scales",)
             sources += [[_bytes(getattr(m, name).astype(dtype)) for m in run] for name in names]
         experts, matrix_bytes = run[0].weight.shape[:-2], self._kernels.packed_bytes(self._context, *form)

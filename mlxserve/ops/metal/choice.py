@@ -1,6 +1,7 @@
 """Decides where each Metal kernel runs, and where its fallback in plain MLX does."""
 
 import math
+import statistics
 from dataclasses import dataclass
 
 from mlxserve.ops.metal.registry import KERNELS, Kernel, kernel_named
@@ -39,6 +40,11 @@ class KernelChoice:
     def __post_init__(self) -> None:
         for name in self.verified:
             kernel_named(name)
+
+    def is_slower_throughout(self, name: str) -> bool:
+        """Tell whether a kernel's fallback wins on the whole, for a choice that must hold at every size."""
+        ratios = [each.twin_seconds / each.kernel_seconds for each in self.timings if each.kernel == name]
+        return bool(ratios) and statistics.geometric_mean(ratios) < _FALLBACK_MARGIN
 
     def uses(self, kernel: Kernel, rows: int, depth_tokens: int = 1) -> bool:
         """Go by the nearest timing. With none, a verified kernel is used."""

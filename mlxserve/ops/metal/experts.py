@@ -43,7 +43,8 @@ class _Format(NamedTuple):
 def takes(weights: ExpertWeights[MlxLinear]) -> bool:
     """Tell whether the kernels read these weights. A shared expert must be just like the others."""
     layers = (weights.gate_up, weights.down)
-    if not all(len(each.parts) == 1 and each.parts[0].bits in BITS for each in layers):
+    parts = [part for each in layers for part in each.parts]
+    if len(parts) > len(layers) or any(part.is_blocks or part.bits not in BITS for part in parts):
         return False
     if (shared := weights.shared) is None:
         return True

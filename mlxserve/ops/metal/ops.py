@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import mlx.core as mx
 
+from mlxserve.checkpoint.gguf.loaded_formats import BLOCK_TYPES
 from mlxserve.checkpoint.layer_spec import SILU, Activation, DeltaShape, SigmoidRouter
 from mlxserve.ops.base import (
     AttentionSpec,
@@ -16,11 +17,12 @@ from mlxserve.ops.base import (
     ExpertWeights,
     HeadNorms,
     LayerFunction,
+    Matrix,
     Span,
     run_layers,
 )
+from mlxserve.ops.metal import blocks, fused, registry
 from mlxserve.ops.metal import experts as expert_kernels
-from mlxserve.ops.metal import fused, registry
 from mlxserve.ops.metal.choice import KernelChoice
 from mlxserve.ops.metal.decode import DecodePlan, is_wide, paged_decode, plan_decode, unsupported_reason
 from mlxserve.ops.metal.submission import STAGES, DecodeStep, Submitter
@@ -64,8 +66,8 @@ class MetalOps(MlxBase[MetalPlan]):
     backend = "metal"
 
     def __init__(self, dtype: mx.Dtype, choice: KernelChoice | None = None) -> None:
-        super().__init__(dtype)
         self.choice = choice or KernelChoice()
+        super().__init__(dtype, self.choice.verified.intersection(BLOCK_TYPES))
         self.submitter = Submitter()
         self._traces: dict[object, Callable[..., mx.array]] = {}
         self._uses = functools.lru_cache(maxsize=64)(self.choice.uses)
@@ -242,6 +244,17 @@ class MetalOps(MlxBase[MetalPlan]):
             return super().experts(x, weights, routing, residual)
         gates = self.linear(x, weights.shared.gate) if weights.shared and weights.shared.gate else None
         return expert_kernels.run(self._programs, x, weights, routing, gates, residual)
+
+    def block_rows(self, matrix: Matrix, tokens: mx.array) -> mx.array:
+        return blocks.rows(self._programs, matrix, tokens, self.kv_dtype)
+
+    def multiply_blocks(self, x: mx.array, matrix: Matrix) -> mx.array:
+        return blocks.multiply(self._programs, x, matrix)
+
+    def gather_blocks(
+        self, x: mx.array, matrix: Matrix, sources: mx.array, experts: mx.array, is_grouped: bool
+    ) -> mx.array:
+        return blocks.multiply_gathered(self._programs, x, matrix, sources, experts, is_grouped)
 
     def top_p_floor(self, weights: mx.array, shares: mx.array) -> mx.array:
         if self._uses(registry.TOP_P, len(weights)):

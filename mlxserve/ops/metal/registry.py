@@ -4,13 +4,15 @@ Loading, the self-check, the timing, the choice between a kernel and its fallbac
 go by these records, so no other file keeps a list of kernels.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+from mlxserve.checkpoint.gguf.loaded_formats import BLOCK_TYPES, REPACKABLE_TYPES
 from mlxserve.ops.base import AttentionSpec
 from mlxserve.ops.metal import workloads
-from mlxserve.ops.metal.checks import attention, feed_forward, recurrence, sampling
+from mlxserve.ops.metal.checks import attention, blocks, feed_forward, recurrence, sampling
 from mlxserve.ops.metal.checks.case import KernelCheck
 from mlxserve.ops.metal.decode import HEAD_SIZES, is_wide, unsupported_reason
 from mlxserve.ops.metal.fused import MAX_ROUTED_EXPERTS, takes_sigmoid
@@ -27,7 +29,10 @@ class Kernel:
     """Logs, `doctor` and the stored timings show this."""
     sources: tuple[KernelSource, ...]
     fallbacks: tuple[Callable[..., object], ...]
-    """These plain ops run where the kernel is wrong or slower. `MetalOps` overrides each of them."""
+    """These plain ops run where the kernel is wrong or slower. `MetalOps` overrides each of them.
+
+    A kernel for GGUF's blocks has none. In its place, the loader converts them for MLX's own products.
+    """
     check: KernelCheck
     workload: workloads.Workload
     fits: Callable[[KernelShape], bool] = lambda shape: True
@@ -38,6 +43,8 @@ class Kernel:
     """Whether it ever gets as many rows as a prompt has."""
     most_rows: float = math.inf
     """A step with more rows takes the fallback."""
+    is_timed: bool = True
+    """Whether it could give way for being slower."""
 
 
 def can_rotate(spec: AttentionSpec) -> bool:
@@ -236,6 +243,26 @@ TOP_P = Kernel(
     fits=lambda shape: shape.vocab_size > 0,
     timed_in_prefill=False,
 )
+_BLOCK_INPUTS = ("x", "weight", "codebook", "sources", "experts")
+_BLOCK_SOURCES = (
+    KernelSource("block_rows", inputs=("weight", "codebook", "tokens"), outputs=("out",)),
+    KernelSource("block_product", inputs=_BLOCK_INPUTS, outputs=("out",)),
+    KernelSource("block_tiles", inputs=_BLOCK_INPUTS, outputs=("out",)),
+)
+
+
+def _block_kernel(kind: str) -> Kernel:
+    """Each of GGUF's types has a record under its own name, so that one which fails takes no other along."""
+    return Kernel(
+        kind,
+        sources=_BLOCK_SOURCES,
+        fallbacks=(),
+        check=functools.partial(blocks.check, kind),
+        workload=functools.partial(workloads.block_product, kind),
+        fits=lambda shape: kind in shape.block_types.split(),
+        is_timed=kind in REPACKABLE_TYPES,
+    )
+
 
 KERNELS = {
     kernel.name: kernel
@@ -254,6 +281,7 @@ KERNELS = {
         ROTATE_LATENTS,
         ADD_NORM,
         ROUTE_SIGMOID,
+        *map(_block_kernel, BLOCK_TYPES),
     )
 }
 
@@ -280,4 +308,5 @@ def share_out(shapes: Iterable[KernelShape]) -> dict[KernelShape, tuple[str, ...
 
 
 def load_programs(kernels: Iterable[Kernel]) -> Programs:
-    return {source.file: source.load() for kernel in kernels for source in kernel.sources}
+    sources = {source for kernel in kernels for source in kernel.sources}
+    return {source.file: source.load() for source in sources}

@@ -46,6 +46,8 @@ class KernelShape:
     has_expert_bias: bool = False
     fp4_mode: str = ""
     """The mode of the model's FP4 weights, if it has any."""
+    block_types: str = ""
+    """The model's types of GGUF's blocks, with spaces between."""
 
     @classmethod
     def of(

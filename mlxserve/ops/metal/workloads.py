@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import mlx.core as mx
 import numpy as np
 
+from mlxserve.checkpoint.gguf.loaded_formats import LOADED_FORMATS
 from mlxserve.checkpoint.quantization import FP4_FORMATS
 from mlxserve.ops.base import (
     MAX_TOP_SCORES,
@@ -19,6 +20,7 @@ from mlxserve.ops.base import (
     SharedExpert,
     Span,
 )
+from mlxserve.ops.gguf_blocks import block_size
 from mlxserve.ops.metal.shape import KernelShape
 from mlxserve.ops.mlx.delta import State
 from mlxserve.ops.mlx.ops import LayoutT, MlxBase, MlxLinear, MlxOps
@@ -26,6 +28,7 @@ from mlxserve.ops.mlx.ops import LayoutT, MlxBase, MlxLinear, MlxOps
 _NORM_EPS = 1e-6
 # Experts are timed in the commonest format, and so few that they take at most about 200 MiB.
 _BITS, _GROUP_SIZE, _MOST_EXPERT_WEIGHTS = 4, 64, 360_000_000
+_MOST_TIMED_OUTPUTS = 32768
 
 
 class Bucket(NamedTuple):
@@ -173,6 +176,19 @@ def experts(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedO
         _random(shape, bucket.rows, hidden),
         lambda x: [ops.experts(x, weights, routing, x if shape.adds_residual else None)],
     )
+
+
+def block_product(kind: str, ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:
+    """The matrix is a part of the output head, large enough that it must come from memory."""
+    outputs, inputs = min(shape.vocab_size, _MOST_TIMED_OUTPUTS), shape.hidden_size + -shape.hidden_size % 256
+    form, (block_inputs, block_bytes) = LOADED_FORMATS[kind], block_size(kind)
+    if kind in ops.block_types:
+        matrix = Matrix.of_blocks(mx.ones((outputs, inputs // block_inputs * block_bytes), mx.uint8), kind)
+    else:
+        scales = mx.full((outputs, inputs // form.group_size), 1 / inputs, shape.dtype)
+        codes = mx.ones((outputs, inputs * form.bits // 32), mx.uint32)
+        matrix = Matrix(codes, scales, -scales, form.bits, form.group_size)
+    return TimedOp(_random(shape, bucket.rows, inputs), lambda x: [ops.linear(x, MlxLinear((matrix,)))])
 
 
 def top_p(ops: MlxBase[LayoutT], shape: KernelShape, bucket: Bucket) -> TimedOp:

@@ -88,25 +88,14 @@ def keep(routing: MlxRouting, held: range) -> MlxRouting:
     return routing._replace(weights=weights, experts=nearest - held[0])
 
 
-def multiply(x: mx.array, parts: Sequence[Matrix], routing: MlxRouting, per_token: bool) -> mx.array:
-    """[pairs, 1, outputs], from [tokens, inputs] or [pairs, 1, inputs]."""
+def multiply(x: mx.array, matrix: Matrix, routing: MlxRouting, per_token: bool) -> mx.array:
+    """[pairs, 1, outputs], from [tokens, inputs] or [pairs, 1, inputs]. The bias is left out."""
     rows = None
     if routing.is_grouped:  # MLX then wants a row of its own for each pair
         x = x[routing.tokens] if per_token else x
     else:
         rows = routing.tokens if per_token else pair_tokens(x.shape[0], 1)
     x = mx.expand_dims(x, 1) if per_token else x
-    if len(parts) == 1:
-        return _multiply(x, parts[0], rows, routing)
-    return mx.concatenate([_multiply(x, part, rows, routing) for part in parts], axis=-1)
-
-
-def _multiply(x: mx.array, matrix: Matrix, rows: mx.array | None, routing: MlxRouting) -> mx.array:
-    products = _products(x, matrix, rows, routing)
-    return products if matrix.bias is None else products + mx.expand_dims(matrix.bias[routing.experts], 1)
-
-
-def _products(x: mx.array, matrix: Matrix, rows: mx.array | None, routing: MlxRouting) -> mx.array:
     if matrix.scales is None:
         weight = matrix.weight.swapaxes(1, 2)
         return mx.gather_mm(x, weight, rows, routing.experts, sorted_indices=routing.is_grouped)

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
 
 import mlx.core as mx
+import numpy as np
 
 from mlxserve.checkpoint.layer_spec import SILU, Activation, DeltaShape, SigmoidRouter
 from mlxserve.ops.base import (
@@ -24,12 +25,15 @@ from mlxserve.ops.base import (
     run_experts,
     run_layers,
 )
-from mlxserve.ops.mlx import delta, int8
+from mlxserve.ops.mlx import blocks, delta, int8
 from mlxserve.ops.mlx import experts as mlx_experts
 from mlxserve.ops.mlx.cache import MlxCache, StepLayout, lay_out
 from mlxserve.ops.mlx.delta import MlxStates
 from mlxserve.ops.mlx.experts import MlxRouting
 from mlxserve.sizing.scratch_sizes import gather_scratch
+
+# More rows than this are worth multiplying by each head's blocks together.
+_FEW_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -63,8 +67,8 @@ class MlxBase(ABC, Generic[LayoutT]):
     xp: ModuleType = mx
     lazy = True
 
-    def __init__(self, dtype: mx.Dtype) -> None:
-        self.kv_dtype = dtype
+    def __init__(self, dtype: mx.Dtype, block_types: frozenset[str] = frozenset()) -> None:
+        self.kv_dtype, self.block_types = dtype, block_types
 
     def quantize(self, matrix: Matrix, bits: int, group_size: int) -> Matrix:
         weight, scales, biases = mx.quantize(matrix.weight, group_size, bits)
@@ -125,6 +129,8 @@ class MlxBase(ABC, Generic[LayoutT]):
 
     def embed(self, tokens: mx.array, table: MlxLinear) -> mx.array:
         (matrix,) = table.parts
+        if matrix.is_blocks:
+            return self.block_rows(matrix, tokens)
         if matrix.scales is None:
             rows: mx.array = matrix.weight[tokens]
             return rows
@@ -142,17 +148,29 @@ class MlxBase(ABC, Generic[LayoutT]):
         return total if factor == 1 else total * factor
 
     def linear(self, x: mx.array, layer: MlxLinear, residual: mx.array | None = None) -> mx.array:
-        parts = layer.parts
-        y = (
-            _multiply(x, parts[0])
-            if len(parts) == 1
-            else mx.concatenate([_multiply(x, p) for p in parts], -1)
-        )
+        products = [self._multiply(x, part) for part in layer.parts]
+        y = products[0] if len(products) == 1 else mx.concatenate(products, -1)
         return y if residual is None else residual + y
 
     def head_linear(self, x: mx.array, layer: MlxLinear, heads: int) -> mx.array:
-        by_head = x.reshape(len(x), heads, -1).swapaxes(0, 1)
-        return _multiply(by_head, layer.parts[0]).swapaxes(0, 1).flatten(1)
+        (matrix,), rows = layer.parts, len(x)
+        if matrix.is_blocks:
+            y = self.gather_blocks(
+                x.reshape(rows * heads, -1), matrix, *_head_pairs(rows, heads), rows > _FEW_ROWS
+            )
+        else:
+            y = self._multiply(x.reshape(rows, heads, -1).swapaxes(0, 1), matrix)
+        return y.reshape(heads, rows, -1).swapaxes(0, 1).flatten(1)
+
+    def _multiply(self, x: mx.array, matrix: Matrix) -> mx.array:
+        if matrix.is_blocks:
+            y = self.multiply_blocks(x if matrix.input_order is None else x[:, matrix.input_order], matrix)
+        elif matrix.scales is None:
+            y = x @ matrix.weight.swapaxes(-1, -2)
+        else:
+            form = (matrix.group_size, matrix.bits, matrix.mode)
+            y = mx.quantized_matmul(x, matrix.weight, matrix.scales, matrix.biases, True, *form)
+        return y if matrix.bias is None else y + matrix.bias
 
     def attention(
         self,
@@ -303,7 +321,28 @@ class MlxBase(ABC, Generic[LayoutT]):
         return mlx_experts.keep(routing, held)
 
     def expert_linear(self, x: mx.array, layer: MlxLinear, routing: MlxRouting, per_token: bool) -> mx.array:
-        return mlx_experts.multiply(x, layer.parts, routing, per_token)
+        products = []
+        for part in layer.parts:
+            if part.is_blocks:
+                sources = routing.tokens if per_token else mlx_experts.pair_tokens(len(x), 1)
+                y = self.gather_blocks(x.flatten(1), part, sources, routing.experts, routing.is_grouped)[
+                    :, None
+                ]
+            else:
+                y = mlx_experts.multiply(x, part, routing, per_token)
+            products.append(y if part.bias is None else y + mx.expand_dims(part.bias[routing.experts], 1))
+        return products[0] if len(products) == 1 else mx.concatenate(products, axis=-1)
+
+    def block_rows(self, matrix: Matrix, tokens: mx.array) -> mx.array:
+        return blocks.rows(matrix, tokens, self.kv_dtype)
+
+    def multiply_blocks(self, x: mx.array, matrix: Matrix) -> mx.array:
+        return blocks.multiply(x, matrix)
+
+    def gather_blocks(
+        self, x: mx.array, matrix: Matrix, sources: mx.array, experts: mx.array, is_grouped: bool
+    ) -> mx.array:
+        return blocks.multiply_gathered(x, matrix, sources, experts)
 
     def combine(self, outputs: mx.array, routing: MlxRouting, residual: mx.array | None = None) -> mx.array:
         y = mlx_experts.combine(outputs, routing)
@@ -384,14 +423,11 @@ if TYPE_CHECKING:  # mypy fails here when the class departs from the contract
     _conforms: OpsOnMlx[MlxPlan] = MlxOps(mx.float32)
 
 
-def _multiply(x: mx.array, matrix: Matrix) -> mx.array:
-    if matrix.scales is None:
-        y = x @ matrix.weight.swapaxes(-1, -2)
-    else:
-        y = mx.quantized_matmul(
-            x, matrix.weight, matrix.scales, matrix.biases, True, matrix.group_size, matrix.bits, matrix.mode
-        )
-    return y if matrix.bias is None else y + matrix.bias
+@functools.lru_cache(maxsize=32)
+def _head_pairs(rows: int, heads: int) -> tuple[mx.array, mx.array]:
+    """Return the sources and the experts that take each head as an expert, sorted by it."""
+    sources = np.arange(rows * heads, dtype=np.uint32).reshape(rows, heads).T.ravel()
+    return mx.array(sources), mx.array(sources % heads)
 
 
 def _rotate(heads: mx.array, plan: StepLayout) -> mx.array:

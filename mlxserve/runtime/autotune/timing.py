@@ -34,6 +34,8 @@ def time_kernels(
 
 def buckets(kernel: Kernel, shape: KernelShape) -> list[Bucket]:
     """Return the sizes of step at which the kernel is timed."""
+    if not kernel.is_timed:
+        return []
     most_tokens = _MAX_CONTEXT_BYTES // (2 * shape.kv_heads * shape.head_size * shape.dtype.size)
     sizes = itertools.product(DECODE_ROWS, DEPTHS_TOKENS if kernel.timed_at_depths else (1,))
     decodes = [

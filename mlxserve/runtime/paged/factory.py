@@ -1,5 +1,6 @@
 """Loads and measures a model of our own decoder, with its draft model or MTP head, for the paged runner."""
 
+import functools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,8 +31,15 @@ from mlxserve.runtime.paged.runner import PagedRunner
 from mlxserve.runtime.paged.scratch import measure_scratch_bytes
 from mlxserve.runtime.runner_factory import LoadedModel, Report
 from mlxserve.runtime.sampling.grammar import Grammars
-from mlxserve.sizing.footprint import Footprint, estimate_footprint, mtp_bits, warn_if_lowered
+from mlxserve.sizing.footprint import (
+    Footprint,
+    estimate_footprint,
+    mtp_bits,
+    warn_if_lowered,
+    with_block_types,
+)
 from mlxserve.sizing.splitting import rank_config
+from mlxserve.sizing.weight_sizes import block_types_in
 
 logger = logging.getLogger(__name__)
 
@@ -52,11 +60,30 @@ class PagedFactory:
             tensors += self._draft.tensors.values()
         self.files = identify_files(checkpoint.path, {entry.path for entry in tensors})
         self.footprint = self._estimate(cpu_problem=None)
+        self._backend: Backend | None = None
+
+    def prepare(self, report: Report, has_room: Callable[[Footprint], bool]) -> Backend:
+        """Choose the kernels, and which of GGUF's types are converted. That may raise `footprint`."""
+        checkpoint, settings, device = self._checkpoint, self._settings, self._device
+        report(Progress("Preparing the kernels"))
+        self._backend = backend = backend_for(checkpoint, settings, device)
+        if not device.is_gpu:  # only now is it known whether the CPU kernels load
+            self.footprint = self._estimate(cpu.unavailable_reason())
+            return backend
+        keeping = functools.partial(
+            with_block_types, self.footprint, (checkpoint.config, checkpoint.tensors), settings, device
+        )
+        for kind in sorted(backend.faster_repacked):
+            if has_room(keeping(backend.ops.block_types - {kind})):
+                backend.ops.block_types -= {kind}
+            else:
+                logger.info("%s would be faster in MLX's format, but the context needs that memory.", kind)
+        self.footprint = keeping(backend.ops.block_types)
+        return backend
 
     def load(self, report: Report) -> LoadedModel:
         checkpoint, draft, settings, device = self._checkpoint, self._draft, self._settings, self._device
-        report(Progress("Preparing the kernels"))
-        backend = backend_for(checkpoint, settings, device)
+        backend = self._backend or self.prepare(report, has_room=lambda footprint: False)
         process_bytes = system.resident_bytes()
         served = load(checkpoint, settings, backend, report)
         small, head, head_bytes = None, None, 0
@@ -65,10 +92,13 @@ class PagedFactory:
         elif draft:
             small = load_draft(draft, settings, device, backend, report)
         weights_bytes = served.weights_bytes + (small.weights_bytes if small else 0) + head_bytes
-        # Only now is it known whether the CPU kernels load.
+        ops: object = backend.ops
+        padding_bytes = ops.padding_bytes if isinstance(ops, cpu.CpuOps) else 0
         footprint = self._estimate(None if device.is_gpu else cpu.unavailable_reason())
         warn_if_lowered(settings, footprint.limits)
         scratch_bytes = measure_scratch_bytes(served.model, checkpoint.text, footprint.limits, device.is_gpu)
+
+        kept_types = sorted(backend.ops.block_types & block_types_in(checkpoint.tensors))
 
         def new_runner(after_resize: Callable[[], None]) -> tuple[Runner, Grammars]:
             pool, window_pool = served.new_pools(after_resize, head)
@@ -89,7 +119,7 @@ class PagedFactory:
                 footprint,
                 weights_bytes=max(footprint.weights_bytes, weights_bytes),
                 scratch_bytes=max(footprint.scratch_bytes, scratch_bytes),
-                engine_process_bytes=max(footprint.engine_process_bytes, process_bytes),
+                engine_process_bytes=max(footprint.engine_process_bytes, process_bytes + padding_bytes),
             ),
             weights_bytes,
             model_tokens=checkpoint.config.max_position_embeddings,
@@ -98,7 +128,7 @@ class PagedFactory:
             runner=_describe_runner(checkpoint.config.state_bytes, footprint.limits),
             notes=_notes(backend, settings, footprint.limits),
             conversions=served.conversions,
-            layout=(backend.ops.backend, str(backend.ops.kv_dtype), *["mtp"] * bool(head)),
+            layout=(backend.ops.backend, str(backend.ops.kv_dtype), *["mtp"] * bool(head), *kept_types),
         )
 
     def _set_step_style(self, model: Decoder, footprint: Footprint) -> None:
@@ -158,8 +188,8 @@ def _describe_runner(state_bytes: int, limits: SchedulerConfig) -> tuple[str, ..
     if state_bytes:
         lines.append(f"each request and each snapshot holds {format_size(state_bytes)} of state")
     if window := limits.window:
-        size = format_size(window.tokens * window.bytes_per_token)
-        lines.append(f"each request holds {size} for its sliding window of {window.tokens:,} tokens")
+        size = format_size(window.most_bytes)
+        lines.append(f"each request needs up to {size} for its sliding window of {window.tokens:,} tokens")
     return tuple(lines)
 
 

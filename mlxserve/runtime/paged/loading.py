@@ -15,6 +15,7 @@ from mlxserve.runtime.paged.pools import KvPool
 from mlxserve.runtime.paged.scratch import warm_up
 from mlxserve.sizing.backend_choice import resolve_backend
 from mlxserve.sizing.footprint import draft_settings
+from mlxserve.sizing.weight_sizes import block_types_in
 from mlxserve.weights.loader import Loader, fp4_mode, stored_dtype
 
 
@@ -42,7 +43,8 @@ class WarmDecoder:
 
 
 def backend_for(checkpoint: Checkpoint, settings: EngineSettings, device: DeviceInfo) -> Backend:
-    return choose_backend(device, checkpoint.config, stored_dtype(checkpoint), settings, fp4_mode(checkpoint))
+    formats = fp4_mode(checkpoint), block_types_in(checkpoint.tensors)
+    return choose_backend(device, checkpoint.config, stored_dtype(checkpoint), settings, *formats)
 
 
 def load(

@@ -1,4 +1,4 @@
-"""Converts rows of a GGUF tensor straight into their final MLX arrays."""
+"""Reads rows of a GGUF tensor straight into their final MLX arrays, as blocks or converted."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from mlxserve.checkpoint.gguf.loaded_formats import LOADED_FORMATS
 from mlxserve.core.errors import UserError
 from mlxserve.ops.base import Matrix, Ops
+from mlxserve.ops.gguf_blocks import are_finite
 from mlxserve.weights.gguf import blocks
 from mlxserve.weights.gguf.bits import Bytes, Floats, bit_stream
 from mlxserve.weights.gguf.blocks import Groups
@@ -72,6 +73,18 @@ def read_floats(rows: TensorRows) -> mx.array:
     buffer = _Buffer(len(rows), rows.row_bytes, FLOAT_TYPES[rows.entry.dtype])
     rows.for_each(buffer.write)
     return buffer.array
+
+
+def read_blocks(rows: TensorRows) -> Matrix:
+    kind, buffer = rows.entry.dtype, _Buffer(len(rows), rows.row_bytes, mx.uint8)
+
+    def keep(band: slice, data: Bytes) -> None:
+        if not are_finite(data, kind):
+            raise _not_finite(rows)
+        buffer.write(band, data)
+
+    rows.for_each(keep)
+    return Matrix.of_blocks(buffer.array, kind)
 
 
 def read_mxfp4(rows: TensorRows) -> Matrix:
@@ -135,7 +148,11 @@ def _rounded(values: Floats, dtype: mx.Dtype) -> tuple[NDArray[Any], Floats]:
 
 def _require_finite(values: Floats, rows: TensorRows) -> None:
     if not np.isfinite(values).all():
-        raise UserError(
-            f"{rows.entry.path}: {rows.name} holds weights that are infinite or not numbers, so the file is "
-            "damaged. Download it again."
-        )
+        raise _not_finite(rows)
+
+
+def _not_finite(rows: TensorRows) -> UserError:
+    return UserError(
+        f"{rows.entry.path}: {rows.name} holds weights that are infinite or not numbers, so the file is "
+        "damaged. Download it again."
+    )

@@ -16,7 +16,7 @@ from mlxserve.core.units import format_size
 from mlxserve.ops.base import Matrix, Ops
 from mlxserve.weights.cuts import WHOLE, Cut, with_inputs
 from mlxserve.weights.gguf.bits import Floats
-from mlxserve.weights.gguf.convert import TARGETS, read_affine, read_floats, read_mxfp4
+from mlxserve.weights.gguf.convert import TARGETS, read_affine, read_blocks, read_floats, read_mxfp4
 from mlxserve.weights.gguf.rows import TensorRows
 from mlxserve.weights.matrices import rearranged
 from mlxserve.weights.reader import FLOAT_TYPES
@@ -27,7 +27,7 @@ _REMEDY = "The file was converted wrongly or is damaged; download it again, or c
 
 
 class GgufReader:
-    """Finds each module under GGUF's name for it, and converts its blocks to MLX's format."""
+    """Finds each module under GGUF's name for it, and converts those blocks that the ops do not read."""
 
     def __init__(self, checkpoint: Checkpoint, ops: Ops) -> None:
         self._origin = checkpoint.path
@@ -35,10 +35,11 @@ class GgufReader:
         self._config = checkpoint.config
         self._ops = ops
         self._name = functools.partial(gguf_name, rules=checkpoint.config.tensor_rules)
-        self._file_bytes: Counter[str] = Counter()
+        self._converted_bytes: Counter[str] = Counter()
         self._loaded_bytes: Counter[str] = Counter()
+        self._kept_kinds: set[str] = set()
         self.unread = set(self._table)
-        self.read_bytes = self._skipped_bytes = 0
+        self.read_bytes = 0
 
     def has(self, name: str) -> bool:
         return self._name(name) in self._table
@@ -68,11 +69,11 @@ class GgufReader:
         yield rearranged(matrix, lambda array: array.reshape(held, -1, array.shape[-1]))
 
     def conversions(self) -> list[str]:
-        lines = []
+        lines = [f"{', '.join(sorted(self._kept_kinds))} as in the file"] if self._kept_kinds else []
         for kind, loaded_bytes in self._loaded_bytes.most_common():
             target = TARGETS[kind]
             how = "repacked as" if target.exact else "requantised to"
-            sizes = f"{format_size(self._file_bytes[kind])} -> {format_size(loaded_bytes)}"
+            sizes = f"{format_size(self._converted_bytes[kind])} -> {format_size(loaded_bytes)}"
             lines.append(f"{kind} {how} {target.bits}-bit: {sizes}")
         return lines
 
@@ -82,21 +83,26 @@ class GgufReader:
         experts, kept, columns = cut.ranges((count, outputs, rows.width))
         indices = rows.indices.reshape(count, outputs)[np.ix_(experts, kept)].ravel()
         covering = replace(rows, indices=indices).covering(columns)
-        self._skipped_bytes += len(rows) * rows.row_bytes - len(covering) * covering.row_bytes
+        self.read_bytes += len(rows) * rows.row_bytes - len(covering) * covering.row_bytes
         first = columns.start - covering.first_column
-        return with_inputs(self._matrix(covering), range(first, first + len(columns)))
+        matrix = self._matrix(covering, may_keep_blocks=covering.width == len(columns))
+        return with_inputs(matrix, range(first, first + len(columns)))
 
-    def _matrix(self, rows: TensorRows) -> Matrix:
+    def _matrix(self, rows: TensorRows, may_keep_blocks: bool = True) -> Matrix:
         kind = rows.entry.dtype
         if kind in FLOAT_TYPES:
             matrix = Matrix(read_floats(rows))
         elif kind == "MXFP4":
             matrix = read_mxfp4(rows)
+        elif kind in self._ops.block_types and may_keep_blocks:
+            matrix = read_blocks(rows)
+            self._kept_kinds.add(kind)
         else:
-            matrix = read_affine(rows, TARGETS[kind], self._ops, self._row_scales(rows))
+            row_scales = self._row_scales(rows) if kind == "NVFP4" else None
+            matrix = read_affine(rows, TARGETS[kind], self._ops, row_scales)
             self._loaded_bytes[kind] += matrix.nbytes
-        self._file_bytes[kind] += len(rows) * rows.row_bytes
-        self.read_bytes = self._file_bytes.total() + self._skipped_bytes
+            self._converted_bytes[kind] += len(rows) * rows.row_bytes
+        self.read_bytes += len(rows) * rows.row_bytes
         return matrix
 
     def _row_scales(self, rows: TensorRows) -> Floats | None:

@@ -82,6 +82,17 @@ def test_only_what_a_layer_holds_is_counted(
     assert ("Window" in command("plan", *words).stdout) == bool(window_tokens)
 
 
+def test_windows_leave_a_small_mac_a_useful_context(command, config_only):
+    (model,) = planned(command, config_only("gemma-4-26B-A4B"), "--machine", "m4-pro-24", "--quantize", 4)[
+        "models"
+    ]
+    assert model["max_model_len"] > 8192
+    assert (
+        model["kv_capacity_bytes"]
+        == model["window_bytes"] + model["max_model_len"] * model["kv_bytes_per_token"]
+    )
+
+
 def test_what_does_not_fit_fails_with_the_remedy(command, config_only):
     words = (config_only("Qwen3-32B"), "--machine", "m4-24", "--quantize", 4)
     assert "iogpu.wired_limit_mb=" in planned(command, *words, status=1)["models"][0]["problem"]

@@ -11,12 +11,14 @@ import torch
 from mlx_lm import convert
 from safetensors.torch import load_file, save_file
 
+from mlxserve.checkpoint.compat.config import parse_any_config
 from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.request import Request, Sampling
 from mlxserve.core.settings import SharingSettings
 from mlxserve.ops.mlx.ops import MlxOps
 from tests import shrunk, tiny
+from tests.product.support import run_command
 from tests.runtime.paged.test_hybrid import assert_exact, request_for
 from tests.runtime.paged.test_speculation import FEW_WORDS
 from tests.runtime.support import (
@@ -235,6 +237,35 @@ def test_an_option_that_is_not_implemented_is_named(shrunk_models, name, changes
     (folder / "config.json").write_text(json.dumps(shrunk.config_of(name, **changes)))
     with pytest.raises(UserError, match=words):
         open_checkpoint(folder)
+
+
+def test_a_router_that_mlx_lm_would_ignore_too_does_not_go_to_it():
+    with pytest.raises(UserError, match="scoring_func"):
+        parse_any_config(shrunk.config_of("glm", scoring_func="softmax"), "config.json")
+
+
+def test_experts_with_a_global_scale_are_refused_by_name():
+    scheme = {
+        "mode": "nvfp4",
+        "model.layers.1.mlp.switch_mlp.up_proj": {"mode": "nvfp4", "global_scale": True},
+    }
+    with pytest.raises(UserError, match="global_scale"):
+        parse_any_config(shrunk.config_of("glm", quantization=scheme), "config.json")
+
+
+def test_an_overridden_rope_theta_is_that_of_gemmas_full_layers(shrunk_models):
+    config = open_checkpoint(shrunk_models("gemma4"), '{"rope_theta": 5e6}').config
+    assert [each.rope.theta for each in config.attentions] == [1e4, 1e4, 5e6]
+
+
+def test_the_disk_cache_lists_and_clears_both_groups_of_layers_as_one_model(shrunk_models, tmp_path):
+    sharing = SharingSettings(home=tmp_path / "home")
+    with engine_on(FASTEST, shrunk_models("gpt-oss"), sharing=sharing) as engine, contextlib.closing(engine):
+        generate(engine, [request_for(tiny.random_tokens(0, 70))])
+    (model,) = json.loads(run_command(tmp_path, "cache", "--json").stdout)["models"]
+    assert model["files"] > 4
+    run_command(tmp_path, "cache", "clear", model["id"])
+    assert json.loads(run_command(tmp_path, "cache", "--json").stdout)["used_bytes"] == 0
 
 
 def test_gemma_refuses_a_type_that_its_activations_overflow(shrunk_models):

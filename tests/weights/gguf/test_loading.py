@@ -73,7 +73,7 @@ def largest_tensor_bytes(path):
 def estimated_bytes(path, bits=None, on_cpu_kernels=False):
     checkpoint = open_checkpoint(path)
     stored = weight_sizes.stored_tensors(checkpoint.config, checkpoint.tensors)
-    loading = weight_sizes.Loading(2, on_cpu_kernels, bits)
+    loading = weight_sizes.Loading(2, on_cpu_kernels, bits, frozenset())
     return weight_sizes.weights_bytes(checkpoint.config, stored, loading)[0]
 
 

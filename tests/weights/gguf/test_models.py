@@ -25,17 +25,11 @@ ARCHITECTURES = {
     "qwen3moe": MOE,
     "granitemoe": GRANITE,
 }
-# The bound on the median error of the top logprob, and a type that the file must then hold.
-QUANTISATIONS = {
-    "Q8_0": (0.15, "Q8_0"),
-    "Q4_0": (0.15, "Q4_0"),
-    "Q4_K_M": (0.15, "Q4_K"),
-    "Q5_K_M": (0.15, "Q5_K"),
-    "Q6_K": (0.15, "Q6_K"),
-    "Q3_K_M": (0.3, "Q3_K"),
-    "IQ4_XS": (0.3, "IQ4_XS"),
-}
-REQUANTISED = ("Q6_K", "Q3_K_M", "IQ4_XS")
+# A type that each file must hold.
+QUANTISATIONS = {"Q8_0": "Q8_0", "Q4_0": "Q4_0", "Q4_K_M": "Q4_K", "Q5_K_M": "Q5_K", "Q6_K": "Q6_K"}
+QUANTISATIONS |= {"Q3_K_M": "Q3_K", "IQ4_XS": "IQ4_XS"}
+# Where a Mac falls back to converting them, the bound on the median error of the top logprob.
+REQUANTISED = {"Q6_K": 0.15, "Q3_K_M": 0.3, "IQ4_XS": 0.3}
 PROMPTS = [tiny.random_tokens(seed, 8 + seed) for seed in range(40)]
 
 
@@ -83,7 +77,7 @@ def wide_moe(tmp_path_factory):
 def quantised(request, wide_moe, tmp_path_factory):
     """The file, transformers' logprobs after each prompt on its dequantised weights, and its type."""
     (source, floats), work = wide_moe, tmp_path_factory.mktemp(request.param)
-    _, main_type = QUANTISATIONS[request.param]
+    main_type = QUANTISATIONS[request.param]
     path = llama_cpp.quantize(floats, work / "model.gguf", request.param)
     assert main_type in {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
     decoded, names = decoded_tensors(path), gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3MOE, 2)
@@ -105,11 +99,15 @@ def quantised(request, wide_moe, tmp_path_factory):
 
 @pytest.mark.parametrize(
     "implementation",
-    [pytest.param(each, marks=pytest.mark.slow) if each == "mlx" else each for each in IMPLEMENTATIONS],
+    [
+        pytest.param("mlx", marks=pytest.mark.slow),
+        pytest.param("metal", marks=[pytest.mark.slow, pytest.mark.metal]),
+        *IMPLEMENTATIONS[2:],
+    ],
 )
 def test_quantised_moe_matches_transformers_on_the_dequantised_weights(implementation, quantised):
     path, expected, kind = quantised
-    # MLX's own quantised products are slow on a CPU. Metal shares them, and exact types lose nothing in them.
+    # MLX's own quantised products are slow on a CPU, and so is the emulator.
     in_full = implementation == "cpu" or (implementation == "mlx" and kind in REQUANTISED)
     prompts, dtype = (PROMPTS, "auto") if in_full else (PROMPTS[:3], "float32")
     with engine_on(implementation, path, max_step_tokens=16, dtype=dtype) as engine:
@@ -118,7 +116,9 @@ def test_quantised_moe_matches_transformers_on_the_dequantised_weights(implement
         )
     errors = [abs(top.logprob.value - expected[index, top.token]) for index, [top] in enumerate(results)]
     print(f"{kind} on {implementation}: median error {np.median(errors):.3f} over {len(prompts)} prompts")
-    assert np.median(errors) < QUANTISATIONS[kind][0]
+    # The CPU kernels round their inputs to 8 bits, and get llama.cpp's own error as their bound.
+    bounds = {"mlx": REQUANTISED.get(kind, 0.15), "metal": 0.002, "cpu": 0.11}
+    assert np.median(errors) < bounds[implementation]
 
 
 @pytest.mark.slow
