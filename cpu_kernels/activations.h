@@ -10,7 +10,7 @@ struct RoundedBlock {
   // group's activations in its last block, where it meets the bias, and 0 in the blocks before.
   union {
     float sum;
-    int32_t offsets[2];  // For centred weights in two parts, what the middle code adds to each one's product.
+    int32_t offsets[2];  // For centred weights in two parts, what the middle code takes from each one's product.
     float sums[2];       // For others in two parts, the sum of each one's activations.
   };
 };
@@ -76,19 +76,23 @@ void round_row(const Format& format, int code_offset, const float* x, RoundedBlo
 inline void round_halves(const Format& format, const float* x, RoundedBlock* row) {
   typedef int8_t Bytes __attribute__((vector_size(kLanes)));
   constexpr long kHalf = kBlockInputs / 2;
-  for (RoundedBlock* block = row; block < row + format.inputs / kBlockInputs; block++, x += kBlockInputs) {
-    block->scale = largest_magnitude(x, kBlockInputs) / INT8_MAX;
-    for (int half = 0; half < 2; half++) {
+  const long blocks = format.inputs / kBlockInputs;
+  const bool has_biases = format.has_biases();
+  const int32_t middle = int32_t(format.middle_code());
+  for (long block = 0; block < blocks; block++) row[block].scale = largest_magnitude(x + block * kBlockInputs, kBlockInputs) / INT8_MAX;
+  for (RoundedBlock* block = row; block < row + blocks; block++, x += kBlockInputs) {
+    const float scale = block->scale, factor = 1 / scale;
+    UNROLLED for (int half = 0; half < 2; half++) {
       Ints sums = {};
       for (long i = half * kHalf; i < (half + 1) * kHalf; i += kLanes) {
-        const Ints codes = nearest(load<Floats>(x + i) * (1 / block->scale));
+        const Ints codes = nearest(load<Floats>(x + i) * factor);
         store(reinterpret_cast<int8_t*>(block->quads) + i, __builtin_convertvector(codes, Bytes));
         sums += codes;
       }
-      if (format.has_biases())
-        block->sums[half] = fold<Fold::kSum>(sums) * block->scale;
+      if (has_biases)
+        block->sums[half] = fold<Fold::kSum>(sums) * scale;
       else
-        block->offsets[half] = int32_t(format.middle_code() * fold<Fold::kSum>(sums));
+        block->offsets[half] = -middle * fold<Fold::kSum>(sums);
     }
   }
 }

@@ -97,7 +97,7 @@ struct Expanded {
 };
 
 template <int Id>
-OUT_OF_LINE void expand_as(GgufTag<Id> tag, const uint8_t* header, const Codebook* codebook, Expanded& to) {
+NOT_INLINED void expand_as(GgufTag<Id> tag, const uint8_t* header, const Codebook* codebook, Expanded& to) {
   using C = CodecOf<Lines<Id>::kType.coding, Lines<Id>::kType.bits>;
   const auto expand_scales = [&](const Lines<Id>& lines, int sub) ALWAYS_INLINE {
     UNROLLED for (int part = 0; part < C::kParts; part++) {
@@ -117,10 +117,14 @@ OUT_OF_LINE void expand_as(GgufTag<Id> tag, const uint8_t* header, const Codeboo
       }
   } else if constexpr (Lines<Id>::kType.inputs == kSuperInputs) {
     for (int vector = 0; vector < kPanelVectors; vector++)
-      UNROLLED for (int sub = 0; sub < kSuperBlocks; sub++) expand_scales({header, vector, codebook}, sub);
+      UNROLLED for (int sub = 0; sub < kSuperBlocks; sub++) {
+        // Memory would otherwise stand idle meanwhile.
+        __builtin_prefetch(header + kLeadBytes + (vector * kSuperBlocks + sub) * kCacheLineBytes, 0, 2);
+        expand_scales({header, vector, codebook}, sub);
+      }
   }
 }
 
-OUT_OF_LINE void expand(const Format& format, const uint8_t* header, Expanded& to) {
+NOT_INLINED void expand(const Format& format, const uint8_t* header, Expanded& to) {
   with_gguf_type(format.gguf->id, [&](auto tag) { expand_as(tag, header, format.codebook, to); });
 }

@@ -364,12 +364,12 @@ extern const Kernels kAvx512VnniKernels, kAvx512BwKernels, kAvx2Kernels, kNeonKe
 #define BEGIN_TARGET(features) \
   PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define END_TARGET PRAGMA(clang attribute pop)
-#define OUT_OF_LINE __attribute__((noinline))
+#define NOT_INLINED __attribute__((noinline))
 #else
 #define BEGIN_TARGET(features) \
   PRAGMA(GCC push_options)     \
   PRAGMA(GCC target(features))
 #define END_TARGET PRAGMA(GCC pop_options)
 // With only noinline, GCC 12 takes some loops that fill a buffer to have no effect, and drops their calls.
-#define OUT_OF_LINE __attribute__((noipa))
+#define NOT_INLINED __attribute__((noipa))
 #endif

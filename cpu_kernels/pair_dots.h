@@ -22,13 +22,13 @@ struct Dot {
   static constexpr int kQuadsInPairs = Bits == 8 ? 1 : Bits <= 4 ? 8 : 128 >> Bits;
 
   Pairs pairs;
-  Ints sums;
+  Ints sums = {};
 
   INLINE void add(int quad, Words codes, Words x) {
     const Pairs products = Pairs(byte_pairs(codes, x));
     pairs = quad % kQuadsInPairs ? pinned(pairs + products) : products;
     if ((quad + 1) % kQuadsInPairs) return;
     const Ints wide = short_pairs(Words(pairs), 0x00010001 + Words{});
-    sums = quad < kQuadsInPairs ? wide : pinned(sums + wide);
+    sums = pinned(sums + wide);
   }
 };

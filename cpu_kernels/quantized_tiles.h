@@ -47,6 +47,10 @@ struct WholeStrip : StripCodes<C> {
       UNROLLED for (int v = 0; v < Vectors; v++) biases[v] = multiply_add(scales[v], splat(Sums::kCodeOffset), biases[v]);
   }
 
+  static INLINE void add(Sums& dot, int quad, Words codes, const RoundedBlock& x) {
+    dot.add(quad, codes, splat_word(x.quads[quad]));
+  }
+
   // Codes were multiplied exactly, as integers. Now total += scale * sum(code * x) + bias * sum(x).
   INLINE void finish(const RoundedBlock& x, const Sums* dots, Floats* totals) const {
     const Floats scale = splat(x.scale), sum = splat(x.sum);
@@ -62,14 +66,14 @@ struct WholeStrip : StripCodes<C> {
 template <int Bits>
 struct HalfDots {
   Dot<Bits> halves[2];
-
-  INLINE void add(int quad, Words codes, Words x) { halves[2 * quad / kBlockQuads].add(quad % (kBlockQuads / 2), codes, x); }
 };
 
 // For blocks of two parts.
 template <class C, int Vectors>
 struct HalvesStrip : StripCodes<C> {
   using Sums = HalfDots<C::kDotBits>;
+  static constexpr bool kHasBiases = has_biases(C::kCoding);
+  static constexpr int kPartQuads = kBlockQuads / 2;
 
   Floats scales[2][Vectors];
   const uint8_t* biases;
@@ -83,12 +87,17 @@ struct HalvesStrip : StripCodes<C> {
       }
   }
 
+  static INLINE void add(Sums& dots, int quad, Words codes, const RoundedBlock& x) {
+    const int part = quad / kPartQuads;
+    if (!kHasBiases && quad % kPartQuads == 0) dots.halves[part].sums = Ints(splat_word(x.offsets[part]));
+    dots.halves[part].add(quad % kPartQuads, codes, splat_word(x.quads[quad]));
+  }
+
   INLINE void finish(const RoundedBlock& x, const Sums* dots, Floats* totals) const {
-    constexpr bool kHasBiases = has_biases(C::kCoding);
     UNROLLED for (int v = 0; v < Vectors; v++) {
       Floats products[2], total = totals[v];
       UNROLLED for (int part = 0; part < 2; part++) {
-        products[part] = to_floats(dots[v].halves[part].sums - (kHasBiases ? 0 : x.offsets[part]));
+        products[part] = to_floats(dots[v].halves[part].sums);
         if (kHasBiases) total = multiply_add(load<Floats>(biases + part * kLineBytes + v * sizeof(Floats)), splat(x.sums[part]), total);
       }
       totals[v] = multiply_add(multiply_add(products[1], scales[1][v], products[0] * scales[0][v]), splat(x.scale), total);
@@ -117,7 +126,7 @@ void quantized_row(const Panel& panel, const Row& row) {
     const RoundedBlock& x = input_block(row, view.index);
     typename S::Sums dots[kPanelVectors];
     UNROLLED for (int quad = 0; quad < kBlockQuads; quad++)
-      UNROLLED for (int v = 0; v < kPanelVectors; v++) dots[v].add(quad, strip.codes(quad, v), splat_word(x.quads[quad]));
+      UNROLLED for (int v = 0; v < kPanelVectors; v++) S::add(dots[v], quad, strip.codes(quad, v), x);
     strip.finish(x, dots, sums[0]);
   });
   store_tile(sums, reinterpret_cast<float*>(totals), kPanelWidth);
@@ -136,7 +145,7 @@ INLINE void add_strip(const S& strip, const Row* rows, long count, long index, F
     UNROLLED for (int v = 0; v < kStripVectors; v++) codes[quad][v] = strip.codes(quad, v);
   const auto add_half = [&](const RoundedBlock& x, Sums* dots, int half) ALWAYS_INLINE {
     UNROLLED for (int quad = half * kBlockQuads / 2; quad < (half + 1) * kBlockQuads / 2; quad++)
-      UNROLLED for (int v = 0; v < kStripVectors; v++) dots[v].add(quad, codes[quad][v], splat_word(x.quads[quad]));
+      UNROLLED for (int v = 0; v < kStripVectors; v++) S::add(dots[v], quad, codes[quad][v], x);
   };
   // Fetching is spread over the rows, so that memory is busy while they are.
   stream.reach(end - (count - 1) * RowsStream::kStepBytes);

@@ -35,8 +35,9 @@ inline bool is_amd() {
 // Most processors do best one window ahead. A window is two pages, taken side by side: the processor's own
 // prefetcher follows each page by itself, and two streams draw about 15% more than one.
 //
-// AMD's do better on one stream, a short way ahead. A single row waits for nothing but memory, and draws about
-// 15% more if it fetches only into the second-level cache, which can have more lines on their way.
+// AMD's do better on one stream, far enough ahead to cover a superblock's header, which is read at once. A single
+// row waits for nothing but memory, and draws about 15% more if it fetches only into the second-level cache, which
+// can have more lines on their way.
 template <int StepLines, bool IsSingleRow = false>
 class Stream {
  public:
@@ -49,7 +50,7 @@ class Stream {
   INLINE void step() {
     if (is_amd_) {
       UNROLLED for (long offset = 0; offset < kStepBytes; offset += kCacheLineBytes)
-        __builtin_prefetch(reinterpret_cast<const void*>(used_ + kAmdLeadBytes + offset), 0, IsSingleRow ? 2 : 3);
+        __builtin_prefetch(reinterpret_cast<const void*>(used_ + kLeadBytes + offset), 0, IsSingleRow ? 2 : 3);
     } else {
       const uintptr_t line = used_ - used_ % kWindowBytes / 2 + kWindowBytes;
       UNROLLED for (long offset = 0; offset < kStepBytes / 2; offset += kCacheLineBytes) {
@@ -65,7 +66,7 @@ class Stream {
   }
 
  private:
-  static constexpr uintptr_t kWindowBytes = 8192, kAmdLeadBytes = IsSingleRow ? 1024 : 2048;
+  static constexpr uintptr_t kWindowBytes = 8192;
   const bool is_amd_ = is_amd();
   uintptr_t used_;
 };
@@ -91,7 +92,7 @@ INLINE void write_outputs(const Panel& panel, const Row& row, const Floats* tota
 }
 
 // Not inlined: the handling of a ragged last panel is long, and the same for every tile.
-OUT_OF_LINE void write_tile(const Panel& panel, const Row* rows, int height, const Floats (*totals)[kPanelVectors]) {
+NOT_INLINED void write_tile(const Panel& panel, const Row* rows, int height, const Floats (*totals)[kPanelVectors]) {
   for (int r = 0; r < height; r++) write_outputs(panel, rows[r], totals[r]);
 }
 

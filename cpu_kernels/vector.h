@@ -6,7 +6,7 @@
 //   from_float16, to_float16, widen
 //   widen_signed              reads kLanes signed bytes
 //   look_up                   replaces each byte, which is below 16, by that entry of a table
-//   Dot<Bits>                 add() takes a block's eight quads in order, and leaves in each lane of `sums`
+//   Dot<Bits>                 add() takes a block's eight quads in order, and adds to each lane of `sums`
 //                             the products of its codes, less kCodeOffset, and the activations.
 //                             kBoundsPairs asks that two neighbouring activations sum to at most 128.
 #pragma once

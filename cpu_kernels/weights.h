@@ -21,6 +21,8 @@
 constexpr long kBlockInputs = 32;
 constexpr int kBlockQuads = kBlockInputs / 4;
 constexpr long kLineBytes = 4 * kPanelWidth;
+// How far ahead of its use a panel is fetched, where it is fetched as one stream.
+constexpr long kLeadBytes = 5120;
 constexpr uint32_t kEveryByte = 0x01010101;
 
 inline long panel_count(const Format& format) { return ceil_div(format.outputs, kPanelWidth); }

@@ -19,6 +19,9 @@ from mlxserve.weights.gguf.blocks import Groups
 from mlxserve.weights.gguf.rows import TensorRows
 from mlxserve.weights.reader import FLOAT_TYPES
 
+# Blocks that are only copied need no band that stays in the cache, and small ones cost more calls.
+_KEPT_BAND_WEIGHTS = 2**22
+
 
 @dataclass(frozen=True)
 class Target:
@@ -83,7 +86,7 @@ def read_blocks(rows: TensorRows) -> Matrix:
             raise _not_finite(rows)
         buffer.write(band, data)
 
-    rows.for_each(keep)
+    rows.for_each(keep, _KEPT_BAND_WEIGHTS)
     return Matrix.of_blocks(buffer.array, kind)
 
 

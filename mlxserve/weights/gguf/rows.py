@@ -60,7 +60,7 @@ class TensorRows:
     def _bytes_of(self, columns: int) -> int:
         return columns // gguf.GGML_QUANT_SIZES[self.kind][0] * self.block_bytes
 
-    def map(self, work: Callable[[slice, Bytes], T]) -> Iterator[T]:
+    def map(self, work: Callable[[slice, Bytes], T], band_weights: int = 0) -> Iterator[T]:
         """`work(band, its bytes)` for each band, in order. Few results ever wait for the caller."""
 
         def run(band: slice) -> T:
@@ -68,7 +68,7 @@ class TensorRows:
             with np.errstate(all="ignore"):
                 return work(band, self._read(band))
 
-        band_rows = max(_BAND_WEIGHTS // self.width, 1)
+        band_rows = max((band_weights or _BAND_WEIGHTS) // self.width, 1)
         pending: deque[Future[T]] = deque()
         with ThreadPoolExecutor(_threads()) as pool:
             for first in range(0, len(self), band_rows):
@@ -78,8 +78,8 @@ class TensorRows:
             while pending:
                 yield pending.popleft().result()
 
-    def for_each(self, work: Callable[[slice, Bytes], None]) -> None:
-        deque(self.map(work), maxlen=0)
+    def for_each(self, work: Callable[[slice, Bytes], None], band_weights: int = 0) -> None:
+        deque(self.map(work, band_weights), maxlen=0)
 
     def _read(self, band: slice) -> Bytes:
         # Not through mmap, whose pages would count against the process until the load ends.
