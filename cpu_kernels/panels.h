@@ -12,7 +12,7 @@ void pack(Workspace& workspace, const Matrix& from, const Packed& to) {
     if (!to.format.bits) return pack_float_panel(from, first_row, data);
     with_codec(to.format, [&](auto codec) {
       using C = decltype(codec);
-      if constexpr (C::kCoding <= Coding::kNvfp4) pack_quantized_panel<C>(from, first_row, data);
+      if constexpr (C::kCoding <= Coding::kNvfp4 && !C::kIsSuper) pack_quantized_panel<C>(from, first_row, data);
     });
   });
 }
@@ -24,32 +24,45 @@ struct BlockView {
   long index;
 };
 
+template <class C, class Body>
+INLINE void for_each_in_superblocks(const Format& format, const uint8_t* at, const Body& body) {
+  const long header_bytes = kPanelWidth * format.gguf->header_bytes();
+  Expanded expanded;
+  for (long block = 0; block < format.inputs / kBlockInputs;) {
+    expand(format, at, expanded);
+    at += header_bytes;
+    for (long sub = 0; sub < kSuperBlocks; sub++, block++) {
+      BlockView view = {reinterpret_cast<const uint8_t*>(expanded.groups[sub]), at, nullptr, block};
+      if constexpr (C::kCoding == Coding::kGrid) {
+        view.codes = reinterpret_cast<const uint8_t*>(expanded.grid_codes[sub]);
+        view.end = at + (sub + 1) * header_bytes / kSuperBlocks;  // The header was all, so the next one is due.
+      } else {
+        view.end = at += Block<C::kBits>::kBytes;
+      }
+      body(std::bool_constant<C::kCoding == Coding::kAffine>{}, view);
+    }
+  }
+}
+
 // Calls body(adds_bias, view) along a panel. A group's last block adds its bias.
 template <class C, class Body>
 INLINE void for_each_block(const Format& format, const uint8_t* at, const Body& body) {
-  constexpr bool kIsGrid = C::kCoding == Coding::kGrid;
-  const bool has_biases = C::kCoding == Coding::kAffine && format.has_biases(), is_super = format.has_superblocks();
-  const long header_bytes = kPanelWidth * (format.gguf      ? format.gguf->header_bytes()
-                                           : format.is_fp4() ? C::kParts
-                                                             : size_of(format.type) * (has_biases ? 2 : 1));
-  const long blocks = format.inputs / kBlockInputs, group_blocks = ceil_div(format.group_size, kBlockInputs);
-  Expanded expanded;
-  for (long block = 0; block < blocks;) {
-    const uint8_t* group = at;
-    const long sub = block % kSuperBlocks;
-    if (is_super && !sub) expand(format, at, expanded);
-    if (!is_super || !sub) at += header_bytes;
-    if (is_super) group = reinterpret_cast<const uint8_t*>(expanded.groups[sub]);
-    for (const long end = block + group_blocks; block < end; block++) {
-      // A grid's header has been read whole, so its blocks stand for the next one.
-      const BlockView view = kIsGrid ? BlockView{group, reinterpret_cast<const uint8_t*>(expanded.grid_codes[sub]),
-                                                 at + (sub + 1) * header_bytes / kSuperBlocks, block}
-                                     : BlockView{group, at, at + Block<C::kBits>::kBytes, block};
-      if (!kIsGrid) at = view.end;
-      if (!has_biases || block + 1 < end)
-        body(std::false_type{}, view);
-      else if constexpr (C::kCoding == Coding::kAffine)
-        body(std::true_type{}, view);
+  if constexpr (C::kIsSuper) {
+    for_each_in_superblocks<C>(format, at, body);
+  } else {
+    const bool has_biases = C::kCoding == Coding::kAffine && format.has_biases();
+    const long header_bytes = kPanelWidth * (format.is_fp4() ? C::kParts : size_of(format.type) * (has_biases ? 2 : 1));
+    const long blocks = format.inputs / kBlockInputs, group_blocks = ceil_div(format.group_size, kBlockInputs);
+    for (long block = 0; block < blocks;) {
+      const uint8_t* group = at;
+      at += header_bytes;
+      for (const long end = block + group_blocks; block < end; block++, at += Block<C::kBits>::kBytes) {
+        const BlockView view = {group, at, at + Block<C::kBits>::kBytes, block};
+        if (!has_biases || block + 1 < end)
+          body(std::false_type{}, view);
+        else if constexpr (C::kCoding == Coding::kAffine)
+          body(std::true_type{}, view);
+      }
     }
   }
 }

@@ -34,7 +34,7 @@ struct WholeStrip : StripCodes<C> {
     if constexpr (C::kCoding == Coding::kMxfp4) {
       UNROLLED for (int v = 0; v < Vectors; v++) scales[v] = read_fp4_scales<1>(view.group + (first_vector + v) * kLanes);
     } else {
-      with_type(format.type, [&](auto stored) ALWAYS_INLINE {
+      with_type(C::kIsSuper ? FloatType::kFloat32 : format.type, [&](auto stored) ALWAYS_INLINE {
         using Type = decltype(stored);
         const auto* from = reinterpret_cast<const typename Type::Element*>(view.group) + first_vector * kLanes;
         UNROLLED for (int v = 0; v < Vectors; v++) {

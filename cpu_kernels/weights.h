@@ -34,8 +34,9 @@ inline long panel_bytes(const Format& format) {
 long packed_bytes(const Format& format) { return panel_count(format) * panel_bytes(format); }
 
 // kAffine here includes kCentred.
-template <Coding Kind, int Bits>
+template <Coding Kind, int Bits, bool IsSuper = (Kind > Coding::kLevels)>
 struct Codec {
+  static constexpr bool kIsSuper = IsSuper;
   static constexpr Coding kCoding = Kind;
   static constexpr int kBits = Bits;
   static constexpr int kParts = Kind == Coding::kAffine || Kind == Coding::kMxfp4 || Kind == Coding::kLevels ? 1 : 2;
@@ -53,11 +54,15 @@ INLINE void with_codec(const Format& format, const Body& body) {
   switch (format.coding) {
     case Coding::kMxfp4: return body(Codec<Coding::kMxfp4, 4>{});
     case Coding::kNvfp4: return body(Codec<Coding::kNvfp4, 4>{});
-    case Coding::kLevels: return body(Codec<Coding::kLevels, 4>{});
+    case Coding::kLevels:
+      return format.has_superblocks() ? body(Codec<Coding::kLevels, 4, true>{}) : body(Codec<Coding::kLevels, 4>{});
     case Coding::kHalves: return with_one_of<6, 3>(format.bits, [&](auto bits) { body(Codec<Coding::kHalves, bits()>{}); });
     case Coding::kAffineHalves: return body(Codec<Coding::kAffineHalves, 2>{});
     case Coding::kGrid: return body(Codec<Coding::kGrid, 8>{});
-    default: with_bits(format.bits, [&](auto bits) { body(Codec<Coding::kAffine, bits()>{}); });
+    default:
+      if (format.has_superblocks())
+        return with_one_of<4, 5>(format.bits, [&](auto bits) { body(Codec<Coding::kAffine, bits(), true>{}); });
+      with_bits(format.bits, [&](auto bits) { body(Codec<Coding::kAffine, bits()>{}); });
   }
 }
 

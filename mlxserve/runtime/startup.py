@@ -79,14 +79,16 @@ def start_engine(
         reservation.wait_for_room(footprint)
 
     def leaves_the_context(larger: Footprint) -> bool:
+        if siblings:  # they have worked out their contexts from the planned size
+            return False
         beside_others = reservation.tenant.share.room_bytes + planned.weights_bytes - larger.weights_bytes
-        free_bytes = min(shared_budget([larger, *siblings], limit_bytes).free_bytes, beside_others)
+        free_bytes = min(larger.budget(limit_bytes).free_bytes, beside_others)
         return free_bytes >= max(
             planned.pool_bytes(planned.limits.max_model_len), settings.memory.kv_bytes or 0
         )
 
     reserve(planned := factory.footprint)
-    if isinstance(factory, PagedFactory):
+    if isinstance(factory, PagedFactory | RankGroup):
         factory.prepare(reservation.report_load, leaves_the_context)
         reserve(factory.footprint)
     read_system_stats = system.SystemStatsReader()

@@ -10,7 +10,6 @@ from fractions import Fraction
 
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
-from mlxserve.checkpoint.gguf.loaded_formats import LOADED_FORMATS
 from mlxserve.checkpoint.mtp import Headers, find_head
 from mlxserve.core.errors import UserError
 from mlxserve.core.kv_cache.window import PROMISED_CHUNK_TOKENS, Window
@@ -335,7 +334,7 @@ def _shallow(
     scratch = replace(scratch, fixed_bytes=scratch.fixed_bytes + states_bytes)
     engine_bytes, front_bytes = process_sizes(config.vocab_size)
     engine_bytes += standing_grammar_bytes(config.vocab_size, settings, device)
-    kinds = {each.dtype for each in stored.values()} & (LOADED_FORMATS.keys() - {"MXFP4"})
+    kept_types, converted_types = weight_sizes.gguf_types(config, stored, loading)
     shallow = Footprint(
         weights_bytes=weights_bytes,
         scratch_bytes=scratch.fixed_bytes,
@@ -345,8 +344,8 @@ def _shallow(
         shape=shape,
         limits=limits,
         large_buffer_sequences=large_buffer_sequences(config, in_flight, limits),
-        kept_types=tuple(sorted(kinds & backend.block_types)),
-        converted_types=tuple(sorted(kinds - backend.block_types)),
+        kept_types=kept_types,
+        converted_types=converted_types,
     )
     return shallow, scratch
 

@@ -115,6 +115,19 @@ def weights_bytes(config: ModelConfig, tensors: Mapping[str, Stored], loading: L
     return round(total), round(active)
 
 
+def gguf_types(
+    config: ModelConfig, tensors: Mapping[str, Stored], loading: Loading
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the types of GGUF's that stay as they are in the file, and those that are converted."""
+    kept: set[str] = set()
+    converted: set[str] = set()
+    for name, tensor in tensors.items():
+        if tensor.dtype in LOADED_FORMATS:
+            is_kept = tensor.dtype == "MXFP4" or _block_bytes_per_element(name, tensor, config, loading)
+            (kept if is_kept else converted).add(tensor.dtype)
+    return tuple(sorted(kept)), tuple(sorted(converted))
+
+
 def _held_share(name: str, tensor: Stored, config: ModelConfig) -> float:
     """Return how much of a tensor this rank holds."""
     if (shard := config.shard) is None:

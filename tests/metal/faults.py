@@ -148,7 +148,9 @@ FAULTS = {
         "block_product", " + chunk * CHUNK_UNITS + i]", " + i]", shape=BLOCKS
     ),
     "one row for all": Fault("block_product", "min(row, rows - 1)", "0", shape=BLOCKS),
-    "the first pair's expert": Fault("block_product", "experts[pair]", "experts[0]", shape=BLOCKS),
+    "the first pair's expert": Fault(
+        "block_product", "ulong(experts[pair])", "ulong(experts[0])", shape=BLOCKS
+    ),
     "reads past the last output": Fault(
         "block_product", "column < columns; column++", "column < COLUMNS; column++", True, BLOCKS
     ),

@@ -36,7 +36,9 @@ class Machine:
             "pyproject.toml",
             "setup.py",
             "cpu_kernels",
+            "metal_kernels/gguf_blocks.h",
         ):
+            (self.clone / name).parent.mkdir(exist_ok=True)
             (self.clone / name).touch()
         # So that a Python which a real Mac has there is not found.
         sourced = self.clone / "scripts" / "environment.sh"

@@ -113,7 +113,12 @@ def _model_lines(model: ModelPlan, plan: ServerPlan) -> Iterator[str]:
     yield _row("Weights", f"{format_size(model.weights_bytes)}{where} once loaded{origin}")
     if model.kept_types:
         yield _row("Formats", f"{', '.join(model.kept_types)} as in the file")
-        if plan.machine.device.is_gpu and (kinds := sorted(REPACKABLE_TYPES.intersection(model.kept_types))):
+        is_alone = len(plan.models) == 1 and not model.ranks
+        if (
+            plan.machine.device.is_gpu
+            and is_alone
+            and (kinds := sorted(REPACKABLE_TYPES.intersection(model.kept_types)))
+        ):
             yield _row("", f"start-up repacks {', '.join(kinds)} if that is faster and leaves this context")
     if model.converted_types:
         yield _row("" if model.kept_types else "Formats", f"{', '.join(model.converted_types)} converted")

@@ -34,6 +34,8 @@ from mlxserve.sizing.scratch_sizes import gather_scratch
 
 # More rows than this are worth multiplying by each head's blocks together.
 _FEW_ROWS = 4
+# On Metal, MLX joins arrays with 32-bit indices if each is below this, although their sum is not.
+_MOST_JOINED_ELEMENTS = 2**31
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,11 @@ class MlxBase(ABC, Generic[LayoutT]):
         runs = itertools.groupby(
             parts, key=lambda part: (part.bits, part.group_size, part.mode, part.bias is None)
         )
-        return MlxLinear(tuple(self._join(list(run)) for _, run in runs))
+        joined: list[Matrix] = []
+        for run in (list(run) for _, run in runs):
+            fits = sum(part.weight.size for part in run) < _MOST_JOINED_ELEMENTS
+            joined += [self._join(run)] if fits else [self._join([part]) for part in run]
+        return MlxLinear(tuple(joined))
 
     def load_experts(self, parts: Sequence[Matrix]) -> MlxLinear:
         mlx_experts.check_supported(parts, self.kv_dtype)

@@ -18,6 +18,8 @@ _MAX_REASON_CHARS = 300
 _MARK = "finding: "
 
 TIME_LIMIT_SECONDS = 60.0
+# Each of GGUF's types compiles kernels of its own, so this many of them get that time once more.
+_BLOCK_TYPES_PER_LIMIT = 6
 
 
 def run_child(
@@ -55,7 +57,8 @@ def check_kernels(shape: KernelShape, kernels: Sequence[str] = ()) -> dict[str, 
     A crash or a hang also fails the kernels that were still to be checked.
     """
     kernels = kernels or usable_kernels(shape)
-    findings, problem = run_child(__name__, "the kernel check", shape, kernels, TIME_LIMIT_SECONDS)
+    limit_seconds = TIME_LIMIT_SECONDS * (1 + len(shape.block_types.split()) / _BLOCK_TYPES_PER_LIMIT)
+    findings, problem = run_child(__name__, "the kernel check", shape, kernels, limit_seconds)
     verdicts = dict.fromkeys(kernels, problem or "the kernel check gave no verdict") | dict(findings)
     return {kernel: reason for kernel, reason in verdicts.items() if reason}
 

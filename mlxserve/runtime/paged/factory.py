@@ -1,6 +1,5 @@
 """Loads and measures a model of our own decoder, with its draft model or MTP head, for the paged runner."""
 
-import functools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -66,18 +65,24 @@ class PagedFactory:
         """Choose the kernels, and which of GGUF's types are converted. That may raise `footprint`."""
         checkpoint, settings, device = self._checkpoint, self._settings, self._device
         report(Progress("Preparing the kernels"))
-        self._backend = backend = backend_for(checkpoint, settings, device)
+        head = self._draft if self._draft and self._draft.config.is_mtp_head else None
+        self._backend = backend = backend_for(checkpoint, settings, device, head)
         if not device.is_gpu:  # only now is it known whether the CPU kernels load
             self.footprint = self._estimate(cpu.unavailable_reason())
             return backend
-        keeping = functools.partial(
-            with_block_types, self.footprint, (checkpoint.config, checkpoint.tensors), settings, device
-        )
-        for kind in sorted(backend.faster_repacked):
+
+        def keeping(kinds: frozenset[str]) -> Footprint:
+            footprint = self.footprint
+            for each in filter(None, (checkpoint, head)):
+                footprint = with_block_types(footprint, (each.config, each.tensors), settings, device, kinds)
+            return footprint
+
+        # Every rank would have to make the same choice, and only this one's memory is known here.
+        for kind in sorted(() if settings.ranks else backend.faster_repacked):
             if has_room(keeping(backend.ops.block_types - {kind})):
                 backend.ops.block_types -= {kind}
             else:
-                logger.info("%s would be faster in MLX's format, but the context needs that memory.", kind)
+                logger.info("%s would be faster in MLX's format, but the KV cache needs that memory.", kind)
         self.footprint = keeping(backend.ops.block_types)
         return backend
 

@@ -42,8 +42,14 @@ class WarmDecoder:
         return KvPool(ops, full, 1, after_resize), window_pool
 
 
-def backend_for(checkpoint: Checkpoint, settings: EngineSettings, device: DeviceInfo) -> Backend:
-    formats = fp4_mode(checkpoint), block_types_in(checkpoint.tensors)
+def backend_for(
+    checkpoint: Checkpoint, settings: EngineSettings, device: DeviceInfo, head: Checkpoint | None = None
+) -> Backend:
+    """An MTP head runs on the same ops, so its types of blocks count too."""
+    formats = (
+        fp4_mode(checkpoint),
+        block_types_in(checkpoint.tensors) | block_types_in(head.tensors if head else {}),
+    )
     return choose_backend(device, checkpoint.config, stored_dtype(checkpoint), settings, *formats)
 
 

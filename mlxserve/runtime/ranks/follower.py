@@ -9,13 +9,11 @@ from mlxserve import system
 from mlxserve.checkpoint.checkpoint import Checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
-from mlxserve.core.status import DeviceInfo
 from mlxserve.core.wire import Progress
 from mlxserve.models.decoder import LayerStack
 from mlxserve.models.sharding import JoinedLayers
-from mlxserve.ops.base import Span, Tensor
+from mlxserve.ops.base import Ops, Span, Tensor
 from mlxserve.ops.collective import Collective
-from mlxserve.runtime.paged.loading import backend_for
 from mlxserve.runtime.paged.pools import KvPool
 from mlxserve.runtime.ranks.messages import RunStep, Shrink, Transfer
 from mlxserve.runtime.runner_factory import Report
@@ -27,11 +25,8 @@ _NO_PAGES = np.empty(0, np.int32)
 class Layers:
     """Loads a worker's share of the layers, and warms them up."""
 
-    def __init__(
-        self, share: Checkpoint, settings: EngineSettings, device: DeviceInfo, report: Report
-    ) -> None:
-        report(Progress("Preparing the kernels"))
-        self.ops = backend_for(share, settings, device).ops
+    def __init__(self, share: Checkpoint, settings: EngineSettings, ops: Ops, report: Report) -> None:
+        self.ops = ops
         self.process_bytes = system.resident_bytes()
         loader = Loader(share, self.ops, settings.quantize_bits, report)
         int8_kv = settings.kv_cache_dtype == "int8"

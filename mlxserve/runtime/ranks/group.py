@@ -86,6 +86,10 @@ class RankGroup:
         if kind is None or issubclass(kind, ConnectionError):
             self._workers.dismiss()
 
+    def prepare(self, report: Report, has_room: Callable[[Footprint], bool]) -> None:
+        self._own.prepare(report, has_room)
+        self.footprint = self._own.footprint
+
     def load(self, report: Report) -> LoadedModel:
         def report_and_check(progress: Progress) -> None:
             self._workers.check()
@@ -96,7 +100,7 @@ class RankGroup:
         scratch_bytes = served.footprint.scratch_bytes
         self.members = (RankInfo(0, self._ranks.hosts[0].name, os.getpid(), served.weights_bytes),)
         for rank, each in loaded.items():
-            if each.arithmetic != (ours := arithmetic(*served.layout)):
+            if each.arithmetic != (ours := arithmetic(*served.layout[:2])):
                 self._refuse(
                     rank,
                     f"computes in {each.arithmetic}, and rank 0 in {ours}. Run `mlxserve doctor` on both.",

@@ -21,9 +21,10 @@ from mlxserve.core.memory.budget import allowed_bytes
 from mlxserve.core.ranks import DISMISSED, GROUP_LOST, REFUSED, SECRET_VARIABLE, Invitation
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.units import format_size
-from mlxserve.core.wire import Log
+from mlxserve.core.wire import Log, Progress
 from mlxserve.ops.collective import Collective
 from mlxserve.runtime.device import detect_device, unwire_at_exit
+from mlxserve.runtime.paged.loading import backend_for
 from mlxserve.runtime.ranks import messages
 from mlxserve.runtime.ranks.addresses import local_network_advice
 from mlxserve.runtime.ranks.cores import take_cores
@@ -34,6 +35,7 @@ from mlxserve.runtime.ranks.rendezvous import form, free_addresses
 from mlxserve.runtime.ranks.tenants import WorkerTenant, measured_footprint
 from mlxserve.runtime.reservation import MemoryReservation, warn_if_crowded
 from mlxserve.runtime.startup import after_resize_for
+from mlxserve.sizing.footprint import with_block_types
 from mlxserve.sizing.rank_budget import rank_footprint
 from mlxserve.sizing.splitting import rank_config
 
@@ -86,9 +88,16 @@ class Worker(logging.Handler):
             settings, device.info.limit_bytes, self.leader.send, self._invitation.server_pid
         )
         reservation.wait_for_room(footprint)
+        share = _share(checkpoint, settings, rank)
+        reservation.report_load(Progress("Preparing the kernels"))
+        ops = backend_for(share, settings, device.info).ops
+        if device.info.is_gpu:  # a type whose kernel has failed its check takes more, converted
+            headers = share.config, share.tensors
+            footprint = with_block_types(footprint, headers, settings, device.info, ops.block_types)
+            reservation.wait_for_room(footprint)
         warn_if_crowded(footprint.weights_bytes)
         mx.set_cache_limit(0)
-        held = Layers(_share(checkpoint, settings, rank), settings, device.info, reservation.report_load)
+        held = Layers(share, settings, ops, reservation.report_load)
         loaded = messages.WorkerLoaded(
             arithmetic(held.ops.backend, held.ops.kv_dtype), held.weights_bytes, held.process_bytes
         )

@@ -94,6 +94,7 @@ class GgufReader:
             matrix = Matrix(read_floats(rows))
         elif kind == "MXFP4":
             matrix = read_mxfp4(rows)
+            self._kept_kinds.add(kind)
         elif kind in self._ops.block_types and may_keep_blocks:
             matrix = read_blocks(rows)
             self._kept_kinds.add(kind)

@@ -1,12 +1,14 @@
 """Several ranks against transformers, in float32. With four, each KV head is on two of them."""
 
 import asyncio
+import time
 
+import numpy as np
 import pytest
 
 from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.settings import MemorySettings
-from tests import tiny
+from tests import tiny, to_gguf
 from tests.runtime.ranks.support import (
     PAGE_TOKENS,
     like_transformers,
@@ -16,6 +18,7 @@ from tests.runtime.ranks.support import (
     supervised,
 )
 from tests.support import ON_MAC
+from tests.weights.gguf.test_blocks import in_blocks
 
 
 @pytest.mark.parametrize(
@@ -62,3 +65,21 @@ async def _scenario(folder, settings):
             group, folder, *(request(tiny.random_tokens(4 + n, 29 + n), 7) for n in range(3))
         )
         assert group.stats.preemptions_total > 0
+
+
+@pytest.mark.parametrize("attention", ["kernel", "gather"])
+def test_two_ranks_on_a_quantised_gguf_file(attention, tmp_path):
+    """Q6_K's blocks are whole in the attention's halves, and not in the MLP's."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 128}
+    floats = to_gguf.convert(tiny.write_model(tmp_path / "model", **sizes), tmp_path / "floats.gguf", "F32")
+    path = in_blocks(floats, tmp_path / "blocks.gguf", ["Q6_K"])
+    scored = request(tiny.random_tokens(0, 20), 1, prompt_logprobs=0)
+
+    async def served(ranks):
+        async with supervised(settings_for(path, ranks, attention=attention)) as group:
+            [output] = [each async for each in group.generate(scored, time.time())]
+            return group.info, [each.value for each in output.prompt_logprobs]
+
+    (info, split), (_, whole) = asyncio.run(served(local(2))), asyncio.run(served(None))
+    assert any("Q6_K requantised" in line for line in info.conversions)
+    assert np.median(np.abs(np.subtract(split, whole))) < 0.05

@@ -109,7 +109,7 @@ def test_on_the_cpu_the_plan_and_the_weights_are_the_size_of_the_file(moe):
 
 
 def start_on_a_mac(path, monkeypatch, repacked_seconds, failures=(), **settings):
-    """The self-check and the timing are made up. Only attention's and the blocks' kernels are left in use."""
+    """The self-check and the timing are made up. Only the blocks' kernels are left in use."""
     timings = tuple(Timing("Q4_K", rows, 1, 1e-4, repacked_seconds) for rows in (1, 512))
     monkeypatch.setattr(backend, "usable_kernels", lambda shape: shape.block_types.split())
     monkeypatch.setattr(backend, "check_kernels", lambda shape: dict.fromkeys(failures, "it was wrong"))

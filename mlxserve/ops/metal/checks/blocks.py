@@ -19,13 +19,14 @@ def check(kind: str, programs: Programs, shape: KernelShape) -> None:
     stored = gguf_blocks.random_blocks(case.rng, kind, _EXPERTS, _OUTPUTS, _INPUTS)
     weights, x = gguf_blocks.decoded(stored, kind).astype(np.float64), case.random(case.rows, _INPUTS)
     first, stack = (Matrix.of_blocks(mx.array(each), kind) for each in (stored[0], stored))
-    tokens = case.rng.integers(0, _OUTPUTS, 9, np.int32)
+    # MLX compiles a kernel anew for an input of fewer than 8 elements, as decoding has.
+    tokens = case.rng.integers(0, _OUTPUTS, 7, np.int32)
     case.expect("its rows", blocks.rows(programs, first, mx.array(tokens), shape.dtype), weights[0, tokens])
-    for count in (1, 7, case.rows):
+    for count in (1, 3, 15, case.rows):
         got = blocks.multiply(programs, case.held(x[:count]), first)
         case.expect(f"its products of {count} rows", got, x[:count] @ weights[0].T)
     if shape.experts or shape.latent_size:
-        for count in (9, case.rows):
+        for count in (7, case.rows):
             sources = case.rng.integers(0, case.rows, count, np.uint32)
             experts = np.sort(case.rng.integers(0, _EXPERTS, count, np.uint32))
             pairs = mx.array(sources), mx.array(experts)
