@@ -79,7 +79,8 @@ inline void round_halves(const Format& format, const float* x, RoundedBlock* row
   const long blocks = format.inputs / kBlockInputs;
   const bool has_biases = format.has_biases();
   const int32_t middle = int32_t(format.middle_code());
-  for (long block = 0; block < blocks; block++) row[block].scale = largest_magnitude(x + block * kBlockInputs, kBlockInputs) / INT8_MAX;
+  for (long block = 0; block < blocks; block++)
+    row[block].scale = largest_magnitude(x + block * kBlockInputs, kBlockInputs) / INT8_MAX;
   for (RoundedBlock* block = row; block < row + blocks; block++, x += kBlockInputs) {
     const float scale = block->scale, factor = 1 / scale;
     UNROLLED for (int half = 0; half < 2; half++) {

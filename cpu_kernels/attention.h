@@ -20,7 +20,9 @@ struct QueryRun {
   long visible_tokens(const AttentionShape& shape) const {
     return span->start + (first + count - 1) / shape.group() + 1;
   }
-  long first_visible(const AttentionShape& shape) const { return shape.first_visible(span->start + first / shape.group()); }
+  long first_visible(const AttentionShape& shape) const {
+    return shape.first_visible(span->start + first / shape.group());
+  }
   long first_segment(const AttentionShape& shape) const { return first_visible(shape) / kSegmentTokens; }
   long segments(const AttentionShape& shape) const {
     return ceil_div(visible_tokens(shape), kSegmentTokens) - first_segment(shape);
@@ -171,7 +173,8 @@ inline void attend_split(Workspace& workspace, const AttentionArgs& args, const 
 }
 
 long attention_depth_bytes(const AttentionShape& shape, long context_tokens, int threads) {
-  if (shape.window_tokens) context_tokens = smaller(context_tokens, shape.window_tokens + kTaskQueries + kSegmentTokens);
+  if (shape.window_tokens)
+    context_tokens = smaller(context_tokens, shape.window_tokens + kTaskQueries + kSegmentTokens);
   const long queries = threads > 1 ? kTasksPerThread * threads * kTaskQueries : 0;
   return queries * ceil_div(context_tokens, kSegmentTokens) * partial_floats(shape) * sizeof(float);
 }

@@ -43,7 +43,8 @@ inline Format format(Context& context, Arguments& in) {
   f.coding = Coding(coding);
   if (f.is_fp4()) {
     require(f.bits == 4, "bits", "must be 4 for FP4");
-    require(f.group_size == (f.coding == Coding::kMxfp4 ? 32 : 16), "group_size", "must be 32 for MXFP4 and 16 for NVFP4");
+    require(f.group_size == (f.coding == Coding::kMxfp4 ? 32 : 16), "group_size",
+            "must be 32 for MXFP4 and 16 for NVFP4");
     require(f.inputs % 32 == 0, "inputs", "must be a multiple of 32");
   } else if (f.bits) {
     require(f.bits != 1 && f.bits != 7, "bits", "must be 2, 3, 4, 5, 6 or 8");
@@ -116,7 +117,8 @@ inline long packed_bytes(Context& context, Arguments& in) { return context.kerne
 inline long set_codebook(Context& context, Arguments& in) {
   const Format f = gguf_format(context, 1, kSuperInputs, in.integer("the type", 0));
   const auto table = in.array<const int32_t>("codebook", 1);
-  require(table.size() >= Codebook::kLevels && table.size() <= Codebook::kLevels + Codebook::kEntries, "codebook", "has a wrong size");
+  require(table.size() >= Codebook::kLevels && table.size() <= Codebook::kLevels + Codebook::kEntries, "codebook",
+          "has a wrong size");
   Codebook& codebook = context.codebooks[f.gguf - kGgufTypes];
   for (long i = 0; i < Codebook::kLevels; i++) codebook.levels[i] = uint8_t(table.data[i] + f.middle_code());
   std::copy(table.data + Codebook::kLevels, table.data + table.size(), codebook.grid);
@@ -169,7 +171,8 @@ inline long rms_norm(Context& context, Arguments& in) {
   const float* residual = in.optional_floats("residual", x.rows, x.columns);
   const float factor = in.number("factor");
   if (out.size())
-    context.kernels.rms_norm(context.workspace, {x.data, weight.data, residual, eps, factor, x.rows, x.columns, out.data});
+    context.kernels.rms_norm(context.workspace,
+                             {x.data, weight.data, residual, eps, factor, x.rows, x.columns, out.data});
   return 0;
 }
 

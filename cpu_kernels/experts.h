@@ -26,7 +26,8 @@ void route(Workspace& workspace, const RouteArgs& args) {
     for (long i = 0; i < (args.normalize ? args.top_k : args.expert_count); i++)
       total += share(args.normalize ? chosen[i] : i);
     for (long rank = 0; rank < args.top_k; rank++)
-      args.weights[token * args.top_k + rank] = share(chosen[rank]) / total * (args.scales ? args.scales[chosen[rank]] : 1);
+      args.weights[token * args.top_k + rank] =
+          share(chosen[rank]) / total * (args.scales ? args.scales[chosen[rank]] : 1);
   });
 }
 

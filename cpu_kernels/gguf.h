@@ -73,7 +73,8 @@ void pack_gguf_panel(GgufTag<Id> tag, const Matrix& from, long first_row, uint8_
   for (const uint8_t* end = source + row_bytes; source < end; source += kType.bytes, to += sizeof transposed) {
     if (L::kOddBytes) gather_column<uint16_t, kPanelWidth>(source + kType.odd_half_at, row_bytes, rows, transposed);
     for (int word = 0; word < L::kWords; word++)
-      gather_column<uint32_t, kPanelWidth>(source + L::kWordsAt + 4 * word, row_bytes, rows, transposed + L::line_at(word));
+      gather_column<uint32_t, kPanelWidth>(source + L::kWordsAt + 4 * word, row_bytes, rows,
+                                           transposed + L::line_at(word));
     if (kType.inputs == kSuperInputs) memcpy(to, transposed, kType.header_bytes() * kPanelWidth);
     if constexpr (kType.coding != Coding::kGrid)
       for (int vector = 0; vector < kPanelVectors; vector++) {
@@ -81,7 +82,8 @@ void pack_gguf_panel(GgufTag<Id> tag, const Matrix& from, long first_row, uint8_
         if (kType.inputs == kBlockInputs) {
           const auto first = decode(tag, lines, 0, 0);
           store(to + vector * sizeof(Shorts), to_float16(first.scale));
-          if (kType.coding == Coding::kAffine) store(to + (kPanelVectors + vector) * sizeof(Shorts), to_float16(first.bias));
+          if (kType.coding == Coding::kAffine)
+            store(to + (kPanelVectors + vector) * sizeof(Shorts), to_float16(first.bias));
         }
         for (int sub = 0; sub < kType.inputs / kBlockInputs; sub++)
           pack_codes<C>(lines, sub, to + kType.header_bytes() * kPanelWidth + sub * Block<C::kBits>::kBytes);
@@ -112,7 +114,8 @@ NOT_INLINED void expand_as(GgufTag<Id> tag, const uint8_t* header, const Codeboo
         const Lines<Id> lines = {header, vector, codebook};
         Words codes[kBlockQuads];
         UNROLLED for (int quad = 0; quad < kBlockQuads; quad++) codes[quad] = decode(tag, lines, sub, quad).codes;
-        UNROLLED for (int quad = 0; quad < kBlockQuads; quad++) to.grid_codes[sub][quad][vector] = look_up(codebook->levels, codes[quad]);
+        UNROLLED for (int quad = 0; quad < kBlockQuads; quad++)
+          to.grid_codes[sub][quad][vector] = look_up(codebook->levels, codes[quad]);
         expand_scales(lines, sub);
       }
   } else if constexpr (Lines<Id>::kType.inputs == kSuperInputs) {

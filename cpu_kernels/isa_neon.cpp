@@ -26,7 +26,9 @@ INLINE Ints widen_signed(const void* from) {
   memcpy(&four, from, sizeof four);
   return vmovl_s16(vget_low_s16(vmovl_s8(int8x8_t(vdup_n_s32(four)))));
 }
-INLINE Words look_up(const uint8_t* table, Words bytes) { return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(bytes))); }
+INLINE Words look_up(const uint8_t* table, Words bytes) {
+  return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(bytes)));
+}
 
 template <int Bits>
 struct Dot {

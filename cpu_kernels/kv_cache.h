@@ -56,7 +56,8 @@ struct HeadCache {
   // A key is scattered over half a stripe, and stores that miss the cache would wait for each other.
   void prefetch_keys(long position) const {
     const uint8_t* start = stripe(position);
-    for (long offset = 0; offset < args.shape.stripe_bytes() / (args.shape.latent_size ? 1 : 2); offset += kCacheLineBytes)
+    for (long offset = 0; offset < args.shape.stripe_bytes() / (args.shape.latent_size ? 1 : 2);
+         offset += kCacheLineBytes)
       __builtin_prefetch(start + offset);
   }
 
@@ -109,7 +110,8 @@ inline void prepare_row(const AttentionArgs& args, const Span& span, long row, l
     cache.prefetch_keys(position);
     for (long i = 0; i < shape.group(); i++) prepare(head * shape.group() + i, args.query_norm, args.scale);
     if (!shape.has_own_kv) continue;
-    float *key = prepare(shape.query_heads + head, args.key_norm, 1), *value = latent ? key : key + shape.kv_heads * size;
+    float *key = prepare(shape.query_heads + head, args.key_norm, 1),
+          *value = latent ? key : key + shape.kv_heads * size;
     if (args.norms_values) normalize_row(value, nullptr, args.eps, size, value);
     with_kv_type(shape, [&](auto type) { cache.write<decltype(type)>(position, key, value); });
   }

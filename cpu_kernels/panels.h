@@ -8,7 +8,8 @@ void pack(Workspace& workspace, const Matrix& from, const Packed& to) {
   workspace.pool.run(panel_count(to.format), [&](long panel, int) {
     uint8_t* data = to.data + panel * panel_bytes(to.format);
     const long first_row = panel * kPanelWidth;
-    if (to.format.gguf) return with_gguf_type(to.format.gguf->id, [&](auto tag) { pack_gguf_panel(tag, from, first_row, data); });
+    if (to.format.gguf)
+      return with_gguf_type(to.format.gguf->id, [&](auto tag) { pack_gguf_panel(tag, from, first_row, data); });
     if (!to.format.bits) return pack_float_panel(from, first_row, data);
     with_codec(to.format, [&](auto codec) {
       using C = decltype(codec);
@@ -70,13 +71,20 @@ INLINE void for_each_block(const Format& format, const uint8_t* at, const Body& 
 // Writes the weights of one output.
 template <class C>
 void decode_column(const Format& format, const uint8_t* panel, long column, float* out) {
-  const uint8_t* levels = format.is_fp4() ? kFp4Levels : C::kCoding == Coding::kLevels ? format.codebook->levels : nullptr;
+  const uint8_t* levels = format.is_fp4()                 ? kFp4Levels
+                          : C::kCoding == Coding::kLevels ? format.codebook->levels
+                                                          : nullptr;
   for_each_block<C>(format, panel, [&](auto, const BlockView& view) {
     for (int part = 0; part < C::kParts; part++) {
-      const auto read = [&](int line) { return read_column(format.type, view.group + line * kPanelWidth * size_of(format.type), column); };
-      const float scale = format.is_fp4() ? read_fp4_scales<C::kParts>(view.group + part * kPanelWidth + column / kLanes * kLanes)[column % kLanes]
-                                          : read(part);
-      const float bias = format.has_biases() ? read(C::kParts + part) : 0, middle = format.has_biases() ? 0 : format.middle_code();
+      const auto read = [&](int line) {
+        return read_column(format.type, view.group + line * kPanelWidth * size_of(format.type), column);
+      };
+      const float scale =
+          format.is_fp4()
+              ? read_fp4_scales<C::kParts>(view.group + part * kPanelWidth + column / kLanes * kLanes)[column % kLanes]
+              : read(part);
+      const float bias = format.has_biases() ? read(C::kParts + part) : 0,
+                  middle = format.has_biases() ? 0 : format.middle_code();
       for (int quad = part * kBlockQuads / C::kParts; quad < (part + 1) * kBlockQuads / C::kParts; quad++) {
         const uint32_t codes = Block<C::kBits>::template read_quad<uint32_t>(view.codes + 4 * column, quad);
         for (int i = 0; i < 4; i++) {
@@ -94,7 +102,8 @@ void embed(Workspace& workspace, const Packed& table, const int32_t* tokens, lon
     const uint8_t* panel = table.data + tokens[row] / kPanelWidth * panel_bytes(format);
     const long column = tokens[row] % kPanelWidth;
     float* to = out + row * format.inputs;
-    if (format.bits) return with_codec(format, [&](auto codec) { decode_column<decltype(codec)>(format, panel, column, to); });
+    if (format.bits)
+      return with_codec(format, [&](auto codec) { decode_column<decltype(codec)>(format, panel, column, to); });
     for (long input = 0; input < format.inputs; input++)
       to[input] = read_column(format.type, panel + input * kPanelWidth * size_of(format.type), column);
   });

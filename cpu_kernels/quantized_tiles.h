@@ -18,7 +18,8 @@ struct StripCodes {
 
   INLINE Words codes(int quad, int v) const {
     const Words stored = Block<C::kBits>::template read_quad<Words>(block + v * sizeof(Words), quad);
-    constexpr bool kLooksUp = C::kCoding == Coding::kLevels || C::kCoding == Coding::kMxfp4 || C::kCoding == Coding::kNvfp4;
+    constexpr bool kLooksUp =
+        C::kCoding == Coding::kLevels || C::kCoding == Coding::kMxfp4 || C::kCoding == Coding::kNvfp4;
     return kLooksUp ? look_up(levels, stored) : stored;
   }
 };
@@ -30,9 +31,11 @@ struct WholeStrip : StripCodes<C> {
 
   Floats scales[Vectors], biases[Vectors];
 
-  INLINE WholeStrip(const Format& format, const BlockView& view, int first_vector) : StripCodes<C>(format, view, first_vector) {
+  INLINE WholeStrip(const Format& format, const BlockView& view, int first_vector)
+      : StripCodes<C>(format, view, first_vector) {
     if constexpr (C::kCoding == Coding::kMxfp4) {
-      UNROLLED for (int v = 0; v < Vectors; v++) scales[v] = read_fp4_scales<1>(view.group + (first_vector + v) * kLanes);
+      UNROLLED for (int v = 0; v < Vectors; v++)
+        scales[v] = read_fp4_scales<1>(view.group + (first_vector + v) * kLanes);
     } else {
       with_type(C::kIsSuper ? FloatType::kFloat32 : format.type, [&](auto stored) ALWAYS_INLINE {
         using Type = decltype(stored);
@@ -44,7 +47,8 @@ struct WholeStrip : StripCodes<C> {
       });
     }
     if (AddsBias && Sums::kCodeOffset)
-      UNROLLED for (int v = 0; v < Vectors; v++) biases[v] = multiply_add(scales[v], splat(Sums::kCodeOffset), biases[v]);
+      UNROLLED for (int v = 0; v < Vectors; v++)
+        biases[v] = multiply_add(scales[v], splat(Sums::kCodeOffset), biases[v]);
   }
 
   static INLINE void add(Sums& dot, int quad, Words codes, const RoundedBlock& x) {
@@ -83,7 +87,8 @@ struct HalvesStrip : StripCodes<C> {
     UNROLLED for (int part = 0; part < 2; part++)
       UNROLLED for (int v = 0; v < Vectors; v++) {
         const long first = part * kPanelWidth + (first_vector + v) * kLanes;
-        scales[part][v] = C::kCoding == Coding::kNvfp4 ? read_fp4_scales<2>(view.group + first) : load<Floats>(view.group + 4 * first);
+        scales[part][v] = C::kCoding == Coding::kNvfp4 ? read_fp4_scales<2>(view.group + first)
+                                                       : load<Floats>(view.group + 4 * first);
       }
   }
 
@@ -98,9 +103,12 @@ struct HalvesStrip : StripCodes<C> {
       Floats products[2], total = totals[v];
       UNROLLED for (int part = 0; part < 2; part++) {
         products[part] = to_floats(dots[v].halves[part].sums);
-        if (kHasBiases) total = multiply_add(load<Floats>(biases + part * kLineBytes + v * sizeof(Floats)), splat(x.sums[part]), total);
+        if (kHasBiases)
+          total =
+              multiply_add(load<Floats>(biases + part * kLineBytes + v * sizeof(Floats)), splat(x.sums[part]), total);
       }
-      totals[v] = multiply_add(multiply_add(products[1], scales[1][v], products[0] * scales[0][v]), splat(x.scale), total);
+      totals[v] =
+          multiply_add(multiply_add(products[1], scales[1][v], products[0] * scales[0][v]), splat(x.scale), total);
     }
   }
 };

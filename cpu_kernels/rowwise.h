@@ -25,7 +25,8 @@ void rms_norm(Workspace& workspace, const NormArgs& args) {
     normalize_row(args.x + first, args.weight, args.eps, args.width, args.out + first);
     if (!args.residual) return;
     for (long i = first, left = args.width; left > 0; i += kLanes, left -= kLanes)
-      store_some(args.out + i, (load_some(args.out + i, left) + load_some(args.residual + i, left)) * args.factor, left);
+      store_some(args.out + i, (load_some(args.out + i, left) + load_some(args.residual + i, left)) * args.factor,
+                 left);
   });
 }
 

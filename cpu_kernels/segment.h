@@ -136,7 +136,8 @@ struct Segment {
     score<Height>(queries, reach, 0, apart, more);
     scale<Height>(kValueScales, reach, more);
     for (int r = 0; r < Height; r++)
-      for (long i = reach.first; i < reach.end; i += kLanes) store(scores[r] + i, load<Floats>(scores[r] + i) + load<Floats>(more[r] + i));
+      for (long i = reach.first; i < reach.end; i += kLanes)
+        store(scores[r] + i, load<Floats>(scores[r] + i) + load<Floats>(more[r] + i));
   }
 
   // Multiplies the softmax's weights by V. It does a head's elements from `first` on, as far as whole tiles
@@ -151,7 +152,8 @@ struct Segment {
       for (long token = reach.first; token < reach.end;) {
         const Element* at = stripe(token) + (kStripeTokens + token % kStripeTokens) * head_size + first;
         next.note_use(steps_per_fetch(Height) * Vectors * kLanes * sizeof(Element));
-        for (const long end = smaller(reach.end, token + steps_per_fetch(Height)); token < end; token++, at += head_size) {
+        for (const long end = smaller(reach.end, token + steps_per_fetch(Height)); token < end;
+             token++, at += head_size) {
           const void* values[Vectors];
           UNROLLED for (int v = 0; v < Vectors; v++) values[v] = at + v * kLanes;
           add_outer_product<Type>(sums, weight_rows, token, values);
@@ -168,7 +170,9 @@ struct Segment {
     for (long first = 0; first < shape.latent_size; first += kPanelVectors) {
       Floats sums[Height][kPanelVectors] = {};
       const auto add = [&](long token, auto is_ragged) ALWAYS_INLINE {
-        const auto seen = [&](Floats x) ALWAYS_INLINE { return is_ragged() ? lane_numbers() < int32_t(reach.end - token) ? x : Floats{} : x; };
+        const auto seen = [&](Floats x) ALWAYS_INLINE {
+          return is_ragged() ? lane_numbers() < int32_t(reach.end - token) ? x : Floats{} : x;
+        };
         const Element* at = stripe(token) + first * kStripeTokens + token % kStripeTokens;
         Floats values[kPanelVectors];
         UNROLLED for (int v = 0; v < kPanelVectors; v++) values[v] = seen(Type::read(at + v * kStripeTokens));
@@ -181,7 +185,8 @@ struct Segment {
       for (; token + kLanes <= reach.end; token += kLanes) add(token, std::false_type{});
       if (token < reach.end) add(token, std::true_type{});
       UNROLLED for (int r = 0; r < Height; r++)
-        UNROLLED for (int v = 0; v < kPanelVectors; v++) partials[r * stride + first + v] = fold<Fold::kSum>(sums[r][v]);
+        UNROLLED for (int v = 0; v < kPanelVectors; v++)
+          partials[r * stride + first + v] = fold<Fold::kSum>(sums[r][v]);
     }
   }
 };
@@ -190,7 +195,8 @@ struct Segment {
 // They are normalised only when the segments are merged, by the two numbers that go to `fields`.
 // The rows go side by side, since each alone is one long chain of latencies.
 template <int Height>
-void softmax(float (*scores)[kSegmentTokens], const Query* queries, long first_token, Reach reach, float* fields, long stride) {
+void softmax(float (*scores)[kSegmentTokens], const Query* queries, long first_token, Reach reach, float* fields,
+             long stride) {
   const long tokens = reach.end;
   const Floats hidden = splat(-INFINITY);
   Floats shifts[Height], totals[Height] = {};
@@ -206,7 +212,8 @@ void softmax(float (*scores)[kSegmentTokens], const Query* queries, long first_t
   UNROLLED for (Floats& shift : shifts) shift = splat(-__FLT_MAX__);
   for (long i = reach.first; i < tokens; i += kLanes)
     UNROLLED for (int r = 0; r < Height; r++) shifts[r] = larger(shifts[r], load<Floats>(scores[r] + i));
-  UNROLLED for (int r = 0; r < Height; r++) shifts[r] = splat(fields[r * stride + kLargestScore] = fold<Fold::kMax>(shifts[r]));
+  UNROLLED for (int r = 0; r < Height; r++)
+    shifts[r] = splat(fields[r * stride + kLargestScore] = fold<Fold::kMax>(shifts[r]));
   for (long i = reach.first; i < tokens; i += kLanes) {
     Floats weights[Height];
     UNROLLED for (int r = 0; r < Height; r++) weights[r] = load<Floats>(scores[r] + i) - shifts[r];

@@ -41,7 +41,10 @@ struct Codec {
   static constexpr int kBits = Bits;
   static constexpr int kParts = Kind == Coding::kAffine || Kind == Coding::kMxfp4 || Kind == Coding::kLevels ? 1 : 2;
   // Of the codes as they are multiplied. Without VNNI, codes of under 5 bits would be summed across the parts.
-  static constexpr int kDotBits = Kind == Coding::kAffine ? Bits : Kind == Coding::kLevels ? 8 : Kind == Coding::kGrid ? 7 : std::max(Bits, 5);
+  static constexpr int kDotBits = Kind == Coding::kAffine   ? Bits
+                                  : Kind == Coding::kLevels ? 8
+                                  : Kind == Coding::kGrid   ? 7
+                                                            : std::max(Bits, 5);
 
   static constexpr int input(int quad, int byte) { return kParts == 2 ? 4 * quad + byte : quad + byte * kBlockQuads; }
 };
@@ -56,7 +59,8 @@ INLINE void with_codec(const Format& format, const Body& body) {
     case Coding::kNvfp4: return body(Codec<Coding::kNvfp4, 4>{});
     case Coding::kLevels:
       return format.has_superblocks() ? body(Codec<Coding::kLevels, 4, true>{}) : body(Codec<Coding::kLevels, 4>{});
-    case Coding::kHalves: return with_one_of<6, 3>(format.bits, [&](auto bits) { body(Codec<Coding::kHalves, bits()>{}); });
+    case Coding::kHalves:
+      return with_one_of<6, 3>(format.bits, [&](auto bits) { body(Codec<Coding::kHalves, bits()>{}); });
     case Coding::kAffineHalves: return body(Codec<Coding::kAffineHalves, 2>{});
     case Coding::kGrid: return body(Codec<Coding::kGrid, 8>{});
     default:

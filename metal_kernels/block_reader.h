@@ -21,9 +21,13 @@ struct BlockReader {
   const device int* codebook;
 
   bool has_words() const thread { return sizeof(units[0]) == 4; }
-  uint word(int at) const thread { return has_words() ? uint(units[at / 4]) : uint(units[at / 2]) | uint(units[at / 2 + 1]) << 16; }
+  uint word(int at) const thread {
+    return has_words() ? uint(units[at / 4]) : uint(units[at / 2]) | uint(units[at / 2 + 1]) << 16;
+  }
   float half_of(uint bits) const thread { return float(as_type<half>(ushort(bits))); }
-  float half_at(int at) const thread { return half_of(has_words() ? uint(units[at / 4]) >> (at % 4 * 8) : uint(units[at / 2])); }
+  float half_at(int at) const thread {
+    return half_of(has_words() ? uint(units[at / 4]) >> (at % 4 * 8) : uint(units[at / 2]));
+  }
   float number(uint whole) const thread { return float(whole); }
   uint grid(uint index) const thread { return uint(codebook[LEVELS + index]); }
 };

@@ -65,7 +65,8 @@ for (int start = first_row, end = first_row; start < end_row; start = end) {
         const int left = (own_row + entry / OUTPUT_BLOCKS * SIDE) * STEP + k + cell.column;
         const int right = (k + cell.row) * TILE_OUTPUTS + own_output + entry % OUTPUT_BLOCKS * SIDE;
         totals[entry] = multiply_add(
-            float2(tile_x[left], tile_x[left + 1]), float2(tile_weights[right], tile_weights[right + 1]), totals[entry]);
+            float2(tile_x[left], tile_x[left + 1]), float2(tile_weights[right], tile_weights[right + 1]),
+            totals[entry]);
       }
     }
   }

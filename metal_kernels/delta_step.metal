@@ -103,5 +103,6 @@ threadgroup_barrier(mem_flags::mem_threadgroup); // The answers are shared.
 const float gain = 1.0f / metal::precise::sqrt(sum_of_squares(answers, VALUE_SIZE, lane) / float(VALUE_SIZE) + eps);
 for (int i = index; i < VALUE_SIZE; i += THREADS) {
   const float gate = static_cast<float>(mixed[row + CHANNELS + head * VALUE_SIZE + i]);
-  gated[sequence * VALUES + head * VALUE_SIZE + i] = static_cast<T>(answers[i] * gain * norm[i] * gate * logistic(gate));
+  gated[sequence * VALUES + head * VALUE_SIZE + i] =
+      static_cast<T>(answers[i] * gain * norm[i] * gate * logistic(gate));
 }

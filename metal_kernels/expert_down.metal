@@ -45,7 +45,8 @@ for (int at = lane * CHUNK; at < token_inputs; at += LANES * CHUNK) {
   const float sum = load_inputs<CHUNK>(activated + token * token_inputs + at, inputs);
   for (int column = 0; column < COLUMNS; column++) {
     const ulong first = (first_row + ulong(first_column + column)) * ulong(width) + ulong(at - slot * width);
-    totals[column] += weight * chunk_product<BITS, MODE>(own_codes, own_scales, own_biases, first, group_shift, inputs, sum);
+    totals[column] +=
+        weight * chunk_product<BITS, MODE>(own_codes, own_scales, own_biases, first, group_shift, inputs, sum);
     if (HAS_BIAS && at == slot * width) {
       totals[column] += weight * static_cast<float>(offsets[first_row + ulong(first_column + column)]);
     }

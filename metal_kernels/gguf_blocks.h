@@ -176,7 +176,8 @@ METAL_FUNC Quad<B> from_grid(
 // The same where an entry of the grid has eight weights.
 template <typename B>
 METAL_FUNC Quad<B> from_wide_grid(
-    B block, int quad, typename B::Word index, typename B::Word signs, typename B::Float scale, typename B::Word factor) {
+    B block, int quad, typename B::Word index, typename B::Word signs, typename B::Float scale,
+    typename B::Word factor) {
   return from_grid(block, block.grid(index) >> (quad % 2 * 4), signs >> (quad % 2 * 4), scale * 0.125f, factor);
 }
 
@@ -201,7 +202,8 @@ template <typename B>
 METAL_FUNC Quad<B> decode(GgufTag<IQ2_S>, B block, int sub, int quad) {
   const int group = 4 * sub + quad / 2;
   const auto index = entry(block, 2, group, 8) | entry(block, 66, group, 2) << 8;
-  return from_wide_grid(block, quad, index, entry(block, 34, group, 8), block.half_at(0), entry(block, 74, group / 2, 4));
+  return from_wide_grid(
+      block, quad, index, entry(block, 34, group, 8), block.half_at(0), entry(block, 74, group / 2, 4));
 }
 
 // scale 2 | indices 64 | 8 times: signs and a factor 4

@@ -12,5 +12,6 @@ const ulong element = ulong(thread_position_in_grid.x);
 const ulong row_start = ulong(thread_position_in_grid.y) * ulong(width);
 
 const float gate = static_cast<float>(gate_up[(IS_JOINED ? 2 * row_start : row_start) + element]);
-const float up = static_cast<float>(IS_JOINED ? gate_up[2 * row_start + ulong(width) + element] : ups[row_start + element]);
+const float up =
+    static_cast<float>(IS_JOINED ? gate_up[2 * row_start + ulong(width) + element] : ups[row_start + element]);
 activated[row_start + element] = static_cast<T>(activate(gate, up, rule));

@@ -91,7 +91,8 @@ METAL_FUNC Partition read_partition(const device int* fields) {
   partition.table_start = fields[1];
   partition.first_position = fields[2];
   partition.end_position = fields[3];
-  partition.first_tile = partition.first_position - (partition.table_start < 0 ? 0 : partition.first_position % TILE_TOKENS);
+  partition.first_tile =
+      partition.first_position - (partition.table_start < 0 ? 0 : partition.first_position % TILE_TOKENS);
   return partition;
 }
 
