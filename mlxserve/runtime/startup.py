@@ -88,8 +88,8 @@ def start_engine(
         )
 
     reserve(planned := factory.footprint)
-    if isinstance(factory, PagedFactory | RankGroup):
-        factory.prepare(reservation.report_load, leaves_the_context)
+    if paged := factory if isinstance(factory, PagedFactory) else group:
+        paged.prepare(reservation.report_load, leaves_the_context)
         reserve(factory.footprint)
     read_system_stats = system.SystemStatsReader()
     warn_if_crowded(factory.footprint.weights_bytes)
