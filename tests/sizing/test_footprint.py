@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from mlxserve.checkpoint.families import parse_config
+from mlxserve.checkpoint.gguf.loaded_formats import BLOCK_TYPES
 from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.memory.budget import headroom_bytes
@@ -86,6 +87,7 @@ def load(checkpoint, ops, bits=None):
 def test_weights_are_those_that_loading_gives(models, name, bits, dtype, device):
     checkpoint = open_checkpoint(models[name])
     ops = (MlxOps if device.is_gpu else CountingCpuOps)(getattr(mx, dtype))
+    ops.block_types = frozenset(BLOCK_TYPES)  # as Metal's kernels take them
     loaded_bytes = load(checkpoint, ops, bits)[1] - getattr(ops, "packing_bytes", 0)
     settings = EngineSettings(checkpoint.path, dtype=dtype, quantize_bits=bits)
     for tensors in [checkpoint.tensors] if name == "gguf" else [checkpoint.tensors, None]:

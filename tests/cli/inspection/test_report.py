@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from mlxserve.checkpoint.gguf.loaded_formats import BLOCK_TYPES
 from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.cli.bench import random_model
 from mlxserve.cli.inspection import doctor, report, report_machine
@@ -208,7 +209,8 @@ def test_a_whole_report_of_a_mac(tmp_path):
     assert (result.returncode, json.loads(result.stdout)["ok"]) == (0, True), text
     written = json.loads(text.partition("## All of it as JSON")[2])
     checks = {check["name"]: check for check in written["doctor"]["checks"]}
-    assert {each["kernel"] for each in checks["kernel timings"]["measurements"][0]["timings"]} == set(KERNELS)
+    timed = {each["kernel"] for each in checks["kernel timings"]["measurements"][0]["timings"]}
+    assert timed == KERNELS.keys() - BLOCK_TYPES | {"Q4_K"}
     assert "MLX_MAX_MB_PER_BUFFER" in checks["step time"]["detail"]
     assert all(len(row["rounds"]) == 2 for row in written["servers"][0]["results"])
     assert " ms plainly" in "".join(written["server_log"])

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mlxserve.checkpoint.families import parse_config
+from mlxserve.checkpoint.gguf.loaded_formats import BLOCK_TYPES
 from mlxserve.checkpoint.opening import open_checkpoint
 from mlxserve.core.errors import UserError
 from mlxserve.models.decoder import Decoder, LayerStack
@@ -79,10 +80,10 @@ FORMATS = {
 }
 
 
-def load(checkpoint, settings, rank):
+def load(checkpoint, settings, rank, block_types=()):
     """The only layer, and the bytes that the rank holds."""
     share = replace(checkpoint, config=rank_config(checkpoint.config, checkpoint.tensors, settings, rank))
-    ops = MlxOps(mx.float32)
+    ops = MlxOps(mx.float32, frozenset(block_types))
     loader = Loader(share, ops, None, lambda progress: None)
     arguments = (share.config, loader, ops, 16, False)
     (layer,) = (LayerStack.load(*arguments) if rank else Decoder(*arguments).stack).layers
@@ -139,7 +140,8 @@ def test_four_shares_make_the_whole(kind, tmp_path):
             assert_split_by_inputs(mlp_of(whole).down, [m.down for m in mlp])
 
         assert max(sizes[1:]) < 0.3 * whole_bytes
-        for rank, size_bytes in enumerate(sizes):
+        for rank in range(4):
+            _, size_bytes = load(checkpoint, settings, rank, BLOCK_TYPES)
             planned = rank_footprint((config, checkpoint.tensors), settings, UnwiredGpu.info, rank)
             assert planned.weights_bytes == pytest.approx(size_bytes, rel=0.01)
 
