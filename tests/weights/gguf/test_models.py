@@ -127,6 +127,6 @@ def test_smollm2_chats_from_q4_k_m(tmp_path):
     path = llama_cpp.quantize(floats, tmp_path / "smollm2.gguf", "Q4_K_M")
     with running(tmp_path, "serve", path) as server:
         [choice] = server.chat("What is the capital of France?", temperature=0, max_tokens=100).choices
-        assert "Q4_K repacked as 4-bit" in server.log
+        assert "Q6_K, Q8_0 as in the file" in server.log
     assert "Paris" in choice.message.content
     assert choice.finish_reason == "stop"
