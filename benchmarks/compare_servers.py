@@ -163,10 +163,11 @@ def main(words: list[str]) -> bool:
     for note in contenders.notes:
         print(printable_line(note), file=sys.stderr)
     llamas = {name: each for name, each in contenders.launches.items() if name in (LLAMA, IK_LLAMA)}
+    first_measure = next(iter(plan.cases()))
     about = {
         "notes": contenders.notes,
         "machine": describe_machine(),
-        "versions": versions() | {name: llama_version(each("decode")) for name, each in llamas.items()},
+        "versions": versions() | {name: llama_version(each(first_measure)) for name, each in llamas.items()},
     }
     ours = [name for name in contenders.launches if name not in (*PEERS, IK_LLAMA)]
     pairs = [(name, peer) for peer in contenders.launches if peer not in ours for name in ours]
