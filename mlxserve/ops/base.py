@@ -17,8 +17,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxserve.checkpoint.gguf.loaded_formats import block_size
 from mlxserve.checkpoint.layer_spec import SILU, Activation, DeltaShape, SigmoidRouter
-from mlxserve.ops.gguf_blocks import block_size
 from mlxserve.sizing.scratch_sizes import LAYERS_IN_FLIGHT
 
 DELTA_LENGTH_EPS = 1e-6

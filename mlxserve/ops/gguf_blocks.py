@@ -7,6 +7,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxserve.checkpoint.gguf.loaded_formats import block_size
+
 Bytes: TypeAlias = NDArray[np.uint8]
 
 _LEVELS = 16
@@ -19,12 +21,6 @@ _HALVES_AT = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,)} | dict.fromkeys(
 
 def type_id(kind: str) -> int:
     return gguf.GGMLQuantizationType[kind].value
-
-
-@functools.cache
-def block_size(kind: str) -> tuple[int, int]:
-    """Return the weights in a block, and its bytes."""
-    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
 
 
 def decoded(blocks: Bytes, kind: str) -> NDArray[np.float32]:

@@ -1,6 +1,6 @@
 """Decides which kind of back end runs a model, without MLX, so that `plan` and the engine cannot disagree."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from mlxserve.checkpoint.config import ModelConfig
@@ -35,13 +35,11 @@ def resolve_backend(
     config: ModelConfig, settings: EngineSettings, device: DeviceInfo, cpu_problem: str | None = None
 ) -> BackendChoice:
     """Choose the back end. `cpu_problem` says why the CPU kernels do not load, if that is known."""
-    choice = (
-        BackendChoice("gpu", settings.dtype == "float32")
-        if device.is_gpu
-        else _on_cpu(config, settings, cpu_problem)
-    )
-    if device.is_gpu and settings.attention == "gather":
-        choice = replace(choice, block_types=frozenset())
+    if device.is_gpu:
+        block_types = frozenset(() if settings.attention == "gather" else BLOCK_TYPES)
+        choice = BackendChoice("gpu", settings.dtype == "float32", block_types=block_types)
+    else:
+        choice = _on_cpu(config, settings, cpu_problem)
     # The CPU kernels compute in float32, whatever the cache's type.
     if config.overflows_float16 and settings.dtype == "float16" and choice.kind != "cpu_kernels":
         raise UserError(

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
-
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
-from mlxserve.checkpoint.gguf.loaded_formats import BLOCK_TYPES, LOADED_FORMATS
+from mlxserve.checkpoint.gguf.loaded_formats import BLOCK_TYPES, LOADED_FORMATS, block_size
 from mlxserve.checkpoint.layer_spec import AttentionConfig, DeltaShape, Latent, MlpConfig, MoeConfig
 from mlxserve.checkpoint.quantization import MlxFormat
 from mlxserve.core.errors import UserError
@@ -148,7 +146,7 @@ def _block_bytes_per_element(name: str, tensor: Stored, config: ModelConfig, loa
     """Return 0 unless a tensor keeps its blocks. A rank converts one whose blocks it would cut through."""
     if tensor.dtype not in loading.block_types:
         return 0
-    inputs, size_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[tensor.dtype]]
+    inputs, size_bytes = block_size(tensor.dtype)
     shard = config.shard
     is_cut = shard and _CUT_BY_INPUTS.search(name) and not (shard.expert_parallel and _EXPERTS.search(name))
     return 0 if shard and is_cut and tensor.shape[-1] % (shard.ranks * inputs) else size_bytes / inputs

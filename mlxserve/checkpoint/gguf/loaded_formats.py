@@ -1,5 +1,7 @@
 """Lists the quantised GGML types that our kernels read, and the format of MLX's that each can become."""
 
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
 from mlxserve.checkpoint.quantization import FP4_FORMATS, MlxFormat
 
 # Of the types whose runs of weights are merged into larger groups.
@@ -37,3 +39,8 @@ BLOCK_TYPES = tuple(kind for kind in LOADED_FORMATS if kind not in ("MXFP4", "NV
 """Our kernels read these as they are in the file."""
 REPACKABLE_TYPES = frozenset({"Q4_0", "Q4_1", "Q4_K", "Q5_0", "Q5_1", "Q5_K", "Q8_0", "IQ4_NL"})
 """Of those, these keep their codes in MLX's format."""
+
+
+def block_size(kind: str) -> tuple[int, int]:
+    """Return the weights in one block of a type, and its bytes."""
+    return GGML_QUANT_SIZES[GGMLQuantizationType[kind]]

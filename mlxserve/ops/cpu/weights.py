@@ -116,14 +116,14 @@ class Packer:
 
     def _pack_run(self, run: list[Matrix], first_output: int) -> Part:
         inputs, bits, group_size, mode, dtype, has_bias = _joinable(run[0])
-        outputs, coding = (
-            sum(matrix.outputs for matrix in run),
-            "centred" if all(map(_is_centred, run)) else mode,
-        )
+        outputs = sum(matrix.outputs for matrix in run)
+        coding = "centred" if all(map(_is_centred, run)) else mode
         scale_type = float_type(dtype) if mode == "affine" else 0
         if run[0].is_blocks:
             self._kernels.set_codebook(self._context, type_id(mode), codebook(mode))
-        number = _FIRST_GGUF_CODING + type_id(mode) if run[0].is_blocks else _CODINGS.index(coding)
+            number = _FIRST_GGUF_CODING + type_id(mode)
+        else:
+            number = _CODINGS.index(coding)
         form = Format(outputs, inputs, bits, group_size, scale_type, number)
         sources = [[_bytes(matrix.weight) for matrix in run]]
         if run[0].scales is not None:

@@ -4,6 +4,7 @@ import functools
 
 import mlx.core as mx
 
+from mlxserve.checkpoint.gguf.loaded_formats import block_size
 from mlxserve.core.units import ceil_div
 from mlxserve.ops import gguf_blocks
 from mlxserve.ops.base import Matrix
@@ -76,7 +77,7 @@ def _product(
 
 
 def _template(kind: str) -> list[tuple[str, int | mx.Dtype]]:
-    inputs, size_bytes = gguf_blocks.block_size(kind)
+    inputs, size_bytes = block_size(kind)
     unit = mx.uint16 if size_bytes % 4 else mx.uint32
     sizes = [("BLOCK_INPUTS", inputs), ("BLOCK_UNITS", size_bytes // unit.size)]
     return [("Unit", unit), ("TYPE", gguf_blocks.type_id(kind)), *sizes]

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import mlx.core as mx
 import numpy as np
 
-from mlxserve.checkpoint.gguf.loaded_formats import LOADED_FORMATS
+from mlxserve.checkpoint.gguf.loaded_formats import LOADED_FORMATS, block_size
 from mlxserve.checkpoint.quantization import FP4_FORMATS
 from mlxserve.ops.base import (
     MAX_TOP_SCORES,
@@ -20,7 +20,6 @@ from mlxserve.ops.base import (
     SharedExpert,
     Span,
 )
-from mlxserve.ops.gguf_blocks import block_size
 from mlxserve.ops.metal.shape import KernelShape
 from mlxserve.ops.mlx.delta import State
 from mlxserve.ops.mlx.ops import LayoutT, MlxBase, MlxLinear, MlxOps

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxserve.checkpoint.checkpoint import TensorEntry
+from mlxserve.checkpoint.gguf.loaded_formats import block_size
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import ceil_div
 from mlxserve.ops.cpu.threads import usable_threads
@@ -45,7 +46,7 @@ class TensorRows:
 
     @property
     def block_bytes(self) -> int:
-        return gguf.GGML_QUANT_SIZES[self.kind][1]
+        return block_size(self.entry.dtype)[1]
 
     @property
     def row_bytes(self) -> int:
@@ -53,12 +54,12 @@ class TensorRows:
 
     def covering(self, columns: range) -> "TensorRows":
         """Return only the blocks that hold these columns."""
-        block = gguf.GGML_QUANT_SIZES[self.kind][0]
+        block = block_size(self.entry.dtype)[0]
         first, end = columns.start // block * block, ceil_div(columns.stop, block) * block
         return replace(self, width=end - first, first_column=first, whole_width=self.width)
 
     def _bytes_of(self, columns: int) -> int:
-        return columns // gguf.GGML_QUANT_SIZES[self.kind][0] * self.block_bytes
+        return columns // block_size(self.entry.dtype)[0] * self.block_bytes
 
     def map(self, work: Callable[[slice, Bytes], T], band_weights: int = 0) -> Iterator[T]:
         """`work(band, its bytes)` for each band, in order. Few results ever wait for the caller."""

@@ -79,8 +79,13 @@ def best_columns(scores: NDArray[Any], count: int) -> NDArray[Any]:
     return np.argsort(-scores, axis=-1, kind="stable")[:, :count]
 
 
+def sigmoid(x: NDArray[Any]) -> NDArray[Any]:
+    shares: NDArray[Any] = np.exp(-np.logaddexp(-x.astype(np.float64), 0))
+    return shares
+
+
 def silu(x: NDArray[Any]) -> NDArray[Any]:
-    activated: NDArray[Any] = x / (1 + np.exp(-x.astype(np.float64)))
+    activated: NDArray[Any] = x * sigmoid(x)
     return activated
 
 

@@ -24,6 +24,7 @@ from mlxserve.ops.metal.checks.case import (
     best_columns,
     in_batches,
     normed,
+    sigmoid,
     softmax,
 )
 from mlxserve.ops.metal.source import Programs
@@ -38,15 +39,8 @@ _FP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -
 def _activated(gate_up: NDArray[Any], rule: Activation) -> NDArray[Any]:
     gate, up = np.split(gate_up.astype(np.float64), 2, axis=-1)
     gate, up = gate.clip(None, rule.limit), up.clip(-rule.limit, rule.limit)
-    activated: NDArray[Any] = (
-        gate * _sigmoid(rule.slope * gate + rule.cubic * gate**3) * (up + rule.up_offset)
-    )
+    activated: NDArray[Any] = gate * sigmoid(rule.slope * gate + rule.cubic * gate**3) * (up + rule.up_offset)
     return activated
-
-
-def _sigmoid(x: NDArray[Any]) -> NDArray[Any]:
-    shares: NDArray[Any] = np.exp(-np.logaddexp(-x.astype(np.float64), 0))
-    return shares
 
 
 @in_batches
@@ -108,11 +102,11 @@ def route_sigmoid(programs: Programs, case: Case) -> None:
     shape, router = case.shape, case.shape.router
     logits, bias = case.random(case.rows, shape.experts), case.random(shape.experts, deviation=0.25)
     logits[0, :2] = -200, 200  # beyond the range of exp
-    scores = (_sigmoid(logits) + bias).reshape(case.rows, router.groups, -1)
+    scores = (sigmoid(logits) + bias).reshape(case.rows, router.groups, -1)
     ranked = best_columns(np.sort(scores)[..., -2:].sum(axis=-1), router.groups)
     np.put_along_axis(scores, ranked[:, router.top_groups :, None], -np.inf, axis=1)
     experts = best_columns(scores.reshape(logits.shape), shape.top_k)
-    weights = np.take_along_axis(_sigmoid(logits), experts, axis=-1)
+    weights = np.take_along_axis(sigmoid(logits), experts, axis=-1)
     weights *= router.scale / (weights.sum(axis=-1, keepdims=True) if shape.normalize else 1)
     routing = fused.route_sigmoid(
         programs, case.held(logits), shape.top_k, shape.normalize, router, mx.array(bias)
@@ -206,7 +200,7 @@ def _experts(programs: Programs, case: Case, up_format: MlxFormat, down_format: 
     if shape.has_shared_expert:
         shared = SharedExpert(shared_up.layer, shared_down.layer, None)
         activated = _activated(x.astype(np.float64) @ shared_up.weights.T, _ACTIVATION)
-        terms[:, -1] = shared_down.weights * (activated * (_sigmoid(gates) if is_gated else 1))[:, None]
+        terms[:, -1] = shared_down.weights * (activated * (sigmoid(gates) if is_gated else 1))[:, None]
     got = expert_kernels.run(
         programs,
         case.held(x),
