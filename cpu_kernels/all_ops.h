@@ -13,4 +13,5 @@
 constexpr Kernels kAllOps = {
     packed_bytes,  pack,          quantize, embed,     linear,                rms_norm,     swiglu,      route,
     route_sigmoid, expert_linear, combine,  attention, attention_depth_bytes, sigmoid_gate, gated_delta,
+    layer_norm,    gelu,
 };

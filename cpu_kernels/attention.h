@@ -1,4 +1,4 @@
-// Causal attention over pages.
+// Attention over pages, which is causal unless a span sees ahead.
 //
 // The queries that share a KV head share a tile, so K and V are read once for all of them. The context is cut
 // into segments at fixed positions. Each gives a partial softmax, and those are merged in order. A row thus
@@ -18,7 +18,7 @@ struct QueryRun {
   long first_row, kv_head, first, count;
 
   long visible_tokens(const AttentionShape& shape) const {
-    return span->start + (first + count - 1) / shape.group() + 1;
+    return span->visible_tokens((first + count - 1) / shape.group());
   }
   long first_visible(const AttentionShape& shape) const {
     return shape.first_visible(span->start + first / shape.group());
@@ -102,7 +102,8 @@ struct RunQueries {
       const long row = run.first_row + token, own = run.kv_head * group + head, position = run.span->start + token;
       queries[index] = {args.qkv + row * shape.qkv_width() + own * shape.head_size,
                         args.out + (row * shape.query_heads + own) * shape.value_size(),
-                        shape.first_visible(position), position + 1, args.sinks ? args.sinks[own] : -INFINITY};
+                        shape.first_visible(position), run.span->visible_tokens(token),
+                        args.sinks ? args.sinks[own] : -INFINITY};
       if (++head == group) head = 0, token++;
     }
   }

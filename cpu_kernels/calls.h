@@ -176,6 +176,24 @@ inline long rms_norm(Context& context, Arguments& in) {
   return 0;
 }
 
+inline long layer_norm(Context& context, Arguments& in) {
+  const auto x = in.array<const float>("x");
+  const auto weight = in.array<const float>("weight", 1, x.columns), bias = in.array<const float>("bias", 1, x.columns);
+  const float eps = in.number("eps");
+  const auto out = in.array<float>("out", x.rows, x.columns);
+  if (out.size())
+    context.kernels.layer_norm(context.workspace, {x.data, weight.data, bias.data, eps, x.rows, x.columns, out.data});
+  return 0;
+}
+
+inline long gelu(Context& context, Arguments& in) {
+  const auto x = in.array<const float>("x");
+  const bool is_exact = in.integer("is_exact", 0, 1);
+  const auto out = in.array<float>("out", x.rows, x.columns);
+  if (out.size()) context.kernels.gelu(context.workspace, {x.data, is_exact, x.rows, x.columns, out.data});
+  return 0;
+}
+
 inline long swiglu(Context& context, Arguments& in) {
   const Activation activation = {float(in.number("slope")), float(in.number("cubic")), float(in.number("limit")),
                                  float(in.number("up_offset"))};
@@ -340,6 +358,8 @@ constexpr Call kCalls[] = {
     {"embed", calls::embed},
     {"linear", calls::linear},
     {"rms_norm", calls::rms_norm},
+    {"layer_norm", calls::layer_norm},
+    {"gelu", calls::gelu},
     {"swiglu", calls::swiglu},
     {"route", calls::route},
     {"route_sigmoid", calls::route_sigmoid},

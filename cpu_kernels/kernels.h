@@ -216,6 +216,20 @@ struct NormArgs {
   float* out;
 };
 
+struct LayerNormArgs {
+  const float *x, *weight, *bias;
+  float eps;
+  long rows, width;
+  float* out;
+};
+
+struct GeluArgs {
+  const float* x;
+  bool is_exact;  // If not, it is the approximation by tanh.
+  long rows, width;
+  float* out;
+};
+
 // As Activation in mlxserve/checkpoint/layer_spec.py.
 struct Activation {
   float slope, cubic, limit, up_offset;
@@ -253,6 +267,9 @@ struct CombineArgs {
 // begins at `first_page`.
 struct Span {
   int32_t start, count, first_page;
+  int32_t sees_ahead;  // Whether each of its tokens also attends to the later ones in it.
+
+  long visible_tokens(long token) const { return start + (sees_ahead ? count : token + 1); }
 };
 
 // Tokens that lie together in a page. See kv_cache.h.
@@ -348,6 +365,8 @@ struct Kernels {
   long (*attention_depth_bytes)(const AttentionShape&, long context_tokens, int threads);
   void (*sigmoid_gate)(Workspace&, const GateArgs&);
   void (*gated_delta)(Workspace&, const DeltaArgs&);
+  void (*layer_norm)(Workspace&, const LayerNormArgs&);
+  void (*gelu)(Workspace&, const GeluArgs&);
 };
 
 extern const Kernels kAvx512VnniKernels, kAvx512BwKernels, kAvx2Kernels, kNeonKernels;

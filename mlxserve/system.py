@@ -49,6 +49,10 @@ def is_stopped(pid: int) -> bool:
     return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
+def is_own_process(pid: int) -> bool:
+    return _or_none(lambda: psutil.Process(pid).uids().real) == os.getuid()
+
+
 def cpu_seconds(pid: int) -> float:
     """Returns the processor time that a process has used, or 0 if that cannot be read."""
     times = _or_none(lambda: psutil.Process(pid).cpu_times())

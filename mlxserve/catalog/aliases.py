@@ -1,5 +1,6 @@
 """Reads the model names that ship in configs/: short aliases, and the default model for a machine."""
 
+import functools
 import tomllib
 from importlib import resources
 from typing import Any
@@ -35,5 +36,6 @@ def default_model(is_gpu: bool, limit_bytes: int) -> str:
     )
 
 
+@functools.cache
 def _read_table(name: str) -> dict[str, Any]:
     return tomllib.loads(resources.files("mlxserve.configs").joinpath(name).read_text("utf-8"))

@@ -97,8 +97,14 @@ class RepoCache:
         found = [model for folder in self._snapshots(revision) for model in models_in(folder, name, "hf")]
         best: dict[str | None, LocalModel] = {}
         for model in sorted(found, key=lambda model: model.problem is not None):
-            best.setdefault(model.variant.stem if model.variant else None, model)
+            best.setdefault(model.stem, model)
         return sorted(best.values(), key=lambda model: model.name)
+
+    def snapshots_with(self, model: LocalModel) -> list[Path]:
+        """Returns the snapshots of the revision that a model is listed under."""
+        return self._snapshots(
+            next(each for each in self.revisions() if model.path in (m.path for m in self.models(each)))
+        )
 
     def _snapshots(self, revision: str) -> list[Path]:
         refs, folders = self._refs(), entries(self.folder / "snapshots")

@@ -1,7 +1,8 @@
 """Reads what a model's headers say about it. That is quick, as it builds no tokenizer and reads no weight."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,12 +10,15 @@ from gguf import LlamaFileType
 
 from mlxserve.catalog.local import LocalModel
 from mlxserve.checkpoint.checkpoint import TensorEntry
-from mlxserve.checkpoint.compat.config import CompatConfig, parse_any_config
+from mlxserve.checkpoint.compat.config import CompatConfig
+from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.encoder import EncoderConfig
+from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.files import read_json
-from mlxserve.checkpoint.gguf.model import describe_gguf
 from mlxserve.checkpoint.gguf.parts import read_parts
 from mlxserve.checkpoint.safetensors import read_tensor_table
 from mlxserve.core.errors import UserError
+from mlxserve.sizing.preflight import gguf_headers, read_any_config
 
 _FILE_TYPES = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
 
@@ -25,36 +29,57 @@ class Findings:
     problem: str | None = None
 
 
+@dataclass(frozen=True)
+class ModelHeaders:
+    """Holds what the headers of a model that can run say."""
+
+    config: ModelConfig | CompatConfig | EncoderConfig
+    tensors: Mapping[str, TensorEntry]
+    quantization: str | None
+    gguf_fields: Fields | None = None
+    packed_bits: int = 32
+    """The usual width of the codes in MLX's 32-bit words."""
+
+
 def examine(model: LocalModel) -> Findings:
     try:
-        if model.problem and model.format == "safetensors":
-            # Finishing the download is no remedy for an architecture that we lack.
-            parse_any_config(read_json(model.path / "config.json"), str(model.path / "config.json"))
-        if model.problem:
-            return Findings(problem=model.problem)
-        return Findings(_gguf_type(model.path) if model.format == "gguf" else _safetensors_type(model.path))
+        with explained(model.path):
+            if model.problem and model.format == "safetensors":
+                # Finishing the download is no remedy for an architecture that we lack.
+                read_any_config(model.path)
+            if model.problem:
+                return Findings(problem=model.problem)
+            return Findings(read_model_headers(model.path).quantization)
     except UserError as error:
         return Findings(problem=str(error))
-    except Exception as error:  # whatever one model's files do, the others are still listed
-        return Findings(problem=f"{model.path} cannot be read ({type(error).__name__}). Download it again.")
 
 
-def _gguf_type(path: Path) -> str | None:
-    headers = read_parts(path)
-    _, tensors = describe_gguf(headers)
-    return _FILE_TYPES.get(headers[0].fields.get("general.file_type")) or _main_type(tensors.values())
+@contextlib.contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """Turns any error into a UserError. Whatever one model's files do, the others are still listed."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{path} cannot be read ({type(error).__name__}). Download it again.") from None
 
 
-def _safetensors_type(folder: Path) -> str | None:
-    values = read_json(folder / "config.json")
-    config = parse_any_config(values, str(folder / "config.json"))
-    tensors = read_tensor_table(folder)
+def read_model_headers(path: Path, overrides: str | None = None) -> ModelHeaders:
+    if not path.is_dir():
+        headers = read_parts(path)
+        (config, tensors), fields = gguf_headers(headers, overrides), headers[0].fields
+        kind = _FILE_TYPES.get(fields.get("general.file_type")) or _main_type(tensors.values())
+        return ModelHeaders(config, tensors, kind, fields)
+    values, any_config, table = (
+        read_json(path / "config.json"),
+        read_any_config(path, overrides),
+        read_tensor_table(path),
+    )
     if bits := (values.get("quantization") or {}).get("bits"):
-        return f"{bits}-bit"
-    if isinstance(config, CompatConfig):
-        method = (values.get("quantization_config") or {}).get("quant_method")
-        return method.upper() if method else _main_type(tensors.values())
-    return "FP8" if config.fp8_block else _main_type(tensors.values())
+        return ModelHeaders(any_config, table, f"{bits}-bit", packed_bits=bits)
+    method = (values.get("quantization_config") or {}).get("quant_method")
+    return ModelHeaders(any_config, table, method.upper() if method else _main_type(table.values()))
 
 
 def _main_type(tensors: Iterable[TensorEntry]) -> str | None:

@@ -30,6 +30,11 @@ class LocalModel:
     is_other_format: bool = False
     """True if it is intact, but its program keeps it in a form that we do not read."""
 
+    @property
+    def stem(self) -> str | None:
+        """What tells it from the other models of its repository, at any commit."""
+        return self.variant.stem if self.variant else None
+
 
 def entries(folder: Path) -> list[Path]:
     """Return what a folder holds, or nothing if it is absent or unreadable."""

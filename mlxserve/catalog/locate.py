@@ -71,6 +71,17 @@ def cached_head(model: str) -> Path | None:
     return found.path if name and (found := _cached(name)) else None
 
 
+def locate_on_disk(model: str) -> Path:
+    """Like `locate`, but it downloads nothing."""
+
+    def refuse(name: HubName, cached: LocalModel | None) -> Path:
+        raise UserError(
+            f"{model} is not on this disk. `mlxserve pull` fetches it, and `mlxserve plan` sizes it."
+        )
+
+    return _locate(model, refuse, refresh=False)
+
+
 def locate_headers(model: str, folder: Path) -> Path:
     """Like `locate`, but a model that is not on this disk comes to `folder` without its weights."""
 
@@ -99,6 +110,31 @@ def with_revision(model: str, revision: str | None) -> str:
             f"{model} names the revision {on_hub.revision}, and --revision names {revision}. Give only one."
         )
     return str(replace(on_hub, revision=revision))
+
+
+def find_downloaded(model: str) -> LocalModel:
+    """Return the download that MODEL names, even an unfinished one, or say why MODEL is none."""
+    if os.path.exists(os.path.expanduser(model)):
+        raise UserError(
+            f"{model} is a path, and only downloads are deleted. Remove it yourself if you want to."
+        )
+    source, name = _split_source(model)
+    if on_hub := None if source in _APPS else parse_hub_name(name):
+        models = repo_cache(on_hub.repo_id).models(on_hub.revision or MAIN)
+        if on_hub.tag:
+            models = [each for each in models if each.variant and each.variant.answers_to(on_hub.tag)]
+        elif models and not models[0].variant:
+            models = models[:1]
+        if len(models) > 1:
+            raise UserError(
+                f"{model} could mean {', '.join(each.name for each in models)}. Name one of them."
+            )
+        if models:
+            return models[0]
+    if source != "hf" and (found := _in_apps(source, name)):
+        remedy = f"`ollama rm {found.name}`" if found.source == "ollama" else "its list of models"
+        raise UserError(f"{found.name} belongs to {_APPS[found.source]}. Delete it with {remedy}.")
+    raise UserError(f"No model {model!r} has been downloaded. `mlxserve list` shows the names.")
 
 
 def _split_source(model: str) -> tuple[str, str]:

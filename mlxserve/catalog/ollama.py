@@ -70,7 +70,7 @@ def modelfile(model: str, weights: Path) -> Modelfile | None:
 
 def find(name: str) -> LocalModel | None:
     wanted = _shortest(name).casefold()
-    matches = [model for model in models() if wanted in short_names(model.name.casefold())]
+    matches = [_read_model(*each) for each in _manifests() if wanted in short_names(each[2].casefold())]
     return min(matches, key=lambda model: len(model.name), default=None)
 
 

@@ -1,11 +1,19 @@
 """Opens a model or a draft model, of either format, for whichever runner serves it."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
 from mlxserve.checkpoint.compat.config import CompatConfig, parse_any_config
+from mlxserve.checkpoint.encoder import (
+    EncoderCheckpoint,
+    EncoderConfig,
+    read_encoder_config,
+    safetensors_names,
+)
+from mlxserve.checkpoint.gguf.parts import read_parts
 from mlxserve.checkpoint.mtp import Headers, is_sidecar, read_sidecar
 from mlxserve.checkpoint.output_head import has_own_head
 from mlxserve.checkpoint.overrides import read_model_config
@@ -60,9 +68,18 @@ def read_compat_config(path: Path, overrides: str | None = None) -> CompatConfig
     return config if isinstance(config, CompatConfig) else None
 
 
-def open_model(path: Path, overrides: str | None = None) -> Checkpoint | CompatCheckpoint:
+def open_model(path: Path, overrides: str | None = None) -> Checkpoint | CompatCheckpoint | EncoderCheckpoint:
+    if not path.is_dir():
+        from mlxserve.checkpoint.gguf.encoder import is_encoder, open_gguf_encoder
+        from mlxserve.checkpoint.gguf.model import gguf_checkpoint
+
+        headers = read_parts(path)
+        return (open_gguf_encoder if is_encoder(headers[0]) else gguf_checkpoint)(headers, overrides)
+    if encoder := read_encoder_config(path, overrides):
+        tensors, read_text = read_tensor_table(path), functools.partial(read_text_assets, path, overrides)
+        return EncoderCheckpoint(path, encoder, tensors, safetensors_names(encoder, tensors), read_text)
     if (config := read_compat_config(path, overrides)) is None:
-        return open_checkpoint(path, overrides)
+        return open_safetensors(path, overrides)
     tensors = read_tensor_table(path)
     config = config.untied() if has_own_head(tensors) else config
     return CompatCheckpoint(path, config, tensors, read_text_assets(path, overrides))
@@ -85,7 +102,11 @@ def head_checkpoint(served: Checkpoint, head: Headers, path: Path) -> Checkpoint
     return Checkpoint(path, "safetensors" if path.is_dir() else "gguf", config, tensors, served.text)
 
 
-def needs_own_decoder(feature: str, config: CompatConfig, remedy: str = "Leave the flag out.") -> UserError:
+def needs_own_decoder(
+    feature: str, config: CompatConfig | EncoderConfig, remedy: str = "Leave the flag out."
+) -> UserError:
+    if isinstance(config, EncoderConfig):
+        return UserError(f"{feature} is not possible with an encoder such as {config.model_type}. {remedy}")
     return UserError(
         f"{feature} is not possible: {config.origin} has {config.reason}, which only the compat runner "
         f"serves. {remedy}"

@@ -39,7 +39,7 @@ class MlxScheme:
     """None stands for a module that is left unquantised."""
 
     def format_of(self, module: str) -> MlxFormat | None:
-        return self.by_module.get(_within_decoder(module), self.usual)
+        return self.by_module.get(within_decoder(module), self.usual)
 
     @property
     def formats(self) -> list[MlxFormat]:
@@ -55,9 +55,9 @@ def read_mlx_scheme(config: Fields) -> MlxScheme | None:
     by_module: dict[str, MlxFormat | None] = {}
     for module, entry in config.get("quantization").items():
         if entry is False:
-            by_module[_within_decoder(module)] = None
+            by_module[within_decoder(module)] = None
         elif isinstance(entry, dict) and (entry.get("bits") or entry.get("mode")):
-            by_module[_within_decoder(module)] = _read_format(scheme.section(module))
+            by_module[within_decoder(module)] = _read_format(scheme.section(module))
     return MlxScheme(usual, by_module)
 
 
@@ -70,7 +70,7 @@ def _read_format(entry: Fields) -> MlxFormat:
     return MlxFormat(entry.count("bits", usual.bits), entry.count("group_size", usual.group_size), mode)
 
 
-def _within_decoder(module: str) -> str:
+def within_decoder(module: str) -> str:
     """Converters nest the decoder in different ways, and makers name the experts' block differently."""
     module = _DECODER_PREFIX.sub("", module).replace(".block_sparse_moe.", ".mlp.")
     module = re.sub(r"(\.mlp)?\.router(\.layer|\.proj)?$", ".mlp.gate", module)

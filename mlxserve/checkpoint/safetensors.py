@@ -37,15 +37,21 @@ def open_safetensors(folder: Path, overrides: str | None = None) -> Checkpoint:
         replace(read_text_assets(folder, overrides), embedding=read_embedding(folder)),
     )
     # Embedding models are saved as the decoder alone, whose tensors have shorter names.
-    if is_bare := "embed_tokens.weight" in tensors:
+    embeds = is_embedder(folder, tensors)
+    if "embed_tokens.weight" in tensors:
         tensors = {
             name if name.startswith("lm_head.") else f"model.{name}": entry for name, entry in tensors.items()
         }
     # Their conversions to MLX have the usual names. In any other model a missing head is damage.
-    embeds = is_bare or (folder / MODULES_FILE).exists() or "embedding" in str(folder).lower()
     if embeds and not config.tie_word_embeddings and not any(map(is_output_head, tensors)):
         config, text = replace(config, tie_word_embeddings=True), replace(text, generates=False)
     return Checkpoint(folder, "safetensors", with_own_head(config, tensors), tensors, text)
+
+
+def is_embedder(folder: Path, tensors: Collection[str]) -> bool:
+    """Tells whether a decoder was made to embed, going by its tensors, its files or its name."""
+    is_bare = "embed_tokens.weight" in tensors
+    return is_bare or (folder / MODULES_FILE).exists() or "embedding" in str(folder).lower()
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -122,13 +128,13 @@ def read_tensor_table(folder: Path) -> dict[str, TensorEntry]:
             remedy = "Convert the PyTorch files beside it to safetensors." if pickled else "Download it."
             raise UserError(f"{path} is missing. {remedy}")
         try:
-            table |= _read_header(path)
+            table |= read_header(path)
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
     return table
 
 
-def _read_header(path: Path) -> dict[str, TensorEntry]:
+def read_header(path: Path) -> dict[str, TensorEntry]:
     damaged = UserError(f"{path} is not a safetensors file, or its header is damaged. Download it again.")
     file_bytes = path.stat().st_size
     with path.open("rb") as file:

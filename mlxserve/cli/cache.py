@@ -3,13 +3,14 @@
 import contextlib
 import itertools
 import json
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
 
 from mlxserve.cli.table import table
 from mlxserve.core.errors import UserError
-from mlxserve.core.kv_cache.disk.files import LABEL_NAME, cache_folder
+from mlxserve.core.kv_cache.disk.files import LABEL_NAME, LABEL_SEPARATOR, cache_folder
 from mlxserve.core.kv_cache.disk.space import bound_bytes, files_of, model_folders
 from mlxserve.core.terminal import printable
 from mlxserve.core.units import format_size
@@ -60,13 +61,30 @@ def clear_cache(name: str | None) -> None:
         ]
         if not models:
             raise UserError(f"The disk cache has nothing of {name!r}. `mlxserve cache` lists its models.")
+    print(f"Cleared {format_size(_clear_all(itertools.chain(*models)))}.")
+
+
+def clear_deleted(names: Collection[str], repository: Path) -> int:
+    """Clear the prompts of a deleted model, under whatever name it was served. Returns their size."""
+
+    def is_deleted(folder: Path) -> bool:
+        name, path = _label(folder)
+        if not path:
+            return name.casefold() in names
+        has_weights = Path(path).is_file() or any(Path(path).glob("*.safetensors"))
+        return Path(path).is_relative_to(repository) and not has_weights
+
+    return _clear_all([*filter(is_deleted, model_folders(cache_folder(home_folder())))])
+
+
+def _clear_all(folders: Iterable[Path]) -> int:
     freed_bytes = 0
-    for folder in itertools.chain(*models):
+    for folder in folders:
         try:
             freed_bytes += _clear(folder)
         except OSError as error:
             raise UserError(f"Cannot clear {folder}: {error.strerror}. Check its permissions.") from None
-    print(f"Cleared {format_size(freed_bytes)}.")
+    return freed_bytes
 
 
 def _clear(folder: Path) -> int:
@@ -96,7 +114,13 @@ def _describe(folders: list[Path]) -> CachedModel | None:
 
 
 def _name(folder: Path) -> str:
+    return _label(folder)[0]
+
+
+def _label(folder: Path) -> tuple[str, str]:
+    """Return a model's name and its path, which an earlier release did not note."""
     try:
-        return (folder / LABEL_NAME).read_text("utf-8", "replace")
+        name, _, path = (folder / LABEL_NAME).read_text("utf-8", "replace").partition(LABEL_SEPARATOR)
     except OSError:
-        return "unknown"
+        return "unknown", ""
+    return name, path

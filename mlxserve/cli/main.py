@@ -14,6 +14,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from mlxserve.cli.bench.plan import BenchPlan
+from mlxserve.cli.chat.options import ChatFlags
+from mlxserve.cli.help import GroupedCommand
 from mlxserve.cli.vllm_flags import from_vllm
 from mlxserve.core.errors import GaveUpError, UserError
 from mlxserve.core.version import __version__
@@ -22,17 +24,20 @@ from mlxserve.launcher.settings.keys import repeat_key_flag
 
 # Typer would import pydantic to convert its own flags' None, which doubles the time of `COMMAND --help`.
 _UNSET = {"default_map": dict.fromkeys(("help", "install_completion", "show_completion"), False)}
+_CONTEXT = _UNSET | {"help_option_names": ["-h", "--help"]}
 # Rich's help would cut long flag names short.
 app = typer.Typer(
-    rich_markup_mode=None, no_args_is_help=True, pretty_exceptions_enable=False, context_settings=_UNSET
+    rich_markup_mode=None, no_args_is_help=True, pretty_exceptions_enable=False, context_settings=_CONTEXT
 )
-service = typer.Typer(rich_markup_mode=None, no_args_is_help=True, context_settings=_UNSET)
+service = typer.Typer(rich_markup_mode=None, no_args_is_help=True, context_settings=_CONTEXT)
 app.add_typer(service, name="service", help="Run the server from login on, under launchd.")
 
 _MODEL_HELP = "A Hugging Face id (ID:Q4_K_M for GGUF), an alias, a folder, a GGUF file or a name from `list`."
 _JSON_HELP = "Print JSON in place of the text."
 _Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace FILE if it exists.")]
-_BENCH_FLAGS = flags_in(Scope.MODEL, Scope.SERVER)
+_Key = Annotated[str | None, typer.Option("--api-key", metavar="KEY", help="Default: $MLXSERVE_API_KEY.")]
+_Prompt = Annotated[str | None, typer.Argument(help="Answer this, after any piped input, and exit.")]
+_BENCH_FLAGS = flags_in(Scope.MODEL, Scope.SERVER) - {"idle_timeout"}
 _WORKER_FLAGS = {name for name, rules in RULES.items() if rules.on_worker}
 _Config = Annotated[
     Path | None, typer.Option(metavar="FILE", help="These settings as TOML, with a table for each model.")
@@ -47,6 +52,10 @@ def with_server_flags(command: Callable[..., None], only: Collection[str] = ()) 
 
 def with_plan_flags(command: Callable[..., None]) -> Callable[..., None]:
     return _spread(command, "plan", BenchPlan, dataclasses.fields(BenchPlan))
+
+
+def with_chat_flags(command: Callable[..., None]) -> Callable[..., None]:
+    return _spread(command, "chat_flags", ChatFlags, dataclasses.fields(ChatFlags))
 
 
 def _spread(
@@ -96,12 +105,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-def _chat(url: str, model: str | None, home: Path, api_key: str | None) -> int:
-    from mlxserve.cli.chat.app import run_chat  # only now, so that it does not delay the engine's start
-
-    return run_chat(url, model, home, api_key)
-
-
 @app.callback()
 def _root(
     version: Annotated[
@@ -111,25 +114,24 @@ def _root(
     """A local inference server on MLX, with a chat and an OpenAI-compatible endpoint."""
 
 
-@app.command()
+@app.command(cls=GroupedCommand)
 @with_server_flags
+@with_chat_flags
 def run(
     context: typer.Context,
     flags: ServerFlags,
+    chat_flags: ChatFlags,
     model: Annotated[str | None, _model_argument(" Default: the best that fits.")] = None,
+    prompt: _Prompt = None,
     config: _Config = None,
 ) -> None:
-    """Start the endpoint and, on a terminal, chat with the model."""
-    from mlxserve.launcher.serve import run_server
-    from mlxserve.launcher.settings.server_config import read_server_config
+    """Chat with a model, or answer once. It uses your running server, or else starts one."""
+    from mlxserve.cli.run import run_model
 
-    server_config = read_server_config([] if model is None else [model], typed_flags(context, flags), config)
-    # A stream that the shell closed is None.
-    on_terminal = all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout))
-    raise typer.Exit(run_server(server_config, _chat if on_terminal else None))
+    raise typer.Exit(run_model(model, prompt, typed_flags(context, flags), chat_flags, config))
 
 
-@app.command()
+@app.command(cls=GroupedCommand)
 @with_server_flags
 def serve(
     context: typer.Context,
@@ -137,15 +139,13 @@ def serve(
     models: Annotated[list[str] | None, _model_argument(metavar="[MODEL]...")] = None,
     config: _Config = None,
 ) -> None:
-    """Start the endpoint only, with one model or several."""
+    """Start the endpoint only: with these models, or else with every model of `list` on demand."""
     from mlxserve.launcher.serve import run_server
     from mlxserve.launcher.settings.server_config import read_server_config
 
-    server_config = read_server_config(models or [], typed_flags(context, flags), config)
-    if not server_config.models:
-        raise UserError(
-            "There is no model to serve. Name a MODEL, or give a --config with a [models.NAME] table."
-        )
+    server_config = read_server_config(
+        models or [], typed_flags(context, flags), config, library_if_empty=True
+    )
     raise typer.Exit(run_server(server_config))
 
 
@@ -171,15 +171,23 @@ def worker(
 
 
 @app.command()
+@with_chat_flags
 def chat(
+    chat_flags: ChatFlags,
+    prompt: _Prompt = None,
     url: Annotated[str, typer.Option(help="A running endpoint.")] = "http://127.0.0.1:8000",
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the endpoint's first.")] = None,
-    api_key: Annotated[str | None, typer.Option(metavar="KEY", help="Default: $MLXSERVE_API_KEY.")] = None,
+    api_key: _Key = None,
+    system_prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Makes an answer repeatable.")] = None,
 ) -> None:
-    """Chat with a running endpoint. With piped input, answer once and exit."""
+    """Chat with a running endpoint. With a PROMPT or piped input, answer once and exit."""
+    from mlxserve.cli.chat.app import run_chat
+    from mlxserve.cli.chat.conversation import first_state
     from mlxserve.launcher.home import home_folder
 
-    raise typer.Exit(_chat(url, model, home_folder(), api_key))
+    state = first_state(chat_flags, system_prompt, seed)
+    raise typer.Exit(run_chat(url, model, home_folder(), api_key, state, prompt))
 
 
 @app.command()
@@ -196,17 +204,70 @@ def pull(
     pull_model(with_revision(model, revision))
 
 
+@app.command("ls", hidden=True)
 @app.command("list")
 def list_models(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
-    """List the models on this disk, with those of Ollama and LM Studio."""
+    """List the models on this disk, with those of Ollama and LM Studio. `ls` does the same."""
     from mlxserve.cli.models import print_models
 
     print_models(as_json)
 
 
 @app.command()
+def show(
+    model: Annotated[str, _model_argument()],
+    as_json: Annotated[bool, typer.Option("--json", help=_JSON_HELP)] = False,
+) -> None:
+    """Describe a model on this disk: its architecture, context, capabilities, sampling and files."""
+    from mlxserve.cli.inspection.show import show_model
+
+    show_model(model, as_json)
+
+
+@app.command()
+def rm(
+    model: Annotated[str, typer.Argument(help="A name from `list`, or an alias.")],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+) -> None:
+    """Delete a downloaded model and its cached prompts."""
+    from mlxserve.cli.models import remove_model
+
+    remove_model(model, yes)
+
+
+@app.command()
+def stop(
+    model: Annotated[
+        str | None, typer.Argument(help="Unload only this model, until its next request.")
+    ] = None,
+    url: Annotated[str | None, typer.Option(help="The server. Default: your only one.")] = None,
+    api_key: _Key = None,
+) -> None:
+    """Unload a model, or stop your server."""
+    from mlxserve.cli.control import stop_model, stop_server
+
+    if model is not None:
+        stop_model(model, url, api_key)
+    elif api_key is not None:
+        raise UserError("--api-key is for unloading a MODEL. Stopping your own server needs none.")
+    else:
+        stop_server(url)
+
+
+@app.command()
+def logs(
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing what is added.")] = False,
+    lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="How many of the last lines.")] = 100,
+) -> None:
+    """Show the log of the server that started last."""
+    from mlxserve.cli.control import print_log
+
+    print_log(lines, follow)
+
+
+@app.command(cls=GroupedCommand)
 @with_server_flags
 def plan(
     context: typer.Context,
@@ -234,7 +295,7 @@ def plan(
     raise typer.Exit(print_plan(choices, machine, flags, as_json))
 
 
-@app.command()
+@app.command(cls=GroupedCommand)
 @functools.partial(with_server_flags, only=_BENCH_FLAGS)
 @with_plan_flags
 def bench(
@@ -309,11 +370,13 @@ def doctor(
 
 
 @app.command()
-def ps(as_json: Annotated[bool, typer.Option("--json", help=_JSON_HELP)] = False) -> None:
-    """List the running instances and their memory."""
+def ps(
+    as_json: Annotated[bool, typer.Option("--json", help=_JSON_HELP)] = False, api_key: _Key = None
+) -> None:
+    """List the running servers, their models and their memory."""
     from mlxserve.cli.inspection.ps import print_instances
 
-    print_instances(as_json)
+    print_instances(as_json, api_key)
 
 
 @app.command()
@@ -333,7 +396,7 @@ def cache(
         raise UserError("Use `mlxserve cache [--json]` or `mlxserve cache clear [MODEL]`.")
 
 
-@service.command()
+@service.command(cls=GroupedCommand)
 @with_server_flags
 def install(
     context: typer.Context,
@@ -371,9 +434,9 @@ def own_words(words: list[str]) -> list[str]:
     line = from_vllm(words, {f"--{name}" for name in names})
     os.environ.update(line.variables)
     if line.notices:
-        from mlxserve.launcher import logs
+        from mlxserve.launcher.logs import log_to_terminal
 
-        logs.log_to_terminal()
+        log_to_terminal()
         for notice in dict.fromkeys(line.notices):
             logging.getLogger(__name__).info("%s", notice)
     return repeat_name_flag(repeat_key_flag(line.words))

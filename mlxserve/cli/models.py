@@ -1,18 +1,25 @@
-"""The `pull` and `list` commands download a model, and show those on this disk."""
+"""The `pull`, `list` and `rm` commands download a model, show those on this disk, and delete one."""
 
 import dataclasses
 import json
 import shlex
+import sys
 
-from mlxserve.catalog.listing import ListedModel, list_models
-from mlxserve.catalog.locate import locate_with_head
+import typer
+
+from mlxserve.catalog.listing import ListedModel, answers_to, list_models
+from mlxserve.catalog.locate import find_downloaded
+from mlxserve.catalog.removal import delete_model, repo_of
 from mlxserve.checkpoint.mtp import is_sidecar
-from mlxserve.checkpoint.opening import open_model
+from mlxserve.cli.cache import clear_deleted
+from mlxserve.cli.servers import read_ledger
 from mlxserve.cli.table import table
+from mlxserve.core.errors import UserError
 from mlxserve.core.terminal import printable_line
 from mlxserve.core.units import format_size
 from mlxserve.launcher import logs
 from mlxserve.launcher.progress import ProgressDisplay
+from mlxserve.launcher.pull import pull
 
 _HEADINGS = ("NAME", "SOURCE", "FORMAT", "SIZE", "RUNS")
 
@@ -20,12 +27,29 @@ _HEADINGS = ("NAME", "SOURCE", "FORMAT", "SIZE", "RUNS")
 def pull_model(model: str) -> None:
     logs.log_to_terminal()
     with ProgressDisplay() as progress:
-        path, _ = locate_with_head(model, progress, refresh=True)
-        is_head = is_sidecar(path)
-        path = path if is_head else open_model(path).path
+        path = pull(model, progress)
     print(printable_line(f"{model} is ready, in {path}"))
-    words = f"MODEL --draft-model {shlex.quote(model)}" if is_head else shlex.quote(model)
+    words = f"MODEL --draft-model {shlex.quote(model)}" if is_sidecar(path) else shlex.quote(model)
     print(printable_line(f"Start it with: mlxserve run {words}"))
+
+
+def remove_model(typed: str, is_confirmed: bool) -> None:
+    model = find_downloaded(typed)
+    names = {name.casefold() for name in (typed, *answers_to(model))}
+    # It would go on writing its prompts to the disk.
+    if loaded := next((each for each in read_ledger().entries if each.name.casefold() in names), None):
+        raise UserError(f"{model.name} is loaded. Run `mlxserve stop {shlex.quote(loaded.name)}` first.")
+    if not is_confirmed:
+        if not (sys.stdin and sys.stdin.isatty()):
+            raise UserError(
+                f"There is no terminal on which to ask before {model.name} is deleted. Add --yes."
+            )
+        question = f"Delete {model.name} ({format_size(model.size_bytes)}) from the Hugging Face cache?"
+        typer.confirm(printable_line(question), abort=True)
+    delete_model(model)
+    prompts_bytes = clear_deleted(names, repo_of(model).folder)
+    prompts = f", and {format_size(prompts_bytes)} of its cached prompts" if prompts_bytes else ""
+    print(printable_line(f"Deleted {model.name} ({format_size(model.size_bytes)}){prompts}."))
 
 
 def print_models(as_json: bool) -> None:

@@ -65,7 +65,8 @@ def install_service(models: Sequence[str], given: Settings, config: Path | None)
     folders = _resolved_folders()
     flags: Settings = given | {"config": config}
     variables |= as_variables(flags.pop("api_key", None) or kept_keys)
-    program = [sys.executable, "-P", "-m", "mlxserve", "serve" if server_config.models else "run"]
+    takes_default = not (server_config.models or server_config.flags.library)
+    program = [sys.executable, "-P", "-m", "mlxserve", "run" if takes_default else "serve"]
     if not launchd.is_available():
         assignments = [f"{name}={shlex.quote(path)}" for name, path in folders.items()]
         command = " ".join([*assignments, shlex.join([*program, *as_words(flags), "--", *models])])
@@ -75,7 +76,12 @@ def install_service(models: Sequence[str], given: Settings, config: Path | None)
     log_path = flags["log_file"] = server_config.flags.log_file or _log_folder() / "server.log"
     command_words = [*program, *as_words(flags), "--", *models]
     agent = _agent(command_words, variables | folders)
-    files = [path for each in every_flags for path in (config, each.hostfile, each.chat_template) if path]
+    files = [
+        path
+        for each in every_flags
+        for path in (config, each.hostfile, each.chat_template, each.adapter_path)
+        if path
+    ]
     code = [Path(sys.prefix), Path(__file__).parents[1]]
     protected = protected_paths([*model_paths, *files, *code, home_folder(), log_path, Path.cwd()])
     if server_config.flags.shutdown_timeout > _EXIT_SECONDS - _CLOSING_SECONDS:

@@ -72,9 +72,9 @@ _WITHOUT_EFFECT = {
         "quantization load-format config-format tokenizer-mode safetensors-* model-loader-extra-config "
         "use-tqdm-on-load ignore-patterns chat-template-content-format"
     ),
-    "the model's own files say whether it generates or embeds": (
-        "task=auto task=generate task=embed runner=auto runner=generate runner=pooling convert=auto "
-        "convert=none convert=embed generation-config=auto"
+    "the model's own files say whether it generates, embeds or ranks": (
+        "task=score task=auto task=generate task=embed runner=auto runner=generate runner=pooling "
+        "convert=auto convert=none convert=embed generation-config=auto"
     ),
     "only the language model is ever loaded": (
         "limit-mm-per-prompt mm-* skip-mm-profiling disable-mm-preprocessor-cache media-io-kwargs "
@@ -100,7 +100,7 @@ _STAYS_ON = {
 # The remedy, and the flags for which it is one.
 _REFUSED = {
     "Put a proxy with TLS in front of the server.": "ssl-* enable-ssl-refresh",
-    "Merge the adapter into the model first, as with `mlx_lm.fuse`.": "*lora*",
+    "Give a model one adapter with --adapter-path FOLDER.": "*lora*",
     "Put that tokenizer's files in the model's folder.": "tokenizer tokenizer-revision",
     "Give the values with --override-generation-config.": "generation-config",
     "Give the changes with --hf-overrides.": "hf-config-path",

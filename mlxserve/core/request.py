@@ -65,6 +65,8 @@ class Request:
     """An llguidance grammar that the whole output must match. It ends with a stop token."""
     embeds: bool = False
     """Its one output then carries an embedding, and no real token. `max_tokens` is 1."""
+    first_segment_tokens: int | None = None
+    """For a cross-encoder that tells a query from a document: the later tokens have the second type."""
     cache_salt: str = ""
     """Only requests with the same salt share cached pages."""
     message_ends: tuple[int, ...] = ()
@@ -72,6 +74,10 @@ class Request:
     generated: Sequence[int] = ()
     """Tokens that it was given before it was interrupted. They count towards `max_tokens`."""
     origin: Origin = field(default=Origin(), compare=False)
+
+    def longest_length(self, max_model_len: int) -> int:
+        """Return the most tokens that it may come to have. An embedding's output takes no position."""
+        return max_model_len + self.embeds
 
 
 @dataclass(frozen=True, slots=True)

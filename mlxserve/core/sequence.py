@@ -59,7 +59,9 @@ class Sequence:
         self.tokens: abc.Sequence[int] = ()
         """The prompt and the reply. It has its own array while it runs, and else shares the prompt."""
         self._share_prompt(request.generated)
-        self.wanted_length = min(len(request.prompt) + request.max_tokens, max_model_len)
+        self.wanted_length = min(
+            len(request.prompt) + request.max_tokens, request.longest_length(max_model_len)
+        )
         self.final_length = self.wanted_length
         """The length at which it ends. Once it has begun, that is no more than there can be memory for."""
         self.promised_length = 0

@@ -131,6 +131,12 @@ class EngineSettings:
     """A small model, or an MTP head that is published apart."""
     mtp_head_path: Annotated[Path | None, KvEffect.RESOLVED, _ALL] = None
     """The head that came with an alias. It stands in for one in the model's own files."""
+    adapter_path: Annotated[
+        Path | None,
+        KvEffect.RESOLVED,
+        Runners("--adapter-path", remedy="Merge the adapter into the model first, as with `mlx_lm.fuse`."),
+    ] = None
+    """The folder of a LoRA adapter."""
     ranks: Annotated[
         RankSettings | None,
         KvEffect.RESOLVED,

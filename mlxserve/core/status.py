@@ -7,7 +7,7 @@ from mlxserve.core.kv_cache.window import Window, pages_for, tokens_within
 
 REFERENCE_SHAPE_NAME = "reference shape"
 """Stands for a model in the timings that are made for a report."""
-RunnerName = Literal["paged", "compat"]
+RunnerName = Literal["paged", "compat", "encoder"]
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,8 @@ class EngineInfo:
     disk_cache: str = ""
     is_gpu: bool = False
     window: Window | None = None
+    keeps_kv: bool = True
+    """An encoder keeps none, so its pool says nothing about memory."""
 
     @property
     def kv_capacity_bytes(self) -> int:

@@ -5,7 +5,8 @@ They are pickled: both ends are ours, and the socket pair has no address for any
 
 import pickle
 import struct
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mlxserve.core.request import Request
@@ -92,6 +93,8 @@ class Report:
 
     events: list[EngineEvent]
     stats: EngineStats
+    prefilled: Mapping[int, int] = field(default_factory=dict)
+    """For each request whose prompt is being read: how many of its tokens have been."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -62,10 +62,13 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def end_with_input() -> None:
-    """Make this process, the child, stop when its standard input closes."""
+    """Make this process, the child, stop when its standard input closes. The rest of it gets an empty one."""
+    parent = os.dup(0)
+    with open(os.devnull, "rb") as empty:
+        os.dup2(empty.fileno(), 0)
 
     def watch() -> None:
-        while os.read(0, 1):
+        while os.read(parent, 1):
             pass
         os.kill(os.getpid(), signal.SIGTERM)
 

@@ -6,11 +6,13 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
+from urllib.parse import quote
 
 import httpx2
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from mlxserve.core.errors import UserError
+from mlxserve.core.terminal import encodable
 from mlxserve.launcher.settings.keys import API_KEY_VARIABLE, ClientKey
 from mlxserve.server.http.access import is_this_machine
 
@@ -19,6 +21,9 @@ WHOLE_ENDINGS = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end
 """The finish reasons with which servers mark an answer that the model itself ended."""
 
 _CONNECT_SECONDS = 10
+# A server may first have to read the headers of a large library.
+_LISTING_SECONDS = 45
+_ANY_JSON: TypeAdapter[Any] = TypeAdapter(Any)
 # A long prompt on a slow machine is silent for many minutes before its first token.
 _READ_SECONDS = 1800
 
@@ -26,6 +31,13 @@ _READ_SECONDS = 1800
 class ModelCard(BaseModel):
     id: str
     max_model_len: int | None = None
+    # Other servers have fields of these names, with other contents.
+    state: Any = None
+    capabilities: Any = None
+
+    @property
+    def chats(self) -> bool:
+        return not (isinstance(self.capabilities, list) and self.state) or "completion" in self.capabilities
 
 
 class ModelList(BaseModel):
@@ -144,15 +156,36 @@ class Endpoint:
     async def aclose(self) -> None:
         await self._client.aclose()
 
-    async def find_model(self, name: str | None) -> RemoteModel:
+    async def call(self, path: str, body: object = None, seconds: float = _LISTING_SECONDS) -> Any:
+        """Return the JSON of a route from the server's root, which is posted to if there is a body."""
+        url, method = self.url.removesuffix("/v1") + path, "GET" if body is None else "POST"
         with self._explained():
-            response = await self._client.get("models", timeout=_CONNECT_SECONDS)
+            response = await self._client.request(method, url, json=body, timeout=seconds)
             await self._check(response)
-            cards = ModelList.model_validate_json(response.content).data
+            return _ANY_JSON.validate_json(response.content)
+
+    async def models(self, seconds: float = _LISTING_SECONDS) -> list[ModelCard]:
+        with self._explained():
+            return ModelList.model_validate(await self.call("/v1/models", seconds=seconds)).data
+
+    async def card(self, name: str) -> ModelCard:
+        """Return the model of this name. One that is not listed may be another name that the server knows."""
+        if listed := next((card for card in await self.models() if card.id == name), None):
+            return listed
+        with self._explained():
+            return ModelCard.model_validate(
+                await self.call(f"/v1/models/{quote(encodable(name), safe='/:@')}")
+            )
+
+    async def find_model(self, name: str | None) -> RemoteModel:
+        """Without a name, take the first that chats, and one that is loaded if there is any."""
+        cards = await self.models()
         if name is None:
-            if not cards:
-                raise UserError(f"{self.url} lists no model. Load one there, or name one with --model.")
-            name = cards[0].id
+            if not (chatting := [card for card in cards if card.chats]):
+                raise UserError(
+                    f"{self.url} lists no model to chat with. Load one there, or name one with --model."
+                )
+            name = min(chatting, key=lambda card: card.state in ("unloaded", "failed")).id
         # An unlisted name may be an alias, and a server with one model answers to any.
         matches = [card for card in cards if card.id == name or len(cards) == 1]
         return RemoteModel(name, matches[0].max_model_len if matches else None)
@@ -199,7 +232,7 @@ class Endpoint:
         except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
             raise UserError(
                 f"Cannot reach {self.url} ({str(error) or 'timed out'}). "
-                "Start a server with `mlxserve serve MODEL`, or check --url."
+                "Start a server with `mlxserve serve`, or check --url."
             ) from None
         except httpx2.TimeoutException:
             raise UserError(f"{self.url} does not answer. Look at the server's log.") from None

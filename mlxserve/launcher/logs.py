@@ -175,11 +175,22 @@ def flush() -> None:
 
 def log_to_file(path: Path) -> bool:
     """Log to a file. If it cannot be written, return False and drop the lines, which would break the chat."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _install(_BackgroundHandler(_FileHandler(path, "a", _LOG_FILE_BYTES, 1, "utf-8")))
-    except OSError:
-        _install(logging.NullHandler())
-        return False
+    handler = _file_handler(path)
+    _install(handler or logging.NullHandler())
+    return handler is not None
+
+
+def copy_to_file(path: Path) -> None:
+    """Also write the log to a file, if it can be written."""
+    if handler := _file_handler(path):
+        handler.setFormatter(_Formatter())
+        logging.getLogger().addHandler(handler)
+
+
+def _file_handler(path: Path) -> logging.Handler | None:
     logging.raiseExceptions = False  # a full disk would otherwise be reported on the terminal
-    return True
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return _BackgroundHandler(_FileHandler(path, "a", _LOG_FILE_BYTES, 1, "utf-8"))
+    except OSError:
+        return None

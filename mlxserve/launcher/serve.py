@@ -6,8 +6,10 @@ import logging
 import signal
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from mlxserve.catalog.aliases import default_model
 from mlxserve.core.errors import UserError
@@ -15,10 +17,11 @@ from mlxserve.core.memory.budget import memory_limit_bytes
 from mlxserve.core.terminal import printable
 from mlxserve.launcher import logs
 from mlxserve.launcher.front_share import FrontShare
-from mlxserve.launcher.home import home_folder
+from mlxserve.launcher.home import home_folder, note_log_path, usual_log_path
 from mlxserve.launcher.http_server import access_to, listen, local_url, raise_open_file_limit
 from mlxserve.launcher.models import prepare_models
 from mlxserve.launcher.progress import ProgressDisplay
+from mlxserve.launcher.reload import Reloader
 from mlxserve.launcher.retention import sweeping
 from mlxserve.launcher.server_thread import ServerThread
 from mlxserve.launcher.settings.flags import ServerFlags
@@ -30,14 +33,28 @@ from mlxserve.supervisor.process import describe_device
 logger = logging.getLogger(__name__)
 
 
-Chat = Callable[[str, str, Path, str | None], int]
-"""Takes the endpoint's URL, a model's name, the state folder and a key, and returns the exit status."""
+@dataclass(frozen=True)
+class ReadyServer:
+    """Describes a server that has started, to a client in its own process."""
+
+    url: str
+    model: str
+    """The name of its first model."""
+    api_key: str | None
+    summary: str
+    log_path: Path
+    wait_unless: Callable[[Future[Any]], None]
+    """Waits for a future, but raises the server's error if it fails first."""
+
+
+Chat = Callable[[ReadyServer], int | None]
+"""Prints the summary and uses the server. It returns the exit status, or None to leave the server running."""
 
 
 def run_server(config: ServerConfig, chat: Chat | None = None) -> int:
     """Serve until a signal comes or `chat` ends, and return the exit status.
 
-    A config without models gets the default model.
+    A config with neither models nor the library gets the default model.
     """
     logs.log_to_terminal(in_background=True)
     try:
@@ -53,6 +70,9 @@ def _serve(config: ServerConfig, chat: Chat | None) -> int:
         logs.check_log_file(flags.log_file)
         if not logs.log_to_file(flags.log_file):
             raise UserError(f"Cannot write {flags.log_file}. Give --log-file another path.")
+    else:
+        logs.copy_to_file(usual_log_path(home_folder()))
+    log_path = flags.log_file or usual_log_path(home_folder())
     all_flags = [flags, *(entry.flags for entry in config.models)]
     for notice in dict.fromkeys(notice for each in all_flags for notice in each.notices()):
         logger.info("%s", notice)
@@ -60,25 +80,32 @@ def _serve(config: ServerConfig, chat: Chat | None) -> int:
         logger.warning("%s", warning)
     raise_open_file_limit()
     signal.signal(signal.SIGTERM, _terminate)
+    reloader = Reloader()
     with contextlib.ExitStack() as cleanup:
         listener = cleanup.enter_context(listen(flags.host, flags.port))
+        note_log_path(home_folder(), log_path)
         cleanup.enter_context(sweeping(home_folder()))
         url, access = local_url(listener), access_to(listener, flags)
         share = cleanup.enter_context(FrontShare(home_folder(), url, flags.memory()))
         with ProgressDisplay() as progress:
-            entries = config.models or named_models([_choose_default(flags)], flags)
+            needs_default = not config.models and (chat is not None or not flags.library)
+            entries = named_models([_choose_default(flags)], flags) if needs_default else config.models
             prepared = prepare_models(entries, share, progress)
-            server = ServerThread(prepared, share, listener, access, progress)
+            server = ServerThread(prepared, flags, share, listener, access, progress)
             cleanup.callback(server.stop)
             server.wait_until_ready()
         with contextlib.suppress(KeyboardInterrupt), _draining_at_sigterm(server, flags.shutdown_timeout):
-            infos = {model.name: (model.engine.info, model.defaults) for _, model in prepared}
-            summary = startup_summary(infos, url)
+            reloader.start(replace(config, models=entries), server, share)
+            infos = {each.entry.name: (each.supervisor.info, each.model.defaults) for each in prepared}
+            summary = startup_summary(infos, url, flags.idle_seconds if flags.library else None)
             logs.flush()
             if chat:
-                _hand_over_terminal(flags.log_file or home_folder() / "server.log", summary)
-                return chat(url, entries[0].name, home_folder(), next(iter(access.api_keys), None))
-            logs.write_line(printable(summary), sys.stdout)
+                key = next(iter(access.api_keys), None)
+                ready = ReadyServer(url, entries[0].name, key, summary, log_path, server.wait_for_failure)
+                if (status := chat(ready)) is not None:
+                    return status
+            else:
+                logs.write_line(printable(summary), sys.stdout)
             server.wait_for_failure()
     return 0
 
@@ -106,9 +133,3 @@ def _choose_default(flags: ServerFlags) -> str:
     model = default_model(device.is_gpu, memory_limit_bytes(device.limit_bytes, flags.memory()))
     logger.info("No model named: taking %s, the best default for this %s.", model, device.name)
     return model
-
-
-def _hand_over_terminal(log_path: Path, summary: str) -> None:
-    """Send the log to a file, so that it does not break into the chat, and print the summary."""
-    where = log_path if logs.log_to_file(log_path) else f"off, because {log_path} cannot be written"
-    print(printable(f"{summary}\n{'Log':<10}{where}\n"), flush=True)

@@ -5,6 +5,8 @@ import socket
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
+from typing import Any
 
 import uvicorn
 from starlette.applications import Starlette
@@ -15,14 +17,15 @@ from mlxserve.core.units import MIB
 from mlxserve.core.wire import Progress
 from mlxserve.launcher.front_share import FrontShare
 from mlxserve.launcher.http_server import AwakeLoop, QuietServer
-from mlxserve.launcher.summary import log_activity
+from mlxserve.launcher.models import PreparedModel
+from mlxserve.launcher.offered import OfferedModels
+from mlxserve.launcher.settings.flags import ServerFlags
 from mlxserve.server.app import create_app
 from mlxserve.server.http.access import Access
 from mlxserve.server.http.connection import IDLE_SECONDS, Connection
 from mlxserve.server.memory import RequestMemory
-from mlxserve.server.model import ServedModel
 from mlxserve.server.tokenizers import Tokenizers
-from mlxserve.supervisor.supervisor import Neighbours, Supervisor
+from mlxserve.supervisor.supervisor import Neighbours
 
 _SHUTDOWN_SECONDS = 3
 # The most that an engine takes before it has a share: Python, MLX, mlx-lm and a large tokenizer.
@@ -32,19 +35,17 @@ _STARTING_ENGINE_BYTES = 256 * MIB
 class ServerThread:
     def __init__(
         self,
-        models: Sequence[tuple[Supervisor, ServedModel]],
+        models: Sequence[PreparedModel],
+        flags: ServerFlags,
         share: FrontShare,
         listener: socket.socket,
         access: Access,
         on_progress: Callable[[Progress], None],
     ) -> None:
-        self._supervisors = [supervisor for supervisor, _ in models]
-        self._models = [model for _, model in models]
-        self._memory = share.snapshot
-        self._request_memory = RequestMemory(share.room)
+        self._offered = OfferedModels(models, flags, share, on_progress)
+        self._app = create_app(self._offered.registry, share.snapshot, access, RequestMemory(share.room))
         self._listener = listener
-        self._access = access
-        self._on_progress = on_progress
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._server: QuietServer | None = None
         self._ready: Future[None] = Future()
         self._draining: Future[None] = Future()
@@ -57,8 +58,29 @@ class ServerThread:
         if self._ended.done():
             self._ended.result()
 
-    def wait_for_failure(self) -> None:
-        self._ended.result()
+    def wait_for_failure(self, *unless: Future[Any]) -> None:
+        """Raises the server's error when it ends, unless one of these is done first."""
+        wait([self._ended, *unless], return_when=FIRST_COMPLETED)
+        if self._ended.done():
+            self._ended.result()
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self._app.state.access.api_keys)
+
+    @property
+    def named_models(self) -> Sequence[PreparedModel]:
+        return self._offered.named
+
+    def reconfigure(self, models: Sequence[PreparedModel], flags: ServerFlags, keys: Sequence[str]) -> None:
+        """Switch to these models and keys in one step. Open requests finish as they began."""
+
+        async def switch() -> None:
+            self._app.state.access = replace(self._app.state.access, api_keys=tuple(keys))
+            await self._offered.reconfigure(models, flags)
+
+        assert self._loop is not None
+        self.wait_for_failure(asyncio.run_coroutine_threadsafe(switch(), self._loop))
 
     def drain(self, seconds: float) -> None:
         """Refuses new requests, and waits until the open ones have ended or the time is up."""
@@ -81,16 +103,16 @@ class ServerThread:
             self._ended.set_result(None)
 
     async def _main(self) -> None:
-        app = create_app(self._models, self._memory, self._access, self._request_memory)
+        app, self._loop = self._app, asyncio.get_running_loop()
         tokenizers: Tokenizers = app.state.tokenizers
+        self._offered.after_retiring = tokenizers.sweep_later
         starts = tokenizers.spare_bytes // _STARTING_ENGINE_BYTES
         neighbours = Neighbours(asyncio.Semaphore(max(starts, 1)), tokenizers.make_room)
         loaded = asyncio.Event()
-        engines = asyncio.create_task(self._run_engines(loaded, neighbours))
+        engines = asyncio.create_task(self._offered.run(loaded, neighbours))
         http = asyncio.create_task(self._serve_http(app, loaded))
-        activity = [asyncio.create_task(log_activity(each, each.prefix)) for each in self._supervisors]
         stops = [asyncio.shield(asyncio.wrap_future(self._stop)), asyncio.create_task(self._drained())]
-        done, _ = await asyncio.wait([engines, http, *activity, *stops], return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait([engines, http, *stops], return_when=asyncio.FIRST_COMPLETED)
         # The engines go first: that ends every open request with an error, so the server can close.
         engines.cancel()
         await asyncio.wait([engines])
@@ -102,23 +124,10 @@ class ServerThread:
 
     async def _drained(self) -> None:
         await asyncio.shield(asyncio.wrap_future(self._draining))
-        await asyncio.gather(*(supervisor.drain() for supervisor in self._supervisors))
-
-    async def _run_engines(self, loaded: asyncio.Event, neighbours: Neighbours) -> None:
-        """Pinned models load one after another, so that each knows what those before it left."""
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for supervisor in sorted(self._supervisors, key=lambda each: each.on_demand):
-                    ready = asyncio.Event()
-                    tasks.create_task(supervisor.run(self._on_progress, ready.set, neighbours))
-                    if not supervisor.on_demand:
-                        await ready.wait()
-                loaded.set()
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        await self._offered.drain()
 
     async def _serve_http(self, app: Starlette, loaded: asyncio.Event) -> None:
-        for model in self._models:
+        for model in self._offered.registry:
             if not model.engine.on_demand:
                 await app.state.tokenizers.read(model)
         config = uvicorn.Config(

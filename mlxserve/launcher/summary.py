@@ -17,13 +17,20 @@ _ACTIVITY_EVERY_SECONDS = 5
 _NEXT_LINE = "\n" + " " * 10
 
 
-def startup_summary(models: Mapping[str, tuple[EngineInfo | None, RequestDefaults]], url: str) -> str:
+def startup_summary(
+    models: Mapping[str, tuple[EngineInfo | None, RequestDefaults]],
+    url: str,
+    library_idle_seconds: float | None = None,
+) -> str:
     """Return the text that is printed at start-up. A model without an EngineInfo loads on demand."""
     blocks = [
         (_model_rows(name, info) if info else {"Model": f"{name}, loaded on demand"})
-        | _default_rows(defaults)
+        | (_default_rows(defaults) if info is None or info.keeps_kv else {})
         for name, (info, defaults) in models.items()
     ]
+    if library_idle_seconds:
+        rule = f"loaded on demand, and unloaded after {library_idle_seconds:g} s without a request"
+        blocks.append({"Library": f"every model of `mlxserve list` that can run, {rule}"})
     blocks.append({"Endpoint": f"{url}/v1"})
     return ("\n\n" if len(models) > 1 else "\n").join(
         "\n".join(f"{label:<10}{value}" for label, value in rows.items() if value) for rows in blocks
@@ -32,6 +39,11 @@ def startup_summary(models: Mapping[str, tuple[EngineInfo | None, RequestDefault
 
 def _model_rows(name: str, info: EngineInfo) -> dict[str, str]:
     capacity = f"{format_size(info.kv_capacity_bytes)}, {info.kv_capacity_tokens:,} tokens"
+    with_kv = {
+        "KV cache": f"grows on demand to {capacity}",
+        "Disk": info.disk_cache,
+        "Context": f"{info.context_tokens(1):,} tokens for 1 client, {info.context_tokens(8):,} each for 8",
+    }
     return {
         "Model": name,
         "Back end": f"{info.backend} on {info.device}: {', '.join(info.notes)}",
@@ -42,9 +54,7 @@ def _model_rows(name: str, info: EngineInfo) -> dict[str, str]:
             for each in info.ranks
         ),
         "Formats": _NEXT_LINE.join(info.conversions),
-        "KV cache": f"grows on demand to {capacity}",
-        "Disk": info.disk_cache,
-        "Context": f"{info.context_tokens(1):,} tokens for 1 client, {info.context_tokens(8):,} each for 8",
+        **(with_kv if info.keeps_kv else {"Context": f"{info.max_model_len:,} tokens for each text"}),
     }
 
 

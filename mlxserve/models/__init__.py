@@ -1,1 +1,1 @@
-"""Holds the one decoder that runs every family, written against the ops."""
+"""Holds the one decoder that runs every family, and the encoder, both written against the ops."""

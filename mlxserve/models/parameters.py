@@ -33,3 +33,13 @@ class RecurrentParameters(Protocol):
     """Gives what a model with recurrent layers needs as well."""
 
     def delta(self, name: str, shape: DeltaShape, eps: float) -> DeltaWeights: ...
+
+
+class PlainParameters(Protocol):
+    """Gives an encoder its weights, by their modules' names in the files."""
+
+    def linear(self, inputs: int, outputs: Mapping[str, int]) -> Linear:
+        """Return the modules named in `outputs`, joined into one layer, with any biases that they have."""
+
+    def layer_norm(self, name: str, size: int) -> tuple[Tensor, Tensor]:
+        """Return the weight and the bias."""

@@ -38,6 +38,12 @@ def linear(context: Context, /, *arguments: _Argument) -> int:
 def rms_norm(context: Context, /, *arguments: _Argument) -> int:
     """x, weight, eps, out, residual, factor"""
 
+def layer_norm(context: Context, /, *arguments: _Argument) -> int:
+    """x, weight, bias, eps, out"""
+
+def gelu(context: Context, /, *arguments: _Argument) -> int:
+    """x, is_exact, out"""
+
 def swiglu(context: Context, /, *arguments: _Argument) -> int:
     """the four numbers of an Activation, gate_up, ups, out"""
 

@@ -49,6 +49,8 @@ class Matrix:
     mode: str = "affine"
     input_order: mx.array | None = None
     """The input that each column meets, where blocks keep the columns from being put in order."""
+    adapter: tuple[mx.array, mx.array] | None = None
+    """A LoRA's [rank, inputs] and scaled [outputs, rank] matrices, whose product is added to this one."""
 
     @staticmethod
     def of_blocks(blocks: mx.array, kind: str) -> "Matrix":
@@ -72,6 +74,33 @@ class Matrix:
     @property
     def nbytes(self) -> int:
         return sum(a.nbytes for a in (self.weight, self.scales, self.biases, self.bias) if a is not None)
+
+
+def joined_adapter(parts: Sequence[Matrix]) -> tuple[Matrix, Matrix] | None:
+    """Return the two matrices of one LoRA for these parts side by side, or None if none has an adapter."""
+    adapters = [part.adapter for part in parts if part.adapter]
+    if not adapters:
+        return None
+    down = mx.concatenate([down for down, _ in adapters], axis=-2)
+    up = mx.zeros((*down.shape[:-2], sum(part.outputs for part in parts), down.shape[-2]), down.dtype)
+    row = column = 0
+    for part in parts:
+        if part.adapter:
+            up[..., row : row + part.outputs, column : (column := column + part.adapter[1].shape[-1])] = (
+                part.adapter[1]
+            )
+        row += part.outputs
+    mx.eval(down, up)
+    return Matrix(down), Matrix(up)
+
+
+@dataclass(frozen=True)
+class FullAttention:
+    """Describes attention in which every token of a sequence sees every other, and nothing is kept."""
+
+    heads: int
+    head_size: int
+    scale: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -300,6 +329,19 @@ class TypedOps(Protocol[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]):
         self, x: TensorT, weight: TensorT, eps: float, residual: TensorT, factor: float = 1
     ) -> TensorT:
         """(residual + rms_norm(x)) * factor."""
+
+    def layer_norm(self, x: TensorT, weight: TensorT, bias: TensorT, eps: float) -> TensorT: ...
+
+    def gelu(self, x: TensorT, is_exact: bool) -> TensorT:
+        """GELU by the error function, or else by its approximation with tanh."""
+
+    def full_attention(
+        self, spec: FullAttention, lengths: Sequence[int], angles: NDArray[np.float32] | None = None
+    ) -> Callable[[TensorT], TensorT]:
+        """A function of each layer's `qkv`, for sequences of these lengths that follow each other in it.
+
+        RoPE turns elements i and i + head_size / 2 of a row's heads by angles[row, i]. It may overwrite qkv.
+        """
 
     def linear(self, x: TensorT, layer: LinearT, residual: TensorT | None = None) -> TensorT: ...
 

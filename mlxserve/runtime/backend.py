@@ -57,7 +57,7 @@ def choose_backend(
                 "MLX has no kernel for recurrent layers of this shape, so prompts are read slowly."
             )
     else:
-        backend = _cpu_backend(
+        backend = cpu_backend(
             resolve_backend(config, settings, device, cpu.unavailable_reason()), asked, settings
         )
     if settings.threads is not None and not isinstance(backend.ops, cpu.CpuOps):
@@ -100,7 +100,7 @@ def _gpu_backend(chip: str, shapes: list[KernelShape], settings: EngineSettings)
     return Backend(as_ops(metal.MetalOps(dtype, choice)), ", ".join(notes), faster_repacked)
 
 
-def _cpu_backend(choice: BackendChoice, dtype: mx.Dtype | None, settings: EngineSettings) -> Backend:
+def cpu_backend(choice: BackendChoice, dtype: mx.Dtype | None, settings: EngineSettings) -> Backend:
     consequence = "Running on stock MLX ops, which are many times slower on a CPU"
     if _use_kernels(choice.obstacle, settings, consequence):
         return Backend(as_ops(cpu.CpuOps(dtype, settings.threads)), "vector kernels")

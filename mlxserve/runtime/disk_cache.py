@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from mlxserve.core.kv_cache.disk.disk import DaemonExecutor, Disk
-from mlxserve.core.kv_cache.disk.files import PageFiles, cache_folder
+from mlxserve.core.kv_cache.disk.files import LABEL_SEPARATOR, PageFiles, cache_folder
 from mlxserve.core.kv_cache.disk.space import DEFAULT_MOST_BYTES, Space, bound_bytes, files_of, model_folders
 from mlxserve.core.memory.budget import headroom_bytes
 from mlxserve.core.settings import EngineSettings
@@ -57,11 +57,10 @@ def open_disks(
     fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:31]
     # One thread writes for all, so that they can keep one count of the folder's size.
     space, threads, disks = Space(folder, settings.swap_bytes), functools.cache(DaemonExecutor), []
+    label = f"{settings.sharing.name}{LABEL_SEPARATOR}{settings.model_path}"
     for group, page_bytes in enumerate(pages_bytes):
         # Only the last digit differs, so that `mlxserve cache` sees one model.
-        page_files = PageFiles(
-            folder, f"{fingerprint}{group}", settings.sharing.name, exclude_from_time_machine
-        )
+        page_files = PageFiles(folder, f"{fingerprint}{group}", label, exclude_from_time_machine)
         buffer_pages = min(max(buffer_bytes // page_bytes, 1), _MOST_BUFFER_PAGES)
         disks.append(Disk(page_files, space, page_bytes, buffer_pages, threads))
     return disks

@@ -67,12 +67,12 @@ class Intake:
     def __init__(
         self,
         engine: ElasticEngine,
-        grammars: Grammars,
+        grammars: Grammars | None,
         tenant: Tenancy,
         limits: GrammarLimits,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._engine, self._grammars, self._tenant, self._limits = engine, grammars, tenant, limits
+        self._engine, self._any_grammars, self._tenant, self._limits = engine, grammars, tenant, limits
         self._clock = clock
         self._threads = ThreadPoolExecutor(_SMALL_THREADS + _LARGE_THREADS, "grammar")
         self._waiting: dict[int, _GuidedRequest] = {}
@@ -86,6 +86,11 @@ class Intake:
         self._is_asking = False
         self._turned_at = clock()
         self._awake_seconds = self._review_at = self._held_at = self._covered_at = 0.0
+
+    @property
+    def _grammars(self) -> Grammars:
+        assert self._any_grammars is not None, "the front sends no grammar to a model that does not generate"
+        return self._any_grammars
 
     @property
     def busy(self) -> bool:

@@ -137,7 +137,7 @@ def serve(engine: ElasticEngine, intake: Intake, channel: Channel) -> None:
         # While it only waits it reports too, or the supervisor would take it for stalled.
         is_awaited = (engine.busy or intake.busy) and not channel.is_backed_up
         if (stats := intake.stats()) != reported or events or messages or is_awaited:
-            channel.send(wire.Report(events, reported := stats))
+            channel.send(wire.Report(events, reported := stats, engine.prefilled()))
         timeout_seconds = intake.pause_seconds
     channel.send(wire.Unloading())
 

@@ -16,8 +16,11 @@ Report = Callable[[Progress], None]
 class LoadedModel:
     """Describes a model that is loaded, warm and measured."""
 
-    new_runner: Callable[[Callable[[], None]], tuple[Runner, Grammars]]
-    """This takes what to call whenever the runner's long-lived memory has changed."""
+    new_runner: Callable[[Callable[[], None]], tuple[Runner, Grammars | None]]
+    """This takes what to call whenever the runner's long-lived memory has changed.
+
+    A model that does not generate has no grammars.
+    """
     footprint: Footprint
     weights_bytes: int
     model_tokens: int

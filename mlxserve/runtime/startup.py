@@ -1,5 +1,6 @@
 """Starts an engine: it waits for a share of the budget, loads the model, sizes the pool and wires it."""
 
+import contextlib
 import gc
 import logging
 import os
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 import mlx.core as mx
 
 from mlxserve import system
+from mlxserve.checkpoint.encoder import EncoderCheckpoint
 from mlxserve.checkpoint.opening import CompatCheckpoint, open_model
 from mlxserve.core.errors import UserError
 from mlxserve.core.memory.budget import memory_limit_bytes, own_limit_source, present_limit_bytes
@@ -19,6 +21,7 @@ from mlxserve.core.status import DeviceInfo, EngineInfo
 from mlxserve.runtime.compat.factory import CompatFactory
 from mlxserve.runtime.device import Device, keep_gpu_warm
 from mlxserve.runtime.disk_cache import describe_disk, open_disks
+from mlxserve.runtime.encoder.factory import EncoderFactory
 from mlxserve.runtime.intake import GrammarLimits, Intake
 from mlxserve.runtime.paged.factory import PagedFactory
 from mlxserve.runtime.reservation import MemoryReservation, warn_if_crowded
@@ -42,7 +45,20 @@ def open_factory(settings: EngineSettings, device: DeviceInfo) -> RunnerFactory:
     checkpoint = open_model(settings.model_path, settings.hf_overrides)
     if isinstance(checkpoint, CompatCheckpoint):
         return CompatFactory(checkpoint, settings, device)
+    if isinstance(checkpoint, EncoderCheckpoint):
+        return EncoderFactory(checkpoint, settings, device)
     return PagedFactory(checkpoint, settings, device)
+
+
+def _pinned_neighbours(
+    settings: EngineSettings, device: DeviceInfo
+) -> list[tuple[Footprint, EngineSettings]]:
+    """Leaves out a model whose files have gone, so that a missing disk costs only its own models."""
+    neighbours = []
+    for sibling in settings.pinned_siblings:
+        with contextlib.suppress(UserError, OSError):
+            neighbours.append((open_factory(sibling, device).footprint, sibling))
+    return neighbours
 
 
 def start_engine(
@@ -56,10 +72,10 @@ def start_engine(
     if not group:
         settings = replace(settings, memory=memory)
         reservation.wait_to_read_tokenizer(each.model_path for each in (settings, *settings.pinned_siblings))
-    siblings = [open_factory(sibling, device.info).footprint for sibling in settings.pinned_siblings]
+    neighbours = _pinned_neighbours(settings, device.info)
+    siblings = [footprint for footprint, _ in neighbours]
     factory = group or open_factory(settings, device.info)
     limit_bytes = memory_limit_bytes(device.info.limit_bytes, settings.memory)
-    neighbours = list(zip(siblings, settings.pinned_siblings, strict=True))
     keeps_heads = has_room_for_heads([(factory.footprint, settings), *neighbours], limit_bytes)
     # The pinned models decide among themselves, whatever loads beside them later.
     if not (has_room_for_heads(neighbours, limit_bytes) if settings.sharing.unloadable else keeps_heads):
@@ -103,7 +119,7 @@ def start_engine(
         capacity_pages = group.capacity_pages(footprint, siblings, settings.memory.kv_bytes)
     else:
         capacity_pages = shared_budget([footprint, *siblings], limit_bytes).capacity_pages(
-            shape, settings.memory.kv_bytes, device.info
+            shape, footprint.kv_limit_bytes(settings), device.info
         )
     max_model_len = served_context(
         footprint.limits, loaded.model_tokens, settings.max_model_len, capacity_pages
@@ -159,11 +175,12 @@ def start_engine(
         prefix_caching=settings.prefix_caching,
         ranks=group.members if group else (),
         window=window,
+        keeps_kv=not footprint.limits.whole_prompts,
     )
     present_bytes = present_limit_bytes(device.info.limit_bytes, settings.memory)
     grammar_limits = GrammarLimits(
         room_bytes=grammar_room_bytes(present_bytes),
-        has_standing_index=has_standing_index(grammars.vocab_size, present_bytes),
+        has_standing_index=grammars is not None and has_standing_index(grammars.vocab_size, present_bytes),
         most_compiled=2 * info.max_num_seqs,
         queue_seconds=settings.sharing.queue_seconds,
     )

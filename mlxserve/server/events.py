@@ -50,7 +50,7 @@ class Generation:
         """`parsed_bytes` is what the front keeps of the request, with the job."""
         self.model = model
         self.job = replace(job, requests=stamped(job.requests, record_of(request)))
-        self._cache_scope = record_of(request).cache_scope
+        self.record = record_of(request)
         self._arrived_at = arrived_at
         self._parsed_bytes = parsed_bytes
         self._activity: ActivityTracker = request.app.state.metrics.activity
@@ -89,8 +89,8 @@ class Generation:
 
     async def _choice_events(self, choice: int) -> AsyncGenerator[TokenEvent, None]:
         request, is_copy = self.job.requests[choice], choice % self.job.choices_per_prompt != 0
-        reader = ReplyReader(self.model.codec(), request, self.job.reply_format, self._cache_scope)
-        with self._activity.follow(self.model.name, request, is_copy=is_copy) as trace:
+        reader = ReplyReader(self.model.codec(), request, self.job.reply_format, self.record.cache_scope)
+        with self._activity.follow(self.model, request, is_copy=is_copy) as trace:
             async with aclosing(self.model.engine.generate(request, self._arrived_at)) as outputs:
                 async for output in outputs:
                     self._activity.note_token(trace, output)

@@ -63,6 +63,12 @@ def stamped(requests: Sequence[EngineRequest], record: RequestRecord) -> tuple[E
     return tuple(replace(request, cache_salt=salt, origin=origin) for request in requests)
 
 
+def require_generating(codec: TextCodec) -> None:
+    if not codec.assets.generates:
+        message = "This model has no output head, so it cannot generate. Use /v1/embeddings or /v1/rerank."
+        raise ApiError(message, param="model")
+
+
 def build_job(
     codec: TextCodec,
     options: SamplingOptions,
@@ -75,10 +81,6 @@ def build_job(
     shape: ReplyShape,
     message_ends: tuple[int, ...] = (),
 ) -> Job:
-    if not codec.assets.generates:
-        raise ApiError(
-            "This model has no output head, so it cannot generate. Use /v1/embeddings.", param="model"
-        )
     if max_tokens is not None and options.min_tokens > max_tokens:
         message = f"min_tokens is {options.min_tokens}, above max_tokens of {max_tokens}. Lower it."
         raise ApiError(message, param="min_tokens")

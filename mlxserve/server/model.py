@@ -1,27 +1,42 @@
-"""Describes the models that the server offers, and finds the one that a request means."""
+"""Describes a model that the server offers, and the version of its files that a request uses."""
 
 import contextlib
 import functools
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-
-from starlette.requests import Request
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 from mlxserve.checkpoint.stamp import Stamp
 from mlxserve.core.errors import EngineUnavailableError
 from mlxserve.core.request import Output
 from mlxserve.core.request import Request as EngineRequest
 from mlxserve.core.status import EngineInfo, RunnerName
-from mlxserve.server.http.body_limits import Body, read_body
-from mlxserve.server.http.errors import ApiError
-from mlxserve.server.http.streaming import until_disconnect
-from mlxserve.server.memory import Reservation, reservation_of
+from mlxserve.server.memory import Reservation
 from mlxserve.server.monitoring.cache_misses import CacheMisses
-from mlxserve.server.monitoring.record import record_of
 from mlxserve.supervisor.client import REPLACED, EngineClient
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.defaults import RequestDefaults
 
-_QUOTED_NAME_CHARS = 200
+Capability = Literal["completion", "tools", "thinking", "vision", "insert", "embedding", "rerank"]
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    """Holds what a model's headers say, so that it can be listed without being loaded."""
+
+    runner: RunnerName = "paged"
+    capabilities: tuple[Capability, ...] = ("completion", "tools")
+    architecture: str = ""
+    format: str = ""
+    quantization: str = ""
+    parameters: int = 0
+    size_bytes: int = 0
+    context_tokens: int = 0
+    """The model's own, or what --max-model-len allows. Memory may lower it once the model has loaded."""
+    hidden_size: int = 0
+    modified_at: float = 0
+    digest: str = ""
+    """A hash of the files' paths, sizes and times."""
 
 
 class ServedModel:
@@ -35,7 +50,7 @@ class ServedModel:
         defaults: RequestDefaults,
         codec_bytes: Callable[[], int] = lambda: 0,
         aliases: Sequence[str] = (),
-        runner: Callable[[], RunnerName] = lambda: "paged",
+        describe: Callable[[], ModelDescription] = ModelDescription,
     ) -> None:
         """`make_codec` reads the files anew, and `codec_bytes` says what that takes. Both block."""
         self.name = name
@@ -46,8 +61,13 @@ class ServedModel:
         self.engine = engine
         self.make_codec = make_codec
         self.codec_bytes = codec_bytes
-        self.runner = runner
-        """Returns the runner that its files need, as last read. No engine has to be loaded for that."""
+        self.describe = describe
+        """Returns what its files said when they were last read."""
+        self.short_names: Sequence[str] = ()
+        """It answers to these too, unless another model does. They are not listed."""
+        self.open_requests = 0
+        self.is_retired = False
+        """Whether the server has stopped offering it. Its open requests still finish."""
         self.version: ModelVersion | None = None
         """None while no codec is in memory."""
 
@@ -68,6 +88,9 @@ class VersionEngine:
     @property
     def info(self) -> EngineInfo | None:
         return self._engine.info if self._engine.files == self._files else None
+
+    def prefilled_tokens(self, request: EngineRequest) -> int | None:
+        return self._engine.prefilled_tokens(request)
 
     def admit(self, sequences: int, client: str = "") -> None:
         self._unless_replaced().admit(sequences, client)
@@ -129,33 +152,3 @@ class ModelVersion:
             cache.try_hold = lambda size_bytes: False  # for work that is still winding down
         self._codec = None
         self._reservation.release()
-
-
-def model_named(models: Sequence[ServedModel], name: str | None) -> ServedModel:
-    for model in models:
-        if name in model.names:
-            return model
-    fault = (
-        "The request names no model."
-        if name is None
-        else f"There is no model {name[:_QUOTED_NAME_CHARS]!r} here."
-    )
-    message = f"{fault} This server has {', '.join(repr(model.name) for model in models)}."
-    raise ApiError(message, param="model", code="model_not_found", status=404)
-
-
-@contextlib.asynccontextmanager
-async def received(request: Request, *, exact_name: bool = False) -> AsyncIterator[tuple[ModelVersion, Body]]:
-    """Yield the model that a request means, and its body.
-
-    A lone model answers to any name, unless `exact_name` is set. A vector does not show which model made it,
-    so one from another model than was named would spoil an index unnoticed.
-    """
-    models: Sequence[ServedModel] = request.app.state.models
-    async with read_body(request) as body:
-        name = await body.model_name() if exact_name or len(models) > 1 else None
-        model = models[0] if name is None and len(models) == 1 else model_named(models, name)
-        record_of(request).model = model.name
-        using = request.app.state.tokenizers.use(model, reservation_of(request))
-        is_at_hand = model.version and model.version.files == model.engine.files
-        yield await (using if is_at_hand else until_disconnect(request.receive, using)), body

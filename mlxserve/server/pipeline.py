@@ -18,6 +18,7 @@ from starlette.responses import Response
 from starlette.routing import Match, Route
 
 from mlxserve.server.events import Generation, TokenEvent
+from mlxserve.server.http.body_limits import Body
 from mlxserve.server.http.errors import ApiError
 from mlxserve.server.http.streaming import (
     SSE_MEDIA_TYPE,
@@ -27,11 +28,12 @@ from mlxserve.server.http.streaming import (
     data_frame,
     until_disconnect,
 )
-from mlxserve.server.job import Job
+from mlxserve.server.job import Job, require_generating
 from mlxserve.server.job_memory import retained_bytes
 from mlxserve.server.memory import reservation_of
-from mlxserve.server.model import received
+from mlxserve.server.model import ServedModel
 from mlxserve.server.monitoring.record import record_of
+from mlxserve.server.registry import addressed, present_version
 from mlxserve.server.workers import LARGE_BYTES
 from mlxserve.text.codec import TextCodec
 
@@ -118,30 +120,43 @@ async def respond(
     `parse` takes the body, the model's codec and its context limit. It runs in a thread, because it renders
     the template and tokenises.
     """
-    parsed, generation = await _prepare_request(request, parse)
-    writer = new_writer(parsed, generation)
-    if parsed.stream:
+    arrived_at = time.time()
+    async with addressed(request) as (model, body):
+        parsed, generation = await prepare(request, model, body, parse, arrived_at)
+    return await write_reply(request, parsed.stream, generation, new_writer(parsed, generation))
+
+
+async def write_reply(
+    request: Request, is_streamed: bool, generation: Generation, writer: Writer
+) -> Response:
+    if is_streamed:
         return FrameStream(writer.media_type, _frames(generation, writer), writer.keep_alive, writer.failure)
     return await until_disconnect(request.receive, _whole(generation, writer))
 
 
-async def _prepare_request(
-    request: Request, parse: Callable[[bytes, TextCodec, int], _ParsedT]
+async def prepare(
+    request: Request,
+    served: ServedModel,
+    body: Body,
+    parse: Callable[[bytes, TextCodec, int], _ParsedT],
+    arrived_at: float,
 ) -> tuple[_ParsedT, Generation]:
-    arrived_at, client = time.time(), record_of(request).client
-    async with received(request) as (model, body):
-        model.engine.admit(1, client)
-        # A stream must begin, and be kept alive, while its model first loads. It is fitted afterwards.
-        context_tokens = model.max_model_len or _UNKNOWN_CONTEXT_TOKENS
-        if len(body.data) > LARGE_BYTES:  # too long to tokenise in vain
-            info = await until_disconnect(request.receive, model.engine.describe(arrived_at))
-            context_tokens = info.max_model_len
+    """Do the part of `respond` that needs the body, for a route that has first looked at it itself."""
+    model, client = await present_version(request, served), record_of(request).client
+    require_generating(model.codec())
+    model.engine.admit(1, client)
+    # A stream must begin, and be kept alive, while its model first loads. It is fitted afterwards.
+    context_tokens = model.max_model_len or _UNKNOWN_CONTEXT_TOKENS
+    if len(body.data) > LARGE_BYTES:  # too long to tokenise in vain
+        info = await until_disconnect(request.receive, model.engine.describe(arrived_at))
+        context_tokens = info.max_model_len
 
-        def parse_and_measure(data: bytes) -> tuple[_ParsedT, int]:
-            parsed = parse(data, model.codec(), context_tokens)
-            return parsed, retained_bytes(vars(parsed))
+    def parse_and_measure(data: bytes) -> tuple[_ParsedT, int]:
+        parsed = parse(data, model.codec(), context_tokens)
+        return parsed, retained_bytes(vars(parsed))
 
-        parsed, parsed_bytes = await body.in_thread(parse_and_measure)
+    parsed, parsed_bytes = await body.in_thread(parse_and_measure)
+    await body.release()
     # The generation raises this to all that the job needs.
     await reservation_of(request).hold("queue", parsed_bytes)
     model.engine.admit(len(parsed.job.requests), client)

@@ -66,7 +66,7 @@ class Tokenizers:
         def release() -> None:
             version.users -= 1
             version.kept_until = 0 if engine.state == "ready" else loop.time() + IDLE_SECONDS
-            self._sweep_later()
+            self.sweep_later()
 
         version.users += 1
         reservation.on_release(release)
@@ -93,7 +93,7 @@ class Tokenizers:
         )
         model.version.kept_until = asyncio.get_running_loop().time() + IDLE_SECONDS
         self._held[model.version] = model
-        self._sweep_later()
+        self.sweep_later()
 
     async def make_room(self) -> bool:
         """Unload the idle on-demand models and drop their codecs. Return whether there were any.
@@ -169,19 +169,20 @@ class Tokenizers:
         for version in self._held:
             version.clear_caches()
 
-    def _sweep_later(self) -> None:
+    def sweep_later(self) -> None:
         def sweep() -> None:
             self._next_sweep = None
             self._drop_unused()
             if any(model.engine.on_demand for model in self._held.values()):
-                self._sweep_later()
+                self.sweep_later()
 
         self._next_sweep = self._next_sweep or asyncio.get_running_loop().call_later(_SWEEP_SECONDS, sweep)
 
     def _drop_unused(self, is_short: bool = False) -> bool:
         now, has_dropped = asyncio.get_running_loop().time(), False
         for version, model in list(self._held.items()):
-            engine, is_replaced = model.engine, version.files != model.engine.files
+            engine = model.engine
+            is_replaced = version.files != engine.files or (model.is_retired and not model.open_requests)
             is_unloaded = engine.state in ("unloaded", "failed") and engine.on_demand
             is_wanted = model in self._waiting or not (
                 is_unloaded and (is_short or now >= version.kept_until)

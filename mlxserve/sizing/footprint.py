@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
+from mlxserve.checkpoint.adapter import read_adapter
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.mtp import Headers, find_head
@@ -82,6 +83,13 @@ class Footprint:
     kept_types: tuple[str, ...] = ()
     converted_types: tuple[str, ...] = ()
     """The quantised types of a GGUF file that stay as they are in it, and those that do not."""
+    most_pool_pages: int | None = None
+    """More pages than this would be of no use to it."""
+
+    def kv_limit_bytes(self, settings: EngineSettings) -> int | None:
+        return (
+            self.most_pool_pages * self.shape.page_bytes if self.most_pool_pages else settings.memory.kv_bytes
+        )
 
     def budget(self, limit_bytes: int) -> Budget:
         """Return the budget of a server that has the limit to itself."""
@@ -283,6 +291,8 @@ def _shallow(
         raise weight_sizes.quantised_twice(settings.model_path)
     loading = weight_sizes.Loading(element_bytes, on_cpu_kernels, settings.quantize_bits, backend.block_types)
     weights_bytes, active_bytes = weight_sizes.weights_bytes(config, stored, loading)
+    if settings.adapter_path and (settings.quantize_bits or weight_sizes.is_quantised(stored)):
+        weights_bytes += read_adapter(settings.adapter_path).most_loaded_bytes
 
     limits = replace(
         step_limits(config.max_position_embeddings, settings, device.is_gpu, backend.kind == "stock_cpu"),
@@ -373,7 +383,8 @@ def mtp_bits(served: Headers, head: Headers, settings: EngineSettings) -> int | 
 def draft_settings(
     config: ModelConfig, tensors: Mapping[str, TensorEntry] | None, settings: EngineSettings
 ) -> EngineSettings:
-    """Return the served model's settings, except that a draft model that is quantised already stays so."""
+    """Return the served model's settings without its adapter. A draft model that is quantised stays so."""
+    settings = replace(settings, adapter_path=None)
     return (
         replace(settings, quantize_bits=None)
         if weight_sizes.is_quantised(weight_sizes.stored_tensors(config, tensors))

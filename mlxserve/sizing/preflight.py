@@ -10,7 +10,10 @@ from pathlib import Path
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.compat.config import CompatConfig, parse_any_config
 from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.encoder import EncoderConfig, read_encoder_config
 from mlxserve.checkpoint.gguf.config import ROPE_DIVISORS
+from mlxserve.checkpoint.gguf.encoder import is_encoder, open_gguf_encoder
+from mlxserve.checkpoint.gguf.header import Header
 from mlxserve.checkpoint.gguf.model import describe_gguf
 from mlxserve.checkpoint.gguf.parts import read_parts
 from mlxserve.checkpoint.mtp import is_sidecar
@@ -21,7 +24,7 @@ from mlxserve.checkpoint.text.embedding import read_embedding
 from mlxserve.core.errors import UserError
 from mlxserve.sizing.compat_probe import Recipe, probe_in_child
 
-AnyHeaders = tuple[ModelConfig | CompatConfig, Mapping[str, TensorEntry] | None]
+AnyHeaders = tuple[ModelConfig | CompatConfig | EncoderConfig, Mapping[str, TensorEntry] | None]
 
 # NVIDIA's older exports say only in this file that their weights are quantised.
 _MODELOPT_FILE = "hf_quant_config.json"
@@ -30,10 +33,8 @@ _MODELOPT_FILE = "hf_quant_config.json"
 def read_headers(path: Path, overrides: str | None = None) -> AnyHeaders:
     """Returns a model's config and its tensors, which are None for a folder that lacks some of its shards."""
     if not path.is_dir():
-        config, tensors = describe_gguf(read_parts(path))
-        tensors.pop(ROPE_DIVISORS, None)
-        return override_gguf(config, overrides), tensors
-    any_config = _read_config(path, (path / _MODELOPT_FILE).exists(), overrides)
+        return gguf_headers(read_parts(path), overrides)
+    any_config = read_any_config(path, overrides)
     if not all((path / name).exists() for name in shard_names(path)):
         return any_config, None
     if not (path / "tokenizer.json").exists():
@@ -41,7 +42,20 @@ def read_headers(path: Path, overrides: str | None = None) -> AnyHeaders:
     tensors = read_tensor_table(path)
     if isinstance(any_config, ModelConfig):
         return with_own_head(any_config, tensors), tensors
-    return any_config.untied() if has_own_head(tensors) else any_config, tensors
+    if isinstance(any_config, CompatConfig) and has_own_head(tensors):
+        return any_config.untied(), tensors
+    return any_config, tensors
+
+
+def gguf_headers(
+    headers: list[Header], overrides: str | None = None
+) -> tuple[ModelConfig | EncoderConfig, Mapping[str, TensorEntry]]:
+    if is_encoder(headers[0]):
+        encoder = open_gguf_encoder(headers, overrides)
+        return encoder.config, encoder.tensors
+    config, tensors = describe_gguf(headers)
+    tensors.pop(ROPE_DIVISORS, None)
+    return override_gguf(config, overrides), tensors
 
 
 def refuse_unrunnable(path: Path, name: str, files: Collection[str] = ()) -> None:
@@ -54,15 +68,19 @@ def refuse_unrunnable(path: Path, name: str, files: Collection[str] = ()) -> Non
         if is_sidecar(path):  # whether it fits shows only beside its model
             return
         if not path.is_dir():
-            describe_gguf(read_parts(path))
-        elif isinstance(config := _read_config(path, _MODELOPT_FILE in files), CompatConfig):
+            gguf_headers(read_parts(path))
+        elif isinstance(config := read_any_config(path, files=files), CompatConfig):
             # mlx-lm's classes check nothing beforehand, so only building one shows that it takes the config.
             probe_in_child(Recipe(config, (), "auto", quantize_bits=None, is_gpu=True, on_cpu_kernels=False))
 
 
-def _read_config(
-    folder: Path, has_modelopt_file: bool, overrides: str | None = None
-) -> ModelConfig | CompatConfig:
+def read_any_config(
+    folder: Path, overrides: str | None = None, files: Collection[str] = ()
+) -> ModelConfig | CompatConfig | EncoderConfig:
+    """`files` are those of its repository, if the folder does not have them all."""
+    if encoder := read_encoder_config(folder, overrides):
+        return encoder
+    has_modelopt_file = _MODELOPT_FILE in files or (folder / _MODELOPT_FILE).exists()
     values, origin = read_model_config(folder, overrides)
     if has_modelopt_file and not values.get("quantization") and not values.get("quantization_config"):
         values["quantization_config"] = {"quant_method": "modelopt"}

@@ -7,6 +7,7 @@ from dataclasses import replace
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.compat.config import CompatConfig
 from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.encoder import EncoderConfig
 from mlxserve.checkpoint.gguf.loaded_formats import LOADED_FORMATS
 from mlxserve.checkpoint.layer_spec import AttentionConfig, LayerSpec, MoeConfig
 from mlxserve.checkpoint.opening import needs_own_decoder
@@ -18,7 +19,7 @@ from mlxserve.sizing.weight_sizes import group_size_for
 _ONE_RANK = "Leave out --tensor-parallel-size and --hostfile."
 
 
-def cannot_split_compat(config: CompatConfig) -> UserError:
+def cannot_split_compat(config: CompatConfig | EncoderConfig) -> UserError:
     return needs_own_decoder("Running on several ranks", config, _ONE_RANK)
 
 

@@ -113,6 +113,18 @@ def weights_bytes(config: ModelConfig, tensors: Mapping[str, Stored], loading: L
     return round(total), round(active)
 
 
+def loaded_bytes(tensors: Mapping[str, Stored], loading: Loading) -> int:
+    """Return the size of tensors that are loaded whole, and each once."""
+
+    def element_bytes(name: str, tensor: Stored) -> float:
+        if tensor.dtype not in loading.block_types:
+            return _bytes_per_element(name, tensor, loading)
+        inputs, size_bytes = block_size(tensor.dtype)
+        return size_bytes / inputs
+
+    return round(sum(math.prod(each.shape) * element_bytes(name, each) for name, each in tensors.items()))
+
+
 def gguf_types(
     config: ModelConfig, tensors: Mapping[str, Stored], loading: Loading
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:

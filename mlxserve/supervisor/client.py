@@ -8,7 +8,7 @@ from mlxserve.core.request import Output, Request
 from mlxserve.core.status import EngineInfo, EngineStats
 
 State = Literal["loading", "ready", "unloaded", "failed"]
-"""The last two are those of a model that loads on demand. Its next request loads it."""
+"""A model that is "unloaded" is loaded by its next request, and so is an on-demand one that has "failed"."""
 REPLACED = "The model's files were replaced during this request. Send it again, and the new model answers."
 
 
@@ -39,6 +39,22 @@ class EngineClient(Protocol):
     @property
     def files(self) -> Stamp:
         """The version of the model's files that the engine serves, or that the next one will."""
+
+    @property
+    def unloads_in_seconds(self) -> float:
+        """How long it stays loaded if no further request comes, which may be infinite."""
+
+    def keep_for(self, seconds: float) -> None:
+        """Sets how long a loaded on-demand model stays without a request, until it next unloads."""
+
+    async def load(self, arrived_at: float) -> None:
+        """Returns once the model is loaded. Raises EngineUnavailableError if it cannot be."""
+
+    async def unload(self) -> bool:
+        """Unloads any model until its next request. Returns False if that waits for open requests to end."""
+
+    def prefilled_tokens(self, request: Request) -> int | None:
+        """How much of an open request's prompt has been read, or None before its first chunk."""
 
     async def check_files(self) -> None:
         """Looks at the files. If they have changed, it fails the open requests and replaces the engine."""

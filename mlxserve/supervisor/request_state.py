@@ -43,6 +43,8 @@ class RequestState:
         self.sent_as: int | None = None
         """Its id while an engine has it. Each sending gets a new one, so late outputs are not taken twice."""
         self.paused_at: float | None = None
+        self.prefilled_tokens: int | None = None
+        """How much of its prompt the engine had read when it last said so."""
         self.crashes = 0
         """How many crashes of the engine it may have caused."""
         self._read = 0

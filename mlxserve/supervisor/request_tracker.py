@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from mlxserve.core import wire
 from mlxserve.core.errors import EngineUnavailableError, RequestFailedError, UserError
@@ -58,6 +58,9 @@ class RequestTracker:
     @property
     def idle_seconds(self) -> float:
         return 0 if self._open else _now() - self._active_at
+
+    def note_activity(self) -> None:
+        self._active_at = _now()
 
     def check_room(self, client: str, sequences: int, most: int) -> None:
         """Refuses them if the queue is full, unless the client would hold at most an even share of it."""
@@ -117,6 +120,14 @@ class RequestTracker:
     def note_stepping(self, request_ids: frozenset[int]) -> None:
         self._stepping = [self._sent[each] for each in sorted(request_ids) if each in self._sent]
 
+    def note_prefilled(self, prefilled: Mapping[int, int]) -> None:
+        for request_id, tokens in prefilled.items():
+            if state := self._sent.get(request_id):
+                state.prefilled_tokens = tokens
+
+    def prefilled_tokens(self, request: Request) -> int | None:
+        return next((state.prefilled_tokens for state in self._open if state.request is request), None)
+
     def note_crash(self, cause: str) -> bool:
         """Detach after a crash that a request may have caused, and return whether that one is found."""
         stepping = [each for each in self._stepping if each in self._open and each.paused_at is None]
@@ -172,7 +183,8 @@ class RequestTracker:
         is_due = state in self._open and state.sent_as is None and state.paused_at is None
         if not (is_due and self._send and state.request and self._quarantine.isolated in (None, state)):
             return
-        if (tokens := len(state.request.prompt) + len(state.generated)) >= self._max_model_len:
+        tokens = len(state.request.prompt) + len(state.generated)
+        if tokens >= state.request.longest_length(self._max_model_len):
             message = (
                 f"The engine restarted with room for {self._max_model_len:,} tokens, and this request has "
                 f"{tokens:,}. Shorten the prompt."

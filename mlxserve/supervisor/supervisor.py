@@ -70,10 +70,12 @@ class Supervisor:
         prefix: str = "",
         files: Stamp = (),
         stamp: Callable[[Stamp], Stamp] | None = None,
+        joins_late: bool = False,
     ) -> None:
         """`prefix` tells its log lines from other models'.
 
-        `stamp` looks at the model's `files` again. Without it they are taken never to change.
+        `stamp` looks at the model's `files` again. Without it they are taken never to change. A pinned model
+        that `joins_late` is new to a running server: its requests wait for it, and its failure ends nothing.
         """
         self.info: EngineInfo | None = None
         self.on_demand = settings.sharing.unloadable
@@ -96,7 +98,10 @@ class Supervisor:
         self._requests = RequestTracker()
         self._watchdog = Watchdog(self._timeouts)
         self._is_stopping = False
-        self._outage = None if self.on_demand else "The model is still loading."
+        self._joins_late = joins_late
+        self._outage = None if self.on_demand or joins_late else "The model is still loading."
+        self._idle_seconds = self._timeouts.idle_seconds
+        self._was_unloaded = False
         self._holds_until = 0.0
         """Until then, requests wait for an outage to end."""
         self._last_exit: ExitCause | None = None
@@ -125,6 +130,25 @@ class Supervisor:
         held_back = len(self._requests) - self._requests.sent
         return replace(stats, waiting=stats.waiting + held_back, restarts_total=self._restarts)
 
+    @property
+    def unloads_in_seconds(self) -> float:
+        return max(self._idle_seconds - self._requests.idle_seconds, 0)
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._requests)
+
+    def keep_for(self, seconds: float) -> None:
+        if self.on_demand and self.state == "ready":
+            self._idle_seconds = seconds
+
+    def set_pinned_siblings(self, siblings: tuple[EngineSettings, ...]) -> None:
+        """The next engine is sized beside these."""
+        self._settings = replace(self._settings, pinned_siblings=siblings)
+
+    def prefilled_tokens(self, request: Request) -> int | None:
+        return self._requests.prefilled_tokens(request)
+
     async def run(
         self,
         on_progress: Callable[[wire.Progress], None],
@@ -138,15 +162,16 @@ class Supervisor:
         self._neighbours = neighbours or self._neighbours
         try:
             while True:
-                if self.on_demand:
+                if self.on_demand or self._was_unloaded:
                     self._awake.release()
                     await self._requests.wait()
+                    self._was_unloaded = False
                 try:
                     with self._awake:
                         crash = await self._run_engine(on_progress, on_ready)
                     must_back_off = crash is not None
                 except UserError as error:
-                    if not self.on_demand and not self._has_loaded:
+                    if not (self.on_demand or self._has_loaded or self._joins_late):
                         raise UserError(f"{self.prefix}{error}") from None
                     if self._lacks_share and self._has_waited and await self._neighbours.make_room():
                         continue
@@ -172,7 +197,8 @@ class Supervisor:
         async with self._looking:
             if (files := await asyncio.to_thread(self._stamp, self.files)) == self.files:
                 return
-            self._log(logging.INFO, "The model's files have changed, and are read anew.")
+            if self.files:
+                self._log(logging.INFO, "The model's files have changed, and are read anew.")
             self.files, self.info, self._must_end = files, None, True
             self._requests.fail_all(REPLACED)
             if self.state == "ready":
@@ -183,12 +209,35 @@ class Supervisor:
     async def unload_if_idle(self) -> bool:
         if not self.on_demand or self.state != "ready" or self._requests:
             return False
+        await self._end_engine("to make room for another model")
+        return True
+
+    async def unload(self) -> bool:
+        if self._requests or self.state == "loading":
+            self._idle_seconds = 0
+            return False
+        if self.state == "ready":
+            await self._end_engine("on request")
+        return True
+
+    async def _end_engine(self, reason: str) -> None:
         self._must_end = True
         self._requests.detach()
-        self._note_unloaded("to make room for another model")
+        self._note_unloaded(reason)
         while self._has_process and self._must_end:
             await asyncio.sleep(_DRAIN_CHECK_SECONDS)
-        return True
+
+    async def load(self, arrived_at: float) -> None:
+        if self.state != "ready":
+            await self.check_files()
+        self._refuse_if_out()
+        while self.state != "ready":
+            await self._wait_for_engine(arrived_at)
+        self._requests.note_activity()
+
+    async def _wait_for_engine(self, arrived_at: float) -> None:
+        with self._requests.open(None, arrived_at) as state:
+            await state.next()
 
     def problem(self) -> str | None:
         if self._is_stopping:
@@ -208,8 +257,7 @@ class Supervisor:
     async def describe(self, arrived_at: float) -> EngineInfo:
         self._refuse_if_out()
         while self.info is None:
-            with self._requests.open(None, arrived_at) as state:
-                await state.next()
+            await self._wait_for_engine(arrived_at)
         return self.info
 
     async def generate(self, request: Request, arrived_at: float) -> AsyncGenerator[Output, None]:
@@ -336,8 +384,8 @@ class Supervisor:
                 return crash
             if self.state == "ready" and self._requests.idle_seconds > self._timeouts.awake_seconds:
                 self._awake.release()
-            if self.state == "ready" and self._requests.idle_seconds > self._timeouts.idle_seconds:
-                self._note_unloaded(f"after {self._timeouts.idle_seconds:g} s without a request")
+            if self.state == "ready" and self._requests.idle_seconds > self._idle_seconds:
+                self._note_unloaded(f"after {self._idle_seconds:g} s without a request")
                 return None
         if self._must_end:
             if reader.done():
@@ -368,11 +416,12 @@ class Supervisor:
         began_at, stage = _now(), ""
         async for message in process.messages():
             match message:
-                case wire.Report(events, stats):
+                case wire.Report(events, stats, prefilled):
                     # One with nothing running is waiting for memory, which --queue-timeout bounds.
                     if events or stats.steps_total != self._stats.steps_total or not stats.running:
                         self._watchdog.reset(was_step=True)
                     self._stats = stats
+                    self._requests.note_prefilled(prefilled)
                     self._requests.deliver(events)
                 case wire.Stepping():
                     self._requests.note_stepping(message.request_ids)
@@ -416,7 +465,8 @@ class Supervisor:
         self._watchdog.reset()
 
     def _note_unloaded(self, reason: str) -> None:
-        self.state, self._last_exit = "unloaded", None
+        self.state, self._last_exit, self._was_unloaded = "unloaded", None, True
+        self._idle_seconds = self._timeouts.idle_seconds
         self._log(logging.INFO, f"Unloaded {reason}.")
 
     def _note_outage(self, reason: str) -> None:

@@ -1,10 +1,12 @@
 """Brings together all that converts between one model's text and its tokens."""
 
+import functools
 import os
 from array import array
 from collections.abc import Callable, Sequence
 
 from mlxserve.checkpoint.text.assets import TextAssets
+from mlxserve.checkpoint.text.fill_marks import find_fill_marks
 from mlxserve.checkpoint.text.turn_ends import turn_ends
 from mlxserve.core.errors import UserError
 from mlxserve.text.calls.format import CallFormat
@@ -16,6 +18,7 @@ from mlxserve.text.calls.names import detect, parser_name
 from mlxserve.text.calls.xml_calls import Glm, QwenXml
 from mlxserve.text.defaults import RequestDefaults
 from mlxserve.text.prompt.escaping import Prompt
+from mlxserve.text.prompt.infill import Infill
 from mlxserve.text.prompt.pieces import ByteCache
 from mlxserve.text.prompt.reserved import ReservedTokens
 from mlxserve.text.prompt.template import ChatTemplate, Conversation
@@ -42,6 +45,11 @@ def call_format(name: str, template: str) -> CallFormat:
     if name in _BY_TEMPLATE:
         return _BY_TEMPLATE[name](template)
     return _OWN[name]() if name in _OWN else MlxLmFormat(name)
+
+
+def thinks(template: str, reasoning_parser: str | None) -> bool:
+    """Tell whether a model with this template has thinking that can be told from its answer."""
+    return bool(reasoning_parser or detect_tags(template) or detect(template, lambda token: True) == "openai")
 
 
 class TextCodec:
@@ -87,6 +95,7 @@ class TextCodec:
             self._template = ChatTemplate(
                 source, assets.special_tokens, self.call_format, is_native, self.call_cache, self._reserved
             )
+        self.has_template = source is not None
         self._assumed_thinking = Thinking.OPEN if reasoning_parser == OPEN_PARSER else Thinking.OPTIONAL
         self.knows_effort = "reasoning_effort" in (source or "")
         self.assets = assets
@@ -110,6 +119,12 @@ class TextCodec:
         self.end_tokens = assets.stop_token_ids.union(token for token in ends if token is not None)
         if chat_template is not None:
             self.end_tokens |= turn_ends(chat_template, assets.tokenizer, dict(assets.special_tokens))
+
+    @functools.cached_property
+    def infill(self) -> Infill | None:
+        """None for a model without the marks for filling in the middle."""
+        marks = find_fill_marks(self.vocabulary.added)
+        return marks and Infill(self.assets, marks, self.call_format, self.token_cache)
 
     def encode(self, text: str | Prompt, add_special_tokens: bool) -> list[int]:
         """Tokenise a short text. A list takes ten times the memory of what `encode_packed` returns."""

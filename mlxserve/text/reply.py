@@ -13,7 +13,7 @@ from mlxserve.text.parts import AnswerText, CallStart, ReasoningText, ReplyPart
 from mlxserve.text.prompt.call_text_cache import CallTextCache
 from mlxserve.text.prompt.pieces import ByteCache
 from mlxserve.text.reasoning import ReasoningSplitter
-from mlxserve.text.stops import StopStrings
+from mlxserve.text.stops import LineLimits, LineStops, StopStrings
 from mlxserve.text.thinking_tags import THINK
 from mlxserve.text.vocabulary import Detokenizer
 
@@ -32,6 +32,7 @@ class ReplyFormat:
     skip_special_tokens: bool = True
     streamed: bool = False
     """The client may hear of a call before it is whole."""
+    line_limits: LineLimits | None = None
 
     @property
     def held_chars(self) -> float:
@@ -89,7 +90,8 @@ class ReplyReader:
             )
             hidden -= codec.call_tokens
         self._detokenizer = Detokenizer(codec.vocabulary, hidden, request.prompt)
-        self._stops = StopStrings(reply_format.stop, reply_format.keep_stop)
+        stops, limits = (reply_format.stop, reply_format.keep_stop), reply_format.line_limits
+        self._stops = LineStops(*stops, limits) if limits else StopStrings(*stops)
         # Gemma's and Mistral's tags are special tokens, which only the splitter may see.
         self._opening_token = self._closing_token = None
         if shape.tags and not shape.output:

@@ -1,6 +1,9 @@
 """Finds stop strings in a reply, however its text is split into tokens."""
 
+import math
+import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 
 def partial_match_start(text: str, marker: str) -> int:
@@ -45,3 +48,45 @@ class StopStrings:
             if start >= 0:
                 matches.append((start + len(stop), start))
         return min(matches, default=None)
+
+
+@dataclass(frozen=True, slots=True)
+class LineLimits:
+    """Ends a fill between two lines, as llama.cpp's editors ask."""
+
+    least_indent: int = 0
+    """A further line that is indented by fewer characters has left the block."""
+    most_seconds: float = math.inf
+    """No further line is begun this long after the first token."""
+
+
+class LineStops(StopStrings):
+    """Also stops by `LineLimits`. A line's indentation is held back until its first character comes."""
+
+    def __init__(self, stops: Sequence[str], keep_match: bool, limits: LineLimits) -> None:
+        super().__init__(stops, keep_match)
+        self._limits = limits
+        self._deadline: float | None = None
+        self._indent: str | None = None
+        """What the present line has so far, while that is blank. The first line continues the prefix."""
+
+    def push(self, text: str, armed: bool = True) -> str:
+        self._deadline = self._deadline or time.monotonic() + self._limits.most_seconds
+        kept = ""
+        for character in super().push(text, armed):
+            if self._indent is not None and character in " \t":
+                self._indent += character
+                continue
+            has_left = self._indent is not None and len(self._indent) < self._limits.least_indent
+            if (has_left and character not in "\r\n") or (
+                character == "\n" and time.monotonic() > self._deadline
+            ):
+                self.matched = "\n"
+                return kept
+            kept += (self._indent or "") + character
+            self._indent = "" if character == "\n" else None
+        return kept
+
+    def flush(self) -> str:
+        indent, self._indent = self._indent or "", None
+        return indent + super().flush()

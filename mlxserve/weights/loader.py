@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxserve.checkpoint.adapter import Adapter
 from mlxserve.checkpoint.checkpoint import Checkpoint
 from mlxserve.checkpoint.gguf.loaded_formats import LOADED_FORMATS
 from mlxserve.checkpoint.layer_spec import FLOAT32_BYTES, DeltaShape
@@ -15,6 +16,7 @@ from mlxserve.core.errors import UserError
 from mlxserve.core.wire import Progress
 from mlxserve.ops.base import DeltaWeights, Linear, Matrix, Ops, Tensor
 from mlxserve.sizing.weight_sizes import group_size_for, quantised_twice
+from mlxserve.weights.adapter import AdapterReader
 from mlxserve.weights.gguf.reader import GgufReader
 from mlxserve.weights.layout import LayoutReader
 from mlxserve.weights.matrices import concatenate
@@ -63,7 +65,12 @@ class Loader:
     """Gives a model its `Parameters` from a checkpoint, and counts their bytes."""
 
     def __init__(
-        self, checkpoint: Checkpoint, ops: Ops, quantize_bits: int | None, report: Callable[[Progress], None]
+        self,
+        checkpoint: Checkpoint,
+        ops: Ops,
+        quantize_bits: int | None,
+        report: Callable[[Progress], None],
+        adapter: Adapter | None = None,
     ) -> None:
         require_written_ends(checkpoint)
         self._checkpoint = checkpoint
@@ -73,6 +80,8 @@ class Loader:
         files = _READERS[checkpoint.format](checkpoint, ops)
         config = checkpoint.config
         share: Reader = ShardReader(config, config.shard, files) if config.shard else files
+        if adapter:
+            share = AdapterReader(adapter, config, share, ops, will_quantize=quantize_bits is not None)
         self._reader: Reader = LayoutReader(checkpoint, share, ops)
         self._total_bytes = sum(
             entry.size_bytes
@@ -167,6 +176,8 @@ class Loader:
         if matrix.bits:
             raise quantised_twice(self._checkpoint.path)
         if group_size := group_size_for(matrix.inputs):
-            return self._ops.quantize(matrix, self._quantize_bits, group_size)
+            return replace(
+                self._ops.quantize(matrix, self._quantize_bits, group_size), adapter=matrix.adapter
+            )
         self._left_unquantised += 1
         return matrix

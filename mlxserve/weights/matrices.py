@@ -17,7 +17,9 @@ _ARRAYS = ("weight", "scales", "biases")
 def rearranged(matrix: Matrix, change: Callable[[mx.array], mx.array]) -> Matrix:
     """`change` may move whole rows or experts, since the three arrays agree on every axis but the last."""
     arrays: dict[str, Any] = {name: change(a) for name in _ARRAYS if (a := getattr(matrix, name)) is not None}
-    return replace(matrix, **arrays)
+    return replace(
+        matrix, adapter=matrix.adapter and (matrix.adapter[0], change(matrix.adapter[1])), **arrays
+    )
 
 
 def with_rows(matrix: Matrix, order: NDArray[np.intp]) -> Matrix:
@@ -31,5 +33,7 @@ def concatenate(pieces: Sequence[Matrix]) -> Matrix:
         for name in _ARRAYS
         if getattr(pieces[0], name) is not None
     }
+    if adapters := [piece.adapter for piece in pieces if piece.adapter]:
+        arrays["adapter"] = tuple(mx.concatenate(list(half)) for half in zip(*adapters, strict=True))
     mx.eval(arrays)
     return replace(pieces[0], **arrays)

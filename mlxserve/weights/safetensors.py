@@ -1,6 +1,6 @@
 """Reads a safetensors checkpoint one module at a time."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -69,57 +69,27 @@ def decoder_prefix(checkpoint: Checkpoint) -> str:
     return next((prefix for prefix in nested if f"{prefix}norm.weight" in checkpoint.tensors), "model.")
 
 
-class SafetensorsReader:
-    """Finds each module in the files, however they nest the decoder and store its experts."""
+class SafetensorsFiles:
+    """Reads tensors by their names in the files, and checks their types and shapes."""
 
-    def __init__(self, checkpoint: Checkpoint, ops: Ops) -> None:
-        self._origin = checkpoint.path
-        self._table = checkpoint.tensors
-        self._config = checkpoint.config
-        self._ops = ops
-        self._decoder_prefix = decoder_prefix(checkpoint)
+    def __init__(
+        self,
+        origin: Path,
+        table: Mapping[str, TensorEntry],
+        ops: Ops,
+        fp8_block: tuple[int, int] | None = None,
+    ) -> None:
+        self._origin, self._table, self._ops, self._fp8_block = origin, table, ops, fp8_block
         self._files: dict[Path, dict[str, mx.array]] = {}
-        self._up_halves: dict[str, mx.array] = {}
         self._fp8_bytes = self._affine_bytes = 0
-        self.unread = set(self._table)
+        self.unread = set(table)
         self.read_bytes = 0
 
-    def has(self, name: str) -> bool:
-        return self._stored_name(name) in self._table
-
     def floats(self, name: str, *shape: int) -> mx.array:
-        name = self._stored_name(name)
-        if name.endswith("_proj.bias") and self._is_interleaved(name):
-            return self._interleaved(name.removesuffix(".bias"), "_bias", self._floats, *shape)
         return self._floats(name, *shape)
 
-    def matrix(self, module: str, outputs: int, inputs: int, cut: Cut = WHOLE) -> Matrix:
-        return self._matrix(self._stored_name(module), cut, outputs, inputs)
-
-    def experts(
-        self, module: str, count: int, outputs: int, inputs: int, cut: Cut = WHOLE
-    ) -> Iterator[Matrix]:
-        module = self._stored_name(module)
-        if f"{module}.weight" in self._table:
-            yield self._matrix(module, cut, count, outputs, inputs)
-            return
-        if self._is_interleaved(module):
-            yield self._interleaved_experts(module, count, outputs, inputs)
-            return
-        block, _, projection = module.partition(".switch_mlp.")
-        for gate_up, down in _FUSED_EXPERTS:
-            if f"{block}.{gate_up}" in self._table:
-                name = f"{block}.{down if projection == 'down_proj' else gate_up}"
-                yield Matrix(self._fused(name, projection, cut, count, outputs, inputs))
-                return
-        for expert in range(count):
-            name = f"{block}.experts.{expert}.{projection}"
-            if cut.experts and expert not in cut.experts:
-                for part in {f"{name}.{part}" for part in _MATRIX_PARTS} & self.unread:
-                    self._count(part)
-                continue
-            matrix = self._matrix(name, replace(cut, experts=None), outputs, inputs)
-            yield rearranged(matrix, lambda array: mx.expand_dims(array, 0))
+    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
+        return self._matrix(module, WHOLE, outputs, inputs)
 
     def conversions(self) -> list[str]:
         if not self._fp8_bytes:
@@ -127,61 +97,9 @@ class SafetensorsReader:
         sizes = f"{format_size(self._fp8_bytes)} -> {format_size(self._affine_bytes)}"
         return [f"FP8 requantised to {FP8_LOADED_BITS}-bit: {sizes}"]
 
-    def _stored_name(self, module: str) -> str:
-        if module.startswith("model."):
-            module = self._decoder_prefix + module.removeprefix("model.")
-        elif self._decoder_prefix.startswith("language_model."):
-            module = f"language_model.{module}"
-        rename = self._config.tensor_rules.safetensors_name
-        return rename(module, self._table) if rename else module
-
-    def _fused(self, name: str, projection: str, cut: Cut, count: int, outputs: int, inputs: int) -> mx.array:
-        if projection == "down_proj":
-            return self._floats(name, count, outputs, inputs, cut=cut)
-        if cut != WHOLE:
-            rows, first = cut.outputs or range(outputs), outputs * (projection == "up_proj")
-            half = replace(cut, outputs=range(first + rows.start, first + rows.stop))
-            return self._floats(name, count, 2 * outputs, inputs, cut=half)
-        if projection == "up_proj":
-            return self._up_halves.pop(name)
-        gate, self._up_halves[name] = mx.split(self._floats(name, count, 2 * outputs, inputs), 2, axis=1)
-        return gate
-
-    def _is_interleaved(self, name: str) -> bool:
-        return self._config.tensor_rules.interleaves_experts and ".switch_mlp." in name
-
-    def _interleaved_experts(self, module: str, count: int, outputs: int, inputs: int) -> Matrix:
-        form = FP4_FORMATS["mxfp4"]
-        if f"{module.partition('.switch_mlp.')[0]}.experts.down_proj_blocks" not in self._table:
-
-            def transposed(name: str, count: int, outputs: int, inputs: int) -> mx.array:
-                return self._floats(name, count, inputs, outputs).swapaxes(1, 2)
-
-            return Matrix(self._interleaved(module, "", transposed, count, outputs, inputs))
-        groups = (count, outputs, inputs // form.group_size)
-        blocks = self._interleaved(module, "_blocks", self._bytes, *groups, form.group_size * form.bits // 8)
-        scales = self._interleaved(module, "_scales", self._bytes, *groups)
-        return Matrix(
-            blocks.flatten(2).view(mx.uint32), scales, None, form.bits, form.group_size, mode=form.mode
-        )
-
-    def _interleaved(
-        self, module: str, suffix: str, read: Callable[..., mx.array], count: int, outputs: int, *rest: int
-    ) -> mx.array:
-        """Return a projection's part of a tensor in which the rows of gates and ups alternate."""
-        block, _, projection = module.partition(".switch_mlp.")
-        if projection == "down_proj":
-            return mx.contiguous(read(f"{block}.experts.down_proj{suffix}", count, outputs, *rest))
-        name = f"{block}.experts.gate_up_proj{suffix}"
-        if projection == "up_proj":
-            return self._up_halves.pop(name)
-        both = read(name, count, 2 * outputs, *rest)
-        self._up_halves[name] = mx.contiguous(both[:, 1::2])
-        return mx.contiguous(both[:, ::2])
-
     def _matrix(self, module: str, cut: Cut, *shape: int) -> Matrix:
-        if self._config.fp8_block and f"{module}.weight_scale_inv" in self._table:
-            return self._fp8(module, cut, shape, self._config.fp8_block)
+        if self._fp8_block and f"{module}.weight_scale_inv" in self._table:
+            return self._fp8(module, cut, shape, self._fp8_block)
         if scales := self._table.get(f"{module}.scales"):
             return self._fp4(module, cut, shape) if scales.dtype == "U8" else self._affine(module, cut, shape)
         return Matrix(self._floats(f"{module}.weight", *shape, cut=cut))
@@ -279,3 +197,102 @@ class SafetensorsReader:
             f"{self._origin}: {name} has the shape {list(self._table[name].shape)}, where the config calls "
             f"for {list(wanted)}. Check that config.json belongs to these weights."
         )
+
+
+class SafetensorsReader(SafetensorsFiles):
+    """Finds each module of a decoder in the files, however they nest it and store its experts."""
+
+    def __init__(self, checkpoint: Checkpoint, ops: Ops) -> None:
+        super().__init__(checkpoint.path, checkpoint.tensors, ops, checkpoint.config.fp8_block)
+        self._config = checkpoint.config
+        self._decoder_prefix = decoder_prefix(checkpoint)
+        self._up_halves: dict[str, mx.array] = {}
+
+    def has(self, name: str) -> bool:
+        return self._stored_name(name) in self._table
+
+    def floats(self, name: str, *shape: int) -> mx.array:
+        name = self._stored_name(name)
+        if name.endswith("_proj.bias") and self._is_interleaved(name):
+            return self._interleaved(name.removesuffix(".bias"), "_bias", self._floats, *shape)
+        return self._floats(name, *shape)
+
+    def matrix(self, module: str, outputs: int, inputs: int, cut: Cut = WHOLE) -> Matrix:
+        return self._matrix(self._stored_name(module), cut, outputs, inputs)
+
+    def experts(
+        self, module: str, count: int, outputs: int, inputs: int, cut: Cut = WHOLE
+    ) -> Iterator[Matrix]:
+        module = self._stored_name(module)
+        if f"{module}.weight" in self._table:
+            yield self._matrix(module, cut, count, outputs, inputs)
+            return
+        if self._is_interleaved(module):
+            yield self._interleaved_experts(module, count, outputs, inputs)
+            return
+        block, _, projection = module.partition(".switch_mlp.")
+        for gate_up, down in _FUSED_EXPERTS:
+            if f"{block}.{gate_up}" in self._table:
+                name = f"{block}.{down if projection == 'down_proj' else gate_up}"
+                yield Matrix(self._fused(name, projection, cut, count, outputs, inputs))
+                return
+        for expert in range(count):
+            name = f"{block}.experts.{expert}.{projection}"
+            if cut.experts and expert not in cut.experts:
+                for part in {f"{name}.{part}" for part in _MATRIX_PARTS} & self.unread:
+                    self._count(part)
+                continue
+            matrix = self._matrix(name, replace(cut, experts=None), outputs, inputs)
+            yield rearranged(matrix, lambda array: mx.expand_dims(array, 0))
+
+    def _stored_name(self, module: str) -> str:
+        if module.startswith("model."):
+            module = self._decoder_prefix + module.removeprefix("model.")
+        elif self._decoder_prefix.startswith("language_model."):
+            module = f"language_model.{module}"
+        rename = self._config.tensor_rules.safetensors_name
+        return rename(module, self._table) if rename else module
+
+    def _fused(self, name: str, projection: str, cut: Cut, count: int, outputs: int, inputs: int) -> mx.array:
+        if projection == "down_proj":
+            return self._floats(name, count, outputs, inputs, cut=cut)
+        if cut != WHOLE:
+            rows, first = cut.outputs or range(outputs), outputs * (projection == "up_proj")
+            half = replace(cut, outputs=range(first + rows.start, first + rows.stop))
+            return self._floats(name, count, 2 * outputs, inputs, cut=half)
+        if projection == "up_proj":
+            return self._up_halves.pop(name)
+        gate, self._up_halves[name] = mx.split(self._floats(name, count, 2 * outputs, inputs), 2, axis=1)
+        return gate
+
+    def _is_interleaved(self, name: str) -> bool:
+        return self._config.tensor_rules.interleaves_experts and ".switch_mlp." in name
+
+    def _interleaved_experts(self, module: str, count: int, outputs: int, inputs: int) -> Matrix:
+        form = FP4_FORMATS["mxfp4"]
+        if f"{module.partition('.switch_mlp.')[0]}.experts.down_proj_blocks" not in self._table:
+
+            def transposed(name: str, count: int, outputs: int, inputs: int) -> mx.array:
+                return self._floats(name, count, inputs, outputs).swapaxes(1, 2)
+
+            return Matrix(self._interleaved(module, "", transposed, count, outputs, inputs))
+        groups = (count, outputs, inputs // form.group_size)
+        blocks = self._interleaved(module, "_blocks", self._bytes, *groups, form.group_size * form.bits // 8)
+        scales = self._interleaved(module, "_scales", self._bytes, *groups)
+        return Matrix(
+            blocks.flatten(2).view(mx.uint32), scales, None, form.bits, form.group_size, mode=form.mode
+        )
+
+    def _interleaved(
+        self, module: str, suffix: str, read: Callable[..., mx.array], count: int, outputs: int, *rest: int
+    ) -> mx.array:
+        """Return a projection's part of a tensor in which the rows of gates and ups alternate."""
+        block, _, projection = module.partition(".switch_mlp.")
+        if projection == "down_proj":
+            return mx.contiguous(read(f"{block}.experts.down_proj{suffix}", count, outputs, *rest))
+        name = f"{block}.experts.gate_up_proj{suffix}"
+        if projection == "up_proj":
+            return self._up_halves.pop(name)
+        both = read(name, count, 2 * outputs, *rest)
+        self._up_halves[name] = mx.contiguous(both[:, 1::2])
+        return mx.contiguous(both[:, ::2])

@@ -5,6 +5,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxserve.checkpoint.checkpoint import Checkpoint, TensorEntry
+from mlxserve.checkpoint.encoder import EncoderCheckpoint
 from mlxserve.checkpoint.opening import CompatCheckpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import MIB
@@ -20,7 +21,7 @@ def require_written_norm(origin: Path, name: str, norm: mx.array) -> None:
         raise _unfinished(origin, f"{name} is all zeros")
 
 
-def require_written_ends(checkpoint: Checkpoint | CompatCheckpoint) -> None:
+def require_written_ends(checkpoint: Checkpoint | CompatCheckpoint | EncoderCheckpoint) -> None:
     """Not every file has a norm near its end: the output matrix often has a shard to itself."""
     in_order = sorted(checkpoint.tensors.items(), key=lambda item: item[1].offset_bytes)
     for name, entry in {entry.path: (name, entry) for name, entry in in_order}.values():

@@ -17,8 +17,6 @@ from urllib.parse import quote
 
 import httpx
 
-from tests.server.openapi import operations
-
 _NAMES = ["f", "f", "f", "g", "7"]
 _TEXTS = [
     *("", " ", "Hello", "é🦩\u0301\u2028", "\0\x1b[0m", "a" * 300, "{{ 1 / 0 }}%s{0}", "../..", "\ue000"),
@@ -114,9 +112,17 @@ def _free_object(rng, depth):
     return {key: value(key) for key in (*keys, *rng.sample(_FREE_KEYS, rng.randrange(3)))}
 
 
-def requests(seed, count):
+def operations(client):
+    """Each method and route in the server's own schema, with the schema of any body."""
+    for route, methods in client.get("/openapi.json").json()["paths"].items():
+        for method, operation in methods.items():
+            body = operation.get("requestBody")
+            yield method.upper(), route, body and body["content"]["application/json"]["schema"]
+
+
+def requests(routes, seed, count):
     """Each is a method, a route, a path and a body."""
-    rng, routes = random.Random(seed), list(operations())
+    rng = random.Random(seed)
     weights = [5 + len(str(schema)) ** 0.5 / 5 if schema else 0.5 for _, _, schema in routes]
     for method, route, schema in rng.choices(routes, weights, k=count):
         path = re.sub(r"\{\w+\}", quote(rng.choice(_TEXTS), safe=""), route)
@@ -137,7 +143,7 @@ def fuzz(client, seed, count):
         return route, response.status_code, has_failed and f"{method} {path} {body}\n{response.text[-300:]}"
 
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(send, requests(seed, count)))
+        results = list(pool.map(send, requests(list(operations(client)), seed, count)))
     return Counter((route, status) for route, status, _ in results), [text for *_, text in results if text]
 
 

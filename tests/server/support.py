@@ -22,6 +22,7 @@ from mlxserve.server.http.access import Access
 from mlxserve.server.http.connection import Connection
 from mlxserve.server.memory import RequestMemory
 from mlxserve.server.model import ServedModel
+from mlxserve.server.registry import ModelRegistry
 from tests import waiting
 from tests.text.support import ids
 
@@ -70,7 +71,7 @@ class ScriptedEngine:
     def reset(self):
         self.info, self.stats, self.trouble, self.state = INFO, EngineStats(), None, "ready"
         self.requests, self.running, self.cached_tokens, self.queue_limit = [], 0, 0, 1000
-        self.forgotten = []
+        self.forgotten, self.kept_seconds, self.prefilled = [], None, None
         self.score = lambda token: -token / 1024  # exact in float32, as an engine's are
         self.say("Hi there")
 
@@ -84,6 +85,21 @@ class ScriptedEngine:
 
     async def unload_if_idle(self):
         return False
+
+    unloads_in_seconds = 60.0
+
+    def keep_for(self, seconds):
+        self.kept_seconds = seconds
+
+    async def load(self, arrived_at):
+        self.state = "ready"
+
+    async def unload(self):
+        self.state = "unloaded"
+        return True
+
+    def prefilled_tokens(self, request):
+        return self.prefilled
 
     def problem(self):
         return self.trouble
@@ -175,7 +191,7 @@ class Endpoint:
 def serve(codec, others=(), room_bytes=1 << 40, **access):
     engine = ScriptedEngine(codec.assets)
     app = create_app(
-        [ServedModel(MODEL, engine, lambda: codec, codec.defaults), *others],
+        ModelRegistry([ServedModel(MODEL, engine, lambda: codec, codec.defaults), *others]),
         lambda: MEMORY,
         Access(**access),
         RequestMemory(FixedRoom(room_bytes)),

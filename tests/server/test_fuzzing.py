@@ -1,8 +1,7 @@
 import itertools
 
 from tests.server import agents
-from tests.server.fuzzing import fuzz
-from tests.server.openapi import operations
+from tests.server.fuzzing import fuzz, operations
 
 
 def test_no_request_is_a_server_error(qwen):
@@ -12,5 +11,5 @@ def test_no_request_is_a_server_error(qwen):
     )
     statuses, failures = fuzz(qwen.http, seed=0, count=400)
     assert failures == []
-    for method, route, _ in operations():
+    for method, route, _ in operations(qwen.http):
         assert method != "POST" or (statuses[route, 200] and statuses[route, 400]), route

@@ -17,6 +17,7 @@ from mlxserve.server.http.access import Access
 from mlxserve.server.memory import FixedRoom, RequestMemory
 from mlxserve.server.model import ServedModel
 from mlxserve.server.openai import chat
+from mlxserve.server.registry import ModelRegistry
 from mlxserve.text.codec import TextCodec
 from tests.server.support import HELLO, INFO, MEMORY, MODEL, ScriptedEngine, serve, wait_for
 from tests.text.support import smollm_assets
@@ -60,7 +61,9 @@ class Front:
     def __init__(self, codec, room_bytes=1 << 40):
         self.engine = LongEngine(codec.assets)
         model = ServedModel(MODEL, self.engine, lambda: codec, codec.defaults)
-        self.app = create_app([model], lambda: MEMORY, Access(), RequestMemory(FixedRoom(room_bytes)))
+        self.app = create_app(
+            ModelRegistry([model]), lambda: MEMORY, Access(), RequestMemory(FixedRoom(room_bytes))
+        )
         self.memory = self.app.state.request_memory
 
     async def post(self, path, body, write=None):

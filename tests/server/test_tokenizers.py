@@ -22,7 +22,7 @@ CHAT = "/v1/chat/completions"
 @pytest.fixture
 def lazy(api, monkeypatch):
     """Starts a server with on-demand models `a` and `b`, beside the pinned one."""
-    pinned = api.app.state.models[0].make_codec()
+    pinned = next(iter(api.app.state.models)).make_codec()
     monkeypatch.setattr(tokenizers, "_SWEEP_SECONDS", 0.01)
     seen = SimpleNamespace(codecs=[], booked=[], engines={}, while_reading=lambda: None)
 

@@ -49,6 +49,11 @@ class Array:
     def __repr__(self) -> str:
         return f"a list of {self.count:,} {'strings' if self.item_type == _STRING else 'numbers'}"
 
+    def __contains__(self, text: object) -> bool:
+        """Search a list of strings without unpacking it."""
+        data = str(text).encode()
+        return _LENGTH.pack(len(data)) + data in self.data
+
     def unpack(self) -> list[Any]:
         """Raises UnicodeDecodeError if a string is not UTF-8."""
         if self.item_type != _STRING:

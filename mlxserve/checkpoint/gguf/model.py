@@ -52,7 +52,10 @@ def _kv_rows(fields: Fields, architecture: str) -> int:
 
 def open_gguf(path: Path, overrides: str | None = None) -> Checkpoint:
     """`path` may be any part. The checkpoint's own path is the first."""
-    headers = read_parts(path)
+    return gguf_checkpoint(read_parts(path), overrides)
+
+
+def gguf_checkpoint(headers: list[Header], overrides: str | None) -> Checkpoint:
     config, tensors = describe_gguf(headers)
     if entry := tensors.pop(ROPE_DIVISORS, None):
         config = config.with_rope(

@@ -1,5 +1,6 @@
 """Reads the tokenizer, chat template, stop tokens and sampling defaults in a GGUF file's metadata."""
 
+from collections.abc import Container
 from typing import Any
 
 from gguf import TokenType
@@ -7,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer, processors
 
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.gguf.byte_level import build_byte_level, read_pre_tokenizer
-from mlxserve.checkpoint.gguf.header import Header
+from mlxserve.checkpoint.gguf.header import Array, Header
 from mlxserve.checkpoint.gguf.sentencepiece import build_sentencepiece
 from mlxserve.checkpoint.gguf.vocabulary import (
     END_MARKERS,
@@ -16,12 +17,13 @@ from mlxserve.checkpoint.gguf.vocabulary import (
     read_list,
     read_vocabulary,
 )
-from mlxserve.checkpoint.text.assets import TextAssets, join_templates
-from mlxserve.checkpoint.text.chat_formats import GEMMA4, ChatFormat
+from mlxserve.checkpoint.text.assets import TextAssets, TextSummary, join_templates
+from mlxserve.checkpoint.text.chat_formats import GEMMA4, ChatFormat, find_chat_format
 from mlxserve.checkpoint.text.embedding import read_gguf_embedding
 from mlxserve.checkpoint.text.generation import TokenRules
 from mlxserve.checkpoint.text.sampling import LLAMA_CPP_PENALTY_WINDOW, default_sampling, sampling_values
 from mlxserve.checkpoint.text.turn_ends import turn_ends
+from mlxserve.core.request import Sampling
 
 _TEMPLATE_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _STOP_ROLES = ("eos", "eot", "eom")
@@ -48,6 +50,29 @@ def require_known_tokenizer(fields: Fields) -> None:
         read_pre_tokenizer(fields)
 
 
+def listed_tokens(fields: Fields) -> Container[str]:
+    return tokens if isinstance(tokens := fields.get("tokenizer.ggml.tokens"), Array) else ()
+
+
+def read_text_summary(fields: Fields) -> TextSummary:
+    template, _ = _template(fields, find_chat_format(listed_tokens(fields)))
+    return TextSummary(template, *_sampling(fields, template), reply_defaults={})
+
+
+def _template(fields: Fields, known: ChatFormat | None) -> tuple[str | None, str]:
+    """Return the chat template, and the name of its format if it is a built-in one."""
+    own = _own_template(fields)
+    if not own and known and fields.text("general.architecture") in known.architectures:
+        return _builtin_template(fields, known), known.name
+    return own, ""
+
+
+def _sampling(fields: Fields, template: str | None) -> tuple[Sampling, str]:
+    return default_sampling(
+        _own_sampling(fields), "the GGUF file", fields.text("general.architecture"), template
+    )
+
+
 def read_text_assets(header: Header, embedding_rows: int | None = None) -> TextAssets:
     """Added tokens beyond the `embedding_rows` are left out, unless the chat template writes them."""
     fields = header.fields
@@ -63,10 +88,8 @@ def read_text_assets(header: Header, embedding_rows: int | None = None) -> TextA
     _add_tokens(tokenizer, vocabulary)
     # Gemma 4 needs its BOS, and llama.cpp too overrules the early files that say otherwise.
     add_bos = _wrap_texts(tokenizer, fields, roles, add_bos, needs_bos=model == "gemma4" and "bos" in roles)
-    template, builtin = own_template, ""
-    if not template and (known := vocabulary.chat_format) and architecture in known.architectures:
-        template, builtin = _builtin_template(fields, known), known.name
-    sampling, source = default_sampling(_own_sampling(fields), "the GGUF file", architecture, template)
+    template, builtin = _template(fields, vocabulary.chat_format)
+    sampling, source = _sampling(fields, template)
     special = {
         name: vocabulary.tokens[roles[role]] for role, name in _TEMPLATE_VARIABLES.items() if role in roles
     }

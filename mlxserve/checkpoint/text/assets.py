@@ -1,5 +1,6 @@
 """Reads all in a checkpoint that concerns text: tokenizer, chat template, stop tokens and sampling."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +31,26 @@ from mlxserve.checkpoint.text.turn_ends import turn_ends
 from mlxserve.core.request import Sampling
 
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+
+
+@dataclass(frozen=True)
+class TextSummary:
+    """Holds the fields of `TextAssets` that can be read without building its tokenizer."""
+
+    chat_template: str | None
+    sampling: Sampling
+    sampling_source: str
+    reply_defaults: Mapping[str, Any]
+
+
+class ListedTokens:
+    """Tells whether a tokenizer.json has a token by searching its bytes, in a hundredth of the time."""
+
+    def __init__(self, folder: Path) -> None:
+        self._data = (folder / "tokenizer.json").read_bytes()
+
+    def __contains__(self, token: object) -> bool:
+        return any(json.dumps(token, ensure_ascii=each).encode() in self._data for each in (False, True))
 
 
 @dataclass(frozen=True)
@@ -65,21 +86,30 @@ class TextAssets:
         return vocab_size_of(self.tokenizer)
 
 
+def read_text_summary(folder: Path, overrides: str | None = None) -> TextSummary:
+    template, (config, _) = (
+        _chat_template(folder, read_tokenizer_settings(folder)),
+        read_model_config(folder, overrides),
+    )
+    values, path = read_generation_values(folder, config)
+    generation = Fields(values, str(path))
+    refuse_other_decoding(generation)
+    own_values = sampling_values(values, str(path)) | sampling_values(values, str(path), CUTOFF_RANGES)
+    sampling, source = default_sampling(own_values, path.name, config.get("model_type"), template)
+    return TextSummary(template, sampling, source, read_reply_defaults(generation))
+
+
 def read_text_assets(folder: Path, overrides: str | None = None) -> TextAssets:
     settings, (config, _) = read_tokenizer_settings(folder), read_model_config(folder, overrides)
     inner = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
-    template, special = _chat_template(folder, settings), named_tokens(settings)
+    summary, special = read_text_summary(folder, overrides), named_tokens(settings)
+    template = summary.chat_template
     needed_text = " ".join([template or "", special.get("bos_token", ""), special.get("eos_token", "")])
     rows = inner.get("vocab_size", config.get("vocab_size"))
     tokenizer = without_surplus_tokens(read_tokenizer(folder, settings), rows, needed_text)
     vocab_size = vocab_size_of(tokenizer)
 
     values, path = read_generation_values(folder, config)
-    generation = Fields(values, str(path))
-    refuse_other_decoding(generation)
-    own_values = sampling_values(values, str(path)) | sampling_values(values, str(path), CUTOFF_RANGES)
-    sampling, source = default_sampling(own_values, path.name, config.get("model_type"), template)
-
     # The files often disagree, and a missed stop token makes a model ramble on: take them all.
     stops: list[Any] = [*turn_ends(template, tokenizer, special)]
     stops += [tokenizer.token_to_id(special["eos_token"])] if "eos_token" in special else []
@@ -87,13 +117,10 @@ def read_text_assets(folder: Path, overrides: str | None = None) -> TextAssets:
         stops += ids if isinstance(ids, list) else [ids]
     return TextAssets(
         tokenizer=tokenizer,
-        chat_template=template,
         special_tokens=special,
         stop_token_ids=_token_ids(stops, vocab_size),
-        sampling=sampling,
-        sampling_source=source,
-        token_rules=read_token_rules(generation, vocab_size),
-        reply_defaults=read_reply_defaults(generation),
+        token_rules=read_token_rules(Fields(values, str(path)), vocab_size),
+        **vars(summary),
     )
 
 

@@ -26,7 +26,7 @@ _POOLING_FLAGS: dict[Pooling, str] = {
     "weightedmean": "pooling_mode_weightedmean_tokens",
 }
 # llama.cpp's numbers. 0 names no pooling, as in a chat model.
-_GGUF_POOLING: dict[int, Pooling] = {0: "lasttoken", 1: "mean", 2: "cls", 3: "lasttoken"}
+_GGUF_POOLING: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "lasttoken"}
 _REMEDY = "Choose another embedding model, such as Qwen/Qwen3-Embedding-0.6B."
 
 
@@ -41,6 +41,11 @@ class Embedding:
     """What goes before every text."""
     max_tokens: int | None = None
     """The longest input that the model's files allow, special tokens included."""
+    lowercases: bool = False
+
+    def prepared(self, text: str) -> str:
+        """Return a text as the tokenizer is to see it."""
+        return (self.prompt + text).lower() if self.lowercases else self.prompt + text
 
     @property
     def pools_prompt(self) -> bool:
@@ -56,50 +61,53 @@ def embedding_files(files: Collection[str]) -> list[str]:
     return sorted({*module_configs, *{MODULES_FILE, _MODEL_FILE, _TRANSFORMER_FILE}.intersection(files)})
 
 
-def read_gguf_embedding(fields: Fields, architecture: str) -> Embedding:
+def read_gguf_embedding(fields: Fields, architecture: str, usual: Pooling = "lasttoken") -> Embedding:
     number = fields.get(key := f"{architecture}.pooling_type", 0)
-    if type(number) is not int or number not in _GGUF_POOLING:
+    if type(number) is not int or number not in (0, *_GGUF_POOLING):
         raise fields.unsupported(f"an embedding model with {key} = {number!r:.40}", _REMEDY)
-    return Embedding(_GGUF_POOLING[number])
+    return Embedding(_GGUF_POOLING.get(number, usual))
 
 
-def read_embedding(folder: Path) -> Embedding:
-    """Returns what sentence-transformers would do with the folder, or refuses a step that we lack."""
+def read_embedding(folder: Path, usual: Embedding | None = None, knows_its_code: bool = False) -> Embedding:
+    """Returns what sentence-transformers would do with the folder, or refuses a step that we lack.
+
+    `usual` is for a folder without its files. With `knows_its_code`, the config may name classes of its own.
+    """
     if not (folder / MODULES_FILE).exists():
-        return Embedding()
+        return usual or Embedding()
     model, transformer = _optional_fields(folder / _MODEL_FILE), _optional_fields(folder / _TRANSFORMER_FILE)
     if model.get("model_type") == "CrossEncoder":  # a language model that ranks by its logits
         return Embedding()
     config = Fields(read_json(folder / "config.json"), str(folder / "config.json"))
-    _refuse_other_steps(config, model, transformer)
+    # Such code mostly turns the causal mask off, and the config need not say so.
+    if config.section("auto_map").get("AutoModel") and not knows_its_code:
+        raise config.unsupported("an embedding model that needs its own Python code (auto_map)", _REMEDY)
+    _refuse_other_steps(model, transformer)
     pooling_path, normalizes = _read_modules(folder)
     prompt_name = model.get("default_prompt_name")
     prompt = model.section("prompts").text(str(prompt_name)) if prompt_name else ""
     max_tokens = transformer.count("max_seq_length") if transformer.get("max_seq_length") else None
+    lowercases = transformer.flag("do_lower_case")
     # mlx-lm's converter leaves out subfolders, and so mlx-community's Qwen3-Embedding has no pooling config.
     family = BY_MODEL_TYPE.get(model_type := config.text("model_type", ""))
     if not pooling_path.exists() and family and model_type in family.last_token_embedders:
-        return Embedding("lasttoken", normalizes, prompt, max_tokens)
+        return Embedding("lasttoken", normalizes, prompt, max_tokens, lowercases)
     pooling = Fields(read_json(pooling_path), str(pooling_path))
     mode = _pooling_mode(pooling)
     if prompt and mode != "lasttoken" and not pooling.flag("include_prompt", True):
         raise pooling.unsupported("include_prompt = false with a default prompt", _REMEDY)
-    return Embedding(mode, normalizes, prompt, max_tokens)
+    return Embedding(mode, normalizes, prompt, max_tokens, lowercases)
 
 
 def _optional_fields(path: Path) -> Fields:
     return Fields(read_optional_json(path), str(path))
 
 
-def _refuse_other_steps(config: Fields, model: Fields, transformer: Fields) -> None:
-    # Such code mostly turns the causal mask off, and the config need not say so.
-    if config.section("auto_map").get("AutoModel"):
-        raise config.unsupported("an embedding model that needs its own Python code (auto_map)", _REMEDY)
+def _refuse_other_steps(model: Fields, transformer: Fields) -> None:
     usual: list[tuple[Fields, str, tuple[Any, ...]]] = [
         (model, "model_type", ("SentenceTransformer",)),
         (model, "truncate_dim", ()),
         (transformer, "transformer_task", ("feature-extraction",)),
-        (transformer, "do_lower_case", (False,)),
         (transformer, "processing_kwargs", ({},)),
         *(
             (transformer, f"{part}_{suffix}", ({},))

@@ -9,10 +9,10 @@ import sys
 import time
 from pathlib import Path
 
-from mlxserve.checkpoint.files import decode_text
 from mlxserve.cli.chat.answer import Answer
 from mlxserve.cli.chat.conversation import ChatState
 from mlxserve.cli.chat.interactive import InteractiveChat
+from mlxserve.cli.chat.piped import PipedInput, is_piped
 from mlxserve.core.errors import UserError
 from mlxserve.core.terminal import encodable, printable_prose
 from mlxserve.launcher.client import WHOLE_ENDINGS, Endpoint, RemoteModel, StreamChunk
@@ -20,18 +20,27 @@ from mlxserve.launcher.client import WHOLE_ENDINGS, Endpoint, RemoteModel, Strea
 _SIGNAL_STATUS = 128
 
 
-def run_chat(url: str, model: str | None, home: Path, api_key: str | None = None) -> int:
-    """Chats until the user leaves, or answers piped input once. Returns the exit status.
+def run_chat(
+    url: str,
+    model: str | None,
+    home: Path,
+    api_key: str | None = None,
+    state: ChatState | None = None,
+    prompt: str | None = None,
+    piped: PipedInput | None = None,
+) -> int:
+    """Chats until the user leaves, or answers a prompt or piped input once. Returns the exit status.
 
     Call it on the main thread. `model` None is the endpoint's first, and `home` holds the prompt history.
+    `piped` is the input, if it is already being read.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A terminal that is not UTF-8 must not end the chat at the first emoji.
         sys.stdout.reconfigure(errors="replace")
     try:
         endpoint = Endpoint(url, api_key)
-        question = None if sys.stdin and sys.stdin.isatty() else read_question()
-        asyncio.run(_chat(endpoint, model, home, question))
+        question = (piped or PipedInput()).question(prompt) if is_piped() else prompt
+        asyncio.run(_chat(endpoint, model, home, state or ChatState(), question))
     except UserError as error:
         # The message may quote the endpoint.
         raise UserError(printable_prose(str(error))) from None
@@ -44,23 +53,18 @@ def run_chat(url: str, model: str | None, home: Path, api_key: str | None = None
     return 0
 
 
-async def _chat(endpoint: Endpoint, name: str | None, home: Path, question: str | None) -> None:
+async def _chat(
+    endpoint: Endpoint, name: str | None, home: Path, state: ChatState, question: str | None
+) -> None:
     async with contextlib.aclosing(endpoint):
         model = await endpoint.find_model(name)
         if question is None:
-            await InteractiveChat(endpoint, model, home).run()
+            await InteractiveChat(endpoint, model, home, state).run()
         else:
-            await answer_once(endpoint, model, question)
+            await answer_once(endpoint, model, state, question)
 
 
-def read_question() -> str:
-    question = decode_text("The input", sys.stdin.buffer.read() if sys.stdin else b"")
-    if not question.strip():
-        raise UserError("The input is empty. Pipe a question in, or run the chat on a terminal.")
-    return question.strip("\n")
-
-
-async def answer_once(endpoint: Endpoint, model: RemoteModel, question: str) -> None:
+async def answer_once(endpoint: Endpoint, model: RemoteModel, state: ChatState, question: str) -> None:
     """Raises UserError, after writing what has come, if the answer is not whole."""
     answer = Answer(time.perf_counter())
 
@@ -68,7 +72,7 @@ async def answer_once(endpoint: Endpoint, model: RemoteModel, question: str) -> 
         _write(answer.add(chunk, time.perf_counter())[1])
 
     try:
-        await endpoint.stream(model, ChatState().request(question), write)
+        await endpoint.stream(model, state.request(question), write)
     finally:
         if answer.content and not answer.content.endswith("\n"):
             _write("\n")
@@ -76,6 +80,12 @@ async def answer_once(endpoint: Endpoint, model: RemoteModel, question: str) -> 
         return
     if answer.finish_reason != "length":
         raise UserError(f"The answer was cut short by the endpoint ({answer.finish_reason}). See its log.")
+    if (
+        state.settings.max_tokens
+        and answer.usage
+        and answer.usage.completion_tokens >= state.settings.max_tokens
+    ):
+        raise UserError("The answer was cut short by --max-tokens. Raise it, or ask for less.")
     if answer.fills(model.context_tokens):
         raise UserError(
             "The answer was cut short: the context is full. Send less text, or start the server with a "

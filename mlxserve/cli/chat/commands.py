@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
@@ -25,10 +26,12 @@ from mlxserve.launcher.client import RemoteModel
 RESET = "reset"
 _OVERWRITE = "--overwrite"
 _THINKING = {"on": True, "off": False, RESET: None}
+_SHOWN = ("info", "system", "parameters")
 _COMMAND = re.compile(r"/([A-Za-z]+|\?|$)(?:\s+(.*))?", re.DOTALL)
 _ALIASES = {"": "help", "?": "help", "quit": "exit", "bye": "exit"}
 _KEYS = {
     "Alt-Enter, or Esc Enter": "Start a new line. A paste is one message.",
+    '"""': "Begin a message of several lines, and end it.",
     "Up, Down, Ctrl-R": "Recall or search what you typed before.",
     "Tab": "Complete a command, a setting or a path.",
     "Ctrl-C": "Stop the answer, or clear the line.",
@@ -45,6 +48,8 @@ class Session:
     """Where this conversation was last saved or loaded."""
     copies: list[ChatState] = field(default_factory=list)
     """This conversation as it was each time that it was saved or loaded. /save may replace any of them."""
+    follow_up: tuple[Literal["model", "retry", "show"], str] | None = None
+    """A command that needs the endpoint leaves its name and its argument here, for the chat to carry out."""
 
     def say(self, text: str, style: str = "") -> None:
         # The terminal does the wrapping, so that a long path can be copied whole.
@@ -181,7 +186,8 @@ def _save(session: Session, argument: str) -> None:
 
 def _load(session: Session, argument: str) -> None:
     path = typed_path(argument)
-    session.conversation = conversation = saved.load(path)
+    conversation = saved.load(path)
+    conversation.response_format, session.conversation = session.conversation.response_format, conversation
     session.path, session.copies = path, [copy.deepcopy(conversation)]
     if conversation.system:
         _system(session, "")
@@ -195,6 +201,25 @@ def _load(session: Session, argument: str) -> None:
     session.say(f"Loaded {len(conversation.messages)} messages from {path}")
 
 
+def _model(session: Session, argument: str) -> None:
+    session.follow_up = ("model", argument)
+
+
+def _retry(session: Session, argument: str) -> None:
+    session.follow_up = ("retry", "")
+
+
+def _show(session: Session, argument: str) -> None:
+    if argument and argument not in _SHOWN:
+        raise UserError(f"/show takes {', '.join(_SHOWN)} or nothing, not {argument}.")
+    if argument in ("", "system"):
+        _system(session, "")
+    if argument in ("", "parameters"):
+        _set(session, "")
+    if argument in ("", "info"):
+        session.follow_up = ("show", "")
+
+
 def _exit(session: Session, argument: str) -> None:
     raise EOFError
 
@@ -202,6 +227,9 @@ def _exit(session: Session, argument: str) -> None:
 COMMANDS = {
     "help": Command(_help, "", "Show the commands and keys."),
     "clear": Command(_clear, "", "Start a new conversation."),
+    "retry": Command(_retry, "", "Answer the last message again."),
+    "model": Command(_model, "[NAME]", "List the models, or go on with another."),
+    "show": Command(_show, "[info|system|parameters]", "Show the model and the settings.", _SHOWN),
     "system": Command(_system, "[TEXT|reset]", "Show, set or remove the system prompt.", (RESET,)),
     "set": Command(_set, "[NAME] [VALUE|reset]", "Show, change or reset the settings.", (*ALLOWED, RESET)),
     "think": Command(_think, "[on|off|reset]", "Switch the model's thinking.", tuple(_THINKING)),

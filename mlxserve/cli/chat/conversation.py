@@ -1,12 +1,17 @@
 """Holds what has been said, and builds the request for the next answer."""
 
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from mlxserve.checkpoint.files import read_json
+from mlxserve.cli.chat.options import ChatFlags
 from mlxserve.core.errors import UserError
 from mlxserve.core.terminal import encodable
+from mlxserve.launcher.settings.flag_values import parse_count, parse_object
 
 
 class ChatSettings(BaseModel):
@@ -59,6 +64,8 @@ class ChatState:
     thinking: bool | None = None
     """None leaves the choice to the model's template."""
     messages: list[ChatEntry] = field(default_factory=list)
+    response_format: dict[str, Any] | None = field(default=None, compare=False)
+    """This is from --format, and is not saved."""
 
     def request(self, question: str) -> dict[str, Any]:
         """Return the fields of a chat completion that asks `question` next."""
@@ -68,4 +75,30 @@ class ChatState:
         fields: dict[str, Any] = {"messages": [{"role": r, "content": encodable(c)} for r, c in turns]}
         if self.thinking is not None:
             fields["chat_template_kwargs"] = {"enable_thinking": self.thinking}
+        if self.response_format:
+            fields["response_format"] = self.response_format
         return fields | self.settings.chosen()
+
+
+def first_state(flags: ChatFlags, system: str | None, seed: int | None) -> ChatState:
+    """Return the empty conversation that these flags ask for."""
+    state = ChatState(system or "", thinking=flags.think, response_format=_response_format(flags.format))
+    values = vars(flags) | {"seed": seed, "max_tokens": flags.max_tokens and parse_count(flags.max_tokens)}
+    for name in ALLOWED:
+        if (value := values.get(name)) is not None:
+            state.settings = state.settings.changed(name, str(value))
+    return state
+
+
+def _response_format(given: str | None) -> dict[str, Any] | None:
+    if given is None or given.lower() == "json":
+        return None if given is None else {"type": "json_object"}
+    if given.lstrip().startswith("{"):
+        schema = parse_object("--format", given)
+    elif os.path.exists(path := os.path.expanduser(given)):
+        schema = read_json(Path(path))
+    else:
+        raise UserError(
+            f"--format is {given!r:.100}. Give json, a JSON schema, or the path of a file with one."
+        )
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}

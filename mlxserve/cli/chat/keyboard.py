@@ -10,6 +10,7 @@ from pathlib import Path
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import Completer
 from prompt_toolkit.filters import is_searching
+from prompt_toolkit.formatted_text import FormattedText
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.input.typeahead import clear_typeahead, store_typeahead
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
@@ -17,6 +18,9 @@ from prompt_toolkit.keys import Keys
 
 from mlxserve.core.terminal import encodable
 from mlxserve.launcher.retention import expire_history, history_path, open_history
+
+_PROMPT = FormattedText([("bold ansigreen", ">>> ")])
+_CONTINUED = FormattedText([("ansibrightblack", "... ")])
 
 
 class PrivateHistory(FileHistory):
@@ -59,8 +63,7 @@ def _bindings() -> KeyBindings:
 class Keyboard:
     def __init__(self, home: Path, completer: Completer) -> None:
         self._session: PromptSession[str] = PromptSession(
-            [("bold ansigreen", ">>> ")],
-            prompt_continuation=[("ansibrightblack", "... ")],
+            prompt_continuation=_CONTINUED,
             history=PrivateHistory(home),
             completer=completer,
             complete_while_typing=False,
@@ -73,9 +76,9 @@ class Keyboard:
         """Keys are not echoed into an answer, and Ctrl-C signals neither this process nor an engine."""
         return self._session.input.raw_mode()
 
-    async def read(self) -> str:
+    async def read(self, is_continued: bool = False) -> str:
         """Raises EOFError on Ctrl-D."""
-        return await self._session.prompt_async()
+        return await self._session.prompt_async(_CONTINUED if is_continued else _PROMPT)
 
     @contextlib.contextmanager
     def on_interrupt(self, stop: Callable[[], object]) -> Iterator[None]:

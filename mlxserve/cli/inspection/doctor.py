@@ -11,7 +11,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mlxserve.cli.inspection.ps import read_ledger, servers_in, usage
+from mlxserve.cli.inspection.ps import servers_in, usage
+from mlxserve.cli.servers import read_ledger
 from mlxserve.core.child_process import module_command, run_child
 from mlxserve.core.memory.ledger import Ledger, LedgerState
 from mlxserve.core.memory.thrash_detector import SystemStats

@@ -9,7 +9,8 @@ from dataclasses import asdict
 from mlxserve.checkpoint.gguf.loaded_formats import REPACKABLE_TYPES
 from mlxserve.cli.inspection.plan_ranks import LinkPlan, OneRank
 from mlxserve.cli.inspection.planning import ModelPlan, ServerPlan, machine_profile, make_plan, this_machine
-from mlxserve.cli.inspection.ps import read_ledger, usage
+from mlxserve.cli.inspection.ps import usage
+from mlxserve.cli.servers import read_ledger
 from mlxserve.cli.table import table
 from mlxserve.core.memory.budget import headroom_bytes
 from mlxserve.core.memory.ledger import LedgerState
@@ -122,6 +123,9 @@ def _model_lines(model: ModelPlan, plan: ServerPlan) -> Iterator[str]:
             yield _row("", f"start-up repacks {', '.join(kinds)} if that is faster and leaves this context")
     if model.converted_types:
         yield _row("" if model.kept_types else "Formats", f"{', '.join(model.converted_types)} converted")
+    if not model.keeps_kv:
+        yield _row("Context", f"{model.max_model_len:,} tokens for each text")
+        return
     if model.state_bytes:
         yield _row(
             "State", f"{format_size(model.state_bytes)} a sequence, for at most {model.max_num_seqs} at once"

@@ -14,6 +14,7 @@ from typing import Any
 from mlxserve.catalog.locate import cached_head, head_name, locate_headers
 from mlxserve.checkpoint.compat.config import CompatConfig
 from mlxserve.checkpoint.config import ModelConfig
+from mlxserve.checkpoint.encoder import EncoderConfig
 from mlxserve.checkpoint.mtp import Headers, described_head, find_head, is_sidecar, read_sidecar
 from mlxserve.checkpoint.opening import needs_own_decoder
 from mlxserve.cli.inspection.plan_ranks import (
@@ -34,6 +35,7 @@ from mlxserve.core.units import GIB
 from mlxserve.launcher.settings.flags import ServerFlags
 from mlxserve.launcher.settings.server_config import ModelEntry
 from mlxserve.sizing.compat_probe import ask_footprint
+from mlxserve.sizing.encoder_footprint import estimate_encoder
 from mlxserve.sizing.footprint import (
     Footprint,
     estimate_footprint,
@@ -124,6 +126,8 @@ class ModelPlan:
     """Empty for one rank. With several, the sizes above are those of rank 0."""
     link: LinkPlan | None
     one_rank: OneRank | None
+    keeps_kv: bool
+    """An encoder keeps none, and does not decode."""
 
 
 @dataclass(frozen=True)
@@ -188,6 +192,9 @@ def _size(model: str, flags: ServerFlags, machine: Machine) -> _Sized:
     config, tensors = _fetch_headers(model, flags.hf_overrides)
     settings = flags.engine_settings(Path(model), Path(flags.draft_model) if flags.draft_model else None)
     settings = replace(settings, ranks=ranks)
+    if isinstance(config, EncoderConfig):
+        footprint = estimate_encoder(config, tensors, settings, device)
+        return _Sized(model, config.max_position_embeddings, tensors is not None, settings, [footprint])
     if isinstance(config, CompatConfig):
         if ranks:
             raise cannot_split_compat(config)
@@ -244,7 +251,7 @@ def _fetch_draft(model: str, served: ModelConfig) -> Headers:
         if is_sidecar(path := locate_headers(model, Path(folder))):
             return read_sidecar(path, served)
         config, tensors = read_headers(path)
-    if isinstance(config, CompatConfig):
+    if not isinstance(config, ModelConfig):
         raise needs_own_decoder("--draft-model", config)
     return config, tensors
 
@@ -256,7 +263,7 @@ def _fetch_headers(model: str, overrides: str | None = None) -> AnyHeaders:
 
 def _plan_model(model: _Sized, members: list[RankMemory], budget: Budget, machine: Machine) -> ModelPlan:
     footprint, shape = model.footprints[0], model.footprints[0].shape
-    ranks, kv_bytes = model.settings.ranks, model.settings.memory.kv_bytes
+    ranks, kv_bytes = model.settings.ranks, footprint.kv_limit_bytes(model.settings)
     warn_if_lowered(model.settings, footprint.limits)
     pages, context_tokens, problem = 0, 0, None
     try:
@@ -309,12 +316,13 @@ def _plan_model(model: _Sized, members: list[RankMemory], budget: Budget, machin
         ranks=plan_ranks(ranks, model.footprints, pages) if ranks else [],
         link=model.link,
         one_rank=one_rank,
+        keeps_kv=not footprint.limits.whole_prompts,
     )
 
 
 def _decode_ceiling(model: _Sized, context_tokens: int, machine: Machine) -> dict[int, float] | None:
     """A token cannot come faster than memory delivers the active weights and the whole context."""
-    if (bandwidth := machine.bandwidth_bytes_per_second) is None:
+    if (bandwidth := machine.bandwidth_bytes_per_second) is None or model.footprints[0].limits.whole_prompts:
         return None
     link_seconds = model.link.calculated_token_seconds if model.link else 0
     return {

@@ -1,18 +1,20 @@
 """The `ps` command lists the running instances and their memory, as the ledger has them."""
 
 import json
-from dataclasses import asdict, dataclass
+import sys
+from dataclasses import asdict, dataclass, replace
 
-from mlxserve import system
+from mlxserve.cli.servers import ask, own_servers, read_ledger
 from mlxserve.cli.table import table
-from mlxserve.core.memory.ledger import Entry, Ledger, LedgerState
+from mlxserve.core.errors import UserError
+from mlxserve.core.memory.ledger import Entry, LedgerState
 from mlxserve.core.memory.shares import share_of
 from mlxserve.core.memory.tenant import limit_source
 from mlxserve.core.terminal import printable_line
 from mlxserve.core.units import format_size
-from mlxserve.launcher.home import home_folder
 
-_HEADINGS = ("PID", "SERVER AND MODELS", "STATE", "FIXED", "KV POOL", "TOTAL")
+_HEADINGS = ("PID", "SERVER AND MODELS", "STATE", "FIXED", "KV POOL", "TOTAL", "CAPABILITIES")
+_ASK_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class RunningModel:
     fixed_bytes: int
     """Its process, weights and scratch."""
     pool_bytes: int
+    capabilities: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,6 @@ class RunningServer:
     models: list[RunningModel]
     limit_bytes: int
     """Its own, from --gpu-memory-utilization; 0 if it has none."""
-
-
-def read_ledger() -> LedgerState:
-    return Ledger(home_folder(), system.is_stopped).read()
 
 
 def servers_in(snapshot: LedgerState) -> list[RunningServer]:
@@ -79,14 +78,35 @@ def _state(entry: Entry, snapshot: LedgerState) -> str:
     return "busy" if entry.since else "idle"
 
 
+def _with_offered_models(server: RunningServer, api_key: str | None) -> RunningServer:
+    """Add what only the server knows: each model's capabilities, and the models that have no engine."""
+    assert server.url is not None
+    try:
+        status = ask(server.url, api_key, lambda endpoint: endpoint.call("/status", seconds=_ASK_SECONDS))
+    except UserError as error:
+        print(printable_line(f"Only its loaded models are shown, since {error}"), file=sys.stderr)
+        return server
+    offered = {
+        each["name"]: (each["state"], tuple(each.get("capabilities", ()))) for each in status["models"]
+    }
+    loaded = [replace(each, capabilities=offered.pop(each.name, ("", ()))[1]) for each in server.models]
+    others = [
+        RunningModel(name, 0, state, 0, 0, capabilities) for name, (state, capabilities) in offered.items()
+    ]
+    return replace(server, models=loaded + others)
+
+
 def usage(snapshot: LedgerState) -> str:
     budget = f" of a budget of {format_size(snapshot.limit_bytes)}" if snapshot.limit_bytes else ""
     return f"{format_size(snapshot.used_bytes)}{budget}"
 
 
-def print_instances(as_json: bool) -> None:
-    snapshot = read_ledger()
-    servers = servers_in(snapshot)
+def print_instances(as_json: bool, api_key: str | None = None) -> None:
+    snapshot, own = read_ledger(), {each.pid for each in own_servers()}
+    servers = [
+        _with_offered_models(each, api_key) if each.pid in own and each.state != "stopped" else each
+        for each in servers_in(snapshot)
+    ]
     if as_json:
         report = {
             "memory": {"limit_bytes": snapshot.limit_bytes, "used_bytes": snapshot.used_bytes},
@@ -116,8 +136,10 @@ def _rows(server: RunningServer) -> list[tuple[str, ...]]:
     heading = (
         (server.url, server.state, fixed) if server.url else ("a worker, or a server that has ended", "", "")
     )
-    rows: list[tuple[str, ...]] = [(str(server.pid), *heading, "", total)]
+    rows: list[tuple[str, ...]] = [(str(server.pid), *heading, "", total, "")]
     for model in server.models:
-        sizes = map(format_size, (model.fixed_bytes, model.pool_bytes))
-        rows.append((str(model.pid), f"  {model.name}", model.state, *sizes, ""))
+        sizes = (format_size(size) if model.pid else "" for size in (model.fixed_bytes, model.pool_bytes))
+        rows.append(
+            (str(model.pid or ""), f"  {model.name}", model.state, *sizes, "", ", ".join(model.capabilities))
+        )
     return rows

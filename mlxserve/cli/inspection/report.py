@@ -22,9 +22,9 @@ from mlxserve.cli.bench.servers import SERVE, Launch, exit_on_signals, started
 from mlxserve.cli.bench.sweep import run_plan
 from mlxserve.cli.bench.target import probe
 from mlxserve.cli.inspection import doctor
-from mlxserve.cli.inspection.ps import read_ledger
 from mlxserve.cli.inspection.report_file import RANDOM_MODEL_NAME, Redactor, is_public, write_report
 from mlxserve.cli.inspection.report_machine import describe_machine, versions, wired_bytes
+from mlxserve.cli.servers import read_ledger
 from mlxserve.core.errors import UserError
 from mlxserve.core.memory.budget import memory_limit_bytes
 from mlxserve.core.terminal import printable_line

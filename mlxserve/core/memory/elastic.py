@@ -168,6 +168,11 @@ class ElasticEngine:
             disk_written_bytes_total=sum(tier.disk.written_bytes for tier in self._tiers),
         )
 
+    def prefilled(self) -> dict[int, int]:
+        """Return how far each prompt in the batch has been read, for those that are not done."""
+        running = self._scheduler.queue.running
+        return {each.id: each.computed for each in running if each.computed < len(each.request.prompt)}
+
     def close(self) -> None:
         close_tiers(self._tiers)
 

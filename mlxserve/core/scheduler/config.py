@@ -34,6 +34,8 @@ class SchedulerConfig:
     """Some layers keep a state in place of pages, so a sequence can go on only from a snapshot."""
     private_pages: bool = False
     """The runner copies a sequence's pages into a cache of its own, so a page costs once for each holder."""
+    whole_prompts: bool = False
+    """Every token sees later ones too, so a prompt is never cut into chunks, and a step may run over."""
     window: Window | None = None
     """This is set if the layers with a sliding window have a pool of their own."""
 

@@ -94,7 +94,8 @@ class Scheduler:
         return bool(self._sequences)
 
     def add(self, sequence_id: int, request: Request, arrived_at: float = 0, queued_at: float = 0) -> None:
-        if not 0 < len(request.prompt) < self._limits.max_model_len or request.max_tokens < 1:
+        longest_length = request.longest_length(self._limits.max_model_len)
+        if not 0 < len(request.prompt) < longest_length or request.max_tokens < 1:
             raise ValueError(
                 f"a prompt of {len(request.prompt)} tokens with max_tokens {request.max_tokens} "
                 f"cannot run in a context of {self._limits.max_model_len}"

@@ -95,6 +95,8 @@ class StepBuilder:
 
     def affordable(self, sequence: Sequence) -> int:
         """Returns how much of a prefill fits the rest of the step."""
+        if self._limits.whole_prompts:
+            return sequence.gap
         count = self._within_bounds(sequence.computed, sequence.gap)
         if sequence.snapshots_due:
             count = min(count, sequence.snapshots_due[-1] - sequence.computed)

@@ -24,11 +24,10 @@ from mlxserve.launcher.settings.values import (
 )
 
 FORMAT_VERSION = 1
-_DEFAULT_IDLE_SECONDS = 900
 _QUOTED_CHARS = 80
 _KEY_SETTING = re.compile(r"(?i)(api.?key|\bkeys?\b).*")
 _TOP_KEYS = {"version", "models", "keys", *SETTING_NAMES}
-_MODEL_KEYS = {"model", "load", "idle_timeout", *SETTING_NAMES} - flags_in(Scope.SERVER, Scope.LISTENER)
+_MODEL_KEYS = {"model", "load", "aliases", *SETTING_NAMES} - flags_in(Scope.SERVER, Scope.LISTENER)
 _TABLE_EXAMPLE = 'Give each model a table, such as [models.small] with model = "qwen3:4b" under it.'
 
 
@@ -37,8 +36,8 @@ class ModelTable:
     name: str
     model: str
     settings: Settings
-    idle_seconds: float | None
-    """None for a pinned model."""
+    is_on_demand: bool
+    aliases: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -113,15 +112,19 @@ def _model(name: str, table: dict[str, Any], folder: Path) -> ModelTable:
     prefix = f"models.{name}."
     values = _by_name(table, _MODEL_KEYS, prefix)
     model = checked(values.get("model", name), Annotated[str, Field(min_length=1)], f"{prefix}model")
-    idle_seconds = None
-    if checked(values.get("load", "pinned"), Literal["pinned", "on-demand"], f"{prefix}load") == "on-demand":
-        given = values.get("idle_timeout", _DEFAULT_IDLE_SECONDS)
-        idle_seconds = checked(given, Annotated[float, Field(gt=0)], f"{prefix}idle-timeout")
-    elif "idle_timeout" in values:
+    load = checked(values.get("load", "pinned"), Literal["pinned", "on-demand"], f"{prefix}load")
+    if load == "pinned" and "idle_timeout" in values:
         raise UserError(
             f'{prefix}idle-timeout is set, but a pinned model never unloads. Add load = "on-demand".'
         )
-    return ModelTable(name, _beside(folder, model), _settings(values, prefix, folder), idle_seconds)
+    given = values.get("aliases", [])
+    aliases = checked(
+        [given] if isinstance(given, str) else given,
+        list[Annotated[str, Field(min_length=1)]],
+        f"{prefix}aliases",
+    )
+    settings = _settings(values, prefix, folder)
+    return ModelTable(name, _beside(folder, model), settings, load == "on-demand", tuple(aliases))
 
 
 def _by_name(table: dict[str, Any], known: Collection[str], prefix: str) -> dict[str, Any]:

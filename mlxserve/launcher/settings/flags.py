@@ -9,7 +9,7 @@ import itertools
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -30,7 +30,7 @@ from mlxserve.core.settings import (
     declared,
     wants_mtp,
 )
-from mlxserve.core.units import MIB, parse_size
+from mlxserve.core.units import MIB, parse_duration, parse_size
 from mlxserve.launcher.settings.flag_values import parse_count, parse_generation_config, parse_object
 from mlxserve.launcher.settings.keys import checked_keys
 from mlxserve.server.http.access import read_origins
@@ -41,7 +41,12 @@ from mlxserve.text.thinking_tags import parser_tags
 CHILD_FLAG = "--end-with-input"
 """Stands before the command when another program runs us as its child. See launcher/child.py."""
 _ROOT_PATH = re.compile(r"(/[\w~-][\w.~-]*)*/?", re.A)
-_ROUTE_PREFIXES = ("v1", "health", "status", "metrics", "tokenize", "detokenize", "dashboard")
+_ROUTE_PREFIXES = (
+    *("v1", "v2", "health", "status", "metrics", "version", "tokenize", "detokenize", "dashboard"),
+    *("rerank", "infill", "models"),
+)
+_DEFAULT_IDLE_SECONDS = 900
+_LONGEST_SHUTDOWN_SECONDS = 86400
 _DTypeName = Literal["auto", "bfloat16", "float16", "float32", "bf16", "half", "float"]
 _DTYPES: dict[_DTypeName, DType] = {
     "auto": "auto",
@@ -76,6 +81,8 @@ class Rules:
     """Whether `mlxserve worker` takes it too, for its own machine."""
     sets: str | None = None
     """Flags with the same word here set one thing, so each overrides the others from a lower layer."""
+    fits_one_model: bool = False
+    """Whether a value is made for one model, so that those of the library do without it."""
     takes_number: bool = False
     """Whether a file may give a number, though the flag holds text."""
     already_so: str | None = None
@@ -85,6 +92,7 @@ class Rules:
 
 
 _MODEL = Rules(Scope.MODEL)
+_ONE_MODEL = Rules(Scope.MODEL, fits_one_model=True)
 
 
 def _option(text: str, *names: str, **options: Any) -> object:
@@ -112,6 +120,18 @@ def _count_option(text: str, lowest: int, metavar: str = "N", takes_auto: bool =
     return _option(text, parser=parse, min=lowest, metavar=metavar)
 
 
+def _duration_option(text: str) -> object:
+    """Declare an option that takes seconds, or a duration such as 10m."""
+
+    def parse(given: object) -> float:
+        try:
+            return parse_duration(str(given))
+        except UserError as error:
+            raise typer.BadParameter(str(error)) from None
+
+    return _option(text, parser=parse, metavar="TIME")
+
+
 @dataclass(frozen=True)
 class ServerFlags:
     """The values of the flags that `run`, `serve`, `plan` and `service install` share."""
@@ -135,6 +155,14 @@ class ServerFlags:
         _option("The path under which a proxy offers the server, such as /llm.", metavar="PATH"),
         Rules(Scope.LISTENER),
     ] = None
+    library: Annotated[
+        bool,
+        _option("Also offer every model of `list`, on demand. A bare `serve` does.", "--library"),
+        Rules(Scope.LISTENER),
+    ] = False
+    allow_pull: Annotated[
+        bool, _option("Let clients download models into the library.", "--allow-pull"), Rules(Scope.LISTENER)
+    ] = False
     served_model_name: Annotated[
         list[str] | None,
         _option("Each MODEL's name in the API. Default: MODEL as typed.", metavar="NAME"),
@@ -146,12 +174,15 @@ class ServerFlags:
     ] = None
 
     revision: Annotated[
-        str | None, _option("A branch, tag or commit of MODEL on Hugging Face.", metavar="REV"), _MODEL
+        str | None, _option("A branch, tag or commit of MODEL on Hugging Face.", metavar="REV"), _ONE_MODEL
     ] = None
     hf_overrides: Annotated[
         str | None,
         _option("""Changes to the model's config, such as '{"rope_theta": 1e6}'.""", metavar="JSON"),
-        _MODEL,
+        _ONE_MODEL,
+    ] = None
+    adapter_path: Annotated[
+        Path | None, _option("A LoRA adapter, as mlx-lm or PEFT saves it.", metavar="FOLDER"), _ONE_MODEL
     ] = None
     dtype: Annotated[_DTypeName, _option("Type of activations and KV."), _MODEL] = "auto"
     kv_cache_dtype: Annotated[
@@ -170,17 +201,19 @@ class ServerFlags:
         _MODEL,
     ] = None
     chat_template: Annotated[
-        Path | None, _option("A Jinja file to use in place of the model's template.", metavar="FILE"), _MODEL
+        Path | None,
+        _option("A Jinja file to use in place of the model's template.", metavar="FILE"),
+        _ONE_MODEL,
     ] = None
     reasoning_parser: Annotated[
         str | None,
         _option("Such as qwen3, gemma4 or mistral. Default: detected from the template.", metavar="NAME"),
-        _MODEL,
+        _ONE_MODEL,
     ] = None
     tool_call_parser: Annotated[
         str | None,
         _option("Such as hermes or qwen3_coder. Default: detected from the template.", metavar="NAME"),
-        _MODEL,
+        _ONE_MODEL,
     ] = None
     override_generation_config: Annotated[
         str | None,
@@ -224,15 +257,20 @@ class ServerFlags:
     ] = None
     no_wire: Annotated[bool, _option("Do not wire GPU memory.", "--no-wire"), _MODEL] = False
     queue_timeout: Annotated[
-        float, _option("How long a request or a load may wait for its turn.", metavar="SECONDS"), _MODEL
+        float, _duration_option("How long a request or a load may wait for its turn."), _MODEL
     ] = SharingSettings.queue_seconds
     shutdown_timeout: Annotated[
         float,
-        _option("How long open requests may go on after SIGTERM.", metavar="SECONDS", min=0, max=86400),
+        _duration_option("How long open requests may go on after SIGTERM."),
         Rules(Scope.SERVER),
     ] = 10
+    idle_timeout: Annotated[
+        float | None,
+        _duration_option("How long an on-demand model stays without a request. Default: 15m."),
+        _MODEL,
+    ] = None
     kv_idle_timeout: Annotated[
-        float, _option("How long an idle model keeps its prefix cache.", metavar="SECONDS"), _MODEL
+        float, _duration_option("How long an idle model keeps its prefix cache."), _MODEL
     ] = SharingSettings.kv_idle_seconds
 
     max_num_seqs: Annotated[
@@ -265,7 +303,9 @@ class ServerFlags:
         Speculation, _option("Where drafts come from. auto takes n-grams and any MTP head."), _MODEL
     ] = EngineSettings.speculative
     draft_model: Annotated[
-        str | None, _option("A small model with the same tokenizer, or an MTP head.", metavar="MODEL"), _MODEL
+        str | None,
+        _option("A small model with the same tokenizer, or an MTP head.", metavar="MODEL"),
+        _ONE_MODEL,
     ] = None
 
     tensor_parallel_size: Annotated[
@@ -354,13 +394,21 @@ class ServerFlags:
             raise UserError("--gpu-memory-utilization must be above 0 and at most 1, such as 0.8.")
         kv_limits = [name for name in flags_setting("kv_limit") if getattr(self, name) is not None]
         if len(kv_limits) > 1:
-            raise UserError(f"{' and '.join(map(_flag, kv_limits))} set the same thing. Give only one.")
+            raise UserError(f"{' and '.join(map(flag_name, kv_limits))} set the same thing. Give only one.")
         if self.enable_prefix_caching and self.no_enable_prefix_caching:
             raise UserError("--enable-prefix-caching contradicts --no-enable-prefix-caching. Give only one.")
         if not 0 < self.queue_timeout < math.inf:
             raise UserError("--queue-timeout must be a number of seconds above 0, such as 300.")
         if not self.kv_idle_timeout >= 0:
             raise UserError("--kv-idle-timeout must be a number of seconds, such as 300.")
+        if not 0 <= self.shutdown_timeout <= _LONGEST_SHUTDOWN_SECONDS:
+            raise UserError("--shutdown-timeout must be from 0 to a day, such as 10 or 2m.")
+        if self.idle_timeout is not None and not self.idle_timeout > 0:
+            raise UserError("--idle-timeout must be greater than 0, such as 10m, or inf.")
+        if self.adapter_path and ((self.tensor_parallel_size or 1) > 1 or self.hostfile):
+            raise UserError(
+                "--adapter-path is not possible on several ranks. Merge the adapter into the model."
+            )
         if self.reasoning_parser is not None:
             parser_tags(self.reasoning_parser)
         if self.tool_call_parser is not None:
@@ -384,7 +432,7 @@ class ServerFlags:
     def notices(self) -> list[str]:
         """Return a line for the log about each flag that is taken only so that vLLM's command lines work."""
         return [
-            f"{_flag(name)} {'is already so' if rules.already_so else 'changes nothing'}: {reason}."
+            f"{flag_name(name)} {'is already so' if rules.already_so else 'changes nothing'}: {reason}."
             for name, rules in RULES.items()
             if (reason := rules.already_so or rules.no_effect) and getattr(self, name)
         ]
@@ -441,6 +489,18 @@ class ServerFlags:
             ) from None
 
     @property
+    def idle_seconds(self) -> float:
+        return self.idle_timeout or _DEFAULT_IDLE_SECONDS
+
+    def of_a_model(self) -> dict[str, Any]:
+        """Return the values that shape how a model is served, without those of the server around it."""
+        return {name: getattr(self, name) for name in flags_in(Scope.MODEL)}
+
+    def for_library(self) -> "ServerFlags":
+        unset: dict[str, Any] = dict.fromkeys(name for name, rules in RULES.items() if rules.fits_one_model)
+        return replace(self, **unset)
+
+    @property
     def wants_mtp(self) -> bool:
         return wants_mtp(self.speculative, has_draft_model=bool(self.draft_model))
 
@@ -466,6 +526,7 @@ class ServerFlags:
             threads=self.threads,
             speculative=self.speculative,
             draft_model_path=draft_model_path,
+            adapter_path=self.adapter_path and self.adapter_path.absolute(),
             ranks=self.ranks(),
         )
 
@@ -485,7 +546,7 @@ def flags_setting(thing: str) -> list[str]:
 def as_words(flags: Mapping[str, Any]) -> list[str]:
     """Return the command line that gives these values to their flags."""
     return [
-        _flag(name) + ("" if value is True else f"={value}")
+        flag_name(name) + ("" if value is True else f"={value}")
         for name, given in flags.items()
         for value in (given if isinstance(given, list | tuple) else [given])
         if value is not False and value is not None
@@ -506,7 +567,7 @@ def repeat_name_flag(words: list[str]) -> list[str]:
     return [*words[:start], *(f"{flag}={name}" for name in names), *words[start + len(names) :]]
 
 
-def _flag(name: str) -> str:
+def flag_name(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 

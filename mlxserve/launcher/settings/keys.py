@@ -14,7 +14,7 @@ API_KEY_VARIABLE = "MLXSERVE_API_KEY"
 VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 KEY_VARIABLES = (API_KEY_VARIABLE, VLLM_KEY_VARIABLE)
 _FLAG = "--api-key"
-_CLIENT_COMMANDS = ("chat", "bench")
+_CLIENT_COMMANDS = ("chat", "bench", "ps", "stop")
 _NAME = re.compile(r"\w[\w.@-]{0,31}")
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from mlxserve.catalog.ollama import Modelfile
-from mlxserve.checkpoint.text.assets import TextAssets
+from mlxserve.checkpoint.text.assets import TextAssets, TextSummary
 from mlxserve.checkpoint.text.sampling import (
     CUTOFF_RANGES,
     LLAMA_CPP_PENALTY_WINDOW,
@@ -21,7 +21,9 @@ from mlxserve.text.defaults import RequestDefaults
 logger = logging.getLogger(__name__)
 
 
-def request_defaults(assets: TextAssets, modelfile: Modelfile | None, flags: ServerFlags) -> RequestDefaults:
+def request_defaults(
+    assets: TextAssets | TextSummary, modelfile: Modelfile | None, flags: ServerFlags
+) -> RequestDefaults:
     sources = tuple(filter(None, [assets.sampling_source]))
     defaults = RequestDefaults(assets.sampling, sources=sources, **assets.reply_defaults)
     if modelfile:

@@ -1,17 +1,18 @@
 """Works out a server's models and the settings of each: flags over variables over the config file."""
 
+import functools
 import os
 import shlex
 import stat
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mlxserve.catalog.locate import with_revision
 from mlxserve.core.errors import UserError
-from mlxserve.launcher.settings.config_file import ConfigFile, read_config
-from mlxserve.launcher.settings.flags import ServerFlags
+from mlxserve.launcher.settings.config_file import ConfigFile, ModelTable, read_config
+from mlxserve.launcher.settings.flags import ServerFlags, flag_name
 from mlxserve.launcher.settings.keys import VLLM_KEY_VARIABLE, joined_keys, keys_in_variable
 from mlxserve.launcher.settings.values import Settings, from_environment, layered
 
@@ -35,10 +36,16 @@ class ServerConfig:
     models: tuple[ModelEntry, ...]
     warnings: tuple[str, ...] = ()
     """For the log, which is not set up yet when the config is read."""
+    reread: "Callable[[], ServerConfig] | None" = field(default=None, compare=False)
+    """Reads the config file again, if there is one."""
 
 
 def read_server_config(
-    models: Sequence[str], given: Settings, config_path: Path | None, defaults: Settings | None = None
+    models: Sequence[str],
+    given: Settings,
+    config_path: Path | None,
+    defaults: Settings | None = None,
+    library_if_empty: bool = False,
 ) -> ServerConfig:
     """Join the typed flags in `given` with the variables and the file. The result may have no models."""
     config = read_config(config_path) if config_path else ConfigFile({}, ())
@@ -56,15 +63,45 @@ def read_server_config(
     flags = flags_with({})
     choices = [
         *(named_models(models, flags) if models or config.models else ()),
-        *(_choice(t.name, t.model, flags_with(t.settings), t.idle_seconds) for t in config.models),
+        *(_from_table(table, flags_with(table.settings)) for table in config.models),
     ]
-    for name, count in Counter(name for choice in choices for name in (choice.name, *choice.aliases)).items():
+    # NAME:latest is NAME, so two models cannot share them out.
+    names = (
+        name for each in choices for name in {n.removesuffix(":latest") for n in (each.name, *each.aliases)}
+    )
+    for name, count in Counter(names).items():
         if count > 1:
             raise UserError(
                 f"{count} models are named {name!r}. Give each its own name with --served-model-name."
             )
-    holds_keys = config.keys or "api_key" in config.settings
-    return ServerConfig(flags, tuple(choices), _exposure(config_path) if config_path and holds_keys else ())
+    if library_if_empty and not choices:
+        flags = replace(flags, library=True)
+        _refuse_flags_for_one_model(flags)
+    if flags.allow_pull and not flags.library:
+        raise UserError(
+            "--allow-pull adds models to the library, which this server does not offer. Add --library."
+        )
+    warnings = _exposure(config_path) if config_path and (config.keys or "api_key" in config.settings) else ()
+    if flags.idle_timeout and not (flags.library or any(each.idle_seconds for each in choices)):
+        warnings += ("--idle-timeout changes nothing, since every model is pinned and so never unloads.",)
+    reread = functools.partial(read_server_config, models, given, config_path, defaults, library_if_empty)
+    return ServerConfig(flags, tuple(choices), warnings, reread if config_path else None)
+
+
+def _refuse_flags_for_one_model(flags: ServerFlags) -> None:
+    general = replace(flags.for_library(), served_model_name=None)
+    if name := next((name for name, value in vars(flags).items() if value != getattr(general, name)), None):
+        raise UserError(
+            f"{flag_name(name)} is for one model, and none is named. Name a MODEL, or set it in a model's "
+            "table of the config file."
+        )
+
+
+def _from_table(table: ModelTable, flags: ServerFlags) -> ModelEntry:
+    entry = _choice(table.name, table.model, flags)
+    return replace(
+        entry, idle_seconds=flags.idle_seconds if table.is_on_demand else None, aliases=table.aliases
+    )
 
 
 def _exposure(path: Path) -> tuple[str, ...]:
@@ -86,5 +123,5 @@ def named_models(models: Sequence[str], flags: ServerFlags) -> tuple[ModelEntry,
     return tuple(_choice(name or model, model, flags) for name, model in zip(names, models, strict=True))
 
 
-def _choice(name: str, model: str, flags: ServerFlags, idle_seconds: float | None = None) -> ModelEntry:
-    return ModelEntry(name, with_revision(model, flags.revision), flags, idle_seconds)
+def _choice(name: str, model: str, flags: ServerFlags) -> ModelEntry:
+    return ModelEntry(name, with_revision(model, flags.revision), flags)

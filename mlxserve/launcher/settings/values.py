@@ -11,7 +11,7 @@ import typer
 from pydantic import Field, TypeAdapter, ValidationError
 
 from mlxserve.core.errors import UserError
-from mlxserve.launcher.settings.flag_values import parse_generation_config, parse_object
+from mlxserve.launcher.settings.flag_values import parse_count, parse_generation_config, parse_object
 from mlxserve.launcher.settings.flags import RULES, Scope, ServerFlags, flags_setting
 from mlxserve.launcher.settings.keys import API_KEY_VARIABLE, checked_keys, keys_in_variable
 
@@ -63,6 +63,11 @@ def read_setting(name: str, value: object, where: str, folder: Path | None = Non
     With the `folder` of a file the value must have the right type. Without, it is a variable's text.
     """
     name = _ALIASES.get(name, name)
+    if name == "max_tokens" and isinstance(value, str):
+        try:
+            value = parse_count(value)
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
     if name in _SAMPLING_KEYS:
         text = json.dumps({name: checked(value, _SAMPLING_KEYS[name], where, folder is not None)})
         parse_generation_config(where, text)

@@ -22,6 +22,7 @@ from mlxserve.ops.base import (
     AttentionSpec,
     DeltaWeights,
     ExpertWeights,
+    FullAttention,
     HeadNorms,
     LayerFunction,
     Matrix,
@@ -30,6 +31,7 @@ from mlxserve.ops.base import (
     run_experts,
     run_layers,
 )
+from mlxserve.ops.cpu.full_attention import CpuFullAttention
 from mlxserve.ops.cpu.memory import CpuCache, CpuStates
 from mlxserve.ops.cpu.replay import Placeholder, Replay, refuse
 from mlxserve.ops.cpu.threads import usable_threads
@@ -154,7 +156,7 @@ class CpuOps:
 
     def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> CpuPlan:
         first_pages = itertools.accumulate((len(span.pages) for span in spans), initial=0)
-        table = [(span.start, span.count, first) for span, first in zip(spans, first_pages, strict=False)]
+        table = [(span.start, span.count, first, 0) for span, first in zip(spans, first_pages, strict=False)]
         pages = np.concatenate([span.pages for span in spans], dtype=np.int32)
         positions = np.concatenate(
             [np.arange(span.start, span.start + span.count, dtype=np.int32) for span in spans]
@@ -200,8 +202,25 @@ class CpuOps:
         self._run(_cpu.rms_norm, self._context, x, weight, eps, out, residual, factor)
         return out
 
+    def layer_norm(self, x: Floats, weight: Floats, bias: Floats, eps: float) -> Floats:
+        out = self._empty(x.shape, np.float32)
+        self._run(_cpu.layer_norm, self._context, self._dense(x), weight, bias, eps, out)
+        return out
+
+    def gelu(self, x: Floats, is_exact: bool) -> Floats:
+        out = self._empty(x.shape, np.float32)
+        self._run(_cpu.gelu, self._context, self._dense(x), is_exact, out)
+        return out
+
+    def full_attention(
+        self, spec: FullAttention, lengths: Sequence[int], angles: Floats | None = None
+    ) -> Callable[[Floats], Floats]:
+        return CpuFullAttention(functools.partial(_cpu.attention, self._context), spec, lengths, angles)
+
     def linear(self, x: Floats, layer: CpuLinear, residual: Floats | None = None) -> Floats:
         x = self._dense(x)
+        if layer.adapter:
+            residual = self.linear(self.linear(x, layer.adapter[0]), layer.adapter[1], residual)
         if layer.input_order is not None:
             self._run(_take_columns, x, layer.input_order, x := self._empty(x.shape, np.float32))
         if residual is not None:
@@ -314,6 +333,10 @@ class CpuOps:
                 x,
                 out,
             )
+        if layer.adapter:
+            low = self.expert_linear(x, layer.adapter[0], routing, per_token)
+            # The factor makes this the one sum that a recording takes.
+            return out + 1 * self.expert_linear(low, layer.adapter[1], routing, per_token=False)
         return out
 
     def combine(self, outputs: Floats, routing: CpuRouting, residual: Floats | None = None) -> Floats:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxserve.core.errors import UserError
-from mlxserve.ops.base import Matrix
+from mlxserve.ops.base import Matrix, joined_adapter
 from mlxserve.ops.cpu.memory import Arena
 from mlxserve.ops.gguf_blocks import codebook, type_id
 
@@ -63,6 +63,7 @@ class CpuLinear:
     nbytes: int
     """This leaves out the zeros that fill a last panel, whose width depends on the processor."""
     input_order: NDArray[np.int32] | None = None
+    adapter: "tuple[CpuLinear, CpuLinear] | None" = None
 
 
 class Packer:
@@ -107,7 +108,11 @@ class Packer:
             part.packed.nbytes + (0 if part.bias is None else part.bias.nbytes) for part in packed
         )
         order = None if parts[0].input_order is None else np.array(parts[0].input_order, np.int32)
-        return CpuLinear(tuple(packed), outputs, held_bytes - padding_bytes, order)
+        layer = CpuLinear(tuple(packed), outputs, held_bytes - padding_bytes, order)
+        if adapter := joined_adapter(parts):
+            down, up = (self.pack([each]) for each in adapter)
+            return replace(layer, nbytes=layer.nbytes + down.nbytes + up.nbytes, adapter=(down, up))
+        return layer
 
     def _padding_bytes(self, part: Part) -> int:
         output_bytes = self._kernels.packed_bytes(self._context, *part.format._replace(outputs=_WIDEST_PANEL))

@@ -46,7 +46,10 @@ def takes(weights: ExpertWeights[MlxLinear]) -> bool:
     parts = [part for each in layers for part in each.parts]
     if len(parts) > len(layers) or any(part.is_blocks or part.bits not in BITS for part in parts):
         return False
-    if (shared := weights.shared) is None:
+    shared = weights.shared
+    if any(each.adapter for each in (*layers, *((shared.gate_up, shared.down) if shared else ()))):
+        return False
+    if shared is None:
         return True
     return weights.down.parts[0].bias is None and _layouts(shared.gate_up, shared.down) == _layouts(*layers)
 

@@ -29,7 +29,7 @@ from mlxserve.ops.metal.submission import STAGES, DecodeStep, Submitter
 from mlxserve.ops.mlx import delta
 from mlxserve.ops.mlx import experts as mlx_experts
 from mlxserve.ops.mlx.cache import MlxCache, StepLayout, lay_out
-from mlxserve.ops.mlx.ops import MlxBase, MlxLinear, OpsOnMlx
+from mlxserve.ops.mlx.ops import MlxBase, MlxLinear, OpsOnMlx, approximate_gelu, exact_gelu
 
 # Each row reads its context anew, so a longer span is better off gathering it once.
 MAX_DECODED_SPAN_TOKENS = 16
@@ -73,6 +73,7 @@ class MetalOps(MlxBase[MetalPlan]):
         self._uses = functools.lru_cache(maxsize=64)(self.choice.uses)
         self._programs = registry.load_programs(registry.KERNELS.values())
         self._sigmoid_gate = mx.compile(delta.sigmoid_gate, shapeless=True)
+        self._gelus = [mx.compile(each, shapeless=True) for each in (approximate_gelu, exact_gelu)]
 
     def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> MetalPlan:
         decoded = self._decoded_spans(spec, spans)
@@ -190,6 +191,9 @@ class MetalOps(MlxBase[MetalPlan]):
     def sigmoid_gate(self, x: mx.array, gates: mx.array, residual: mx.array | None = None) -> mx.array:
         gated: mx.array = self._sigmoid_gate(x, gates, residual)
         return gated
+
+    def gelu(self, x: mx.array, is_exact: bool) -> mx.array:
+        return self._gelus[is_exact](x)
 
     def swiglu(
         self, gate_up: mx.array, activation: Activation = SILU, ups: mx.array | None = None

@@ -10,18 +10,21 @@ from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
-from mlxserve.checkpoint.layer_spec import SILU, Activation, DeltaShape, SigmoidRouter
+from mlxserve.checkpoint.layer_spec import GELU, SILU, Activation, DeltaShape, SigmoidRouter
 from mlxserve.ops.base import (
     AttentionSpec,
     ChainFunction,
     DeltaWeights,
     ExpertWeights,
+    FullAttention,
     HeadNorms,
     LayerFunction,
     Matrix,
     Span,
     TypedOps,
+    joined_adapter,
     run_experts,
     run_layers,
 )
@@ -30,6 +33,7 @@ from mlxserve.ops.mlx import experts as mlx_experts
 from mlxserve.ops.mlx.cache import MlxCache, StepLayout, lay_out
 from mlxserve.ops.mlx.delta import MlxStates
 from mlxserve.ops.mlx.experts import MlxRouting
+from mlxserve.ops.mlx.full_attention import MlxFullAttention
 from mlxserve.sizing.scratch_sizes import gather_scratch
 
 # More rows than this are worth multiplying by each head's blocks together.
@@ -43,6 +47,7 @@ class MlxLinear:
     """Holds a linear layer as one matrix for each run of outputs that share a format."""
 
     parts: tuple[Matrix, ...]
+    adapter: "tuple[MlxLinear, MlxLinear] | None" = None
 
     @property
     def outputs(self) -> int:
@@ -50,7 +55,7 @@ class MlxLinear:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in self.parts)
+        return sum(part.nbytes for part in (*self.parts, *(self.adapter or ())))
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,10 @@ class MlxBase(ABC, Generic[LayoutT]):
         for run in (list(run) for _, run in runs):
             fits = sum(part.weight.size for part in run) < _MOST_JOINED_ELEMENTS
             joined += [self._join(run)] if fits else [self._join([part]) for part in run]
-        return MlxLinear(tuple(joined))
+        adapter = joined_adapter(parts)
+        return MlxLinear(
+            tuple(joined), adapter and (self.load_linear(adapter[:1]), self.load_linear(adapter[1:]))
+        )
 
     def load_experts(self, parts: Sequence[Matrix]) -> MlxLinear:
         mlx_experts.check_supported(parts, self.kv_dtype)
@@ -102,6 +110,7 @@ class MlxBase(ABC, Generic[LayoutT]):
             scales=joined([part.scales for part in parts], -2),
             biases=joined([part.biases for part in parts], -2),
             bias=joined([part.bias for part in parts], -1),
+            adapter=None,
         )
         mx.eval(vars(matrix))
         return matrix
@@ -153,9 +162,22 @@ class MlxBase(ABC, Generic[LayoutT]):
         total = residual + mx.fast.rms_norm(x, weight, eps)
         return total if factor == 1 else total * factor
 
+    def layer_norm(self, x: mx.array, weight: mx.array, bias: mx.array, eps: float) -> mx.array:
+        return mx.fast.layer_norm(x, weight, bias, eps)
+
+    def gelu(self, x: mx.array, is_exact: bool) -> mx.array:
+        return exact_gelu(x) if is_exact else approximate_gelu(x)
+
+    def full_attention(
+        self, spec: FullAttention, lengths: Sequence[int], angles: NDArray[np.float32] | None = None
+    ) -> Callable[[mx.array], mx.array]:
+        return MlxFullAttention(spec, lengths, angles)
+
     def linear(self, x: mx.array, layer: MlxLinear, residual: mx.array | None = None) -> mx.array:
         products = [self._multiply(x, part) for part in layer.parts]
         y = products[0] if len(products) == 1 else mx.concatenate(products, -1)
+        if layer.adapter:
+            y = self.linear(self.linear(x, layer.adapter[0]), layer.adapter[1], y)
         return y if residual is None else residual + y
 
     def head_linear(self, x: mx.array, layer: MlxLinear, heads: int) -> mx.array:
@@ -337,7 +359,11 @@ class MlxBase(ABC, Generic[LayoutT]):
             else:
                 y = mlx_experts.multiply(x, part, routing, per_token)
             products.append(y if part.bias is None else y + mx.expand_dims(part.bias[routing.experts], 1))
-        return products[0] if len(products) == 1 else mx.concatenate(products, axis=-1)
+        y = products[0] if len(products) == 1 else mx.concatenate(products, axis=-1)
+        if layer.adapter:
+            low = self.expert_linear(x, layer.adapter[0], routing, per_token)
+            return y + self.expert_linear(low, layer.adapter[1], routing, per_token=False)
+        return y
 
     def block_rows(self, matrix: Matrix, tokens: mx.array) -> mx.array:
         return blocks.rows(matrix, tokens, self.kv_dtype)
@@ -427,6 +453,14 @@ class MlxOps(MlxBase[MlxPlan]):
 
 if TYPE_CHECKING:  # mypy fails here when the class departs from the contract
     _conforms: OpsOnMlx[MlxPlan] = MlxOps(mx.float32)
+
+
+def exact_gelu(x: mx.array) -> mx.array:
+    return x * (0.5 + 0.5 * mx.erf(x * 0.5**0.5))
+
+
+def approximate_gelu(x: mx.array) -> mx.array:
+    return x * mx.sigmoid(x * (GELU.slope + GELU.cubic * mx.square(x)))
 
 
 @functools.lru_cache(maxsize=32)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mlxserve import system
+from mlxserve.checkpoint.adapter import read_adapter
 from mlxserve.checkpoint.checkpoint import Checkpoint
 from mlxserve.checkpoint.mtp import find_head
 from mlxserve.checkpoint.opening import head_checkpoint, open_draft
@@ -58,6 +59,8 @@ class PagedFactory:
         if self._draft and self._draft.config.is_mtp_head:  # its KV is in the pages too
             tensors += self._draft.tensors.values()
         self.files = identify_files(checkpoint.path, {entry.path for entry in tensors})
+        if settings.adapter_path:
+            self.files.append(read_adapter(settings.adapter_path).digest())
         self.footprint = self._estimate(cpu_problem=None)
         self._backend: Backend | None = None
 

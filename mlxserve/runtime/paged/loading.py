@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from mlxserve.checkpoint.adapter import read_adapter
 from mlxserve.checkpoint.checkpoint import Checkpoint
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
@@ -56,7 +57,8 @@ def backend_for(
 def load(
     checkpoint: Checkpoint, settings: EngineSettings, backend: Backend, report: Callable[[Progress], None]
 ) -> WarmDecoder:
-    loader = Loader(checkpoint, backend.ops, settings.quantize_bits, report)
+    adapter = read_adapter(settings.adapter_path) if settings.adapter_path else None
+    loader = Loader(checkpoint, backend.ops, settings.quantize_bits, report, adapter)
     model = Decoder(
         checkpoint.config, loader, backend.ops, settings.page_tokens, settings.kv_cache_dtype == "int8"
     )

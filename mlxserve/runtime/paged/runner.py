@@ -19,6 +19,7 @@ from mlxserve.runtime.paged.drafter import Drafter, ModelDrafter, MtpDrafter, Pe
 from mlxserve.runtime.paged.pools import KvPool, StatePool, layer_caches
 from mlxserve.runtime.paged.store import PagedStore, PagedWindowStore
 from mlxserve.runtime.pending_step import PendingStep
+from mlxserve.runtime.pooling import pooling_weights
 from mlxserve.runtime.sampling.grammar import Grammars
 from mlxserve.runtime.sampling.logprobs import PendingLogprobs
 from mlxserve.runtime.sampling.sampler import LogitRows, SamplerState, sample
@@ -30,14 +31,7 @@ class PooledStates:
 
     def __init__(self, xp: ModuleType, pooling: Pooling, prompt_tokens: int) -> None:
         self._xp = xp
-        positions = np.arange(1, prompt_tokens + 1, dtype=np.float64)
-        self._weights = {
-            "lasttoken": positions == prompt_tokens,
-            "cls": positions == 1,
-            "mean": np.full(prompt_tokens, 1 / prompt_tokens),
-            "mean_sqrt_len_tokens": np.full(prompt_tokens, prompt_tokens**-0.5),
-            "weightedmean": positions / positions.sum(),
-        }[pooling].astype(np.float32)
+        self._weights = pooling_weights(pooling, prompt_tokens)
         self.total: Tensor = 0.0
 
     def positions_within(self, start: int, count: int) -> list[int]:

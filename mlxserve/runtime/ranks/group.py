@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn, Self
 
 from mlxserve.checkpoint.checkpoint import Checkpoint
-from mlxserve.checkpoint.opening import CompatCheckpoint, open_model
+from mlxserve.checkpoint.opening import open_model
 from mlxserve.core.errors import UserError
 from mlxserve.core.memory.budget import allowed_bytes
 from mlxserve.core.memory.tenant import Tenant
@@ -46,7 +46,7 @@ class RankGroup:
         apply_environment(ranks)
         self._ranks, self._settings, self._device = ranks, settings, device
         checkpoint = open_model(settings.model_path, settings.hf_overrides)
-        if isinstance(checkpoint, CompatCheckpoint):
+        if not isinstance(checkpoint, Checkpoint):
             raise cannot_split_compat(checkpoint.config)
         rank_config(checkpoint.config, checkpoint.tensors, settings, 0)  # refuses before any rank starts
         addresses = free_addresses(ranks, 0)
@@ -114,7 +114,7 @@ class RankGroup:
         self._workers.tell(Begin(scratch_bytes))
         self._workers.answers(Done)
 
-        def new_runner(after_resize: Callable[[], None]) -> tuple[Runner, Grammars]:
+        def new_runner(after_resize: Callable[[], None]) -> tuple[Runner, Grammars | None]:
             runner, grammars = served.new_runner(after_resize)
             assert isinstance(runner, PagedRunner)
             self._workers.begin_serving(self._device.is_gpu)

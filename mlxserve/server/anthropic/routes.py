@@ -7,9 +7,9 @@ from starlette.routing import Route
 from mlxserve.server.anthropic.request import CountRequest, MessageRequest
 from mlxserve.server.anthropic.writer import MessageWriter, anthropic_error_body
 from mlxserve.server.events import Generation
-from mlxserve.server.model import received
 from mlxserve.server.parsing.body import parse_body
 from mlxserve.server.pipeline import Api, respond
+from mlxserve.server.registry import received
 from mlxserve.server.turn import turn_job, turn_tokens
 from mlxserve.text.codec import TextCodec
 

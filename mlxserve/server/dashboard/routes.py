@@ -25,6 +25,7 @@ _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
+    "Vary": "Accept",
 }
 
 
@@ -42,6 +43,9 @@ def dashboard_routes() -> list[Route]:
 
 def _route(path: str, content: bytes, media_type: str) -> Route:
     async def send(request: Request) -> Response:
+        # Ollama's apps look for these words here. Only a browser asks for HTML.
+        if path == "/" and "text/html" not in request.headers.get("Accept", ""):
+            return Response("Ollama is running", headers=_HEADERS, media_type="text/plain")
         return Response(content, headers=_HEADERS, media_type=media_type)
 
     return Route(path, send)

@@ -28,7 +28,9 @@ _QUOTED_ENCODING_CHARS = 40
 _T = TypeVar("_T")
 
 
-class _Addressed(RequestFields):
+class Addressed(RequestFields):
+    """The field of any request that names its model."""
+
     model: str | None = None
 
 
@@ -51,8 +53,13 @@ class Body:
         else:
             name = await self._run(model_named_in, 0)
         if name is None:  # only the parser can tell a missing name from a faulty body
-            name = await self.in_thread(lambda data: parse_body(data, _Addressed).model)
+            name = await self.in_thread(lambda data: parse_body(data, Addressed).model)
         return name or None
+
+    async def release(self) -> None:
+        """Free its bytes and their reservation."""
+        self.data = b""
+        await reservation_of(self._request).hold(_BODY, 0)
 
     async def _run(self, work: Callable[[bytes], _T], memory_bytes: int) -> _T:
         running = run_in_thread(
@@ -68,8 +75,7 @@ async def read_body(request: Request) -> AsyncIterator[Body]:
     try:
         yield body
     finally:
-        body.data = b""
-        await reservation_of(request).hold(_BODY, 0)
+        await body.release()
 
 
 async def _read(request: Request) -> Body:

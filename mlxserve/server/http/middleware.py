@@ -1,6 +1,7 @@
 """Refuses a request for its host, origin or key, before any of its body is read."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from starlette.middleware import Middleware
@@ -9,7 +10,14 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mlxserve.server.http.access import SANDBOXED_ORIGIN, Access, ApiClient, is_nameable, origin_regex
+from mlxserve.server.http.access import (
+    SANDBOXED_ORIGIN,
+    Access,
+    ApiClient,
+    admits_any_site,
+    is_nameable,
+    origin_regex,
+)
 from mlxserve.server.http.errors import ApiError, error_response
 from mlxserve.server.monitoring.record import ID_HEADER, record_of
 
@@ -34,7 +42,7 @@ def guards(access: Access) -> list[Middleware]:
     return [
         Middleware(_Guard, partial(_other_sites_page, access)),
         *([cors] if access.origins else []),
-        *([Middleware(_Guard, _wrong_key)] if access.api_keys else []),
+        Middleware(_Guard, _wrong_key),
     ]
 
 
@@ -90,6 +98,14 @@ def _other_sites_page(access: Access, request: Request) -> ApiError | None:
     return None
 
 
+def require_trusted_page(request: Request) -> None:
+    """Refuse a page that only a pattern for every site lets in, on a route that changes the server."""
+    access: Access = request.app.state.access
+    named = replace(access, origins=tuple(each for each in access.origins if not admits_any_site([each])))
+    if error := _other_sites_page(named, request):
+        raise error
+
+
 def _flag_allowing(origin: str) -> str | None:
     is_quotable = len(origin) <= _QUOTED_HEADER_CHARS and is_nameable(origin)
     return f"--allowed-origins '{origin}'" if is_quotable else None
@@ -113,7 +129,8 @@ def _offered_keys(request: Request) -> list[str]:
 
 
 def _wrong_key(request: Request) -> ApiError | None:
-    if record_of(request).client:
+    # The keys are looked up each time, since SIGHUP may change them.
+    if record_of(request).client or not request.app.state.access.api_keys:
         return None
     path = request.scope["path"]
     if request.method in ("GET", "HEAD") and (path in ("/", "/health") or path.startswith("/dashboard/")):

@@ -24,6 +24,7 @@ KEEP_ALIVE_SECONDS = 10.0
 """Well under the 60 s after which proxies commonly give up, and the 300 s of the coding agents."""
 
 SSE_MEDIA_TYPE = "text/event-stream"
+NDJSON_MEDIA_TYPE = "application/x-ndjson"
 
 _PIECE_BYTES = 1 << 16
 _ROWS_AT_ONCE = 16
@@ -39,6 +40,10 @@ _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 def data_frame(data: Json) -> str:
     """Return a server-sent event that has no name."""
     return f"data: {_encode(data)}\n\n"
+
+
+def json_line(data: Json) -> str:
+    return f"{_encode(data)}\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,9 +90,15 @@ def _next_piece(fragments: Iterator[bytes]) -> bytes:
 
 def data_frame_pieces(data: Json) -> Iterator[str]:
     """Yield a long `data_frame` piece by piece."""
-    fragments = itertools.chain(
-        [b"data: "], _fragments(data, lambda value: _encode(value).encode()), [b"\n\n"]
-    )
+    return _pieces(b"data: ", data, b"\n\n")
+
+
+def json_line_pieces(data: Json) -> Iterator[str]:
+    return _pieces(b"", data, b"\n")
+
+
+def _pieces(before: bytes, data: Json, after: bytes) -> Iterator[str]:
+    fragments = itertools.chain([before], _fragments(data, lambda value: _encode(value).encode()), [after])
     while piece := _next_piece(fragments):
         yield piece.decode()
 

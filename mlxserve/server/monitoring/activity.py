@@ -1,18 +1,19 @@
 """Follows every sequence that a client waits for, for the log, /status and /metrics."""
 
 import contextlib
+import functools
 import itertools
 import time
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from mlxserve.core.request import Output
 from mlxserve.core.request import Request as EngineRequest
+from mlxserve.server.model import ModelVersion
 from mlxserve.server.monitoring.record import NO_CLIENT, RequestRecord, Trace, current_record
 from mlxserve.server.monitoring.request_metrics import RequestMetrics
-from mlxserve.supervisor.client import EngineClient
 
 _RECENT_SEQUENCES = 100
 _LISTED_SEQUENCES = 50
@@ -33,39 +34,40 @@ class ClientCounts:
 class ActivityTracker:
     """Tracks the open sequences and each client's counts. It is used from the event loop only."""
 
-    def __init__(
-        self,
-        metrics: Mapping[str, RequestMetrics],
-        engines: Mapping[str, EngineClient],
-        clients: Sequence[str],
-    ) -> None:
-        """`metrics` and `engines` are by model name, and `clients` are the names of the keys."""
+    def __init__(self, metrics: Callable[[str], RequestMetrics], clients: Sequence[str]) -> None:
+        """`metrics` takes a model's name, and `clients` are the names of the keys."""
         self._metrics = metrics
-        self._engines = engines
         self._ids = itertools.count(1)
         self.began_at = time.monotonic()
         self.open: dict[int, Trace] = {}
         """By id, oldest first."""
-        self.clients = {name: ClientCounts() for name in (*clients, NO_CLIENT)}
+        self.clients = defaultdict(ClientCounts, {name: ClientCounts() for name in (*clients, NO_CLIENT)})
         self.first_token_seconds: deque[float] = deque(maxlen=_RECENT_SEQUENCES)
-        self.first_token_seconds_by_model = {name: self.first_token_seconds.copy() for name in metrics}
+        self.first_token_seconds_by_model: dict[str, deque[float]] = defaultdict(
+            lambda: deque(maxlen=_RECENT_SEQUENCES)
+        )
+        self._finished: deque[dict[str, Any]] = deque(maxlen=_LISTED_SEQUENCES)
 
     def counts_of(self, record: RequestRecord) -> ClientCounts:
         return self.clients[record.client or NO_CLIENT]
 
-    def loading_seconds(self) -> dict[str, float]:
-        """Return how long each model has spent loading. Two calls give a request's share."""
-        return {name: engine.loading_seconds for name, engine in self._engines.items()}
-
     @contextlib.contextmanager
-    def follow(self, model: str, request: EngineRequest, *, is_copy: bool = False) -> Iterator[Trace]:
+    def follow(
+        self, model: ModelVersion, request: EngineRequest, *, is_copy: bool = False
+    ) -> Iterator[Trace]:
         """Follow a sequence of the current HTTP request. `is_copy` marks a prompt's later choices."""
         record, prompt_tokens = current_record.get(), len(request.prompt)
-        now, loading = time.monotonic(), self.loading_seconds()[model]
         trace = Trace(
-            next(self._ids), record, model, prompt_tokens, request.max_tokens, now, loading, is_copy
+            next(self._ids),
+            record,
+            model.name,
+            prompt_tokens,
+            request.max_tokens,
+            time.monotonic(),
+            record.read_load_seconds(),
+            is_copy,
+            functools.partial(model.engine.prefilled_tokens, request),
         )
-        record.model = model
         if not is_copy:
             record.prompt_tokens += prompt_tokens
             self.counts_of(record).prompt_tokens_total += prompt_tokens
@@ -81,7 +83,31 @@ class ActivityTracker:
                 self._note_queue(trace, time.monotonic())
             record.prefill_seconds = max(record.prefill_seconds, trace.first_token_at - trace.admitted_at)
             record.decode_seconds = max(record.decode_seconds, trace.last_token_at - trace.first_token_at)
-            self._metrics[model].note_end(trace)
+            self._metrics(model.name).note_end(trace)
+
+    def note_finished(self, record: RequestRecord, route: str) -> None:
+        """Keep the figures of a request for a model, for the list of the latest."""
+        times = {
+            "load_seconds": record.read_load_seconds(),
+            "queue_seconds": record.queue_seconds,
+            "prefill_seconds": record.prefill_seconds,
+            "decode_seconds": record.decode_seconds,
+            "total_seconds": time.monotonic() - record.began_at,
+            "ended_at": time.time(),
+        }
+        self._finished.appendleft(
+            {
+                "id": record.number,
+                "client": record.client or NO_CLIENT,
+                "model": record.model,
+                "route": route,
+                "status": record.status,
+                "prompt_tokens": record.prompt_tokens,
+                "cached_tokens": record.cached_tokens,
+                "generated_tokens": record.generated_tokens,
+            }
+            | {name: round(seconds, 3) for name, seconds in times.items()}
+        )
 
     def note_token(self, trace: Trace, output: Output) -> None:
         waited_seconds, record = trace.note(output), trace.record
@@ -90,25 +116,25 @@ class ActivityTracker:
             record.generated_tokens += 1
             counts.generated_tokens_total += 1
         if trace.generated_tokens > 1:
-            self._metrics[trace.model].note_later_token(waited_seconds)
+            self._metrics(trace.model).note_later_token(waited_seconds)
             return
         if not trace.is_copy:
             record.cached_tokens += trace.cached_tokens
             counts.cached_tokens_total += trace.cached_tokens
         self._note_queue(trace, trace.admitted_at)
-        self._metrics[trace.model].note_first_token(waited_seconds)
+        self._metrics(trace.model).note_first_token(waited_seconds)
         self.first_token_seconds.append(waited_seconds)
         self.first_token_seconds_by_model[trace.model].append(waited_seconds)
 
     def _note_queue(self, trace: Trace, until: float) -> None:
         """Note a sequence's time in the queue, without the time in which its model loaded."""
-        load_seconds = self.loading_seconds()[trace.model] - trace.loading_seconds
+        load_seconds = trace.record.read_load_seconds() - trace.loading_seconds
         trace.record.queue_seconds = max(trace.record.queue_seconds, until - trace.queued_at - load_seconds)
 
     def note_choices(self, model: str, lengths: Sequence[int], choices_per_prompt: int) -> None:
         """Note the lengths of a finished request's choices, in which each prompt's are adjacent."""
         for start in range(0, len(lengths), choices_per_prompt):
-            self._metrics[model].note_choices(lengths[start : start + choices_per_prompt])
+            self._metrics(model).note_choices(lengths[start : start + choices_per_prompt])
 
     def status(self) -> dict[str, Any]:
         """Return the `requests` and `clients` of /status."""
@@ -117,6 +143,7 @@ class ActivityTracker:
             "requests": {
                 "open": len(self.open),
                 "oldest": list(map(_sequence_status, oldest)),
+                "finished": list(self._finished),
                 "first_token_seconds": [round(seconds, 3) for seconds in self.first_token_seconds],
             },
             "clients": [{"name": name, **asdict(counts)} for name, counts in self.clients.items()],
@@ -131,6 +158,7 @@ def _sequence_status(trace: Trace) -> dict[str, Any]:
         "model": trace.model,
         "age_seconds": round(time.monotonic() - trace.arrived_at, 3),
         "prompt_tokens": trace.prompt_tokens,
+        "prefilled_tokens": trace.prompt_tokens if has_begun else trace.read_prefilled_tokens(),
         "generated_tokens": trace.generated_tokens,
         "cached_tokens": trace.cached_tokens if has_begun else None,
         "first_token_seconds": round(trace.first_token_at - trace.arrived_at, 3) if has_begun else None,

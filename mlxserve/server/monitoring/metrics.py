@@ -1,7 +1,7 @@
 """Serves GET /metrics for Prometheus, and has the middleware that counts and logs every request."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from http import HTTPMethod
 from typing import Any
 
@@ -31,6 +31,7 @@ from mlxserve.server.monitoring.record import (
 )
 from mlxserve.server.monitoring.request_metrics import label_values, request_metrics
 from mlxserve.server.monitoring.status import model_status, problems
+from mlxserve.server.registry import ModelRegistry
 
 # Keys of `_figures`, what they mean, and vLLM's names for them.
 _MODEL_FIGURES = {
@@ -101,7 +102,7 @@ class EngineCollector(Collector):
 
     def __init__(
         self,
-        models: Sequence[ServedModel],
+        models: ModelRegistry,
         memory: Callable[[], LedgerState],
         memory_problem: Callable[[], str | None],
     ) -> None:
@@ -125,7 +126,7 @@ class EngineCollector(Collector):
 
 
 class ClientCollector(Collector):
-    """Gives each key's counts. The names are fixed at the start, so no request can add a label."""
+    """Gives each key's counts. The names come from the settings, so no request can add a label."""
 
     def __init__(self, clients: Mapping[str, ClientCounts]) -> None:
         self._clients = clients
@@ -144,16 +145,18 @@ class Metrics:
 
     def __init__(
         self,
-        models: Sequence[ServedModel],
+        models: ModelRegistry,
         memory: Callable[[], LedgerState],
         access: Access,
         request_memory: RequestMemory,
     ) -> None:
         self.registry = registry = CollectorRegistry()
         registry.register(EngineCollector(models, memory, lambda: request_memory.problem()))
-        engines = {model.name: model.engine for model in models}
-        clients = [client.name for client in access.clients]
-        self.activity = ActivityTracker(request_metrics(registry, list(engines)), engines, clients)
+        of_model = request_metrics(registry)
+        # Or a rate would miss the first request. A library's models come later, and most are never used.
+        for model in models:
+            of_model(model.name)
+        self.activity = ActivityTracker(of_model, [client.name for client in access.clients])
         registry.register(ClientCollector(self.activity.clients))
         self.requests = Counter("mlxserve_requests", "HTTP requests.", ["route", "status"], registry=registry)
 
@@ -164,19 +167,18 @@ class RecordRequests:
     It gives the route and never the path, so that a client can neither add labels nor write in the log.
     """
 
-    def __init__(self, app: ASGIApp, metrics: Metrics, access: Access) -> None:
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app = app
         self._metrics = metrics
-        self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request, activity = Request(scope), self._metrics.activity
         record = record_of(request)
-        if client := client_of(self._access, request):
+        if client := client_of(request.app.state.access, request):
             record.client, record.cache_scope = client.name, client.cache_scope
-        counts, loading_before = activity.counts_of(record), activity.loading_seconds()
+        counts = activity.counts_of(record)
         path = scope["path"]
         is_poll = request.method in ("GET", "HEAD") and (
             path in _POLLED_PATHS or path.startswith("/dashboard/")
@@ -188,8 +190,6 @@ class RecordRequests:
         finally:
             current_record.reset(token)
             counts.open_requests -= not is_poll
-            if record.model in loading_before:
-                record.load_seconds = activity.loading_seconds()[record.model] - loading_before[record.model]
             self._note_end(request, record, is_quiet=is_poll and record.status < 400)
 
     async def _answer(self, request: Request, record: RequestRecord, receive: Receive, send: Send) -> None:
@@ -221,6 +221,8 @@ class RecordRequests:
         reached = request.scope.get("route")
         status = record.sent_status or record.status
         self._metrics.requests.labels(reached.path if reached else _UNKNOWN, status).inc()
+        if record.model:
+            self._metrics.activity.note_finished(record, _route_of(request))
         if not is_quiet:
             counts = self._metrics.activity.counts_of(record)
             counts.requests_total += 1

@@ -3,6 +3,7 @@
 import itertools
 import time
 import uuid
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from urllib.parse import quote
@@ -38,7 +39,8 @@ class RequestRecord:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
-    load_seconds: float = 0
+    read_load_seconds: Callable[[], float] = float
+    """Returns how long its model has spent loading since it came."""
     queue_seconds: float = 0
     """This and the next two are the longest of any of the request's sequences."""
     prefill_seconds: float = 0
@@ -54,8 +56,9 @@ class RequestRecord:
             f"id={_word(self.id)} client={self.client or NO_CLIENT} method={method} route={route} "
             f"model={_word(self.model) or '-'} status={self.status} prompt_tokens={self.prompt_tokens} "
             f"cached_tokens={self.cached_tokens} generated_tokens={self.generated_tokens} "
-            f"load={self.load_seconds:.3f} queue={self.queue_seconds:.3f} prefill={self.prefill_seconds:.3f} "
-            f"decode={self.decode_seconds:.3f} total={time.monotonic() - self.began_at:.3f}"
+            f"load={self.read_load_seconds():.3f} queue={self.queue_seconds:.3f} "
+            f"prefill={self.prefill_seconds:.3f} decode={self.decode_seconds:.3f} "
+            f"total={time.monotonic() - self.began_at:.3f}"
         )
         if self.failure_code:
             line += f" error={self.failure_code}"
@@ -102,9 +105,10 @@ class Trace:
     max_tokens: int
     queued_at: float
     loading_seconds: float
-    """How long its model had spent loading by then."""
+    """How long its request had waited for a load by then."""
     is_copy: bool
     """An earlier choice has the same prompt, which the request's counts take only once."""
+    read_prefilled_tokens: Callable[[], int | None]
     admitted_at: float = 0
     first_token_at: float = 0
     last_token_at: float = 0

@@ -1,6 +1,7 @@
 """Keeps Prometheus's histograms and counters of sequences. vLLM's have vLLM's labels and buckets."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -141,8 +142,8 @@ class RequestMetrics:
             self._histograms[name].observe(value)
 
 
-def request_metrics(registry: CollectorRegistry, models: Sequence[str]) -> dict[str, RequestMetrics]:
-    """Return each model's metrics. Every series starts at 0, or a rate would miss the first request."""
+def request_metrics(registry: CollectorRegistry) -> Callable[[str], RequestMetrics]:
+    """Return a function that gives a model's metrics. Its first call starts each of their series at 0."""
     histograms = {
         name: Histogram(name, meaning, label_values(name, ""), buckets=buckets, registry=registry)
         for name, (meaning, buckets) in _HISTOGRAMS.items()
@@ -151,8 +152,10 @@ def request_metrics(registry: CollectorRegistry, models: Sequence[str]) -> dict[
     ended = "vllm:request_success"
     labels = [*label_values(ended, ""), "finished_reason"]
     by_reason = Counter(ended, "Sequences, by how they ended.", labels, registry=registry)
-    return {
-        model: RequestMetrics(
+
+    @functools.cache
+    def of_model(model: str) -> RequestMetrics:
+        return RequestMetrics(
             {name: family.labels(**label_values(name, model)) for name, family in histograms.items()},
             {
                 reason: by_reason.labels(**label_values(ended, model), finished_reason=reason)
@@ -160,5 +163,5 @@ def request_metrics(registry: CollectorRegistry, models: Sequence[str]) -> dict[
             },
             choices,
         )
-        for model in models
-    }
+
+    return of_model

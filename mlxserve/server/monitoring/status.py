@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
@@ -14,12 +13,18 @@ from mlxserve.core.errors import EngineUnavailableError
 from mlxserve.core.memory.ledger import LedgerState
 from mlxserve.core.version import __version__
 from mlxserve.server.http.middleware import is_let_in
-from mlxserve.server.model import ServedModel, model_named
+from mlxserve.server.model import ServedModel
 from mlxserve.server.monitoring.activity import ActivityTracker
+from mlxserve.server.registry import ModelRegistry, registry_of
+
+# The dashboard asks every second, which is no reason to read the library's folders that often.
+_POLLED_SECONDS = 3
 
 
 def _model_card(request: Request, model: ServedModel, name: str) -> dict[str, Any]:
     """Describe a model for OpenAI's and Anthropic's SDKs at once, since both ask at this address."""
+    # Anthropic's SDK has a field of this name, with other contents.
+    own = {} if "anthropic-version" in request.headers else {"capabilities": model.describe().capabilities}
     return {
         "id": name,
         "object": "model",
@@ -31,21 +36,26 @@ def _model_card(request: Request, model: ServedModel, name: str) -> dict[str, An
         "created_at": f"{datetime.fromtimestamp(request.app.state.created, UTC):%Y-%m-%dT%H:%M:%SZ}",
         "lifecycle": "active",
         "max_input_tokens": model.max_model_len,
+        "state": model.engine.state,
+        **own,
     }
 
 
 async def list_models(request: Request) -> Response:
-    cards = [_model_card(request, model, name) for model in request.app.state.models for name in model.names]
-    page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
-    return JSONResponse({"object": "list", "data": cards} | page)
+    await registry_of(request).refresh()
+    cards = [_model_card(request, model, name) for model in registry_of(request) for name in model.names]
+    first, last = (cards[0]["id"], cards[-1]["id"]) if cards else (None, None)
+    return JSONResponse(
+        {"object": "list", "data": cards, "has_more": False, "first_id": first, "last_id": last}
+    )
 
 
 async def retrieve_model(request: Request) -> Response:
     name = request.path_params["name"]
-    return JSONResponse(_model_card(request, model_named(request.app.state.models, name), name))
+    return JSONResponse(_model_card(request, await registry_of(request).find(name), name))
 
 
-def problems(models: Sequence[ServedModel], memory_problem: str | None = None) -> list[str]:
+def problems(models: ModelRegistry, memory_problem: str | None = None) -> list[str]:
     """List the reasons why an ordinary request cannot be served. Mere load is not one."""
     found = [
         f"{model.name}: {problem}" if len(models) > 1 else problem
@@ -66,7 +76,7 @@ async def health(request: Request) -> Response:
 
 def model_status(model: ServedModel) -> dict[str, Any]:
     """Return a model's entry in /status. Sizes are 0 unless it is loaded, so the keys never change."""
-    engine = model.engine
+    engine, description = model.engine, model.describe()
     info, stats = engine.info if engine.state == "ready" else None, engine.stats
     token_bytes = info.kv_bytes_per_token if info else 0
     return {
@@ -74,7 +84,12 @@ def model_status(model: ServedModel) -> dict[str, Any]:
         "state": engine.state,
         "problem": engine.problem(),
         "pid": info.pid if info else 0,
-        "runner": model.runner(),
+        "on_demand": engine.on_demand,
+        "runner": description.runner,
+        "capabilities": description.capabilities,
+        "architecture": description.architecture,
+        "quantization": description.quantization,
+        "size_bytes": description.size_bytes,
         "backend": info.backend if info else "",
         "weights_bytes": info.weights_bytes if info else 0,
         "ranks": [asdict(rank) for rank in info.ranks] if info else [],
@@ -114,18 +129,25 @@ def _rounded(seconds: float) -> float:
     return round(max(seconds, 0), 3)
 
 
+async def version(request: Request) -> Response:
+    return JSONResponse({"version": __version__})
+
+
 async def status(request: Request) -> Response:
     activity: ActivityTracker = request.app.state.metrics.activity
-    waits = activity.first_token_seconds_by_model
+    registry, waits = registry_of(request), activity.first_token_seconds_by_model
+    await registry.refresh(_POLLED_SECONDS)
     return JSONResponse(
         {
             "version": __version__,
             "pid": os.getpid(),
             "uptime_seconds": _rounded(time.monotonic() - activity.began_at),
+            "library": registry.library is not None,
+            "allows_pull": bool(registry.library and registry.library.allows_pull),
             "memory": _memory_status(request.app.state.memory()),
             "models": [
-                model_status(model) | {"first_token_seconds": list(map(_rounded, waits[model.name]))}
-                for model in request.app.state.models
+                model_status(model) | {"first_token_seconds": list(map(_rounded, waits.get(model.name, ())))}
+                for model in registry
             ],
             **activity.status(),
         }

@@ -22,6 +22,7 @@ from mlxserve.server.turn import Turn, turn_job
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.parts import CallArguments, CallStart, ReplyPart, merged
 from mlxserve.text.tools import ToolChoice
+from mlxserve.text.vocabulary import Vocabulary
 
 _CLIENT_TOOL_TYPES = ("function", "custom")
 # The types that a tool_choice has in any API, other than those of hosted tools.
@@ -149,12 +150,18 @@ class ParsedChat:
         return {"index": index, "logprobs": logprobs, "finish_reason": finish_reason}
 
     def _entry(self, token: int, logprob: Logprob) -> Json:
-        top = [self._scored(other, value) for other, value in logprob.top]
-        return self._scored(token, logprob.value) | {"top_logprobs": top}
+        return logprob_entry(self._vocabulary, token, logprob)
 
-    def _scored(self, token: int, logprob: float) -> Json:
-        label, data = self._vocabulary.label(token), self._vocabulary.bytes_of(token)
-        return {"token": label, "logprob": finite(logprob), "bytes": list(data)}
+
+def logprob_entry(vocabulary: Vocabulary, token: int, logprob: Logprob) -> Json:
+    def scored(token: int, value: float) -> Json:
+        return {
+            "token": vocabulary.label(token),
+            "logprob": finite(value),
+            "bytes": list(vocabulary.bytes_of(token)),
+        }
+
+    return scored(token, logprob.value) | {"top_logprobs": [scored(*each) for each in logprob.top]}
 
 
 def _calls(parts: Iterable[ReplyPart]) -> dict[int, Json]:

@@ -18,7 +18,7 @@ from mlxserve.server.job import build_job
 from mlxserve.server.openai.writer import ChoicesWriter, WholeChoice, finite, usage_json
 from mlxserve.server.parsing.body import parse_body
 from mlxserve.server.parsing.options import MAX_SEQUENCES, GenerationOptions, TokenLimit, TopLogprobs
-from mlxserve.server.parsing.prompts import prompt_tokens
+from mlxserve.server.parsing.prompts import fill_prompt, prompt_tokens
 from mlxserve.server.pipeline import respond
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.grammar.reply_grammar import ReplyShape
@@ -45,7 +45,12 @@ class CompletionOptions(GenerationOptions):
     max_tokens: TokenLimit | None = Field(None, ge=0)
     logprobs: TopLogprobs | None = None
     echo: bool = False
+    suffix: str | None = None
     add_special_tokens: bool = True
+
+
+def _can_fill(options: CompletionOptions) -> bool:
+    return not options.echo and all(isinstance(prompt, str) for prompt in options.prompt)
 
 
 class _ScoredText(NamedTuple):
@@ -91,17 +96,27 @@ class ParsedCompletion:
         if (choices := len(options.prompt) * options.n) > MAX_SEQUENCES:
             message = f"The prompts times n make {choices} choices. Ask for at most {MAX_SEQUENCES} at once."
             raise ApiError(message, param="prompt")
-        prompts = [
-            prompt_tokens(
-                codec,
-                prompt,
-                add_special_tokens=options.add_special_tokens,
-                max_model_len=max_model_len,
-                param="prompt",
-                cache_salt=options.cache_salt,
-            )
-            for prompt in options.prompt
-        ]
+        # At a file's end the suffix is empty. A model without the marks then simply continues the prompt.
+        if options.suffix or (options.suffix is not None and codec.infill and _can_fill(options)):
+            if not _can_fill(options):
+                raise ApiError("A suffix needs a prompt of text, and no echo.", param="suffix")
+            fills = [
+                fill_prompt(codec, options, str(each), options.suffix, max_model_len)
+                for each in options.prompt
+            ]
+            prompts, options = [tokens for tokens, _ in fills], fills[0][1]
+        else:
+            prompts = [
+                prompt_tokens(
+                    codec,
+                    prompt,
+                    add_special_tokens=options.add_special_tokens,
+                    max_model_len=max_model_len,
+                    param="prompt",
+                    cache_salt=options.cache_salt,
+                )
+                for prompt in options.prompt
+            ]
         self._echoes = [
             _echo(codec, prompt, tokens) if options.echo else _NO_TEXT
             for prompt, tokens in zip(options.prompt, prompts, strict=True)

@@ -77,7 +77,7 @@ class ChatMessage(RequestFields):
         list[Annotated[ContentPart, by_type({"text": TextPart, "refusal": _Refusal}, otherwise=OtherPart)]],
         BeforeValidator(_as_parts),
     ] = Field(default_factory=list, fail_fast=True)
-    name: str | None = None
+    name: str | None = Field(None, validation_alias=AliasChoices("name", "tool_name"))
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices(*_REASONING_FIELDS))
     refusal: str = ""
     tool_calls: list[Annotated[ToolCall, BeforeValidator(_as_function_call)]] = Field(

@@ -14,12 +14,12 @@ from mlxserve.server.http.errors import ApiError
 from mlxserve.server.http.streaming import LazyArray, bytes_response, json_response
 from mlxserve.server.job_memory import WRITING_BYTES
 from mlxserve.server.memory import reservation_of
-from mlxserve.server.model import received
 from mlxserve.server.openai.chat import ChatOptions
 from mlxserve.server.parsing.body import RequestFields, parse_body, parse_json, read_fields
 from mlxserve.server.parsing.known_fields import TOKENIZE_FIELDS, FieldTable
 from mlxserve.server.parsing.options import TokenIds
 from mlxserve.server.parsing.prompts import all_tokens, check_token_ids
+from mlxserve.server.registry import received
 from mlxserve.server.turn import turn_tokens
 from mlxserve.server.workers import add_size
 from mlxserve.text import cancellation

@@ -28,7 +28,7 @@ from mlxserve.text.reply import Finish
 # OpenAI's value for a token that is all but impossible. JSON has no infinity.
 LOWEST_LOGPROB = -9999.0
 # A comment, because load tools take any chunk for the first token.
-_KEEP_ALIVE = ": keep-alive\n\n"
+KEEP_ALIVE = ": keep-alive\n\n"
 _DONE = "data: [DONE]\n\n"
 
 
@@ -62,6 +62,11 @@ class WholeChoice:
             self.logprobs.extend([output.logprob])
             self.tokens.append(output.token)
             self.offsets_chars.append(piece.offset_chars)
+
+    def forget_text(self) -> None:
+        """Drop the text and the logprobs so far, which a stream has sent. The calls stay."""
+        self.content, self.reasoning = bytearray(), bytearray()
+        self.logprobs, self.tokens, self.offsets_chars = Logprobs(), array("I"), array("I")
 
     def call_parts(self) -> Iterator[ReplyPart]:
         for start, arguments in self._calls:
@@ -136,7 +141,7 @@ class ChoicesWriter:
         return data_frame(chunk)
 
     def keep_alive(self) -> str:
-        return _KEEP_ALIVE
+        return KEEP_ALIVE
 
     def ending(self) -> str:
         if not self._parsed.stream_options.include_usage:

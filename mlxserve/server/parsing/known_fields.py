@@ -145,6 +145,7 @@ _ON_OTHER_ROUTES: FieldTable = {
     "tools": Refused(([],), _IN_CHAT),
     "top_logprobs": Refused((0,), _IN_CHAT),
     "echo": Refused((False,), "It works in /v1/completions."),
+    "suffix": Refused(("",), "It works in /v1/completions."),
     "instructions": Refused(("",), _FOR_SYSTEM),
     "previous_response_id": Refused((), _IN_RESPONSES),
     "reasoning.context": Refused(("auto", "all_turns"), _IN_RESPONSES),
@@ -165,7 +166,6 @@ _LACKING: FieldTable = {
     "moderation": Refused(),
     "reasoning.experimental": Refused(({},)),
     "reasoning.mode": Refused(("standard",)),
-    "suffix": Refused(("",)),
     "web_search_options": Refused((), "Offer a search tool that your client runs."),
     # Anthropic
     "compaction": Refused(),
@@ -303,6 +303,30 @@ EMBEDDING_FIELDS: FieldTable = {
     **_LABELS,
     **_hints(" ".join(f"options.{name}" for name in _OLLAMA_OPTIONS.split())),
 }
+
+RERANK_FIELDS: FieldTable = {
+    "texts": Synonym("documents"),
+    "top_k": Synonym("top_n"),
+    "return_text": Synonym("return_documents"),
+    "instruction": Refused(("",), _FOR_INSTRUCTION),
+    "max_chunks_per_doc": Refused((1,), "A long document is cut. Split it in the client."),
+    "rank_fields": Refused((["text"],), "Send each document as a text."),
+    "raw_scores": Refused((False,)),
+    "truncate_prompt_tokens": Refused((-1,), "max_tokens_per_doc cuts the documents."),
+    "use_activation": Refused((True,)),
+    **_LABELS,
+    **_hints("truncate truncation"),
+}
+
+# Ollama itself has dropped these samplers, and passes over them. Its apps still send them.
+OLLAMA_FIELDS: FieldTable = {
+    **GENERATION_FIELDS,
+    **_hints("options.mirostat options.tfs_z options.penalize_newline"),
+    "options.num_predict": Synonym("max_tokens", lambda count: -1 if count in (0, -2) else count),
+}
+
+# llama.cpp's editors name its sampler for fills, which only merges tokens that begin alike.
+INFILL_FIELDS: FieldTable = {**GENERATION_FIELDS, **_hints("samplers t_max_prompt_ms")}
 
 TOKENIZE_FIELDS: FieldTable = {"add_special": Synonym("add_special_tokens"), **_LABELS}
 """For a plain text. With `messages`, the body is read as a chat's."""

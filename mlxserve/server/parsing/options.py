@@ -248,7 +248,11 @@ class GenerationOptions(SamplingOptions, FormatOptions):
     stream_options: StreamOptions = StreamOptions()
 
 
-class SingleReplyOptions(SamplingOptions, FormatOptions, ThinkingOptions):
-    """The fields of Responses and Messages, which have one reply to a request."""
+class SingleChoiceOptions(SamplingOptions, FormatOptions):
+    """The fields of the APIs that have one reply to a request."""
 
     unimplemented: ClassVar[Mapping[str, tuple[object, ...]]] = {"n": (1,)}
+
+
+class SingleReplyOptions(SingleChoiceOptions, ThinkingOptions):
+    """Those fields, for a reply in a conversation."""

@@ -2,8 +2,10 @@
 
 from array import array
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from mlxserve.server.http.errors import ApiError, PromptTooLongError
+from mlxserve.server.parsing.options import SamplingOptions
 from mlxserve.text import cancellation
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.prompt.escaping import Prompt
@@ -15,6 +17,8 @@ _PLAIN_PIECES = 4
 _USUAL_TOKEN_CHARS = 5
 # The most that a cut adds, by splitting a word or a special token.
 _CUT_TOKENS = 16
+
+_OptionsT = TypeVar("_OptionsT", bound=SamplingOptions)
 
 
 def check_token_ids(codec: TextCodec, tokens: Iterable[int], param: str) -> None:
@@ -55,6 +59,29 @@ def refuse_if_huge(
             )
         if count > max_model_len:
             raise PromptTooLongError(f"over {count}", max_model_len, param)
+
+
+def fill_prompt(
+    codec: TextCodec,
+    options: _OptionsT,
+    prefix: str,
+    suffix: str,
+    max_model_len: int,
+    files: Sequence[tuple[str, str]] = (),
+) -> tuple["array[int]", _OptionsT]:
+    """Return the prompt for the text between these two, and the options with the tokens that end it."""
+    if codec.infill is None:
+        message = (
+            "This model has no tokens for filling in the middle. Use a code model, such as Qwen2.5-Coder."
+        )
+        raise ApiError(message, param="suffix", code="unsupported_parameter")
+    texts = (prefix, suffix, *(text for _, text in files))
+    refuse_if_huge(codec, "".join(texts), max_model_len, "prompt", options.cache_salt)
+    tokens = codec.infill.tokens(prefix, suffix, files, options.cache_salt)
+    if len(tokens) >= max_model_len:
+        raise PromptTooLongError(str(len(tokens)), max_model_len, "prompt")
+    ends = [*options.stop_token_ids, *(() if options.ignore_eos else codec.infill.end_tokens)]
+    return tokens, options.model_copy(update={"stop_token_ids": ends})
 
 
 def prompt_tokens(

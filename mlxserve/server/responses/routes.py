@@ -19,12 +19,13 @@ from mlxserve.server.http.streaming import Json, bytes_response
 from mlxserve.server.job import Job
 from mlxserve.server.job_memory import WRITING_BYTES
 from mlxserve.server.memory import reservation_of
-from mlxserve.server.model import ModelVersion, model_named
+from mlxserve.server.model import ModelVersion
 from mlxserve.server.monitoring.record import record_of
 from mlxserve.server.openai.writer import openai_error_body
 from mlxserve.server.parsing.body import JsonSize, parse_json, read_fields
 from mlxserve.server.parsing.history import leave_out_item
 from mlxserve.server.pipeline import Api, respond
+from mlxserve.server.registry import registry_of
 from mlxserve.server.responses.items import AdditionalTools, InputItem, Reference, as_items
 from mlxserve.server.responses.request import MAX_ITEMS, Input, ResponseRequest
 from mlxserve.server.responses.store import MAX_STORED_BYTES, CachedTokens, ResponseStore, StoredResponse
@@ -214,7 +215,10 @@ async def _delete(request: Request, response_id: str) -> Response:
         raise _missing(response_id, status=404)
     cached, others = deleted
     keys = await run_in_thread(request, len(cached), lambda: cached.keys_after(cached.kept_for(others)))
-    await model_named(request.app.state.models, cached.model).engine.forget(keys)
+    # A model that has left the server has no pages in memory, and any other removes them from the disk.
+    registry = registry_of(request)
+    if model := registry.get(cached.model) or next(iter(registry), None):
+        await model.engine.forget(keys)
     return JSONResponse({"id": response_id, "object": "response.deleted", "deleted": True})
 
 

@@ -3,8 +3,9 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -26,23 +27,17 @@ _HALVES = (".ffn_gate_exps.", ".ffn_up_exps.")
 _REMEDY = "The file was converted wrongly or is damaged; download it again, or choose another."
 
 
-class GgufReader:
-    """Finds each module under GGUF's name for it, and converts those blocks that the ops do not read."""
+class GgufFiles:
+    """Reads tensors by their names in the file, and converts those blocks that the ops do not read."""
 
-    def __init__(self, checkpoint: Checkpoint, ops: Ops) -> None:
-        self._origin = checkpoint.path
-        self._table = checkpoint.tensors
-        self._config = checkpoint.config
-        self._ops = ops
-        self._name = functools.partial(gguf_name, rules=checkpoint.config.tensor_rules)
+    def __init__(self, origin: Path, table: Mapping[str, TensorEntry], ops: Ops) -> None:
+        self._origin, self._table, self._ops = origin, table, ops
+        self._name: Callable[[str], str] = str
         self._converted_bytes: Counter[str] = Counter()
         self._loaded_bytes: Counter[str] = Counter()
         self._kept_kinds: set[str] = set()
-        self.unread = set(self._table)
+        self.unread = set(table)
         self.read_bytes = 0
-
-    def has(self, name: str) -> bool:
-        return self._name(name) in self._table
 
     def floats(self, name: str, *shape: int) -> mx.array:
         rows = self._rows(self._name(name), shape)
@@ -59,14 +54,6 @@ class GgufReader:
         if outputs == 1 and name in self._table and self._table[name].shape == (inputs,):
             return Matrix(self.floats(f"{module}.weight", inputs)[None])
         return self._part(self._rows(name, (outputs, inputs)), 1, outputs, cut)
-
-    def experts(
-        self, module: str, count: int, outputs: int, inputs: int, cut: Cut = WHOLE
-    ) -> Iterator[Matrix]:
-        rows = self._expert_rows(self._name(f"{module}.weight"), count, outputs, inputs)
-        held = len(cut.experts or range(count))
-        matrix = self._part(rows, count, outputs, cut)
-        yield rearranged(matrix, lambda array: array.reshape(held, -1, array.shape[-1]))
 
     def conversions(self) -> list[str]:
         lines = [f"{', '.join(sorted(self._kept_kinds))} as in the file"] if self._kept_kinds else []
@@ -107,6 +94,46 @@ class GgufReader:
         return matrix
 
     def _row_scales(self, rows: TensorRows) -> Floats | None:
+        return None
+
+    def _rows(self, name: str, shape: tuple[int, ...]) -> TensorRows:
+        """A vector has a row for each element, so that a bias moves as its matrix's rows do."""
+        width = shape[-1] if len(shape) > 1 else 1
+        return TensorRows(name, self._entry(name, shape), np.arange(math.prod(shape) // width), width)
+
+    def _entry(self, name: str, shape: tuple[int, ...]) -> TensorEntry:
+        if name not in self._table:
+            raise UserError(f"{self._origin}: the tensor {name} is missing. {_REMEDY}")
+        entry = self._table[name]
+        if entry.shape != shape:
+            raise UserError(
+                f"{self._origin}: {name} has the shape {list(entry.shape)}, where the file's metadata calls "
+                f"for {list(shape)}. {_REMEDY}"
+            )
+        self.unread.discard(name)
+        return entry
+
+
+class GgufReader(GgufFiles):
+    """Finds each module of a decoder under GGUF's name for it."""
+
+    def __init__(self, checkpoint: Checkpoint, ops: Ops) -> None:
+        super().__init__(checkpoint.path, checkpoint.tensors, ops)
+        self._config = checkpoint.config
+        self._name = functools.partial(gguf_name, rules=checkpoint.config.tensor_rules)
+
+    def has(self, name: str) -> bool:
+        return self._name(name) in self._table
+
+    def experts(
+        self, module: str, count: int, outputs: int, inputs: int, cut: Cut = WHOLE
+    ) -> Iterator[Matrix]:
+        rows = self._expert_rows(self._name(f"{module}.weight"), count, outputs, inputs)
+        held = len(cut.experts or range(count))
+        matrix = self._part(rows, count, outputs, cut)
+        yield rearranged(matrix, lambda array: array.reshape(held, -1, array.shape[-1]))
+
+    def _row_scales(self, rows: TensorRows) -> Floats | None:
         """Returns what multiplies each row. NVFP4 has a scale for each matrix, apart from its blocks."""
         name = rows.name.removesuffix("weight") + "scale"
         # A family may name this tensor as one that the decoder applies itself.
@@ -129,23 +156,9 @@ class GgufReader:
         return self._rows(name, (count, outputs, inputs))
 
     def _rows(self, name: str, shape: tuple[int, ...]) -> TensorRows:
-        """A vector has a row for each element, so that a bias moves as its matrix's rows do."""
-        entry = self._entry(name, shape)
-        width = shape[-1] if len(shape) > 1 else 1
-        indices = np.arange(math.prod(shape) // width)
+        rows = super()._rows(name, shape)
         attention = self._config.attention_of(name) if any(part in name for part in _ROTATED) else None
         if attention and self._config.tensor_rules.gguf_interleaves_rope:
-            indices = indices.reshape(-1, attention.head_size // 2, 2).swapaxes(1, 2).ravel()
-        return TensorRows(name, entry, indices, width)
-
-    def _entry(self, name: str, shape: tuple[int, ...]) -> TensorEntry:
-        if name not in self._table:
-            raise UserError(f"{self._origin}: the tensor {name} is missing. {_REMEDY}")
-        entry = self._table[name]
-        if entry.shape != shape:
-            raise UserError(
-                f"{self._origin}: {name} has the shape {list(entry.shape)}, where the file's metadata calls "
-                f"for {list(shape)}. {_REMEDY}"
-            )
-        self.unread.discard(name)
-        return entry
+            pairs = rows.indices.reshape(-1, attention.head_size // 2, 2)
+            return replace(rows, indices=pairs.swapaxes(1, 2).ravel())
+        return rows

@@ -13,6 +13,7 @@ from mlxserve.launcher.settings.flags import ServerFlags
 from mlxserve.launcher.settings.server_config import read_server_config
 from mlxserve.server.app import create_app
 from mlxserve.server.http.access import Access, admits_any_site, read_origins
+from mlxserve.server.registry import ModelRegistry
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.prompt.template import Conversation
 from tests.server.support import HELLO, MEMORY, serve
@@ -30,7 +31,7 @@ def guarded():
 
 
 def test_every_route_needs_the_key_but_health_and_the_page(guarded):
-    routes = create_app([], lambda: MEMORY, Access()).routes
+    routes = create_app(ModelRegistry(), lambda: MEMORY, Access()).routes
     calls = {(method, route.path) for route in routes for method in getattr(route, "methods", None) or ()}
     calls |= {("POST", "/health"), ("GET", "/unknown"), ("GET", "/dashboard/%2e%2e/status")}
     answered = {
@@ -233,7 +234,7 @@ def test_what_a_refusal_advises_works(api):
     advised = [re.search(r"--allowed-origins '(.+)'", message)[1] for message in messages]
     assert "any site" in messages[1]
     assert "--allowed-origins" not in api.http.get("/status", headers={"Origin": "https://*"}).text
-    with serve(api.app.state.models[0].make_codec(), origins=read_origins(advised)) as opened:
+    with serve(next(iter(api.app.state.models)).make_codec(), origins=read_origins(advised)) as opened:
         for headers in sent:
             response = opened.http.get("/status", headers=headers)
             allowed = response.headers.get("Access-Control-Allow-Origin")

@@ -20,6 +20,8 @@ from mlxserve.core.memory.ledger import OUT_OF_DESCRIPTORS
 
 VERSION_FOLDER = "v1"
 LABEL_NAME = "model.txt"
+LABEL_SEPARATOR = "\0"
+"""In a label, this stands between the name under which a model was served and the path of its files."""
 UNFINISHED_SUFFIX = ".tmp"
 _MAGIC = b"MLXSKV01"
 _NUMBER = struct.Struct("<I")

@@ -1,0 +1,1 @@
+"""Serves the encoders, which read each text whole and keep nothing of it."""

@@ -1,0 +1,1 @@
+"""Serves Ollama's API, so that its apps work unchanged."""
