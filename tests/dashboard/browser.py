@@ -8,8 +8,18 @@ import pytest
 from selenium import webdriver
 from selenium.common.exceptions import TimeoutException
 from selenium.webdriver.common.by import By
+from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
+MARKUP = '<img src=x onerror="document.title=1">&amp;'
+THINKER = f"thinker {MARKUP} {'long' * 20}"
+POLL_SECONDS = 0.1
+
+# The page reads /status once a second, and the tests would spend most of their time waiting for that.
+_HURRY = f"""{{
+  const wait = setTimeout;
+  window.setTimeout = (action, ms) => wait(action, ms === 1000 ? {1000 * POLL_SECONDS} : ms);
+}}"""
 _FLAGS = (
     "--headless",
     "--disable-gpu",
@@ -41,6 +51,7 @@ def chromium():
     for flag in (*_FLAGS, *(["--no-sandbox"] if os.geteuid() == 0 else [])):
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as session:
+        session.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": _HURRY})
         yield session
 
 
@@ -64,7 +75,7 @@ class Page:
         return [" ".join(text.split()) for text in self.run(script, selector)]
 
     def wait(self, condition):
-        return WebDriverWait(self.browser, 20, poll_frequency=0.1).until(lambda _: condition())
+        return WebDriverWait(self.browser, 20, poll_frequency=0.03).until(lambda _: condition())
 
     def expect(self, selector, *parts):
         """Waits until one element that matches has all the parts."""
@@ -75,6 +86,15 @@ class Page:
 
     def press(self, *keys):
         self.browser.switch_to.active_element.send_keys(*keys)
+
+    def say(self, text):
+        self.find("#message").send_keys(text, Keys.ENTER)
+
+    def overflow_at(self, width):
+        """Returns by how many pixels the page is wider than a window of this width."""
+        size = {"width": width, "height": 1300, "deviceScaleFactor": 1, "mobile": False}
+        self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+        return self.run("const root = document.documentElement; return root.scrollWidth - root.clientWidth")
 
     @property
     def focus(self):

@@ -11,55 +11,10 @@ from mlxserve.core.memory.ledger import Entry, LedgerState
 from mlxserve.core.status import EngineStats
 from mlxserve.core.units import GIB, MIB
 from mlxserve.server.http.access import NamedKey
-from mlxserve.server.model import ServedModel
-from mlxserve.text.codec import TextCodec
-from tests.dashboard.browser import Page, chromium
+from mlxserve.server.monitoring.record import RequestRecord
+from tests.dashboard.browser import MARKUP, POLL_SECONDS, THINKER, Page
 from tests.server import support
-from tests.server.support import MODEL, STALL, ScriptedEngine, serve, wait_for
-from tests.text.support import smollm_assets
-
-MARKUP = '<img src=x onerror="document.title=1">&amp;'
-THINKER = f"thinker {MARKUP} {'long' * 20}"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as session:
-        yield session
-
-
-@pytest.fixture(scope="module")
-def codec():
-    return TextCodec(smollm_assets())
-
-
-@pytest.fixture(scope="module")
-def served(codec):
-    engine, thinking = ScriptedEngine(codec.assets), TextCodec(codec.assets, None, "qwen3")
-    with serve(codec, [ServedModel(THINKER, engine, lambda: thinking, thinking.defaults)]) as endpoint:
-        yield endpoint, engine
-
-
-@pytest.fixture
-def engine(served):
-    return served[0].engine
-
-
-@pytest.fixture
-def page(browser, served):
-    """No test may leave a script's error or a breach of the content policy in the console."""
-    endpoint, thinker = served
-    endpoint.engine.reset()
-    thinker.reset()
-    page = Page(browser, endpoint.port)
-    page.expect("#health", "Healthy")
-    yield page
-    browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
-    assert [entry for entry in browser.get_log("browser") if entry["source"] != "network"] == []
-
-
-def say(page, text):
-    page.find("#message").send_keys(text, Keys.ENTER)
+from tests.server.support import MODEL, STALL, serve, wait_for
 
 
 def polls(page):
@@ -87,14 +42,10 @@ def test_the_budget_shows_every_process_to_scale_and_fits_any_width(page, monkey
 
     emulate, backgrounds = page.browser.execute_cdp_cmd, set()
     for width, scheme in ((320, "dark"), (800, "dark"), (1280, "light")):
-        size = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
-        emulate("Emulation.setDeviceMetricsOverride", size)
         emulate(
             "Emulation.setEmulatedMedia", {"features": [{"name": "prefers-color-scheme", "value": scheme}]}
         )
-        assert (
-            page.run("const root = document.documentElement; return root.scrollWidth - root.clientWidth") == 0
-        )
+        assert page.overflow_at(width) == 0
         backgrounds.add(page.find("body").value_of_css_property("background-color"))
     assert len(backgrounds) == 2
 
@@ -131,6 +82,23 @@ def test_rates_allow_for_new_engines_new_servers_and_gaps(page):
     assert page.browser.execute_async_script(script, list(readings)) == list(readings.values())
 
 
+def test_rates_and_colours_follow_a_model_whose_place_in_the_list_changes(page):
+    script = """
+        const {Rates} = await import("./dashboard/rates.js");
+        const {assignColours, modelSeries} = await import("./dashboard/colours.js");
+        const model = (name, pid, generated_tokens_total) =>
+          ({name, pid, generated_tokens_total, state: pid ? "ready" : "unloaded"});
+        const rates = new Rates();
+        return [[model("b", 2, 900)], [model("a", 3, 5), model("old", 0, 70), model("b", 2, 950)]].map(
+          (models, uptime_seconds) => {
+            assignColours(models);
+            const found = rates.note({pid: 1, uptime_seconds, models});
+            return models.map(({name}, index) => [found[index].generated, modelSeries(name)]);
+          });
+    """
+    assert page.run(script) == [[[None, 0]], [[5, 1], [0, "server"], [50, 0]]]
+
+
 def test_a_conversation_by_keyboard_alone_stays_text(page, served):
     _, thinker = served
     thinker.say(f"<think>Well {MARKUP}</think>It is {MARKUP} 🦩")
@@ -144,7 +112,7 @@ def test_a_conversation_by_keyboard_alone_stays_text(page, served):
         order.append(page.browser.switch_to.active_element.accessible_name)
     assert order == ["Conversation", "Clear", "Model"]
     page.press(THINKER[0])  # on a Mac an arrow key would open the list, and not move the choice
-    say(page, "second line")
+    page.say("second line")
     page.expect("#announcement", f"It is {MARKUP} 🦩", "tokens")
     assert page.texts(".question p, .reasoning, .answer") == [
         f"{MARKUP} second line",
@@ -153,21 +121,21 @@ def test_a_conversation_by_keyboard_alone_stays_text(page, served):
     ]
     assert page.texts("main img") == []
 
-    say(page, "And then?")
+    page.say("And then?")
     wait_for(lambda: len(thinker.requests) == 2)
     prompt = thinker.assets.tokenizer.decode(thinker.requests[1].prompt)
     assert prompt.endswith(
         f"{MARKUP}\nsecond line\nassistant\nIt is {MARKUP} 🦩\nuser\nAnd then?\nassistant\n"
     )
     page.find("#clear").click()
-    say(page, "Anew")
+    page.say("Anew")
     wait_for(lambda: len(thinker.requests) == 3)
     assert "And then" not in thinker.assets.tokenizer.decode(thinker.requests[2].prompt)
 
 
 def test_an_open_request_is_listed_without_its_text_until_it_is_stopped(page, engine):
     engine.say("So far", then=STALL)
-    say(page, "A secret")
+    page.say("A secret")
     page.expect(".answer", "So far")
     page.expect("#requests tbody tr", MODEL, f" {len(engine.requests[0].prompt)} 0 2 ")
     assert "secret" not in "".join(page.texts(".figures"))
@@ -178,9 +146,37 @@ def test_an_open_request_is_listed_without_its_text_until_it_is_stopped(page, en
     page.expect("#request-count", "None")
 
 
+def test_a_prefill_shows_its_progress_from_its_first_chunk(page, engine):
+    engine.script = lambda request: [STALL]
+    page.say("Hello")
+    page.expect("#requests tbody tr", "not yet")
+    assert page.texts(".prefill") == []
+    engine.prefilled, prompt_tokens = 16, len(engine.requests[0].prompt)
+    page.expect(".prefill", f"Prefill: 16 of {prompt_tokens}")
+    share = page.run("return arguments[0].style.getPropertyValue('--share')", page.find(".prefill"))
+    assert float(share.removesuffix("%")) == pytest.approx(1600 / prompt_tokens, abs=0.5)
+    page.press(Keys.ESCAPE)
+    page.expect("#finished tbody tr:first-child", MODEL, "Client left", "/v1/chat/completions")
+
+
+def test_finished_requests_show_their_client_and_where_their_time_went(page, served):
+    times = {"queue_seconds": 0.02, "prefill_seconds": 0.3, "decode_seconds": 4}
+    record = RequestRecord(
+        "id", time.monotonic(), "ann", model=MODEL, prompt_tokens=1200, cached_tokens=64, **times
+    )
+    record.generated_tokens, record.sent_status, record.read_load_seconds = 7, 200, lambda: 15
+    served[0].app.state.metrics.activity.note_finished(record, "/api/chat")
+    page.expect("#finished tbody tr:first-child", "· ann · /api/chat 1,200 64 7 15 s 20 ms 300 ms 4.0 s")
+    served[0].engine.queue_limit = 0
+    page.say("Hello")
+    page.expect("#finished tbody tr:first-child", "HTTP 503")
+    assert page.overflow_at(320) == 0
+    assert page.texts("#finished tbody tr:nth-child(2) td")[:4] == ["15 s", "20 ms", "300 ms", "4.0 s"]
+
+
 def test_errors_are_shown_and_lose_no_text(page, engine):
     engine.queue_limit = 0
-    say(page, "Keep me")
+    page.say("Keep me")
     page.expect("#chat-error", "The queue is full.")
     assert (page.find("#message").get_property("value"), page.texts(".question")) == ("Keep me", [])
     engine.queue_limit = 9
@@ -193,7 +189,7 @@ def test_errors_are_shown_and_lose_no_text(page, engine):
 def test_a_reply_that_fills_the_context_says_that_it_was_cut(page, engine):
     word = engine.say(" more")[0]
     engine.script = lambda request: [word] * request.max_tokens
-    say(page, "Go on")
+    page.say("Go on")
     page.expect(".reply", "more more", "Cut off at the length limit")
 
 
@@ -201,7 +197,7 @@ def test_it_says_when_the_server_is_unreachable_and_recovers(page):
     page.browser.set_network_conditions(offline=True, latency=0, throughput=-1)
     try:
         page.expect("#outage", "does not answer", "are from")
-        say(page, "Hello")
+        page.say("Hello")
         page.expect("#chat-error", "connection to the server failed")
     finally:
         page.browser.delete_network_conditions()
@@ -218,7 +214,7 @@ def test_it_does_not_poll_unseen(page, reason):
     halt()
     page.wait(lambda: page.run("return document.hidden") == (reason == "hidden"))
     before = polls(page)
-    time.sleep(2.5)
+    time.sleep(5 * POLL_SECONDS)
     assert polls(page) <= before + 1  # one may have been on its way
     resume()
     page.wait(lambda: polls(page) > before + 1)
@@ -235,8 +231,10 @@ def test_it_asks_for_the_key_and_keeps_it_for_the_tab(browser, codec):
         page.wait(lambda: page.focus == "message")
         browser.refresh()
         page.expect("#health", "Healthy")
-        say(page, "Hello")
+        page.say("Hello")
         page.expect(".answer", "Hi there")
+        page.find("#models button").click()
+        page.expect("#models-empty", "None")
 
 
 def test_each_key_has_a_row_that_fits_any_width(page, codec):
@@ -251,7 +249,7 @@ def test_each_key_has_a_row_that_fits_any_width(page, codec):
         page.press("two", Keys.ENTER)
         page.wait(lambda: page.focus == "message")
         endpoint.engine.script = lambda request: [STALL]
-        say(page, "Hello")
+        page.say("Hello")
         page.expect("#requests tbody tr", "key-1")
         assert page.texts("#clients tbody tr") == [
             f"{name} 0 1 0 {usage.prompt_tokens} 0 {usage.completion_tokens}",
@@ -259,19 +257,17 @@ def test_each_key_has_a_row_that_fits_any_width(page, codec):
             "No valid key 0 1 1 0 0 0",
         ]
         for width in (1280, 320):
-            size = {"width": width, "height": 1300, "deviceScaleFactor": 1, "mobile": False}
-            page.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
-            assert (
-                page.run("const root = document.documentElement; return root.scrollWidth - root.clientWidth")
-                == 0
-            )
+            assert page.overflow_at(width) == 0
             assert page.find("#clients tbody th").size["width"] > 70
         page.press(Keys.ESCAPE)
 
 
 def test_the_browser_refuses_markup_and_inline_scripts(page, served):
     endpoint, _ = served
-    assert "default-src 'none'" in endpoint.http.head("/").headers["Content-Security-Policy"]
+    answer = endpoint.http.head("/", headers={"Accept": "text/html"})
+    assert "default-src 'none'" in answer.headers["Content-Security-Policy"]
+    assert "img-src 'self';" in answer.headers["Content-Security-Policy"]
+    assert answer.headers["Content-Type"].startswith("text/html")
     assert endpoint.http.get("/dashboard/routes.py").status_code == 404
     for change in ("document.body.innerHTML = 'a'", "document.createElement('script').text = 'a'"):
         assert page.run(f"try {{ {change} }} catch (error) {{ return error.name }}") == "TypeError"

@@ -24,6 +24,8 @@ _POLICY = (
 _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
     "X-Content-Type-Options": "nosniff",
+    # A browser may look up a link's host before any click, and a model chooses the links in its reply.
+    "X-DNS-Prefetch-Control": "off",
     "Cache-Control": "no-cache",
     "Vary": "Accept",
 }

@@ -10,6 +10,10 @@ export class ApiError extends Error {
   }
 }
 
+/** Says why a request failed. The browser's own words for a lost connection help nobody. */
+export const explain = (error) =>
+  error instanceof ApiError ? error.message : "The connection to the server failed.";
+
 /** A browser that blocks cookies throws at the mere mention of it. */
 function storage() {
   try {
@@ -41,8 +45,7 @@ export async function request(path, signal, body) {
   });
   if (response.ok) return response;
   const failure = await response.json().catch(() => null);
-  throw new ApiError(
-    failure?.error?.message ?? `The server answered with HTTP ${response.status}.`,
-    response.status,
-  );
+  // Ollama's routes give the message in place of an object.
+  const message = typeof failure?.error === "string" ? failure.error : failure?.error?.message;
+  throw new ApiError(message ?? `The server answered with HTTP ${response.status}.`, response.status);
 }

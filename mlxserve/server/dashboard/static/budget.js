@@ -8,7 +8,7 @@ function describe(entry, status) {
   const isOurs = entry.server_pid === status.pid;
   const owner = entry.is_engine ? "another server’s model" : "another server";
   const notes = [!isOurs && owner, `pid ${entry.pid}`, entry.suspended && "suspended"];
-  const ownSeries = entry.is_engine ? modelSeries(status, entry.name) : "server";
+  const ownSeries = entry.is_engine ? modelSeries(entry.name) : "server";
   return {
     ...entry,
     name: isOurs && !entry.is_engine ? "This server" : entry.name,

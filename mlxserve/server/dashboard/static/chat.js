@@ -1,25 +1,26 @@
 // The conversation and its controls.
 
-import { ApiError } from "./api.js";
-import { byId, fill, fromTemplate, setText, showList } from "./dom.js";
+import { explain } from "./api.js";
+import {
+  attachments,
+  clearAttachments,
+  imagePart,
+  restoreAttachments,
+  startAttachments,
+} from "./attachments.js";
+import { byId, fill, fromTemplate, setText } from "./dom.js";
+import { blindness, chosenModel } from "./model-choice.js";
 import { Reply } from "./reply.js";
+import { following, scrollToEnd } from "./scrolling.js";
 import { chatChunks } from "./stream.js";
 
-const NEAR_END_PIXELS = 40;
 // Safari ends a composition before the key that ends it goes down, and marks that key so.
 const COMPOSING_KEY_CODE = 229;
 
-const [transcript, input, choice] = ["transcript", "message", "chat-model"].map(byId);
+const [transcript, input] = ["transcript", "message"].map(byId);
 let messages = [];
 /** Aborts the reply that is arriving, if one is. */
 let arriving = null;
-
-/** Keeps the end in view, unless the reader has scrolled away from it. */
-function following(change) {
-  const wasAtEnd = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < NEAR_END_PIXELS;
-  change();
-  if (wasAtEnd) transcript.scrollTop = transcript.scrollHeight;
-}
 
 function setArriving(controller) {
   arriving = controller;
@@ -27,60 +28,69 @@ function setArriving(controller) {
 }
 
 /** Returns what interrupted the reply, if anything did. */
-async function receive(reply, asked, signal) {
+async function receive(reply, model, asked, signal) {
   try {
-    for await (const chunk of chatChunks(choice.value, asked, signal)) following(() => reply.read(chunk));
+    for await (const chunk of chatChunks(model, asked, signal)) reply.read(chunk);
   } catch (error) {
     if (signal.aborted) return "Stopped";
-    const message = error instanceof ApiError ? error.message : "The connection to the server failed.";
-    following(() => setText(byId("chat-error"), message));
+    following(() => setText(byId("chat-error"), explain(error)));
     return "Failed";
   }
 }
 
+/** Says why the chosen model cannot take the next message, or returns "" if it can. */
+function obstacle(images) {
+  if (!chosenModel()) return "This server has no model that can chat.";
+  if (!blindness()) return "";
+  if (messages.some(({ content }) => Array.isArray(content)))
+    return `${blindness()} This conversation has some, so clear it or choose another model.`;
+  return images.length ? `${blindness()} Remove them or choose another model.` : "";
+}
+
+function userMessage(text, images) {
+  if (!images.length) return { role: "user", content: text };
+  const words = text.trim() ? [{ type: "text", text }] : [];
+  return { role: "user", content: [...images.map(imagePart), ...words] };
+}
+
 async function send() {
+  const images = await attachments();
   const content = input.value;
-  if (arriving || !content.trim()) return;
-  const [question, reply] = [fromTemplate("question"), new Reply(choice.value)];
-  const asked = [...messages, { role: "user", content }];
+  if (arriving || (!content.trim() && !images.length)) return;
+  if (obstacle(images)) return setText(byId("chat-error"), obstacle(images));
+  const model = chosenModel().name;
+  const [question, reply] = [fromTemplate("question"), new Reply(model)];
+  const asked = [...messages, userMessage(content, images)];
   fill(question, { text: content });
+  question.querySelector(".thumbnails").append(...images);
   input.value = "";
   for (const id of ["chat-error", "announcement"]) setText(byId(id), "");
   transcript.append(question, reply.element);
-  transcript.scrollTop = transcript.scrollHeight;
+  scrollToEnd();
 
   setArriving(new AbortController());
-  const interruption = await receive(reply, asked, arriving.signal);
+  const interruption = await receive(reply, model, asked, arriving.signal);
   setArriving(null);
   if (!question.isConnected) return; // the chat was cleared meanwhile
   if (interruption && reply.isEmpty) {
     // It goes back to be edited or sent again, before whatever has been typed since.
     question.remove();
     reply.element.remove();
-    input.value = input.value ? `${content}\n${input.value}` : content;
+    input.value = [content, input.value].filter(Boolean).join("\n");
+    restoreAttachments(images);
     return;
   }
   messages = [...asked, { role: "assistant", content: reply.text }];
-  following(() => setText(byId("announcement"), `${reply.text}\n${reply.end(interruption)}`));
+  setText(byId("announcement"), `${reply.text}\n${reply.end(interruption)}`);
 }
 
 function clear() {
   arriving?.abort();
   messages = [];
   transcript.replaceChildren();
+  clearAttachments();
   for (const id of ["chat-error", "announcement"]) setText(byId(id), "");
   input.focus();
-}
-
-export function offerModels(models) {
-  showList(
-    choice,
-    models,
-    () => new Option(),
-    (option, { name }) => {
-      if (option.value !== name) Object.assign(option, { value: name, text: name });
-    },
-  );
 }
 
 export function startChat() {
@@ -99,4 +109,6 @@ export function startChat() {
     if (event.key === "Escape" && !event.isComposing) arriving?.abort();
   });
   byId("clear").addEventListener("click", clear);
+  byId("chat-model").addEventListener("change", () => setText(byId("chat-error"), ""));
+  startAttachments();
 }

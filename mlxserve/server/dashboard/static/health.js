@@ -3,7 +3,7 @@
 import { ApiError } from "./api.js";
 import { byId, setText } from "./dom.js";
 import { duration } from "./format.js";
-import { stateOf } from "./models.js";
+import { stateOf } from "./states.js";
 
 let heardAt;
 

@@ -1,11 +1,17 @@
 // Connects the poller to the panels.
 
 import { showBudget } from "./budget.js";
-import { offerModels, startChat } from "./chat.js";
+import { startChat } from "./chat.js";
+import { assignColours } from "./colours.js";
 import { byId, setText } from "./dom.js";
+import { showFinished } from "./finished.js";
 import { showHealth, showOutage, showState } from "./health.js";
+import { showLibrary, startLibrary } from "./library.js";
+import { clearBusyNotes, onLoadingChange } from "./loading.js";
+import { offerModels } from "./model-choice.js";
 import { showModels } from "./models.js";
 import { Poller } from "./poller.js";
+import { startPull } from "./pull.js";
 import { Rates } from "./rates.js";
 import { showClients, showRequests } from "./requests.js";
 import { showTiles } from "./tiles.js";
@@ -19,12 +25,16 @@ let isPaused = false;
 
 function showStatus(status) {
   const byModel = rates.note(status);
+  assignColours(status.models);
   showHealth(status);
   showBudget(status);
   showTiles(status, byModel);
   showModels(status, byModel);
+  showLibrary(status);
+  clearBusyNotes(status.models);
   showClients(status);
   showRequests(status);
+  showFinished(status);
   offerModels(status.models);
   showPanels(true);
 }
@@ -46,5 +56,8 @@ function togglePause() {
 
 byId("pause").addEventListener("click", togglePause);
 onKey(() => poller.start());
+onLoadingChange(() => poller.refresh());
+startPull(() => poller.refresh());
+startLibrary();
 startChat();
 poller.start();

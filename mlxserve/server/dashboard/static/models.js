@@ -1,37 +1,34 @@
-// Each model's engine: its state and its figures.
+// Each loaded model's engine: its state and its figures.
 
 import { modelSeries, paint } from "./colours.js";
-import { byId, fill, fromTemplate, showList } from "./dom.js";
+import { byId, fill, fromTemplate, showKeyed } from "./dom.js";
 import { duration, number, percent, rate, size } from "./format.js";
+import { showLoadButton } from "./loading.js";
+import { isLoaded, stateOf, toneOf } from "./states.js";
 import { quantile } from "./statistics.js";
 
-const TONES = { ready: "good", loading: "warn", unloaded: "plain" };
-
-export function stateOf({ state, problem, restarts_total }) {
-  if (state === "loading" && problem && restarts_total) return "restarting";
-  return state === "ready" && problem ? "unhealthy" : state;
-}
-
 function detail(model) {
-  if (model.state === "unloaded") return "Loads at its next request";
   if (model.state !== "ready") return "";
   const engine = `${model.runner} runner · ${model.backend}`;
   return `${engine} · ${size(model.weights_bytes)} of weights · context ${number(model.max_model_len)}`;
 }
 
 export function showModels(status, rates) {
-  showList(
+  const loaded = status.models.filter(isLoaded);
+  byId("models-empty").hidden = loaded.length > 0;
+  showKeyed(
     byId("models"),
-    status.models,
+    loaded,
+    ({ name }) => name,
     () => fromTemplate("model-row"),
     (row, model) => {
-      const state = stateOf(model);
       const { generated } = rates[status.models.indexOf(model)];
-      paint(row, modelSeries(status, model.name));
-      row.querySelector(".badge").dataset.tone = TONES[state] ?? "bad";
+      paint(row, modelSeries(model.name));
+      row.querySelector(".badge").dataset.tone = toneOf(model);
+      showLoadButton(row.querySelector("button"), model);
       fill(row, {
         name: model.name,
-        state,
+        state: stateOf(model),
         detail: detail(model),
         problem: model.problem ?? "",
         throughput: `${rate(generated)} tok/s`,

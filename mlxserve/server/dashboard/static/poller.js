@@ -27,6 +27,11 @@ export class Poller {
     this.#isWanted = false;
   }
 
+  /** Reads it now, unless the page is paused. */
+  refresh() {
+    this.#poll();
+  }
+
   async #poll() {
     clearTimeout(this.#timer);
     if (!this.#isWanted || this.#isAsking || document.hidden) return;

@@ -16,10 +16,13 @@ export class Rates {
       : [];
     this.#readings = [...earlier, status];
     const [oldest] = this.#readings;
-    return status.models.map((model, index) => {
-      const before = oldest.models[index];
-      // A new engine counts from 0.
-      const perSecond = (key) => (model[key] - (before.pid === model.pid ? before[key] : 0)) / age(oldest);
+    // Models come and go, so a model's place in the list says nothing.
+    const byName = new Map(oldest.models.map((model) => [model.name, model]));
+    return status.models.map((model) => {
+      const before = byName.get(model.name);
+      // A new engine counts from 0. A model without one may still report its last engine's totals.
+      const growth = (key) => (model.pid ? model[key] - (before?.pid === model.pid ? before[key] : 0) : 0);
+      const perSecond = (key) => growth(key) / age(oldest);
       return { generated: perSecond("generated_tokens_total"), read: perSecond("prefill_tokens_total") };
     });
   }

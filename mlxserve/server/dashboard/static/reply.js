@@ -2,11 +2,22 @@
 
 import { fill, fromTemplate } from "./dom.js";
 import { duration, number, rate } from "./format.js";
+import { Markdown } from "./markdown.js";
+import { following } from "./scrolling.js";
+
+const FRAME_MS = 16;
+// After a drawing the page rests this many times as long, so that it stays responsive under a huge block.
+const REST_FACTOR = 4;
 
 export class Reply {
   element = fromTemplate("reply");
-  #answer = this.element.querySelector(".answer").appendChild(new Text());
-  #reasoning = this.element.querySelector(".reasoning").appendChild(new Text());
+  text = "";
+  #answer = new Markdown(this.element.querySelector(".answer"));
+  #reasoning = new Markdown(this.element.querySelector(".reasoning"));
+  #hasReasoning = false;
+  #undrawn = { answer: "", reasoning: "" };
+  #timer;
+  #restMs = 0;
   #askedAt = performance.now();
   #firstAt;
   #lastAt;
@@ -18,12 +29,8 @@ export class Reply {
     this.element.setAttribute("aria-busy", "true");
   }
 
-  get text() {
-    return this.#answer.data;
-  }
-
   get isEmpty() {
-    return !this.#answer.length && !this.#reasoning.length;
+    return !this.text && !this.#hasReasoning;
   }
 
   read({ choices: [choice], usage }) {
@@ -32,16 +39,35 @@ export class Reply {
     this.#lastAt = performance.now();
     this.#firstAt ??= this.#lastAt;
     this.#finishReason = choice.finish_reason;
-    this.#answer.appendData(choice.delta.content ?? "");
-    this.#reasoning.appendData(choice.delta.reasoning_content ?? "");
-    this.element.querySelector("details").hidden = !this.#reasoning.length;
+    const [answer, reasoning] = [choice.delta.content ?? "", choice.delta.reasoning_content ?? ""];
+    this.text += answer;
+    this.#hasReasoning ||= Boolean(reasoning);
+    this.#undrawn.answer += answer;
+    this.#undrawn.reasoning += reasoning;
+    this.#timer ??= setTimeout(() => this.#draw(), this.#restMs);
+  }
+
+  #draw() {
+    clearTimeout(this.#timer);
+    const [beganAt, { answer, reasoning }] = [performance.now(), this.#undrawn];
+    this.#timer = undefined;
+    this.#undrawn = { answer: "", reasoning: "" };
+    following(() => {
+      this.element.querySelector("details").hidden = !this.#hasReasoning;
+      this.#reasoning.append(reasoning);
+      this.#answer.append(answer);
+    });
+    this.#restMs = Math.max(FRAME_MS, REST_FACTOR * (performance.now() - beganAt));
   }
 
   /** `interruption` is for a reply that did not come to its end. Returns the line below the reply. */
   end(interruption) {
     const footer = interruption ?? this.#summary();
-    fill(this.element, { footer });
-    this.element.removeAttribute("aria-busy");
+    this.#draw();
+    following(() => {
+      fill(this.element, { footer });
+      this.element.removeAttribute("aria-busy");
+    });
     return footer;
   }
 

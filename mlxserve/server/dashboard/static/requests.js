@@ -2,13 +2,22 @@
 
 import { modelSeries, paint } from "./colours.js";
 import { byId, fill, fromTemplate, setText, showList } from "./dom.js";
-import { duration, number, total } from "./format.js";
+import { duration, number, percent, total } from "./format.js";
 
-const NO_CLIENT = "-";
+export const NO_CLIENT = "-";
 
 function caption({ open, oldest }) {
   if (!open) return "None";
   return `${open > oldest.length ? `The oldest ${oldest.length} of ` : ""}${number(open)} open · sizes in tokens`;
+}
+
+/** A request shows its prefill from the first chunk until the first token. */
+function showPrefill(row, { prefilled_tokens: done, prompt_tokens: all, generated_tokens }) {
+  const line = row.querySelector(".prefill");
+  line.hidden = done === null || generated_tokens > 0;
+  if (line.hidden) return;
+  line.style.setProperty("--share", percent(done, all));
+  fill(line, { prefill: `Prefill: ${number(done)} of ${number(all)}` });
 }
 
 export function showRequests(status) {
@@ -21,7 +30,8 @@ export function showRequests(status) {
     () => fromTemplate("request-row"),
     (row, request) => {
       const hasBegun = request.generated_tokens > 0;
-      paint(row, modelSeries(status, request.model));
+      paint(row, modelSeries(request.model));
+      showPrefill(row, request);
       fill(row, {
         model: request.model,
         id: request.client === NO_CLIENT ? `#${request.id}` : `#${request.id} · ${request.client}`,

@@ -1,4 +1,4 @@
-// A streamed chat completion, as its chunks.
+// Streamed answers, as their parts: a chat completion's chunks and a download's steps.
 
 import { ApiError, request } from "./api.js";
 
@@ -26,4 +26,15 @@ export async function* chatChunks(model, messages, signal) {
     yield chunk;
   }
   throw new ApiError("The connection closed before the reply ended.");
+}
+
+export async function* pullSteps(model, signal) {
+  for await (const line of lines(await request("api/pull", signal, { model }))) {
+    if (!line.trim()) continue;
+    const step = JSON.parse(line);
+    if (step.error) throw new ApiError(step.error);
+    if (step.status === "success") return;
+    yield step;
+  }
+  throw new ApiError("The connection closed before the download ended.");
 }
