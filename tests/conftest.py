@@ -54,3 +54,11 @@ def mxfp4_gpt_oss(shrunk_models, tmp_path_factory):
     from tests import shrunk
 
     return shrunk.in_mxfp4(shrunk_models("gpt-oss"), *map(tmp_path_factory.mktemp, ("mxfp4", "rounded")))
+
+
+@pytest.fixture(scope="session")
+def vision_models(tmp_path_factory):
+    """Gives the folder of one of `tiny_vision.MODELS`. Copy it before changing it."""
+    from tests import tiny_vision
+
+    return functools.cache(lambda name: tiny_vision.write_model(tmp_path_factory.mktemp(name), name))

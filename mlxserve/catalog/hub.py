@@ -14,12 +14,13 @@ from mlxserve.catalog.local import required_files
 from mlxserve.catalog.remote import Listing, explained
 from mlxserve.catalog.snapshot import Snapshot
 from mlxserve.catalog.transfer import RemoteFile, fill
-from mlxserve.catalog.variants import Variant, choose_variant, find_variants
+from mlxserve.catalog.variants import Variant, choose_projector, choose_variant, find_variants
 from mlxserve.checkpoint.files import read_json
 from mlxserve.checkpoint.gguf.header import read_header
 from mlxserve.checkpoint.safetensors import INDEX_FILE, choose_shards, has_shards
 from mlxserve.checkpoint.text.assets import TOOL_TEMPLATE_FILE
 from mlxserve.checkpoint.text.embedding import embedding_files
+from mlxserve.checkpoint.vision.opening import PROCESSOR_FILES
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import MIB
 from mlxserve.core.wire import Progress
@@ -37,6 +38,7 @@ _OPTIONAL_FILES = (
     "generation_config.json",
     "chat_template.jinja",
     "chat_template.json",
+    *PROCESSOR_FILES,
     TOOL_TEMPLATE_FILE,
     INDEX_FILE,
 )
@@ -55,7 +57,7 @@ def download(name: HubName, report: Callable[[Progress], None]) -> Path:
             if variant is None:
                 small, weights = _checked_safetensors(listing, Path(scratch))
             else:
-                small, weights = [], [listing.file(part) for part in variant.parts]
+                small, weights = _projector(listing, variant), [listing.file(part) for part in variant.parts]
                 if not all(map(snapshot.holds, weights)):
                     _fetch_gguf_headers(listing, variant, Path(scratch))
         revision = name.revision or MAIN
@@ -73,6 +75,8 @@ def fetch_headers(name: HubName, folder: Path) -> Path:
     with explained(name):
         listing = Listing(name)
         if variant := _gguf_variant(listing, name.tag):
+            for projector in _projector(listing, variant):
+                _fetch_gguf_header(projector, folder, _LATER_PART_HEAD_BYTES)
             return _fetch_gguf_headers(listing, variant, folder)
         _fetch_config(listing, folder)
         if not has_shards(listing.sizes):
@@ -87,6 +91,12 @@ def _gguf_variant(listing: Listing, tag: str | None) -> Variant | None:
     if tag is None and (has_safetensors or not variants):
         return None
     return choose_variant(listing.repo_id, variants, tag)
+
+
+def _projector(listing: Listing, variant: Variant) -> list[RemoteFile]:
+    """Returns the model's mmproj file, if it has one."""
+    name = choose_projector(listing.sizes, variant.parts[0])
+    return [listing.file(name)] if name else []
 
 
 def _fetch_gguf_headers(listing: Listing, variant: Variant, folder: Path) -> Path:

@@ -16,8 +16,8 @@ from mlxserve.catalog import ollama
 from mlxserve.catalog.aliases import alias_target, aliases, mtp_head_of
 from mlxserve.catalog.cache import repo_cache
 from mlxserve.catalog.hub_name import MAIN, HubName, parse_hub_name
-from mlxserve.catalog.local import LocalModel, lm_studio_models, models_in, select
-from mlxserve.catalog.variants import choose_variant
+from mlxserve.catalog.local import LocalModel, entries, lm_studio_models, models_in, select
+from mlxserve.catalog.variants import choose_projector, choose_variant, quantization_in
 from mlxserve.core.errors import UserError
 from mlxserve.core.wire import Progress
 
@@ -69,6 +69,18 @@ def head_name(model: str) -> str | None:
 def cached_head(model: str) -> Path | None:
     name = parse_hub_name(head) if (head := head_name(model)) else None
     return found.path if name and (found := _cached(name)) else None
+
+
+def find_projector(model: Path) -> Path | None:
+    """Return the mmproj file beside a GGUF model, or the one that Ollama keeps for it."""
+    if model.suffix.lower() != ".gguf":
+        return ollama.projector_of(model) if model.parent.name == "blobs" else None
+    # A large model's quantisations each have a folder, and share the projector above them.
+    for folder in model.parents[: 2 if quantization_in(model.parent.name) else 1]:
+        names = {*(each.name for each in entries(folder)), model.name}
+        if name := choose_projector([each for each in names if os.path.isfile(folder / each)], model.name):
+            return folder / name
+    return None
 
 
 def locate_on_disk(model: str) -> Path:

@@ -4,6 +4,7 @@ manifests/HOST/NAMESPACE/MODEL/TAG      JSON that names layers by digest
 blobs/sha256-HEX                        a layer; the model's is a GGUF file
 """
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -66,6 +67,16 @@ def modelfile(model: str, weights: Path) -> Modelfile | None:
         ) from None
     unused_parts = tuple(words for kind, words in _UNUSED_LAYERS.items() if kind in layers)
     return Modelfile(found.name, parameters, system_prompt, unused_parts)
+
+
+def projector_of(weights: Path) -> Path | None:
+    """Return the blob of the vision projector that a manifest lists beside these weights."""
+    for store, manifest, _ in _manifests():
+        with contextlib.suppress(UserError, AttributeError, KeyError, TypeError, ValueError, RecursionError):
+            layers = {layer["mediaType"]: layer for layer in _layers(store, manifest)}
+            if f"{_LAYER}projector" in layers and _blob(store, layers[f"{_LAYER}model"]) == weights:
+                return _blob(store, layers[f"{_LAYER}projector"])
+    return None
 
 
 def find(name: str) -> LocalModel | None:

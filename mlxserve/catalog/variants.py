@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from mlxserve.core.errors import UserError
@@ -22,6 +22,7 @@ _DEFAULTS = (
     *("Q4_K_M", "Q4_K", "UD-Q4_K_XL", "Q4_K_S", "Q4_0", "Q4_1", "IQ4_XS"),
     *("Q5_K_M", "Q5_K_S", "Q5_0", "Q6_K", "Q8_0", "BF16", "F16", "FP16"),
 )
+_PROJECTOR_TYPES = ("F16", "FP16", "BF16", "Q8_0", "F32")
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,34 @@ def _is_model(stem: str) -> bool:
     is_matrix = "imatrix" in name and quantization_in(name) is None
     # macOS leaves a "._" file beside each real one on drives that it did not format.
     return not (is_matrix or "mmproj" in stem.lower() or _DRAFT.search(stem) or name.startswith("."))
+
+
+def choose_projector(names: Collection[str], model: str) -> str | None:
+    """Return the mmproj file for one of the models among these files. All are relative paths.
+
+    One from another model could have the right sizes and the wrong weights. So where there are several
+    models, only a file that is named after this one is taken.
+    """
+    own = _family_name(model)
+    is_alone = all(_family_name(each.parts[0]) == own for each in find_variants(dict.fromkeys(names, 0)))
+    projectors = [
+        name
+        for name in names
+        if "mmproj" in name.lower() and _FILE.fullmatch(name) and not name.rpartition("/")[2].startswith(".")
+    ]
+    named = [name for name in projectors if _family_name(name) == own]
+
+    def rank(name: str) -> tuple[int, str]:
+        kind = quantization_in(name)
+        return _PROJECTOR_TYPES.index(kind) if kind in _PROJECTOR_TYPES else len(_PROJECTOR_TYPES), name
+
+    return min(named or (projectors if is_alone else ()), key=rank, default=None)
+
+
+def _family_name(path: str) -> str:
+    """Return what the names of a model's quantisations and of its projector have in common."""
+    name = _FILE.sub(r"\g<stem>", path.rpartition("/")[2]).upper()
+    return re.sub(r"MMPROJ|[\W_]", "", _QUANTIZATION.sub("", name))
 
 
 def variants_named(variants: Sequence[Variant], tag: str) -> list[Variant]:

@@ -33,6 +33,8 @@ class TensorRules:
     """Whether the maker stores a recurrent layer's four input projections as two, qkvz and ba."""
     interleaves_experts: bool = False
     """Whether the maker alternates the experts' gates and ups, and stores unquantised experts transposed."""
+    may_transpose_experts: bool = False
+    """Whether the maker stores a stack of experts with its inputs before its outputs, as its shape shows."""
     gguf_names: Mapping[str, str] = field(default_factory=dict, hash=False)
     """These are GGUF's names for modules in a layer, beside or in place of those in gguf/names.py."""
     gguf_interleaves_rope: bool = False
@@ -46,7 +48,7 @@ class ModelConfig:
     """Describes a model that the paged runner can serve. A file in families/ makes it."""
 
     model_type: str
-    """This is only for messages. Code outside families/ reads the layers and the rules instead."""
+    """This is for messages, and finds the vision tower. Other code reads the layers and the rules instead."""
     vocab_size: int
     hidden_size: int
     layers: tuple[LayerSpec, ...]

@@ -14,6 +14,9 @@ from mlxserve.core.units import ceil_div
 FLOAT32_BYTES = 4
 _STRIP_VALUES = 32
 
+SeesAhead = Literal["never", "in windows", "always"]
+"""Names the layers in which an image's tokens attend to each other both ways."""
+
 
 def kv_vector_bytes(size: int, element_bytes: int, int8_kv: bool) -> int:
     """Return what one head's key or value takes in the pool. In int8 it is its codes and a float32 scale."""

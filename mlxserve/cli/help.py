@@ -5,7 +5,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 GROUPS = {
-    "The chat": "temperature top_p top_k min_p max_tokens think format",
+    "The chat": "temperature top_p top_k min_p max_tokens think format image",
     "Server": (
         "config host port api_key allowed_origins root_path library allow_pull log_file queue_timeout "
         "shutdown_timeout"
@@ -15,6 +15,7 @@ GROUPS = {
         "reasoning_parser tool_call_parser override_generation_config default_chat_template_kwargs "
         "system_prompt seed"
     ),
+    "Images": "mmproj language_model_only image_max_tokens",
     "Memory": (
         "memory_limit gpu_memory_utilization idle_timeout kv_cache_memory kv_cache_memory_bytes pa_gpu_mem "
         "kv_cache_dtype kv_idle_timeout no_enable_prefix_caching swap_space block_size no_wire"

@@ -110,7 +110,11 @@ def _use_own_server(conversation: _Conversation, server: serve.ReadyServer) -> i
         if piped:
             server.wait_unless(piped.data)
     if not conversation.has_question():
-        if conversation.state != ChatState() or conversation.state.response_format:
+        if (
+            conversation.state != ChatState()
+            or conversation.state.response_format
+            or conversation.state.next_images
+        ):
             logger.warning("The flags for the chat change nothing, since no question was asked.")
         return None
     logs.log_to_file(server.log_path)

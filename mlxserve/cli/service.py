@@ -79,7 +79,7 @@ def install_service(models: Sequence[str], given: Settings, config: Path | None)
     files = [
         path
         for each in every_flags
-        for path in (config, each.hostfile, each.chat_template, each.adapter_path)
+        for path in (config, each.hostfile, each.chat_template, each.adapter_path, each.mmproj)
         if path
     ]
     code = [Path(sys.prefix), Path(__file__).parents[1]]

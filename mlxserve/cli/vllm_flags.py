@@ -76,10 +76,11 @@ _WITHOUT_EFFECT = {
         "task=score task=auto task=generate task=embed runner=auto runner=generate runner=pooling "
         "convert=auto convert=none convert=embed generation-config=auto"
     ),
-    "only the language model is ever loaded": (
+    "images are in the memory budget, and --image-max-tokens and --language-model-only limit them": (
         "limit-mm-per-prompt mm-* skip-mm-profiling disable-mm-preprocessor-cache media-io-kwargs "
-        "allowed-local-media-path allowed-media-domains disable-chunked-mm-input"
+        "disable-chunked-mm-input"
     ),
+    "images come within a request, and are never fetched": "allowed-local-media-path allowed-media-domains",
     "a repository's code is never run": "trust-remote-code code-revision",
     "the log has a line for each request, and never its text": (
         "enable-log-* disable-log-* max-log-len log-level uvicorn-log-level disable-uvicorn-access-log "

@@ -1,5 +1,6 @@
 """Defines what every API asks of the engine, and what it gets back."""
 
+import bisect
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -46,6 +47,35 @@ class Origin:
 
 
 @dataclass(frozen=True, slots=True)
+class Tile:
+    """Holds what the vision tower reads at once: a whole image, or a part of one that was split."""
+
+    digest: bytes
+    """A hash of its size and its pixels."""
+    rows: int
+    columns: int
+    """It takes a token of the prompt for each row and column."""
+    pixels: bytes = field(compare=False, repr=False)
+    """Rows of 8-bit RGB, in zlib's format."""
+    start: int = 0
+    """The position of its first token."""
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def end(self) -> int:
+        return self.start + self.tokens
+
+
+def tiles_within(tiles: Sequence[Tile], start: int, end: int) -> Sequence[Tile]:
+    """Returns those of a prompt's tiles that have a token at one of these positions."""
+    first = bisect.bisect_right(tiles, start, key=lambda tile: tile.end)
+    return tiles[first : bisect.bisect_left(tiles, end, key=lambda tile: tile.start)] if start < end else ()
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """Asks for one sequence to be generated. The front process has already checked every field."""
 
@@ -74,6 +104,8 @@ class Request:
     generated: Sequence[int] = ()
     """Tokens that it was given before it was interrupted. They count towards `max_tokens`."""
     origin: Origin = field(default=Origin(), compare=False)
+    tiles: tuple[Tile, ...] = ()
+    """The prompt's images, in order. The tower's outputs take the place of their tokens' embeddings."""
 
     def longest_length(self, max_model_len: int) -> int:
         """Return the most tokens that it may come to have. An embedding's output takes no position."""

@@ -5,7 +5,7 @@ from collections import abc
 from typing import overload
 
 from mlxserve.core.kv_cache.page_pool import KEY_BYTES, page_key, root_key
-from mlxserve.core.request import FinishReason, Logprobs, Request, packed
+from mlxserve.core.request import FinishReason, Logprobs, Request, Tile, packed, tiles_within
 
 
 class _Joined(abc.Sequence[int]):
@@ -119,14 +119,25 @@ class Sequence:
         if page_index < 0:
             return root_key(self.request.cache_salt)
         for index in range(len(self._keys) // KEY_BYTES, page_index + 1):
-            tokens = self.tokens[index * page_tokens : (index + 1) * page_tokens]
-            self._keys += page_key(self.key(index - 1, page_tokens), tokens)
+            self._keys += self._key_up_to(index, (index + 1) * page_tokens, page_tokens)
         return bytes(self._keys[page_index * KEY_BYTES : (page_index + 1) * KEY_BYTES])
 
     def snapshot_key(self, position: int, page_tokens: int) -> bytes:
         """Returns the key for a snapshot. It hashes fewer tokens than a page has, so it is no page's key."""
-        index, unfinished = divmod(position, page_tokens)
-        return page_key(self.key(index - 1, page_tokens), self.tokens[position - unfinished : position])
+        return self._key_up_to(position // page_tokens, position, page_tokens)
+
+    def _key_up_to(self, page_index: int, end: int, page_tokens: int) -> bytes:
+        start = page_index * page_tokens
+        tiles = [(each.start, each.digest) for each in self.tiles_within(start, end) if each.start >= start]
+        return page_key(self.key(page_index - 1, page_tokens), self.tokens[start:end], tiles)
+
+    def tiles_within(self, start: int, end: int) -> abc.Sequence[Tile]:
+        return self.request.tiles and tiles_within(self.request.tiles, start, end)
+
+    @property
+    def next_tile(self) -> Tile | None:
+        """The tile that its next token belongs to, if that is part of an image."""
+        return next(iter(self.tiles_within(self.computed, self.computed + 1)), None)
 
     def announce_pages(self) -> tuple[int, ...]:
         """Returns the pages that the runner has not yet been told of, and counts them as told."""

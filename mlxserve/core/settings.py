@@ -23,6 +23,7 @@ DType = Literal["auto", "bfloat16", "float16", "float32"]
 KvCacheDType = Literal["auto", "int8"]
 AttentionPath = Literal["auto", "kernel", "gather"]
 Speculation = Literal["auto", "off", "ngram", "mtp"]
+TowerUse = Literal["auto", "off", "required"]
 PAGE_SIZES = (16, 32, 64, 128, 256)
 GPU_STEP_TOKENS = 2048
 """The most tokens in a step on a GPU, unless the user says otherwise."""
@@ -137,6 +138,12 @@ class EngineSettings:
         Runners("--adapter-path", remedy="Merge the adapter into the model first, as with `mlx_lm.fuse`."),
     ] = None
     """The folder of a LoRA adapter."""
+    tower: Annotated[TowerUse, KvEffect.RESOLVED, Runners("--mmproj", "required")] = "auto"
+    """Whether to load the vision tower. By default that happens if there is one, and room for it."""
+    mmproj_path: Annotated[Path | None, KvEffect.RESOLVED, _ALL] = None
+    """The file with a GGUF model's vision tower."""
+    image_max_tokens: Annotated[int | None, KvEffect.NONE, _ALL] = None
+    """Larger images are shrunk. Pages are named by the pixels that come of that."""
     ranks: Annotated[
         RankSettings | None,
         KvEffect.RESOLVED,

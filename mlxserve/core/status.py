@@ -76,6 +76,8 @@ class EngineInfo:
     window: Window | None = None
     keeps_kv: bool = True
     """An encoder keeps none, so its pool says nothing about memory."""
+    images: str = ""
+    """A line of the start-up summary about the vision tower, if that is loaded."""
 
     @property
     def kv_capacity_bytes(self) -> int:

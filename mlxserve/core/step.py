@@ -7,7 +7,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from mlxserve.core.request import Logprob, Request
+from mlxserve.core.request import Logprob, Request, Tile
+
+EncodingKey = tuple[str, bytes]
+
+
+def encoding_key(request: Request, tile: Tile) -> EncodingKey:
+    """Names the tower's output for a tile. Without the salt, a hit's speed would show what others sent."""
+    return request.cache_salt, tile.digest
+
+
+@dataclass(frozen=True, slots=True)
+class Encoding:
+    """Takes a tile through some layers of the vision tower. A runner works on one tile at a time."""
+
+    key: EncodingKey
+    tile: Tile
+    layers: range
+    """After the tower's last layer, the runner keeps the output until the key is evicted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +45,10 @@ class Start:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Asks for positions `start` to `start + count - 1` of one sequence, as a prefill or a decode."""
+    """Asks for positions `start` to `start + count - 1` of one sequence, as a prefill or a decode.
+
+    One that waits for the vision tower has a count of 0, and only brings its pages.
+    """
 
     sequence_id: int
     start: int
@@ -66,6 +86,9 @@ class Step:
     draft_chunks: tuple[Chunk, ...] = ()
     """The draft model computes these first. Its KV has the same page numbers."""
     window_pool_pages: int = 0
+    evicted_encodings: tuple[EncodingKey, ...] = ()
+    encodings: tuple[Encoding, ...] = ()
+    """These two come before the chunks, which may use what has just been encoded."""
 
     @property
     def speculates(self) -> bool:
@@ -89,6 +112,8 @@ class StepResult:
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     embeddings: dict[int, bytes] = field(default_factory=dict)
     failures: dict[int, str] = field(default_factory=dict)
+    encoding_seconds: float = 0
+    """The vision tower's time, which `seconds` leaves out."""
 
 
 class PageContents(Protocol):

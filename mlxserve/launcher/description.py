@@ -4,7 +4,6 @@ import hashlib
 import math
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from mlxserve.catalog.examine import ModelHeaders, explained, read_model_headers
 from mlxserve.checkpoint.compat.config import CompatConfig
@@ -14,7 +13,9 @@ from mlxserve.checkpoint.gguf import text_assets as gguf
 from mlxserve.checkpoint.safetensors import is_embedder
 from mlxserve.checkpoint.text.assets import ListedTokens, TextSummary, read_text_summary
 from mlxserve.checkpoint.text.fill_marks import find_fill_marks
+from mlxserve.checkpoint.vision.opening import find_tower
 from mlxserve.core.request import Sampling
+from mlxserve.core.settings import EngineSettings
 from mlxserve.launcher.settings.flags import ServerFlags
 from mlxserve.server.model import Capability, ModelDescription
 from mlxserve.text.codec import thinks
@@ -22,9 +23,9 @@ from mlxserve.text.codec import thinks
 _QUANTISERS_OWN = re.compile(r"[._](scales|biases|scale_inv)$")
 
 
-def describe(path: Path, flags: ServerFlags) -> tuple[ModelDescription, TextSummary]:
+def describe(settings: EngineSettings, flags: ServerFlags) -> tuple[ModelDescription, TextSummary]:
     """Raises UserError for a model that cannot run."""
-    with explained(path):
+    with explained(path := settings.model_path):
         headers = read_model_headers(path, flags.hf_overrides)
         config, fields = headers.config, headers.gguf_fields
         if isinstance(config, EncoderConfig):
@@ -40,7 +41,7 @@ def describe(path: Path, flags: ServerFlags) -> tuple[ModelDescription, TextSumm
             else "compat"
             if isinstance(config, CompatConfig)
             else "paged",
-            capabilities=tuple(_capabilities(path, headers, text, flags)),
+            capabilities=tuple(_capabilities(settings, headers, text, flags)),
             architecture=architecture,
             format="gguf" if fields else "safetensors",
             quantization=f"{flags.quantize}-bit" if flags.quantize else headers.quantization or "",
@@ -76,9 +77,9 @@ def _parameters(headers: ModelHeaders) -> int:
 
 
 def _capabilities(
-    path: Path, headers: ModelHeaders, text: TextSummary, flags: ServerFlags
+    settings: EngineSettings, headers: ModelHeaders, text: TextSummary, flags: ServerFlags
 ) -> Iterator[Capability]:
-    config, fields = headers.config, headers.gguf_fields
+    path, config, fields = settings.model_path, headers.config, headers.gguf_fields
     if isinstance(config, EncoderConfig):
         yield "rerank" if config.is_cross_encoder else "embedding"
         return
@@ -96,5 +97,7 @@ def _capabilities(
         yield "tools"
         if thinks(template, flags.reasoning_parser):
             yield "thinking"
+        if find_tower(settings, config):
+            yield "vision"
     if find_fill_marks(gguf.listed_tokens(fields) if fields else ListedTokens(path)):
         yield "insert"

@@ -78,6 +78,7 @@ def _modified_ns(model: LocalModel) -> int:
     """A file may be written to for long after it has its size, and a folder's config may be mended."""
     try:
         paths = [model.path, *model.path.iterdir()] if model.path.is_dir() else [model.path]
+        paths += [model.path.parent] if model.variant else []  # an mmproj file may come later
         return max(path.lstat().st_mtime_ns for path in paths)
     except OSError:
         return 0

@@ -21,6 +21,7 @@ from mlxserve.checkpoint.opening import (
 )
 from mlxserve.checkpoint.stamp import Stamp, stamp_files
 from mlxserve.checkpoint.text.assets import TextAssets, TextSummary
+from mlxserve.checkpoint.vision.opening import find_tower
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.wire import Progress
 from mlxserve.launcher.description import describe
@@ -141,7 +142,7 @@ class ModelFiles:
     def __init__(self, entry: ModelEntry, settings: EngineSettings) -> None:
         self.entry, self.settings = entry, settings
         self.template = _read_template(entry.flags)
-        self.description, text = describe(settings.model_path, entry.flags)
+        self.description, text = describe(settings, entry.flags)
         self.defaults = self._defaults(text)
         self.checked_stamp: Stamp = ()
         """The version of the files that `check` has read, if it was called."""
@@ -168,7 +169,8 @@ class ModelFiles:
         system.release_freed_memory()
 
     def stamp(self, before: Stamp = ()) -> Stamp:
-        paths = (self.settings.model_path, self.settings.draft_model_path, self.settings.adapter_path)
+        settings = self.settings
+        paths = (settings.model_path, settings.draft_model_path, settings.adapter_path, settings.mmproj_path)
         return stamp_files(filter(None, paths), before)
 
     def codec(self) -> TextCodec:
@@ -176,7 +178,7 @@ class ModelFiles:
         if self._is_as_checked():
             return self._codec(assets or self._open(checks_all=False)[1])
         assets = self._open(checks_all=True)[1]
-        self.description, _ = describe(self.settings.model_path, self.entry.flags)
+        self.description, _ = describe(self.settings, self.entry.flags)
         return self._codec(assets, self._defaults(assets))
 
     def _is_as_checked(self) -> bool:
@@ -200,7 +202,10 @@ class ModelFiles:
             if not isinstance(checkpoint, Checkpoint):
                 raise needs_own_decoder("--draft-model", checkpoint.config)
             check_draft(checkpoint, open_draft(settings.draft_model_path, checkpoint))
-        return checkpoint.path, checkpoint.text
+        tower = find_tower(settings, checkpoint.config)
+        return checkpoint.path, replace(
+            checkpoint.text, images=tower.config.images
+        ) if tower else checkpoint.text
 
     def _defaults(self, text: TextAssets | TextSummary) -> RequestDefaults:
         return request_defaults(

@@ -53,6 +53,7 @@ def _model_rows(name: str, info: EngineInfo) -> dict[str, str]:
             f"{each.rank} on {each.host} (pid {each.pid}) holds {format_size(each.weights_bytes)}"
             for each in info.ranks
         ),
+        "Images": info.images,
         "Formats": _NEXT_LINE.join(info.conversions),
         **(with_kv if info.keeps_kv else {"Context": f"{info.max_model_len:,} tokens for each text"}),
     }

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.layer_spec import AttentionConfig, MlpConfig
@@ -16,6 +16,17 @@ from mlxserve.ops.base import AttentionSpec, Cache, Ops, Plan, Span, Tensor
 
 RankSum: TypeAlias = Callable[[Tensor, Tensor, float], Tensor]
 """Given x, this rank's part of a block's output and a factor, it returns x + factor * the parts' sum."""
+
+# Gemma looks up its layers' own inputs by this token in an image.
+_PADDING_TOKEN = 0
+
+
+class ImageRows(NamedTuple):
+    """Holds the vision tower's outputs for some rows of a step."""
+
+    rows: Tensor
+    values: Tensor
+    """Each row's embedding, and then what is added to it after each of the first layers (deepstack)."""
 
 
 class Layer:
@@ -77,7 +88,9 @@ class Layer:
             return ops.stateless(
                 self._finish_with_norms, x, mixed, *([] if own_input is None else [own_input])
             )
-        return self._finish(ops, x, mixed, rank_sum) if rank_sum else ops.stateless(self._finish, x, mixed)
+        x = self._finish(ops, x, mixed, rank_sum) if rank_sum else ops.stateless(self._finish, x, mixed)
+        # The factor makes this the one sum that the CPU's recordings take.
+        return x if own_input is None else x + 1 * own_input
 
     def _finish(self, ops: Ops, x: Tensor, mixed: Tensor, rank_sum: RankSum | None = None) -> Tensor:
         """Do all that follows the mixing of tokens: the mixer's output projection, and the MLP."""
@@ -141,13 +154,13 @@ class LayerStack:
         return LayerStack(self.ops, self.layers[min(max(len(self.layers) - count, 0), last_attending) :])
 
     def __call__(
-        self, x: Tensor, caches: Sequence[Cache], spans: Sequence[Span], inputs: Sequence[Tensor] = ()
+        self, x: Tensor, caches: Sequence[Cache], spans: Sequence[Span], inputs: Sequence[Tensor | None] = ()
     ) -> Tensor:
         """`caches` and any `inputs` have one for each layer. The step is planned once for each spec."""
         windowed = spans
         if spans[0].window_pages is not None:
             windowed = [
-                Span(each.start, each.count, each.window_pages)
+                Span(each.start, each.count, each.window_pages, sees_ahead=each.sees_ahead)
                 for each in spans
                 if each.window_pages is not None
             ]
@@ -182,9 +195,19 @@ class Decoder:
         shorter.stack = self.stack.last(count)
         return shorter
 
-    def hidden_states(self, tokens: Tensor, caches: Sequence[Cache], spans: Sequence[Span]) -> Tensor:
+    def hidden_states(
+        self, tokens: Tensor, caches: Sequence[Cache], spans: Sequence[Span], images: ImageRows | None = None
+    ) -> Tensor:
+        xp = self.ops.xp
         x = _scaled(self.ops.embed(tokens, self.embed_tokens), self.config.embedding_multiplier)
-        inputs = self.layer_inputs(self.ops, tokens, x)[-len(caches) :] if self.layer_inputs else ()
+        inputs: Sequence[Tensor | None] = ()
+        if images:
+            x[images.rows], *deepstack = xp.split(images.values, images.values.shape[1] // x.shape[1], axis=1)
+            tokens = _with_rows(xp.array(tokens), images.rows, _PADDING_TOKEN)
+            added = [_with_rows(xp.zeros_like(x), images.rows, each) for each in deepstack]
+            inputs = [*added, *[None] * len(caches)][: len(caches)]
+        if self.layer_inputs:
+            inputs = self.layer_inputs(self.ops, tokens, x)[-len(caches) :]
         return self.stack(x, caches, spans, inputs)
 
     def final_states(self, hidden: Tensor) -> Tensor:
@@ -199,6 +222,11 @@ class Decoder:
             logits = self.ops.xp.tanh(logits)
             logits *= cap
         return logits
+
+
+def _with_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    x[rows] = values
+    return x
 
 
 def _scaled(x: Tensor, multiplier: float) -> Tensor:

@@ -43,3 +43,18 @@ class PlainParameters(Protocol):
 
     def layer_norm(self, name: str, size: int) -> tuple[Tensor, Tensor]:
         """Return the weight and the bias."""
+
+
+class TowerParameters(PlainParameters, Protocol):
+    """Gives a vision tower its weights, by the names that llama.cpp has for them."""
+
+    def vector(self, name: str, size: int) -> Tensor:
+        """Return a vector by its whole name."""
+
+    def patch_embedding(self) -> Linear:
+        """Return the layer that takes a patch as rows of RGB pixels."""
+
+    def position_table(self) -> Linear: ...
+
+    def limits(self, module: str) -> tuple[float, ...]:
+        """Return the least and the most of a module's inputs and then of its outputs, if it has limits."""

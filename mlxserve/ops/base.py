@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxserve.checkpoint.gguf.loaded_formats import block_size
-from mlxserve.checkpoint.layer_spec import SILU, Activation, DeltaShape, SigmoidRouter
+from mlxserve.checkpoint.layer_spec import SILU, Activation, DeltaShape, SeesAhead, SigmoidRouter
 from mlxserve.sizing.scratch_sizes import LAYERS_IN_FLIGHT
 
 DELTA_LENGTH_EPS = 1e-6
@@ -144,6 +144,9 @@ class AttentionSpec:
     def first_visible(self, position: int) -> int:
         return max(position + 1 - self.window_tokens, 0) if self.window_tokens else 0
 
+    def sees_ahead(self, span: "Span") -> bool:
+        return span.sees_ahead == "always" or (span.sees_ahead == "in windows" and self.window_tokens > 0)
+
 
 @dataclass(frozen=True)
 class HeadNorms:
@@ -189,6 +192,23 @@ class Span:
     """
     window_pages: NDArray[np.int32] | None = None
     """The table of the layers with a window, if they have their own pool. Ops are given it as `pages`."""
+    sees_ahead: SeesAhead = "never"
+    """The layers in which each of its rows also attends to the later ones, as an image's may."""
+    rope_positions: NDArray[np.int32] | None = None
+    """[count, 1] or [count, pairs]: what RoPE takes for the rows' positions, where images have moved them."""
+
+
+def rope_rotations(
+    spec: AttentionSpec, positions: NDArray[np.int32], spans: Sequence[Span] = ()
+) -> NDArray[np.float32]:
+    """Return, for each of a step's rows, the cosines of its RoPE angles and then their sines."""
+    angles = np.multiply(positions[:, None], spec.inverse_frequencies, dtype=np.float32)
+    end = 0
+    for span in spans:
+        end += span.count
+        if span.rope_positions is not None:
+            angles[end - span.count : end] = span.rope_positions.astype(np.float32) * spec.inverse_frequencies
+    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
 
 
 class Linear(Protocol):

@@ -37,6 +37,7 @@ class PendingStep:
     mtp_inputs: Tensor | None = None
     """An MTP head's input for each row of `tokens`."""
     failures: dict[int, str] = field(default_factory=dict)
+    encoding_seconds: float = 0
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -59,7 +60,7 @@ class PendingStep:
         sampled = iter([] if self.tokens is None else self.tokens.tolist())
         peaks = iter([] if self._peaks is None else self._peaks.tolist())
         seconds = self.note_end() - max(self.began_at, previous_ended_at)
-        result = StepResult({}, seconds, failures=self.failures)
+        result = StepResult({}, seconds, failures=self.failures, encoding_seconds=self.encoding_seconds)
         logprobs = iter(self.logprobs.read() if self.logprobs else [])
         for owner, rows in self.sampled.items():
             result.tokens[owner] = tokens = rows.settle([next(sampled) for _ in range(rows.count)])

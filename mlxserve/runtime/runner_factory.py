@@ -33,6 +33,8 @@ class LoadedModel:
     conversions: tuple[str, ...]
     layout: tuple[object, ...]
     """This holds whatever shapes the bytes of a page, beyond the files and the settings."""
+    images: str = ""
+    """This describes the vision tower, if one is loaded."""
 
 
 class RunnerFactory(Protocol):

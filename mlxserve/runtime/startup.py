@@ -29,9 +29,9 @@ from mlxserve.runtime.runner_factory import Report, RunnerFactory
 from mlxserve.sizing.footprint import (
     Footprint,
     grammar_room_bytes,
-    has_room_for_heads,
     has_standing_index,
     shared_budget,
+    with_affordable_parts,
 )
 from mlxserve.sizing.scratch_sizes import served_context
 
@@ -61,6 +61,20 @@ def _pinned_neighbours(
     return neighbours
 
 
+def _settings_for(affordable: Footprint, whole: Footprint, settings: EngineSettings) -> EngineSettings:
+    """Return the settings that leave out the parts which did not fit."""
+    if whole.limits.tower and not affordable.limits.tower:
+        logger.warning(
+            "The vision tower is left out, as the KV cache needs its memory. To read images, lower "
+            "--max-model-len or --image-max-tokens."
+        )
+        settings = replace(settings, tower="off")
+    if whole.limits.mtp and not affordable.limits.mtp:
+        logger.info("The MTP head is left out, as the KV cache needs its memory. --speculative mtp loads it.")
+        settings = replace(settings, speculative="ngram")
+    return settings
+
+
 def start_engine(
     settings: EngineSettings,
     device: Device,
@@ -73,17 +87,16 @@ def start_engine(
         settings = replace(settings, memory=memory)
         reservation.wait_to_read_tokenizer(each.model_path for each in (settings, *settings.pinned_siblings))
     neighbours = _pinned_neighbours(settings, device.info)
-    siblings = [footprint for footprint, _ in neighbours]
     factory = group or open_factory(settings, device.info)
     limit_bytes = memory_limit_bytes(device.info.limit_bytes, settings.memory)
-    keeps_heads = has_room_for_heads([(factory.footprint, settings), *neighbours], limit_bytes)
+    own, *siblings = with_affordable_parts([(factory.footprint, settings), *neighbours], limit_bytes)
     # The pinned models decide among themselves, whatever loads beside them later.
-    if not (has_room_for_heads(neighbours, limit_bytes) if settings.sharing.unloadable else keeps_heads):
-        siblings = [each.headless or each for each in siblings]
-    if factory.footprint.headless and not keeps_heads:
-        logger.info("The MTP head is left out, as the KV cache needs its memory. --speculative mtp loads it.")
+    if settings.sharing.unloadable and neighbours:
+        siblings = with_affordable_parts(neighbours, limit_bytes)
+    if own is not factory.footprint:
+        settings = _settings_for(own, factory.footprint, settings)
         del factory  # it holds a tokenizer
-        factory = open_factory(settings := replace(settings, speculative="ngram"), device.info)
+        factory = open_factory(settings, device.info)
     system.release_freed_memory()
 
     def reserve(footprint: Footprint) -> None:
@@ -176,6 +189,7 @@ def start_engine(
         ranks=group.members if group else (),
         window=window,
         keeps_kv=not footprint.limits.whole_prompts,
+        images=loaded.images,
     )
     present_bytes = present_limit_bytes(device.info.limit_bytes, settings.memory)
     grammar_limits = GrammarLimits(

@@ -10,6 +10,7 @@ from starlette.requests import Request
 
 from mlxserve.core.errors import RequestFailedError
 from mlxserve.core.request import Output
+from mlxserve.server.images.reading import NO_TOWER, unreadable_image
 from mlxserve.server.job import Job, stamped
 from mlxserve.server.job_memory import JobMemory
 from mlxserve.server.memory import RequestMemory, reservation_of
@@ -68,6 +69,8 @@ class Generation:
             # What the replies may take is known only once the model has loaded.
             await JobMemory(self._reservation, self.job, self._parsed_bytes).reserve_queue()
         info = await self.model.engine.describe(self._arrived_at)
+        if self.job.requests[0].tiles and not info.images:
+            raise unreadable_image("messages", NO_TOWER)
         job = self.job = self.job.within(info.max_model_len)
         memory = JobMemory(self._reservation, job, self._parsed_bytes)
         await memory.reserve()

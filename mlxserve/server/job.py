@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mlxserve.checkpoint.text.sampling import SAMPLING_RANGES
-from mlxserve.core.request import Origin, Sampling, packed
+from mlxserve.core.request import Origin, Sampling, Tile, packed
 from mlxserve.core.request import Request as EngineRequest
 from mlxserve.server.http.errors import ApiError, PromptTooLongError
 from mlxserve.server.monitoring.cache_misses import MessageMark, mark_of
@@ -80,6 +80,7 @@ def build_job(
     prompt_logprobs: int | None = None,
     shape: ReplyShape,
     message_ends: tuple[int, ...] = (),
+    tiles: tuple[Tile, ...] = (),
 ) -> Job:
     if max_tokens is not None and options.min_tokens > max_tokens:
         message = f"min_tokens is {options.min_tokens}, above max_tokens of {max_tokens}. Lower it."
@@ -111,6 +112,7 @@ def build_job(
                 cache_salt=options.cache_salt,
                 message_ends=message_ends,
                 origin=Origin(priority=options.priority),
+                tiles=tiles,
             )
             for choice in range(options.n)
         ]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import AsyncGenerator, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from mlxserve.checkpoint.stamp import Stamp
@@ -61,8 +61,7 @@ class ServedModel:
         self.engine = engine
         self.make_codec = make_codec
         self.codec_bytes = codec_bytes
-        self.describe = describe
-        """Returns what its files said when they were last read."""
+        self._describe = describe
         self.short_names: Sequence[str] = ()
         """It answers to these too, unless another model does. They are not listed."""
         self.open_requests = 0
@@ -71,11 +70,25 @@ class ServedModel:
         self.version: ModelVersion | None = None
         """None while no codec is in memory."""
 
+    def describe(self) -> ModelDescription:
+        """Return what its files said when they were last read, less a vision tower that did not fit."""
+        description = self._describe()
+        if _has_tower(self.engine):
+            return description
+        return replace(
+            description, capabilities=tuple(each for each in description.capabilities if each != "vision")
+        )
+
     @property
     def max_model_len(self) -> int | None:
         """None until an engine has loaded the present files."""
         info = self.engine.info
         return info.max_model_len if info else None
+
+
+def _has_tower(engine: "EngineClient | VersionEngine") -> bool:
+    """Until an engine has loaded, its files are believed."""
+    return engine.info is None or bool(engine.info.images)
 
 
 class VersionEngine:
@@ -127,6 +140,7 @@ class ModelVersion:
         self.kept_until = 0.0
         self._codec: TextCodec | None = codec
         self._reservation = reservation
+        codec.has_tower = functools.partial(_has_tower, self.engine)
         for name, cache in codec.caches.items():
             cache.try_hold = functools.partial(reservation.try_hold, name)
 

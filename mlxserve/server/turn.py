@@ -2,18 +2,28 @@
 
 from array import array
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from mlxserve.core.request import Tile
 from mlxserve.server.http.errors import ApiError
+from mlxserve.server.images.reading import read_images
 from mlxserve.server.job import Job, build_job, reply_limit_tokens
 from mlxserve.server.parsing.options import MAX_MESSAGES, MAX_TOOLS, SamplingOptions
-from mlxserve.server.parsing.prompts import all_tokens, check_countable, prompt_tokens, refuse_if_huge
+from mlxserve.server.parsing.prompts import (
+    MAX_COUNTED_CHARS,
+    all_tokens,
+    check_countable,
+    prompt_tokens,
+    refuse_if_huge,
+)
 from mlxserve.text import cancellation
 from mlxserve.text.calls.format import as_json
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.grammar.reply_grammar import JsonOutput, OutputFormat, ReplyShape
 from mlxserve.text.prompt import template_polyfills
 from mlxserve.text.prompt.escaping import Prompt
+from mlxserve.text.prompt.images import ImagePieces
 from mlxserve.text.prompt.message_ends import message_ends
 from mlxserve.text.prompt.template import Conversation
 from mlxserve.text.reasoning import Reasoning
@@ -42,10 +52,15 @@ class Turn:
 def turn_tokens(turn: Turn, codec: TextCodec) -> "array[int]":
     """Return the prompt's tokens, even if they overflow the context. Call this in a thread."""
     _check_counts(turn.conversation)
-    check_countable(len(_certain_text(turn.conversation)), "messages")
+    salt = turn.sampling.cache_salt
     with cancellation.scratch():  # a history that is being shortened is counted many times
+        turn, images = _with_images_read(turn, codec, MAX_COUNTED_CHARS)
+        check_countable(len(_certain_text(turn.conversation)), "messages")
         rendered = _prompt(_conversation(turn, codec), codec)
-        return all_tokens(codec, rendered, turn.add_special_tokens, "messages", turn.sampling.cache_salt)
+        if not images:
+            return all_tokens(codec, rendered, turn.add_special_tokens, "messages", salt)
+        check_countable(len(rendered.text), "messages")
+        return codec.encode_with_images(rendered, images, turn.add_special_tokens, salt)[0]
 
 
 def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
@@ -53,12 +68,18 @@ def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
     _check_counts(turn.conversation)
     _check_tools(turn)
     salt = turn.sampling.cache_salt
+    turn, images = _with_images_read(turn, codec, max_model_len)
     refuse_if_huge(codec, _certain_text(turn.conversation), max_model_len, "messages", salt)
     conversation = _conversation(turn, codec)
     rendered = _prompt(conversation, codec)
+    tokens: Sequence[int] = ()
+    tiles: tuple[Tile, ...] = ()
+    if images:
+        refuse_if_huge(codec, rendered.text, max_model_len, "messages", salt)
+        tokens, tiles = codec.encode_with_images(rendered, images, turn.add_special_tokens, salt)
     prompt = prompt_tokens(
         codec,
-        rendered,
+        tokens or rendered,
         add_special_tokens=turn.add_special_tokens,
         max_model_len=max_model_len,
         param="messages",
@@ -91,6 +112,7 @@ def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
         max_tokens=turn.max_tokens,
         logprobs=turn.logprobs,
         shape=shape,
+        tiles=tiles,
         message_ends=message_ends(
             conversation,
             lambda c: _prompt(c, codec).text,
@@ -101,6 +123,11 @@ def turn_job(turn: Turn, codec: TextCodec, max_model_len: int) -> Job:
         ),
     )
     return job.with_messages(conversation.messages)
+
+
+def _with_images_read(turn: Turn, codec: TextCodec, max_model_len: int) -> tuple[Turn, list[ImagePieces]]:
+    conversation, images = read_images(turn.conversation, codec, turn.sampling.cache_salt, max_model_len)
+    return replace(turn, conversation=conversation), images
 
 
 def _check_counts(conversation: Conversation) -> None:

@@ -187,4 +187,5 @@ async def run_in_thread(
 
 def add_size(size_bytes: int) -> None:
     """Class this thread's work anew, as it has found that it must handle so many more bytes."""
-    _current_task.get().add_size(size_bytes)
+    if task := _current_task.get(None):
+        task.add_size(size_bytes)

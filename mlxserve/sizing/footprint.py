@@ -4,7 +4,7 @@
 """
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
@@ -12,6 +12,7 @@ from mlxserve.checkpoint.adapter import read_adapter
 from mlxserve.checkpoint.checkpoint import TensorEntry
 from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.mtp import Headers, find_head
+from mlxserve.checkpoint.vision.config import TowerCheckpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.kv_cache.window import PROMISED_CHUNK_TOKENS, Window
 from mlxserve.core.memory.budget import ALLOWANCE_BYTES, Budget, PoolShape, allowed_bytes, present_limit_bytes
@@ -33,6 +34,7 @@ from mlxserve.sizing.scratch_sizes import (
     with_affordable_scores,
     with_state,
 )
+from mlxserve.sizing.tower_sizes import tower_sizes
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +63,8 @@ _ATTENTION_SLOWNESS = 2
 _MTP_BITS = 4
 # An MTP head that nobody asked for may take this much of the room for KV.
 _UNASKED_MTP_SHARE = 1 / 4
+# So may a vision tower, or more if the whole context still fits.
+_UNASKED_TOWER_SHARE = 1 / 2
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,10 @@ class Footprint:
     """The scratch allows for a decode step of this many sequences to have all its layers in flight."""
     headless: "Footprint | None" = None
     """What the model needs without its MTP head, if it has one that nobody asked for."""
+    text_only: "Footprint | None" = None
+    """The same without its vision tower."""
+    tower_weights_bytes: int = 0
+    """The tower's part of `weights_bytes`."""
     kept_types: tuple[str, ...] = ()
     converted_types: tuple[str, ...] = ()
     """The quantised types of a GGUF file that stay as they are in it, and those that do not."""
@@ -118,6 +126,7 @@ def estimate_footprint(
     device: DeviceInfo,
     draft: Headers | None = None,
     cpu_problem: str | None = None,
+    tower: TowerCheckpoint | None = None,
 ) -> Footprint:
     """Return what a model will need. Without `tensors`, the weights are those that the config describes.
 
@@ -127,7 +136,7 @@ def estimate_footprint(
 
     def estimate(draft: Headers | None) -> Footprint:
         def at(settings: EngineSettings) -> Footprint:
-            return _estimate(config, tensors, settings, device, draft, cpu_problem)
+            return _estimate(config, tensors, settings, device, draft, cpu_problem, tower)
 
         return at(with_useful_steps(settings, device, at))
 
@@ -141,9 +150,13 @@ def estimate_footprint(
             "MTP head. Give one as --draft-model, or leave the flag out."
         )
     footprint = estimate(draft)
-    return (
-        footprint if draft is None or settings.needs_drafter else replace(footprint, headless=estimate(None))
-    )
+    if draft is not None and not settings.needs_drafter:
+        footprint = replace(footprint, headless=estimate(None))
+    if tower and settings.tower != "required":
+        return replace(
+            footprint, text_only=estimate_footprint(config, tensors, settings, device, draft, cpu_problem)
+        )
+    return footprint
 
 
 def with_block_types(
@@ -158,6 +171,33 @@ def with_block_types(
         for each in (backend.block_types, kept)
     )
     return replace(footprint, weights_bytes=footprint.weights_bytes + now - planned)
+
+
+def with_affordable_parts(
+    models: Sequence[tuple[Footprint, EngineSettings]], limit_bytes: int
+) -> list[Footprint]:
+    """Return the footprints of models that are loaded together, without the unasked parts that do not fit.
+
+    Reading images is worth more than speculation, so the towers come first.
+    """
+    if not _has_room_for_towers(models, limit_bytes):
+        models = [(each.text_only or each, settings) for each, settings in models]
+    keeps_heads = has_room_for_heads(models, limit_bytes)
+    return [each if keeps_heads else each.headless or each for each, _ in models]
+
+
+def _has_room_for_towers(models: Sequence[tuple[Footprint, EngineSettings]], limit_bytes: int) -> bool:
+    def free_bytes(footprints: Iterable[Footprint]) -> int:
+        return shared_budget([each.headless or each for each in footprints], limit_bytes).free_bytes
+
+    texts = [each.text_only or each for each, _ in models]
+    left_bytes = free_bytes(each for each, _ in models)
+    is_cheap = left_bytes >= (1 - _UNASKED_TOWER_SHARE) * free_bytes(texts)
+    return all(
+        left_bytes >= _asked_pages(each, settings) * each.shape.charged_page_bytes
+        and (is_cheap or left_bytes >= each.pool_bytes(text.limits.max_model_len))
+        for (each, settings), text in zip(models, texts, strict=True)
+    )
 
 
 def has_room_for_heads(models: Sequence[tuple[Footprint, EngineSettings]], limit_bytes: int) -> bool:
@@ -258,8 +298,9 @@ def _estimate(
     device: DeviceInfo,
     draft: Headers | None,
     cpu_problem: str | None,
+    tower: TowerCheckpoint | None,
 ) -> Footprint:
-    shallow, scratch = _shallow(config, tensors, settings, device, cpu_problem, draft)
+    shallow, scratch = _shallow(config, tensors, settings, device, cpu_problem, draft, tower)
     if draft and not draft[0].is_mtp_head:
         shallow, scratch = _with_draft(shallow, scratch, draft, settings, device, cpu_problem)
     context_tokens = settings.max_model_len or _affordable_context(shallow, scratch, settings, device)
@@ -277,10 +318,11 @@ def _shallow(
     device: DeviceInfo,
     cpu_problem: str | None,
     draft: Headers | None = None,
+    tower: TowerCheckpoint | None = None,
 ) -> tuple[Footprint, Scratch]:
     """Return the footprint without the scratch that grows with depth, and the scratch itself.
 
-    It includes an MTP head. Of a draft model it includes only the states, which limit the batch.
+    It includes an MTP head and a tower. Of a draft model it includes only the states, which limit the batch.
     """
     backend = resolve_backend(config, settings, device, cpu_problem)
     element_bytes, on_cpu_kernels = backend.element_bytes, backend.kind == "cpu_kernels"
@@ -310,6 +352,11 @@ def _shallow(
     elif draft:
         draft_state_bytes = 2 * draft[0].state_bytes  # a copy is kept while it drafts
         limits = replace(limits, draft_model=True, draft_has_state=draft_state_bytes > 0)
+    vision = tower and tower_sizes(tower, loading, device.is_gpu, limits.max_step_tokens)
+    whole_tokens = vision.limits.tile_tokens if vision and vision.limits.whole_tiles else 0
+    if vision:
+        weights_bytes += vision.weights_bytes
+        limits = replace(limits, tower=vision.limits)
     # A resize and the device's largest buffer go by one layer's share, so it must be the largest layer's.
     full = (each for each in config.attentions if not each.window_tokens)
     layers = token_bytes // max(each.bytes_per_token(element_bytes, int8_kv) for each in full)
@@ -318,7 +365,7 @@ def _shallow(
         layers = min(
             layers, window_bytes // max(each.bytes_per_token(element_bytes, int8_kv) for each in windowed)
         )
-        chunk_tokens = min(limits.max_step_tokens, PROMISED_CHUNK_TOKENS)
+        chunk_tokens = max(min(limits.max_step_tokens, PROMISED_CHUNK_TOKENS), whole_tokens)
         cost = Fraction(window_bytes, token_bytes)
         limits = replace(
             limits,
@@ -337,10 +384,15 @@ def _shallow(
         )
     if device.is_gpu:
         limits = with_affordable_scores(config, limits, element_bytes, free_bytes)
+    longest = replace(limits, max_step_tokens=limits.max_step_tokens + whole_tokens)
     if on_cpu_kernels:
-        scratch = cpu_scratch(config, limits, settings.threads)
+        scratch = cpu_scratch(config, longest, settings.threads)
     else:
-        scratch = mlx_scratch(config, limits, element_bytes, device.is_gpu, int8_kv)
+        scratch = mlx_scratch(config, longest, element_bytes, device.is_gpu, int8_kv)
+    if vision:
+        scratch = replace(
+            scratch, fixed_bytes=max(scratch.fixed_bytes, vision.layer_bytes) + vision.held_bytes
+        )
     scratch = replace(scratch, fixed_bytes=scratch.fixed_bytes + states_bytes)
     engine_bytes, front_bytes = process_sizes(config.vocab_size)
     engine_bytes += standing_grammar_bytes(config.vocab_size, settings, device)
@@ -354,6 +406,7 @@ def _shallow(
         shape=shape,
         limits=limits,
         large_buffer_sequences=large_buffer_sequences(config, in_flight, limits),
+        tower_weights_bytes=vision.weights_bytes if vision else 0,
         kept_types=kept_types,
         converted_types=converted_types,
     )

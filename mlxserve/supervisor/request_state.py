@@ -11,6 +11,8 @@ MAX_UNREAD_TOKENS = 512
 # The front's array, the engine's, and the one on its way through the socket, with the slack of its buffer.
 _PROMPT_TOKEN_BYTES = 14
 _SEQUENCE_BYTES = 6144
+# Pixels are pickled and buffered on each side of the socket, for each copy of a prompt.
+_PIXEL_COPIES = 4
 # Each copy of a prompt works out the keys of its pages for itself, and keeps its own reply twice.
 _KEY_BYTES_PER_TOKEN, _REPLY_TOKEN_BYTES = 1, 9
 # An array has up to an eighth to spare. A prompt's logprobs are held thrice on each side of the socket.
@@ -24,6 +26,7 @@ def queued_bytes(request: Request, copies: int = 1) -> int:
     """
     prompt_tokens = len(request.prompt)
     each = _SEQUENCE_BYTES + _KEY_BYTES_PER_TOKEN * prompt_tokens + _REPLY_TOKEN_BYTES * request.max_tokens
+    each += _PIXEL_COPIES * sum(len(tile.pixels) for tile in request.tiles)
     if request.logprobs is not None:
         # Those that were read are dropped once they are as many as may be unread.
         each += _LOGPROB_ENTRY_BYTES * (1 + request.logprobs) * min(request.max_tokens, 2 * MAX_UNREAD_TOKENS)

@@ -10,6 +10,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 from mlxserve.core import wire
 from mlxserve.core.errors import EngineUnavailableError, RequestFailedError, UserError
@@ -195,8 +196,10 @@ class RequestTracker:
         since = time.time() if state.generated or state.crashes else state.arrived_at
         state.sent_as = next(self._ids)
         self._sent[state.sent_as] = state
-        previous, self._last_sent = self._last_sent, state.remainder()
-        self._send(wire.Add(state.sent_as, self._last_sent, since).after(previous))
+        request = state.remainder()
+        # Its pixels must not outlast its reservation.
+        previous, self._last_sent = self._last_sent, replace(request, tiles=()) if request.tiles else request
+        self._send(wire.Add(state.sent_as, request, since).after(previous))
 
     def _offer_all(self) -> None:
         if suspect := self._quarantine.isolated:

@@ -9,6 +9,8 @@ from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.checkpoint.text.fill_marks import find_fill_marks
 from mlxserve.checkpoint.text.turn_ends import turn_ends
 from mlxserve.core.errors import UserError
+from mlxserve.core.request import Tile
+from mlxserve.core.units import MIB
 from mlxserve.text.calls.format import CallFormat
 from mlxserve.text.calls.gemma_calls import FunctionGemma, Gemma
 from mlxserve.text.calls.harmony import Harmony
@@ -18,6 +20,7 @@ from mlxserve.text.calls.names import detect, parser_name
 from mlxserve.text.calls.xml_calls import Glm, QwenXml
 from mlxserve.text.defaults import RequestDefaults
 from mlxserve.text.prompt.escaping import Prompt
+from mlxserve.text.prompt.images import ImagePieces, tokens_with_tiles
 from mlxserve.text.prompt.infill import Infill
 from mlxserve.text.prompt.pieces import ByteCache
 from mlxserve.text.prompt.reserved import ReservedTokens
@@ -26,6 +29,7 @@ from mlxserve.text.reasoning import Thinking
 from mlxserve.text.thinking_tags import HARMONY_PARSER, OPEN_PARSER, THINK, detect_tags, parser_tags
 from mlxserve.text.vocabulary import Vocabulary
 
+_IMAGE_CACHE_BYTES = 256 * MIB
 _OWN: dict[str, Callable[[], CallFormat]] = {
     "openai": Harmony,
     "qwen3_coder": QwenXml,
@@ -83,7 +87,11 @@ class TextCodec:
         self.thinking_tags = parser_tags(reasoning_parser) if reasoning_parser else detect_tags(source or "")
         """None for a model that does not think, or not between tags."""
         self.token_cache = ByteCache()
-        self.caches = {"tokens": self.token_cache, "calls": self.call_cache}
+        self.image_cache = ByteCache(_IMAGE_CACHE_BYTES)
+        """The tiles of recent images, so that those in a history are not decoded again."""
+        self.has_tower: Callable[[], bool] = lambda: True
+        """Says False once the engine is known to have left the vision tower out."""
+        self.caches = {"tokens": self.token_cache, "calls": self.call_cache, "images": self.image_cache}
         """All that grows with use, for the server to put in its memory budget."""
         self._reserved = ReservedTokens(
             assets, source or "", self.call_format, self.thinking_tags, self.token_cache
@@ -147,6 +155,22 @@ class TextCodec:
         elif isinstance(text, Prompt) and self._chat_bos is not None and self._chat_bos not in tokens[:1]:
             tokens.insert(0, self._chat_bos)
         return tokens
+
+    def encode_with_images(
+        self, prompt: Prompt, images: Sequence[ImagePieces], add_special_tokens: bool, cache_salt: str | None
+    ) -> tuple["array[int]", tuple[Tile, ...]]:
+        """Tokenise a prompt with stand-ins for these images, and return its tiles too."""
+        assert self.assets.images is not None
+
+        def encode(text: Prompt, is_first: bool) -> "array[int]":
+            if is_first:
+                return self.encode_packed(text, add_special_tokens, cache_salt)
+            return self._reserved.encode(text, False, cache_salt)
+
+        # Some of Gemma's GGUF files lack the token. Any will do, since its embedding is replaced.
+        return tokens_with_tiles(
+            prompt, images, self.assets.tokenizer.token_to_id(self.assets.images.token) or 0, encode
+        )
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.assets.tokenizer.decode_batch([list(tokens)], skip_special_tokens=False)[0])

@@ -1,6 +1,6 @@
-"""Hands an encoder its weights, by their names in the files."""
+"""Hands an encoder its weights, by their names in the files. A vision tower's loader extends it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,15 +26,23 @@ class PlainLoader:
         ops: Ops,
         quantize_bits: int | None,
         report: Callable[[Progress], None],
+        stored_names: Mapping[str, str] | None = None,
     ) -> None:
         self._path, self._tensors, self._ops = path, tensors, ops
         self._quantize_bits, self._report = quantize_bits, report
-        self._files = (SafetensorsFiles if path.is_dir() else GgufFiles)(path, tensors, ops)
+        self._files = (
+            SafetensorsFiles(path, tensors, ops, stored_names=stored_names)
+            if path.is_dir()
+            else GgufFiles(path, tensors, ops)
+        )
         self._total_bytes = sum(entry.size_bytes for entry in tensors.values())
         self.loaded_bytes = 0
 
     def linear(self, inputs: int, outputs: Mapping[str, int]) -> Linear:
-        layer = self._ops.load_linear([self._matrix(name, size, inputs) for name, size in outputs.items()])
+        return self._loaded([self._matrix(name, size, inputs) for name, size in outputs.items()])
+
+    def _loaded(self, parts: Sequence[Matrix]) -> Linear:
+        layer = self._ops.load_linear(parts)
         self.loaded_bytes += layer.nbytes
         self._report(Progress("Loading weights", self._files.read_bytes, self._total_bytes))
         return layer
@@ -67,6 +75,9 @@ class PlainLoader:
         is_large = outputs > 2
         if self._quantize_bits and is_large and not matrix.bits and (group_size := group_size_for(inputs)):
             matrix = self._ops.quantize(matrix, self._quantize_bits, group_size)
+        return self._with_bias(matrix, module)
+
+    def _with_bias(self, matrix: Matrix, module: str) -> Matrix:
         if f"{module}.bias" not in self._tensors:
             return matrix
-        return replace(matrix, bias=self._files.floats(f"{module}.bias", outputs))
+        return replace(matrix, bias=self._files.floats(f"{module}.bias", matrix.outputs))

@@ -64,8 +64,8 @@ def to_affine(
 
 
 def decoder_prefix(checkpoint: Checkpoint) -> str:
-    """A model that also sees has its decoder a level down, in transformers' way or in mlx-lm's."""
-    nested = ("model.language_model.", "language_model.model.")
+    """A model that also sees has its decoder a level down, in transformers' ways or in MLX's."""
+    nested = ("model.language_model.", "model.text_model.", "language_model.model.", "language_model.")
     return next((prefix for prefix in nested if f"{prefix}norm.weight" in checkpoint.tensors), "model.")
 
 
@@ -78,7 +78,10 @@ class SafetensorsFiles:
         table: Mapping[str, TensorEntry],
         ops: Ops,
         fp8_block: tuple[int, int] | None = None,
+        stored_names: Mapping[str, str] | None = None,
     ) -> None:
+        """`stored_names` gives the files' name for each tensor, if the table has others."""
+        self._stored_names = stored_names or {}
         self._origin, self._table, self._ops, self._fp8_block = origin, table, ops, fp8_block
         self._files: dict[Path, dict[str, mx.array]] = {}
         self._fp8_bytes = self._affine_bytes = 0
@@ -179,7 +182,7 @@ class SafetensorsFiles:
             if entry.path not in self._files:
                 self._files[entry.path] = cast("dict[str, mx.array]", mx.load(entry.path, "safetensors"))
             # mx.load is lazy. Popping leaves the caller the only holder, so the bytes go once converted.
-            arrays = self._files[entry.path]
+            arrays, name = self._files[entry.path], self._stored_names.get(name, name)
             array = arrays.pop(name if name in arrays else name.removeprefix("model."))  # a bare decoder's
             mx.eval(array)
         except (OSError, RuntimeError, ValueError) as error:
@@ -254,6 +257,10 @@ class SafetensorsReader(SafetensorsFiles):
         return rename(module, self._table) if rename else module
 
     def _fused(self, name: str, projection: str, cut: Cut, count: int, outputs: int, inputs: int) -> mx.array:
+        if self._is_transposed(
+            name, *((inputs, outputs) if projection == "down_proj" else (outputs, inputs))
+        ):
+            return self._transposed(name, projection, cut, count, outputs, inputs)
         if projection == "down_proj":
             return self._floats(name, count, outputs, inputs, cut=cut)
         if cut != WHOLE:
@@ -264,6 +271,27 @@ class SafetensorsReader(SafetensorsFiles):
             return self._up_halves.pop(name)
         gate, self._up_halves[name] = mx.split(self._floats(name, count, 2 * outputs, inputs), 2, axis=1)
         return gate
+
+    def _is_transposed(self, name: str, width: int, hidden: int) -> bool:
+        """One of a layer's two stacks may be square, but never both."""
+        if not self._config.tensor_rules.may_transpose_experts:
+            return False
+        gate_up, down = (
+            self._entry(f"{name.rpartition('.')[0]}.{part}_proj") for part in ("gate_up", "down")
+        )
+        return (gate_up.shape[1:], down.shape[1:]) == ((hidden, 2 * width), (width, hidden))
+
+    def _transposed(
+        self, name: str, projection: str, cut: Cut, count: int, outputs: int, inputs: int
+    ) -> mx.array:
+        if projection == "up_proj":
+            whole = self._up_halves.pop(name)
+        else:
+            whole = self._floats(name, count, inputs, outputs if projection == "down_proj" else 2 * outputs)
+        if projection == "gate_proj":
+            whole, self._up_halves[name] = mx.split(whole, 2, axis=2)
+        kept = tuple(slice(each.start, each.stop) for each in cut.ranges((count, outputs, inputs)))
+        return mx.contiguous(whole.swapaxes(1, 2)[kept])
 
     def _is_interleaved(self, name: str) -> bool:
         return self._config.tensor_rules.interleaves_experts and ".switch_mlp." in name

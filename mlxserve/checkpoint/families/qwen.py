@@ -1,32 +1,48 @@
-"""Describes Qwen2, which has biases on Q, K and V, and Qwen3 and Qwen3-MoE, which norm Q and K instead."""
+"""Describes Qwen2, which has biases on Q, K and V, and Qwen3 and Qwen3-VL, which norm Q and K instead."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from mlxserve.checkpoint.config import ModelConfig, TensorRules
 from mlxserve.checkpoint.families.family import ROPE_OPTIONS, WINDOW_OPTIONS, Family
+from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.json_config import JsonConfig
 from mlxserve.checkpoint.layer_spec import LayerSpec, MlpConfig, MoeConfig
 
 if TYPE_CHECKING:
     from mlxserve.checkpoint.gguf.config import GgufConfig
 
-_GGUF_TYPES = {"qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
+_GGUF_TYPES = {
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen3moe": "qwen3_moe",
+    "qwen3vl": "qwen3_vl",
+    "qwen3vlmoe": "qwen3_vl_moe",
+}
 _RULES = TensorRules()
+_RULES_WITH_TOWER = TensorRules(
+    unused=re.compile(r"(^|\.)(visual|vision_tower)\."), may_transpose_experts=True
+)
 
 
 def from_json(values: Mapping[str, Any], origin: str) -> ModelConfig:
-    source, model_type = JsonConfig(values, origin), values["model_type"]
+    model_type = values["model_type"]
+    has_tower = "_vl" in model_type
+    source = JsonConfig(
+        values, origin, Fields(values, origin).section("text_config").values if has_tower else None
+    )
     if model_type == "qwen2":
         attention = replace(source.attention(), qkv_bias=True, output_bias=False)
     else:
-        attention = replace(source.attention(128 if model_type == "qwen3" else None), qk_norm=True)
+        attention = replace(source.attention(None if model_type.endswith("_moe") else 128), qk_norm=True)
     mlps: list[MlpConfig | MoeConfig] = [source.mlp()] * source.layer_count
-    if model_type == "qwen3_moe":
-        moe = source.moe("moe_intermediate_size", source.fields.flag("norm_topk_prob"))
+    if model_type.endswith("_moe"):
+        moe = source.moe("moe_intermediate_size", has_tower or source.fields.flag("norm_topk_prob"))
         mlps = sparse_or_dense(source, moe, source.mlp())
-    return source.model(model_type, [LayerSpec(attention, mlp) for mlp in mlps], _RULES)
+    layers = [LayerSpec(attention, mlp) for mlp in mlps]
+    return source.model(model_type, layers, _RULES_WITH_TOWER if has_tower else _RULES)
 
 
 def sparse_or_dense(source: JsonConfig, moe: MoeConfig, dense: MlpConfig) -> list[MlpConfig | MoeConfig]:
@@ -42,7 +58,7 @@ def from_gguf(source: "GgufConfig") -> ModelConfig:
     model_type = _GGUF_TYPES[source.architecture]
     attention = replace(source.attention(), qk_norm=model_type != "qwen2")
     mlp: MlpConfig | MoeConfig
-    if model_type == "qwen3_moe":
+    if model_type.endswith("_moe"):
         # Only Ollama's converter records this choice. llama.cpp always normalises.
         mlp = replace(source.moe(), normalize=source.fields.flag(source.key("norm_top_k_prob"), True))
     else:

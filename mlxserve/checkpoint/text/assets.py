@@ -28,6 +28,7 @@ from mlxserve.checkpoint.text.tokenizer import (
     without_surplus_tokens,
 )
 from mlxserve.checkpoint.text.turn_ends import turn_ends
+from mlxserve.checkpoint.vision.image_format import ImageFormat
 from mlxserve.core.request import Sampling
 
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
@@ -79,6 +80,8 @@ class TextAssets:
     token_rules: TokenRules = field(default_factory=TokenRules)
     reply_defaults: Mapping[str, Any] = field(default_factory=dict)
     """The maker's `max_tokens` and `stop`, for requests that give none."""
+    images: ImageFormat | None = None
+    """This is set by whoever knows that the model's vision tower will be loaded."""
 
     @property
     def vocab_size(self) -> int:

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from mlxserve.cli.chat.answer import Answer
-from mlxserve.cli.chat.conversation import ChatState
+from mlxserve.cli.chat.conversation import ChatEntry, ChatState
 from mlxserve.cli.chat.interactive import InteractiveChat
 from mlxserve.cli.chat.piped import PipedInput, is_piped
 from mlxserve.core.errors import UserError
@@ -72,7 +72,9 @@ async def answer_once(endpoint: Endpoint, model: RemoteModel, state: ChatState, 
         _write(answer.add(chunk, time.perf_counter())[1])
 
     try:
-        await endpoint.stream(model, state.request(question), write)
+        await endpoint.stream(
+            model, state.request(ChatEntry("user", question, images=tuple(state.next_images))), write
+        )
     finally:
         if answer.content and not answer.content.endswith("\n"):
             _write("\n")

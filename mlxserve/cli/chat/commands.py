@@ -18,6 +18,7 @@ from rich.text import Text
 
 from mlxserve.cli.chat import saved
 from mlxserve.cli.chat.conversation import ALLOWED, ChatSettings, ChatState, setting_name
+from mlxserve.cli.chat.images import image_url
 from mlxserve.cli.chat.view import AnswerView
 from mlxserve.core.errors import UserError
 from mlxserve.core.terminal import printable_prose
@@ -65,7 +66,7 @@ class CommandCompleter(Completer):
             for name, command in COMMANDS.items():
                 if name.startswith(typed):
                     yield Completion(name, -len(typed), display_meta=command.summary)
-        elif typed in ("save", "load"):
+        elif typed in ("save", "load", "image"):
             yield from PathCompleter(expanduser=True).get_completions(Document(argument), complete_event)
         elif typed in COMMANDS:
             for choice in COMMANDS[typed].choices:
@@ -124,6 +125,7 @@ def _help(session: Session, argument: str) -> None:
 
 def _clear(session: Session, argument: str) -> None:
     session.conversation.messages.clear()
+    session.conversation.next_images.clear()
     session.path, session.copies = None, []
     session.say("Cleared the conversation. The system prompt and settings stay.")
 
@@ -193,12 +195,21 @@ def _load(session: Session, argument: str) -> None:
         _system(session, "")
     for message in conversation.messages:
         if message.role == "user":
-            session.say(f"You: {message.content}", "bold")
+            session.say(f"You: {'[image] ' * len(message.images)}{message.content}", "bold")
         else:
             with AnswerView(session.console) as view:
                 view.add(message.reasoning, message.content)
             session.say("")
     session.say(f"Loaded {len(conversation.messages)} messages from {path}")
+
+
+def _image(session: Session, argument: str) -> None:
+    images = session.conversation.next_images
+    if argument == RESET:
+        images.clear()
+    elif argument:
+        images.append(image_url(typed_path(argument)))
+    session.say(f"Images for the next message: {len(images)}")
 
 
 def _model(session: Session, argument: str) -> None:
@@ -227,6 +238,7 @@ def _exit(session: Session, argument: str) -> None:
 COMMANDS = {
     "help": Command(_help, "", "Show the commands and keys."),
     "clear": Command(_clear, "", "Start a new conversation."),
+    "image": Command(_image, "[FILE|reset]", "Send an image with the next message. Or drag the file in."),
     "retry": Command(_retry, "", "Answer the last message again."),
     "model": Command(_model, "[NAME]", "List the models, or go on with another."),
     "show": Command(_show, "[info|system|parameters]", "Show the model and the settings.", _SHOWN),

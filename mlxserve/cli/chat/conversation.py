@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mlxserve.checkpoint.files import read_json
+from mlxserve.cli.chat.images import image_url
 from mlxserve.cli.chat.options import ChatFlags
 from mlxserve.core.errors import UserError
 from mlxserve.core.terminal import encodable
@@ -55,6 +56,13 @@ class ChatEntry:
     content: str
     reasoning: str = ""
     """Kept for the reader. It is not sent back, because it would fill the context."""
+    images: tuple[str, ...] = ()
+    """Each is a data: URL."""
+
+    def as_message(self) -> dict[str, Any]:
+        text = encodable(self.content)
+        parts = [{"type": "image_url", "image_url": {"url": url}} for url in self.images]
+        return {"role": self.role, "content": [*parts, {"type": "text", "text": text}] if parts else text}
 
 
 @dataclass(slots=True)
@@ -66,13 +74,14 @@ class ChatState:
     messages: list[ChatEntry] = field(default_factory=list)
     response_format: dict[str, Any] | None = field(default=None, compare=False)
     """This is from --format, and is not saved."""
+    next_images: list[str] = field(default_factory=list, compare=False)
+    """These go with the next message."""
 
-    def request(self, question: str) -> dict[str, Any]:
+    def request(self, question: ChatEntry) -> dict[str, Any]:
         """Return the fields of a chat completion that asks `question` next."""
-        turns = [("system", self.system)] if self.system else []
-        turns += [(message.role, message.content) for message in self.messages]
-        turns.append(("user", question))
-        fields: dict[str, Any] = {"messages": [{"role": r, "content": encodable(c)} for r, c in turns]}
+        system = [{"role": "system", "content": encodable(self.system)}] if self.system else []
+        turns = (*self.messages, question)
+        fields: dict[str, Any] = {"messages": [*system, *(each.as_message() for each in turns)]}
         if self.thinking is not None:
             fields["chat_template_kwargs"] = {"enable_thinking": self.thinking}
         if self.response_format:
@@ -83,6 +92,7 @@ class ChatState:
 def first_state(flags: ChatFlags, system: str | None, seed: int | None) -> ChatState:
     """Return the empty conversation that these flags ask for."""
     state = ChatState(system or "", thinking=flags.think, response_format=_response_format(flags.format))
+    state.next_images += map(image_url, flags.image or ())
     values = vars(flags) | {"seed": seed, "max_tokens": flags.max_tokens and parse_count(flags.max_tokens)}
     for name in ALLOWED:
         if (value := values.get(name)) is not None:

@@ -11,6 +11,7 @@ from rich.theme import Theme
 from mlxserve.cli.chat.answer import Answer
 from mlxserve.cli.chat.commands import CommandCompleter, Session, run_command
 from mlxserve.cli.chat.conversation import ChatEntry, ChatState
+from mlxserve.cli.chat.images import dropped_images, image_url
 from mlxserve.cli.chat.keyboard import Keyboard
 from mlxserve.cli.chat.view import AnswerView
 from mlxserve.cli.table import table
@@ -27,7 +28,7 @@ class InteractiveChat:
     def __init__(self, endpoint: Endpoint, model: RemoteModel, home: Path, state: ChatState) -> None:
         self._endpoint = endpoint
         self._session = Session(Console(theme=_THEME), model, state)
-        self._unanswered: str | None = None
+        self._unanswered: ChatEntry | None = None
         self._keyboard = Keyboard(home, CommandCompleter())
 
     async def run(self) -> None:
@@ -43,7 +44,7 @@ class InteractiveChat:
                     if run_command(session, line):
                         await self._follow_up()
                     else:
-                        await self._ask(line.strip("\n"))
+                        await self._ask(await self._message(line.strip("\n")))
                 except UserError as error:
                     session.say(str(error), "red")
                 except EOFError:
@@ -64,6 +65,20 @@ class InteractiveChat:
         # With a space before it, a message is never a command.
         text = text.rstrip().removesuffix(_QUOTES).strip("\n")
         return (opening[1] or " " * text.startswith("/")) + text
+
+    async def _message(self, line: str) -> ChatEntry:
+        """Return a message with its images. For a model that reads only text, a path stays text."""
+        session = self._session
+        text, paths = dropped_images(line)
+        if paths:
+            capabilities = (await self._endpoint.card(session.model.name)).capabilities
+            if not (isinstance(capabilities, list) and "vision" in capabilities):
+                text, paths = line, []
+        images = (*session.conversation.next_images, *map(image_url, paths))
+        for path in paths:
+            session.say(f"Added the image {path}", "dim")
+        session.conversation.next_images.clear()
+        return ChatEntry("user", text, images=images)
 
     async def _follow_up(self) -> None:
         session = self._session
@@ -106,12 +121,12 @@ class InteractiveChat:
             raise UserError("There is no message to answer again.")
         last_turn = messages[asked:]
         del messages[asked:]
-        await self._ask(last_turn[0].content)
+        await self._ask(last_turn[0])
         if len(messages) == asked:
             messages += last_turn
             self._unanswered = None
 
-    async def _ask(self, question: str) -> None:
+    async def _ask(self, question: ChatEntry) -> None:
         session = self._session
         answer = Answer(time.perf_counter())
         complete = False
@@ -127,13 +142,13 @@ class InteractiveChat:
         self._unanswered = None if answer.content.strip() else question
         if answer.content.strip():
             reply = ChatEntry("assistant", answer.content, answer.reasoning)
-            session.conversation.messages += [ChatEntry("user", question), reply]
+            session.conversation.messages += [question, reply]
             if not complete:
                 session.say("The answer so far is kept, so you can ask the model to go on.", "dim")
         else:
             session.say("No answer came. The conversation is as it was; Up brings your message back.", "dim")
 
-    async def _stream(self, question: str, answer: Answer) -> bool:
+    async def _stream(self, question: ChatEntry, answer: Answer) -> bool:
         """Stream one answer. Returns False if the user stopped it."""
         session = self._session
         view = AnswerView(session.console)

@@ -1,6 +1,7 @@
 """Declares the flags with which `run` and `chat` shape their requests."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -27,4 +28,8 @@ class ChatFlags:
     format: Annotated[
         str | None,
         typer.Option("--format", metavar="FORMAT", help="json, a JSON schema, or a file with one."),
+    ] = None
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="An image for the first message. May be repeated."),
     ] = None

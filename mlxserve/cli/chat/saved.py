@@ -14,10 +14,11 @@ from mlxserve.core.files import atomic_write
 from mlxserve.core.terminal import encodable
 
 FORMAT = "mlxserve-chat"
-VERSION = 1
+VERSION = 2
+"""It adds `images` to a message. A chat without any is written as version 1, which every release opens."""
 
 
-class _Version1(BaseModel):
+class _Document(BaseModel):
     model: str | None = None
     system: str | None = None
     thinking: bool | None = None
@@ -27,7 +28,7 @@ class _Version1(BaseModel):
 
 def load(path: Path) -> ChatState:
     try:
-        saved = _Version1.model_validate(_read_document(path))
+        saved = _Document.model_validate(_read_document(path))
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
@@ -46,13 +47,15 @@ def occupant(path: Path) -> ChatState | None:
 def save(path: Path, conversation: ChatState, model: str) -> None:
     document = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": VERSION if any(message.images for message in conversation.messages) else 1,
         "model": model,
         "system": conversation.system,
         "thinking": conversation.thinking,
         "settings": conversation.settings.chosen(),
         "messages": [
-            {"role": m.role, "content": m.content} | ({"reasoning": m.reasoning} if m.reasoning else {})
+            {"role": m.role, "content": m.content}
+            | ({"reasoning": m.reasoning} if m.reasoning else {})
+            | ({"images": m.images} if m.images else {})
             for m in conversation.messages
         ],
     }
@@ -86,7 +89,7 @@ def _read_document(path: Path) -> dict[str, Any]:
             f"{path} is a version {version} chat, and this mlxserve reads up to version {VERSION}. "
             "Upgrade mlxserve to open it."
         )
-    if version != VERSION:
+    if version not in (1, VERSION):
         raise UserError(f'{path} has no valid "version". Mend it in an editor.')
     return document
 

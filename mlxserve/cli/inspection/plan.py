@@ -112,6 +112,12 @@ def _model_lines(model: ModelPlan, plan: ServerPlan) -> Iterator[str]:
     origin = ", going by its config" if model.sized_from == "config" else ""
     where = " on rank 0" if model.ranks else ""
     yield _row("Weights", f"{format_size(model.weights_bytes)}{where} once loaded{origin}")
+    if model.vision_tower == "loaded":
+        yield _row("Images", f"the vision tower is {format_size(model.vision_weights_bytes)} of those")
+    elif model.vision_tower:
+        yield _row(
+            "Images", "none, as the KV cache needs the tower's memory; lower --max-model-len to load it"
+        )
     if model.kept_types:
         yield _row("Formats", f"{', '.join(model.kept_types)} as in the file")
         is_alone = len(plan.models) == 1 and not model.ranks

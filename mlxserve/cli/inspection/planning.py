@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from mlxserve.catalog.locate import cached_head, head_name, locate_headers
 from mlxserve.checkpoint.compat.config import CompatConfig
@@ -17,6 +17,8 @@ from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.encoder import EncoderConfig
 from mlxserve.checkpoint.mtp import Headers, described_head, find_head, is_sidecar, read_sidecar
 from mlxserve.checkpoint.opening import needs_own_decoder
+from mlxserve.checkpoint.vision.config import TowerCheckpoint
+from mlxserve.checkpoint.vision.opening import find_tower, warn_of_no_tower
 from mlxserve.cli.inspection.plan_ranks import (
     LinkPlan,
     OneRank,
@@ -39,9 +41,9 @@ from mlxserve.sizing.encoder_footprint import estimate_encoder
 from mlxserve.sizing.footprint import (
     Footprint,
     estimate_footprint,
-    has_room_for_heads,
     shared_budget,
     warn_if_lowered,
+    with_affordable_parts,
 )
 from mlxserve.sizing.preflight import AnyHeaders, read_headers
 from mlxserve.sizing.rank_budget import RankMemory, machine_budget, rank_footprint, tightest_pages
@@ -128,6 +130,10 @@ class ModelPlan:
     one_rank: OneRank | None
     keeps_kv: bool
     """An encoder keeps none, and does not decode."""
+    vision_tower: Literal["loaded", "left out"] | None
+    """It is left out if the KV cache needs its memory."""
+    vision_weights_bytes: int
+    """The tower's part of `weights_bytes`. Its scratch and its cache are in `scratch_bytes`."""
 
 
 @dataclass(frozen=True)
@@ -155,6 +161,7 @@ class _Sized:
     state_bytes: int = 0
     link: LinkPlan | None = None
     unsplit: Footprint | None = None
+    has_tower: bool = False
 
 
 def make_plan(models: Sequence[ModelEntry], flags: ServerFlags, machine: Machine) -> ServerPlan:
@@ -162,7 +169,7 @@ def make_plan(models: Sequence[ModelEntry], flags: ServerFlags, machine: Machine
     limit_bytes = memory_limit_bytes(machine.device.limit_bytes, flags.memory())
     sized = [_size(model.model, model.flags, machine) for model in models]
     is_pinned = [model.idle_seconds is None for model in models]
-    sized = _with_affordable_heads(sized, is_pinned, limit_bytes)
+    sized = _with_affordable_parts(sized, is_pinned, limit_bytes)
     pinned = list(itertools.compress(sized, is_pinned))
 
     def members(model: _Sized) -> list[RankMemory]:
@@ -189,7 +196,7 @@ def _size(model: str, flags: ServerFlags, machine: Machine) -> _Sized:
     ranks, device = flags.ranks(), machine.device
     if ranks and machine.assumption and not flags.hostfile:
         ranks = on_separate_macs(ranks)
-    config, tensors = _fetch_headers(model, flags.hf_overrides)
+    (config, tensors), tower = _fetch_headers(model, flags)
     settings = flags.engine_settings(Path(model), Path(flags.draft_model) if flags.draft_model else None)
     settings = replace(settings, ranks=ranks)
     if isinstance(config, EncoderConfig):
@@ -203,9 +210,15 @@ def _size(model: str, flags: ServerFlags, machine: Machine) -> _Sized:
     draft = _fetch_draft(flags.draft_model, config) if flags.draft_model else None
     if flags.wants_mtp and not (tensors and find_head(config, tensors)):
         draft = _head_of_alias(model, config, is_downloaded=tensors is not None)
-    whole = estimate_footprint(config, tensors, settings, device, draft)
+    whole = estimate_footprint(config, tensors, settings, device, draft, tower=tower)
     sized = _Sized(
-        model, config.max_position_embeddings, tensors is not None, settings, [whole], config.state_bytes
+        model,
+        config.max_position_embeddings,
+        tensors is not None,
+        settings,
+        [whole],
+        config.state_bytes,
+        has_tower=tower is not None,
     )
     if ranks is None:
         return sized
@@ -231,19 +244,18 @@ def _head_of_alias(model: str, config: ModelConfig, is_downloaded: bool) -> Head
     return None if is_downloaded else (described_head(config), None)
 
 
-def _without_head(model: _Sized) -> _Sized:
-    return replace(model, footprints=[each.headless or each for each in model.footprints])
-
-
-def _with_affordable_heads(sized: list[_Sized], is_pinned: list[bool], limit_bytes: int) -> list[_Sized]:
+def _with_affordable_parts(sized: list[_Sized], is_pinned: list[bool], limit_bytes: int) -> list[_Sized]:
     """As at start-up, the pinned models decide together, and each of the others beside them."""
     pinned = list(itertools.compress(sized, is_pinned))
 
-    def keeps_head(model: _Sized) -> bool:
+    def affordable(model: _Sized) -> _Sized:
         together = [model, *(each for each in pinned if each is not model)]
-        return has_room_for_heads([(each.footprints[0], each.settings) for each in together], limit_bytes)
+        own, *_ = with_affordable_parts(
+            [(each.footprints[0], each.settings) for each in together], limit_bytes
+        )
+        return replace(model, footprints=[own, *model.footprints[1:]])
 
-    return [each if keeps_head(each) else _without_head(each) for each in sized]
+    return list(map(affordable, sized))
 
 
 def _fetch_draft(model: str, served: ModelConfig) -> Headers:
@@ -256,9 +268,11 @@ def _fetch_draft(model: str, served: ModelConfig) -> Headers:
     return config, tensors
 
 
-def _fetch_headers(model: str, overrides: str | None = None) -> AnyHeaders:
+def _fetch_headers(model: str, flags: ServerFlags) -> tuple[AnyHeaders, TowerCheckpoint | None]:
     with tempfile.TemporaryDirectory(prefix="mlxserve-plan-") as folder:
-        return read_headers(locate_headers(model, Path(folder)), overrides)
+        path = locate_headers(model, Path(folder))
+        headers = read_headers(path, flags.hf_overrides)
+        return headers, find_tower(flags.engine_settings(path), headers[0], warn_of_no_tower)
 
 
 def _plan_model(model: _Sized, members: list[RankMemory], budget: Budget, machine: Machine) -> ModelPlan:
@@ -317,6 +331,8 @@ def _plan_model(model: _Sized, members: list[RankMemory], budget: Budget, machin
         link=model.link,
         one_rank=one_rank,
         keeps_kv=not footprint.limits.whole_prompts,
+        vision_tower="loaded" if footprint.limits.tower else "left out" if model.has_tower else None,
+        vision_weights_bytes=footprint.tower_weights_bytes,
     )
 
 

@@ -15,10 +15,13 @@ from mlxserve.launcher.settings.request_defaults import request_defaults
 
 def show_model(model: str, as_json: bool) -> None:
     path = locate_on_disk(model)
-    description, text = describe(path, ServerFlags())
+    description, text = describe(settings := ServerFlags().engine_settings(path), ServerFlags())
     defaults = request_defaults(text, ollama.modelfile(model, path), ServerFlags())
     sampling = defaults.shown() if "completion" in description.capabilities else {}
-    files = {name: size_bytes for name, _, size_bytes, *_ in stamp_files([path])}
+    files = {
+        name: size_bytes
+        for name, _, size_bytes, *_ in stamp_files(filter(None, (path, settings.mmproj_path)))
+    }
     if as_json:
         own = {"sampling_defaults": sampling, "system_prompt": defaults.system_prompt, "path": str(path)}
         listed = [{"path": name, "size_bytes": size_bytes} for name, size_bytes in files.items()]

@@ -158,7 +158,9 @@ class KVCacheManager:
                 sequence, sequence.computed + min(count, window.chunk_tokens)
             ):
                 self._groups.ask_for(Sizes(self._pool.used_pages, pool.used_pages + owed), allowed_pages)
-        return min(count, len(sequence.window_pages) * window.page_tokens - sequence.computed)
+        covered = min(count, len(sequence.window_pages) * window.page_tokens - sequence.computed)
+        is_whole = self._limits.tower and self._limits.tower.whole_tiles and sequence.next_tile
+        return 0 if is_whole and covered < count else covered
 
     def held_pages(self, sequences: Collection[Sequence]) -> int:
         """Returns the pages of a budget that these running sequences hold between them."""

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from mlxserve.core.kv_cache.eviction import EvictionQueue
 
@@ -22,8 +22,14 @@ def root_key(salt: str) -> bytes:
     ).digest()
 
 
-def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full page by its tokens and everything before them."""
+def page_key(previous_key: bytes, tokens: Sequence[int], tiles: Iterable[tuple[int, bytes]] = ()) -> bytes:
+    """Names a full page by its tokens and everything before them.
+
+    All images have the same tokens, so `tiles` gives the start and the digest of each that begins among them.
+    """
+    for start, digest in tiles:
+        data = previous_key + start.to_bytes(8) + digest
+        previous_key = hashlib.blake2b(data, digest_size=KEY_BYTES, person=b"tile").digest()
     return hashlib.blake2b(previous_key + array("I", tokens).tobytes(), digest_size=KEY_BYTES).digest()
 
 

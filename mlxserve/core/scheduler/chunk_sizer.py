@@ -26,6 +26,7 @@ class ChunkSizer:
         self._even_depth_tokens = even_depth_tokens
         self._seconds_per_work: float | None = None
         self._decode_seconds = 0.0
+        self._seconds_per_tower_work: float | None = None
 
     def work(self, start: int, count: int) -> float:
         return count * (1 + (start + count / 2) / self._even_depth_tokens)
@@ -43,16 +44,30 @@ class ChunkSizer:
             return math.inf
         return self._allowed_seconds(is_streaming) / self._seconds_per_work
 
+    def as_prefill_work(self, tower_work: float) -> float:
+        """Returns the prefill that takes as long as this work of the vision tower's.
+
+        Until both have been timed, a layer takes all that a step may hold.
+        """
+        if self._seconds_per_tower_work is None or not self._seconds_per_work:
+            allowed = self.allowed_work(is_streaming=False)
+            return allowed if math.isfinite(allowed) else 0
+        return tower_work * self._seconds_per_tower_work / self._seconds_per_work
+
+    def note_encoding(self, tower_work: float, seconds: float) -> None:
+        self._seconds_per_tower_work = seconds / tower_work
+
     def note(self, step: Step, seconds: float) -> None:
         if self._step_seconds is None or step.speculates:
             return
         prefills = [chunk for chunk in step.chunks if chunk.count > 1]
+        decodes = sum(chunk.count == 1 for chunk in step.chunks)
         if not prefills:
-            self._decode_seconds += _DECODE_WEIGHT * (seconds - self._decode_seconds)
+            self._decode_seconds += _DECODE_WEIGHT * (seconds - self._decode_seconds) * bool(decodes)
             return
         rate = seconds / sum(self.work(chunk.start, chunk.count) for chunk in prefills)
         # A short prompt is dear by the token, which says nothing against long chunks unless it overran.
-        has_overrun = seconds > self._allowed_seconds(is_streaming=len(prefills) < len(step.chunks))
+        has_overrun = seconds > self._allowed_seconds(is_streaming=decodes > 0)
         if not self._seconds_per_work or rate < self._seconds_per_work or has_overrun:
             self._seconds_per_work = rate
 

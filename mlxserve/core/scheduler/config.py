@@ -6,6 +6,25 @@ from mlxserve.core.kv_cache.window import Window, pages_for, tokens_within
 
 
 @dataclass(frozen=True)
+class TowerLimits:
+    """Holds what the scheduler must know about a vision tower."""
+
+    layers: int
+    tile_tokens: int
+    """The largest tile has this many."""
+    cache_tokens: int
+    """The runner keeps encodings of so many tokens, which is at least the largest tile's."""
+    even_tokens: int
+    """In a tile of this size, attention costs as much as the weights do."""
+    whole_tiles: bool = False
+    """A tile's tokens see each other, so they make a chunk of their own, by which a step may run over."""
+
+    def layer_work(self, tokens: int) -> float:
+        """Returns a figure that is proportional to one layer's time on a tile of this size."""
+        return tokens * (1 + tokens / self.even_tokens)
+
+
+@dataclass(frozen=True)
 class SchedulerConfig:
     """Holds the scheduler's limits, and what it must know about the model and its runner."""
 
@@ -38,6 +57,8 @@ class SchedulerConfig:
     """Every token sees later ones too, so a prompt is never cut into chunks, and a step may run over."""
     window: Window | None = None
     """This is set if the layers with a sliding window have a pool of their own."""
+    tower: TowerLimits | None = None
+    """This is set if the model reads images."""
 
     def pages_for(self, tokens: int) -> int:
         return pages_for(tokens, self.page_tokens, self.window)

@@ -22,6 +22,7 @@ from mlxserve.core.kv_cache.page_pool import PagePool
 from mlxserve.core.request import Failure, Logprobs, Output, Request, packed
 from mlxserve.core.scheduler.chunk_sizer import ChunkSizer
 from mlxserve.core.scheduler.config import SchedulerConfig
+from mlxserve.core.scheduler.encoder_cache import EncoderCache
 from mlxserve.core.scheduler.request_queue import PrefillLine, RequestQueue
 from mlxserve.core.scheduler.step_builder import StepBuilder
 from mlxserve.core.sequence import Sequence
@@ -71,6 +72,7 @@ class Scheduler:
         self.in_flight: deque[Step] = deque()
         """The steps that `schedule` has returned and whose results `update` has yet to get, oldest first."""
         self._sizer = ChunkSizer(limits.step_seconds, limits.even_depth_tokens)
+        self._encodings = EncoderCache(limits.tower, self._running) if limits.tower else None
         self._speculator = Speculator(limits) if limits.speculates else None
         self.admissible_tokens = limits.tokens_within(pool.capacity_pages)
         """The longest sequence that there is room for beside the loaded models. A longer prompt waits."""
@@ -100,6 +102,9 @@ class Scheduler:
                 f"a prompt of {len(request.prompt)} tokens with max_tokens {request.max_tokens} "
                 f"cannot run in a context of {self._limits.max_model_len}"
             )
+        tile_tokens = self._limits.tower.tile_tokens if self._limits.tower else 0
+        if any(tile.tokens > tile_tokens for tile in request.tiles):
+            raise ValueError("the model was loaded without the vision tower that this request's images need")
         prompt = packed(request.prompt)
         known = self._prompts.setdefault(zlib.crc32(prompt), prompt)
         request = replace(request, prompt=known if known == prompt else prompt)
@@ -168,7 +173,7 @@ class Scheduler:
         self._kv_cache.snapshots.take_due(self._running)
         if self.in_flight and (self.in_flight[-1].speculates or self._proposals()):
             return None
-        builder = StepBuilder(self._limits, self._sizer)
+        builder = StepBuilder(self._limits, self._sizer, self._encodings)
         preemptions_before = self._totals["preemptions_total"]
         self._preempt_for_overdue()
         if not self._allocate_next_tokens():
@@ -189,7 +194,8 @@ class Scheduler:
         ended, self._ended = tuple(self._ended), []
         chunks, draft_chunks = tuple(builder.chunks.values()), tuple(builder.draft_chunks)
         sizes = self.groups.allocated
-        step = Step(sizes.full, ended, tuple(builder.started), chunks, draft_chunks, sizes.window)
+        encodings = self._encodings.end_step() if self._encodings else ((), ())
+        step = Step(sizes.full, ended, tuple(builder.started), chunks, draft_chunks, sizes.window, *encodings)
         self.in_flight.append(step)
         return step
 
@@ -199,6 +205,9 @@ class Scheduler:
         step = self.in_flight.popleft()
         self._kv_cache.snapshots.release_restored()
         self._sizer.note(step, result.seconds)
+        if step.encodings and (tower := self._limits.tower):
+            work = sum(tower.layer_work(each.tile.tokens) * len(each.layers) for each in step.encodings)
+            self._sizer.note_encoding(work, result.encoding_seconds)
         events: list[EngineEvent] = []
         for sequence_id, message in result.failures.items():
             if sequence_id in self._sequences:
@@ -247,10 +256,13 @@ class Scheduler:
         This comes before any chunk is scheduled, since any sequence may be preempted for a page.
         """
         self._kv_cache.slide_windows(self._running)
-        page_tokens = self._limits.page_tokens
-        for sequence in [each for each in self._running if each.computed % page_tokens == 0]:
+        page_tokens, tower = self._limits.page_tokens, self._limits.tower
+        ends = {each: each.computed + 1 for each in self._running if each.computed % page_tokens == 0}
+        if tower and tower.whole_tiles:
+            ends |= {each: tile.end for each in self._running if each.gap > 1 and (tile := each.next_tile)}
+        for sequence, end in ends.items():
             while sequence.pages and sequence.gap:
-                if self._kv_cache.extend(sequence, sequence.computed + 1, self.allowed_pages):
+                if self._kv_cache.extend(sequence, end, self.allowed_pages):
                     break
                 if self.groups.rebalanced:
                     return False

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from mlxserve.core.request import Tile
 from mlxserve.core.scheduler.chunk_sizer import LEAST_CHUNK_TOKENS, ChunkSizer
 from mlxserve.core.scheduler.config import SchedulerConfig
+from mlxserve.core.scheduler.encoder_cache import EncoderCache
 from mlxserve.core.sequence import Sequence
 from mlxserve.core.spec_decode.proposers import Proposal
 from mlxserve.core.step import Chunk, Start
@@ -15,7 +17,10 @@ from mlxserve.core.step import Chunk, Start
 class StepBuilder:
     """Collects the chunks of one step, within its budgets of tokens, scored rows and time."""
 
-    def __init__(self, limits: SchedulerConfig, sizer: ChunkSizer) -> None:
+    def __init__(
+        self, limits: SchedulerConfig, sizer: ChunkSizer, encodings: EncoderCache | None = None
+    ) -> None:
+        self._encodings = encodings
         self._limits = limits
         self._sizer = sizer
         self.tokens_left = limits.max_step_tokens
@@ -46,14 +51,14 @@ class StepBuilder:
     def advance(self, sequence: Sequence, count: int) -> int:
         """Adds this much of the sequence's gap, and returns how much that is."""
         start, gap = sequence.computed, sequence.gap
-        if not count:
+        if not (count or sequence.next_tile):
             return 0
         scored = sequence.unscored[: max(0, start + count - sequence.unscored.start)]
         self.chunks[sequence.id] = Chunk(
             sequence_id=sequence.id,
             start=start,
             count=count,
-            tokens=tuple(sequence.tokens[start : start + count]) or None,
+            tokens=tuple(sequence.tokens[start : start + count]) or (None if count else ()),
             new_pages=sequence.announce_pages(),
             samples=count == gap,
             scored=scored,
@@ -102,10 +107,38 @@ class StepBuilder:
             count = min(count, sequence.snapshots_due[-1] - sequence.computed)
         if len(sequence.unscored) > self.scored_left:
             count = min(count, sequence.unscored.start + self.scored_left - sequence.computed)
-        return count
+        return self._through_tiles(sequence, count) if sequence.request.tiles else count
+
+    def _through_tiles(self, sequence: Sequence, count: int) -> int:
+        """Encodes a chunk's tiles while the step has time, and ends the chunk at any that is left."""
+        assert self._limits.tower is not None
+        start = sequence.computed
+        for tile in sequence.tiles_within(start, start + count):
+            if self._limits.tower.whole_tiles:
+                if tile.start > start:
+                    return tile.start - start
+                return tile.end - start if self._encode(sequence, tile) else 0
+            if not self._encode(sequence, tile):
+                count = max(tile.start - start, 0)
+                break
+        return self._within_bounds(start, count)
+
+    def _encode(self, sequence: Sequence, tile: Tile) -> bool:
+        """Returns whether a tile is encoded in time for this step. One that is due always gets a layer."""
+        assert self._encodings is not None
+        has_worked = False
+        while not self._encodings.use(sequence, tile):
+            is_waiting = tile.start <= sequence.computed and not has_worked
+            if self.work_left <= 0 and not is_waiting:
+                return False
+            if (work := self._encodings.next_layer(sequence, tile)) is None:
+                return False
+            self.work_left -= self._sizer.as_prefill_work(work)
+            has_worked = True
+        return True
 
     def _within_bounds(self, start: int, wanted: int) -> int:
         # The largest count for which count * (start + count) is within the bound.
         by_depth = (math.isqrt(start * start + 4 * self._limits.max_chunk_pairs) - start) // 2
         by_time = max(self._sizer.tokens_within(start, self.work_left), LEAST_CHUNK_TOKENS)
-        return math.ceil(min(wanted, self.tokens_left, max(by_depth, 1), by_time))
+        return math.ceil(min(wanted, max(self.tokens_left, 0), max(by_depth, 1), by_time))

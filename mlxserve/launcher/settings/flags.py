@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from mlxserve.catalog.locate import find_projector
 from mlxserve.core.errors import UserError
 from mlxserve.core.ranks import RankSettings
 from mlxserve.core.settings import (
@@ -183,6 +184,17 @@ class ServerFlags:
     ] = None
     adapter_path: Annotated[
         Path | None, _option("A LoRA adapter, as mlx-lm or PEFT saves it.", metavar="FOLDER"), _ONE_MODEL
+    ] = None
+    mmproj: Annotated[
+        Path | None,
+        _option("A GGUF model's vision file. Default: the one beside it.", metavar="FILE"),
+        _ONE_MODEL,
+    ] = None
+    language_model_only: Annotated[
+        bool, _option("Do not load the vision tower.", "--language-model-only"), _MODEL
+    ] = False
+    image_max_tokens: Annotated[
+        int | None, _count_option("Shrink larger images. Default: the model's limit, up to 4k.", 1), _MODEL
     ] = None
     dtype: Annotated[_DTypeName, _option("Type of activations and KV."), _MODEL] = "auto"
     kv_cache_dtype: Annotated[
@@ -377,11 +389,6 @@ class ServerFlags:
             no_effect="a repository's code is never run, and its model runs on ours or on mlx-lm's",
         ),
     ] = False
-    language_model_only: Annotated[
-        bool,
-        _hidden("--language-model-only"),
-        Rules(Scope.MODEL, no_effect="only the language model is ever loaded"),
-    ] = False
 
     def check(self) -> None:
         """Raise UserError for all that can be refused before a download starts."""
@@ -408,6 +415,12 @@ class ServerFlags:
         if self.adapter_path and ((self.tensor_parallel_size or 1) > 1 or self.hostfile):
             raise UserError(
                 "--adapter-path is not possible on several ranks. Merge the adapter into the model."
+            )
+        if self.mmproj and (
+            self.language_model_only or (self.tensor_parallel_size or 1) > 1 or self.hostfile
+        ):
+            raise UserError(
+                "--mmproj is not possible with --language-model-only, or on several ranks. Leave one out."
             )
         if self.reasoning_parser is not None:
             parser_tags(self.reasoning_parser)
@@ -527,6 +540,13 @@ class ServerFlags:
             speculative=self.speculative,
             draft_model_path=draft_model_path,
             adapter_path=self.adapter_path and self.adapter_path.absolute(),
+            tower="off" if self.language_model_only else "required" if self.mmproj else "auto",
+            mmproj_path=self.mmproj.absolute()
+            if self.mmproj
+            else None
+            if self.language_model_only
+            else find_projector(model_path),
+            image_max_tokens=self.image_max_tokens,
             ranks=self.ranks(),
         )
 

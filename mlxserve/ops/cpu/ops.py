@@ -28,6 +28,7 @@ from mlxserve.ops.base import (
     Matrix,
     Span,
     TypedOps,
+    rope_rotations,
     run_experts,
     run_layers,
 )
@@ -156,13 +157,15 @@ class CpuOps:
 
     def plan(self, spec: AttentionSpec, spans: Sequence[Span]) -> CpuPlan:
         first_pages = itertools.accumulate((len(span.pages) for span in spans), initial=0)
-        table = [(span.start, span.count, first, 0) for span, first in zip(spans, first_pages, strict=False)]
+        table = [
+            (span.start, span.count, first, spec.sees_ahead(span))
+            for span, first in zip(spans, first_pages, strict=False)
+        ]
         pages = np.concatenate([span.pages for span in spans], dtype=np.int32)
         positions = np.concatenate(
             [np.arange(span.start, span.start + span.count, dtype=np.int32) for span in spans]
         )
-        angles = np.multiply(positions[:, None], spec.inverse_frequencies, dtype=np.float32)
-        rotations = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+        rotations = rope_rotations(spec, positions, spans)
         arrays = (np.array(table, np.int32).data, pages.data, rotations.data)
         slots = [
             (each.start, each.count, each.slot, each.draft_count) for each in spans if each.slot is not None

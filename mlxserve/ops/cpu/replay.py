@@ -157,14 +157,17 @@ class Replay(Generic[CacheT, PlanT]):
         combine: Callable[..., int],
     ) -> None:
         self._record, self._run, self._combine = record, run, combine
-        self._kept: dict[int, _Recording] = {}
+        self._kept: dict[tuple[int, bool], _Recording] = {}
+        """By the number of rows, and whether the layers have no inputs of their own."""
         self._kept_buffers = Buffers(_KEPT_ROWS)
         self.is_recordable = True
 
     def __call__(
         self, x: Floats, caches: Sequence[CacheT], plans: Sequence[PlanT], inputs: Sequence[Floats | None]
     ) -> Floats:
-        recording = self._kept.get(len(x)) or self._new_recording(x.shape, caches, plans, inputs)
+        recording = self._kept.get((len(x), inputs[0] is None)) or self._new_recording(
+            x.shape, caches, plans, inputs
+        )
         if recording is None:
             return self._run(x, caches, plans, inputs)
         recording.first[:] = x
@@ -203,5 +206,5 @@ class Replay(Generic[CacheT, PlanT]):
             first.array, [each.array for each in held if each is not None], tape.calls, last.array
         )
         if rows <= _KEPT_ROWS:
-            self._kept[rows] = recording
+            self._kept[rows, inputs[0] is None] = recording
         return recording

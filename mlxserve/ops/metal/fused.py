@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxserve.checkpoint.layer_spec import SILU, Activation, DeltaShape, SigmoidRouter
-from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms
+from mlxserve.ops.base import AttentionSpec, DeltaWeights, HeadNorms, rope_rotations
 from mlxserve.ops.metal.source import Program, Programs, replayed
 from mlxserve.ops.mlx.cache import slot_shape
 from mlxserve.ops.mlx.delta import State
@@ -27,8 +27,7 @@ _CHUNK_SCORES = 4096
 
 def rotation_table(spec: AttentionSpec, positions: NDArray[np.int32]) -> mx.array:
     """Return the cosines and sines of RoPE, once a step rather than for each head of each layer."""
-    angles = np.multiply(positions[:, None], spec.inverse_frequencies, dtype=np.float32)
-    return mx.array(np.concatenate([np.cos(angles), np.sin(angles)], axis=1))
+    return mx.array(rope_rotations(spec, positions))
 
 
 def rotate(

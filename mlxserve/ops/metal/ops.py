@@ -81,7 +81,8 @@ class MetalOps(MlxBase[MetalPlan]):
         rotations = None
         kernel = registry.ROTATE_LATENTS if spec.latent_size else registry.ROTATE
         if registry.can_rotate(spec) and self._uses(kernel, plain.positions.size):
-            rotations = fused.rotation_table(spec, plain.positions)
+            moved = plain.moved_rotations
+            rotations = fused.rotation_table(spec, plain.positions) if moved is None else moved
         decode = plan_decode(spec, decoded) if decoded else None
         return MetalPlan(**vars(plain), sequences=len(spans), decode=decode, rotations=rotations)
 
@@ -130,7 +131,8 @@ class MetalOps(MlxBase[MetalPlan]):
         self.submitter.wait()
 
     def _decoded_spans(self, spec: AttentionSpec, spans: Sequence[Span]) -> Sequence[Span]:
-        count = next((i for i, span in enumerate(spans) if span.count > MAX_DECODED_SPAN_TOKENS), len(spans))
+        gathered = (i for i, s in enumerate(spans) if s.count > MAX_DECODED_SPAN_TOKENS or spec.sees_ahead(s))
+        count = next(gathered, len(spans))
         if not count or unsupported_reason(spec):
             return ()
         short = spans[:count]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxserve.core.errors import UserError
-from mlxserve.ops.base import AttentionSpec, Span
+from mlxserve.ops.base import AttentionSpec, Span, rope_rotations
 from mlxserve.ops.mlx import delta, int8
 from mlxserve.sizing.scratch_sizes import window_block_tokens
 
@@ -24,7 +24,7 @@ class Gather:
     rows: slice
     slots: mx.array | None
     """None for a first chunk, whose context is its own rows."""
-    mask: mx.array | str = "causal"
+    mask: mx.array | str | None = "causal"
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class StepLayout:
     gathers: tuple[Gather, ...]
     runs: tuple[delta.Run, ...]
     unstored: int
+    moved_rotations: mx.array | None
+    """The `rope_rotations`, if RoPE takes other positions than these for some rows."""
 
 
 def lay_out(spec: AttentionSpec, spans: Sequence[Span], first_gathered: int) -> StepLayout:
@@ -53,21 +55,25 @@ def lay_out(spec: AttentionSpec, spans: Sequence[Span], first_gathered: int) -> 
         # In plain Python, which for the usual span of one token is several times quicker than NumPy.
         positions += (covered := range(span.start, span.start + span.count))
         write_slots += [span.pages.item(p // page_tokens) * page_tokens + p % page_tokens for p in covered]
+    on_host = np.array(positions, np.int32)
+    is_moved = any(span.rope_positions is not None for span in spans)
     return StepLayout(
         spec=spec,
-        positions=np.array(positions, np.int32),
+        positions=on_host,
         offsets=mx.array(positions, mx.int32),
         write_slots=mx.array(write_slots, mx.int32),
         periods=_periods(spec),
         gathers=tuple(gathers),
         runs=delta.plan_runs(spans),
         unstored=spans[0].unstored,
+        moved_rotations=mx.array(rope_rotations(spec, on_host, spans)) if is_moved else None,
     )
 
 
 def _gathers(spec: AttentionSpec, span: Span, first_row: int) -> Iterator[Gather]:
     """With a window a long span goes in blocks, since most of its scores would otherwise be masked."""
-    block = window_block_tokens(spec.window_tokens) if spec.window_tokens else span.count
+    sees_ahead = spec.sees_ahead(span)
+    block = window_block_tokens(spec.window_tokens) if spec.window_tokens and not sees_ahead else span.count
     for done in range(0, span.count, block):
         start, count = span.start + done, min(block, span.count - done)
         context = range(spec.first_visible(start), start + count - span.unstored)
@@ -78,14 +84,15 @@ def _gathers(spec: AttentionSpec, span: Span, first_row: int) -> Iterator[Gather
             slots = mx.array(_slots_of(pages, spec.page_tokens)[skipped : skipped + len(context)])
         rows = slice(first_row + done, first_row + done + count)
         if 0 < spec.window_tokens < len(context):
-            yield Gather(rows, slots, _window_mask(count, len(context), spec.window_tokens))
+            yield Gather(rows, slots, _window_mask(count, len(context), spec.window_tokens, sees_ahead))
         else:
-            yield Gather(rows, slots)
+            yield Gather(rows, slots, None if sees_ahead else "causal")
 
 
-def _window_mask(rows: int, context_tokens: int, window_tokens: int) -> mx.array:
+def _window_mask(rows: int, context_tokens: int, window_tokens: int, sees_ahead: bool) -> mx.array:
     queries, keys = mx.arange(context_tokens - rows, context_tokens)[:, None], mx.arange(context_tokens)
-    return (keys <= queries) & (keys > queries - window_tokens)
+    within = keys > queries - window_tokens
+    return within if sees_ahead else (keys <= queries) & within
 
 
 def _slots_of(pages: Sequence[int] | NDArray[np.int32], page_tokens: int) -> NDArray[np.int32]:

@@ -471,6 +471,11 @@ def _head_pairs(rows: int, heads: int) -> tuple[mx.array, mx.array]:
 
 
 def _rotate(heads: mx.array, plan: StepLayout) -> mx.array:
+    if plan.moved_rotations is not None:
+        cosines, sines = mx.split(mx.expand_dims(plan.moved_rotations, 1), 2, axis=-1)
+        first, second = mx.split(heads, 2, axis=-1)
+        turned = [first * cosines - second * sines, second * cosines + first * sines]
+        return mx.concatenate(turned, axis=-1).astype(heads.dtype)
     # Each row is a sequence of length one with its own offset, so a ragged batch takes one call.
     return mx.fast.rope(
         mx.expand_dims(heads, 2),

@@ -13,6 +13,7 @@ from mlxserve.core.step import Step
 from mlxserve.models.decoder import Decoder
 from mlxserve.models.mtp import MtpHead
 from mlxserve.ops.base import Cache, LayerCache, Ops, Span, Tensor
+from mlxserve.runtime.paged.images import MropePositions
 from mlxserve.runtime.paged.pools import KvPool, StatePool, layer_caches
 
 # A BPE vocabulary begins with its commonest tokens, and reading the whole output head is most of a draft's
@@ -25,6 +26,7 @@ class Member(Protocol):
     """Gives what a drafter needs to know of a sequence in the batch."""
 
     pages: NDArray[np.int32]
+    mrope: MropePositions | None
 
 
 class PendingDrafts(Sequence[int]):
@@ -54,6 +56,8 @@ class _Wanted(NamedTuple):
     position: int
     draft_count: int
     pages: NDArray[np.int32]
+    mrope: MropePositions | None
+    """An MTP head's KV has these positions. A draft model reads an image's tokens as text."""
 
 
 class Drafter(ABC):
@@ -100,8 +104,9 @@ class Drafter(ABC):
 def _wanted(step: Step, members: Mapping[int, Member]) -> list[_Wanted]:
     chunks = sorted((each for each in step.chunks if each.lacks_drafts), key=lambda each: -each.draft_count)
     return [
-        _Wanted(each.sequence_id, each.start, each.draft_count, members[each.sequence_id].pages)
+        _Wanted(each.sequence_id, each.start, each.draft_count, member.pages, member.mrope)
         for each in chunks
+        for member in [members[each.sequence_id]]
     ]
 
 
@@ -196,7 +201,17 @@ class MtpDrafter(Drafter):
         return self._states(wanted, ahead, self._head.inputs(states, tokens))
 
     def _states(self, wanted: Sequence[_Wanted], ahead: int, inputs: Tensor) -> Tensor:
-        spans = [Span(each.position - 1 + ahead, 1, each.pages, unstored=ahead + 1) for each in wanted]
+        spans = [
+            Span(
+                start,
+                1,
+                each.pages,
+                unstored=ahead + 1,
+                rope_positions=each.mrope.of(start, 1) if each.mrope else None,
+            )
+            for each in wanted
+            for start in [each.position - 1 + ahead]
+        ]
         return self._head.final_states(inputs, self.cache, spans)
 
     def _logits(self, wanted: Sequence[_Wanted], states: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from mlxserve.checkpoint.adapter import read_adapter
 from mlxserve.checkpoint.checkpoint import Checkpoint
 from mlxserve.checkpoint.mtp import find_head
 from mlxserve.checkpoint.opening import head_checkpoint, open_draft
+from mlxserve.checkpoint.vision.opening import find_tower, warn_of_no_tower
 from mlxserve.core.errors import UserError
 from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.settings import EngineSettings
@@ -18,6 +19,7 @@ from mlxserve.core.units import format_size
 from mlxserve.core.wire import Progress
 from mlxserve.models.decoder import Decoder
 from mlxserve.models.mtp import MtpHead
+from mlxserve.models.tower import Tower
 from mlxserve.ops.base import dtype_name
 from mlxserve.ops.cpu import ops as cpu
 from mlxserve.ops.metal.ops import MetalOps
@@ -26,7 +28,8 @@ from mlxserve.runtime.autotune.step_style import choose_step_style, trace_small_
 from mlxserve.runtime.backend import Backend
 from mlxserve.runtime.disk_cache import identify_files
 from mlxserve.runtime.paged.drafter import Drafter, ModelDrafter, MtpDrafter
-from mlxserve.runtime.paged.loading import backend_for, load, load_draft, load_head
+from mlxserve.runtime.paged.images import ImageEncoder
+from mlxserve.runtime.paged.loading import backend_for, load, load_draft, load_head, load_tower
 from mlxserve.runtime.paged.runner import PagedRunner
 from mlxserve.runtime.paged.scratch import measure_scratch_bytes
 from mlxserve.runtime.runner_factory import LoadedModel, Report
@@ -58,7 +61,13 @@ class PagedFactory:
         tensors = [*checkpoint.tensors.values()]
         if self._draft and self._draft.config.is_mtp_head:  # its KV is in the pages too
             tensors += self._draft.tensors.values()
+        self._tower = (
+            find_tower(settings, checkpoint.config, warn_of_no_tower) if checkpoint.text.generates else None
+        )
+        tensors += (self._tower.tensors or {}).values() if self._tower else ()
         self.files = identify_files(checkpoint.path, {entry.path for entry in tensors})
+        if self._tower:
+            self.files.append([self._tower.config.mean, self._tower.config.std])
         if settings.adapter_path:
             self.files.append(read_adapter(settings.adapter_path).digest())
         self.footprint = self._estimate(cpu_problem=None)
@@ -69,7 +78,7 @@ class PagedFactory:
         checkpoint, settings, device = self._checkpoint, self._settings, self._device
         report(Progress("Preparing the kernels"))
         head = self._draft if self._draft and self._draft.config.is_mtp_head else None
-        self._backend = backend = backend_for(checkpoint, settings, device, head)
+        self._backend = backend = backend_for(checkpoint, settings, device, head, self._tower)
         if not device.is_gpu:  # only now is it known whether the CPU kernels load
             self.footprint = self._estimate(cpu.unavailable_reason())
             return backend
@@ -99,7 +108,10 @@ class PagedFactory:
             head, head_bytes = self._load_head(draft, served.model, report)
         elif draft:
             small = load_draft(draft, settings, device, backend, report)
-        weights_bytes = served.weights_bytes + (small.weights_bytes if small else 0) + head_bytes
+        tower, tower_bytes = self._load_tower(served.model, report)
+        weights_bytes = (
+            served.weights_bytes + (small.weights_bytes if small else 0) + head_bytes + tower_bytes
+        )
         ops: object = backend.ops
         padding_bytes = ops.padding_bytes if isinstance(ops, cpu.CpuOps) else 0
         footprint = self._estimate(None if device.is_gpu else cpu.unavailable_reason())
@@ -117,7 +129,8 @@ class PagedFactory:
             if small and draft:
                 vocab_size = min(checkpoint.text.vocab_size, draft.text.vocab_size)
                 drafter = ModelDrafter(small.model, small.new_pool(after_resize), vocab_size)
-            runner = PagedRunner(served.model, pool, checkpoint.text, drafter, window_pool)
+            images = ImageEncoder(tower) if tower else None
+            runner = PagedRunner(served.model, pool, checkpoint.text, drafter, window_pool, images)
             return runner, runner.grammars
 
         return LoadedModel(
@@ -137,6 +150,7 @@ class PagedFactory:
             notes=_notes(backend, settings, footprint.limits),
             conversions=served.conversions,
             layout=(backend.ops.backend, str(backend.ops.kv_dtype), *["mtp"] * bool(head), *kept_types),
+            images=_describe_tower(tower, tower_bytes) if tower else "",
         )
 
     def _set_step_style(self, model: Decoder, footprint: Footprint) -> None:
@@ -176,6 +190,16 @@ class PagedFactory:
             self._do_without_head(error)
             return None, 0
 
+    def _load_tower(self, model: Decoder, report: Report) -> tuple[Tower | None, int]:
+        try:
+            return load_tower(self._tower, model.ops, report) if self._tower else (None, 0)
+        except UserError as error:
+            if self._settings.tower == "required":
+                raise
+            warn_of_no_tower(error)
+            self._tower = None
+            return None, 0
+
     def _do_without_head(self, error: UserError) -> None:
         """A damaged head must not stop a model whose user never asked for it."""
         if self._settings.needs_drafter:
@@ -187,7 +211,13 @@ class PagedFactory:
         checkpoint, draft = self._checkpoint, self._draft
         draft_headers = (draft.config, draft.tensors) if draft else None
         return estimate_footprint(
-            checkpoint.config, checkpoint.tensors, self._settings, self._device, draft_headers, cpu_problem
+            checkpoint.config,
+            checkpoint.tensors,
+            self._settings,
+            self._device,
+            draft_headers,
+            cpu_problem,
+            self._tower,
         )
 
 
@@ -199,6 +229,12 @@ def _describe_runner(state_bytes: int, limits: SchedulerConfig) -> tuple[str, ..
         size = format_size(window.most_bytes)
         lines.append(f"each request needs up to {size} for its sliding window of {window.tokens:,} tokens")
     return tuple(lines)
+
+
+def _describe_tower(tower: Tower, weights_bytes: int) -> str:
+    return (
+        f"up to {tower.config.images.most_tokens:,} tokens each, by a tower of {format_size(weights_bytes)}"
+    )
 
 
 def _notes(backend: Backend, settings: EngineSettings, limits: SchedulerConfig) -> tuple[str, ...]:

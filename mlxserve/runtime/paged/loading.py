@@ -3,13 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from mlxserve.checkpoint.adapter import read_adapter
 from mlxserve.checkpoint.checkpoint import Checkpoint
+from mlxserve.checkpoint.vision.config import CHANNELS, TowerCheckpoint
+from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.wire import Progress
 from mlxserve.models.decoder import Decoder
 from mlxserve.models.mtp import MtpHead
+from mlxserve.models.tower import Tower
+from mlxserve.ops.base import Ops
 from mlxserve.ops.cpu import ops
 from mlxserve.runtime.backend import Backend, choose_backend
 from mlxserve.runtime.paged.pools import KvPool
@@ -18,6 +24,7 @@ from mlxserve.sizing.backend_choice import resolve_backend
 from mlxserve.sizing.footprint import draft_settings
 from mlxserve.sizing.weight_sizes import block_types_in
 from mlxserve.weights.loader import Loader, fp4_mode, stored_dtype
+from mlxserve.weights.tower import TowerLoader
 
 
 @dataclass(frozen=True)
@@ -44,13 +51,14 @@ class WarmDecoder:
 
 
 def backend_for(
-    checkpoint: Checkpoint, settings: EngineSettings, device: DeviceInfo, head: Checkpoint | None = None
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    device: DeviceInfo,
+    *parts: Checkpoint | TowerCheckpoint | None,
 ) -> Backend:
-    """An MTP head runs on the same ops, so its types of blocks count too."""
-    formats = (
-        fp4_mode(checkpoint),
-        block_types_in(checkpoint.tensors) | block_types_in(head.tensors if head else {}),
-    )
+    """An MTP head and a vision tower run on the same ops, so their types of blocks count too."""
+    kinds = (block_types_in(each.tensors or {}) for each in parts if each)
+    formats = fp4_mode(checkpoint), block_types_in(checkpoint.tensors).union(*kinds)
     return choose_backend(device, checkpoint.config, stored_dtype(checkpoint), settings, *formats)
 
 
@@ -92,3 +100,20 @@ def load_head(
     head = MtpHead(checkpoint.config, loader, model)
     loader.finish()
     return head, loader.loaded_bytes
+
+
+def load_tower(
+    checkpoint: TowerCheckpoint, ops: Ops, report: Callable[[Progress], None]
+) -> tuple[Tower, int]:
+    """Return a vision tower that has run once, and the size of its weights."""
+    loader = TowerLoader(checkpoint, ops, report)
+    tower = Tower(checkpoint.config, loader, ops)
+    loader.finish(is_unused=lambda name: False)
+    side = checkpoint.config.images.token_pixels
+    *_, (encoding,) = tower.encode(np.zeros((side, side, CHANNELS), np.uint8))
+    if not ops.xp.isfinite(encoding).all():
+        raise UserError(
+            "The vision tower's output is infinite or not a number. Either its weights are damaged, so "
+            "download them again, or it overflows float16, so use --dtype bfloat16."
+        )
+    return tower, loader.loaded_bytes

@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.checkpoint.text.embedding import Pooling
+from mlxserve.core.request import tiles_within
 from mlxserve.core.step import Chunk, Start, Step, StepResult
 from mlxserve.models.decoder import Decoder
 from mlxserve.ops.base import Span, Tensor
 from mlxserve.runtime.paged.drafter import Drafter, ModelDrafter, MtpDrafter, PendingDrafts
+from mlxserve.runtime.paged.images import ImageEncoder, MropePositions
 from mlxserve.runtime.paged.pools import KvPool, StatePool, layer_caches
 from mlxserve.runtime.paged.store import PagedStore, PagedWindowStore
 from mlxserve.runtime.pending_step import PendingStep
@@ -47,7 +49,10 @@ class PooledStates:
 class _Member:
     """Holds what the runner knows of a sequence in the batch."""
 
-    def __init__(self, sampler: SamplerState, pooled: PooledStates | None) -> None:
+    def __init__(
+        self, sampler: SamplerState, pooled: PooledStates | None, mrope: MropePositions | None
+    ) -> None:
+        self.mrope = mrope
         self.pooled = pooled
         self.sampler = sampler
         self.request = sampler.request
@@ -80,6 +85,7 @@ class PagedRunner:
         text: TextAssets,
         drafter: Drafter | None = None,
         window_pool: KvPool | None = None,
+        images: ImageEncoder | None = None,
     ) -> None:
         """Without a `window_pool`, any layers that have a window keep all their pages, in `pool`."""
         self._model = model
@@ -87,6 +93,7 @@ class PagedRunner:
         self._xp = model.ops.xp
         self._pool = pool
         self._drafter = drafter
+        self._images = images
         self._mtp = drafter if isinstance(drafter, MtpDrafter) else None
         self._pools = [pool, drafter.pool] if isinstance(drafter, ModelDrafter) else [pool]
         self._states = StatePool(model.ops, model.stack.state_shapes)
@@ -113,7 +120,8 @@ class PagedRunner:
         return self._ops.lazy
 
     def launch(self, step: Step) -> None:
-        launch = PendingStep()
+        encoding_seconds = self._encode(step)
+        launch = PendingStep(encoding_seconds=encoding_seconds)
         self.store.reserve(step.pool_pages)
         if self.window_store:
             self.window_store.reserve(step.window_pool_pages)
@@ -131,8 +139,9 @@ class PagedRunner:
         if step.runs_drafter:  # the last round must let go of the pools, or this one's writes would copy them
             self._ops.wait()
         drafts = self._drafter.draft(step, self._members) if self._drafter else {}
-        self._build(launch, sorted(step.chunks, key=lambda chunk: chunk.count), drafts)
-        if step.runs_drafter:
+        if chunks := sorted((chunk for chunk in step.chunks if chunk.count), key=lambda chunk: chunk.count):
+            self._build(launch, chunks, drafts)
+        if step.runs_drafter or not chunks:
             # The drafts still read an MTP head's KV. Its write is left for whatever needs it next.
             self._ops.submit(launch.tensors, self._caches)
         else:
@@ -155,6 +164,17 @@ class PagedRunner:
             pool.shrink(pages, moves)
         for member in self._members.values():
             member.pages = _renumbered(member.pages, moves)
+
+    def _encode(self, step: Step) -> float:
+        """Run the step's layers of the vision tower on an idle device, and return their time."""
+        if not (self._images and (step.encodings or step.evicted_encodings)):
+            return 0
+        self._ops.wait()
+        if self._launches:
+            self._launches[-1].note_end()
+        began_at = time.perf_counter()
+        self._images.run(step)
+        return time.perf_counter() - began_at
 
     def _start_states(self, step: Step) -> None:
         if not self._states.layers:
@@ -202,9 +222,15 @@ class PagedRunner:
     def _join(self, start: Start) -> _Member:
         request = start.request
         matcher = None if request.grammar is None else self.grammars.matcher(request.grammar, start.generated)
+        mrope = None
+        if request.tiles and self._images and (sections := self._images.config.mrope_sections):
+            mrope = MropePositions(
+                request.tiles, sections, len(self._model.stack.specs[0].inverse_frequencies)
+            )
         return _Member(
             SamplerState(self._xp, self._vocab_size, request, start.generated, matcher, self._masks),
             PooledStates(self._xp, self._pooling, len(request.prompt)) if request.embeds else None,
+            mrope,
         )
 
     def _build(
@@ -219,11 +245,23 @@ class PagedRunner:
                 slots.get(c.sequence_id),
                 c.draft_count,
                 window_pages=m.window_pages,
+                rope_positions=m.mrope.of(c.start, c.count) if m.mrope else None,
             )
             for c in chunks
             for m in [members[c.sequence_id]]
         ]
-        hidden = self._model.hidden_states(self._input_tokens(chunks, drafts), self._caches, spans)
+        images = None
+        if self._images and any(members[chunk.sequence_id].request.tiles for chunk in chunks):
+            owned = [(members[chunk.sequence_id].request, chunk) for chunk in chunks]
+            images, sees_ahead = self._images.rows(owned), self._images.config.sees_ahead
+            # Where a tile's tokens see each other, the scheduler gives them a chunk of their own.
+            spans = [
+                replace(span, sees_ahead=sees_ahead)
+                if tiles_within(request.tiles, span.start, span.start + 1)
+                else span
+                for span, (request, _) in zip(spans, owned, strict=True)
+            ]
+        hidden = self._model.hidden_states(self._input_tokens(chunks, drafts), self._caches, spans, images)
         placed = list(zip(chunks, accumulate(chunk.count for chunk in chunks), strict=True))
         self._score_prompts(launch, hidden, [(chunk, end) for chunk, end in placed if chunk.scored])
         self._embed(launch, hidden, placed)

@@ -4,8 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from mlxserve.server.http.errors import ApiError
 from mlxserve.server.parsing.body import RequestFields, by_type
 from mlxserve.server.parsing.content import (
+    IMAGE_PARTS,
     ContentPart,
     OtherPart,
     TextPart,
@@ -20,7 +22,7 @@ from mlxserve.text.reasoning import Effort
 AS_BLOCKS = BeforeValidator(as_parts)
 TextBlock = TextPart
 _Nested = Annotated[
-    list[Annotated[ContentPart, by_type({"text": TextBlock}, otherwise=OtherPart)]], AS_BLOCKS
+    list[Annotated[ContentPart, by_type({"text": TextBlock, **IMAGE_PARTS}, otherwise=OtherPart)]], AS_BLOCKS
 ]
 _UNREAD_DOCUMENT = OtherPart(type="document")
 
@@ -44,10 +46,11 @@ class DocumentBlock(ContentPart):
     def as_text(self) -> str:
         return "\n".join(filter(None, [self.title, self.context, joined_text(self._parts())]))
 
-    def refusal(self, path: str) -> str | None:
+    def take_as_new(self, path: str) -> None:
         if self.citations.enabled:
-            return f"This server does not implement citations. Leave them out of {path}."
-        return next(filter(None, (part.refusal(path) for part in self._parts())), None)
+            raise ApiError(f"This server does not implement citations. Leave them out of {path}.", param=path)
+        for part in self._parts():
+            part.take_as_new(path)
 
     def _parts(self) -> list[ContentPart]:
         if self.source.type == "content":
@@ -100,6 +103,7 @@ _ResultBlock = Annotated[
             "document": DocumentBlock,
             "search_result": SearchResult,
             "tool_reference": ToolReference,
+            **IMAGE_PARTS,
         },
         otherwise=OtherPart,
     ),
@@ -163,6 +167,7 @@ _BLOCKS: dict[str, type[RequestFields]] = {
     "tool_result": ToolResult,
     "tool_addition": ToolAddition,
     "tool_removal": ToolRemoval,
+    **IMAGE_PARTS,
 }
 
 

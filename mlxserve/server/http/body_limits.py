@@ -18,7 +18,7 @@ from mlxserve.server.parsing.body import JsonSize, RequestFields, model_named_in
 from mlxserve.server.workers import SMALL_BYTES, add_size, run_in_thread
 from mlxserve.text import cancellation
 
-MAX_BODY_BYTES = 16 * MIB
+MAX_BODY_BYTES = 64 * MIB
 BODY_TIMEOUT_SECONDS = 120
 _BODY = "body"
 # What preparing any request takes, or gzip for its window and buffers.

@@ -182,4 +182,7 @@ def _after_context(job: Job, context: list[int], codec: TextCodec) -> Job:
     )
     has_second_bos = request.prompt[0] == bos and bos not in request.prompt[1:]
     prompt = packed([*context, *request.prompt[has_second_bos:]])
-    return replace(job, requests=(replace(request, prompt=prompt, message_ends=()),), marks=())
+    tiles = tuple(
+        replace(each, start=each.start + len(prompt) - len(request.prompt)) for each in request.tiles
+    )
+    return replace(job, requests=(replace(request, prompt=prompt, message_ends=(), tiles=tiles),), marks=())

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pydantic_core import from_json, to_json
 from starlette.responses import Response
 
+from mlxserve.core.request import tiles_within
 from mlxserve.server.events import Generation, TokenEvent
 from mlxserve.server.http.errors import ApiError
 from mlxserve.server.http.streaming import (
@@ -128,8 +129,15 @@ class OllamaWriter:
     def _done(self, reply: Json) -> Json:
         usage, record = self._generation.usage, self._generation.record
         if self._parsed.returns_context:
+            request = self._generation.job.requests[0]
+            # Without its pixels, an image's tokens would mean nothing in the next request.
+            texts = (
+                token
+                for at, token in enumerate(request.prompt)
+                if not tiles_within(request.tiles, at, at + 1)
+            )
             reply["context"] = LazyArray(
-                itertools.chain(self._generation.job.requests[0].prompt, self._generated)
+                itertools.chain(texts if request.tiles else request.prompt, self._generated)
             )
         # The first token comes with the prefill, and clients divide the count of all by this time.
         decode_seconds = record.decode_seconds * usage.completion_tokens / max(usage.completion_tokens - 1, 1)

@@ -8,7 +8,9 @@ from pydantic_core import from_json
 from mlxserve.server.http.errors import ApiError
 from mlxserve.server.parsing.body import RequestFields, by_type, without_lone_surrogates
 from mlxserve.server.parsing.content import (
+    IMAGE_PARTS,
     ContentPart,
+    ImagePart,
     OtherPart,
     TextPart,
     as_parts,
@@ -71,10 +73,19 @@ def _as_function_call(call: Any) -> Any:
     return call
 
 
+def _as_image(image: Any) -> Any:
+    return image if isinstance(image, dict) else {"data": image}
+
+
 class ChatMessage(RequestFields):
     role: str
     content: Annotated[
-        list[Annotated[ContentPart, by_type({"text": TextPart, "refusal": _Refusal}, otherwise=OtherPart)]],
+        list[
+            Annotated[
+                ContentPart,
+                by_type({"text": TextPart, "refusal": _Refusal, **IMAGE_PARTS}, otherwise=OtherPart),
+            ]
+        ],
         BeforeValidator(_as_parts),
     ] = Field(default_factory=list, fail_fast=True)
     name: str | None = Field(None, validation_alias=AliasChoices("name", "tool_name"))
@@ -86,7 +97,9 @@ class ChatMessage(RequestFields):
     function_call: FunctionCall | None = None
     tool_call_id: str | None = None
     audio: dict[str, Any] | None = None
-    images: list[Any] = Field(default_factory=list)
+    images: list[Annotated[ImagePart, BeforeValidator(_as_image)]] = Field(
+        default_factory=list, fail_fast=True
+    )
     """Ollama's place for them."""
     prefix: bool = Field(False, validation_alias=AliasChoices("prefix", "partial"))
     """On a last message of the assistant's, DeepSeek's and Moonshot's way to have it continued."""
@@ -102,8 +115,7 @@ class ChatMessage(RequestFields):
     def parts(self) -> list[ContentPart]:
         if not self.images and not self.audio:
             return self.content
-        media = {"image": self.images, "audio": self.audio}
-        return [*self.content, *(OtherPart(type=kind) for kind, given in media.items() if given)]
+        return [*self.images, *self.content, *[OtherPart(type="audio")] * bool(self.audio)]
 
     def for_template(self) -> Message:
         is_result = self.role in _RESULT_ROLES

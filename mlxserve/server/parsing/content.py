@@ -3,8 +3,12 @@
 A client sends its whole history with every turn, so to refuse one piece of it would end the conversation.
 """
 
+import re
+import secrets
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
+
+from pydantic import AliasChoices, AliasPath, Field, PrivateAttr
 
 from mlxserve.server.http.errors import ApiError
 from mlxserve.server.parsing.body import RequestFields
@@ -16,6 +20,15 @@ _MEDIA_WORDS = frozenset({"audio", "document", "file", "image", "screenshot", "u
 _QUOTED_TYPE_CHARS = 40
 _UNREAD_MEDIA = "[An image, a recording or a file was attached here, which this model cannot read.]"
 _UNREAD_RESULT = "[The tool returned an image or a file, which this model cannot read.]"
+# Messages are joined, moved and cleared as text, so an image travels in that, between marks that no request
+# can spell.
+_MARK = secrets.token_hex(16)
+ATTACHED_IMAGE = re.compile(rf"<{_MARK} (?P<path>\S*) (?P<source>[^<]*)<{_MARK}>")
+"""Matches an image in a message's text. It has a `path` only if the user has just sent it."""
+
+
+def unread_note(is_result: bool) -> str:
+    return _UNREAD_RESULT if is_result else _UNREAD_MEDIA
 
 
 class ContentPart(RequestFields):
@@ -25,9 +38,8 @@ class ContentPart(RequestFields):
         """Return what the model is shown of it, or None for nothing."""
         return None
 
-    def refusal(self, path: str) -> str | None:
-        """Return the error for the part at this path of a request, if the user has only just sent it."""
-        return None
+    def take_as_new(self, path: str) -> None:
+        """Note that the user has only just sent the part at this path, or raise ApiError to refuse it."""
 
 
 class TextPart(ContentPart):
@@ -35,6 +47,33 @@ class TextPart(ContentPart):
 
     def as_text(self) -> str:
         return self.text
+
+
+class ImagePart(ContentPart):
+    """An image in the form of any API. Whether the model can read it shows later."""
+
+    source: Any = Field(
+        None,
+        validation_alias=AliasChoices(
+            AliasPath("image_url", "url"),
+            "image_url",
+            AliasPath("source", "data"),
+            AliasPath("source", "url"),
+            "data",
+            "image",
+        ),
+    )
+    _path: str = PrivateAttr("")
+
+    def as_text(self) -> str:
+        source = self.source if isinstance(self.source, str) and "<" not in self.source else ""
+        return f"<{_MARK} {self._path} {source}<{_MARK}>"
+
+    def take_as_new(self, path: str) -> None:
+        self._path = path
+
+
+IMAGE_PARTS = dict.fromkeys(("image_url", "input_image", "image"), ImagePart)
 
 
 class OtherPart(ContentPart):
@@ -57,14 +96,15 @@ class OtherPart(ContentPart):
         leave_out_item(self.type)
         return None
 
-    def refusal(self, path: str) -> str | None:
+    def take_as_new(self, path: str) -> None:
         if not self.is_media:
-            return None
+            return
         # Claude Code would send the part again in its next message. At these words it takes the part out.
         subject = "image" if "image" in self.type else "PDF" if self.type == "document" else "media"
-        return (
-            f"Could not process {subject} in {path}: this server reads only text. "
-            f"Remove the {self.type[:_QUOTED_TYPE_CHARS]!r} entry."
+        raise ApiError(
+            f"Could not process {subject} in {path}: this server reads only text and images. "
+            f"Remove the {self.type[:_QUOTED_TYPE_CHARS]!r} entry.",
+            param=path,
         )
 
 
@@ -91,10 +131,18 @@ def as_result_parts(content: Any) -> Any:
 
 
 def joined_text(parts: Iterable[ContentPart], *, is_result: bool = False) -> str:
-    texts = (part.as_text() for part in parts)
-    return "\n".join(
-        _UNREAD_RESULT if is_result and text is _UNREAD_MEDIA else text for text in texts if text is not None
-    )
+    """Return the parts' texts, each on a line of its own. A template decides what stands around an image."""
+    texts: list[str] = []
+    follows_text = False
+    for part in parts:
+        if (text := part.as_text()) is not None:
+            is_text = not isinstance(part, ImagePart)
+            texts += (
+                "\n" * (is_text and follows_text),
+                unread_note(is_result) if text is _UNREAD_MEDIA else text,
+            )
+            follows_text = is_text
+    return "".join(texts)
 
 
 def refuse_new_media(messages: Sequence[tuple[str, Sequence[ContentPart]]], param: str) -> None:
@@ -107,9 +155,7 @@ def refuse_new_media(messages: Sequence[tuple[str, Sequence[ContentPart]]], para
     if (newest := next(positions, None)) is None or messages[newest][0] != "user":
         return
     for position, part in enumerate(messages[newest][1]):
-        path = f"{param}[{newest}].content[{position}]"
-        if refusal := part.refusal(path):
-            raise ApiError(refusal, param=path)
+        part.take_as_new(f"{param}[{newest}].content[{position}]")
 
 
 def with_known_role(role: str, text: str) -> tuple[Literal["system", "user", "assistant"], str]:

@@ -8,7 +8,9 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from mlxserve.server.openai.messages import parse_arguments
 from mlxserve.server.parsing.body import RequestFields, by_type
 from mlxserve.server.parsing.content import (
+    IMAGE_PARTS,
     ContentPart,
+    ImagePart,
     OtherPart,
     TextPart,
     as_parts,
@@ -47,6 +49,7 @@ _TEXT_TYPES = ("input_text", "output_text", "text", "refusal", "reasoning_text",
 _PARTS: dict[str, type[RequestFields]] = {
     **dict.fromkeys(_TEXT_TYPES, _InputText),
     "encrypted_content": _Encrypted,
+    **IMAGE_PARTS,
 }
 _Parts = Annotated[list[Annotated[ContentPart, by_type(_PARTS, otherwise=OtherPart)]], Field(fail_fast=True)]
 _Content = Annotated[_Parts, BeforeValidator(as_parts)]
@@ -174,9 +177,11 @@ def add_item(history: History, item: InputItem) -> None:
         case _AgentMessage():
             history.say("user", joined_text(item.content))
         case _ReasoningInput():
-            history.think(
-                joined_text(item.content) or unseal(item.encrypted_content) or joined_text(item.summary)
+            content, summary = (
+                joined_text(part for part in parts if not isinstance(part, ImagePart))
+                for parts in (item.content, item.summary)
             )
+            history.think(content or unseal(item.encrypted_content) or summary)
         case _FunctionCallInput() | _CustomCallInput():
             history.call(item.call_id, flat_name(item.namespace, item.name), item.arguments)
         case _CallOutput():

@@ -170,7 +170,7 @@ def _store(
     if not (info := model.engine.info):  # its files have just been replaced
         return False
     tokens = array("I", sequence.prompt) + reply_tokens
-    cached = CachedTokens.of(model.name, sequence.cache_salt, info.page_tokens, tokens)
+    cached = CachedTokens.of(model.name, sequence.cache_salt, info.page_tokens, tokens, sequence.tiles)
     output_items = {item["id"]: to_json(item) for item in response["output"]}
     entry = StoredResponse(to_json(response), input_items, output_items, cached)
     return store.put(record_of(request).cache_scope, response["id"], entry)

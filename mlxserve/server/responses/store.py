@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from mlxserve.core.kv_cache.page_pool import page_key, root_key
+from mlxserve.core.request import Tile
 from mlxserve.core.units import MIB
 from mlxserve.server.memory import RequestMemory
 
@@ -31,14 +32,17 @@ class CachedTokens:
     page_tokens: int
     chunks: tuple[bytes, ...]
     """The packed tokens, cut at fixed places so that responses can share the chunks of a common prefix."""
+    tiles: tuple[tuple[int, bytes], ...] = ()
+    """The start and the digest of each."""
 
     @classmethod
-    def of(cls, model: str, cache_salt: str, page_tokens: int, tokens: Iterable[int]) -> "CachedTokens":
+    def of(
+        cls, model: str, cache_salt: str, page_tokens: int, tokens: Iterable[int], tiles: Iterable[Tile] = ()
+    ) -> "CachedTokens":
         data = array("I", tokens).tobytes()
         starts = range(0, len(data), _CHUNK_BYTES)
-        return cls(
-            model, cache_salt, page_tokens, tuple(data[start : start + _CHUNK_BYTES] for start in starts)
-        )
+        chunks = tuple(data[start : start + _CHUNK_BYTES] for start in starts)
+        return cls(model, cache_salt, page_tokens, chunks, tuple((each.start, each.digest) for each in tiles))
 
     @property
     def tokens(self) -> "array[int]":
@@ -57,7 +61,7 @@ class CachedTokens:
                 shared_bytes += _common_bytes(own, others)
                 break
             shared_bytes += len(own)
-        return shared_bytes // _TOKEN_BYTES
+        return min([shared_bytes // _TOKEN_BYTES, *(start for start, _ in {*self.tiles} ^ {*other.tiles})])
 
     def kept_for(self, others: Iterable["CachedTokens"]) -> int:
         """Return how many of the first tokens must stay cached, because other responses share them.
@@ -74,8 +78,12 @@ class CachedTokens:
             page = tokens[start : start + self.page_tokens]
             # A snapshot is named by the tokens of its unfinished page, which may be none.
             lengths = range(max(kept_tokens + 1 - start, 0), len(page) + 1)
-            keys.update(page_key(previous, page[:length]) for length in lengths)
-            previous = page_key(previous, page)
+            tiles = [each for each in self.tiles if start <= each[0] < start + len(page)]
+            keys.update(
+                page_key(previous, page[:length], (each for each in tiles if each[0] < start + length))
+                for length in lengths
+            )
+            previous = page_key(previous, page, tiles)
         return frozenset(keys)
 
 
@@ -106,7 +114,7 @@ class StoredResponse:
     @property
     def own_bytes(self) -> int:
         """The size of what it does not share."""
-        outputs_bytes = _PIECE_BYTES * len(self.output_items)
+        outputs_bytes = _PIECE_BYTES * (len(self.output_items) + len(self.cached.tiles))
         return _ENTRY_BYTES + len(self.response) + outputs_bytes + _POINTER_BYTES * len(self.pieces)
 
 

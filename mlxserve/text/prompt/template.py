@@ -17,6 +17,7 @@ from mlxserve.text.calls.format import CallFormat, as_json
 from mlxserve.text.prompt import template_polyfills
 from mlxserve.text.prompt.call_text_cache import CallTextCache
 from mlxserve.text.prompt.escaping import Prompt, unescaped
+from mlxserve.text.prompt.images import rendered_with_images
 from mlxserve.text.prompt.pairing import with_results_in_order
 from mlxserve.text.prompt.pieces import ByteCache
 from mlxserve.text.prompt.reserved import ReservedTokens
@@ -41,6 +42,8 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     tools: Sequence[Tool] = ()
+    image_placeholder: str = ""
+    """What the template writes for an image. This is set if the messages hold stand-ins for any."""
 
 
 class ChatTemplate:
@@ -243,8 +246,16 @@ class ChatTemplate:
                 messages = template_polyfills.with_text_before_calls(messages)
         if caps.takes_thinking_parts:
             messages = [*map(template_polyfills.with_thinking_part, messages)]
-        messages = [template_polyfills.with_parts(message, caps.roles_in_parts) for message in messages]
-        text = self._render(replace(conversation, messages=messages))
+
+        def render(messages: Sequence[Message]) -> str:
+            messages = [template_polyfills.with_parts(message, caps.roles_in_parts) for message in messages]
+            return self._render(replace(conversation, messages=messages))
+
+        text = None
+        if placeholder := conversation.image_placeholder:
+            with contextlib.suppress(UserError):
+                text = rendered_with_images(messages, render, placeholder)
+        text = text or render(messages)
         return _with_text_put_back(text, set_aside, self._format.openers) if set_aside else text
 
     def _render(self, conversation: Conversation) -> str:
