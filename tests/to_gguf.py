@@ -21,6 +21,7 @@ ARCHITECTURES = {
     "qwen2": "qwen2",
     "qwen3": "qwen3",
     "qwen3_moe": "qwen3moe",
+    "qwen3_vl_text": "qwen3vl",
     "granitemoe": "granitemoe",
 } | to_gguf_hybrid.ARCHITECTURES
 INTERLEAVED = ("llama", "granitemoe", "mistral3")
@@ -106,6 +107,8 @@ def write_config(writer, config):
     if config["experts"]:
         writer.add_expert_count(config["experts"])
         writer.add_expert_used_count(config["num_experts_per_tok"])
+    if architecture == "qwen3vl":
+        writer.add_rope_dimension_sections([*config["rope"]["mrope_section"], 0])
     if architecture == "qwen3moe":
         all_sparse = not config.get("mlp_only_layers") and config.get("decoder_sparse_step", 1) == 1
         if not (config.get("norm_topk_prob") and all_sparse):

@@ -21,7 +21,8 @@ def write_config(writer, config):
     writer.add_rope_dimension_count(rotary_size)
     if config["architecture"] != "qwen3next":
         third = rotary_size // 6
-        writer.add_rope_dimension_sections([rotary_size // 2 - 2 * third, third, third, 0])
+        sections = config["rope"].get("mrope_section", [rotary_size // 2 - 2 * third, third, third])
+        writer.add_rope_dimension_sections([*sections, 0])
     if config["experts"]:
         writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
         writer.add_expert_shared_feed_forward_length(config["shared_expert_intermediate_size"])

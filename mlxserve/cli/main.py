@@ -430,7 +430,11 @@ def status() -> None:
 
 def own_words(words: list[str]) -> list[str]:
     """Return a command line as the commands take it, and act on what only vLLM's would have had."""
-    names = (field.name.replace("_", "-") for field in dataclasses.fields(ServerFlags))
+    names = (
+        field.name.replace("_", "-")
+        for kind in (ServerFlags, ChatFlags)
+        for field in dataclasses.fields(kind)
+    )
     line = from_vllm(words, {f"--{name}" for name in names})
     os.environ.update(line.variables)
     if line.notices:

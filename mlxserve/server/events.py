@@ -94,7 +94,9 @@ class Generation:
         request, is_copy = self.job.requests[choice], choice % self.job.choices_per_prompt != 0
         reader = ReplyReader(self.model.codec(), request, self.job.reply_format, self.record.cache_scope)
         with self._activity.follow(self.model, request, is_copy=is_copy) as trace:
-            async with aclosing(self.model.engine.generate(request, self._arrived_at)) as outputs:
+            async with aclosing(
+                self.model.engine.generate(request, self._arrived_at, trace.note_prefill)
+            ) as outputs:
                 async for output in outputs:
                     self._activity.note_token(trace, output)
                     if first := trace.generated_tokens == 1:

@@ -14,6 +14,7 @@ from mlxserve.core.status import EngineInfo, RunnerName
 from mlxserve.server.memory import Reservation
 from mlxserve.server.monitoring.cache_misses import CacheMisses
 from mlxserve.supervisor.client import REPLACED, EngineClient
+from mlxserve.supervisor.request_state import OnPrefill
 from mlxserve.text.codec import TextCodec
 from mlxserve.text.defaults import RequestDefaults
 
@@ -102,17 +103,18 @@ class VersionEngine:
     def info(self) -> EngineInfo | None:
         return self._engine.info if self._engine.files == self._files else None
 
-    def prefilled_tokens(self, request: EngineRequest) -> int | None:
-        return self._engine.prefilled_tokens(request)
-
     def admit(self, sequences: int, client: str = "") -> None:
         self._unless_replaced().admit(sequences, client)
 
     async def describe(self, arrived_at: float) -> EngineInfo:
         return await self._unless_replaced().describe(arrived_at)
 
-    async def generate(self, request: EngineRequest, arrived_at: float) -> AsyncGenerator[Output, None]:
-        async with contextlib.aclosing(self._unless_replaced().generate(request, arrived_at)) as outputs:
+    async def generate(
+        self, request: EngineRequest, arrived_at: float, on_prefill: OnPrefill
+    ) -> AsyncGenerator[Output, None]:
+        async with contextlib.aclosing(
+            self._unless_replaced().generate(request, arrived_at, on_prefill)
+        ) as outputs:
             async for output in outputs:
                 yield output
 

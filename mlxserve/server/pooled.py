@@ -60,7 +60,7 @@ class PooledBatch:
 
         async def embed(index: int, each: EngineRequest) -> AsyncGenerator[tuple[int, bytes], None]:
             with activity.follow(model, each) as trace:
-                async with aclosing(model.engine.generate(each, arrived_at)) as outputs:
+                async with aclosing(model.engine.generate(each, arrived_at, trace.note_prefill)) as outputs:
                     async for output in outputs:
                         activity.note_token(trace, output)
                         trace.outcome = "stop"

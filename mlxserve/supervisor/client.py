@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 from mlxserve.checkpoint.stamp import Stamp
 from mlxserve.core.request import Output, Request
 from mlxserve.core.status import EngineInfo, EngineStats
+from mlxserve.supervisor.request_state import OnPrefill
 
 State = Literal["loading", "ready", "unloaded", "failed"]
 """A model that is "unloaded" is loaded by its next request, and so is an on-demand one that has "failed"."""
@@ -53,9 +54,6 @@ class EngineClient(Protocol):
     async def unload(self) -> bool:
         """Unloads any model until its next request. Returns False if that waits for open requests to end."""
 
-    def prefilled_tokens(self, request: Request) -> int | None:
-        """How much of an open request's prompt has been read, or None before its first chunk."""
-
     async def check_files(self) -> None:
         """Looks at the files. If they have changed, it fails the open requests and replaces the engine."""
 
@@ -74,8 +72,11 @@ class EngineClient(Protocol):
     async def forget(self, keys: frozenset[bytes]) -> None:
         """Removes the pages and snapshots with these keys from memory and disk. It loads no model."""
 
-    def generate(self, request: Request, arrived_at: float) -> AsyncGenerator[Output, None]:
+    def generate(
+        self, request: Request, arrived_at: float, on_prefill: OnPrefill = ...
+    ) -> AsyncGenerator[Output, None]:
         """Yield outputs up to the one with a finish reason. Closing the generator cancels the request.
 
-        Raises EngineUnavailableError or RequestFailedError.
+        `on_prefill` is told how much of a long prompt has been read, after each chunk. Raises
+        EngineUnavailableError or RequestFailedError.
         """

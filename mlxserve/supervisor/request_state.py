@@ -2,9 +2,12 @@
 
 import asyncio
 from array import array
+from collections.abc import Callable
 from dataclasses import replace
 
 from mlxserve.core.request import Logprobs, Output, Request
+
+OnPrefill = Callable[[int], object]
 
 MAX_UNREAD_TOKENS = 512
 """A sequence leaves the engine while this many of its outputs are unread."""
@@ -46,8 +49,7 @@ class RequestState:
         self.sent_as: int | None = None
         """Its id while an engine has it. Each sending gets a new one, so late outputs are not taken twice."""
         self.paused_at: float | None = None
-        self.prefilled_tokens: int | None = None
-        """How much of its prompt the engine had read when it last said so."""
+        self.on_prefill: OnPrefill = lambda tokens: None
         self.crashes = 0
         """How many crashes of the engine it may have caused."""
         self._read = 0

@@ -124,10 +124,7 @@ class RequestTracker:
     def note_prefilled(self, prefilled: Mapping[int, int]) -> None:
         for request_id, tokens in prefilled.items():
             if state := self._sent.get(request_id):
-                state.prefilled_tokens = tokens
-
-    def prefilled_tokens(self, request: Request) -> int | None:
-        return next((state.prefilled_tokens for state in self._open if state.request is request), None)
+                state.on_prefill(tokens)
 
     def note_crash(self, cause: str) -> bool:
         """Detach after a crash that a request may have caused, and return whether that one is found."""

@@ -24,6 +24,7 @@ from mlxserve.supervisor.client import REPLACED, State
 from mlxserve.supervisor.exit_cause import ExitCause
 from mlxserve.supervisor.oom_backoff import shorter_steps, smaller_budget
 from mlxserve.supervisor.process import EngineProcess
+from mlxserve.supervisor.request_state import OnPrefill
 from mlxserve.supervisor.request_tracker import RequestTracker
 from mlxserve.supervisor.timeouts import Timeouts
 from mlxserve.supervisor.watchdog import CHECK_EVERY_SECONDS, Watchdog
@@ -146,9 +147,6 @@ class Supervisor:
         """The next engine is sized beside these."""
         self._settings = replace(self._settings, pinned_siblings=siblings)
 
-    def prefilled_tokens(self, request: Request) -> int | None:
-        return self._requests.prefilled_tokens(request)
-
     async def run(
         self,
         on_progress: Callable[[wire.Progress], None],
@@ -260,10 +258,13 @@ class Supervisor:
             await self._wait_for_engine(arrived_at)
         return self.info
 
-    async def generate(self, request: Request, arrived_at: float) -> AsyncGenerator[Output, None]:
+    async def generate(
+        self, request: Request, arrived_at: float, on_prefill: OnPrefill = lambda tokens: None
+    ) -> AsyncGenerator[Output, None]:
         self.admit(1, request.origin.client)
         self._awake.hold()
         with self._requests.open(request, arrived_at) as state:
+            state.on_prefill = on_prefill
             while output := await self._requests.next(state):
                 if output.finish_reason:
                     self._delay_seconds = 0

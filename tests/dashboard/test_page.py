@@ -151,7 +151,8 @@ def test_a_prefill_shows_its_progress_from_its_first_chunk(page, engine):
     page.say("Hello")
     page.expect("#requests tbody tr", "not yet")
     assert page.texts(".prefill") == []
-    engine.prefilled, prompt_tokens = 16, len(engine.requests[0].prompt)
+    engine.on_prefill(16)
+    prompt_tokens = len(engine.requests[0].prompt)
     page.expect(".prefill", f"Prefill: 16 of {prompt_tokens}")
     share = page.run("return arguments[0].style.getPropertyValue('--share')", page.find(".prefill"))
     assert float(share.removesuffix("%")) == pytest.approx(1600 / prompt_tokens, abs=0.5)

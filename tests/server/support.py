@@ -71,7 +71,7 @@ class ScriptedEngine:
     def reset(self):
         self.info, self.stats, self.trouble, self.state = INFO, EngineStats(), None, "ready"
         self.requests, self.running, self.cached_tokens, self.queue_limit = [], 0, 0, 1000
-        self.forgotten, self.kept_seconds, self.prefilled = [], None, None
+        self.forgotten, self.kept_seconds = [], None
         self.score = lambda token: -token / 1024  # exact in float32, as an engine's are
         self.say("Hi there")
 
@@ -98,9 +98,6 @@ class ScriptedEngine:
         self.state = "unloaded"
         return True
 
-    def prefilled_tokens(self, request):
-        return self.prefilled
-
     def problem(self):
         return self.trouble
 
@@ -120,7 +117,8 @@ class ScriptedEngine:
     def _logprob(self, token, top):
         return Logprob(self.score(token), tuple((t, self.score(t)) for t in range(100, 100 + top)))
 
-    async def generate(self, request, arrived_at):
+    async def generate(self, request, arrived_at, on_prefill=None):
+        self.on_prefill = on_prefill
         self.running += 1
         self.requests.append(request)
         try:

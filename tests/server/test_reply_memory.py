@@ -35,7 +35,7 @@ class LongEngine(ScriptedEngine):
         self.may_run, self.most_tokens, self.begun, self.last_state = asyncio.Event(), 1 << 30, 0, 1.0
         self.may_run.set()
 
-    async def generate(self, request, arrived_at):
+    async def generate(self, request, arrived_at, on_prefill):
         self.begun += 1
         await self.may_run.wait()
         if request.embeds:

@@ -30,7 +30,7 @@ class ImageFormat:
     least_tokens: int = 0
     square_pixels: int = 0
     longest_pixels: int = 0
-    """Before an image is cut into squares, its longer side is brought to this length."""
+    """If this is set, an image's longer side is first brought to this length."""
     before_square: str = ""
     """It has places for the square's `row` and `column`, which count from 1."""
 

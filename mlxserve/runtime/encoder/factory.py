@@ -19,6 +19,7 @@ from mlxserve.ops.base import Ops, as_ops, dtype_name
 from mlxserve.ops.cpu import ops as cpu
 from mlxserve.ops.metal.choice import KernelChoice
 from mlxserve.ops.metal.ops import MetalOps
+from mlxserve.ops.mlx.ops import MlxOps
 from mlxserve.runtime.backend import cpu_backend
 from mlxserve.runtime.encoder.runner import EncoderRunner
 from mlxserve.runtime.runner_factory import LoadedModel, Report
@@ -82,8 +83,9 @@ class EncoderFactory:
         dtype = getattr(mx, encoder_dtype(checkpoint.tensors, settings, self._device))
         if self._device.is_gpu:
             # Our Metal kernels are made for decoding. For whole texts, MLX's fused ones are the fast ones.
-            ops = MetalOps(dtype, KernelChoice(frozenset()))
-            return as_ops(ops), f"MLX's fused kernels in {dtype_name(dtype)}"
+            is_plain = settings.attention == "gather"
+            ops = as_ops(MlxOps(dtype)) if is_plain else as_ops(MetalOps(dtype, KernelChoice(frozenset())))
+            return ops, f"MLX's fused kernels in {dtype_name(dtype)}"
         choice = BackendChoice("cpu_kernels", True, self._cpu_problem, block_types=frozenset())
         backend = cpu_backend(choice, dtype, settings)
         return backend.ops, backend.note

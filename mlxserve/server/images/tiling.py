@@ -21,6 +21,8 @@ def image_pieces(image: Image.Image, form: ImageFormat) -> ImagePieces:
     cancellation.reserve(_BYTES_PER_PIXEL * form.most_tokens * form.token_pixels**2)
     pieces: list[str | Tile] = []
     size = (form.square_pixels, form.square_pixels)
+    if form.longest_pixels:
+        image = _resized(image, form.longest_pixels, 2, form)
     if form.resizing == "tiles":
         image = _as_squares(image, form)
         pieces = _squares(image, form) if image.size != size else []
@@ -58,19 +60,16 @@ def _full_size(width: int, height: int, form: ImageFormat) -> tuple[int, int]:
 
 
 def _as_squares(image: Image.Image, form: ImageFormat) -> Image.Image:
-    """Bring an image's longer side to the set length, and then stretch both to whole squares."""
-    square, is_wide = form.square_pixels, image.width >= image.height
+    """Stretch both sides to whole squares."""
+    square = form.square_pixels
+    return _resized(image, ceil_div(max(image.size), square) * square, square, form)
 
-    def shorter_side(longer: int) -> int:
-        ratio = image.width / image.height
-        return int(longer / ratio if is_wide else longer * ratio)
 
-    def resized(longer: int, shorter: int) -> Image.Image:
-        return image.resize((longer, shorter) if is_wide else (shorter, longer), form.resample)
-
-    image = resized(form.longest_pixels, max(2 * ceil_div(shorter_side(form.longest_pixels), 2), 1))
-    longer = ceil_div(form.longest_pixels, square) * square
-    return resized(longer, min(max(ceil_div(shorter_side(longer), square), 1) * square, longer))
+def _resized(image: Image.Image, longer: int, unit: int, form: ImageFormat) -> Image.Image:
+    """Bring the longer side to this length, and round the other up to a multiple of `unit`."""
+    ratio, is_wide = image.width / image.height, image.width >= image.height
+    shorter = max(ceil_div(int(longer / ratio if is_wide else longer * ratio), unit), 1) * unit
+    return image.resize((longer, shorter) if is_wide else (shorter, longer), form.resample)
 
 
 def _squares(image: Image.Image, form: ImageFormat) -> list[str | Tile]:

@@ -1,7 +1,6 @@
 """Follows every sequence that a client waits for, for the log, /status and /metrics."""
 
 import contextlib
-import functools
 import itertools
 import time
 from collections import defaultdict, deque
@@ -66,7 +65,6 @@ class ActivityTracker:
             time.monotonic(),
             record.read_load_seconds(),
             is_copy,
-            functools.partial(model.engine.prefilled_tokens, request),
         )
         if not is_copy:
             record.prompt_tokens += prompt_tokens
@@ -79,9 +77,11 @@ class ActivityTracker:
             raise
         finally:
             del self.open[trace.id]
+            now = time.monotonic()
             if not trace.generated_tokens:
-                self._note_queue(trace, time.monotonic())
-            record.prefill_seconds = max(record.prefill_seconds, trace.first_token_at - trace.admitted_at)
+                self._note_queue(trace, trace.admitted_at or now)
+            prefill_seconds = (trace.first_token_at or now) - (trace.admitted_at or now)
+            record.prefill_seconds = max(record.prefill_seconds, prefill_seconds)
             record.decode_seconds = max(record.decode_seconds, trace.last_token_at - trace.first_token_at)
             self._metrics(model.name).note_end(trace)
 
@@ -158,7 +158,7 @@ def _sequence_status(trace: Trace) -> dict[str, Any]:
         "model": trace.model,
         "age_seconds": round(time.monotonic() - trace.arrived_at, 3),
         "prompt_tokens": trace.prompt_tokens,
-        "prefilled_tokens": trace.prompt_tokens if has_begun else trace.read_prefilled_tokens(),
+        "prefilled_tokens": trace.prompt_tokens if has_begun else trace.prefilled_tokens,
         "generated_tokens": trace.generated_tokens,
         "cached_tokens": trace.cached_tokens if has_begun else None,
         "first_token_seconds": round(trace.first_token_at - trace.arrived_at, 3) if has_begun else None,

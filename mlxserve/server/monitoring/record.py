@@ -108,7 +108,7 @@ class Trace:
     """How long its request had waited for a load by then."""
     is_copy: bool
     """An earlier choice has the same prompt, which the request's counts take only once."""
-    read_prefilled_tokens: Callable[[], int | None]
+    prefilled_tokens: int | None = None
     admitted_at: float = 0
     first_token_at: float = 0
     last_token_at: float = 0
@@ -120,6 +120,10 @@ class Trace:
     @property
     def arrived_at(self) -> float:
         return self.record.began_at
+
+    def note_prefill(self, tokens: int) -> None:
+        """The time of admission is a chunk too late, until the first token brings the engine's own."""
+        self.prefilled_tokens, self.admitted_at = tokens, self.admitted_at or time.monotonic()
 
     def note(self, output: Output) -> float:
         """Return the seconds since the token before, or for the first since the request arrived."""

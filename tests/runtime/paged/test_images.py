@@ -118,7 +118,7 @@ def test_a_prompt_that_resumes_within_an_image_while_the_tower_is_paced(vision_m
     folder, content = vision_models(name), ("12345", WIDE, "?")
     request = request_with(folder, content)
     tile = request.tiles[0]
-    cut = replace(request, prompt=request.prompt[: tile.end + 1], message_ends=(tile.start + 20,))
+    cut = replace(request, prompt=[*request.prompt[: tile.end], 7], message_ends=(tile.start + 20,))
     with engine_on(FASTEST, folder, step_seconds=1e-9) as engine:
         generate(engine, [cut])
         engine._scheduler._encodings._tokens.clear()

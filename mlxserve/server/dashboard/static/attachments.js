@@ -5,8 +5,8 @@ import { size } from "./format.js";
 import { blindness } from "./model-choice.js";
 
 const TYPES = ["image/png", "image/jpeg", "image/webp", "image/gif"];
-// Base64 makes this 16 MiB, which is all that a request may have.
-const MAX_BYTES = 12 * 2 ** 20;
+// This is the server's limit for one image.
+const MAX_BYTES = 32 * 2 ** 20;
 
 const [list, picker, error] = ["attachments", "picker", "chat-error"].map(byId);
 /** The data URL of each item in the list. */
