@@ -29,7 +29,7 @@ DIGEST = hashlib.sha256(WEIGHTS).hexdigest()
 @pytest.fixture(autouse=True)
 def cache(hub, tmp_path, unchecked):
     split = {f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf": bytes([part]) * 999 for part in (1, 2)}
-    add_repo(hub, tmp_path, {FILE: WEIGHTS, "mmproj-Q8_0.gguf": b"eyes", "config.json": b"{}", **split})
+    add_repo(hub, tmp_path, {FILE: WEIGHTS, "config.json": b"{}", **split})
     return repo_cache("maker/m")
 
 
@@ -58,7 +58,7 @@ def test_the_library_reads_our_cache(hub, tiny_qwen3):
     assert hf.snapshot_download("maker/tiny", local_files_only=True) == str(folder)
     assert hf.hf_hub_download("maker/m", FILE, local_files_only=True) == str(file)
     assert file.resolve().name == DIGEST
-    scan = hf.scan_cache_dir()
+    scan = hf.scan_cache_dir(hf.constants.HF_HUB_CACHE)
     assert ({repo.repo_id for repo in scan.repos}, scan.warnings) == ({"maker/m", "maker/tiny"}, [])
 
 

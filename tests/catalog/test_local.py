@@ -153,7 +153,7 @@ def test_damaged_models_are_listed_with_their_causes(tmp_path, gguf_bytes, tiny_
     os.mkfifo(store / "manifests" / LIBRARY / "odd" / "pipe")
     write(studio / "lfs/m-Q4_0.gguf", b"version https://git-lfs.github.com/spec/v1")
     write(studio / "split/m-Q4_0-00001-of-00002.gguf", gguf_bytes)
-    write(studio / "bert/config.json", b'{"model_type": "bert"}')
+    write(studio / "t5/config.json", b'{"model_type": "t5"}')
     write(studio.parent.parent / "settings.json", b"[")
     shard = min(shutil.copytree(tiny_qwen3, studio / "short").glob("*.safetensors"))
     shard.write_bytes(shard.read_bytes()[:-1])
@@ -167,7 +167,7 @@ def test_damaged_models_are_listed_with_their_causes(tmp_path, gguf_bytes, tiny_
         "odd:pipe": "not a valid manifest",
         "a/lfs:Q4_0": "LFS pointer",
         "a/split:Q4_0": "00002-of-00002.gguf is missing",
-        "a/bert": "'bert' is not supported",
+        "a/t5": "'t5' is not supported",
         "a/short": "cut short",
     }
     models = listed()

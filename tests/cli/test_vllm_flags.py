@@ -113,7 +113,7 @@ def test_short_flags_without_effect_are_named_in_full(start, caplog):
     ("flags", "remedy"),
     [
         ("--ssl-keyfile k.pem", "proxy with TLS"),
-        ("--enable-lora --lora-modules a=b", "Merge the adapter"),
+        ("--enable-lora --lora-modules a=b", "--adapter-path FOLDER"),
         ("--tokenizer other/one", "model's folder"),
         ("--task classify", "change the replies"),
         ("--generation-config ./folder", "--override-generation-config"),

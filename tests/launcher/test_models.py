@@ -14,10 +14,10 @@ def test_status_names_the_runner_of_a_model_that_has_never_loaded(tmp_path, monk
     edit_json(other / "config.json", model_type="olmo2")
     entries = [ModelEntry(path.name, str(path), ServerFlags(), 60) for path in (tiny_qwen3, other)]
     prepared = prepare_models(entries, SimpleNamespace(private_ledger=False), lambda progress: None)
-    shown = [model_status(model) for _, model in prepared]
+    shown = [model_status(each.model) for each in prepared]
     assert [(each["runner"], each["pid"]) for each in shown] == [("paged", 0), ("compat", 0)]
 
     shutil.copy(tiny_qwen3 / "config.json", other)
-    replaced = prepared[1][1]
+    replaced = prepared[1].model
     replaced.make_codec()
     assert model_status(replaced)["runner"] == "paged"

@@ -9,7 +9,10 @@ def test_no_request_is_a_server_error(qwen):
     qwen.engine.script = lambda request: itertools.chain(
         tokens, [*request.stop_token_ids], itertools.repeat(1)
     )
-    statuses, failures = fuzz(qwen.http, seed=0, count=400)
+    statuses, failures = fuzz(qwen.http, seed=0, count=1000)
     assert failures == []
     for method, route, _ in operations(qwen.http):
-        assert method != "POST" or (statuses[route, 200] and statuses[route, 400]), route
+        if method == "POST":
+            assert statuses[route, 400] + statuses[route, 403] + statuses[route, 404], route
+            # This server has no reranker, and allows no download.
+            assert statuses[route, 200] or route.endswith(("/rerank", "/pull")), route

@@ -69,7 +69,7 @@ async def chat(request):
     return await respond(request, ParsedLines, LinesWriter)
 
 
-LINES_API = Api([Route("/api/chat", chat, methods=["POST"])], error_body, prefix="/api")
+LINES_API = Api([Route("/lines/chat", chat, methods=["POST"])], error_body, prefix="/lines")
 
 
 @pytest.fixture(scope="module")
@@ -90,27 +90,27 @@ def lines(server):
 
 
 def test_a_writer_decides_every_byte_of_its_stream(lines):
-    response = lines.http.post("/api/chat", json=STREAMED)
+    response = lines.http.post("/lines/chat", json=STREAMED)
     assert response.headers["Content-Type"] == "application/x-ndjson"
     expected = [{"content": "Hi"}, {"content": " there"}, {"model": MODEL, "eval_count": 3}]
     assert response.text == "".join(map(line, expected))
 
 
 def test_the_same_writer_gives_the_whole_reply(lines):
-    response = lines.http.post("/api/chat", json={"messages": HELLO})
+    response = lines.http.post("/lines/chat", json={"messages": HELLO})
     assert response.json() == {"content": "Hi there", "model": MODEL, "eval_count": 3}
 
 
 def test_a_stream_that_fails_ends_with_the_writers_error(lines):
     lines.engine.say("Hi", then=RequestFailedError("It broke."))
-    response = lines.http.post("/api/chat", json=STREAMED)
+    response = lines.http.post("/lines/chat", json=STREAMED)
     assert response.text == line({"content": "Hi"}) + line({"error": "It broke."})
 
 
 def test_the_writers_keep_alive_comes_between_frames_and_never_within_one(lines, monkeypatch):
     monkeypatch.setattr(streaming, "KEEP_ALIVE_SECONDS", 0)
     lines.engine.say("So long", then=STALL)
-    with lines.http.stream("POST", "/api/chat", json=STREAMED) as response:
+    with lines.http.stream("POST", "/lines/chat", json=STREAMED) as response:
         contents = (json.loads(text)["content"] for text in response.iter_lines())
         tokens = filter(None, contents)
         assert [next(tokens), next(tokens), next(contents)] == ["So", " long", ""]
@@ -119,11 +119,11 @@ def test_the_writers_keep_alive_comes_between_frames_and_never_within_one(lines,
 @pytest.mark.parametrize(
     ("method", "path", "headers", "status"),
     [
-        ("POST", "/api/chat", {}, 400),
-        ("POST", "/api/chat", {"x-api-key": "wrong"}, 401),
-        ("POST", "/api/chat", {"Origin": "https://other.example"}, 403),
-        ("GET", "/api/chat", {}, 405),
-        ("GET", "/api/unknown", {}, 404),
+        ("POST", "/lines/chat", {}, 400),
+        ("POST", "/lines/chat", {"x-api-key": "wrong"}, 401),
+        ("POST", "/lines/chat", {"Origin": "https://other.example"}, 403),
+        ("GET", "/lines/chat", {}, 405),
+        ("GET", "/lines/unknown", {}, 404),
     ],
 )
 def test_every_refusal_has_the_body_of_the_api_that_was_called(lines, method, path, headers, status):

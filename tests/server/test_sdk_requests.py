@@ -21,7 +21,7 @@ def claude(qwen_server):
 
 
 def test_models_are_valid_for_anthropics_sdk_too(qwen, claude):
-    (card,) = qwen.http.get("/v1/models").json()["data"]
+    (card,) = qwen.http.get("/v1/models", headers={"anthropic-version": "2023-06-01"}).json()["data"]
     assert anthropic.types.ModelInfo.model_validate(card).max_input_tokens == CONTEXT_TOKENS
     assert [model.display_name for model in claude.models.list()] == [MODEL]
 

@@ -13,7 +13,7 @@ from mlxserve.checkpoint.gguf.parts import read_parts
 from mlxserve.checkpoint.gguf.tensors import tensor_table
 from mlxserve.checkpoint.gguf.vocabulary import read_list
 from mlxserve.checkpoint.vision.config import TowerCheckpoint
-from mlxserve.checkpoint.vision.families import TOWERS, TowerSource
+from mlxserve.checkpoint.vision.families import TowerFamily, TowerSource
 from mlxserve.checkpoint.vision.names import stored_names
 from mlxserve.core.errors import UserError
 
@@ -37,13 +37,13 @@ _GEMMA_3_MERGE = 4
 
 
 def read_gguf_tower(
-    path: Path, mmproj: Path | None, model: ModelConfig, max_tokens: int | None
+    path: Path, mmproj: Path | None, model: ModelConfig, family: TowerFamily, max_tokens: int | None
 ) -> TowerCheckpoint | None:
     """Return the tower in `mmproj`, or else in the model's own file, which mostly has none."""
     own_headers = read_parts(path)
     headers = read_parts(mmproj) if mmproj else own_headers
     fields, stored = headers[0].fields, tensor_table(headers)
-    names, (describe, kind) = stored_names(stored), TOWERS[model.model_type]
+    names, kind = stored_names(stored), family.projector_type
     if not (names or mmproj):
         return None
     architecture = fields.text("general.architecture")
@@ -63,7 +63,9 @@ def read_gguf_tower(
     values = _as_config(fields, f"{architecture}.vision", tensors)
     values["text_config"] = _text_config(own_headers[0].fields, model)
     processor = Fields(_as_processor(fields, f"{architecture}.vision"), fields.origin)
-    config = describe(TowerSource(Fields(values, fields.origin), processor, model.hidden_size, max_tokens))
+    config = family.describe(
+        TowerSource(Fields(values, fields.origin), processor, model.hidden_size, max_tokens)
+    )
     return TowerCheckpoint(headers[0].path, config, tensors, names)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.vision.config import CHANNELS, TowerConfig
 from mlxserve.checkpoint.vision.image_format import ImageFormat
@@ -233,15 +234,24 @@ def qwen_3_5(source: TowerSource) -> TowerConfig:
     return replace(qwen_3_vl(source, (11, 11, 10)), deepstack_layers=())
 
 
-TOWERS: dict[str, tuple[Callable[[TowerSource], TowerConfig], str]] = {
-    "idefics3": (smolvlm, "idefics3"),
-    "smolvlm": (smolvlm, "idefics3"),
-    "llama": (smolvlm, "idefics3"),  # which is all that a GGUF file calls SmolVLM's decoder
-    "gemma3": (gemma_3, "gemma3"),
-    "gemma4": (gemma_4, "gemma4v"),
-    "qwen3_vl": (qwen_3_vl, "qwen3vl_merger"),
-    "qwen3_vl_moe": (qwen_3_vl, "qwen3vl_merger"),
-    "qwen3_5": (qwen_3_5, "qwen3vl_merger"),
-    "qwen3_5_moe": (qwen_3_5, "qwen3vl_merger"),
+@dataclass(frozen=True)
+class TowerFamily:
+    describe: Callable[[TowerSource], TowerConfig]
+    projector_type: str
+    """What an mmproj file calls the tower."""
+    needs_mmproj: bool = False
+    """The tower is never within a GGUF model's own file, so that need not be searched."""
+
+
+_TOWERS = {
+    **dict.fromkeys(("idefics3", "smolvlm"), TowerFamily(smolvlm, "idefics3")),
+    "llama": TowerFamily(smolvlm, "idefics3", needs_mmproj=True),  # a GGUF file's name for SmolVLM's decoder
+    "gemma3": TowerFamily(gemma_3, "gemma3"),
+    "gemma4": TowerFamily(gemma_4, "gemma4v"),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), TowerFamily(qwen_3_vl, "qwen3vl_merger")),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), TowerFamily(qwen_3_5, "qwen3vl_merger")),
 }
-"""By the type of the model: its tower, and what an mmproj file calls that."""
+
+
+def tower_family(model: ModelConfig) -> TowerFamily | None:
+    return _TOWERS.get(model.model_type)

@@ -12,7 +12,7 @@ from mlxserve.checkpoint.files import read_optional_json
 from mlxserve.checkpoint.overrides import read_model_config
 from mlxserve.checkpoint.safetensors import read_tensor_table, shard_names
 from mlxserve.checkpoint.vision.config import TowerCheckpoint
-from mlxserve.checkpoint.vision.families import TOWERS, ImageLimitError, TowerSource
+from mlxserve.checkpoint.vision.families import ImageLimitError, TowerFamily, TowerSource, tower_family
 from mlxserve.checkpoint.vision.names import is_in_tower, stored_names
 from mlxserve.core.errors import UserError
 from mlxserve.core.settings import EngineSettings
@@ -51,19 +51,19 @@ def _open(settings: EngineSettings, model: object) -> TowerCheckpoint | None:
     path, mmproj = settings.model_path, settings.mmproj_path
     if mmproj and path.is_dir():
         raise UserError(f"--mmproj is for GGUF models, and {path} is a folder. Leave the flag out.")
-    if not isinstance(model, ModelConfig) or model.model_type not in TOWERS:
+    if not isinstance(model, ModelConfig) or (family := tower_family(model)) is None:
         if mmproj:
             raise UserError(
                 f"{mmproj} cannot be used: only SmolVLM, Gemma and Qwen 3-VL or 3.5 read images here."
             )
         return None
     if path.is_dir():
-        tower = _read_folder(path, model, settings)
-    elif mmproj or model.model_type != "llama":
+        tower = _read_folder(path, model, family, settings)
+    elif mmproj or not family.needs_mmproj:
         # The gguf package brings NumPy, YAML and more, which a safetensors model need not wait for.
         from mlxserve.checkpoint.gguf.tower import read_gguf_tower
 
-        tower = read_gguf_tower(path, mmproj, model, settings.image_max_tokens)
+        tower = read_gguf_tower(path, mmproj, model, family, settings.image_max_tokens)
     else:
         return None
     adapter = read_adapter(settings.adapter_path) if tower and settings.adapter_path else None
@@ -72,7 +72,9 @@ def _open(settings: EngineSettings, model: object) -> TowerCheckpoint | None:
     return tower
 
 
-def _read_folder(folder: Path, model: ModelConfig, settings: EngineSettings) -> TowerCheckpoint | None:
+def _read_folder(
+    folder: Path, model: ModelConfig, family: TowerFamily, settings: EngineSettings
+) -> TowerCheckpoint | None:
     fields = Fields(*read_model_config(folder, settings.hf_overrides))
     if fields.get("vision_config") is None:
         return None
@@ -84,6 +86,5 @@ def _read_folder(folder: Path, model: ModelConfig, settings: EngineSettings) -> 
         tensors = {ours: stored[name] for ours, name in names.items()}
     own, joint = (Fields(read_optional_json(folder / name), str(folder / name)) for name in PROCESSOR_FILES)
     processor = joint.section("image_processor") if joint.get("image_processor") else own
-    describe, _ = TOWERS[model.model_type]
-    config = describe(TowerSource(fields, processor, model.hidden_size, settings.image_max_tokens))
+    config = family.describe(TowerSource(fields, processor, model.hidden_size, settings.image_max_tokens))
     return TowerCheckpoint(folder, config, tensors, names)

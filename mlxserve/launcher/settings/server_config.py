@@ -36,7 +36,7 @@ class ServerConfig:
     models: tuple[ModelEntry, ...]
     warnings: tuple[str, ...] = ()
     """For the log, which is not set up yet when the config is read."""
-    reread: "Callable[[], ServerConfig] | None" = field(default=None, compare=False)
+    reread: "Callable[[], ServerConfig] | None" = field(default=None, compare=False, repr=False)
     """Reads the config file again, if there is one."""
 
 

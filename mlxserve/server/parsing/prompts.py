@@ -72,7 +72,8 @@ def fill_prompt(
     """Return the prompt for the text between these two, and the options with the tokens that end it."""
     if codec.infill is None:
         message = (
-            "This model has no tokens for filling in the middle. Use a code model, such as Qwen2.5-Coder."
+            "This model has no tokens for filling in the middle, so it cannot take a suffix. "
+            "Use a code model, such as Qwen2.5-Coder."
         )
         raise ApiError(message, param="suffix", code="unsupported_parameter")
     texts = (prefix, suffix, *(text for _, text in files))

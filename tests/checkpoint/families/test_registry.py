@@ -13,9 +13,12 @@ from tests.support import ROOT, third_party_data
 NAMES = {*BY_MODEL_TYPE, *BY_GGUF_ARCHITECTURE}
 SUSPECT = re.compile("|".join([r"\.hybrid", "model_type", *(f"{name}[\"']" for name in NAMES)]))
 # The compat runner names mlx-lm's classes. Formats of calls and of reasoning go by a template, and some have
-# a family's name.
+# a family's name. Towers and encoders have their own lists of families, and a description shows the type.
 EXEMPT = (
     "checkpoint/families/",
+    "checkpoint/vision/families.py",
+    "checkpoint/encoder.py",
+    "launcher/description.py",
     "checkpoint/compat/",
     "runtime/compat/",
     "text/",

@@ -12,6 +12,7 @@ from mlxserve.cli.chat.conversation import ChatEntry, ChatState
 from mlxserve.core.errors import UserError
 from mlxserve.launcher.client import RemoteModel
 
+QUESTION = ChatEntry("user", "q")
 ASKED = {"messages": [{"role": "user", "content": "q"}]}
 
 
@@ -35,19 +36,19 @@ def test_help_names_every_command(session):
 
 def test_settings_are_set_shown_and_reset(session):
     assert "0.5" in run(session, "/set temperature 0.5", "/set Top-K=4", "/set seed 0", "/set")
-    assert session.conversation.request("q") == ASKED | {"temperature": 0.5, "top_k": 4, "seed": 0}
+    assert session.conversation.request(QUESTION) == ASKED | {"temperature": 0.5, "top_k": 4, "seed": 0}
     assert run(session, "/set top_k reset", "/set top_k") == "top_k = default\n"
-    assert session.conversation.request("q") == ASKED | {"temperature": 0.5, "seed": 0}
+    assert session.conversation.request(QUESTION) == ASKED | {"temperature": 0.5, "seed": 0}
     run(session, "/set reset")
-    assert session.conversation.request("q") == ASKED
+    assert session.conversation.request(QUESTION) == ASKED
 
 
 def test_think_toggles_and_resets(session):
     for line, enabled in [("/think", False), ("/think", True), ("/think on", True), ("/think off", False)]:
         run(session, line)
-        assert session.conversation.request("q")["chat_template_kwargs"] == {"enable_thinking": enabled}
+        assert session.conversation.request(QUESTION)["chat_template_kwargs"] == {"enable_thinking": enabled}
     run(session, "/think reset")
-    assert session.conversation.request("q") == ASKED
+    assert session.conversation.request(QUESTION) == ASKED
 
 
 def test_clear_keeps_the_system_prompt_and_spares_the_saved_file(session, tmp_path, monkeypatch):
@@ -57,7 +58,7 @@ def test_clear_keeps_the_system_prompt_and_spares_the_saved_file(session, tmp_pa
     assert session.conversation == ChatState("Be\nbrief.") == saved.load(session.path)
     assert saved.load(Path("old.json")) == ChatState("Be\nbrief.", messages=[ChatEntry("user", "old")])
     run(session, "/system reset")
-    assert session.conversation.request("q") == ASKED
+    assert session.conversation.request(QUESTION) == ASKED
 
 
 @pytest.mark.parametrize(
@@ -103,7 +104,12 @@ def test_paths_as_people_type_them(typed, meant):
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("/s", ["system", "set", "save"]), ("/set top", ["top_p", "top_k"]), ("/load my", [" chat"]), ("s", [])],
+    [
+        ("/s", ["show", "system", "set", "save"]),
+        ("/set top", ["top_p", "top_k"]),
+        ("/load my", [" chat"]),
+        ("s", []),
+    ],
 )
 def test_completion(typed, offered, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -156,3 +156,46 @@ def test_a_home_that_cannot_be_written_keeps_history_in_memory(open_chat, tmp_pa
     assert "Fine." in chat.enter("hello")
     chat.child.send(UP)
     chat.wait_for_prompt("hello")
+
+
+def test_retry_model_show_and_triple_quotes(endpoint, open_chat):
+    endpoint.replies = [says("One."), says("Two.")]
+    chat = open_chat()
+    assert "no message to answer again" in chat.enter("/retry")
+    chat.child.send('"""/a\r')
+    chat.wait_for("...")
+    chat.enter('b"""')
+    first = endpoint.next_messages()
+    assert [(role, text.strip()) for role, text in first] == [("user", "/a\nb")]
+    assert "Two." in chat.enter("/retry")
+    assert endpoint.next_messages() == first
+
+    assert "1,000 tokens" in chat.enter("/show")
+    assert "second" in chat.enter("/model")
+    assert "Going on" not in chat.enter("/model third")
+    chat.enter("/model second")
+    chat.enter("c")
+    request = endpoint.next_request()
+    assert (request["model"], [each["content"] for each in request["messages"][1:]]) == (
+        "second",
+        ["Two.", "c"],
+    )
+
+
+def test_an_image_comes_by_command_or_dragged_in_if_the_model_reads_it(endpoint, open_chat, tmp_path):
+    (tmp_path / "my shot.png").write_bytes(b"png")
+    dragged = f"{tmp_path}/my\\ shot.png"
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,cG5n"}}
+    chat = open_chat()
+    chat.enter(f"Rename {dragged}")
+    assert endpoint.next_messages()[-1][1] == f"Rename {dragged}"
+
+    endpoint.models["data"][0]["capabilities"] = ["completion", "vision"]
+    chat.enter(f"{dragged} What is it?")
+    assert endpoint.next_messages()[-1][1] == [image, {"type": "text", "text": "What is it?"}]
+    assert "is not a file" in chat.enter("/image absent.png")
+    chat.enter("/image my shot.png")
+    chat.enter("And this?")
+    assert endpoint.next_messages()[-1][1] == [image, {"type": "text", "text": "And this?"}]
+    chat.enter("Thanks.")
+    assert endpoint.next_messages()[-1][1] == "Thanks."

@@ -75,7 +75,7 @@ def test_bad_addresses(ask, url):
 
 
 def test_an_unreachable_endpoint(ask, refusing_url):
-    with pytest.raises(UserError, match=r"Cannot reach .* `mlxserve serve MODEL`"):
+    with pytest.raises(UserError, match=r"Cannot reach .* `mlxserve serve`"):
         ask(url=refusing_url)
 
 

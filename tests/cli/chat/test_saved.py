@@ -50,7 +50,7 @@ def test_save_writes_version_1_privately_and_through_a_link(tmp_path):
         ("my notes", "not valid JSON"),
         ("[]", "not a saved chat"),
         ('{"version": 1, "messages": []}', "not a saved chat"),
-        (edited(version=2, messages="another shape"), "version 2 chat.*Upgrade"),
+        (edited(version=3, messages="another shape"), "version 3 chat.*Upgrade"),
         (edited(version=None), 'no valid "version"'),
         (edited(messages=[{"role": "robot", "content": ""}]), "damaged at messages.0.role"),
         (edited(settings={"top_p": 7}), "damaged at settings.top_p"),
@@ -64,6 +64,13 @@ def test_other_files_are_neither_loaded_nor_replaced(tmp_path, text, message):
     with pytest.raises(UserError, match="left alone"):
         saved.save(path, CONVERSATION, "m")
     assert path.read_text() == text
+
+
+def test_only_a_chat_with_images_is_version_2(tmp_path):
+    asked = ChatEntry("user", "What is this?", images=("data:image/png;base64,AAAA",))
+    saved.save(tmp_path / "chat.json", chat := ChatState(messages=[asked]), "m")
+    assert json.loads((tmp_path / "chat.json").read_bytes())["version"] == 2
+    assert saved.load(tmp_path / "chat.json") == chat
 
 
 def test_a_full_disk_leaves_the_earlier_save(tmp_path, monkeypatch):

@@ -229,3 +229,21 @@ def test_ranks_on_one_machine_share_its_budget(command, config_only, tmp_path):
     words = (config_only("Qwen3-235B-A22B"), "--machine", "m4-max-128", "--quantize", 4)
     (model,) = planned(command, *words, "--hostfile", tmp_path / "hosts.json", status=1)["models"]
     assert "For rank 0 on a: The model does not fit" in model["problem"]
+
+
+def test_a_tower_is_counted_and_gives_way_to_the_kv_cache(command, config_only):
+    folder = config_only("Qwen3.6-35B-A3B-4bit")
+
+    def model(*flags):
+        (only,) = planned(command, folder, "--machine", "m2-ultra-192", "--speculative", "off", *flags)[
+            "models"
+        ]
+        return only
+
+    whole, text = model(), model("--language-model-only")
+    assert (whole["vision_tower"], text["vision_weights_bytes"]) == ("loaded", 0)
+    assert whole["weights_bytes"] - text["weights_bytes"] == whole["vision_weights_bytes"]
+    # Its tower has 447 million weights, in bfloat16.
+    assert whole["vision_weights_bytes"] == pytest.approx(2 * 447e6, rel=0.01)
+    tight = model("--memory-limit", "23GiB")
+    assert (tight["vision_tower"], tight["weights_bytes"]) == ("left out", text["weights_bytes"])

@@ -104,7 +104,6 @@ def test_paths_are_relative_to_the_file(server_config, tmp_path):
         ('[models.a]\nload = "lazy"', "'pinned' or 'on-demand'"),
         ("[models.a]\nidle-timeout = 5", "never unloads"),
         ('[models.a]\nload = "on-demand"\nidle-timeout = 0', "greater than 0"),
-        ("port = 1", "no model to serve"),
         ("[models.a]\ntemperature = -1", "models.a.temperature: temperature is -1.0. Set it to a number"),
         ("[models.a]\ntop-k = 1.5", "valid integer"),
         ("[models.a]\nmax-tokens = 0", "a whole number from 1"),
@@ -161,9 +160,8 @@ def test_a_bad_count_names_its_flag(count):
 
 
 def test_flags_that_change_nothing_say_what_happens(server_config, tmp_path):
-    first, second = server_config("A", "--trust-remote-code", "--language-model-only").flags.notices()
-    assert first.startswith("--trust-remote-code changes nothing: a repository's code is never run")
-    assert second.startswith("--language-model-only changes nothing")
+    (notice,) = server_config("A", "--trust-remote-code", "--language-model-only").flags.notices()
+    assert notice.startswith("--trust-remote-code changes nothing: a repository's code is never run")
     (tmp_path / "c.toml").write_text("trust-remote-code = false")
     assert server_config("A", "--config", tmp_path / "c.toml").flags.notices() == []
 

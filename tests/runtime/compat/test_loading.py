@@ -58,7 +58,7 @@ def test_a_window_that_the_class_lacks_bounds_the_context(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "bert"}, "Neither mlxserve nor mlx-lm"),
+        ({"model_type": "t5"}, "Neither mlxserve nor mlx-lm"),
         ({"model_type": "../utils"}, "Neither mlxserve nor mlx-lm"),
         ({"model_type": "cache"}, "Neither mlxserve nor mlx-lm"),
         ({"model_type": "gemma", "model_file": "code.py"}, "its own Python code"),

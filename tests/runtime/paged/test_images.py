@@ -19,7 +19,7 @@ from mlxserve.server.parsing.body import parse_body
 from mlxserve.server.turn import turn_job
 from mlxserve.sizing import footprint
 from mlxserve.text.codec import TextCodec
-from tests import tiny_vision
+from tests import mtp, tiny_vision
 from tests.runtime.paged.test_families import FASTEST
 from tests.runtime.paged.test_hybrid import request_for
 from tests.runtime.support import IMPLEMENTATIONS, draft_whatever_it_costs, engine_on, generate, tokens_of
@@ -158,6 +158,25 @@ def test_drafts_and_a_grammar_after_images(vision_models, name, source, monkeypa
     assert open_checkpoint(folder).text.tokenizer.decode(tokens_of(outputs[0])) == "ab" * 12
     for each in zip([request, biased], outputs, strict=True):
         assert worst_error(folder, name, TWO, *each) < 0.002
+
+
+def test_an_mtp_head_drafts_after_images(vision_models, tmp_path, monkeypatch):
+    draft_whatever_it_costs(monkeypatch)
+    folder, layers = vision_models("qwen3.5"), "model.language_model.layers."
+    weights = mtp.read_weights(folder)
+    attending = next(name for name in weights if name.startswith(layers) and ".self_attn." in name)
+    layer = attending.partition("self_attn.")[0]
+    head = {name.replace(layer, "mtp.layers.0."): each for name, each in weights.items() if layer in name}
+    norm = weights["model.language_model.norm.weight"]
+    head |= {f"mtp.{name}.weight": norm for name in mtp.AROUND_THE_LAYER}
+    head["mtp.fc.weight"] = norm.diag().repeat(1, 2)
+    headed = shutil.copytree(folder, tmp_path / "headed")
+    mtp.write_weights(headed, weights | {name: each.clone() for name, each in head.items()})
+    request = request_with(headed, TWO, 12)
+    with engine_on(FASTEST, headed, speculative="mtp") as engine:
+        (outputs,) = generate(engine, [request])
+        assert engine.stats().guessed_tokens_total > 0
+    assert worst_error(folder, "qwen3.5", TWO, request, outputs) < 0.002
 
 
 def _rewritten(source, folder, change):

@@ -232,7 +232,7 @@ def test_heads_that_nobody_asked_for_give_way_to_the_kv_cache_of_all_pinned_mode
 
 
 def test_a_server_leaves_out_a_head_that_the_asked_pool_has_no_room_for(originals, monkeypatch, caplog):
-    monkeypatch.setattr(startup, "has_room_for_heads", lambda models, limit_bytes: False)
+    monkeypatch.setattr("mlxserve.sizing.footprint.has_room_for_heads", lambda models, limit_bytes: False)
     with caplog.at_level(logging.INFO):
         _, info, _ = startup.start_engine(EngineSettings(originals["dense"]), CpuDevice())
     assert "speculation by n-grams" in info.notes

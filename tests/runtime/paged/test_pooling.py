@@ -115,6 +115,7 @@ def test_a_gguf_file_pools_as_in_llama_cpp(tiny_qwen3, tmp_path, monkeypatch, ki
             Embedding(prompt="Query: "),
         ),
         ({"config_sentence_transformers.json": {"prompts": {"q": "Query: "}}}, Embedding()),
+        ({"sentence_bert_config.json": {"do_lower_case": True}}, Embedding(lowercases=True)),
         ({"1_Pooling/config.json": None}, Embedding()),  # as mlx-lm converts Qwen3-Embedding
         (
             {
@@ -144,7 +145,6 @@ def test_the_other_steps_are_read(folder_with, files, expected):
             {"1_Pooling/config.json": None, "config.json": {"model_type": "qwen2"}},
             "1_Pooling/config.json is missing",
         ),
-        ({"sentence_bert_config.json": {"do_lower_case": True}}, "do_lower_case"),
         ({"sentence_bert_config.json": {"config_kwargs": {"is_causal": False}}}, "config_kwargs"),
         (
             {

@@ -162,17 +162,17 @@ def test_successful_polls_are_neither_logged_nor_a_clients_requests(team):
 def test_the_phases_hold_through_a_jump_of_the_wall_clock(team, monkeypatch):
     now, wall, generate = [time.monotonic()], [time.time()], team.engine.generate
 
-    async def slowly(request, arrived_at):
+    async def slowly(request, *rest):
         """The model loads for 7 s. The sequence waits 100 s, reads for 20 s, and takes 3 s a token."""
         team.engine.loading_seconds += 7
         now[0] += 127
-        async for output in generate(request, arrived_at):
+        async for output in generate(request, *rest):
             wall[0] -= 3600
             yield replace(output, prefill_seconds=20)
             now[0] += 3 * (not output.finish_reason)
 
     for module in (activity, record, trace):
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0], time=lambda: wall[0]))
     monkeypatch.setattr(time, "time", lambda: wall[0])
     team.engine.generate, team.engine.loading_seconds = slowly, 50
     team.http.post(CHAT, json=BODY, headers=ANN)
