@@ -28,11 +28,10 @@ from mlxserve.runtime.reservation import MemoryReservation, warn_if_crowded
 from mlxserve.runtime.runner_factory import Report, RunnerFactory
 from mlxserve.sizing.footprint import (
     Footprint,
-    grammar_room_bytes,
-    has_standing_index,
     shared_budget,
-    with_affordable_parts,
 )
+from mlxserve.sizing.grammar_sizes import grammar_room_bytes, has_standing_index
+from mlxserve.sizing.optional_parts import with_affordable_parts
 from mlxserve.sizing.scratch_sizes import served_context
 
 if TYPE_CHECKING:

@@ -14,10 +14,10 @@ from mlxserve.core.units import MIB, ceil_div
 from mlxserve.sizing.footprint import (
     Footprint,
     process_sizes,
-    standing_grammar_bytes,
     step_limits,
     with_useful_steps,
 )
+from mlxserve.sizing.grammar_sizes import standing_grammar_bytes
 from mlxserve.sizing.scratch_sizes import with_state
 
 GROWTH_TOKENS = 64

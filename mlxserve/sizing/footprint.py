@@ -4,7 +4,7 @@
 """
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
@@ -15,13 +15,14 @@ from mlxserve.checkpoint.mtp import Headers, find_head
 from mlxserve.checkpoint.vision.config import TowerCheckpoint
 from mlxserve.core.errors import UserError
 from mlxserve.core.kv_cache.window import PROMISED_CHUNK_TOKENS, Window
-from mlxserve.core.memory.budget import ALLOWANCE_BYTES, Budget, PoolShape, allowed_bytes, present_limit_bytes
+from mlxserve.core.memory.budget import ALLOWANCE_BYTES, Budget, PoolShape, allowed_bytes
 from mlxserve.core.scheduler.config import SchedulerConfig
 from mlxserve.core.settings import GPU_STEP_TOKENS, EngineSettings
 from mlxserve.core.status import DeviceInfo
 from mlxserve.core.units import MIB
 from mlxserve.sizing import weight_sizes
 from mlxserve.sizing.backend_choice import resolve_backend
+from mlxserve.sizing.grammar_sizes import standing_grammar_bytes
 from mlxserve.sizing.scratch_sizes import (
     Scratch,
     cpu_scratch,
@@ -41,12 +42,6 @@ logger = logging.getLogger(__name__)
 # Resident sizes on Linux, measured with vocabularies of 49,152 and 151,936 tokens.
 _ENGINE_BASE_BYTES, _ENGINE_BYTES_PER_TOKEN = 100 * MIB, 700
 _FRONT_BASE_BYTES, _FRONT_BYTES_PER_TOKEN = 86 * MIB + ALLOWANCE_BYTES, 320
-# llguidance's index of the vocabulary, measured with the same two. Above this share of the limit it is not
-# built at the start, but for the requests that need it.
-_INDEX_BYTES_PER_TOKEN, _STANDING_INDEX_SHARE = 960, 1 / 32
-# Building it takes more than it keeps, but at the start the scratch and the pool are still unused.
-_KEPT_INDEX_BYTES_PER_TOKEN = 770
-_GRAMMARS_SHARE, _LEAST_GRAMMARS_BYTES, _MOST_GRAMMARS_BYTES = 1 / 256, 4 * MIB, 64 * MIB
 
 # Steps are also sized by time, and no device reads more than this of a useful model in that time.
 _USEFUL_STEP_TOKENS = 8192
@@ -61,10 +56,6 @@ _ATTENTION_SLOWNESS = 2
 
 # Rounding a head to this many bits hardly changes how often it is right.
 _MTP_BITS = 4
-# An MTP head that nobody asked for may take this much of the room for KV.
-_UNASKED_MTP_SHARE = 1 / 4
-# So may a vision tower, or more if the whole context still fits.
-_UNASKED_TOWER_SHARE = 1 / 2
 
 
 @dataclass(frozen=True)
@@ -173,47 +164,7 @@ def with_block_types(
     return replace(footprint, weights_bytes=footprint.weights_bytes + now - planned)
 
 
-def with_affordable_parts(
-    models: Sequence[tuple[Footprint, EngineSettings]], limit_bytes: int
-) -> list[Footprint]:
-    """Return the footprints of models that are loaded together, without the unasked parts that do not fit.
-
-    Reading images is worth more than speculation, so the towers come first.
-    """
-    if not _has_room_for_towers(models, limit_bytes):
-        models = [(each.text_only or each, settings) for each, settings in models]
-    keeps_heads = has_room_for_heads(models, limit_bytes)
-    return [each if keeps_heads else each.headless or each for each, _ in models]
-
-
-def _has_room_for_towers(models: Sequence[tuple[Footprint, EngineSettings]], limit_bytes: int) -> bool:
-    def free_bytes(footprints: Iterable[Footprint]) -> int:
-        return shared_budget([each.headless or each for each in footprints], limit_bytes).free_bytes
-
-    texts = [each.text_only or each for each, _ in models]
-    left_bytes = free_bytes(each for each, _ in models)
-    is_cheap = left_bytes >= (1 - _UNASKED_TOWER_SHARE) * free_bytes(texts)
-    return all(
-        left_bytes >= _asked_pages(each, settings) * each.shape.charged_page_bytes
-        and (is_cheap or left_bytes >= each.pool_bytes(text.limits.max_model_len))
-        for (each, settings), text in zip(models, texts, strict=True)
-    )
-
-
-def has_room_for_heads(models: Sequence[tuple[Footprint, EngineSettings]], limit_bytes: int) -> bool:
-    """Tell whether models that are loaded together should keep the MTP heads that nobody asked for."""
-    footprints = [footprint for footprint, _ in models]
-    if not any(each.headless for each in footprints):
-        return True
-    free_bytes = shared_budget(footprints, limit_bytes).free_bytes
-    headless_bytes = shared_budget([each.headless or each for each in footprints], limit_bytes).free_bytes
-    return free_bytes >= (1 - _UNASKED_MTP_SHARE) * headless_bytes and all(
-        free_bytes >= _asked_pages(each, settings) * each.shape.charged_page_bytes
-        for each, settings in models
-    )
-
-
-def _asked_pages(footprint: Footprint, settings: EngineSettings) -> int:
+def asked_pages(footprint: Footprint, settings: EngineSettings) -> int:
     return max(
         footprint.limits.pages_for(settings.max_model_len or 1),
         (settings.memory.kv_bytes or 0) // footprint.shape.page_bytes,
@@ -233,8 +184,8 @@ def with_useful_steps(
     usual = estimate(replace(settings, max_num_seqs=usual_seqs, max_step_tokens=None))
     limit_bytes, shape = allowed_bytes(device.limit_bytes, settings.memory), usual.shape
     free_bytes = usual.budget(limit_bytes).free_bytes
-    asked_pages = _asked_pages(usual, settings)
-    spare_bytes = min(free_bytes * _LARGER_STEPS_SHARE, free_bytes - asked_pages * shape.charged_page_bytes)
+    least_pages = asked_pages(usual, settings)
+    spare_bytes = min(free_bytes * _LARGER_STEPS_SHARE, free_bytes - least_pages * shape.charged_page_bytes)
     # The context is held still, since a shorter one would hide part of the cost.
     held = replace(settings, max_model_len=usual.limits.max_model_len)
 
@@ -267,28 +218,6 @@ def warn_if_lowered(settings: EngineSettings, limits: SchedulerConfig) -> None:
                 "%s is lowered from %d to %d: more would take memory from the KV cache for little gain.",
                 *(flag, asked, given),
             )
-
-
-def grammar_index_bytes(vocab_size: int) -> int:
-    return _INDEX_BYTES_PER_TOKEN * vocab_size
-
-
-def has_standing_index(vocab_size: int, limit_bytes: int) -> bool:
-    """Return whether the index that grammars need is built at the start, and counted in the process."""
-    return grammar_index_bytes(vocab_size) <= _STANDING_INDEX_SHARE * limit_bytes
-
-
-def grammar_room_bytes(limit_bytes: int) -> int:
-    """Return what an engine always holds for grammars. It reserves any more in the ledger."""
-    return min(max(int(_GRAMMARS_SHARE * limit_bytes), _LEAST_GRAMMARS_BYTES), _MOST_GRAMMARS_BYTES)
-
-
-def standing_grammar_bytes(vocab_size: int, settings: EngineSettings, device: DeviceInfo) -> int:
-    limit_bytes = present_limit_bytes(device.limit_bytes, settings.memory)
-    index_bytes = (
-        _KEPT_INDEX_BYTES_PER_TOKEN * vocab_size if has_standing_index(vocab_size, limit_bytes) else 0
-    )
-    return index_bytes + grammar_room_bytes(limit_bytes)
 
 
 def _estimate(

@@ -43,8 +43,8 @@ from mlxserve.sizing.footprint import (
     estimate_footprint,
     shared_budget,
     warn_if_lowered,
-    with_affordable_parts,
 )
+from mlxserve.sizing.optional_parts import with_affordable_parts
 from mlxserve.sizing.preflight import AnyHeaders, read_headers
 from mlxserve.sizing.rank_budget import RankMemory, machine_budget, rank_footprint, tightest_pages
 from mlxserve.sizing.scratch_sizes import served_context

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from mlxserve.checkpoint.text.assets import TextAssets
 from mlxserve.core.units import KIB
-from mlxserve.sizing.footprint import grammar_index_bytes
+from mlxserve.sizing.grammar_sizes import grammar_index_bytes
 
 _Result = TypeVar("_Result")
 

@@ -21,7 +21,8 @@ from mlxserve.runtime import startup
 from mlxserve.runtime.device import CpuDevice
 from mlxserve.runtime.paged import drafter
 from mlxserve.runtime.paged.factory import PagedFactory
-from mlxserve.sizing.footprint import estimate_footprint, has_room_for_heads
+from mlxserve.sizing.footprint import estimate_footprint
+from mlxserve.sizing.optional_parts import has_room_for_heads
 from tests import mtp, tiny
 from tests.runtime.support import IMPLEMENTATIONS, draft_whatever_it_costs, engine_on, generate, tokens_of
 from tests.support import third_party_data
@@ -232,7 +233,9 @@ def test_heads_that_nobody_asked_for_give_way_to_the_kv_cache_of_all_pinned_mode
 
 
 def test_a_server_leaves_out_a_head_that_the_asked_pool_has_no_room_for(originals, monkeypatch, caplog):
-    monkeypatch.setattr("mlxserve.sizing.footprint.has_room_for_heads", lambda models, limit_bytes: False)
+    monkeypatch.setattr(
+        "mlxserve.sizing.optional_parts.has_room_for_heads", lambda models, limit_bytes: False
+    )
     with caplog.at_level(logging.INFO):
         _, info, _ = startup.start_engine(EngineSettings(originals["dense"]), CpuDevice())
     assert "speculation by n-grams" in info.notes
