@@ -29,6 +29,8 @@ class LocalModel:
     variant: Variant | None = None
     is_other_format: bool = False
     """True if it is intact, but its program keeps it in a form that we do not read."""
+    manifest: Path | None = None
+    """Ollama's file that names its weights, its parameters and its system prompt."""
 
     @property
     def stem(self) -> str | None:

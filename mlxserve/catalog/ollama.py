@@ -123,7 +123,7 @@ def _read_model(store: Path, manifest: Path, name: str) -> LocalModel:
         is_other_format = isinstance(error, _OtherFormatError)
         return LocalModel(name, "ollama", "gguf", manifest, 0, str(error), is_other_format=is_other_format)
     problem = None if os.path.isfile(blob) else f"{blob} is missing. Pull the model again with Ollama."
-    return LocalModel(name, "ollama", "gguf", blob, file_bytes(blob), problem)
+    return LocalModel(name, "ollama", "gguf", blob, file_bytes(blob), problem, manifest=manifest)
 
 
 def _model_blob(store: Path, manifest: Path) -> Path:

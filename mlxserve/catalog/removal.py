@@ -15,41 +15,45 @@ def repo_of(model: LocalModel) -> RepoCache:
 
 
 def delete_model(model: LocalModel) -> None:
-    """Delete every copy of a model in its revision. Other quantisations and other revisions stay."""
+    """Delete every copy of a model in its revision. Other quantisations and other commits stay."""
     cache = repo_of(model)
+    for snapshot in cache.snapshots_with(model):
+        models = models_in(snapshot, "", "hf")
+        if same := [each for each in models if each.stem == model.stem]:
+            _delete(cache, snapshot, _files_of(same[0], snapshot), is_last=len(same) == len(models))
+
+
+def _delete(cache: RepoCache, snapshot: Path, names: list[str], is_last: bool) -> None:
+    """Delete these files, and with a snapshot's last model all else that was downloaded into it."""
+    # Scanned for each snapshot, since a blob goes only with its last link.
     info = scan_cache_dir(cache.folder.parent)
     repo = next((each for each in info.repos if each.repo_path.name == cache.folder.name), None)
     if repo is None:
         raise UserError(
             f"huggingface_hub cannot read {cache.folder}, so it is left alone. Delete it yourself."
         )
-    emptied, names = [], set()
-    for snapshot in cache.snapshots_with(model):
-        models = models_in(snapshot, "", "hf")
-        same = [each for each in models if each.stem == model.stem]
-        if len(same) == len(models):
-            emptied.append(snapshot.name)
-        elif same:
-            names |= {(snapshot.name, name) for name in _files_of(same[0], snapshot)}
-    files = [
+    files = [file for each in repo.revisions if each.commit_hash == snapshot.name for file in each.files]
+    # Where downloads are links, any other file is the user's own.
+    has_links = any(file.file_path.is_symlink() for file in files)
+    unwanted = [
         file
-        for revision in repo.revisions
-        for file in revision.files
-        if (revision.commit_hash, file.file_path.relative_to(revision.snapshot_path).as_posix()) in names
+        for file in files
+        if "/".join(file.file_path.parts[file.file_path.parts.index(snapshot.name) + 1 :]) in names
+        or (is_last and (file.file_path.is_symlink() or not has_links or file.file_name == "config.json"))
     ]
-    # Only this repository is searched for the commits, since a duplicate of it has the same ones.
-    plans = [info.delete_files(*files), replace(info, repos=frozenset([repo])).delete_revisions(*emptied)]
+    if is_whole := len(unwanted) == len(files):
+        # Only this repository is searched for the commit, since a duplicate of it has the same one.
+        plan = replace(info, repos=frozenset([repo])).delete_revisions(snapshot.name)
+    else:
+        plan = info.delete_files(*unwanted)
+    # A link that the user made may lead to a file of their own.
     folders = (cache.folder.parent.resolve(), cache.folder.resolve())
-    for plan in plans:
-        # A link that the user made may lead to a file of their own.
-        blobs = frozenset(
-            each for each in plan.blobs if any(map(each.parent.resolve().is_relative_to, folders))
-        )
-        try:
-            replace(plan, blobs=blobs).execute()
-        except OSError as error:
-            raise UserError(f"Cannot delete from {cache.folder}: {error}. Check its permissions.") from None
-    if any(cache.snapshot(commit).exists() for commit in emptied):
+    blobs = frozenset(each for each in plan.blobs if any(map(each.parent.resolve().is_relative_to, folders)))
+    try:
+        replace(plan, blobs=blobs).execute()
+    except OSError as error:
+        raise UserError(f"Cannot delete from {cache.folder}: {error}. Check its permissions.") from None
+    if is_whole and snapshot.exists():
         raise UserError(
             f"{cache.folder} could not be deleted. Check its permissions, and that it is no link."
         )

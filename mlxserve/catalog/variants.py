@@ -77,8 +77,8 @@ def _is_model(stem: str) -> bool:
 def choose_projector(names: Collection[str], model: str) -> str | None:
     """Return the mmproj file for one of the models among these files. All are relative paths.
 
-    One from another model could have the right sizes and the wrong weights. So where there are several
-    models, only a file that is named after this one is taken.
+    One from another model could have the right sizes and the wrong weights. So a file that names another
+    is never taken, and one that names none only where this model is alone.
     """
     own = _family_name(model)
     is_alone = all(_family_name(each.parts[0]) == own for each in find_variants(dict.fromkeys(names, 0)))
@@ -89,11 +89,18 @@ def choose_projector(names: Collection[str], model: str) -> str | None:
     ]
     named = [name for name in projectors if _family_name(name) == own]
 
+    # Such as mmproj-F16, mmproj-model-f16-4B, or a name that lacks only the model's suffix.
+    likely = [
+        name
+        for name in projectors
+        if own.startswith(other := _family_name(name)) or other.startswith("MODEL")
+    ]
+
     def rank(name: str) -> tuple[int, str]:
         kind = quantization_in(name)
         return _PROJECTOR_TYPES.index(kind) if kind in _PROJECTOR_TYPES else len(_PROJECTOR_TYPES), name
 
-    return min(named or (projectors if is_alone else ()), key=rank, default=None)
+    return min(named or (likely if is_alone else ()), key=rank, default=None)
 
 
 def _family_name(path: str) -> str:

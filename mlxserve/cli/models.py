@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
+import os
 import shlex
 import sys
 
 import typer
 
-from mlxserve.catalog.listing import ListedModel, answers_to, list_models
+from mlxserve.catalog.listing import ListedModel, answers_to, list_models, local_models
 from mlxserve.catalog.locate import find_downloaded
 from mlxserve.catalog.removal import delete_model, repo_of
 from mlxserve.checkpoint.mtp import is_sidecar
@@ -36,20 +37,26 @@ def pull_model(model: str) -> None:
 def remove_model(typed: str, is_confirmed: bool) -> None:
     model = find_downloaded(typed)
     names = {name.casefold() for name in (typed, *answers_to(model))}
-    # It would go on writing its prompts to the disk.
-    if loaded := next((each for each in read_ledger().entries if each.name.casefold() in names), None):
+    path = os.path.realpath(model.path)
+    # It would go on writing its prompts to the disk. An older server gives only a name.
+    users = (
+        each for each in read_ledger().entries if each.model_path == path or each.name.casefold() in names
+    )
+    if loaded := next(users, None):
         raise UserError(f"{model.name} is loaded. Run `mlxserve stop {shlex.quote(loaded.name)}` first.")
+    # Two revisions at one commit are the same files.
+    listed = " and ".join(name for name, each in local_models().items() if each.path == model.path)
     if not is_confirmed:
         if not (sys.stdin and sys.stdin.isatty()):
             raise UserError(
                 f"There is no terminal on which to ask before {model.name} is deleted. Add --yes."
             )
-        question = f"Delete {model.name} ({format_size(model.size_bytes)}) from the Hugging Face cache?"
+        question = f"Delete {listed} ({format_size(model.size_bytes)}) from the Hugging Face cache?"
         typer.confirm(printable_line(question), abort=True)
     delete_model(model)
     prompts_bytes = clear_deleted(names, repo_of(model).folder)
     prompts = f", and {format_size(prompts_bytes)} of its cached prompts" if prompts_bytes else ""
-    print(printable_line(f"Deleted {model.name} ({format_size(model.size_bytes)}){prompts}."))
+    print(printable_line(f"Deleted {listed} ({format_size(model.size_bytes)}){prompts}."))
 
 
 def print_models(as_json: bool) -> None:

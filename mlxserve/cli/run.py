@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from mlxserve.launcher.home import home_folder
 from mlxserve.launcher.progress import ProgressDisplay
 from mlxserve.launcher.settings.flags import flag_name
 from mlxserve.launcher.settings.server_config import ServerConfig, read_server_config
-from mlxserve.launcher.settings.values import Settings
+from mlxserve.launcher.settings.values import Settings, from_environment
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class _Conversation:
     prompt: str | None
     piped: PipedInput | None
 
-    def has_question(self, wait_seconds: float = 0) -> bool:
+    def has_question(self, wait_seconds: float | None = 0) -> bool:
         return self.prompt is not None or bool(self.piped and self.piped.has_question(wait_seconds))
 
     @property
@@ -60,19 +61,23 @@ def run_model(
     answers_once = conversation.has_question(_INPUT_SECONDS)
     may_ask = conversation.is_on_terminal or (conversation.piped and not conversation.piped.data.done())
     server = next((each for each in own_servers() if each.port == config.flags.port), None)
-    # Any other flag asks for a server that is set up in its own way.
+    # Any other flag asks for a server that is set up in its own way, and so does a variable for the model.
     own_flags = [*map(flag_name, sorted(given.keys() - _ATTACHED_FLAGS)), *["--config"] * bool(config_path)]
+    exported = from_environment(os.environ).keys() & config.flags.of_a_model().keys()
+    own_flags += [f"MLXSERVE_{name.upper()}" for name in sorted(exported - _ATTACHED_FLAGS)]
     if server and (answers_once or may_ask):
         key = next(iter(config.flags.api_key or ()), None)
         if not own_flags and (name := _offered_name(server, key, config)):
             state = first_state(chat, config.flags.system_prompt, config.flags.seed)
             return replace(conversation, state=state).hold(server.url, name, key)
+        # With the port taken there is nothing else to do, so a slow pipe is waited for.
+        answers_once = conversation.has_question(None)
         if own_flags and not answers_once:
             raise UserError(
                 f"Port {server.port} is in use by your server at {server.url}, to which {own_flags[0]} "
                 "cannot apply. Leave it out to use that server, or choose another port with --port."
             )
-    if answers_once and "port" not in given:  # nobody else needs to find this server
+    if answers_once and (server or "port" not in given):  # nobody else needs to find this server
         config = replace(config, flags=replace(config.flags, port=0))
     return serve.run_server(config, functools.partial(_use_own_server, conversation))
 

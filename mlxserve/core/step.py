@@ -19,12 +19,12 @@ def encoding_key(request: Request, tile: Tile) -> EncodingKey:
 
 @dataclass(frozen=True, slots=True)
 class Encoding:
-    """Takes a tile through some layers of the vision tower. A runner works on one tile at a time."""
+    """Takes a tile through a part of the vision tower. A runner works on one tile at a time."""
 
     key: EncodingKey
     tile: Tile
-    layers: range
-    """After the tower's last layer, the runner keeps the output until the key is evicted."""
+    blocks: range
+    """They count through all layers. After the last, the runner keeps the output until the key is evicted."""
 
 
 @dataclass(frozen=True, slots=True)

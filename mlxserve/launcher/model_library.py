@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from mlxserve import system
@@ -39,11 +40,12 @@ class ModelLibrary:
         seen: dict[str, tuple[object, PreparedModel | str]] = {}
         has_read = False
         for name, model in found.items():
-            version = (model, _modified_ns(model), flags.of_a_model())
+            head = next(filter(None, map(cached_head, aliases_of(model))), None) if flags.wants_mtp else None
+            version = (model, head, _modified_ns(model), flags.of_a_model())
             old_version, outcome = self._seen.get(name, (None, ""))
             if version != old_version:
                 previous = outcome if isinstance(outcome, PreparedModel) else None
-                outcome, has_read = self._prepare(name, model, flags, previous), True
+                outcome, has_read = self._prepare(name, model, head, flags, previous), True
             seen[name] = version, outcome
         self._seen = seen
         if has_read:
@@ -57,11 +59,15 @@ class ModelLibrary:
         return LibraryScan(list(models.values()), problems)
 
     def _prepare(
-        self, name: str, model: LocalModel, flags: ServerFlags, previous: PreparedModel | None
+        self,
+        name: str,
+        model: LocalModel,
+        head: Path | None,
+        flags: ServerFlags,
+        previous: PreparedModel | None,
     ) -> PreparedModel | str:
         if model.problem:
             return model.problem
-        head = next(filter(None, map(cached_head, aliases_of(model))), None) if flags.wants_mtp else None
         try:
             settings = replace(flags.engine_settings(model.path), mtp_head_path=head)
             files = ModelFiles(ModelEntry(name, name, flags, flags.idle_seconds), settings)
@@ -79,6 +85,7 @@ def _modified_ns(model: LocalModel) -> int:
     try:
         paths = [model.path, *model.path.iterdir()] if model.path.is_dir() else [model.path]
         paths += [model.path.parent] if model.variant else []  # an mmproj file may come later
+        paths += [model.manifest] if model.manifest else []
         return max(path.lstat().st_mtime_ns for path in paths)
     except OSError:
         return 0

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -63,6 +64,17 @@ class PreparedModel:
         return facts(entry) == facts(self.entry) and _read_template(entry.flags) == self.template
 
 
+def on_absent_disks(entries: Sequence[ModelEntry]) -> dict[str, str]:
+    """Say, by name, which on-demand models lack even the folder above them. They must not stop the others."""
+    return {
+        name: f"{path.parent} is missing. Connect its disk, or mend the path."
+        for entry in entries
+        if entry.idle_seconds is not None and (len(entries) > 1 or entry.flags.library)
+        if (path := Path(os.path.expanduser(entry.model))).is_absolute() and not os.path.isdir(path.parent)
+        for name in (entry.name, *entry.aliases)
+    }
+
+
 def prepare_models(
     entries: Sequence[ModelEntry],
     share: FrontShare,
@@ -73,6 +85,11 @@ def prepare_models(
 
     A server that is `running` these models, by name, keeps what has not changed of each.
     """
+    is_alone = len(entries) == 1 and not entries[0].flags.library
+    absent = on_absent_disks(entries)
+    for name, problem in absent.items():
+        logger.warning("%s is not offered for now: %s", name, problem)
+    entries = [entry for entry in entries if entry.name not in absent]
     kept = {e.name: old for e in entries if running and (old := running.get(e.name)) and old.is_made_from(e)}
     settings = {entry.name: _engine_settings(entry, progress) for entry in entries if entry.name not in kept}
     prepared = []
@@ -82,7 +99,6 @@ def prepare_models(
             continue
         files = ModelFiles(entry, settings[entry.name])
         files.check()
-        is_alone = len(entries) == 1 and not entry.flags.library
         previous = running.get(entry.name) if running else None
         prepared.append(assemble(files, share, previous, is_alone=is_alone, joins_late=running is not None))
     return prepared

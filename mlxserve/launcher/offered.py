@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import aclosing
 from typing import Any
@@ -42,6 +42,8 @@ class OfferedModels:
         self._library = self._new_library()
         self.registry = ModelRegistry([each.model for each in named])
         self.registry.library = self if flags.library else None
+        self.absent: Mapping[str, str] = {}
+        """Why each model of the config that is not among the named ones cannot run."""
         self.after_retiring: Callable[[], None] = lambda: None
         self._found = LibraryScan([], {})
         self._offered: list[PreparedModel] = []
@@ -141,7 +143,7 @@ class OfferedModels:
         for each in self._offered:
             if each.supervisor not in self._running:
                 self._start(each.supervisor, lambda: None)
-        self.registry.replace([each.model for each in self._offered], found.problems)
+        self.registry.replace([each.model for each in self._offered], {**found.problems, **self.absent})
         for each in set(before).difference(self._offered):
             each.model.is_retired = True
             self._spawn(self._retire(each))

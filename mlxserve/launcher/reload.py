@@ -4,17 +4,19 @@ import logging
 import os
 import signal
 import threading
+from collections.abc import Sequence
 from dataclasses import replace
 
 from mlxserve.core.errors import UserError
 from mlxserve.launcher.front_share import FrontShare
-from mlxserve.launcher.models import prepare_models
+from mlxserve.launcher.models import PreparedModel, on_absent_disks, prepare_models
 from mlxserve.launcher.server_thread import ServerThread
-from mlxserve.launcher.settings.flags import Scope, flag_name, flags_in
-from mlxserve.launcher.settings.server_config import ServerConfig
+from mlxserve.launcher.settings.flags import Scope, ServerFlags, flag_name, flags_in
+from mlxserve.launcher.settings.server_config import ModelEntry, ServerConfig
 
 logger = logging.getLogger(__name__)
 
+_DISK_CHECK_SECONDS = 2
 _FIXED_FLAGS = sorted(flags_in(Scope.SERVER, Scope.LISTENER) - {"api_key", "library", "allow_pull"})
 
 
@@ -28,14 +30,21 @@ class Reloader:
         self._terminals = [] if is_detached else list(filter(os.isatty, range(3)))
         signal.signal(signal.SIGHUP, self._on_signal)
 
-    def start(self, config: ServerConfig, server: ServerThread, share: FrontShare) -> None:
-        """`config` has the models that the server began with."""
+    def start(
+        self, config: ServerConfig, entries: Sequence[ModelEntry], server: ServerThread, share: FrontShare
+    ) -> None:
+        """`entries` are the config's models, or else the default that `run` chose."""
+        running = _RunningConfig(config, entries, server, share)
 
         def work() -> None:
-            while self._wanted.wait():
-                self._wanted.clear()
+            while True:
+                is_wanted = self._wanted.wait(_DISK_CHECK_SECONDS if running.absent else None)
                 try:
-                    _reload(config, server, share)
+                    if is_wanted:
+                        self._wanted.clear()
+                        running.reread()
+                    else:
+                        running.look_for_disks()
                 except UserError as error:
                     logger.error("The config file is refused, and nothing has changed. %s", error)
                 except Exception:
@@ -51,28 +60,52 @@ class Reloader:
             signal.raise_signal(signal.SIGTERM)
 
 
-def _reload(first: ServerConfig, server: ServerThread, share: FrontShare) -> None:
-    if first.reread is None:
-        logger.info("SIGHUP changes nothing, since the server was started without --config.")
-        return
-    config, fixed = first.reread(), {name: getattr(first.flags, name) for name in _FIXED_FLAGS}
-    if server.has_keys and not config.flags.api_key:
-        raise UserError("It has no key, which would leave the server open. If you want that, restart it.")
-    # `run` chose its model itself if the file had none.
-    entries = config.models or (() if config.flags.library else first.models)
-    models = prepare_models(
-        [replace(each, flags=replace(each.flags, **fixed)) for each in entries],
-        share,
-        lambda progress: None,
-        running={each.entry.name: each for each in server.named_models},
-    )
-    server.reconfigure(models, replace(config.flags, **fixed), config.flags.api_key or ())
-    for warning in config.warnings:
-        logger.warning("%s", warning)
-    if changed := [flag_name(name) for name, value in fixed.items() if getattr(config.flags, name) != value]:
-        logger.warning("Only a restart changes %s.", ", ".join(changed))
-    logger.info(
-        "The config file was read again: %d named model(s), %d key(s).",
-        len(models),
-        len(config.flags.api_key or ()),
-    )
+class _RunningConfig:
+    """Holds the config that a server obeys, and replaces it."""
+
+    def __init__(
+        self, config: ServerConfig, entries: Sequence[ModelEntry], server: ServerThread, share: FrontShare
+    ) -> None:
+        self._first, self._server, self._share = config, server, share
+        self._fixed = {name: getattr(config.flags, name) for name in _FIXED_FLAGS}
+        self._default = () if config.models else entries
+        self._entries, self._flags = entries, config.flags
+        self.absent = on_absent_disks(entries)
+
+    def reread(self) -> None:
+        if self._first.reread is None:
+            logger.info("SIGHUP changes nothing, since the server was started without --config.")
+            return
+        config = self._first.reread()
+        if self._server.has_keys and not config.flags.api_key:
+            raise UserError("It has no key, which would leave the server open. If you want that, restart it.")
+        entries = [replace(e, flags=replace(e.flags, **self._fixed)) for e in config.models or self._default]
+        if not (entries or config.flags.library):
+            raise UserError("It names no model. Add one, or library = true.")
+        self._apply(entries, replace(config.flags, **self._fixed))
+        for warning in config.warnings:
+            logger.warning("%s", warning)
+        changed = [name for name, value in self._fixed.items() if getattr(config.flags, name) != value]
+        if changed:
+            logger.warning("Only a restart changes %s.", ", ".join(map(flag_name, changed)))
+        keys = config.flags.api_key or ()
+        logger.info("The config file was read again: %d named model(s), %d key(s).", len(entries), len(keys))
+
+    def look_for_disks(self) -> None:
+        if (absent := on_absent_disks(self._entries)) != self.absent:
+            self.absent = absent  # so that a model that fails is tried only once
+            self._apply(self._entries, self._flags)
+
+    def _apply(self, entries: Sequence[ModelEntry], flags: ServerFlags) -> None:
+        """Some faults show only when an engine loads. The old models then come back."""
+        models = self._prepared(entries)
+        try:
+            self._server.reconfigure(models, flags, absent := on_absent_disks(entries))
+        except UserError:
+            self._server.reconfigure(self._prepared(self._entries), self._flags, self.absent)
+            raise
+        self._entries, self._flags, self.absent = entries, flags, absent
+
+    def _prepared(self, entries: Sequence[ModelEntry]) -> list[PreparedModel]:
+        running = {each.entry.name: each for each in self._server.named_models}
+        return prepare_models(entries, self._share, lambda progress: None, running)

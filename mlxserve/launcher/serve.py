@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,7 +19,7 @@ from mlxserve.launcher import logs
 from mlxserve.launcher.front_share import FrontShare
 from mlxserve.launcher.home import home_folder, note_log_path, usual_log_path
 from mlxserve.launcher.http_server import access_to, listen, local_url, raise_open_file_limit
-from mlxserve.launcher.models import prepare_models
+from mlxserve.launcher.models import on_absent_disks, prepare_models
 from mlxserve.launcher.progress import ProgressDisplay
 from mlxserve.launcher.reload import Reloader
 from mlxserve.launcher.retention import sweeping
@@ -83,7 +83,8 @@ def _serve(config: ServerConfig, chat: Chat | None) -> int:
     reloader = Reloader()
     with contextlib.ExitStack() as cleanup:
         listener = cleanup.enter_context(listen(flags.host, flags.port))
-        note_log_path(home_folder(), log_path)
+        if chat is None or flags.port:  # or it is only there for one answer
+            note_log_path(home_folder(), log_path)
         cleanup.enter_context(sweeping(home_folder()))
         url, access = local_url(listener), access_to(listener, flags)
         share = cleanup.enter_context(FrontShare(home_folder(), url, flags.memory()))
@@ -91,11 +92,13 @@ def _serve(config: ServerConfig, chat: Chat | None) -> int:
             needs_default = not config.models and (chat is not None or not flags.library)
             entries = named_models([_choose_default(flags)], flags) if needs_default else config.models
             prepared = prepare_models(entries, share, progress)
-            server = ServerThread(prepared, flags, share, listener, access, progress)
+            server = ServerThread(
+                prepared, flags, share, listener, access, progress, on_absent_disks(entries)
+            )
             cleanup.callback(server.stop)
             server.wait_until_ready()
         with contextlib.suppress(KeyboardInterrupt), _draining_at_sigterm(server, flags.shutdown_timeout):
-            reloader.start(replace(config, models=entries), server, share)
+            reloader.start(config, entries, server, share)
             infos = {each.entry.name: (each.supervisor.info, each.model.defaults) for each in prepared}
             summary = startup_summary(infos, url, flags.idle_seconds if flags.library else None)
             logs.flush()

@@ -3,7 +3,8 @@
 import asyncio
 import socket
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ import uvicorn
 from starlette.applications import Starlette
 
 from mlxserve import system
+from mlxserve.core.errors import EngineUnavailableError, UserError
 from mlxserve.core.settings import exit_grace_seconds
 from mlxserve.core.units import MIB
 from mlxserve.core.wire import Progress
@@ -41,8 +43,10 @@ class ServerThread:
         listener: socket.socket,
         access: Access,
         on_progress: Callable[[Progress], None],
+        absent: Mapping[str, str],
     ) -> None:
         self._offered = OfferedModels(models, flags, share, on_progress)
+        self._offered.absent = absent
         self._app = create_app(self._offered.registry, share.snapshot, access, RequestMemory(share.room))
         self._listener = listener
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -72,15 +76,30 @@ class ServerThread:
     def named_models(self) -> Sequence[PreparedModel]:
         return self._offered.named
 
-    def reconfigure(self, models: Sequence[PreparedModel], flags: ServerFlags, keys: Sequence[str]) -> None:
-        """Switch to these models and keys in one step. Open requests finish as they began."""
+    def reconfigure(
+        self, models: Sequence[PreparedModel], flags: ServerFlags, absent: Mapping[str, str]
+    ) -> None:
+        """Switch to these models and keys in one step. Open requests finish as they began.
+
+        Raises UserError, after the switch, if a new pinned model cannot load.
+        """
 
         async def switch() -> None:
-            self._app.state.access = replace(self._app.state.access, api_keys=tuple(keys))
+            running = {each.supervisor for each in self._offered.named}
+            self._app.state.access = replace(self._app.state.access, api_keys=tuple(flags.api_key or ()))
+            self._offered.absent = absent
             await self._offered.reconfigure(models, flags)
+            try:
+                for each in models:
+                    if not (each.supervisor.on_demand or each.supervisor in running):
+                        await each.supervisor.load(time.time())
+            except EngineUnavailableError as error:
+                raise UserError(str(error)) from None
 
         assert self._loop is not None
-        self.wait_for_failure(asyncio.run_coroutine_threadsafe(switch(), self._loop))
+        self.wait_for_failure(switched := asyncio.run_coroutine_threadsafe(switch(), self._loop))
+        if switched.done():
+            switched.result()
 
     def drain(self, seconds: float) -> None:
         """Refuses new requests, and waits until the open ones have ended or the time is up."""

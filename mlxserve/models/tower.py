@@ -1,10 +1,10 @@
-"""Runs the vision tower of every family on one tile, a layer at a time.
+"""Runs the vision tower of every family on one tile, a block of one layer at a time.
 
 The patches of one token follow each other, so that merging them is only a reshape.
 """
 
-from collections.abc import Callable, Iterator
-from typing import TypeAlias
+import itertools
+from collections.abc import Iterator
 
 import mlx.core as mx
 import numpy as np
@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 
 from mlxserve.checkpoint.layer_spec import GELU, RopeConfig
 from mlxserve.checkpoint.vision.config import CHANNELS, TowerConfig
+from mlxserve.core.scheduler.config import tower_blocks
 from mlxserve.models import rope
 from mlxserve.models.parameters import TowerParameters
 from mlxserve.ops.base import FullAttention, Ops, Tensor
-
-Attend: TypeAlias = Callable[[Tensor], Tensor]
 
 
 class PreNormLayer:
@@ -34,9 +33,11 @@ class PreNormLayer:
         self.up = parameters.linear(hidden, {f"{name}.ffn_up": config.width})
         self.down = parameters.linear(config.width, {f"{name}.ffn_down": hidden})
 
-    def __call__(self, ops: Ops, x: Tensor, attend: Attend) -> Tensor:
-        normed = ops.layer_norm(x, *self.attention_norm, self.eps)
-        x = ops.linear(attend(ops.linear(normed, self.qkv)), self.out, x)
+    def before_attention(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.linear(ops.layer_norm(x, *self.attention_norm, self.eps), self.qkv)
+
+    def after_attention(self, ops: Ops, x: Tensor, attended: Tensor) -> Tensor:
+        x = ops.linear(attended, self.out, x)
         inner = ops.linear(ops.layer_norm(x, *self.mlp_norm, self.eps), self.up)
         return ops.linear(ops.gelu(inner, is_exact=False), self.down, x)
 
@@ -72,15 +73,15 @@ class SandwichLayer:
         )
         self.down = ClippedLinear(parameters, f"{name}.ffn_down", width, hidden)
 
-    def __call__(self, ops: Ops, x: Tensor, attend: Attend) -> Tensor:
-        attention_norm, attention_output_norm, mlp_norm, mlp_output_norm = self.norms
-        attended = attend(self._heads(ops, ops.rms_norm(x, attention_norm, self.eps)))
+    def after_attention(self, ops: Ops, x: Tensor, attended: Tensor) -> Tensor:
+        _, attention_output_norm, mlp_norm, mlp_output_norm = self.norms
         x = ops.add_norm(self.out(ops, attended), attention_output_norm, self.eps, x)
         normed = ops.rms_norm(x, mlp_norm, self.eps)
         inner = ops.swiglu(self.gate(ops, normed), GELU, self.up(ops, normed))
         return ops.add_norm(self.down(ops, inner), mlp_output_norm, self.eps, x)
 
-    def _heads(self, ops: Ops, x: Tensor) -> Tensor:
+    def before_attention(self, ops: Ops, x: Tensor) -> Tensor:
+        x = ops.rms_norm(x, self.norms[0], self.eps)
         q, k, v = (
             ops.rms_norm(linear(ops, x).reshape(-1, self.head_size), norm, self.eps)
             for linear, norm in zip(self.qkv, self.head_norms, strict=True)
@@ -163,7 +164,7 @@ class Tower:
         self.projector = Projector(config, parameters, ops)
 
     def encode(self, pixels: NDArray[np.uint8]) -> Iterator[list[Tensor]]:
-        """Take a [height, width, RGB] tile through one layer for each item, which lists what must be kept.
+        """Take a [height, width, RGB] tile through one block for each item, which lists what must be kept.
 
         The last item is the decoder's `ImageRows.values` alone.
         """
@@ -175,10 +176,24 @@ class Tower:
         spec = FullAttention(config.heads, config.head_size, scale)
         attend = ops.full_attention(spec, [len(x)], self._angles(rows, columns))
         deepstack: list[Tensor] = []
+        count = tower_blocks(len(x))
+        blocks = [
+            slice(*ends) for ends in itertools.pairwise(len(x) * at // count for at in range(count + 1))
+        ]
         for index, layer in enumerate(self.layers):
             if index:
                 yield [x, *deepstack]
-            x = layer(ops, x, attend)
+            if count == 1:
+                x = layer.after_attention(ops, x, attend(layer.before_attention(ops, x)))
+            else:
+                outputs: list[Tensor] = []
+                attended = attend.in_blocks(layer.before_attention(ops, x), blocks)
+                for block in blocks:
+                    if outputs:
+                        yield outputs[-1:]
+                    outputs.append(layer.after_attention(ops, x[block], next(attended)))
+                x = ops.xp.concatenate(outputs)
+                del outputs, attended
             if index in self.deepstack:
                 norm, mlp = self.deepstack[index]
                 deepstack.append(mlp(ops, ops.layer_norm(x.reshape(-1, mlp.size), *norm, config.eps)))

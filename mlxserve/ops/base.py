@@ -7,7 +7,7 @@ them, so mypy checks every back end with its own. A model runs on any back end, 
 those types are opaque. `as_ops` leads from the one to the other.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import ModuleType
@@ -300,6 +300,15 @@ class ExpertWeights(Generic[LinearT]):
     activation: Activation = SILU
 
 
+class Attend(Protocol[TensorT]):
+    """Runs attention without a causal mask, in any layer of one batch."""
+
+    def __call__(self, qkv: TensorT) -> TensorT: ...
+
+    def in_blocks(self, qkv: TensorT, blocks: Sequence[slice]) -> Iterator[TensorT]:
+        """The same for one sequence, a block of rows at a time, so that other work can run in between."""
+
+
 class TypedOps(Protocol[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]):
     """Lists what a back end implements, in terms of its own types."""
 
@@ -357,7 +366,7 @@ class TypedOps(Protocol[TensorT, LinearT, CacheT, StatesT, PlanT, RoutingT]):
 
     def full_attention(
         self, spec: FullAttention, lengths: Sequence[int], angles: NDArray[np.float32] | None = None
-    ) -> Callable[[TensorT], TensorT]:
+    ) -> "Attend[TensorT]":
         """A function of each layer's `qkv`, for sequences of these lengths that follow each other in it.
 
         RoPE turns elements i and i + head_size / 2 of a row's heads by angles[row, i]. It may overwrite qkv.

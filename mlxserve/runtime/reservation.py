@@ -41,6 +41,7 @@ class MemoryReservation:
             server_pid=os.getppid() if server_pid is None else server_pid,
             name=sharing.name,
             is_engine=True,
+            model_path=os.path.realpath(settings.model_path),
             limit_bytes=limit_bytes,
             since=sharing.needed_since or time.time(),
             unloadable=sharing.unloadable,

@@ -8,9 +8,8 @@ from typing import TypeVar
 
 from starlette.requests import Request
 
-from mlxserve.core.errors import RequestFailedError
+from mlxserve.core.errors import EngineUnavailableError, RequestFailedError
 from mlxserve.core.request import Output
-from mlxserve.server.images.reading import NO_TOWER, unreadable_image
 from mlxserve.server.job import Job, stamped
 from mlxserve.server.job_memory import JobMemory
 from mlxserve.server.memory import RequestMemory, reservation_of
@@ -70,7 +69,8 @@ class Generation:
             await JobMemory(self._reservation, self.job, self._parsed_bytes).reserve_queue()
         info = await self.model.engine.describe(self._arrived_at)
         if self.job.requests[0].tiles and not info.images:
-            raise unreadable_image("messages", NO_TOWER)
+            # Now that this is known, a repeat is treated as any text model treats images.
+            raise EngineUnavailableError("The model has loaded without its vision tower. Send this again.")
         job = self.job = self.job.within(info.max_model_len)
         memory = JobMemory(self._reservation, job, self._parsed_bytes)
         await memory.reserve()

@@ -47,7 +47,8 @@ class Job:
         for request in self.requests:
             if (room_tokens := max_model_len - len(request.prompt)) < 1:
                 param = "messages" if self.marks else "prompt"
-                raise PromptTooLongError(str(len(request.prompt)), max_model_len, param)
+                image_tokens = sum(tile.tokens for tile in request.tiles)
+                raise PromptTooLongError(str(len(request.prompt)), max_model_len, param, image_tokens)
             most_tokens = min(request.max_tokens, room_tokens)
             requests.append(
                 replace(request, max_tokens=most_tokens, min_tokens=min(request.min_tokens, most_tokens))

@@ -51,6 +51,10 @@ class ModelRegistry:
     def __len__(self) -> int:
         return len(self._models)
 
+    @property
+    def has_problems(self) -> bool:
+        return bool(self._problems)
+
     def replace(self, models: Sequence[ServedModel], problems: Mapping[str, str]) -> None:
         """`problems` says, by name, why models on this disk are not among them."""
         self._models = tuple(models)
@@ -103,7 +107,7 @@ async def addressed(request: Request, *, exact_name: bool = False) -> AsyncItera
     """
     registry = registry_of(request)
     async with read_body(request) as body:
-        needs_name = exact_name or len(registry) != 1 or registry.library
+        needs_name = exact_name or len(registry) != 1 or registry.library or registry.has_problems
         yield claim(request, await registry.find(await body.model_name() if needs_name else None)), body
 
 

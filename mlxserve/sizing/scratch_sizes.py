@@ -31,7 +31,7 @@ LAYERS_IN_FLIGHT = 4
 FUSED_HEAD_SIZES, SHORT_SPAN_TOKENS = (64, 72, 80, 96, 128), 8
 _LEAST_WINDOW_BLOCK_TOKENS = 256
 # Of what the weights leave. At the least, a chunk still has 128 tokens at a depth of 65,536.
-_SCORES_SHARE, _LEAST_CHUNK_PAIRS = 1 / 8, 2**23
+_SCORES_SHARE, LEAST_CHUNK_PAIRS = 1 / 8, 2**23
 # Each of the CPU kernels' threads keeps a partial result, a head and a cache line, for 3 queries in 4 keys.
 _CPU_PARTIALS_PER_KEY, _CACHE_LINE_FLOATS, _USUAL_THREADS = 0.75, 16, 8
 
@@ -172,7 +172,7 @@ def with_affordable_scores(
     pair_bytes = _gathers(config, element_bytes, is_gpu=True, int8_kv=False, pairs=1).fixed_bytes
     if not pair_bytes:
         return limits
-    affordable = max(int(free_bytes * _SCORES_SHARE) // pair_bytes, _LEAST_CHUNK_PAIRS)
+    affordable = max(int(free_bytes * _SCORES_SHARE) // pair_bytes, LEAST_CHUNK_PAIRS)
     return replace(limits, max_chunk_pairs=min(limits.max_chunk_pairs, affordable))
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from mlxserve.checkpoint.layer_spec import FLOAT32_BYTES
 from mlxserve.checkpoint.vision.config import CHANNELS, TowerCheckpoint, TowerConfig
-from mlxserve.core.scheduler.config import TowerLimits
+from mlxserve.core.scheduler.config import TOWER_BLOCK_PATCHES, TowerLimits
 from mlxserve.sizing.scratch_sizes import FUSED_HEAD_SIZES
 from mlxserve.sizing.weight_sizes import Loading, Stored, loaded_bytes
 
@@ -35,13 +35,13 @@ def tower_sizes(tower: TowerCheckpoint, loading: Loading, is_gpu: bool, step_tok
     # The pixels come as bytes, and are then normalised.
     layer_bytes += patches * config.patch_pixels**2 * CHANNELS * (2 + 2 * FLOAT32_BYTES)
     if not on_kernels and not (is_gpu and config.head_size in FUSED_HEAD_SIZES):
-        layer_bytes += 2 * config.heads * patches**2 * element_bytes
+        layer_bytes += 2 * config.heads * patches * min(patches, TOWER_BLOCK_PATCHES) * element_bytes
     cache_tokens = max(2 * tile_tokens, _LEAST_CACHE_TOKENS)
     # A step copies its rows of the encodings, and spreads those of the deepstack over all its rows.
     held_bytes = (cache_tokens + tile_tokens + 2 * step_tokens) * config.encoding_size * element_bytes
-    # The CPU kernels keep their keys and values from layer to layer.
+    # Between two blocks there are a layer's input, output, queries, keys and values. CPU kernels pad heads.
     held_bytes += patches * (
-        (4 if on_kernels else 1) * hidden * element_bytes + 2 * config.head_size * FLOAT32_BYTES
+        (6 if on_kernels else 5) * hidden * element_bytes + 2 * config.head_size * FLOAT32_BYTES
     )
     stored = _described_tensors(config)
     if tower.tensors is not None:
@@ -56,6 +56,7 @@ def tower_sizes(tower: TowerCheckpoint, loading: Loading, is_gpu: bool, step_tok
             cache_tokens,
             even_tokens=max((2 * hidden + config.width) // config.merge**2, 1),
             whole_tiles=config.sees_ahead != "never",
+            token_patches=config.merge**2,
         ),
     )
 

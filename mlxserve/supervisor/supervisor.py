@@ -102,7 +102,7 @@ class Supervisor:
         self._joins_late = joins_late
         self._outage = None if self.on_demand or joins_late else "The model is still loading."
         self._idle_seconds = self._timeouts.idle_seconds
-        self._was_unloaded = False
+        self._was_unloaded = self._is_unloading = False
         self._holds_until = 0.0
         """Until then, requests wait for an outage to end."""
         self._last_exit: ExitCause | None = None
@@ -140,7 +140,7 @@ class Supervisor:
         return bool(self._requests)
 
     def keep_for(self, seconds: float) -> None:
-        if self.on_demand and self.state == "ready":
+        if self.on_demand and self.state == "ready" and not self._is_unloading:
             self._idle_seconds = seconds
 
     def set_pinned_siblings(self, siblings: tuple[EngineSettings, ...]) -> None:
@@ -212,7 +212,7 @@ class Supervisor:
 
     async def unload(self) -> bool:
         if self._requests or self.state == "loading":
-            self._idle_seconds = 0
+            self._idle_seconds, self._is_unloading = 0, True
             return False
         if self.state == "ready":
             await self._end_engine("on request")
@@ -467,7 +467,7 @@ class Supervisor:
 
     def _note_unloaded(self, reason: str) -> None:
         self.state, self._last_exit, self._was_unloaded = "unloaded", None, True
-        self._idle_seconds = self._timeouts.idle_seconds
+        self._idle_seconds, self._is_unloading = self._timeouts.idle_seconds, False
         self._log(logging.INFO, f"Unloaded {reason}.")
 
     def _note_outage(self, reason: str) -> None:
@@ -486,6 +486,7 @@ class Supervisor:
         self._requests.fail_all(message)
         self._passed_by.clear()
         self.state, self._holds_until = "failed", 0
+        self._idle_seconds, self._is_unloading = self._timeouts.idle_seconds, False
         self._outage = None if self.on_demand else f"{message} The server keeps trying."
 
     def _handle_crash(self, crash: ExitCause, last_output: str) -> None:

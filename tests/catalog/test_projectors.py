@@ -17,6 +17,9 @@ from tests.support import third_party_data
         ("m-Q4_K_M other-Q4_K_M mmproj-other-f16 mmproj-m-Q8_0", "mmproj-m-Q8_0"),
         ("m.Q4_K_M other.Q4_K_M m.mmproj-f16", "m.mmproj-f16"),
         ("m-Q4_K_M other-Q4_K_M mmproj-F16 mmproj-other-F16", None),
+        ("Qwen3-VL-8B-Q4_K_M mmproj-Qwen3.5-9B-F16", None),
+        ("gemma-3-4b-it-qat-Q4_0 mmproj-gemma-3-4b-it-f16", "mmproj-gemma-3-4b-it-f16"),
+        ("gemma-3-4b-it-q4_0 mmproj-model-f16-4B", "mmproj-model-f16-4B"),
         ("m-Q4_K_M ._mmproj-F16", None),
     ],
 )

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from tests import to_gguf
-from tests.catalog.support import add_to_ollama
+from tests.catalog.support import add_to_ollama, ollama_layer
 from tests.mock_hub import mock_hub
 from tests.product.support import refusal, run_command, running
 from tests.tiny_vision import picture
@@ -112,6 +112,41 @@ def test_a_missing_disk_costs_only_its_own_models(library):
     )
 
 
+def test_a_changed_modelfile_is_noticed(library):
+    store = library.folder / "ollama"
+    system = ollama_layer(store, b"Be brief.", "application/vnd.ollama.image.system")
+    manifest = store / "manifests/registry.ollama.ai/library/mine/latest"
+    values = json.loads(manifest.read_bytes())
+    manifest.write_text(json.dumps(values | {"layers": [*values["layers"], system]}))
+    states(library)
+    assert httpx.post(f"{library.url}/api/show", json={"model": "mine"}).json()["system"] == "Be brief."
+
+
+def test_run_does_not_attach_without_the_adapter_that_a_variable_names(library):
+    environment = library.environment | {"MLXSERVE_ADAPTER_PATH": str(library.folder / "absent")}
+    result = run_command(
+        library.folder, "run", "mine", "Hi", *library.port, environment=environment, input=""
+    )
+    assert (result.returncode, "--adapter-path" in result.stderr) == (1, True)
+
+
+def test_a_configured_model_waits_for_its_disk_and_stop_outlasts_keep_alive(tmp_path, tiny_qwen3):
+    paths = {"here": tiny_qwen3, "away": tmp_path / "disk" / "model"}
+    tables = (f'[models.{name}]\nmodel = "{path}"\nload = "on-demand"\n' for name, path in paths.items())
+    (config := tmp_path / "config.toml").write_text("version = 1\n" + "".join(tables))
+    with running(tmp_path, "serve", "--config", config) as server:
+        with pytest.raises(openai.NotFoundError, match="Connect its disk"):
+            server.client.chat.completions.create(model="away", messages=HELLO)
+        shutil.copytree(tiny_qwen3, tmp_path / "coming" / "model").parent.rename(tmp_path / "disk")
+        wait_for(lambda: "away" in states(server), "the disk")
+        body = {"model": "away", "prompt": "a", "keep_alive": -1, "max_tokens": 1900, "ignore_eos": True}
+        with httpx.stream("POST", f"{server.url}/api/generate", json=body, timeout=60) as stream:
+            next(lines := stream.iter_lines())
+            assert httpx.post(f"{server.url}/models/unload", json={"model": "away"}).is_success
+            assert json.loads(list(lines)[-1])["eval_count"] == 1900
+        wait_for(lambda: states(server)["away"] == "unloaded", "the unloading")
+
+
 def test_sighup_changes_keys_and_models_and_lets_open_requests_finish(tmp_path, tiny_qwen3):
     config = tmp_path / "config.toml"
 
@@ -133,6 +168,11 @@ def test_sighup_changes_keys_and_models_and_lets_open_requests_finish(tmp_path, 
 
         config.write_text("version = [")
         reload("nothing has changed")
+        config.write_text('version = 1\n[keys]\nann = "old-key"')
+        reload("It names no model")
+        write("new-key", "first", 'max-model-len = "32k"')  # which only the engine can refuse
+        reload("nothing has changed. first could not be loaded")
+        assert httpx.get(f"{server.url}/health").status_code == 200
         long = pool.submit(post, "old-key", "first", max_tokens=1900, ignore_eos=True)
         status = {"url": f"{server.url}/status", "headers": {"Authorization": "Bearer old-key"}}
         wait_for(lambda: httpx.get(**status).json()["requests"]["open"], "the request")

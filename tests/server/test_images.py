@@ -1,6 +1,7 @@
 """Images in every API, as far as the engine: their formats, their limits and their place in the prompt."""
 
 import base64
+import io
 import random
 import struct
 import zlib
@@ -10,7 +11,7 @@ import numpy as np
 import ollama
 import pytest
 import transformers
-from PIL import Image
+from PIL import Image, ImageOps
 
 from mlxserve.checkpoint.fields import Fields
 from mlxserve.checkpoint.vision import families
@@ -19,6 +20,7 @@ from mlxserve.core.sequence import Sequence
 from mlxserve.server.images import decoding, reading
 from mlxserve.server.images.tiling import image_pieces
 from mlxserve.text.codec import TextCodec
+from mlxserve.text.prompt.pieces import ByteCache
 from tests.server import agents
 from tests.server.support import INFO, MODEL, serve
 from tests.text.support import qwen_assets, template
@@ -222,6 +224,35 @@ def test_files_as_people_have_them(api, write, top, bottom):
         np.testing.assert_allclose(
             pixels[row, 160], Image.new("RGB", (1, 1), colour).getpixel((0, 0)), atol=3
         )
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_turned_as_pillow_does_despite_a_mistyped_tag(orientation):
+    def jpeg(tags):
+        exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + b"".join(tags) + bytes(4)
+        picture(0, 64, 32).save(file := io.BytesIO(), "JPEG", exif=exif)
+        return file
+
+    turn, resolution = (
+        struct.pack("<HHII", 0x112, 3, 1, orientation),
+        struct.pack("<HHI4s", 0x11A, 2, 3, b"72"),
+    )
+    expected = ImageOps.exif_transpose(Image.open(jpeg([turn])))
+    decoded = decoding.decode_image(base64.b64encode(jpeg([turn, resolution]).getvalue()).decode())
+    assert (decoded.size, decoded.tobytes()) == (expected.size, expected.tobytes())
+
+
+def test_only_the_transparent_value_of_16_bits_becomes_white():
+    Image.fromarray(np.array([[128, 32896]], np.uint16)).save(file := io.BytesIO(), "PNG", transparency=128)
+    decoded = decoding.decode_image(base64.b64encode(file.getvalue()).decode())
+    assert np.array(decoded)[0, :, 0].tolist() == [255, 128]
+
+
+def test_a_history_that_overflows_the_cache_keeps_its_first_images():
+    cache = ByteCache(limit_bytes=2900)
+    for number in range(4):
+        cache.put(bytes([number]), bytes(1000), spared=[1000] * number)
+    assert [cache.get(bytes([number])) is not None for number in range(4)] == [True, True, False, False]
 
 
 def test_a_5k_screenshot_is_shrunk_and_travels_small(api):

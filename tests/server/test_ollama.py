@@ -145,3 +145,16 @@ def test_a_request_that_ends_within_its_prefill_has_that_time_as_prefill(qwen):
         assert requests()["oldest"][0]["prefilled_tokens"] == 4
     wait_for(lambda: not requests()["open"] and requests()["finished"][0]["status"] != 200)
     assert requests()["finished"][0]["prefill_seconds"] > 0
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "cause"),
+    [
+        ("/api/embeddings", {"input": ["a", "b"]}, "/api/embed."),
+        ("/api/embed", {"input": "a", "truncate": "false"}, "True or False"),
+        ("/api/generate", {"prompt": "a", "raw": True, "think": True}, "think needs the chat template"),
+    ],
+)
+def test_a_field_that_could_do_nothing_is_refused(qwen, path, fields, cause):
+    response = qwen.http.post(path, json={"model": MODEL} | fields)
+    assert (response.status_code, cause in response.json()["error"]) == (400, True)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from mlxserve.checkpoint.files import read_json
+from mlxserve.checkpoint.files import read_text
 from mlxserve.cli.chat.images import image_url
 from mlxserve.cli.chat.options import ChatFlags
 from mlxserve.core.errors import UserError
@@ -106,7 +106,7 @@ def _response_format(given: str | None) -> dict[str, Any] | None:
     if given.lstrip().startswith("{"):
         schema = parse_object("--format", given)
     elif os.path.exists(path := os.path.expanduser(given)):
-        schema = read_json(Path(path))
+        schema = parse_object(path, read_text(Path(path)))
     else:
         raise UserError(
             f"--format is {given!r:.100}. Give json, a JSON schema, or the path of a file with one."

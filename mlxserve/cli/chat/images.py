@@ -13,7 +13,7 @@ from mlxserve.core.units import MIB, format_size
 _MOST_BYTES = 32 * MIB
 # A terminal writes a dropped file's whole path, in quotes or with a backslash before each odd character.
 # macOS puts a narrow space in a screenshot's name, so only ASCII spaces end a path.
-_DROPPED = re.compile(r"""(?<![^ \t\n])(?:'[/~][^'\n]*'|"[/~][^"\n]*"|[/~](?:\\.|[^ \t\n\\'"])+)""")
+_DROPPED = re.compile(r"""(?<![^ \t\n])(?:'[/~][^'\n]*'|"[/~][^"\\\n]*"|[/~](?:\\.|[^ \t\n\\'"])+)""")
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif")
 
 

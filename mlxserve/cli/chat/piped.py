@@ -25,7 +25,7 @@ class PipedInput:
         self.data: Future[bytes] = Future()
         threading.Thread(target=self._read, name="input", daemon=True).start()
 
-    def has_question(self, wait_seconds: float = 0) -> bool:
+    def has_question(self, wait_seconds: float | None = 0) -> bool:
         """Return whether the input has ended with something in it."""
         return bool(wait([self.data], wait_seconds).done and self.data.result().strip())
 

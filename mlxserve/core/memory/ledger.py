@@ -73,6 +73,8 @@ class Entry:
     """The part of `promised_bytes` that no reply needs yet. Reservations may borrow it, and loads may not."""
     wants_reservation: bool = False
     """Whether what it wants beyond `fixed_bytes` is a reservation, and not a load."""
+    model_path: str = ""
+    """Where an engine's model is, which `rm` must leave alone."""
 
     @property
     def committed_bytes(self) -> int:

@@ -4,6 +4,14 @@ from dataclasses import dataclass
 
 from mlxserve.core.kv_cache.window import Window, pages_for, tokens_within
 
+# A whole layer on a large screenshot would hold up other streams for seconds.
+TOWER_BLOCK_PATCHES = 1024
+
+
+def tower_blocks(patches: int) -> int:
+    """Return the number of blocks in which a tower takes a tile through each layer."""
+    return -(-patches // TOWER_BLOCK_PATCHES)
+
 
 @dataclass(frozen=True)
 class TowerLimits:
@@ -18,10 +26,15 @@ class TowerLimits:
     """In a tile of this size, attention costs as much as the weights do."""
     whole_tiles: bool = False
     """A tile's tokens see each other, so they make a chunk of their own, by which a step may run over."""
+    token_patches: int = 1
 
-    def layer_work(self, tokens: int) -> float:
-        """Returns a figure that is proportional to one layer's time on a tile of this size."""
-        return tokens * (1 + tokens / self.even_tokens)
+    def blocks(self, tokens: int) -> int:
+        """Returns the blocks of all layers, for a tile of this size."""
+        return self.layers * tower_blocks(tokens * self.token_patches)
+
+    def block_work(self, tokens: int) -> float:
+        """Returns a figure that is proportional to the time of one of them."""
+        return tokens * (1 + tokens / self.even_tokens) / tower_blocks(tokens * self.token_patches)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ class EncoderCache:
         self._tokens: OrderedDict[EncodingKey, int] = OrderedDict()
         """The size of each, the least recently used first. The unfinished one is among them."""
         self._unfinished: Encoding | None = None
-        """It names the layers that are left."""
+        """It names the blocks that are left."""
         self._used: set[EncodingKey] = set()
         self._evicted: list[EncodingKey] = []
         self._encodings: list[Encoding] = []
@@ -35,8 +35,8 @@ class EncoderCache:
         self._used.add(key)
         return True
 
-    def next_layer(self, sequence: Sequence, tile: Tile) -> float | None:
-        """Adds one layer of the tower to the step, on the way to this tile, and returns the layer's work.
+    def next_block(self, sequence: Sequence, tile: Tile) -> float | None:
+        """Adds one block of the tower to the step, on the way to this tile, and returns the block's work.
 
         Returns None if there is no room until other sequences have prefilled their tiles.
         """
@@ -47,12 +47,12 @@ class EncoderCache:
             if not self._make_room(tile.tokens):
                 return None
             self._tokens[key := encoding_key(sequence.request, tile)] = tile.tokens
-            self._unfinished = Encoding(key, tile, range(self._limits.layers))
-        key, tile, layers = self._unfinished.key, self._unfinished.tile, self._unfinished.layers
-        self._encodings.append(Encoding(key, tile, layers[:1]))
-        self._unfinished = Encoding(key, tile, layers[1:]) if layers[1:] else None
+            self._unfinished = Encoding(key, tile, range(self._limits.blocks(tile.tokens)))
+        key, tile, blocks = self._unfinished.key, self._unfinished.tile, self._unfinished.blocks
+        self._encodings.append(Encoding(key, tile, blocks[:1]))
+        self._unfinished = Encoding(key, tile, blocks[1:]) if blocks[1:] else None
         self._used.add(key)
-        return self._limits.layer_work(tile.tokens)
+        return self._limits.block_work(tile.tokens)
 
     def end_step(self) -> tuple[tuple[EncodingKey, ...], tuple[Encoding, ...]]:
         """Returns what the runner is to evict and to encode in the step that has been built."""

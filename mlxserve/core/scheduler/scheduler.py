@@ -206,7 +206,7 @@ class Scheduler:
         self._kv_cache.snapshots.release_restored()
         self._sizer.note(step, result.seconds)
         if step.encodings and (tower := self._limits.tower):
-            work = sum(tower.layer_work(each.tile.tokens) * len(each.layers) for each in step.encodings)
+            work = sum(tower.block_work(each.tile.tokens) * len(each.blocks) for each in step.encodings)
             self._sizer.note_encoding(work, result.encoding_seconds)
         events: list[EngineEvent] = []
         for sequence_id, message in result.failures.items():

@@ -124,14 +124,14 @@ class StepBuilder:
         return self._within_bounds(start, count)
 
     def _encode(self, sequence: Sequence, tile: Tile) -> bool:
-        """Returns whether a tile is encoded in time for this step. One that is due always gets a layer."""
+        """Returns whether a tile is encoded in time for this step. One that is due always gets a block."""
         assert self._encodings is not None
         has_worked = False
         while not self._encodings.use(sequence, tile):
             is_waiting = tile.start <= sequence.computed and not has_worked
             if self.work_left <= 0 and not is_waiting:
                 return False
-            if (work := self._encodings.next_layer(sequence, tile)) is None:
+            if (work := self._encodings.next_block(sequence, tile)) is None:
                 return False
             self.work_left -= self._sizer.as_prefill_work(work)
             has_worked = True

@@ -74,7 +74,7 @@ def read_server_config(
             raise UserError(
                 f"{count} models are named {name!r}. Give each its own name with --served-model-name."
             )
-    if library_if_empty and not choices:
+    if is_bare := library_if_empty and not choices:
         flags = replace(flags, library=True)
         _refuse_flags_for_one_model(flags)
     if flags.allow_pull and not flags.library:
@@ -84,7 +84,7 @@ def read_server_config(
     warnings = _exposure(config_path) if config_path and (config.keys or "api_key" in config.settings) else ()
     if flags.idle_timeout and not (flags.library or any(each.idle_seconds for each in choices)):
         warnings += ("--idle-timeout changes nothing, since every model is pinned and so never unloads.",)
-    reread = functools.partial(read_server_config, models, given, config_path, defaults, library_if_empty)
+    reread = functools.partial(read_server_config, models, given, config_path, defaults, is_bare)
     return ServerConfig(flags, tuple(choices), warnings, reread if config_path else None)
 
 

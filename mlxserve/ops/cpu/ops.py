@@ -217,7 +217,7 @@ class CpuOps:
 
     def full_attention(
         self, spec: FullAttention, lengths: Sequence[int], angles: Floats | None = None
-    ) -> Callable[[Floats], Floats]:
+    ) -> CpuFullAttention:
         return CpuFullAttention(functools.partial(_cpu.attention, self._context), spec, lengths, angles)
 
     def linear(self, x: Floats, layer: CpuLinear, residual: Floats | None = None) -> Floats:

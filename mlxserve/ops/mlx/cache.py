@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from mlxserve.core.errors import UserError
 from mlxserve.ops.base import AttentionSpec, Span, rope_rotations
 from mlxserve.ops.mlx import delta, int8
-from mlxserve.sizing.scratch_sizes import window_block_tokens
+from mlxserve.sizing.scratch_sizes import LEAST_CHUNK_PAIRS, window_block_tokens
 
 # Stands for a pair that does not turn, whose period would be infinite.
 _SLOWEST_FREQUENCY = 1e-30
@@ -25,6 +25,8 @@ class Gather:
     slots: mx.array | None
     """None for a first chunk, whose context is its own rows."""
     mask: mx.array | str | None = "causal"
+    block_rows: int = 0
+    """If not 0, only so many rows may hold their scores at once."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,10 @@ def _gathers(spec: AttentionSpec, span: Span, first_row: int) -> Iterator[Gather
         if 0 < spec.window_tokens < len(context):
             yield Gather(rows, slots, _window_mask(count, len(context), spec.window_tokens, sees_ahead))
         else:
-            yield Gather(rows, slots, None if sees_ahead else "causal")
+            # The scheduler shortens any other chunk that is so deep, but an image's must stay whole.
+            is_deep = span.sees_ahead != "never" and count * len(context) > LEAST_CHUNK_PAIRS
+            block_rows = max(LEAST_CHUNK_PAIRS // len(context), 1) if is_deep else 0
+            yield Gather(rows, slots, None if sees_ahead else "causal", block_rows)
 
 
 def _window_mask(rows: int, context_tokens: int, window_tokens: int, sees_ahead: bool) -> mx.array:

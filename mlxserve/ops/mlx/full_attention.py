@@ -27,18 +27,29 @@ class MlxFullAttention:
             self._rotation = mx.array(np.tile(cosines, 2)), mx.array(np.concatenate([-sines, sines], axis=1))
 
     def __call__(self, qkv: mx.array) -> mx.array:
+        heads = self._heads(qkv)
+        return mx.concatenate([self._attend(heads, rows, rows, mask) for rows, mask in self._calls])
+
+    def in_blocks(self, qkv: mx.array, blocks: Sequence[slice]) -> Iterator[mx.array]:
+        heads = self._heads(qkv)
+        del qkv
+        for rows in blocks:
+            yield self._attend(heads, rows, slice(None), None)
+
+    def _heads(self, qkv: mx.array) -> mx.array:
+        """Return [3, heads, rows, head_size], with the queries and the keys rotated."""
         spec = self._spec
         heads = qkv.reshape(len(qkv), 3, spec.heads, spec.head_size).transpose(1, 2, 0, 3)
-        if self._rotation:
-            (cosines, sines), turned = self._rotation, heads[:2]
-            turned = turned * cosines + mx.roll(turned, spec.head_size // 2, axis=-1) * sines
-            heads = mx.concatenate([turned.astype(qkv.dtype), heads[2:]])
-        attended = [
-            mx.fast.scaled_dot_product_attention(q, k, v, scale=spec.scale, mask=mask)[0].swapaxes(0, 1)
-            for rows, mask in self._calls
-            for q, k, v in [mx.split(heads[:, :, rows], 3)]
-        ]
-        return mx.concatenate(attended).flatten(1)
+        if self._rotation is None:
+            return heads
+        (cosines, sines), turned = self._rotation, heads[:2]
+        turned = turned * cosines + mx.roll(turned, spec.head_size // 2, axis=-1) * sines
+        return mx.concatenate([turned.astype(qkv.dtype), heads[2:]])
+
+    def _attend(self, heads: mx.array, rows: slice, seen: slice, mask: mx.array | None) -> mx.array:
+        q, k, v = heads[:1, :, rows], heads[1:2, :, seen], heads[2:, :, seen]
+        out = mx.fast.scaled_dot_product_attention(q, k, v, scale=self._spec.scale, mask=mask)
+        return out[0].swapaxes(0, 1).flatten(1)
 
 
 def _calls(lengths: Sequence[int]) -> Iterator[tuple[slice, mx.array | None]]:

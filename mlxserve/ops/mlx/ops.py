@@ -30,7 +30,7 @@ from mlxserve.ops.base import (
 )
 from mlxserve.ops.mlx import blocks, delta, int8
 from mlxserve.ops.mlx import experts as mlx_experts
-from mlxserve.ops.mlx.cache import MlxCache, StepLayout, lay_out
+from mlxserve.ops.mlx.cache import Gather, MlxCache, StepLayout, lay_out
 from mlxserve.ops.mlx.delta import MlxStates
 from mlxserve.ops.mlx.experts import MlxRouting
 from mlxserve.ops.mlx.full_attention import MlxFullAttention
@@ -170,7 +170,7 @@ class MlxBase(ABC, Generic[LayoutT]):
 
     def full_attention(
         self, spec: FullAttention, lengths: Sequence[int], angles: NDArray[np.float32] | None = None
-    ) -> Callable[[mx.array], mx.array]:
+    ) -> MlxFullAttention:
         return MlxFullAttention(spec, lengths, angles)
 
     def linear(self, x: mx.array, layer: MlxLinear, residual: mx.array | None = None) -> mx.array:
@@ -277,11 +277,28 @@ class MlxBase(ABC, Generic[LayoutT]):
                 else mx.split(context, 2, axis=1)
             )
             queries = q[gather.rows].swapaxes(0, 1)[None]
-            out = mx.fast.scaled_dot_product_attention(
-                queries, keys, values, scale=spec.scale, mask=gather.mask, sinks=sinks
+            attention = functools.partial(
+                mx.fast.scaled_dot_product_attention, scale=spec.scale, mask=gather.mask, sinks=sinks
             )
+            if gather.block_rows:
+                out = self._attend_in_blocks(attention, queries, keys, values, gather)
+            else:
+                out = attention(queries, keys, values)
             attended.append(out.squeeze(0).swapaxes(0, 1))
         return mx.concatenate(attended).flatten(1)
+
+    def _attend_in_blocks(
+        self, attention: Callable[..., mx.array], q: mx.array, k: mx.array, v: mx.array, gather: Gather
+    ) -> mx.array:
+        """Runs each block at once, so that its scores are freed before the next one's are made."""
+        blocks, rows = [], q.shape[2]
+        for start in range(0, rows, gather.block_rows):
+            end = min(start + gather.block_rows, rows)
+            seen = slice(k.shape[2] - (0 if gather.mask is None else rows - end))
+            self.wait()  # the first block also writes to the pools, which the last step must have let go
+            blocks.append(attention(q[:, :, start:end], k[:, :, seen], v[:, :, seen]))
+            mx.eval(blocks[-1])
+        return mx.concatenate(blocks, axis=2)
 
     def gated_delta(
         self, mixed: mx.array, weights: DeltaWeights, states: MlxStates, plan: LayoutT

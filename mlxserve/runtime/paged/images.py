@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from mlxserve.checkpoint.vision.config import CHANNELS
 from mlxserve.core.request import Request, Tile, tiles_within
+from mlxserve.core.scheduler.config import tower_blocks
 from mlxserve.core.step import Chunk, EncodingKey, Step, encoding_key
 from mlxserve.models.decoder import ImageRows
 from mlxserve.models.tower import Tower
@@ -25,17 +26,18 @@ class ImageEncoder:
         self._unfinished: Iterator[list[Tensor]] = iter(())
 
     def run(self, step: Step) -> None:
-        """Waits for each layer, so that only one layer's scratch is alive at a time."""
+        """Waits for each block, so that only one block's scratch is alive at a time."""
         for key in step.evicted_encodings:
             if self._encodings.pop(key, None) is None:
                 self._unfinished = iter(())
         for encoding in step.encodings:
-            if encoding.layers.start == 0:
+            if encoding.blocks.start == 0:
                 self._unfinished = self._tower.encode(self._pixels(encoding.tile))
-            for layer in encoding.layers:
+            blocks = self.config.layers * tower_blocks(encoding.tile.tokens * self.config.merge**2)
+            for block in encoding.blocks:
                 self._ops.submit(kept := next(self._unfinished), ())
                 self._ops.wait()
-                if layer == self.config.layers - 1:
+                if block == blocks - 1:
                     (self._encodings[encoding.key],), self._unfinished = kept, iter(())
 
     def rows(self, chunks: Sequence[tuple[Request, Chunk]]) -> ImageRows | None:

@@ -33,7 +33,7 @@ def anthropic_error_body(error: ApiError) -> Json:
     if isinstance(error, PromptTooLongError):  # clients recognise an overflow by its first words
         fields["message"] = (
             f"prompt is too long: {error.size} tokens > {error.max_model_len - 1} maximum. "
-            f"This model's context is {error.max_model_len} tokens, reply included. Shorten the prompt."
+            f"This model's context is {error.max_model_len} tokens, reply included. {error.remedy}"
         )
     if error.param == "thread":
         # The SDK's tool runner asks for a thread first. At this code it goes on without one.

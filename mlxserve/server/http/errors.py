@@ -30,10 +30,15 @@ class ApiError(Exception):
 class PromptTooLongError(ApiError):
     """The prompt leaves no room for a reply. Clients recognise this by OpenAI's first words."""
 
-    def __init__(self, size: str, max_model_len: int, param: str) -> None:
+    def __init__(self, size: str, max_model_len: int, param: str, image_tokens: int = 0) -> None:
+        self.remedy = "Shorten the prompt."
+        if image_tokens:
+            self.remedy += (
+                f" Its images take {image_tokens} or more: send fewer, or lower --image-max-tokens."
+            )
         message = (
             f"This model's maximum context length is {max_model_len} tokens, reply included, "
-            f"but the prompt has {size} tokens. Shorten the prompt."
+            f"but the prompt has {size} tokens. {self.remedy}"
         )
         super().__init__(message, param=param, code="context_length_exceeded")
         self.size = size

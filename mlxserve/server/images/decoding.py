@@ -5,7 +5,7 @@ import io
 import struct
 import warnings
 
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from mlxserve.core.errors import UserError
 from mlxserve.core.units import MIB, format_size
@@ -18,6 +18,15 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 # Pillow holds four bytes a pixel, and there are up to four copies while a transparent WebP is laid on white.
 _BYTES_PER_PIXEL = 16
 _FAULTS = (OSError, ValueError, SyntaxError, EOFError, struct.error)
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 # Our own limit is the lower.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -41,8 +50,9 @@ def decode_image(source: str) -> Image.Image:
     cancellation.reserve(_BYTES_PER_PIXEL * pixels)
     try:
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        return _on_white(image)
+        turn = _turn_upright(image)
+        upright = _on_white(image)
+        return upright if turn is None else upright.transpose(turn)
     except _FAULTS as error:
         raise UserError(f"the {image.format} file is damaged ({error!s:.100}). Save it again.") from None
 
@@ -67,9 +77,19 @@ def _too_many_pixels(size: str) -> UserError:
     return UserError(f"the most is {MAX_IMAGE_PIXELS:,} pixels, and it has {size}. Shrink it.")
 
 
+def _turn_upright(image: Image.Image) -> Image.Transpose | None:
+    """Only the orientation is read, since `exif_transpose` fails on any other tag that a camera mistyped."""
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (*_FAULTS, TypeError):
+        return None
+
+
 def _on_white(image: Image.Image) -> Image.Image:
     if image.mode == "I;16":  # converting would clip its values, and not scale them
-        image = image.point(lambda value: value / 257)
+        clear = image.info.get("transparency")
+        levels = [255 if value == clear else value // 257 for value in range(1 << 16)]
+        return image.convert("I").point(levels, "L").convert("RGB")
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     white = Image.new("RGBA", image.size, "white")

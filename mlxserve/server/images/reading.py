@@ -48,6 +48,7 @@ def read_images(
     surplus = max(len(paths) - MAX_IMAGES, 0)
     dropped = iter(range(surplus + -surplus % _DROPPED_TOGETHER))
     images: list[ImagePieces] = []
+    sizes: list[int] = []
 
     def text_for(match: re.Match[str], role: str) -> str:
         is_dropped = next(dropped, None) is not None and not match["path"]
@@ -56,7 +57,7 @@ def read_images(
                 raise UserError(NO_TOWER)
             if is_dropped:
                 return _DROPPED
-            images.append(_cached_pieces(match["source"], form, codec, cache_salt))
+            images.append(_cached_pieces(match["source"], form, codec, cache_salt, sizes))
         except UserError as error:
             if match["path"]:
                 raise unreadable_image(match["path"], error) from None
@@ -68,7 +69,7 @@ def read_images(
         if (
             tokens := sum(each.tokens for image in images for each in image if isinstance(each, Tile))
         ) > max_model_len:
-            raise PromptTooLongError(f"over {tokens}", max_model_len, "messages")
+            raise PromptTooLongError(f"over {tokens}", max_model_len, "messages", tokens)
         return stand_in(len(images) - 1)
 
     def with_texts(content: str, role: str) -> str:
@@ -81,7 +82,10 @@ def read_images(
     return replace(conversation, messages=messages, image_placeholder=placeholder), images
 
 
-def _cached_pieces(source: str, form: ImageFormat, codec: TextCodec, cache_salt: str) -> ImagePieces:
+def _cached_pieces(
+    source: str, form: ImageFormat, codec: TextCodec, cache_salt: str, sizes: list[int]
+) -> ImagePieces:
+    """`sizes` grows by each image of a history. If they displaced each other, every turn would miss all."""
     # Pillow takes memory and time to import, which a server that gets only text can spare.
     from mlxserve.server.images.decoding import decode_image
     from mlxserve.server.images.tiling import image_pieces
@@ -93,7 +97,8 @@ def _cached_pieces(source: str, form: ImageFormat, codec: TextCodec, cache_salt:
     if (kept := codec.image_cache.get(key.digest())) is None:
         with cancellation.scratch():
             kept = pickle.dumps(image_pieces(decode_image(source), form))
-        codec.image_cache.put(key.digest(), kept)
+        codec.image_cache.put(key.digest(), kept, spared=sizes)
+    sizes.append(len(kept))
     cancellation.reserve(2 * len(kept))
     pieces: ImagePieces = pickle.loads(kept)
     return pieces

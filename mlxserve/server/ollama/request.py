@@ -147,7 +147,8 @@ def parse_generate(body: bytes, codec: TextCodec, max_model_len: int) -> ParsedO
 
 
 def _plain_job(options: OllamaGenerate, codec: TextCodec, max_model_len: int) -> Job:
-    if unused := next((name for name in ("system", "images") if getattr(options, name)), None):
+    given = {"system": options.system, "images": options.images, "think": options.enable_thinking}
+    if unused := next(filter(given.get, given), None):
         raise ApiError(
             f"{unused} needs the chat template. Leave it out, or else raw and suffix.", param=unused
         )

@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from mlxserve.server.http.body_limits import Body
+from mlxserve.server.http.errors import ApiError
 from mlxserve.server.http.middleware import require_trusted_page
 from mlxserve.server.http.streaming import json_response, until_disconnect
 from mlxserve.server.memory import reservation_of
@@ -21,7 +22,7 @@ from mlxserve.server.ollama.request import Errand, KeepAlive, ParsedOllama, pars
 from mlxserve.server.ollama.writer import OllamaWriter, durations, ollama_error_body, piece
 from mlxserve.server.openai.embeddings import EmbeddingOptions, Embeddings, as_inputs, embed
 from mlxserve.server.parsing.body import parse_body
-from mlxserve.server.parsing.known_fields import EMBEDDING_FIELDS, FieldTable, Synonym
+from mlxserve.server.parsing.known_fields import OLLAMA_EMBEDDING_FIELDS, FieldTable
 from mlxserve.server.parsing.options import Integer
 from mlxserve.server.pipeline import Api, prepare, write_reply
 from mlxserve.server.registry import addressed
@@ -35,10 +36,7 @@ _MAX_INPUTS = 1 << 16
 class OllamaEmbed(EmbeddingOptions):
     """The fields of /api/embed, which unlike OpenAI's cuts a long input unless it is told not to."""
 
-    known: ClassVar[FieldTable] = {
-        **EMBEDDING_FIELDS,
-        "truncate": Synonym("truncate_prompt_tokens", lambda cuts: -1 if cuts else 0),
-    }
+    known: ClassVar[FieldTable] = OLLAMA_EMBEDDING_FIELDS
 
     input: Annotated[list[Any], Field(min_length=1, max_length=_MAX_INPUTS), BeforeValidator(as_inputs)]
     truncate_prompt_tokens: Annotated[Integer | None, BeforeValidator(lambda count: count or None)] = -1
@@ -78,9 +76,12 @@ async def _generate(parse: Callable[[bytes, TextCodec, int], ParsedOllama], requ
     return await write_reply(request, parsed.stream, generation, OllamaWriter(parsed, generation, name))
 
 
-async def _embed(request: Request, normalizes: bool) -> tuple[str, Embeddings | None]:
+async def _embed(request: Request, takes_many: bool) -> tuple[str, Embeddings | None]:
     def parse(data: bytes) -> OllamaEmbed:
-        return parse_body(data, OllamaEmbed).model_copy(update={"normalize": normalizes})
+        options = parse_body(data, OllamaEmbed)
+        if not takes_many and len(options.input) > 1:
+            raise ApiError("/api/embeddings takes one text. Send several to /api/embed.", param="input")
+        return options.model_copy(update={"normalize": takes_many}) if options.normalize is None else options
 
     async with addressed(request, exact_name=True) as (model, body):
         name = await body.model_name() or model.name
@@ -93,7 +94,7 @@ async def _embed(request: Request, normalizes: bool) -> tuple[str, Embeddings | 
 
 
 async def embed_many(request: Request) -> Response:
-    name, result = await _embed(request, normalizes=True)
+    name, result = await _embed(request, takes_many=True)
     vectors = (each.tolist() for each in (result.vectors if result else ()))
     counts = durations(record_of(request)) | {"prompt_eval_count": result.tokens if result else 0}
     return json_response({"model": name, "embeddings": vectors} | counts)
@@ -101,7 +102,7 @@ async def embed_many(request: Request) -> Response:
 
 async def embed_one(request: Request) -> Response:
     """Ollama's older route does not normalise, and indexes that were built with it expect that."""
-    _, result = await _embed(request, normalizes=False)
+    _, result = await _embed(request, takes_many=False)
     return json_response({"embedding": result.vectors[0].tolist() if result else []})
 
 

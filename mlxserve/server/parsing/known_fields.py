@@ -315,7 +315,7 @@ RERANK_FIELDS: FieldTable = {
     "truncate_prompt_tokens": Refused((-1,), "max_tokens_per_doc cuts the documents."),
     "use_activation": Refused((True,)),
     **_LABELS,
-    **_hints("truncate truncation"),
+    **dict.fromkeys(("truncate", "truncation"), Refused((True,), "A long document is always cut.")),
 }
 
 # Ollama itself has dropped these samplers, and passes over them. Its apps still send them.
@@ -323,6 +323,11 @@ OLLAMA_FIELDS: FieldTable = {
     **GENERATION_FIELDS,
     **_hints("options.mirostat options.tfs_z options.penalize_newline"),
     "options.num_predict": Synonym("max_tokens", lambda count: -1 if count in (0, -2) else count),
+}
+
+OLLAMA_EMBEDDING_FIELDS: FieldTable = {
+    **EMBEDDING_FIELDS,
+    "truncate": Synonym("truncate_prompt_tokens", _one_of({True: -1, False: 0})),
 }
 
 # llama.cpp's editors name its sampler for fills, which only merges tokens that begin alike.

@@ -20,7 +20,7 @@ import threading
 import unicodedata
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer, models
@@ -76,8 +76,11 @@ class ByteCache:
                 self._entries.move_to_end(digest)
             return self._entries.get(digest)
 
-    def put(self, digest: bytes, value: bytes) -> None:
-        """Remember the value, in place of the least recently used if there is no more room."""
+    def put(self, digest: bytes, value: bytes, spared: Sequence[int] = ()) -> None:
+        """Remember the value, in place of the least recently used if there is no more room.
+
+        `spared` are the sizes of the latest values, which it must not displace.
+        """
         size_bytes = len(value) + _ENTRY_BYTES
         with self._lock:
             if digest in self._entries:
@@ -85,7 +88,7 @@ class ByteCache:
             wanted_bytes = min(self.size_bytes + size_bytes + _CACHE_STEP_BYTES, self._limit_bytes)
             if self.size_bytes + size_bytes > self._held_bytes and self.try_hold(wanted_bytes):
                 self._held_bytes = wanted_bytes
-            if size_bytes > self._held_bytes:
+            if size_bytes + sum(spared) + _ENTRY_BYTES * len(spared) > self._held_bytes:
                 return
             self._entries[digest] = value
             self.size_bytes += size_bytes

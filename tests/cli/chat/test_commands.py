@@ -9,6 +9,7 @@ from rich.console import Console
 from mlxserve.cli.chat import saved
 from mlxserve.cli.chat.commands import COMMANDS, CommandCompleter, Session, run_command, typed_path
 from mlxserve.cli.chat.conversation import ChatEntry, ChatState
+from mlxserve.cli.chat.images import dropped_images
 from mlxserve.core.errors import UserError
 from mlxserve.launcher.client import RemoteModel
 
@@ -144,3 +145,8 @@ def test_save_spares_what_another_window_has_saved_since(session, tmp_path):
     with pytest.raises(UserError, match="another chat"):
         run(session, "/save")
     assert saved.load(path) == other
+
+
+@pytest.mark.parametrize("text", ['x = "/tmp/a\\"', "'/tmp/it", "/tmp/a\\", "see /no/such.png", "~"])
+def test_text_that_only_looks_like_a_dropped_file_stays(text):
+    assert dropped_images(text) == (text, [])

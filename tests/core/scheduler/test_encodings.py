@@ -27,8 +27,8 @@ class CheckingRunner:
         for key in step.evicted_encodings:
             del self.held[key]
         for each in step.encodings:
-            assert self.held.get(each.key, (0, 0))[1] == each.layers.start
-            self.held[each.key] = each.tile.tokens, each.layers.stop
+            assert self.held.get(each.key, (0, 0))[1] == each.blocks.start
+            self.held[each.key] = each.tile.tokens, each.blocks.stop
             assert sum(layers < LAYERS for _, layers in self.held.values()) <= 1
         assert sum(tokens for tokens, _ in self.held.values()) <= self.limits.cache_tokens
         for chunk in step.chunks:

@@ -160,6 +160,19 @@ def test_drafts_and_a_grammar_after_images(vision_models, name, source, monkeypa
         assert worst_error(folder, name, TWO, *each) < 0.002
 
 
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize("name", ["qwen3-vl", "gemma3", "gemma4"])
+def test_a_large_tile_and_a_deep_one_go_in_blocks(vision_models, name, implementation, monkeypatch):
+    monkeypatch.setattr("mlxserve.core.scheduler.config.TOWER_BLOCK_PATCHES", 37)
+    monkeypatch.setattr("mlxserve.ops.mlx.cache.LEAST_CHUNK_PAIRS", 500)
+    folder, content = vision_models(name), ("See ", WIDE, "?")
+    request = request_with(folder, content, 2)
+    with engine_on(implementation, folder) as engine:
+        assert engine._engine._scheduler._limits.tower.blocks(request.tiles[0].tokens) > 3
+        (outputs,) = generate(engine, [request])
+    assert worst_error(folder, name, content, request, outputs) < 0.002
+
+
 def test_an_mtp_head_drafts_after_images(vision_models, tmp_path, monkeypatch):
     draft_whatever_it_costs(monkeypatch)
     folder, layers = vision_models("qwen3.5"), "model.language_model.layers."
