@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from mlxserve.core.settings import EngineSettings
 from mlxserve.sizing.footprint import Footprint, asked_pages, shared_budget
 
-# An MTP head that nobody asked for may take this much of the room for KV.
-_UNASKED_MTP_SHARE = 1 / 4
-# So may a vision tower, or more if the whole context still fits.
-_UNASKED_TOWER_SHARE = 1 / 2
+# An MTP head or a tower that nobody asked for may take this much of the room for KV.
+_UNASKED_SHARE = 1 / 4
+# A tower may take more, while it leaves a coding agent its context.
+_AGENT_CONTEXT_TOKENS = 65_536
 
 
 def with_affordable_parts(
@@ -30,10 +30,10 @@ def _has_room_for_towers(models: Sequence[tuple[Footprint, EngineSettings]], lim
 
     texts = [each.text_only or each for each, _ in models]
     left_bytes = free_bytes(each for each, _ in models)
-    is_cheap = left_bytes >= (1 - _UNASKED_TOWER_SHARE) * free_bytes(texts)
+    is_cheap = left_bytes >= (1 - _UNASKED_SHARE) * free_bytes(texts)
     return all(
         left_bytes >= asked_pages(each, settings) * each.shape.charged_page_bytes
-        and (is_cheap or left_bytes >= each.pool_bytes(text.limits.max_model_len))
+        and (is_cheap or left_bytes >= each.pool_bytes(min(text.limits.max_model_len, _AGENT_CONTEXT_TOKENS)))
         for (each, settings), text in zip(models, texts, strict=True)
     )
 
@@ -45,6 +45,6 @@ def has_room_for_heads(models: Sequence[tuple[Footprint, EngineSettings]], limit
         return True
     free_bytes = shared_budget(footprints, limit_bytes).free_bytes
     headless_bytes = shared_budget([each.headless or each for each in footprints], limit_bytes).free_bytes
-    return free_bytes >= (1 - _UNASKED_MTP_SHARE) * headless_bytes and all(
+    return free_bytes >= (1 - _UNASKED_SHARE) * headless_bytes and all(
         free_bytes >= asked_pages(each, settings) * each.shape.charged_page_bytes for each, settings in models
     )

@@ -13,7 +13,7 @@ MAX_UNREAD_TOKENS = 512
 """A sequence leaves the engine while this many of its outputs are unread."""
 # The front's array, the engine's, and the one on its way through the socket, with the slack of its buffer.
 _PROMPT_TOKEN_BYTES = 14
-_SEQUENCE_BYTES = 6144
+_SEQUENCE_BYTES = 7168
 # Pixels are pickled and buffered on each side of the socket, for each copy of a prompt.
 _PIXEL_COPIES = 4
 # Each copy of a prompt works out the keys of its pages for itself, and keeps its own reply twice.

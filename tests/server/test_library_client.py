@@ -84,14 +84,14 @@ def test_a_batch_keeps_its_order_and_a_bound_on_open_requests(server, engine, mo
     monkeypatch.setattr(library, "_BATCH_THREADS", 4)
     generate, open_now, most = engine.generate, set(), []
 
-    async def together(request, arrived_at):
+    async def together(request, *rest):
         open_now.add(id(request))
         most.append(len(open_now))
         while max(most) < 4:
             await asyncio.sleep(0.001)
         await asyncio.sleep(0.02 * (len(most) % 3))
         open_now.remove(id(request))
-        async for output in generate(request, arrived_at):
+        async for output in generate(request, *rest):
             yield output
 
     monkeypatch.setattr(engine, "generate", together)
@@ -133,8 +133,8 @@ def test_an_interrupted_batch_keeps_its_answers_and_stops_the_model(server, engi
     monkeypatch.setattr(library, "_BATCH_THREADS", 1)
     generate, sent = engine.generate, []
 
-    async def slowly(request, arrived_at):
-        async for output in generate(request, arrived_at):
+    async def slowly(request, *rest):
+        async for output in generate(request, *rest):
             yield output
             if len(engine.requests) == 3:
                 sent.append(output)

@@ -67,7 +67,8 @@ def test_the_stated_nesting_is_taken(api):
 def test_a_body_is_refused_by_its_stated_or_its_real_size(api):
     with api.connect(CHAT, {}, missing_bytes=body_limits.MAX_BODY_BYTES) as client:
         assert client.recv(12) == b"HTTP/1.1 413"
-    assert api.http.post(CHAT, content=iter([b" " * (1 << 20)] * 17)).status_code == 413
+    pieces = [b" " * (1 << 20)] * ((body_limits.MAX_BODY_BYTES >> 20) + 1)
+    assert api.http.post(CHAT, content=iter(pieces)).status_code == 413
 
 
 def test_only_the_start_of_a_huge_prompt_is_tokenised(api, monkeypatch):

@@ -41,7 +41,7 @@ def refusal(folder, values, files=()):
         ("Qwen3-8B", {"quant_method": "awq", "bits": 4, "version": "gemv"}, "other than 4-bit GEMM"),
         ("Qwen3-30B-A3B", {"quant_method": "awq", "bits": 4}, "awq quantisation of a model with experts"),
         ("Qwen3-30B-A3B", {"quant_method": "mxfp4"}, "mxfp4 quantisation"),
-        ("Qwen3-VL-8B", {"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8 quantisation"),
+        ("Qwen3-VL-8B", {"quant_method": "fp8"}, "fp8 quantisation"),
         ("GLM-4.7-Flash", PACKED | {"format": "float-quantized"}, "(float-quantized)"),
     ],
 )
@@ -72,7 +72,7 @@ def test_modelopt_that_only_a_file_of_its_own_names(tmp_path):
 
 
 def test_a_compat_model_that_cannot_be_built(tmp_path):
-    values = real("Qwen3-VL-8B")
+    values = real("Qwen3-VL-8B") | {"model_type": "qwen2_vl"}
     (tmp_path / "config.json").write_text(json.dumps(values))
     refuse_unrunnable(tmp_path, "some/model")
     del values["text_config"]["intermediate_size"]
@@ -80,7 +80,7 @@ def test_a_compat_model_that_cannot_be_built(tmp_path):
 
 
 def test_keys_at_the_top_reach_the_language_model_but_do_not_overrule_it():
-    values = real("Qwen3-VL-8B") | {"hidden_size": 7}
+    values = real("Qwen3-VL-8B") | {"model_type": "qwen2_vl", "hidden_size": 7}
     config = parse_any_config(values, "config.json")
     assert isinstance(config, CompatConfig)
     inner = config.values["text_config"]

@@ -139,7 +139,7 @@ def joined_text(parts: Iterable[ContentPart], *, is_result: bool = False) -> str
             is_text = not isinstance(part, ImagePart)
             texts += (
                 "\n" * (is_text and follows_text),
-                unread_note(is_result) if text is _UNREAD_MEDIA else text,
+                unread_note(is_result) if text == _UNREAD_MEDIA else text,
             )
             follows_text = is_text
     return "".join(texts)

@@ -159,7 +159,9 @@ def test_a_default_model_has_a_useful_context_in_what_it_is_said_to_need(command
 
 def test_the_largest_4_bit_hybrid_for_32_gb_fits_there(command, config_only):
     (model,) = planned(command, config_only("Qwen3.6-35B-A3B-4bit"), "--machine", "m4-32")["models"]
-    assert model["max_model_len"] > 65_536
+    assert (model["max_model_len"] > 65_536, model["vision_tower"]) == (True, "left out")
+    words = (config_only("Qwen3.6-35B-A3B-4bit"), "--machine", "m4-32", "--max-model-len", "32K")
+    assert planned(command, *words)["models"][0]["vision_tower"] == "loaded"
 
 
 def test_a_hub_model_is_sized_without_its_weights(command, tmp_path):

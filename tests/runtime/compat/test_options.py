@@ -105,7 +105,7 @@ def test_the_refusal_needs_only_the_config(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["GLM-4.7-Flash", "Ministral-3-3B", "Qwen3-VL-8B", "gemma-3-1b", "gemma-4-26B-A4B", "gpt-oss-20b"]
+    "name", ["GLM-4.7-Flash", "Ministral-3-3B", "gemma-3-1b", "gemma-4-26B-A4B", "gpt-oss-20b"]
 )
 def test_a_makers_config_has_nothing_ignored(name, caplog):
     values = json.loads(third_party_data(f"configs/{name}.json").read_text())

@@ -123,7 +123,7 @@ def test_drafts_beside_the_pool_equal_drafts_in_it(originals, implementation, mo
 
     beside = all_logits()
     assert [len(each) for each in seen[:3]] == [3, 2, 1]
-    monkeypatch.setattr(drafter, "Span", lambda *fields, unstored: Span(*fields))
+    monkeypatch.setattr(drafter, "Span", lambda *fields, unstored, **more: Span(*fields, **more))
     np.testing.assert_allclose(beside, all_logits(), atol=1e-4)
 
 

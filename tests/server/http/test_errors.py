@@ -119,7 +119,7 @@ def test_a_body_that_never_arrives(api, monkeypatch):
 
 def test_an_image_is_refused_by_name(api):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-    with pytest.raises(openai.BadRequestError, match=r"only text.*image_url"):
+    with pytest.raises(openai.BadRequestError, match=r"messages\[0\]\.content\[0\].*only text"):
         api.chat(user_says([image]))
 
 

@@ -23,8 +23,8 @@ def gate(api, monkeypatch):
     """The engine holds back each output until the test releases this."""
     semaphore, generate = threading.Semaphore(0), api.engine.generate
 
-    async def gated(request, arrived_at):
-        outputs = generate(request, arrived_at)
+    async def gated(request, *rest):
+        outputs = generate(request, *rest)
         try:
             while True:
                 while not semaphore.acquire(blocking=False):

@@ -110,10 +110,10 @@ def test_sequences_are_counted_by_length_and_ending(server):
 def test_the_phases_of_a_sequence(server, monkeypatch):
     now, generate = [time.monotonic()], server.engine.generate
 
-    async def slowly(request, arrived_at):
+    async def slowly(request, *rest):
         """It waits 100 s, reads for 20 s, and then takes 3 s a token."""
         now[0] += 120
-        async for output in generate(request, arrived_at):
+        async for output in generate(request, *rest):
             yield replace(output, prefill_seconds=20)
             now[0] += 3
 

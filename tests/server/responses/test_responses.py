@@ -241,7 +241,7 @@ def test_the_engine_gets_the_same_request_as_from_a_chat(server, ours, chats):
     [
         (
             {"input": [{"role": "user", "content": [IMAGE]}]},
-            r"input\[0\].content\[0\].*only text.*input_image",
+            r"input\[0\].content\[0\].*only text",
         ),
         ({"input": [{"type": "computer_call"}]}, "empty"),
         ({"input": []}, "empty"),
