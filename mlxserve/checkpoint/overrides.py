@@ -23,7 +23,18 @@ def read_model_config(folder: Path, overrides: str | None = None) -> tuple[dict[
     path = folder / "config.json"
     if not overrides:
         return read_json(path), str(path)
-    return _overridden(read_json(path), json.loads(overrides)), f"{path} with {_FLAG}"
+    return _overridden(read_json(path), _changes(overrides)), f"{path} with {_FLAG}"
+
+
+def _changes(overrides: str) -> dict[str, Any]:
+    """As in vLLM, YaRN's factor extends the context, which the lines on makers' model cards rely on."""
+    changes: dict[str, Any] = json.loads(overrides)
+    fields = Fields(changes, _FLAG)
+    rope = fields.section("rope_scaling" if fields.get("rope_scaling") else "rope_parameters")
+    trained = "original_max_position_embeddings"
+    if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor") and rope.get(trained):
+        changes.setdefault("max_position_embeddings", int(rope.number("factor") * rope.number(trained)))
+    return changes
 
 
 def _overridden(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,7 +65,7 @@ def _overridden(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[s
 
 def override_gguf(config: ModelConfig, overrides: str | None) -> ModelConfig:
     """Apply the overrides that a GGUF model can take, since its tensors fix the rest."""
-    changes = json.loads(overrides or "{}")
+    changes = _changes(overrides or "{}")
     if others := [key for key in changes if key not in _GGUF_KEYS]:
         raise UserError(
             f"{_FLAG} cannot set {others[0]!r:.60} in a GGUF model. It takes {', '.join(_GGUF_KEYS)}."

@@ -48,6 +48,7 @@ def tuned(home, shape=SHAPE, chip="M0"):
     return tuning.tuned(shape, KERNELS, chip, "a model", home)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("int8_kv", [False, True])
 def test_both_sides_really_run_in_turns_and_the_best_round_counts(int8_kv, monkeypatch, request):
     for name, value in {

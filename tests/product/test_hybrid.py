@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from mlxserve.catalog.aliases import alias_target, mtp_head_of
 from tests import mtp, tiny
 from tests.mock_hub import mock_hub
@@ -36,6 +38,7 @@ def test_with_qwens_template_it_reuses_all_up_to_the_generation_prompt(tmp_path)
     assert third.prompt_tokens_details.cached_tokens == second.prompt_tokens - GENERATION_PROMPT_TOKENS
 
 
+@pytest.mark.slow
 def test_an_alias_brings_its_mtp_head_and_runs_without_one_that_cannot_be_had(tmp_path):
     original = mtp.write_model(tmp_path / "original", is_trained=True, **tiny.HYBRID)
     repos = {alias_target("qwen3.8"): mtp.write_without_head(original, tmp_path / "model")}

@@ -169,6 +169,7 @@ def small_model(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "rounds", "patience_seconds"),
     [(0, 1, 8), *(pytest.param(seed, 3, 20, marks=pytest.mark.slow) for seed in (1, 2))],

@@ -104,6 +104,7 @@ def test_the_weights_are_wired_once_and_stay_so_until_the_exit(tmp_path, tiny_qw
     assert not mac.calls("rewire") + mac.calls("idle sleep")
 
 
+@pytest.mark.slow
 def test_a_slow_gpu_reads_a_long_first_prompt_and_a_request_waits_behind_it_through_sleep(tmp_path):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     model = tiny.write_model(tmp_path / "model", max_position_embeddings=16384, **sizes)

@@ -145,6 +145,7 @@ def test_a_paused_terminal_holds_up_neither_a_load_nor_requests_nor_the_exit(tmp
             os.close(descriptor)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can change another process's limits")
 def test_without_file_descriptors_a_load_gets_a_503_and_all_else_goes_on(tmp_path, versions):
     shutil.copytree(versions[0], tmp_path / "lazy")

@@ -130,6 +130,7 @@ def test_run_does_not_attach_without_the_adapter_that_a_variable_names(library):
     assert (result.returncode, "--adapter-path" in result.stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_configured_model_waits_for_its_disk_and_stop_outlasts_keep_alive(tmp_path, tiny_qwen3):
     paths = {"here": tiny_qwen3, "away": tmp_path / "disk" / "model"}
     tables = (f'[models.{name}]\nmodel = "{path}"\nload = "on-demand"\n' for name, path in paths.items())

@@ -70,6 +70,7 @@ def test_the_same_greedy_prompt_twice(small_pool, length):
     assert second.usage.prompt_tokens_details.cached_tokens == (length - 1) // PAGE_TOKENS * PAGE_TOKENS
 
 
+@pytest.mark.slow
 def test_two_copies_of_a_cached_prompt_then_a_disconnect_then_sigterm(tmp_path, long_model):
     with running(tmp_path, "serve", long_model) as server:
         cached = prompt(0, 4 * PAGE_TOKENS)

@@ -178,6 +178,7 @@ QUEUED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("path", "body"), QUEUED.values(), ids=QUEUED)
 def test_a_queued_job_reserves_what_it_holds(codec, path, body):
     async def run():

@@ -58,6 +58,7 @@ def test_mlx_community_checkpoints_match_mlx_lm(implementation, architecture, op
         prompt_logprobs(implementation, tmp_path / "mlx", quantize_bits=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 def test_quantising_while_loading_errs_less_with_more_bits(implementation, tiny_qwen3):
     exact = tiny.reference_logprobs(tiny_qwen3, PROMPT)[range(len(PROMPT) - 1), PROMPT[1:]]

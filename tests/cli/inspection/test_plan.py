@@ -249,3 +249,15 @@ def test_a_tower_is_counted_and_gives_way_to_the_kv_cache(command, config_only):
     assert whole["vision_weights_bytes"] == pytest.approx(2 * 447e6, rel=0.01)
     tight = model("--memory-limit", "23GiB")
     assert (tight["vision_tower"], tight["weights_bytes"]) == ("left out", text["weights_bytes"])
+
+
+def test_yarn_from_qwens_model_card_extends_the_context(command, config_only):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    words = (
+        config_only("Qwen3-8B"),
+        "--machine",
+        "m4-max-128",
+        "--hf-overrides",
+        json.dumps({"rope_scaling": yarn}),
+    )
+    assert planned(command, *words, "--max-model-len", "128K")["models"][0]["max_model_len"] == 131_072

@@ -16,6 +16,7 @@ from tests.runtime.compat.support import IMPLEMENTATIONS, start
 from tests.runtime.support import generate, logprob_errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "dtype"), [("gemma3", "bfloat16"), ("mamba", "float32")])
 def test_a_new_engine_goes_on_from_a_snapshot_on_disk(compat_model, tmp_path, name, dtype):
     request = Request(

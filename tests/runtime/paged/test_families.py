@@ -79,6 +79,7 @@ def test_equals_transformers_alone_batched_cached_preempted_and_restarted(
         assert ask(engine, folder, request_for((*prompt, 8))) == [64]
 
 
+@pytest.mark.slow
 @every_pair
 def test_drafts_with_int8_kv(shrunk_models, name, implementation, monkeypatch):
     """Rounding can change an expert, so transformers is compared by the median."""
@@ -166,6 +167,7 @@ def test_mlx_lms_conversion_of_gpt_oss(mxfp4_gpt_oss, tmp_path):
         assert_quantised_match(engine, "mlx", mxfp4_gpt_oss.rounded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in shrunk.MODELS if name != "gpt-oss"])
 def test_mlx_lms_conversions(shrunk_models, name, tmp_path):
     folder, request = shrunk_models(name), request_for(tiny.random_tokens(0, 40), prompt_logprobs=1)
@@ -177,6 +179,7 @@ def test_mlx_lms_conversions(shrunk_models, name, tmp_path):
             assert np.median(logprob_errors(folder, request, *generate(engine, [request]))) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize("mode", ["mxfp4", "nvfp4"])
 def test_qwen_in_four_bit_floats(mode, implementation, tmp_path):

@@ -41,7 +41,9 @@ def test_a_head_that_is_right_three_times_in_four_changes_no_logprob(trained, im
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-@pytest.mark.parametrize("source", ["ngram", "draft model", "mtp"])
+@pytest.mark.parametrize(
+    "source", [*(pytest.param(each, marks=pytest.mark.slow) for each in ("ngram", "draft model")), "mtp"]
+)
 def test_greedy_and_seeded_output_is_unchanged(hybrid, trained, implementation, source):
     folder = trained if source == "mtp" else hybrid
     settings = {"draft_model_path": hybrid} if source == "draft model" else {"speculative": source}
@@ -91,6 +93,7 @@ def test_a_reply_that_ends_among_drafts_leaves_a_right_snapshot(trained, impleme
     assert reply[0].cached_tokens >= len(prompt) + (0 if ending == "cut" else 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 def test_the_head_drafts_as_well_after_a_prefix_hit_and_from_the_disk(
     trained, implementation, tmp_path, monkeypatch

@@ -74,8 +74,13 @@ def published(form, original, folder):
 @pytest.mark.parametrize(
     ("name", "form"),
     [
-        *((name, form) for name in ("dense", "moe") for form in ("original", "sidecar", "gguf")),
-        *(("next", "original"), ("dense", "gguf sidecar"), ("dense", "sidecar with centred norms")),
+        *(("dense", "original"), ("dense", "sidecar"), ("moe", "gguf")),
+        *(pytest.param("moe", form, marks=pytest.mark.slow) for form in ("original", "sidecar")),
+        *(
+            pytest.param("dense", form, marks=pytest.mark.slow)
+            for form in ("gguf", "gguf sidecar", "sidecar with centred norms")
+        ),
+        pytest.param("next", "original", marks=pytest.mark.slow),
     ],
 )
 def test_its_logits_equal_transformers(originals, name, form, implementation, head_logits, tmp_path):

@@ -25,9 +25,9 @@ from tests.weights.gguf.test_blocks import in_blocks
     ("model", "size", "expert_parallel", "attention"),
     [
         ("tiny_qwen3", 2, False, "gather"),
-        ("tiny_qwen3", 4, False, "kernel"),
+        pytest.param("tiny_qwen3", 4, False, "kernel", marks=pytest.mark.slow),
         ("tiny_moe", 2, False, "kernel"),
-        ("tiny_moe", 4, False, "gather"),
+        pytest.param("tiny_moe", 4, False, "gather", marks=pytest.mark.slow),
         ("tiny_moe", 2, True, "gather"),
         ("tiny_moe", 4, True, "kernel"),
     ],
@@ -67,6 +67,7 @@ async def _scenario(folder, settings):
         assert group.stats.preemptions_total > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", ["kernel", "gather"])
 def test_two_ranks_on_a_quantised_gguf_file(attention, tmp_path):
     """Q6_K's blocks are whole in the attention's halves, and not in the MLP's."""

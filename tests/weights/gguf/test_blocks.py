@@ -73,6 +73,7 @@ def with_latents(work):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", ["stock", *IMPLEMENTATIONS[1:]])
 @pytest.mark.parametrize(("write", "tensor"), [(with_tiled_heads, "ssm_out"), (with_latents, "attn_v_b")])
 def test_blocks_that_cannot_be_rearranged_equal_their_floats(write, tensor, implementation, tmp_path):
@@ -120,6 +121,7 @@ def start_on_a_mac(path, monkeypatch, repacked_seconds, failures=(), **settings)
         return start_engine(EngineSettings(path, **settings), UnwiredGpu())[1]
 
 
+@pytest.mark.slow
 @pytest.mark.metal
 @pytest.mark.parametrize(
     ("repacked_seconds", "failures", "lines"),

@@ -96,6 +96,7 @@ def fuse_qkv(tensors):
     return tensors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "qwen3moe", "dense"])
 def test_queries_keys_and_values_in_one_tensor(plain, name, tmp_path):
     path = rewrite(plain[name], tmp_path / "fused.gguf", fuse_qkv)
