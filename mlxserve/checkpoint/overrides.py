@@ -23,23 +23,23 @@ def read_model_config(folder: Path, overrides: str | None = None) -> tuple[dict[
     path = folder / "config.json"
     if not overrides:
         return read_json(path), str(path)
-    return _overridden(read_json(path), _changes(overrides)), f"{path} with {_FLAG}"
+    return _overridden(read_json(path), json.loads(overrides)), f"{path} with {_FLAG}"
 
 
-def _changes(overrides: str) -> dict[str, Any]:
-    """As in vLLM, YaRN's factor extends the context, which the lines on makers' model cards rely on."""
-    changes: dict[str, Any] = json.loads(overrides)
-    fields = Fields(changes, _FLAG)
+def _yarn_tokens(changes: Mapping[str, Any]) -> int:
+    """Return the context that an overriding YaRN reaches, or 0. Model cards count on it, as vLLM does."""
+    fields, trained = Fields(changes, _FLAG), "original_max_position_embeddings"
     rope = fields.section("rope_scaling" if fields.get("rope_scaling") else "rope_parameters")
-    trained = "original_max_position_embeddings"
     if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor") and rope.get(trained):
-        changes.setdefault("max_position_embeddings", int(rope.number("factor") * rope.number(trained)))
-    return changes
+        return int(rope.number("factor") * rope.number(trained))
+    return 0
 
 
 def _overridden(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Apply `changes` so that no other spelling of a setting, left over from the file, can outrank them."""
     result = {**values, **changes}
+    if isinstance(tokens := values.get(key := "max_position_embeddings"), int) and key not in changes:
+        result[key] = max(tokens, _yarn_tokens(changes))
     if isinstance(inner := values.get("text_config"), dict):
         inner_changes = changes.get("text_config") or {}
         if not isinstance(inner_changes, dict):
@@ -65,12 +65,13 @@ def _overridden(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[s
 
 def override_gguf(config: ModelConfig, overrides: str | None) -> ModelConfig:
     """Apply the overrides that a GGUF model can take, since its tensors fix the rest."""
-    changes = _changes(overrides or "{}")
+    changes = json.loads(overrides or "{}")
     if others := [key for key in changes if key not in _GGUF_KEYS]:
         raise UserError(
             f"{_FLAG} cannot set {others[0]!r:.60} in a GGUF model. It takes {', '.join(_GGUF_KEYS)}."
         )
-    context_tokens = Fields(changes, _FLAG).count("max_position_embeddings", config.max_position_embeddings)
+    reach_tokens = max(config.max_position_embeddings, _yarn_tokens(changes))
+    context_tokens = Fields(changes, _FLAG).count("max_position_embeddings", reach_tokens)
 
     def overridden_rope(attention: AttentionConfig) -> RopeConfig:
         rope = parse_rope(Fields({"rope_theta": attention.rope.theta} | changes, _FLAG), context_tokens)
