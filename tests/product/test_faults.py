@@ -109,6 +109,7 @@ def check_nothing_outlives_the_front(server, home):
         wait_for(lambda: all(map(is_gone, others)), "the engine to follow its front process", 30)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("benchmarks")
 def test_one_server_through_every_fault(tmp_path, tiny_qwen3):
     pool = ("--max-model-len", 1024, "--kv-cache-memory", "4MiB")

@@ -32,6 +32,7 @@ def encode(weight, generator):
     return codes.to(torch.float8_e4m3fn), scales, decoded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize(
     "architecture", [{}, tiny.MOE | ALL_EXPERTS, tiny.NEXT | ALL_EXPERTS], ids=["dense", "moe", "hybrid"]

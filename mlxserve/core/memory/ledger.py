@@ -29,6 +29,7 @@ _ADDED_FIELDS = (
     "least_pool_bytes",
     "lendable_bytes",
     "wants_reservation",
+    "model_path",
 )
 
 

@@ -25,6 +25,7 @@ def error_of(path, folder, name, implementation=FASTEST, **settings):
     return worst_error(folder, name, CONTENT, request, outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3-vl", "gemma3", "gemma4", "gemma4-small"])
 def test_an_mmproj_file_beside_its_model(vision_models, name, tmp_path):
     folder = vision_models(name)

@@ -30,6 +30,7 @@ def hybrid(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("hybrid"), dtype=torch.float32, **tiny.NEXT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize("clients", [1, 4])
 def test_a_head_that_is_right_three_times_in_four_changes_no_logprob(trained, implementation, clients):
@@ -65,6 +66,7 @@ def test_a_recurrent_draft_model_that_is_the_served_one_is_always_right(hybrid, 
         assert engine.stats().accepted_tokens_total == engine.stats().guessed_tokens_total > 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", ["mlx", *IMPLEMENTATIONS[2:]])
 @pytest.mark.parametrize("ending", ["length", "stop", "cancel", "cut"])
 def test_a_reply_that_ends_among_drafts_leaves_a_right_snapshot(trained, implementation, ending, monkeypatch):

@@ -160,6 +160,7 @@ def test_drafts_and_a_grammar_after_images(vision_models, name, source, monkeypa
         assert worst_error(folder, name, TWO, *each) < 0.002
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize("name", ["qwen3-vl", "gemma3", "gemma4"])
 def test_a_large_tile_and_a_deep_one_go_in_blocks(vision_models, name, implementation, monkeypatch):

@@ -102,6 +102,7 @@ def test_the_summary_says_what_was_converted(moe_folder, moe_floats, tmp_path):
         load(path, MlxOps(mx.float16), bits=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ops", ALL_OPS)
 @pytest.mark.parametrize(("dtype", "torch_dtype"), [("F16", torch.float16), ("BF16", torch.bfloat16)])
 def test_quantising_a_float_file_equals_quantising_its_safetensors(ops, dtype, torch_dtype, tmp_path):

@@ -97,6 +97,7 @@ def quantised(request, wide_moe, tmp_path_factory):
     return path, last_rows.log_softmax(-1).numpy(), request.param
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "implementation",
     [
