@@ -140,5 +140,5 @@ def test_tokens_and_logprobs_equal_transformers(tmp_path, changes):
         ).logits
     for row, output in zip(logits[0, len(request.prompt) - 1 :].log_softmax(-1), outputs, strict=True):
         assert [value for _, value in output.logprob.top] == pytest.approx(
-            [row[token] for token, _ in output.logprob.top], abs=0.005
+            [row[token].item() for token, _ in output.logprob.top], abs=0.005
         )
