@@ -262,7 +262,7 @@ def _shallow(
         raise weight_sizes.quantised_twice(settings.model_path)
     loading = weight_sizes.Loading(element_bytes, on_cpu_kernels, settings.quantize_bits, backend.block_types)
     weights_bytes, active_bytes = weight_sizes.weights_bytes(config, stored, loading)
-    if settings.adapter_path and (settings.quantize_bits or weight_sizes.is_quantised(stored)):
+    if settings.adapter_path:
         weights_bytes += read_adapter(settings.adapter_path).most_loaded_bytes
 
     limits = replace(

@@ -20,8 +20,7 @@ Factors = tuple[mx.array, mx.array]
 class AdapterReader:
     """Reads through another `Reader`, and adds the adapter to each matrix that it has a pair for.
 
-    A matrix of floats takes the adapter in, so it costs nothing later. Rounding would wipe out so small a
-    change, so beside a quantised matrix it stays apart.
+    The adapter stays apart, since rounding a merged matrix, even to 16 bits, loses much of so small a change.
     """
 
     def __init__(
@@ -62,32 +61,21 @@ class AdapterReader:
         # GGUF has these in another order than the adapter. A table is looked up, and not multiplied.
         is_reordered = self._config.tensor_rules.has_tiled_values and ".linear_attn." in module
         # This one is transposed later, which only a merged adapter survives.
-        is_split = module.endswith(".kv_b_proj") and not self._merges(matrix)
-        if is_reordered or is_split or "embed_tokens" in module:
+        is_split = module.endswith(".kv_b_proj")
+        if is_reordered or (is_split and (matrix.bits or self._will_quantize)) or "embed_tokens" in module:
             return matrix
-        pair = self._unused.pop(within_decoder(module), None)
-        return self._with(matrix, self._factors(pair, outputs, inputs)) if pair else matrix
+        if (pair := self._unused.pop(within_decoder(module), None)) is None:
+            return matrix
+        down, up = self._factors(pair, outputs, inputs)
+        if is_split:
+            return replace(matrix, weight=(matrix.weight + up @ down).astype(matrix.weight.dtype))
+        return replace(matrix, adapter=(down, up))
 
     def experts(self, module: str, count: int, outputs: int, inputs: int) -> Iterator[Matrix]:
         factors, first = self._expert_factors(within_decoder(module), count, outputs, inputs), 0
         for piece in self._inner.experts(module, count, outputs, inputs):
             own = slice(first, first := first + len(piece.weight))
-            yield self._with(piece, (factors[0][own], factors[1][own])) if factors else piece
-
-    def _merges(self, matrix: Matrix) -> bool:
-        return not (matrix.bits or self._will_quantize)
-
-    def _with(self, matrix: Matrix, factors: Factors) -> Matrix:
-        down, up = factors
-        if not self._merges(matrix):
-            return replace(matrix, adapter=factors)
-        # An expert at a time, so that no whole stack is held in float32.
-        parts = zip(matrix.weight, down, up, strict=True) if down.ndim == 3 else [(matrix.weight, down, up)]
-        merged = []
-        for weight, own_down, own_up in parts:
-            merged.append((weight + own_up @ own_down).astype(weight.dtype))
-            mx.eval(merged[-1])
-        return replace(matrix, weight=mx.stack(merged) if down.ndim == 3 else merged[0])
+            yield replace(piece, adapter=(factors[0][own], factors[1][own])) if factors else piece
 
     def _factors(self, pair: LoraPair, outputs: int, inputs: int) -> Factors:
         shape = self._adapter.tensors[pair.down].shape or (0,)

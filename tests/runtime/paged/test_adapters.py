@@ -27,7 +27,7 @@ def base(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("base"), dtype=torch.float32)
 
 
-def peft_adapter(base, folder, seed=0, **options):
+def peft_adapter(base, folder, seed=0, ends=("q_proj", "v_proj", "up_proj", "down_proj"), **options):
     """Returns the adapter as PEFT saves it, and the model with B @ A * alpha / rank added."""
     (adapter := folder / "adapter").mkdir(parents=True)
     merged, generator, tensors = (
@@ -37,7 +37,7 @@ def peft_adapter(base, folder, seed=0, **options):
     )
 
     def adapted(name, weight):
-        if not name.endswith(("q_proj.weight", "v_proj.weight", "up_proj.weight", "down_proj.weight")):
+        if not name.removesuffix(".weight").endswith(ends):
             return weight
         down, up = (
             0.05 * torch.randn(size, generator=generator) for size in ((4, weight.shape[1]), (len(weight), 4))
@@ -103,11 +103,40 @@ def test_beside_quantised_weights_it_adds_only_their_own_error(base, tmp_path, i
     assert 10 * error < difference
 
 
-def test_mlx_lms_adapter_for_experts(tmp_path):
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+def test_it_is_not_rounded_into_16_bit_weights(base, tmp_path, implementation):
+    rounded, stored = (shutil.copytree(base, tmp_path / name) for name in ("rounded", "stored"))
+    tiny.edit_weights(rounded, lambda name, weight: weight.bfloat16().float())
+    tiny.edit_weights(stored, lambda name, weight: weight.bfloat16())
+    error, _ = errors(implementation, stored, *peft_adapter(rounded, tmp_path), dtype="float32")
+    assert error < 0.002
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+def test_every_projection_of_a_hybrid(tmp_path, implementation):
+    base = tiny.write_model(tmp_path / "base", dtype=torch.float32, **tiny.HYBRID)
+    adapter = peft_adapter(base, tmp_path, ends=("_proj", "_proj_qkv", "_proj_z", "_proj_a", "_proj_b"))
+    error, difference = errors(implementation, base, *adapter)
+    assert error < 0.002 < 0.1 < difference
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize("name", ["gemma4-small", "glm", "gpt-oss"])
+def test_the_attention_of_other_families(shrunk_models, tmp_path, name, implementation):
+    base, ends = shrunk_models(name), ("q_proj", "k_proj", "o_proj", "q_a_proj", "q_b_proj", "_with_mqa")
+    widened = shutil.copytree(base, tmp_path / "base")
+    tiny.edit_weights(widened, lambda name, weight: weight.float())
+    error, difference = errors(implementation, base, *peft_adapter(widened, tmp_path, ends=ends))
+    assert error < 0.002 < 0.05 < difference
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+def test_mlx_lms_adapter_for_experts(tmp_path, implementation):
     (base := tmp_path / "base").mkdir()
     tiny.write_model(base, dtype=torch.float32, **tiny.MOE)
     tiny.edit_json(base / "config.json", rope_theta=1e4, num_experts=8)
-    error, difference = errors(FASTEST, base, *mlx_lm_adapter(base, tmp_path))
+    error, difference = errors(implementation, base, *mlx_lm_adapter(base, tmp_path))
     assert error < 0.002 < 0.1 < difference
 
 
