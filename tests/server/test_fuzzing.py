@@ -13,6 +13,9 @@ def test_no_request_is_a_server_error(qwen):
     assert failures == []
     for method, route, _ in operations(qwen.http):
         if method == "POST":
-            assert statuses[route, 400] + statuses[route, 403] + statuses[route, 404], route
+            # These read little but a model's name, so that is what they refuse.
+            reads_a_name = route.startswith("/models/") or route == "/api/show"
+            refusal = 403 if route == "/api/pull" else 404 if reads_a_name else 400
+            assert statuses[route, refusal], route
             # This server has no reranker, and allows no download.
             assert statuses[route, 200] or route.endswith(("/rerank", "/pull")), route
