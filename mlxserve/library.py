@@ -371,9 +371,7 @@ def _launch(
     given["port"] = served.flags.port
     given.pop("api_key", None)
     words = as_words(given | {"config": config})
-    return ["serve" if served.models or served.flags.library else "run", *words, "--", *models], as_variables(
-        served.flags.api_key
-    )
+    return [served.command, *words, "--", *models], as_variables(served.flags.api_key)
 
 
 def _follow_log(output: IO[str], announced: Future[str]) -> None:

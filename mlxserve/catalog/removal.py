@@ -32,13 +32,18 @@ def _delete(cache: RepoCache, snapshot: Path, names: list[str], is_last: bool) -
         raise UserError(
             f"huggingface_hub cannot read {cache.folder}, so it is left alone. Delete it yourself."
         )
-    files = [file for each in repo.revisions if each.commit_hash == snapshot.name for file in each.files]
+    files = {
+        file.file_path.relative_to(each.snapshot_path).as_posix(): file
+        for each in repo.revisions
+        if each.commit_hash == snapshot.name
+        for file in each.files
+    }
     # Where downloads are links, any other file is the user's own.
-    has_links = any(file.file_path.is_symlink() for file in files)
+    has_links = any(file.file_path.is_symlink() for file in files.values())
     unwanted = [
         file
-        for file in files
-        if "/".join(file.file_path.parts[file.file_path.parts.index(snapshot.name) + 1 :]) in names
+        for name, file in files.items()
+        if name in names
         or (is_last and (file.file_path.is_symlink() or not has_links or file.file_name == "config.json"))
     ]
     if is_whole := len(unwanted) == len(files):

@@ -66,7 +66,7 @@ class Adapter:
 
     @property
     def most_loaded_bytes(self) -> int:
-        """What it takes where it cannot be merged, which is beside quantised weights."""
+        """It takes at most this much memory beside the weights."""
         sizes = {name: math.prod(entry.shape) * FLOAT32_BYTES for name, entry in self.tensors.items()}
         return sum(sizes[pair.down] + _MOST_JOINED * sizes[pair.up] for pair in self.pairs.values())
 

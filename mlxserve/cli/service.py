@@ -65,8 +65,7 @@ def install_service(models: Sequence[str], given: Settings, config: Path | None)
     folders = _resolved_folders()
     flags: Settings = given | {"config": config}
     variables |= as_variables(flags.pop("api_key", None) or kept_keys)
-    takes_default = not (server_config.models or server_config.flags.library)
-    program = [sys.executable, "-P", "-m", "mlxserve", "run" if takes_default else "serve"]
+    program = [sys.executable, "-P", "-m", "mlxserve", server_config.command]
     if not launchd.is_available():
         assignments = [f"{name}={shlex.quote(path)}" for name, path in folders.items()]
         command = " ".join([*assignments, shlex.join([*program, *as_words(flags), "--", *models])])

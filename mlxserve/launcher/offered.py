@@ -36,13 +36,14 @@ class OfferedModels:
         flags: ServerFlags,
         share: FrontShare,
         on_progress: Callable[[Progress], None],
+        absent: Mapping[str, str],
     ) -> None:
         self.named, self._flags, self._on_progress = named, flags, on_progress
         self._new_library = functools.partial(ModelLibrary, share)
         self._library = self._new_library()
         self.registry = ModelRegistry([each.model for each in named])
         self.registry.library = self if flags.library else None
-        self.absent: Mapping[str, str] = {}
+        self._absent = absent
         """Why each model of the config that is not among the named ones cannot run."""
         self.after_retiring: Callable[[], None] = lambda: None
         self._found = LibraryScan([], {})
@@ -84,10 +85,12 @@ class OfferedModels:
         self._is_open = False
         await asyncio.gather(*(supervisor.drain() for supervisor in self._running))
 
-    async def reconfigure(self, named: Sequence[PreparedModel], flags: ServerFlags) -> None:
+    async def reconfigure(
+        self, named: Sequence[PreparedModel], flags: ServerFlags, absent: Mapping[str, str]
+    ) -> None:
         if not flags.library:  # its supervisors end, so they cannot serve if it comes back
             self._library, self._found = self._new_library(), LibraryScan([], {})
-        self.named, self._flags = named, flags
+        self.named, self._flags, self._absent = named, flags, absent
         self.registry.library = self if flags.library else None
         self._publish()
         await self.registry.refresh()
@@ -143,7 +146,7 @@ class OfferedModels:
         for each in self._offered:
             if each.supervisor not in self._running:
                 self._start(each.supervisor, lambda: None)
-        self.registry.replace([each.model for each in self._offered], {**found.problems, **self.absent})
+        self.registry.replace([each.model for each in self._offered], {**found.problems, **self._absent})
         for each in set(before).difference(self._offered):
             each.model.is_retired = True
             self._spawn(self._retire(each))

@@ -45,8 +45,7 @@ class ServerThread:
         on_progress: Callable[[Progress], None],
         absent: Mapping[str, str],
     ) -> None:
-        self._offered = OfferedModels(models, flags, share, on_progress)
-        self._offered.absent = absent
+        self._offered = OfferedModels(models, flags, share, on_progress, absent)
         self._app = create_app(self._offered.registry, share.snapshot, access, RequestMemory(share.room))
         self._listener = listener
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -87,8 +86,7 @@ class ServerThread:
         async def switch() -> None:
             running = {each.supervisor for each in self._offered.named}
             self._app.state.access = replace(self._app.state.access, api_keys=tuple(flags.api_key or ()))
-            self._offered.absent = absent
-            await self._offered.reconfigure(models, flags)
+            await self._offered.reconfigure(models, flags, absent)
             try:
                 for each in models:
                     if not (each.supervisor.on_demand or each.supervisor in running):

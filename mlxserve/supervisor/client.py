@@ -51,8 +51,8 @@ class EngineClient(Protocol):
     async def load(self, arrived_at: float) -> None:
         """Returns once the model is loaded. Raises EngineUnavailableError if it cannot be."""
 
-    async def unload(self) -> bool:
-        """Unloads any model until its next request. Returns False if that waits for open requests to end."""
+    async def unload(self) -> None:
+        """Unloads any model until its next request. If it has open requests, that happens when they end."""
 
     async def check_files(self) -> None:
         """Looks at the files. If they have changed, it fails the open requests and replaces the engine."""

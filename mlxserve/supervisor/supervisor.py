@@ -210,13 +210,11 @@ class Supervisor:
         await self._end_engine("to make room for another model")
         return True
 
-    async def unload(self) -> bool:
+    async def unload(self) -> None:
         if self._requests or self.state == "loading":
             self._idle_seconds, self._is_unloading = 0, True
-            return False
-        if self.state == "ready":
+        elif self.state == "ready":
             await self._end_engine("on request")
-        return True
 
     async def _end_engine(self, reason: str) -> None:
         self._must_end = True

@@ -10,14 +10,14 @@ from mlxserve.checkpoint.config import ModelConfig
 from mlxserve.checkpoint.quantization import within_decoder
 from mlxserve.core.errors import UserError
 from mlxserve.ops.base import Matrix, Ops
-from mlxserve.weights.reader import Reader
+from mlxserve.weights.reader import ForwardingReader, Reader
 from mlxserve.weights.safetensors import SafetensorsFiles
 
 Factors = tuple[mx.array, mx.array]
 """As `Matrix.adapter`, in float32."""
 
 
-class AdapterReader:
+class AdapterReader(ForwardingReader):
     """Reads through another `Reader`, and adds the adapter to each matrix that it has a pair for.
 
     The adapter stays apart, since rounding a merged matrix, even to 16 bits, loses much of so small a change.
@@ -26,21 +26,11 @@ class AdapterReader:
     def __init__(
         self, adapter: Adapter, config: ModelConfig, inner: Reader, ops: Ops, will_quantize: bool
     ) -> None:
-        self._adapter, self._config, self._inner, self._will_quantize = adapter, config, inner, will_quantize
+        super().__init__(inner)
+        self._adapter, self._config, self._will_quantize = adapter, config, will_quantize
         self._files = SafetensorsFiles(adapter.weights, adapter.tensors, ops)
         self._unused = dict(adapter.pairs)
         self._fused: dict[str, Factors] = {}
-
-    @property
-    def unread(self) -> set[str]:
-        return self._inner.unread
-
-    @property
-    def read_bytes(self) -> int:
-        return self._inner.read_bytes
-
-    def has(self, name: str) -> bool:
-        return self._inner.has(name)
 
     def floats(self, name: str, *shape: int) -> mx.array:
         return self._inner.floats(name, *shape)

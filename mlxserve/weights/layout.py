@@ -13,12 +13,12 @@ from mlxserve.core.errors import UserError
 from mlxserve.ops.base import Matrix, Ops
 from mlxserve.weights.latent import rope_order, split_kv_b, split_queries
 from mlxserve.weights.matrices import rearranged, with_rows
-from mlxserve.weights.reader import Reader
+from mlxserve.weights.reader import ForwardingReader, Reader
 
 Order = NDArray[np.intp]
 
 
-class LayoutReader:
+class LayoutReader(ForwardingReader):
     """Reads through another `Reader`, and rearranges what a layer's spec or the tensor rules call for:
 
     - With an output gate, `q_proj` is the queries alone, and `self_attn.gate_proj` the gates between them.
@@ -31,25 +31,15 @@ class LayoutReader:
     """
 
     def __init__(self, checkpoint: Checkpoint, inner: Reader, ops: Ops) -> None:
+        super().__init__(inner)
         self._ops = ops
-        self._inner, self._origin, self._config = inner, checkpoint.path, checkpoint.config
+        self._origin, self._config = checkpoint.path, checkpoint.config
         self._is_gguf = checkpoint.format == "gguf"
         self._is_original = not self._is_gguf and (
             checkpoint.config.tensor_rules.is_known_original or is_original_layout(checkpoint.tensors)
         )
         self._is_tiled = self._config.tensor_rules.has_tiled_values
         self._split_off: dict[str, Matrix] = {}
-
-    @property
-    def unread(self) -> set[str]:
-        return self._inner.unread
-
-    @property
-    def read_bytes(self) -> int:
-        return self._inner.read_bytes
-
-    def has(self, name: str) -> bool:
-        return self._inner.has(name)
 
     def conversions(self) -> list[str]:
         return self._inner.conversions()

@@ -35,3 +35,21 @@ class Reader(Protocol):
 
     def conversions(self) -> list[str]:
         """Return what was converted so far and the memory that it takes, for the start-up summary."""
+
+
+class ForwardingReader:
+    """Begins a `Reader` that changes what another one reads, and has the same tensors as that."""
+
+    def __init__(self, inner: Reader) -> None:
+        self._inner = inner
+
+    @property
+    def unread(self) -> set[str]:
+        return self._inner.unread
+
+    @property
+    def read_bytes(self) -> int:
+        return self._inner.read_bytes
+
+    def has(self, name: str) -> bool:
+        return self._inner.has(name)

@@ -47,7 +47,7 @@ class ChunkSizer:
     def as_prefill_work(self, tower_work: float) -> float:
         """Returns the prefill that takes as long as this work of the vision tower's.
 
-        Until both have been timed, a layer takes all that a step may hold.
+        Until both have been timed, a block takes all that a step may hold.
         """
         if self._seconds_per_tower_work is None or not self._seconds_per_work:
             allowed = self.allowed_work(is_streaming=False)

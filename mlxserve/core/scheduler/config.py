@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from mlxserve.core.kv_cache.window import Window, pages_for, tokens_within
+from mlxserve.core.units import ceil_div
 
 # A whole layer on a large screenshot would hold up other streams for seconds.
 TOWER_BLOCK_PATCHES = 1024
@@ -10,7 +11,7 @@ TOWER_BLOCK_PATCHES = 1024
 
 def tower_blocks(patches: int) -> int:
     """Return the number of blocks in which a tower takes a tile through each layer."""
-    return -(-patches // TOWER_BLOCK_PATCHES)
+    return ceil_div(patches, TOWER_BLOCK_PATCHES)
 
 
 @dataclass(frozen=True)

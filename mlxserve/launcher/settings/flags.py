@@ -412,13 +412,12 @@ class ServerFlags:
             raise UserError("--shutdown-timeout must be from 0 to a day, such as 10 or 2m.")
         if self.idle_timeout is not None and not self.idle_timeout > 0:
             raise UserError("--idle-timeout must be greater than 0, such as 10m, or inf.")
-        if self.adapter_path and ((self.tensor_parallel_size or 1) > 1 or self.hostfile):
+        has_ranks = (self.tensor_parallel_size or 1) > 1 or self.hostfile
+        if self.adapter_path and has_ranks:
             raise UserError(
                 "--adapter-path is not possible on several ranks. Merge the adapter into the model."
             )
-        if self.mmproj and (
-            self.language_model_only or (self.tensor_parallel_size or 1) > 1 or self.hostfile
-        ):
+        if self.mmproj and (self.language_model_only or has_ranks):
             raise UserError(
                 "--mmproj is not possible with --language-model-only, or on several ranks. Leave one out."
             )

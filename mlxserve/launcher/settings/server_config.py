@@ -39,6 +39,11 @@ class ServerConfig:
     reread: "Callable[[], ServerConfig] | None" = field(default=None, compare=False, repr=False)
     """Reads the config file again, if there is one."""
 
+    @property
+    def command(self) -> str:
+        """The command that starts this server. Only `run` chooses a default model."""
+        return "serve" if self.models or self.flags.library else "run"
+
 
 def read_server_config(
     models: Sequence[str],

@@ -166,7 +166,7 @@ class PagedRunner:
             member.pages = _renumbered(member.pages, moves)
 
     def _encode(self, step: Step) -> float:
-        """Run the step's layers of the vision tower on an idle device, and return their time."""
+        """Run the step's blocks of the vision tower on an idle device, and return their time."""
         if not (self._images and (step.encodings or step.evicted_encodings)):
             return 0
         self._ops.wait()

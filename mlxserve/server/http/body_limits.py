@@ -41,6 +41,7 @@ class Body:
         self._request = request
         self.data = data
         self._size = size
+        self._model_name: str | None = None
 
     async def in_thread(self, work: Callable[[bytes], _T]) -> _T:
         """Return what `work` makes of the body, unless the client leaves. It may be begun more than once."""
@@ -48,6 +49,10 @@ class Body:
 
     async def model_name(self) -> str | None:
         """Return the name in the body's `model`, or None if it is absent or empty."""
+        self._model_name = self._model_name or await self._read_model_name()
+        return self._model_name
+
+    async def _read_model_name(self) -> str | None:
         if self._size.work_bytes <= SMALL_BYTES:
             name = model_named_in(self.data)
         else:
